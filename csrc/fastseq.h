@@ -1,0 +1,202 @@
+/* The C API. Data is float32; sizes and strides count elements.
+ *
+ * Callers check sizes and ids first. Outputs never overlap inputs unless a function says so.
+ * Functions that return fs_status fail only for lack of memory.
+ *
+ *   N batch    T steps     D input width    H hidden width    G gates
+ *   R rows     V classes, or rows of a table
+ */
+#ifndef FASTSEQ_H
+#define FASTSEQ_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+typedef enum { FS_OK, FS_NO_MEMORY } fs_status;
+
+/* Element (i, j) is data[i * row + j * col]. */
+typedef struct {
+    float *data;
+    int64_t row, col;
+} fs_matrix;
+
+/* Element (i, j) is data[i * row + j]. */
+typedef struct {
+    float *data;
+    int64_t row;
+} fs_rows;
+
+/* ---- Runtime ---- */
+
+enum { FS_MAX_THREADS = 256, FS_IDLE_MEMORY_CAP = 256 << 20 };
+
+/* Call once, before anything else. Picks the widest instruction set; starts no thread. */
+void fs_init(void);
+
+/* The instruction sets that this build and this CPU both have, widest last; NULL past the end. */
+const char *fs_isa_name(int index);
+void fs_select_isa(int index);
+const char *fs_current_isa(void);
+
+void fs_set_threads(int threads); /* 1 to FS_MAX_THREADS, the caller included */
+int fs_get_threads(void);
+
+/* Blocks aligned to a cache line. Freed ones are kept for reuse, up to FS_IDLE_MEMORY_CAP bytes. */
+void *fs_alloc(size_t bytes);
+void fs_free(void *block);
+size_t fs_idle_memory(void);
+
+/* ---- Matrix product: c = alpha * a b + (bias, or c itself, or nothing) ---- */
+
+typedef struct {
+    int64_t rows, cols, depth;
+    fs_matrix a; /* (rows, depth); one of its strides is 1 */
+    fs_matrix b; /* (depth, cols); likewise */
+    fs_rows c;   /* (rows, cols) */
+    float alpha;
+    bool accumulate;   /* add to c and b_sums instead of overwriting them */
+    const float *bias; /* (cols) or NULL; not with accumulate */
+    float *b_sums;     /* (cols) or NULL: alpha times the column sums of b, a bias gradient */
+} fs_product;
+
+fs_status fs_matmul(const fs_product *product);
+
+/* ---- Embedding ---- */
+
+/* out (count, width) = table[ids] */
+void fs_gather(fs_rows table, const int64_t *ids, int64_t count, int64_t width, fs_rows out);
+
+/* table (V, width) = 0, then table[ids[i]] += values[i] in the order of i */
+void fs_scatter(fs_rows values, const int64_t *ids, int64_t count, int64_t width, fs_rows table, int64_t table_rows);
+
+/* ---- Softmax cross-entropy ---- */
+
+typedef struct {
+    float max, sum; /* softmax(x) = exp(x - max) / sum */
+} fs_softmax_stats;
+
+typedef struct {
+    int64_t rows, classes;
+    fs_rows scores;        /* (R, V) */
+    const int64_t *labels; /* (R); a negative label ignores the row */
+    float smoothing;
+    fs_softmax_stats *stats; /* (R): written by forward, read by backward */
+} fs_loss;
+
+/* losses is (R). */
+void fs_loss_forward(const fs_loss *loss, double *losses);
+
+/* gradient (R, V) = weight * d losses / d scores */
+void fs_loss_backward(const fs_loss *loss, float weight, fs_rows gradient);
+
+/* Both passes on each row while it is in cache. The scores become their gradient; stats is unused. */
+void fs_loss_in_place(const fs_loss *loss, double *losses);
+
+/* ---- The same loss of x W + b for a narrow x, a tile of classes at a time ---- */
+
+enum { FS_CLASS_TILE = 256 };
+
+typedef struct {
+    int64_t rows, width, classes;
+    fs_rows x;             /* (R, D) */
+    fs_matrix weights;     /* (D, V); one of its strides is 1 */
+    const int64_t *labels; /* (R); none is ignored */
+    float smoothing;
+    /* Written by forward, read by backward. The softmax is exps times factors. */
+    float *exps;    /* (tiles, R, FS_CLASS_TILE) */
+    float *factors; /* (tiles, R) */
+} fs_tiled_loss;
+
+fs_status fs_tiled_loss_forward(const fs_tiled_loss *loss, const float *bias, double *losses);
+
+/* The gradients of weight * sum(losses). dx is overwritten; dweights and dbias may be added to. */
+fs_status fs_tiled_loss_backward(const fs_tiled_loss *loss, float weight, bool accumulate, fs_rows dx,
+                                 fs_matrix dweights, float *dbias);
+
+/* ---- Recurrence: the part of a recurrent layer that cannot be hoisted out of the time loop ---- */
+
+typedef enum { FS_CELL_TANH, FS_CELL_LSTM, FS_CELL_KINDS } fs_cell;
+
+typedef struct {
+    fs_cell cell;
+    int64_t batch, steps, width;
+    fs_matrix weights; /* (H, G H); one of its strides is 1 */
+    float *gates;      /* (N, T, G H): x Wx + b going into forward, the activated gates after it */
+    float *memory;     /* (N, T + 1, H), LSTM only: the cell state, given at step 0 */
+} fs_recurrence;
+
+int fs_cell_gates(fs_cell cell);
+
+/* h0 is (N, H) and hs (N, T, H). */
+fs_status fs_recurrence_forward(const fs_recurrence *recurrence, const float *h0, float *hs);
+
+/* dhs is (N, T, H), dgates (N, T, G H) before the activations, and dh0 (N, H). */
+fs_status fs_recurrence_backward(const fs_recurrence *recurrence, const float *dhs, float *dgates, float *dh0);
+
+/* ---- Dropout ---- */
+
+/* Element (row, col) is kept if 24 bits hashed from (key, row, col) reach the threshold. */
+typedef struct {
+    uint64_t key;
+    uint32_t threshold; /* 0 keeps everything */
+    float scale;        /* multiplies what is kept */
+} fs_dropout;
+
+void fs_apply_dropout(const fs_dropout *dropout, fs_rows x, int64_t rows, int64_t cols, fs_rows out);
+
+/* ---- Attention: dropout(softmax(scale * q k^T + bias, over visible keys)) v ---- */
+
+/* Element (n, h, t, j) is data[n * batch + h * head + t * row + j]. */
+typedef struct {
+    float *data;
+    int64_t batch, head, row;
+} fs_heads;
+
+typedef struct {
+    const uint8_t *data; /* non-zero = may attend */
+    int64_t batch, head, row, col;
+} fs_mask;
+
+typedef struct {
+    int64_t batch, heads, queries, keys, key_width, value_width;
+    fs_heads q, k, v; /* (N, heads, queries or keys, key_width or value_width) */
+    fs_heads bias;    /* (N, heads, queries, keys), or data NULL */
+    fs_mask mask;     /* likewise */
+    /* Sequences packed end to end: queries query_offsets[s] up to query_offsets[s + 1] see only
+     * the same range of key_offsets. Both rise from 0 to their total; unpacked is one sequence. */
+    int64_t sequences;
+    const int64_t *query_offsets, *key_offsets;
+    float scale;
+    bool causal; /* each sequence's last query is aligned with its last key */
+    fs_dropout dropout;
+    float *saved; /* N * heads * queries * (value_width + FS_ATTENTION_STATS), written by forward */
+} fs_attention;
+
+enum { FS_ATTENTION_STATS = 2 };
+
+typedef struct {
+    fs_heads dout, dq, dk, dv;
+    fs_heads dbias; /* zeros on entry, or data NULL */
+} fs_attention_grads;
+
+fs_status fs_attention_forward(const fs_attention *attention, fs_heads out);
+fs_status fs_attention_backward(const fs_attention *attention, const fs_attention_grads *grads);
+
+/* The softmax before dropout. weights is (N, heads, queries, keys), zeros on entry. */
+fs_status fs_attention_weights(const fs_attention *attention, fs_heads weights);
+
+/* ---- Updates, on flat arrays ---- */
+
+typedef struct {
+    float rate;                   /* with the bias correction folded in */
+    float mean_gain, square_gain; /* 1 - beta1, 1 - beta2 */
+    float epsilon;
+} fs_adam;
+
+void fs_add_scaled(float *y, const float *x, float factor, int64_t count); /* y += factor * x */
+void fs_scale(float *x, float factor, int64_t count);
+fs_status fs_sum_squares(const float *x, int64_t count, double *sum); /* never overflows */
+void fs_adam_step(const fs_adam *adam, float *param, const float *grad, float *mean, float *square, int64_t count);
+
+#endif

@@ -1,0 +1,42 @@
+/* Compiles every kernel over the vocabulary that the including file chose, and exports the table. */
+#include <float.h>
+#include <math.h>
+#include <string.h>
+
+#include "kernels/table.h"
+#include "simd/control.h"
+#include "simd/math.h"
+
+#include "kernels/pack.h"
+#include "kernels/product.h"
+
+#include "kernels/cells.h"
+#include "kernels/dropout.h"
+#include "kernels/softmax.h"
+#include "kernels/update.h"
+
+#include "kernels/attention_tile.h"
+
+#include "kernels/attention.h"
+
+const fs_kernels KERNELS_SYMBOL = {
+    .name = KERNELS_NAME,
+    .lanes = LANES,
+    .strip_width = STRIP_WIDTH,
+    .pack = pack,
+    .multiply = multiply,
+    .multiply_by_dots = multiply_by_dots,
+    .softmax_stats = softmax_stats,
+    .softmax_gradient = softmax_gradient,
+    .sum_below = sum_below,
+    .cell_forward = {[FS_CELL_TANH] = tanh_forward, [FS_CELL_LSTM] = lstm_forward},
+    .cell_backward = {[FS_CELL_TANH] = tanh_backward, [FS_CELL_LSTM] = lstm_backward},
+    .dropout_row = dropout_row,
+    .attend = attend,
+    .attend_backward = attend_backward,
+    .attention_weights = attention_weights,
+    .add_scaled = add_scaled,
+    .scale_and_shift = scale_and_shift,
+    .sum_squares = sum_squares,
+    .adam = adam_step,
+};

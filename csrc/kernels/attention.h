@@ -1,0 +1,215 @@
+/* Attention for one block of queries, a tile of keys at a time, so that memory is linear in length.
+ *
+ * Forward keeps a running maximum and sum for each query, and saves them with its own copy of the
+ * output, since the caller may edit the one it was given. Backward rebuilds each tile's weights.
+ */
+
+typedef struct {
+    fs_rows scores, dscores;       /* (FS_KEY_TILE, queries) */
+    fs_rows q_lanes, dq_lanes;     /* (key_width, queries) */
+    fs_rows out_lanes, dout_lanes; /* (value_width, queries) */
+    fs_rows q, dout;               /* (queries, width), padded */
+    float max[FS_QUERY_BLOCK], inverse_sum[FS_QUERY_BLOCK];
+    uint32_t seed_low[FS_QUERY_BLOCK], seed_high[FS_QUERY_BLOCK];
+} workspace;
+
+FS_INLINE fs_rows carve(float **scratch, int64_t rows, int64_t row_length) {
+    fs_rows piece = {*scratch, row_length};
+    *scratch += rows * row_length;
+    return piece;
+}
+
+/* Lays out fs_attention_scratch_floats, and loads the queries and their dropout seeds. */
+static void open_workspace(workspace *w, const fs_query_block *b, float *scratch) {
+    const fs_attention *a = b->attention;
+    w->scores = carve(&scratch, FS_KEY_TILE, FS_QUERY_BLOCK);
+    w->q_lanes = carve(&scratch, a->key_width, FS_QUERY_BLOCK);
+    w->out_lanes = carve(&scratch, a->value_width, FS_QUERY_BLOCK);
+    w->dscores = carve(&scratch, FS_KEY_TILE, FS_QUERY_BLOCK);
+    w->dq_lanes = carve(&scratch, a->key_width, FS_QUERY_BLOCK);
+    w->dout_lanes = carve(&scratch, a->value_width, FS_QUERY_BLOCK);
+    w->q = carve(&scratch, FS_QUERY_BLOCK, fs_round_up(a->key_width, FS_LINE_FLOATS));
+    w->dout = carve(&scratch, FS_QUERY_BLOCK, fs_round_up(a->value_width, FS_LINE_FLOATS));
+
+    transpose(w->q_lanes, query_rows(b, a->q), b->queries, a->key_width, true);
+    if (!a->dropout.threshold) return;
+    int64_t first_row = (b->batch * a->heads + b->head) * a->queries + b->first_query;
+    for (int64_t i = 0; i < FS_QUERY_BLOCK; i++) {
+        uint64_t seed = row_seed(a->dropout.key, first_row + i);
+        w->seed_low[i] = (uint32_t)seed;
+        w->seed_high[i] = (uint32_t)(seed >> 32);
+    }
+}
+
+/* This block's part of attention->saved: (value_width + 2, queries), the output, then the maxima,
+ * then the inverse sums. */
+FS_INLINE fs_rows saved_rows(const fs_query_block *b) {
+    const fs_attention *a = b->attention;
+    int64_t first_row = (b->batch * a->heads + b->head) * a->queries + b->first_query;
+    return (fs_rows){a->saved + first_row * (a->value_width + FS_ATTENTION_STATS), b->queries};
+}
+
+/* Starts a block of rows, `ahead` rows on, towards the cache while the products run. */
+static void fetch_block(fs_rows x, int64_t ahead, int64_t rows, int64_t width) {
+    for (int64_t i = ahead; i < ahead + rows; i++)
+        for (int64_t j = 0; j < width; j += FS_LINE_FLOATS) prefetch_later(address_of(x.data, i * x.row + j));
+}
+
+static void drop_tile(const fs_query_block *b, const key_tile *t, const workspace *w, fs_rows x) {
+    const fs_dropout dropout = b->attention->dropout;
+    if (!dropout.threshold) return;
+    for (int64_t i = 0; i < b->queries; i += LANES) {
+        uvec low = u_load(w->seed_low + i), high = u_load(w->seed_high + i);
+        for (int64_t j = 0; j < t->keys; j++)
+            v_store(fs_at(x, j, i),
+                    drop(&dropout, v_load(fs_at(x, j, i)), low, high, u_set((uint32_t)(t->first_key + j))));
+    }
+}
+
+/* Turns the scores of LANES queries into exp(score - max), and brings their running maximum, sum
+ * and output up to date. */
+FS_INLINE void fold_scores(float *scores, int64_t keys, float *max, float *sum, float *out, int64_t out_rows) {
+    const vec old_max = v_load(max);
+    vec even = old_max, odd = v_load(scores + (keys - 1) * FS_QUERY_BLOCK);
+    for (int64_t j = 0; j + 1 < keys; j += 2) {
+        even = v_max(even, v_load(scores + j * FS_QUERY_BLOCK));
+        odd = v_max(odd, v_load(scores + (j + 1) * FS_QUERY_BLOCK));
+    }
+    const vec new_max = v_max(even, odd), shrink = v_exp(v_sub(old_max, new_max));
+    vec tile_sum = v_set(0);
+    for (int64_t j = 0; j < keys; j++) {
+        vec e = v_exp(v_sub(v_load(scores + j * FS_QUERY_BLOCK), new_max));
+        v_store(scores + j * FS_QUERY_BLOCK, e);
+        tile_sum = v_add(tile_sum, e);
+    }
+    v_store(max, new_max);
+    v_store(sum, v_fma(v_load(sum), shrink, tile_sum));
+    for (int64_t d = 0; d < out_rows; d++)
+        v_store(out + d * FS_QUERY_BLOCK, v_mul(v_load(out + d * FS_QUERY_BLOCK), shrink));
+}
+
+static void attend(const fs_query_block *b, fs_heads out, float *scratch) {
+    const fs_attention *a = b->attention;
+    const int64_t width = a->value_width;
+    workspace w;
+    open_workspace(&w, b, scratch);
+    float sum[FS_QUERY_BLOCK] = {0};
+    for (int i = 0; i < FS_QUERY_BLOCK; i++) w.max[i] = -FLT_MAX; /* finite, so that -inf - max is not NaN */
+    memset(w.out_lanes.data, 0, (size_t)width * FS_QUERY_BLOCK * sizeof(float));
+
+    fetch_block(query_rows(b, a->q), b->queries, b->queries, a->key_width);
+    fetch_block(query_rows(b, out), 0, b->queries, width);
+    fetch_block(saved_rows(b), 0, width, b->queries);
+    key_tile t;
+    for (int64_t cursor = 0, filled_rows = 0; next_tile(b, &cursor, &t); filled_rows = width) {
+        tile_scores(b, &t, w.q_lanes, w.scores);
+        for (int64_t i = 0; i < b->queries; i += LANES)
+            fold_scores(w.scores.data + i, t.keys, w.max + i, sum + i, w.out_lanes.data + i, filled_rows);
+        drop_tile(b, &t, &w, w.scores);
+        sum_over_keys(b, &t, w.scores, key_rows(b, &t, a->v), width, 1, w.out_lanes);
+    }
+
+    const fs_rows saved = saved_rows(b);
+    for (int64_t i = 0; i < b->queries; i += LANES) {
+        const int64_t left = b->queries - i;
+        vec total = v_load(sum + i); /* zero for a query that sees nothing, whose output is zero */
+        vec inverse = v_select(v_equal(total, v_set(0)), v_set(0), v_div(v_set(1), total));
+        for (int64_t d = 0; d < width; d++) {
+            vec value = v_mul(v_load(fs_at(w.out_lanes, d, i)), inverse);
+            v_store(fs_at(w.out_lanes, d, i), value);
+            v_put(fs_at(saved, d, i), value, left);
+        }
+        v_put(fs_at(saved, width, i), v_load(w.max + i), left);
+        v_put(fs_at(saved, width + 1, i), inverse, left);
+    }
+    transpose(query_rows(b, out), w.out_lanes, width, b->queries, false);
+}
+
+static void load_stats(workspace *w, const fs_query_block *b) {
+    const fs_rows stats = fs_rows_from(saved_rows(b), b->attention->value_width, 0);
+    for (int64_t i = 0; i < b->queries; i += LANES) {
+        v_store(w->max + i, v_get(fs_at(stats, 0, i), b->queries - i));
+        v_store(w->inverse_sum + i, v_get(fs_at(stats, 1, i), b->queries - i));
+    }
+}
+
+/* w->scores = the tile's softmax weights, before dropout. */
+static void tile_weights(const fs_query_block *b, const key_tile *t, const workspace *w) {
+    tile_scores(b, t, w->q_lanes, w->scores);
+    const int64_t keys = t->keys;
+    const bool partial = t->partial;
+    for (int64_t i = 0; i < b->queries; i += LANES) {
+        const vec max = v_load(w->max + i), inverse_sum = v_load(w->inverse_sum + i);
+        float *scores = w->scores.data + i;
+        for (int64_t j = 0; j < keys; j++) {
+            vec weight = v_mul(v_exp(v_sub(v_load(scores + j * FS_QUERY_BLOCK), max)), inverse_sum);
+            v_store(scores + j * FS_QUERY_BLOCK, partial ? v_select(visible_lanes(t, j, i), weight, v_set(0)) : weight);
+        }
+    }
+}
+
+static void attention_weights(const fs_query_block *b, fs_heads weights, float *scratch) {
+    workspace w;
+    open_workspace(&w, b, scratch);
+    load_stats(&w, b);
+    key_tile t;
+    for (int64_t cursor = 0; next_tile(b, &cursor, &t);) {
+        tile_weights(b, &t, &w);
+        transpose(fs_rows_from(query_rows(b, weights), 0, t.first_key), w.scores, t.keys, b->queries, false);
+    }
+}
+
+/* w->dscores = weights * (dweights - their weighted mean), the softmax's backward pass. */
+static void tile_score_gradient(const fs_query_block *b, const key_tile *t, const workspace *w, const float *means) {
+    const int64_t keys = t->keys;
+    const bool partial = t->partial;
+    for (int64_t i = 0; i < b->queries; i += LANES) {
+        const vec mean = v_load(means + i);
+        const float *weights = w->scores.data + i;
+        float *d = w->dscores.data + i;
+        for (int64_t j = 0; j < keys; j++) {
+            vec ds = v_mul(v_load(weights + j * FS_QUERY_BLOCK), v_sub(v_load(d + j * FS_QUERY_BLOCK), mean));
+            v_store(d + j * FS_QUERY_BLOCK, partial ? v_select(visible_lanes(t, j, i), ds, v_set(0)) : ds);
+        }
+    }
+}
+
+static void attend_backward(const fs_query_block *b, const fs_attention_grads *grads, fs_rows dk, fs_rows dv,
+                            float *scratch) {
+    const fs_attention *a = b->attention;
+    const fs_rows dout = query_rows(b, grads->dout), saved = saved_rows(b);
+    workspace w;
+    open_workspace(&w, b, scratch);
+    load_stats(&w, b);
+    pack_plain(w.q, fs_as_matrix(query_rows(b, a->q)), b->queries, a->key_width);
+    pack_plain(w.dout, fs_as_matrix(dout), b->queries, a->value_width);
+    transpose(w.dout_lanes, w.dout, b->queries, a->value_width, true);
+    memset(w.dq_lanes.data, 0, (size_t)a->key_width * FS_QUERY_BLOCK * sizeof(float));
+
+    float means[FS_QUERY_BLOCK] = {0}; /* the weighted mean of dweights is dout . out */
+    for (int64_t d = 0; d < a->value_width; d++)
+        for (int64_t i = 0; i < b->queries; i += LANES)
+            v_store(means + i, v_fma(v_load(fs_at(w.dout_lanes, d, i)), v_get(fs_at(saved, d, i), b->queries - i),
+                                     v_load(means + i)));
+
+    fetch_block(query_rows(b, a->q), b->queries, b->queries, a->key_width);
+    fetch_block(dout, b->queries, b->queries, a->value_width);
+    fetch_block(query_rows(b, grads->dq), 0, b->queries, a->key_width);
+    fetch_block(saved, a->value_width + FS_ATTENTION_STATS, a->value_width, b->queries);
+    key_tile t;
+    for (int64_t cursor = 0; next_tile(b, &cursor, &t);) {
+        const int64_t key = t.first_key - b->first_key;
+        tile_weights(b, &t, &w);
+        sum_over_width(b, &t, key_rows(b, &t, a->v), w.dout_lanes, a->value_width, 1, w.dscores, false);
+        drop_tile(b, &t, &w, w.dscores);
+        tile_score_gradient(b, &t, &w, means);
+        drop_tile(b, &t, &w, w.scores);
+
+        sum_over_queries(b, &t, w.scores, w.dout, a->value_width, 1, fs_rows_from(dv, key, 0));
+        sum_over_queries(b, &t, w.dscores, w.q, a->key_width, a->scale, fs_rows_from(dk, key, 0));
+        sum_over_keys(b, &t, w.dscores, key_rows(b, &t, a->k), a->key_width, a->scale, w.dq_lanes);
+        if (grads->dbias.data)
+            transpose(fs_rows_from(query_rows(b, grads->dbias), 0, t.first_key), w.dscores, t.keys, b->queries, false);
+    }
+    transpose(query_rows(b, grads->dq), w.dq_lanes, a->key_width, b->queries, false);
+}

@@ -1,0 +1,181 @@
+/* One tile of attention: which of its pairs are visible, its scores, and products that respect
+ * the mask.
+ *
+ * A tile is (keys, queries), with the queries along the lanes and rows FS_QUERY_BLOCK apart. Keys
+ * and values are then only ever broadcast, so they are read where they lie, never packed.
+ */
+
+typedef struct {
+    int64_t first_key, keys;       /* first_key counts within the head, like the block's */
+    uint64_t visible[FS_KEY_TILE]; /* bit i: query i of the block may see this key */
+    bool partial;                  /* some pair is masked */
+    /* Keys from here on are hidden from the first HALF_BLOCK queries, as on a causal diagonal, and
+     * the products leave that corner out. */
+    int64_t corner;
+} key_tile;
+
+enum { HALF_BLOCK = FS_QUERY_BLOCK / 2, SMALLEST_CORNER = 16 };
+
+/* A rectangle of a tile. */
+typedef struct {
+    int64_t first_key, keys, first_query, queries;
+} band;
+
+FS_INLINE int band_count(const key_tile *t) { return t->corner < t->keys ? 2 : 1; }
+
+FS_INLINE band tile_band(const fs_query_block *b, const key_tile *t, int index) {
+    return index == 0 ? (band){0, t->corner, 0, b->queries}
+                      : (band){t->corner, t->keys - t->corner, HALF_BLOCK, b->queries - HALF_BLOCK};
+}
+
+FS_INLINE fs_rows query_rows(const fs_query_block *b, fs_heads x) {
+    return fs_head_rows(x, b->batch, b->head, b->first_query);
+}
+
+FS_INLINE fs_rows key_rows(const fs_query_block *b, const key_tile *t, fs_heads x) {
+    return fs_head_rows(x, b->batch, b->head, t->first_key);
+}
+
+FS_INLINE lane_mask visible_lanes(const key_tile *t, int64_t key, int64_t query) {
+    return mask_from_bits((uint32_t)(t->visible[key] >> query));
+}
+
+static void apply_mask(const fs_query_block *b, int64_t first_key, int64_t keys, uint64_t *visible) {
+    const fs_mask m = b->attention->mask;
+    const uint8_t *mask = m.data + b->batch * m.batch + b->head * m.head + b->first_query * m.row + first_key * m.col;
+    if (m.row == 0) { /* padding: one answer for all queries */
+        for (int64_t j = 0; j < keys; j++) visible[j] = mask[j * m.col] ? visible[j] : 0;
+        return;
+    }
+    /* Eight queries to a byte, in loops that the compiler vectorises. */
+    for (int64_t first = 0; first < b->queries; first += 8) {
+        uint8_t hidden[FS_KEY_TILE] = {0};
+        for (int64_t i = first; i < fs_min(first + 8, b->queries); i++) {
+            const uint8_t *row = mask + i * m.row, bit = (uint8_t)(1u << (i - first));
+            if (m.col == 1)
+                for (int64_t j = 0; j < keys; j++) hidden[j] |= row[j] ? 0 : bit;
+            else
+                for (int64_t j = 0; j < keys; j++) hidden[j] |= row[j * m.col] ? 0 : bit;
+        }
+        for (int64_t j = 0; j < keys; j++) visible[j] &= ~((uint64_t)hidden[j] << first);
+    }
+}
+
+/* Finds the next tile at or after *cursor, a key of the sequence, in which anything is visible,
+ * and trims the keys that no query sees off both its ends. */
+static bool next_tile(const fs_query_block *b, int64_t *cursor, key_tile *t) {
+    const bool causal = b->attention->causal;
+    const uint64_t everyone = ~(uint64_t)0 >> (FS_QUERY_BLOCK - b->queries);
+    const int64_t end = causal ? fs_min(b->keys, b->diagonal + b->queries) : b->keys;
+    while (*cursor < end) {
+        int64_t start = *cursor, low = 0, high = fs_min(FS_KEY_TILE, end - start);
+        *cursor += high;
+        for (int64_t j = 0; j < high; j++)
+            t->visible[j] = everyone & everyone << (causal ? fs_max(start + j - b->diagonal, 0) : 0);
+        if (b->attention->mask.data) apply_mask(b, b->first_key + start, high, t->visible);
+
+        while (low < high && !t->visible[high - 1]) high--;
+        while (low < high && !t->visible[low]) low++;
+        if (low == high) continue;
+        t->first_key = b->first_key + start + low;
+        t->keys = high - low;
+        if (low) memmove(t->visible, t->visible + low, (size_t)t->keys * sizeof *t->visible);
+        uint64_t common = everyone;
+        for (int64_t j = 0; j < t->keys; j++) common &= t->visible[j];
+        t->partial = common != everyone;
+        for (t->corner = t->keys; t->corner > 0 && !(t->visible[t->corner - 1] << HALF_BLOCK);) t->corner--;
+        if (t->keys - t->corner < SMALLEST_CORNER) t->corner = t->keys;
+        return true;
+    }
+    return false;
+}
+
+FS_INLINE void multiply_plain(int64_t rows, int64_t cols, int64_t depth, fs_matrix a, fs_rows b, fs_rows c, float alpha,
+                              bool accumulate) {
+    const fs_block block = {.rows = rows,
+                            .cols = cols,
+                            .depth = depth,
+                            .a = a,
+                            .b = b,
+                            .b_strip = STRIP_WIDTH,
+                            .c = c,
+                            .alpha = alpha,
+                            .addend = accumulate ? c : (fs_rows){0}};
+    multiply(&block);
+}
+
+/* pairs (keys, queries) = alpha * x lanes, where x is (keys, width) and lanes (width, queries).
+ * Masked pairs may be left as they were. */
+static void sum_over_width(const fs_query_block *b, const key_tile *t, fs_rows x, fs_rows lanes, int64_t width,
+                           float alpha, fs_rows pairs, bool accumulate) {
+    for (int i = 0; i < band_count(t); i++) {
+        const band r = tile_band(b, t, i);
+        multiply_plain(r.keys, fs_round_up(r.queries, LANES), width, fs_as_matrix(fs_rows_from(x, r.first_key, 0)),
+                       fs_rows_from(lanes, 0, r.first_query), fs_rows_from(pairs, r.first_key, r.first_query), alpha,
+                       accumulate);
+    }
+}
+
+/* scores = scale * k q^T + bias, and -inf where masked. */
+static void tile_scores(const fs_query_block *b, const key_tile *t, fs_rows q_lanes, fs_rows scores) {
+    const fs_attention *a = b->attention;
+    const int64_t lanes = fs_round_up(b->queries, LANES);
+    if (a->bias.data)
+        transpose(scores, fs_rows_from(query_rows(b, a->bias), 0, t->first_key), b->queries, t->keys, true);
+    sum_over_width(b, t, key_rows(b, t, a->k), q_lanes, a->key_width, a->scale, scores, a->bias.data != NULL);
+    if (!t->partial) return;
+    for (int64_t i = 0; i < lanes; i += LANES)
+        for (int64_t j = 0; j < t->keys; j++)
+            v_store(fs_at(scores, j, i),
+                    v_select(visible_lanes(t, j, i), v_load(fs_at(scores, j, i)), v_set(-INFINITY)));
+}
+
+static bool all_finite(fs_rows x, int64_t rows, int64_t cols) {
+    vec poison = v_set(0); /* 0 * x is NaN unless x is finite */
+    for (int64_t i = 0; i < rows; i++) {
+        vec row = v_set(0);
+        for (int64_t j = 0; j < cols; j += LANES) row = v_fma(v_set(0), v_get(fs_at(x, i, j), cols - j), row);
+        poison = v_add(poison, row);
+    }
+    return v_sum_lanes(poison) == 0;
+}
+
+/* The two products below sum over a tile whose masked pairs are zero. That is exact unless the
+ * other operand holds an inf or a NaN; then they take a slow path that skips those pairs. */
+
+/* sums (width, queries) += alpha * x^T weights, where x is (keys, width) */
+static void sum_over_keys(const fs_query_block *b, const key_tile *t, fs_rows weights, fs_rows x, int64_t width,
+                          float alpha, fs_rows sums) {
+    if (!t->partial || all_finite(x, t->keys, width)) {
+        for (int i = 0; i < band_count(t); i++) {
+            const band r = tile_band(b, t, i);
+            multiply_plain(width, fs_round_up(r.queries, LANES), r.keys,
+                           fs_transposed(fs_as_matrix(fs_rows_from(x, r.first_key, 0))),
+                           fs_rows_from(weights, r.first_key, r.first_query), fs_rows_from(sums, 0, r.first_query),
+                           alpha, true);
+        }
+        return;
+    }
+    for (int64_t j = 0; j < t->keys; j++)
+        for (int64_t i = 0; i < b->queries; i++)
+            if (t->visible[j] >> i & 1)
+                for (int64_t d = 0; d < width; d++)
+                    *fs_at(sums, d, i) += alpha * *fs_at(weights, j, i) * *fs_at(x, j, d);
+}
+
+/* sums (keys, width) += alpha * weights x, where x is (queries, width) and padded */
+static void sum_over_queries(const fs_query_block *b, const key_tile *t, fs_rows weights, fs_rows x, int64_t width,
+                             float alpha, fs_rows sums) {
+    if (!t->partial || all_finite(x, b->queries, width)) {
+        for (int i = 0; i < band_count(t); i++) {
+            const band r = tile_band(b, t, i);
+            multiply_plain(r.keys, width, r.queries, fs_as_matrix(fs_rows_from(weights, r.first_key, r.first_query)),
+                           fs_rows_from(x, r.first_query, 0), fs_rows_from(sums, r.first_key, 0), alpha, true);
+        }
+        return;
+    }
+    for (int64_t j = 0; j < t->keys; j++)
+        for (int64_t i = 0; i < b->queries; i++)
+            if (t->visible[j] >> i & 1)
+                add_scaled(fs_at(sums, j, 0), fs_at(x, i, 0), alpha * *fs_at(weights, j, i), width);
+}

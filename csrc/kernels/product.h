@@ -1,0 +1,175 @@
+/* The matrix product's micro-kernel, and the loop that lays it over a block.
+ *
+ * A tile of c stays in registers while the depth is walked: each step loads one row of a strip of
+ * b and broadcasts one element from each row of a. Every element of c is one chain of multiply-adds
+ * in depth order, so its bits do not depend on the tile that it fell into.
+ */
+
+enum {
+    STRIP_WIDTH = TILE_VECTORS * LANES,
+    B_STEPS_AHEAD = 8,
+    LEG = FS_LINE_FLOATS, /* steps of the depth between two rounds of prefetching */
+};
+
+/* On each leg, `count` addresses are prefetched, `stride` bytes apart, and `first` moves on by `advance`. */
+typedef struct {
+    uintptr_t first, stride, advance;
+    int64_t count;
+} lookahead;
+
+typedef struct {
+    const float *a, *b, *addend;
+    float *c;
+    int64_t last_cols; /* in the tile's last vector */
+    int64_t leg;       /* LEG, or all the depth if there is nothing to fetch */
+    lookahead next_operand;
+    uintptr_t next_c, c_row_bytes;
+    int64_t next_c_rows;
+} tile;
+
+/* A few lines at a time, because a burst would stall the multiply-adds behind it. */
+FS_INLINE void fetch_ahead(tile *t) {
+    uintptr_t line = t->next_operand.first;
+    for (int64_t i = t->next_operand.count; i > 0; i--, line += t->next_operand.stride) prefetch_later(line);
+    t->next_operand.first += t->next_operand.advance;
+    if (t->next_c_rows-- <= 0) return;
+    FS_UNROLLED (j, (STRIP_WIDTH + FS_LINE_FLOATS - 1) / FS_LINE_FLOATS) prefetch_later(t->next_c + j * FS_LINE_BYTES);
+    t->next_c += t->c_row_bytes;
+}
+
+FS_INLINE void multiply_tile(const fs_block *block, tile *t, const int rows, const int vectors) {
+    const int64_t a_row = block->a.row, a_step = block->a.col, b_step = block->b.row, c_row = block->c.row;
+    const float *a = t->a, *b = t->b;
+
+    vec sums[FS_TILE_ROWS][TILE_VECTORS];
+    FS_UNROLLED (i, rows)
+        FS_UNROLLED (j, vectors) sums[i][j] = v_set(0);
+
+    for (int64_t left = block->depth; left > 0;) {
+        int64_t steps = fs_min(left, t->leg);
+        fetch_ahead(t);
+        left -= steps;
+        do {
+            vec b_row[TILE_VECTORS];
+            FS_UNROLLED (j, vectors) {
+                b_row[j] = v_load(b + j * LANES);
+                if (j * LANES % FS_LINE_FLOATS == 0)
+                    prefetch_soon(address_of(b, B_STEPS_AHEAD * STRIP_WIDTH + j * LANES));
+            }
+            FS_UNROLLED (i, rows) {
+                vec a_element = v_set(a[i * a_row]);
+                FS_UNROLLED (j, vectors) sums[i][j] = v_fma(a_element, b_row[j], sums[i][j]);
+            }
+            a += a_step, b += b_step;
+        } while (--steps);
+    }
+
+    const vec alpha = v_set(block->alpha);
+    const int64_t last_cols = t->last_cols, addend_row = block->addend.row;
+    const float *addend = t->addend;
+    float *c = t->c;
+    FS_UNROLLED (i, rows)
+        FS_UNROLLED (j, vectors) {
+            int64_t left = j == vectors - 1 ? last_cols : LANES;
+            vec base = addend ? v_get(addend + i * addend_row + j * LANES, left) : v_set(0);
+            v_put(c + i * c_row + j * LANES, v_fma(alpha, sums[i][j], base), left);
+        }
+}
+
+/* One function for each tile shape, so that each gets the registers to itself. */
+#define DEFINE_TILE(rows, vectors)                                                                      \
+    static void tile_##rows##_##vectors(const fs_block *block, tile *t) {                               \
+        if (vectors <= TILE_VECTORS) multiply_tile(block, t, rows, (int)fs_min(vectors, TILE_VECTORS)); \
+    }
+#define DEFINE_TILES(rows) \
+    DEFINE_TILE(rows, 1)   \
+    DEFINE_TILE(rows, 2)   \
+    DEFINE_TILE(rows, 3)   \
+    DEFINE_TILE(rows, 4)
+#define TILES(rows) {tile_##rows##_1, tile_##rows##_2, tile_##rows##_3, tile_##rows##_4}
+DEFINE_TILES(1)
+DEFINE_TILES(2)
+DEFINE_TILES(3)
+DEFINE_TILES(4)
+DEFINE_TILES(5)
+DEFINE_TILES(6)
+
+static void (*const tile_kernels[FS_TILE_ROWS][4])(const fs_block *, tile *) = {
+    TILES(1), TILES(2), TILES(3), TILES(4), TILES(5), TILES(6),
+};
+
+/* The strips share the rows out, and each fetches one line of its rows on every leg. */
+FS_INLINE lookahead next_rows_of_a(const fs_block *block, uintptr_t rows, int64_t strip, int64_t share) {
+    return (lookahead){.first = rows + bytes_of(strip * share * block->a.row),
+                       .stride = bytes_of(block->a.row),
+                       .advance = FS_LINE_BYTES,
+                       .count = fs_min(share, FS_TILE_ROWS - strip * share)};
+}
+
+/* Spread evenly over all the tiles of this block. */
+FS_INLINE lookahead upcoming_memory(const fs_block *block, int64_t tiles) {
+    const int64_t legs = tiles * fs_ceil_div(fs_max(block->depth, 1), LEG);
+    const int64_t advance = fs_ceil_div(block->upcoming_floats, legs), count = fs_ceil_div(advance, SPARSE_FETCH);
+    return (lookahead){(uintptr_t)block->upcoming, bytes_of(SPARSE_FETCH), bytes_of(advance), count};
+}
+
+static void multiply(const fs_block *block) {
+    if (block->rows == 0 || block->cols == 0) return;
+    /* Equal heights: 20 rows run faster as four tiles of 5 than as 6, 6, 6 and 2. */
+    const int64_t row_tiles = fs_ceil_div(block->rows, FS_TILE_ROWS);
+    const int64_t low_height = block->rows / row_tiles, tall_tiles = block->rows % row_tiles;
+
+    const int64_t strips = fs_ceil_div(block->cols, STRIP_WIDTH);
+    const int64_t a_rows_per_strip = fs_ceil_div(FS_TILE_ROWS, strips);
+
+    tile t = {.leg = block->cold || block->upcoming ? LEG : INT64_MAX, .c_row_bytes = bytes_of(block->c.row)};
+    if (block->upcoming) t.next_operand = upcoming_memory(block, row_tiles * strips);
+    for (int64_t index = 0, i = 0; index < row_tiles; index++) {
+        const int64_t height = low_height + (index < tall_tiles);
+        t.a = block->a.data + i * block->a.row;
+        for (int64_t strip = 0; strip < strips; strip++) {
+            const int64_t j = strip * STRIP_WIDTH, width = fs_min(block->cols - j, STRIP_WIDTH);
+            const int64_t vectors = fs_ceil_div(width, LANES);
+            t.b = block->b.data + strip * block->b_strip;
+            t.c = fs_at(block->c, i, j);
+            t.addend = block->addend.data ? fs_at(block->addend, i, j) : NULL;
+            t.last_cols = width - (vectors - 1) * LANES;
+            if (block->cold && !block->upcoming)
+                t.next_operand = next_rows_of_a(block, address_of(t.a, height * block->a.row), strip, a_rows_per_strip);
+            if (block->cold) {
+                t.next_c = address_of(t.c, strip + 1 < strips ? STRIP_WIDTH : height * block->c.row - j);
+                t.next_c_rows = FS_TILE_ROWS;
+            }
+            tile_kernels[height - 1][vectors - 1](block, &t);
+        }
+        i += height;
+    }
+}
+
+enum { DOTS_AT_ONCE = 4 };
+
+static void multiply_by_dots(const fs_block *block) {
+    for (int64_t first = 0; first < block->cols; first += DOTS_AT_ONCE) {
+        const float *columns[DOTS_AT_ONCE]; /* past the end, the last one again */
+        FS_UNROLLED (j, DOTS_AT_ONCE) columns[j] = fs_at(block->b, fs_min(first + j, block->cols - 1), 0);
+
+        for (int64_t i = 0; i < block->rows; i++) {
+            const float *a = block->a.data + i * block->a.row;
+            vec sums[DOTS_AT_ONCE];
+            FS_UNROLLED (j, DOTS_AT_ONCE) sums[j] = v_set(0);
+            for (int64_t p = 0; p < block->depth; p += LANES) {
+                int64_t left = block->depth - p;
+                vec x = v_get(a + p, left);
+                FS_UNROLLED (j, DOTS_AT_ONCE) {
+                    prefetch_later(address_of(columns[j], DOTS_AT_ONCE * block->b.row + p));
+                    sums[j] = v_fma(x, v_get(columns[j] + p, left), sums[j]);
+                }
+            }
+            FS_UNROLLED (j, DOTS_AT_ONCE) {
+                if (first + j >= block->cols) continue;
+                float base = block->addend.data ? *fs_at(block->addend, i, first + j) : 0;
+                *fs_at(block->c, i, first + j) = block->alpha * v_sum_lanes(sums[j]) + base;
+            }
+        }
+    }
+}

@@ -1,0 +1,53 @@
+/* Passes over one row of scores. */
+
+/* Long sums are gathered in double, a run at a time, so their error does not grow with the row. */
+enum { SUM_RUN = 128 * LANES, MAX_CHAINS = 4 };
+
+FS_INLINE float row_max(const float *x, int64_t count) {
+    vec chains[MAX_CHAINS];
+    FS_UNROLLED (j, MAX_CHAINS) chains[j] = v_set(-FLT_MAX); /* so that -inf - max is not NaN */
+    for (; count >= MAX_CHAINS * LANES; x += MAX_CHAINS * LANES, count -= MAX_CHAINS * LANES)
+        FS_UNROLLED (j, MAX_CHAINS) chains[j] = v_max(chains[j], v_load(x + j * LANES));
+    FOR_VECTORS(i, left, count, { chains[0] = v_max(chains[0], v_fill_tail(v_get(x + i, left), left, -INFINITY)); });
+    FS_UNROLLED (j, MAX_CHAINS - 1) chains[0] = v_max(chains[0], chains[j + 1]);
+    return v_max_lanes(chains[0]);
+}
+
+/* Also writes exp(x - max) to exps, which may be x or NULL. */
+static fs_softmax_stats softmax_stats(const float *x, int64_t count, float *exps, uintptr_t next) {
+    const float max = row_max(x, count);
+    double total = 0;
+    for (int64_t run = 0; run < count; run += SUM_RUN) {
+        vec sum = v_set(0);
+        FOR_VECTORS(i, left, fs_min(SUM_RUN, count - run), {
+            prefetch_later(next + bytes_of(run + i));
+            vec e = v_exp(v_sub(v_get(x + run + i, left), v_set(max)));
+            if (exps) v_put(exps + run + i, e, left);
+            sum = v_add(sum, v_fill_tail(e, left, 0));
+        });
+        total += v_sum_lanes(sum);
+    }
+    return (fs_softmax_stats){max, (float)total};
+}
+
+/* out = exp(x - max) * factor + offset */
+static void softmax_gradient(float *out, const float *x, int64_t count, float max, float factor, float offset) {
+    FOR_VECTORS(i, left, count, {
+        prefetch_later(address_of(x, i + STREAM_AHEAD));
+        prefetch_later(address_of(out, i + STREAM_AHEAD));
+        vec e = v_exp(v_sub(v_get(x + i, left), v_set(max)));
+        v_put(out + i, v_fma(e, v_set(factor), v_set(offset)), left);
+    });
+}
+
+/* The sum of level - x. */
+static double sum_below(const float *x, int64_t count, float level) {
+    double total = 0;
+    for (int64_t run = 0; run < count; run += SUM_RUN) {
+        vec sum = v_set(0);
+        FOR_VECTORS(i, left, fs_min(SUM_RUN, count - run),
+                    { sum = v_add(sum, v_fill_tail(v_sub(v_set(level), v_get(x + run + i, left)), left, 0)); });
+        total += v_sum_lanes(sum);
+    }
+    return total;
+}

@@ -1,0 +1,105 @@
+/* The single-threaded kernels that each instruction set exports, and their arguments. */
+#ifndef FS_KERNELS_TABLE_H
+#define FS_KERNELS_TABLE_H
+
+#include "fastseq.h"
+#include "runtime/compiler.h"
+
+enum { FS_TILE_ROWS = 6 }; /* the height of the product's register tile */
+
+/* c = alpha * a b + addend, small enough for b to stay in cache. b is read in whole vectors, so
+ * its rows are padded to a multiple of the lanes. */
+typedef struct {
+    int64_t rows, cols, depth;
+    fs_matrix a;     /* any strides */
+    fs_rows b;       /* the first strip_width columns */
+    int64_t b_strip; /* from one strip to the next; strip_width if b is a plain matrix */
+    fs_rows c;
+    float alpha;
+    fs_rows addend;        /* c itself, a bias with row stride 0, or data NULL */
+    bool cold;             /* a and c come from memory, so each tile fetches ahead in them */
+    const float *upcoming; /* or NULL: memory that is read next, to fetch instead of a */
+    int64_t upcoming_floats;
+} fs_block;
+
+/* One time step of a cell, for some rows and some hidden units. */
+typedef struct {
+    int64_t rows, units;
+    int64_t gate_stride; /* from one gate to the next in gates and dgates: H */
+    fs_rows recurrent;   /* forward: h Wh, one gate after another; backward: dh from step t + 1 */
+    fs_rows gates;
+    fs_rows memory;  /* before this step; after it is gate_stride further on */
+    fs_rows h;       /* forward: written; backward: the gradient from above */
+    fs_rows dgates;  /* backward only */
+    fs_rows dmemory; /* backward only, updated in place */
+} fs_cell_step;
+
+enum { FS_PANEL = 64 }; /* columns of h Wh that are formed and consumed together */
+
+/* Attention works on this many queries at a time, one a lane, so that a key's visibility is one
+ * 64-bit word and the softmax never sums across lanes. */
+enum { FS_QUERY_BLOCK = 64, FS_KEY_TILE = 128 };
+
+/* Up to FS_QUERY_BLOCK queries of one head, and all the keys of their sequence. */
+typedef struct {
+    const fs_attention *attention;
+    int64_t batch, head;
+    int64_t first_query, queries;
+    int64_t first_key, keys;
+    int64_t diagonal; /* if causal: query i of the block sees the first diagonal + i + 1 keys */
+} fs_query_block;
+
+FS_INLINE int64_t fs_attention_scratch_floats(const fs_attention *attention) {
+    int64_t widths =
+        fs_round_up(attention->key_width, FS_LINE_FLOATS) + fs_round_up(attention->value_width, FS_LINE_FLOATS);
+    return FS_QUERY_BLOCK * (2 * FS_KEY_TILE + 3 * widths);
+}
+
+/* The rows of one head, from `row` on. */
+FS_INLINE fs_rows fs_head_rows(fs_heads x, int64_t batch, int64_t head, int64_t row) {
+    return (fs_rows){x.data + batch * x.batch + head * x.head + row * x.row, x.row};
+}
+
+FS_INLINE float *fs_at(fs_rows x, int64_t row, int64_t col) { return x.data + row * x.row + col; }
+FS_INLINE fs_rows fs_rows_from(fs_rows x, int64_t row, int64_t col) { return (fs_rows){fs_at(x, row, col), x.row}; }
+FS_INLINE fs_matrix fs_as_matrix(fs_rows x) { return (fs_matrix){x.data, x.row, 1}; }
+FS_INLINE fs_matrix fs_transposed(fs_matrix x) { return (fs_matrix){x.data, x.col, x.row}; }
+FS_INLINE fs_matrix fs_matrix_from(fs_matrix x, int64_t row, int64_t col) {
+    return (fs_matrix){x.data + row * x.row + col * x.col, x.row, x.col};
+}
+
+typedef struct {
+    const char *name;
+    int64_t lanes, strip_width;
+
+    /* Copies a matrix, one of whose strides is 1, into strips of `width` columns that lie `strip`
+     * apart. The last vector of each row is padded with zeros. */
+    void (*pack)(fs_rows to, int64_t width, int64_t strip, fs_matrix from, int64_t rows, int64_t cols);
+    void (*multiply)(const fs_block *block);
+    /* The same product where each row of a and each column of b is contiguous; b.row steps from
+     * one column to the next, and nothing is padded. */
+    void (*multiply_by_dots)(const fs_block *block);
+
+    /* One row of the loss; `next` is the row to prefetch. */
+    fs_softmax_stats (*softmax_stats)(const float *x, int64_t count, float *exps, uintptr_t next);
+    void (*softmax_gradient)(float *out, const float *x, int64_t count, float max, float factor, float offset);
+    double (*sum_below)(const float *x, int64_t count, float max);
+
+    void (*cell_forward[FS_CELL_KINDS])(const fs_cell_step *step);
+    void (*cell_backward[FS_CELL_KINDS])(const fs_cell_step *step);
+
+    void (*dropout_row)(const fs_dropout *dropout, int64_t row, const float *x, int64_t count, float *out);
+
+    void (*attend)(const fs_query_block *block, fs_heads out, float *scratch);
+    /* Adds to dk and dv, which start at the sequence's first key. */
+    void (*attend_backward)(const fs_query_block *block, const fs_attention_grads *grads, fs_rows dk, fs_rows dv,
+                            float *scratch);
+    void (*attention_weights)(const fs_query_block *block, fs_heads weights, float *scratch);
+
+    void (*add_scaled)(float *y, const float *x, float factor, int64_t count);
+    void (*scale_and_shift)(float *out, const float *x, float factor, float offset, int64_t count);
+    float (*sum_squares)(const float *x, int64_t count);
+    void (*adam)(const fs_adam *adam, float *param, const float *grad, float *mean, float *square, int64_t count);
+} fs_kernels;
+
+#endif

@@ -1,0 +1,267 @@
+/* The matrix product.
+ *
+ * A task owns a rectangle of c. It packs one block of b at a time into its own cache and sweeps its
+ * rows of a across it, so tasks share nothing and never wait. Only
+ * the rectangles depend on the thread count. The depth is cut by the shape alone, which fixes the
+ * order of every sum.
+ */
+#include "ops/shared.h"
+
+enum {
+    DEPTH = 768,                     /* of a packed block of b, at most */
+    DEPTH_TRANSPOSED = 192,          /* a transposed a is packed again for each block, so those are wider instead */
+    CACHE_PERCENT = 55,              /* of the level 2 cache for that block; a and c stream through the rest */
+    PACKED_ROWS = 20 * FS_TILE_ROWS, /* of a transposed a, at a time */
+
+    WIDE = 1024,               /* from this many columns on, a transposed a is packed once for all the tasks, */
+    SHARED_A_FLOATS = 4 << 20, /* if it is no larger than this */
+
+    FEW_DOTS = 4,        /* up to this many rows, a transposed b is not packed */
+    DEPTH_IN_PLACE = 16, /* rows of an unpacked b that are streamed side by side */
+    UNPACKED_RUN = 4096, /* floats of an unpacked b that are read in a row */
+
+    SLICED_OUTPUT = 512 << 10, /* a c with fewer elements is worth a copy for each slice of the depth */
+    MOST_SLICES = 16,
+    SLICE_DEPTH = 1024,
+    AMPLE_SIDE = 192,     /* a task this tall and wide spends little of its time packing */
+    TASKS_PER_THREAD = 6, /* enough to even out a core that is slowed by other work */
+};
+
+typedef enum { PACKED, IN_PLACE, DOTS } b_access;
+
+typedef struct {
+    fs_product product;
+    const fs_kernels *kernels;
+    b_access access;
+    int64_t depth_step, block_cols; /* the largest block of b */
+    int64_t row_parts, col_parts, slices;
+    int64_t packed_b_floats;
+    fs_rows partial_sums; /* (slices - 1, rows + 1, cols): c, then b_sums */
+} plan;
+
+static bool packs_a(const plan *p) { return p->access == PACKED && p->product.a.col != 1; }
+static int64_t strips(const plan *p) { return fs_ceil_div(p->product.cols, p->kernels->strip_width); }
+
+/* ---- Products cut from products ---- */
+
+static fs_product some_rows(fs_product m, int64_t first, int64_t end) {
+    m.rows = end - first;
+    m.a = fs_matrix_from(m.a, first, 0);
+    m.c = fs_rows_from(m.c, first, 0);
+    if (first > 0) m.b_sums = NULL;
+    return m;
+}
+
+static fs_product some_cols(fs_product m, int64_t first, int64_t end) {
+    m.cols = fs_min(end, m.cols) - first;
+    m.b = fs_matrix_from(m.b, 0, first);
+    m.c = fs_rows_from(m.c, 0, first);
+    if (m.bias) m.bias += first;
+    if (m.b_sums) m.b_sums += first;
+    return m;
+}
+
+static fs_product some_depth(fs_product m, int64_t first, int64_t end) {
+    m.depth = fs_min(end, m.depth) - first;
+    m.a = fs_matrix_from(m.a, 0, first);
+    m.b = fs_matrix_from(m.b, first, 0);
+    if (first > 0) m.accumulate = true, m.bias = NULL;
+    return m;
+}
+
+static fs_rows slice_sums(const plan *p, int64_t slice) {
+    return fs_rows_from(p->partial_sums, (slice - 1) * (p->product.rows + 1), 0);
+}
+
+static fs_product task_product(const plan *p, int64_t index) {
+    const int64_t row_part = index % p->row_parts, col_part = index / p->row_parts % p->col_parts;
+    const int64_t slice = index / p->row_parts / p->col_parts, width = p->kernels->strip_width;
+    const int64_t steps = fs_ceil_div(p->product.depth, p->depth_step);
+    fs_product m = some_depth(p->product, p->depth_step * fs_part_start(steps, p->slices, slice),
+                              p->depth_step * fs_part_start(steps, p->slices, slice + 1));
+    if (slice > 0) {
+        m.accumulate = false;
+        m.c = slice_sums(p, slice);
+        if (m.b_sums) m.b_sums = fs_at(m.c, m.rows, 0);
+    }
+    m = some_rows(m, fs_part_start(m.rows, p->row_parts, row_part), fs_part_start(m.rows, p->row_parts, row_part + 1));
+    return some_cols(m, width * fs_part_start(strips(p), p->col_parts, col_part),
+                     width * fs_part_start(strips(p), p->col_parts, col_part + 1));
+}
+
+/* ---- One task ---- */
+
+static fs_block block_of(const fs_product *m, fs_rows b, int64_t b_strip) {
+    return (fs_block){.rows = m->rows,
+                      .cols = m->cols,
+                      .depth = m->depth,
+                      .a = m->a,
+                      .b = b,
+                      .b_strip = b_strip,
+                      .c = m->c,
+                      .alpha = m->alpha,
+                      .addend = m->accumulate ? m->c : (fs_rows){(float *)m->bias, 0}};
+}
+
+/* A row of ones times the block, while it is in cache. */
+static void sum_columns(const plan *p, fs_product m, fs_rows b, int64_t b_strip) {
+    float one = 1;
+    if (!m.b_sums) return;
+    m.rows = 1, m.a = (fs_matrix){&one, 0, 0}, m.c = (fs_rows){m.b_sums, 0}, m.bias = NULL;
+    fs_block block = block_of(&m, b, b_strip);
+    p->kernels->multiply(&block);
+}
+
+static void multiply_packed(const plan *p, const fs_product *m, float *scratch) {
+    const fs_rows b = {scratch, p->kernels->strip_width},
+                  a = {scratch + p->packed_b_floats, fs_spread_row(p->depth_step)};
+    const int64_t b_strip = b.row * m->depth, parts = packs_a(p) ? fs_ceil_div(m->rows, PACKED_ROWS) : 1;
+    p->kernels->pack(b, b.row, b_strip, m->b, m->depth, m->cols);
+    sum_columns(p, *m, b, b_strip);
+
+    for (int64_t i = 0; i < parts; i++) {
+        const fs_product part = some_rows(*m, fs_part_start(m->rows, parts, i), fs_part_start(m->rows, parts, i + 1));
+        fs_block block = block_of(&part, b, b_strip);
+        block.cold = true;
+        if (packs_a(p)) {
+            p->kernels->pack(a, part.depth, 0, part.a, part.rows, part.depth);
+            block.a = fs_as_matrix(a);
+        }
+        p->kernels->multiply(&block);
+    }
+}
+
+static void multiply_in_place(const plan *p, const fs_product *m, float *scratch) {
+    const int64_t whole = m->cols - m->cols % p->kernels->lanes;
+    const fs_product body = some_cols(*m, 0, whole), tail = some_cols(*m, whole, m->cols);
+    const fs_block block = block_of(&body, (fs_rows){m->b.data, m->b.row}, p->kernels->strip_width);
+    p->kernels->multiply(&block);
+    sum_columns(p, body, block.b, block.b_strip);
+    if (tail.cols) multiply_packed(p, &tail, scratch); /* a whole vector would read past the end */
+}
+
+static void run_task(const void *job, int64_t index, void *scratch) {
+    const plan *p = job;
+    const fs_product task = task_product(p, index);
+    int64_t first = 0;
+    do { /* once even for an empty depth, which leaves the bias or zeros */
+        const int64_t end = first + p->depth_step;
+        const fs_product m = some_depth(task, first, end);
+        if (p->access == DOTS) {
+            const fs_block block = block_of(&m, (fs_rows){m.b.data, m.b.col}, 0);
+            p->kernels->multiply_by_dots(&block);
+        } else if (p->access == IN_PLACE) {
+            multiply_in_place(p, &m, scratch);
+        } else {
+            multiply_packed(p, &m, scratch);
+        }
+        first = end;
+    } while (first < task.depth);
+}
+
+/* Rows count through c, then b_sums. */
+static void add_slices(const void *job, int64_t first, int64_t end) {
+    const plan *p = job;
+    const fs_product *m = &p->product;
+    for (int64_t slice = 1; slice < p->slices; slice++)
+        for (int64_t i = first; i < end; i++)
+            p->kernels->add_scaled(i < m->rows ? fs_at(m->c, i, 0) : m->b_sums, fs_at(slice_sums(p, slice), i, 0), 1,
+                                   m->cols);
+}
+
+/* ---- The plan ---- */
+
+static void choose_block(plan *p) {
+    const fs_product *m = &p->product;
+    const int64_t width = p->kernels->strip_width, depth = fs_max(m->depth, 1);
+    if (m->b.col == 1 && m->rows <= FS_TILE_ROWS) p->access = IN_PLACE;
+    else if (m->b.row == 1 && m->a.col == 1 && m->rows <= FEW_DOTS && !m->b_sums) p->access = DOTS;
+    else p->access = PACKED;
+
+    int64_t deepest = packs_a(p) ? DEPTH_TRANSPOSED : DEPTH;
+    if (p->access != PACKED) deepest = p->access == IN_PLACE ? DEPTH_IN_PLACE : UNPACKED_RUN;
+    p->depth_step = fs_ceil_div(depth, fs_ceil_div(depth, deepest));
+    if (p->depth_step < depth) p->depth_step = fs_round_up(p->depth_step, FS_LINE_FLOATS);
+
+    const int64_t floats = fs_cache_bytes() * CACHE_PERCENT / 100 / (int64_t)sizeof(float);
+    p->block_cols = p->access == PACKED ? fs_max(floats / p->depth_step / width, 1) * width : UNPACKED_RUN;
+
+    /* A small c under a long depth offers little else to share out. */
+    bool sliced = p->access != DOTS && m->rows * m->cols <= SLICED_OUTPUT;
+    p->slices = sliced ? fs_max(fs_min(depth / SLICE_DEPTH, MOST_SLICES), 1) : 1;
+}
+
+/* Cuts c into a grid. Every cut makes someone read an operand again, so cuts go across the longer
+ * side, and stop once the parts are plenty, or are small and give the threads equal shares. */
+static void choose_parts(plan *p, int threads) {
+    const fs_product *m = &p->product;
+    p->col_parts = fs_ceil_div(m->cols, p->block_cols);
+    p->row_parts = 1;
+    while (threads > 1) {
+        int64_t parts = p->row_parts * p->col_parts * p->slices, rows = m->rows / p->row_parts,
+                cols = m->cols / p->col_parts;
+        bool small = fs_max(rows, cols) < 2 * AMPLE_SIDE, even = parts % threads == 0 || parts >= 4 * threads;
+        if (parts >= TASKS_PER_THREAD * threads || (small && even)) return;
+        bool rows_divide = rows >= 2 * FS_TILE_ROWS, cols_divide = p->col_parts < strips(p);
+        if (cols_divide && (cols >= rows || !rows_divide)) p->col_parts++;
+        else if (rows_divide) p->row_parts++;
+        else return;
+    }
+}
+
+static fs_status plan_and_run(const fs_product *m) {
+    plan p = {.product = *m, .kernels = fs_current_kernels()};
+    /* A product with few rows still has to read all of b. */
+    const double vectors = (double)m->cols * (double)m->depth / (double)p.kernels->lanes;
+    const int threads = fs_threads_for(vectors * (0.5 * (double)m->rows + 4));
+    choose_block(&p);
+    choose_parts(&p, threads);
+
+    const int64_t packed_strips = p.access == PACKED ? fs_ceil_div(strips(&p), p.col_parts) : p.access == IN_PLACE;
+    p.packed_b_floats = fs_round_up(packed_strips * p.kernels->strip_width * p.depth_step, FS_LINE_FLOATS);
+    const int64_t scratch_floats = p.packed_b_floats + (packs_a(&p) ? PACKED_ROWS * fs_spread_row(p.depth_step) : 0);
+    if (p.slices > 1) {
+        p.partial_sums.row = fs_round_up(m->cols, FS_LINE_FLOATS);
+        p.partial_sums.data = fs_alloc((size_t)((p.slices - 1) * (m->rows + 1) * p.partial_sums.row) * sizeof(float));
+        if (!p.partial_sums.data) return FS_NO_MEMORY;
+    }
+    fs_status status = fs_parallel(run_task, &p, p.row_parts * p.col_parts * p.slices, threads,
+                                   (size_t)scratch_floats * sizeof(float));
+    if (p.slices > 1 && status == FS_OK)
+        fs_parallel_ranges(add_slices, &p, m->rows + (m->b_sums != NULL), 0.3 * (double)(p.slices * m->cols));
+    fs_free(p.partial_sums.data);
+    return status;
+}
+
+typedef struct {
+    const fs_kernels *kernels;
+    fs_rows to;
+    fs_matrix from;
+    int64_t rows, cols;
+} copy_job;
+
+static void copy_rows(const void *context, int64_t first_group, int64_t end_group) {
+    const copy_job *job = context;
+    const int64_t first = first_group * FS_LINE_FLOATS, rows = fs_min(end_group * FS_LINE_FLOATS, job->rows) - first;
+    job->kernels->pack(fs_rows_from(job->to, first, 0), job->cols, 0, fs_matrix_from(job->from, first, 0), rows,
+                       job->cols);
+}
+
+void fs_copy_to_rows(fs_rows to, fs_matrix from, int64_t rows, int64_t cols) {
+    const copy_job job = {fs_current_kernels(), to, from, rows, cols};
+    fs_parallel_ranges(copy_rows, &job, fs_ceil_div(rows, FS_LINE_FLOATS), 10.0 * (double)cols);
+}
+
+fs_status fs_matmul(const fs_product *product) {
+    fs_product m = *product;
+    if (m.cols == 0) return FS_OK;
+    if (m.a.col == 1 || m.cols < WIDE || m.rows * m.depth > SHARED_A_FLOATS) return plan_and_run(&m);
+
+    fs_rows a = {.row = fs_spread_row(m.depth)};
+    if (!(a.data = fs_alloc((size_t)(m.rows * a.row) * sizeof(float)))) return FS_NO_MEMORY;
+    fs_copy_to_rows(a, m.a, m.rows, m.depth);
+    m.a = fs_as_matrix(a);
+    fs_status status = plan_and_run(&m);
+    fs_free(a.data);
+    return status;
+}

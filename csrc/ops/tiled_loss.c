@@ -1,0 +1,240 @@
+/* The loss of x W + b for a narrow x, where moving the scores costs as much as computing them.
+ *
+ * Forward exponentiates each tile of classes against its own row maxima while the tile is in cache,
+ * then works out the factor that makes it part of the whole softmax. Backward reads each tile once
+ * and feeds both products from it. A task's tiles add into a dx of its own, and those are summed in
+ * order, so the number of tasks depends on the shape alone.
+ */
+#include <math.h>
+#include <string.h>
+
+#include "ops/shared.h"
+#include "simd/control.h"
+
+enum { TILE = FS_CLASS_TILE, FORWARD_ROWS = 48, BACKWARD_ROWS = 192, TILES_PER_TASK = 4, MOST_TASKS = 16 };
+
+typedef struct {
+    const fs_kernels *kernels;
+    const fs_tiled_loss *loss;
+    int64_t tiles;
+
+    const float *bias;
+    float *sums, *spreads; /* (tiles, R): of the exps, and of max - score if smoothing needs it */
+    double *losses;
+
+    float weight;
+    bool accumulate;
+    fs_rows dx, partial_dx; /* the latter (tasks - 1, R, D) */
+    fs_matrix dweights;
+    float *dbias;
+    fs_rows x_transposed; /* (D + 1, R); the last row is ones, and yields dbias */
+    int64_t tasks;
+} job;
+
+static int64_t tile_cols(const job *j, int64_t tile) { return fs_min(TILE, j->loss->classes - tile * TILE); }
+static fs_rows tile_exps(const job *j, int64_t tile) {
+    return (fs_rows){j->loss->exps + tile * j->loss->rows * TILE, TILE};
+}
+
+static int threads_for(const job *j) {
+    return fs_threads_for((double)j->loss->rows * (double)j->loss->classes * (double)(j->loss->width + 16) /
+                          (double)(2 * j->kernels->lanes));
+}
+
+/* ---- Forward. Until finish_rows, `factors` holds the maxima and `losses` the labels' scores. ---- */
+
+static void forward_tile(const void *context, int64_t tile, void *scratch) {
+    const job *j = context;
+    const fs_tiled_loss *loss = j->loss;
+    const int64_t cols = tile_cols(j, tile), strip = j->kernels->strip_width;
+    const fs_rows packed = {scratch, strip}, exps = tile_exps(j, tile);
+    j->kernels->pack(packed, strip, strip * loss->width, fs_matrix_from(loss->weights, 0, tile * TILE), loss->width,
+                     cols);
+
+    for (int64_t first = 0; first < loss->rows; first += FORWARD_ROWS) {
+        const fs_block block = {
+            .rows = fs_min(FORWARD_ROWS, loss->rows - first),
+            .cols = cols,
+            .depth = loss->width,
+            .a = fs_as_matrix(fs_rows_from(loss->x, first, 0)),
+            .b = packed,
+            .b_strip = strip * loss->width,
+            .c = fs_rows_from(exps, first, 0),
+            .alpha = 1,
+            .addend = {(float *)j->bias + tile * TILE, 0},
+            .cold = true,
+        };
+        j->kernels->multiply(&block);
+        for (int64_t row = first; row < first + block.rows; row++) {
+            float *scores = fs_at(exps, row, 0);
+            const int64_t label = loss->labels[row] - tile * TILE, at = tile * loss->rows + row;
+            if (label >= 0 && label < cols) j->losses[row] = scores[label];
+            const float level = scores[0];
+            const double below = loss->smoothing ? j->kernels->sum_below(scores, cols, level) : 0;
+            const fs_softmax_stats stats = j->kernels->softmax_stats(scores, cols, scores, address_of(scores, TILE));
+            loss->factors[at] = stats.max;
+            j->sums[at] = stats.sum;
+            if (loss->smoothing)
+                j->spreads[at] = isinf(level) ? INFINITY : (float)(below + (double)cols * ((double)stats.max - level));
+        }
+    }
+}
+
+static void finish_rows(const void *context, int64_t first, int64_t end) {
+    const job *j = context;
+    const fs_tiled_loss *loss = j->loss;
+    const int64_t R = loss->rows;
+    const double s = loss->smoothing;
+    for (int64_t row = first; row < end; row++) {
+        float *factors = loss->factors + row, max = factors[0];
+        for (int64_t tile = 1; tile < j->tiles; tile++) max = factors[tile * R] > max ? factors[tile * R] : max;
+        double sum = 0, spread = 0;
+        for (int64_t tile = 0; tile < j->tiles; tile++) {
+            if (s)
+                spread += j->spreads[tile * R + row] + (double)tile_cols(j, tile) * ((double)max - factors[tile * R]);
+            factors[tile * R] = expf(factors[tile * R] - max);
+            sum += (double)factors[tile * R] * j->sums[tile * R + row];
+        }
+        const float inverse = (float)(1 / sum);
+        for (int64_t tile = 0; tile < j->tiles; tile++) factors[tile * R] *= inverse;
+        j->losses[row] = log(sum) + (1 - s) * (max - j->losses[row]) + s * spread / (double)loss->classes;
+    }
+}
+
+fs_status fs_tiled_loss_forward(const fs_tiled_loss *loss, const float *bias, double *losses) {
+    job j = {.kernels = fs_current_kernels(),
+             .loss = loss,
+             .tiles = fs_ceil_div(loss->classes, TILE),
+             .bias = bias,
+             .losses = losses};
+    if (!(j.sums = fs_alloc((size_t)(2 * j.tiles * loss->rows) * sizeof(float)))) return FS_NO_MEMORY;
+    j.spreads = j.sums + j.tiles * loss->rows;
+    fs_status status =
+        fs_parallel(forward_tile, &j, j.tiles, threads_for(&j), (size_t)loss->width * TILE * sizeof(float));
+    if (status == FS_OK) fs_parallel_ranges(finish_rows, &j, loss->rows, 30.0 * (double)j.tiles);
+    fs_free(j.sums);
+    return status;
+}
+
+/* ---- Backward ---- */
+
+static int64_t padded_width(const job *j) { return fs_round_up(j->loss->width, j->kernels->strip_width); }
+static fs_rows task_dx(const job *j, int64_t task) {
+    return task ? fs_rows_from(j->partial_dx, (task - 1) * j->loss->rows, 0) : j->dx;
+}
+
+/* dscores (rows, TILE) = weight * (softmax - target) */
+static void score_gradient(const job *j, int64_t tile, int64_t first, int64_t rows, fs_rows dscores) {
+    const fs_tiled_loss *loss = j->loss;
+    const int64_t cols = tile_cols(j, tile);
+    const float uniform = j->weight * loss->smoothing / (float)loss->classes;
+    for (int64_t i = 0; i < rows; i++) {
+        const int64_t row = first + i, label = loss->labels[row] - tile * TILE;
+        float *out = fs_at(dscores, i, 0);
+        j->kernels->scale_and_shift(out, fs_at(tile_exps(j, tile), row, 0),
+                                    j->weight * loss->factors[tile * loss->rows + row], -uniform, cols);
+        if (label >= 0 && label < cols) out[label] -= j->weight * (1 - loss->smoothing);
+        if (cols < TILE) memset(out + cols, 0, (size_t)(TILE - cols) * sizeof(float)); /* read in whole vectors */
+    }
+}
+
+static void deliver(const job *j, fs_rows to, fs_rows from, int64_t rows, int64_t cols) {
+    for (int64_t i = 0; i < rows; i++) {
+        if (j->accumulate) j->kernels->add_scaled(fs_at(to, i, 0), fs_at(from, i, 0), 1, cols);
+        else memcpy(fs_at(to, i, 0), fs_at(from, i, 0), (size_t)cols * sizeof(float));
+    }
+}
+
+static void backward_tile(const job *j, int64_t tile, fs_rows dx, bool dx_started, float *scratch) {
+    const fs_tiled_loss *loss = j->loss;
+    const int64_t D = loss->width, cols = tile_cols(j, tile), strip = j->kernels->strip_width;
+    const fs_rows dscores = {scratch, TILE}, dweights = fs_rows_from(dscores, BACKWARD_ROWS, 0);
+    const fs_rows packed = {fs_at(dweights, D + 1, 0), strip};
+    j->kernels->pack(packed, strip, strip * cols, fs_transposed(fs_matrix_from(loss->weights, 0, tile * TILE)), cols,
+                     D);
+
+    for (int64_t first = 0; first < loss->rows; first += BACKWARD_ROWS) {
+        const int64_t rows = fs_min(BACKWARD_ROWS, loss->rows - first);
+        const float *next = fs_at(tile_exps(j, tile), first + rows, 0);
+        const fs_rows dx_rows = fs_rows_from(dx, first, 0);
+        score_gradient(j, tile, first, rows, dscores);
+        const fs_block into_weights = {
+            .rows = D + 1,
+            .cols = cols,
+            .depth = rows,
+            .a = fs_as_matrix(fs_rows_from(j->x_transposed, 0, first)),
+            .b = dscores,
+            .b_strip = strip,
+            .c = dweights,
+            .alpha = 1,
+            .addend = first ? dweights : (fs_rows){0},
+            .cold = true,
+        };
+        const fs_block into_x = {
+            .rows = rows,
+            .cols = D,
+            .depth = cols,
+            .a = fs_as_matrix(dscores),
+            .b = packed,
+            .b_strip = strip * cols,
+            .c = dx_rows,
+            .alpha = 1,
+            .addend = dx_started ? dx_rows : (fs_rows){0},
+            .cold = true,
+            .upcoming = next,
+            .upcoming_floats = rows * TILE,
+        };
+        j->kernels->multiply(&into_weights);
+        j->kernels->multiply(&into_x);
+    }
+
+    const fs_matrix target = fs_matrix_from(j->dweights, 0, tile * TILE);
+    deliver(j, (fs_rows){j->dbias + tile * TILE, 0}, fs_rows_from(dweights, D, 0), 1, cols);
+    if (target.col == 1) {
+        deliver(j, (fs_rows){target.data, target.row}, dweights, D, cols);
+    } else { /* a tied weight's gradient is Fortran-ordered */
+        const fs_rows turned = {packed.data, padded_width(j)};
+        j->kernels->pack(turned, D, 0, fs_transposed(fs_as_matrix(dweights)), cols, D);
+        deliver(j, (fs_rows){target.data, target.col}, turned, cols, D);
+    }
+}
+
+static void backward_tiles(const void *context, int64_t task, void *scratch) {
+    const job *j = context;
+    const int64_t first = fs_part_start(j->tiles, j->tasks, task), end = fs_part_start(j->tiles, j->tasks, task + 1);
+    for (int64_t tile = first; tile < end; tile++) backward_tile(j, tile, task_dx(j, task), tile > first, scratch);
+}
+
+static void add_partial_dx(const void *context, int64_t first, int64_t end) {
+    const job *j = context;
+    for (int64_t task = 1; task < j->tasks; task++)
+        for (int64_t row = first; row < end; row++)
+            j->kernels->add_scaled(fs_at(j->dx, row, 0), fs_at(task_dx(j, task), row, 0), 1, j->loss->width);
+}
+
+fs_status fs_tiled_loss_backward(const fs_tiled_loss *loss, float weight, bool accumulate, fs_rows dx,
+                                 fs_matrix dweights, float *dbias) {
+    const int64_t R = loss->rows, D = loss->width;
+    job j = {.kernels = fs_current_kernels(),
+             .loss = loss,
+             .tiles = fs_ceil_div(loss->classes, TILE),
+             .weight = weight,
+             .accumulate = accumulate,
+             .dx = dx,
+             .dweights = dweights,
+             .dbias = dbias};
+    j.tasks = fs_min(fs_ceil_div(j.tiles, TILES_PER_TASK), MOST_TASKS);
+    j.x_transposed.row = fs_spread_row(R);
+    j.partial_dx.row = fs_round_up(D, FS_LINE_FLOATS);
+    const int64_t floats = (D + 1) * j.x_transposed.row + (j.tasks - 1) * R * j.partial_dx.row;
+    if (!(j.x_transposed.data = fs_alloc((size_t)floats * sizeof(float)))) return FS_NO_MEMORY;
+    j.partial_dx.data = fs_at(j.x_transposed, D + 1, 0);
+
+    fs_copy_to_rows(j.x_transposed, fs_transposed(fs_as_matrix(loss->x)), D, R);
+    for (int64_t row = 0; row < R; row++) *fs_at(j.x_transposed, D, row) = 1;
+    const size_t scratch_bytes = (size_t)(BACKWARD_ROWS + D + 1 + padded_width(&j)) * TILE * sizeof(float);
+    fs_status status = fs_parallel(backward_tiles, &j, j.tasks, threads_for(&j), scratch_bytes);
+    if (status == FS_OK) fs_parallel_ranges(add_partial_dx, &j, R, 0.5 * (double)(j.tasks * D));
+    fs_free(j.x_transposed.data);
+    return status;
+}

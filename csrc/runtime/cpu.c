@@ -1,0 +1,88 @@
+/* Finds what the processor and the operating system support, and picks a kernel table. */
+#include "runtime/platform.h"
+
+#include "runtime/runtime.h"
+
+extern const fs_kernels fs_scalar_kernels, fs_avx2_kernels, fs_avx512_kernels, fs_neon_kernels;
+
+static const fs_kernels *usable[3];
+static int usable_count;
+static atomic_count selected;
+static int64_t cache_bytes = 512 << 10; /* where the processor does not say */
+
+#if FS_X86
+
+enum { EAX, EBX, ECX, EDX };
+
+#ifdef _MSC_VER
+#include <intrin.h>
+static uint32_t cpuid(uint32_t leaf, uint32_t subleaf, int reg) {
+    int values[4];
+    __cpuidex(values, (int)leaf, (int)subleaf);
+    return (uint32_t)values[reg];
+}
+static uint64_t saved_registers(void) { return _xgetbv(0); }
+#else
+#include <cpuid.h>
+static uint32_t cpuid(uint32_t leaf, uint32_t subleaf, int reg) {
+    uint32_t values[4];
+    __cpuid_count(leaf, subleaf, values[EAX], values[EBX], values[ECX], values[EDX]);
+    return values[reg];
+}
+static uint64_t saved_registers(void) {
+    uint32_t low, high;
+    __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+    return (uint64_t)high << 32 | low;
+}
+#endif
+
+static bool has_all(uint64_t bits, uint64_t wanted) { return (bits & wanted) == wanted; }
+
+/* Intel describes its caches in leaf 4. AMD's leaf comes second, since some Xeons answer it wrongly. */
+static int64_t level2_bytes(void) {
+    const uint32_t INTEL_LEAF = 4, AMD_LEAF = 0x80000006;
+    for (uint32_t cache = 0; cache < 8 && cpuid(0, 0, EAX) >= INTEL_LEAF; cache++) {
+        if ((cpuid(INTEL_LEAF, cache, EAX) >> 5 & 7) != 2) continue;
+        int64_t shape = cpuid(INTEL_LEAF, cache, EBX), sets = (int64_t)cpuid(INTEL_LEAF, cache, ECX) + 1;
+        return ((shape >> 22) + 1) * ((shape >> 12 & 0x3ff) + 1) * ((shape & 0xfff) + 1) * sets;
+    }
+    return cpuid(0x80000000, 0, EAX) >= AMD_LEAF ? (int64_t)(cpuid(AMD_LEAF, 0, ECX) >> 16) << 10 : 0;
+}
+
+static void detect(void) {
+    enum { FMA = 1 << 12, OSXSAVE = 1 << 27, AVX = 1 << 28 };                          /* leaf 1 */
+    enum { AVX2 = 1 << 5, AVX512F = 1 << 16, AVX512DQ = 1 << 17, AVX512BW = 1 << 30 }; /* leaf 7 */
+    enum { YMM_STATE = 0x06, ZMM_STATE = 0xe6 }; /* registers that the system saves on a switch */
+    const uint32_t AVX512VL = 1u << 31;
+
+    int64_t reported = level2_bytes();
+    if (reported) cache_bytes = fs_min(fs_max(reported, 256 << 10), 2 << 20);
+
+    if (cpuid(0, 0, EAX) < 7 || !has_all(cpuid(1, 0, ECX), FMA | OSXSAVE | AVX)) return;
+    uint32_t features = cpuid(7, 0, EBX);
+    if (!has_all(features, AVX2) || !has_all(saved_registers(), YMM_STATE)) return;
+    usable[usable_count++] = &fs_avx2_kernels;
+    if (has_all(features, AVX512F | AVX512DQ | AVX512BW | AVX512VL) && has_all(saved_registers(), ZMM_STATE))
+        usable[usable_count++] = &fs_avx512_kernels;
+}
+
+#elif FS_ARM
+static void detect(void) { usable[usable_count++] = &fs_neon_kernels; } /* part of every AArch64 */
+#else
+static void detect(void) {}
+#endif
+
+void fs_init(void) {
+    if (usable_count) return;
+    usable[usable_count++] = &fs_scalar_kernels;
+    detect();
+    fs_select_isa(usable_count - 1);
+    fs_memory_init();
+    fs_pool_init();
+}
+
+const char *fs_isa_name(int index) { return index >= 0 && index < usable_count ? usable[index]->name : NULL; }
+void fs_select_isa(int index) { count_store(&selected, index); }
+const char *fs_current_isa(void) { return fs_current_kernels()->name; }
+const fs_kernels *fs_current_kernels(void) { return usable[count_load(&selected)]; }
+int64_t fs_cache_bytes(void) { return cache_bytes; }

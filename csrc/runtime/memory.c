@@ -1,0 +1,89 @@
+/* Recycled memory for outputs and scratch.
+ *
+ * Fresh pages cost a fault and a clearing each, which is more than most kernels spend filling
+ * them. Training asks for the same sizes on every step, so freed blocks wait here, newest last.
+ */
+#include "runtime/platform.h"
+
+#include <string.h>
+
+#include "runtime/runtime.h"
+
+enum { IDLE_SLOTS = 256, SIZES_PER_DOUBLING = 8, SMALLEST_STEP = 4096 };
+
+/* The cache line before each block. */
+typedef struct {
+    _Alignas(FS_LINE_BYTES) size_t bytes; /* the header's included */
+} header;
+
+static os_lock lock;
+static struct {
+    header *block;
+    size_t bytes;
+} idle[IDLE_SLOTS];
+static int idle_count;
+static size_t idle_bytes;
+
+/* Rounding lets batches of slightly different shapes share blocks. */
+static size_t size_class(size_t bytes) {
+    size_t step = SMALLEST_STEP;
+    while (bytes / step >= 2 * SIZES_PER_DOUBLING) step *= 2;
+    return (bytes + step - 1) / step * step;
+}
+
+static header *take(int slot) {
+    header *block = idle[slot].block;
+    idle_bytes -= idle[slot].bytes;
+    idle_count--;
+    memmove(&idle[slot], &idle[slot + 1], (size_t)(idle_count - slot) * sizeof *idle);
+    return block;
+}
+
+static void release_oldest(void) {
+    header *block = take(0);
+    os_deallocate(block, block->bytes);
+}
+
+void *fs_alloc(size_t bytes) {
+    if (bytes > SIZE_MAX / 4) return NULL;
+    bytes = size_class(bytes + sizeof(header));
+    header *block = NULL;
+    os_acquire(&lock);
+    for (int slot = idle_count - 1; slot >= 0 && !block; slot--)
+        if (idle[slot].bytes == bytes) block = take(slot);
+    while (!block && !(block = os_allocate(bytes)) && idle_count) release_oldest();
+    os_release(&lock);
+    if (!block) return NULL;
+    block->bytes = bytes;
+    return block + 1;
+}
+
+void fs_free(void *data) {
+    if (!data) return;
+    header *block = (header *)data - 1;
+    if (block->bytes > FS_IDLE_MEMORY_CAP) {
+        os_deallocate(block, block->bytes);
+        return;
+    }
+    os_acquire(&lock);
+    while (idle_count == IDLE_SLOTS || idle_bytes + block->bytes > FS_IDLE_MEMORY_CAP) release_oldest();
+    idle[idle_count].block = block;
+    idle[idle_count++].bytes = block->bytes;
+    idle_bytes += block->bytes;
+    os_release(&lock);
+}
+
+size_t fs_idle_memory(void) {
+    os_acquire(&lock);
+    size_t bytes = idle_bytes;
+    os_release(&lock);
+    return bytes;
+}
+
+static void hold_lock(void) { os_acquire(&lock); }
+static void drop_lock(void) { os_release(&lock); }
+
+void fs_memory_init(void) {
+    os_lock_init(&lock);
+    os_on_fork(hold_lock, drop_lock, drop_lock); /* a child must not inherit half an update */
+}

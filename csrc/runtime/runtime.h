@@ -1,0 +1,30 @@
+/* What the ops need from the runtime: the kernel table and the thread pool. */
+#ifndef FS_RUNTIME_H
+#define FS_RUNTIME_H
+
+#include "fastseq.h"
+#include "kernels/table.h"
+#include "runtime/compiler.h"
+
+const fs_kernels *fs_current_kernels(void);
+
+/* The size of one core's level 2 cache. It may steer how work is cut, never the order of a sum. */
+int64_t fs_cache_bytes(void);
+
+/* How many threads are worth using on a job that would take one thread about `cycles`. */
+int fs_threads_for(double cycles);
+
+/* Runs task(job, index, scratch) for each index below count, on up to `threads` threads, with
+ * subnormals flushed. Each thread has its own scratch of scratch_bytes; with none, this cannot
+ * fail. A task must give the same bits whichever thread runs it. */
+typedef void (*fs_task)(const void *job, int64_t index, void *scratch);
+fs_status fs_parallel(fs_task task, const void *job, int64_t count, int threads, size_t scratch_bytes);
+
+/* Runs task(job, first, end) over runs that together cover `count` items of `item_cycles` each. */
+typedef void (*fs_range_task)(const void *job, int64_t first, int64_t end);
+void fs_parallel_ranges(fs_range_task task, const void *job, int64_t count, double item_cycles);
+
+void fs_pool_init(void);
+void fs_memory_init(void);
+
+#endif

@@ -1,0 +1,58 @@
+/* The vector vocabulary with one lane. This file defines what each word means. */
+#include <math.h>
+#include <stdbool.h>
+#include <string.h>
+
+#include "runtime/compiler.h"
+
+enum { LANES = 1, TILE_VECTORS = 2 }; /* TILE_VECTORS: the width of the product's register tile */
+
+typedef float vec;
+typedef uint32_t uvec;
+typedef bool lane_mask;
+
+FS_INLINE vec v_set(float x) { return x; }
+FS_INLINE vec v_load(const float *p) { return *p; }
+FS_INLINE void v_store(float *p, vec x) { *p = x; }
+
+/* The first n lanes, 0 <= n < LANES. Other lanes load as zero; their memory is not touched. */
+FS_INLINE vec v_load_first(const float *p, int n) { return (void)p, (void)n, 0; }
+FS_INLINE void v_store_first(float *p, vec x, int n) { (void)p, (void)x, (void)n; }
+
+FS_INLINE vec v_add(vec a, vec b) { return a + b; }
+FS_INLINE vec v_sub(vec a, vec b) { return a - b; }
+FS_INLINE vec v_mul(vec a, vec b) { return a * b; }
+FS_INLINE vec v_div(vec a, vec b) { return a / b; }
+FS_INLINE vec v_sqrt(vec x) { return sqrtf(x); }
+FS_INLINE vec v_fma(vec a, vec b, vec c) { return a * b + c; } /* fused where the hardware can */
+
+/* NaN if b is NaN; unspecified if only a is. */
+FS_INLINE vec v_max(vec a, vec b) { return a > b ? a : b; }
+FS_INLINE vec v_min(vec a, vec b) { return a < b ? a : b; }
+
+FS_INLINE float v_sum_lanes(vec x) { return x; }
+FS_INLINE float v_max_lanes(vec x) { return x; }
+
+FS_INLINE lane_mask v_equal(vec a, vec b) { return a == b; }
+FS_INLINE lane_mask mask_from_bits(uint32_t bits) { return bits & 1; } /* bit i is lane i */
+FS_INLINE vec v_select(lane_mask mask, vec yes, vec no) { return mask ? yes : no; }
+
+FS_INLINE uvec u_set(uint32_t x) { return x; }
+FS_INLINE uvec u_load(const uint32_t *p) { return *p; }
+FS_INLINE uvec u_add(uvec a, uvec b) { return a + b; }
+FS_INLINE uvec u_mul(uvec a, uvec b) { return a * b; }
+FS_INLINE uvec u_xor(uvec a, uvec b) { return a ^ b; }
+FS_INLINE uvec u_shift_right(uvec x, int bits) { return x >> bits; }
+FS_INLINE lane_mask u_less(uvec a, uvec b) { return a < b; } /* both below 2^31 */
+
+/* The float whose exponent field is the low bits of x's mantissa. */
+FS_INLINE vec v_mantissa_to_exponent(vec x) {
+    uint32_t bits;
+    memcpy(&bits, &x, sizeof bits);
+    bits <<= 23;
+    memcpy(&x, &bits, sizeof x);
+    return x;
+}
+
+/* Transposes a LANES x LANES block in place. */
+FS_INLINE void v_transpose(vec rows[LANES]) { (void)rows; }

@@ -1,0 +1,3 @@
+from fastseq.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,116 @@
+"""The ops that a backend provides. `reference/` states what each one computes.
+
+Arguments are already checked: shapes agree, ids are in range, and float inputs share one type and
+device. Any array may have any strides, byte order or alignment. Inputs are left alone and results
+are fresh arrays. Arguments named `out` or `d...` after the incoming gradient are overwritten, whatever
+they held and whatever their float type. `saved` means something only to the backend that made it; it
+may refer to float inputs but not to results, and backward leaves it as it was.
+
+    N batch    T steps     D input width    H hidden width    G gates
+    R rows     V classes, or rows of a table
+"""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, Protocol
+
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Saved = Any
+Cell = Literal["tanh", "lstm"]
+
+DROPOUT_BITS = 24
+
+
+class DropoutDraw(NamedTuple):
+    """One dropout mask. Element (row, col) is kept if the bits hashed from (key, row, col) reach `threshold`."""
+
+    key: int  # 64 bits
+    threshold: int  # the ratio times 2**DROPOUT_BITS
+    scale: float  # multiplies what is kept
+
+
+class AttentionProblem(NamedTuple):
+    """dropout(softmax(scale * q k^T + bias, over the visible keys)) v
+
+    A query that sees no key gives zeros. A masked pair has no effect, even through a NaN. Cached keys
+    and values are slices of the cache; heads are strided views of a wider projection.
+    """
+
+    q: Array  # (N, heads, Tq, d)
+    k: Array  # (N, heads, Tk, d)
+    v: Array  # (N, heads, Tk, dv)
+    scale: float
+    causal: bool = False  # a sequence's last query is aligned with its last key
+    mask: Array | None = None  # (N, heads, Tq, Tk), boolean, True = may attend; may be a broadcast view
+    bias: Array | None = None  # (N, heads, Tq, Tk); likewise
+    dropout: DropoutDraw | None = None  # rows count through (N, heads, Tq)
+    # Sequences packed end to end, as host int64 arrays that rise from 0 to Tq and to Tk. Queries
+    # query_offsets[s]:query_offsets[s + 1] see only the same range of key_offsets. Both or neither.
+    query_offsets: Array | None = None
+    key_offsets: Array | None = None
+
+
+class Backend(Protocol):
+    def empty(self, shape: tuple[int, ...], like: Array) -> Array:
+        """An uninitialised, C-ordered array with the float type and device of `like`."""
+
+    def affine_forward(self, x: Array, W: Array, b: Array) -> Array:
+        """x (R, D), W (D, H), b (H,) -> (R, H)"""
+
+    def affine_backward(self, x: Array, W: Array, dy: Array, dW: Array, db: Array) -> Array:
+        """-> dx"""
+
+    def embedding_forward(self, W: Array, ids: Array) -> Array:
+        """W (V, D), ids (R,) int64 from 0 to V - 1 -> (R, D)"""
+
+    def embedding_backward(self, ids: Array, dy: Array, dW: Array) -> None:
+        """Repeated ids add up."""
+
+    def loss_forward(self, scores: Array, labels: Array, smoothing: float) -> tuple[float, Saved]:
+        """Mean softmax cross-entropy of scores (R, V) over the rows whose int64 label is not -1; 0 if none."""
+
+    def loss_backward(self, saved: Saved, dloss: float) -> Array:
+        """-> dscores"""
+
+    def affine_loss_forward(self, x: Array, W: Array, b: Array, labels: Array, smoothing: float) -> tuple[float, Saved]:
+        """The loss of x W + b. An ignored row of x has no effect."""
+
+    def affine_loss_backward(self, saved: Saved, dloss: float, dW: Array, db: Array) -> Array:
+        """-> dx"""
+
+    def recurrent_forward(
+        self, cell: Cell, xs: Array, Wx: Array, Wh: Array, b: Array, state: Sequence[Array]
+    ) -> tuple[Array, Sequence[Array], Saved]:
+        """xs (N, T, D), Wx (D, G H), Wh (H, G H), b (G H,), state [h] or [h, c] -> hs (N, T, H), last state, saved"""
+
+    def recurrent_backward(self, saved: Saved, dhs: Array, dWx: Array, dWh: Array, db: Array) -> tuple[Array, Array]:
+        """-> dxs, and the gradient of the first h"""
+
+    def dropout(self, x: Array, draw: DropoutDraw) -> Array:
+        """x (R, D). The same call on a gradient is the backward pass."""
+
+    def attention_forward(self, problem: AttentionProblem, out: Array) -> Saved:
+        """out is (N, heads, Tq, dv). The caller allocates, so that heads can land side by side."""
+
+    def attention_backward(
+        self, saved: Saved, dout: Array, dq: Array, dk: Array, dv: Array, dbias: Array | None = None
+    ) -> None:
+        """dbias has the full shape (N, heads, Tq, Tk)."""
+
+    def attention_weights(self, saved: Saved) -> Array:
+        """-> (N, heads, Tq, Tk), before dropout"""
+
+    def add_scaled(self, y: Array, x: Array, factor: float) -> None:
+        """y += factor * x"""
+
+    def scale(self, x: Array, factor: float) -> None:
+        """x *= factor"""
+
+    def norm(self, x: Array) -> float:
+        """The Euclidean norm, finite even where the squares overflow x's type."""
+
+    def adam_step(
+        self, param: Array, grad: Array, m: Array, v: Array, rate: float, beta1: float, beta2: float, epsilon: float
+    ) -> None:
+        """Updates the running averages m and v, then param. `rate` includes the bias correction."""

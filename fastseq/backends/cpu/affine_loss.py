@@ -1,0 +1,91 @@
+"""The output product fused with its loss."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fastseq.backends.contract import Array, Saved
+from fastseq.backends.cpu import _fastseq_kernels as kernels
+from fastseq.backends.cpu.affine import affine_forward, weight_gradients
+from fastseq.backends.cpu.arrays import dense, is_dense, is_matrix, matrix, new, overwriting, rows
+
+# Scores are kept for backward up to KEPT_SCORES_BYTES. Past that, both passes go through the rows in
+# blocks of BLOCK_BYTES, at the price of one more product.
+KEPT_SCORES_BYTES = 256 << 20
+BLOCK_BYTES = 128 << 20
+
+# Where moving the scores costs about as much as computing them, and there are tiles enough to share out.
+TILED_WIDEST, TILED_FEWEST_CLASSES, TILED_FEWEST_ROWS = 256, 2048, 64
+
+
+class OutputLoss(NamedTuple):
+    """Rows that all count, and what turns them into scores."""
+
+    x: Array
+    W: Array
+    b: Array
+    labels: Array
+    smoothing: float
+
+    def blocks(self) -> list[slice]:
+        total, row_bytes = len(self.x), 4 * len(self.b)
+        if total * row_bytes <= KEPT_SCORES_BYTES:
+            return [slice(0, total)]
+        count = -(-total // max(BLOCK_BYTES // row_bytes, 1))
+        size = -(-total // count)
+        return [slice(start, start + size) for start in range(0, total, size)]
+
+    def score(self, block: slice) -> "WholeScores | TiledScores":
+        part = self._replace(x=self.x[block], labels=self.labels[block])
+        (D, V), R = self.W.shape, len(part.x)
+        tiled = 0 < D <= TILED_WIDEST and V >= TILED_FEWEST_CLASSES and R >= TILED_FEWEST_ROWS
+        return TiledScores(part) if tiled else WholeScores(part)
+
+
+class WholeScores:
+    """Three plain products around a loss that turns the scores into their gradient in place."""
+
+    def __init__(self, p: OutputLoss) -> None:
+        self.problem, self.losses, self.dscores = p, np.empty(len(p.x)), affine_forward(p.x, p.W, p.b)
+        kernels.loss_in_place(self.dscores, p.labels, p.smoothing, self.losses)
+
+    def backward(self, weight: float, accumulate: bool, dx: Array, dW: Array, db: Array) -> None:
+        kernels.matmul(self.dscores, self.problem.W.T, dx, alpha=weight)
+        weight_gradients(self.problem.x, self.dscores, dW, db, weight, accumulate)
+
+
+class TiledScores:
+    """Writes the scores once and reads them once; csrc/ops/tiled_loss.c has the method."""
+
+    def __init__(self, p: OutputLoss) -> None:
+        shape = -(-len(p.b) // kernels.CLASS_TILE), len(p.x)
+        self.problem, self.losses = p, np.empty(len(p.x))
+        self.exps, self.factors = new(*shape, kernels.CLASS_TILE), new(*shape)
+        kernels.tiled_loss_forward(p, self.exps, self.factors, self.losses)
+
+    def backward(self, weight: float, accumulate: bool, dx: Array, dW: Array, db: Array) -> None:
+        kernels.tiled_loss_backward(self.problem, self.exps, self.factors, weight, accumulate, dx, dW, db)
+
+
+def affine_loss_forward(x: Array, W: Array, b: Array, labels: Array, smoothing: float) -> tuple[float, Saved]:
+    counted = labels >= 0
+    if not counted.all():  # padding costs no work
+        x, labels = x[counted], labels[counted]
+    problem = OutputLoss(rows(x), matrix(W), dense(b), labels, smoothing)
+    blocks = problem.blocks()
+    kept = problem.score(blocks[0]) if len(blocks) == 1 else None
+    total = sum(float((kept or problem.score(block)).losses.sum()) for block in blocks)
+    return total / max(len(labels), 1), (problem, counted, blocks, kept)
+
+
+def affine_loss_backward(saved: Saved, dloss: float, dW: Array, db: Array) -> Array:
+    problem, counted, blocks, kept = saved
+    dx = new(*problem.x.shape)
+    with overwriting(dW, is_matrix) as dW, overwriting(db, is_dense) as db:
+        for block in blocks:
+            (kept or problem.score(block)).backward(dloss / max(len(dx), 1), block.start > 0, dx[block], dW, db)
+    if len(dx) == len(counted):
+        return dx
+    spread = new(len(counted), dx.shape[1])
+    kernels.scatter(dx, np.flatnonzero(counted).astype(np.int64), spread)
+    return spread

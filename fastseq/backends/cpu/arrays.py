@@ -1,0 +1,67 @@
+"""Allocates results, and brings arrays into a layout that the kernels can address."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from fastseq.backends.contract import Array
+from fastseq.backends.cpu import _fastseq_kernels as kernels
+
+FLOAT32 = np.dtype(np.float32)
+SMALLEST_RECYCLED = 4096  # floats; NumPy's allocator reuses anything smaller by itself
+
+
+def new(*shape: int) -> Array:
+    size = math.prod(shape)
+    if size < SMALLEST_RECYCLED:
+        return np.empty(shape, FLOAT32)
+    return np.ndarray(shape, FLOAT32, kernels.Block(4 * size))  # type: ignore[arg-type, unused-ignore]
+
+
+def empty(shape: tuple[int, ...], like: Array) -> Array:
+    return new(*shape)
+
+
+def copied(x: Array) -> Array:
+    result = new(*x.shape)
+    result[...] = x
+    return result
+
+
+def is_dense(x: Array) -> bool:
+    return x.dtype == FLOAT32 and x.flags.aligned and x.flags.c_contiguous
+
+
+def has_rows(x: Array) -> bool:
+    """Whether the last axis is contiguous. The others may have any stride."""
+    return x.dtype == FLOAT32 and x.flags.aligned and (x.strides[-1] == 4 or x.shape[-1] <= 1)
+
+
+def is_matrix(x: Array) -> bool:
+    """The product also takes contiguous columns, as in a transposed or tied weight."""
+    return has_rows(x) or has_rows(x.T)
+
+
+def dense(x: Array) -> Array:
+    return x if is_dense(x) else copied(x)
+
+
+def rows(x: Array) -> Array:
+    return x if has_rows(x) else copied(x)
+
+
+def matrix(x: Array) -> Array:
+    return x if is_matrix(x) else copied(x)
+
+
+@contextmanager
+def overwriting(target: Array, addressable: Callable[[Array], bool] = has_rows) -> Iterator[Array]:
+    """The target itself if a kernel can write it, or else a stand-in that is copied there afterwards."""
+    if addressable(target):
+        yield target
+    else:
+        stand_in = new(*target.shape)
+        yield stand_in
+        target[...] = stand_in

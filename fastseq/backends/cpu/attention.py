@@ -1,0 +1,40 @@
+from contextlib import nullcontext
+
+import numpy as np
+
+from fastseq.backends.contract import Array, AttentionProblem, Saved
+from fastseq.backends.cpu import _fastseq_kernels as kernels
+from fastseq.backends.cpu.arrays import new, overwriting, rows
+
+
+def attention_forward(problem: AttentionProblem, out: Array) -> Saved:
+    p = problem
+    p = p._replace(
+        q=rows(p.q),
+        k=rows(p.k),
+        v=rows(p.v),
+        bias=None if p.bias is None else rows(p.bias),
+        query_offsets=np.array([0, p.q.shape[2]] if p.query_offsets is None else p.query_offsets, np.int64),
+        key_offsets=np.array([0, p.k.shape[2]] if p.key_offsets is None else p.key_offsets, np.int64),
+    )
+    stats = new(*out.shape[:3], out.shape[3] + kernels.ATTENTION_STATS)
+    with overwriting(out) as out:
+        kernels.attention_forward(p, stats, out)
+    return p, stats
+
+
+def attention_backward(saved: Saved, dout: Array, dq: Array, dk: Array, dv: Array, dbias: Array | None = None) -> None:
+    problem, stats = saved
+    bias_target = nullcontext() if dbias is None else overwriting(dbias)
+    with overwriting(dq) as dq, overwriting(dk) as dk, overwriting(dv) as dv, bias_target as dbias:
+        if dbias is not None:
+            dbias.fill(0)  # masked tiles are never visited
+        kernels.attention_backward(problem, stats, rows(dout), dq, dk, dv, dbias)
+
+
+def attention_weights(saved: Saved) -> Array:
+    problem, stats = saved
+    weights = new(*problem.q.shape[:3], problem.k.shape[2])
+    weights.fill(0)
+    kernels.attention_weights(problem, stats, weights)
+    return weights

@@ -1,0 +1,14 @@
+"""The instruction set in use: the widest that the CPU has, unless FASTSEQ_ISA says otherwise."""
+
+import os
+
+from fastseq.backends.cpu import _fastseq_kernels as kernels
+
+available = kernels.instruction_sets
+current = kernels.instruction_set
+select = kernels.select_instruction_set
+
+if _wanted := os.environ.get("FASTSEQ_ISA"):
+    if _wanted not in available():
+        raise ValueError(f"FASTSEQ_ISA={_wanted!r} cannot run on this processor, which has: {', '.join(available())}")
+    select(_wanted)

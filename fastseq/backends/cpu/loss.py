@@ -1,0 +1,19 @@
+import numpy as np
+
+from fastseq.backends.contract import Array, Saved
+from fastseq.backends.cpu import _fastseq_kernels as kernels
+from fastseq.backends.cpu.arrays import new, rows
+
+
+def loss_forward(scores: Array, labels: Array, smoothing: float) -> tuple[float, Saved]:
+    scores, stats, losses = rows(scores), new(len(labels), 2), np.empty(len(labels))
+    count = max(int(np.count_nonzero(labels >= 0)), 1)
+    kernels.loss_forward(scores, labels, smoothing, stats, losses)
+    return float(losses.sum()) / count, (scores, labels, smoothing, stats, count)
+
+
+def loss_backward(saved: Saved, dloss: float) -> Array:
+    scores, labels, smoothing, stats, count = saved
+    dscores = new(*scores.shape)
+    kernels.loss_backward(scores, labels, smoothing, stats, dloss / count, dscores)
+    return dscores

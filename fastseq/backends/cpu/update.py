@@ -1,0 +1,45 @@
+import math
+from collections.abc import Callable
+
+from fastseq.backends.contract import Array
+from fastseq.backends.cpu import _fastseq_kernels as kernels
+from fastseq.backends.cpu.arrays import dense
+
+
+def in_memory_order(*arrays: Array) -> tuple[Array, ...]:
+    """Transposes all the arrays if that makes the first one C-ordered, as for a tied weight."""
+    return arrays if arrays[0].flags.c_contiguous or not arrays[0].flags.f_contiguous else tuple(x.T for x in arrays)
+
+
+def update_flat(
+    kernel: Callable[..., None], targets: tuple[Array, ...], sources: tuple[Array, ...], *numbers: float
+) -> None:
+    """Runs kernel(*targets, *sources, *numbers) on flat views, or on flat copies that are then written back."""
+    arrays = in_memory_order(*targets, *sources)
+    addressable = [dense(x) for x in arrays]
+    kernel(*(x.ravel() for x in addressable), *numbers)
+    for target, result in zip(arrays[: len(targets)], addressable, strict=False):
+        if result is not target:
+            target[...] = result
+
+
+def add_scaled(y: Array, x: Array, factor: float) -> None:
+    update_flat(kernels.add_scaled, (y,), (x,), factor)
+
+
+def scale(x: Array, factor: float) -> None:
+    if abs(factor) < 1e-30:  # in two steps, since float32 would flush the factor to zero
+        root = math.sqrt(abs(factor))
+        update_flat(kernels.scale, (x,), (), root)
+        factor = math.copysign(root, factor)
+    update_flat(kernels.scale, (x,), (), factor)
+
+
+def norm(x: Array) -> float:
+    return math.sqrt(kernels.sum_squares(dense(*in_memory_order(x)).ravel()))
+
+
+def adam_step(
+    param: Array, grad: Array, m: Array, v: Array, rate: float, beta1: float, beta2: float, epsilon: float
+) -> None:
+    update_flat(kernels.adam_step, (param, m, v), (grad,), rate, beta1, beta2, epsilon)

@@ -1,0 +1,27 @@
+import math
+
+from fastseq.backends.contract import Array
+from fastseq.backends.devices import array_module
+
+
+def add_scaled(y: Array, x: Array, factor: float) -> None:
+    y += factor * x
+
+
+def scale(x: Array, factor: float) -> None:
+    x *= factor
+
+
+def norm(x: Array) -> float:
+    largest = float(abs(x).max()) if x.size else 0.0
+    if largest == 0 or not math.isfinite(largest):
+        return largest
+    return largest * math.sqrt(((x / largest) ** 2).sum(dtype=float))
+
+
+def adam_step(
+    param: Array, grad: Array, m: Array, v: Array, rate: float, beta1: float, beta2: float, epsilon: float
+) -> None:
+    m += (1 - beta1) * (grad - m)
+    v += (1 - beta2) * (grad * grad - v)
+    param -= rate * m / (array_module(v).sqrt(v) + epsilon)

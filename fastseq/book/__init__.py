@@ -1,0 +1,1 @@
+"""What exists only for the book: its trainer and its evaluation, with their printed output."""

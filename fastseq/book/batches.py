@@ -1,0 +1,22 @@
+"""How the book cuts a corpus: `batch_size` evenly spaced readers that each advance `time_size` words a step."""
+
+import numpy as np
+
+from fastseq import checks
+from fastseq.backends.contract import Array
+
+
+def count_batches(name: str, targets: int, batch_size: int, time_size: int) -> int:
+    needed = checks.whole_number("batch_size", batch_size, 1) * checks.whole_number("time_size", time_size, 1)
+    if targets < needed:
+        raise ValueError(
+            f"{name} has {targets} words to predict, but one batch takes {needed} "
+            f"(batch_size {batch_size} x time_size {time_size})"
+        )
+    return targets // needed
+
+
+def batch_positions(targets: int, start: int, batch_size: int, time_size: int) -> Array:
+    """(batch_size, time_size) positions, wrapping at the end of the corpus."""
+    readers = np.arange(batch_size)[:, None] * (targets // batch_size)
+    return (readers + np.arange(start, start + time_size)) % targets

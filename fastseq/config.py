@@ -1,0 +1,33 @@
+"""What is in use: the backend, the instruction set, the threads."""
+
+import platform
+from pathlib import Path
+
+import numpy as np
+
+from fastseq import backends
+from fastseq.backends.cpu import isa, threads
+from fastseq.version import __version__
+
+
+def processor_name() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.processor() or platform.machine())
+
+
+def show_config() -> None:
+    """Prints the version, backend, instruction set, thread count and processor."""
+    compiled = "compiled kernels for float32, reference for other float types"
+    facts = {
+        "fastseq": __version__,
+        "backend": "reference (FASTSEQ_BACKEND)" if backends.reference_only() else compiled,
+        "instruction set": f"{isa.current()} (available: {', '.join(isa.available())})",
+        "threads": threads.get_num_threads(),
+        "processor": processor_name(),
+        "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
+        "numpy": np.__version__,
+    }
+    for name, value in facts.items():
+        print(f"{name:16} {value}")

@@ -1,0 +1,1 @@
+"""Layers: they check their arguments, keep what backward needs, and call one backend op."""

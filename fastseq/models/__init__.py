@@ -1,0 +1,1 @@
+"""Layers composed into models, and the files that hold their weights."""

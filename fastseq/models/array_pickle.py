@@ -1,0 +1,67 @@
+"""Reads a pickled list of float arrays without running anything that the file names.
+
+NumPy's own rebuilding functions trust their arguments enough to be made to crash, so the pickle gets
+inert stand-ins, and the arrays are made from their bytes afterwards.
+"""
+
+import io
+import pickle
+import re
+from typing import Any
+
+import numpy as np
+
+from fastseq.backends.contract import Array
+
+
+class _Dtype:
+    def __init__(self, code: str, *flags: Any) -> None:
+        self.code = code
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.code = state[1] + self.code  # the byte order
+
+
+class _Array:
+    def __init__(self, *placeholder: Any) -> None:
+        pass
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        _, self.shape, self.dtype, self.fortran, self.data = state
+
+    def build(self) -> Array:
+        if not re.fullmatch("[<>]f[248]", self.dtype.code):
+            raise ValueError("it holds an array of something other than floats")
+        return np.frombuffer(self.data, self.dtype.code).reshape(self.shape, order="F" if self.fortran else "C")
+
+
+def _from_buffer(data: bytes, dtype: _Dtype, shape: tuple[int, ...], order: str) -> _Array:
+    array = _Array()
+    array.__setstate__((1, shape, dtype, order == "F", data))
+    return array
+
+
+_STAND_INS = {
+    ("numpy", "dtype"): _Dtype,
+    ("numpy", "ndarray"): _Array,
+    ("numpy.core.multiarray", "_reconstruct"): _Array,  # NumPy 1
+    ("numpy._core.multiarray", "_reconstruct"): _Array,
+    ("numpy.core.numeric", "_frombuffer"): _from_buffer,  # protocol 5
+    ("numpy._core.numeric", "_frombuffer"): _from_buffer,
+    ("_codecs", "encode"): lambda text, _: text.encode("latin-1"),  # bytes in protocol 2
+}
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) not in _STAND_INS:
+            raise ValueError(f"it refers to {module}.{name}, and only arrays are loaded")
+        # A fresh wrapper, since a pickle can set attributes on whatever it is handed.
+        return lambda *arguments: _STAND_INS[module, name](*arguments)  # type: ignore[operator]
+
+
+def loads(data: bytes) -> list[Array]:
+    items = _Unpickler(io.BytesIO(data)).load()
+    if not isinstance(items, list | tuple) or not all(isinstance(item, _Array) for item in items):
+        raise ValueError("it holds something other than a list of arrays")
+    return [item.build() for item in items]

@@ -1,0 +1,157 @@
+"""The recurrent language models of chapters 5 and 6."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fastseq import checks
+from fastseq.backends.contract import Array
+from fastseq.layers.affine import TimeAffine
+from fastseq.layers.dropout import TimeDropout
+from fastseq.layers.embedding import TimeEmbedding
+from fastseq.layers.loss import FusedOutput, TimeSoftmaxWithLoss
+from fastseq.layers.recurrent import TimeLSTM, TimeRNN
+from fastseq.models.base import BaseModel
+from fastseq.optim.gradients import find_ties
+
+
+def _normal(rows: int, cols: int, divisor: float | None = None) -> Array:
+    """From NumPy's global stream. Models call this in the order of `params`, so seeded runs match the book's."""
+    return (np.random.randn(rows, cols) / (divisor or math.sqrt(rows))).astype(np.float32)
+
+
+def _embedding(vocab_size: int, wordvec_size: int, hidden_size: int) -> TimeEmbedding:
+    for name, size in ("vocab_size", vocab_size), ("wordvec_size", wordvec_size), ("hidden_size", hidden_size):
+        checks.whole_number(name, size, 1)
+    return TimeEmbedding(_normal(vocab_size, wordvec_size, 100))
+
+
+def _cell_weights(inputs: int, hidden: int, gates: int) -> tuple[Array, Array, Array]:
+    return _normal(inputs, gates * hidden), _normal(hidden, gates * hidden), np.zeros(gates * hidden, np.float32)
+
+
+def _output(W: Array) -> TimeAffine:
+    return TimeAffine(W, np.zeros(W.shape[1], np.float32))
+
+
+class LanguageModel(BaseModel):
+    """A chain of `layers` from ids (N, T) to scores (N, T, V), and a `loss_layer`."""
+
+    def _assemble(self, *layers: Any) -> None:
+        self.layers = list(layers)
+        self.loss_layer = TimeSoftmaxWithLoss()
+        self.params = [param for layer in layers for param in layer.params]
+        self.grads = [grad for layer in layers for grad in layer.grads]
+
+    def predict(self, xs: ArrayLike) -> Array:
+        """The scores of the next word, at every step."""
+        return self._run(self.layers, xs)
+
+    def forward(self, xs: ArrayLike, ts: ArrayLike) -> np.float64:
+        """The mean loss of predicting ts from xs."""
+        return self._fused_loss(xs, ts) if self._is_stock() else self.loss_layer.forward(self.predict(xs), ts)
+
+    def backward(self, dout: float = 1) -> None:
+        fused = FusedOutput.pending(self.loss_layer)
+        chain = [*self.layers[:-1], fused] if fused else [*self.layers, self.loss_layer]
+        for layer in reversed(chain):
+            dout = layer.backward(dout)
+
+    def reset_state(self) -> None:
+        for layer in self.layers:
+            if hasattr(layer, "reset_state"):
+                layer.reset_state()
+
+    @staticmethod
+    def _run(layers: list[Any], xs: Any) -> Array:
+        for layer in layers:
+            xs = layer.forward(xs)
+        return xs
+
+    def _is_stock(self) -> bool:
+        """Fusing skips `predict` and the last two parts' own methods, so it is off once any is replaced."""
+        output, loss = self.layers[-1], self.loss_layer
+        methods = self.predict, output.forward, output.backward, loss.forward, loss.backward
+        return all(getattr(method, "__func__", None) in _STOCK_METHODS for method in methods)
+
+    def _fused_loss(self, xs: ArrayLike, ts: ArrayLike) -> np.float64:
+        xs = checks.array("xs", xs)
+        checks.shape("xs", xs, ("N", "T"))
+        output = FusedOutput(self.layers[-1], self.loss_layer, ts, xs.shape)  # bad labels stop here, state untouched
+        return output.run(self._run(self.layers[:-1], xs), self.loss_layer)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(map(repr, self.layers))})"
+
+
+class SimpleRnnlm(LanguageModel):
+    """Embedding, a stateful tanh RNN, and an output layer."""
+
+    def __init__(self, vocab_size: int, wordvec_size: int, hidden_size: int) -> None:
+        embedding = _embedding(vocab_size, wordvec_size, hidden_size)
+        self.rnn_layer = TimeRNN(*_cell_weights(wordvec_size, hidden_size, 1), stateful=True)
+        self._assemble(embedding, self.rnn_layer, _output(_normal(hidden_size, vocab_size)))
+
+
+class Rnnlm(LanguageModel):
+    """Embedding, a stateful LSTM, and an output layer."""
+
+    def __init__(self, vocab_size: int = 10000, wordvec_size: int = 100, hidden_size: int = 100) -> None:
+        embedding = _embedding(vocab_size, wordvec_size, hidden_size)
+        self.lstm_layer = TimeLSTM(*_cell_weights(wordvec_size, hidden_size, 4), stateful=True)
+        self._assemble(embedding, self.lstm_layer, _output(_normal(hidden_size, vocab_size)))
+
+
+class BetterRnnlm(LanguageModel):
+    """Two stateful LSTMs with dropout around each, and an output layer that is tied to the embedding."""
+
+    def __init__(
+        self, vocab_size: int = 10000, wordvec_size: int = 650, hidden_size: int = 650, dropout_ratio: float = 0.5
+    ) -> None:
+        if wordvec_size != hidden_size:
+            raise ValueError(
+                f"wordvec_size ({wordvec_size}) must equal hidden_size ({hidden_size}), "
+                "because the output layer shares the embedding"
+            )
+        self.drop_layers = drops = [TimeDropout(dropout_ratio) for _ in range(3)]
+        embedding = _embedding(vocab_size, wordvec_size, hidden_size)
+        self.lstm_layers = lstms = [TimeLSTM(*_cell_weights(hidden_size, hidden_size, 4), True) for _ in range(2)]
+        self._assemble(embedding, drops[0], lstms[0], drops[1], lstms[1], drops[2], _output(embedding.params[0].T))
+
+    def _set_training(self, train_flg: bool) -> None:
+        for layer in self.drop_layers:
+            layer.train_flg = train_flg
+
+    def predict(self, xs: ArrayLike, train_flg: bool = False) -> Array:
+        self._set_training(train_flg)
+        return super().predict(xs)
+
+    def forward(self, xs: ArrayLike, ts: ArrayLike, train_flg: bool = True) -> np.float64:
+        if not self._is_stock():
+            return self.loss_layer.forward(self.predict(xs, train_flg), ts)
+        self._set_training(train_flg)
+        return self._fused_loss(xs, ts)
+
+    # Copying and pickling turn a view into an array of its own, which would untie the output layer.
+    def __getstate__(self) -> tuple[dict[str, Any], bool]:
+        return self.__dict__, find_ties([self.layers[0].params[0], self.layers[-1].params[0]])[1] == (0, True)
+
+    def __setstate__(self, state: tuple[dict[str, Any], bool]) -> None:
+        attributes, tied = state
+        self.__dict__.update(attributes)
+        if tied:
+            output = self.layers[-1].params
+            copy, output[0] = output[0], self.layers[0].params[0].T
+            self.params[:] = [output[0] if param is copy else param for param in self.params]
+
+
+_STOCK_METHODS = {
+    LanguageModel.predict,
+    BetterRnnlm.predict,
+    TimeAffine.forward,
+    TimeAffine.backward,
+    TimeSoftmaxWithLoss.forward,
+    TimeSoftmaxWithLoss.backward,
+}

@@ -1,0 +1,92 @@
+"""The two files that hold a model's `params`. docs/reference.md describes both."""
+
+import json
+import os
+import pickle
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from fastseq.backends.contract import Array
+from fastseq.models import array_pickle
+from fastseq.optim.gradients import find_ties
+
+FORMAT, VERSION = "fastseq-params", "1"
+
+
+def _is_safetensors(path: Path) -> bool:
+    return path.suffix.lower() == ".safetensors"
+
+
+def _to_pickle(params: Sequence[Array]) -> bytes:
+    with np.errstate(over="ignore"):
+        halves = [np.asarray(param).astype(np.float16) for param in params]
+    for i, (param, half) in enumerate(zip(params, halves, strict=True)):
+        if (overflowed := np.isinf(half) & np.isfinite(param)).any():
+            raise OverflowError(
+                f"params[{i}] holds {param[overflowed][0]}, too large for the float16 of a .pkl file; "
+                "save to a name that ends in .safetensors instead"
+            )
+    return pickle.dumps(halves, protocol=4)
+
+
+def _to_safetensors(params: Sequence[Array]) -> bytes:
+    from safetensors.numpy import save
+
+    ties = find_ties(params)
+    # safetensors writes an array's memory as it lies, whatever its strides.
+    tensors = {str(i): np.asarray(params[i], params[i].dtype.type, order="C") for i in {first for first, _ in ties}}
+    return save(tensors, {"format": FORMAT, "version": VERSION, "params": json.dumps(ties)})
+
+
+def _from_safetensors(path: Path) -> list[Array]:
+    from safetensors import safe_open
+
+    with safe_open(path, "numpy") as file:
+        metadata = file.metadata() or {}
+        if metadata.get("format") != FORMAT:
+            raise ValueError("it was not written by save_params")
+        if metadata.get("version") != VERSION:
+            raise ValueError(f"it has format version {metadata.get('version')}, which needs a newer fastseq")
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+    return [tensors[str(i)].T if transposed else tensors[str(i)] for i, transposed in json.loads(metadata["params"])]
+
+
+def save(path: Path, params: Sequence[Array]) -> None:
+    data = _to_safetensors(params) if _is_safetensors(path) else _to_pickle(params)
+    target = path.resolve()  # through a link, not over it
+    partial = target.with_name(f".{os.urandom(6).hex()}.partial")
+    try:
+        with partial.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def load(path: Path, params: Sequence[Array]) -> list[Array]:
+    """The saved arrays, once they are known to fit `params`."""
+    size, limit = path.stat().st_size, 16 * sum(param.size for param in params) + (64 << 20)
+    if size > limit:
+        raise ValueError(f"{path} has {size:,} bytes, but weights for this model cannot take more than {limit:,}")
+    try:
+        arrays = _from_safetensors(path) if _is_safetensors(path) else array_pickle.loads(path.read_bytes())
+    except OSError:
+        raise
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        raise ValueError(f"{path} cannot be loaded as weights: {str(error) or type(error).__name__}") from error
+
+    if len(arrays) != len(params):
+        raise ValueError(f"{path} holds {len(arrays)} arrays, but the model has {len(params)}")
+    for i, (array, param) in enumerate(zip(arrays, params, strict=True)):
+        if array.shape != param.shape:
+            raise ValueError(f"array {i} of {path} has shape {array.shape}, but params[{i}] has {param.shape}")
+    for i, (first, transposed) in enumerate(find_ties(params)):
+        if first != i and not np.array_equal(arrays[i].T if transposed else arrays[i], arrays[first], equal_nan=True):
+            raise ValueError(f"the model ties params[{first}] and params[{i}], but they differ in {path}")
+    return arrays

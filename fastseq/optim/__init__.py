@@ -1,0 +1,1 @@
+"""Optimizers, and what happens to gradients before them."""

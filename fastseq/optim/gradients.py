@@ -1,0 +1,78 @@
+"""Merging the gradients of tied weights, and clipping."""
+
+import math
+from collections.abc import Hashable, Sequence
+
+from fastseq import checks
+from fastseq.backends import backend_for
+from fastseq.backends.contract import Array
+from fastseq.backends.devices import address_of
+
+
+def check_lengths(params: Sequence[Array], grads: Sequence[Array]) -> None:
+    if len(params) != len(grads):
+        raise ValueError(f"params has {len(params)} arrays, but grads has {len(grads)}")
+
+
+def _memory(x: Array) -> tuple[Hashable, Hashable]:
+    """Keys that are equal for the same elements in the same arrangement: x's own, and its transpose's."""
+    start = address_of(x), x.dtype
+    axes = tuple((n, stride if n > 1 else 0) for n, stride in zip(x.shape, x.strides, strict=True))
+    return (start, axes), (start, axes[::-1])
+
+
+def find_ties(params: Sequence[Array]) -> list[tuple[int, bool]]:
+    """For each array: the position of the first one on the same memory, and whether it is that one's transpose."""
+    first: dict[Hashable, tuple[int, bool]] = {}
+    ties = []
+    for i, param in enumerate(params):
+        plain, transposed = _memory(param)
+        ties.append(first.setdefault(plain, (i, False)))
+        first.setdefault(transposed, (i, True))
+    return ties
+
+
+def remove_duplicate(params: Sequence[Array], grads: Sequence[Array]) -> tuple[list[Array], list[Array]]:
+    """Lists each tied weight once, and adds its other gradients into its first one.
+
+    Weights are tied if they are the same memory, or its transpose; equal values are no tie. A gradient that is
+    listed twice counts once.
+    """
+    check_lengths(params, grads)
+    for i, param in enumerate(params):
+        checks.weight(f"params[{i}]", param)
+        checks.weight(f"grads[{i}]", grads[i], param.shape, param)
+    ties = find_ties(params)
+    merges, counted = [], set()
+    for i, (first, transposed) in enumerate(ties):
+        if first == i:
+            continue
+        checks.target(f"grads[{first}]", grads[first])
+        grad = grads[i].T if transposed else grads[i]
+        counted.add((first, _memory(grads[first])[0]))
+        if (key := (first, _memory(grad)[0])) not in counted:
+            counted.add(key)
+            merges.append((grads[first], checks.floats(f"grads[{i}]", grad, like=grads[first])))
+    for total, grad in merges:
+        backend_for(total).add_scaled(total, grad, 1.0)
+    kept = [i for i, (first, _) in enumerate(ties) if first == i]
+    return [params[i] for i in kept], [grads[i] for i in kept]
+
+
+def checked_max_norm(name: str, value: float) -> float:
+    return math.inf if isinstance(value, float) and value == math.inf else checks.number(name, value, 0)
+
+
+def clip_grads(grads: Sequence[Array], max_norm: float) -> None:
+    """Scales the gradients in place, if need be, so that their joint Euclidean norm is at most `max_norm`."""
+    max_norm = checked_max_norm("max_norm", max_norm)
+    grads, norms = list(grads), []
+    for i, grad in enumerate(grads):
+        checks.target(f"grads[{i}]", grad, like=grads[0])
+        norms.append(backend_for(grad).norm(grad))
+        if not math.isfinite(norms[-1]):
+            raise FloatingPointError(f"grads[{i}] holds NaN or inf, so it cannot be clipped; has training diverged?")
+    rate = max_norm / (math.hypot(*norms) + 1e-6)
+    if rate < 1:
+        for grad in grads:
+            backend_for(grad).scale(grad, rate)

@@ -1,0 +1,58 @@
+"""Builds the kernels. Everything else about the package is in pyproject.toml."""
+
+import sysconfig
+from pathlib import Path
+
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+# No -march and no fast-math. Contraction is off so that the source alone decides what is fused.
+FLAGS = {
+    "unix": ["-std=c11", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden", "-pthread"],
+    "msvc": ["/std:c11", "/O2", "/GL-"],  # link-time optimisation could leak AVX into the baseline
+}
+ISA_FLAGS = {
+    "unix": {"avx2": ["-mavx2", "-mfma"], "avx512": ["-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mfma"]},
+    "msvc": {"avx2": ["/arch:AVX2"], "avx512": ["/arch:AVX512"]},
+}
+
+
+def files(pattern: str) -> list[str]:
+    return sorted(path.as_posix() for path in Path("csrc").glob(pattern))
+
+
+class BuildKernels(build_ext):
+    """Compiles each instruction set's stub with its own flags, which Extension cannot express."""
+
+    def build_extension(self, ext: Extension) -> None:
+        family = "msvc" if self.compiler.compiler_type == "msvc" else "unix"
+        # A macOS universal build compiles each file twice; the stubs are empty on the wrong side.
+        platform = sysconfig.get_platform()
+        targets_x86 = any(word in platform for word in ("x86_64", "amd64", "universal"))
+        prefix = ["-Xarch_x86_64"] if platform.startswith("macosx") else []
+        ext.extra_compile_args = FLAGS[family]
+        ext.libraries = ["m", "pthread"] if family == "unix" else []
+        ext.extra_objects = []
+        for stub in files("isa/*.c"):
+            isa_flags = ISA_FLAGS[family].get(Path(stub).stem, []) if targets_x86 else []
+            ext.extra_objects += self.compiler.compile(
+                [stub],
+                output_dir=self.build_temp,
+                include_dirs=ext.include_dirs,
+                extra_postargs=FLAGS[family] + [word for flag in isa_flags for word in (*prefix, flag)],
+            )
+        super().build_extension(ext)
+
+
+kernels = Extension(
+    "fastseq.backends.cpu._fastseq_kernels",  # threadpoolctl finds the library by this name
+    sources=["csrc/binding.pyx", *files("ops/*.c"), *files("runtime/*.c")],
+    include_dirs=["csrc"],
+    depends=files("**/*.h") + files("isa/*.c"),
+)
+
+setup(
+    ext_modules=cythonize([kernels], build_dir="build", include_path=["csrc"]),
+    cmdclass={"build_ext": BuildKernels},
+)
