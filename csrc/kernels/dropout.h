@@ -1,4 +1,4 @@
-/* Dropout's counter-based generator. backends/reference/dropout.py draws the same bits. */
+/* Dropout's counter-based generator. backends/reference/noise.py draws the same bits. */
 
 /* SplitMix64's output at position `row` of the stream that `key` seeds. */
 FS_INLINE uint64_t row_seed(uint64_t key, int64_t row) {

@@ -30,24 +30,24 @@ FS_INLINE vec v_fill_tail(vec x, int64_t left, float fill) {
     return left >= LANES ? x : v_select(mask_from_bits((1u << left) - 1), x, v_set(fill));
 }
 
-/* Splits e^x into power * (1 + excess), where power is a power of two, or 0 at x = -88. */
-FS_INLINE vec exp_excess(vec x, vec *power) {
+/* Splits e^x into power * (1 + slope * rest) and returns slope. power is a power of two, or 0 at x = -88. */
+FS_INLINE vec split_exp(vec x, vec *power, vec *rest) {
     const vec rounder = v_set(0x1.8p23f + 127); /* leaves round(x / ln 2) + 127 in the low bits */
     vec rounded = v_fma(x, v_set(1.44269504f), rounder);
     vec n = v_sub(rounded, rounder);
     *power = v_mantissa_to_exponent(rounded);
     vec r = v_fma(n, v_set(-0.693359375f), x); /* ln 2 in two parts, the first exact in a product */
-    r = v_fma(n, v_set(2.12194440e-4f), r);
+    *rest = r = v_fma(n, v_set(2.12194440e-4f), r);
     vec p = v_fma(v_set(0.00831250788f), r, v_set(0.0418902733f)); /* minimax on |r| <= ln 2 / 2 */
     p = v_fma(p, r, v_set(0.166671151f));
     p = v_fma(p, r, v_set(0.499992307f));
-    return v_mul(v_fma(p, r, v_set(1)), r);
+    return v_fma(p, r, v_set(1));
 }
 
-/* For x <= 88. Relative error under 3e-7; exactly 0 from -88 down to -inf. */
+/* For x <= 88. Relative error under 3e-7 for normal results; exactly 0 from -88 down to -inf. */
 FS_INLINE vec v_exp(vec x) {
-    vec power, excess = exp_excess(v_max(v_set(-88), x), &power);
-    return v_fma(power, excess, power);
+    vec power, rest, slope = split_exp(v_max(v_set(-88), x), &power, &rest);
+    return v_mul(power, v_fma(slope, rest, v_set(1)));
 }
 
 /* Absolute error under 2e-7. */
@@ -56,7 +56,7 @@ FS_INLINE vec v_sigmoid(vec x) { return v_div(v_set(1), v_add(v_set(1), v_exp(v_
 /* Relative error under 1e-6, near zero too, since e^2x - 1 is formed without cancelling. */
 FS_INLINE vec v_tanh(vec x) {
     x = v_max(v_set(-10), v_min(v_set(10), x));
-    vec power, excess = exp_excess(v_add(x, x), &power);
-    vec expm1 = v_fma(power, excess, v_sub(power, v_set(1)));
+    vec power, rest, slope = split_exp(v_add(x, x), &power, &rest);
+    vec expm1 = v_fma(power, v_mul(slope, rest), v_sub(power, v_set(1)));
     return v_div(expm1, v_add(expm1, v_set(2)));
 }

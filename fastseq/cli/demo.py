@@ -7,7 +7,7 @@ from fastseq.backends.cpu import isa, threads
 from fastseq.book import toy_stories
 
 
-def run_demo(epochs: int = 4) -> None:
+def run_demo(epochs: int = 3) -> None:
     np.random.seed(0)
     task = toy_stories.Task()
     print(f"Training Rnnlm on {len(task.corpus):,} generated words, from a vocabulary of {len(task.words):,}:")

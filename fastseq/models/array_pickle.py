@@ -48,7 +48,8 @@ _STAND_INS = {
     ("numpy._core.multiarray", "_reconstruct"): _Array,
     ("numpy.core.numeric", "_frombuffer"): _from_buffer,  # protocol 5
     ("numpy._core.numeric", "_frombuffer"): _from_buffer,
-    ("_codecs", "encode"): lambda text, _: text.encode("latin-1"),  # bytes in protocol 2
+    ("_codecs", "encode"): lambda text, _: text.encode("latin-1"),  # bytes before protocol 3
+    ("__builtin__", "bytes"): lambda: b"",
 }
 
 

@@ -1,0 +1,200 @@
+"""The table of op cases. Each runs forward and backward on any backend and returns every result.
+
+Sizes sit at, below and above the vector widths (4, 8, 16), the product's tile (6 x 16 or 64), its blocks, the
+attention tile (64 queries x 128 keys), and the point where work is shared between threads.
+"""
+
+import itertools
+from functools import partial
+
+import numpy as np
+
+from fastseq.backends.contract import AttentionProblem, DropoutDraw
+from tests.backends.guarded import guarded
+
+WIDTHS = [1, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 33, 47, 48, 49, 63, 64, 65, 127, 129]
+DRAW = DropoutDraw(0xFEDCBA9876543210, int(0.3 * 2**24), 1 / 0.7)
+
+
+class Arrays:
+    """Makes the same float32 values in any float type."""
+
+    def __init__(self, dtype):
+        self.dtype, self.random = dtype, np.random.default_rng(1)
+
+    def normal(self, *shape, scale=1.0, order="C"):
+        return guarded((scale * self.random.standard_normal(shape)).astype(np.float32).astype(self.dtype), order)
+
+    def output(self, *shape, order="C"):
+        return guarded(np.full(shape, np.nan, self.dtype), order)
+
+    def ids(self, end, count):
+        return guarded((end ** self.random.random(count)).astype(np.int64) % end if count else np.zeros(0, np.int64))
+
+    def labels(self, classes, count, ignored):
+        labels = self.random.integers(0, classes, count)
+        return guarded(np.where(self.random.random(count) < ignored, -1, labels))
+
+
+def affine(ops, new, R, D, H, x_order="C", W_order="C"):
+    x, W, b = new.normal(R, D, order=x_order), new.normal(D, H, order=W_order), new.normal(H)
+    dW, db = new.output(D, H, order=W_order), new.output(H)
+    return ops.affine_forward(x, W, b), ops.affine_backward(x, W, new.normal(R, H, order=x_order), dW, db), dW, db
+
+
+def embedding(ops, new, R, V, D, order="C"):
+    W, ids, dW = new.normal(V, D, order=order), new.ids(V, R), new.output(V, D, order=order)
+    ops.embedding_backward(ids, new.normal(R, D), dW)
+    return ops.embedding_forward(W, ids), dW
+
+
+def loss(ops, new, R, V, smoothing, ignored=0.2):
+    value, saved = ops.loss_forward(new.normal(R, V, scale=4), new.labels(V, R, ignored), smoothing)
+    return value, ops.loss_backward(saved, -1.5 * R)
+
+
+def affine_loss(ops, new, R, D, V, smoothing=0.0, ignored=0.0, order="C"):
+    x, W, b = new.normal(R, D), new.normal(D, V, scale=2 / D**0.5, order=order), new.normal(V)
+    dW, db = new.output(D, V, order=order), new.output(V)
+    value, saved = ops.affine_loss_forward(x, W, b, new.labels(V, R, ignored), smoothing)
+    return value, ops.affine_loss_backward(saved, 0.7 * R, dW, db), dW, db
+
+
+def recurrent(ops, new, cell, N, T, D, H, order="C"):
+    width, state_parts = (4 * H, 2) if cell == "lstm" else (H, 1)
+    Wx, Wh = (new.normal(n, width, scale=n**-0.5, order=order) for n in (D, H))
+    grads = new.output(D, width, order=order), new.output(H, width, order=order), new.output(width)
+    state = [new.normal(N, H) for _ in range(state_parts)]
+    hs, last, saved = ops.recurrent_forward(cell, new.normal(N, T, D), Wx, Wh, new.normal(width), state)
+    return hs, *last, *ops.recurrent_backward(saved, new.normal(N, T, H), *grads), *grads
+
+
+def dropout(ops, new, R, D):
+    return (ops.dropout(new.normal(R, D), DRAW),)
+
+
+def make_mask(new, kind, N, heads, Tq, Tk):
+    keys, queries = np.arange(Tk), np.arange(Tq)[:, None]
+    masks = {
+        "padding": lambda: (keys < new.random.integers(0, Tk + 1, N)[:, None])[:, None, None],
+        "left-padding": lambda: (keys >= new.random.integers(0, Tk + 1, N)[:, None])[:, None, None],
+        "random": lambda: new.random.random((N, heads, Tq, Tk)) < 0.6,
+        "band": lambda: abs(keys - queries) < 20,
+        "transposed": lambda: (new.random.random((Tk, Tq)) < 0.5).T,
+        "queries": lambda: queries % 3 > 0,
+    }
+    mask = masks[kind]()
+    return np.broadcast_to(guarded(mask, "F" if kind == "transposed" else "C"), (N, heads, Tq, Tk))
+
+
+def attention(ops, new, Tq, Tk, d=16, dv=None, N=2, heads=2, mask=None, bias=False, strided=False, **options):
+    def tensor(make, T, width):  # strided: heads side by side, as a projection leaves them
+        return make(N, T, heads, width).swapaxes(1, 2) if strided else make(N, heads, T, width)
+
+    dv = d if dv is None else dv
+    shapes = (Tq, d), (Tk, d), (Tk, dv)
+    problem = AttentionProblem(
+        *(tensor(new.normal, *shape) for shape in shapes),
+        scale=options.pop("scale", max(d, 1) ** -0.5),
+        mask=mask and make_mask(new, mask, N, heads, Tq, Tk),
+        bias=np.broadcast_to(new.normal(heads, Tq, Tk), (N, heads, Tq, Tk)) if bias else None,
+        **options,
+    )
+    out = tensor(new.output, Tq, dv)
+    grads = [tensor(new.output, *shape) for shape in shapes] + ([new.output(N, heads, Tq, Tk)] if bias else [])
+    saved = ops.attention_forward(problem, out)
+    ops.attention_backward(saved, tensor(new.normal, Tq, dv), *grads)
+    return out, ops.attention_weights(saved), *grads
+
+
+def packed_attention(ops, new, query_lengths, key_lengths, **options):
+    queries, keys = np.cumsum([0, *query_lengths]), np.cumsum([0, *key_lengths])
+    return attention(ops, new, queries[-1], keys[-1], strided=True, query_offsets=queries, key_offsets=keys, **options)
+
+
+def updates(ops, new, shape, order="C", grad_order="C"):
+    y, scaled, param, m, v = (new.normal(*shape, order=order) for _ in range(5))
+    grad = new.normal(*shape, order=grad_order)
+    v *= v
+    ops.add_scaled(y, grad, -0.3)
+    ops.scale(scaled, 0.7)
+    ops.adam_step(param, grad, m, v, 0.1, 0.9, 0.999, 1e-7)
+    return y, scaled, param, m, v, ops.norm(grad)
+
+
+def empty(ops, new, shape):
+    return (np.zeros_like(ops.empty(shape, new.normal(1))),)
+
+
+def all_cases():
+    yield partial(empty, shape=(3, 2000))
+    for x_order, W_order in itertools.product("CF", "CF"):
+        layout = {"x_order": x_order, "W_order": W_order}
+        for i, width in enumerate(WIDTHS):
+            yield partial(affine, R=1 + i % 14, D=WIDTHS[-1 - i], H=width, **layout)
+        for R, D, H in [(0, 3, 5), (3, 0, 5), (3, 5, 0), (1, 4100, 70), (2, 70, 4200), (4, 300, 999), (6, 333, 1001)]:
+            yield partial(affine, R=R, D=D, H=H, **layout)
+        for R, D, H in [(97, 385, 130), (700, 5, 800), (1100, 40, 17), (13, 1030, 100), (200, 770, 450)]:
+            yield partial(affine, R=R, D=D, H=H, **layout)
+
+    for width in WIDTHS:
+        yield partial(embedding, R=9, V=5, D=width)
+        yield partial(loss, R=5, V=width, smoothing=0.0)
+        yield partial(loss, R=5, V=width, smoothing=0.1)
+        yield partial(affine_loss, R=9, D=7, V=width, smoothing=0.1, ignored=0.3)
+        yield partial(recurrent, cell="lstm", N=width % 7 + 1, T=3, D=5, H=width)
+        yield partial(recurrent, cell="tanh", N=width % 7 + 1, T=3, D=5, H=width)
+        yield partial(dropout, R=3, D=width)
+        yield partial(attention, Tq=width, Tk=width, causal=True)
+        yield partial(attention, Tq=5, Tk=width, d=width, dv=130 - width, mask="random")
+        yield partial(updates, shape=(width,))
+
+    for R, V, D in [(0, 4, 3), (4, 4, 0), (3000, 7, 65), (700, 3000, 130), (1, 100000, 2)]:
+        yield partial(embedding, R=R, V=V, D=D)
+    yield partial(embedding, R=40, V=30, D=20, order="F")
+
+    for R, V in [(0, 5), (3, 2047), (3, 2049), (60, 10000), (2, 200001), (3000, 10)]:
+        yield partial(loss, R=R, V=V, smoothing=0.1)
+    yield partial(loss, R=4, V=9, smoothing=1.0)
+    yield partial(loss, R=4, V=9, smoothing=0.1, ignored=1)
+    for order in "CF":
+        for R, ignored in [(0, 0), (1, 0), (5, 1), (150, 0), (150, 0.3)]:
+            yield partial(affine_loss, R=R, D=50, V=3001, ignored=ignored, order=order)
+        for R, D, V in [(64, 1, 2048), (97, 17, 2049), (200, 100, 2303), (130, 128, 9000), (70, 300, 2100)]:
+            yield partial(affine_loss, R=R, D=D, V=V, smoothing=0.1, order=order)
+
+    for cell, order in itertools.product(["lstm", "tanh"], "CF"):
+        for N, T, H in [(0, 2, 3), (2, 0, 3), (1, 1, 100), (20, 9, 100), (200, 2, 20), (7, 3, 530), (100, 2, 380)]:
+            yield partial(recurrent, cell=cell, N=N, T=T, D=11, H=H, order=order)
+
+    for R, D in [(0, 3), (3, 0), (700, 650), (5000, 1)]:
+        yield partial(dropout, R=R, D=D)
+
+    for causal in False, True:
+        for Tq, Tk in [(0, 3), (3, 0), (1, 300), (70, 3), (130, 257), (300, 128)]:
+            yield partial(attention, Tq=Tq, Tk=Tk, causal=causal)
+        for mask in ["padding", "left-padding", "random", "band", "transposed", "queries"]:
+            yield partial(attention, Tq=150, Tk=280, N=3, causal=causal, mask=mask)
+        yield partial(attention, Tq=67, Tk=140, causal=causal, bias=True, scale=1.0)
+        yield partial(attention, Tq=67, Tk=140, causal=causal, dropout=DRAW, strided=True)
+        yield partial(attention, Tq=600, Tk=600, N=1, heads=1, d=64, causal=causal)
+        yield partial(attention, Tq=300, Tk=310, N=1, causal=causal, mask="random", bias=True, dropout=DRAW)
+        yield partial(packed_attention, query_lengths=[3, 0, 70, 1, 5], key_lengths=[3, 2, 140, 9, 0], causal=causal)
+        yield partial(
+            packed_attention, query_lengths=[500, 30], key_lengths=[200, 9], N=1, causal=causal, mask="random",
+            bias=True, dropout=DRAW,
+        )  # fmt: skip
+    for sizes in [{"N": 0}, {"heads": 0}, {"d": 0, "dv": 3}, {"dv": 0}]:
+        yield partial(attention, Tq=3, Tk=4, **sizes)
+
+    for shape in [(), (0,), (4095,), (4097,), (300001,)]:
+        yield partial(updates, shape=shape)
+    for order, grad_order in itertools.product("CF", "CF"):
+        yield partial(updates, shape=(37, 130), order=order, grad_order=grad_order)
+
+
+def name_of(case):
+    return "-".join([case.func.__name__, *(f"{k}={'on' if v is DRAW else v}" for k, v in case.keywords.items())])
+
+
+CASES = {name_of(case): case for case in all_cases()}

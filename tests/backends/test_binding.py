@@ -1,0 +1,48 @@
+"""The binding is the last guard before raw memory, so it must refuse what the layers would have refused."""
+
+import numpy as np
+import pytest
+
+from fastseq.backends import cpu
+from fastseq.backends.contract import AttentionProblem
+from fastseq.backends.cpu import _fastseq_kernels as kernels
+
+
+def ones(*shape):
+    return np.ones(shape, np.float32)
+
+
+def attend(**options):
+    x = ones(1, 1, 4, 2)
+    cpu.attention_forward(AttentionProblem(x, x, x, 1.0)._replace(**options), ones(1, 1, 4, 2))
+
+
+BAD_CALLS = {
+    "inner size": lambda: kernels.matmul(ones(2, 3), ones(4, 2), ones(2, 2)),
+    "output size": lambda: kernels.matmul(ones(2, 3), ones(3, 2), ones(1, 2)),
+    "bias size": lambda: kernels.matmul(ones(2, 3), ones(3, 2), ones(2, 2), ones(1)),
+    "axes": lambda: kernels.matmul(ones(3), ones(3, 2), ones(1, 2)),
+    "type": lambda: kernels.scale(np.ones(3), 2),
+    "byte order": lambda: kernels.scale(np.ones(3, np.dtype("f").newbyteorder()), 2),
+    "alignment": lambda: kernels.scale(np.ndarray(3, "f", bytearray(13), 1), 2),
+    "strides": lambda: kernels.matmul(ones(4, 6)[::2, ::2], ones(3, 2), ones(2, 2)),
+    "read-only": lambda: kernels.scale(np.frombuffer(bytes(8), "f"), 2),
+    "none": lambda: kernels.scale(None, 2),
+    "gathered id": lambda: kernels.gather(ones(3, 2), np.array([3]), ones(1, 2)),
+    "scattered id": lambda: kernels.scatter(ones(1, 2), np.array([-1]), ones(3, 2)),
+    "label": lambda: kernels.loss_in_place(ones(1, 2), np.array([2]), 0, np.ones(1)),
+    "cell memory": lambda: kernels.recurrence_forward(
+        "lstm", ones(1, 4), ones(1, 2, 4), None, ones(1, 1), ones(1, 2, 1)
+    ),
+    "optimizer state": lambda: kernels.adam_step(ones(3), ones(2), ones(3), ones(3), 1, 0.9, 0.9, 1),
+    "falling offsets": lambda: attend(query_offsets=np.array([0, 3, 2, 4]), key_offsets=np.array([0, 1, 2, 4])),
+    "short offsets": lambda: attend(query_offsets=np.array([0, 3]), key_offsets=np.array([0, 4])),
+    "mask size": lambda: attend(mask=np.ones((1, 1, 4, 3), bool)),
+    "threads": lambda: kernels.set_threads(10**6),
+}
+
+
+@pytest.mark.parametrize("call", BAD_CALLS.values(), ids=BAD_CALLS)
+def test_a_bad_call_raises(call):
+    with pytest.raises((TypeError, ValueError, IndexError)):
+        call()

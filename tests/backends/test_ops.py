@@ -1,0 +1,71 @@
+import inspect
+
+import numpy as np
+import pytest
+
+import fastseq
+from fastseq.backends import cpu, reference
+from fastseq.backends.contract import Backend
+from fastseq.backends.cpu import _fastseq_kernels as kernels
+from fastseq.backends.cpu import affine_loss as cpu_loss
+from fastseq.backends.cpu import isa
+from tests.backends.op_cases import CASES, Arrays, affine_loss, empty
+from tests.helpers import assert_close, assert_same_bits
+
+OPS = [name for name in vars(Backend) if not name.startswith("_")]
+
+
+def assert_all_close(results, expected):
+    for result, wanted in zip(results, expected, strict=True):
+        assert isinstance(result, float) or result.dtype == np.float32
+        assert_close(result, wanted)
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_every_instruction_set_matches_float64_with_the_same_bits_at_any_thread_count(case):
+    expected = case(reference, Arrays(np.float64))
+    assert_all_close(case(reference, Arrays(np.float32)), expected)
+    for name in isa.available():
+        isa.select(name)
+        runs, calls = [], kernels.call_count()
+        for threads in 1, 2, 5:
+            fastseq.set_num_threads(threads)
+            runs.append(case(cpu, Arrays(np.float32)))
+        assert kernels.call_count() > calls or case.func is empty
+        assert_all_close(runs[0], expected)
+        assert_same_bits(runs[1], runs[0])
+        assert_same_bits(runs[2], runs[0])
+
+
+def test_the_table_reaches_every_op():
+    used = set()
+
+    class Spy:
+        def __getattr__(self, name):
+            used.add(name)
+            return getattr(reference, name)
+
+    for case in {case.func: case for case in reversed(CASES.values())}.values():
+        case(Spy(), Arrays(np.float64))
+    assert used == set(OPS)
+
+
+@pytest.mark.parametrize("backend", [reference, cpu])
+@pytest.mark.parametrize("op", OPS)
+def test_signatures_agree_with_the_contract(backend, op):
+    wanted = list(inspect.signature(getattr(Backend, op)).parameters.values())[1:]
+    assert list(inspect.signature(getattr(backend, op)).parameters.values()) == wanted
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("rows_per_block", [0, 1, 7, 20])
+@pytest.mark.parametrize("V", [301, 2500])
+def test_fused_loss_past_its_cap_works_in_blocks(monkeypatch, each_isa, order, rows_per_block, V):
+    monkeypatch.setattr(cpu_loss, "KEPT_SCORES_BYTES", 1000)
+    monkeypatch.setattr(cpu_loss, "BLOCK_BYTES", rows_per_block * 4 * V)
+    monkeypatch.setattr(cpu_loss, "TILED_FEWEST_ROWS", 1)
+    sizes = {"R": 60, "D": 33, "V": V, "smoothing": 0.1, "ignored": 0.2, "order": order}
+    calls = kernels.call_count()
+    results = affine_loss(cpu, Arrays(np.float32), **sizes)
+    assert kernels.call_count() - calls > 8
+    assert_all_close(results, affine_loss(reference, Arrays(np.float64), **sizes))

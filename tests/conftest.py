@@ -1,0 +1,55 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import settings
+
+import fastseq
+from fastseq import backends
+from fastseq.backends.cpu import _fastseq_kernels as kernels
+from fastseq.backends.cpu import isa
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+os.environ["MPLBACKEND"] = "Agg"
+
+
+@pytest.fixture(autouse=True)
+def restore_settings():
+    threads, instruction_set = fastseq.get_num_threads(), isa.current()
+    np.random.seed(0)
+    with backends.using_reference(False):
+        yield
+    fastseq.set_num_threads(threads)
+    isa.select(instruction_set)
+
+
+@pytest.fixture
+def compiled():
+    """Fails the test unless it reached a kernel."""
+    before = kernels.call_count()
+    yield
+    assert kernels.call_count() > before, "the compiled path did not run"
+
+
+@pytest.fixture(params=["compiled", "reference"])
+def either_backend(request):
+    """Runs a float32 test on each backend, and checks which one ran."""
+    before = kernels.call_count()
+    with backends.using_reference(request.param == "reference"):
+        yield
+    assert (kernels.call_count() > before) == (request.param == "compiled")
+
+
+@pytest.fixture(params=isa.available())
+def each_isa(request, compiled):
+    isa.select(request.param)
+    assert isa.current() == request.param
+
+
+@pytest.fixture(scope="session")
+def data_folder():
+    if not os.environ.get("FASTSEQ_DATA"):
+        pytest.skip("FASTSEQ_DATA does not name a folder of real data")
+    return Path(os.environ["FASTSEQ_DATA"])

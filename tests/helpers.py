@@ -1,0 +1,42 @@
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).parent.parent
+FIXTURES = ROOT / "tests" / "fixtures"
+
+
+def normal(*shape, seed=None, dtype=np.float32):
+    """Without a seed, from the global stream, which every test starts afresh."""
+    source = np.random if seed is None else np.random.default_rng(seed)
+    return np.asarray(source.standard_normal(shape)).astype(dtype)
+
+
+def f32(values):
+    return np.array(values, np.float32)
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    """Within `tolerance` of the largest expected value, or of 1 if that is smaller. NaN never passes."""
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    assert actual.shape == expected.shape
+    limit = tolerance * np.abs(expected).max(initial=1)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=limit, equal_nan=False)
+
+
+def assert_same_bits(actual, expected):
+    assert [np.asarray(x).tobytes() for x in actual] == [np.asarray(x).tobytes() for x in expected]
+
+
+def run_python(code, check=True, **env):
+    """Runs code in a fresh interpreter with only the given FASTSEQ_ settings."""
+    clean = {name: value for name, value in os.environ.items() if not name.startswith("FASTSEQ_")}
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code)], env=clean | env, capture_output=True, text=True, timeout=600
+    )
+    assert not check or done.returncode == 0, done.stderr
+    return done

@@ -1,0 +1,73 @@
+import numpy as np
+import pytest
+
+from fastseq import SGD, Adam
+from tests.helpers import assert_close, assert_same_bits, f32, normal
+
+
+def test_sgd_follows_a_changed_rate(either_backend):
+    optimizer, param = SGD(1.0), f32([1, 2])
+    optimizer.update([param], [f32([1, 1])])
+    optimizer.lr /= 4
+    optimizer.update([param], [np.array([4.0, 8.0])])
+    assert param.tolist() == [-1, -1]
+
+
+def test_adam_adds_epsilon_outside_the_root_and_corrects_the_rate(either_backend):
+    optimizer, param, expected, m, v = Adam(0.1), np.zeros(3, "f"), 0, 0, 0
+    for step in range(1, 6):
+        grad = normal(3) * f32([1, 1e-6, 0])
+        optimizer.update([param], [grad])
+        m, v = 0.9 * m + 0.1 * grad.astype(float), 0.999 * v + 0.001 * grad.astype(float) ** 2
+        expected -= 0.1 * (1 - 0.999**step) ** 0.5 / (1 - 0.9**step) * m / (v**0.5 + 1e-7)
+    assert_close(param, expected, 1e-6)
+    assert optimizer.iter == 5
+
+
+def test_adam_never_holds_the_subnormals_that_would_slow_it(each_isa):
+    optimizer, param = Adam(), normal(100)
+    optimizer.update([param], [np.full(100, 1e-3, "f")])
+    for _ in range(1200):
+        optimizer.update([param], [np.zeros(100, "f")])
+        assert ((optimizer.m[0] == 0) | (optimizer.m[0] >= np.finfo("f").smallest_normal)).all()
+
+
+@pytest.mark.parametrize("kind", [SGD, Adam])
+@pytest.mark.parametrize("view", [np.transpose, np.flip, lambda x: x[:, ::2]])
+def test_a_view_is_updated_in_place(kind, view, compiled):
+    param = view(normal(40, 300))
+    plain, grad = param.copy(), normal(*param.shape)
+    kind().update([param], [grad])
+    kind().update([plain], [grad])
+    assert_same_bits([param], [plain])
+
+
+@pytest.mark.parametrize("kind", [SGD, Adam])
+@pytest.mark.parametrize(
+    ("param", "grad", "message"),
+    [
+        (f32([1, 2]), f32([1]), r"grads\[1\] has shape"),
+        (np.array([1]), f32([1]), r"params\[1\] must hold floats"),
+        ([1.0], f32([1]), r"params\[1\] must be an array"),
+        (np.broadcast_to(f32(1), (2,)), f32([1, 1]), r"params\[1\] is read-only"),
+        (f32([1]), None, r"grads\[1\] must hold real numbers"),
+    ],
+)
+def test_a_bad_pair_leaves_every_param_alone(kind, param, grad, message):
+    first = f32([1])
+    with pytest.raises((TypeError, ValueError), match=message):
+        kind().update([first, param], [f32([1]), grad])
+    assert first == 1
+
+
+def test_adam_refuses_another_model():
+    optimizer = Adam()
+    optimizer.update([f32([1])], [f32([1])])
+    with pytest.raises(ValueError, match="use a new Adam"):
+        optimizer.update([f32([1, 2])], [f32([1, 2])])
+
+
+@pytest.mark.parametrize(("name", "value"), [("lr", float("nan")), ("lr", "fast"), ("beta1", 1), ("beta2", -0.1)])
+def test_a_bad_setting_is_named(name, value):
+    with pytest.raises((TypeError, ValueError), match=f"^{name} must be"):
+        Adam(**{name: value})

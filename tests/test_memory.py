@@ -1,0 +1,41 @@
+"""Peak resident memory beyond the inputs, weights and their gradient arrays, in a fresh process."""
+
+import sys
+
+import pytest
+
+from tests.helpers import run_python
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+MEASURE = """
+import re, numpy as np, fastseq
+from fastseq.backends.cpu import _fastseq_kernels as kernels
+normal = lambda *shape: np.random.default_rng(0).standard_normal(shape, dtype="f")
+megabytes = lambda field: int(re.search(field + r":\\s+(\\d+)", open("/proc/self/status").read())[1]) * 1024 / 1e6
+{setup}
+before = megabytes("VmRSS")
+results = {passes}
+assert kernels.call_count() and all(np.isfinite(result).all() for result in results)
+print(megabytes("VmHWM") - before)
+"""
+
+
+def peak_megabytes(setup, passes):
+    peak = float(run_python(MEASURE.format(setup=setup, passes=passes)).stdout)
+    print(f"{peak:.0f} MB")
+    return peak
+
+
+def test_attention_over_16384_tokens():
+    setup = "layer, (q, k, v, dout) = fastseq.ScaledDotProductAttention(), normal(4, 1, 1, 16384, 64)"
+    assert peak_megabytes(setup, "layer.forward(q, k, v), *layer.backward(dout)") < 300
+
+
+def test_fused_loss_over_4096_tokens_and_200000_words():
+    setup = """
+layer = fastseq.TimeAffineSoftmaxWithLoss(normal(128, 200000), normal(200000))
+xs, ts = normal(8, 512, 128) / 10, np.random.randint(0, 200000, (8, 512))
+layer.grads[0].fill(1)
+"""
+    assert peak_megabytes(setup, "layer.forward(xs, ts), layer.backward()") < 300
