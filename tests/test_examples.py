@@ -27,3 +27,10 @@ def test_the_ptb_script_reads_text_as_people_save_it(tmp_path):
 def test_the_ptb_script_names_what_it_cannot_read(tmp_path, test, message):
     done = train_on(tmp_path, TEXT.encode(), test)
     assert done.returncode == 1 and message in done.stderr and "Traceback" not in done.stderr
+
+
+def test_the_readmes_code_runs(compiled):
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)
+    names = {}
+    exec(code, names)
+    assert names["dq"].shape == names["q"].shape

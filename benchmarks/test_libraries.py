@@ -1,0 +1,61 @@
+"""Each workload in each library that is at hand, checked against the reference backend and then timed."""
+
+import functools
+import importlib.util
+import os
+
+import numpy as np
+import pytest
+
+from benchmarks.worker import Worker
+from benchmarks.workloads import WORKLOADS
+
+LIBRARIES = ["fastseq", "reference", "book", "torch", "torch.compile", "jax"]
+SECONDS_EACH = 2
+
+
+class WorkerClock:
+    """The timer for pytest-benchmark. It advances by the time that the worker measured."""
+
+    seconds = 0.0
+
+    @classmethod
+    def read(cls):
+        return cls.seconds
+
+
+@functools.lru_cache(maxsize=1)
+def expected_results(workload):
+    with Worker("reference", workload) as worker:
+        return worker.ask("results")
+
+
+def require(library, workload):
+    if library == "book" and not os.environ.get("BOOK_DIR"):
+        pytest.skip("BOOK_DIR does not name a checkout of the book's code")
+    if library == "book" and WORKLOADS[workload] == "attention":
+        pytest.skip("the book has no such layer")
+    package = library.partition(".")[0]
+    if package in ("torch", "jax") and not importlib.util.find_spec(package):
+        pytest.skip(f"{package} is not installed")
+
+
+@pytest.mark.benchmark(timer=WorkerClock.read)
+@pytest.mark.parametrize(("workload", "library"), [(w, library) for w in WORKLOADS for library in LIBRARIES])
+def test_step(benchmark, workload, library):
+    require(library, workload)
+    expected = expected_results(workload)
+    with Worker(library, workload) as worker:
+        for result, wanted in zip(worker.ask("results"), expected, strict=True):
+            np.testing.assert_allclose(result, wanted, rtol=0, atol=1e-4 * np.abs(wanted).max(), equal_nan=False)
+        if library in ("fastseq", "reference"):
+            assert (worker.ask("kernel calls") > 0) == (library == "fastseq")
+        if benchmark.disabled:
+            return
+
+        def step():
+            WorkerClock.seconds += worker.ask("step")
+
+        warm = min(worker.ask("step") for _ in range(3))
+        benchmark.group = workload
+        benchmark.pedantic(step, rounds=max(int(SECONDS_EACH / warm), 5))

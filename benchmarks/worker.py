@@ -1,0 +1,81 @@
+"""Runs one library in a process of its own, since idle thread pools spin and slow their neighbours.
+
+The worker times each step itself, so the pipe between the processes is not measured.
+"""
+
+import importlib
+import os
+import pickle
+import subprocess
+import sys
+import time
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from benchmarks.workloads import WORKLOADS, Data, Step
+
+
+class Worker:
+    def __init__(self, library: str, workload: str) -> None:
+        env = os.environ | {"MPLBACKEND": "Agg", "FASTSEQ_BACKEND": "reference" if library == "reference" else ""}
+        command = [sys.executable, "-m", "benchmarks.worker", library, workload]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        self.process = subprocess.Popen(command, env=env, cwd=Path(__file__).parent.parent, **pipes)
+
+    def ask(self, request: str) -> Any:
+        self.process.stdin.write(f"{request}\n".encode())
+        self.process.stdin.flush()
+        return pickle.load(self.process.stdout)
+
+    def __enter__(self) -> "Worker":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.process.communicate()
+
+
+def load(library: str) -> ModuleType:
+    name = {"torch": "torch", "torch.compile": "torch", "jax": "jax"}.get(library, "layers")
+    module = importlib.import_module(f"benchmarks.with_{name}")
+    if library == "book":
+        module.use_the_book()
+    if library == "torch.compile":
+        module.compiled = True
+    return module
+
+
+def results(module: ModuleType, workload: str) -> list[np.ndarray]:
+    """One step's results. Dropout is off, since each library draws its own masks."""
+    runner, inputs = WORKLOADS[workload], getattr(Data(), workload)()
+    if runner == "language_model":
+        start = [0, inputs["table"].copy(), inputs["bias"].copy()]
+        after = module.language_model(**inputs | {"dropout": 0.0})()
+        return [np.asarray(new) - old for new, old in zip(after, start, strict=True)]  # the loss, and the updates
+    found = getattr(module, runner)(**inputs)()
+    return [np.asarray(x) for x in getattr(module, f"{runner}_results", list)(found)]
+
+
+def serve(library: str, workload: str) -> None:
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # whatever a library prints must not reach the pipe
+    module = load(library)
+    step: Step | None = None
+    for request in sys.stdin:
+        if request == "results\n":
+            reply: Any = results(module, workload)
+        elif request == "kernel calls\n":
+            reply = sys.modules["fastseq.backends.cpu._fastseq_kernels"].call_count()
+        else:
+            step = step or getattr(module, WORKLOADS[workload])(**getattr(Data(), workload)())
+            started = time.perf_counter()
+            step()
+            reply = time.perf_counter() - started
+        pickle.dump(reply, replies)
+        replies.flush()
+
+
+if __name__ == "__main__":
+    serve(*sys.argv[1:])

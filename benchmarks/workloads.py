@@ -1,0 +1,79 @@
+"""The work that is timed: the same seeded arrays for every library, in the book's layout."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+# One forward and backward pass, or one training step. It returns the results that are compared.
+Step = Callable[[], list[Any]]
+
+BATCH, STEPS, WORDS = 20, 35, 10000
+LEARNING_RATE, MAX_NORM = 1.0, 0.25
+
+
+class Data:
+    def __init__(self) -> None:
+        self.random = np.random.default_rng(0)
+
+    def floats(self, *shape: int, scale: float = 1.0) -> np.ndarray:
+        return self.random.standard_normal(shape, np.float32) * scale
+
+    def words(self) -> np.ndarray:
+        """Frequency falls with rank, as in text."""
+        return np.exp(self.random.uniform(0, np.log(WORDS), (BATCH, STEPS))).astype(np.int64)
+
+    def lstm_weights(self, width: int) -> list[np.ndarray]:
+        return [self.floats(*shape, scale=width**-0.5) for shape in [(width, 4 * width)] * 2 + [(4 * width,)]]
+
+    def xent(self) -> dict[str, Any]:
+        labels = self.words()
+        labels[:, -3:] = -1
+        return {"scores": self.floats(BATCH, STEPS, WORDS), "labels": labels}
+
+    def output_loss(self) -> dict[str, Any]:
+        W, b = self.floats(100, WORDS, scale=0.1), self.floats(WORDS)
+        return {"xs": self.floats(BATCH, STEPS, 100), "W": W, "b": b, "labels": self.words()}
+
+    def embedding(self) -> dict[str, Any]:
+        return {"W": self.floats(WORDS, 650), "ids": self.words(), "dout": self.floats(BATCH, STEPS, 650)}
+
+    def lstm(self) -> dict[str, Any]:
+        xs, dout = self.floats(2, BATCH, STEPS, 650)
+        return {"weights": self.lstm_weights(650), "xs": xs, "dout": dout}
+
+    def attention(self) -> dict[str, Any]:
+        *qkv, dout = self.floats(4, 8, 8, 512, 64)
+        return {"qkv": qkv, "dout": dout, "causal": True, "mask": None}
+
+    def padded_attention(self) -> dict[str, Any]:
+        *qkv, dout = self.floats(4, 32, 8, 128, 64)
+        lengths = np.linspace(32, 128, 32).reshape(32, 1, 1, 1)
+        return {"qkv": qkv, "dout": dout, "causal": False, "mask": np.arange(128) < lengths}
+
+    def rnnlm(self, width: int = 100, layers: int = 1) -> dict[str, Any]:
+        return {
+            "table": self.floats(WORDS, width, scale=0.01),
+            "cells": [self.lstm_weights(width) for _ in range(layers)],
+            "output": self.floats(width, WORDS, scale=0.1) if layers == 1 else None,  # None: tied to the table
+            "bias": self.floats(WORDS, scale=0.01),
+            "ids": self.words(),
+            "labels": self.words(),
+            "dropout": 0.0 if layers == 1 else 0.5,
+        }
+
+    def better_rnnlm(self) -> dict[str, Any]:
+        return self.rnnlm(650, 2)
+
+
+# Each workload, and the function that runs it in a library's module.
+WORKLOADS = {
+    "xent": "xent",
+    "output_loss": "output_loss",
+    "embedding": "embedding",
+    "lstm": "lstm",
+    "attention": "attention",
+    "padded_attention": "attention",
+    "rnnlm": "language_model",
+    "better_rnnlm": "language_model",
+}
