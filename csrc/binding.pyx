@@ -4,6 +4,8 @@
 The layers give users their errors. The checks here are the last guard before raw memory.
 """
 
+import sys
+
 from cpython.buffer cimport (
     PyBUF_RECORDS, PyBUF_RECORDS_RO, PyBuffer_FillInfo, PyBuffer_IsContiguous, PyBuffer_Release, PyObject_GetBuffer,
 )
@@ -20,6 +22,7 @@ ATTENTION_STATS = FS_ATTENTION_STATS
 CLASS_TILE = FS_CLASS_TILE
 
 cdef int64_t calls_made = 0
+cdef char NATIVE_ORDER = c"<" if sys.byteorder == "little" else c">"
 
 
 # ---- Runtime ----
@@ -107,15 +110,21 @@ cdef class Call:
         cdef Py_buffer *view = &self.views[self.held]
         PyObject_GetBuffer(array, view, PyBUF_RECORDS if access == WRITE else PyBUF_RECORDS_RO)
         self.held += 1
-        if view.itemsize != itemsize or view.format[1] or not strchr(formats, view.format[0]):
-            raise TypeError(f"a kernel got format {view.format.decode()!r}, not aligned, native {formats.decode()!r}")
+        cdef const char *code = view.format + (view.format[0] in (c"@", c"=", NATIVE_ORDER))
+        if view.itemsize != itemsize or not strchr(formats, code[0]) or code[1]:
+            raise TypeError(f"a kernel got format {view.format.decode()!r}, not native {formats.decode()!r}")
         if view.ndim != len(shape):
             raise ValueError(f"a kernel got {view.ndim} axes, not {len(shape)}")
         cdef int64_t wanted
+        cdef size_t offsets = <size_t>view.buf
         for axis in range(view.ndim):
             wanted = shape[axis]
             if wanted != ANY and wanted != view.shape[axis]:
                 raise ValueError(f"a kernel got length {view.shape[axis]} on axis {axis}, not {wanted}")
+            if view.shape[axis] > 1:
+                offsets |= <size_t>view.strides[axis]
+        if view.len and offsets % itemsize:
+            raise ValueError("a kernel got an unaligned array")
         self.shape = view.shape
         return view
 
@@ -326,7 +335,7 @@ def dropout(x, draw, out):
         fs_apply_dropout(&d, source, rows, cols, target)
 
 
-cdef const int64_t *offsets(Call call, array, int64_t count, int64_t total) except NULL:
+cdef const int64_t *sequence_offsets(Call call, array, int64_t count, int64_t total) except NULL:
     cdef const int64_t *values = call.integers(array, count, 0, total + 1)
     count = call.shape[0]
     cdef bint valid = count > 1 and values[0] == 0 and values[count - 1] == total
@@ -351,9 +360,9 @@ cdef fs_attention describe_attention(Call call, problem, saved, Access access) e
     if problem.mask is not None:
         mask = call.take(problem.mask, READ, b"?", 1, (a.batch, a.heads, a.queries, a.keys))
         a.mask = fs_mask(<uint8_t *>mask.buf, stride(mask, 0), stride(mask, 1), stride(mask, 2), stride(mask, 3))
-    a.query_offsets = offsets(call, problem.query_offsets, ANY, a.queries)
+    a.query_offsets = sequence_offsets(call, problem.query_offsets, ANY, a.queries)
     a.sequences = call.shape[0] - 1
-    a.key_offsets = offsets(call, problem.key_offsets, a.sequences + 1, a.keys)
+    a.key_offsets = sequence_offsets(call, problem.key_offsets, a.sequences + 1, a.keys)
     a.scale, a.causal, a.dropout = problem.scale, problem.causal, describe_dropout(problem.dropout)
     a.saved = call.floats(saved, access, (a.batch, a.heads, a.queries, a.value_width + FS_ATTENTION_STATS))
     return a

@@ -19,6 +19,8 @@ def read_words(path: Path) -> list[str]:
         lines = path.read_text(encoding="utf-8-sig").split("\n")
     except (OSError, UnicodeError) as error:
         raise SystemExit(f"cannot read {path} as UTF-8 text: {error}") from None
+    if not any(line.strip() for line in lines):
+        raise SystemExit(f"{path} has no words")
     return [word for line in lines if line.strip() for word in (*line.split(), "<eos>")]
 
 

@@ -18,7 +18,8 @@ def shape(name: str, x: Array, wanted: Shape) -> None:
     if x.shape == wanted:
         return
     if x.ndim != len(wanted) or any(w != n for n, w in zip(x.shape, wanted, strict=True) if not isinstance(w, str)):
-        raise ValueError(f"{name} has shape {x.shape}, but ({', '.join(map(str, wanted))}) is needed")
+        spelled = str(tuple(wanted)).replace("'", "")
+        raise ValueError(f"{name} has shape {x.shape}, but {spelled} is needed")
 
 
 def same_device(name: str, x: Array, like: Array) -> None:

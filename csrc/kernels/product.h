@@ -21,7 +21,7 @@ typedef struct {
     const float *a, *b, *addend;
     float *c;
     int64_t last_cols; /* in the tile's last vector */
-    int64_t leg;       /* LEG, or all the depth if there is nothing to fetch */
+    bool fetching;
     lookahead next_operand;
     uintptr_t next_c, c_row_bytes;
     int64_t next_c_rows;
@@ -37,6 +37,20 @@ FS_INLINE void fetch_ahead(tile *t) {
     t->next_c += t->c_row_bytes;
 }
 
+FS_INLINE void multiply_step(vec sums[][TILE_VECTORS], const float *a, int64_t a_row, const float *b, const int rows,
+                             const int vectors, const bool fetching) {
+    vec b_row[TILE_VECTORS];
+    FS_UNROLLED (j, vectors) {
+        b_row[j] = v_load(b + j * LANES);
+        if (fetching && j * LANES % FS_LINE_FLOATS == 0)
+            prefetch_soon(address_of(b, B_STEPS_AHEAD * STRIP_WIDTH + j * LANES));
+    }
+    FS_UNROLLED (i, rows) {
+        vec a_element = v_set(a[i * a_row]);
+        FS_UNROLLED (j, vectors) sums[i][j] = v_fma(a_element, b_row[j], sums[i][j]);
+    }
+}
+
 FS_INLINE void multiply_tile(const fs_block *block, tile *t, const int rows, const int vectors) {
     const int64_t a_row = block->a.row, a_step = block->a.col, b_step = block->b.row, c_row = block->c.row;
     const float *a = t->a, *b = t->b;
@@ -45,23 +59,16 @@ FS_INLINE void multiply_tile(const fs_block *block, tile *t, const int rows, con
     FS_UNROLLED (i, rows)
         FS_UNROLLED (j, vectors) sums[i][j] = v_set(0);
 
-    for (int64_t left = block->depth; left > 0;) {
-        int64_t steps = fs_min(left, t->leg);
-        fetch_ahead(t);
-        left -= steps;
-        do {
-            vec b_row[TILE_VECTORS];
-            FS_UNROLLED (j, vectors) {
-                b_row[j] = v_load(b + j * LANES);
-                if (j * LANES % FS_LINE_FLOATS == 0)
-                    prefetch_soon(address_of(b, B_STEPS_AHEAD * STRIP_WIDTH + j * LANES));
-            }
-            FS_UNROLLED (i, rows) {
-                vec a_element = v_set(a[i * a_row]);
-                FS_UNROLLED (j, vectors) sums[i][j] = v_fma(a_element, b_row[j], sums[i][j]);
-            }
-            a += a_step, b += b_step;
-        } while (--steps);
+    if (t->fetching) {
+        for (int64_t left = block->depth; left > 0; left -= LEG) {
+            fetch_ahead(t);
+            for (int64_t steps = fs_min(left, LEG); steps > 0; steps--, a += a_step, b += b_step)
+                multiply_step(sums, a, a_row, b, rows, vectors, true);
+        }
+    } else { /* everything is near, and a prefetch would only take an instruction's place */
+        FS_UNROLL_TWICE
+        for (int64_t left = block->depth; left > 0; left--, a += a_step, b += b_step)
+            multiply_step(sums, a, a_row, b, rows, vectors, false);
     }
 
     const vec alpha = v_set(block->alpha);
@@ -120,9 +127,9 @@ static void multiply(const fs_block *block) {
     const int64_t low_height = block->rows / row_tiles, tall_tiles = block->rows % row_tiles;
 
     const int64_t strips = fs_ceil_div(block->cols, STRIP_WIDTH);
-    const int64_t a_rows_per_strip = fs_ceil_div(FS_TILE_ROWS, strips);
+    const int64_t a_rows_per_strip = block->cold ? fs_ceil_div(FS_TILE_ROWS, strips) : 0;
 
-    tile t = {.leg = block->cold || block->upcoming ? LEG : INT64_MAX, .c_row_bytes = bytes_of(block->c.row)};
+    tile t = {.fetching = block->cold || block->upcoming, .c_row_bytes = bytes_of(block->c.row)};
     if (block->upcoming) t.next_operand = upcoming_memory(block, row_tiles * strips);
     for (int64_t index = 0, i = 0; index < row_tiles; index++) {
         const int64_t height = low_height + (index < tall_tiles);

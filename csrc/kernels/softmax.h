@@ -3,7 +3,7 @@
 /* Long sums are gathered in double, a run at a time, so their error does not grow with the row. */
 enum { SUM_RUN = 128 * LANES, MAX_CHAINS = 4 };
 
-FS_INLINE float row_max(const float *x, int64_t count) {
+static inline float row_max(const float *x, int64_t count) {
     vec chains[MAX_CHAINS];
     FS_UNROLLED (j, MAX_CHAINS) chains[j] = v_set(-FLT_MAX); /* so that -inf - max is not NaN */
     for (; count >= MAX_CHAINS * LANES; x += MAX_CHAINS * LANES, count -= MAX_CHAINS * LANES)
@@ -13,9 +13,8 @@ FS_INLINE float row_max(const float *x, int64_t count) {
     return v_max_lanes(chains[0]);
 }
 
-/* Also writes exp(x - max) to exps, which may be x or NULL. */
-static fs_softmax_stats softmax_stats(const float *x, int64_t count, float *exps, uintptr_t next) {
-    const float max = row_max(x, count);
+/* The sum of exp(x - max), whose terms also go to exps, which may be x or NULL. */
+static inline float sum_exps(const float *x, int64_t count, float max, float *exps, uintptr_t next) {
     double total = 0;
     for (int64_t run = 0; run < count; run += SUM_RUN) {
         vec sum = v_set(0);
@@ -27,7 +26,7 @@ static fs_softmax_stats softmax_stats(const float *x, int64_t count, float *exps
         });
         total += v_sum_lanes(sum);
     }
-    return (fs_softmax_stats){max, (float)total};
+    return (float)total;
 }
 
 /* out = exp(x - max) * factor + offset */
@@ -40,14 +39,26 @@ static void softmax_gradient(float *out, const float *x, int64_t count, float ma
     });
 }
 
-/* The sum of level - x. */
-static double sum_below(const float *x, int64_t count, float level) {
+/* The sum of max - x. */
+static double sum_below(const float *x, int64_t count, float max) {
     double total = 0;
     for (int64_t run = 0; run < count; run += SUM_RUN) {
         vec sum = v_set(0);
         FOR_VECTORS(i, left, fs_min(SUM_RUN, count - run),
-                    { sum = v_add(sum, v_fill_tail(v_sub(v_set(level), v_get(x + run + i, left)), left, 0)); });
+                    { sum = v_add(sum, v_fill_tail(v_sub(v_set(max), v_get(x + run + i, left)), left, 0)); });
         total += v_sum_lanes(sum);
     }
     return total;
+}
+
+/* x = exp(x - max) for many short rows, and each row's max, sum and, unless NULL, sum of max - x.
+ * All the maxima come first, so that no row waits for its own. */
+static void exponentiate_rows(fs_rows x, int64_t rows, int64_t cols, float *maxima, float *sums, float *spreads) {
+    for (int64_t row = 0; row < rows; row++) maxima[row] = row_max(fs_at(x, row, 0), cols);
+    for (int64_t row = 0; row < rows && spreads; row++)
+        spreads[row] = (float)sum_below(fs_at(x, row, 0), cols, maxima[row]);
+    for (int64_t row = 0; row < rows; row++) {
+        float *scores = fs_at(x, row, 0);
+        sums[row] = sum_exps(scores, cols, maxima[row], scores, (uintptr_t)scores);
+    }
 }

@@ -81,9 +81,11 @@ typedef struct {
     void (*multiply_by_dots)(const fs_block *block);
 
     /* One row of the loss; `next` is the row to prefetch. */
-    fs_softmax_stats (*softmax_stats)(const float *x, int64_t count, float *exps, uintptr_t next);
+    float (*row_max)(const float *x, int64_t count);
+    float (*sum_exps)(const float *x, int64_t count, float max, float *exps, uintptr_t next);
     void (*softmax_gradient)(float *out, const float *x, int64_t count, float max, float factor, float offset);
     double (*sum_below)(const float *x, int64_t count, float max);
+    void (*exponentiate_rows)(fs_rows x, int64_t rows, int64_t cols, float *maxima, float *sums, float *spreads);
 
     void (*cell_forward[FS_CELL_KINDS])(const fs_cell_step *step);
     void (*cell_backward[FS_CELL_KINDS])(const fs_cell_step *step);

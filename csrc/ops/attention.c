@@ -72,7 +72,7 @@ static void forward_share(const void *context, int64_t task, void *scratch) {
 }
 
 static fs_status run_forward(const fs_attention *a, bool weights, fs_heads out) {
-    if (head_count(a) == 0) return FS_OK;
+    if (a->queries == 0 || head_count(a) == 0) return FS_OK;
     const fs_kernels *kernels = fs_current_kernels();
     attention_job job = {.kernels = kernels,
                          .attention = a,
@@ -135,7 +135,7 @@ static void merge_shares(const void *context, int64_t first, int64_t end) {
 }
 
 fs_status fs_attention_backward(const fs_attention *a, const fs_attention_grads *grads) {
-    if (head_count(a) == 0) return FS_OK;
+    if (a->queries + a->keys == 0 || head_count(a) == 0) return FS_OK;
     attention_job job = {.kernels = fs_current_kernels(),
                          .attention = a,
                          .grads = grads,

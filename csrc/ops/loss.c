@@ -27,11 +27,12 @@ static double row_loss(const loss_job *job, int64_t row, float *exps, fs_softmax
     const fs_loss *loss = job->loss;
     const float *x = fs_at(loss->scores, row, 0);
     const double label_score = x[loss->labels[row]], s = loss->smoothing;
+    const float max = job->kernels->row_max(x, loss->classes);
     /* Without smoothing the mean is never formed: a score of -inf would make it infinite. */
-    const double mean_below_label =
-        s ? job->kernels->sum_below(x, loss->classes, (float)label_score) / (double)loss->classes : 0;
-    *stats = job->kernels->softmax_stats(x, loss->classes, exps, address_of(x, loss->scores.row));
-    return log(stats->sum) + (stats->max - label_score) + s * mean_below_label;
+    const double spread = s ? job->kernels->sum_below(x, loss->classes, max) : 0;
+    *stats =
+        (fs_softmax_stats){max, job->kernels->sum_exps(x, loss->classes, max, exps, address_of(x, loss->scores.row))};
+    return log(stats->sum) + (1 - s) * (max - label_score) + s * spread / (double)loss->classes;
 }
 
 static float uniform_target(const loss_job *job) {

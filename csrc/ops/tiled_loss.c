@@ -9,7 +9,6 @@
 #include <string.h>
 
 #include "ops/shared.h"
-#include "simd/control.h"
 
 enum { TILE = FS_CLASS_TILE, FORWARD_ROWS = 48, BACKWARD_ROWS = 192, TILES_PER_TASK = 4, MOST_TASKS = 16 };
 
@@ -66,17 +65,12 @@ static void forward_tile(const void *context, int64_t tile, void *scratch) {
         };
         j->kernels->multiply(&block);
         for (int64_t row = first; row < first + block.rows; row++) {
-            float *scores = fs_at(exps, row, 0);
-            const int64_t label = loss->labels[row] - tile * TILE, at = tile * loss->rows + row;
-            if (label >= 0 && label < cols) j->losses[row] = scores[label];
-            const float level = scores[0];
-            const double below = loss->smoothing ? j->kernels->sum_below(scores, cols, level) : 0;
-            const fs_softmax_stats stats = j->kernels->softmax_stats(scores, cols, scores, address_of(scores, TILE));
-            loss->factors[at] = stats.max;
-            j->sums[at] = stats.sum;
-            if (loss->smoothing)
-                j->spreads[at] = isinf(level) ? INFINITY : (float)(below + (double)cols * ((double)stats.max - level));
+            const int64_t label = loss->labels[row] - tile * TILE;
+            if (label >= 0 && label < cols) j->losses[row] = *fs_at(exps, row, label);
         }
+        const int64_t at = tile * loss->rows + first;
+        j->kernels->exponentiate_rows(block.c, block.rows, cols, loss->factors + at, j->sums + at,
+                                      loss->smoothing ? j->spreads + at : NULL);
     }
 }
 

@@ -15,7 +15,7 @@ typedef SRWLOCK os_lock;
 typedef CONDITION_VARIABLE os_signal;
 #define OS_THREAD(name, argument) DWORD WINAPI name(void *argument)
 
-static inline int64_t count_load(atomic_count *x) { return ReadAcquire64(x); }
+static inline int64_t count_load(atomic_count *x) { return InterlockedCompareExchange64(x, 0, 0); }
 static inline void count_store(atomic_count *x, int64_t value) { InterlockedExchange64(x, value); }
 static inline int64_t count_take(atomic_count *x) { return InterlockedExchangeAdd64(x, 1); }
 static inline bool count_swap(atomic_count *x, int64_t from, int64_t to) {
@@ -124,9 +124,11 @@ static inline void os_on_fork(void (*before)(void), void (*parent)(void), void (
 
 /* Large blocks are mapped, so that freeing returns them to the system, and ask for huge pages:
  * a product walks down matrix columns, one small page a row. */
-enum { OS_MAPPED_BYTES = 1 << 20, OS_HUGE_PAGE = 2 << 20 };
+enum { OS_MAPPED_BYTES = 1 << 20, OS_HUGE_PAGE = 2 << 20, OS_LARGEST_SMALL_PAGE = 64 << 10 };
 
-static inline size_t os_mapped_size(size_t bytes) { return (bytes + OS_HUGE_PAGE - 1) / OS_HUGE_PAGE * OS_HUGE_PAGE; }
+static inline size_t os_mapped_size(size_t bytes) {
+    return (bytes + OS_LARGEST_SMALL_PAGE - 1) / OS_LARGEST_SMALL_PAGE * OS_LARGEST_SMALL_PAGE;
+}
 
 static inline void *os_allocate(size_t bytes) {
     if (bytes < OS_MAPPED_BYTES) {

@@ -10,7 +10,8 @@ from fastseq.book import toy_stories
 def run_demo(epochs: int = 3) -> None:
     np.random.seed(0)
     task = toy_stories.Task()
-    print(f"Training Rnnlm on {len(task.corpus):,} generated words, from a vocabulary of {len(task.words):,}:")
+    print(f"Training Rnnlm on {len(task.corpus):,} generated words, from a vocabulary of {len(task.words):,}.")
+    print("It starts out knowing only how common each word is. The stories go like this:")
     print(f"  {' '.join(task.held_out[0])}\n")
 
     before, started = task.recall(), time.perf_counter()
@@ -18,7 +19,9 @@ def run_demo(epochs: int = 3) -> None:
     print(f"\nTrained in {time.perf_counter() - started:.1f} s. It finishes stories that it has not seen:")
     for story, ending in zip(task.held_out[:4], task.endings(), strict=False):
         print(f"  {' '.join(story[: -len(ending)])} [{' '.join(ending)}]")
-    print(f"Right endings on {len(task.held_out)} such stories: {task.recall():.0%}, from {before:.0%} untrained.\n")
+    print(
+        f"Right endings on {len(task.held_out)} such stories: {task.recall():.0%}, from {before:.0%} before training.\n"
+    )
 
     compiled, reference = task.seconds_per_step(reference=False), task.seconds_per_step(reference=True)
     if backends.reference_only():

@@ -23,10 +23,12 @@ class TimeAffine(Layer):
     def forward(self, x: ArrayLike) -> Array:
         W, b = self._weights()
         x = checks.floats("x", x, ("N", "T", len(W)), W)
-        backend, rows = backend_for(W), as_rows(x)
-        y = backend.affine_forward(rows, W, b)
-        self._saved = backend, rows, W, x.shape[:2]
-        return y.reshape(*x.shape[:2], len(b))
+        self._remember(x, W)
+        backend, rows, *_ = self._saved
+        return backend.affine_forward(rows, W, b).reshape(*x.shape[:2], len(b))
+
+    def _remember(self, x: Array, W: Array) -> None:
+        self._saved = backend_for(W), as_rows(x), W, x.shape[:2]
 
     def backward(self, dout: ArrayLike) -> Array:
         backend, rows, W, steps = self._recall()

@@ -39,6 +39,8 @@ class ScaledDotProductAttention(DropoutLayer):
         self, causal: bool = False, dropout: float = 0.0, *, scale: float | None = None, seed: int | None = None
     ) -> None:
         super().__init__("dropout", dropout, seed)
+        if causal not in (True, False):
+            raise TypeError(f"causal must be True or False, not {causal!r}")
         self.causal = bool(causal)
         self.scale = None if scale is None else checks.number("scale", scale)
 

@@ -17,6 +17,15 @@ class TimeEmbedding(Layer):
     def __init__(self, W: Array) -> None:
         super().__init__(W)
 
+    @property
+    def W(self) -> Array:
+        """The book's other name for `params[0]`."""
+        return self.params[0]
+
+    @W.setter
+    def W(self, table: Array) -> None:
+        self.params[0] = table
+
     def _weights(self) -> list[Array]:
         return [as_weight("W", self.params[0], ("V", "D"))]
 

@@ -124,6 +124,7 @@ class FusedOutput(TimeAffineSoftmaxWithLoss):
 
     def run(self, xs: Array, loss_layer: TimeSoftmaxWithLoss) -> np.float64:
         self._xs = checks.floats("xs", xs, ("N", "T", len(self._W)), self._W)
+        self._affine._remember(self._xs, self._W)
         loss_layer._saved = self
         return self._score(self._xs, self._W, self._b, *self._labels)
 

@@ -6,6 +6,7 @@ inert stand-ins, and the arrays are made from their bytes afterwards.
 
 import io
 import pickle
+import pickletools
 import re
 from typing import Any
 
@@ -62,6 +63,9 @@ class _Unpickler(pickle.Unpickler):
 
 
 def loads(data: bytes) -> list[Array]:
+    # The unpickler sizes its memo by the largest index, so a damaged one could claim gigabytes.
+    if any(op.name.endswith("PUT") and int(index or 0) > len(data) for op, index, _ in pickletools.genops(data)):
+        raise ValueError("it is damaged")
     items = _Unpickler(io.BytesIO(data)).load()
     if not isinstance(items, list | tuple) or not all(isinstance(item, _Array) for item in items):
         raise ValueError("it holds something other than a list of arrays")

@@ -31,6 +31,8 @@ class BaseModel:
 
         An existing file is replaced only once the new one is whole.
         """
+        if not self.params:
+            raise ValueError(f"{type(self).__name__}.params is empty, so there is nothing to save")
         for i, param in enumerate(self.params):
             checks.weight(f"params[{i}]", param)
         weight_files.save(self._path(file_name), [to_host(param) for param in self.params])

@@ -49,8 +49,8 @@ class LanguageModel(BaseModel):
         """The scores of the next word, at every step."""
         return self._run(self.layers, xs)
 
-    def forward(self, xs: ArrayLike, ts: ArrayLike) -> np.float64:
-        """The mean loss of predicting ts from xs."""
+    def forward(self, xs: ArrayLike, ts: ArrayLike, train_flg: bool = True) -> np.float64:
+        """The mean loss of predicting ts from xs. `train_flg` matters only to a model with dropout."""
         return self._fused_loss(xs, ts) if self._is_stock() else self.loss_layer.forward(self.predict(xs), ts)
 
     def backward(self, dout: float = 1) -> None:
@@ -81,6 +81,21 @@ class LanguageModel(BaseModel):
         checks.shape("xs", xs, ("N", "T"))
         output = FusedOutput(self.layers[-1], self.loss_layer, ts, xs.shape)  # bad labels stop here, state untouched
         return output.run(self._run(self.layers[:-1], xs), self.loss_layer)
+
+    # Copying and pickling turn a transposed view into an array of its own, which would undo a tie.
+    def __getstate__(self) -> tuple[dict[str, Any], list[tuple[int, bool]]]:
+        return self.__dict__, find_ties(self.params)
+
+    def __setstate__(self, state: tuple[dict[str, Any], list[tuple[int, bool]]]) -> None:
+        attributes, ties = state
+        self.__dict__.update(attributes)
+        views = {
+            id(param): self.params[first].T
+            for param, (first, transposed) in zip(self.params, ties, strict=True)
+            if transposed
+        }
+        for params in [self.params, *(layer.params for layer in self.layers)]:
+            params[:] = [views.get(id(param), param) for param in params]
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(map(repr, self.layers))})"
@@ -133,18 +148,6 @@ class BetterRnnlm(LanguageModel):
             return self.loss_layer.forward(self.predict(xs, train_flg), ts)
         self._set_training(train_flg)
         return self._fused_loss(xs, ts)
-
-    # Copying and pickling turn a view into an array of its own, which would untie the output layer.
-    def __getstate__(self) -> tuple[dict[str, Any], bool]:
-        return self.__dict__, find_ties([self.layers[0].params[0], self.layers[-1].params[0]])[1] == (0, True)
-
-    def __setstate__(self, state: tuple[dict[str, Any], bool]) -> None:
-        attributes, tied = state
-        self.__dict__.update(attributes)
-        if tied:
-            output = self.layers[-1].params
-            copy, output[0] = output[0], self.layers[0].params[0].T
-            self.params[:] = [output[0] if param is copy else param for param in self.params]
 
 
 _STOCK_METHODS = {

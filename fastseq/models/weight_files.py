@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 
 from fastseq.backends.contract import Array
-from fastseq.models import array_pickle
 from fastseq.optim.gradients import find_ties
 
 FORMAT, VERSION = "fastseq-params", "1"
@@ -29,6 +28,12 @@ def _to_pickle(params: Sequence[Array]) -> bytes:
                 "save to a name that ends in .safetensors instead"
             )
     return pickle.dumps(halves, protocol=4)
+
+
+def _from_pickle(path: Path) -> list[Array]:
+    from fastseq.models import array_pickle
+
+    return array_pickle.loads(path.read_bytes())
 
 
 def _to_safetensors(params: Sequence[Array]) -> bytes:
@@ -75,11 +80,13 @@ def load(path: Path, params: Sequence[Array]) -> list[Array]:
     if size > limit:
         raise ValueError(f"{path} has {size:,} bytes, but weights for this model cannot take more than {limit:,}")
     try:
-        arrays = _from_safetensors(path) if _is_safetensors(path) else array_pickle.loads(path.read_bytes())
+        arrays = _from_safetensors(path) if _is_safetensors(path) else _from_pickle(path)
     except OSError:
         raise
     except Exception as error:  # a damaged pickle can raise nearly anything
-        raise ValueError(f"{path} cannot be loaded as weights: {str(error) or type(error).__name__}") from error
+        kind = "safetensors" if _is_safetensors(path) else "a pickle, since its name does not end in .safetensors"
+        reason = str(error) or type(error).__name__
+        raise ValueError(f"{path} cannot be loaded as weights (read as {kind}): {reason}") from error
 
     if len(arrays) != len(params):
         raise ValueError(f"{path} holds {len(arrays)} arrays, but the model has {len(params)}")

@@ -164,6 +164,12 @@ print(fastseq.backends.cpu.isa.current(), round(loss, 1))
     assert subprocess.run(command, env=env, capture_output=True, text=True).stdout.split() == [expected, "3.9"]
 
 
+def test_an_unbuilt_source_folder_says_so(tmp_path):
+    shutil.copytree(fastseq.__path__[0], tmp_path / "fastseq", ignore=shutil.ignore_patterns("*.so", "*.pyd"))
+    done = subprocess.run([sys.executable, "-c", "import fastseq"], cwd=tmp_path, capture_output=True, text=True)
+    assert "ImportError: fastseq's kernels are not built" in done.stderr
+
+
 def test_a_block_is_recycled_only_after_its_last_view():
     array = new(300, 1000)
     address, view = array.ctypes.data, array[5:].T
@@ -178,6 +184,21 @@ def test_idle_memory_is_capped():
     arrays = [new(8 << 20) for _ in range(12)] + [new(100 << 20)]
     del arrays
     assert kernels.IDLE_MEMORY_CAP // 2 < kernels.idle_memory() <= kernels.IDLE_MEMORY_CAP
+
+
+@linux_only
+def test_blocks_take_no_more_pages_than_the_cap_counts():
+    code = """
+        from fastseq.backends.cpu.arrays import kernels, new
+        import os
+        resident = lambda: int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGESIZE")
+        before, arrays = resident(), [new(1 << 18) for _ in range(100)]
+        for array in arrays:
+            array.fill(1)
+        del arrays, array
+        print((resident() - before) / kernels.idle_memory())
+    """
+    assert float(run_python(code).stdout) < 1.05
 
 
 def test_an_impossible_allocation_is_a_memory_error():

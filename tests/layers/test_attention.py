@@ -118,3 +118,8 @@ def test_dropout_falls_on_the_weights_and_only_in_training(either_backend):
 def test_weights_before_forward():
     with pytest.raises(RuntimeError, match="weights was called before forward"):
         ScaledDotProductAttention().weights()
+
+
+def test_a_dropout_ratio_in_the_place_of_causal():
+    with pytest.raises(TypeError, match="causal must be True or False"):
+        ScaledDotProductAttention(0.1)

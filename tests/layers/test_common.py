@@ -39,6 +39,7 @@ DISGUISES = {
     "read-only": read_only,
     "unaligned": unaligned,
     "byte-swapped": lambda x: x.astype(x.dtype.newbyteorder()),
+    "explicit byte order": lambda x: x.view(x.dtype.newbyteorder().newbyteorder()),
 }
 
 

@@ -42,3 +42,9 @@ def test_repeated_ids_add_up(count, rows, either_backend):
 def test_float_ids_are_refused():
     with pytest.raises(TypeError, match="xs must hold integers, not float64"):
         TimeEmbedding(normal(3, 2)).forward([[1.0]])
+
+
+def test_assigning_w_replaces_the_table(compiled):
+    layer = TimeEmbedding(normal(3, 2))
+    layer.W = table = normal(3, 2)
+    assert layer.params[0] is table and (layer.forward([[1]]) == table[1]).all()

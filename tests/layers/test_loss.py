@@ -83,6 +83,16 @@ def test_a_bias_of_minus_infinity_forbids_classes(rows, either_backend):
     assert not layer.backward().any() and not layer.grads[1][200:1200].any()
 
 
+@pytest.mark.parametrize("banned", [-1e9, np.finfo("f").min])
+@pytest.mark.parametrize("rows", [2, 70])
+def test_smoothing_with_a_banned_first_class(banned, rows, either_backend):
+    b = np.zeros(2048, "f")
+    b[0] = banned
+    layer = TimeAffineSoftmaxWithLoss(np.zeros((4, 2048), "f"), b, label_smoothing=0.1)
+    expected = math.log(2047) - 0.1 * float(banned) / 2048
+    assert layer.forward(normal(1, rows, 4), np.ones((1, rows), int)) == pytest.approx(expected, rel=1e-6)
+
+
 @pytest.mark.parametrize("position", [0, 1500, 2999])
 def test_nan_reaches_the_loss(position, each_isa):
     scores = np.zeros((1, 70, 3000), "f")

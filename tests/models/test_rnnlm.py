@@ -50,6 +50,15 @@ def test_the_parts_can_be_driven_by_hand(kind, forward, backward, either_backend
         assert_close(result, wanted, 1e-6)
 
 
+def test_the_output_layer_remembers_the_fused_step(kind, compiled):
+    fused, by_hand, dscores = make(kind), make(kind), np.ones((*XS.shape, 11))
+    for model, forward in (fused, lambda model: model.forward(XS, TS)), (by_hand, forward_by_hand):
+        np.random.seed(2)
+        forward(model)
+        model.layers[-1].backward(dscores)
+    assert_same_bits(fused.grads[-2:], by_hand.grads[-2:])
+
+
 def test_the_loss_layers_options_apply(kind, compiled):
     def configured():
         model = make(kind)
@@ -116,6 +125,22 @@ def test_a_copy_trains_alike_and_keeps_its_tie(clone, compiled):
             fastseq.SGD(1).update(*fastseq.remove_duplicate(each.params, each.grads))
     assert_same_bits(other.params, model.params)
     assert np.shares_memory(other.params[0], other.layers[-1].params[0])
+
+
+def test_a_model_with_an_added_layer_can_be_copied():
+    model = make(BetterRnnlm)
+    model.layers.append(fastseq.TimeDropout())
+    other = copy.deepcopy(model)
+    assert np.shares_memory(other.layers[0].W, other.layers[-2].params[0])
+
+
+def test_a_subclass_that_passes_its_arguments_on_can_be_evaluated(kind, compiled):
+    class Wrapped(kind):
+        def forward(self, *args, **options):
+            return super().forward(*args, **options)
+
+    scores = [fastseq.eval_perplexity(make(each), XS.ravel(), 2, 2) for each in (kind, Wrapped)]
+    assert scores[0] == scores[1]
 
 
 def test_bad_sizes_are_named():

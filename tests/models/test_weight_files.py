@@ -121,6 +121,12 @@ def test_a_pickle_of_anything_else_is_refused(content, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_an_absurd_memo_index_is_refused(tmp_path):
+    (tmp_path / "Bare.pkl").write_bytes(b"\x80\x04]r" + (1 << 25).to_bytes(4, "little") + b".")
+    with pytest.raises(ValueError, match="it is damaged"):
+        Bare(f32([0])).load_params()
+
+
 def test_every_truncation_is_refused(path):
     model = Bare(normal(2, 2))
     model.save_params(path)
@@ -142,7 +148,12 @@ def test_missing_files_and_folders_are_named(path):
     with pytest.raises(FileNotFoundError, match=path.name):
         Bare().load_params(path)
     with pytest.raises(FileNotFoundError, match=path.name):
-        Bare().save_params(path.parent / "missing" / path.name)
+        Bare(f32([0])).save_params(path.parent / "missing" / path.name)
+
+
+def test_a_model_without_params_overwrites_nothing(path):
+    with pytest.raises(ValueError, match="params is empty"):
+        BaseModel().save_params(path)
 
 
 def test_a_failed_save_keeps_the_old_file(path, monkeypatch):

@@ -33,7 +33,7 @@ def test_adam_never_holds_the_subnormals_that_would_slow_it(each_isa):
 
 
 @pytest.mark.parametrize("kind", [SGD, Adam])
-@pytest.mark.parametrize("view", [np.transpose, np.flip, lambda x: x[:, ::2]])
+@pytest.mark.parametrize("view", [np.transpose, np.flip, lambda x: x.view(np.matrix), lambda x: x[:, ::2]])
 def test_a_view_is_updated_in_place(kind, view, compiled):
     param = view(normal(40, 300))
     plain, grad = param.copy(), normal(*param.shape)

@@ -1,5 +1,13 @@
 """The ops of the contract on the compiled kernels, for float32. Nothing here calls NumPy's BLAS."""
 
+import importlib.util
+
+if importlib.util.find_spec(f"{__name__}._fastseq_kernels") is None:
+    raise ImportError(
+        f"fastseq's kernels are not built in {__path__[0]}. If that is a source folder, it hides any installed "
+        "copy: start Python in another folder, or build in place with `pip install -e .`"
+    )
+
 from fastseq.backends.cpu import isa, threadpoolctl_hook, threads
 from fastseq.backends.cpu.affine import affine_backward, affine_forward
 from fastseq.backends.cpu.affine_loss import affine_loss_backward, affine_loss_forward

@@ -10,5 +10,7 @@ select = kernels.select_instruction_set
 
 if _wanted := os.environ.get("FASTSEQ_ISA"):
     if _wanted not in available():
-        raise ValueError(f"FASTSEQ_ISA={_wanted!r} cannot run on this processor, which has: {', '.join(available())}")
+        raise ValueError(
+            f"FASTSEQ_ISA={_wanted!r} is not one of the choices on this processor: {', '.join(available())}"
+        )
     select(_wanted)

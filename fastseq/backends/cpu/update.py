@@ -1,6 +1,8 @@
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from fastseq.backends.contract import Array
 from fastseq.backends.cpu import _fastseq_kernels as kernels
 from fastseq.backends.cpu.arrays import dense
@@ -11,13 +13,17 @@ def in_memory_order(*arrays: Array) -> tuple[Array, ...]:
     return arrays if arrays[0].flags.c_contiguous or not arrays[0].flags.f_contiguous else tuple(x.T for x in arrays)
 
 
+def flat(x: Array) -> Array:
+    return np.asarray(x).ravel()  # np.matrix would stay 2-D
+
+
 def update_flat(
     kernel: Callable[..., None], targets: tuple[Array, ...], sources: tuple[Array, ...], *numbers: float
 ) -> None:
     """Runs kernel(*targets, *sources, *numbers) on flat views, or on flat copies that are then written back."""
     arrays = in_memory_order(*targets, *sources)
     addressable = [dense(x) for x in arrays]
-    kernel(*(x.ravel() for x in addressable), *numbers)
+    kernel(*(flat(x) for x in addressable), *numbers)
     for target, result in zip(arrays[: len(targets)], addressable, strict=False):
         if result is not target:
             target[...] = result
@@ -36,7 +42,7 @@ def scale(x: Array, factor: float) -> None:
 
 
 def norm(x: Array) -> float:
-    return math.sqrt(kernels.sum_squares(dense(*in_memory_order(x)).ravel()))
+    return math.sqrt(kernels.sum_squares(flat(dense(*in_memory_order(x)))))
 
 
 def adam_step(
