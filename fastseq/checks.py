@@ -51,7 +51,7 @@ def target(name: str, x: Any, wanted: Shape | None = None, like: Array | None = 
 
 
 def array(name: str, value: Any) -> Array:
-    if is_array(value) and not isinstance(value, np.ndarray):
+    if type(value) is np.ndarray or (is_array(value) and not isinstance(value, np.ndarray)):
         return value
     try:
         return np.asarray(value)

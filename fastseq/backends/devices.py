@@ -7,7 +7,7 @@ import numpy as np
 
 
 def is_array(value: Any) -> bool:
-    return isinstance(value, (np.ndarray, getattr(sys.modules.get("cupy"), "ndarray", ())))
+    return isinstance(value, np.ndarray) or ("cupy" in sys.modules and isinstance(value, sys.modules["cupy"].ndarray))
 
 
 def device_of(x: Any) -> str:
