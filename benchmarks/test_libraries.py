@@ -50,12 +50,10 @@ def test_step(benchmark, workload, library):
             np.testing.assert_allclose(result, wanted, rtol=0, atol=1e-4 * np.abs(wanted).max(), equal_nan=False)
         if library in ("fastseq", "reference"):
             assert (worker.ask("kernel calls") > 0) == (library == "fastseq")
-        if benchmark.disabled:
-            return
 
         def step():
             WorkerClock.seconds += worker.ask("step")
 
-        warm = min(worker.ask("step") for _ in range(3))
+        warm = min(worker.ask("step") for _ in range(1 if benchmark.disabled else 3))
         benchmark.group = workload
         benchmark.pedantic(step, rounds=max(int(SECONDS_EACH / warm), 5))
