@@ -33,8 +33,18 @@ cdef extern from "fastseq.h" nogil:
         float *b_sums
     fs_status fs_matmul(const fs_product *product)
 
-    void fs_gather(fs_rows table, const int64_t *ids, int64_t count, int64_t width, fs_rows out)
-    void fs_scatter(fs_rows values, const int64_t *ids, int64_t count, int64_t width, fs_rows table, int64_t table_rows)
+    ctypedef struct fs_bags:
+        int64_t count, size, width, table_rows
+        fs_rows table
+        const int64_t *ids
+    void fs_gather(const fs_bags *bags, fs_rows out)
+    void fs_bag_sums(const fs_bags *bags, const float *weights, fs_rows out)
+    void fs_bag_dots(const fs_bags *bags, fs_rows x, float *dots)
+    void fs_scatter(const fs_bags *bags, const float *weights, fs_rows x)
+    void fs_sampled_loss(const fs_bags *bags, fs_rows x, int64_t positives, float *ddots, double *losses)
+
+    void fs_sigmoid(const float *x, int64_t count, float *out)
+    void fs_softmax(fs_rows x, int64_t rows, int64_t cols, fs_rows out)
 
     ctypedef struct fs_softmax_stats:
         pass
@@ -62,16 +72,22 @@ cdef extern from "fastseq.h" nogil:
     )
 
     ctypedef enum fs_cell:
-        FS_CELL_TANH, FS_CELL_LSTM
+        FS_CELL_TANH, FS_CELL_LSTM, FS_CELL_GRU
     ctypedef struct fs_recurrence:
         fs_cell cell
         int64_t batch, steps, width
         fs_matrix weights
         float *gates
+        float *h_before
         float *memory
+    ctypedef struct fs_state:
+        float *h
+        float *c
     int fs_cell_gates(fs_cell cell)
-    fs_status fs_recurrence_forward(const fs_recurrence *recurrence, const float *h0, float *hs)
-    fs_status fs_recurrence_backward(const fs_recurrence *recurrence, const float *dhs, float *dgates, float *dh0)
+    fs_status fs_recurrence_forward(const fs_recurrence *recurrence, fs_state first, float *hs, fs_state last)
+    fs_status fs_recurrence_backward(
+        const fs_recurrence *recurrence, const float *dhs, const float *dc_last, float *dgates, fs_state dfirst
+    )
 
     ctypedef struct fs_dropout:
         uint64_t key
@@ -104,7 +120,13 @@ cdef extern from "fastseq.h" nogil:
 
     ctypedef struct fs_adam:
         float rate, mean_gain, square_gain, epsilon
+    ctypedef struct fs_momentum:
+        float rate, momentum, velocity_gain, grad_gain
+    ctypedef struct fs_rms:
+        float rate, decay, gain, epsilon
     void fs_add_scaled(float *y, const float *x, float factor, int64_t count)
     void fs_scale(float *x, float factor, int64_t count)
     fs_status fs_sum_squares(const float *x, int64_t count, double *total)
     void fs_adam_step(const fs_adam *adam, float *param, const float *grad, float *mean, float *square, int64_t count)
+    void fs_momentum_step(const fs_momentum *rule, float *param, const float *grad, float *velocity, int64_t count)
+    void fs_rms_step(const fs_rms *rule, float *param, const float *grad, float *square, int64_t count)

@@ -64,11 +64,30 @@ fs_status fs_matmul(const fs_product *product);
 
 /* ---- Embedding ---- */
 
-/* out (count, width) = table[ids] */
-void fs_gather(fs_rows table, const int64_t *ids, int64_t count, int64_t width, fs_rows out);
+/* N bags, each of `size` rows of a table. */
+typedef struct {
+    int64_t count, size, width, table_rows;
+    fs_rows table;      /* (V, width) */
+    const int64_t *ids; /* (N, size) */
+} fs_bags;
 
-/* table (V, width) = 0, then table[ids[i]] += values[i] in the order of i */
-void fs_scatter(fs_rows values, const int64_t *ids, int64_t count, int64_t width, fs_rows table, int64_t table_rows);
+/* Below, x and out are (N, width), and weights and dots are (N, size). */
+
+void fs_gather(const fs_bags *bags, fs_rows out);                         /* size is 1 */
+void fs_bag_sums(const fs_bags *bags, const float *weights, fs_rows out); /* each bag's weighted sum */
+void fs_bag_dots(const fs_bags *bags, fs_rows x, float *dots);            /* x[n] . each row of bag n */
+
+/* table = 0, then table[ids[n, k]] += weights[n, k] * x[n], in order. NULL weights are ones. */
+void fs_scatter(const fs_bags *bags, const float *weights, fs_rows x);
+
+/* Each bag's summed sigmoid cross-entropy of those dots, where the first `positives` have label 1 and
+ * the rest 0. losses is (N), and ddots is its gradient. */
+void fs_sampled_loss(const fs_bags *bags, fs_rows x, int64_t positives, float *ddots, double *losses);
+
+/* ---- Activations ---- */
+
+void fs_sigmoid(const float *x, int64_t count, float *out);
+void fs_softmax(fs_rows x, int64_t rows, int64_t cols, fs_rows out);
 
 /* ---- Softmax cross-entropy ---- */
 
@@ -116,23 +135,31 @@ fs_status fs_tiled_loss_backward(const fs_tiled_loss *loss, float weight, bool a
 
 /* ---- Recurrence: the part of a recurrent layer that cannot be hoisted out of the time loop ---- */
 
-typedef enum { FS_CELL_TANH, FS_CELL_LSTM, FS_CELL_KINDS } fs_cell;
+typedef enum { FS_CELL_TANH, FS_CELL_LSTM, FS_CELL_GRU, FS_CELL_KINDS } fs_cell;
 
 typedef struct {
     fs_cell cell;
     int64_t batch, steps, width;
     fs_matrix weights; /* (H, G H); one of its strides is 1 */
     float *gates;      /* (N, T, G H): x Wx + b going into forward, the activated gates after it */
-    float *memory;     /* (N, T + 1, H), LSTM only: the cell state, given at step 0 */
+    /* (N, T, H), written by forward and read by backward. */
+    float *h_before; /* the h that each step started from */
+    float *memory;   /* the LSTM's c, likewise; the GRU's r h; NULL for tanh */
 } fs_recurrence;
+
+/* Each is (N, H). c is NULL unless the cell is an LSTM. */
+typedef struct {
+    float *h, *c;
+} fs_state;
 
 int fs_cell_gates(fs_cell cell);
 
-/* h0 is (N, H) and hs (N, T, H). */
-fs_status fs_recurrence_forward(const fs_recurrence *recurrence, const float *h0, float *hs);
+/* hs is (N, T, H). A NULL in `first` stands for zeros. */
+fs_status fs_recurrence_forward(const fs_recurrence *recurrence, fs_state first, float *hs, fs_state last);
 
-/* dhs is (N, T, H), dgates (N, T, G H) before the activations, and dh0 (N, H). */
-fs_status fs_recurrence_backward(const fs_recurrence *recurrence, const float *dhs, float *dgates, float *dh0);
+/* dhs is (N, T, H), dc_last (N, H) or NULL, and dgates (N, T, G H), before the activations. */
+fs_status fs_recurrence_backward(const fs_recurrence *recurrence, const float *dhs, const float *dc_last, float *dgates,
+                                 fs_state dfirst);
 
 /* ---- Dropout ---- */
 
@@ -194,9 +221,21 @@ typedef struct {
     float epsilon;
 } fs_adam;
 
+/* velocity = momentum * velocity - rate * grad; param += velocity_gain * velocity + grad_gain * grad */
+typedef struct {
+    float rate, momentum, velocity_gain, grad_gain;
+} fs_momentum;
+
+/* square = decay * square + gain * grad^2; param -= rate * grad / (sqrt(square) + epsilon) */
+typedef struct {
+    float rate, decay, gain, epsilon;
+} fs_rms;
+
 void fs_add_scaled(float *y, const float *x, float factor, int64_t count); /* y += factor * x */
 void fs_scale(float *x, float factor, int64_t count);
 fs_status fs_sum_squares(const float *x, int64_t count, double *sum); /* never overflows */
 void fs_adam_step(const fs_adam *adam, float *param, const float *grad, float *mean, float *square, int64_t count);
+void fs_momentum_step(const fs_momentum *rule, float *param, const float *grad, float *velocity, int64_t count);
+void fs_rms_step(const fs_rms *rule, float *param, const float *grad, float *square, int64_t count);
 
 #endif

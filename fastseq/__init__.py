@@ -4,42 +4,121 @@ The names in `__all__` are the public ones. The modules behind them may change.
 """
 
 from fastseq.backends.cpu.threads import get_num_threads, set_num_threads
-from fastseq.book.evaluation import eval_perplexity
-from fastseq.book.trainer import RnnlmTrainer
+from fastseq.backends.devices import to_cpu, to_gpu
+from fastseq.book.corpus import convert_one_hot, create_co_matrix, create_contexts_target, ppmi, preprocess
+from fastseq.book.evaluation import eval_perplexity, eval_seq2seq
+from fastseq.book.runner import install
+from fastseq.book.runner import load_ipython_extension as load_ipython_extension
+from fastseq.book.similarity import analogy, cos_similarity, most_similar, normalize
+from fastseq.book.trainer import RnnlmTrainer, Trainer
 from fastseq.config import show_config
-from fastseq.layers.affine import TimeAffine
+from fastseq.layers.activation import Sigmoid, Softmax, relu, sigmoid, softmax
+from fastseq.layers.affine import Affine, MatMul, Simple_TimeAffine, TimeAffine
 from fastseq.layers.attention import ScaledDotProductAttention
-from fastseq.layers.dropout import TimeDropout
-from fastseq.layers.embedding import TimeEmbedding
-from fastseq.layers.loss import TimeAffineSoftmaxWithLoss, TimeSoftmaxWithLoss
-from fastseq.layers.recurrent import TimeLSTM, TimeRNN
+from fastseq.layers.dropout import Dropout, TimeDropout
+from fastseq.layers.embedding import Embedding, EmbeddingDot, TimeEmbedding
+from fastseq.layers.encoder_attention import Attention, AttentionWeight, TimeAttention, WeightSum
+from fastseq.layers.loss import (
+    Simple_TimeSoftmaxWithLoss,
+    SoftmaxWithLoss,
+    TimeAffineSoftmaxWithLoss,
+    TimeSoftmaxWithLoss,
+    cross_entropy_error,
+)
+from fastseq.layers.negative_sampling import NegativeSamplingLoss
+from fastseq.layers.recurrent import TimeBiLSTM, TimeGRU, TimeLSTM, TimeRNN
+from fastseq.layers.recurrent_step import GRU, LSTM, RNN
+from fastseq.layers.sampler import UnigramSampler
+from fastseq.layers.sigmoid_loss import SigmoidWithLoss, TimeSigmoidWithLoss
 from fastseq.models.base import BaseModel
+from fastseq.models.decoders import AttentionDecoder, Decoder, PeekyDecoder
+from fastseq.models.encoders import AttentionEncoder, Encoder
 from fastseq.models.rnnlm import BetterRnnlm, Rnnlm, SimpleRnnlm
+from fastseq.models.rnnlm_gen import BetterRnnlmGen, RnnlmGen
+from fastseq.models.seq2seq import AttentionSeq2seq, PeekySeq2seq, Seq2seq
+from fastseq.models.word2vec import CBOW, SkipGram
 from fastseq.optim.gradients import clip_grads, remove_duplicate
-from fastseq.optim.optimizers import SGD, Adam
+from fastseq.optim.optimizers import SGD, AdaGrad, Adam, Momentum, Nesterov, RMSprop
 from fastseq.version import __version__
 
 __all__ = [
+    "CBOW",
+    "GRU",
+    "LSTM",
+    "RNN",
     "SGD",
+    "AdaGrad",
     "Adam",
+    "Affine",
+    "Attention",
+    "AttentionDecoder",
+    "AttentionEncoder",
+    "AttentionSeq2seq",
+    "AttentionWeight",
     "BaseModel",
     "BetterRnnlm",
+    "BetterRnnlmGen",
+    "Decoder",
+    "Dropout",
+    "Embedding",
+    "EmbeddingDot",
+    "Encoder",
+    "MatMul",
+    "Momentum",
+    "NegativeSamplingLoss",
+    "Nesterov",
+    "PeekyDecoder",
+    "PeekySeq2seq",
+    "RMSprop",
     "Rnnlm",
+    "RnnlmGen",
     "RnnlmTrainer",
     "ScaledDotProductAttention",
+    "Seq2seq",
+    "Sigmoid",
+    "SigmoidWithLoss",
     "SimpleRnnlm",
+    "Simple_TimeAffine",
+    "Simple_TimeSoftmaxWithLoss",
+    "SkipGram",
+    "Softmax",
+    "SoftmaxWithLoss",
     "TimeAffine",
     "TimeAffineSoftmaxWithLoss",
+    "TimeAttention",
+    "TimeBiLSTM",
     "TimeDropout",
     "TimeEmbedding",
+    "TimeGRU",
     "TimeLSTM",
     "TimeRNN",
+    "TimeSigmoidWithLoss",
     "TimeSoftmaxWithLoss",
+    "Trainer",
+    "UnigramSampler",
+    "WeightSum",
     "__version__",
+    "analogy",
     "clip_grads",
+    "convert_one_hot",
+    "cos_similarity",
+    "create_co_matrix",
+    "create_contexts_target",
+    "cross_entropy_error",
     "eval_perplexity",
+    "eval_seq2seq",
     "get_num_threads",
+    "install",
+    "most_similar",
+    "normalize",
+    "ppmi",
+    "preprocess",
+    "relu",
     "remove_duplicate",
     "set_num_threads",
     "show_config",
+    "sigmoid",
+    "softmax",
+    "to_cpu",
+    "to_gpu",
 ]

@@ -13,13 +13,20 @@ from fastseq.backends.devices import array_module, device_of, is_array
 # A number is a required length; a letter stands for any.
 Shape = Sequence[int | str]
 
+_FLOAT32 = np.dtype(np.float32)
+_FEW = 48  # up to here, Python finds the extremes sooner than NumPy starts to
+
 
 def shape(name: str, x: Array, wanted: Shape) -> None:
-    if x.shape == wanted:
-        return
-    if x.ndim != len(wanted) or any(w != n for n, w in zip(x.shape, wanted, strict=True) if not isinstance(w, str)):
-        spelled = str(tuple(wanted)).replace("'", "")
-        raise ValueError(f"{name} has shape {x.shape}, but {spelled} is needed")
+    actual = x.shape
+    if len(actual) == len(wanted):
+        for axis, length in enumerate(wanted):
+            if length != actual[axis] and type(length) is not str:
+                break
+        else:
+            return
+    spelled = str(tuple(wanted)).replace("'", "")
+    raise ValueError(f"{name} has shape {actual}, but {spelled} is needed")
 
 
 def same_device(name: str, x: Array, like: Array) -> None:
@@ -59,13 +66,26 @@ def array(name: str, value: Any) -> Array:
         raise TypeError(f"{name} cannot be made into an array: {error}") from None
 
 
-def floats(name: str, value: Any, wanted: Shape | None = None, like: Array | None = None) -> Array:
-    """Converts to the float type of `like`. With none, floats keep their type and integers become float64."""
+def _is_host_float32(x: Array) -> bool:
+    return type(x) is np.ndarray and x.dtype is _FLOAT32
+
+
+def reals(name: str, value: Any, wanted: Shape | None = None) -> Array:
     x = array(name, value)
     if x.dtype.kind not in "fiub":
         raise TypeError(f"{name} must hold real numbers, not {x.dtype}")
     if wanted is not None:
         shape(name, x, wanted)
+    return x
+
+
+def floats(name: str, value: Any, wanted: Shape | None = None, like: Array | None = None) -> Array:
+    """Converts to the float type of `like`. With none, floats keep their type and integers become float64."""
+    if type(value) is np.ndarray and value.dtype is _FLOAT32 and (like is None or _is_host_float32(like)):
+        if wanted is not None:
+            shape(name, value, wanted)
+        return value
+    x = reals(name, value, wanted)
     if like is None:
         return x.astype(x.dtype.type if x.dtype.kind == "f" else np.float64, copy=False)
     same_device(name, x, like)
@@ -81,11 +101,34 @@ def integers(name: str, value: Any, wanted: Shape | None = None) -> Array:
     return x
 
 
+def extremes(x: Array) -> tuple[int, int]:
+    """The least and the greatest of some integers."""
+    if x.size > _FEW:
+        return int(x.min()), int(x.max())
+    values = x.ravel().tolist()
+    return min(values), max(values)
+
+
 def outlier(x: Array, low: int, end: int) -> int | None:
     """A value of x outside low <= value < end, if there is one."""
     if x.size == 0:
         return None
-    return next((value for value in (int(x.min()), int(x.max())) if not low <= value < end), None)
+    least, greatest = extremes(x)
+    return least if least < low else greatest if greatest >= end else None
+
+
+def ids(name: str, x: Array, count: int, owner: str) -> None:
+    """Ids of `count` things; negative ones count from the end. `owner` ends the message, with {} for the count."""
+    if (bad := outlier(x, -count, count)) is not None:
+        raise IndexError(f"{name} holds id {bad}, but {owner.format(count)}")
+
+
+def lengths(value: Any, batch: int, steps: int, like: Array) -> Array:
+    """How many steps of each sequence are real, as an int64 copy on the device of `like`."""
+    x = integers("lengths", value, (batch,))
+    if (bad := outlier(x, 0, steps + 1)) is not None:
+        raise ValueError(f"lengths holds {bad}, but a length must be from 0 to the {steps} steps given")
+    return index_copy("lengths", x, like)
 
 
 def index_copy(name: str, x: Array, like: Array) -> Array:
@@ -97,6 +140,8 @@ def index_copy(name: str, x: Array, like: Array) -> Array:
 
 def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf, *, below_high: bool = False) -> float:
     """A finite real number from low to high."""
+    if type(value) is float and low < value < high:
+        return value
     if is_array(value) and value.size == 1:
         value = value.item()
     if not isinstance(value, int | float | Real):

@@ -10,8 +10,10 @@
 #include "kernels/pack.h"
 #include "kernels/product.h"
 
+#include "kernels/activation.h"
 #include "kernels/cells.h"
 #include "kernels/dropout.h"
+#include "kernels/rows.h"
 #include "kernels/softmax.h"
 #include "kernels/update.h"
 
@@ -26,13 +28,20 @@ const fs_kernels KERNELS_SYMBOL = {
     .pack = pack,
     .multiply = multiply,
     .multiply_by_dots = multiply_by_dots,
+    .dot_rows = dot_rows,
+    .add_rows = add_rows,
+    .sigmoid_row = sigmoid_row,
     .row_max = row_max,
     .sum_exps = sum_exps,
     .softmax_gradient = softmax_gradient,
     .sum_below = sum_below,
     .exponentiate_rows = exponentiate_rows,
-    .cell_forward = {[FS_CELL_TANH] = tanh_forward, [FS_CELL_LSTM] = lstm_forward},
-    .cell_backward = {[FS_CELL_TANH] = tanh_backward, [FS_CELL_LSTM] = lstm_backward},
+    .cell_forward = {[FS_CELL_TANH] = {tanh_forward},
+                     [FS_CELL_LSTM] = {lstm_forward},
+                     [FS_CELL_GRU] = {gru_gates_forward, gru_blend_forward}},
+    .cell_backward = {[FS_CELL_TANH] = {tanh_backward},
+                      [FS_CELL_LSTM] = {lstm_backward},
+                      [FS_CELL_GRU] = {gru_blend_backward, gru_reset_backward}},
     .dropout_row = dropout_row,
     .attend = attend,
     .attend_backward = attend_backward,
@@ -41,4 +50,6 @@ const fs_kernels KERNELS_SYMBOL = {
     .scale_and_shift = scale_and_shift,
     .sum_squares = sum_squares,
     .adam = adam_step,
+    .momentum = momentum_step,
+    .rms = rms_step,
 };

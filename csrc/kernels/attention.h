@@ -88,9 +88,39 @@ FS_INLINE void fold_scores(float *scores, int64_t keys, float *max, float *sum, 
         v_store(out + d * FS_QUERY_BLOCK, v_mul(v_load(out + d * FS_QUERY_BLOCK), shrink));
 }
 
+/* One query, as in decoding, would fill one lane. So the lanes run along the keys and the width instead. */
+static void attend_alone(const fs_query_block *b, fs_heads out) {
+    const fs_attention *a = b->attention;
+    const int64_t width = a->value_width;
+    float *result = memset(saved_rows(b).data, 0, (size_t)width * sizeof(float));
+    float max = -FLT_MAX, sum = 0, weights[FS_KEY_TILE];
+    key_tile t;
+    for (int64_t cursor = 0; next_tile(b, &cursor, &t);) {
+        lone_scores(b, &t, weights);
+        const float new_max = fmaxf(max, row_max(weights, t.keys)), shrink = v_max_lanes(v_exp(v_set(max - new_max)));
+        sum = sum * shrink + sum_exps(weights, t.keys, new_max, weights, (uintptr_t)weights);
+        max = new_max;
+        scale_and_shift(result, result, shrink, 0, width);
+        for (int64_t first = 0, end; first < t.keys; first = end + 1) { /* each run of visible keys */
+            for (end = first; end < t.keys && t.visible[end];) end++;
+            if (end > first)
+                add_rows(result, weights + first, fs_rows_from(key_rows(b, &t, a->v), first, 0), NULL, end - first,
+                         width);
+        }
+    }
+    result[width] = max;
+    result[width + 1] = sum == 0 ? 0 : 1 / sum;
+    scale_and_shift(result, result, result[width + 1], 0, width);
+    memcpy(query_rows(b, out).data, result, (size_t)width * sizeof(float));
+}
+
 static void attend(const fs_query_block *b, fs_heads out, float *scratch) {
     const fs_attention *a = b->attention;
     const int64_t width = a->value_width;
+    if (b->queries == 1 && !a->dropout.threshold) {
+        attend_alone(b, out);
+        return;
+    }
     workspace w;
     open_workspace(&w, b, scratch);
     float sum[FS_QUERY_BLOCK] = {0};

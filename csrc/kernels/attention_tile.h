@@ -116,9 +116,24 @@ static void sum_over_width(const fs_query_block *b, const key_tile *t, fs_rows x
     }
 }
 
+/* The scores of a block's only query, with the keys along the lanes instead. */
+static void lone_scores(const fs_query_block *b, const key_tile *t, float scores[FS_KEY_TILE]) {
+    const fs_attention *a = b->attention;
+    const float *bias = a->bias.data ? fs_at(query_rows(b, a->bias), 0, t->first_key) : NULL;
+    dot_rows(scores, query_rows(b, a->q).data, key_rows(b, t, a->k), NULL, t->keys, a->key_width);
+    for (int64_t j = 0; j < t->keys; j++)
+        scores[j] = t->visible[j] ? a->scale * scores[j] + (bias ? bias[j] : 0) : -INFINITY;
+}
+
 /* scores = scale * k q^T + bias, and -inf where masked. */
 static void tile_scores(const fs_query_block *b, const key_tile *t, fs_rows q_lanes, fs_rows scores) {
     const fs_attention *a = b->attention;
+    if (b->queries == 1) { /* the same bits as in attend_alone, whose maximum they are measured from */
+        float lone[FS_KEY_TILE];
+        lone_scores(b, t, lone);
+        for (int64_t j = 0; j < t->keys; j++) v_store(fs_at(scores, j, 0), v_set(lone[j]));
+        return;
+    }
     const int64_t lanes = fs_round_up(b->queries, LANES);
     if (a->bias.data)
         transpose(scores, fs_rows_from(query_rows(b, a->bias), 0, t->first_key), b->queries, t->keys, true);

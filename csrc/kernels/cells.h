@@ -3,69 +3,120 @@
 FS_INLINE vec tanh_slope(vec y) { return v_sub(v_set(1), v_mul(y, y)); }
 FS_INLINE vec sigmoid_slope(vec y) { return v_mul(y, v_sub(v_set(1), y)); }
 
-/* h = tanh(x Wx + b + h Wh) */
+/* The vector of units that a cell is working on. */
+typedef struct {
+    int64_t row, unit, left;
+} place;
+
+#define FOR_PLACES(at, step)                            \
+    for (int64_t row_ = 0; row_ < (step)->rows; row_++) \
+        for (place at = {row_, 0, (step)->units}; at.left > 0; at.unit += LANES, at.left -= LANES)
+
+FS_INLINE vec get(fs_rows x, place at) { return v_get(fs_at(x, at.row, at.unit), at.left); }
+FS_INLINE void put(fs_rows x, place at, vec value) { v_put(fs_at(x, at.row, at.unit), value, at.left); }
+FS_INLINE fs_rows gate(const fs_cell_step *s, int index) { return fs_rows_from(s->gates, 0, index * s->gate_stride); }
+FS_INLINE fs_rows dgate(const fs_cell_step *s, int index) { return fs_rows_from(s->dgates, 0, index * s->gate_stride); }
+
+/* x Wx + b + h Wh for one gate, whose product starts at `column` of the panel. */
+FS_INLINE vec gate_input(const fs_cell_step *s, int index, int column, place at) {
+    return v_add(get(gate(s, index), at), v_load(fs_at(s->recurrent, at.row, column + at.unit)));
+}
+
+FS_INLINE void put_h(const fs_cell_step *s, place at, vec h) {
+    put(s->h, at, h);
+    put(s->h_after, at, h);
+}
+
+/* From the layer above, and from the next step. */
+FS_INLINE vec get_dh(const fs_cell_step *s, place at) { return v_add(get(s->h, at), get(s->recurrent, at)); }
+
+/* ---- h = tanh(x Wx + b + h Wh) ---- */
+
 static void tanh_forward(const fs_cell_step *s) {
-    for (int64_t n = 0; n < s->rows; n++) {
-        for (int64_t u = 0; u < s->units; u += LANES) {
-            int64_t left = s->units - u;
-            vec h = v_tanh(v_add(v_get(fs_at(s->gates, n, u), left), v_get(fs_at(s->recurrent, n, u), left)));
-            v_put(fs_at(s->gates, n, u), h, left);
-            v_put(fs_at(s->h, n, u), h, left);
-        }
+    FOR_PLACES (at, s) {
+        vec h = v_tanh(gate_input(s, 0, 0, at));
+        put(s->gates, at, h);
+        put_h(s, at, h);
     }
 }
 
 static void tanh_backward(const fs_cell_step *s) {
-    for (int64_t n = 0; n < s->rows; n++) {
-        for (int64_t u = 0; u < s->units; u += LANES) {
-            int64_t left = s->units - u;
-            vec dh = v_add(v_get(fs_at(s->h, n, u), left), v_get(fs_at(s->recurrent, n, u), left));
-            v_put(fs_at(s->dgates, n, u), v_mul(dh, tanh_slope(v_get(fs_at(s->gates, n, u), left))), left);
+    FOR_PLACES (at, s) put(s->dgates, at, v_mul(get_dh(s, at), tanh_slope(get(s->gates, at))));
+}
+
+/* ---- c = f c + g i; h = o tanh(c) ---- */
+
+enum { LSTM_F, LSTM_G, LSTM_I, LSTM_O, LSTM_GATES };
+
+FS_INLINE vec next_c(vec f, vec g, vec i, vec c) { return v_fma(f, c, v_mul(g, i)); }
+
+static void lstm_forward(const fs_cell_step *step) {
+    const fs_cell_step local = *step, *s = &local; /* a vector store could alias the original */
+    FOR_PLACES (at, s) {
+        vec y[LSTM_GATES];
+        FS_UNROLLED (g, LSTM_GATES) {
+            vec x = gate_input(s, g, g * (FS_PANEL / LSTM_GATES), at);
+            y[g] = g == LSTM_G ? v_tanh(x) : v_sigmoid(x);
         }
+        vec c = next_c(y[LSTM_F], y[LSTM_G], y[LSTM_I], get(s->memory, at));
+        FS_UNROLLED (g, LSTM_GATES) put(gate(s, g), at, y[g]);
+        put(s->c_after, at, c);
+        put_h(s, at, v_mul(y[LSTM_O], v_tanh(c)));
     }
 }
 
-enum { FORGET, CANDIDATE, INPUT, OUTPUT, LSTM_GATES }; /* the book's order: f, g, i, o */
+static void lstm_backward(const fs_cell_step *step) {
+    const fs_cell_step local = *step, *s = &local;
+    FOR_PLACES (at, s) {
+        vec f = get(gate(s, LSTM_F), at), g = get(gate(s, LSTM_G), at);
+        vec i = get(gate(s, LSTM_I), at), o = get(gate(s, LSTM_O), at);
+        vec c_before = get(s->memory, at), tanh_c = v_tanh(next_c(f, g, i, c_before));
 
-/* c = f c + g i; h = o tanh(c) */
-static void lstm_forward(const fs_cell_step *s) {
-    const int64_t H = s->gate_stride;
-    for (int64_t n = 0; n < s->rows; n++) {
-        for (int64_t u = 0; u < s->units; u += LANES) {
-            int64_t left = s->units - u;
-            float *gates = fs_at(s->gates, n, u), *memory = fs_at(s->memory, n, u);
-            vec gate[LSTM_GATES];
-            FS_UNROLLED (g, LSTM_GATES) {
-                vec x =
-                    v_add(v_get(gates + g * H, left), v_load(fs_at(s->recurrent, n, g * (FS_PANEL / LSTM_GATES) + u)));
-                gate[g] = g == CANDIDATE ? v_tanh(x) : v_sigmoid(x);
-            }
-            vec c = v_fma(gate[FORGET], v_get(memory, left), v_mul(gate[CANDIDATE], gate[INPUT]));
-            FS_UNROLLED (g, LSTM_GATES) v_put(gates + g * H, gate[g], left);
-            v_put(memory + H, c, left);
-            v_put(fs_at(s->h, n, u), v_mul(gate[OUTPUT], v_tanh(c)), left);
-        }
+        vec dh = get_dh(s, at), dc = v_fma(v_mul(dh, o), tanh_slope(tanh_c), get(s->carried, at));
+        put(dgate(s, LSTM_F), at, v_mul(v_mul(dc, c_before), sigmoid_slope(f)));
+        put(dgate(s, LSTM_G), at, v_mul(v_mul(dc, i), tanh_slope(g)));
+        put(dgate(s, LSTM_I), at, v_mul(v_mul(dc, g), sigmoid_slope(i)));
+        put(dgate(s, LSTM_O), at, v_mul(v_mul(dh, tanh_c), sigmoid_slope(o)));
+        put(s->carried, at, v_mul(dc, f));
     }
 }
 
-static void lstm_backward(const fs_cell_step *s) {
-    const int64_t H = s->gate_stride;
-    for (int64_t n = 0; n < s->rows; n++) {
-        for (int64_t u = 0; u < s->units; u += LANES) {
-            int64_t left = s->units - u;
-            const float *gates = fs_at(s->gates, n, u), *memory = fs_at(s->memory, n, u);
-            float *dgates = fs_at(s->dgates, n, u), *dmemory = fs_at(s->dmemory, n, u);
-            vec f = v_get(gates + FORGET * H, left), g = v_get(gates + CANDIDATE * H, left);
-            vec i = v_get(gates + INPUT * H, left), o = v_get(gates + OUTPUT * H, left);
-            vec c_before = v_get(memory, left), tanh_c = v_tanh(v_get(memory + H, left));
+/* ---- candidate = tanh(x Wx + b + (r h) Wh); h = h + z (candidate - h) ---- */
 
-            vec dh = v_add(v_get(fs_at(s->h, n, u), left), v_get(fs_at(s->recurrent, n, u), left));
-            vec dc = v_fma(v_mul(dh, o), tanh_slope(tanh_c), v_get(dmemory, left));
-            v_put(dgates + FORGET * H, v_mul(v_mul(dc, c_before), sigmoid_slope(f)), left);
-            v_put(dgates + CANDIDATE * H, v_mul(v_mul(dc, i), tanh_slope(g)), left);
-            v_put(dgates + INPUT * H, v_mul(v_mul(dc, g), sigmoid_slope(i)), left);
-            v_put(dgates + OUTPUT * H, v_mul(v_mul(dh, tanh_c), sigmoid_slope(o)), left);
-            v_put(dmemory, v_mul(dc, f), left);
-        }
+enum { GRU_Z, GRU_R, GRU_CANDIDATE };
+
+static void gru_gates_forward(const fs_cell_step *s) {
+    FOR_PLACES (at, s) {
+        vec z = v_sigmoid(gate_input(s, GRU_Z, 0, at)), r = v_sigmoid(gate_input(s, GRU_R, FS_PANEL / 2, at));
+        put(gate(s, GRU_Z), at, z);
+        put(gate(s, GRU_R), at, r);
+        put(s->memory, at, v_mul(r, get(s->h_before, at)));
+    }
+}
+
+static void gru_blend_forward(const fs_cell_step *s) {
+    FOR_PLACES (at, s) {
+        vec candidate = v_tanh(gate_input(s, GRU_CANDIDATE, 0, at)), h = get(s->h_before, at);
+        put(gate(s, GRU_CANDIDATE), at, candidate);
+        put_h(s, at, v_fma(get(gate(s, GRU_Z), at), v_sub(candidate, h), h));
+    }
+}
+
+static void gru_blend_backward(const fs_cell_step *s) {
+    FOR_PLACES (at, s) {
+        vec z = get(gate(s, GRU_Z), at), candidate = get(gate(s, GRU_CANDIDATE), at);
+        vec dh = v_add(get_dh(s, at), get(s->carried, at));
+        put(dgate(s, GRU_Z), at, v_mul(v_mul(dh, v_sub(candidate, get(s->h_before, at))), sigmoid_slope(z)));
+        put(dgate(s, GRU_CANDIDATE), at, v_mul(v_mul(dh, z), tanh_slope(candidate)));
+        put(s->carried, at, v_mul(dh, v_sub(v_set(1), z)));
+    }
+}
+
+/* Here the product is the gradient of r h. */
+static void gru_reset_backward(const fs_cell_step *s) {
+    FOR_PLACES (at, s) {
+        vec r = get(gate(s, GRU_R), at), drh = get(s->recurrent, at);
+        put(dgate(s, GRU_R), at, v_mul(v_mul(drh, get(s->h_before, at)), sigmoid_slope(r)));
+        put(s->carried, at, v_fma(drh, r, get(s->carried, at)));
     }
 }

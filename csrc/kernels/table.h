@@ -22,19 +22,22 @@ typedef struct {
     int64_t upcoming_floats;
 } fs_block;
 
-/* One time step of a cell, for some rows and some hidden units. */
+/* One stage of a cell's time step, for some rows and some hidden units. fs_recurrence has the names. */
 typedef struct {
     int64_t rows, units;
     int64_t gate_stride; /* from one gate to the next in gates and dgates: H */
-    fs_rows recurrent;   /* forward: h Wh, one gate after another; backward: dh from step t + 1 */
-    fs_rows gates;
-    fs_rows memory;  /* before this step; after it is gate_stride further on */
-    fs_rows h;       /* forward: written; backward: the gradient from above */
-    fs_rows dgates;  /* backward only */
-    fs_rows dmemory; /* backward only, updated in place */
+    fs_rows recurrent;   /* the stage's product: in forward one gate after another, in backward a gradient */
+    fs_rows gates, h_before, memory;
+    fs_rows h;                /* forward: written; backward: the gradient from above */
+    fs_rows h_after, c_after; /* forward only: where the next step will look for its state */
+    fs_rows dgates;           /* backward only */
+    fs_rows carried;          /* backward only, updated in place: the LSTM's dc, or the GRU's dh that skips Wh */
 } fs_cell_step;
 
-enum { FS_PANEL = 64 }; /* columns of h Wh that are formed and consumed together */
+enum {
+    FS_PANEL = 64, /* columns of h Wh that are formed and consumed together */
+    FS_MOST_STAGES = 2,
+};
 
 /* Attention works on this many queries at a time, one a lane, so that a key's visibility is one
  * 64-bit word and the softmax never sums across lanes. */
@@ -80,6 +83,12 @@ typedef struct {
      * one column to the next, and nothing is padded. */
     void (*multiply_by_dots)(const fs_block *block);
 
+    /* One vector against `count` rows of a table: those of ids or, if it is NULL, the first ones. */
+    void (*dot_rows)(float *out, const float *x, fs_rows table, const int64_t *ids, int64_t count, int64_t width);
+    void (*add_rows)(float *out, const float *weights, fs_rows table, const int64_t *ids, int64_t count, int64_t width);
+
+    void (*sigmoid_row)(float *out, const float *x, int64_t count);
+
     /* One row of the loss; `next` is the row to prefetch. */
     float (*row_max)(const float *x, int64_t count);
     float (*sum_exps)(const float *x, int64_t count, float max, float *exps, uintptr_t next);
@@ -87,8 +96,8 @@ typedef struct {
     double (*sum_below)(const float *x, int64_t count, float max);
     void (*exponentiate_rows)(fs_rows x, int64_t rows, int64_t cols, float *maxima, float *sums, float *spreads);
 
-    void (*cell_forward[FS_CELL_KINDS])(const fs_cell_step *step);
-    void (*cell_backward[FS_CELL_KINDS])(const fs_cell_step *step);
+    void (*cell_forward[FS_CELL_KINDS][FS_MOST_STAGES])(const fs_cell_step *step);
+    void (*cell_backward[FS_CELL_KINDS][FS_MOST_STAGES])(const fs_cell_step *step);
 
     void (*dropout_row)(const fs_dropout *dropout, int64_t row, const float *x, int64_t count, float *out);
 
@@ -102,6 +111,8 @@ typedef struct {
     void (*scale_and_shift)(float *out, const float *x, float factor, float offset, int64_t count);
     float (*sum_squares)(const float *x, int64_t count);
     void (*adam)(const fs_adam *adam, float *param, const float *grad, float *mean, float *square, int64_t count);
+    void (*momentum)(const fs_momentum *rule, float *param, const float *grad, float *velocity, int64_t count);
+    void (*rms)(const fs_rms *rule, float *param, const float *grad, float *square, int64_t count);
 } fs_kernels;
 
 #endif

@@ -39,3 +39,23 @@ static void adam_step(const fs_adam *adam, float *param, const float *grad, floa
         v_put(param + i, v_fma(descent, v_div(m, v_add(v_sqrt(v), epsilon)), v_get(param + i, left)), left);
     });
 }
+
+static void momentum_step(const fs_momentum *rule, float *param, const float *grad, float *velocity, int64_t count) {
+    const vec descent = v_set(-rule->rate), momentum = v_set(rule->momentum);
+    const vec velocity_gain = v_set(rule->velocity_gain), grad_gain = v_set(rule->grad_gain);
+    FOR_VECTORS(i, left, count, {
+        vec g = v_get(grad + i, left), v = v_fma(momentum, v_get(velocity + i, left), v_mul(descent, g));
+        v_put(velocity + i, v, left);
+        v_put(param + i, v_add(v_get(param + i, left), v_fma(velocity_gain, v, v_mul(grad_gain, g))), left);
+    });
+}
+
+static void rms_step(const fs_rms *rule, float *param, const float *grad, float *square, int64_t count) {
+    const vec descent = v_set(-rule->rate), decay = v_set(rule->decay);
+    const vec gain = v_set(rule->gain), epsilon = v_set(rule->epsilon);
+    FOR_VECTORS(i, left, count, {
+        vec g = v_get(grad + i, left), h = v_fma(v_mul(gain, g), g, v_mul(decay, v_get(square + i, left)));
+        v_put(square + i, h, left);
+        v_put(param + i, v_fma(descent, v_div(g, v_add(v_sqrt(h), epsilon)), v_get(param + i, left)), left);
+    });
+}

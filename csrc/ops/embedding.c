@@ -1,41 +1,98 @@
-/* Embedding gather and scatter-add. */
+/* Rows of a table, looked up singly or in bags, and the gradient that goes back into the table. */
+#include <math.h>
 #include <string.h>
 
 #include "runtime/runtime.h"
+#include "simd/control.h"
 
 typedef struct {
     const fs_kernels *kernels;
-    fs_rows table, values;
-    const int64_t *ids;
-    int64_t count, width;
+    fs_bags bags;
+    fs_rows vectors; /* (N, width) */
+    float *weights;  /* (N, size) */
+    int64_t positives;
+    double *losses;
 } lookup;
+
+static void run_bags(fs_range_task task, lookup l) {
+    l.kernels = fs_current_kernels();
+    fs_parallel_ranges(task, &l, l.bags.count, (double)l.bags.size * (20 + 0.5 * (double)l.bags.width));
+}
+
+/* The ids of bag n. The next bag's rows, which lie anywhere in memory, are started towards the cache. */
+static const int64_t *open_bag(const fs_bags *b, int64_t n) {
+    for (int64_t i = (n + 1) * b->size; i < fs_min(n + 2, b->count) * b->size; i++)
+        for (int64_t j = 0; j < fs_min(b->width, STREAM_AHEAD / 4); j += FS_LINE_FLOATS)
+            prefetch_later(address_of(fs_at(b->table, b->ids[i], 0), j));
+    return b->ids + n * b->size;
+}
 
 static void gather_range(const void *job, int64_t first, int64_t end) {
     const lookup *l = job;
-    for (int64_t i = first; i < end; i++)
-        memcpy(fs_at(l->values, i, 0), fs_at(l->table, l->ids[i], 0), (size_t)l->width * sizeof(float));
+    for (int64_t n = first; n < end; n++)
+        memcpy(fs_at(l->vectors, n, 0), fs_at(l->bags.table, l->bags.ids[n], 0), (size_t)l->bags.width * sizeof(float));
 }
 
-void fs_gather(fs_rows table, const int64_t *ids, int64_t count, int64_t width, fs_rows out) {
-    lookup l = {fs_current_kernels(), table, out, ids, count, width};
-    fs_parallel_ranges(gather_range, &l, count, 20 + 0.5 * (double)width);
+void fs_gather(const fs_bags *bags, fs_rows out) { run_bags(gather_range, (lookup){.bags = *bags, .vectors = out}); }
+
+static void sums_range(const void *job, int64_t first, int64_t end) {
+    const lookup *l = job;
+    const fs_bags *b = &l->bags;
+    for (int64_t n = first; n < end; n++) {
+        float *out = memset(fs_at(l->vectors, n, 0), 0, (size_t)b->width * sizeof(float));
+        l->kernels->add_rows(out, l->weights + n * b->size, b->table, open_bag(b, n), b->size, b->width);
+    }
+}
+
+void fs_bag_sums(const fs_bags *bags, const float *weights, fs_rows out) {
+    run_bags(sums_range, (lookup){.bags = *bags, .vectors = out, .weights = (float *)weights});
+}
+
+/* Turns one bag's scores into the gradient of their loss, and returns that loss. */
+static double sigmoid_losses(float *scores, int64_t count, int64_t positives) {
+    double total = 0;
+    for (int64_t i = 0; i < count; i++) {
+        const float sign = i < positives ? -1.0f : 1.0f, wrongness = sign * scores[i], e = expf(-fabsf(wrongness));
+        total += (wrongness > 0 ? wrongness : 0) + log1pf(e);
+        scores[i] = sign * (wrongness > 0 ? 1 : e) / (1 + e);
+    }
+    return total;
+}
+
+static void dots_range(const void *job, int64_t first, int64_t end) {
+    const lookup *l = job;
+    const fs_bags *b = &l->bags;
+    for (int64_t n = first; n < end; n++) {
+        float *scores = l->weights + n * b->size;
+        l->kernels->dot_rows(scores, fs_at(l->vectors, n, 0), b->table, open_bag(b, n), b->size, b->width);
+        if (l->losses) l->losses[n] = sigmoid_losses(scores, b->size, l->positives);
+    }
+}
+
+void fs_bag_dots(const fs_bags *bags, fs_rows x, float *dots) {
+    run_bags(dots_range, (lookup){.bags = *bags, .vectors = x, .weights = dots});
+}
+
+void fs_sampled_loss(const fs_bags *bags, fs_rows x, int64_t positives, float *ddots, double *losses) {
+    run_bags(dots_range,
+             (lookup){.bags = *bags, .vectors = x, .weights = ddots, .positives = positives, .losses = losses});
 }
 
 /* A task owns rows of the table and scans all the ids for them, so no two threads add to one row. */
 static void scatter_range(const void *job, int64_t first, int64_t end) {
     const lookup *l = job;
-    if (l->table.row == l->width)
-        memset(fs_at(l->table, first, 0), 0, (size_t)((end - first) * l->width) * sizeof(float));
+    const fs_bags b = l->bags;
+    if (b.table.row == b.width) memset(fs_at(b.table, first, 0), 0, (size_t)((end - first) * b.width) * sizeof(float));
     else
-        for (int64_t row = first; row < end; row++)
-            memset(fs_at(l->table, row, 0), 0, (size_t)l->width * sizeof(float));
-    for (int64_t i = 0; i < l->count; i++)
-        if (l->ids[i] >= first && l->ids[i] < end)
-            l->kernels->add_scaled(fs_at(l->table, l->ids[i], 0), fs_at(l->values, i, 0), 1, l->width);
+        for (int64_t row = first; row < end; row++) memset(fs_at(b.table, row, 0), 0, (size_t)b.width * sizeof(float));
+    for (int64_t i = 0; i < b.count * b.size; i++)
+        if ((uint64_t)(b.ids[i] - first) < (uint64_t)(end - first))
+            l->kernels->add_scaled(fs_at(b.table, b.ids[i], 0), fs_at(l->vectors, i / b.size, 0),
+                                   l->weights ? l->weights[i] : 1, b.width);
 }
 
-void fs_scatter(fs_rows values, const int64_t *ids, int64_t count, int64_t width, fs_rows table, int64_t table_rows) {
-    lookup l = {fs_current_kernels(), table, values, ids, count, width};
-    double uses_per_row = (double)count / (double)fs_max(table_rows, 1);
-    fs_parallel_ranges(scatter_range, &l, table_rows, (double)width * (0.2 + 0.5 * uses_per_row));
+void fs_scatter(const fs_bags *bags, const float *weights, fs_rows x) {
+    const lookup l = {.kernels = fs_current_kernels(), .bags = *bags, .vectors = x, .weights = (float *)weights};
+    const double uses_per_row = (double)(bags->count * bags->size) / (double)fs_max(bags->table_rows, 1);
+    fs_parallel_ranges(scatter_range, &l, bags->table_rows, (double)bags->width * (0.2 + 0.5 * uses_per_row));
 }

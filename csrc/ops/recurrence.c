@@ -3,8 +3,11 @@
  * The weights are packed once, into panels of FS_PANEL columns that hold everything some hidden
  * units need. One piece of work multiplies by one panel and runs the cell on the result at once.
  *
- * If the panels fit in a core's cache, each thread takes some sequences through all their steps
- * and never waits. Otherwise the threads divide the panels, and meet after each step. The bits are
+ * A step has one stage for each product that must be whole before the next can start. The GRU has
+ * two, since its reset gate acts before the candidate's product. A turn is one stage of one step.
+ *
+ * If the panels fit in a core's cache, each thread takes some sequences through all their turns
+ * and never waits. Otherwise the threads divide the panels, and meet after each turn. The bits are
  * the same either way.
  */
 #include <string.h>
@@ -14,121 +17,177 @@
 
 enum { DEPTH_STEP = 352 }; /* rows of a panel that are used while the next ones are fetched */
 
+/* Stage s has the gates from first_gate[s] up to first_gate[s + 1]. */
+static const struct {
+    int stages, first_gate[FS_MOST_STAGES + 1];
+} CELLS[FS_CELL_KINDS] = {
+    [FS_CELL_TANH] = {1, {0, 1}},
+    [FS_CELL_LSTM] = {1, {0, 4}},
+    [FS_CELL_GRU] = {2, {0, 2, 3}},
+};
+
+int fs_cell_gates(fs_cell cell) { return CELLS[cell].first_gate[CELLS[cell].stages]; }
+
+typedef struct {
+    const fs_kernels *kernels;
+    int64_t width, gates, first_column;
+    fs_matrix weights; /* (H, gates H) */
+    float *packed;     /* (panels, depth, FS_PANEL) */
+    int64_t panels, depth;
+    int64_t units; /* hidden units a panel */
+    void (*cell)(const fs_cell_step *step);
+} stage;
+
 typedef struct loop loop;
 struct loop {
     const fs_recurrence *recurrence;
-    const fs_kernels *kernels;
-    int64_t gates;
-
-    float *packed; /* (panels, depth, FS_PANEL) */
-    int64_t panels, depth;
-    int64_t units; /* hidden units a panel */
+    int64_t gate_columns; /* G H */
+    int stage_count;
+    stage stages[FS_MOST_STAGES];
 
     void (*advance)(const loop *l, int64_t turn, int64_t panel, int64_t first_row, int64_t rows, float *product);
-    int64_t turns, turn; /* steps in the order that they are taken */
+    int64_t turns, turn;
     int64_t row_parts;
     bool streamed; /* the panels do not stay in cache */
 
-    float *h0, *hs; /* in backward, their gradients */
-    float *dgates, *dmemory;
+    float *hs;    /* in backward, its gradient */
+    fs_state end; /* the last state; in backward, the gradient of the first */
+    float *dgates;
 };
 
-int fs_cell_gates(fs_cell cell) { return cell == FS_CELL_LSTM ? 4 : 1; }
-
-static fs_rows panel_rows(const loop *l, int64_t panel) {
-    return (fs_rows){l->packed + panel * l->depth * FS_PANEL, FS_PANEL};
+static loop describe_loop(const fs_recurrence *r, bool backward) {
+    loop l = {.recurrence = r, .gate_columns = fs_cell_gates(r->cell) * r->width, .stage_count = CELLS[r->cell].stages};
+    for (int i = 0; i < l.stage_count; i++) {
+        stage *s = &l.stages[i];
+        s->kernels = fs_current_kernels();
+        s->width = r->width;
+        s->gates = CELLS[r->cell].first_gate[i + 1] - CELLS[r->cell].first_gate[i];
+        s->first_column = CELLS[r->cell].first_gate[i] * r->width;
+        s->weights = fs_matrix_from(r->weights, 0, s->first_column);
+        s->depth = backward ? s->gates * r->width : r->width;
+        s->units = backward ? FS_PANEL : FS_PANEL / s->gates;
+        s->panels = fs_ceil_div(r->width, s->units);
+        s->cell = (backward ? s->kernels->cell_backward : s->kernels->cell_forward)[r->cell][i];
+    }
+    return l;
 }
-static int64_t panel_units(const loop *l, int64_t panel) {
-    return fs_min(l->units, l->recurrence->width - panel * l->units);
+
+static const stage *stage_of(const loop *l, int64_t turn) { return &l->stages[turn % l->stage_count]; }
+static int64_t panel_units(const stage *s, int64_t panel) { return fs_min(s->units, s->width - panel * s->units); }
+static fs_rows panel_rows(const stage *s, int64_t panel) {
+    return (fs_rows){s->packed + panel * s->depth * FS_PANEL, FS_PANEL};
 }
 
-/* Step t of an array (N, steps, width), from the given row and column. */
+/* Step t of an array (N, steps, width), from the given row and column; nothing if there is no array. */
 static fs_rows at_step(float *x, int64_t steps, int64_t width, int64_t t, int64_t row, int64_t col) {
-    return (fs_rows){x + (row * steps + t) * width + col, steps * width};
+    return (fs_rows){x ? x + (row * steps + t) * width + col : NULL, steps * width};
 }
 
-/* product (rows, cols) = a (rows, depth) times the panel */
-static void multiply_panel(const loop *l, int64_t panel, fs_rows a, int64_t rows, int64_t cols, fs_rows product) {
-    for (int64_t first = 0; first < l->depth; first += DEPTH_STEP) {
+/* product (rows, cols) = a (rows, depth) times the panel, or that added to it */
+static void multiply_panel(const loop *l, const stage *s, int64_t panel, fs_rows a, int64_t rows, int64_t cols,
+                           fs_rows product, bool accumulate) {
+    for (int64_t first = 0; first < s->depth; first += DEPTH_STEP) {
         fs_block block = {
             .rows = rows,
             .cols = cols,
-            .depth = fs_min(DEPTH_STEP, l->depth - first),
+            .depth = fs_min(DEPTH_STEP, s->depth - first),
             .a = fs_as_matrix(fs_rows_from(a, 0, first)),
-            .b = fs_rows_from(panel_rows(l, panel), first, 0),
-            .b_strip = l->kernels->strip_width,
+            .b = fs_rows_from(panel_rows(s, panel), first, 0),
+            .b_strip = s->kernels->strip_width,
             .c = product,
             .alpha = 1,
-            .addend = first ? product : (fs_rows){0},
+            .addend = first || accumulate ? product : (fs_rows){0},
         };
         if (l->streamed) block.upcoming = fs_at(block.b, block.depth, 0), block.upcoming_floats = DEPTH_STEP * FS_PANEL;
-        l->kernels->multiply(&block);
+        s->kernels->multiply(&block);
     }
 }
 
-static fs_cell_step cell_step(const loop *l, int64_t t, int64_t panel, int64_t first_row, int64_t rows,
-                              float *product) {
+/* What both passes share. */
+static fs_cell_step cell_step(const loop *l, const stage *s, int64_t t, int64_t panel, int64_t first_row, int64_t rows,
+                              fs_rows product) {
     const fs_recurrence *r = l->recurrence;
-    const int64_t T = r->steps, H = r->width, unit = panel * l->units;
-    fs_cell_step step = {
+    const int64_t T = r->steps, H = r->width, unit = panel * s->units;
+    return (fs_cell_step){
         .rows = rows,
-        .units = panel_units(l, panel),
+        .units = panel_units(s, panel),
         .gate_stride = H,
-        .recurrent = {product, FS_PANEL},
-        .gates = at_step(r->gates, T, l->gates * H, t, first_row, unit),
+        .recurrent = product,
+        .gates = at_step(r->gates, T, l->gate_columns, t, first_row, unit),
+        .h_before = at_step(r->h_before, T, H, t, first_row, unit),
+        .memory = at_step(r->memory, T, H, t, first_row, unit),
         .h = at_step(l->hs, T, H, t, first_row, unit),
     };
-    if (r->memory) step.memory = at_step(r->memory, T + 1, H, t, first_row, unit);
-    if (l->dgates) step.dgates = at_step(l->dgates, T, l->gates * H, t, first_row, unit);
-    if (l->dmemory) step.dmemory = at_step(l->dmemory, 1, H, 0, first_row, unit);
-    return step;
 }
 
-/* ---- Forward: a panel holds every gate of its units, one gate after another ---- */
+/* ---- Forward: a panel holds the stage's gates for its units, one gate after another ---- */
 
 static void pack_forward(const void *job, int64_t first, int64_t end) {
-    const loop *l = job;
-    const fs_recurrence *r = l->recurrence;
-    const int64_t columns = fs_min(end * l->units, r->width) - first * l->units;
-    if (columns % l->units) memset(panel_rows(l, end - 1).data, 0, (size_t)l->depth * FS_PANEL * sizeof(float));
-    for (int64_t gate = 0; gate < l->gates; gate++)
-        l->kernels->pack(fs_rows_from(panel_rows(l, first), 0, gate * l->units), l->units, l->depth * FS_PANEL,
-                         fs_matrix_from(r->weights, 0, gate * r->width + first * l->units), l->depth, columns);
+    const stage *s = job;
+    const int64_t columns = fs_min(end * s->units, s->width) - first * s->units;
+    if (columns % s->units) memset(panel_rows(s, end - 1).data, 0, (size_t)s->depth * FS_PANEL * sizeof(float));
+    for (int64_t gate = 0; gate < s->gates; gate++)
+        s->kernels->pack(fs_rows_from(panel_rows(s, first), 0, gate * s->units), s->units, s->depth * FS_PANEL,
+                         fs_matrix_from(s->weights, 0, gate * s->width + first * s->units), s->depth, columns);
 }
 
-static void step_forward(const loop *l, int64_t t, int64_t panel, int64_t first_row, int64_t rows, float *product) {
+/* What a stage multiplies: h, or in the GRU's second stage r h. */
+static fs_rows stage_input(const loop *l, const stage *s, int64_t t, int64_t first_row) {
     const fs_recurrence *r = l->recurrence;
-    const fs_cell_step step = cell_step(l, t, panel, first_row, rows, product);
-    fs_rows h =
-        t ? at_step(l->hs, r->steps, r->width, t - 1, first_row, 0) : at_step(l->h0, 1, r->width, 0, first_row, 0);
-    multiply_panel(l, panel, h, rows, fs_round_up((l->gates - 1) * l->units + step.units, l->kernels->lanes),
-                   step.recurrent);
-    l->kernels->cell_forward[r->cell](&step);
+    return at_step(s == l->stages ? r->h_before : r->memory, r->steps, r->width, t, first_row, 0);
+}
+
+static void run_cell_forward(const loop *l, const stage *s, int64_t t, int64_t panel, int64_t first_row, int64_t rows,
+                             fs_rows product) {
+    const fs_recurrence *r = l->recurrence;
+    const int64_t T = r->steps, H = r->width, unit = panel * s->units;
+    fs_cell_step step = cell_step(l, s, t, panel, first_row, rows, product);
+    if (t + 1 < T) {
+        step.h_after = at_step(r->h_before, T, H, t + 1, first_row, unit);
+        step.c_after = at_step(r->memory, T, H, t + 1, first_row, unit);
+    } else {
+        step.h_after = at_step(l->end.h, 1, H, 0, first_row, unit);
+        step.c_after = at_step(l->end.c, 1, H, 0, first_row, unit);
+    }
+    s->cell(&step);
+}
+
+static void turn_forward(const loop *l, int64_t turn, int64_t panel, int64_t first_row, int64_t rows, float *scratch) {
+    const stage *s = stage_of(l, turn);
+    const int64_t t = turn / l->stage_count;
+    const int64_t cols = fs_round_up((s->gates - 1) * s->units + panel_units(s, panel), s->kernels->lanes);
+    const fs_rows product = {scratch, FS_PANEL};
+    multiply_panel(l, s, panel, stage_input(l, s, t, first_row), rows, cols, product, false);
+    run_cell_forward(l, s, t, panel, first_row, rows, product);
 }
 
 /* ---- Backward: a panel holds its units' columns of the transposed weights ---- */
 
 static void pack_backward(const void *job, int64_t first, int64_t end) {
-    const loop *l = job;
-    const fs_recurrence *r = l->recurrence;
-    l->kernels->pack(panel_rows(l, first), FS_PANEL, l->depth * FS_PANEL,
-                     fs_matrix_from(fs_transposed(r->weights), 0, first * FS_PANEL), l->depth,
-                     fs_min(end * FS_PANEL, r->width) - first * FS_PANEL);
+    const stage *s = job;
+    s->kernels->pack(panel_rows(s, first), FS_PANEL, s->depth * FS_PANEL,
+                     fs_matrix_from(fs_transposed(s->weights), 0, first * FS_PANEL), s->depth,
+                     fs_min(end * FS_PANEL, s->width) - first * FS_PANEL);
 }
 
-/* The extra turn at the end, t = -1, carries the gradient into h0. */
-static void step_backward(const loop *l, int64_t turn, int64_t panel, int64_t first_row, int64_t rows, float *product) {
+/* The first stage brings dh back from step t + 1. One extra turn, at t = -1, brings it into the first state. */
+static void turn_backward(const loop *l, int64_t turn, int64_t panel, int64_t first_row, int64_t rows, float *scratch) {
     const fs_recurrence *r = l->recurrence;
-    const int64_t t = r->steps - 1 - turn;
-    const fs_rows dh =
-        t < 0 ? at_step(l->h0, 1, r->width, 0, first_row, panel * FS_PANEL) : (fs_rows){product, FS_PANEL};
-    if (turn == 0) memset(product, 0, (size_t)rows * FS_PANEL * sizeof(float));
-    else
-        multiply_panel(l, panel, at_step(l->dgates, r->steps, l->depth, t + 1, first_row, 0), rows,
-                       panel_units(l, panel), dh);
+    const stage *s = stage_of(l, turn);
+    const int64_t T = r->steps, H = r->width, t = T - 1 - turn / l->stage_count, unit = panel * FS_PANEL;
+    const bool carries_h = r->cell == FS_CELL_GRU;
+    const fs_rows product = t < 0 ? at_step(l->end.h, 1, H, 0, first_row, unit) : (fs_rows){scratch, FS_PANEL};
+    if (turn == 0) {
+        memset(scratch, 0, (size_t)rows * FS_PANEL * sizeof(float));
+    } else {
+        const fs_rows dgates = at_step(l->dgates, T, l->gate_columns, t + (s == l->stages), first_row, s->first_column);
+        multiply_panel(l, s, panel, dgates, rows, panel_units(s, panel), product, t < 0 && carries_h);
+    }
     if (t < 0) return;
-    const fs_cell_step step = cell_step(l, t, panel, first_row, rows, product);
-    l->kernels->cell_backward[r->cell](&step);
+    fs_cell_step step = cell_step(l, s, t, panel, first_row, rows, product);
+    step.dgates = at_step(l->dgates, T, l->gate_columns, t, first_row, unit);
+    step.carried = at_step(carries_h ? l->end.h : l->end.c, 1, H, 0, first_row, unit);
+    s->cell(&step);
 }
 
 /* ---- The two ways to share out the work ---- */
@@ -138,7 +197,8 @@ static void run_sequences(const void *job, int64_t index, void *scratch) {
     const int64_t first = fs_part_start(l->recurrence->batch, l->row_parts, index);
     const int64_t rows = fs_part_start(l->recurrence->batch, l->row_parts, index + 1) - first;
     for (int64_t turn = 0; turn < l->turns; turn++)
-        for (int64_t panel = 0; panel < l->panels; panel++) l->advance(l, turn, panel, first, rows, scratch);
+        for (int64_t panel = 0; panel < stage_of(l, turn)->panels; panel++)
+            l->advance(l, turn, panel, first, rows, scratch);
 }
 
 static void run_panel(const void *job, int64_t index, void *scratch) {
@@ -148,69 +208,104 @@ static void run_panel(const void *job, int64_t index, void *scratch) {
                fs_part_start(l->recurrence->batch, l->row_parts, part + 1) - first, scratch);
 }
 
+static int64_t packed_floats(const stage *s) { return s->panels * s->depth * FS_PANEL; }
+
 static fs_status run_loop(loop *l, fs_range_task pack) {
     enum { MOST_ROWS = 16 * FS_TILE_ROWS };
     const int64_t batch = l->recurrence->batch;
-    l->panels = fs_ceil_div(l->recurrence->width, l->units);
-    const int64_t panel_floats = l->depth * FS_PANEL, bytes = l->panels * panel_floats * (int64_t)sizeof(float);
-    if (!(l->packed = fs_alloc((size_t)bytes))) return FS_NO_MEMORY;
-    fs_parallel_ranges(pack, l, l->panels, 0.5 * (double)panel_floats);
+    int64_t floats = 0;
+    for (int i = 0; i < l->stage_count; i++) floats += packed_floats(&l->stages[i]);
+    float *packed = fs_alloc((size_t)floats * sizeof(float));
+    if (!packed) return FS_NO_MEMORY;
+    for (int i = 0; i < l->stage_count; i++) {
+        stage *s = &l->stages[i];
+        s->packed = i ? s[-1].packed + packed_floats(s - 1) : packed;
+        fs_parallel_ranges(pack, s, s->panels, 0.5 * (double)(s->depth * FS_PANEL));
+    }
 
-    const double step_cycles = (double)(l->panels * panel_floats / l->kernels->lanes) * (0.5 * (double)batch + 2);
+    const double turn_cycles =
+        (double)(floats / l->stage_count / l->stages->kernels->lanes) * (0.5 * (double)batch + 2);
     const size_t scratch_bytes = MOST_ROWS * FS_PANEL * sizeof(float);
     fs_status status = FS_OK;
-    l->streamed = bytes > fs_cache_bytes() / 2;
+    l->streamed = floats * (int64_t)sizeof(float) > fs_cache_bytes() / 2;
     if (!l->streamed) {
-        int threads = fs_threads_for(step_cycles * (double)l->turns);
+        int threads = fs_threads_for(turn_cycles * (double)l->turns);
         l->row_parts = fs_min(fs_round_up(fs_ceil_div(batch, MOST_ROWS), threads), batch);
         status = fs_parallel(run_sequences, l, l->row_parts, threads, scratch_bytes);
     } else {
-        int threads = fs_threads_for(step_cycles);
-        l->row_parts = fs_max(fs_ceil_div(batch, MOST_ROWS),
-                              fs_min(fs_ceil_div(threads, l->panels), fs_ceil_div(batch, FS_TILE_ROWS)));
-        for (l->turn = 0; l->turn < l->turns && status == FS_OK; l->turn++)
-            status = fs_parallel(run_panel, l, l->panels * l->row_parts, threads, scratch_bytes);
+        int threads = fs_threads_for(turn_cycles);
+        for (l->turn = 0; l->turn < l->turns && status == FS_OK; l->turn++) {
+            const int64_t panels = stage_of(l, l->turn)->panels;
+            l->row_parts = fs_max(fs_ceil_div(batch, MOST_ROWS),
+                                  fs_min(fs_ceil_div(threads, panels), fs_ceil_div(batch, FS_TILE_ROWS)));
+            status = fs_parallel(run_panel, l, panels * l->row_parts, threads, scratch_bytes);
+        }
     }
-    fs_free(l->packed);
+    fs_free(packed);
     return status;
 }
 
-fs_status fs_recurrence_forward(const fs_recurrence *r, const float *h0, float *hs) {
-    if (r->batch == 0 || r->steps == 0 || r->width == 0) return FS_OK;
-    const int gates = fs_cell_gates(r->cell);
-    loop l = {.recurrence = r,
-              .kernels = fs_current_kernels(),
-              .gates = gates,
-              .depth = r->width,
-              .units = FS_PANEL / gates,
-              .advance = step_forward,
-              .turns = r->steps,
-              .h0 = (float *)h0,
-              .hs = hs};
-    return run_loop(&l, pack_forward);
+/* ---- One step forward, as in decoding: panels that are used once do not repay their packing ---- */
+
+static void finish_rows(const void *job, int64_t first, int64_t end) {
+    static float nothing[FS_PANEL]; /* the product is already in the gates */
+    const loop *l = job;
+    const stage *s = stage_of(l, l->turn);
+    for (int64_t row = first; row < end; row++)
+        for (int64_t panel = 0; panel < s->panels; panel++)
+            run_cell_forward(l, s, 0, panel, row, 1, (fs_rows){nothing, 0});
 }
 
-fs_status fs_recurrence_backward(const fs_recurrence *r, const float *dhs, float *dgates, float *dh0) {
-    const size_t state_bytes = (size_t)(r->batch * r->width) * sizeof(float);
-    if (state_bytes == 0) return FS_OK;
-    if (r->steps == 0) {
-        memset(dh0, 0, state_bytes);
-        return FS_OK;
+static fs_status run_one_step(loop *l) {
+    const fs_recurrence *r = l->recurrence;
+    for (l->turn = 0; l->turn < l->stage_count; l->turn++) {
+        const stage *s = stage_of(l, l->turn);
+        const fs_product product = {.rows = r->batch,
+                                    .cols = s->gates * r->width,
+                                    .depth = r->width,
+                                    .a = fs_as_matrix(stage_input(l, s, 0, 0)),
+                                    .b = s->weights,
+                                    .c = {r->gates + s->first_column, l->gate_columns},
+                                    .alpha = 1,
+                                    .accumulate = true};
+        if (fs_matmul(&product) != FS_OK) return FS_NO_MEMORY;
+        fs_parallel_ranges(finish_rows, l, r->batch, 30.0 * (double)(product.cols / s->kernels->lanes));
     }
-    const int gates = fs_cell_gates(r->cell);
-    loop l = {.recurrence = r,
-              .kernels = fs_current_kernels(),
-              .gates = gates,
-              .depth = gates * r->width,
-              .units = FS_PANEL,
-              .advance = step_backward,
-              .turns = r->steps + 1,
-              .h0 = dh0,
-              .hs = (float *)dhs,
-              .dgates = dgates};
-    if (!(l.dmemory = fs_alloc(state_bytes))) return FS_NO_MEMORY;
-    memset(l.dmemory, 0, state_bytes);
-    fs_status status = run_loop(&l, pack_backward);
-    fs_free(l.dmemory);
-    return status;
+    return FS_OK;
+}
+
+/* ---- The two passes ---- */
+
+/* Copies a state (N, H), or zeros if it is NULL, into step 0 of an array (N, steps, H). */
+static void start_from(const fs_recurrence *r, const float *state, float *to, int64_t steps) {
+    const size_t bytes = (size_t)r->width * sizeof(float);
+    for (int64_t n = 0; n < r->batch && to; n++) {
+        if (state) memcpy(to + n * steps * r->width, state + n * r->width, bytes);
+        else memset(to + n * steps * r->width, 0, bytes);
+    }
+}
+
+fs_status fs_recurrence_forward(const fs_recurrence *r, fs_state first, float *hs, fs_state last) {
+    if (r->batch == 0 || r->width == 0) return FS_OK;
+    const int64_t T = r->steps;
+    start_from(r, first.h, T ? r->h_before : last.h, fs_max(T, 1));
+    if (r->cell == FS_CELL_LSTM) start_from(r, first.c, T ? r->memory : last.c, fs_max(T, 1));
+    if (T == 0) return FS_OK;
+
+    loop l = describe_loop(r, false);
+    l.advance = turn_forward, l.turns = T * l.stage_count, l.hs = hs, l.end = last;
+    return T == 1 ? run_one_step(&l) : run_loop(&l, pack_forward);
+}
+
+fs_status fs_recurrence_backward(const fs_recurrence *r, const float *dhs, const float *dc_last, float *dgates,
+                                 fs_state dfirst) {
+    if (r->batch == 0 || r->width == 0) return FS_OK;
+    start_from(r, NULL, dfirst.h, 1);
+    start_from(r, dc_last, dfirst.c, 1);
+    if (r->steps == 0) return FS_OK;
+
+    loop l = describe_loop(r, true);
+    l.advance = turn_backward, l.turns = r->steps * l.stage_count + 1, l.hs = (float *)dhs, l.end = dfirst;
+    l.dgates = dgates;
+    return run_loop(&l, pack_backward);
 }

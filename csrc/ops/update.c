@@ -12,7 +12,7 @@ typedef struct {
     float *y, *mean, *square;
     const float *x;
     float factor;
-    const fs_adam *adam;
+    const void *rule; /* the optimizer's settings */
     double *sums;
 } update_job;
 
@@ -47,12 +47,32 @@ void fs_scale(float *x, float factor, int64_t count) {
 static void adam_range(const void *context, int64_t first, int64_t end) {
     const update_job *job = context;
     const int64_t at = first * CHUNK;
-    job->kernels->adam(job->adam, job->y + at, job->x + at, job->mean + at, job->square + at, span(job, first, end));
+    job->kernels->adam(job->rule, job->y + at, job->x + at, job->mean + at, job->square + at, span(job, first, end));
 }
 
 void fs_adam_step(const fs_adam *adam, float *param, const float *grad, float *mean, float *square, int64_t count) {
-    run(adam_range, (update_job){.count = count, .y = param, .x = grad, .mean = mean, .square = square, .adam = adam},
+    run(adam_range, (update_job){.count = count, .y = param, .x = grad, .mean = mean, .square = square, .rule = adam},
         6);
+}
+
+static void momentum_range(const void *context, int64_t first, int64_t end) {
+    const update_job *job = context;
+    const int64_t at = first * CHUNK;
+    job->kernels->momentum(job->rule, job->y + at, job->x + at, job->mean + at, span(job, first, end));
+}
+
+void fs_momentum_step(const fs_momentum *rule, float *param, const float *grad, float *velocity, int64_t count) {
+    run(momentum_range, (update_job){.count = count, .y = param, .x = grad, .mean = velocity, .rule = rule}, 2);
+}
+
+static void rms_range(const void *context, int64_t first, int64_t end) {
+    const update_job *job = context;
+    const int64_t at = first * CHUNK;
+    job->kernels->rms(job->rule, job->y + at, job->x + at, job->square + at, span(job, first, end));
+}
+
+void fs_rms_step(const fs_rms *rule, float *param, const float *grad, float *square, int64_t count) {
+    run(rms_range, (update_job){.count = count, .y = param, .x = grad, .square = square, .rule = rule}, 6);
 }
 
 static void sum_squares_range(const void *context, int64_t first, int64_t end) {

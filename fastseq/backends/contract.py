@@ -7,7 +7,7 @@ they held and whatever their float type. `saved` means something only to the bac
 may refer to float inputs but not to results, and backward leaves it as it was.
 
     N batch    T steps     D input width    H hidden width    G gates
-    R rows     V classes, or rows of a table
+    R rows     V classes, or rows of a table        K rows in a bag
 """
 
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 Saved = Any
-Cell = Literal["tanh", "lstm"]
+Cell = Literal["tanh", "lstm", "gru"]
 
 DROPOUT_BITS = 24
 
@@ -55,10 +55,10 @@ class Backend(Protocol):
     def empty(self, shape: tuple[int, ...], like: Array) -> Array:
         """An uninitialised, C-ordered array with the float type and device of `like`."""
 
-    def affine_forward(self, x: Array, W: Array, b: Array) -> Array:
+    def affine_forward(self, x: Array, W: Array, b: Array | None) -> Array:
         """x (R, D), W (D, H), b (H,) -> (R, H)"""
 
-    def affine_backward(self, x: Array, W: Array, dy: Array, dW: Array, db: Array) -> Array:
+    def affine_backward(self, x: Array, W: Array, dy: Array, dW: Array, db: Array | None) -> Array:
         """-> dx"""
 
     def embedding_forward(self, W: Array, ids: Array) -> Array:
@@ -66,6 +66,27 @@ class Backend(Protocol):
 
     def embedding_backward(self, ids: Array, dy: Array, dW: Array) -> None:
         """Repeated ids add up."""
+
+    def bag_sums(self, W: Array, ids: Array, weights: Array) -> Array:
+        """ids and weights (N, K) -> (N, D), the weighted sum of each bag's rows of W"""
+
+    def bag_dots(self, W: Array, ids: Array, x: Array) -> Array:
+        """x (N, D) -> (N, K), x[n] . W[ids[n, k]]"""
+
+    def bag_scatter(self, ids: Array, weights: Array, x: Array, dW: Array) -> None:
+        """dW[ids[n, k]] gathers weights[n, k] * x[n]. It is the gradient of W for both ops above."""
+
+    def sampled_loss(self, W: Array, ids: Array, x: Array, positives: int) -> tuple[float, Array]:
+        """The summed sigmoid cross-entropy of `bag_dots`, and its gradient (N, K).
+
+        The first `positives` of each bag have label 1, and the rest 0.
+        """
+
+    def sigmoid(self, x: Array) -> Array:
+        """x (R,)"""
+
+    def softmax(self, x: Array) -> Array:
+        """x (R, V), with V at least 1"""
 
     def loss_forward(self, scores: Array, labels: Array, smoothing: float) -> tuple[float, Saved]:
         """Mean softmax cross-entropy of scores (R, V) over the rows whose int64 label is not -1; 0 if none."""
@@ -80,12 +101,25 @@ class Backend(Protocol):
         """-> dx"""
 
     def recurrent_forward(
-        self, cell: Cell, xs: Array, Wx: Array, Wh: Array, b: Array, state: Sequence[Array]
+        self,
+        cell: Cell,
+        xs: Array,
+        Wx: Array,
+        Wh: Array,
+        b: Array | None,
+        state: Sequence[Array | None],
+        lengths: Array | None = None,
     ) -> tuple[Array, Sequence[Array], Saved]:
-        """xs (N, T, D), Wx (D, G H), Wh (H, G H), b (G H,), state [h] or [h, c] -> hs (N, T, H), last state, saved"""
+        """xs (N, T, D), Wx (D, G H), Wh (H, G H), b (G H,), state [h] or [h, c] -> hs (N, T, H), last state, saved
 
-    def recurrent_backward(self, saved: Saved, dhs: Array, dWx: Array, dWh: Array, db: Array) -> tuple[Array, Array]:
-        """-> dxs, and the gradient of the first h"""
+        None in the state stands for zeros. Past a sequence's int64 length, its input has no effect, its output
+        is zero and its state stands still.
+        """
+
+    def recurrent_backward(
+        self, saved: Saved, dhs: Array, dWx: Array, dWh: Array, db: Array | None, dc: Array | None = None
+    ) -> tuple[Array, Sequence[Array]]:
+        """-> dxs, and the gradient of the first state. dc, an input, is that of the last c; not with lengths."""
 
     def dropout(self, x: Array, draw: DropoutDraw) -> Array:
         """x (R, D). The same call on a gradient is the backward pass."""
@@ -114,3 +148,13 @@ class Backend(Protocol):
         self, param: Array, grad: Array, m: Array, v: Array, rate: float, beta1: float, beta2: float, epsilon: float
     ) -> None:
         """Updates the running averages m and v, then param. `rate` includes the bias correction."""
+
+    def momentum_step(
+        self, param: Array, grad: Array, v: Array, rate: float, momentum: float, v_gain: float, grad_gain: float
+    ) -> None:
+        """v = momentum * v - rate * grad, then param += v_gain * v + grad_gain * grad"""
+
+    def rms_step(
+        self, param: Array, grad: Array, h: Array, rate: float, decay: float, gain: float, epsilon: float
+    ) -> None:
+        """h = decay * h + gain * grad^2, then param -= rate * grad / (sqrt(h) + epsilon)"""

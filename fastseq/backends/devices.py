@@ -1,4 +1,4 @@
-"""Tells host arrays from device arrays without importing CuPy."""
+"""Tells host arrays from device arrays, and moves them. Only `to_gpu` imports CuPy."""
 
 import sys
 from typing import Any
@@ -23,5 +23,21 @@ def address_of(x: Any) -> int:
     return int(x.ctypes.data if isinstance(x, np.ndarray) else x.data.ptr)
 
 
-def to_host(x: Any) -> Any:
-    return x if isinstance(x, np.ndarray) else x.get()
+def on_device_of(like: Any, x: Any) -> Any:
+    return array_module(like).asarray(x)
+
+
+def to_cpu(x: Any) -> Any:
+    """x as a NumPy array; x itself if it is one."""
+    if isinstance(x, np.ndarray):
+        return x
+    return x.get() if is_array(x) else np.asarray(x)
+
+
+def to_gpu(x: Any) -> Any:
+    """x as a CuPy array; x itself if it is one."""
+    try:
+        import cupy
+    except ImportError as error:
+        raise ImportError("to_gpu needs CuPy, in the build that matches your CUDA version") from error
+    return cupy.asarray(x)

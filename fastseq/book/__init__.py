@@ -1,1 +1,1 @@
-"""What exists only for the book: its trainer and its evaluation, with their printed output."""
+"""What exists only for the book: its trainers and chapter utilities, with their printed output, and the runner."""

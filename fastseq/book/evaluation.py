@@ -1,4 +1,6 @@
 import inspect
+import os
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -6,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from fastseq import checks
 from fastseq.book.batches import batch_positions, count_batches
+from fastseq.book.phrases import phrases
 
 
 def _evaluation_options(model: Any) -> dict[str, bool]:
@@ -24,7 +27,7 @@ def eval_perplexity(model: Any, corpus: ArrayLike, batch_size: int = 10, time_si
     batches = count_batches("corpus", targets, batch_size, time_size)
     options = _evaluation_options(model)
 
-    print("evaluating perplexity ...")
+    print(phrases().evaluating)
     total = 0.0
     for batch in range(batches):
         positions = batch_positions(targets, batch * time_size, batch_size, time_size)
@@ -32,3 +35,38 @@ def eval_perplexity(model: Any, corpus: ArrayLike, batch_size: int = 10, time_si
         print(f"\r{batch} / {batches}", end="", flush=True)
     print()
     return np.float64(np.exp(total / batches))
+
+
+def _text(ids: Any, id_to_char: Mapping[int, str]) -> str:
+    try:
+        return "".join([id_to_char[int(i)] for i in ids])
+    except LookupError as error:
+        raise IndexError(f"id_to_char lacks an id of the question, the answer or the guess: {error}") from None
+
+
+def eval_seq2seq(
+    model: Any,
+    question: ArrayLike,
+    correct: ArrayLike,
+    id_to_char: Mapping[int, str],
+    verbose: bool = False,
+    is_reverse: bool = False,
+    *,
+    verbos: bool = False,
+) -> int:
+    """1 if the model's answer to one question (1, S) is right, else 0. `correct` begins with the start id.
+
+    `verbose`, which the Korean edition spells `verbos`, prints the question, turned back if `is_reverse`.
+    """
+    question = checks.integers("question", question, (1, "S"))
+    correct = checks.integers("correct", correct).ravel().tolist()
+    if not correct:
+        raise ValueError("correct is empty, but has to begin with the start id")
+    start_id, *answer = correct
+    wanted, guessed = _text(answer, id_to_char), _text(model.generate(question, start_id, len(answer)), id_to_char)
+    if verbose or verbos:
+        asked = _text(question[0], id_to_char)
+        wrong, right = ("X", "O") if os.name == "nt" else ("\033[91m☒\033[0m", "\033[92m☑\033[0m")
+        mark = right if guessed == wanted else wrong
+        print(f"Q {asked[::-1] if is_reverse else asked}\nT {wanted}\n{mark} {guessed}\n---")
+    return int(guessed == wanted)

@@ -1,4 +1,5 @@
 import time
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ from numpy.typing import ArrayLike
 from fastseq import checks
 from fastseq.backends.contract import Array
 from fastseq.book.batches import batch_positions, count_batches
+from fastseq.book.phrases import phrases
 from fastseq.optim.gradients import checked_max_norm, clip_grads, remove_duplicate
 
 
@@ -21,15 +23,114 @@ def train_step(model: Any, optimizer: Any, xs: Array, ts: Array, max_grad: float
     return float(loss)
 
 
-class RnnlmTrainer:
-    """Trains a language model by truncated backpropagation through time."""
+class BaseTrainer:
+    """The loop, the reports and the plot that the two trainers share."""
 
     def __init__(self, model: Any, optimizer: Any) -> None:
         self.model, self.optimizer = model, optimizer
-        self.time_idx = 0
-        self.ppl_list: list[float] = []
         self.eval_interval: int | None = None
         self.current_epoch = 0
+
+    @staticmethod
+    def _check_options(max_epoch: int, max_grad: float | None, eval_interval: int | None) -> None:
+        checks.whole_number("max_epoch", max_epoch, 0)
+        if max_grad is not None:
+            checked_max_norm("max_grad", max_grad)
+        if eval_interval is not None:
+            checks.whole_number("eval_interval", eval_interval, 1)
+
+    def _train(
+        self,
+        epoch: Callable[[], Iterable[tuple[Array, Array]]],
+        batches: int,
+        max_epoch: int,
+        max_grad: float | None,
+        record: Callable[[float], tuple[str, float]],
+    ) -> None:
+        """`record` takes the mean loss since the last report, and gives the name and the figure to print."""
+        total, count, started, interval = 0.0, 0, time.perf_counter(), self.eval_interval
+        for _ in range(max_epoch):
+            for batch, (xs, ts) in enumerate(epoch()):
+                total, count = total + train_step(self.model, self.optimizer, xs, ts, max_grad), count + 1
+                if interval is not None and batch % interval == 0:
+                    position = self.current_epoch + 1, batch + 1, batches, int(time.perf_counter() - started)
+                    print(phrases().progress.format(*position, *record(total / count)))
+                    total, count = 0.0, 0
+            self.current_epoch += 1
+
+    def _plot(self, figures: list[float], name: str, ylim: tuple[float, float] | None) -> None:
+        try:
+            from matplotlib import pyplot
+        except ImportError as error:
+            raise ImportError("plot needs matplotlib: pip install matplotlib") from error
+        axes = pyplot.gca()
+        axes.plot(figures, label="train")
+        axes.set(xlabel=phrases().iterations.format(self.eval_interval), ylabel=name)
+        if ylim is not None:
+            axes.set_ylim(*ylim)
+        pyplot.show()
+
+
+class Trainer(BaseTrainer):
+    """Trains a model on examples that are shuffled for each epoch."""
+
+    def __init__(self, model: Any, optimizer: Any) -> None:
+        super().__init__(model, optimizer)
+        self.loss_list: list[float] = []
+
+    def fit(
+        self,
+        x: ArrayLike,
+        t: ArrayLike,
+        max_epoch: int = 10,
+        batch_size: int = 32,
+        max_grad: float | None = None,
+        eval_interval: int | None = 20,
+    ) -> None:
+        """Trains on the rows of x and their labels t. Rows past the last whole batch sit that epoch out.
+
+        Every `eval_interval` steps, the mean loss since the last report is printed and added to `loss_list`.
+        """
+        x, t = _examples("x", x), _examples("t", t)
+        size = x.shape[0]
+        if t.shape[0] != size:
+            raise ValueError(f"x has {size} examples, but t has {t.shape[0]}")
+        if size < checks.whole_number("batch_size", batch_size, 1):
+            raise ValueError(f"x has {size} examples, but one batch takes {batch_size}")
+        self._check_options(max_epoch, max_grad, eval_interval)
+        order, batches = np.arange(size), size // batch_size
+
+        def epoch() -> Iterable[tuple[Array, Array]]:
+            order[:] = order[np.random.permutation(size)]  # the book shuffles what it shuffled before
+            return ((x[rows], t[rows]) for rows in order[: batches * batch_size].reshape(batches, batch_size))
+
+        def record(loss: float) -> tuple[str, float]:
+            self.loss_list.append(loss)
+            return phrases().loss, loss
+
+        self.eval_interval = eval_interval
+        self._train(epoch, batches, max_epoch, max_grad, record)
+
+    def plot(self, ylim: tuple[float, float] | None = None) -> None:
+        """Shows the losses of every fit so far. Needs matplotlib."""
+        self._plot(self.loss_list, phrases().loss, ylim)
+
+
+def _examples(name: str, value: Any) -> Any:
+    """Anything with a shape is left as it is, for the model to understand."""
+    rows = value if hasattr(value, "shape") else checks.array(name, value)
+    if not rows.shape:
+        raise TypeError(f"{name} must be an array of examples, not {type(value).__name__}")
+    return rows
+
+
+class RnnlmTrainer(BaseTrainer):
+    """Trains a language model by truncated backpropagation through time."""
+
+    def __init__(self, model: Any, optimizer: Any) -> None:
+        super().__init__(model, optimizer)
+        self.time_idx = 0
+        self.ppl_list: list[float] = []
 
     def get_batch(self, x: ArrayLike, t: ArrayLike, batch_size: int, time_size: int) -> tuple[Array, Array]:
         """The next (batch_size, time_size) inputs and labels. Each row continues the same row of the last batch."""
@@ -59,36 +160,18 @@ class RnnlmTrainer:
         xs = checks.integers("xs", xs, ("words",))
         ts = checks.integers("ts", ts, xs.shape)
         batches = count_batches("xs", len(xs), batch_size, time_size)
-        checks.whole_number("max_epoch", max_epoch, 0)
-        if max_grad is not None:
-            checked_max_norm("max_grad", max_grad)
-        if eval_interval is not None:
-            checks.whole_number("eval_interval", eval_interval, 1)
+        self._check_options(max_epoch, max_grad, eval_interval)
+
+        def epoch() -> Iterable[tuple[Array, Array]]:
+            return (self.get_batch(xs, ts, batch_size, time_size) for _ in range(batches))
+
+        def record(loss: float) -> tuple[str, float]:
+            self.ppl_list.append(float(np.exp(loss)))
+            return phrases().perplexity, self.ppl_list[-1]
 
         self.time_idx, self.ppl_list, self.eval_interval = 0, [], eval_interval
-        losses, started = [], time.perf_counter()
-        for _ in range(max_epoch):
-            for batch in range(batches):
-                batch_xs, batch_ts = self.get_batch(xs, ts, batch_size, time_size)
-                losses.append(train_step(self.model, self.optimizer, batch_xs, batch_ts, max_grad))
-                if eval_interval is not None and batch % eval_interval == 0:
-                    self.ppl_list.append(float(np.exp(np.mean(losses))))
-                    losses.clear()
-                    print(
-                        f"| epoch {self.current_epoch + 1} |  iter {batch + 1} / {batches} "
-                        f"| time {int(time.perf_counter() - started)}[s] | perplexity {self.ppl_list[-1]:.2f}"
-                    )
-            self.current_epoch += 1
+        self._train(epoch, batches, max_epoch, max_grad, record)
 
     def plot(self, ylim: tuple[float, float] | None = None) -> None:
         """Shows the last fit's perplexities. Needs matplotlib."""
-        try:
-            from matplotlib import pyplot
-        except ImportError as error:
-            raise ImportError("plot needs matplotlib: pip install matplotlib") from error
-        axes = pyplot.gca()
-        axes.plot(self.ppl_list, label="train")
-        axes.set(xlabel=f"iterations (x{self.eval_interval})", ylabel="perplexity")
-        if ylim is not None:
-            axes.set_ylim(*ylim)
-        pyplot.show()
+        self._plot(self.ppl_list, phrases().perplexity, ylim)

@@ -1,3 +1,5 @@
+import math
+from operator import is_
 from typing import Any
 
 from fastseq import checks
@@ -9,20 +11,28 @@ class Layer:
     """`params` holds the caller's own arrays; each `backward` overwrites the matching `grads`."""
 
     _saved: Any = None  # what the last forward left for backward
+    _vetted: list[Array] | None = None  # the params when they were last found usable as they are
 
     def __init__(self, *params: Array) -> None:
         self.params = list(params)
         self._weights()
         self.grads: list[Array] = [array_module(p).zeros_like(p, p.dtype.type, subok=False) for p in params]
 
-    def _weights(self) -> list[Array]:
-        """The params, checked, in the first one's float type. Each forward asks, since the list can be edited."""
+    def _check_weights(self) -> list[Array]:
         return []
 
-    def _checked_grads(self, shapes: list[tuple[int, ...]], like: Array) -> list[Array]:
-        for i, shape in enumerate(shapes):
-            checks.target(f"grads[{i}]", self.grads[i], shape, like)
-        return self.grads
+    def _weights(self) -> list[Array]:
+        """The params, checked, in the first one's float type. Each forward asks, since the list can be edited."""
+        params, weights = self.params, self._vetted
+        if weights is None or len(weights) != len(params) or not all(map(is_, weights, params)):
+            weights = self._check_weights()
+            self._vetted = weights if all(map(is_, weights, params)) else None
+        return weights
+
+    def _checked_grads(self, weights: list[Array]) -> list[Array]:
+        for i, weight in enumerate(weights):
+            checks.target(f"grads[{i}]", self.grads[i], weight.shape, weight)
+        return self.grads[: len(weights)]
 
     def _recall(self, method: str = "backward") -> Any:
         if self._saved is None:
@@ -30,7 +40,10 @@ class Layer:
         return self._saved
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_saved": None}
+        return {**self.__dict__, "_saved": None, "_vetted": None}
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(' x '.join(map(str, p.shape)) for p in self.params)})"
 
 
 def as_weight(name: str, x: Array, shape: checks.Shape, like: Array | None = None) -> Array:
@@ -39,5 +52,14 @@ def as_weight(name: str, x: Array, shape: checks.Shape, like: Array | None = Non
 
 
 def as_rows(x: Array) -> Array:
-    """(N, T, D) -> (N T, D)"""
-    return x.reshape(x.shape[0] * x.shape[1], x.shape[2])
+    """(..., D) -> (R, D)"""
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def list_entry(list_name: str, index: int) -> Any:
+    """Another name for one of `params` or `grads`, where the book has one."""
+
+    def replace(layer: Layer, value: Array) -> None:
+        getattr(layer, list_name)[index] = value
+
+    return property(lambda layer: getattr(layer, list_name)[index], replace)

@@ -1,3 +1,5 @@
+"""The softmax losses."""
+
 from typing import Any
 
 import numpy as np
@@ -6,12 +8,99 @@ from numpy.typing import ArrayLike
 from fastseq import checks
 from fastseq.backends import backend_for
 from fastseq.backends.contract import Array
+from fastseq.backends.devices import array_module, on_device_of
+from fastseq.layers.activation import softmax
 from fastseq.layers.affine import TimeAffine, affine_weights
 from fastseq.layers.base import Layer, as_rows
 
 
+def class_labels(
+    name: str, value: ArrayLike, shape: tuple[int, ...], classes: int, like: Array, ignore_label: int | None = None
+) -> Array:
+    """Ids of the given shape, or one-hot rows -> a flat int64 copy with -1 where ignored."""
+    if classes == 0:
+        raise ValueError("the scores have no classes: their last axis is empty")
+    ts = checks.array(name, value)
+    if ts.shape == (*shape, classes) and ts.dtype.kind in "fiub":
+        ts = ts.argmax(axis=-1)
+    elif ts.shape == (*shape, 1):
+        ts = ts[..., 0]
+    ts = checks.integers(name, ts, shape)
+    labels = checks.index_copy(name, ts, like)
+    if ignore_label is not None:
+        ignored = (ts == ignore_label).reshape(-1)
+        labels[on_device_of(like, ignored)] = -1
+        ts = ts.reshape(-1)[~ignored]
+    if (bad := checks.outlier(ts, 0, classes)) is not None:
+        known = f"a class (0 to {classes - 1})"
+        wanted = f"not {known}" if ignore_label is None else f"neither {known} nor ignore_label ({ignore_label})"
+        raise IndexError(f"{name} holds label {bad}, which is {wanted}")
+    return labels
+
+
+def _scores_and_labels(name: str, scores: Array, t: ArrayLike) -> tuple[Array, Array]:
+    """Scores (N, V), or (V,) for one example -> (N, V) and the labels (N,)."""
+    t = checks.array("t", t)
+    if scores.ndim == 1:
+        scores, t = scores[None], t.reshape(1, -1)
+    checks.shape(name, scores, ("N", "V"))
+    return scores, class_labels("t", t, scores.shape[:1], scores.shape[1], scores)
+
+
+def cross_entropy_error(y: ArrayLike, t: ArrayLike) -> np.float64:
+    """The mean of -log(y[label] + 1e-7), for probabilities y (N, V) or (V,), and labels as ids or one-hot."""
+    y, labels = _scores_and_labels("y", checks.floats("y", y), t)
+    xp = array_module(y)
+    chosen = y[xp.arange(len(y)), labels].astype(np.float64)
+    return np.float64(-float(xp.log(chosen + 1e-7).sum()) / max(len(y), 1))
+
+
+class ScoreLossLayer(Layer):
+    """A softmax loss that is given its scores. `backward` reads them again, so leave them until then."""
+
+    def _score(self, scores: Array, labels: Array, smoothing: float = 0.0) -> np.float64:
+        backend = backend_for(scores)
+        loss, saved = backend.loss_forward(as_rows(scores), labels, smoothing)
+        self._saved = backend, saved, scores
+        return np.float64(loss)
+
+    def backward(self, dout: float = 1) -> Array:
+        backend, saved, scores = self._recall()
+        return backend.loss_backward(saved, checks.number("dout", dout)).reshape(scores.shape)
+
+
+class SoftmaxWithLoss(ScoreLossLayer):
+    """The mean softmax cross-entropy of scores (N, V). Labels are ids, (N,) or (N, 1), or one-hot (N, V)."""
+
+    t: Array | None = None  # the last labels, as ids
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    @property
+    def y(self) -> Array | None:
+        """The last probabilities, computed on request."""
+        return None if self._saved is None else softmax(self._saved[2])
+
+    def forward(self, x: ArrayLike, t: ArrayLike) -> np.float64:
+        x = checks.floats("x", x)
+        _, self.t = _scores_and_labels("x", x, t)
+        return self._score(x, self.t)
+
+
+class Simple_TimeSoftmaxWithLoss(ScoreLossLayer):
+    """`TimeSoftmaxWithLoss` with no label ignored."""
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def forward(self, xs: ArrayLike, ts: ArrayLike) -> np.float64:
+        xs = checks.floats("xs", xs, ("N", "T", "V"))
+        return self._score(xs, class_labels("ts", ts, xs.shape[:2], xs.shape[2], xs))
+
+
 class SoftmaxLossLayer(Layer):
-    """The options and the label handling that the two losses share."""
+    """The options that the two time losses share."""
 
     def __init__(self, params: tuple[Array, ...], ignore_label: int, label_smoothing: float) -> None:
         super().__init__(*params)
@@ -19,28 +108,12 @@ class SoftmaxLossLayer(Layer):
         self.label_smoothing = checks.number("label_smoothing", label_smoothing, 0, 1)
 
     def _targets(self, ts: ArrayLike, steps: tuple[int, ...], classes: int, like: Array) -> tuple[Array, float]:
-        """-> the labels as a flat int64 copy with -1 where ignored, and the smoothing"""
-        if classes == 0:
-            raise ValueError("the scores have no classes: the last axis of xs or W is empty")
-        ts = checks.array("ts", ts)
-        if ts.shape == (*steps, classes) and ts.dtype.kind in "fiub":
-            ts = ts.argmax(axis=2)
-        elif ts.shape == (*steps, 1):
-            ts = ts[:, :, 0]
-        ts = checks.integers("ts", ts, steps)
-
-        ignored = ts == checks.whole_number("ignore_label", self.ignore_label)
-        if (bad := checks.outlier(ts[~ignored], 0, classes)) is not None:
-            raise IndexError(
-                f"ts holds label {bad}, which is neither a class (0 to {classes - 1}) "
-                f"nor ignore_label ({self.ignore_label})"
-            )
-        labels = ts.astype(np.int64)
-        labels[ignored] = -1
-        return checks.index_copy("ts", labels, like), checks.number("label_smoothing", self.label_smoothing, 0, 1)
+        """-> the labels, and the smoothing"""
+        labels = class_labels("ts", ts, steps, classes, like, checks.whole_number("ignore_label", self.ignore_label))
+        return labels, checks.number("label_smoothing", self.label_smoothing, 0, 1)
 
 
-class TimeSoftmaxWithLoss(SoftmaxLossLayer):
+class TimeSoftmaxWithLoss(SoftmaxLossLayer, ScoreLossLayer):
     """Softmax cross-entropy of scores (N, T, V), averaged over the steps whose label is not `ignore_label`.
 
     Labels are ids (N, T) or one-hot (N, T, V). The target is 1 - `label_smoothing` on the label, plus
@@ -54,18 +127,11 @@ class TimeSoftmaxWithLoss(SoftmaxLossLayer):
         xs = checks.floats("xs", xs, ("N", "T", "V"))
         return self._score(xs, *self._targets(ts, xs.shape[:2], xs.shape[2], xs))
 
-    def _score(self, xs: Array, labels: Array, smoothing: float) -> np.float64:
-        backend = backend_for(xs)
-        loss, saved = backend.loss_forward(as_rows(xs), labels, smoothing)
-        self._saved = backend, saved, xs.shape
-        return np.float64(loss)
-
     def backward(self, dout: float = 1) -> Array:
-        dout = checks.number("dout", dout)
         if isinstance(self._saved, FusedOutput):
+            checks.number("dout", dout)
             self._score(*self._saved.unfused())
-        backend, saved, shape = self._recall()
-        return backend.loss_backward(saved, dout).reshape(shape)
+        return super().backward(dout)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(ignore_label={self.ignore_label}, label_smoothing={self.label_smoothing})"
@@ -81,7 +147,7 @@ class TimeAffineSoftmaxWithLoss(SoftmaxLossLayer):
     def __init__(self, W: Array, b: Array, ignore_label: int = -1, label_smoothing: float = 0.0) -> None:
         super().__init__((W, b), ignore_label, label_smoothing)
 
-    def _weights(self) -> list[Array]:
+    def _check_weights(self) -> list[Array]:
         return affine_weights(*self.params)
 
     def forward(self, xs: ArrayLike, ts: ArrayLike) -> np.float64:
@@ -92,12 +158,12 @@ class TimeAffineSoftmaxWithLoss(SoftmaxLossLayer):
     def _score(self, xs: Array, W: Array, b: Array, labels: Array, smoothing: float) -> np.float64:
         backend, self._saved = backend_for(W), None  # frees the last scores for reuse
         loss, saved = backend.affine_loss_forward(as_rows(xs), W, b, labels, smoothing)
-        self._saved = backend, saved, xs.shape, W
+        self._saved = backend, saved, xs.shape, [W, b]
         return np.float64(loss)
 
     def backward(self, dout: float = 1) -> Array:
-        backend, saved, shape, W = self._recall()
-        grads = self._checked_grads([W.shape, W.shape[1:]], W)
+        backend, saved, shape, weights = self._recall()
+        grads = self._checked_grads(weights)
         return backend.affine_loss_backward(saved, checks.number("dout", dout), *grads).reshape(shape)
 
     def __repr__(self) -> str:
@@ -124,7 +190,7 @@ class FusedOutput(TimeAffineSoftmaxWithLoss):
 
     def run(self, xs: Array, loss_layer: TimeSoftmaxWithLoss) -> np.float64:
         self._xs = checks.floats("xs", xs, ("N", "T", len(self._W)), self._W)
-        self._affine._remember(self._xs, self._W)
+        self._affine._remember(self._xs, [self._W, self._b])
         loss_layer._saved = self
         return self._score(self._xs, self._W, self._b, *self._labels)
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from fastseq import checks
 from fastseq.backends.contract import Array
-from fastseq.backends.devices import array_module, to_host
+from fastseq.backends.devices import array_module, to_cpu
 from fastseq.models import weight_files
 
 
@@ -35,7 +35,7 @@ class BaseModel:
             raise ValueError(f"{type(self).__name__}.params is empty, so there is nothing to save")
         for i, param in enumerate(self.params):
             checks.weight(f"params[{i}]", param)
-        weight_files.save(self._path(file_name), [to_host(param) for param in self.params])
+        weight_files.save(self._path(file_name), [to_cpu(param) for param in self.params])
 
     def load_params(self, file_name: str | os.PathLike[str] | None = None) -> None:
         """Copies a saved file into `params`. If it does not fit the model, nothing changes."""

@@ -1,6 +1,5 @@
 """The recurrent language models of chapters 5 and 6."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -10,30 +9,11 @@ from fastseq import checks
 from fastseq.backends.contract import Array
 from fastseq.layers.affine import TimeAffine
 from fastseq.layers.dropout import TimeDropout
-from fastseq.layers.embedding import TimeEmbedding
 from fastseq.layers.loss import FusedOutput, TimeSoftmaxWithLoss
 from fastseq.layers.recurrent import TimeLSTM, TimeRNN
+from fastseq.models import parts
 from fastseq.models.base import BaseModel
 from fastseq.optim.gradients import find_ties
-
-
-def _normal(rows: int, cols: int, divisor: float | None = None) -> Array:
-    """From NumPy's global stream. Models call this in the order of `params`, so seeded runs match the book's."""
-    return (np.random.randn(rows, cols) / (divisor or math.sqrt(rows))).astype(np.float32)
-
-
-def _embedding(vocab_size: int, wordvec_size: int, hidden_size: int) -> TimeEmbedding:
-    for name, size in ("vocab_size", vocab_size), ("wordvec_size", wordvec_size), ("hidden_size", hidden_size):
-        checks.whole_number(name, size, 1)
-    return TimeEmbedding(_normal(vocab_size, wordvec_size, 100))
-
-
-def _cell_weights(inputs: int, hidden: int, gates: int) -> tuple[Array, Array, Array]:
-    return _normal(inputs, gates * hidden), _normal(hidden, gates * hidden), np.zeros(gates * hidden, np.float32)
-
-
-def _output(W: Array) -> TimeAffine:
-    return TimeAffine(W, np.zeros(W.shape[1], np.float32))
 
 
 class LanguageModel(BaseModel):
@@ -42,8 +22,7 @@ class LanguageModel(BaseModel):
     def _assemble(self, *layers: Any) -> None:
         self.layers = list(layers)
         self.loss_layer = TimeSoftmaxWithLoss()
-        self.params = [param for layer in layers for param in layer.params]
-        self.grads = [grad for layer in layers for grad in layer.grads]
+        self.params, self.grads = parts.joined(*layers)
 
     def predict(self, xs: ArrayLike) -> Array:
         """The scores of the next word, at every step."""
@@ -73,6 +52,8 @@ class LanguageModel(BaseModel):
     def _is_stock(self) -> bool:
         """Fusing skips `predict` and the last two parts' own methods, so it is off once any is replaced."""
         output, loss = self.layers[-1], self.loss_layer
+        if not (isinstance(output, TimeAffine) and isinstance(loss, TimeSoftmaxWithLoss)):  # others share the methods
+            return False
         methods = self.predict, output.forward, output.backward, loss.forward, loss.backward
         return all(getattr(method, "__func__", None) in _STOCK_METHODS for method in methods)
 
@@ -105,18 +86,18 @@ class SimpleRnnlm(LanguageModel):
     """Embedding, a stateful tanh RNN, and an output layer."""
 
     def __init__(self, vocab_size: int, wordvec_size: int, hidden_size: int) -> None:
-        embedding = _embedding(vocab_size, wordvec_size, hidden_size)
-        self.rnn_layer = TimeRNN(*_cell_weights(wordvec_size, hidden_size, 1), stateful=True)
-        self._assemble(embedding, self.rnn_layer, _output(_normal(hidden_size, vocab_size)))
+        embedding = parts.embedding(vocab_size, wordvec_size, hidden_size)
+        self.rnn_layer = TimeRNN(*parts.cell_weights(wordvec_size, hidden_size, 1), stateful=True)
+        self._assemble(embedding, self.rnn_layer, parts.output(parts.normal(hidden_size, vocab_size)))
 
 
 class Rnnlm(LanguageModel):
     """Embedding, a stateful LSTM, and an output layer."""
 
     def __init__(self, vocab_size: int = 10000, wordvec_size: int = 100, hidden_size: int = 100) -> None:
-        embedding = _embedding(vocab_size, wordvec_size, hidden_size)
-        self.lstm_layer = TimeLSTM(*_cell_weights(wordvec_size, hidden_size, 4), stateful=True)
-        self._assemble(embedding, self.lstm_layer, _output(_normal(hidden_size, vocab_size)))
+        embedding = parts.embedding(vocab_size, wordvec_size, hidden_size)
+        self.lstm_layer = TimeLSTM(*parts.cell_weights(wordvec_size, hidden_size, 4), stateful=True)
+        self._assemble(embedding, self.lstm_layer, parts.output(parts.normal(hidden_size, vocab_size)))
 
 
 class BetterRnnlm(LanguageModel):
@@ -131,9 +112,9 @@ class BetterRnnlm(LanguageModel):
                 "because the output layer shares the embedding"
             )
         self.drop_layers = drops = [TimeDropout(dropout_ratio) for _ in range(3)]
-        embedding = _embedding(vocab_size, wordvec_size, hidden_size)
-        self.lstm_layers = lstms = [TimeLSTM(*_cell_weights(hidden_size, hidden_size, 4), True) for _ in range(2)]
-        self._assemble(embedding, drops[0], lstms[0], drops[1], lstms[1], drops[2], _output(embedding.params[0].T))
+        embedding = parts.embedding(vocab_size, wordvec_size, hidden_size)
+        self.lstm_layers = lstms = [TimeLSTM(*parts.cell_weights(hidden_size, hidden_size, 4), True) for _ in range(2)]
+        self._assemble(embedding, drops[0], lstms[0], drops[1], lstms[1], drops[2], parts.output(embedding.params[0].T))
 
     def _set_training(self, train_flg: bool) -> None:
         for layer in self.drop_layers:

@@ -13,6 +13,7 @@ from fastseq.backends.contract import AttentionProblem, DropoutDraw
 from tests.backends.guarded import guarded
 
 WIDTHS = [1, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 33, 47, 48, 49, 63, 64, 65, 127, 129]
+CELLS = ["tanh", "lstm", "gru"]
 DRAW = DropoutDraw(0xFEDCBA9876543210, int(0.3 * 2**24), 1 / 0.7)
 
 
@@ -60,13 +61,28 @@ def affine_loss(ops, new, R, D, V, smoothing=0.0, ignored=0.0, order="C"):
     return value, ops.affine_loss_backward(saved, 0.7 * R, dW, db), dW, db
 
 
-def recurrent(ops, new, cell, N, T, D, H, order="C"):
-    width, state_parts = (4 * H, 2) if cell == "lstm" else (H, 1)
-    Wx, Wh = (new.normal(n, width, scale=n**-0.5, order=order) for n in (D, H))
-    grads = new.output(D, width, order=order), new.output(H, width, order=order), new.output(width)
-    state = [new.normal(N, H) for _ in range(state_parts)]
-    hs, last, saved = ops.recurrent_forward(cell, new.normal(N, T, D), Wx, Wh, new.normal(width), state)
-    return hs, *last, *ops.recurrent_backward(saved, new.normal(N, T, H), *grads), *grads
+def recurrent(ops, new, cell, N, T, D, H, order="C", bias=True, padded=False, fresh=False):
+    width, state_parts = {"tanh": 1, "lstm": 4, "gru": 3}[cell] * H, 2 if cell == "lstm" else 1
+    Wx, Wh = (new.normal(n, width, scale=max(n, 1) ** -0.5, order=order) for n in (D, H))
+    b, db = (new.normal(width), new.output(width)) if bias else (None, None)
+    dWx, dWh = new.output(D, width, order=order), new.output(H, width, order=order)
+    state = [None if fresh else new.normal(N, H) for _ in range(state_parts)]
+    lengths = np.arange(N) % (T + 1) if padded else None
+    dc = new.normal(N, H) if cell == "lstm" and not (padded or fresh) else None
+    hs, last, saved = ops.recurrent_forward(cell, new.normal(N, T, D), Wx, Wh, b, state, lengths)
+    dxs, dstate = ops.recurrent_backward(saved, new.normal(N, T, H), dWx, dWh, db, dc)
+    return hs, *last, dxs, *dstate, dWx, dWh, *([db] if bias else [])
+
+
+def bags(ops, new, N, K, V, D, order="C"):
+    W, dW = new.normal(V, D, order=order), new.output(V, D, order=order)
+    ids, weights, x = new.ids(V, N * K).reshape(N, K), new.normal(N, K), new.normal(N, D)
+    ops.bag_scatter(ids, weights, x, dW)
+    return ops.bag_sums(W, ids, weights), ops.bag_dots(W, ids, x), dW, *ops.sampled_loss(W, ids, x, (K + 2) // 3)
+
+
+def activations(ops, new, R, V):
+    return ops.sigmoid(new.normal(R * V, scale=30)), ops.softmax(new.normal(R, V, scale=4))
 
 
 def dropout(ops, new, R, D):
@@ -119,7 +135,11 @@ def updates(ops, new, shape, order="C", grad_order="C"):
     ops.add_scaled(y, grad, -0.3)
     ops.scale(scaled, 0.7)
     ops.adam_step(param, grad, m, v, 0.1, 0.9, 0.999, 1e-7)
-    return y, scaled, param, m, v, ops.norm(grad)
+    moved, velocity, adapted, squares = (new.normal(*shape, order=order) for _ in range(4))
+    squares *= squares
+    ops.momentum_step(moved, grad, velocity, 0.1, 0.9, 0.8, -0.2)
+    ops.rms_step(adapted, grad, squares, 0.1, 0.9, 0.3, 1e-7)
+    return y, scaled, param, m, v, moved, velocity, adapted, squares, ops.norm(grad)
 
 
 def empty(ops, new, shape):
@@ -142,8 +162,11 @@ def all_cases():
         yield partial(loss, R=5, V=width, smoothing=0.0)
         yield partial(loss, R=5, V=width, smoothing=0.1)
         yield partial(affine_loss, R=9, D=7, V=width, smoothing=0.1, ignored=0.3)
-        yield partial(recurrent, cell="lstm", N=width % 7 + 1, T=3, D=5, H=width)
-        yield partial(recurrent, cell="tanh", N=width % 7 + 1, T=3, D=5, H=width)
+        for cell, T in itertools.product(CELLS, [1, 3]):
+            yield partial(recurrent, cell=cell, N=width % 7 + 1, T=T, D=5, H=width)
+        yield partial(bags, N=3, K=width % 10, V=6, D=width)
+        yield partial(activations, R=3, V=width)
+        yield partial(attention, Tq=1, Tk=width, d=width, dv=130 - width, mask="random", bias=True)
         yield partial(dropout, R=3, D=width)
         yield partial(attention, Tq=width, Tk=width, causal=True)
         yield partial(attention, Tq=5, Tk=width, d=width, dv=130 - width, mask="random")
@@ -151,6 +174,10 @@ def all_cases():
 
     for R, V, D in [(0, 4, 3), (4, 4, 0), (3000, 7, 65), (700, 3000, 130), (1, 100000, 2)]:
         yield partial(embedding, R=R, V=V, D=D)
+        yield partial(bags, N=R, K=6, V=V, D=D)
+    yield partial(bags, N=4, K=3, V=30, D=20, order="F")
+    for R, V in [(0, 3), (2, 20001), (900, 70)]:
+        yield partial(activations, R=R, V=V)
     yield partial(embedding, R=40, V=30, D=20, order="F")
 
     for R, V in [(0, 5), (3, 2047), (3, 2049), (60, 10000), (2, 200001), (3000, 10)]:
@@ -163,9 +190,13 @@ def all_cases():
         for R, D, V in [(64, 1, 2048), (97, 17, 2049), (200, 100, 2303), (130, 128, 9000), (70, 300, 2100)]:
             yield partial(affine_loss, R=R, D=D, V=V, smoothing=0.1, order=order)
 
-    for cell, order in itertools.product(["lstm", "tanh"], "CF"):
+    for cell, order in itertools.product(CELLS, "CF"):
         for N, T, H in [(0, 2, 3), (2, 0, 3), (1, 1, 100), (20, 9, 100), (200, 2, 20), (7, 3, 530), (100, 2, 380)]:
             yield partial(recurrent, cell=cell, N=N, T=T, D=11, H=H, order=order)
+        for N, T, H in [(1, 1, 600), (130, 1, 100), (2, 2, 0)]:
+            yield partial(recurrent, cell=cell, N=N, T=T, D=11, H=H, order=order, fresh=True)
+        for T in 0, 1, 4:
+            yield partial(recurrent, cell=cell, N=7, T=T, D=3, H=20, order=order, padded=True, bias=order == "C")
 
     for R, D in [(0, 3), (3, 0), (700, 650), (5000, 1)]:
         yield partial(dropout, R=R, D=D)
@@ -175,6 +206,8 @@ def all_cases():
             yield partial(attention, Tq=Tq, Tk=Tk, causal=causal)
         for mask in ["padding", "left-padding", "random", "band", "transposed", "queries"]:
             yield partial(attention, Tq=150, Tk=280, N=3, causal=causal, mask=mask)
+            yield partial(attention, Tq=1, Tk=280, N=3, causal=causal, mask=mask)
+        yield partial(attention, Tq=1, Tk=140, causal=causal, dropout=DRAW)
         yield partial(attention, Tq=67, Tk=140, causal=causal, bias=True, scale=1.0)
         yield partial(attention, Tq=67, Tk=140, causal=causal, dropout=DRAW, strided=True)
         yield partial(attention, Tq=600, Tk=600, N=1, heads=1, d=64, causal=causal)

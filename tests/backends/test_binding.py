@@ -28,11 +28,16 @@ BAD_CALLS = {
     "strides": lambda: kernels.matmul(ones(4, 6)[::2, ::2], ones(3, 2), ones(2, 2)),
     "read-only": lambda: kernels.scale(np.frombuffer(bytes(8), "f"), 2),
     "none": lambda: kernels.scale(None, 2),
-    "gathered id": lambda: kernels.gather(ones(3, 2), np.array([3]), ones(1, 2)),
-    "scattered id": lambda: kernels.scatter(ones(1, 2), np.array([-1]), ones(3, 2)),
+    "gathered id": lambda: kernels.gather(ones(3, 2), np.array([[3]]), ones(1, 2)),
+    "id late in a bag": lambda: kernels.bag_dots(ones(3, 2), np.array([[0, 3]]), ones(1, 2), ones(1, 2)),
+    "bag weights": lambda: kernels.bag_sums(ones(3, 2), np.array([[0, 1]]), ones(1, 1), ones(1, 2)),
+    "scattered id": lambda: kernels.scatter(ones(3, 2), np.array([[-1]]), None, ones(1, 2)),
     "label": lambda: kernels.loss_in_place(ones(1, 2), np.array([2]), 0, np.ones(1)),
     "cell memory": lambda: kernels.recurrence_forward(
-        "lstm", ones(1, 4), ones(1, 2, 4), None, ones(1, 1), ones(1, 2, 1)
+        ("lstm", ones(1, 4), ones(1, 2, 4), ones(1, 2, 1), None), [None] * 2, ones(1, 2, 1), [ones(1, 1)] * 2
+    ),
+    "last state": lambda: kernels.recurrence_forward(
+        ("tanh", ones(1, 1), ones(1, 2, 1), ones(1, 2, 1), None), [None], ones(1, 2, 1), [None]
     ),
     "optimizer state": lambda: kernels.adam_step(ones(3), ones(2), ones(3), ones(3), 1, 0.9, 0.9, 1),
     "falling offsets": lambda: attend(query_offsets=np.array([0, 3, 2, 4]), key_offsets=np.array([0, 1, 2, 4])),

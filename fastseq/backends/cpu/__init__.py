@@ -9,12 +9,20 @@ if importlib.util.find_spec(f"{__name__}._fastseq_kernels") is None:
     )
 
 from fastseq.backends.cpu import isa, threadpoolctl_hook, threads
+from fastseq.backends.cpu.activation import sigmoid, softmax
 from fastseq.backends.cpu.affine import affine_backward, affine_forward
 from fastseq.backends.cpu.affine_loss import affine_loss_backward, affine_loss_forward
 from fastseq.backends.cpu.arrays import empty
 from fastseq.backends.cpu.attention import attention_backward, attention_forward, attention_weights
-from fastseq.backends.cpu.embedding import embedding_backward, embedding_forward
+from fastseq.backends.cpu.embedding import (
+    bag_dots,
+    bag_scatter,
+    bag_sums,
+    embedding_backward,
+    embedding_forward,
+    sampled_loss,
+)
 from fastseq.backends.cpu.loss import loss_backward, loss_forward
 from fastseq.backends.cpu.noise import dropout
 from fastseq.backends.cpu.recurrent import recurrent_backward, recurrent_forward
-from fastseq.backends.cpu.update import adam_step, add_scaled, norm, scale
+from fastseq.backends.cpu.update import adam_step, add_scaled, momentum_step, norm, rms_step, scale

@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import numpy as np
 
 from fastseq.backends.contract import Array
@@ -5,16 +7,16 @@ from fastseq.backends.cpu import _fastseq_kernels as kernels
 from fastseq.backends.cpu.arrays import FLOAT32, dense, has_rows, is_dense, is_matrix, matrix, new, overwriting
 
 
-def affine_forward(x: Array, W: Array, b: Array) -> Array:
-    y = new(len(x), len(b))
-    kernels.matmul(matrix(x), matrix(W), y, dense(b))
+def affine_forward(x: Array, W: Array, b: Array | None) -> Array:
+    y = new(len(x), W.shape[1])
+    kernels.matmul(matrix(x), matrix(W), y, b if b is None else dense(b))
     return y
 
 
-def affine_backward(x: Array, W: Array, dy: Array, dW: Array, db: Array) -> Array:
+def affine_backward(x: Array, W: Array, dy: Array, dW: Array, db: Array | None) -> Array:
     dy, dx = matrix(dy), new(*x.shape)
     kernels.matmul(dy, matrix(W).T, dx)
-    with overwriting(dW, is_matrix) as dW, overwriting(db, is_dense) as db:
+    with overwriting(dW, is_matrix) as dW, nullcontext() if db is None else overwriting(db, is_dense) as db:
         weight_gradients(matrix(x), dy, dW, db)
     return dx
 

@@ -8,6 +8,7 @@ from fastseq.backends.contract import Array, Saved
 from fastseq.backends.cpu import _fastseq_kernels as kernels
 from fastseq.backends.cpu.affine import affine_forward, weight_gradients
 from fastseq.backends.cpu.arrays import dense, is_dense, is_matrix, matrix, new, overwriting, rows
+from fastseq.backends.cpu.embedding import embedding_backward
 
 # Scores are kept for backward up to KEPT_SCORES_BYTES. Past that, both passes go through the rows in
 # blocks of BLOCK_BYTES, at the price of one more product.
@@ -87,5 +88,5 @@ def affine_loss_backward(saved: Saved, dloss: float, dW: Array, db: Array) -> Ar
     if len(dx) == len(counted):
         return dx
     spread = new(len(counted), dx.shape[1])
-    kernels.scatter(dx, np.flatnonzero(counted).astype(np.int64), spread)
+    embedding_backward(np.flatnonzero(counted).astype(np.int64), dx, spread)
     return spread

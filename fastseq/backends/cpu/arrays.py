@@ -31,7 +31,7 @@ def copied(x: Array) -> Array:
 
 
 def is_dense(x: Array) -> bool:
-    return x.dtype == FLOAT32 and x.flags.aligned and x.flags.c_contiguous
+    return x.dtype == FLOAT32 and (flags := x.flags).c_contiguous and flags.aligned
 
 
 def has_rows(x: Array) -> bool:

@@ -1,16 +1,47 @@
+import numpy as np
+
 from fastseq.backends.contract import Array
 from fastseq.backends.cpu import _fastseq_kernels as kernels
 from fastseq.backends.cpu.arrays import dense, has_rows, new, overwriting, rows
 
 
+def looked_up(W: Array, ids: Array) -> tuple[Array, Array]:
+    """The table and the bags (N, K) as the kernels take them."""
+    if has_rows(W):
+        return W, np.ascontiguousarray(ids)
+    # Converting the rows asked for is cheaper than converting the table.
+    return dense(W[ids.ravel()]), np.arange(ids.size, dtype=np.int64).reshape(ids.shape)
+
+
 def embedding_forward(W: Array, ids: Array) -> Array:
-    if not has_rows(W):  # converting the rows asked for is cheaper than converting the table
-        return dense(W[ids])
     y = new(len(ids), W.shape[1])
-    kernels.gather(W, ids, y)
+    kernels.gather(*looked_up(W, ids[:, None]), y)
     return y
 
 
 def embedding_backward(ids: Array, dy: Array, dW: Array) -> None:
     with overwriting(dW) as dW:
-        kernels.scatter(rows(dy), ids, dW)
+        kernels.scatter(dW, np.ascontiguousarray(ids[:, None]), None, rows(dy))
+
+
+def bag_sums(W: Array, ids: Array, weights: Array) -> Array:
+    sums = new(len(ids), W.shape[1])
+    kernels.bag_sums(*looked_up(W, ids), dense(weights), sums)
+    return sums
+
+
+def bag_dots(W: Array, ids: Array, x: Array) -> Array:
+    dots = new(*ids.shape)
+    kernels.bag_dots(*looked_up(W, ids), rows(x), dots)
+    return dots
+
+
+def bag_scatter(ids: Array, weights: Array, x: Array, dW: Array) -> None:
+    with overwriting(dW) as dW:
+        kernels.scatter(dW, np.ascontiguousarray(ids), dense(weights), rows(x))
+
+
+def sampled_loss(W: Array, ids: Array, x: Array, positives: int) -> tuple[float, Array]:
+    ddots, losses = new(*ids.shape), np.empty(len(ids))
+    kernels.sampled_loss(*looked_up(W, ids), rows(x), positives, ddots, losses)
+    return float(losses.sum()), ddots

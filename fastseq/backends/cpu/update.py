@@ -49,3 +49,13 @@ def adam_step(
     param: Array, grad: Array, m: Array, v: Array, rate: float, beta1: float, beta2: float, epsilon: float
 ) -> None:
     update_flat(kernels.adam_step, (param, m, v), (grad,), rate, beta1, beta2, epsilon)
+
+
+def momentum_step(
+    param: Array, grad: Array, v: Array, rate: float, momentum: float, v_gain: float, grad_gain: float
+) -> None:
+    update_flat(kernels.momentum_step, (param, v), (grad,), rate, momentum, v_gain, grad_gain)
+
+
+def rms_step(param: Array, grad: Array, h: Array, rate: float, decay: float, gain: float, epsilon: float) -> None:
+    update_flat(kernels.rms_step, (param, h), (grad,), rate, decay, gain, epsilon)

@@ -1,10 +1,18 @@
 """The specification: every op of the contract as plain array code, for any float type."""
 
+from fastseq.backends.reference.activation import sigmoid, softmax
 from fastseq.backends.reference.affine import affine_backward, affine_forward
 from fastseq.backends.reference.arrays import empty
 from fastseq.backends.reference.attention import attention_backward, attention_forward, attention_weights
-from fastseq.backends.reference.embedding import embedding_backward, embedding_forward
+from fastseq.backends.reference.embedding import (
+    bag_dots,
+    bag_scatter,
+    bag_sums,
+    embedding_backward,
+    embedding_forward,
+    sampled_loss,
+)
 from fastseq.backends.reference.loss import affine_loss_backward, affine_loss_forward, loss_backward, loss_forward
 from fastseq.backends.reference.noise import dropout
 from fastseq.backends.reference.recurrent import recurrent_backward, recurrent_forward
-from fastseq.backends.reference.update import adam_step, add_scaled, norm, scale
+from fastseq.backends.reference.update import adam_step, add_scaled, momentum_step, norm, rms_step, scale

@@ -1,5 +1,6 @@
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import array_module
+from fastseq.backends.reference.activation import sigmoid
 
 
 def embedding_forward(W: Array, ids: Array) -> Array:
@@ -9,3 +10,22 @@ def embedding_forward(W: Array, ids: Array) -> Array:
 def embedding_backward(ids: Array, dy: Array, dW: Array) -> None:
     dW[...] = 0
     array_module(dW).add.at(dW, ids, dy)
+
+
+def bag_sums(W: Array, ids: Array, weights: Array) -> Array:
+    return (W[ids] * weights[:, :, None]).sum(axis=1)
+
+
+def bag_dots(W: Array, ids: Array, x: Array) -> Array:
+    return (W[ids] * x[:, None]).sum(axis=2)
+
+
+def bag_scatter(ids: Array, weights: Array, x: Array, dW: Array) -> None:
+    embedding_backward(ids, weights[:, :, None] * x[:, None], dW)
+
+
+def sampled_loss(W: Array, ids: Array, x: Array, positives: int) -> tuple[float, Array]:
+    xp = array_module(x)
+    signs = xp.where(xp.arange(ids.shape[1]) < positives, -1, 1).astype(x.dtype)
+    wrongness = signs * bag_dots(W, ids, x)
+    return float(xp.logaddexp(0, wrongness).sum(dtype=xp.float64)), signs * sigmoid(wrongness)

@@ -25,3 +25,15 @@ def adam_step(
     m += (1 - beta1) * (grad - m)
     v += (1 - beta2) * (grad * grad - v)
     param -= rate * m / (array_module(v).sqrt(v) + epsilon)
+
+
+def momentum_step(
+    param: Array, grad: Array, v: Array, rate: float, momentum: float, v_gain: float, grad_gain: float
+) -> None:
+    v[...] = momentum * v - rate * grad
+    param += v_gain * v + grad_gain * grad
+
+
+def rms_step(param: Array, grad: Array, h: Array, rate: float, decay: float, gain: float, epsilon: float) -> None:
+    h[...] = decay * h + gain * grad * grad
+    param -= rate * grad / (array_module(h).sqrt(h) + epsilon)

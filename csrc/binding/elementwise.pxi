@@ -1,0 +1,30 @@
+cdef fs_dropout describe_dropout(draw) except *:
+    return fs_dropout(0, 0, 1) if draw is None else fs_dropout(draw.key, draw.threshold, draw.scale)
+
+
+def dropout(x, draw, out):
+    cdef Call call = Call()
+    cdef fs_dropout d = describe_dropout(draw)
+    cdef fs_rows source = call.rows(x, READ, (ANY, ANY))
+    cdef int64_t rows = call.shape[0], cols = call.shape[1]
+    cdef fs_rows target = call.rows(out, WRITE, (rows, cols))
+    with nogil:
+        fs_apply_dropout(&d, source, rows, cols, target)
+
+
+def sigmoid(x, out):
+    cdef Call call = Call()
+    cdef const float *source = call.floats(x, READ, (ANY,))
+    cdef int64_t count = call.shape[0]
+    cdef float *target = call.floats(out, WRITE, (count,))
+    with nogil:
+        fs_sigmoid(source, count, target)
+
+
+def softmax(x, out):
+    cdef Call call = Call()
+    cdef fs_rows source = call.rows(x, READ, (ANY, ANY))
+    cdef int64_t rows = call.shape[0], cols = call.shape[1]
+    cdef fs_rows target = call.rows(out, WRITE, (rows, cols))
+    with nogil:
+        fs_softmax(source, rows, cols, target)

@@ -1,0 +1,86 @@
+"""From text to ids, and from ids to counts and training pairs."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fastseq import checks
+from fastseq.backends.contract import Array
+from fastseq.backends.devices import array_module, on_device_of, to_cpu
+from fastseq.book.phrases import phrases
+
+LARGEST_CO_MATRIX = 100_000  # words; the dense matrix is then 40 GB
+_CELLS_AT_ONCE = 1 << 20
+
+
+def preprocess(text: str) -> tuple[Array, dict[str, int], dict[int, str]]:
+    """Lower-cases, splits at each space and before each full stop -> corpus, word_to_id, id_to_word."""
+    if not isinstance(text, str):
+        raise TypeError(f"text must be a str, not {type(text).__name__}")
+    words = text.lower().replace(".", " .").split(" ")
+    id_to_word = dict(enumerate(dict.fromkeys(words)))
+    word_to_id = {word: i for i, word in id_to_word.items()}
+    return np.fromiter(map(word_to_id.__getitem__, words), int, len(words)), word_to_id, id_to_word
+
+
+def _word_ids(corpus: ArrayLike, vocab_size: int, shape: checks.Shape | None = None) -> Array:
+    corpus = checks.integers("corpus", corpus, shape)
+    checks.ids("corpus", corpus, checks.whole_number("vocab_size", vocab_size, 0), "vocab_size is {}")
+    return corpus.astype(np.int64) % max(vocab_size, 1)
+
+
+def convert_one_hot(corpus: ArrayLike, vocab_size: int) -> Array:
+    """Ids of any shape gain an int32 axis of `vocab_size`, which is 1 at the id and 0 elsewhere."""
+    ids = _word_ids(corpus, vocab_size)
+    xp = array_module(ids)
+    rows = xp.zeros((ids.size, vocab_size), np.int32)
+    rows[xp.arange(ids.size), ids.ravel()] = 1
+    return rows.reshape(*ids.shape, vocab_size)
+
+
+def create_co_matrix(corpus: ArrayLike, vocab_size: int, window_size: int = 1) -> Array:
+    """(V, V) int32: how often two words stand within `window_size` of each other."""
+    ids = _word_ids(corpus, vocab_size, ("words",))
+    if vocab_size > LARGEST_CO_MATRIX:
+        raise ValueError(f"vocab_size is {vocab_size:,}, but a dense matrix is limited to {LARGEST_CO_MATRIX:,} words")
+    xp = array_module(ids)
+    counts = xp.zeros(int(vocab_size) ** 2, np.int32)
+    for gap in range(1, min(checks.whole_number("window_size", window_size, 0), len(ids)) + 1):
+        for row, column in (ids[:-gap], ids[gap:]), (ids[gap:], ids[:-gap]):
+            xp.add.at(counts, row * vocab_size + column, np.int32(1))
+    return counts.reshape(vocab_size, vocab_size)
+
+
+def ppmi(C: ArrayLike, verbose: bool = False, eps: float = 1e-8) -> Array:
+    """max(0, log2(C[i, j] N / (S[i] S[j]) + eps)) in float32, where S holds C's column sums and N is their sum.
+
+    A word that never occurs gets zeros. `verbose` prints the progress.
+    """
+    C = checks.reals("C", C, ("V", "V"))
+    checks.shape("C", C, (len(C), len(C)))
+    counts, eps = to_cpu(C), checks.number("eps", eps, 0, 1)
+    sums, result = counts.sum(axis=0, dtype=np.float64), np.zeros(C.shape, np.float32)
+    next_report = between_reports = C.size // 100 + 1
+    total, at_once = sums.sum(), _CELLS_AT_ONCE // max(len(C), 1) + 1
+    for start in range(0, len(C), at_once):
+        block = counts[start : start + at_once]
+        rows, columns = np.nonzero(block != 0)  # the others come to log2(eps), which is not above 0
+        rows += start
+        with np.errstate(divide="ignore", invalid="ignore"):
+            ratios = counts[rows, columns] * total / (sums[rows] * sums[columns])
+            result[rows, columns] = np.fmax(0, np.log2(ratios + eps))
+        while verbose and next_report <= start * len(C) + block.size:
+            print(phrases().percent_done.format(100 * next_report / C.size))
+            next_report += between_reports
+    return on_device_of(C, result)
+
+
+def create_contexts_target(corpus: ArrayLike, window_size: int = 1) -> tuple[Array, Array]:
+    """For each word with a whole window: its neighbours (words, 2 window_size), and itself (words,)."""
+    corpus = checks.integers("corpus", corpus, ("words",))
+    width = 2 * checks.whole_number("window_size", window_size, 1)
+    xp, count = array_module(corpus), max(len(corpus) - width, 0)
+    if count == 0:
+        return xp.empty((0, width), corpus.dtype), corpus[:0].copy()
+    columns = [corpus[offset : offset + count] for offset in range(width + 1)]
+    target = columns.pop(window_size)
+    return xp.stack(columns, axis=1), target.copy()

@@ -1,0 +1,108 @@
+"""Hooks into `import`, so that the session sees each of the reader's modules before and after it runs."""
+
+import ast
+import re
+import site
+import sys
+import sysconfig
+from collections.abc import Iterable, Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from fastseq.book.runner import source, supplied
+from fastseq.book.runner.fingerprints import HOMES
+from fastseq.book.runner.session import Session
+
+session = Session()
+
+_LIBRARY_FOLDERS = [
+    Path(folder).resolve()
+    for folder in (sysconfig.get_path("stdlib"), site.getusersitepackages(), Path(__file__).parents[2])
+]
+_ANY_BOOK_NAME = re.compile(rf"\b({'|'.join(HOMES)})\b".encode())
+
+
+def _is_the_readers(name: str, filename: str) -> bool:
+    if re.match(r"(common|ch\d\d)\.", name):
+        return True
+    path = Path(filename).resolve()
+    installed = {"site-packages", "dist-packages"} & set(path.parts)
+    return path.suffix == ".py" and not installed and not any(path.is_relative_to(x) for x in _LIBRARY_FOLDERS)
+
+
+def _read(filename: str) -> ast.Module:
+    """Shows a file to the session. One that cannot be parsed counts as empty, and is left for Python to report."""
+    try:
+        code = Path(filename).read_bytes()
+        tree = source.parse(code if _ANY_BOOK_NAME.search(code) else b"", filename)
+    except (OSError, SyntaxError, ValueError):
+        return ast.Module([], [])
+    session.read(tree, filename)
+    return tree
+
+
+class WatchedModule(ModuleType):
+    def __setattr__(self, name: str, value: Any) -> None:
+        if vars(self).get(name) is not value:
+            session.notice_assignment(self, name)
+        super().__setattr__(name, value)
+
+
+def _adopt(module: ModuleType, tree: ast.Module) -> None:
+    session.adopt(module, tree)
+    if type(module) is ModuleType and any(x.module is module for x in session.definitions):
+        module.__class__ = WatchedModule
+
+
+class ReadersLoader(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        tree = _read(self.path)
+        try:
+            super().exec_module(module)
+        except BaseException as error:
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # leave this frame out
+            raise
+        _adopt(module, tree)
+
+
+class ReadersFinder:
+    """Stands just before Python's own path finder, and finds what that would."""
+
+    @staticmethod
+    def find_spec(name: str, path: Sequence[str] | None = None, target: Any = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path, target)
+        if spec and spec.origin and type(spec.loader) is SourceFileLoader and _is_the_readers(name, spec.origin):
+            spec.loader = ReadersLoader(name, spec.origin)
+        return spec
+
+
+class LastResortFinder:
+    """Asked only for what no one else could find."""
+
+    @staticmethod
+    def find_spec(name: str, path: Sequence[str] | None = None, target: Any = None) -> ModuleSpec | None:
+        if name == "seq2seq" and "ch07" in sys.modules:  # chapter 8 uses a file of chapter 7 that imports its neighbour
+            return ReadersFinder.find_spec(name, list(sys.modules["ch07"].__path__))
+        return supplied.find_spec(name, session)
+
+
+def start(force: bool = False, verbose: bool = False, keep: Iterable[str] = ()) -> Session:
+    """May be called again, to add options for what is imported later."""
+    session.ask_to_keep(keep)
+    session.force = session.force or force
+    session.verbose = session.verbose or verbose
+    if ReadersFinder in sys.meta_path:
+        return session
+    sys.meta_path.insert(sys.meta_path.index(PathFinder), ReadersFinder)
+    sys.meta_path.append(LastResortFinder)
+
+    # A module moves to the end of sys.modules when it has loaded, so each one comes after those it imports.
+    loaded = [(name, module) for name, module in sys.modules.items() if type(module) is ModuleType]
+    files = [(name, module, vars(module).get("__file__")) for name, module in loaded]
+    trees = [(module, _read(file)) for name, module, file in files if file and _is_the_readers(name, file)]
+    for module, tree in trees:
+        if module is not sys.modules["__main__"]:
+            _adopt(module, tree)
+    return session

@@ -1,0 +1,82 @@
+"""Runs a script as `python script.py` would. Its arguments, output, exit status and tracebacks stay its own."""
+
+import ast
+import builtins
+import os
+import sys
+from collections.abc import Sequence
+from importlib.machinery import SourceFileLoader
+from types import CodeType, ModuleType, TracebackType
+
+from fastseq.book.runner import importer, source
+from fastseq.book.runner.profile import Profile
+
+_launcher = sys.modules["__main__"]  # kept alive while the script has its name
+
+
+def _compile(code: bytes, filename: str) -> CodeType:
+    """With a report after the last top-level import, so that it comes before the training and not after."""
+    compile(code, filename, "exec", dont_inherit=True)  # for Python's own errors and warnings
+    tree = source.parse(code, filename)
+    importer.session.read(tree, filename)
+    if imports := [i for i, node in enumerate(tree.body) if isinstance(node, ast.Import | ast.ImportFrom)]:
+        report = ast.parse(f"__import__('sys').modules[{importer.__name__!r}].session.report()").body[0]
+        for node in ast.walk(report):
+            ast.copy_location(node, tree.body[imports[-1]])
+        tree.body.insert(imports[-1] + 1, report)
+    return source.compile_quietly(tree, filename)
+
+
+def _become_main(filename: str, argv: Sequence[str]) -> ModuleType:
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    loader = SourceFileLoader("__main__", filename)
+    vars(main).update(__file__=filename, __cached__=None, __loader__=loader, __builtins__=builtins, __annotations__={})
+    sys.argv[:] = argv
+    if not sys.flags.safe_path:
+        sys.path[0] = os.path.dirname(os.path.realpath(filename))
+    return main
+
+
+def _hint(error: BaseException) -> str | None:
+    """For a script that reached for something that only the book's class has."""
+    if not isinstance(error, AttributeError):
+        return None
+    for definition in importer.session.replaced():
+        if type(error.obj) is definition.replacement and error.name in definition.written.inner_attributes:
+            return f"fastseq: its {definition.name} has no {error.name}; use --keep {definition.name} for the book's"
+    return None
+
+
+def _hide_own_frames(error: BaseException, first: TracebackType | None) -> None:
+    """The error goes on up, so that Python sets the exit status, but is shown from the script's first frame."""
+    scripts_hook = sys.excepthook
+
+    def show(kind: type[BaseException], value: BaseException, traceback: TracebackType | None) -> None:
+        traceback = first if value is error else traceback
+        scripts_hook(kind, value.with_traceback(traceback), traceback)
+        if hint := _hint(value):
+            print(hint, file=sys.stderr)
+
+    sys.excepthook = show
+
+
+def run(code: bytes, argv: Sequence[str], profiled: bool) -> None:
+    """`code` is the content of the file argv[0]. The session has been started."""
+    filename = os.path.join(os.getcwd(), argv[0])
+    try:
+        compiled = _compile(code, filename)
+    except (SyntaxError, ValueError) as error:
+        _hide_own_frames(error, None)
+        raise
+    main, profile = _become_main(filename, argv), Profile()
+    if profiled:
+        profile.start()
+    try:
+        exec(compiled, vars(main))
+    except BaseException as error:
+        _hide_own_frames(error, error.__traceback__ and error.__traceback__.tb_next)
+        raise
+    finally:
+        importer.session.finish()
+        if profiled:
+            profile.report()

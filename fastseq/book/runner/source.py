@@ -1,0 +1,106 @@
+"""What a reader's file defines under the book's names, and how its code leans on the book's definitions."""
+
+import ast
+import warnings
+from collections.abc import Iterator
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple
+
+from fastseq.book.runner.fingerprints import HOMES, edition_of, fingerprint
+
+# Attributes that mean the same in fastseq's classes as in the book's. So does a model's `layers`.
+SHARED_ATTRIBUTES = frozenset(
+    """params grads W h c dh stateful train_flg dropout_ratio ignore_label forward_lstm backward_lstm
+    attention_weight attention_weights sampler sample_size ns_loss in_layer word_vecs loss_layer lstm_layer
+    lstm_layers drop_layers lr momentum decay_rate beta1 beta2 iter m v model optimizer loss_list ppl_list
+    eval_interval current_epoch time_idx""".split()  # noqa: SIM905 (a list of them would run for a page)
+)
+
+
+def parse(source: bytes, filename: str) -> ast.Module:
+    with warnings.catch_warnings(action="ignore"):  # the compiler gives them, once
+        return ast.parse(source, filename)
+
+
+def compile_quietly(tree: ast.Module, filename: str) -> CodeType:
+    with warnings.catch_warnings(action="ignore"):
+        return compile(tree, filename, "exec", dont_inherit=True)
+
+
+class Written(NamedTuple):
+    """A top-level class or function with one of the book's names."""
+
+    name: str
+    edition: str | None  # None if it is edited
+    lines: range
+    uses: frozenset[str]  # global names
+    inner_attributes: frozenset[str]  # those it sets on itself that its replacement does not share
+
+    def made(self, value: Any, filename: str) -> bool:
+        """Whether value is what these lines made, and nothing has wrapped it or swapped a method since."""
+        methods = [x for x in vars(value).values() if callable(x)] if isinstance(value, type) else [value]
+        return bool(methods) and all(
+            isinstance(x, FunctionType)
+            and x.__code__.co_filename == filename
+            and x.__code__.co_firstlineno in self.lines
+            for x in methods
+        )
+
+
+def _is_self(node: ast.AST) -> bool:
+    return isinstance(node, ast.Name) and node.id == "self"
+
+
+def _attributes(tree: ast.AST) -> list[ast.Attribute]:
+    return [node for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
+
+
+def _global_names(definition: ast.AST) -> frozenset[str]:
+    nodes = list(ast.walk(definition))
+    local = {x.id for x in nodes if isinstance(x, ast.Name) and not isinstance(x.ctx, ast.Load)}
+    local |= {x.arg for x in nodes if isinstance(x, ast.arg)} | {x.name for x in nodes if isinstance(x, ast.alias)}
+    return frozenset(x.id for x in nodes if isinstance(x, ast.Name)) - local
+
+
+def definitions(tree: ast.Module) -> list[Written]:
+    latest = {x.name: x for x in tree.body if isinstance(x, ast.ClassDef | ast.FunctionDef) and x.name in HOMES}
+    found = []
+    for name, node in latest.items():
+        stored = {x.attr for x in _attributes(node) if _is_self(x.value) and isinstance(x.ctx, ast.Store)}
+        inner = frozenset(stored) - SHARED_ATTRIBUTES - ({"layers"} if "loss_layer" in stored else set())
+        lines = range(node.lineno, (node.end_lineno or node.lineno) + 1)
+        found.append(Written(name, edition_of(name, fingerprint(node)), lines, _global_names(node), inner))
+    return found
+
+
+class Reliance(NamedTuple):
+    """Code of the reader's that needs the book's own version of a definition."""
+
+    name: str
+    line: int
+    attributes: frozenset[str] | None  # the ones it reaches for; None if it changes the definition itself
+
+
+def reliances(tree: ast.Module) -> Iterator[Reliance]:
+    aliases = {x.asname: x.name for x in ast.walk(tree) if isinstance(x, ast.alias) and x.asname}
+
+    def book_names(*nodes: ast.AST) -> list[str]:
+        """What `LSTM`, `time_layers.LSTM` or an alias refers to. Instances are never capitalised."""
+        words = [aliases.get(x.id, x.id) if isinstance(x, ast.Name) else getattr(x, "attr", "") for x in nodes]
+        return [word for word in words if word in HOMES and word[0].isupper()]
+
+    for top in tree.body:
+        is_named = isinstance(top, ast.ClassDef | ast.FunctionDef) and top.name in HOMES
+        if is_named and edition_of(top.name, fingerprint(top)):  # type: ignore[attr-defined]
+            continue
+        for node in ast.walk(top):
+            if isinstance(node, ast.Attribute) and not isinstance(node.ctx, ast.Load):
+                yield from (Reliance(name, node.lineno, None) for name in book_names(node.value))
+            elif isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("setattr", "delattr"):
+                yield from (Reliance(name, node.lineno, None) for name in book_names(*node.args[:1]))
+            elif isinstance(node, ast.ClassDef):
+                touched = frozenset(x.attr for x in _attributes(node) if _is_self(x.value))
+                yield from (Reliance(name, node.lineno, touched) for name in book_names(*node.bases))
+        # Such as an edited TimeLSTM that looks into its steps.
+        if peeks := [x for x in _attributes(top) if x.attr == "cache" and not _is_self(x.value)]:
+            yield from (Reliance(name, peeks[0].lineno, frozenset(["cache"])) for name in book_names(*ast.walk(top)))

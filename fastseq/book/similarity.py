@@ -1,0 +1,86 @@
+"""Comparing word vectors. The arithmetic stays in the vectors' own float type, so the figures are the book's."""
+
+from collections.abc import Collection, Mapping
+from itertools import islice
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fastseq import checks
+from fastseq.backends.contract import Array
+from fastseq.backends.devices import array_module, to_cpu
+from fastseq.book.phrases import phrases
+
+
+def _lengths(x: Array) -> Array:
+    return array_module(x).sqrt((x * x).sum(axis=-1, keepdims=True))
+
+
+def normalize(x: Array) -> Array:
+    """Scales x in place to length 1 along its last axis, and returns it."""
+    checks.target("x", x)
+    x /= _lengths(np.asarray(x) if isinstance(x, np.ndarray) else x)
+    return x
+
+
+def _cosines(rows: Array, y: Array, eps: float = 1e-8) -> Any:
+    return (rows / (_lengths(rows) + eps)) @ (y / (_lengths(y) + eps))
+
+
+def cos_similarity(x: ArrayLike, y: ArrayLike, eps: float = 1e-8) -> Any:
+    """The cosine of the angle between two vectors; `eps` is added to each one's length."""
+    x = checks.floats("x", x, ("D",))
+    return _cosines(x, checks.floats("y", y, x.shape), checks.number("eps", eps, 0))
+
+
+def _knows(word_to_id: Mapping[str, int], *words: str) -> bool:
+    for word in words:
+        if word not in word_to_id:
+            print(phrases().not_found.format(word))
+            return False
+    return True
+
+
+def _vectors(word_matrix: ArrayLike, id_to_word: Mapping[int, str]) -> Array:
+    vectors = to_cpu(checks.floats("word_matrix", word_matrix, ("V", "D")))
+    if len(vectors) < len(id_to_word):
+        raise ValueError(f"word_matrix has {len(vectors)} rows, but id_to_word has {len(id_to_word)} words")
+    return vectors[: len(id_to_word)]
+
+
+def _print_best(scores: Array, id_to_word: Mapping[int, str], leaving_out: Collection[str], top: int) -> None:
+    ranking = (i for i in (-scores).argsort() if id_to_word[i] not in leaving_out and not np.isnan(scores[i]))
+    for i in islice(ranking, top):
+        print(f" {id_to_word[i]}: {scores[i]}")
+
+
+def most_similar(
+    query: str, word_to_id: Mapping[str, int], id_to_word: Mapping[int, str], word_matrix: ArrayLike, top: int = 5
+) -> None:
+    """Prints the `top` words whose rows of `word_matrix` have the greatest cosine with the query's."""
+    vectors, top = _vectors(word_matrix, id_to_word), checks.whole_number("top", top, 0)
+    if _knows(word_to_id, query):
+        print(f"\n[query] {query}")
+        _print_best(_cosines(vectors, vectors[word_to_id[query]]).astype(np.float64), id_to_word, [query], top)
+
+
+def analogy(
+    a: str,
+    b: str,
+    c: str,
+    word_to_id: Mapping[str, int],
+    id_to_word: Mapping[int, str],
+    word_matrix: ArrayLike,
+    top: int = 5,
+    answer: str | None = None,
+) -> None:
+    """Prints the `top` words that reach furthest along b - a + c, and the score of `answer` if it is given."""
+    vectors, top = _vectors(word_matrix, id_to_word), checks.whole_number("top", top, 0)
+    if not _knows(word_to_id, a, b, c, *([] if answer is None else [answer])):
+        return
+    print(f"\n[analogy] {a}:{b} = {c}:?")
+    scores = vectors @ normalize(vectors[word_to_id[b]] - vectors[word_to_id[a]] + vectors[word_to_id[c]])
+    if answer is not None:
+        print(f"==>{answer}:{scores[word_to_id[answer]]!s}")
+    _print_best(scores, id_to_word, [a, b, c], top)

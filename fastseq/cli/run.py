@@ -1,0 +1,27 @@
+import argparse
+from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "fastseq run [-v] [--force] [--keep NAME] [--profile] script.py [its arguments]"
+    parser.add_argument("-v", "--verbose", action="store_true", help="say why each definition is replaced or kept")
+    parser.add_argument("--force", action="store_true", help="replace edited definitions too, such as typed-in ones")
+    parser.add_argument("--keep", action="append", default=[], metavar="NAME", help="never replace NAME; repeatable")
+    parser.add_argument("--profile", action="store_true", help="print the time spent in each layer at the end")
+    parser.add_argument("script", nargs=argparse.REMAINDER, help="a Python file; all that follows it is its own")
+
+
+def run_script(options: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
+    from fastseq.book.runner import importer, script
+
+    argv = options.script[1:] if options.script[:1] == ["--"] else options.script
+    if not argv:
+        parser.error("name the script to run")
+    try:
+        code = Path(argv[0]).read_bytes()
+        importer.start(options.force, options.verbose, options.keep)
+    except OSError as error:
+        parser.error(f"cannot open {argv[0]!r}: {error.strerror}")
+    except ValueError as error:
+        parser.error(str(error))
+    script.run(code, argv, options.profile)
