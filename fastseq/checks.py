@@ -18,7 +18,8 @@ _FEW = 48  # up to here, Python finds the extremes sooner than NumPy starts to
 
 
 def shape(name: str, x: Array, wanted: Shape) -> None:
-    actual = x.shape
+    if (actual := x.shape) == wanted:
+        return
     if len(actual) == len(wanted):
         for axis, length in enumerate(wanted):
             if length != actual[axis] and type(length) is not str:

@@ -6,9 +6,9 @@
  * A step has one stage for each product that must be whole before the next can start. The GRU has
  * two, since its reset gate acts before the candidate's product. A turn is one stage of one step.
  *
- * If the panels fit in a core's cache, each thread takes some sequences through all their turns
- * and never waits. Otherwise the threads divide the panels, and meet after each turn. The bits are
- * the same either way.
+ * If the panels fit in a core's cache, or the batch is large enough to repay fetching them, each
+ * thread takes some sequences through all their turns and never waits. Otherwise the threads divide
+ * the panels, and meet after each turn. The bits are the same either way.
  */
 #include <string.h>
 
@@ -48,7 +48,8 @@ struct loop {
     void (*advance)(const loop *l, int64_t turn, int64_t panel, int64_t first_row, int64_t rows, float *product);
     int64_t turns, turn;
     int64_t row_parts;
-    bool streamed; /* the panels do not stay in cache */
+    bool from_zero; /* the first h is zero, and so is the first step's product */
+    bool streamed;  /* the panels do not stay in cache */
 
     float *hs;    /* in backward, its gradient */
     fs_state end; /* the last state; in backward, the gradient of the first */
@@ -157,7 +158,8 @@ static void turn_forward(const loop *l, int64_t turn, int64_t panel, int64_t fir
     const int64_t t = turn / l->stage_count;
     const int64_t cols = fs_round_up((s->gates - 1) * s->units + panel_units(s, panel), s->kernels->lanes);
     const fs_rows product = {scratch, FS_PANEL};
-    multiply_panel(l, s, panel, stage_input(l, s, t, first_row), rows, cols, product, false);
+    if (t == 0 && l->from_zero) memset(scratch, 0, (size_t)rows * FS_PANEL * sizeof(float));
+    else multiply_panel(l, s, panel, stage_input(l, s, t, first_row), rows, cols, product, false);
     run_cell_forward(l, s, t, panel, first_row, rows, product);
 }
 
@@ -211,7 +213,7 @@ static void run_panel(const void *job, int64_t index, void *scratch) {
 static int64_t packed_floats(const stage *s) { return s->panels * s->depth * FS_PANEL; }
 
 static fs_status run_loop(loop *l, fs_range_task pack) {
-    enum { MOST_ROWS = 16 * FS_TILE_ROWS };
+    enum { MOST_ROWS = 16 * FS_TILE_ROWS, AMPLE_ROWS = 8 * FS_TILE_ROWS };
     const int64_t batch = l->recurrence->batch;
     int64_t floats = 0;
     for (int i = 0; i < l->stage_count; i++) floats += packed_floats(&l->stages[i]);
@@ -228,7 +230,7 @@ static fs_status run_loop(loop *l, fs_range_task pack) {
     const size_t scratch_bytes = MOST_ROWS * FS_PANEL * sizeof(float);
     fs_status status = FS_OK;
     l->streamed = floats * (int64_t)sizeof(float) > fs_cache_bytes() / 2;
-    if (!l->streamed) {
+    if (!l->streamed || batch >= AMPLE_ROWS * fs_get_threads()) {
         int threads = fs_threads_for(turn_cycles * (double)l->turns);
         l->row_parts = fs_min(fs_round_up(fs_ceil_div(batch, MOST_ROWS), threads), batch);
         status = fs_parallel(run_sequences, l, l->row_parts, threads, scratch_bytes);
@@ -268,7 +270,7 @@ static fs_status run_one_step(loop *l) {
                                     .c = {r->gates + s->first_column, l->gate_columns},
                                     .alpha = 1,
                                     .accumulate = true};
-        if (fs_matmul(&product) != FS_OK) return FS_NO_MEMORY;
+        if (!l->from_zero && fs_matmul(&product) != FS_OK) return FS_NO_MEMORY;
         fs_parallel_ranges(finish_rows, l, r->batch, 30.0 * (double)(product.cols / s->kernels->lanes));
     }
     return FS_OK;
@@ -293,7 +295,7 @@ fs_status fs_recurrence_forward(const fs_recurrence *r, fs_state first, float *h
     if (T == 0) return FS_OK;
 
     loop l = describe_loop(r, false);
-    l.advance = turn_forward, l.turns = T * l.stage_count, l.hs = hs, l.end = last;
+    l.advance = turn_forward, l.turns = T * l.stage_count, l.hs = hs, l.end = last, l.from_zero = !first.h;
     return T == 1 ? run_one_step(&l) : run_loop(&l, pack_forward);
 }
 

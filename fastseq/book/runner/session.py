@@ -168,7 +168,8 @@ class Session:
         old, new = definition.replacement, definition.original
         self._rebind({id(old): new})
         readers = {module.__name__ for module in self._readers_modules()}
-        for heir in old.__subclasses__() if isinstance(old, type) and isinstance(new, type) else []:
+        heirs: list[type] = old.__subclasses__() if isinstance(old, type) and isinstance(new, type) else []
+        for heir in heirs:
             if heir.__module__ in readers and not issubclass(new, heir):
                 heir.__bases__ = tuple(new if base is old else base for base in heir.__bases__)
 
@@ -195,7 +196,7 @@ class Session:
         return "; ".join(parts) or "found none of the book's definitions in the imported modules", kept
 
     def report(self, every_change: bool = False, even_if_empty: bool = False) -> None:
-        """Prints one line. After that, prints again only if more is kept, or with `every_change` if anything changed."""
+        """Prints one line, and later another only if more is kept or, with `every_change`, if anything changed."""
         line, kept = summary = self._summary()
         if self._reported is None:
             due = even_if_empty or bool(self.definitions) or self.supplied_common
