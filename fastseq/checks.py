@@ -13,7 +13,7 @@ from fastseq.backends.devices import array_module, device_of, is_array
 # A number is a required length; a letter stands for any.
 Shape = Sequence[int | str]
 
-_FLOAT32 = np.dtype(np.float32)
+_READY = np.dtype(np.float32), np.dtype(np.float64)  # in native byte order
 _FEW = 48  # up to here, Python finds the extremes sooner than NumPy starts to
 
 
@@ -41,6 +41,8 @@ def same_device(name: str, x: Array, like: Array) -> None:
 
 def weight(name: str, x: Any, wanted: Shape | None = None, like: Array | None = None) -> None:
     """An array that is kept, or changed in place, and so cannot be converted."""
+    if type(x) is type(like) is np.ndarray and x.dtype.kind == "f" and x.shape == wanted:
+        return
     if not is_array(x):
         raise TypeError(f"{name} must be an array, not {type(x).__name__}")
     if x.dtype.kind != "f":
@@ -67,10 +69,6 @@ def array(name: str, value: Any) -> Array:
         raise TypeError(f"{name} cannot be made into an array: {error}") from None
 
 
-def _is_host_float32(x: Array) -> bool:
-    return type(x) is np.ndarray and x.dtype is _FLOAT32
-
-
 def reals(name: str, value: Any, wanted: Shape | None = None) -> Array:
     x = array(name, value)
     if x.dtype.kind not in "fiub":
@@ -82,7 +80,8 @@ def reals(name: str, value: Any, wanted: Shape | None = None) -> Array:
 
 def floats(name: str, value: Any, wanted: Shape | None = None, like: Array | None = None) -> Array:
     """Converts to the float type of `like`. With none, floats keep their type and integers become float64."""
-    if type(value) is np.ndarray and value.dtype is _FLOAT32 and (like is None or _is_host_float32(like)):
+    model = value if like is None else like
+    if type(value) is type(model) is np.ndarray and value.dtype is model.dtype and value.dtype in _READY:
         if wanted is not None:
             shape(name, value, wanted)
         return value
@@ -141,8 +140,8 @@ def index_copy(name: str, x: Array, like: Array) -> Array:
 
 def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf, *, below_high: bool = False) -> float:
     """A finite real number from low to high."""
-    if type(value) is float and low < value < high:
-        return value
+    if type(value) in (float, int) and low < value < high:
+        return float(value)
     if is_array(value) and value.size == 1:
         value = value.item()
     if not isinstance(value, int | float | Real):

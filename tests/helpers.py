@@ -5,9 +5,12 @@ import textwrap
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
+
+slow = pytest.mark.skipif(not os.environ.get("FASTSEQ_SLOW_TESTS"), reason="takes minutes; set FASTSEQ_SLOW_TESTS=1")
 
 
 def normal(*shape, seed=None, dtype=np.float32):

@@ -53,7 +53,7 @@ def as_weight(name: str, x: Array, shape: checks.Shape, like: Array | None = Non
 
 def as_rows(x: Array) -> Array:
     """(..., D) -> (R, D)"""
-    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def list_entry(list_name: str, index: int) -> Any:

@@ -13,6 +13,15 @@ from fastseq.layers.base import Layer, as_weight
 GATES = {"tanh": 1, "lstm": 4, "gru": 3}
 
 
+def cell_weights(params: list[Array], gates: int, suffix: str = "") -> list[Array]:
+    Wx, Wh, *bias = params
+    checks.weight(f"Wh{suffix}", Wh, ("H", "H" if gates == 1 else f"{gates}H"))
+    width = gates * len(Wh)
+    checks.shape(f"Wh{suffix}", Wh, (len(Wh), width))
+    Wx = as_weight(f"Wx{suffix}", Wx, ("D", width))
+    return [Wx, as_weight(f"Wh{suffix}", Wh, Wh.shape, Wx), *(as_weight(f"b{suffix}", b, (width,), Wx) for b in bias)]
+
+
 class CellLayer(Layer):
     """The weights of a cell, and the two calls that run it for one step or for many."""
 
@@ -22,13 +31,7 @@ class CellLayer(Layer):
         super().__init__(*((Wx, Wh) if b is None and self._cell == "gru" else (Wx, Wh, b)))
 
     def _check_weights(self) -> list[Array]:
-        Wx, Wh, *bias = self.params
-        gates = GATES[self._cell]
-        checks.weight("Wh", Wh, ("H", "H" if gates == 1 else f"{gates}H"))
-        width = gates * len(Wh)
-        checks.shape("Wh", Wh, (len(Wh), width))
-        Wx = as_weight("Wx", Wx, ("D", width))
-        return [Wx, as_weight("Wh", Wh, Wh.shape, Wx), *(as_weight("b", b, (width,), Wx) for b in bias)]
+        return cell_weights(self.params, GATES[self._cell])
 
     def _run(
         self, weights: list[Array], xs: Array, state: list[Any], lengths: Array | None = None
@@ -154,6 +157,8 @@ class TimeBiLSTM(Layer):
     def __init__(
         self, Wx1: Array, Wh1: Array, b1: Array, Wx2: Array, Wh2: Array, b2: Array, stateful: bool = False
     ) -> None:
+        for suffix, weights in ("1", [Wx1, Wh1, b1]), ("2", [Wx2, Wh2, b2]):
+            cell_weights(weights, GATES["lstm"], suffix)
         self.forward_lstm, self.backward_lstm = TimeLSTM(Wx1, Wh1, b1, stateful), TimeLSTM(Wx2, Wh2, b2, stateful)
         checks.weight("Wx2", Wx2, (len(Wx1), "4H"), Wx1)
         self.params = self.forward_lstm.params + self.backward_lstm.params

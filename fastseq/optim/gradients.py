@@ -21,11 +21,18 @@ def _memory(x: Array) -> tuple[Hashable, Hashable]:
     return (start, axes), (start, axes[::-1])
 
 
+def _same_elements(x: Array, y: Array) -> bool:
+    return x is y if x.base is None and y.base is None else _memory(x)[0] == _memory(y)[0]
+
+
 def find_ties(params: Sequence[Array]) -> list[tuple[int, bool]]:
     """For each array: the position of the first one on the same memory, and whether it is that one's transpose."""
     first: dict[Hashable, tuple[int, bool]] = {}
-    ties = []
+    ties, any_views = [], any(param.base is not None for param in params)
     for i, param in enumerate(params):
+        if not any_views:  # the usual case, and no addresses are needed
+            ties.append(first.setdefault(id(param), (i, False)))
+            continue
         plain, transposed = _memory(param)
         ties.append(first.setdefault(plain, (i, False)))
         first.setdefault(transposed, (i, True))
@@ -43,15 +50,15 @@ def remove_duplicate(params: Sequence[Array], grads: Sequence[Array]) -> tuple[l
         checks.weight(f"params[{i}]", param)
         checks.weight(f"grads[{i}]", grads[i], param.shape, param)
     ties = find_ties(params)
-    merges, counted = [], set()
+    merges = []
+    counted: dict[int, list[Array]] = {}
     for i, (first, transposed) in enumerate(ties):
         if first == i:
             continue
         checks.target(f"grads[{first}]", grads[first])
-        grad = grads[i].T if transposed else grads[i]
-        counted.add((first, _memory(grads[first])[0]))
-        if (key := (first, _memory(grad)[0])) not in counted:
-            counted.add(key)
+        grad, earlier = grads[i].T if transposed else grads[i], counted.setdefault(first, [grads[first]])
+        if not any(_same_elements(x, grad) for x in earlier):
+            earlier.append(grad)
             merges.append((grads[first], checks.floats(f"grads[{i}]", grad, like=grads[first])))
     for total, grad in merges:
         backend_for(total).add_scaled(total, grad, 1.0)

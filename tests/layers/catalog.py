@@ -10,6 +10,8 @@ from tests.helpers import normal
 
 N, T, D, H, V = 2, 3, 4, 5, 7
 LABELS = np.array([[0, 6, -1], [3, 3, 1]])
+CORPUS = np.arange(40) ** 2 % 11 % V
+IDS, BITS = np.array([6, 2]), np.array([[0, 1, 1], [1, 0, 0]])
 MASK = np.array([True, False, True, True, True])
 
 
@@ -17,6 +19,8 @@ class Example(NamedTuple):
     make: Callable
     weight_shapes: dict
     inputs: dict  # a shape stands for floats
+    free_axes: tuple = (0, 1)  # that may be empty in every input at once
+    any_rank: bool = False
 
     def weights(self, dtype=np.float32):
         return [normal(*shape, seed=i, dtype=dtype) for i, shape in enumerate(self.weight_shapes.values())]
@@ -31,12 +35,42 @@ class Example(NamedTuple):
         ]
 
 
+def cell(gates, suffix=""):
+    return {f"Wx{suffix}": (D, gates * H), f"Wh{suffix}": (H, gates * H), f"b{suffix}": (gates * H,)}
+
+
+AFFINE, STEP, SEQUENCE = {"W": (D, H), "b": (H,)}, {"x": (N, D), "h_prev": (N, H)}, {"xs": (N, T, D)}
+
 EXAMPLES = {
+    "MatMul": Example(fastseq.MatMul, {"W": (D, H)}, {"x": (N, D)}, (0,), True),
+    "Affine": Example(fastseq.Affine, AFFINE, {"x": (N, D)}, (0,), True),
+    "Sigmoid": Example(fastseq.Sigmoid, {}, {"x": (N, D)}, any_rank=True),
+    "Softmax": Example(fastseq.Softmax, {}, {"x": (N, D)}, (0,), True),
+    "SoftmaxWithLoss": Example(fastseq.SoftmaxWithLoss, {}, {"x": (N, V), "t": IDS}, (0,)),
+    "SigmoidWithLoss": Example(fastseq.SigmoidWithLoss, {}, {"x": (T,), "t": BITS[0]}, (0,)),
+    "Dropout": Example(lambda: fastseq.Dropout(0.4), {}, {"x": (N, 2 * D)}, any_rank=True),
+    "Embedding": Example(fastseq.Embedding, {"W": (V, D)}, {"idx": LABELS}, any_rank=True),
+    "EmbeddingDot": Example(fastseq.EmbeddingDot, {"W": (V, D)}, {"h": (T, D), "idx": LABELS[0]}, (0,)),
+    "NegativeSamplingLoss": Example(
+        lambda W: fastseq.NegativeSamplingLoss(W, CORPUS, 0.75, 2), {"W": (V, D)}, {"h": (N, D), "target": IDS}, (0,)
+    ),
+    "RNN": Example(fastseq.RNN, cell(1), STEP, (0,)),
+    "GRU": Example(fastseq.GRU, cell(3), STEP, (0,)),
+    "LSTM": Example(fastseq.LSTM, cell(4), STEP | {"c_prev": (N, H)}, (0,)),
+    "WeightSum": Example(fastseq.WeightSum, {}, {"hs": (N, T, H), "a": (N, T)}),
+    "AttentionWeight": Example(fastseq.AttentionWeight, {}, {"hs": (N, T, H), "h": (N, H)}, (0,)),
+    "Attention": Example(fastseq.Attention, {}, {"hs": (N, T, H), "h": (N, H)}, (0,)),
+    "TimeAttention": Example(fastseq.TimeAttention, {}, {"hs_enc": (N, 4, H), "hs_dec": (N, T, H)}),
     "TimeEmbedding": Example(fastseq.TimeEmbedding, {"W": (V, D)}, {"xs": LABELS}),
-    "TimeAffine": Example(fastseq.TimeAffine, {"W": (D, H), "b": (H,)}, {"x": (N, T, D)}),
-    "TimeRNN": Example(fastseq.TimeRNN, {"Wx": (D, H), "Wh": (H, H), "b": (H,)}, {"xs": (N, T, D)}),
-    "TimeLSTM": Example(fastseq.TimeLSTM, {"Wx": (D, 4 * H), "Wh": (H, 4 * H), "b": (4 * H,)}, {"xs": (N, T, D)}),
-    "TimeDropout": Example(lambda: fastseq.TimeDropout(0.4), {}, {"xs": (N, T, D)}),
+    "TimeAffine": Example(fastseq.TimeAffine, AFFINE, {"x": (N, T, D)}),
+    "Simple_TimeAffine": Example(fastseq.Simple_TimeAffine, AFFINE, SEQUENCE),
+    "TimeRNN": Example(fastseq.TimeRNN, cell(1), SEQUENCE),
+    "TimeGRU": Example(fastseq.TimeGRU, cell(3), SEQUENCE),
+    "TimeLSTM": Example(fastseq.TimeLSTM, cell(4), SEQUENCE),
+    "TimeBiLSTM": Example(fastseq.TimeBiLSTM, cell(4, 1) | cell(4, 2), SEQUENCE),
+    "TimeSigmoidWithLoss": Example(fastseq.TimeSigmoidWithLoss, {}, {"xs": (N, T), "ts": BITS}),
+    "Simple_TimeSoftmaxWithLoss": Example(fastseq.Simple_TimeSoftmaxWithLoss, {}, {"xs": (N, T, V), "ts": LABELS % V}),
+    "TimeDropout": Example(lambda: fastseq.TimeDropout(0.4), {}, SEQUENCE, any_rank=True),
     "TimeSoftmaxWithLoss": Example(
         lambda: fastseq.TimeSoftmaxWithLoss(label_smoothing=0.1), {}, {"xs": (N, T, V), "ts": LABELS}
     ),
@@ -55,7 +89,8 @@ EXAMPLES = {
 
 def forward(layer, arguments):
     np.random.seed(5)  # the same dropout every time
-    return layer.forward(*arguments)
+    out = layer.forward(*arguments)
+    return np.stack(out) if isinstance(out, tuple) else out  # the LSTM's h and c
 
 
 def upstream(out):
@@ -64,7 +99,7 @@ def upstream(out):
 
 def backward(layer, dout):
     """The input gradients, as a list."""
-    result = layer.backward(dout)
+    result = layer.backward(*dout) if type(layer).__name__ == "LSTM" else layer.backward(dout)
     return [] if result is None else list(result) if isinstance(result, tuple) else [result]
 
 

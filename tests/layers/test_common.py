@@ -45,7 +45,7 @@ DISGUISES = {
 
 def test_the_catalog_has_every_public_layer():
     public = [getattr(fastseq, name) for name in fastseq.__all__]
-    layers = {x.__name__ for x in public if hasattr(x, "backward") and not issubclass(x, fastseq.BaseModel)}
+    layers = {x.__name__ for x in public if hasattr(x, "backward") and not x.__module__.startswith("fastseq.models")}
     assert layers == set(EXAMPLES)
 
 
@@ -151,17 +151,17 @@ def test_lists_are_accepted(example):
     assert_same_bits(results, both_passes(example.layer(np.float64), arguments))
 
 
-@pytest.mark.parametrize("axis", [0, 1])
-def test_empty_input_gives_zero_gradients(example, axis, either_backend):
-    layer = example.layer()
-    both_passes(layer, example.arguments())
-    results = both_passes(layer, [x.take([], axis) if x.ndim > 1 else x for x in example.arguments()])
-    assert not any(np.any(result) for result in results)
+def test_empty_input_gives_zero_gradients(example, either_backend):
+    for axis in example.free_axes:
+        layer = example.layer()
+        both_passes(layer, example.arguments())
+        results = both_passes(layer, [x if x.dtype == bool else x.take([], axis) for x in example.arguments()])
+        assert not any(np.any(result) for result in results)
 
 
 def test_backward_before_forward(example):
     with pytest.raises(RuntimeError, match="backward was called before forward"):
-        example.layer().backward(1)
+        backward(example.layer(), (1, 1))
 
 
 class DeviceArray:
@@ -181,15 +181,15 @@ def test_a_bad_argument_is_named_and_changes_nothing(example, compiled):
         for bad in None, "text", good.astype(complex), good[None, None, None, None], [[1], [1, 2]]:
             if bad is None and name == "mask":
                 continue
-            if isinstance(layer, fastseq.TimeDropout) and getattr(bad, "dtype", None) == good.dtype:
-                continue  # it takes any shape
+            if example.any_rank and getattr(bad, "dtype", None) == good.dtype:
+                continue
             arguments = example.arguments()
             arguments[position] = bad
             with pytest.raises((TypeError, ValueError), match=rf"^{name} "):
                 layer.forward(*arguments)
-    for bad in "text", np.ones((9, 9), np.float32):
-        with pytest.raises((TypeError, ValueError), match=r"^(dout|dhs) "):
-            layer.backward(bad)
+    for bad in "no", np.ones((2, 9, 9), np.float32):
+        with pytest.raises((TypeError, ValueError), match=r"^(dout|dhs|dh_next|da|dc) "):
+            backward(layer, bad)
     assert_same_bits(layer.grads, expected[len(expected) - len(layer.grads) :])
     assert_same_bits(backward(layer, upstream(expected[0])) + layer.grads, expected[1:])
 
@@ -209,9 +209,12 @@ def test_a_bad_weight_is_named(example):
 def test_a_replaced_gradient_array_is_checked(example):
     layer = example.layer()
     dout = upstream(forward(layer, example.arguments()))
+    if isinstance(layer, fastseq.TimeBiLSTM):
+        layer = layer.forward_lstm
+        dout = dout[:, :, : layer.h.shape[1]]
     layer.grads[-1] = np.zeros(99, np.float32)
     with pytest.raises(ValueError, match=r"grads\[\d\] has shape"):
-        layer.backward(dout)
+        backward(layer, dout)
     assert not any(grad.any() for grad in layer.grads)
 
 

@@ -3,11 +3,11 @@ import math
 import numpy as np
 import pytest
 
-from fastseq import TimeLSTM, TimeRNN
+from fastseq import GRU, LSTM, RNN, TimeBiLSTM, TimeGRU, TimeLSTM, TimeRNN
 from tests.helpers import assert_close, assert_same_bits, f32, normal
 
 
-@pytest.fixture(params=[(TimeRNN, 1), (TimeLSTM, 4)], ids=["rnn", "lstm"])
+@pytest.fixture(params=[(TimeRNN, 1), (TimeLSTM, 4), (TimeGRU, 3)], ids=["rnn", "lstm", "gru"])
 def make(request):
     kind, gates = request.param
     shapes = (3, 5 * gates), (5, 5 * gates), (5 * gates,)
@@ -85,3 +85,81 @@ def test_nan_is_not_hidden(make, each_isa):
     xs[0, 0, 0] = np.nan
     hs = make(False).forward(xs)
     assert np.isnan(hs[0]).all() and np.isfinite(hs[1]).all()
+
+
+def bidirectional(stateful, dtype="f"):
+    shapes = (3, 20), (5, 20), (20,), (3, 8), (2, 8), (8,)
+    return TimeBiLSTM(*(normal(*shape, seed=i, dtype=dtype) for i, shape in enumerate(shapes)), stateful)
+
+
+def states(layer):
+    parts = [layer.forward_lstm, layer.backward_lstm] if isinstance(layer, TimeBiLSTM) else [layer]
+    return [getattr(part, name) for part in parts for name in ("h", "c", "dh") if hasattr(part, name)]
+
+
+def assert_padding_changes_nothing(make):
+    lengths, warm_up, padded = [2, 5, 0, 1], normal(4, 2, 3), make(True)
+    width = padded.forward(warm_up).shape[2]
+    xs, dhs = normal(4, 5, 3), normal(4, 5, width)
+    for n, length in enumerate(lengths):
+        xs[n, length:] = dhs[n, length:] = np.nan
+    hs, dxs = padded.forward(xs, lengths), padded.backward(dhs)
+
+    totals = [np.zeros_like(grad) for grad in padded.grads]
+    for n, length in enumerate(lengths):
+        alone = make(True)
+        alone.forward(warm_up[[n]])
+        assert_close(hs[[n], :length], alone.forward(xs[[n], :length]))
+        assert_close(dxs[[n], :length], alone.backward(dhs[[n], :length]))
+        assert not hs[n, length:].any() and not dxs[n, length:].any()
+        for part, wanted in zip(states(padded), states(alone), strict=True):
+            assert_close(part[[n]], wanted)
+        totals = [total + grad for total, grad in zip(totals, alone.grads, strict=True)]
+    for grad, total in zip(padded.grads, totals, strict=True):
+        assert_close(grad, total)
+
+
+def test_padding_changes_nothing(make, either_backend):
+    assert_padding_changes_nothing(make)
+
+
+def test_padding_changes_nothing_in_both_directions(either_backend):
+    assert_padding_changes_nothing(bidirectional)
+
+
+@pytest.mark.parametrize("lengths", [[1, 4], [-1, 2], [1], [1.0, 2.0]])
+def test_bad_lengths_are_named(make, lengths):
+    for layer in make(False), bidirectional(False):
+        with pytest.raises((TypeError, ValueError), match=r"^lengths "):
+            layer.forward(normal(2, 3, 3), lengths)
+
+
+def test_one_step_at_a_time_equals_the_whole_sequence(make, either_backend):
+    xs, layer = normal(1, 4, 3), make(True)
+    assert_close(np.hstack([layer.forward(xs[:, [t]]) for t in range(4)]), make(False).forward(xs), 1e-6)
+
+
+def test_single_steps_chain_into_the_time_layer(make, either_backend):
+    whole, xs, dhs = make(False), normal(2, 4, 3), normal(2, 4, 5)
+    hs, dxs = whole.forward(xs), whole.backward(dhs)
+    kind = {TimeRNN: RNN, TimeLSTM: LSTM, TimeGRU: GRU}[type(whole)]
+    steps, state = [kind(*whole.params) for _ in range(4)], [np.zeros((2, 5))] * (2 if kind is LSTM else 1)
+    for t, step in enumerate(steps):
+        after = step.forward(xs[:, t], *state)
+        state = after if kind is LSTM else [after]
+        assert_close(state[0], hs[:, t])
+    dh, dc = 0, [0] if kind is LSTM else []
+    for t in reversed(range(4)):
+        dx, dh, *dc = steps[t].backward(dhs[:, t] + dh, *dc)
+        assert_close(dx, dxs[:, t])
+    for i, grad in enumerate(whole.grads):
+        assert_close(sum(step.grads[i] for step in steps), grad)
+
+
+def test_a_gru_may_have_no_bias(either_backend):
+    Wx, Wh, xs = normal(3, 15), normal(5, 15), normal(2, 4, 3)
+    bare, zero = TimeGRU(Wx, Wh), TimeGRU(Wx, Wh, np.zeros(15, "f"))
+    results = [[layer.forward(xs), layer.backward(np.ones((2, 4, 5))), *layer.grads[:2]] for layer in (bare, zero)]
+    assert len(bare.params) == len(bare.grads) == 2
+    for result, wanted in zip(*results, strict=True):
+        assert_close(result, wanted, 1e-6)

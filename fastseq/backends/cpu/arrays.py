@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import numpy as np
 
@@ -56,12 +56,13 @@ def matrix(x: Array) -> Array:
     return x if is_matrix(x) else copied(x)
 
 
-@contextmanager
-def overwriting(target: Array, addressable: Callable[[Array], bool] = has_rows) -> Iterator[Array]:
+def overwriting(target: Array, addressable: Callable[[Array], bool] = has_rows) -> AbstractContextManager[Array]:
     """The target itself if a kernel can write it, or else a stand-in that is copied there afterwards."""
-    if addressable(target):
-        yield target
-    else:
-        stand_in = new(*target.shape)
-        yield stand_in
-        target[...] = stand_in
+    return nullcontext(target) if addressable(target) else _standing_in_for(target)
+
+
+@contextmanager
+def _standing_in_for(target: Array) -> Iterator[Array]:
+    stand_in = new(*target.shape)
+    yield stand_in
+    target[...] = stand_in

@@ -5,7 +5,7 @@ import numpy as np
 
 from fastseq.backends.contract import Array
 from fastseq.backends.cpu import _fastseq_kernels as kernels
-from fastseq.backends.cpu.arrays import dense
+from fastseq.backends.cpu.arrays import dense, is_dense
 
 
 def in_memory_order(*arrays: Array) -> tuple[Array, ...]:
@@ -21,7 +21,11 @@ def update_flat(
     kernel: Callable[..., None], targets: tuple[Array, ...], sources: tuple[Array, ...], *numbers: float
 ) -> None:
     """Runs kernel(*targets, *sources, *numbers) on flat views, or on flat copies that are then written back."""
-    arrays = in_memory_order(*targets, *sources)
+    arrays = *targets, *sources
+    if all(map(is_dense, arrays)):
+        kernel(*map(flat, arrays), *numbers)
+        return
+    arrays = in_memory_order(*arrays)
     addressable = [dense(x) for x in arrays]
     kernel(*(flat(x) for x in addressable), *numbers)
     for target, result in zip(arrays[: len(targets)], addressable, strict=False):
