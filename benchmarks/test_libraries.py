@@ -35,6 +35,8 @@ def require(library, workload):
         pytest.skip("BOOK_DIR does not name a checkout of the book's code")
     if library == "book" and WORKLOADS[workload] == "attention":
         pytest.skip("the book has no such layer")
+    if library == "jax" and workload in ("attention_seq2seq", "cbow"):
+        pytest.skip("it is not written in JAX")
     package = library.partition(".")[0]
     if package in ("torch", "jax") and not importlib.util.find_spec(package):
         pytest.skip(f"{package} is not installed")

@@ -15,8 +15,10 @@ BOOK_MODULES = [
     "common.optimizer",
     "common.util",
     "common.trainer",
+    "ch04.cbow",
     "ch06.rnnlm",
     "ch06.better_rnnlm",
+    "ch08.attention_seq2seq",
 ]
 library: Any = fastseq
 
@@ -89,3 +91,34 @@ def language_model(
         return [loss, params[0], params[-1]]
 
     return step
+
+
+def adam_training(model: Any, values: list[np.ndarray], batch: tuple[np.ndarray, ...], max_norm: float | None) -> Step:
+    """The results are the loss and the first gradient. Adam's first update is little more than that one's sign."""
+    for param, value in zip(library.remove_duplicate(model.params, model.grads)[0], values, strict=True):
+        param[...] = value
+    optimizer = library.Adam()
+
+    def step() -> list[Any]:
+        loss = model.forward(*batch)
+        model.backward()
+        params, grads = library.remove_duplicate(model.params, model.grads)
+        if max_norm is not None:
+            library.clip_grads(grads, max_norm)
+        optimizer.update(params, grads)
+        return [loss, grads[0]]
+
+    return step
+
+
+def attention_seq2seq(params: list[np.ndarray], xs: np.ndarray, ts: np.ndarray) -> Step:
+    return adam_training(library.AttentionSeq2seq(*params[0].shape, len(params[2])), params, (xs, ts), MAX_NORM)
+
+
+def cbow(
+    params: list[np.ndarray], corpus: np.ndarray, contexts: np.ndarray, target: np.ndarray, negatives: np.ndarray | None
+) -> Step:
+    model = library.CBOW(*params[0].shape, contexts.shape[1] // 2, corpus)
+    if negatives is not None:
+        model.ns_loss.sampler.get_negative_sample = lambda target: negatives
+    return adam_training(model, params, (contexts, target), None)

@@ -31,8 +31,8 @@ def with_gradients(function: Callable[[], torch.Tensor], inputs: list[Any], dout
 
 
 def make_lstm(cells: list[list[np.ndarray]], dropout: float = 0.0) -> torch.nn.LSTM:
-    width = len(cells[0][0])
-    module = torch.nn.LSTM(width, width, len(cells), batch_first=True, dropout=dropout)
+    Wx, Wh, _ = cells[0]
+    module = torch.nn.LSTM(len(Wx), len(Wh), len(cells), batch_first=True, dropout=dropout)
     for layer, cell in enumerate(cells):
         for name, value in zip(["weight_ih", "weight_hh", "bias_ih"], cell, strict=True):
             f, g, i, o = np.split(value.T, 4)
@@ -107,3 +107,52 @@ def language_model(
         return [loss.detach(), words.detach(), offset.detach()]
 
     return step
+
+
+def adam_training(params: list[torch.Tensor], forward: Callable[[], torch.Tensor], max_norm: float | None) -> Step:
+    optimizer, forward = torch.optim.Adam(params, fused=True), prepared(forward)
+
+    def step() -> list[Any]:
+        optimizer.zero_grad()
+        loss = forward()
+        loss.backward()
+        if max_norm is not None:
+            torch.nn.utils.clip_grad_norm_(params, max_norm)
+        optimizer.step()
+        return [loss.detach(), params[0].grad]
+
+    return step
+
+
+def attention_seq2seq(params: list[np.ndarray], xs: np.ndarray, ts: np.ndarray) -> Step:
+    encoder, decoder = make_lstm([params[1:4]]), make_lstm([params[5:8]])
+    source_table, target_table, W, b = own = leaves(params[0], params[4], params[8].T.copy(), params[9])
+    source, target = torch.tensor(xs), torch.tensor(ts)
+
+    def forward() -> torch.Tensor:
+        keys, (h, c) = encoder(functional.embedding(source, source_table))
+        hs, _ = decoder(functional.embedding(target[:, :-1], target_table), (h, torch.zeros_like(c)))
+        contexts = torch.bmm(torch.bmm(hs, keys.mT).softmax(2), keys)
+        scores = functional.linear(torch.cat([contexts, hs], 2), W, b)
+        return functional.cross_entropy(scores.flatten(0, 1), target[:, 1:].flatten())
+
+    recurrent = [p for module in (encoder, decoder) for p in module.parameters() if p.requires_grad]
+    return adam_training(own + recurrent, forward, MAX_NORM)
+
+
+def cbow(
+    params: list[np.ndarray], corpus: np.ndarray, contexts: np.ndarray, target: np.ndarray, negatives: np.ndarray | None
+) -> Step:
+    """Its negatives are drawn with replacement, which is cheaper than the book's way."""
+    inputs, outputs = tables = leaves(*params)
+    bags, positives, N = torch.tensor(contexts), torch.tensor(target)[:, None], len(target)
+    weights, labels = torch.tensor(np.bincount(corpus) ** 0.75).float(), torch.eye(1, 6).expand(N, 6)
+    given = None if negatives is None else torch.tensor(negatives)
+
+    def forward() -> torch.Tensor:
+        drawn = torch.multinomial(weights, 5 * N, True).view(N, 5) if given is None else given
+        rows = functional.embedding(torch.cat([positives, drawn], 1), outputs)
+        scores = (rows * functional.embedding_bag(bags, inputs)[:, None]).sum(2)
+        return functional.binary_cross_entropy_with_logits(scores, labels, reduction="sum") / N
+
+    return adam_training(tables, forward, None)

@@ -48,12 +48,14 @@ def load(library: str) -> ModuleType:
 
 
 def results(module: ModuleType, workload: str) -> list[np.ndarray]:
-    """One step's results. Dropout is off, since each library draws its own masks."""
+    """One step's results. Dropout is off and negatives are given, since each library draws its own."""
     runner, inputs = WORKLOADS[workload], getattr(Data(), workload)()
     if runner == "language_model":
         start = [0, inputs["table"].copy(), inputs["bias"].copy()]
         after = module.language_model(**inputs | {"dropout": 0.0})()
         return [np.asarray(new) - old for new, old in zip(after, start, strict=True)]  # the loss, and the updates
+    if runner == "cbow":
+        inputs["negatives"] = Data().words(len(inputs["target"]), 5)
     found = getattr(module, runner)(**inputs)()
     return [np.asarray(x) for x in getattr(module, f"{runner}_results", list)(found)]
 

@@ -19,9 +19,9 @@ class Data:
     def floats(self, *shape: int, scale: float = 1.0) -> np.ndarray:
         return self.random.standard_normal(shape, np.float32) * scale
 
-    def words(self) -> np.ndarray:
+    def words(self, *shape: int) -> np.ndarray:
         """Frequency falls with rank, as in text."""
-        return np.exp(self.random.uniform(0, np.log(WORDS), (BATCH, STEPS))).astype(np.int64)
+        return np.exp(self.random.uniform(0, np.log(WORDS), shape or (BATCH, STEPS))).astype(np.int64)
 
     def lstm_weights(self, width: int) -> list[np.ndarray]:
         return [self.floats(*shape, scale=width**-0.5) for shape in [(width, 4 * width)] * 2 + [(4 * width,)]]
@@ -65,6 +65,21 @@ class Data:
     def better_rnnlm(self) -> dict[str, Any]:
         return self.rnnlm(650, 2)
 
+    def attention_seq2seq(self) -> dict[str, Any]:
+        V, D, H = 59, 16, 256
+        shapes = [(V, D), (D, 4 * H), (H, 4 * H), (4 * H,)] * 2 + [(2 * H, V), (V,)]
+        xs, ts = (self.random.integers(0, V, (128, steps)) for steps in (29, 11))
+        return {"params": [self.floats(*shape, scale=shape[0] ** -0.5) for shape in shapes], "xs": xs, "ts": ts}
+
+    def cbow(self) -> dict[str, Any]:
+        return {
+            "params": [self.floats(WORDS, 100, scale=0.1) for _ in range(2)],
+            "corpus": np.r_[:WORDS, self.words(50000)],
+            "contexts": self.words(100, 10),
+            "target": self.words(100),
+            "negatives": None,  # drawn at each step, unless they are given
+        }
+
 
 # Each workload, and the function that runs it in a library's module.
 WORKLOADS = {
@@ -76,4 +91,6 @@ WORKLOADS = {
     "padded_attention": "attention",
     "rnnlm": "language_model",
     "better_rnnlm": "language_model",
+    "attention_seq2seq": "attention_seq2seq",
+    "cbow": "cbow",
 }

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from fastseq import TimeDropout
+from fastseq import Dropout, TimeDropout
 from tests.helpers import assert_same_bits, normal
 
 ONES = np.ones((20, 50, 1000), np.float32)
@@ -45,3 +45,12 @@ def test_switched_off_it_copies(setting):
 def test_a_bad_ratio_is_named(ratio):
     with pytest.raises((TypeError, ValueError), match="dropout_ratio must be"):
         TimeDropout(ratio)
+
+
+@pytest.mark.parametrize("ratio", [0, 0.3, 1])
+def test_plain_dropout_scales_at_test_time_instead(ratio, compiled):
+    layer = Dropout(ratio)
+    out = layer.forward(ONES)
+    assert set(np.unique(out)) <= {0, 1} and out.mean() == pytest.approx(1 - ratio, abs=0.003)
+    assert_same_bits([layer.mask, layer.backward(ONES)], [out, out])
+    assert (layer.forward(ONES, train_flg=False) == np.float32(1 - ratio)).all()

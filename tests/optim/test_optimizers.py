@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
 
-from fastseq import SGD, Adam
+from fastseq import SGD, AdaGrad, Adam, Momentum, Nesterov, RMSprop
 from tests.helpers import assert_close, assert_same_bits, f32, normal
+
+KINDS = [SGD, Momentum, Nesterov, AdaGrad, RMSprop, Adam]
 
 
 def test_sgd_follows_a_changed_rate(either_backend):
@@ -32,7 +34,7 @@ def test_adam_never_holds_the_subnormals_that_would_slow_it(each_isa):
         assert ((optimizer.m[0] == 0) | (optimizer.m[0] >= np.finfo("f").smallest_normal)).all()
 
 
-@pytest.mark.parametrize("kind", [SGD, Adam])
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("view", [np.transpose, np.flip, lambda x: x.view(np.matrix), lambda x: x[:, ::2]])
 def test_a_view_is_updated_in_place(kind, view, compiled):
     param = view(normal(40, 300))
@@ -42,7 +44,7 @@ def test_a_view_is_updated_in_place(kind, view, compiled):
     assert_same_bits([param], [plain])
 
 
-@pytest.mark.parametrize("kind", [SGD, Adam])
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
     ("param", "grad", "message"),
     [
@@ -60,10 +62,11 @@ def test_a_bad_pair_leaves_every_param_alone(kind, param, grad, message):
     assert first == 1
 
 
-def test_adam_refuses_another_model():
-    optimizer = Adam()
+@pytest.mark.parametrize("kind", KINDS[1:])
+def test_running_state_refuses_another_model(kind):
+    optimizer = kind()
     optimizer.update([f32([1])], [f32([1])])
-    with pytest.raises(ValueError, match="use a new Adam"):
+    with pytest.raises(ValueError, match=f"use a new {kind.__name__}"):
         optimizer.update([f32([1, 2])], [f32([1, 2])])
 
 

@@ -102,7 +102,8 @@ def start(force: bool = False, verbose: bool = False, keep: Iterable[str] = ()) 
     loaded = [(name, module) for name, module in sys.modules.items() if type(module) is ModuleType]
     files = [(name, module, vars(module).get("__file__")) for name, module in loaded]
     trees = [(module, _read(file)) for name, module, file in files if file and _is_the_readers(name, file)]
+    trees = [(module, tree) for module, tree in trees if module is not sys.modules["__main__"]]
+    session.modules.update({module.__name__: module for module, _ in trees})
     for module, tree in trees:
-        if module is not sys.modules["__main__"]:
-            _adopt(module, tree)
+        _adopt(module, tree)
     return session

@@ -45,7 +45,7 @@ class Session:
     def __init__(self) -> None:
         self.force = self.verbose = self.supplied_common = False
         self.definitions: list[Definition] = []
-        self._modules: dict[str, ModuleType] = {}
+        self.modules: dict[str, ModuleType] = {}  # the reader's
         self._reliances: list[tuple[source.Reliance, str]] = []
         self._asked_to_keep: set[str] = set()
         self._reported: tuple[str, list[str]] | None = None
@@ -71,7 +71,7 @@ class Session:
         """Takes in a reader's module once it has run."""
         reloaded = {x.name for x in self.replaced() if x.module.__name__ == module.__name__}
         self.definitions = [x for x in self.definitions if x.module.__name__ != module.__name__]
-        self._modules[module.__name__] = module
+        self.modules[module.__name__] = module
         found = self._judge(module, source.definitions(tree))
         self.definitions += found
         for definition in found:
@@ -156,7 +156,7 @@ class Session:
     # ---- Acting ----
 
     def _readers_modules(self) -> list[ModuleType]:
-        return [*self._modules.values(), sys.modules["__main__"]]
+        return [*self.modules.values(), sys.modules["__main__"]]
 
     def _rebind(self, changes: dict[int, Any]) -> None:
         """Points every global of the reader's that holds one of these ids at its new value."""
