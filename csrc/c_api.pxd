@@ -23,6 +23,12 @@ cdef extern from "fastseq.h" nogil:
     void fs_free(void *block)
     size_t fs_idle_memory()
 
+    ctypedef enum fs_activation:
+        FS_NO_ACTIVATION, FS_RELU, FS_GELU, FS_GELU_TANH, FS_SWISH
+    ctypedef struct fs_epilogue:
+        fs_activation activation
+        bint backward
+        fs_rows slopes
     ctypedef struct fs_product:
         int64_t rows, cols, depth
         fs_matrix a, b
@@ -31,6 +37,7 @@ cdef extern from "fastseq.h" nogil:
         bint accumulate
         const float *bias
         float *b_sums
+        fs_epilogue epilogue
     fs_status fs_matmul(const fs_product *product)
 
     ctypedef struct fs_bags:
@@ -40,11 +47,12 @@ cdef extern from "fastseq.h" nogil:
     void fs_gather(const fs_bags *bags, fs_rows out)
     void fs_bag_sums(const fs_bags *bags, const float *weights, fs_rows out)
     void fs_bag_dots(const fs_bags *bags, fs_rows x, float *dots)
-    void fs_scatter(const fs_bags *bags, const float *weights, fs_rows x)
+    void fs_scatter(const fs_bags *bags, const float *weights, fs_rows x, bint accumulate)
     void fs_sampled_loss(const fs_bags *bags, fs_rows x, int64_t positives, float *ddots, double *losses)
 
     void fs_sigmoid(const float *x, int64_t count, float *out)
     void fs_softmax(fs_rows x, int64_t rows, int64_t cols, fs_rows out)
+    void fs_likeliest(fs_rows scores, int64_t rows, int64_t classes, int64_t count, float *log_probs, int64_t *ids)
 
     ctypedef struct fs_softmax_stats:
         pass
@@ -95,6 +103,19 @@ cdef extern from "fastseq.h" nogil:
         float scale
     void fs_apply_dropout(const fs_dropout *dropout, fs_rows x, int64_t rows, int64_t cols, fs_rows out)
 
+    ctypedef struct fs_add_norm:
+        int64_t rows, width
+        fs_dropout dropout
+        const float *gamma
+        const float *beta
+        float epsilon
+        float *normal
+        float *scales
+    void fs_add_norm_forward(const fs_add_norm *norm, fs_rows x, fs_rows branch, fs_rows total, fs_rows out)
+    fs_status fs_add_norm_backward(
+        const fs_add_norm *norm, fs_rows dout, fs_rows dtotal, fs_rows dx, fs_rows dbranch, float *dgamma, float *dbeta
+    )
+
     ctypedef struct fs_heads:
         float *data
         int64_t batch, head, row
@@ -119,7 +140,7 @@ cdef extern from "fastseq.h" nogil:
     fs_status fs_attention_weights(const fs_attention *attention, fs_heads weights)
 
     ctypedef struct fs_adam:
-        float rate, mean_gain, square_gain, epsilon
+        float rate, mean_gain, square_gain, epsilon, kept
     ctypedef struct fs_momentum:
         float rate, momentum, velocity_gain, grad_gain
     ctypedef struct fs_rms:

@@ -49,6 +49,16 @@ size_t fs_idle_memory(void);
 
 /* ---- Matrix product: c = alpha * a b + (bias, or c itself, or nothing) ---- */
 
+typedef enum { FS_NO_ACTIVATION, FS_RELU, FS_GELU, FS_GELU_TANH, FS_SWISH } fs_activation;
+
+/* What happens to a finished c. Forward applies the activation and writes its slopes; backward multiplies by
+ * them. ReLU writes none, and backward takes its output for them. */
+typedef struct {
+    fs_activation activation;
+    bool backward;
+    fs_rows slopes; /* (rows, cols) */
+} fs_epilogue;
+
 typedef struct {
     int64_t rows, cols, depth;
     fs_matrix a; /* (rows, depth); one of its strides is 1 */
@@ -58,6 +68,7 @@ typedef struct {
     bool accumulate;   /* add to c and b_sums instead of overwriting them */
     const float *bias; /* (cols) or NULL; not with accumulate */
     float *b_sums;     /* (cols) or NULL: alpha times the column sums of b, a bias gradient */
+    fs_epilogue epilogue;
 } fs_product;
 
 fs_status fs_matmul(const fs_product *product);
@@ -77,8 +88,8 @@ void fs_gather(const fs_bags *bags, fs_rows out);                         /* siz
 void fs_bag_sums(const fs_bags *bags, const float *weights, fs_rows out); /* each bag's weighted sum */
 void fs_bag_dots(const fs_bags *bags, fs_rows x, float *dots);            /* x[n] . each row of bag n */
 
-/* table = 0, then table[ids[n, k]] += weights[n, k] * x[n], in order. NULL weights are ones. */
-void fs_scatter(const fs_bags *bags, const float *weights, fs_rows x);
+/* table = 0 unless `accumulate`, then table[ids[n, k]] += weights[n, k] * x[n], in order. NULL weights are ones. */
+void fs_scatter(const fs_bags *bags, const float *weights, fs_rows x, bool accumulate);
 
 /* Each bag's summed sigmoid cross-entropy of those dots, where the first `positives` have label 1 and
  * the rest 0. losses is (N), and ddots is its gradient. */
@@ -88,6 +99,10 @@ void fs_sampled_loss(const fs_bags *bags, fs_rows x, int64_t positives, float *d
 
 void fs_sigmoid(const float *x, int64_t count, float *out);
 void fs_softmax(fs_rows x, int64_t rows, int64_t cols, fs_rows out);
+
+/* The `count` greatest of each row's log softmax, falling, and their ids; both are (rows, count). 1 <= count <=
+ * classes. */
+void fs_likeliest(fs_rows scores, int64_t rows, int64_t classes, int64_t count, float *log_probs, int64_t *ids);
 
 /* ---- Softmax cross-entropy ---- */
 
@@ -172,6 +187,21 @@ typedef struct {
 
 void fs_apply_dropout(const fs_dropout *dropout, fs_rows x, int64_t rows, int64_t cols, fs_rows out);
 
+/* ---- total = x + dropout(branch); out = gamma * normal + beta, where normal is total at mean 0 and variance 1 ---- */
+
+typedef struct {
+    int64_t rows, width;
+    fs_dropout dropout;
+    const float *gamma, *beta; /* (width); or NULL, for the total alone */
+    float epsilon;
+    float *normal, *scales; /* (rows, width) and (rows): written by forward, read by backward */
+} fs_add_norm;
+
+/* branch, total and their gradients may have data NULL. There is no total without a branch. */
+void fs_add_norm_forward(const fs_add_norm *norm, fs_rows x, fs_rows branch, fs_rows total, fs_rows out);
+fs_status fs_add_norm_backward(const fs_add_norm *norm, fs_rows dout, fs_rows dtotal, fs_rows dx, fs_rows dbranch,
+                               float *dgamma, float *dbeta);
+
 /* ---- Attention: dropout(softmax(scale * q k^T + bias, over visible keys)) v ---- */
 
 /* Element (n, h, t, j) is data[n * batch + h * head + t * row + j]. */
@@ -219,6 +249,7 @@ typedef struct {
     float rate;                   /* with the bias correction folded in */
     float mean_gain, square_gain; /* 1 - beta1, 1 - beta2 */
     float epsilon;
+    float kept; /* the share of the param that weight decay leaves */
 } fs_adam;
 
 /* velocity = momentum * velocity - rate * grad; param += velocity_gain * velocity + grad_gain * grad */

@@ -75,6 +75,9 @@ cdef class Call:
         cdef Py_buffer *view = self.take_rows(array, access, shape)
         return fs_rows(<float *>view.buf, stride(view, 0))
 
+    cdef fs_rows optional_rows(self, array, Access access, tuple shape) except *:
+        return fs_rows(NULL, 0) if array is None else self.rows(array, access, shape)
+
     cdef fs_heads heads(self, array, Access access, tuple shape) except *:
         cdef Py_buffer *view = self.take_rows(array, access, shape)
         return fs_heads(<float *>view.buf, stride(view, 0), stride(view, 1), stride(view, 2))

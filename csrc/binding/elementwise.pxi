@@ -28,3 +28,16 @@ def softmax(x, out):
     cdef fs_rows target = call.rows(out, WRITE, (rows, cols))
     with nogil:
         fs_softmax(source, rows, cols, target)
+
+
+def likeliest(scores, log_probs, ids):
+    cdef Call call = Call()
+    cdef fs_rows source = call.rows(scores, READ, (ANY, ANY))
+    cdef int64_t rows = call.shape[0], classes = call.shape[1]
+    cdef float *best = call.floats(log_probs, WRITE, (rows, ANY))
+    cdef int64_t count = call.shape[1]
+    if not 1 <= count <= classes:
+        raise ValueError(f"cannot rank {count} of {classes} classes")
+    cdef int64_t *chosen = <int64_t *>call.dense(ids, WRITE, b"lq", 8, (rows, count))
+    with nogil:
+        fs_likeliest(source, rows, classes, count, best, chosen)

@@ -43,10 +43,10 @@ def sampled_loss(table, ids, x, int64_t positives, ddots, losses):
         fs_sampled_loss(&bags, source, positives, gradient, out)
 
 
-def scatter(table, ids, weights, x):
+def scatter(table, ids, weights, x, bint accumulate=False):
     cdef Call call = Call()
     cdef fs_bags bags = describe_bags(call, table, WRITE, ids)
     cdef const float *factors = call.optional_floats(weights, READ, (bags.count, bags.size))
     cdef fs_rows source = call.rows(x, READ, (bags.count, bags.width))
     with nogil:
-        fs_scatter(&bags, factors, source)
+        fs_scatter(&bags, factors, source, accumulate)

@@ -26,9 +26,9 @@ def sum_squares(x):
     return total
 
 
-def adam_step(param, mean, square, grad, float rate, double beta1, double beta2, float epsilon):
+def adam_step(param, mean, square, grad, float rate, double beta1, double beta2, float epsilon, float kept=1):
     cdef Call call = Call()
-    cdef fs_adam adam = fs_adam(rate, <float>(1 - beta1), <float>(1 - beta2), epsilon)
+    cdef fs_adam adam = fs_adam(rate, <float>(1 - beta1), <float>(1 - beta2), epsilon, kept)
     cdef float *p = call.floats(param, WRITE, (ANY,))
     cdef int64_t count = call.shape[0]
     cdef const float *g = call.floats(grad, READ, (count,))

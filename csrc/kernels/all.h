@@ -7,12 +7,13 @@
 #include "simd/control.h"
 #include "simd/math.h"
 
+#include "kernels/activation.h"
 #include "kernels/pack.h"
 #include "kernels/product.h"
 
-#include "kernels/activation.h"
 #include "kernels/cells.h"
 #include "kernels/dropout.h"
+#include "kernels/norm.h"
 #include "kernels/rows.h"
 #include "kernels/softmax.h"
 #include "kernels/update.h"
@@ -30,6 +31,7 @@ const fs_kernels KERNELS_SYMBOL = {
     .multiply_by_dots = multiply_by_dots,
     .dot_rows = dot_rows,
     .add_rows = add_rows,
+    .finish = finish,
     .sigmoid_row = sigmoid_row,
     .row_max = row_max,
     .sum_exps = sum_exps,
@@ -43,6 +45,8 @@ const fs_kernels KERNELS_SYMBOL = {
                       [FS_CELL_LSTM] = {lstm_backward},
                       [FS_CELL_GRU] = {gru_blend_backward, gru_reset_backward}},
     .dropout_row = dropout_row,
+    .add_norm_row = add_norm_row,
+    .add_norm_row_backward = add_norm_row_backward,
     .attend = attend,
     .attend_backward = attend_backward,
     .attention_weights = attention_weights,

@@ -120,6 +120,11 @@ FS_INLINE lookahead upcoming_memory(const fs_block *block, int64_t tiles) {
     return (lookahead){(uintptr_t)block->upcoming, bytes_of(SPARSE_FETCH), bytes_of(advance), count};
 }
 
+FS_INLINE void fetch_sparsely(fs_rows x, int64_t rows, int64_t cols) {
+    for (int64_t i = 0; i < rows; i++)
+        for (int64_t j = 0; j < cols; j += SPARSE_FETCH / 2) prefetch_later(address_of(x.data, i * x.row + j));
+}
+
 static void multiply(const fs_block *block) {
     if (block->rows == 0 || block->cols == 0) return;
     /* Equal heights: 20 rows run faster as four tiles of 5 than as 6, 6, 6 and 2. */
@@ -134,6 +139,8 @@ static void multiply(const fs_block *block) {
     for (int64_t index = 0, i = 0; index < row_tiles; index++) {
         const int64_t height = low_height + (index < tall_tiles);
         t.a = block->a.data + i * block->a.row;
+        if (block->epilogue.slopes.data)
+            fetch_sparsely(fs_rows_from(block->epilogue.slopes, i, 0), height, block->cols);
         for (int64_t strip = 0; strip < strips; strip++) {
             const int64_t j = strip * STRIP_WIDTH, width = fs_min(block->cols - j, STRIP_WIDTH);
             const int64_t vectors = fs_ceil_div(width, LANES);
@@ -148,6 +155,10 @@ static void multiply(const fs_block *block) {
                 t.next_c_rows = FS_TILE_ROWS;
             }
             tile_kernels[height - 1][vectors - 1](block, &t);
+        }
+        if (block->epilogue.activation) {
+            const fs_epilogue epilogue = fs_epilogue_from(block->epilogue, i, 0);
+            finish(&epilogue, fs_rows_from(block->c, i, 0), height, block->cols);
         }
         i += height;
     }

@@ -20,6 +20,7 @@ typedef struct {
     bool cold;             /* a and c come from memory, so each tile fetches ahead in them */
     const float *upcoming; /* or NULL: memory that is read next, to fetch instead of a */
     int64_t upcoming_floats;
+    fs_epilogue epilogue; /* for each row of tiles, while it is in the level 1 cache */
 } fs_block;
 
 /* One stage of a cell's time step, for some rows and some hidden units. fs_recurrence has the names. */
@@ -71,6 +72,11 @@ FS_INLINE fs_matrix fs_matrix_from(fs_matrix x, int64_t row, int64_t col) {
     return (fs_matrix){x.data + row * x.row + col * x.col, x.row, x.col};
 }
 
+FS_INLINE fs_epilogue fs_epilogue_from(fs_epilogue e, int64_t row, int64_t col) {
+    if (e.slopes.data) e.slopes = fs_rows_from(e.slopes, row, col);
+    return e;
+}
+
 typedef struct {
     const char *name;
     int64_t lanes, strip_width;
@@ -87,6 +93,7 @@ typedef struct {
     void (*dot_rows)(float *out, const float *x, fs_rows table, const int64_t *ids, int64_t count, int64_t width);
     void (*add_rows)(float *out, const float *weights, fs_rows table, const int64_t *ids, int64_t count, int64_t width);
 
+    void (*finish)(const fs_epilogue *epilogue, fs_rows c, int64_t rows, int64_t cols);
     void (*sigmoid_row)(float *out, const float *x, int64_t count);
 
     /* One row of the loss; `next` is the row to prefetch. */
@@ -100,6 +107,11 @@ typedef struct {
     void (*cell_backward[FS_CELL_KINDS][FS_MOST_STAGES])(const fs_cell_step *step);
 
     void (*dropout_row)(const fs_dropout *dropout, int64_t row, const float *x, int64_t count, float *out);
+
+    void (*add_norm_row)(const fs_add_norm *norm, int64_t row, const float *x, const float *branch, float *total,
+                         float *out);
+    void (*add_norm_row_backward)(const fs_add_norm *norm, int64_t row, const float *dout, const float *dtotal,
+                                  float *dx, float *dgamma, float *dbeta);
 
     void (*attend)(const fs_query_block *block, fs_heads out, float *scratch);
     /* Adds to dk and dv, which start at the sequence's first key. */

@@ -29,14 +29,15 @@ static float sum_squares(const float *x, int64_t count) {
 
 static void adam_step(const fs_adam *adam, float *param, const float *grad, float *mean, float *square, int64_t count) {
     const vec mean_gain = v_set(adam->mean_gain), square_gain = v_set(adam->square_gain);
-    const vec descent = v_set(-adam->rate), epsilon = v_set(adam->epsilon);
+    const vec descent = v_set(-adam->rate), epsilon = v_set(adam->epsilon), kept = v_set(adam->kept);
     FOR_VECTORS(i, left, count, {
         vec g = v_get(grad + i, left), m = v_get(mean + i, left), v = v_get(square + i, left);
         m = v_fma(mean_gain, v_sub(g, m), m);
         v = v_fma(square_gain, v_sub(v_mul(g, g), v), v);
         v_put(mean + i, m, left);
         v_put(square + i, v, left);
-        v_put(param + i, v_fma(descent, v_div(m, v_add(v_sqrt(v), epsilon)), v_get(param + i, left)), left);
+        v_put(param + i, v_fma(descent, v_div(m, v_add(v_sqrt(v), epsilon)), v_mul(kept, v_get(param + i, left))),
+              left);
     });
 }
 

@@ -4,9 +4,7 @@
  * all the blocks of a head add into the same dk and dv, so each share has a copy of its own, and the
  * copies are summed in order. The number of shares therefore depends on the shape alone.
  */
-#include <string.h>
-
-#include "runtime/runtime.h"
+#include "ops/shared.h"
 
 enum { FORWARD_TASKS = 256, BACKWARD_TASKS = 8, BLOCKS_PER_BACKWARD_SHARE = 2 };
 
@@ -99,19 +97,14 @@ static void key_gradients(const attention_job *job, int64_t share, int64_t batch
     *dv = fs_rows_from(*dk, 0, a->key_width);
 }
 
-static void clear_rows(fs_rows x, int64_t rows, int64_t cols) {
-    if (x.row == cols) cols *= rows, rows = 1;
-    for (int64_t i = 0; i < rows; i++) memset(fs_at(x, i, 0), 0, (size_t)cols * sizeof(float));
-}
-
 static void backward_share(const void *context, int64_t task, void *scratch) {
     const attention_job *job = context;
     const fs_query_block all = whole_sequence(job, task);
     const int64_t share = task % job->shares;
     fs_rows dk, dv;
     key_gradients(job, share, all.batch, all.head, all.first_key, &dk, &dv);
-    clear_rows(dk, all.keys, job->attention->key_width);
-    clear_rows(dv, all.keys, job->attention->value_width);
+    fs_clear_rows(dk, all.keys, job->attention->key_width);
+    fs_clear_rows(dv, all.keys, job->attention->value_width);
     for (int64_t query = share * FS_QUERY_BLOCK; query < all.queries; query += job->shares * FS_QUERY_BLOCK) {
         fs_query_block block = block_from(all, query);
         job->kernels->attend_backward(&block, job->grads, dk, dv, scratch);

@@ -2,7 +2,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "runtime/runtime.h"
+#include "ops/shared.h"
 #include "simd/control.h"
 
 typedef struct {
@@ -12,6 +12,7 @@ typedef struct {
     float *weights;  /* (N, size) */
     int64_t positives;
     double *losses;
+    bool accumulate;
 } lookup;
 
 static void run_bags(fs_range_task task, lookup l) {
@@ -82,17 +83,19 @@ void fs_sampled_loss(const fs_bags *bags, fs_rows x, int64_t positives, float *d
 static void scatter_range(const void *job, int64_t first, int64_t end) {
     const lookup *l = job;
     const fs_bags b = l->bags;
-    if (b.table.row == b.width) memset(fs_at(b.table, first, 0), 0, (size_t)((end - first) * b.width) * sizeof(float));
-    else
-        for (int64_t row = first; row < end; row++) memset(fs_at(b.table, row, 0), 0, (size_t)b.width * sizeof(float));
+    if (!l->accumulate) fs_clear_rows(fs_rows_from(b.table, first, 0), end - first, b.width);
     for (int64_t i = 0; i < b.count * b.size; i++)
         if ((uint64_t)(b.ids[i] - first) < (uint64_t)(end - first))
             l->kernels->add_scaled(fs_at(b.table, b.ids[i], 0), fs_at(l->vectors, i / b.size, 0),
                                    l->weights ? l->weights[i] : 1, b.width);
 }
 
-void fs_scatter(const fs_bags *bags, const float *weights, fs_rows x) {
-    const lookup l = {.kernels = fs_current_kernels(), .bags = *bags, .vectors = x, .weights = (float *)weights};
+void fs_scatter(const fs_bags *bags, const float *weights, fs_rows x, bool accumulate) {
+    const lookup l = {.kernels = fs_current_kernels(),
+                      .accumulate = accumulate,
+                      .bags = *bags,
+                      .vectors = x,
+                      .weights = (float *)weights};
     const double uses_per_row = (double)(bags->count * bags->size) / (double)fs_max(bags->table_rows, 1);
     fs_parallel_ranges(scatter_range, &l, bags->table_rows, (double)bags->width * (0.2 + 0.5 * uses_per_row));
 }

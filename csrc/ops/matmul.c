@@ -48,6 +48,7 @@ static fs_product some_rows(fs_product m, int64_t first, int64_t end) {
     m.rows = end - first;
     m.a = fs_matrix_from(m.a, first, 0);
     m.c = fs_rows_from(m.c, first, 0);
+    m.epilogue = fs_epilogue_from(m.epilogue, first, 0);
     if (first > 0) m.b_sums = NULL;
     return m;
 }
@@ -56,12 +57,14 @@ static fs_product some_cols(fs_product m, int64_t first, int64_t end) {
     m.cols = fs_min(end, m.cols) - first;
     m.b = fs_matrix_from(m.b, 0, first);
     m.c = fs_rows_from(m.c, 0, first);
+    m.epilogue = fs_epilogue_from(m.epilogue, 0, first);
     if (m.bias) m.bias += first;
     if (m.b_sums) m.b_sums += first;
     return m;
 }
 
 static fs_product some_depth(fs_product m, int64_t first, int64_t end) {
+    if (end < m.depth) m.epilogue = (fs_epilogue){0};
     m.depth = fs_min(end, m.depth) - first;
     m.a = fs_matrix_from(m.a, 0, first);
     m.b = fs_matrix_from(m.b, first, 0);
@@ -100,7 +103,8 @@ static fs_block block_of(const fs_product *m, fs_rows b, int64_t b_strip) {
                       .b_strip = b_strip,
                       .c = m->c,
                       .alpha = m->alpha,
-                      .addend = m->accumulate ? m->c : (fs_rows){(float *)m->bias, 0}};
+                      .addend = m->accumulate ? m->c : (fs_rows){(float *)m->bias, 0},
+                      .epilogue = m->epilogue};
 }
 
 /* A row of ones times the block, while it is in cache. */
@@ -108,6 +112,7 @@ static void sum_columns(const plan *p, fs_product m, fs_rows b, int64_t b_strip)
     float one = 1;
     if (!m.b_sums) return;
     m.rows = 1, m.a = (fs_matrix){&one, 0, 0}, m.c = (fs_rows){m.b_sums, 0}, m.bias = NULL;
+    m.epilogue = (fs_epilogue){0};
     fs_block block = block_of(&m, b, b_strip);
     p->kernels->multiply(&block);
 }
@@ -150,6 +155,7 @@ static void run_task(const void *job, int64_t index, void *scratch) {
         if (p->access == DOTS) {
             const fs_block block = block_of(&m, (fs_rows){m.b.data, m.b.col}, 0);
             p->kernels->multiply_by_dots(&block);
+            if (m.epilogue.activation) p->kernels->finish(&m.epilogue, m.c, m.rows, m.cols);
         } else if (p->access == IN_PLACE) {
             multiply_in_place(p, &m, scratch);
         } else {
@@ -187,7 +193,7 @@ static void choose_block(plan *p) {
     p->block_cols = p->access == PACKED ? fs_max(floats / p->depth_step / width, 1) * width : UNPACKED_RUN;
 
     /* A small c under a long depth offers little else to share out. */
-    bool sliced = p->access != DOTS && m->rows * m->cols <= SLICED_OUTPUT;
+    bool sliced = p->access != DOTS && !m->epilogue.activation && m->rows * m->cols <= SLICED_OUTPUT;
     p->slices = sliced ? fs_max(fs_min(depth / SLICE_DEPTH, MOST_SLICES), 1) : 1;
 }
 

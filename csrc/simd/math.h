@@ -60,3 +60,16 @@ FS_INLINE vec v_tanh(vec x) {
     vec expm1 = v_fma(power, v_mul(slope, rest), v_sub(power, v_set(1)));
     return v_div(expm1, v_add(expm1, v_set(2)));
 }
+
+/* (1 + erf(x / sqrt 2)) / 2, by Abramowitz and Stegun's 7.1.26, and its derivative. Absolute error under 4e-7. */
+FS_INLINE vec v_normal_cdf(vec x, vec *density) {
+    vec size = v_max(v_sub(v_set(0), x), x), bell = v_exp(v_mul(v_set(-0.5f), v_mul(x, x)));
+    vec t = v_div(v_set(1), v_fma(size, v_set(0.231641888f), v_set(1)));
+    vec p = v_fma(v_set(0.5307027145f), t, v_set(-0.7265760135f));
+    p = v_fma(p, t, v_set(0.7107068705f));
+    p = v_fma(p, t, v_set(-0.142248368f));
+    p = v_fma(p, t, v_set(0.127414796f));
+    vec tail = v_mul(v_mul(p, t), bell);
+    *density = v_mul(bell, v_set(0.398942280f));
+    return v_select(v_equal(size, x), v_sub(v_set(1), tail), tail);
+}

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 Saved = Any
 Cell = Literal["tanh", "lstm", "gru"]
+Activation = Literal["relu", "gelu", "gelu_tanh", "swish"]
 
 DROPOUT_BITS = 24
 
@@ -28,6 +29,14 @@ class DropoutDraw(NamedTuple):
     key: int  # 64 bits
     threshold: int  # the ratio times 2**DROPOUT_BITS
     scale: float  # multiplies what is kept
+
+
+class Norm(NamedTuple):
+    """gamma * (x - mean) / sqrt(variance + epsilon) + beta, along each row."""
+
+    gamma: Array
+    beta: Array
+    epsilon: float
 
 
 class AttentionProblem(NamedTuple):
@@ -61,6 +70,25 @@ class Backend(Protocol):
     def affine_backward(self, x: Array, W: Array, dy: Array, dW: Array, db: Array | None) -> Array:
         """-> dx"""
 
+    def feed_forward(self, x: Array, weights: Sequence[Array], activation: Activation) -> tuple[Array, Saved]:
+        """activation(x W1 + b1) W2 + b2, for x (R, D) and weights [W1, b1, W2, b2]"""
+
+    def feed_forward_backward(self, saved: Saved, dy: Array, dweights: Sequence[Array]) -> Array:
+        """-> dx"""
+
+    def add_dropped(self, x: Array, branch: Array, draw: DropoutDraw | None) -> Array:
+        """x + dropout(branch), each (R, D)"""
+
+    def add_norm_forward(
+        self, x: Array, branch: Array | None, draw: DropoutDraw | None, norm: Norm, want_total: bool = False
+    ) -> tuple[Array, Array | None, Saved]:
+        """-> the norm of that total, or of x if there is no branch; the total, if there is one and it is wanted; saved"""
+
+    def add_norm_backward(
+        self, saved: Saved, dout: Array, dtotal: Array | None, dgamma: Array, dbeta: Array
+    ) -> tuple[Array, Array | None]:
+        """-> dx, dbranch. dtotal, an input, is the gradient that reached the total around the norm."""
+
     def embedding_forward(self, W: Array, ids: Array) -> Array:
         """W (V, D), ids (R,) int64 from 0 to V - 1 -> (R, D)"""
 
@@ -73,7 +101,7 @@ class Backend(Protocol):
     def bag_dots(self, W: Array, ids: Array, x: Array) -> Array:
         """x (N, D) -> (N, K), x[n] . W[ids[n, k]]"""
 
-    def bag_scatter(self, ids: Array, weights: Array, x: Array, dW: Array) -> None:
+    def bag_scatter(self, ids: Array, weights: Array, x: Array, dW: Array, accumulate: bool = False) -> None:
         """dW[ids[n, k]] gathers weights[n, k] * x[n]. It is the gradient of W for both ops above."""
 
     def sampled_loss(self, W: Array, ids: Array, x: Array, positives: int) -> tuple[float, Array]:
@@ -87,6 +115,9 @@ class Backend(Protocol):
 
     def softmax(self, x: Array) -> Array:
         """x (R, V), with V at least 1"""
+
+    def likeliest(self, scores: Array, count: int) -> tuple[Array, Array]:
+        """The `count` greatest of each row's log softmax, from 1 to V of them, and their int64 ids. Ties go by id."""
 
     def loss_forward(self, scores: Array, labels: Array, smoothing: float) -> tuple[float, Saved]:
         """Mean softmax cross-entropy of scores (R, V) over the rows whose int64 label is not -1; 0 if none."""
@@ -145,9 +176,18 @@ class Backend(Protocol):
         """The Euclidean norm, finite even where the squares overflow x's type."""
 
     def adam_step(
-        self, param: Array, grad: Array, m: Array, v: Array, rate: float, beta1: float, beta2: float, epsilon: float
+        self,
+        param: Array,
+        grad: Array,
+        m: Array,
+        v: Array,
+        rate: float,
+        beta1: float,
+        beta2: float,
+        epsilon: float,
+        kept: float = 1.0,
     ) -> None:
-        """Updates the running averages m and v, then param. `rate` includes the bias correction."""
+        """Updates the running averages m and v, then `kept` * param. `rate` includes the bias correction."""
 
     def momentum_step(
         self, param: Array, grad: Array, v: Array, rate: float, momentum: float, v_gain: float, grad_gain: float

@@ -9,11 +9,12 @@ from functools import partial
 
 import numpy as np
 
-from fastseq.backends.contract import AttentionProblem, DropoutDraw
+from fastseq.backends.contract import AttentionProblem, DropoutDraw, Norm
 from tests.backends.guarded import guarded
 
 WIDTHS = [1, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 33, 47, 48, 49, 63, 64, 65, 127, 129]
 CELLS = ["tanh", "lstm", "gru"]
+ACTIVATIONS = ["relu", "gelu", "gelu_tanh", "swish"]
 DRAW = DropoutDraw(0xFEDCBA9876543210, int(0.3 * 2**24), 1 / 0.7)
 
 
@@ -78,11 +79,36 @@ def bags(ops, new, N, K, V, D, order="C"):
     W, dW = new.normal(V, D, order=order), new.output(V, D, order=order)
     ids, weights, x = new.ids(V, N * K).reshape(N, K), new.normal(N, K), new.normal(N, D)
     ops.bag_scatter(ids, weights, x, dW)
+    ops.bag_scatter(ids[::-1], weights, x, dW, accumulate=True)
     return ops.bag_sums(W, ids, weights), ops.bag_dots(W, ids, x), dW, *ops.sampled_loss(W, ids, x, (K + 2) // 3)
 
 
 def activations(ops, new, R, V):
     return ops.sigmoid(new.normal(R * V, scale=30)), ops.softmax(new.normal(R, V, scale=4))
+
+
+def likeliest(ops, new, R, V, count):
+    scores = new.normal(R, V, scale=30).round()  # with ties
+    log_probs, ids = ops.likeliest(scores, count)
+    return log_probs, ids.astype(scores.dtype) % 100
+
+
+def feed_forward(ops, new, R, D, F, activation, order="C"):
+    shapes = (D, F), (F,), (F, D), (D,)
+    weights = [new.normal(*shape, scale=2 * max(shape[0], 1) ** -0.5, order=order) for shape in shapes]
+    x, grads = new.normal(R, D), [new.output(*shape, order=order) for shape in shapes]
+    if activation == "relu":  # eighths sum exactly, so no unit falls on different sides of zero
+        x, weights[0], weights[1] = ((8 * a).round() / 8 for a in (x, *weights[:2]))
+    y, saved = ops.feed_forward(x, weights, activation)
+    return y, ops.feed_forward_backward(saved, new.normal(R, D), grads), *grads
+
+
+def add_norm(ops, new, R, D, branch=True, total=False, draw=None):
+    x, added, grads = new.normal(R, D), new.normal(R, D), [new.output(D), new.output(D)]
+    norm = Norm(new.normal(D), new.normal(D), 1e-2)
+    *results, saved = ops.add_norm_forward(x, added if branch else None, draw, norm, total)
+    results += ops.add_norm_backward(saved, new.normal(R, D), new.normal(R, D) if total else None, *grads)
+    return ops.add_dropped(x, added, draw), *(x for x in results if x is not None), *grads
 
 
 def dropout(ops, new, R, D):
@@ -134,7 +160,7 @@ def updates(ops, new, shape, order="C", grad_order="C"):
     v *= v
     ops.add_scaled(y, grad, -0.3)
     ops.scale(scaled, 0.7)
-    ops.adam_step(param, grad, m, v, 0.1, 0.9, 0.999, 1e-7)
+    ops.adam_step(param, grad, m, v, 0.1, 0.9, 0.999, 1e-7, 0.95)
     moved, velocity, adapted, squares = (new.normal(*shape, order=order) for _ in range(4))
     squares *= squares
     ops.momentum_step(moved, grad, velocity, 0.1, 0.9, 0.8, -0.2)
@@ -166,6 +192,9 @@ def all_cases():
             yield partial(recurrent, cell=cell, N=width % 7 + 1, T=T, D=5, H=width)
         yield partial(bags, N=3, K=width % 10, V=6, D=width)
         yield partial(activations, R=3, V=width)
+        yield partial(likeliest, R=3, V=width, count=min(width, 1 + width % 9))
+        yield partial(feed_forward, R=1 + width % 11, D=9, F=width, activation=ACTIVATIONS[width % 4])
+        yield partial(add_norm, R=4, D=width, total=width % 2 == 0, draw=DRAW if width % 3 else None)
         yield partial(attention, Tq=1, Tk=width, d=width, dv=130 - width, mask="random", bias=True)
         yield partial(dropout, R=3, D=width)
         yield partial(attention, Tq=width, Tk=width, causal=True)
@@ -178,6 +207,13 @@ def all_cases():
     yield partial(bags, N=4, K=3, V=30, D=20, order="F")
     for R, V in [(0, 3), (2, 20001), (900, 70)]:
         yield partial(activations, R=R, V=V)
+        yield partial(likeliest, R=R, V=V, count=min(V, 70))
+    for activation, order in itertools.product(ACTIVATIONS, "CF"):
+        for R, D, F in [(0, 3, 5), (2, 40, 203), (150, 70, 700), (30, 2100, 20)]:
+            yield partial(feed_forward, R=R, D=D, F=F, activation=activation, order=order)
+    for R, D in [(0, 3), (70, 1000), (2500, 40)]:
+        yield partial(add_norm, R=R, D=D, branch=False)
+        yield partial(add_norm, R=R, D=D, total=True, draw=DRAW)
     yield partial(embedding, R=40, V=30, D=20, order="F")
 
     for R, V in [(0, 5), (3, 2047), (3, 2049), (60, 10000), (2, 200001), (3000, 10)]:

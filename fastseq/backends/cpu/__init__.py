@@ -9,7 +9,7 @@ if importlib.util.find_spec(f"{__name__}._fastseq_kernels") is None:
     )
 
 from fastseq.backends.cpu import isa, threadpoolctl_hook, threads
-from fastseq.backends.cpu.activation import sigmoid, softmax
+from fastseq.backends.cpu.activation import likeliest, sigmoid, softmax
 from fastseq.backends.cpu.affine import affine_backward, affine_forward
 from fastseq.backends.cpu.affine_loss import affine_loss_backward, affine_loss_forward
 from fastseq.backends.cpu.arrays import empty
@@ -22,6 +22,8 @@ from fastseq.backends.cpu.embedding import (
     embedding_forward,
     sampled_loss,
 )
+from fastseq.backends.cpu.feed_forward import feed_forward, feed_forward_backward
+from fastseq.backends.cpu.layer_norm import add_dropped, add_norm_backward, add_norm_forward
 from fastseq.backends.cpu.loss import loss_backward, loss_forward
 from fastseq.backends.cpu.noise import dropout
 from fastseq.backends.cpu.recurrent import recurrent_backward, recurrent_forward

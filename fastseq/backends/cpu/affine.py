@@ -16,9 +16,13 @@ def affine_forward(x: Array, W: Array, b: Array | None) -> Array:
 def affine_backward(x: Array, W: Array, dy: Array, dW: Array, db: Array | None) -> Array:
     dy, dx = matrix(dy), new(*x.shape)
     kernels.matmul(dy, matrix(W).T, dx)
+    write_weight_gradients(x, dy, dW, db)
+    return dx
+
+
+def write_weight_gradients(x: Array, dy: Array, dW: Array, db: Array | None) -> None:
     with overwriting(dW, is_matrix) as dW, nullcontext() if db is None else overwriting(db, is_dense) as db:
         weight_gradients(matrix(x), dy, dW, db)
-    return dx
 
 
 def weight_gradients(

@@ -36,9 +36,11 @@ def bag_dots(W: Array, ids: Array, x: Array) -> Array:
     return dots
 
 
-def bag_scatter(ids: Array, weights: Array, x: Array, dW: Array) -> None:
-    with overwriting(dW) as dW:
-        kernels.scatter(dW, np.ascontiguousarray(ids), dense(weights), rows(x))
+def bag_scatter(ids: Array, weights: Array, x: Array, dW: Array, accumulate: bool = False) -> None:
+    with overwriting(dW) as table:
+        if accumulate and table is not dW:
+            table[...] = dW
+        kernels.scatter(table, np.ascontiguousarray(ids), dense(weights), rows(x), accumulate)
 
 
 def sampled_loss(W: Array, ids: Array, x: Array, positives: int) -> tuple[float, Array]:

@@ -50,9 +50,17 @@ def norm(x: Array) -> float:
 
 
 def adam_step(
-    param: Array, grad: Array, m: Array, v: Array, rate: float, beta1: float, beta2: float, epsilon: float
+    param: Array,
+    grad: Array,
+    m: Array,
+    v: Array,
+    rate: float,
+    beta1: float,
+    beta2: float,
+    epsilon: float,
+    kept: float = 1.0,
 ) -> None:
-    update_flat(kernels.adam_step, (param, m, v), (grad,), rate, beta1, beta2, epsilon)
+    update_flat(kernels.adam_step, (param, m, v), (grad,), rate, beta1, beta2, epsilon, kept)
 
 
 def momentum_step(

@@ -1,6 +1,6 @@
 """The specification: every op of the contract as plain array code, for any float type."""
 
-from fastseq.backends.reference.activation import sigmoid, softmax
+from fastseq.backends.reference.activation import likeliest, sigmoid, softmax
 from fastseq.backends.reference.affine import affine_backward, affine_forward
 from fastseq.backends.reference.arrays import empty
 from fastseq.backends.reference.attention import attention_backward, attention_forward, attention_weights
@@ -12,6 +12,8 @@ from fastseq.backends.reference.embedding import (
     embedding_forward,
     sampled_loss,
 )
+from fastseq.backends.reference.feed_forward import feed_forward, feed_forward_backward
+from fastseq.backends.reference.layer_norm import add_dropped, add_norm_backward, add_norm_forward
 from fastseq.backends.reference.loss import affine_loss_backward, affine_loss_forward, loss_backward, loss_forward
 from fastseq.backends.reference.noise import dropout
 from fastseq.backends.reference.recurrent import recurrent_backward, recurrent_forward

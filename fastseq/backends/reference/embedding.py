@@ -20,8 +20,10 @@ def bag_dots(W: Array, ids: Array, x: Array) -> Array:
     return (W[ids] * x[:, None]).sum(axis=2)
 
 
-def bag_scatter(ids: Array, weights: Array, x: Array, dW: Array) -> None:
-    embedding_backward(ids, weights[:, :, None] * x[:, None], dW)
+def bag_scatter(ids: Array, weights: Array, x: Array, dW: Array, accumulate: bool = False) -> None:
+    if not accumulate:
+        dW[...] = 0
+    array_module(dW).add.at(dW, ids, weights[:, :, None] * x[:, None])
 
 
 def sampled_loss(W: Array, ids: Array, x: Array, positives: int) -> tuple[float, Array]:

@@ -20,10 +20,19 @@ def norm(x: Array) -> float:
 
 
 def adam_step(
-    param: Array, grad: Array, m: Array, v: Array, rate: float, beta1: float, beta2: float, epsilon: float
+    param: Array,
+    grad: Array,
+    m: Array,
+    v: Array,
+    rate: float,
+    beta1: float,
+    beta2: float,
+    epsilon: float,
+    kept: float = 1.0,
 ) -> None:
     m += (1 - beta1) * (grad - m)
     v += (1 - beta2) * (grad * grad - v)
+    param *= kept
     param -= rate * m / (array_module(v).sqrt(v) + epsilon)
 
 

@@ -1,0 +1,37 @@
+cdef fs_add_norm describe_norm(Call call, norm, rows, Access access) except *:
+    cdef fs_add_norm n
+    memset(&n, 0, sizeof(n))
+    n.rows, n.width = rows.shape
+    n.dropout = describe_dropout(norm.dropout)
+    if norm.gamma is not None:
+        n.gamma, n.beta = call.floats(norm.gamma, READ, (n.width,)), call.floats(norm.beta, READ, (n.width,))
+        n.normal, n.scales = call.floats(norm.normal, access, (n.rows, n.width)), call.floats(norm.scales, access, (n.rows,))
+        n.epsilon = norm.epsilon
+    return n
+
+
+def add_norm_forward(norm, x, branch, total, out):
+    cdef Call call = Call()
+    cdef fs_add_norm n = describe_norm(call, norm, x, WRITE)
+    cdef tuple shape = (n.rows, n.width)
+    if (norm.gamma is None) != (out is None) or (out is None and total is None) or (branch is None and total is not None):
+        raise ValueError("add_norm got outputs that do not go with its inputs")
+    cdef fs_rows source = call.rows(x, READ, shape), added = call.optional_rows(branch, READ, shape)
+    cdef fs_rows into_total = call.optional_rows(total, WRITE, shape), into_out = call.optional_rows(out, WRITE, shape)
+    with nogil:
+        fs_add_norm_forward(&n, source, added, into_total, into_out)
+
+
+def add_norm_backward(norm, dout, dtotal, dx, dbranch, dgamma, dbeta):
+    cdef Call call = Call()
+    if norm.gamma is None:
+        raise ValueError("add_norm has no backward kernel without a norm")
+    cdef fs_add_norm n = describe_norm(call, norm, dout, READ)
+    cdef tuple shape = (n.rows, n.width)
+    cdef fs_rows above = call.rows(dout, READ, shape), around = call.optional_rows(dtotal, READ, shape)
+    cdef fs_rows into_x = call.rows(dx, WRITE, shape), into_branch = call.optional_rows(dbranch, WRITE, shape)
+    cdef float *into_gamma = call.floats(dgamma, WRITE, (n.width,))
+    cdef float *into_beta = call.floats(dbeta, WRITE, (n.width,))
+    with nogil:
+        status = fs_add_norm_backward(&n, above, around, into_x, into_branch, into_gamma, into_beta)
+    check(status)
