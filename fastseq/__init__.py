@@ -3,6 +3,7 @@
 The names in `__all__` are the public ones. The modules behind them may change.
 """
 
+from fastseq import datasets
 from fastseq.backends.cpu.threads import get_num_threads, set_num_threads
 from fastseq.backends.devices import to_cpu, to_gpu
 from fastseq.book.corpus import convert_one_hot, create_co_matrix, create_contexts_target, ppmi, preprocess
@@ -12,12 +13,16 @@ from fastseq.book.runner import load_ipython_extension as load_ipython_extension
 from fastseq.book.similarity import analogy, cos_similarity, most_similar, normalize
 from fastseq.book.trainer import RnnlmTrainer, Trainer
 from fastseq.config import show_config
+from fastseq.decoding.beam import beam_search
+from fastseq.decoding.search import Hypothesis, greedy_search
 from fastseq.layers.activation import Sigmoid, Softmax, relu, sigmoid, softmax
 from fastseq.layers.affine import Affine, MatMul, Simple_TimeAffine, TimeAffine
 from fastseq.layers.attention import ScaledDotProductAttention
+from fastseq.layers.blocks import DecoderBlock, DecoderStack, EncoderBlock, EncoderStack
 from fastseq.layers.dropout import Dropout, TimeDropout
 from fastseq.layers.embedding import Embedding, EmbeddingDot, TimeEmbedding
 from fastseq.layers.encoder_attention import Attention, AttentionWeight, TimeAttention, WeightSum
+from fastseq.layers.feed_forward import FeedForward
 from fastseq.layers.loss import (
     Simple_TimeSoftmaxWithLoss,
     SoftmaxWithLoss,
@@ -25,7 +30,10 @@ from fastseq.layers.loss import (
     TimeSoftmaxWithLoss,
     cross_entropy_error,
 )
+from fastseq.layers.multi_head_attention import MultiHeadAttention
 from fastseq.layers.negative_sampling import NegativeSamplingLoss
+from fastseq.layers.normalization import LayerNorm
+from fastseq.layers.positions import LearnedPositions, SinusoidalPositions
 from fastseq.layers.recurrent import TimeBiLSTM, TimeGRU, TimeLSTM, TimeRNN
 from fastseq.layers.recurrent_step import GRU, LSTM, RNN
 from fastseq.layers.sampler import UnigramSampler
@@ -36,9 +44,20 @@ from fastseq.models.encoders import AttentionEncoder, Encoder
 from fastseq.models.rnnlm import BetterRnnlm, Rnnlm, SimpleRnnlm
 from fastseq.models.rnnlm_gen import BetterRnnlmGen, RnnlmGen
 from fastseq.models.seq2seq import AttentionSeq2seq, PeekySeq2seq, Seq2seq
+from fastseq.models.transformer import Transformer
 from fastseq.models.word2vec import CBOW, SkipGram
 from fastseq.optim.gradients import clip_grads, remove_duplicate
-from fastseq.optim.optimizers import SGD, AdaGrad, Adam, Momentum, Nesterov, RMSprop
+from fastseq.optim.optimizers import SGD, AdaGrad, Adam, AdamW, Momentum, Nesterov, RMSprop
+from fastseq.optim.schedules import cosine_schedule, inverse_sqrt_schedule
+from fastseq.plots import plot_attention, plot_learning_curves
+from fastseq.text.batches import Batch, TokenBatches
+from fastseq.text.lines import read_lines, read_parallel
+from fastseq.text.metrics import bleu, chrf
+from fastseq.text.tokenizer import Tokenizer
+from fastseq.training.loop import fit
+from fastseq.training.plan import TrainingPlan
+from fastseq.translation.train import train_translation
+from fastseq.translation.translator import Translator
 from fastseq.version import __version__
 
 __all__ = [
@@ -49,6 +68,7 @@ __all__ = [
     "SGD",
     "AdaGrad",
     "Adam",
+    "AdamW",
     "Affine",
     "Attention",
     "AttentionDecoder",
@@ -56,15 +76,25 @@ __all__ = [
     "AttentionSeq2seq",
     "AttentionWeight",
     "BaseModel",
+    "Batch",
     "BetterRnnlm",
     "BetterRnnlmGen",
     "Decoder",
+    "DecoderBlock",
+    "DecoderStack",
     "Dropout",
     "Embedding",
     "EmbeddingDot",
     "Encoder",
+    "EncoderBlock",
+    "EncoderStack",
+    "FeedForward",
+    "Hypothesis",
+    "LayerNorm",
+    "LearnedPositions",
     "MatMul",
     "Momentum",
+    "MultiHeadAttention",
     "NegativeSamplingLoss",
     "Nesterov",
     "PeekyDecoder",
@@ -80,6 +110,7 @@ __all__ = [
     "SimpleRnnlm",
     "Simple_TimeAffine",
     "Simple_TimeSoftmaxWithLoss",
+    "SinusoidalPositions",
     "SkipGram",
     "Softmax",
     "SoftmaxWithLoss",
@@ -94,25 +125,42 @@ __all__ = [
     "TimeRNN",
     "TimeSigmoidWithLoss",
     "TimeSoftmaxWithLoss",
+    "TokenBatches",
+    "Tokenizer",
     "Trainer",
+    "TrainingPlan",
+    "Transformer",
+    "Translator",
     "UnigramSampler",
     "WeightSum",
     "__version__",
     "analogy",
+    "beam_search",
+    "bleu",
+    "chrf",
     "clip_grads",
     "convert_one_hot",
     "cos_similarity",
+    "cosine_schedule",
     "create_co_matrix",
     "create_contexts_target",
     "cross_entropy_error",
+    "datasets",
     "eval_perplexity",
     "eval_seq2seq",
+    "fit",
     "get_num_threads",
+    "greedy_search",
     "install",
+    "inverse_sqrt_schedule",
     "most_similar",
     "normalize",
+    "plot_attention",
+    "plot_learning_curves",
     "ppmi",
     "preprocess",
+    "read_lines",
+    "read_parallel",
     "relu",
     "remove_duplicate",
     "set_num_threads",
@@ -121,4 +169,5 @@ __all__ = [
     "softmax",
     "to_cpu",
     "to_gpu",
+    "train_translation",
 ]

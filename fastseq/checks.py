@@ -3,15 +3,16 @@
 import math
 from collections.abc import Sequence
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from fastseq.backends.contract import Array
-from fastseq.backends.devices import array_module, device_of, is_array
+from fastseq.backends.devices import array_module, device_of, is_array, to_cpu
 
 # A number is a required length; a letter stands for any.
 Shape = Sequence[int | str]
+Option = TypeVar("Option")
 
 _READY = np.dtype(np.float32), np.dtype(np.float64)  # in native byte order
 _FEW = 48  # up to here, Python finds the extremes sooner than NumPy starts to
@@ -123,12 +124,20 @@ def ids(name: str, x: Array, count: int, owner: str) -> None:
         raise IndexError(f"{name} holds id {bad}, but {owner.format(count)}")
 
 
-def lengths(value: Any, batch: int, steps: int, like: Array) -> Array:
+def lengths(value: Any, batch: int, steps: int, like: Array, name: str = "lengths") -> Array:
     """How many steps of each sequence are real, as an int64 copy on the device of `like`."""
-    x = integers("lengths", value, (batch,))
+    x = integers(name, value, (batch,))
     if (bad := outlier(x, 0, steps + 1)) is not None:
-        raise ValueError(f"lengths holds {bad}, but a length must be from 0 to the {steps} steps given")
-    return index_copy("lengths", x, like)
+        raise ValueError(f"{name} holds {bad}, but a length must be from 0 to the {steps} steps given")
+    return index_copy(name, x, like)
+
+
+def row_choice(value: Any, count: int) -> Array:
+    """Some of `count` rows, as int64 on the host."""
+    rows = to_cpu(integers("rows", value, ("R",)))
+    if (bad := outlier(rows, 0, count)) is not None:
+        raise IndexError(f"rows holds {bad}, but there are {count} rows")
+    return rows.astype(np.int64)
 
 
 def index_copy(name: str, x: Array, like: Array) -> Array:
@@ -156,9 +165,29 @@ def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf
     return result
 
 
-def whole_number(name: str, value: Any, low: float = -math.inf) -> int:
+def whole_number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> int:
     if not isinstance(value, int | Integral) or isinstance(value, bool):
         raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
     if int(value) < low:
         raise ValueError(f"{name} must be at least {low}, not {value}")
+    if int(value) > high:
+        raise ValueError(f"{name} must be at most {high:,}, not {value}")
     return int(value)
+
+
+def positive(name: str, value: Any) -> float:
+    if (result := number(name, value)) <= 0:
+        raise ValueError(f"{name} must be above 0, not {value}")
+    return result
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, int | np.bool_) or value not in (True, False):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def choice(name: str, value: Any, options: Sequence[Option]) -> Option:
+    if not isinstance(value, str) or value not in options:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, not {value!r}")
+    return options[options.index(value)]

@@ -1,4 +1,3 @@
-import inspect
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -9,15 +8,7 @@ from numpy.typing import ArrayLike
 from fastseq import checks
 from fastseq.book.batches import batch_positions, count_batches
 from fastseq.book.phrases import phrases
-
-
-def _evaluation_options(model: Any) -> dict[str, bool]:
-    """Asks the signature, since retrying on a TypeError would hide one raised inside the model."""
-    try:
-        inspect.signature(model.forward).bind(None, None, train_flg=False)
-    except TypeError:
-        return {}
-    return {"train_flg": False}
+from fastseq.training.steps import evaluation_options
 
 
 def eval_perplexity(model: Any, corpus: ArrayLike, batch_size: int = 10, time_size: int = 35) -> np.float64:
@@ -25,7 +16,7 @@ def eval_perplexity(model: Any, corpus: ArrayLike, batch_size: int = 10, time_si
     corpus = checks.integers("corpus", corpus, ("words",))
     targets = max(len(corpus) - 1, 0)
     batches = count_batches("corpus", targets, batch_size, time_size)
-    options = _evaluation_options(model)
+    options = evaluation_options(model)
 
     print(phrases().evaluating)
     total = 0.0

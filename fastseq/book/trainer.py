@@ -9,6 +9,7 @@ from fastseq import checks
 from fastseq.backends.contract import Array
 from fastseq.book.batches import batch_positions, count_batches
 from fastseq.book.phrases import phrases
+from fastseq.extras import require
 from fastseq.optim.gradients import checked_max_norm, clip_grads, remove_duplicate
 
 
@@ -59,10 +60,7 @@ class BaseTrainer:
             self.current_epoch += 1
 
     def _plot(self, figures: list[float], name: str, ylim: tuple[float, float] | None) -> None:
-        try:
-            from matplotlib import pyplot
-        except ImportError as error:
-            raise ImportError("plot needs matplotlib: pip install matplotlib") from error
+        pyplot = require("matplotlib.pyplot")
         axes = pyplot.gca()
         axes.plot(figures, label="train")
         axes.set(xlabel=phrases().iterations.format(self.eval_interval), ylabel=name)

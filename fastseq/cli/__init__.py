@@ -1,17 +1,28 @@
 """The `fastseq` command: argument parsing and printing."""
 
 import argparse
+import os
+import sys
 from collections.abc import Sequence
+from typing import Any
 
-from fastseq.cli import run
+from fastseq.cli import run, translation
 from fastseq.cli.demo import run_demo
 from fastseq.config import show_config
 from fastseq.version import __version__
 
-COMMANDS = {
-    "info": (show_config, "show the backend, instruction set and threads in use"),
-    "demo": (run_demo, "train a small language model on generated text, and time it against plain NumPy"),
-}
+# How the library reports bad input and faults around it.
+REPORTED = OSError, ValueError, TypeError, ImportError, FloatingPointError, MemoryError
+
+
+def _command(commands: Any, name: str, summary: str) -> argparse.ArgumentParser:
+    return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+
+
+def _one_line(error: BaseException) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return " ".join(str(error).splitlines()) or type(error).__name__
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -20,18 +31,29 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"fastseq {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, (_, summary) in COMMANDS.items():
-        commands.add_parser(name, help=summary, description=summary)
-    summary = "run one of the book's scripts, unedited, on fastseq's layers"
-    run_parser = commands.add_parser("run", help=summary, description=summary, allow_abbrev=False)
+    info = _command(commands, "info", "show the backend, instruction set and threads in use")
+    info.set_defaults(action=lambda _: show_config())
+    demo = _command(commands, "demo", "train a small Transformer on generated sentences, and translate with it")
+    demo.set_defaults(action=lambda _: run_demo())
+    run_parser = _command(commands, "run", "run one of the book's scripts, unedited, on fastseq's layers")
     run.add_arguments(run_parser)
+    tasks = _command(commands, "train", "train a model on your text").add_subparsers(dest="task", required=True)
+    translation.add_train(_command(tasks, "translation", "train a Transformer on files that translate each other"))
+    translation.add_translate(_command(commands, "translate", "translate standard input, line for line, into UTF-8"))
+    translation.add_evaluate(_command(commands, "evaluate", "score a translator by BLEU and chrF"))
 
     options = parser.parse_args(argv)
     if options.command == "run":  # how it ends, even by Ctrl-C, is up to the script
         run.run_script(options, run_parser)
         return 0
     try:
-        COMMANDS[options.command][0]()
+        options.action(options)
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # as after `| head`; Python would complain again on flushing at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except REPORTED as error:
+        print(f"fastseq: error: {_one_line(error)}", file=sys.stderr)
+        return 1
     return 0

@@ -4,24 +4,21 @@ import numpy as np
 
 from fastseq import backends
 from fastseq.backends.cpu import isa, threads
-from fastseq.book import toy_stories
+from fastseq.translation import toy
 
 
-def run_demo(epochs: int = 3) -> None:
+def run_demo() -> None:
     np.random.seed(0)
-    task = toy_stories.Task()
-    print(f"Training Rnnlm on {len(task.corpus):,} generated words, from a vocabulary of {len(task.words):,}.")
-    print("It starts out knowing only how common each word is. The stories go like this:")
-    print(f"  {' '.join(task.held_out[0])}\n")
+    task = toy.Task()
+    print(f"Training a Transformer on {len(task.pairs):,} generated pairs of English and Japanese, such as:")
+    print("  {}\n  {}\n".format(*task.pairs[0]), flush=True)
 
-    before, started = task.recall(), time.perf_counter()
-    task.train(epochs)
-    print(f"\nTrained in {time.perf_counter() - started:.1f} s. It finishes stories that it has not seen:")
-    for story, ending in zip(task.held_out[:4], task.endings(), strict=False):
-        print(f"  {' '.join(story[: -len(ending)])} [{' '.join(ending)}]")
-    print(
-        f"Right endings on {len(task.held_out)} such stories: {task.recall():.0%}, from {before:.0%} before training.\n"
-    )
+    before, started = task.accuracy(), time.perf_counter()
+    task.train()
+    print(f"\nTrained in {time.perf_counter() - started:.1f} s. It translates sentences that it has not seen:")
+    for (source, _), translation in zip(task.held_out[:4], task.translations(), strict=False):
+        print(f"  {source}  ->  {translation}")
+    print(f"Exactly right, of {len(task.held_out)} such: {task.accuracy():.0%}, from {before:.0%} before training.\n")
 
     compiled, reference = task.seconds_per_step(reference=False), task.seconds_per_step(reference=True)
     if backends.reference_only():

@@ -39,9 +39,7 @@ class ScaledDotProductAttention(DropoutLayer):
         self, causal: bool = False, dropout: float = 0.0, *, scale: float | None = None, seed: int | None = None
     ) -> None:
         super().__init__("dropout", dropout, seed)
-        if causal not in (True, False):
-            raise TypeError(f"causal must be True or False, not {causal!r}")
-        self.causal = bool(causal)
+        self.causal = checks.flag("causal", causal)
         self.scale = None if scale is None else checks.number("scale", scale)
 
     def forward(self, q: ArrayLike, k: ArrayLike, v: ArrayLike, mask: ArrayLike | None = None) -> Array:
@@ -52,7 +50,7 @@ class ScaledDotProductAttention(DropoutLayer):
         v = checks.floats("v", v, (N, heads, k.shape[2], "dv"), q)
         mask = None if mask is None else broadcast_mask(mask, (N, heads, Tq, k.shape[2]), q)
         scale = 1 / math.sqrt(max(d, 1)) if self.scale is None else checks.number("scale", self.scale)
-        problem = AttentionProblem(q, k, v, scale, bool(self.causal), mask, dropout=self._draw())
+        problem = AttentionProblem(q, k, v, scale, bool(self.causal), mask, dropout=self._draw(self.train_flg))
 
         backend, self._saved = backend_for(q), None
         out = backend.empty((N, heads, Tq, v.shape[3]), q)

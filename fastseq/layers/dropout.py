@@ -15,8 +15,8 @@ class DropoutLayer(Layer):
 
     _generator: np.random.Generator | None = None
 
-    def __init__(self, ratio_name: str, ratio: float, seed: int | None) -> None:
-        super().__init__()
+    def __init__(self, ratio_name: str, ratio: float, seed: int | None, *params: Array) -> None:
+        super().__init__(*params)
         self.dropout_ratio = self._checked_ratio(ratio_name, ratio)
         self.train_flg = True
         if seed is not None:
@@ -31,10 +31,10 @@ class DropoutLayer(Layer):
         key = np.random.bytes(8) if self._generator is None else self._generator.bytes(8)
         return DropoutDraw(int.from_bytes(key, "little"), threshold, scale)
 
-    def _draw(self) -> DropoutDraw | None:
+    def _draw(self, training: bool) -> DropoutDraw | None:
         """A mask that scales up what it keeps; none outside training."""
         ratio = self._checked_ratio("dropout_ratio", self.dropout_ratio)
-        return self._new_mask(ratio, 1 / (1 - ratio)) if self.train_flg else None
+        return self._new_mask(ratio, 1 / (1 - ratio)) if training else None
 
 
 class MaskingLayer(DropoutLayer):
@@ -62,7 +62,7 @@ class TimeDropout(MaskingLayer):
     """While `train_flg` is set, zeroes each element with probability `dropout_ratio` and scales up the rest."""
 
     def forward(self, xs: ArrayLike) -> Array:
-        return self._multiply(checks.floats("xs", xs), self._draw())
+        return self._multiply(checks.floats("xs", xs), self._draw(self.train_flg))
 
 
 class Dropout(MaskingLayer):

@@ -1,11 +1,11 @@
 """The decoders of chapters 7 and 8: from ids (N, T) and what an encoder gave, to scores (N, T, V)."""
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from fastseq import checks
 from fastseq.backends.contract import Array
-from fastseq.backends.devices import array_module, to_cpu
+from fastseq.backends.devices import array_module, on_device_of
+from fastseq.decoding.search import fixed_length_greedy
 from fastseq.layers.encoder_attention import TimeAttention
 from fastseq.layers.recurrent import TimeLSTM
 from fastseq.models import parts
@@ -37,19 +37,34 @@ class LstmDecoder:
     def _teach(self, xs: ArrayLike, h: Array) -> Array:
         return self._scores(checks.integers("xs", xs, (len(h), "T")))
 
+    def _select(self, rows: Array) -> None:
+        assert self.lstm.h is not None
+        self.lstm.set_state(self.lstm.h[rows], None if self.lstm.c is None else self.lstm.c[rows])
+
     def _greedy(self, h: Array, start_id: ArrayLike, sample_size: int) -> Generated:
-        start = checks.integers("start_id", start_id)
-        if start.size != 1:
-            checks.shape("start_id", start, h.shape[:1])
-        checks.ids("start_id", start, len(self.embed.params[0]), "the vocabulary has {} words")
-        ids = np.empty((len(h), 1 + checks.whole_number("sample_size", sample_size, 0)), np.int64)
-        ids[:, 0] = to_cpu(start).ravel()
-        for t in range(sample_size):
-            ids[:, t + 1 : t + 2] = to_cpu(self._scores(ids[:, t : t + 1]).argmax(axis=2))
-        return (ids[0, 1:] if len(ids) == 1 else ids[:, 1:]).tolist()
+        checks.ids(
+            "start_id", checks.integers("start_id", start_id), len(self.embed.params[0]), "the vocabulary has {} words"
+        )
+        ids = fixed_length_greedy(RecurrentDecoding(self, h), len(h), start_id, sample_size)
+        return (ids[0] if len(ids) == 1 else ids).tolist()
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.embed}, {self.lstm}, {self.affine})"
+
+
+class RecurrentDecoding:
+    """A run that has just been started from h. Its state is the decoder's own, so a model has one at a time."""
+
+    def __init__(self, decoder: LstmDecoder, h: Array) -> None:
+        self._decoder, self._h, self._rows = decoder, h, len(h)
+
+    def step(self, ids: ArrayLike) -> Array:
+        return self._decoder._scores(checks.integers("ids", ids, (self._rows,))[:, None])[:, 0]
+
+    def select(self, rows: ArrayLike) -> None:
+        rows = checks.row_choice(rows, self._rows)
+        self._decoder._select(on_device_of(self._h, rows))
+        self._rows = len(rows)
 
 
 class Decoder(LstmDecoder):
@@ -70,6 +85,9 @@ class Decoder(LstmDecoder):
         """The likeliest id at each of `sample_size` steps after `start_id`."""
         return self._greedy(self._start(h), start_id, sample_size)
 
+    def start_decoding(self, h: ArrayLike) -> RecurrentDecoding:
+        return RecurrentDecoding(self, self._start(h))
+
 
 class PeekyDecoder(Decoder):
     """Also shows h to the LSTM and to the output layer at every step."""
@@ -80,6 +98,10 @@ class PeekyDecoder(Decoder):
     def _start(self, h: ArrayLike) -> Array:
         self._peeked = super()._start(h)
         return self._peeked
+
+    def _select(self, rows: Array) -> None:
+        super()._select(rows)
+        self._peeked = self._peeked[rows]
 
     def _scores(self, xs: Array) -> Array:
         xp = array_module(self._peeked)
@@ -107,6 +129,11 @@ class AttentionDecoder(LstmDecoder):
         self._source, self._last, self._options = source, last_steps(source, lengths), given(lengths=lengths)
         return self._start(source[self._last])
 
+    def _select(self, rows: Array) -> None:
+        super()._select(rows)
+        self._source = self._source[rows]
+        self._options = {name: on_device_of(rows, values)[rows] for name, values in self._options.items()}
+
     def _scores(self, xs: Array) -> Array:
         hs = self.lstm.forward(self.embed.forward(xs))
         contexts = self.attention.forward(self._source, hs, **self._options)
@@ -129,3 +156,6 @@ class AttentionDecoder(LstmDecoder):
     ) -> Generated:
         """The likeliest id at each of `sample_size` steps after `start_id`."""
         return self._greedy(self._read(enc_hs, lengths), start_id, sample_size)
+
+    def start_decoding(self, enc_hs: ArrayLike, lengths: ArrayLike | None = None) -> RecurrentDecoding:
+        return RecurrentDecoding(self, self._read(enc_hs, lengths))

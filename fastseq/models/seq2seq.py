@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 
 from fastseq import checks
 from fastseq.backends.contract import Array
+from fastseq.decoding.search import Decoding
 from fastseq.layers.loss import TimeSoftmaxWithLoss
 from fastseq.models import parts
 from fastseq.models.base import BaseModel
@@ -59,6 +60,11 @@ class Seq2seq(BaseModel):
         xs = checks.array("xs", xs)
         ids = self.generate(xs, start_id, sample_size, **given(lengths=lengths))
         return np.array(ids, np.int64).reshape(len(xs), sample_size)
+
+    def start_decoding(self, xs: ArrayLike, lengths: ArrayLike | None = None) -> Decoding:
+        """Encodes the sources, for `greedy_search` and `beam_search`."""
+        encoded, options = self._encode(xs, lengths)
+        return self.decoder.start_decoding(encoded, **options)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.encoder}, {self.decoder})"

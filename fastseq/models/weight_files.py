@@ -1,7 +1,6 @@
 """The two files that hold a model's `params`. docs/reference.md describes both."""
 
 import json
-import os
 import pickle
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from fastseq.backends.contract import Array
+from fastseq.files import write_atomically
 from fastseq.optim.gradients import find_ties
 
 FORMAT, VERSION = "fastseq-params", "1"
@@ -45,33 +45,25 @@ def _to_safetensors(params: Sequence[Array]) -> bytes:
     return save(tensors, {"format": FORMAT, "version": VERSION, "params": json.dumps(ties)})
 
 
+def check_format(metadata: dict[str, str], kind: str, version: str, writer: str) -> None:
+    if metadata.get("format") != kind:
+        raise ValueError(f"it was not written by {writer}")
+    if metadata.get("version") != version:
+        raise ValueError(f"it has format version {metadata.get('version')}, which needs a newer fastseq")
+
+
 def _from_safetensors(path: Path) -> list[Array]:
     from safetensors import safe_open
 
     with safe_open(path, "numpy") as file:
         metadata = file.metadata() or {}
-        if metadata.get("format") != FORMAT:
-            raise ValueError("it was not written by save_params")
-        if metadata.get("version") != VERSION:
-            raise ValueError(f"it has format version {metadata.get('version')}, which needs a newer fastseq")
+        check_format(metadata, FORMAT, VERSION, "save_params")
         tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
     return [tensors[str(i)].T if transposed else tensors[str(i)] for i, transposed in json.loads(metadata["params"])]
 
 
 def save(path: Path, params: Sequence[Array]) -> None:
-    data = _to_safetensors(params) if _is_safetensors(path) else _to_pickle(params)
-    target = path.resolve()  # through a link, not over it
-    partial = target.with_name(f".{os.urandom(6).hex()}.partial")
-    try:
-        with partial.open("xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(target)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None
-    finally:
-        partial.unlink(missing_ok=True)
+    write_atomically(path, _to_safetensors(params) if _is_safetensors(path) else _to_pickle(params))
 
 
 def load(path: Path, params: Sequence[Array]) -> list[Array]:

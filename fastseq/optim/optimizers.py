@@ -13,6 +13,8 @@ _LIMITS: dict[str, dict[str, Any]] = {
     "lr": {},
     "momentum": {"low": 0},
     "decay_rate": {"low": 0, "high": 1},
+    "weight_decay": {"low": 0},
+    "eps": {"low": 1e-30},
     "beta1": {"low": 0, "high": 1, "below_high": True},
     "beta2": {"low": 0, "high": 1, "below_high": True},
 }
@@ -34,6 +36,7 @@ class Optimizer:
     Any running state goes by position, so pass the same list to every update.
     """
 
+    lr: float
     _setting_names: ClassVar[tuple[str, ...]] = ("lr",)
     _state_names: ClassVar[tuple[str, ...]] = ()
 
@@ -49,8 +52,8 @@ class Optimizer:
             if [x.shape for x in getattr(self, name)] != shapes:
                 kind = type(self).__name__
                 raise ValueError(f"params no longer has the shapes that {name} was made for; use a new {kind}")
-        states = zip(*(getattr(self, name) for name in self._state_names), strict=True)
-        return [(*pair, *state) for pair, state in zip(pairs, states, strict=True)]
+        states = [getattr(self, name) for name in self._state_names]
+        return [(*pair, *(state[i] for state in states)) for i, pair in enumerate(pairs)]
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{name}={getattr(self, name)}' for name in self._setting_names)})"
@@ -145,3 +148,31 @@ class Adam(Optimizer):
         rate = lr * math.sqrt(1 - beta2**self.iter) / (1 - beta1**self.iter)
         for param, grad, m, v in work:
             backend_for(param).adam_step(param, grad, m, v, rate, beta1, beta2, EPSILON)
+
+
+class AdamW(Optimizer):
+    """Adam with decoupled weight decay (Loshchilov and Hutter), and `eps` added after the bias correction.
+
+    Only arrays of two or more axes decay, so biases and norms do not.
+    """
+
+    _setting_names, _state_names = ("lr", "beta1", "beta2", "weight_decay", "eps"), ("m", "v")
+
+    def __init__(
+        self, lr: float = 0.001, beta1: float = 0.9, beta2: float = 0.999, weight_decay: float = 0.01, eps: float = 1e-8
+    ) -> None:
+        self.lr, self.beta1, self.beta2, self.weight_decay, self.eps = lr, beta1, beta2, weight_decay, eps
+        self._settings()
+        self.iter = 0
+        self.m: list[Array] | None = None
+        self.v: list[Array] | None = None
+
+    def update(self, params: Sequence[Array], grads: Sequence[Array]) -> None:
+        lr, beta1, beta2, weight_decay, eps = self._settings()
+        work = self._with_state(params, grads)
+        self.iter += 1
+        root = math.sqrt(1 - beta2**self.iter)
+        rate = lr * root / (1 - beta1**self.iter)
+        for param, grad, m, v in work:
+            kept = 1 - lr * weight_decay if param.ndim > 1 else 1.0
+            backend_for(param).adam_step(param, grad, m, v, rate, beta1, beta2, eps * root, kept)

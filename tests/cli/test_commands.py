@@ -31,6 +31,6 @@ def test_a_missing_command_shows_the_usage(argv, capsys):
 def test_the_demo_learns_and_reports_a_speed_up(capsys, compiled):
     assert main(["demo"]) == 0
     output = capsys.readouterr().out
-    after, before = map(int, re.search(r"stories: (\d+)%, from (\d+)% before training", output).groups())
+    after, before = map(int, re.search(r"such: (\d+)%, from (\d+)% before training", output).groups())
     assert after >= 95 and before <= 5
     assert re.search(r"^Speed-up: [\d.]+x$", output, re.MULTILINE)

@@ -1,0 +1,73 @@
+"""Public corpora, from the folder in FASTSEQ_DATA or else downloaded once from pinned addresses.
+
+Each function gives the paths of plain UTF-8 files. docs/translation.md has their terms and credits.
+"""
+
+import gzip
+import io
+import os
+from pathlib import Path
+from typing import Any
+
+from fastseq import checks
+from fastseq.extras import require
+
+__all__ = ["multi30k", "ptb", "tiny_shakespeare"]
+
+_HOST = "https://raw.githubusercontent.com"
+# For each folder: the address of a file called {}, and the SHA-256 of each file once it is unpacked.
+_ADDRESSES = {
+    "multi30k": "multi30k/dataset/a3d2e0d26b56f3846f66a952536ffed4e401d05a/data/task1/raw/{}.gz",
+    "ptb": "tomsercu/lstm/3b312e3601f5af0d9eb46e99e65e1ddd587a8a05/data/{}",
+    "text": "karpathy/char-rnn/6f9487a6fe5b420b7ca9afb0d7c078e37c1d1b4e/data/tinyshakespeare/input.txt",
+}
+_CHECKSUMS = {
+    "test_2016_flickr.de": "4be6b5b3236b79c25475c6bb829800a7ce559e9ba7a1f6c2394fe4d40be46d16",
+    "test_2016_flickr.en": "399a4382932c1aadd3ceb9bef1008d388a64c76d4ae4e9d4728c6f4301cac182",
+    "train.de": "2c2b73fd2b548fbcde3a875e0a78d6ee94d498bfdee6bd3eae3945779e9ddf72",
+    "train.en": "460a15fbd157e34a7a9957ee388c1ca247fe47af3ef25fb50442af6c274e0fc6",
+    "val.de": "660e09eb7e1da2f856ea13ee5ad3cf6d36b3d5b0b733c857e94c5747a3dfc660",
+    "val.en": "1f2a23d992769b5b3d209b0a10dd0b77c08cceb1f20dfb97ed0aafa49d107227",
+    "ptb.test.txt": "dd65dff31e70846b2a6030a87482edcd5d199130cdcfa1f3dccbb033728deee0",
+    "ptb.train.txt": "fcea919f6cf83f35d4d00c6cbf08040d13d4155226340912e2fef9c9c4102cbf",
+    "ptb.valid.txt": "c9fe6985fe0d4ccb578183407d7668fc6066c20700cb4cf87d8ff1cc34df1bf2",
+    "tinyshakespeare.txt": "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed",
+}
+_SPLITS = "train", "valid", "test"
+
+
+def _download(address: str, destination: str, _: Any) -> None:
+    body = io.BytesIO()
+    require("pooch").HTTPDownloader()(address, body, None)
+    Path(destination).write_bytes(gzip.decompress(body.getvalue()) if address.endswith(".gz") else body.getvalue())
+
+
+def _path(folder: str, name: str) -> Path:
+    if local := os.environ.get("FASTSEQ_DATA"):
+        if not (path := Path(local, folder, name)).is_file():
+            raise FileNotFoundError(f"FASTSEQ_DATA is set, but {path} is not there; unset it to download the file")
+        return path
+    pooch, address = require("pooch"), f"{_HOST}/{_ADDRESSES[folder].format(name)}"
+    try:
+        return Path(
+            pooch.retrieve(address, _CHECKSUMS[name], name, pooch.os_cache("fastseq") / folder, downloader=_download)
+        )
+    except (OSError, ValueError, EOFError) as error:
+        raise OSError(
+            f"cannot download {address} ({error}); a copy can be {folder}/{name} under FASTSEQ_DATA"
+        ) from error
+
+
+def multi30k(split: str = "train") -> tuple[Path, Path]:
+    """The English and the German side of "train", "valid" or "test" (2016)."""
+    stem = {"train": "train", "valid": "val", "test": "test_2016_flickr"}[checks.choice("split", split, _SPLITS)]
+    return _path("multi30k", f"{stem}.en"), _path("multi30k", f"{stem}.de")
+
+
+def ptb(split: str = "train") -> Path:
+    """Mikolov's form of the Penn Treebank: "train", "valid" or "test"."""
+    return _path("ptb", f"ptb.{checks.choice('split', split, _SPLITS)}.txt")
+
+
+def tiny_shakespeare() -> Path:
+    return _path("text", "tinyshakespeare.txt")

@@ -1,0 +1,1 @@
+"""Searches, written once for every model. Nothing here imports one, so models use it for `generate`."""

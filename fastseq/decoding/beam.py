@@ -1,0 +1,80 @@
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fastseq import checks
+from fastseq.backends.contract import Array
+from fastseq.decoding.search import Hypothesis, Search
+
+WIDEST_BEAM = 1000
+STRONGEST_PENALTY = 10.0
+
+
+class Finished:
+    """The `n_best` hypotheses so far of each source."""
+
+    def __init__(self, sources: int, n_best: int) -> None:
+        self.n_best, self.to_beat = n_best, np.full(sources, -np.inf)
+        self.best: list[list[Hypothesis]] = [[] for _ in range(sources)]
+
+    def add(self, source: int, ids: list[int], score: float) -> None:
+        if score > self.to_beat[source]:
+            best = sorted([*self.best[source], Hypothesis(ids, float(score))], key=lambda found: -found.score)
+            self.best[source] = best[: self.n_best]
+            if len(best) >= self.n_best:
+                self.to_beat[source] = best[self.n_best - 1].score
+
+
+def _columns(order: Array, *arrays: Array) -> list[Array]:
+    return [np.take_along_axis(x, order, axis=1) for x in arrays]
+
+
+def beam_search(
+    model: Any,
+    xs: ArrayLike,
+    start_id: ArrayLike,
+    end_id: int,
+    max_length: ArrayLike,
+    *,
+    beam_size: int = 4,
+    length_penalty: float = 1.0,
+    n_best: int = 1,
+    lengths: ArrayLike | None = None,
+    skip_ids: ArrayLike | None = None,
+) -> list[list[Hypothesis]]:
+    """For each source, its `n_best` hypotheses, best first. The other arguments are those of `greedy_search`.
+
+    A hypothesis scores its log-probability over len(ids) ** length_penalty. A source leaves the batch once nothing in
+    its beam can beat its finished hypotheses, however it goes on, so stopping never changes the result.
+    """
+    beam_size = checks.whole_number("beam_size", beam_size, 1, WIDEST_BEAM)
+    penalty = checks.number("length_penalty", length_penalty, 0, STRONGEST_PENALTY)
+    if checks.whole_number("n_best", n_best, 1) > beam_size:
+        raise ValueError(f"n_best is {n_best}, but cannot be more than beam_size, which is {beam_size}")
+    search = Search(model, xs, start_id, end_id, max_length, lengths, skip_ids)
+
+    # S sources are left, each with B rows. A row with a total of -inf only fills its place.
+    sources, finished = np.arange(len(search.start_ids)), Finished(len(search.start_ids), n_best)
+    totals, paths = np.zeros((len(sources), 1)), search.start_ids[:, None]  # (S, B), (S B, 1 + length)
+    while len(sources):
+        (S, B), length, limits = totals.shape, paths.shape[1], search.limits[sources]
+        log_probs, ids = search.likeliest(paths[:, -1], beam_size + 1)  # one of them may be the end
+        rows = np.arange(S * B).repeat(ids.shape[1]).reshape(S, -1)
+        totals, ids = (totals.reshape(-1, 1) + log_probs).reshape(S, -1), ids.reshape(S, -1)
+        totals, ids, rows = _columns(np.argsort(-totals, axis=1, kind="stable"), totals, ids, rows)
+
+        ended = (ids == end_id) | (length == limits)[:, None]
+        for s, rank in zip(*ended[:, :beam_size].nonzero(), strict=True):
+            path = [*paths[rows[s, rank], 1:].tolist(), int(ids[s, rank])]
+            finished.add(sources[s], path, totals[s, rank] / length**penalty)
+        totals[ended] = -np.inf
+        totals, ids, rows = _columns(np.argsort(ended, axis=1, kind="stable")[:, :beam_size], totals, ids, rows)
+
+        # Totals only fall, so the best that can come of one is to last until the limit for nothing.
+        hopeful = totals[:, 0] / limits**penalty > finished.to_beat[sources]
+        sources, totals, rows = sources[hopeful], totals[hopeful], rows[hopeful].ravel()
+        paths = np.column_stack([paths[rows], ids[hopeful].ravel()])
+        if len(sources):
+            search.decoding.select(rows)
+    return finished.best

@@ -1,0 +1,110 @@
+"""What the searches share, and the greedy one."""
+
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fastseq import checks
+from fastseq.backends import backend_for
+from fastseq.backends.contract import Array
+from fastseq.backends.devices import on_device_of, to_cpu
+
+LONGEST = 1_000_000  # tokens in one output
+
+
+class Decoding(Protocol):
+    """What `model.start_decoding(xs, lengths)` gives. It begins with one row for each source."""
+
+    def step(self, ids: Array) -> Array:
+        """Feeds each row its next id (R,) -> fresh scores (R, V) of the one after"""
+
+    def select(self, rows: Array) -> None:
+        """Goes on with these rows. They may repeat, and they keep the sources in order."""
+
+
+class Hypothesis(NamedTuple):
+    ids: list[int]  # without the start id, and with the end id unless the length ran out first
+    score: float  # the log-probability of the ids, over len(ids) ** length_penalty
+
+
+def for_each_source(name: str, value: ArrayLike, count: int) -> Array:
+    """One integer or `count` of them -> (count,)"""
+    x = to_cpu(checks.integers(name, value))
+    if x.size != 1:
+        checks.shape(name, x, (count,))
+    return np.broadcast_to(x.ravel(), (count,)).astype(np.int64)
+
+
+class Search:
+    """A run's checked arguments, and its steps."""
+
+    def __init__(
+        self,
+        model: Any,
+        xs: ArrayLike,
+        start_id: ArrayLike,
+        end_id: int,
+        max_length: ArrayLike,
+        lengths: ArrayLike | None,
+        skip_ids: ArrayLike | None,
+    ) -> None:
+        if not hasattr(model, "start_decoding"):
+            raise TypeError(f"model must have start_decoding, which {type(model).__name__} lacks")
+        xs = checks.array("xs", xs)
+        self.decoding: Decoding = model.start_decoding(xs, lengths)
+        self.start_ids = for_each_source("start_id", start_id, len(xs))
+        self.end_id = checks.whole_number("end_id", end_id, 0)
+        self.limits = for_each_source("max_length", max_length, len(xs))
+        if (bad := checks.outlier(self.limits, 1, LONGEST + 1)) is not None:
+            raise ValueError(f"max_length must be from 1 to {LONGEST:,}, not {bad}")
+        self.skip_ids = to_cpu(checks.integers("skip_ids", [] if skip_ids is None else skip_ids)).astype(np.int64)
+
+    def likeliest(self, ids: Array, count: int) -> tuple[Array, Array]:
+        """Feeds the ids (R,) -> the log-probabilities and ids of the best next ones, each (R, at most count)"""
+        scores = self.decoding.step(ids)
+        checks.ids("end_id", np.array(self.end_id), scores.shape[1], "the vocabulary has {} words")
+        if self.skip_ids.size:
+            checks.ids("skip_ids", self.skip_ids, scores.shape[1], "the vocabulary has {} words")
+            scores[:, on_device_of(scores, self.skip_ids)] = -np.inf
+        log_probs, best = map(to_cpu, backend_for(scores).likeliest(scores, min(count, scores.shape[1])))
+        if np.isnan(log_probs).any():
+            raise FloatingPointError("the model's scores hold NaN or inf, or skip_ids leaves no word to choose")
+        return log_probs.astype(np.float64), best
+
+
+def greedy_search(
+    model: Any,
+    xs: ArrayLike,
+    start_id: ArrayLike,
+    end_id: int,
+    max_length: ArrayLike,
+    *,
+    lengths: ArrayLike | None = None,
+    skip_ids: ArrayLike | None = None,
+) -> list[list[int]]:
+    """For each source, the likeliest id at every step, up to and including `end_id`. Finished ones leave the batch.
+
+    `start_id` and `max_length` are one number, or one for each source. `skip_ids` are never chosen.
+    """
+    search = Search(model, xs, start_id, end_id, max_length, lengths, skip_ids)
+    ids, sources, length = search.start_ids, np.arange(len(search.start_ids)), 0
+    outputs: list[list[int]] = [[] for _ in sources]
+    while len(sources):
+        ids, length = search.likeliest(ids, 1)[1][:, 0], length + 1
+        for source, chosen in zip(sources.tolist(), ids.tolist(), strict=True):
+            outputs[source].append(chosen)
+        going_on = np.flatnonzero((ids != end_id) & (length < search.limits[sources]))
+        if 0 < len(going_on) < len(sources):
+            search.decoding.select(going_on)
+        ids, sources = ids[going_on], sources[going_on]
+    return outputs
+
+
+def fixed_length_greedy(decoding: Decoding, count: int, start_id: ArrayLike, sample_size: int) -> Array:
+    """The book's `generate`, which knows no end mark -> (count, sample_size)"""
+    ids = np.empty((1 + checks.whole_number("sample_size", sample_size, 0), count), np.int64)
+    ids[0] = for_each_source("start_id", start_id, count)
+    for t in range(sample_size):
+        ids[t + 1] = to_cpu(decoding.step(ids[t]).argmax(axis=1))
+    return ids[1:].T.copy()

@@ -1,0 +1,106 @@
+"""Sentences of like length, in batches of about the same number of tokens."""
+
+from collections.abc import Iterable, Sequence
+from itertools import chain, pairwise
+from operator import index
+from typing import NamedTuple
+
+import numpy as np
+
+from fastseq import checks
+from fastseq.backends.contract import Array
+
+
+class Batch(NamedTuple):
+    inputs: tuple[Array, ...]  # the arguments of the model's forward
+    tokens: int  # how many terms its loss is the mean of
+
+
+class Ragged:
+    """Rows of ids of any lengths, at four bytes an id."""
+
+    def __init__(self, name: str, rows: Iterable[Sequence[int]]) -> None:
+        lengths: list[int] = []
+
+        def counted(row: Sequence[int]) -> Sequence[int]:
+            lengths.append(len(row))
+            return row
+
+        try:
+            self.ids = np.fromiter(map(index, chain.from_iterable(map(counted, rows))), np.int32)
+        except (TypeError, OverflowError) as error:
+            raise TypeError(f"{name} must be lists of ids: {error}") from None
+        self.lengths = np.array(lengths, np.int64)
+        self.starts = self.lengths.cumsum() - self.lengths
+
+    def __getitem__(self, row: int) -> list[int]:
+        return self.ids[self.starts[row] : self.starts[row] + self.lengths[row]].tolist()
+
+    def padded(self, chosen: Array, pad_id: int = -1) -> Array:
+        steps = np.arange(self.lengths[chosen].max(initial=0))
+        real = steps < self.lengths[chosen, None]
+        rows = np.full(real.shape, pad_id, np.int64)
+        rows[real] = self.ids[(self.starts[chosen, None] + steps)[real]]
+        return rows
+
+
+def cuts(rising_lengths: Array, max_tokens: int) -> list[slice]:
+    """Runs whose count times longest length is at most `max_tokens`. A longer sentence stands alone."""
+    starts = [0]
+    for i, length in enumerate(rising_lengths.tolist()):
+        if (i + 1 - starts[-1]) * length > max_tokens and i > starts[-1]:
+            starts.append(i)
+    return [slice(start, end) for start, end in pairwise([*starts, len(rising_lengths)]) if end > start]
+
+
+class TokenBatches:
+    """Pairs of id lists as padded batches (xs, ts) for a sequence-to-sequence model. Targets begin with the start id.
+
+    A batch holds pairs of like length, with at most `max_tokens` on each side, padding included. Calling this with an
+    epoch's number gives that epoch's batches, whose members and order depend only on it and `seed`.
+    """
+
+    def __init__(
+        self,
+        sources: Iterable[Sequence[int]],
+        targets: Iterable[Sequence[int]],
+        max_tokens: int,
+        *,
+        pad_id: int = -1,
+        seed: int = 0,
+    ) -> None:
+        self._pad_id, self._seed = checks.whole_number("pad_id", pad_id), checks.whole_number("seed", seed, 0)
+        self._sources, self._targets = Ragged("sources", sources), Ragged("targets", targets)
+        if len(self._sources.lengths) != len(self._targets.lengths):
+            raise ValueError(
+                f"there are {len(self._sources.lengths):,} sources but {len(self._targets.lengths):,} targets"
+            )
+        if (short := np.flatnonzero(self._targets.lengths < 2)).size:
+            raise ValueError(f"targets[{short[0]}] needs the start id and one more at least")
+        self._lengths = np.maximum(self._sources.lengths, self._targets.lengths - 1)
+        self._cuts = cuts(np.sort(self._lengths), checks.whole_number("max_tokens", max_tokens, 1))
+
+    def __len__(self) -> int:
+        """Batches in an epoch."""
+        return len(self._cuts)
+
+    def __call__(self, epoch: int = 0) -> "Epoch":
+        random = np.random.default_rng([self._seed, checks.whole_number("epoch", epoch, 0)])
+        order = random.permutation(len(self._lengths))
+        order = order[np.argsort(self._lengths[order], kind="stable")]
+        return Epoch(self, [order[self._cuts[i]] for i in random.permutation(len(self._cuts))])
+
+
+class Epoch:
+    """A list of batches that are made on request."""
+
+    def __init__(self, data: TokenBatches, members: list[Array]) -> None:
+        self._data, self._members = data, members
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    def __getitem__(self, position: int) -> Batch:
+        data, chosen = self._data, self._members[index(position)]
+        inputs = data._sources.padded(chosen, data._pad_id), data._targets.padded(chosen, data._pad_id)
+        return Batch(inputs, int(data._targets.lengths[chosen].sum()) - len(chosen))

@@ -1,0 +1,120 @@
+"""Vocabularies, trained and applied by the `tokenizers` package."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Literal, Self, get_args
+
+from numpy.typing import ArrayLike
+
+from fastseq import checks
+from fastseq.extras import require
+from fastseq.files import StrPath, write_atomically
+from fastseq.text.lines import checked_lines
+
+Kind = Literal["bpe", "wordpiece", "word", "char"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+# Every kind cuts text at punctuation, so no text can spell one of these.
+START, END, UNKNOWN = "<s>", "</s>", "<unk>"
+LARGEST_VOCABULARY = 10_000_000
+LINES_AT_ONCE = 2000  # the package keeps far more than ids for each line
+
+
+def _untrained(kind: Kind, vocab_size: int) -> tuple[Any, Any]:
+    """-> a tokenizer and its trainer"""
+    lib = require("tokenizers")
+    cutters, decoders, trainers = lib.pre_tokenizers, lib.decoders, lib.trainers
+    options = {"vocab_size": vocab_size, "show_progress": False}
+    if kind == "bpe":
+        tokenizer = lib.Tokenizer(lib.models.BPE())
+        # The first word gets a space like any other. ByteLevel's own option would lose one that was there.
+        tokenizer.normalizer = lib.normalizers.Prepend(" ")
+        tokenizer.pre_tokenizer = cutters.ByteLevel(add_prefix_space=False)
+        tokenizer.decoder = decoders.Sequence([decoders.ByteLevel(), decoders.Replace(lib.Regex(r"\A "), "")])
+        alphabet = cutters.ByteLevel.alphabet()
+        return tokenizer, trainers.BpeTrainer(special_tokens=[START, END], initial_alphabet=alphabet, **options)
+    if kind == "char":
+        tokenizer = lib.Tokenizer(lib.models.WordLevel(unk_token=UNKNOWN))
+        tokenizer.pre_tokenizer, tokenizer.decoder = cutters.Split(lib.Regex(r"[\s\S]"), "isolated"), decoders.Fuse()
+        return tokenizer, trainers.WordLevelTrainer(special_tokens=[START, END, UNKNOWN], **options)
+
+    # A word carries the space before it as ▁, so that decoding knows where punctuation stood.
+    whole, unknown = kind == "word", f"▁{UNKNOWN}"
+    model = (
+        lib.models.WordLevel(unk_token=unknown)
+        if whole
+        else lib.models.WordPiece(unk_token=unknown, max_input_chars_per_word=500)
+    )
+    tokenizer = lib.Tokenizer(model)
+    tokenizer.pre_tokenizer = cutters.Sequence([cutters.Metaspace(), cutters.Punctuation()])
+    tokenizer.decoder = decoders.Sequence([decoders.Replace(lib.Regex(r"\A##"), ""), decoders.Metaspace()])
+    trainer = trainers.WordLevelTrainer if whole else trainers.WordPieceTrainer
+    return tokenizer, trainer(special_tokens=[START, END, unknown], **options)
+
+
+class Tokenizer:
+    """Text to ids and back. Make one with `train` or `load`. `start_id` and `end_id` never come out of text."""
+
+    def __init__(self, inner: Any) -> None:
+        inner.encode_special_tokens = True  # "</s>" in a sentence stays text
+        self._inner = inner
+        self.start_id: int = inner.token_to_id(START)
+        self.end_id: int = inner.token_to_id(END)
+        if self.start_id is None or self.end_id is None:
+            raise ValueError(f"the vocabulary lacks {START} or {END}")
+
+    @classmethod
+    def train(cls, lines: Iterable[str], kind: Kind = "bpe", vocab_size: int = 8000) -> Self:
+        """Up to `vocab_size` tokens, though "bpe" always has its 256 bytes and "wordpiece" every character.
+
+        "bpe" gives back any text exactly. The others have one id for what they have not seen.
+        """
+        size = checks.whole_number("vocab_size", vocab_size, 4, LARGEST_VOCABULARY)
+        inner, trainer = _untrained(checks.choice("kind", kind, KINDS), size)
+        inner.train_from_iterator(checked_lines("lines", lines), trainer)
+        return cls(inner)
+
+    @classmethod
+    def load(cls, path: StrPath) -> Self:
+        lib, data = require("tokenizers"), Path(path).read_bytes()
+        try:
+            return cls(lib.Tokenizer.from_str(data.decode("utf-8-sig")))
+        except Exception as error:  # the package raises the base class
+            raise ValueError(f"{path} cannot be loaded as a tokenizer: {error}") from None
+
+    def save(self, path: StrPath) -> None:
+        """In the JSON format of the `tokenizers` package."""
+        write_atomically(Path(path), self._inner.to_str().encode())
+
+    def encode(self, text: str) -> list[int]:
+        if not isinstance(text, str):
+            raise TypeError(f"text must be a string, not {type(text).__name__}; encode_batch takes a list")
+        return self.encode_batch([text])[0]
+
+    def encode_batch(self, lines: Iterable[str]) -> list[list[int]]:
+        lines = checked_lines("lines", lines)
+        chunks = (lines[start : start + LINES_AT_ONCE] for start in range(0, len(lines), LINES_AT_ONCE))
+        return [found.ids for chunk in chunks for found in self._inner.encode_batch_fast(chunk)]
+
+    def _checked(self, ids: ArrayLike) -> list[int]:
+        ids = checks.integers("ids", ids, ("T",))
+        if (bad := checks.outlier(ids, 0, len(self))) is not None:
+            raise IndexError(f"ids holds {bad}, but the vocabulary has {len(self)} tokens")
+        return ids.tolist()
+
+    def decode(self, ids: ArrayLike) -> str:
+        """The text, without start and end marks."""
+        kept = [i for i in self._checked(ids) if i not in (self.start_id, self.end_id)]
+        return self._inner.decode(kept, skip_special_tokens=False)
+
+    def pieces(self, ids: ArrayLike) -> list[str]:
+        """A readable label for each id."""
+        return [self._inner.decode([i], skip_special_tokens=False) for i in self._checked(ids)]
+
+    def __len__(self) -> int:
+        return self._inner.get_vocab_size(with_added_tokens=False)
+
+    def __reduce__(self) -> tuple[type, tuple[Any]]:
+        return type(self), (self._inner,)  # the package forgets encode_special_tokens
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({type(self._inner.model).__name__}, {len(self)} tokens)"

@@ -1,0 +1,125 @@
+"""A run's files. docs/training.md describes them.
+
+`last.safetensors` is the one record of where a run stands. What it names is written before it, and what it no longer
+names is deleted after it, so a run can stop at any moment.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fastseq.backends.contract import Array
+from fastseq.backends.devices import array_module, to_cpu
+from fastseq.files import PARTIAL_FILES, write_atomically
+from fastseq.models import weight_files
+from fastseq.optim.optimizers import Optimizer
+
+FORMAT, VERSION = "fastseq-checkpoint", "1"
+WEIGHTS, LOG, CHECKPOINTS = "model.safetensors", "log.jsonl", "checkpoints"
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    epoch: int = 0
+    batch: int = 0  # the next one of the epoch
+    seconds: float = 0.0
+    best_step: int | None = None
+    best_loss: float | None = None
+    stale: int = 0  # validations since the best
+    recent_steps: list[int] = field(default_factory=list)  # whose weights are kept for averaging
+    log_bytes: int = 0
+
+
+def assign(params: Sequence[Array], values: Sequence[Array]) -> None:
+    for param, value in zip(params, values, strict=True):
+        param[...] = array_module(param).asarray(value)
+
+
+class RunFolder:
+    """`params` is the model's own list, and `trained` the same with each tied array once."""
+
+    def __init__(self, path: Path, params: Sequence[Array], trained: Sequence[Array], optimizer: Optimizer) -> None:
+        self.path, self._params, self._trained, self._optimizer = path, params, trained, optimizer
+        self._last = path / CHECKPOINTS / "last.safetensors"
+
+    def open(self, resume: bool) -> Progress:
+        """Restores the model and the optimizer if there is a run to resume."""
+        check_folder(self.path, resume)
+        progress = self._restore() if self._last.exists() else Progress()
+        self._last.parent.mkdir(parents=True, exist_ok=True)
+        for partial in [*self.path.glob(PARTIAL_FILES), *self._last.parent.glob(PARTIAL_FILES)]:
+            partial.unlink()
+        return progress
+
+    def _snapshot(self, step: int) -> Path:
+        return self._last.with_name(f"step-{step}.safetensors")
+
+    def _save_weights(self, path: Path) -> None:
+        weight_files.save(path, [to_cpu(param) for param in self._params])
+
+    def weights_at(self, step: int) -> list[Array]:
+        return weight_files.load(self._snapshot(step), self._params)
+
+    def publish(self) -> None:
+        self._save_weights(self.path / WEIGHTS)
+
+    def _arrays(self) -> dict[str, Array]:
+        """By their names in the file. The optimizer's are made if it has none yet."""
+        names, rows = (
+            ("param", None, *self._optimizer._state_names),
+            self._optimizer._with_state(self._trained, self._trained),
+        )
+        return {f"{name}.{i}": x for i, row in enumerate(rows) for name, x in zip(names, row, strict=True) if name}
+
+    def save(self, progress: Progress) -> None:
+        from safetensors.numpy import save
+
+        arrays = {name: np.asarray(to_cpu(x), x.dtype.type, order="C") for name, x in self._arrays().items()}
+        if not all(np.isfinite(x).all() for x in arrays.values()):
+            raise FloatingPointError(f"the weights hold NaN or inf after step {progress.step}")
+        if progress.step in progress.recent_steps:
+            self._save_weights(self._snapshot(progress.step))
+        optimizer = {"kind": type(self._optimizer).__name__, "iter": getattr(self._optimizer, "iter", None)}
+        facts = {"progress": json.dumps(asdict(progress)), "optimizer": json.dumps(optimizer)}
+        write_atomically(self._last, save(arrays, {"format": FORMAT, "version": VERSION, **facts}))
+        if progress.best_step in (None, progress.step):
+            self.publish()
+        wanted = {self._snapshot(step) for step in [*progress.recent_steps, progress.best_step] if step is not None}
+        for path in set(self._last.parent.glob("step-*.safetensors")) - wanted:
+            path.unlink()
+
+    def _restore(self) -> Progress:
+        from safetensors import safe_open
+
+        arrays = self._arrays()
+        try:
+            with safe_open(self._last, "numpy") as file:
+                facts: dict[str, Any] = file.metadata() or {}
+                weight_files.check_format(facts, FORMAT, VERSION, "fit")
+                progress, optimizer = Progress(**json.loads(facts["progress"])), json.loads(facts["optimizer"])
+                if optimizer["kind"] != type(self._optimizer).__name__:
+                    raise ValueError(f"it was trained with {optimizer['kind']}, not {type(self._optimizer).__name__}")
+                saved = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+            if {name: x.shape for name, x in saved.items()} != {name: x.shape for name, x in arrays.items()}:
+                raise ValueError("its arrays do not have this model's shapes")
+        except Exception as error:  # safetensors has a class of its own
+            raise ValueError(f"{self._last} cannot be resumed: {error}") from error
+        assign(list(arrays.values()), [saved[name] for name in arrays])
+        if optimizer["iter"] is not None:
+            vars(self._optimizer)["iter"] = optimizer["iter"]
+        return progress
+
+
+def check_folder(path: Path, resume: bool, other_files: Sequence[str] = ()) -> None:
+    """Refuses to go on if that would overwrite a run."""
+    if path.exists() and not path.is_dir():
+        raise NotADirectoryError(f"{path} is a file, but a folder is needed")
+    if not resume and any((path / name).exists() for name in (WEIGHTS, LOG, CHECKPOINTS, *other_files)):
+        raise FileExistsError(f"{path} already holds a run; resume it (--resume), or choose another folder")
+    if (path / WEIGHTS).exists() and not (path / CHECKPOINTS / "last.safetensors").exists():
+        raise FileNotFoundError(f"{path} holds a model but no checkpoint to resume from; choose another folder")
