@@ -33,7 +33,7 @@ def expected_results(workload):
 def require(library, workload):
     if library == "book" and not os.environ.get("BOOK_DIR"):
         pytest.skip("BOOK_DIR does not name a checkout of the book's code")
-    if library == "book" and WORKLOADS[workload] == "attention":
+    if library == "book" and WORKLOADS[workload] in ("attention", "transformer"):
         pytest.skip("the book has no such layer")
     if library == "jax" and workload in ("attention_seq2seq", "cbow"):
         pytest.skip("it is not written in JAX")

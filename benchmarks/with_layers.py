@@ -122,3 +122,9 @@ def cbow(
     if negatives is not None:
         model.ns_loss.sampler.get_negative_sample = lambda target: negatives
     return adam_training(model, params, (contexts, target), None)
+
+
+def transformer(
+    params: list[np.ndarray], xs: np.ndarray, ts: np.ndarray, sizes: dict[str, int], dropout: float
+) -> Step:
+    return adam_training(fastseq.Transformer(len(params[0]), **sizes, dropout=dropout), params, (xs, ts), MAX_NORM)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from benchmarks.torch_transformer import TorchTransformer
 from benchmarks.workloads import LEARNING_RATE, MAX_NORM, Step
 
 compiled = False
@@ -156,3 +157,11 @@ def cbow(
         return functional.binary_cross_entropy_with_logits(scores, labels, reduction="sum") / N
 
     return adam_training(tables, forward, None)
+
+
+def transformer(
+    params: list[np.ndarray], xs: np.ndarray, ts: np.ndarray, sizes: dict[str, int], dropout: float
+) -> Step:
+    model, batch = TorchTransformer(len(params[0]), **sizes, dropout=dropout), (torch.tensor(xs), torch.tensor(ts))
+    model.take(params)
+    return adam_training(list(model.parameters()), lambda: model(*batch), MAX_NORM)

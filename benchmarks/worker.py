@@ -54,6 +54,8 @@ def results(module: ModuleType, workload: str) -> list[np.ndarray]:
         start = [0, inputs["table"].copy(), inputs["bias"].copy()]
         after = module.language_model(**inputs | {"dropout": 0.0})()
         return [np.asarray(new) - old for new, old in zip(after, start, strict=True)]  # the loss, and the updates
+    if runner == "transformer":
+        inputs["dropout"] = 0.0
     if runner == "cbow":
         inputs["negatives"] = Data().words(len(inputs["target"]), 5)
     found = getattr(module, runner)(**inputs)()

@@ -80,6 +80,18 @@ class Data:
             "negatives": None,  # drawn at each step, unless they are given
         }
 
+    def transformer(self) -> dict[str, Any]:
+        V, D, F, L = 8000, 256, 1024, 3
+        attention, norm = [(D, 3 * D), (3 * D,), (D, D), (D,)], [(D,), (D,)]
+        feed_forward = [(D, F), (F,), (F, D), (D,)]
+        shapes = (attention + norm + feed_forward + norm) * L + ((attention + norm) * 2 + feed_forward + norm) * L
+        params = [self.floats(V, D, scale=D**-0.5), *(self.floats(*shape, scale=shape[0] ** -0.5) for shape in shapes)]
+        for gamma in params[5::6]:
+            gamma += 1
+        xs, ts = self.words(64, 24) % V, self.words(64, 25) % V
+        sizes = {"d_model": D, "n_heads": 4, "n_layers": L, "d_ff": F}
+        return {"params": params, "xs": xs, "ts": ts, "sizes": sizes, "dropout": 0.1}
+
 
 # Each workload, and the function that runs it in a library's module.
 WORKLOADS = {
@@ -93,4 +105,5 @@ WORKLOADS = {
     "better_rnnlm": "language_model",
     "attention_seq2seq": "attention_seq2seq",
     "cbow": "cbow",
+    "transformer": "transformer",
 }

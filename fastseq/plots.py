@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -32,9 +33,8 @@ def _deliver(figure: Any, path: StrPath | None) -> Any:
 
 def plot_learning_curves(log: StrPath | Sequence[Record], path: StrPath | None = None) -> Any:
     """The training and validation losses, from a run's folder, its `log.jsonl` or a `TrainingResult.log`."""
-    if isinstance(log, str) or not isinstance(log, Sequence):
-        log = read_log(Path(log) / LOG if Path(log).is_dir() else log)
-    curves = {key: [(record["step"], record[key]) for record in log if key in record] for key in ("loss", "valid_loss")}
+    records = read_log(Path(log) / LOG if Path(log).is_dir() else log) if isinstance(log, str | PathLike) else log
+    curves = {key: [(each["step"], each[key]) for each in records if key in each] for key in ("loss", "valid_loss")}
     if not any(curves.values()):
         raise ValueError("the log holds no losses yet")
     figure = _figure(path, (6, 4))

@@ -82,7 +82,7 @@ class Backend(Protocol):
     def add_norm_forward(
         self, x: Array, branch: Array | None, draw: DropoutDraw | None, norm: Norm, want_total: bool = False
     ) -> tuple[Array, Array | None, Saved]:
-        """-> the norm of that total, or of x if there is no branch; the total, if there is one and it is wanted; saved"""
+        """-> the norm of that total, or of x if there is no branch; the total, if any and if wanted; saved"""
 
     def add_norm_backward(
         self, saved: Saved, dout: Array, dtotal: Array | None, dgamma: Array, dbeta: Array

@@ -60,7 +60,7 @@ def beam_search(
     while len(sources):
         (S, B), length, limits = totals.shape, paths.shape[1], search.limits[sources]
         log_probs, ids = search.likeliest(paths[:, -1], beam_size + 1)  # one of them may be the end
-        rows = np.arange(S * B).repeat(ids.shape[1]).reshape(S, -1)
+        rows: Array = np.arange(S * B).repeat(ids.shape[1]).reshape(S, -1)
         totals, ids = (totals.reshape(-1, 1) + log_probs).reshape(S, -1), ids.reshape(S, -1)
         totals, ids, rows = _columns(np.argsort(-totals, axis=1, kind="stable"), totals, ids, rows)
 

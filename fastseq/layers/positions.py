@@ -7,7 +7,7 @@ from fastseq import checks
 from fastseq.backends import backend_for
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import on_device_of
-from fastseq.layers.base import Layer, as_weight, list_entry
+from fastseq.layers.base import Layer, as_rows, as_weight, list_entry
 
 
 def sinusoids(start: int, end: int, width: int) -> Array:
@@ -16,8 +16,18 @@ def sinusoids(start: int, end: int, width: int) -> Array:
     return np.where(np.arange(width) % 2, np.cos(angles), np.sin(angles))
 
 
+def _plus_rows(x: Array, table: Array, positions: Array) -> Array:
+    """Rows (R, D), and their positions on the host."""
+    backend = backend_for(x)
+    return backend.add_dropped(x, backend.embedding_forward(table, on_device_of(x, positions)), None)
+
+
+def _steps(xs: Array, start: int) -> Array:
+    return np.tile(np.arange(start, start + xs.shape[1]), len(xs))
+
+
 class SinusoidalPositions(Layer):
-    """Adds sin(t / 10000^(2i / D)) to column 2i of xs (N, T, D), and the cosine to column 2i + 1. t begins at `start`."""
+    """Adds sin(t / 10000^(2i / D)) to column 2i of xs (N, T, D), and the cosine to the next. t begins at `start`."""
 
     _table: Array | None = None  # of the first positions, in the float type last used
 
@@ -35,18 +45,15 @@ class SinusoidalPositions(Layer):
             table = self._table = on_device_of(like, sinusoids(0, 1 << count.bit_length(), width).astype(like.dtype))
         return table
 
-    def _add(self, x: Array, positions: Array) -> None:
-        """In place, on rows (R, D) and their positions on the host."""
-        backend, table = backend_for(x), self._first(int(positions.max(initial=0)) + 1, x)
-        backend.add_scaled(x, backend.embedding_forward(table, on_device_of(x, positions)), 1.0)
+    def _forward(self, x: Array, positions: Array) -> Array:
+        return _plus_rows(x, self._first(int(positions.max(initial=0)) + 1, x), positions)
 
     def forward(self, xs: ArrayLike, start: int = 0) -> Array:
         xs, start = checks.floats("xs", xs, ("N", "T", "D")), checks.whole_number("start", start, 0)
         _, T, D = xs.shape
         self._saved = xs.shape, backend_for(xs).empty((0,), xs)
-        if start:
-            return xs + on_device_of(xs, sinusoids(start, start + T, D).astype(xs.dtype))
-        return xs + self._first(T, xs)[:T]
+        table = on_device_of(xs, sinusoids(start, start + T, D).astype(xs.dtype)) if start else self._first(T, xs)
+        return _plus_rows(as_rows(xs), table, _steps(xs, 0)).reshape(xs.shape)
 
     def backward(self, dout: ArrayLike) -> Array:
         return checks.floats("dout", dout, *self._recall()).copy()
@@ -63,18 +70,26 @@ class LearnedPositions(Layer):
     def _check_weights(self) -> list[Array]:
         return [as_weight("W", self.params[0], ("max_len", "D"))]
 
+    def _forward(self, x: Array, positions: Array) -> Array:
+        (W,) = self._weights()
+        self._saved = W, positions, x.shape
+        return _plus_rows(x, W, positions)
+
+    def _backward(self, dx: Array) -> None:
+        W, positions, _ = self._recall()
+        backend_for(W).embedding_backward(on_device_of(W, positions), dx, *self._checked_grads([W]))
+
     def forward(self, xs: ArrayLike, start: int = 0) -> Array:
         (W,) = self._weights()
         xs, start = checks.floats("xs", xs, ("N", "T", W.shape[1]), W), checks.whole_number("start", start, 0)
         if (end := start + xs.shape[1]) > len(W):
             raise ValueError(f"xs reaches position {end - 1}, but W has rows for only {len(W)} positions")
-        self._saved = xs.shape, W, slice(start, end)
-        return xs + W[start:end]
+        out = self._forward(as_rows(xs), _steps(xs, start))
+        self._saved = *self._saved[:-1], xs.shape
+        return out.reshape(xs.shape)
 
     def backward(self, dout: ArrayLike) -> Array:
-        shape, W, used = self._recall()
+        W, _, shape = self._recall()
         dout = checks.floats("dout", dout, shape, W)
-        (dW,) = self._checked_grads([W])
-        dW[...] = 0
-        dW[used] = dout.sum(axis=0)
+        self._backward(as_rows(dout))
         return dout.copy()

@@ -37,8 +37,7 @@ class Input:
         return ids.astype(np.int64)
 
     def forward(self, ids: Array, positions: Array, training: bool) -> Array:
-        x = self.table.embed(ids, self.scale)
-        self.positions._add(x, positions)
+        x = self.positions._forward(self.table.embed(ids, self.scale), positions)
         self._ids, self._dropped = ids, training and self.dropout.dropout_ratio > 0
         return self.dropout.forward(x) if self._dropped else x
 
@@ -163,7 +162,8 @@ class Transformer(BaseModel):
         return {**self.__dict__, "_pending": False}
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({sum(param.size for param in self.params):,} weights, {self.encoder}, {self.decoder})"
+        weights = sum(param.size for param in self.params)
+        return f"{type(self).__name__}({weights:,} weights, {self.encoder}, {self.decoder})"
 
 
 class CachedDecoding:

@@ -1,9 +1,12 @@
 """Text files as lists of lines. Only a line feed ends a line."""
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
 from fastseq.files import StrPath
+
+SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def split_lines(data: bytes, encoding: str, name: str) -> list[str]:
@@ -42,6 +45,8 @@ def checked_lines(name: str, lines: Iterable[str]) -> list[str]:
     for i, line in enumerate(lines):
         if not isinstance(line, str):
             raise TypeError(f"{name}[{i}] must be a string, not {type(line).__name__}")
+        if not line.isascii() and SURROGATE.search(line):
+            raise ValueError(f"{name}[{i}] holds a lone surrogate, so it was probably read in the wrong encoding")
     return lines
 
 

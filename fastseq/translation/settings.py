@@ -31,7 +31,7 @@ LAPTOP: Settings = {
     "optimizer": {"lr": 0.003, "beta1": 0.9, "beta2": 0.98, "weight_decay": 0.1, "eps": 1e-8},
     "training": {field.name: field.default for field in fields(TrainingPlan)}
     | {
-        "max_steps": 3400,
+        "max_steps": 3800,
         "schedule": "cosine",
         "warmup_steps": 400,
         "max_grad": 1.0,

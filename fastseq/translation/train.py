@@ -119,9 +119,8 @@ def train_translation(
     model = build_model(len(tokenizer), chosen["model"], plan.seed)
     batches, valid_batches = (pairs.batches(tokenizer, max_tokens, plan.seed, say) for pairs in corpora)
     del corpora
-    say(
-        f"{len(tokenizer):,} tokens, {sum(param.size for param in model.params):,} weights, {len(batches):,} batches an epoch"
-    )
+    weights = sum(param.size for param in model.params)
+    say(f"{len(tokenizer):,} tokens, {weights:,} weights, {len(batches):,} batches an epoch")
 
     out.mkdir(parents=True, exist_ok=True)
     if saved is None:

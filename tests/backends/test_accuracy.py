@@ -9,8 +9,9 @@ X = np.concatenate([SPREAD, -SPREAD]).astype(np.float32)
 
 
 def activated_gates(cell, gates):
-    values, zeros = np.repeat(X[:, None, None], gates, axis=2), np.zeros((len(X), 2, 1), "f")
-    kernels.recurrence_forward(cell, np.zeros((1, gates), "f"), values, zeros, zeros[:, 0].copy(), zeros[:, :1].copy())
+    values, (h_before, memory, hs, h, c) = np.repeat(X[:, None, None], gates, axis=2), np.zeros((5, len(X), 1, 1), "f")
+    recurrence = cell, np.zeros((1, gates), "f"), values, h_before, memory
+    kernels.recurrence_forward(recurrence, [None, None], hs, [h[:, 0], c[:, 0]])
     return values[:, 0, 0]
 
 

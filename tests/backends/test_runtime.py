@@ -36,7 +36,8 @@ def test_importing_is_silent_and_starts_and_loads_nothing():
         before = os.listdir("/proc/self/task"), dict(os.environ)
         import fastseq
         assert (os.listdir("/proc/self/task"), dict(os.environ)) == before
-        assert not {"threadpoolctl", "matplotlib", "cupy", "safetensors", "torch"} & set(sys.modules)
+        late = "threadpoolctl matplotlib cupy safetensors torch tqdm tokenizers sacrebleu pooch"
+        assert not set(late.split()) & set(sys.modules)
     """)
     assert done.stdout == done.stderr == ""
 

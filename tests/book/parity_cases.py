@@ -13,14 +13,13 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from fastseq.book.runner.fingerprints import MODULES
+from fastseq.book.runner.fingerprints import HOMES, MODULES
 from tests.helpers import normal
 from tests.layers import catalog
 
 MODEL_MODULES = ["ch07.seq2seq", "ch07.peeky_seq2seq", "ch08.attention_seq2seq"]
 NOT_COMPARABLE = {  # with the book's numbers; the tests of each say how they are checked instead
     "Dropout", "TimeDropout",  # other random numbers
-    "TimeAffineSoftmaxWithLoss", "ScaledDotProductAttention",  # not in the book
     "Simple_TimeAffine", "NegativeSamplingLoss",  # have cases of their own below
 }  # fmt: skip
 TEXT = "The cat sat on the mat. A dog sat on a log and the cat saw the dog.  It ran."
@@ -132,7 +131,7 @@ def similarity(lib):
 
 def all_cases():
     groups = {
-        layer: [name for name in catalog.EXAMPLES if name not in NOT_COMPARABLE],
+        layer: [name for name in catalog.EXAMPLES if name in HOMES and name not in NOT_COMPARABLE],
         word2vec: ["CBOW", "SkipGram"],
         seq2seq: ["Seq2seq", "PeekySeq2seq", "AttentionSeq2seq"],
         sampling: ["RnnlmGen", "BetterRnnlmGen"],

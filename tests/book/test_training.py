@@ -95,6 +95,6 @@ def test_plot_draws_the_perplexities(monkeypatch):
 
 
 def test_plot_without_matplotlib(monkeypatch):
-    monkeypatch.setitem(sys.modules, "matplotlib", None)
-    with pytest.raises(ImportError, match="plot needs matplotlib"):
+    monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
+    with pytest.raises(ImportError, match="needs matplotlib"):
         RnnlmTrainer(None, None).plot()

@@ -39,6 +39,24 @@ def cell(gates, suffix=""):
     return {f"Wx{suffix}": (D, gates * H), f"Wh{suffix}": (H, gates * H), f"b{suffix}": (gates * H,)}
 
 
+def numbered(*parts):
+    """The shapes of some parts' weights. A name's suffix keeps it apart from the others'."""
+    return {f"{name}#{i}": shape for i, part in enumerate(parts) for name, shape in part.items()}
+
+
+def block(*weights, pre_norm=False):
+    """Six weights a link: the layer's four, and its norm's two."""
+    *attending, last = links = [weights[i : i + 6] for i in range(0, len(weights), 6)]
+    layers = [fastseq.MultiHeadAttention(*link[:4], 2, i == 0, 0.2) for i, link in enumerate(attending)]
+    layers.append(fastseq.FeedForward(*last[:4], "gelu"))
+    kind = fastseq.DecoderBlock if len(links) == 3 else fastseq.EncoderBlock
+    return kind(*layers, [fastseq.LayerNorm(*link[4:], eps=0.5) for link in links], 0.2, pre_norm)
+
+
+NORM, FEED_FORWARD = {"gamma": (D,), "beta": (D,)}, {"W1": (D, H), "b1": (H,), "W2": (H, D), "b2": (D,)}
+HEADS = {"Wqkv": (D, 3 * D), "bqkv": (3 * D,), "Wo": (D, D), "bo": (D,)}
+ENCODER, DECODER = [HEADS, NORM, FEED_FORWARD, NORM], [HEADS, NORM, HEADS, NORM, FEED_FORWARD, NORM]
+WITH_MEMORY = {"xs": (N, T, D), "memory": (N, 5, D)}
 AFFINE, STEP, SEQUENCE = {"W": (D, H), "b": (H,)}, {"x": (N, D), "h_prev": (N, H)}, {"xs": (N, T, D)}
 
 EXAMPLES = {
@@ -83,6 +101,23 @@ EXAMPLES = {
         lambda: fastseq.ScaledDotProductAttention(causal=True, dropout=0.3),
         {},
         {"q": (N, 2, T, D), "k": (N, 2, 5, D), "v": (N, 2, 5, H), "mask": MASK},
+    ),
+    "SinusoidalPositions": Example(fastseq.SinusoidalPositions, {}, SEQUENCE),
+    "LearnedPositions": Example(fastseq.LearnedPositions, {"W": (V, D)}, SEQUENCE),
+    "LayerNorm": Example(fastseq.LayerNorm, NORM, {"x": (N, T, D)}, any_rank=True),
+    "FeedForward": Example(lambda *W: fastseq.FeedForward(*W, "swish"), FEED_FORWARD, {"x": (N, T, D)}, any_rank=True),
+    "MultiHeadAttention": Example(
+        lambda *W: fastseq.MultiHeadAttention(*W, 2, dropout=0.3), HEADS, WITH_MEMORY | {"mask": MASK}, (0,)
+    ),
+    "EncoderBlock": Example(lambda *W: block(*W, pre_norm=True), numbered(*ENCODER), SEQUENCE),
+    "DecoderBlock": Example(block, numbered(*DECODER), WITH_MEMORY),
+    "EncoderStack": Example(
+        lambda *W: fastseq.EncoderStack([block(*W[:12]), block(*W[12:])]), numbered(*ENCODER * 2), SEQUENCE
+    ),
+    "DecoderStack": Example(
+        lambda *W: fastseq.DecoderStack([block(*W[:18], pre_norm=True)], fastseq.LayerNorm(*W[18:])),
+        numbered(*DECODER, NORM),
+        WITH_MEMORY,
     ),
 }
 

@@ -12,6 +12,8 @@ import fastseq
 from tests.helpers import assert_close, assert_same_bits
 from tests.layers.catalog import EXAMPLES, backward, both_passes, forward, upstream
 
+OPTIONAL = {"mask": object, "memory": fastseq.MultiHeadAttention}  # arguments, and the layers that may go without
+
 
 @pytest.fixture(params=EXAMPLES.values(), ids=list(EXAMPLES))
 def example(request):
@@ -179,7 +181,7 @@ def test_a_bad_argument_is_named_and_changes_nothing(example, compiled):
     for position, name in enumerate(example.inputs):
         good = example.arguments()[position]
         for bad in None, "text", good.astype(complex), good[None, None, None, None], [[1], [1, 2]]:
-            if bad is None and name == "mask":
+            if bad is None and isinstance(layer, OPTIONAL.get(name, ())):
                 continue
             if example.any_rank and getattr(bad, "dtype", None) == good.dtype:
                 continue
@@ -201,7 +203,7 @@ def test_a_bad_weight_is_named(example):
         for bad in good.tolist(), good.astype(int), good[None]:
             weights = example.weights()
             weights[position] = bad
-            with pytest.raises((TypeError, ValueError), match=rf"^{name} "):
+            with pytest.raises((TypeError, ValueError), match=rf"^{name.partition('#')[0]} "):
                 example.make(*weights)
 
 
@@ -212,10 +214,12 @@ def test_a_replaced_gradient_array_is_checked(example):
     if isinstance(layer, fastseq.TimeBiLSTM):
         layer = layer.forward_lstm
         dout = dout[:, :, : layer.h.shape[1]]
-    layer.grads[-1] = np.zeros(99, np.float32)
+    # A block or a stack lists the gradients of its parts.
+    owner = getattr(layer, "final_norm", None) or (layer._links[-1].norm if hasattr(layer, "_links") else layer)
+    owner.grads[-1] = np.zeros(99, np.float32)
     with pytest.raises(ValueError, match=r"grads\[\d\] has shape"):
         backward(layer, dout)
-    assert not any(grad.any() for grad in layer.grads)
+    assert not any(grad.any() for grad in owner.grads)
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from fastseq import SGD, AdaGrad, Adam, Momentum, Nesterov, RMSprop
+from fastseq import SGD, AdaGrad, Adam, AdamW, Momentum, Nesterov, RMSprop
 from tests.helpers import assert_close, assert_same_bits, f32, normal
 
-KINDS = [SGD, Momentum, Nesterov, AdaGrad, RMSprop, Adam]
+KINDS = [SGD, Momentum, Nesterov, AdaGrad, RMSprop, Adam, AdamW]
 
 
 def test_sgd_follows_a_changed_rate(either_backend):
@@ -24,6 +24,19 @@ def test_adam_adds_epsilon_outside_the_root_and_corrects_the_rate(either_backend
         expected -= 0.1 * (1 - 0.999**step) ** 0.5 / (1 - 0.9**step) * m / (v**0.5 + 1e-7)
     assert_close(param, expected, 1e-6)
     assert optimizer.iter == 5
+
+
+def test_adamw_decays_matrices_apart_from_their_gradient(either_backend):
+    optimizer, params = AdamW(0.1, weight_decay=0.5, eps=1e-3), [normal(2, 3), normal(3)]
+    expected, m, v = [param.astype(float) for param in params], 0, 0
+    for step in range(1, 6):
+        grad = normal(3) * f32([1, 1e-3, 0])
+        optimizer.update(params, [np.tile(grad, (2, 1)), grad])
+        m, v = 0.9 * m + 0.1 * grad.astype(float), 0.999 * v + 0.001 * grad.astype(float) ** 2
+        change = 0.1 * m / (1 - 0.9**step) / ((v / (1 - 0.999**step)) ** 0.5 + 1e-3)
+        expected = [expected[0] * 0.95 - change, expected[1] - change]
+    for param, wanted in zip(params, expected, strict=True):
+        assert_close(param, wanted, 1e-6)
 
 
 def test_adam_never_holds_the_subnormals_that_would_slow_it(each_isa):
