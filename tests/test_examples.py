@@ -1,11 +1,15 @@
 import re
+import shutil
 import subprocess
 import sys
+import tomllib
 
 import pytest
 
-from tests.helpers import ROOT
+from fastseq.translation import settings
+from tests.helpers import FIXTURES, ROOT
 
+PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
 TEXT = "the cat sat on the mat\na dog ran\n" * 100
 
 
@@ -29,8 +33,18 @@ def test_the_ptb_script_names_what_it_cannot_read(tmp_path, test, message):
     assert done.returncode == 1 and message in done.stderr and "Traceback" not in done.stderr
 
 
-def test_the_readmes_code_runs(compiled):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)
-    names = {}
-    exec(code, names)
-    assert names["dq"].shape == names["q"].shape
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch, compiled):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(FIXTURES / "translator_v1", "en-de")
+    for code in blocks(page, "python"):
+        exec(code, {})
+
+
+def test_the_documented_settings_are_the_default_preset():
+    (text,) = blocks("docs/translation.md", "toml")
+    assert settings.resolve("laptop", tomllib.loads(text)) == settings.resolve("laptop", {})
