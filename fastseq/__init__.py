@@ -14,7 +14,10 @@ from fastseq.book.similarity import analogy, cos_similarity, most_similar, norma
 from fastseq.book.trainer import RnnlmTrainer, Trainer
 from fastseq.config import show_config
 from fastseq.decoding.beam import beam_search
+from fastseq.decoding.sampling import sample, sample_stream
 from fastseq.decoding.search import Hypothesis, greedy_search
+from fastseq.language.generator import TextGenerator
+from fastseq.language.train import train_lm
 from fastseq.layers.activation import Sigmoid, Softmax, relu, sigmoid, softmax
 from fastseq.layers.affine import Affine, MatMul, Simple_TimeAffine, TimeAffine
 from fastseq.layers.attention import ScaledDotProductAttention
@@ -36,15 +39,19 @@ from fastseq.layers.normalization import LayerNorm
 from fastseq.layers.positions import LearnedPositions, SinusoidalPositions
 from fastseq.layers.recurrent import TimeBiLSTM, TimeGRU, TimeLSTM, TimeRNN
 from fastseq.layers.recurrent_step import GRU, LSTM, RNN
+from fastseq.layers.relative_attention import RelativeAttention
 from fastseq.layers.sampler import UnigramSampler
 from fastseq.layers.sigmoid_loss import SigmoidWithLoss, TimeSigmoidWithLoss
 from fastseq.models.base import BaseModel
+from fastseq.models.bert import Bert
 from fastseq.models.decoders import AttentionDecoder, Decoder, PeekyDecoder
 from fastseq.models.encoders import AttentionEncoder, Encoder
+from fastseq.models.gpt import GPT
 from fastseq.models.rnnlm import BetterRnnlm, Rnnlm, SimpleRnnlm
 from fastseq.models.rnnlm_gen import BetterRnnlmGen, RnnlmGen
 from fastseq.models.seq2seq import AttentionSeq2seq, PeekySeq2seq, Seq2seq
 from fastseq.models.transformer import Transformer
+from fastseq.models.transformer_xl import TransformerXL
 from fastseq.models.word2vec import CBOW, SkipGram
 from fastseq.optim.gradients import clip_grads, remove_duplicate
 from fastseq.optim.optimizers import SGD, AdaGrad, Adam, AdamW, Momentum, Nesterov, RMSprop
@@ -52,7 +59,9 @@ from fastseq.optim.schedules import cosine_schedule, inverse_sqrt_schedule
 from fastseq.plots import plot_attention, plot_learning_curves
 from fastseq.text.batches import Batch, TokenBatches
 from fastseq.text.lines import read_lines, read_parallel
+from fastseq.text.masking import mask_tokens
 from fastseq.text.metrics import bleu, chrf
+from fastseq.text.running_text import TextBatches
 from fastseq.text.tokenizer import Tokenizer
 from fastseq.training.loop import fit
 from fastseq.training.plan import TrainingPlan
@@ -62,6 +71,7 @@ from fastseq.version import __version__
 
 __all__ = [
     "CBOW",
+    "GPT",
     "GRU",
     "LSTM",
     "RNN",
@@ -77,6 +87,7 @@ __all__ = [
     "AttentionWeight",
     "BaseModel",
     "Batch",
+    "Bert",
     "BetterRnnlm",
     "BetterRnnlmGen",
     "Decoder",
@@ -100,6 +111,7 @@ __all__ = [
     "PeekyDecoder",
     "PeekySeq2seq",
     "RMSprop",
+    "RelativeAttention",
     "Rnnlm",
     "RnnlmGen",
     "RnnlmTrainer",
@@ -114,6 +126,8 @@ __all__ = [
     "SkipGram",
     "Softmax",
     "SoftmaxWithLoss",
+    "TextBatches",
+    "TextGenerator",
     "TimeAffine",
     "TimeAffineSoftmaxWithLoss",
     "TimeAttention",
@@ -130,6 +144,7 @@ __all__ = [
     "Trainer",
     "TrainingPlan",
     "Transformer",
+    "TransformerXL",
     "Translator",
     "UnigramSampler",
     "WeightSum",
@@ -153,6 +168,7 @@ __all__ = [
     "greedy_search",
     "install",
     "inverse_sqrt_schedule",
+    "mask_tokens",
     "most_similar",
     "normalize",
     "plot_attention",
@@ -163,11 +179,14 @@ __all__ = [
     "read_parallel",
     "relu",
     "remove_duplicate",
+    "sample",
+    "sample_stream",
     "set_num_threads",
     "show_config",
     "sigmoid",
     "softmax",
     "to_cpu",
     "to_gpu",
+    "train_lm",
     "train_translation",
 ]

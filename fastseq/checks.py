@@ -175,6 +175,11 @@ def whole_number(name: str, value: Any, low: float = -math.inf, high: float = ma
     return int(value)
 
 
+def seed(value: Any) -> int:
+    """The caller's seed, or else one from NumPy's global stream."""
+    return int.from_bytes(np.random.bytes(8)) if value is None else whole_number("seed", value, 0)
+
+
 def positive(name: str, value: Any) -> float:
     if (result := number(name, value)) <= 0:
         raise ValueError(f"{name} must be above 0, not {value}")

@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-EXTRAS = {"tokenizers": "text", "sacrebleu": "text", "pooch": "data", "matplotlib": "plot"}
+EXTRAS = {"tokenizers": "text", "sacrebleu": "text", "pooch": "data", "matplotlib": "plot", "huggingface_hub": "hub"}
 
 
 def require(module: str) -> Any:

@@ -1,4 +1,6 @@
+import io
 import os
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +11,7 @@ import fastseq
 from fastseq import backends
 from fastseq.backends.cpu import _fastseq_kernels as kernels
 from fastseq.backends.cpu import isa
+from fastseq.cli import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -53,3 +56,26 @@ def data_folder():
     if not os.environ.get("FASTSEQ_DATA"):
         pytest.skip("FASTSEQ_DATA does not name a folder of real data")
     return Path(os.environ["FASTSEQ_DATA"])
+
+
+@pytest.fixture
+def command(capfd, monkeypatch):
+    """Runs a command line on some input -> its exit status, output and messages"""
+
+    def run(line, data=b""):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
+        return main(line.split()), *capfd.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def refusal(command):
+    """The one line with which a command fails."""
+
+    def run(line, data=b""):
+        status, output, messages = command(line, data)
+        assert (status, output, messages.count("\n")) == (1, "", 1) and messages.startswith("fastseq: error: ")
+        return messages
+
+    return run

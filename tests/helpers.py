@@ -7,8 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from fastseq import hub
+
 ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
+DISTILGPT2, MINILM = "distilbert/distilgpt2", "sentence-transformers/all-MiniLM-L6-v2"
 
 slow = pytest.mark.skipif(not os.environ.get("FASTSEQ_SLOW_TESTS"), reason="takes minutes; set FASTSEQ_SLOW_TESTS=1")
 
@@ -43,3 +46,19 @@ def run_python(code, check=True, **env):
     )
     assert not check or done.returncode == 0, done.stderr
     return done
+
+
+def lively(model, spread=0.3):
+    """With biases and norms away from their neutral starts."""
+    for param in model.params:
+        param += spread * normal(*param.shape)
+    return model
+
+
+def from_hub(name):
+    """The name, once the model is known to be at hand."""
+    try:
+        hub.get(name, "model.safetensors")
+    except OSError as error:
+        pytest.skip(str(error))
+    return name

@@ -6,8 +6,11 @@ import tomllib
 
 import pytest
 
+from fastseq import Tokenizer
+from fastseq.language import presets
+from fastseq.training.settings import resolve
 from fastseq.translation import settings
-from tests.helpers import FIXTURES, ROOT
+from tests.helpers import FIXTURES, MINILM, ROOT, from_hub
 
 PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
 TEXT = "the cat sat on the mat\na dog ran\n" * 100
@@ -33,6 +36,33 @@ def test_the_ptb_script_names_what_it_cannot_read(tmp_path, test, message):
     assert done.returncode == 1 and message in done.stderr and "Traceback" not in done.stderr
 
 
+def output_of(script, *arguments):
+    done = subprocess.run([sys.executable, ROOT / "examples" / script, *arguments], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_the_novel_script_leaves_the_markup_out(tmp_path):
+    (tmp_path / "novel").write_bytes("吾輩《わがはい》は猫である。\r\n".encode("cp932") * 200)
+    output = output_of("japanese_novel.py", tmp_path / "novel", tmp_path / "run", "--encoding=cp932", "--steps=2")
+    tokenizer = Tokenizer.load(tmp_path / "run" / "tokenizer.json")
+    assert output.startswith("吾輩は") and len(tokenizer.encode("吾輩は猫である")) == 1 < len(
+        tokenizer.encode("わがはい")
+    )
+
+
+def test_the_fine_tuning_script_shows_text_before_and_after(tmp_path):
+    (tmp_path / "text").write_text("吾輩は猫である。\n" * 100)
+    options = f"--model={FIXTURES / 'language_model_v1'}", f"--text={tmp_path / 'text'}", "--prompt=吾輩", "--steps=2"
+    assert output_of("finetune_distilgpt2.py", tmp_path / "run", *options).count("---\n吾輩は猫") == 2
+
+
+def test_the_similarity_script_finds_the_paraphrase():
+    from_hub(MINILM)
+    ranked = output_of("sentence_similarity.py").splitlines()
+    assert "kitten" in ranked[1] and "stock market" in ranked[3]
+
+
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
 
@@ -41,10 +71,14 @@ def blocks(page, language):
 def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch, compiled):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(FIXTURES / "translator_v1", "en-de")
+    shutil.copytree(FIXTURES / "language_model_v1", "novel")
     for code in blocks(page, "python"):
         exec(code, {})
 
 
-def test_the_documented_settings_are_the_default_preset():
-    (text,) = blocks("docs/translation.md", "toml")
-    assert settings.resolve("laptop", tomllib.loads(text)) == settings.resolve("laptop", {})
+@pytest.mark.parametrize(
+    ("page", "preset"), [("translation", settings.LAPTOP), ("language", presets.preset_settings("laptop", {}))]
+)
+def test_the_documented_settings_are_the_default_preset(page, preset):
+    (text,) = blocks(f"docs/{page}.md", "toml")
+    assert resolve(preset, tomllib.loads(text)) == resolve(preset, {})

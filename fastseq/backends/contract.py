@@ -70,6 +70,9 @@ class Backend(Protocol):
     def affine_backward(self, x: Array, W: Array, dy: Array, dW: Array, db: Array | None) -> Array:
         """-> dx"""
 
+    def activated_affine(self, x: Array, W: Array, b: Array, activation: Activation) -> tuple[Array, Array]:
+        """-> activation(x W + b), and the activation's slopes there"""
+
     def feed_forward(self, x: Array, weights: Sequence[Array], activation: Activation) -> tuple[Array, Saved]:
         """activation(x W1 + b1) W2 + b2, for x (R, D) and weights [W1, b1, W2, b2]"""
 
@@ -165,6 +168,17 @@ class Backend(Protocol):
 
     def attention_weights(self, saved: Saved) -> Array:
         """-> (N, heads, Tq, Tk), before dropout"""
+
+    def relative_attention_forward(self, problem: AttentionProblem, probes: Array, r: Array, out: Array) -> Saved:
+        """Causal attention with Tq <= Tk, whose bias is scale * (the query's probe . the row of r for the distance).
+
+        probes (N Tq, heads d) and r (Tk, heads d) have their heads side by side. The last row of r is for distance 0.
+        """
+
+    def relative_attention_backward(
+        self, saved: Saved, dout: Array, dq: Array, dk: Array, dv: Array
+    ) -> tuple[Array, Array]:
+        """-> dprobes, dr"""
 
     def add_scaled(self, y: Array, x: Array, factor: float) -> None:
         """y += factor * x"""

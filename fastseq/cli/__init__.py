@@ -6,8 +6,9 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from fastseq.cli import run, translation
+from fastseq.cli import language, run, translation
 from fastseq.cli.demo import run_demo
+from fastseq.cli.options import add_encoding
 from fastseq.config import show_config
 from fastseq.version import __version__
 
@@ -17,6 +18,24 @@ REPORTED = OSError, ValueError, TypeError, ImportError, FloatingPointError, Memo
 
 def _command(commands: Any, name: str, summary: str) -> argparse.ArgumentParser:
     return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+
+
+def _add_evaluate(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a folder, or the Hugging Face name of a GPT-2 checkpoint")
+    parser.add_argument("--data", choices=["multi30k", "ptb"], help="its test set, in place of files")
+    add_encoding(parser)
+    translation.add_evaluate(parser)
+    language.add_evaluate(parser)
+    parser.set_defaults(action=_evaluate)
+
+
+def _evaluate(options: argparse.Namespace) -> None:
+    if options.text is not None or options.data == "ptb" or options.mem_len is not None:
+        language.evaluate(options)
+    elif options.src or options.tgt or options.data:
+        translation.evaluate(options)
+    else:
+        raise ValueError("give --text for a language model, --src and --tgt for a translator, or --data")
 
 
 def _one_line(error: BaseException) -> str:
@@ -39,8 +58,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     run.add_arguments(run_parser)
     tasks = _command(commands, "train", "train a model on your text").add_subparsers(dest="task", required=True)
     translation.add_train(_command(tasks, "translation", "train a Transformer on files that translate each other"))
+    language.add_train(_command(tasks, "lm", "train a language model on a text file"))
     translation.add_translate(_command(commands, "translate", "translate standard input, line for line, into UTF-8"))
-    translation.add_evaluate(_command(commands, "evaluate", "score a translator by BLEU and chrF"))
+    language.add_generate(_command(commands, "generate", "go on from a prompt with a language model"))
+    _add_evaluate(
+        _command(commands, "evaluate", "score a translator by BLEU and chrF, or a language model by perplexity")
+    )
 
     options = parser.parse_args(argv)
     if options.command == "run":  # how it ends, even by Ctrl-C, is up to the script

@@ -7,6 +7,12 @@ from fastseq.backends.contract import Array
 from fastseq.backends.devices import array_module
 
 
+def _zeros_like(x: Array) -> Array:
+    """`zeros` takes no memory until it is written, so a model that only predicts pays nothing for its `grads`."""
+    xp = array_module(x)
+    return xp.zeros(x.shape, x.dtype.type) if x.flags.c_contiguous else xp.zeros_like(x, x.dtype.type, subok=False)
+
+
 class Layer:
     """`params` holds the caller's own arrays; each `backward` overwrites the matching `grads`."""
 
@@ -16,7 +22,7 @@ class Layer:
     def __init__(self, *params: Array) -> None:
         self.params = list(params)
         self._weights()
-        self.grads: list[Array] = [array_module(p).zeros_like(p, p.dtype.type, subok=False) for p in params]
+        self.grads: list[Array] = [_zeros_like(p) for p in params]
 
     def _check_weights(self) -> list[Array]:
         return []

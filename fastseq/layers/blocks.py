@@ -1,46 +1,25 @@
 """Transformer blocks, and stacks of them."""
 
-import math
 from collections.abc import Sequence
-from typing import Any, Generic, NamedTuple, Self, TypeVar
-
-import numpy as np
+from typing import Any, Generic, Self, TypeVar
 
 from fastseq import checks
-from fastseq.backends.contract import Activation, Array
+from fastseq.backends.contract import Activation
 from fastseq.layers.dropout import DropoutLayer
 from fastseq.layers.feed_forward import FeedForward
+from fastseq.layers.fresh import Fresh
 from fastseq.layers.multi_head_attention import MultiHeadAttention
 from fastseq.layers.normalization import LayerNorm
-from fastseq.layers.residual import Chain, DecoderChain, EncoderChain, Link, check_parts
-
-
-class Fresh(NamedTuple):
-    """Makes float32 parts, with Glorot-uniform weights from NumPy's global stream and zero biases."""
-
-    d_model: int
-
-    def _affine(self, inputs: int, outputs: int) -> tuple[Array, Array]:
-        limit = math.sqrt(6 / (inputs + outputs))
-        return np.random.uniform(-limit, limit, (inputs, outputs)).astype(np.float32), np.zeros(outputs, np.float32)
-
-    def attention(self, n_heads: int, causal: bool, dropout: float) -> MultiHeadAttention:
-        D, dropout = self.d_model, checks.number("attention_dropout", dropout, 0, 1, below_high=True)
-        return MultiHeadAttention(*self._affine(D, 3 * D), *self._affine(D, D), n_heads, causal, dropout)
-
-    def feed_forward(self, d_ff: int, activation: Activation) -> FeedForward:
-        D, F = self.d_model, checks.whole_number("d_ff", d_ff, 1)
-        return FeedForward(*self._affine(D, F), *self._affine(F, D), activation)
-
-    def norm(self) -> LayerNorm:
-        return LayerNorm(np.ones(self.d_model, np.float32), np.zeros(self.d_model, np.float32))
+from fastseq.layers.relative_attention import RelativeAttention
+from fastseq.layers.residual import Branch, Chain, DecoderChain, EncoderChain, Link, check_parts
 
 
 class Block(Chain, DropoutLayer):
-    def _link(self, layers: dict[str, MultiHeadAttention | FeedForward], norms: Sequence[LayerNorm]) -> None:
-        check_parts(
-            (name, x, FeedForward if name == "feed_forward" else MultiHeadAttention) for name, x in layers.items()
-        )
+    def _link(self, layers: dict[str, Branch], norms: Sequence[LayerNorm]) -> None:
+        kinds: dict[str, type] = {"feed_forward": FeedForward}
+        if isinstance(self, EncoderChain) and isinstance(layers["attention"], RelativeAttention):
+            kinds["attention"] = RelativeAttention
+        check_parts((name, x, kinds.get(name, MultiHeadAttention)) for name, x in layers.items())
         if not isinstance(norms, list | tuple) or len(norms) != len(layers):
             raise ValueError(f"norms must be a list of {len(layers)} LayerNorms, one for each of {', '.join(layers)}")
         check_parts((f"norms[{i}]", norm, LayerNorm) for i, norm in enumerate(norms))
@@ -64,7 +43,7 @@ class EncoderBlock(Block, EncoderChain):
 
     def __init__(
         self,
-        attention: MultiHeadAttention,
+        attention: MultiHeadAttention | RelativeAttention,
         feed_forward: FeedForward,
         norms: Sequence[LayerNorm],
         dropout: float = 0.0,

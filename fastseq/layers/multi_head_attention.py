@@ -32,7 +32,32 @@ class Scope(NamedTuple):
         return rows[None] if self.packed else rows.reshape(*packing.shape, rows.shape[1])
 
 
-class MultiHeadAttention(DropoutLayer):
+class HeadedLayer(DropoutLayer):
+    """An attention layer whose first weight is Wqkv (D, 3 D), and whose heads share the columns out."""
+
+    def __init__(self, n_heads: int, dropout: float, seed: int | None, *params: Array) -> None:
+        super().__init__("dropout", dropout, seed, *params)
+        self.n_heads, D = checks.whole_number("n_heads", n_heads, 1), len(params[0])
+        if D % n_heads or D == 0:
+            raise ValueError(f"the width {D} cannot be divided equally among n_heads={n_heads}")
+
+    def _other_shapes(self, D: int) -> dict[str, tuple[int, ...]]:
+        raise NotImplementedError
+
+    def _check_weights(self) -> list[Array]:
+        Wqkv = as_weight("Wqkv", self.params[0], ("D", "3 D"))
+        D = len(Wqkv)
+        checks.shape("Wqkv", Wqkv, (D, 3 * D))
+        others = zip(self._other_shapes(D).items(), self.params[1:], strict=True)
+        return [Wqkv, *(as_weight(name, x, shape, Wqkv) for (name, shape), x in others)]
+
+    def _heads(self, xs: Array, parts: int = 1) -> Array:
+        """(N, T, parts * D) -> a view (parts, N, heads, T, D / heads)"""
+        N, T, width = xs.shape
+        return xs.reshape(N, T, parts, self.n_heads, width // parts // self.n_heads).transpose(2, 0, 3, 1, 4)
+
+
+class MultiHeadAttention(HeadedLayer):
     """Attention in `n_heads` heads, of xs (N, T, D) to itself or to `memory` (N, S, D).
 
         q, k, v = xs Wq + bq, memory Wk + bk, memory Wv + bv
@@ -54,22 +79,11 @@ class MultiHeadAttention(DropoutLayer):
         *,
         seed: int | None = None,
     ) -> None:
-        super().__init__("dropout", dropout, seed, Wqkv, bqkv, Wo, bo)
-        self.n_heads, self.causal = checks.whole_number("n_heads", n_heads, 1), checks.flag("causal", causal)
-        if len(Wo) % n_heads or len(Wo) == 0:
-            raise ValueError(f"the width {len(Wo)} cannot be divided equally among n_heads={n_heads}")
+        super().__init__(n_heads, dropout, seed, Wqkv, bqkv, Wo, bo)
+        self.causal = checks.flag("causal", causal)
 
-    def _check_weights(self) -> list[Array]:
-        Wqkv = as_weight("Wqkv", self.params[0], ("D", "3 D"))
-        D = len(Wqkv)
-        checks.shape("Wqkv", Wqkv, (D, 3 * D))
-        others = zip(("bqkv", "Wo", "bo"), self.params[1:], ((3 * D,), (D, D), (D,)), strict=True)
-        return [Wqkv, *(as_weight(name, x, shape, Wqkv) for name, x, shape in others)]
-
-    def _heads(self, xs: Array, parts: int = 1) -> Array:
-        """(N, T, parts * D) -> a view (parts, N, heads, T, D / heads)"""
-        N, T, width = xs.shape
-        return xs.reshape(N, T, parts, self.n_heads, width // parts // self.n_heads).transpose(2, 0, 3, 1, 4)
+    def _other_shapes(self, D: int) -> dict[str, tuple[int, ...]]:
+        return {"bqkv": (3 * D,), "Wo": (D, D), "bo": (D,)}
 
     def _project(self, x: Array, W: Array, b: Array, scope: Scope) -> tuple[Array, Array]:
         """-> q (N, T, D), and k beside v (N, S, 2 D)"""

@@ -18,12 +18,16 @@ from fastseq.layers.feed_forward import FeedForward
 from fastseq.layers.multi_head_attention import MultiHeadAttention, Scope
 from fastseq.layers.normalization import LayerNorm
 from fastseq.layers.packing import Packing
+from fastseq.layers.relative_attention import RelativeAttention
+
+Branch = MultiHeadAttention | RelativeAttention | FeedForward
+PARTS = {"attention", "cross_attention", "feed_forward", "norms", "blocks", "final_norm", "pre_norm"}
 
 
 class Link(NamedTuple):
     """norm(x + dropout(layer(x))), or x + dropout(layer(norm(x))) in pre-norm."""
 
-    layer: MultiHeadAttention | FeedForward
+    layer: Branch
     norm: LayerNorm
     block: DropoutLayer  # draws the mask
     reads_memory: bool = False
@@ -56,6 +60,11 @@ class Chain(Layer):
     pre_norm: bool
     train_flg: bool
     final_norm: LayerNorm | None = None
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in PARTS and "_links" in vars(self):
+            raise AttributeError(f"{name} is fused into this {type(self).__name__}; build a new one from the parts")
+        super().__setattr__(name, value)
 
     def _join(self, links: Sequence[Link]) -> None:
         self._links = list(links)

@@ -1,5 +1,6 @@
 """The recurrent language models of chapters 5 and 6."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,13 @@ from fastseq.layers.loss import FusedOutput, TimeSoftmaxWithLoss
 from fastseq.layers.recurrent import TimeLSTM, TimeRNN
 from fastseq.models import parts
 from fastseq.models.base import BaseModel
+from fastseq.models.continuation import Continuation, StatefulContinuation
 from fastseq.optim.gradients import find_ties
 
+State = tuple[Array | None, Array | None]  # h and c
 
-class LanguageModel(BaseModel):
+
+class RecurrentModel(BaseModel):
     """A chain of `layers` from ids (N, T) to scores (N, T, V), and a `loss_layer`."""
 
     def _assemble(self, *layers: Any) -> None:
@@ -42,6 +46,10 @@ class LanguageModel(BaseModel):
         for layer in self.layers:
             if hasattr(layer, "reset_state"):
                 layer.reset_state()
+
+    def start_decoding(self, xs: ArrayLike, lengths: ArrayLike | None = None) -> Continuation:
+        """Reads the prefixes xs (N, T) from no state, for sampling and the searches."""
+        return StatefulContinuation(self, xs, lengths)
 
     @staticmethod
     def _run(layers: list[Any], xs: Any) -> Array:
@@ -82,7 +90,7 @@ class LanguageModel(BaseModel):
         return f"{type(self).__name__}({', '.join(map(repr, self.layers))})"
 
 
-class SimpleRnnlm(LanguageModel):
+class SimpleRnnlm(RecurrentModel):
     """Embedding, a stateful tanh RNN, and an output layer."""
 
     def __init__(self, vocab_size: int, wordvec_size: int, hidden_size: int) -> None:
@@ -90,8 +98,14 @@ class SimpleRnnlm(LanguageModel):
         self.rnn_layer = TimeRNN(*parts.cell_weights(wordvec_size, hidden_size, 1), stateful=True)
         self._assemble(embedding, self.rnn_layer, parts.output(parts.normal(hidden_size, vocab_size)))
 
+    def get_state(self) -> tuple[Array | None]:
+        return (self.rnn_layer.h,)
 
-class Rnnlm(LanguageModel):
+    def set_state(self, state: Sequence[Any]) -> None:
+        self.rnn_layer.set_state(*state)
+
+
+class Rnnlm(RecurrentModel):
     """Embedding, a stateful LSTM, and an output layer."""
 
     def __init__(self, vocab_size: int = 10000, wordvec_size: int = 100, hidden_size: int = 100) -> None:
@@ -99,8 +113,14 @@ class Rnnlm(LanguageModel):
         self.lstm_layer = TimeLSTM(*parts.cell_weights(wordvec_size, hidden_size, 4), stateful=True)
         self._assemble(embedding, self.lstm_layer, parts.output(parts.normal(hidden_size, vocab_size)))
 
+    def get_state(self) -> State:
+        return self.lstm_layer.h, self.lstm_layer.c
 
-class BetterRnnlm(LanguageModel):
+    def set_state(self, state: Sequence[Any]) -> None:
+        self.lstm_layer.set_state(*state)
+
+
+class BetterRnnlm(RecurrentModel):
     """Two stateful LSTMs with dropout around each, and an output layer that is tied to the embedding."""
 
     def __init__(
@@ -115,6 +135,15 @@ class BetterRnnlm(LanguageModel):
         embedding = parts.embedding(vocab_size, wordvec_size, hidden_size)
         self.lstm_layers = lstms = [TimeLSTM(*parts.cell_weights(hidden_size, hidden_size, 4), True) for _ in range(2)]
         self._assemble(embedding, drops[0], lstms[0], drops[1], lstms[1], drops[2], parts.output(embedding.params[0].T))
+
+    def get_state(self) -> list[State]:
+        return [(lstm.h, lstm.c) for lstm in self.lstm_layers]
+
+    def set_state(self, states: Sequence[Sequence[Any]]) -> None:
+        if len(states) != len(self.lstm_layers):
+            raise ValueError(f"states has {len(states)} entries, but the model has {len(self.lstm_layers)} LSTMs")
+        for lstm, state in zip(self.lstm_layers, states, strict=True):
+            lstm.set_state(*state)
 
     def _set_training(self, train_flg: bool) -> None:
         for layer in self.drop_layers:
@@ -132,7 +161,7 @@ class BetterRnnlm(LanguageModel):
 
 
 _STOCK_METHODS = {
-    LanguageModel.predict,
+    RecurrentModel.predict,
     BetterRnnlm.predict,
     TimeAffine.forward,
     TimeAffine.backward,

@@ -1,22 +1,18 @@
 """The language models of chapter 6, with chapter 7's sampling."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
 
 from fastseq import checks
-from fastseq.backends.contract import Array
 from fastseq.backends.devices import to_cpu
 from fastseq.layers.activation import softmax
-from fastseq.models.rnnlm import BetterRnnlm, LanguageModel, Rnnlm
-
-State = tuple[Array | None, Array | None]  # h and c
+from fastseq.models.rnnlm import BetterRnnlm, RecurrentModel, Rnnlm
 
 _MOST_REDRAWS = 100  # then the skipped words are left out of the draw, so that generation always ends
 
 
-class Sampling(LanguageModel):
+class Sampling(RecurrentModel):
     def generate(self, start_id: int, skip_ids: Iterable[int] | None = None, sample_size: int = 100) -> list[int]:
         """`sample_size` ids that begin with `start_id` and go on from the present state.
 
@@ -43,21 +39,6 @@ class Sampling(LanguageModel):
 class RnnlmGen(Sampling, Rnnlm):
     """`Rnnlm` that can `generate`."""
 
-    def get_state(self) -> State:
-        return self.lstm_layer.h, self.lstm_layer.c
-
-    def set_state(self, state: Sequence[Any]) -> None:
-        self.lstm_layer.set_state(*state)
-
 
 class BetterRnnlmGen(Sampling, BetterRnnlm):
     """`BetterRnnlm` that can `generate`."""
-
-    def get_state(self) -> list[State]:
-        return [(lstm.h, lstm.c) for lstm in self.lstm_layers]
-
-    def set_state(self, states: Sequence[Sequence[Any]]) -> None:
-        if len(states) != len(self.lstm_layers):
-            raise ValueError(f"states has {len(states)} entries, but the model has {len(self.lstm_layers)} LSTMs")
-        for lstm, state in zip(self.lstm_layers, states, strict=True):
-            lstm.set_state(*state)

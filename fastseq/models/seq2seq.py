@@ -18,7 +18,7 @@ from fastseq.models.encoders import AttentionEncoder, Encoder, given
 class Seq2seq(BaseModel):
     """An `encoder` of sources xs (N, S), a `decoder`, and the loss layer `softmax`.
 
-    `lengths`, where it is given, says how many steps of each source are real.
+    `lengths`, where it is given, says how many steps of each source are real. Otherwise any -1s at its end are padding.
     """
 
     _kinds: ClassVar[tuple[type, type]] = Encoder, Decoder
@@ -31,6 +31,10 @@ class Seq2seq(BaseModel):
 
     def _encode(self, xs: ArrayLike, lengths: ArrayLike | None) -> tuple[Array, dict[str, ArrayLike]]:
         """-> what the decoder reads, and its options. One that reads every step has to know which are real."""
+        xs = checks.array("xs", xs)
+        if lengths is None and xs.ndim == 2 and xs.size and xs.dtype.kind == "i" and xs[:, -1].min() < 0:
+            padding = (xs[:, ::-1] != -1).cumsum(axis=1) == 0
+            lengths = xs.shape[1] - padding.sum(axis=1) if padding.any() else None
         options = given(lengths=lengths)
         encoded = self.encoder.forward(xs, **options)
         return encoded, options if options and encoded.ndim == 3 else {}

@@ -1,58 +1,32 @@
 """The encoder-decoder of "Attention Is All You Need" (Vaswani et al., 2017)."""
 
 import math
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fastseq import checks
 from fastseq.backends.contract import Activation, Array
-from fastseq.backends.devices import array_module, on_device_of, to_cpu
+from fastseq.backends.devices import to_cpu
 from fastseq.decoding.search import fixed_length_greedy
 from fastseq.layers.blocks import DecoderStack, EncoderStack
-from fastseq.layers.dropout import TimeDropout
 from fastseq.layers.key_value_cache import KeyValueCache
 from fastseq.layers.multi_head_attention import Scope
 from fastseq.layers.packing import Packing
 from fastseq.layers.positions import SinusoidalPositions
 from fastseq.layers.token_table import TokenTable
 from fastseq.models import parts
-from fastseq.models.base import BaseModel
 from fastseq.models.decoders import Generated
+from fastseq.models.inputs import Input, RowDropout, unpacked
+from fastseq.models.stack_model import StackModel
 
 
-class Input:
-    """dropout(sqrt(D) * embedding + position), over packed ids."""
-
-    def __init__(self, table: TokenTable, dropout: float) -> None:
-        self.table, self.positions, self.dropout = table, SinusoidalPositions(), TimeDropout(dropout)
-        self.scale = math.sqrt(table.W.shape[1])
-
-    def checked(self, name: str, ids: Array, pad_id: int) -> Array:
-        if (bad := checks.outlier(ids, 0, len(self.table.W))) is not None:
-            raise IndexError(
-                f"{name} holds id {bad}, but words are 0 to {len(self.table.W) - 1} and pad_id is {pad_id}"
-            )
-        return ids.astype(np.int64)
-
-    def forward(self, ids: Array, positions: Array, training: bool) -> Array:
-        x = self.positions._forward(self.table.embed(ids, self.scale), positions)
-        self._ids, self._dropped = ids, training and self.dropout.dropout_ratio > 0
-        return self.dropout.forward(x) if self._dropped else x
-
-    def backward(self, dx: Array, accumulate: bool) -> None:
-        self.table.embed_backward(self._ids, self.scale, self.dropout.backward(dx) if self._dropped else dx, accumulate)
-
-
-class Transformer(BaseModel):
+class Transformer(StackModel):
     """From source ids xs (N, S) to target ids ts (N, T). The defaults are the paper's base model.
 
     With one vocabulary, one matrix is both embeddings and the output layer; with `tgt_vocab_size`, the source has its
     own. `pad_id` is taken out of a sentence wherever it stands, so padding costs no work and has no effect.
     """
-
-    _pending = False  # whether the layers hold what the last forward left
 
     def __init__(
         self,
@@ -86,7 +60,10 @@ class Transformer(BaseModel):
         tables = [TokenTable(parts.normal(size, d_model, math.sqrt(d_model))) for size in sizes.values()]
         self.encoder = EncoderStack.create(n_layers, d_model, n_heads, d_ff, **options)
         self.decoder = DecoderStack.create(n_decoder_layers, d_model, n_heads, d_ff, **options)
-        self._source, self._target = Input(tables[0], dropout), Input(tables[-1], dropout)
+        self._source, self._target = (
+            Input(table, math.sqrt(d_model), SinusoidalPositions(), RowDropout(dropout))
+            for table in (tables[0], tables[-1])
+        )
         self.params, self.grads = parts.joined(*tables, self.encoder, self.decoder)
 
     def _sources(self, xs: ArrayLike, lengths: ArrayLike | None = None) -> tuple[Array, Packing]:
@@ -95,7 +72,7 @@ class Transformer(BaseModel):
         return self._source.checked("xs", xs[real], self.pad_id), Packing(real.sum(axis=1), xs.shape[1])
 
     def _encode(self, ids: Array, packing: Packing, training: bool) -> Array:
-        self._pending = False
+        self._pending = None
         x = self._source.forward(ids, packing.positions, training)
         return self.encoder._forward(x, Scope(packing, packing), None, training)
 
@@ -122,12 +99,11 @@ class Transformer(BaseModel):
         fed = real & (real.cumsum(axis=1) < real.sum(axis=1, keepdims=True))  # all but the last
         hs = self._decode(sources, ts[fed], Packing(fed.sum(axis=1), ts.shape[1] - 1), bool(train_flg))
         loss = self._target.table.loss(hs, ts[:, 1:][real[:, 1:]], smoothing)
-        self._pending = True
+        self._pending = "forward"
         return loss
 
     def backward(self, dout: float = 1) -> None:
-        if not self._pending:
-            raise RuntimeError(f"{type(self).__name__}.backward needs a forward just before it")
+        self._require("forward")
         dx, dmemory = self.decoder._backward(self._target.table.loss_backward(checks.number("dout", dout)))
         assert dmemory is not None
         self._target.backward(dx, accumulate=True)
@@ -138,10 +114,7 @@ class Transformer(BaseModel):
         sources = self._sources(xs)
         ts, real = self._targets(ts, sources[1].shape[0])
         hs = self._decode(sources, ts[real], Packing(real.sum(axis=1), ts.shape[1]), False)
-        rows = self._target.table.scores(hs)
-        scores = array_module(rows).zeros((*ts.shape, rows.shape[1]), rows.dtype)
-        scores[on_device_of(rows, real)] = rows
-        return scores
+        return unpacked(self._target.table.scores(hs), real)
 
     def start_decoding(self, xs: ArrayLike, lengths: ArrayLike | None = None) -> "CachedDecoding":
         """Encodes the sources, for `greedy_search` and `beam_search`."""
@@ -158,12 +131,8 @@ class Transformer(BaseModel):
         ids = self.generate_batch(xs, start_id, sample_size)
         return (ids[0] if len(ids) == 1 else ids).tolist()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_pending": False}
-
     def __repr__(self) -> str:
-        weights = sum(param.size for param in self.params)
-        return f"{type(self).__name__}({weights:,} weights, {self.encoder}, {self.decoder})"
+        return self._describe(self.encoder, self.decoder)
 
 
 class CachedDecoding:
@@ -182,7 +151,7 @@ class CachedDecoding:
             Scope(alone, alone, cache=self._cache),
             Scope(by_source, self._sources, self._memory, cache=self._cache),
         )
-        model._pending = False
+        model._pending = None
         x = model._target.forward(ids, np.full(rows, self._position), False)
         self._position += 1
         return model._target.table.scores(model.decoder._forward(x, *scopes, False))

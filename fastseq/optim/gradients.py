@@ -39,6 +39,11 @@ def find_ties(params: Sequence[Array]) -> list[tuple[int, bool]]:
     return ties
 
 
+def untied(params: Sequence[Array]) -> list[Array]:
+    """Each tied array once."""
+    return [params[i] for i, (first, _) in enumerate(find_ties(params)) if first == i]
+
+
 def remove_duplicate(params: Sequence[Array], grads: Sequence[Array]) -> tuple[list[Array], list[Array]]:
     """Lists each tied weight once, and adds its other gradients into its first one.
 

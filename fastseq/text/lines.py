@@ -1,7 +1,8 @@
 """Text files as lists of lines. Only a line feed ends a line."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from fastseq.files import StrPath
@@ -9,17 +10,26 @@ from fastseq.files import StrPath
 SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def split_lines(data: bytes, encoding: str, name: str) -> list[str]:
-    """Without a byte-order mark or line ends."""
+@contextmanager
+def decoding_errors(name: str, encoding: str, whole: bool = False) -> Iterator[None]:
+    """Explains them. The line can be told only if the data is decoded `whole`."""
     try:
-        text = data.decode(encoding)
+        yield
     except LookupError:
         raise ValueError(f"{encoding!r} is not a text encoding; try utf-8, cp932, euc_jp or utf-16") from None
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+    except UnicodeError as error:
+        place = ""
+        if whole and isinstance(error, UnicodeDecodeError):
+            place = " (line {})".format(error.object.count(b"\n", 0, error.start) + 1)
         raise ValueError(
-            f"{name} is not {encoding} text (line {line}); name its encoding, such as --encoding cp932 for Shift_JIS"
+            f"{name} is not {encoding} text{place}; name its encoding, such as --encoding cp932 for Shift_JIS"
         ) from None
+
+
+def split_lines(data: bytes, encoding: str, name: str) -> list[str]:
+    """Without a byte-order mark or line ends."""
+    with decoding_errors(name, encoding, whole=True):
+        text = data.decode(encoding)
     *lines, last = text.removeprefix("\ufeff").split("\n")
     return [line.removesuffix("\r") for line in ([*lines, last] if last else lines)]
 

@@ -13,13 +13,15 @@ from typing import Any
 import numpy as np
 
 from fastseq.backends.contract import Array
-from fastseq.backends.devices import array_module, to_cpu
+from fastseq.backends.devices import array_module, on_device_of, to_cpu
 from fastseq.files import PARTIAL_FILES, write_atomically
 from fastseq.models import weight_files
+from fastseq.models.state import is_stateful, map_state
 from fastseq.optim.optimizers import Optimizer
 
 FORMAT, VERSION = "fastseq-checkpoint", "1"
 WEIGHTS, LOG, CHECKPOINTS = "model.safetensors", "log.jsonl", "checkpoints"
+LAST = "last.safetensors"
 
 
 @dataclass
@@ -33,6 +35,7 @@ class Progress:
     stale: int = 0  # validations since the best
     recent_steps: list[int] = field(default_factory=list)  # whose weights are kept for averaging
     log_bytes: int = 0
+    earlier_loss: float | None = None  # of the weights that the run ended with, if it was then taken further
 
 
 def assign(params: Sequence[Array], values: Sequence[Array]) -> None:
@@ -41,11 +44,12 @@ def assign(params: Sequence[Array], values: Sequence[Array]) -> None:
 
 
 class RunFolder:
-    """`params` is the model's own list, and `trained` the same with each tied array once."""
+    """`trained` is the model's `params` with each tied array once."""
 
-    def __init__(self, path: Path, params: Sequence[Array], trained: Sequence[Array], optimizer: Optimizer) -> None:
-        self.path, self._params, self._trained, self._optimizer = path, params, trained, optimizer
-        self._last = path / CHECKPOINTS / "last.safetensors"
+    def __init__(self, path: Path, model: Any, trained: Sequence[Array], optimizer: Optimizer) -> None:
+        self.path, self._params, self._trained, self._optimizer = path, model.params, trained, optimizer
+        self._stateful = model if is_stateful(model) else None
+        self._last = path / CHECKPOINTS / LAST
 
     def open(self, resume: bool) -> Progress:
         """Restores the model and the optimizer if there is a run to resume."""
@@ -65,6 +69,9 @@ class RunFolder:
     def weights_at(self, step: int) -> list[Array]:
         return weight_files.load(self._snapshot(step), self._params)
 
+    def published(self) -> list[Array]:
+        return weight_files.load(self.path / WEIGHTS, self._params)
+
     def publish(self) -> None:
         self._save_weights(self.path / WEIGHTS)
 
@@ -76,18 +83,33 @@ class RunFolder:
         )
         return {f"{name}.{i}": x for i, row in enumerate(rows) for name, x in zip(names, row, strict=True) if name}
 
-    def save(self, progress: Progress) -> None:
+    def save(self, progress: Progress, again: bool = False) -> None:
+        """`again` rewrites only the record, for a step that has been saved."""
         from safetensors.numpy import save
 
-        arrays = {name: np.asarray(to_cpu(x), x.dtype.type, order="C") for name, x in self._arrays().items()}
+        named = self._arrays()
+
+        def add(x: Array) -> str:
+            named[name := f"state.{len(named)}"] = x
+            return name
+
+        state = None if self._stateful is None else map_state(add, self._stateful.get_state())
+        arrays = {name: np.asarray(to_cpu(x), x.dtype.type, order="C") for name, x in named.items()}
         if not all(np.isfinite(x).all() for x in arrays.values()):
             raise FloatingPointError(f"the weights hold NaN or inf after step {progress.step}")
-        if progress.step in progress.recent_steps:
+        if progress.step in progress.recent_steps and not again:
             self._save_weights(self._snapshot(progress.step))
         optimizer = {"kind": type(self._optimizer).__name__, "iter": getattr(self._optimizer, "iter", None)}
-        facts = {"progress": json.dumps(asdict(progress)), "optimizer": json.dumps(optimizer)}
+        facts = {
+            "progress": json.dumps(asdict(progress)),
+            "optimizer": json.dumps(optimizer),
+            "state": json.dumps(state),
+        }
         write_atomically(self._last, save(arrays, {"format": FORMAT, "version": VERSION, **facts}))
-        if progress.best_step in (None, progress.step):
+        if again:
+            return
+        earlier, best = progress.earlier_loss, progress.best_loss
+        if progress.best_step in (None, progress.step) and (earlier is None or (best is not None and best < earlier)):
             self.publish()
         wanted = {self._snapshot(step) for step in [*progress.recent_steps, progress.best_step] if step is not None}
         for path in set(self._last.parent.glob("step-*.safetensors")) - wanted:
@@ -105,11 +127,15 @@ class RunFolder:
                 if optimizer["kind"] != type(self._optimizer).__name__:
                     raise ValueError(f"it was trained with {optimizer['kind']}, not {type(self._optimizer).__name__}")
                 saved = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+            like = self._params[0]
+            state = map_state(lambda name: on_device_of(like, saved.pop(name)), json.loads(facts.get("state", "null")))
             if {name: x.shape for name, x in saved.items()} != {name: x.shape for name, x in arrays.items()}:
                 raise ValueError("its arrays do not have this model's shapes")
         except Exception as error:  # safetensors has a class of its own
             raise ValueError(f"{self._last} cannot be resumed: {error}") from error
         assign(list(arrays.values()), [saved[name] for name in arrays])
+        if state is not None and self._stateful is not None:
+            self._stateful.set_state(state)
         if optimizer["iter"] is not None:
             vars(self._optimizer)["iter"] = optimizer["iter"]
         return progress
@@ -121,5 +147,6 @@ def check_folder(path: Path, resume: bool, other_files: Sequence[str] = ()) -> N
         raise NotADirectoryError(f"{path} is a file, but a folder is needed")
     if not resume and any((path / name).exists() for name in (WEIGHTS, LOG, CHECKPOINTS, *other_files)):
         raise FileExistsError(f"{path} already holds a run; resume it (--resume), or choose another folder")
-    if (path / WEIGHTS).exists() and not (path / CHECKPOINTS / "last.safetensors").exists():
+    others = not (path / LOG).exists() and any((path / CHECKPOINTS).glob("step-*"))
+    if ((path / WEIGHTS).exists() or others) and not (path / CHECKPOINTS / LAST).exists():
         raise FileNotFoundError(f"{path} holds a model but no checkpoint to resume from; choose another folder")

@@ -12,10 +12,12 @@ import numpy as np
 
 from fastseq.backends.devices import to_cpu
 from fastseq.files import StrPath
-from fastseq.optim.gradients import clip_grads, find_ties
+from fastseq.models.state import is_stateful, own_state
+from fastseq.optim.gradients import clip_grads, untied
 from fastseq.optim.optimizers import Optimizer
 from fastseq.text.batches import TokenBatches
-from fastseq.training.checkpoints import LOG, RunFolder, assign
+from fastseq.text.running_text import TextBatches
+from fastseq.training.checkpoints import LOG, WEIGHTS, RunFolder, assign
 from fastseq.training.plan import TrainingPlan
 from fastseq.training.report import Record, Report, read_log
 from fastseq.training.steps import as_batch, finite, loss_and_gradients, mean_loss
@@ -26,7 +28,7 @@ Reason = Literal["steps", "minutes", "patience"]
 class TrainingResult(NamedTuple):
     steps: int
     stopped_by: Reason  # epochs count as steps
-    weights: str  # which the model ends with: "last", "best" or "average"
+    weights: str  # which the model ends with: "last", "best", "average" or "earlier"
     valid_loss: float | None  # theirs
     log: list[Record]
 
@@ -61,10 +63,16 @@ def _filled(name: str, batches: Any) -> Any:
     return batches
 
 
-def _by_epoch(batches: Any, seed: int) -> Callable[[int], Any]:
+def _by_epoch(batches: Any, seed: int, in_order: bool) -> Callable[[int], Any]:
+    def asked(epoch: int) -> Any:
+        np.random.seed([seed, epoch, 1])  # it may shuffle, and has to do so alike after resuming
+        return _filled(f"batches({epoch})", batches(epoch))
+
     if callable(batches):
-        return lambda epoch: _filled(f"batches({epoch})", batches(epoch))
+        return asked
     count = len(_filled("batches", batches))
+    if in_order:
+        return lambda _: batches
     return lambda epoch: [batches[i] for i in np.random.default_rng([seed, epoch]).permutation(count).tolist()]
 
 
@@ -81,12 +89,15 @@ class Run:
         shown: bool,
     ) -> None:
         self.model, self.optimizer, self.plan, self.valid, self.peak_rate = model, optimizer, plan, valid, optimizer.lr
-        self.batches_of = _by_epoch(batches, plan.seed)
-        self.total_steps = plan._total_steps(len(self.batches_of(0)))
-        self.trained = [model.params[i] for i, (first, _) in enumerate(find_ties(model.params)) if first == i]
-        self.folder = RunFolder(out, model.params, self.trained, optimizer)
+        self.batches_of = _by_epoch(batches, plan.seed, is_stateful(model))
+        self.trained = untied(model.params)
+        self.folder = RunFolder(out, model, self.trained, optimizer)
         self.at = self.folder.open(resume)
         self.batches, self.origin = self.batches_of(self.at.epoch), time.perf_counter() - self.at.seconds
+        self.total_steps = plan._total_steps(self.at, len(self.batches))
+        if self.at.step and (out / LOG).exists() and (log := read_log(out / LOG)) and "final_loss" in log[-1]:
+            self.at.earlier_loss = log[-1]["final_loss"]
+            self.folder.save(self.at, again=True)  # before that record is cut off the log
         self.report = Report(out / LOG, self.at, self.total_steps, shown)
         if self.at.step:
             self.report.say(f"resuming after step {self.at.step}")
@@ -102,6 +113,9 @@ class Run:
         at, plan = self.at, self.plan
         if at.batch >= len(self.batches):
             at.epoch, at.batch, self.batches = at.epoch + 1, 0, self.batches_of(at.epoch + 1)
+            self.total_steps = self.report.total_steps = plan._total_steps(at, len(self.batches))
+        if at.batch == 0 and is_stateful(self.model):
+            self.model.reset_state()
         np.random.seed([plan.seed, at.step])  # so that dropout needs no saved state
         batches = [
             as_batch(self.batches[i]) for i in range(at.batch, min(at.batch + plan.accumulate, len(self.batches)))
@@ -118,12 +132,19 @@ class Run:
         )
 
     def validate(self) -> float:
-        return finite("validation loss", self.valid() if callable(self.valid) else mean_loss(self.model, self.valid))
+        with own_state(self.model):
+            loss = self.valid() if callable(self.valid) else mean_loss(self.model, self.valid)
+        return finite("validation loss", loss)
 
     def checkpoint(self) -> None:
         at = self.at
         if self.valid is not None:
-            loss, at.stale = self.validate(), at.stale + 1
+            try:
+                loss, at.stale = self.validate(), at.stale + 1
+            except Exception as error:
+                if not isinstance(error, FloatingPointError):  # the fault is in `valid`, so the steps are worth keeping
+                    self.folder.save(at)
+                raise
             if at.best_loss is None or loss < at.best_loss:
                 at.best_step, at.best_loss, at.stale = at.step, loss, 0
             self.report.record(valid_loss=loss)
@@ -147,6 +168,9 @@ class Run:
         if at.best_step not in (None, at.step):
             assign(params, self.folder.weights_at(at.best_step))
             yield "best"
+        if at.earlier_loss is not None and self.valid is not None and (self.folder.path / WEIGHTS).exists():
+            assign(params, self.folder.published())
+            yield "earlier"
 
     def finish(self, reason: Reason) -> TrainingResult:
         """Leaves no trace in the checkpoint, so a run with a higher limit goes on as if it had never stopped."""
@@ -158,6 +182,8 @@ class Run:
             if least is None or loss is None or loss < least:
                 chosen, least, kept = name, loss, [to_cpu(param).copy() for param in self.model.params]
         assign(self.model.params, kept)
+        if is_stateful(self.model):
+            self.model.reset_state()
         self.folder.publish()
         self.report.record(stopped_by=reason, weights=chosen, final_loss=least)
         quality = "" if least is None else f", with validation loss {least:.4f}"
@@ -196,6 +222,8 @@ def fit(
     `batches` is a list, which is shuffled for each epoch, or a function from an epoch's number to its list. A batch is
     a `Batch`, or a tuple of the arguments of `forward`. `valid` is such a list, or a function that returns a number to
     minimise. `out` is a folder for the log, the checkpoints and the weights; `resume` goes on with the run in it.
+
+    A model with `get_state`, `set_state` and `reset_state` gets a list in order, and starts each epoch without a state.
     """
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer must be an instance of one of fastseq's optimizers, not {optimizer!r}")
@@ -203,6 +231,8 @@ def fit(
         raise TypeError(f"plan must be a TrainingPlan, not {type(plan).__name__}")
     if isinstance(valid, TokenBatches):
         valid = valid(0)
+    elif isinstance(valid, TextBatches):
+        valid = valid.once()
     if valid is not None and not callable(valid):
         _filled("valid", valid)
     if valid is None and plan.patience is not None:
@@ -219,7 +249,7 @@ def fit(
         try:
             return run.train()
         except FloatingPointError as error:
-            advice = "Any checkpoint is untouched; a lower lr or a longer warm-up may help"
+            advice = "Any checkpoint is untouched; a new run with a lower lr or a longer warm-up may do better"
             raise FloatingPointError(
                 f"training stopped after step {run.at.step}: {str(error).rstrip('?')}. {advice}"
             ) from None

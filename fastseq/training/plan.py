@@ -3,6 +3,7 @@ from typing import Literal, get_args
 
 from fastseq import checks
 from fastseq.optim.schedules import constant_schedule, cosine_schedule, half_cosine, inverse_sqrt_schedule
+from fastseq.training.checkpoints import Progress
 
 Schedule = Literal["constant", "inverse_sqrt", "cosine"]
 CLOCK_MARGIN = 0.05  # of max_minutes. A run that keeps within it of its steps never sees the clock, and so repeats.
@@ -40,9 +41,11 @@ class TrainingPlan:
         if self.max_steps is None and self.max_epochs is None and self.max_minutes is None:
             raise ValueError("training needs a limit: max_steps, max_epochs or max_minutes")
 
-    def _total_steps(self, batches_in_epoch: int) -> int | None:
-        by_epochs = self.max_epochs and self.max_epochs * -(-batches_in_epoch // self.accumulate)
-        return min((limit for limit in (self.max_steps, by_epochs) if limit), default=None)
+    def _total_steps(self, at: Progress, batches_in_epoch: int) -> int | None:
+        """As if the epochs to come were as long as this one."""
+        steps_left, steps_in_epoch = (-(-n // self.accumulate) for n in (batches_in_epoch - at.batch, batches_in_epoch))
+        by_epochs = self.max_epochs and at.step + steps_left + (self.max_epochs - 1 - at.epoch) * steps_in_epoch
+        return min((limit for limit in (self.max_steps, by_epochs) if limit is not None), default=None)
 
     def _time_spent(self, seconds: float) -> float:
         return 0.0 if self.max_minutes is None else seconds / (60 * self.max_minutes)

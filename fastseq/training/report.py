@@ -21,7 +21,7 @@ def read_log(path: StrPath) -> list[Record]:
         try:
             records.append(json.loads(line))
         except ValueError:
-            if line is not lines[-1]:
+            if line is not lines[-1] or not line.startswith('{"version"'[: len(line)]):
                 raise ValueError(f"{path} is not a training log: it holds {line[:40]!r}") from None
     if any(not isinstance(record, dict) or record.get("version") != LOG_VERSION for record in records):
         raise ValueError(f"{path} is not a training log of format version {LOG_VERSION}")
@@ -32,7 +32,9 @@ class Report:
     def __init__(self, path: Path, progress: Progress, total_steps: int | None, shown: bool) -> None:
         from tqdm import tqdm
 
-        self._progress, self._shown, self._total_steps, self._path = progress, shown, total_steps, path
+        self._progress, self._shown, self.total_steps, self._path = progress, shown, total_steps, path
+        if path.exists():
+            read_log(path)  # refuses someone else's file
         with path.open("ab") as log:
             log.truncate(min(progress.log_bytes, log.tell()))  # those steps are about to be run again
         layout = "{percentage:3.0f}%|{bar}| {desc}"
@@ -45,8 +47,8 @@ class Report:
     def _status(self, seconds_allowed: float) -> tuple[float, str]:
         """-> the share that is done, and a line"""
         step, now, left = self._progress.step, time.perf_counter(), seconds_allowed - self._progress.seconds
-        if self._total_steps is not None:
-            left = min(left, (self._total_steps - step) * (now - self._began) / (step - self._first_step))
+        if self.total_steps is not None:
+            left = min(left, (self.total_steps - step) * (now - self._began) / (step - self._first_step))
         left = max(left, 0)
         speed, loss = self._tokens / (now - self._since), self._loss / self._tokens
         line = f"step {step}, epoch {self._progress.epoch + 1}, loss {loss:.3f}, {speed:,.0f} tokens/s"

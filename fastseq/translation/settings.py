@@ -1,18 +1,15 @@
-"""The presets, and the TOML file that changes them."""
+"""The presets, and the model that they describe."""
 
-import tomllib
 from collections.abc import Mapping
-from dataclasses import fields
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 from fastseq import checks
-from fastseq.files import StrPath
-from fastseq.training.plan import TrainingPlan
+from fastseq.models.transformer import Transformer
+from fastseq.training.folder import MOST_LAYERS, MOST_WEIGHTS, seeded_model
+from fastseq.training.settings import PLAN, Settings, changed
 
-Settings = dict[str, dict[str, Any]]  # by section
-LIMITS = "max_steps", "max_epochs", "max_minutes", "patience"  # may change on resuming
-SHORTEST_RUN = 5  # in warm-ups
+TASK, LONGEST_SENTENCE = "translation", 10_000
 
 LAPTOP: Settings = {
     "text": {"tokenizer": "bpe", "vocab_size": 5000, "max_length": 256, "batch_tokens": 2000},
@@ -29,7 +26,7 @@ LAPTOP: Settings = {
         "pre_norm": True,
     },
     "optimizer": {"lr": 0.003, "beta1": 0.9, "beta2": 0.98, "weight_decay": 0.1, "eps": 1e-8},
-    "training": {field.name: field.default for field in fields(TrainingPlan)}
+    "training": PLAN
     | {
         "max_steps": 3800,
         "schedule": "cosine",
@@ -73,48 +70,20 @@ PRESETS: dict[str, Settings] = {
 }
 
 
-def read_settings(path: StrPath) -> Settings:
-    try:
-        return tomllib.loads(Path(path).read_text("utf-8-sig"))
-    except ValueError as error:
-        raise ValueError(f"{path} cannot be read as TOML in UTF-8: {error}") from None
+def preset_settings(preset: str) -> Settings:
+    return changed(LAPTOP, PRESETS[checks.choice("preset", preset, list(PRESETS))])
 
 
-def changed(settings: Settings, changes: Mapping[str, Any]) -> Settings:
-    if not isinstance(changes, Mapping):
-        raise TypeError(f"settings must be a dict of sections, not {type(changes).__name__}")
-    for section, values in changes.items():
-        if section not in settings or not isinstance(values, Mapping):
-            raise ValueError(
-                f"{section!r} is not a section of the settings, which are {', '.join(f'[{s}]' for s in settings)}"
-            )
-        if unknown := [key for key in values if key not in settings[section]]:
-            raise ValueError(f"[{section}] has no setting {unknown[0]!r}; it has {', '.join(settings[section])}")
-    result = {section: values | dict(changes.get(section, {})) for section, values in settings.items()}
-    for key in *LIMITS, "max_grad":
-        if result["training"][key] is False:  # TOML has no None
-            result["training"][key] = None
-    return result
+def checked_max_length(text: Mapping[str, Any]) -> int:
+    return checks.whole_number("max_length", text.get("max_length"), 1, LONGEST_SENTENCE)
 
 
-def resolve(preset: str, changes: Mapping[str, Any]) -> Settings:
-    settings = changed(changed(LAPTOP, PRESETS[checks.choice("preset", preset, list(PRESETS))]), changes)
-    training, given = settings["training"], changes.get("training", {})
-    if "max_epochs" in given and "max_steps" not in given:
-        training["max_steps"] = None
-    TrainingPlan(**training)
-    if training["max_steps"] is not None and "warmup_steps" not in given:
-        training["warmup_steps"] = min(training["warmup_steps"], training["max_steps"] // SHORTEST_RUN)
-    return settings
-
-
-def resumed(saved: Settings, preset: str | None, changes: Mapping[str, Any]) -> Settings:
-    """A run's own settings with new limits. Anything else that is given has to agree with them."""
-    settings = changed(saved, changes)
-    wanted = settings if preset is None else resolve(preset, changes)
-    for section, values in saved.items():
-        for key, value in values.items():
-            follows_limits = key in LIMITS or (key == "warmup_steps" and key not in changes.get("training", {}))
-            if wanted[section][key] != value and not follows_limits:
-                raise ValueError(f"the run has {key} = {value!r}, and cannot be resumed with {wanted[section][key]!r}")
-    return settings
+def build_model(
+    vocab_size: int, options: Mapping[str, Any], seed: int, most_weights: int = MOST_WEIGHTS
+) -> Transformer:
+    D, F = (checks.whole_number(name, options.get(name), 1) for name in ("d_model", "d_ff"))
+    encoders, decoders = (
+        checks.whole_number(name, options.get(name), 1, MOST_LAYERS) for name in ("n_layers", "n_decoder_layers")
+    )
+    weights = vocab_size * D + (encoders + decoders) * (4 * D * D + 2 * D * F) + decoders * 4 * D * D
+    return seeded_model(partial(Transformer, vocab_size, **options), seed, weights, most_weights)

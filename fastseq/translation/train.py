@@ -12,11 +12,11 @@ from fastseq.optim.optimizers import AdamW
 from fastseq.text.batches import Ragged, TokenBatches
 from fastseq.text.lines import checked_pairs
 from fastseq.text.tokenizer import KINDS, LINES_AT_ONCE, Tokenizer
-from fastseq.training.checkpoints import CHECKPOINTS, WEIGHTS, check_folder
+from fastseq.training.folder import CONFIG, TOKENIZER, check_same_text, config_to_resume, write_config
 from fastseq.training.loop import fit
 from fastseq.training.plan import TrainingPlan
-from fastseq.translation.folder import CONFIG, TOKENIZER, build_model, checked_max_length, read_config, write_config
-from fastseq.translation.settings import LAPTOP, Settings, resolve, resumed
+from fastseq.training.settings import resolve, resumed, saved_settings
+from fastseq.translation.settings import LAPTOP, TASK, build_model, checked_max_length, preset_settings
 from fastseq.translation.translator import Translator, tidied
 
 Parallel = tuple[Iterable[str], Iterable[str]]
@@ -70,13 +70,6 @@ class Pairs:
         return TokenBatches(*marked, max_tokens, seed=seed)
 
 
-def _saved_settings(out: Path, config: Mapping[str, Any]) -> Settings:
-    for section, values in LAPTOP.items():
-        if not isinstance(config.get(section), dict) or config[section].keys() != values.keys():
-            raise ValueError(f"{out / CONFIG} is damaged: {section!r} does not hold that section's settings")
-    return {section: config[section] for section in LAPTOP}
-
-
 def train_translation(
     train: Parallel,
     valid: Parallel,
@@ -97,23 +90,21 @@ def train_translation(
             print(line, file=sys.stderr)
 
     out, changes = Path(out), {} if settings is None else settings
-    check_folder(out, resume, (CONFIG, TOKENIZER))
-    begun = any((out / name).exists() for name in (CONFIG, WEIGHTS, CHECKPOINTS))
-    saved = read_config(out) if begun else None
-    chosen = (
-        resolve(preset or "laptop", changes) if saved is None else resumed(_saved_settings(out, saved), preset, changes)
-    )
+    if (saved := config_to_resume(out, TASK, resume)) is None:
+        chosen = resolve(preset_settings(preset or "laptop"), changes)
+    else:
+        named = None if preset is None else preset_settings(preset)
+        chosen = resumed(saved_settings(out / CONFIG, saved, LAPTOP), named, changes)
     text, plan, optimizer = chosen["text"], TrainingPlan(**chosen["training"]), AdamW(**chosen["optimizer"])
     checks.positive("lr", optimizer.lr)
     max_length, max_tokens = checked_max_length(text), checks.whole_number("batch_tokens", text["batch_tokens"], 1)
 
     corpora = Pairs("training", train, max_length), Pairs("validation", valid, max_length)
     checksums = {pairs.name: pairs.checksum() for pairs in corpora}
+    check_same_text(out, saved, checksums)
     if saved is None:
         kind = checks.choice("tokenizer", text["tokenizer"], KINDS)
         tokenizer = Tokenizer.train(corpora[0].sources + corpora[0].targets, kind, text["vocab_size"])
-    elif saved.get("data") != checksums:
-        raise ValueError(f"the run in {out} was trained or validated on other text, so it cannot be resumed with this")
     else:
         tokenizer = Tokenizer.load(out / TOKENIZER)
     model = build_model(len(tokenizer), chosen["model"], plan.seed)
@@ -125,6 +116,6 @@ def train_translation(
     out.mkdir(parents=True, exist_ok=True)
     if saved is None:
         tokenizer.save(out / TOKENIZER)
-    write_config(out, {**chosen, "data": checksums})
+    write_config(out, TASK, {**chosen, "data": checksums})
     fit(model, optimizer, batches, plan, valid=valid_batches, out=out, resume=True, progress=progress)
     return Translator(model, tokenizer, max_length)

@@ -17,7 +17,8 @@ from fastseq.text.lines import checked_lines, checked_pairs
 from fastseq.text.metrics import Score, bleu, chrf
 from fastseq.text.tokenizer import Tokenizer
 from fastseq.training.checkpoints import WEIGHTS
-from fastseq.translation.folder import CONFIG, TOKENIZER, build_model, checked_max_length, read_config
+from fastseq.training.folder import load_tokenizer, read_config, trusting_config
+from fastseq.translation.settings import TASK, build_model, checked_max_length
 
 DEFAULT_BEAM = 5
 BATCH_TOKENS = 4000  # source tokens times the beam
@@ -46,18 +47,10 @@ class Translator:
     def load(cls, folder: StrPath) -> Self:
         """Opens a folder that `fastseq train translation` wrote."""
         folder = Path(folder)
-        config = read_config(folder)
-        for name in TOKENIZER, WEIGHTS:
-            if not (folder / name).is_file():
-                raise FileNotFoundError(
-                    f"{folder} has no {name}: it is damaged, or its first checkpoint is yet to come"
-                )
-        tokenizer = Tokenizer.load(folder / TOKENIZER)
-        try:
-            model = build_model(len(tokenizer), config["model"], 0, (folder / WEIGHTS).stat().st_size)
+        config, tokenizer = read_config(folder, TASK), load_tokenizer(folder)
+        with trusting_config(folder) as most_weights:
+            model = build_model(len(tokenizer), config["model"], 0, most_weights)
             translator = cls(model, tokenizer, checked_max_length(config["text"]))
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"{folder} is damaged: {CONFIG} is wrong or does not fit {WEIGHTS}: {error}") from None
         model.load_params(folder / WEIGHTS)
         return translator
 

@@ -100,7 +100,8 @@ def feed_forward(ops, new, R, D, F, activation, order="C"):
     if activation == "relu":  # eighths sum exactly, so no unit falls on different sides of zero
         x, weights[0], weights[1] = ((8 * a).round() / 8 for a in (x, *weights[:2]))
     y, saved = ops.feed_forward(x, weights, activation)
-    return y, ops.feed_forward_backward(saved, new.normal(R, D), grads), *grads
+    first_half = ops.activated_affine(x, *weights[:2], activation)
+    return y, *first_half, ops.feed_forward_backward(saved, new.normal(R, D), grads), *grads
 
 
 def add_norm(ops, new, R, D, branch=True, total=False, draw=None):
@@ -152,6 +153,14 @@ def attention(ops, new, Tq, Tk, d=16, dv=None, N=2, heads=2, mask=None, bias=Fal
 def packed_attention(ops, new, query_lengths, key_lengths, **options):
     queries, keys = np.cumsum([0, *query_lengths]), np.cumsum([0, *key_lengths])
     return attention(ops, new, queries[-1], keys[-1], strided=True, query_offsets=queries, key_offsets=keys, **options)
+
+
+def relative_attention(ops, new, Tq, Tk, N=2, heads=3, d=20, **options):
+    lengths = Tq, Tk, Tk
+    problem = AttentionProblem(*(new.normal(N, heads, T, d) for T in lengths), d**-0.5, causal=True, **options)
+    out, *grads = (new.output(N, heads, T, d) for T in (Tq, *lengths))
+    saved = ops.relative_attention_forward(problem, new.normal(N * Tq, heads * d), new.normal(Tk, heads * d), out)
+    return out, *ops.relative_attention_backward(saved, new.normal(*out.shape), *grads), *grads
 
 
 def updates(ops, new, shape, order="C", grad_order="C"):
@@ -253,6 +262,10 @@ def all_cases():
             packed_attention, query_lengths=[500, 30], key_lengths=[200, 9], N=1, causal=causal, mask="random",
             bias=True, dropout=DRAW,
         )  # fmt: skip
+    for Tq, Tk in [(0, 0), (0, 3), (1, 1), (1, 140), (3, 5), (64, 128), (130, 130), (70, 300)]:
+        yield partial(relative_attention, Tq=Tq, Tk=Tk)
+    yield partial(relative_attention, Tq=20, Tk=33, dropout=DRAW)
+    yield partial(relative_attention, Tq=2, Tk=3, N=0)
     for sizes in [{"N": 0}, {"heads": 0}, {"d": 0, "dv": 3}, {"dv": 0}]:
         yield partial(attention, Tq=3, Tk=4, **sizes)
 

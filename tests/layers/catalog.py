@@ -109,6 +109,11 @@ EXAMPLES = {
     "MultiHeadAttention": Example(
         lambda *W: fastseq.MultiHeadAttention(*W, 2, dropout=0.3), HEADS, WITH_MEMORY | {"mask": MASK}, (0,)
     ),
+    "RelativeAttention": Example(
+        lambda *W: fastseq.RelativeAttention(*W, 2, dropout=0.3),
+        {"Wqkv": (D, 3 * D), "Wr": (D, D), "u": (D,), "v": (D,), "Wo": (D, D), "bo": (D,)},
+        SEQUENCE,
+    ),
     "EncoderBlock": Example(lambda *W: block(*W, pre_norm=True), numbered(*ENCODER), SEQUENCE),
     "DecoderBlock": Example(block, numbered(*DECODER), WITH_MEMORY),
     "EncoderStack": Example(

@@ -93,3 +93,8 @@ def test_parts_that_cannot_be_joined_are_refused():
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             make()
+
+
+def test_a_fused_part_cannot_be_swapped():
+    with pytest.raises(AttributeError, match="build a new one"):
+        fastseq.EncoderBlock.create(4, 2, 4).feed_forward = None

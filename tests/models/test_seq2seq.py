@@ -91,3 +91,9 @@ def test_a_model_is_saved_and_copied_whole(model, name, tmp_path, compiled):
 def test_bad_input_is_named(model, call, message):
     with pytest.raises((ValueError, IndexError, RuntimeError), match=message):
         call(model)
+
+
+@pytest.mark.parametrize("kind", [fastseq.Seq2seq, fastseq.PeekySeq2seq, fastseq.AttentionSeq2seq])
+def test_minus_ones_at_the_end_of_a_source_are_padding(kind, compiled):
+    model, ts = kind(10, 4, 5), [[1, 2, 3]] * 2
+    assert model.forward([[2, 3, -1, -1], [4, -1, 5, 6]], ts) == model.forward([[2, 3, 0, 0], [4, 9, 5, 6]], ts, [2, 4])

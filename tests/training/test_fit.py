@@ -227,3 +227,53 @@ def test_a_folder_that_does_not_fit_is_refused_and_left_alone(tmp_path):
 def test_bad_input_is_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def line_run(out, steps, valid=None, batches=((1,),), **plan):
+    model = Line()
+    check = valid and (lambda: valid(float(model.params[0][0])))
+    plan = TrainingPlan(max_steps=steps, **plan)
+    return fit(model, fastseq.SGD(1.0), batches, plan, valid=check, out=out, resume=True), model.params[0][0]
+
+
+def test_taking_a_finished_run_further_never_loses_its_weights_to_worse_ones(tmp_path):
+    for steps, weights, weight in (3, "last", 3), (3, "last", 3), (12, "earlier", 3), (20, "earlier", 3):
+        result, found = line_run(tmp_path, steps, lambda w: abs(w - 3), checkpoint_every=5)
+        assert (result.weights, found) == (weights, weight)
+
+
+def test_a_fault_in_validation_keeps_the_steps(tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        line_run(tmp_path, 9, lambda w: 1 / 0, checkpoint_every=5)
+    assert line_run(tmp_path, 1)[1] == 5
+
+
+def test_epochs_may_differ_in_length_and_shuffle_by_the_global_stream(tmp_path):
+    draws = []
+
+    def batches(epoch):
+        draws.append(np.random.random())
+        return [(np.ones(1),)] * (2 + 10 * epoch)
+
+    line_run(tmp_path, 5, batches=batches)
+    assert line_run(tmp_path, None, batches=batches, max_epochs=3)[1] == 36
+    assert len(draws) == 4 and draws[1] == draws[2] != draws[3]
+
+
+@pytest.mark.parametrize("name", ["log.jsonl", "checkpoints/step-500.safetensors"])
+def test_resuming_leaves_someone_elses_files_alone(name, tmp_path):
+    (tmp_path / "checkpoints").mkdir()
+    (tmp_path / name).write_text("mine")
+    with pytest.raises((ValueError, FileNotFoundError), match=r"not a training log|no checkpoint"):
+        line_run(tmp_path, 3)
+    assert (tmp_path / name).read_text() == "mine"
+
+
+def test_validation_leaves_a_carried_state_alone():
+    def trained(valid):
+        np.random.seed(0)
+        model, plan = fastseq.Rnnlm(9, 4, 4), TrainingPlan(max_steps=12, checkpoint_every=2, log_every=1)
+        log = fit(model, AdamW(0.1), fastseq.TextBatches(np.arange(99) % 9, 3, 4), plan, valid=valid).log
+        return [record["loss"] for record in log if "loss" in record]
+
+    assert trained(None) == trained(fastseq.TextBatches(np.arange(30) % 7, 2, 4))

@@ -1,11 +1,8 @@
-import io
 import shutil
-import sys
 
 import numpy as np
 import pytest
 
-from fastseq.cli import main
 from fastseq.translation.toy import sentence_pair
 from tests.helpers import FIXTURES
 
@@ -39,26 +36,3 @@ def corpus(tmp_path, monkeypatch):
 @pytest.fixture
 def folder(tmp_path):
     return shutil.copytree(FIXTURES / "translator_v1", tmp_path / "model")
-
-
-@pytest.fixture
-def command(capfd, monkeypatch):
-    """Runs a command line on some input -> its exit status, output and messages"""
-
-    def run(line, data=b""):
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
-        return main(line.split()), *capfd.readouterr()
-
-    return run
-
-
-@pytest.fixture
-def refusal(command):
-    """The one line with which a command fails."""
-
-    def run(line, data=b""):
-        status, output, messages = command(line, data)
-        assert (status, output, messages.count("\n")) == (1, "", 1) and messages.startswith("fastseq: error: ")
-        return messages
-
-    return run

@@ -22,9 +22,10 @@ from fastseq.backends.cpu.embedding import (
     embedding_forward,
     sampled_loss,
 )
-from fastseq.backends.cpu.feed_forward import feed_forward, feed_forward_backward
+from fastseq.backends.cpu.feed_forward import activated_affine, feed_forward, feed_forward_backward
 from fastseq.backends.cpu.layer_norm import add_dropped, add_norm_backward, add_norm_forward
 from fastseq.backends.cpu.loss import loss_backward, loss_forward
 from fastseq.backends.cpu.noise import dropout
 from fastseq.backends.cpu.recurrent import recurrent_backward, recurrent_forward
+from fastseq.backends.cpu.relative_attention import relative_attention_backward, relative_attention_forward
 from fastseq.backends.cpu.update import adam_step, add_scaled, momentum_step, norm, rms_step, scale

@@ -8,11 +8,21 @@ from fastseq.backends.cpu.affine import affine_backward, affine_forward, write_w
 from fastseq.backends.cpu.arrays import dense, matrix, new
 
 
+def _activated(x: Array, W: Array, b: Array, activation: Activation) -> tuple[Array, Array]:
+    hidden = new(len(x), len(b))
+    slopes = hidden if activation == "relu" else new(*hidden.shape)  # ReLU's can be read from its output
+    kernels.matmul(matrix(x), matrix(W), hidden, dense(b), epilogue=(activation, False, slopes))
+    return hidden, slopes
+
+
+def activated_affine(x: Array, W: Array, b: Array, activation: Activation) -> tuple[Array, Array]:
+    y, slopes = _activated(x, W, b, activation)
+    return y, (y > 0).astype(y.dtype) if slopes is y else slopes
+
+
 def feed_forward(x: Array, weights: Sequence[Array], activation: Activation) -> tuple[Array, Saved]:
     W1, b1, W2, b2 = weights
-    hidden = new(len(x), len(b1))
-    slopes = hidden if activation == "relu" else new(*hidden.shape)  # ReLU's can be read from its output
-    kernels.matmul(matrix(x), matrix(W1), hidden, dense(b1), epilogue=(activation, False, slopes))
+    hidden, slopes = _activated(x, W1, b1, activation)
     return affine_forward(hidden, W2, b2), (x, W1, W2, hidden, (activation, True, slopes))
 
 

@@ -26,12 +26,16 @@ def gate(x: Array, activation: Activation) -> tuple[Array, Array]:
     return (1 + tanh) / 2, (1 - tanh * tanh) / 2 * factor * (1 + 3 * cubic * x * x)
 
 
+def activated_affine(x: Array, W: Array, b: Array, activation: Activation) -> tuple[Array, Array]:
+    inner = affine_forward(x, W, b)
+    share, slope = gate(inner, activation)
+    return inner * share, share + inner * slope
+
+
 def feed_forward(x: Array, weights: Sequence[Array], activation: Activation) -> tuple[Array, Saved]:
     W1, b1, W2, b2 = weights
-    inner = affine_forward(x, W1, b1)
-    share, slope = gate(inner, activation)
-    hidden = inner * share
-    return affine_forward(hidden, W2, b2), (x, W1, W2, hidden, share + inner * slope)
+    hidden, slopes = activated_affine(x, W1, b1, activation)
+    return affine_forward(hidden, W2, b2), (x, W1, W2, hidden, slopes)
 
 
 def feed_forward_backward(saved: Saved, dy: Array, dweights: Sequence[Array]) -> Array:

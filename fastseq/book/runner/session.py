@@ -125,7 +125,7 @@ class Session:
 
     def _relied_on(self, written: source.Written) -> str | None:
         for reliance, place in [] if self.force else self._reliances:
-            if reliance.name != written.name:
+            if reliance.name not in (None, written.name):
                 continue
             if reliance.attributes is None:
                 return f"{place} changes it"

@@ -15,6 +15,8 @@ SHARED_ATTRIBUTES = frozenset(
     lstm_layers drop_layers lr momentum decay_rate beta1 beta2 iter m v model optimizer loss_list ppl_list
     eval_interval current_epoch time_idx""".split()  # noqa: SIM905 (a list of them would run for a page)
 )
+PATCHERS = "setattr", "delattr", "patch", "object", "multiple"  # the last two are `mock.patch`'s
+TELLING_LENGTH = 4  # a shorter attribute, such as x, could be anything's
 
 
 def parse(source: bytes, filename: str) -> ast.Module:
@@ -76,7 +78,7 @@ def definitions(tree: ast.Module) -> list[Written]:
 class Reliance(NamedTuple):
     """Code of the reader's that needs the book's own version of a definition."""
 
-    name: str
+    name: str | None  # None for any that has those attributes
     line: int
     attributes: frozenset[str] | None  # the ones it reaches for; None if it changes the definition itself
 
@@ -89,6 +91,7 @@ def reliances(tree: ast.Module) -> Iterator[Reliance]:
         words = [aliases.get(x.id, x.id) if isinstance(x, ast.Name) else getattr(x, "attr", "") for x in nodes]
         return [word for word in words if word in HOMES and word[0].isupper()]
 
+    ancestors: dict[str, list[str]] = {}  # the book's, of each class of the reader's
     for top in tree.body:
         is_named = isinstance(top, ast.ClassDef | ast.FunctionDef) and top.name in HOMES
         if is_named and edition_of(top.name, fingerprint(top)):  # type: ignore[attr-defined]
@@ -96,11 +99,19 @@ def reliances(tree: ast.Module) -> Iterator[Reliance]:
         for node in ast.walk(top):
             if isinstance(node, ast.Attribute) and not isinstance(node.ctx, ast.Load):
                 yield from (Reliance(name, node.lineno, None) for name in book_names(node.value))
-            elif isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("setattr", "delattr"):
-                yield from (Reliance(name, node.lineno, None) for name in book_names(*node.args[:1]))
+                if not _is_self(node.value) and node.attr in HOMES:
+                    yield Reliance(node.attr, node.lineno, None)
+                elif not _is_self(node.value) and len(node.attr) >= TELLING_LENGTH:
+                    yield Reliance(None, node.lineno, frozenset([node.attr]))
+            elif isinstance(node, ast.Call) and getattr(node.func, "id", getattr(node.func, "attr", "")) in PATCHERS:
+                spelled = ".".join(str(x.value) for x in node.args[:2] if isinstance(x, ast.Constant)).split(".")
+                names = [*book_names(*node.args[:1]), *(word for word in spelled if word in HOMES)]
+                yield from (Reliance(name, node.lineno, None) for name in names)
             elif isinstance(node, ast.ClassDef):
                 touched = frozenset(x.attr for x in _attributes(node) if _is_self(x.value))
-                yield from (Reliance(name, node.lineno, touched) for name in book_names(*node.bases))
+                inherited = [name for base in node.bases for name in ancestors.get(getattr(base, "id", ""), [])]
+                ancestors[node.name] = book_names(*node.bases) + inherited
+                yield from (Reliance(name, node.lineno, touched) for name in ancestors[node.name])
         # Such as an edited TimeLSTM that looks into its steps.
         if peeks := [x for x in _attributes(top) if x.attr == "cache" and not _is_self(x.value)]:
             yield from (Reliance(name, peeks[0].lineno, frozenset(["cache"])) for name in book_names(*ast.walk(top)))

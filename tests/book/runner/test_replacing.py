@@ -191,3 +191,17 @@ def test_a_file_of_chapter_7_finds_its_neighbour(checkout):
     checkout.write("ch07/seq2seq.py", "NAME = 'found'")
     checkout.write("ch07/peeky_seq2seq.py", "from seq2seq import NAME")
     assert checkout.run("from ch07.peeky_seq2seq import NAME\nprint(NAME)").stdout == "found\n"
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "def later(layer):\n    layer.cache = 1",
+        "def later(module):\n    module.LSTM = 1",
+        "def later(mock):\n    mock.patch.object(LSTM, 'forward')",
+        "def later(mock):\n    mock.patch('common.time_layers.LSTM.forward')",
+        "class Child(LSTM):\n    pass\nclass Grandchild(Child):\n    def peek(self):\n        return self.cache",
+    ],
+)
+def test_code_that_may_later_reach_into_a_definition_keeps_it_from_the_start(checkout, code):
+    assert checkout.run(IMPORTS + SHOW + code).stdout == WITHOUT_LSTM

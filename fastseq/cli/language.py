@@ -1,0 +1,67 @@
+"""`train lm`, `generate`, and `evaluate` for a language model."""
+
+import argparse
+from itertools import chain
+
+from fastseq import datasets
+from fastseq.cli.options import add_run, given, training_run, write
+from fastseq.language.architectures import KEYS
+from fastseq.language.generator import DEFAULT_TOKENS, TextGenerator
+from fastseq.language.presets import PRESETS
+from fastseq.language.train import train_lm
+
+
+def add_train(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--text", metavar="F", help="a text file of any size")
+    parser.add_argument("--valid", metavar="F", help="held-out text (default: the end of --text)")
+    parser.add_argument("--data", choices=["ptb", "shakespeare"], help="in place of the files")
+    parser.add_argument("--arch", choices=list(KEYS), help="(default: gpt)")
+    parser.add_argument("--init", metavar="MODEL", help="a folder or a Hugging Face name to start from")
+    add_run(parser, PRESETS, "laptop, or finetune with --init")
+    parser.set_defaults(action=train)
+
+
+def train(options: argparse.Namespace) -> None:
+    text, valid, encoding = options.text, options.valid, options.encoding
+    if (text or valid) if options.data else not text:
+        raise ValueError("give either --data or --text")
+    if options.data == "ptb":
+        text, valid, encoding = datasets.ptb("train"), datasets.ptb("valid"), "utf-8"
+    elif options.data:
+        text, encoding = datasets.tiny_shakespeare(), "utf-8"
+    with training_run(options) as run:
+        train_lm(text, valid=valid, arch=options.arch, init=options.init, encoding=encoding, **run)
+
+
+def add_generate(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a folder, or the Hugging Face name of a GPT-2 checkpoint")
+    parser.add_argument("--prompt", default="", metavar="TEXT", help="the text to go on from")
+    parser.add_argument("--max-tokens", type=int, default=DEFAULT_TOKENS, metavar="N", help="(default: %(default)s)")
+    parser.add_argument("--temperature", type=float, metavar="T", help="0 is greedy (default: 1)")
+    parser.add_argument("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
+    parser.add_argument(
+        "--top-p", type=float, metavar="P", help="draw from the likeliest that make up this probability"
+    )
+    parser.add_argument("--repetition-penalty", type=float, metavar="R", help="above 1 discourages repeats")
+    parser.add_argument("--seed", type=int, metavar="S", help="(default: a new text each time)")
+    parser.set_defaults(action=generate)
+
+
+def generate(options: argparse.Namespace) -> None:
+    rule = given(options, "temperature", "top_k", "top_p", "repetition_penalty", "seed")
+    pieces = TextGenerator.load(options.model).stream(options.prompt, options.max_tokens, **rule)
+    for piece in chain([options.prompt], pieces, ["\n"]):
+        write(piece)
+
+
+def add_evaluate(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("for a language model")
+    group.add_argument("--text", metavar="F", help="the text to score")
+    group.add_argument("--mem-len", type=int, metavar="N", help="a Transformer-XL's memory (default: as trained)")
+
+
+def evaluate(options: argparse.Namespace) -> None:
+    if given(options, "src", "tgt", "beam", "length_penalty") or bool(options.text) == bool(options.data):
+        raise ValueError("a language model is scored on either --text or --data ptb, with no option of a translator's")
+    text, encoding = (options.text, options.encoding) if options.text else (datasets.ptb("test"), "utf-8")
+    print(TextGenerator.load(options.model).evaluate(text, encoding, options.mem_len))

@@ -1,0 +1,50 @@
+"""The options that several commands have."""
+
+import argparse
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from fastseq.training.settings import read_settings
+
+
+def add_encoding(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--encoding", default="utf-8", metavar="E", help="of the input; cp932 reads Shift_JIS (default: utf-8)"
+    )
+
+
+def add_run(parser: argparse.ArgumentParser, presets: Iterable[str], default: str) -> None:
+    add_encoding(parser)
+    parser.add_argument("--out", required=True, metavar="DIR", help="the model folder to write")
+    parser.add_argument("--preset", choices=list(presets), help=f"the model and its recipe (default: {default})")
+    parser.add_argument("--config", metavar="F.toml", help="changes to the preset")
+    parser.add_argument("--max-steps", type=int, metavar="N", help="updates to make, in place of the preset's")
+    parser.add_argument("--max-minutes", type=float, metavar="M", help="finish sooner if training takes this long")
+    parser.add_argument("--seed", type=int, metavar="S", help="(default: 0)")
+    parser.add_argument("--resume", action="store_true", help="go on with the run in --out")
+
+
+def given(options: argparse.Namespace, *names: str) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(options, name)) is not None}
+
+
+@contextmanager
+def training_run(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    """Gives the arguments for what `add_run` added, and says how the run ended."""
+    settings: dict[str, Any] = {} if options.config is None else read_settings(options.config)
+    if isinstance(settings.setdefault("training", {}), dict):
+        settings["training"] |= given(options, "max_steps", "max_minutes", "seed")
+    try:
+        yield {"out": options.out, "preset": options.preset, "settings": settings, "resume": options.resume}
+    except KeyboardInterrupt:
+        print("fastseq: to go on, repeat the command with --resume", file=sys.stderr)
+        raise
+    print(f"wrote {options.out}", file=sys.stderr)
+
+
+def write(text: str) -> None:
+    """At once, and in UTF-8 whatever the locale."""
+    sys.stdout.buffer.write(text.encode())
+    sys.stdout.buffer.flush()

@@ -1,0 +1,1 @@
+"""Language models over raw text: their training, their folders, and writing with them."""

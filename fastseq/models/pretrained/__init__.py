@@ -1,0 +1,1 @@
+"""Checkpoints in the layout of Hugging Face `transformers`, read without it."""
