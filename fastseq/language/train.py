@@ -1,4 +1,3 @@
-import sys
 from collections.abc import Mapping
 from itertools import islice
 from pathlib import Path
@@ -19,6 +18,7 @@ from fastseq.training.checkpoints import CHECKPOINTS, LAST, assign
 from fastseq.training.folder import CONFIG, TOKENIZER, check_same_text, config_to_resume, write_config
 from fastseq.training.loop import fit
 from fastseq.training.plan import TrainingPlan
+from fastseq.training.report import speaker
 from fastseq.training.settings import Settings, resolve, resumed, saved_settings
 
 HELD_OUT, MOST_HELD_OUT = 0.1, 200_000  # the share of the tokens, and their number, when there is no validation file
@@ -58,10 +58,10 @@ def train_lm(
     `init` is a model to start from, with its vocabulary. `settings` changes the preset, which is "laptop" by default
     and "finetune" with `init`, and has the sections of the TOML file. Without `valid`, the text's end is held out.
     """
-    out, changes = Path(out), {} if settings is None else settings
+    out, changes, say = Path(out), {} if settings is None else settings, speaker(progress)
     if arch is not None and isinstance(changes, Mapping) and isinstance(changes.get("model", {}), Mapping):
         changes = {**changes, "model": {**changes.get("model", {}), "arch": arch}}
-    saved = config_to_resume(out, TASK, resume)
+    saved = config_to_resume(out, TASK, resume, say)
     files = {"training": text} | ({} if valid is None else {"validation": valid})
     checksums = {name: checksum(path, encoding) for name, path in files.items()}
     check_same_text(out, saved, checksums)
@@ -97,10 +97,9 @@ def train_lm(
     if min(len(ids), len(held_out)) < 2:
         raise ValueError(f"the text is too short: {len(ids)} tokens to train on, and {len(held_out)} to validate on")
     batches = TextBatches(ids, batch_size, time_size, shuffle=isinstance(model, GPT), seed=plan.seed)
-    if progress:
-        weights = sum(param.size for param in untied(model.params))
-        print(f"{len(ids):,} training and {len(held_out):,} validation tokens", file=sys.stderr)
-        print(f"{len(tokenizer):,} tokens, {weights:,} weights, {len(batches):,} batches an epoch", file=sys.stderr)
+    weights = sum(param.size for param in untied(model.params))
+    say(f"{len(ids):,} training and {len(held_out):,} validation tokens")
+    say(f"{len(tokenizer):,} kinds of token, {weights:,} weights, {len(batches):,} batches an epoch")
 
     if saved is None:
         tokenizer.save(out / TOKENIZER)

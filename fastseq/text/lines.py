@@ -21,9 +21,10 @@ def decoding_errors(name: str, encoding: str, whole: bool = False) -> Iterator[N
         place = ""
         if whole and isinstance(error, UnicodeDecodeError):
             place = " (line {})".format(error.object.count(b"\n", 0, error.start) + 1)
-        raise ValueError(
-            f"{name} is not {encoding} text{place}; name its encoding, such as --encoding cp932 for Shift_JIS"
-        ) from None
+        advice = "name its encoding, such as --encoding cp932 for Shift_JIS"
+        if not encoding.lower().startswith("utf"):
+            advice = "one encoding has to serve all the files"
+        raise ValueError(f"{name} is not {encoding} text{place}; {advice}") from None
 
 
 def split_lines(data: bytes, encoding: str, name: str) -> list[str]:

@@ -55,6 +55,9 @@ class RunFolder:
         """Restores the model and the optimizer if there is a run to resume."""
         check_folder(self.path, resume)
         progress = self._restore() if self._last.exists() else Progress()
+        progress.recent_steps = [step for step in progress.recent_steps if self._snapshot(step).exists()]
+        if progress.best_step is not None and not self._snapshot(progress.best_step).exists():  # deleted for space
+            progress.best_step, progress.earlier_loss = None, progress.best_loss
         self._last.parent.mkdir(parents=True, exist_ok=True)
         for partial in [*self.path.glob(PARTIAL_FILES), *self._last.parent.glob(PARTIAL_FILES)]:
             partial.unlink()
@@ -146,7 +149,9 @@ def check_folder(path: Path, resume: bool, other_files: Sequence[str] = ()) -> N
     if path.exists() and not path.is_dir():
         raise NotADirectoryError(f"{path} is a file, but a folder is needed")
     if not resume and any((path / name).exists() for name in (WEIGHTS, LOG, CHECKPOINTS, *other_files)):
-        raise FileExistsError(f"{path} already holds a run; resume it (--resume), or choose another folder")
+        raise FileExistsError(
+            f"{path} already holds a run, or its files; resume it (--resume), or choose another folder"
+        )
     others = not (path / LOG).exists() and any((path / CHECKPOINTS).glob("step-*"))
     if ((path / WEIGHTS).exists() or others) and not (path / CHECKPOINTS / LAST).exists():
         raise FileNotFoundError(f"{path} holds a model but no checkpoint to resume from; choose another folder")

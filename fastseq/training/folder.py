@@ -41,10 +41,14 @@ def read_config(folder: Path, task: str) -> dict[str, Any]:
     return config
 
 
-def config_to_resume(out: Path, task: str, resume: bool) -> dict[str, Any] | None:
+def config_to_resume(out: Path, task: str, resume: bool, say: Callable[[str], None]) -> dict[str, Any] | None:
     """That of the run in `out`, if there is one. Refuses to go on if that would overwrite it."""
     check_folder(out, resume, (CONFIG, TOKENIZER))
-    return read_config(out, task) if any((out / name).exists() for name in (CONFIG, WEIGHTS, CHECKPOINTS)) else None
+    if any((out / name).exists() for name in (CONFIG, WEIGHTS, CHECKPOINTS)):
+        return read_config(out, task)
+    if resume:
+        say(f"{out} holds no run to resume, so a new one begins")
+    return None
 
 
 def check_same_text(out: Path, saved: Mapping[str, Any] | None, checksums: Mapping[str, str]) -> None:
@@ -66,13 +70,13 @@ def trusting_config(folder: Path) -> Iterator[int]:
     try:
         yield (folder / WEIGHTS).stat().st_size
     except (TypeError, ValueError) as error:
-        raise ValueError(f"{folder} is damaged: {CONFIG} is wrong or does not fit {WEIGHTS}: {error}") from None
+        raise ValueError(f"{folder} is damaged: {CONFIG} is wrong, or {WEIGHTS} is cut short: {error}") from None
 
 
 def seeded_model(make: Callable[[], Model], seed: int, weights: int, most_weights: int) -> Model:
     """Checks the size before allocating, and leaves NumPy's global stream as it was."""
     if weights > most_weights:
-        raise ValueError(f"the model would have over {weights:,} weights, but the limit is {most_weights:,}")
+        raise ValueError(f"the model would have over {weights:,} weights, but there is room for {most_weights:,}")
     state = np.random.get_state()
     np.random.seed(seed)
     try:

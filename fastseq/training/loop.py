@@ -249,7 +249,7 @@ def fit(
         try:
             return run.train()
         except FloatingPointError as error:
-            advice = "Any checkpoint is untouched; a new run with a lower lr or a longer warm-up may do better"
+            advice = "Any checkpoint is untouched; a lower lr or a longer warm-up may help, in a new folder"
             raise FloatingPointError(
                 f"training stopped after step {run.at.step}: {str(error).rstrip('?')}. {advice}"
             ) from None

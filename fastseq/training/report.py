@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,11 @@ def read_log(path: StrPath) -> list[Record]:
     if any(not isinstance(record, dict) or record.get("version") != LOG_VERSION for record in records):
         raise ValueError(f"{path} is not a training log of format version {LOG_VERSION}")
     return records
+
+
+def speaker(shown: bool) -> Callable[[str], None]:
+    """Prints lines beside the progress, if that is shown."""
+    return lambda line: print(line, file=sys.stderr) if shown else None
 
 
 class Report:

@@ -1,5 +1,4 @@
 import hashlib
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from fastseq.text.tokenizer import KINDS, LINES_AT_ONCE, Tokenizer
 from fastseq.training.folder import CONFIG, TOKENIZER, check_same_text, config_to_resume, write_config
 from fastseq.training.loop import fit
 from fastseq.training.plan import TrainingPlan
+from fastseq.training.report import speaker
 from fastseq.training.settings import resolve, resumed, saved_settings
 from fastseq.translation.settings import LAPTOP, TASK, build_model, checked_max_length, preset_settings
 from fastseq.translation.translator import Translator, tidied
@@ -84,13 +84,8 @@ def train_translation(
 
     `settings` changes the preset, "laptop" by default, and has the sections of the TOML file.
     """
-
-    def say(line: str) -> None:
-        if progress:
-            print(line, file=sys.stderr)
-
-    out, changes = Path(out), {} if settings is None else settings
-    if (saved := config_to_resume(out, TASK, resume)) is None:
+    out, changes, say = Path(out), {} if settings is None else settings, speaker(progress)
+    if (saved := config_to_resume(out, TASK, resume, say)) is None:
         chosen = resolve(preset_settings(preset or "laptop"), changes)
     else:
         named = None if preset is None else preset_settings(preset)

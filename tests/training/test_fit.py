@@ -277,3 +277,10 @@ def test_validation_leaves_a_carried_state_alone():
         return [record["loss"] for record in log if "loss" in record]
 
     assert trained(None) == trained(fastseq.TextBatches(np.arange(30) % 7, 2, 4))
+
+
+def test_a_run_goes_on_without_its_step_files(tmp_path):
+    line_run(tmp_path, 6, lambda w: abs(w - 2), checkpoint_every=2, average=3)
+    for path in tmp_path.glob("checkpoints/step-*"):
+        path.unlink()
+    assert line_run(tmp_path, 9, lambda w: abs(w - 2), checkpoint_every=2, average=3)[1] == 2

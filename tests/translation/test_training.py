@@ -51,7 +51,7 @@ def test_shift_jis_needs_its_name(corpus, command, refusal):
         ({"small.toml": "[model"}, "", "cannot be read as TOML"),
         ({"small.toml": "[model]\nwidth = 3"}, "", "[model] has no setting 'width'"),
         ({"small.toml": "lr = 3"}, "", "'lr' is not a section"),
-        ({"small.toml": "[model]\nd_model = 1_000_000"}, "", "the limit is"),
+        ({"small.toml": "[model]\nd_model = 1_000_000"}, "", "there is room for"),
         ({"small.toml": "[model]\nn_heads = 'two'"}, "", "n_heads must be an integer"),
     ],
 )

@@ -57,7 +57,7 @@ def test_a_damaged_file_is_named(folder, refusal, name, kept):
     [
         (lambda config: config.update(version=2), "needs a newer fastseq"),
         (lambda config: config.pop("model"), "lacks 'model'"),
-        (lambda config: config["model"].update(d_model=10**6), "does not fit"),
+        (lambda config: config["model"].update(d_model=10**6), "config.json is wrong"),
         (lambda config: config["model"].update(d_ff=8), "has shape"),
         (lambda config: config["model"].update(colour="red"), "colour"),
     ],

@@ -191,6 +191,8 @@ class Session:
         parts = ["supplied the common package"] if self.supplied_common else []
         if self.definitions:
             parts.append(f"replaced {count} of the book's definitions")
+        if ignored := list(dict.fromkeys(x.name for x in self.replaced() if not x.written.edition)):
+            parts.append(f"forced, though edited: {', '.join(ignored)}")
         if kept:
             parts.append(f"kept as written: {', '.join(kept)}")
         return "; ".join(parts) or "found none of the book's definitions in the imported modules", kept
