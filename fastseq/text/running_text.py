@@ -20,15 +20,15 @@ CHUNK, CHUNKS_AT_ONCE = 16_384, 16  # characters, then up to as many again to fi
 
 
 def read_chunks(path: StrPath, encoding: str = "utf-8") -> Iterator[str]:
-    """Without a byte-order mark, and with every line ended by one line feed, the last included."""
-    last = "\n"
+    """Without a byte-order mark or blank lines at the end, and with every line ended by one line feed."""
+    feeds = 0  # held back until more text follows
     with decoding_errors(str(path), encoding), Path(path).open(encoding=encoding) as file:
         chunk = file.read(1).removeprefix("\ufeff")
         while chunk := chunk + file.read(CHUNK - len(chunk)) + file.readline(CHUNK):
-            yield chunk
-            last, chunk = chunk[-1], ""
-    if last != "\n":
-        yield "\n"
+            if text := chunk.rstrip("\n"):
+                yield "\n" * feeds + text
+            chunk, feeds = "", len(chunk) - len(text) + (0 if text else feeds)
+    yield "\n"
 
 
 def checksum(path: StrPath, encoding: str) -> str:

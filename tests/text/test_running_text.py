@@ -17,7 +17,7 @@ BYTE_MERGES = Tokenizer.train([TEXT], "bpe", 270)  # like GPT-2's, they straddle
 @pytest.mark.parametrize("chunk", [1, 4, 1000])
 @pytest.mark.parametrize(
     ("saved", "encoding"),
-    [(TEXT, "utf-8"), ("\ufeff" + TEXT.replace("\n", "\r\n"), "utf-8"), (TEXT[:-1], "utf-16")],
+    [(TEXT, "utf-8"), ("\ufeff" + TEXT.replace("\n", "\r\n") + "\r\n" * 3, "utf-8"), (TEXT[:-1], "utf-16")],
 )
 def test_a_file_reads_the_same_however_it_was_saved_or_cut(saved, encoding, chunk, tmp_path, monkeypatch):
     monkeypatch.setattr(running_text, "CHUNK", chunk)
