@@ -10,6 +10,7 @@
 #include "kernels/activation.h"
 #include "kernels/pack.h"
 #include "kernels/product.h"
+#include "kernels/streamed_product.h"
 
 #include "kernels/cells.h"
 #include "kernels/dropout.h"
@@ -29,6 +30,7 @@ const fs_kernels KERNELS_SYMBOL = {
     .pack = pack,
     .multiply = multiply,
     .multiply_by_dots = multiply_by_dots,
+    .multiply_by_rows = multiply_by_rows,
     .dot_rows = dot_rows,
     .add_rows = add_rows,
     .finish = finish,

@@ -163,31 +163,3 @@ static void multiply(const fs_block *block) {
         i += height;
     }
 }
-
-enum { DOTS_AT_ONCE = 4 };
-
-static void multiply_by_dots(const fs_block *block) {
-    for (int64_t first = 0; first < block->cols; first += DOTS_AT_ONCE) {
-        const float *columns[DOTS_AT_ONCE]; /* past the end, the last one again */
-        FS_UNROLLED (j, DOTS_AT_ONCE) columns[j] = fs_at(block->b, fs_min(first + j, block->cols - 1), 0);
-
-        for (int64_t i = 0; i < block->rows; i++) {
-            const float *a = block->a.data + i * block->a.row;
-            vec sums[DOTS_AT_ONCE];
-            FS_UNROLLED (j, DOTS_AT_ONCE) sums[j] = v_set(0);
-            for (int64_t p = 0; p < block->depth; p += LANES) {
-                int64_t left = block->depth - p;
-                vec x = v_get(a + p, left);
-                FS_UNROLLED (j, DOTS_AT_ONCE) {
-                    prefetch_later(address_of(columns[j], DOTS_AT_ONCE * block->b.row + p));
-                    sums[j] = v_fma(x, v_get(columns[j] + p, left), sums[j]);
-                }
-            }
-            FS_UNROLLED (j, DOTS_AT_ONCE) {
-                if (first + j >= block->cols) continue;
-                float base = block->addend.data ? *fs_at(block->addend, i, first + j) : 0;
-                *fs_at(block->c, i, first + j) = block->alpha * v_sum_lanes(sums[j]) + base;
-            }
-        }
-    }
-}

@@ -1,5 +1,7 @@
 /* One vector against some rows of a table: picked by ids or, if ids is NULL, the first ones. */
 
+enum { DOTS_AT_ONCE = 4 };
+
 FS_INLINE const float *picked_row(fs_rows table, const int64_t *ids, int64_t i) {
     return fs_at(table, ids ? ids[i] : i, 0);
 }

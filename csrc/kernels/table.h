@@ -89,6 +89,9 @@ typedef struct {
      * one column to the next, and nothing is padded. */
     void (*multiply_by_dots)(const fs_block *block);
 
+    /* And where b is neither packed nor padded. Neither of these two applies the epilogue. */
+    void (*multiply_by_rows)(const fs_block *block);
+
     /* One vector against `count` rows of a table: those of ids or, if it is NULL, the first ones. */
     void (*dot_rows)(float *out, const float *x, fs_rows table, const int64_t *ids, int64_t count, int64_t width);
     void (*add_rows)(float *out, const float *weights, fs_rows table, const int64_t *ids, int64_t count, int64_t width);

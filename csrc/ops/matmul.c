@@ -16,7 +16,9 @@ enum {
     WIDE = 1024,               /* from this many columns on, a transposed a is packed once for all the tasks, */
     SHARED_A_FLOATS = 4 << 20, /* if it is no larger than this */
 
-    FEW_DOTS = 4,        /* up to this many rows, a transposed b is not packed */
+    FEW_ROWS = 4,             /* up to this many rows, a large or transposed b is streamed */
+    STREAMED_PART = 96 << 10, /* floats of such a b in one task */
+    SHORTEST_STREAMED_ROW = 256,
     DEPTH_IN_PLACE = 16, /* rows of an unpacked b that are streamed side by side */
     UNPACKED_RUN = 4096, /* floats of an unpacked b that are read in a row */
 
@@ -27,7 +29,7 @@ enum {
     TASKS_PER_THREAD = 6, /* enough to even out a core that is slowed by other work */
 };
 
-typedef enum { PACKED, IN_PLACE, DOTS } b_access;
+typedef enum { PACKED, IN_PLACE, DOTS, ROWS } b_access;
 
 typedef struct {
     fs_product product;
@@ -156,6 +158,9 @@ static void run_task(const void *job, int64_t index, void *scratch) {
             const fs_block block = block_of(&m, (fs_rows){m.b.data, m.b.col}, 0);
             p->kernels->multiply_by_dots(&block);
             if (m.epilogue.activation) p->kernels->finish(&m.epilogue, m.c, m.rows, m.cols);
+        } else if (p->access == ROWS) {
+            const fs_block block = block_of(&m, (fs_rows){m.b.data, m.b.row}, 0);
+            p->kernels->multiply_by_rows(&block);
         } else if (p->access == IN_PLACE) {
             multiply_in_place(p, &m, scratch);
         } else {
@@ -180,9 +185,19 @@ static void add_slices(const void *job, int64_t first, int64_t end) {
 static void choose_block(plan *p) {
     const fs_product *m = &p->product;
     const int64_t width = p->kernels->strip_width, depth = fs_max(m->depth, 1);
-    if (m->b.col == 1 && m->rows <= FS_TILE_ROWS) p->access = IN_PLACE;
-    else if (m->b.row == 1 && m->a.col == 1 && m->rows <= FEW_DOTS && !m->b_sums) p->access = DOTS;
+    const bool few_rows = m->rows <= FEW_ROWS && !m->b_sums;
+    const int64_t pairs_of_parts = depth * fs_min(m->cols, UNPACKED_RUN) / (2 * STREAMED_PART);
+    if (m->b.col == 1 && few_rows && pairs_of_parts > 1 && m->cols >= SHORTEST_STREAMED_ROW) p->access = ROWS;
+    else if (m->b.col == 1 && m->rows <= FS_TILE_ROWS) p->access = IN_PLACE;
+    else if (m->b.row == 1 && m->a.col == 1 && few_rows) p->access = DOTS;
     else p->access = PACKED;
+
+    if (p->access == ROWS) { /* cut by depth, so that each task reads one stretch of memory */
+        p->depth_step = fs_ceil_div(depth, fs_min(2 * pairs_of_parts, MOST_SLICES));
+        p->slices = fs_ceil_div(depth, p->depth_step);
+        p->block_cols = UNPACKED_RUN;
+        return;
+    }
 
     int64_t deepest = packs_a(p) ? DEPTH_TRANSPOSED : DEPTH;
     if (p->access != PACKED) deepest = p->access == IN_PLACE ? DEPTH_IN_PLACE : UNPACKED_RUN;
@@ -221,7 +236,8 @@ static fs_status plan_and_run(const fs_product *m) {
     const double vectors = (double)m->cols * (double)m->depth / (double)p.kernels->lanes;
     const int threads = fs_threads_for(vectors * (0.5 * (double)m->rows + 4));
     choose_block(&p);
-    choose_parts(&p, threads);
+    choose_parts(&p, p.access == ROWS ? 1 : threads);
+    if (p.access == ROWS) p.product.epilogue = (fs_epilogue){0}; /* until the slices are added up */
 
     const int64_t packed_strips = p.access == PACKED ? fs_ceil_div(strips(&p), p.col_parts) : p.access == IN_PLACE;
     p.packed_b_floats = fs_round_up(packed_strips * p.kernels->strip_width * p.depth_step, FS_LINE_FLOATS);
@@ -235,6 +251,8 @@ static fs_status plan_and_run(const fs_product *m) {
                                    (size_t)scratch_floats * sizeof(float));
     if (p.slices > 1 && status == FS_OK)
         fs_parallel_ranges(add_slices, &p, m->rows + (m->b_sums != NULL), 0.3 * (double)(p.slices * m->cols));
+    if (p.access == ROWS && m->epilogue.activation && status == FS_OK)
+        p.kernels->finish(&m->epilogue, m->c, m->rows, m->cols);
     fs_free(p.partial_sums.data);
     return status;
 }

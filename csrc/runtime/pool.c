@@ -12,8 +12,11 @@
 
 enum {
     /* Enough to span the Python between two kernels, without holding a core that another library's
-     * threads want. The caller has nothing else to do, so it outlasts an ordinary task. */
+     * threads want. That Python is slower when a large model has emptied the caches, so a worker
+     * whose last wait was short allows for it. The caller has nothing else to do, so it outlasts an
+     * ordinary task. */
     WORKER_SPIN_MICROSECONDS = 60,
+    HOPEFUL_SPIN_MICROSECONDS = 250,
     CALLER_SPIN_MICROSECONDS = 400,
     PAUSES_PER_CLOCK_READING = 16,
     CYCLES_PER_THREAD = 15000, /* below this, handing work over costs more than it saves */
@@ -87,8 +90,10 @@ static void announce_state(seat *s, int64_t state, sleeper *other) {
 static OS_THREAD(work, argument) {
     seat *s = argument;
     flush_subnormals();
-    for (;;) {
-        await_state(s, INVITED, &s->worker, WORKER_SPIN_MICROSECONDS);
+    for (bool hopeful = false;;) {
+        const int64_t began = os_microseconds();
+        await_state(s, INVITED, &s->worker, hopeful ? HOPEFUL_SPIN_MICROSECONDS : WORKER_SPIN_MICROSECONDS);
+        hopeful = os_microseconds() - began < HOPEFUL_SPIN_MICROSECONDS;
         /* When a BLAS thread spins on every other core, the scheduler wakes this one on the caller's. */
         int core = os_current_core();
         if (core == count_load(&pool.callers_core)) os_leave_core(core);

@@ -218,7 +218,7 @@ def all_cases():
         yield partial(activations, R=R, V=V)
         yield partial(likeliest, R=R, V=V, count=min(V, 70))
     for activation, order in itertools.product(ACTIVATIONS, "CF"):
-        for R, D, F in [(0, 3, 5), (2, 40, 203), (150, 70, 700), (30, 2100, 20)]:
+        for R, D, F in [(1, 515, 771), (4, 101, 4201), (0, 3, 5), (2, 40, 203), (150, 70, 700), (30, 2100, 20)]:
             yield partial(feed_forward, R=R, D=D, F=F, activation=activation, order=order)
     for R, D in [(0, 3), (70, 1000), (2500, 40)]:
         yield partial(add_norm, R=R, D=D, branch=False)

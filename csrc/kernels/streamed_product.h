@@ -1,0 +1,45 @@
+/* The product for a few rows of a, where the time goes on reading b.
+ *
+ * Memory gives most to a single stream that is prefetched a page ahead, so both kernels read b in its own order.
+ */
+
+enum { FLOATS_AHEAD = 1024, DOT_CHAINS = 4 };
+
+FS_INLINE vec streamed(const float *row, int64_t place, int64_t left) {
+    if (LANES % FS_LINE_FLOATS == 0 || place % FS_LINE_FLOATS == 0)
+        prefetch_later(address_of(row, place + FLOATS_AHEAD));
+    return v_get(row + place, left);
+}
+
+FS_INLINE float streamed_dot(const float *a, const float *column, int64_t depth) {
+    vec sums[DOT_CHAINS];
+    int64_t p = 0;
+    FS_UNROLLED (j, DOT_CHAINS) sums[j] = v_set(0);
+    for (; p + DOT_CHAINS * LANES <= depth; p += DOT_CHAINS * LANES)
+        FS_UNROLLED (j, DOT_CHAINS)
+            sums[j] = v_fma(v_load(a + p + j * LANES), streamed(column + p, j * LANES, LANES), sums[j]);
+    FOR_VECTORS(q, left, depth - p, sums[0] = v_fma(v_get(a + p + q, left), streamed(column + p, q, left), sums[0]););
+    return v_sum_lanes(v_add(v_add(sums[0], sums[1]), v_add(sums[2], sums[3])));
+}
+
+static void multiply_by_dots(const fs_block *block) {
+    for (int64_t j = 0; j < block->cols; j++)
+        for (int64_t i = 0; i < block->rows; i++) {
+            const float dot = streamed_dot(block->a.data + i * block->a.row, fs_at(block->b, j, 0), block->depth);
+            *fs_at(block->c, i, j) = block->alpha * dot + (block->addend.data ? *fs_at(block->addend, i, j) : 0);
+        }
+}
+
+/* Adds each row of b into c, which stays in cache. The depth is at least 1. */
+static void multiply_by_rows(const fs_block *block) {
+    for (int64_t p = 0; p < block->depth; p++)
+        for (int64_t i = 0; i < block->rows; i++) {
+            float *c = fs_at(block->c, i, 0);
+            const float *b = fs_at(block->b, p, 0);
+            const float *base = p ? c : block->addend.data ? fs_at(block->addend, i, 0) : NULL;
+            const vec factor = v_set(block->alpha * block->a.data[i * block->a.row + p * block->a.col]);
+            FOR_VECTORS(j, left, block->cols, {
+                v_put(c + j, v_fma(factor, streamed(b, j, left), base ? v_get(base + j, left) : v_set(0)), left);
+            });
+        }
+}
