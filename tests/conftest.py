@@ -1,5 +1,6 @@
 import io
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -16,6 +17,14 @@ from fastseq.cli import main
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 os.environ["MPLBACKEND"] = "Agg"
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs, and their children, ignore it
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    item.was_skipped = report.skipped
+    return report
 
 
 @pytest.fixture(autouse=True)
@@ -29,11 +38,11 @@ def restore_settings():
 
 
 @pytest.fixture
-def compiled():
-    """Fails the test unless it reached a kernel."""
+def compiled(request):
+    """Fails the test unless it reached a kernel, or was skipped."""
     before = kernels.call_count()
     yield
-    assert kernels.call_count() > before, "the compiled path did not run"
+    assert kernels.call_count() > before or request.node.was_skipped, "the compiled path did not run"
 
 
 @pytest.fixture(params=["compiled", "reference"])

@@ -106,9 +106,8 @@ def test_a_script_runs_to_its_end(book, edition, chapter, script):
         ("ch08.attention_seq2seq", "AttentionSeq2seq"),
     ],
 )
-def test_the_book_loads_what_fastseq_saves(book, module, name, request):
+def test_the_book_loads_what_fastseq_saves(book, module, name, compiled):
     root, model = book("BOOK_DIR"), getattr(fastseq, name)(9, 6, 6)
-    request.getfixturevalue("compiled")  # only now, since the test may have been skipped
     for param in model.params:
         param *= 4
     model.save_params(root / f"{name}.pkl")
