@@ -1,9 +1,10 @@
 # Each target makes or updates its own virtual environment in .venv.
 PYTHON ?= python3
+CUDA ?= 12
 BIN := .venv/bin
 BUILD_INPUTS := setup.py pyproject.toml $(wildcard csrc/*.* csrc/*/*)
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test lint bench test-gpu bench-gpu clean
 
 demo: .venv/built
 	$(BIN)/fastseq demo
@@ -18,6 +19,12 @@ lint: .venv/extra-lint
 
 bench: .venv/extra-test
 	$(BIN)/pytest benchmarks
+
+test-gpu: .venv/extra-test .venv/extra-cuda$(CUDA)
+	$(BIN)/pytest --gpu
+
+bench-gpu: .venv/extra-test .venv/extra-cuda$(CUDA)
+	$(BIN)/pytest benchmarks/test_libraries.py --device cuda
 
 clean:
 	rm -rf .venv build dist *.egg-info fastseq/backends/cpu/*.so

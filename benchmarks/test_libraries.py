@@ -30,7 +30,9 @@ def expected_results(workload):
         return worker.ask("results")
 
 
-def require(library, workload):
+def require(library, workload, device):
+    if device == "cuda" and library in ("reference", "jax"):
+        pytest.skip("it is timed only on the CPU")
     if library == "book" and not os.environ.get("BOOK_DIR"):
         pytest.skip("BOOK_DIR does not name a checkout of the book's code")
     if library == "book" and WORKLOADS[workload] in ("attention", "transformer"):
@@ -44,13 +46,13 @@ def require(library, workload):
 
 @pytest.mark.benchmark(timer=WorkerClock.read)
 @pytest.mark.parametrize(("workload", "library"), [(w, library) for w in WORKLOADS for library in LIBRARIES])
-def test_step(benchmark, workload, library):
-    require(library, workload)
+def test_step(benchmark, workload, library, pytestconfig):
+    require(library, workload, device := pytestconfig.getoption("device"))
     expected = expected_results(workload)
-    with Worker(library, workload) as worker:
+    with Worker(library, workload, device) as worker:
         for result, wanted in zip(worker.ask("results"), expected, strict=True):
             np.testing.assert_allclose(result, wanted, rtol=0, atol=1e-4 * np.abs(wanted).max(), equal_nan=False)
-        if library in ("fastseq", "reference"):
+        if library in ("fastseq", "reference") and device == "cpu":
             assert (worker.ask("kernel calls") > 0) == (library == "fastseq")
 
         def step():

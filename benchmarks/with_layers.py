@@ -3,6 +3,7 @@
 import importlib
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -21,22 +22,43 @@ BOOK_MODULES = [
     "ch08.attention_seq2seq",
 ]
 library: Any = fastseq
+placed: Callable[[Any], Any] = fastseq.to_cpu  # floats and models go through it; ids stay on the host
 
 
 def use_the_book() -> None:
     global library
     sys.path.insert(0, os.environ["BOOK_DIR"])
     library = type(sys)("book")
+    if placed is fastseq.to_gpu:
+        import cupy
+
+        importlib.import_module("common.config").GPU = True
+        cupy.scatter_add = cupy.add.at  # the book calls it, and CuPy no longer has it
     for name in BOOK_MODULES:
         vars(library).update(vars(importlib.import_module(name)))
 
 
+def use_the_gpu() -> None:
+    global placed
+    placed = fastseq.to_gpu
+
+
+def wait_for_the_gpu() -> None:
+    sys.modules["cupy"].cuda.Device().synchronize()
+
+
+def as_the_library_wants(*ids: np.ndarray) -> tuple[Any, ...]:
+    """The book's code needs them on the device, where its scripts put them."""
+    return ids if library is fastseq else tuple(map(placed, ids))
+
+
 def xent(scores: np.ndarray, labels: np.ndarray) -> Step:
-    layer = library.TimeSoftmaxWithLoss()
+    layer, scores, (labels,) = library.TimeSoftmaxWithLoss(), placed(scores), as_the_library_wants(labels)
     return lambda: [layer.forward(scores, labels), layer.backward()]
 
 
 def output_loss(xs: np.ndarray, W: np.ndarray, b: np.ndarray, labels: np.ndarray) -> Step:
+    xs, W, b, (labels,) = *map(placed, (xs, W, b)), as_the_library_wants(labels)
     if library is fastseq:
         layer = fastseq.TimeAffineSoftmaxWithLoss(W, b)
         return lambda: [layer.forward(xs, labels), layer.backward(), *layer.grads]
@@ -45,7 +67,7 @@ def output_loss(xs: np.ndarray, W: np.ndarray, b: np.ndarray, labels: np.ndarray
 
 
 def embedding(W: np.ndarray, ids: np.ndarray, dout: np.ndarray) -> Step:
-    layer = library.TimeEmbedding(W)
+    layer, dout, (ids,) = library.TimeEmbedding(placed(W)), placed(dout), as_the_library_wants(ids)
 
     def step() -> list[Any]:
         out = layer.forward(ids)
@@ -56,12 +78,12 @@ def embedding(W: np.ndarray, ids: np.ndarray, dout: np.ndarray) -> Step:
 
 
 def lstm(weights: list[np.ndarray], xs: np.ndarray, dout: np.ndarray) -> Step:
-    layer = library.TimeLSTM(*weights)
+    layer, xs, dout = library.TimeLSTM(*map(placed, weights)), placed(xs), placed(dout)
     return lambda: [layer.forward(xs), layer.backward(dout), layer.grads[1]]
 
 
 def attention(qkv: list[np.ndarray], dout: np.ndarray, causal: bool, mask: np.ndarray | None) -> Step:
-    layer = library.ScaledDotProductAttention(causal)
+    layer, (*qkv, dout) = library.ScaledDotProductAttention(causal), map(placed, [*qkv, dout])
     return lambda: [layer.forward(*qkv, mask), *layer.backward(dout)]
 
 
@@ -75,11 +97,11 @@ def language_model(
     dropout: float,
 ) -> Step:
     sizes = WORDS, table.shape[1], table.shape[1]
-    model = library.BetterRnnlm(*sizes, dropout) if output is None else library.Rnnlm(*sizes)
+    model = placed(library.BetterRnnlm(*sizes, dropout) if output is None else library.Rnnlm(*sizes))
     values = [table, *(x for cell in cells for x in cell), table.T if output is None else output, bias]
     for param, value in zip(model.params, values, strict=True):
-        param[...] = value
-    optimizer = library.SGD(LEARNING_RATE)
+        param[...] = placed(value)
+    optimizer, (ids, labels) = library.SGD(LEARNING_RATE), as_the_library_wants(ids, labels)
 
     def step() -> list[Any]:
         model.reset_state()
@@ -95,8 +117,9 @@ def language_model(
 
 def adam_training(model: Any, values: list[np.ndarray], batch: tuple[np.ndarray, ...], max_norm: float | None) -> Step:
     """The results are the loss and the first gradient. Adam's first update is little more than that one's sign."""
+    model, batch = placed(model), as_the_library_wants(*batch)
     for param, value in zip(library.remove_duplicate(model.params, model.grads)[0], values, strict=True):
-        param[...] = value
+        param[...] = placed(value)
     optimizer = library.Adam()
 
     def step() -> list[Any]:

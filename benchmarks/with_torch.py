@@ -13,6 +13,15 @@ from benchmarks.workloads import LEARNING_RATE, MAX_NORM, Step
 compiled = False
 
 
+def use_the_gpu() -> None:
+    torch.set_default_device("cuda")
+    torch.backends.cudnn.allow_tf32 = False  # as its products already have it, so that all is float32
+
+
+def wait_for_the_gpu() -> None:
+    torch.cuda.synchronize()
+
+
 def leaves(*arrays: np.ndarray) -> list[torch.Tensor]:
     return [torch.tensor(x, requires_grad=True) for x in arrays]
 

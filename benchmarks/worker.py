@@ -19,9 +19,9 @@ from benchmarks.workloads import WORKLOADS, Data, Step
 
 
 class Worker:
-    def __init__(self, library: str, workload: str) -> None:
+    def __init__(self, library: str, workload: str, device: str = "cpu") -> None:
         env = os.environ | {"MPLBACKEND": "Agg", "FASTSEQ_BACKEND": "reference" if library == "reference" else ""}
-        command = [sys.executable, "-m", "benchmarks.worker", library, workload]
+        command = [sys.executable, "-m", "benchmarks.worker", library, workload, device]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self.process = subprocess.Popen(command, env=env, cwd=Path(__file__).parent.parent, **pipes)
 
@@ -37,14 +37,20 @@ class Worker:
         self.process.communicate()
 
 
-def load(library: str) -> ModuleType:
+def load(library: str, device: str) -> ModuleType:
     name = {"torch": "torch", "torch.compile": "torch", "jax": "jax"}.get(library, "layers")
     module = importlib.import_module(f"benchmarks.with_{name}")
+    if device == "cuda":
+        module.use_the_gpu()
     if library == "book":
         module.use_the_book()
     if library == "torch.compile":
         module.compiled = True
     return module
+
+
+def on_host(x: Any) -> np.ndarray:
+    return np.asarray(x.get() if hasattr(x, "get") else x.cpu() if hasattr(x, "cpu") else x)
 
 
 def results(module: ModuleType, workload: str) -> list[np.ndarray]:
@@ -53,19 +59,19 @@ def results(module: ModuleType, workload: str) -> list[np.ndarray]:
     if runner == "language_model":
         start = [0, inputs["table"].copy(), inputs["bias"].copy()]
         after = module.language_model(**inputs | {"dropout": 0.0})()
-        return [np.asarray(new) - old for new, old in zip(after, start, strict=True)]  # the loss, and the updates
+        return [on_host(new) - old for new, old in zip(after, start, strict=True)]  # the loss, and the updates
     if runner == "transformer":
         inputs["dropout"] = 0.0
     if runner == "cbow":
         inputs["negatives"] = Data().words(len(inputs["target"]), 5)
     found = getattr(module, runner)(**inputs)()
-    return [np.asarray(x) for x in getattr(module, f"{runner}_results", list)(found)]
+    return [on_host(x) for x in getattr(module, f"{runner}_results", list)(found)]
 
 
-def serve(library: str, workload: str) -> None:
+def serve(library: str, workload: str, device: str) -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever a library prints must not reach the pipe
-    module = load(library)
+    module = load(library, device)
     step: Step | None = None
     for request in sys.stdin:
         if request == "results\n":
@@ -76,6 +82,8 @@ def serve(library: str, workload: str) -> None:
             step = step or getattr(module, WORKLOADS[workload])(**getattr(Data(), workload)())
             started = time.perf_counter()
             step()
+            if device == "cuda":
+                module.wait_for_the_gpu()
             reply = time.perf_counter() - started
         pickle.dump(reply, replies)
         replies.flush()

@@ -5,7 +5,6 @@ The names in `__all__` are the public ones. The modules behind them may change.
 
 from fastseq import datasets
 from fastseq.backends.cpu.threads import get_num_threads, set_num_threads
-from fastseq.backends.devices import to_cpu, to_gpu
 from fastseq.book.corpus import convert_one_hot, create_co_matrix, create_contexts_target, ppmi, preprocess
 from fastseq.book.evaluation import eval_perplexity, eval_seq2seq
 from fastseq.book.runner import install
@@ -47,6 +46,7 @@ from fastseq.models.bert import Bert
 from fastseq.models.decoders import AttentionDecoder, Decoder, PeekyDecoder
 from fastseq.models.encoders import AttentionEncoder, Encoder
 from fastseq.models.gpt import GPT
+from fastseq.models.moving import to_cpu, to_gpu
 from fastseq.models.rnnlm import BetterRnnlm, Rnnlm, SimpleRnnlm
 from fastseq.models.rnnlm_gen import BetterRnnlmGen, RnnlmGen
 from fastseq.models.seq2seq import AttentionSeq2seq, PeekySeq2seq, Seq2seq

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from fastseq.backends.contract import Array
-from fastseq.backends.devices import array_module, device_of, is_array, to_cpu
+from fastseq.backends.devices import cuda_for, device_of, is_array, on_device_of, to_cpu
 
 # A number is a required length; a letter stands for any.
 Shape = Sequence[int | str]
@@ -120,16 +120,21 @@ def outlier(x: Array, low: int, end: int) -> int | None:
 
 def ids(name: str, x: Array, count: int, owner: str) -> None:
     """Ids of `count` things; negative ones count from the end. `owner` ends the message, with {} for the count."""
-    if (bad := outlier(x, -count, count)) is not None:
+    if not isinstance(x, np.ndarray):
+        later(name, x, x, -count, count, IndexError, f"holds id {{}}, but {owner.format(count)}")
+    elif (bad := outlier(x, -count, count)) is not None:
         raise IndexError(f"{name} holds id {bad}, but {owner.format(count)}")
 
 
 def lengths(value: Any, batch: int, steps: int, like: Array, name: str = "lengths") -> Array:
     """How many steps of each sequence are real, as an int64 copy on the device of `like`."""
     x = integers(name, value, (batch,))
+    complaint = f"holds {{}}, but a length must be from 0 to the {steps} steps given"
+    if not isinstance(x, np.ndarray):
+        return later(name, x, like, 0, steps + 1, ValueError, complaint)
     if (bad := outlier(x, 0, steps + 1)) is not None:
-        raise ValueError(f"{name} holds {bad}, but a length must be from 0 to the {steps} steps given")
-    return index_copy(name, x, like)
+        raise ValueError(f"{name} {complaint.format(bad)}")
+    return on_device_of(like, index_copy(x))
 
 
 def row_choice(value: Any, count: int) -> Array:
@@ -140,11 +145,26 @@ def row_choice(value: Any, count: int) -> Array:
     return rows.astype(np.int64)
 
 
-def index_copy(name: str, x: Array, like: Array) -> Array:
-    """A flat int64 copy on the device of `like`. Ids and labels may come from the host."""
-    if not isinstance(x, np.ndarray):
-        same_device(name, x, like)
-    return array_module(like).array(x, dtype=np.int64, order="C").reshape(-1)
+def index_copy(x: Array) -> Array:
+    return x.astype(np.int64, order="C").reshape(-1)
+
+
+def later(
+    name: str,
+    x: Array,
+    like: Array,
+    low: int,
+    end: int,
+    kind: type[Exception],
+    complaint: str,
+    ignored: int | None = None,
+) -> Array:
+    """Integers on a GPU are checked there, and a bad one is reported at the next wait, in place of {} in `complaint`.
+
+    -> a flat int64 copy that counts from 0, with -1 for `ignored` and for bad ones
+    """
+    same_device(name, x, like)
+    return cuda_for(x).vetted(x, low, end, (kind, f"{name} {complaint}"), ignored)
 
 
 def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf, *, below_high: bool = False) -> float:

@@ -3,7 +3,15 @@
 import importlib
 from typing import Any
 
-EXTRAS = {"tokenizers": "text", "sacrebleu": "text", "pooch": "data", "matplotlib": "plot", "huggingface_hub": "hub"}
+EXTRAS = {
+    "tokenizers": "text",
+    "sacrebleu": "text",
+    "pooch": "data",
+    "matplotlib": "plot",
+    "huggingface_hub": "hub",
+    "mpi4py": "mpi",
+    "cupy": "cuda12",
+}
 
 
 def require(module: str) -> Any:
@@ -12,4 +20,5 @@ def require(module: str) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         remedy = f'run pip install ".[{EXTRAS[package]}]" in your clone of fastseq'
+        remedy += ', or ".[cuda13]" for CUDA 13' if package == "cupy" else ""
         raise ImportError(f"this needs {package}, which cannot be imported ({error}); {remedy}") from error

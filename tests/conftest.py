@@ -20,6 +20,10 @@ os.environ["MPLBACKEND"] = "Agg"
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs, and their children, ignore it
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run tests/cuda on the real CuPy, and fail without a GPU")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield

@@ -1,4 +1,4 @@
-"""Chooses who runs an op: the compiled kernels for float32 on the host, else the reference."""
+"""Chooses who runs an op: the compiled kernels for float32, on the host or a GPU, else the reference."""
 
 import os
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ import numpy as np
 
 from fastseq.backends import cpu, reference
 from fastseq.backends.contract import Array, Backend
+from fastseq.backends.devices import cuda_for
 
 _choice = os.environ.get("FASTSEQ_BACKEND", "")
 if _choice not in ("", "reference"):
@@ -16,9 +17,9 @@ _reference_only = _choice == "reference"
 
 
 def backend_for(x: Array) -> Backend:
-    if x.dtype.type is np.float32 and isinstance(x, np.ndarray) and not _reference_only:
-        return cpu
-    return reference
+    if x.dtype.type is not np.float32 or _reference_only:
+        return reference
+    return cpu if isinstance(x, np.ndarray) else cuda_for(x)
 
 
 def reference_only() -> bool:

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 Saved = Any
+Scalar = Any  # a float, or on a GPU an array with no axis, so that nothing has to wait for it
 Cell = Literal["tanh", "lstm", "gru"]
 Activation = Literal["relu", "gelu", "gelu_tanh", "swish"]
 
@@ -107,7 +108,7 @@ class Backend(Protocol):
     def bag_scatter(self, ids: Array, weights: Array, x: Array, dW: Array, accumulate: bool = False) -> None:
         """dW[ids[n, k]] gathers weights[n, k] * x[n]. It is the gradient of W for both ops above."""
 
-    def sampled_loss(self, W: Array, ids: Array, x: Array, positives: int) -> tuple[float, Array]:
+    def sampled_loss(self, W: Array, ids: Array, x: Array, positives: int) -> tuple[Scalar, Array]:
         """The summed sigmoid cross-entropy of `bag_dots`, and its gradient (N, K).
 
         The first `positives` of each bag have label 1, and the rest 0.
@@ -122,13 +123,15 @@ class Backend(Protocol):
     def likeliest(self, scores: Array, count: int) -> tuple[Array, Array]:
         """The `count` greatest of each row's log softmax, from 1 to V of them, and their int64 ids. Ties go by id."""
 
-    def loss_forward(self, scores: Array, labels: Array, smoothing: float) -> tuple[float, Saved]:
+    def loss_forward(self, scores: Array, labels: Array, smoothing: float) -> tuple[Scalar, Saved]:
         """Mean softmax cross-entropy of scores (R, V) over the rows whose int64 label is not -1; 0 if none."""
 
     def loss_backward(self, saved: Saved, dloss: float) -> Array:
         """-> dscores"""
 
-    def affine_loss_forward(self, x: Array, W: Array, b: Array, labels: Array, smoothing: float) -> tuple[float, Saved]:
+    def affine_loss_forward(
+        self, x: Array, W: Array, b: Array, labels: Array, smoothing: float
+    ) -> tuple[Scalar, Saved]:
         """The loss of x W + b. An ignored row of x has no effect."""
 
     def affine_loss_backward(self, saved: Saved, dloss: float, dW: Array, db: Array) -> Array:
@@ -186,8 +189,8 @@ class Backend(Protocol):
     def scale(self, x: Array, factor: float) -> None:
         """x *= factor"""
 
-    def norm(self, x: Array) -> float:
-        """The Euclidean norm, finite even where the squares overflow x's type."""
+    def norms(self, arrays: Sequence[Array]) -> Array:
+        """The Euclidean norm of each, in float64. It is finite even where the squares overflow the array's type."""
 
     def adam_step(
         self,

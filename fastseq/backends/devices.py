@@ -1,13 +1,21 @@
-"""Tells host arrays from device arrays, and moves them. Only `to_gpu` imports CuPy."""
+"""Tells host arrays from device arrays, and moves them. CuPy is imported only when a GPU is asked for."""
 
+import importlib
 import sys
+from functools import cache
 from typing import Any
 
 import numpy as np
 
+from fastseq.extras import require
+
+
+def on_gpu(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ()))
+
 
 def is_array(value: Any) -> bool:
-    return isinstance(value, np.ndarray) or ("cupy" in sys.modules and isinstance(value, sys.modules["cupy"].ndarray))
+    return isinstance(value, np.ndarray) or on_gpu(value)
 
 
 def device_of(x: Any) -> str:
@@ -24,20 +32,51 @@ def address_of(x: Any) -> int:
 
 
 def on_device_of(like: Any, x: Any) -> Any:
-    return array_module(like).asarray(x)
+    return to_cpu(x) if isinstance(like, np.ndarray) else sys.modules["cupy"].asarray(x)
+
+
+def usable_cupy() -> Any:
+    cupy = require("cupy")
+    try:
+        if cupy.cuda.runtime.getDeviceCount():
+            return cupy
+        cause = "it finds none"
+    except RuntimeError as error:
+        cause = str(error)
+    raise OSError(f"a GPU was asked for, but CuPy cannot use one: {cause}")
+
+
+@cache
+def _cuda() -> Any:
+    return importlib.import_module("fastseq.backends.cuda")
+
+
+def cuda_for(x: Any) -> Any:
+    """The CUDA backend. Its kernels run on the current GPU, so x has to be there."""
+    if (own := x.device.id) != (current := sys.modules["cupy"].cuda.runtime.getDevice()):
+        raise ValueError(f"an array is on cuda:{own}, but cuda:{current} is current; use cupy.cuda.Device({own})")
+    return _cuda()
+
+
+def report_bad_ids(like: Any) -> None:
+    """If ids were checked on this array's GPU since the last wait, waits, and raises for a bad one."""
+    if not isinstance(like, np.ndarray):
+        _cuda().fetch([], like.device.id)
+
+
+def fetched(*values: Any) -> list[Any]:
+    """Some small results, on the host. Those on a GPU come as float64 in one wait, which also reports bad ids."""
+    if not (away := [x for x in values if on_gpu(x)]):
+        return list(values)
+    arrived = iter(_cuda().fetch(away, away[0].device.id))
+    return [next(arrived) if on_gpu(x) else x for x in values]
 
 
 def to_cpu(x: Any) -> Any:
     """x as a NumPy array; x itself if it is one."""
     if isinstance(x, np.ndarray):
         return x
-    return x.get() if is_array(x) else np.asarray(x)
-
-
-def to_gpu(x: Any) -> Any:
-    """x as a CuPy array; x itself if it is one."""
-    try:
-        import cupy
-    except ImportError as error:
-        raise ImportError("to_gpu needs CuPy, in the build that matches your CUDA version") from error
-    return cupy.asarray(x)
+    if not on_gpu(x):
+        return np.asarray(x)
+    report_bad_ids(x)
+    return x.get(order="A")

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastseq import checks
+from fastseq.backends.devices import fetched
 from fastseq.book.batches import batch_positions, count_batches
 from fastseq.book.phrases import phrases
 from fastseq.training.steps import evaluation_options
@@ -22,7 +23,7 @@ def eval_perplexity(model: Any, corpus: ArrayLike, batch_size: int = 10, time_si
     total = 0.0
     for batch in range(batches):
         positions = batch_positions(targets, batch * time_size, batch_size, time_size)
-        total += float(model.forward(corpus[positions], corpus[positions + 1], **options))
+        total += float(*fetched(model.forward(corpus[positions], corpus[positions + 1], **options)))
         print(f"\r{batch} / {batches}", end="", flush=True)
     print()
     return np.float64(np.exp(total / batches))

@@ -7,10 +7,11 @@ from numpy.typing import ArrayLike
 
 from fastseq import checks
 from fastseq.backends.contract import Array
+from fastseq.backends.devices import fetched
 from fastseq.book.batches import batch_positions, count_batches
 from fastseq.book.phrases import phrases
 from fastseq.extras import require
-from fastseq.optim.gradients import checked_max_norm, clip_grads, remove_duplicate
+from fastseq.optim.gradients import checked_max_norm, clip_and_read, remove_duplicate
 
 
 def train_step(model: Any, optimizer: Any, xs: Array, ts: Array, max_grad: float | None) -> float:
@@ -18,8 +19,7 @@ def train_step(model: Any, optimizer: Any, xs: Array, ts: Array, max_grad: float
     loss = model.forward(xs, ts)
     model.backward()
     params, grads = remove_duplicate(model.params, model.grads)
-    if max_grad is not None:
-        clip_grads(grads, max_grad)
+    loss = fetched(loss)[0] if max_grad is None else clip_and_read(grads, max_grad, loss)
     optimizer.update(params, grads)
     return float(loss)
 

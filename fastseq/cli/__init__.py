@@ -8,7 +8,7 @@ from typing import Any
 
 from fastseq.cli import language, run, translation
 from fastseq.cli.demo import run_demo
-from fastseq.cli.options import add_encoding
+from fastseq.cli.options import add_device, add_encoding
 from fastseq.config import show_config
 from fastseq.version import __version__
 
@@ -24,6 +24,7 @@ def _add_evaluate(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a folder, or the Hugging Face name of a GPT-2 checkpoint")
     parser.add_argument("--data", choices=["multi30k", "ptb"], help="its test set, in place of files")
     add_encoding(parser)
+    add_device(parser)
     translation.add_evaluate(parser)
     language.add_evaluate(parser)
     parser.set_defaults(action=_evaluate)

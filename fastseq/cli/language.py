@@ -4,7 +4,7 @@ import argparse
 from itertools import chain
 
 from fastseq import datasets
-from fastseq.cli.options import add_run, given, training_run, write
+from fastseq.cli.options import add_device, add_run, given, training_run, write
 from fastseq.language.architectures import KEYS
 from fastseq.language.generator import DEFAULT_TOKENS, TextGenerator
 from fastseq.language.presets import PRESETS
@@ -44,12 +44,13 @@ def add_generate(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--repetition-penalty", type=float, metavar="R", help="above 1 discourages repeats")
     parser.add_argument("--seed", type=int, metavar="S", help="(default: a new text each time)")
+    add_device(parser)
     parser.set_defaults(action=generate)
 
 
 def generate(options: argparse.Namespace) -> None:
     rule = given(options, "temperature", "top_k", "top_p", "repetition_penalty", "seed")
-    pieces = TextGenerator.load(options.model).stream(options.prompt, options.max_tokens, **rule)
+    pieces = TextGenerator.load(options.model, options.device).stream(options.prompt, options.max_tokens, **rule)
     for piece in chain([options.prompt], pieces, ["\n"]):
         write(piece)
 
@@ -64,4 +65,4 @@ def evaluate(options: argparse.Namespace) -> None:
     if given(options, "src", "tgt", "beam", "length_penalty") or bool(options.text) == bool(options.data):
         raise ValueError("a language model is scored on either --text or --data ptb, with no option of a translator's")
     text, encoding = (options.text, options.encoding) if options.text else (datasets.ptb("test"), "utf-8")
-    print(TextGenerator.load(options.model).evaluate(text, encoding, options.mem_len))
+    print(TextGenerator.load(options.model, options.device).evaluate(text, encoding, options.mem_len))

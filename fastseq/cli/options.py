@@ -4,9 +4,12 @@ import argparse
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, get_args
 
+from fastseq.models.moving import Device
+from fastseq.training.report import speaker
 from fastseq.training.settings import read_settings
+from fastseq.training.team import launched_comm, working_together
 
 
 def add_encoding(parser: argparse.ArgumentParser) -> None:
@@ -15,8 +18,13 @@ def add_encoding(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", choices=get_args(Device), default="cpu", help="cuda needs CuPy (default: cpu)")
+
+
 def add_run(parser: argparse.ArgumentParser, presets: Iterable[str], default: str) -> None:
     add_encoding(parser)
+    add_device(parser)
     parser.add_argument("--out", required=True, metavar="DIR", help="the model folder to write")
     parser.add_argument("--preset", choices=list(presets), help=f"the model and its recipe (default: {default})")
     parser.add_argument("--config", metavar="F.toml", help="changes to the preset")
@@ -33,15 +41,17 @@ def given(options: argparse.Namespace, *names: str) -> dict[str, Any]:
 @contextmanager
 def training_run(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
     """Gives the arguments for what `add_run` added, and says how the run ended."""
-    settings: dict[str, Any] = {} if options.config is None else read_settings(options.config)
-    if isinstance(settings.setdefault("training", {}), dict):
-        settings["training"] |= given(options, "max_steps", "max_minutes", "seed")
-    try:
-        yield {"out": options.out, "preset": options.preset, "settings": settings, "resume": options.resume}
-    except KeyboardInterrupt:
-        print("fastseq: to go on, repeat the command with --resume", file=sys.stderr)
-        raise
-    print(f"wrote {options.out}", file=sys.stderr)
+    with working_together(comm := launched_comm()) as team:
+        settings: dict[str, Any] = {} if options.config is None else read_settings(options.config)
+        if isinstance(settings.setdefault("training", {}), dict):
+            settings["training"] |= given(options, "max_steps", "max_minutes", "seed")
+        say = speaker(team.leads)
+        try:
+            yield given(options, "out", "preset", "resume", "device") | {"settings": settings, "comm": comm}
+        except KeyboardInterrupt:
+            say("fastseq: to go on, repeat the command with --resume")
+            raise
+        say(f"wrote {options.out}")
 
 
 def write(text: str) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fastseq import datasets
-from fastseq.cli.options import add_encoding, add_run, given, training_run, write
+from fastseq.cli.options import add_device, add_encoding, add_run, given, training_run, write
 from fastseq.text.lines import read_parallel, split_lines
 from fastseq.translation.settings import PRESETS
 from fastseq.translation.train import train_translation
@@ -62,6 +62,7 @@ def add_translate(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="DIR", help="a folder that `fastseq train translation` wrote")
     _add_search(parser)
     add_encoding(parser)
+    add_device(parser)
     parser.set_defaults(action=translate)
 
 
@@ -73,7 +74,7 @@ def _input(encoding: str) -> Iterator[list[str]]:
 
 
 def translate(options: argparse.Namespace) -> None:
-    translator = Translator.load(options.model)
+    translator = Translator.load(options.model, options.device)
     translator.translate([], **_search(options))  # checks them before waiting for input
     for lines in _input(options.encoding):
         write("".join(f"{line}\n" for line in translator.translate(lines, **_search(options))))
@@ -86,6 +87,6 @@ def add_evaluate(parser: argparse.ArgumentParser) -> None:
 
 
 def evaluate(options: argparse.Namespace) -> None:
-    translator = Translator.load(options.model)
+    translator = Translator.load(options.model, options.device)
     ((sources, references),) = _corpora(options, ["test"])
     print(*translator.evaluate(sources, references, **_search(options)), sep="\n")

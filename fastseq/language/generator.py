@@ -8,6 +8,7 @@ from fastseq.decoding.sampling import sample_stream
 from fastseq.files import StrPath
 from fastseq.language.architectures import KEYS, TASK, Model, batch_shape, build_model
 from fastseq.models.gpt import GPT
+from fastseq.models.moving import Device, mover
 from fastseq.models.pretrained import gpt2
 from fastseq.models.state import own_state
 from fastseq.models.transformer_xl import TransformerXL
@@ -17,7 +18,7 @@ from fastseq.text.tokenizer import TextStream, Tokenizer
 from fastseq.training.checkpoints import WEIGHTS
 from fastseq.training.folder import CONFIG, load_tokenizer, read_config, trusting_config
 from fastseq.training.settings import Settings
-from fastseq.training.steps import finite, mean_loss
+from fastseq.training.steps import finite, summed_loss
 
 DEFAULT_TOKENS = 100
 SCORED_AT_ONCE = 2048  # tokens
@@ -68,10 +69,10 @@ class TextGenerator:
         self.time_size = getattr(model, "max_len", 64) if time_size is None else time_size
 
     @classmethod
-    def load(cls, name_or_folder: StrPath) -> Self:
+    def load(cls, name_or_folder: StrPath, device: Device = "cpu") -> Self:
         """Opens a folder that `fastseq train lm` wrote, or a GPT-2 checkpoint by its folder or Hugging Face name."""
-        model, tokenizer, settings = open_model(name_or_folder)
-        return cls(model, tokenizer, settings["text"]["time_size"])
+        move, (model, tokenizer, settings) = mover(device), open_model(name_or_folder)
+        return cls(move(model), tokenizer, settings["text"]["time_size"])
 
     def _pieces(self, prompts: list[str], max_tokens: int, options: dict[str, Any]) -> Iterator[tuple[int, str]]:
         tokenizer = self.tokenizer
@@ -117,11 +118,12 @@ class TextGenerator:
             if mem_len is not None:
                 model.mem_len = mem_len
             with own_state(model):
-                loss = finite("loss", mean_loss(model, scoring_batches(model, ids, steps)))
+                total, tokens = summed_loss(model, scoring_batches(model, ids, steps))
         finally:
             if mem_len is not None:
                 model.mem_len = usual
-        return TextScore(loss, math.exp(loss) if loss < 700 else math.inf, len(ids) - 1)
+        loss = finite("loss", total / tokens)
+        return TextScore(loss, math.exp(loss) if loss < 700 else math.inf, tokens)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.tokenizer}, {self.model})"

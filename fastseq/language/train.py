@@ -9,17 +9,19 @@ from fastseq.language.architectures import KEYS, TASK, batch_shape, build_model
 from fastseq.language.generator import TextGenerator, open_model, scoring_batches
 from fastseq.language.presets import LAPTOP, preset_settings
 from fastseq.models.gpt import GPT
+from fastseq.models.moving import Device
 from fastseq.optim.gradients import untied
 from fastseq.optim.optimizers import AdamW
 from fastseq.text.running_text import TextBatches, checksum, mapped_ids, read_chunks
 from fastseq.text.running_vocabulary import KINDS, train_on_running_text
 from fastseq.text.tokenizer import Tokenizer
 from fastseq.training.checkpoints import CHECKPOINTS, LAST, assign
-from fastseq.training.folder import CONFIG, TOKENIZER, check_same_text, config_to_resume, write_config
+from fastseq.training.folder import CONFIG, TOKENIZER, check_same_text, config_to_resume, describe_run
 from fastseq.training.loop import fit
 from fastseq.training.plan import TrainingPlan
 from fastseq.training.report import speaker
 from fastseq.training.settings import Settings, resolve, resumed, saved_settings
+from fastseq.training.team import working_together
 
 HELD_OUT, MOST_HELD_OUT = 0.1, 200_000  # the share of the tokens, and their number, when there is no validation file
 BPE_SAMPLE = 8 << 20  # bytes. Its trainer holds every distinct word, and in unsegmented text nearly all are.
@@ -52,59 +54,67 @@ def train_lm(
     encoding: str = "utf-8",
     resume: bool = False,
     progress: bool = True,
+    device: Device = "cpu",
+    comm: Any = None,
 ) -> TextGenerator:
     """Learns a vocabulary and a language model from a text file, and leaves a model folder at `out`.
 
     `init` is a model to start from, with its vocabulary. `settings` changes the preset, which is "laptop" by default
     and "finetune" with `init`, and has the sections of the TOML file. Without `valid`, the text's end is held out.
+    `comm` is that of `fit`.
     """
-    out, changes, say = Path(out), {} if settings is None else settings, speaker(progress)
-    if arch is not None and isinstance(changes, Mapping) and isinstance(changes.get("model", {}), Mapping):
-        changes = {**changes, "model": {**changes.get("model", {}), "arch": arch}}
-    saved = config_to_resume(out, TASK, resume, say)
-    files = {"training": text} | ({} if valid is None else {"validation": valid})
-    checksums = {name: checksum(path, encoding) for name, path in files.items()}
-    check_same_text(out, saved, checksums)
-    if saved is not None:
-        if init is not None and str(init) != saved.get("init"):
-            raise ValueError(f"the run in {out} did not start from {init}, so it cannot be resumed with it")
-        init = saved.get("init")
-    initial = None if init is None or (out / CHECKPOINTS / LAST).exists() else open_model(init)
+    with working_together(comm) as team:
+        out, changes, say = Path(out), {} if settings is None else settings, speaker(progress and team.leads)
+        move = team.mover(device)
+        if arch is not None and isinstance(changes, Mapping) and isinstance(changes.get("model", {}), Mapping):
+            changes = {**changes, "model": {**changes.get("model", {}), "arch": arch}}
+        saved = team.from_leader(lambda: config_to_resume(out, TASK, resume, say))
+        files = {"training": text} | ({} if valid is None else {"validation": valid})
+        checksums = {name: checksum(path, encoding) for name, path in files.items()}
+        check_same_text(out, saved, checksums)
+        if saved is not None:
+            if init is not None and str(init) != saved.get("init"):
+                raise ValueError(f"the run in {out} did not start from {init}, so it cannot be resumed with it")
+            init = saved.get("init")
+        initial = None if init is None or team.from_leader((out / CHECKPOINTS / LAST).exists) else open_model(init)
 
-    if saved is None:
-        name = preset or ("laptop" if initial is None else "finetune")
-        chosen = resolve(preset_settings(name, changes, initial and initial[2]), changes)
-    else:
-        chosen = _resumed_settings(out, saved, preset, changes)
-    plan, optimizer = TrainingPlan(**chosen["training"]), AdamW(**chosen["optimizer"])
-    checks.positive("lr", optimizer.lr)
-    if saved is not None:
-        tokenizer, vocab_size = Tokenizer.load(out / TOKENIZER), saved.get("vocab_size")
-    elif initial is not None:
-        tokenizer, vocab_size = initial[1], len(initial[0].params[0])
-    else:
-        vocab_size = len(tokenizer := _learn_vocabulary(text, encoding, chosen["text"]))
-    model = build_model(chosen, vocab_size, plan.seed, **({} if init is None else {"init_std": 0}))
-    if initial is not None:
-        assign(model.params, initial[0].params)
-    del initial
-    batch_size, time_size = batch_shape(chosen["text"], model)
+        if saved is None:
+            name = preset or ("laptop" if initial is None else "finetune")
+            chosen = resolve(preset_settings(name, changes, initial and initial[2]), changes)
+        else:
+            chosen = _resumed_settings(out, saved, preset, changes)
+        plan, optimizer = TrainingPlan(**chosen["training"]), AdamW(**chosen["optimizer"])
+        checks.positive("lr", optimizer.lr)
+        if saved is not None:
+            tokenizer, vocab_size = team.from_leader(lambda: Tokenizer.load(out / TOKENIZER)), saved.get("vocab_size")
+        elif initial is not None:
+            tokenizer, vocab_size = initial[1], len(initial[0].params[0])
+        else:
+            vocab_size = len(tokenizer := team.from_leader(lambda: _learn_vocabulary(text, encoding, chosen["text"])))
+        model = build_model(chosen, vocab_size, plan.seed, **({} if init is None else {"init_std": 0}))
+        if initial is not None:
+            assign(model.params, initial[0].params)
+        del initial
+        move(model)
+        batch_size, time_size = batch_shape(chosen["text"], model)
 
-    out.mkdir(parents=True, exist_ok=True)  # the ids go here, since a temporary folder may be held in memory
-    ids, *others = (mapped_ids(read_chunks(path, encoding), tokenizer, out) for path in files.values())
-    cut = len(ids) - (0 if others else min(int(HELD_OUT * len(ids)), MOST_HELD_OUT))
-    ids, held_out = ids[:cut], others[0] if others else ids[cut:]
-    if min(len(ids), len(held_out)) < 2:
-        raise ValueError(f"the text is too short: {len(ids)} tokens to train on, and {len(held_out)} to validate on")
-    batches = TextBatches(ids, batch_size, time_size, shuffle=isinstance(model, GPT), seed=plan.seed)
-    weights = sum(param.size for param in untied(model.params))
-    say(f"{len(ids):,} training and {len(held_out):,} validation tokens")
-    say(f"{len(tokenizer):,} kinds of token, {weights:,} weights, {len(batches):,} batches an epoch")
+        team.from_leader(lambda: out.mkdir(parents=True, exist_ok=True))
+        scratch = out if out.is_dir() else None  # for the ids, since a temporary folder may be held in memory
+        ids, *others = (mapped_ids(read_chunks(path, encoding), tokenizer, scratch) for path in files.values())
+        cut = len(ids) - (0 if others else min(int(HELD_OUT * len(ids)), MOST_HELD_OUT))
+        ids, held_out = ids[:cut], others[0] if others else ids[cut:]
+        if min(len(ids), len(held_out)) < 2:
+            raise ValueError(
+                f"the text is too short: {len(ids)} tokens to train on, and {len(held_out)} to validate on"
+            )
+        batches = TextBatches(ids, batch_size, time_size, shuffle=isinstance(model, GPT), seed=plan.seed)
+        weights = sum(param.size for param in untied(model.params))
+        say(f"{len(ids):,} training and {len(held_out):,} validation tokens")
+        say(f"{len(tokenizer):,} kinds of token, {weights:,} weights, {len(batches):,} batches an epoch")
 
-    if saved is None:
-        tokenizer.save(out / TOKENIZER)
-    facts = {"vocab_size": vocab_size, "init": None if init is None else str(init), "data": checksums}
-    write_config(out, TASK, chosen | facts)
-    validation = scoring_batches(model, held_out, time_size)
-    fit(model, optimizer, batches, plan, valid=validation, out=out, resume=True, progress=progress)
-    return TextGenerator(model, tokenizer, time_size)
+        facts = {"vocab_size": vocab_size, "init": None if init is None else str(init), "data": checksums}
+        if team.leads:
+            describe_run(out, TASK, chosen | facts, tokenizer if saved is None else None)
+        validation = scoring_batches(model, held_out, time_size)
+        fit(model, optimizer, batches, plan, valid=validation, out=out, resume=True, progress=progress, comm=comm)
+        return TextGenerator(model, tokenizer, time_size)

@@ -5,7 +5,7 @@ from numpy.typing import ArrayLike
 from fastseq import checks
 from fastseq.backends import backend_for
 from fastseq.backends.contract import Array, AttentionProblem
-from fastseq.backends.devices import array_module
+from fastseq.backends.devices import array_module, on_device_of, on_gpu
 from fastseq.layers.dropout import DropoutLayer
 
 
@@ -17,12 +17,13 @@ def broadcast_mask(mask: ArrayLike, shape: tuple[int, ...], like: Array) -> Arra
             f"mask must be boolean, with True where a query may attend, not {mask.dtype}. "
             "If 1 means attend, pass mask != 0; if it is added to the scores, pass mask == 0"
         )
-    checks.same_device("mask", mask, like)
+    if on_gpu(mask):
+        checks.same_device("mask", mask, like)
     if mask.ndim > 4 or any(n not in (1, wanted) for n, wanted in zip(mask.shape[::-1], shape[::-1], strict=False)):
         raise ValueError(f"mask has shape {mask.shape}, which does not broadcast to (N, heads, Tq, Tk) = {shape}")
     # Axes that the caller has already broadcast stay free.
     distinct = mask[(..., *(slice(None if stride else 1) for stride in mask.strides))]
-    return array_module(like).broadcast_to(distinct.copy(), shape)
+    return array_module(like).broadcast_to(on_device_of(like, distinct.copy()), shape)
 
 
 class ScaledDotProductAttention(DropoutLayer):

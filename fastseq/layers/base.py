@@ -2,15 +2,17 @@ import math
 from operator import is_
 from typing import Any
 
+import numpy as np
+
 from fastseq import checks
-from fastseq.backends.contract import Array
+from fastseq.backends.contract import Array, Scalar
 from fastseq.backends.devices import array_module
 
 
 def _zeros_like(x: Array) -> Array:
     """`zeros` takes no memory until it is written, so a model that only predicts pays nothing for its `grads`."""
     xp = array_module(x)
-    return xp.zeros(x.shape, x.dtype.type) if x.flags.c_contiguous else xp.zeros_like(x, x.dtype.type, subok=False)
+    return xp.zeros(x.shape, x.dtype.type) if x.flags.c_contiguous else xp.zeros_like(xp.asarray(x), x.dtype.type)
 
 
 class Layer:
@@ -55,6 +57,11 @@ class Layer:
 def as_weight(name: str, x: Array, shape: checks.Shape, like: Array | None = None) -> Array:
     checks.weight(name, x, shape, like)
     return checks.floats(name, x, like=like)
+
+
+def as_loss(value: Scalar) -> np.float64:
+    """On a GPU it stays an array with no axis, since reading it would mean waiting."""
+    return np.float64(value) if isinstance(value, float) else value
 
 
 def as_rows(x: Array) -> Array:

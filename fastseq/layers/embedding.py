@@ -1,22 +1,25 @@
+import numpy as np
 from numpy.typing import ArrayLike
 
 from fastseq import checks
 from fastseq.backends import backend_for
 from fastseq.backends.contract import Array
-from fastseq.backends.devices import array_module
+from fastseq.backends.devices import array_module, on_device_of
 from fastseq.layers.base import Layer, as_rows, as_weight, list_entry
 
 _OWNER = "the embedding has {} rows"
 
 
 def table_rows(name: str, ids: Array, W: Array) -> Array:
-    """A flat copy of the ids, checked, that counts from 0."""
-    rows = checks.index_copy(name, ids, W)
+    """A flat copy of the ids, checked, that counts from 0, on the device of W."""
+    if not isinstance(ids, np.ndarray):
+        return checks.later(name, ids, W, -len(W), len(W), IndexError, f"holds id {{}}, but {_OWNER.format(len(W))}")
+    rows = checks.index_copy(ids)
     least, greatest = checks.extremes(ids) if ids.size else (0, -1)
     if least < 0 or greatest >= len(W):
         checks.ids(name, ids, len(W), _OWNER)
         rows[rows < 0] += len(W)
-    return rows
+    return on_device_of(W, rows)
 
 
 class TableLayer(Layer):

@@ -11,7 +11,7 @@ from fastseq.backends.contract import Array
 from fastseq.backends.devices import array_module, on_device_of
 from fastseq.layers.activation import softmax
 from fastseq.layers.affine import TimeAffine, affine_weights
-from fastseq.layers.base import Layer, as_rows
+from fastseq.layers.base import Layer, as_loss, as_rows
 
 
 def class_labels(
@@ -26,16 +26,20 @@ def class_labels(
     elif ts.shape == (*shape, 1):
         ts = ts[..., 0]
     ts = checks.integers(name, ts, shape)
-    labels = checks.index_copy(name, ts, like)
+    known = f"a class (0 to {classes - 1})"
+    wanted = f"not {known}" if ignore_label is None else f"neither {known} nor ignore_label ({ignore_label})"
+    if not isinstance(ts, np.ndarray):
+        return checks.later(
+            name, ts, like, 0, classes, IndexError, f"holds label {{}}, which is {wanted}", ignore_label
+        )
+    labels = checks.index_copy(ts)
     if ignore_label is not None:
         ignored = (ts == ignore_label).reshape(-1)
-        labels[on_device_of(like, ignored)] = -1
+        labels[ignored] = -1
         ts = ts.reshape(-1)[~ignored]
     if (bad := checks.outlier(ts, 0, classes)) is not None:
-        known = f"a class (0 to {classes - 1})"
-        wanted = f"not {known}" if ignore_label is None else f"neither {known} nor ignore_label ({ignore_label})"
         raise IndexError(f"{name} holds label {bad}, which is {wanted}")
-    return labels
+    return on_device_of(like, labels)
 
 
 def _scores_and_labels(name: str, scores: Array, t: ArrayLike) -> tuple[Array, Array]:
@@ -52,7 +56,7 @@ def cross_entropy_error(y: ArrayLike, t: ArrayLike) -> np.float64:
     y, labels = _scores_and_labels("y", checks.floats("y", y), t)
     xp = array_module(y)
     chosen = y[xp.arange(len(y)), labels].astype(np.float64)
-    return np.float64(-float(xp.log(chosen + 1e-7).sum()) / max(len(y), 1))
+    return as_loss(-xp.log(chosen + 1e-7).sum() / max(len(y), 1))
 
 
 class ScoreLossLayer(Layer):
@@ -62,7 +66,7 @@ class ScoreLossLayer(Layer):
         backend = backend_for(scores)
         loss, saved = backend.loss_forward(as_rows(scores), labels, smoothing)
         self._saved = backend, saved, scores
-        return np.float64(loss)
+        return as_loss(loss)
 
     def backward(self, dout: float = 1) -> Array:
         backend, saved, scores = self._recall()
@@ -159,7 +163,7 @@ class TimeAffineSoftmaxWithLoss(SoftmaxLossLayer):
         backend, self._saved = backend_for(W), None  # frees the last scores for reuse
         loss, saved = backend.affine_loss_forward(as_rows(xs), W, b, labels, smoothing)
         self._saved = backend, saved, xs.shape, [W, b]
-        return np.float64(loss)
+        return as_loss(loss)
 
     def backward(self, dout: float = 1) -> Array:
         backend, saved, shape, weights = self._recall()

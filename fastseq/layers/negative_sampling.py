@@ -4,7 +4,8 @@ from numpy.typing import ArrayLike
 from fastseq import checks
 from fastseq.backends import backend_for
 from fastseq.backends.contract import Array
-from fastseq.backends.devices import array_module
+from fastseq.backends.devices import array_module, to_cpu
+from fastseq.layers.base import as_loss
 from fastseq.layers.embedding import TableLayer, table_rows
 from fastseq.layers.sampler import UnigramSampler
 
@@ -18,8 +19,8 @@ class NegativeSamplingLoss(TableLayer):
 
     def __init__(self, W: Array, corpus: ArrayLike, power: float = 0.75, sample_size: int = 5) -> None:
         super().__init__(W)
-        corpus = checks.integers("corpus", corpus, ("words",))
-        table_rows("corpus", corpus, W)
+        corpus = to_cpu(checks.integers("corpus", corpus, ("words",)))
+        checks.ids("corpus", corpus, len(W), "the embedding has {} rows")
         self.sampler = UnigramSampler(corpus, power, sample_size)
 
     @property
@@ -38,13 +39,14 @@ class NegativeSamplingLoss(TableLayer):
         positives, C = table_rows("target", target, W), target.shape[1] if target.ndim == 2 else 1
 
         name = "the sampler's result"
-        drawn = checks.integers(name, self.sampler.get_negative_sample(positives), (N * C, "sample_size"))
+        avoided = positives if type(positives) is type(target) else checks.index_copy(target) % len(W)  # where it was
+        drawn = checks.integers(name, self.sampler.get_negative_sample(avoided), (N * C, "sample_size"))
         negatives = table_rows(name, drawn, W).reshape(N, C * drawn.shape[1])
         bags = array_module(W).concatenate([positives.reshape(N, C), negatives], axis=1)
         backend = backend_for(W)
         total, dscores = backend.sampled_loss(W, bags, h, C)
         self._saved = backend, bags, dscores, h, W
-        return np.float64(total / max(N, 1))
+        return as_loss(total / max(N, 1))
 
     def backward(self, dout: float = 1) -> Array:
         backend, bags, dscores, h, W = self._recall()

@@ -5,7 +5,7 @@ from numpy.typing import ArrayLike
 
 from fastseq import checks
 from fastseq.backends.contract import Array
-from fastseq.backends.devices import to_cpu
+from fastseq.backends.devices import array_module, on_device_of, to_cpu
 
 LARGEST_ID = 100_000_000
 _KEYS_AT_ONCE = 1 << 22
@@ -70,10 +70,17 @@ class UnigramSampler:
         self._aliases = self._words[aliases]
 
     def get_negative_sample(self, target: ArrayLike) -> Array:
-        """Ids (N,) -> (N, sample_size), as int32."""
-        target = to_cpu(checks.integers("target", target, ("N",))).astype(np.int64)
-        target[target < 0] += self.vocab_size
-        wanted = checks.whole_number("sample_size", self.sample_size, 0)
+        """Ids (N,) -> (N, sample_size), as int32 on the same device."""
+        target = checks.integers("target", target, ("N",)).astype(np.int64)
+        wanted, xp = checks.whole_number("sample_size", self.sample_size, 0), array_module(target)
+        target = xp.where(target < 0, target + self.vocab_size, target)
+        if xp is np or wanted >= len(self._words):
+            return on_device_of(target, self._drawn(to_cpu(target), wanted))
+        # Reading the targets would mean waiting. Drawing one word more and passing over the target comes to the same.
+        spare = xp.asarray(self._drawn(np.full(len(target), -1), wanted + 1))
+        return xp.where((spare[:, :-1] == target[:, None]).cumsum(axis=1) > 0, spare[:, 1:], spare[:, :-1])
+
+    def _drawn(self, target: Array, wanted: int) -> Array:
         if wanted >= len(self._words):
             others = len(self._words) - int(np.isin(target, self._words).any())
             if wanted > others:

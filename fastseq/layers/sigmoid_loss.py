@@ -5,7 +5,7 @@ from fastseq import checks
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import array_module, on_device_of
 from fastseq.layers.activation import sigmoid
-from fastseq.layers.base import Layer
+from fastseq.layers.base import Layer, as_loss
 
 
 class SigmoidLossLayer(Layer):
@@ -20,16 +20,19 @@ class SigmoidLossLayer(Layer):
 
     def _score(self, scores: Array, name: str, labels: Array) -> np.float64:
         xp = array_module(scores)
-        labels = on_device_of(scores, labels).astype(scores.dtype.type)
-        if not (valid := (labels >= 0) & (labels <= 1)).all():
+        valid = (labels >= 0) & (labels <= 1)
+        if not isinstance(valid, np.ndarray):
+            checks.later(name, valid, scores, 1, 2, ValueError, "holds a label that is not from 0 to 1")
+        elif not valid.all():
             raise ValueError(f"{name} holds label {labels[~valid][0]:g}, but labels must be from 0 to 1")
+        labels = on_device_of(scores, labels).astype(scores.dtype.type)
         # A term of weight 0 is left out, since its score may be infinite.
         if_true, if_false = xp.where(labels > 0, -scores, 0), xp.where(labels < 1, scores, 0)
         losses = labels * xp.logaddexp(0, if_true) + (1 - labels) * xp.logaddexp(0, if_false)
         count = max(scores.size, 1)
         self.y, self.t = sigmoid(scores), labels
         self._saved = (self.y - labels) / count
-        self.loss = np.float64(float(losses.sum(dtype=xp.float64)) / count)
+        self.loss = as_loss(losses.sum(dtype=xp.float64) / count)
         return self.loss
 
     def backward(self, dout: float = 1) -> Array:

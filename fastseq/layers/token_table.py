@@ -3,7 +3,7 @@ import numpy as np
 from fastseq.backends import backend_for
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import array_module, on_device_of
-from fastseq.layers.base import Layer, as_weight, list_entry
+from fastseq.layers.base import Layer, as_loss, as_weight, list_entry
 
 
 class TokenTable(Layer):
@@ -43,7 +43,7 @@ class TokenTable(Layer):
         b = bias[0] if bias else array_module(W).zeros(len(W), W.dtype)
         loss, saved = backend.affine_loss_forward(x, W.T, b, on_device_of(W, labels), smoothing)
         self._saved = backend, saved, weights
-        return np.float64(loss)
+        return as_loss(loss)
 
     def loss_backward(self, dloss: float) -> Array:
         """Overwrites the gradients, so it comes first."""

@@ -11,6 +11,7 @@ from fastseq.backends import backend_for
 from fastseq.backends.contract import Activation, Array
 from fastseq.backends.devices import on_device_of, to_cpu
 from fastseq.files import StrPath
+from fastseq.layers.base import as_rows
 from fastseq.layers.fresh import Fresh
 from fastseq.layers.multi_head_attention import Scope
 from fastseq.layers.packing import Packing
@@ -119,7 +120,7 @@ class Bert(StackModel):
         self._require("encode", "encode_backward")
         W, real = self._input.table.W, self._last_tokens[1]
         dhs = checks.floats("dhs", dhs, (*real.shape, W.shape[1]), W)
-        self._hidden_backward(dhs[on_device_of(W, real)], accumulate=False)
+        self._hidden_backward(as_rows(dhs)[on_device_of(W, np.flatnonzero(real))], accumulate=False)
         for grad in [*self._input.table.grads[1:], *([] if self._head is None else self._head.grads)]:
             grad[...] = 0
 

@@ -6,6 +6,7 @@ from fastseq.backends import backend_for
 from fastseq.backends.contract import Activation, Array
 from fastseq.backends.devices import array_module, on_device_of
 from fastseq.layers.affine import Affine
+from fastseq.layers.base import as_loss
 from fastseq.layers.fresh import Fresh
 from fastseq.layers.token_table import TokenTable
 from fastseq.models import parts
@@ -53,7 +54,7 @@ class ClassHead:
     def loss(self, x: Array, labels: Array, training: bool) -> np.float64:
         self._backend = backend_for(x)
         loss, self._saved = self._backend.loss_forward(self.scores(x, training), on_device_of(x, labels), 0.0)
-        return np.float64(loss)
+        return as_loss(loss)
 
     def backward(self, dloss: float) -> Array:
         dx = self.dropout.backward(self.output.backward(self._backend.loss_backward(self._saved, dloss)))

@@ -22,9 +22,9 @@ class Continuation:
             raise ValueError("a language model's prefixes must have one length here; `sample` takes any")
 
     def _checked(self, name: str, ids: Array) -> Array:
-        if (bad := checks.outlier(ids, 0, self._vocab_size)) is not None:
+        if (bad := checks.outlier(ids := to_cpu(ids), 0, self._vocab_size)) is not None:
             raise IndexError(f"{name} holds id {bad}, but words are 0 to {self._vocab_size - 1}")
-        return to_cpu(ids).astype(np.int64)
+        return ids.astype(np.int64)
 
     def _read(self) -> Array:
         """-> the scores (R, V) after the last of `_ids`"""

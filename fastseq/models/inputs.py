@@ -67,6 +67,6 @@ def unpacked(rows: Array, real: Array) -> Array:
     """(R, D) -> (N, T, D), with zeros where `real` (N, T) is false"""
     if real.all():
         return rows.reshape(*real.shape, rows.shape[1])
-    xs = array_module(rows).zeros((*real.shape, rows.shape[1]), rows.dtype)
-    xs[on_device_of(rows, real)] = rows
-    return xs
+    xs = array_module(rows).zeros((real.size, rows.shape[1]), rows.dtype)
+    xs[on_device_of(rows, np.flatnonzero(real))] = rows
+    return xs.reshape(*real.shape, rows.shape[1])

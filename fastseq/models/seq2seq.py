@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 
 from fastseq import checks
 from fastseq.backends.contract import Array
+from fastseq.backends.devices import to_cpu
 from fastseq.decoding.search import Decoding
 from fastseq.layers.loss import TimeSoftmaxWithLoss
 from fastseq.models import parts
@@ -31,7 +32,7 @@ class Seq2seq(BaseModel):
 
     def _encode(self, xs: ArrayLike, lengths: ArrayLike | None) -> tuple[Array, dict[str, ArrayLike]]:
         """-> what the decoder reads, and its options. One that reads every step has to know which are real."""
-        xs = checks.array("xs", xs)
+        xs = to_cpu(checks.array("xs", xs))
         if lengths is None and xs.ndim == 2 and xs.size and xs.dtype.kind == "i" and xs[:, -1].min() < 0:
             padding = (xs[:, ::-1] != -1).cumsum(axis=1) == 0
             lengths = xs.shape[1] - padding.sum(axis=1) if padding.any() else None

@@ -4,9 +4,9 @@ import math
 from collections.abc import Hashable, Sequence
 
 from fastseq import checks
-from fastseq.backends import backend_for
-from fastseq.backends.contract import Array
-from fastseq.backends.devices import address_of
+from fastseq.backends import backend_for, reference
+from fastseq.backends.contract import Array, Scalar
+from fastseq.backends.devices import address_of, fetched
 
 
 def check_lengths(params: Sequence[Array], grads: Sequence[Array]) -> None:
@@ -77,14 +77,20 @@ def checked_max_norm(name: str, value: float) -> float:
 
 def clip_grads(grads: Sequence[Array], max_norm: float) -> None:
     """Scales the gradients in place, if need be, so that their joint Euclidean norm is at most `max_norm`."""
-    max_norm = checked_max_norm("max_norm", max_norm)
-    grads, norms = list(grads), []
+    clip_and_read(grads, max_norm, 0.0)
+
+
+def clip_and_read(grads: Sequence[Array], max_norm: float, loss: Scalar) -> float:
+    """`clip_grads`, which has to wait for a GPU, and gives the loss from the same wait."""
+    max_norm, grads = checked_max_norm("max_norm", max_norm), list(grads)
     for i, grad in enumerate(grads):
         checks.target(f"grads[{i}]", grad, like=grads[0])
-        norms.append(backend_for(grad).norm(grad))
-        if not math.isfinite(norms[-1]):
+    backends = list(map(backend_for, grads))
+    loss, found = fetched(loss, (backends[0] if len(set(backends)) == 1 else reference).norms(grads))
+    for i, norm in enumerate(norms := found.tolist()):
+        if not math.isfinite(norm):
             raise FloatingPointError(f"grads[{i}] holds NaN or inf, so it cannot be clipped; has training diverged?")
-    rate = max_norm / (math.hypot(*norms) + 1e-6)
-    if rate < 1:
-        for grad in grads:
-            backend_for(grad).scale(grad, rate)
+    if (rate := max_norm / (math.hypot(*norms) + 1e-6)) < 1:
+        for backend, grad in zip(backends, grads, strict=True):
+            backend.scale(grad, rate)
+    return float(loss)

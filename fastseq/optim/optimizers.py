@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from fastseq import checks
 from fastseq.backends import backend_for
 from fastseq.backends.contract import Array
-from fastseq.backends.devices import array_module
+from fastseq.backends.devices import array_module, on_device_of, report_bad_ids
 from fastseq.optim.gradients import check_lengths
 
 EPSILON = 1e-7
@@ -27,6 +27,8 @@ def checked_pairs(params: Sequence[Array], grads: Sequence[Array]) -> list[tuple
     for i, (param, grad) in enumerate(zip(params, grads, strict=True)):
         checks.target(f"params[{i}]", param)
         pairs.append((param, checks.floats(f"grads[{i}]", grad, param.shape, param)))
+    if pairs:
+        report_bad_ids(params[0])
     return pairs
 
 
@@ -52,6 +54,8 @@ class Optimizer:
             if [x.shape for x in getattr(self, name)] != shapes:
                 kind = type(self).__name__
                 raise ValueError(f"params no longer has the shapes that {name} was made for; use a new {kind}")
+            if pairs and type(getattr(self, name)[0]) is not type(params[0]):  # the model has been moved
+                setattr(self, name, list(map(on_device_of, params, getattr(self, name))))
         states = [getattr(self, name) for name in self._state_names]
         return [(*pair, *(state[i] for state in states)) for i, pair in enumerate(pairs)]
 

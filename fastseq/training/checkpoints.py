@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from fastseq.backends.contract import Array
-from fastseq.backends.devices import array_module, on_device_of, to_cpu
+from fastseq.backends.devices import on_device_of, to_cpu
 from fastseq.files import PARTIAL_FILES, write_atomically
 from fastseq.models import weight_files
-from fastseq.models.state import is_stateful, map_state
+from fastseq.models.state import map_state
 from fastseq.optim.optimizers import Optimizer
 
 FORMAT, VERSION = "fastseq-checkpoint", "1"
@@ -40,7 +40,7 @@ class Progress:
 
 def assign(params: Sequence[Array], values: Sequence[Array]) -> None:
     for param, value in zip(params, values, strict=True):
-        param[...] = array_module(param).asarray(value)
+        param[...] = on_device_of(param, value)
 
 
 class RunFolder:
@@ -48,7 +48,7 @@ class RunFolder:
 
     def __init__(self, path: Path, model: Any, trained: Sequence[Array], optimizer: Optimizer) -> None:
         self.path, self._params, self._trained, self._optimizer = path, model.params, trained, optimizer
-        self._stateful = model if is_stateful(model) else None
+        self.states: list[Any] = []  # each rank's, on the host: what `save` writes, and what `open` found
         self._last = path / CHECKPOINTS / LAST
 
     def open(self, resume: bool) -> Progress:
@@ -78,7 +78,7 @@ class RunFolder:
     def publish(self) -> None:
         self._save_weights(self.path / WEIGHTS)
 
-    def _arrays(self) -> dict[str, Array]:
+    def arrays(self) -> dict[str, Array]:
         """By their names in the file. The optimizer's are made if it has none yet."""
         names, rows = (
             ("param", None, *self._optimizer._state_names),
@@ -90,13 +90,13 @@ class RunFolder:
         """`again` rewrites only the record, for a step that has been saved."""
         from safetensors.numpy import save
 
-        named = self._arrays()
+        named = self.arrays()
 
         def add(x: Array) -> str:
             named[name := f"state.{len(named)}"] = x
             return name
 
-        state = None if self._stateful is None else map_state(add, self._stateful.get_state())
+        state, *others = map_state(add, self.states) or [None]
         arrays = {name: np.asarray(to_cpu(x), x.dtype.type, order="C") for name, x in named.items()}
         if not all(np.isfinite(x).all() for x in arrays.values()):
             raise FloatingPointError(f"the weights hold NaN or inf after step {progress.step}")
@@ -107,6 +107,7 @@ class RunFolder:
             "progress": json.dumps(asdict(progress)),
             "optimizer": json.dumps(optimizer),
             "state": json.dumps(state),
+            "other_states": json.dumps(others),
         }
         write_atomically(self._last, save(arrays, {"format": FORMAT, "version": VERSION, **facts}))
         if again:
@@ -121,7 +122,7 @@ class RunFolder:
     def _restore(self) -> Progress:
         from safetensors import safe_open
 
-        arrays = self._arrays()
+        arrays = self.arrays()
         try:
             with safe_open(self._last, "numpy") as file:
                 facts: dict[str, Any] = file.metadata() or {}
@@ -130,15 +131,13 @@ class RunFolder:
                 if optimizer["kind"] != type(self._optimizer).__name__:
                     raise ValueError(f"it was trained with {optimizer['kind']}, not {type(self._optimizer).__name__}")
                 saved = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
-            like = self._params[0]
-            state = map_state(lambda name: on_device_of(like, saved.pop(name)), json.loads(facts.get("state", "null")))
+            names = [json.loads(facts.get("state", "null")), *json.loads(facts.get("other_states", "[]"))]
+            self.states = map_state(saved.pop, names)
             if {name: x.shape for name, x in saved.items()} != {name: x.shape for name, x in arrays.items()}:
                 raise ValueError("its arrays do not have this model's shapes")
         except Exception as error:  # safetensors has a class of its own
             raise ValueError(f"{self._last} cannot be resumed: {error}") from error
         assign(list(arrays.values()), [saved[name] for name in arrays])
-        if state is not None and self._stateful is not None:
-            self._stateful.set_state(state)
         if optimizer["iter"] is not None:
             vars(self._optimizer)["iter"] = optimizer["iter"]
         return progress

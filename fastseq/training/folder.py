@@ -19,7 +19,11 @@ MOST_WEIGHTS, MOST_LAYERS = 1_000_000_000, 1000
 Model = TypeVar("Model")
 
 
-def write_config(folder: Path, task: str, config: Mapping[str, Any]) -> None:
+def describe_run(folder: Path, task: str, config: Mapping[str, Any], new_tokenizer: Tokenizer | None) -> None:
+    """Writes what goes with the weights. The config comes last, since it marks the folder as a run."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if new_tokenizer is not None:
+        new_tokenizer.save(folder / TOKENIZER)
     whole = {"format": FORMAT, "version": VERSION, "task": task, **config}
     write_atomically(folder / CONFIG, json.dumps(whole, indent=2).encode() + b"\n")
 

@@ -35,14 +35,16 @@ def speaker(shown: bool) -> Callable[[str], None]:
 
 
 class Report:
-    def __init__(self, path: Path, progress: Progress, total_steps: int | None, shown: bool) -> None:
+    def __init__(self, path: Path | None, progress: Progress, total_steps: int | None, shown: bool) -> None:
+        """Without a path, it keeps no log."""
         from tqdm import tqdm
 
         self._progress, self._shown, self.total_steps, self._path = progress, shown, total_steps, path
-        if path.exists():
-            read_log(path)  # refuses someone else's file
-        with path.open("ab") as log:
-            log.truncate(min(progress.log_bytes, log.tell()))  # those steps are about to be run again
+        if path is not None:
+            if path.exists():
+                read_log(path)  # refuses someone else's file
+            with path.open("ab") as log:
+                log.truncate(min(progress.log_bytes, log.tell()))  # those steps are about to be run again
         layout = "{percentage:3.0f}%|{bar}| {desc}"
         # Only a terminal gets the bar; anything else gets a line for each record.
         self._bar = tqdm(total=1, bar_format=layout, disable=None if shown else True, dynamic_ncols=True)
@@ -76,6 +78,8 @@ class Report:
             self._loss, self._tokens, self._since = 0.0, 0, now
 
     def record(self, **facts: Any) -> None:
+        if self._path is None:
+            return
         at = self._progress
         record = {
             "version": LOG_VERSION,

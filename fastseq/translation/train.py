@@ -1,5 +1,6 @@
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -7,15 +8,17 @@ import numpy as np
 
 from fastseq import checks
 from fastseq.files import StrPath
+from fastseq.models.moving import Device
 from fastseq.optim.optimizers import AdamW
 from fastseq.text.batches import Ragged, TokenBatches
 from fastseq.text.lines import checked_pairs
 from fastseq.text.tokenizer import KINDS, LINES_AT_ONCE, Tokenizer
-from fastseq.training.folder import CONFIG, TOKENIZER, check_same_text, config_to_resume, write_config
+from fastseq.training.folder import CONFIG, TOKENIZER, check_same_text, config_to_resume, describe_run
 from fastseq.training.loop import fit
 from fastseq.training.plan import TrainingPlan
 from fastseq.training.report import speaker
 from fastseq.training.settings import resolve, resumed, saved_settings
+from fastseq.training.team import working_together
 from fastseq.translation.settings import LAPTOP, TASK, build_model, checked_max_length, preset_settings
 from fastseq.translation.translator import Translator, tidied
 
@@ -79,38 +82,41 @@ def train_translation(
     settings: Mapping[str, Mapping[str, Any]] | None = None,
     resume: bool = False,
     progress: bool = True,
+    device: Device = "cpu",
+    comm: Any = None,
 ) -> Translator:
     """Learns a vocabulary and a `Transformer` from (sources, targets), and leaves a model folder at `out`.
 
-    `settings` changes the preset, "laptop" by default, and has the sections of the TOML file.
+    `settings` changes the preset, "laptop" by default, and has the sections of the TOML file. `comm` is that of `fit`.
     """
-    out, changes, say = Path(out), {} if settings is None else settings, speaker(progress)
-    if (saved := config_to_resume(out, TASK, resume, say)) is None:
-        chosen = resolve(preset_settings(preset or "laptop"), changes)
-    else:
-        named = None if preset is None else preset_settings(preset)
-        chosen = resumed(saved_settings(out / CONFIG, saved, LAPTOP), named, changes)
-    text, plan, optimizer = chosen["text"], TrainingPlan(**chosen["training"]), AdamW(**chosen["optimizer"])
-    checks.positive("lr", optimizer.lr)
-    max_length, max_tokens = checked_max_length(text), checks.whole_number("batch_tokens", text["batch_tokens"], 1)
+    with working_together(comm) as team:
+        out, changes, say = Path(out), {} if settings is None else settings, speaker(progress and team.leads)
+        move = team.mover(device)
+        if (saved := team.from_leader(lambda: config_to_resume(out, TASK, resume, say))) is None:
+            chosen = resolve(preset_settings(preset or "laptop"), changes)
+        else:
+            named = None if preset is None else preset_settings(preset)
+            chosen = resumed(saved_settings(out / CONFIG, saved, LAPTOP), named, changes)
+        text, plan, optimizer = chosen["text"], TrainingPlan(**chosen["training"]), AdamW(**chosen["optimizer"])
+        checks.positive("lr", optimizer.lr)
+        max_length, max_tokens = checked_max_length(text), checks.whole_number("batch_tokens", text["batch_tokens"], 1)
 
-    corpora = Pairs("training", train, max_length), Pairs("validation", valid, max_length)
-    checksums = {pairs.name: pairs.checksum() for pairs in corpora}
-    check_same_text(out, saved, checksums)
-    if saved is None:
-        kind = checks.choice("tokenizer", text["tokenizer"], KINDS)
-        tokenizer = Tokenizer.train(corpora[0].sources + corpora[0].targets, kind, text["vocab_size"])
-    else:
-        tokenizer = Tokenizer.load(out / TOKENIZER)
-    model = build_model(len(tokenizer), chosen["model"], plan.seed)
-    batches, valid_batches = (pairs.batches(tokenizer, max_tokens, plan.seed, say) for pairs in corpora)
-    del corpora
-    weights = sum(param.size for param in model.params)
-    say(f"{len(tokenizer):,} tokens, {weights:,} weights, {len(batches):,} batches an epoch")
+        corpora = Pairs("training", train, max_length), Pairs("validation", valid, max_length)
+        checksums = {pairs.name: pairs.checksum() for pairs in corpora}
+        check_same_text(out, saved, checksums)
+        if saved is None:
+            kind = checks.choice("tokenizer", text["tokenizer"], KINDS)
+            learn = partial(Tokenizer.train, corpora[0].sources + corpora[0].targets, kind, text["vocab_size"])
+        else:
+            learn = partial(Tokenizer.load, out / TOKENIZER)
+        tokenizer = team.from_leader(learn)
+        model = move(build_model(len(tokenizer), chosen["model"], plan.seed))
+        batches, valid_batches = (pairs.batches(tokenizer, max_tokens, plan.seed, say) for pairs in corpora)
+        del corpora, learn
+        weights = sum(param.size for param in model.params)
+        say(f"{len(tokenizer):,} tokens, {weights:,} weights, {len(batches):,} batches an epoch")
 
-    out.mkdir(parents=True, exist_ok=True)
-    if saved is None:
-        tokenizer.save(out / TOKENIZER)
-    write_config(out, TASK, {**chosen, "data": checksums})
-    fit(model, optimizer, batches, plan, valid=valid_batches, out=out, resume=True, progress=progress)
-    return Translator(model, tokenizer, max_length)
+        if team.leads:
+            describe_run(out, TASK, {**chosen, "data": checksums}, tokenizer if saved is None else None)
+        fit(model, optimizer, batches, plan, valid=valid_batches, out=out, resume=True, progress=progress, comm=comm)
+        return Translator(model, tokenizer, max_length)

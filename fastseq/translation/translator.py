@@ -11,6 +11,7 @@ from fastseq.decoding.beam import STRONGEST_PENALTY, WIDEST_BEAM, beam_search
 from fastseq.decoding.search import greedy_search
 from fastseq.extras import require
 from fastseq.files import StrPath
+from fastseq.models.moving import Device, mover
 from fastseq.models.transformer import Transformer
 from fastseq.text.batches import Ragged, cuts
 from fastseq.text.lines import checked_lines, checked_pairs
@@ -44,14 +45,15 @@ class Translator:
         self.max_length = checked_max_length({"max_length": max_length})
 
     @classmethod
-    def load(cls, folder: StrPath) -> Self:
+    def load(cls, folder: StrPath, device: Device = "cpu") -> Self:
         """Opens a folder that `fastseq train translation` wrote."""
-        folder = Path(folder)
+        folder, move = Path(folder), mover(device)
         config, tokenizer = read_config(folder, TASK), load_tokenizer(folder)
         with trusting_config(folder) as most_weights:
             model = build_model(len(tokenizer), config["model"], 0, most_weights)
             translator = cls(model, tokenizer, checked_max_length(config["text"]))
         model.load_params(folder / WEIGHTS)
+        move(model)
         return translator
 
     def _search(

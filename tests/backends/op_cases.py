@@ -174,7 +174,7 @@ def updates(ops, new, shape, order="C", grad_order="C"):
     squares *= squares
     ops.momentum_step(moved, grad, velocity, 0.1, 0.9, 0.8, -0.2)
     ops.rms_step(adapted, grad, squares, 0.1, 0.9, 0.3, 1e-7)
-    return y, scaled, param, m, v, moved, velocity, adapted, squares, ops.norm(grad)
+    return y, scaled, param, m, v, moved, velocity, adapted, squares, float(ops.norms([y, grad])[1])
 
 
 def empty(ops, new, shape):

@@ -44,7 +44,7 @@ def test_to_cpu_and_to_gpu_without_cupy(monkeypatch):
     x = normal(2)
     assert fastseq.to_cpu(x) is x
     monkeypatch.setitem(sys.modules, "cupy", None)
-    with pytest.raises(ImportError, match="to_gpu needs CuPy"):
+    with pytest.raises(ImportError, match=r"needs cupy.*cuda12.*cuda13"):
         fastseq.to_gpu(x)
 
 

@@ -28,4 +28,4 @@ from fastseq.backends.cpu.loss import loss_backward, loss_forward
 from fastseq.backends.cpu.noise import dropout
 from fastseq.backends.cpu.recurrent import recurrent_backward, recurrent_forward
 from fastseq.backends.cpu.relative_attention import relative_attention_backward, relative_attention_forward
-from fastseq.backends.cpu.update import adam_step, add_scaled, momentum_step, norm, rms_step, scale
+from fastseq.backends.cpu.update import adam_step, add_scaled, momentum_step, norms, rms_step, scale

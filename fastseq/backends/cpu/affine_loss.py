@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastseq.backends.contract import Array, Saved
+from fastseq.backends.contract import Array, Saved, Scalar
 from fastseq.backends.cpu import _fastseq_kernels as kernels
 from fastseq.backends.cpu.affine import affine_forward, weight_gradients
 from fastseq.backends.cpu.arrays import dense, is_dense, is_matrix, matrix, new, overwriting, rows
@@ -68,7 +68,7 @@ class TiledScores:
         kernels.tiled_loss_backward(self.problem, self.exps, self.factors, weight, accumulate, dx, dW, db)
 
 
-def affine_loss_forward(x: Array, W: Array, b: Array, labels: Array, smoothing: float) -> tuple[float, Saved]:
+def affine_loss_forward(x: Array, W: Array, b: Array, labels: Array, smoothing: float) -> tuple[Scalar, Saved]:
     counted = labels >= 0
     if not counted.all():  # padding costs no work
         x, labels = x[counted], labels[counted]

@@ -1,6 +1,6 @@
 import numpy as np
 
-from fastseq.backends.contract import Array
+from fastseq.backends.contract import Array, Scalar
 from fastseq.backends.cpu import _fastseq_kernels as kernels
 from fastseq.backends.cpu.arrays import dense, has_rows, new, overwriting, rows
 
@@ -43,7 +43,7 @@ def bag_scatter(ids: Array, weights: Array, x: Array, dW: Array, accumulate: boo
         kernels.scatter(table, np.ascontiguousarray(ids), dense(weights), rows(x), accumulate)
 
 
-def sampled_loss(W: Array, ids: Array, x: Array, positives: int) -> tuple[float, Array]:
+def sampled_loss(W: Array, ids: Array, x: Array, positives: int) -> tuple[Scalar, Array]:
     ddots, losses = new(*ids.shape), np.empty(len(ids))
     kernels.sampled_loss(*looked_up(W, ids), rows(x), positives, ddots, losses)
     return float(losses.sum()), ddots

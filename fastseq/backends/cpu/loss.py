@@ -1,11 +1,11 @@
 import numpy as np
 
-from fastseq.backends.contract import Array, Saved
+from fastseq.backends.contract import Array, Saved, Scalar
 from fastseq.backends.cpu import _fastseq_kernels as kernels
 from fastseq.backends.cpu.arrays import new, rows
 
 
-def loss_forward(scores: Array, labels: Array, smoothing: float) -> tuple[float, Saved]:
+def loss_forward(scores: Array, labels: Array, smoothing: float) -> tuple[Scalar, Saved]:
     scores, stats, losses = rows(scores), new(len(labels), 2), np.empty(len(labels))
     count = max(int(np.count_nonzero(labels >= 0)), 1)
     kernels.loss_forward(scores, labels, smoothing, stats, losses)

@@ -45,13 +45,20 @@ def cgroup_cores(membership: Path = Path("/proc/self/cgroup"), root: Path = Path
     return cores
 
 
+def allowed_cores() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
+def usable_cores() -> int:
+    return math.ceil(min(len(allowed_cores()), cgroup_cores(), kernels.MAX_THREADS))
+
+
 def _initial_threads() -> int:
     if wanted := os.environ.get("FASTSEQ_NUM_THREADS"):
         if not (wanted.isdecimal() and 1 <= int(wanted) <= kernels.MAX_THREADS):
             raise ValueError(f"FASTSEQ_NUM_THREADS={wanted!r} must be a whole number from 1 to {kernels.MAX_THREADS}")
         return int(wanted)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return math.ceil(min(cores, cgroup_cores(), kernels.MAX_THREADS))
+    return usable_cores()
 
 
 set_num_threads(_initial_threads())

@@ -1,5 +1,5 @@
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -45,8 +45,8 @@ def scale(x: Array, factor: float) -> None:
     update_flat(kernels.scale, (x,), (), factor)
 
 
-def norm(x: Array) -> float:
-    return math.sqrt(kernels.sum_squares(flat(dense(*in_memory_order(x)))))
+def norms(arrays: Sequence[Array]) -> Array:
+    return np.sqrt([kernels.sum_squares(flat(dense(*in_memory_order(x)))) for x in arrays])
 
 
 def adam_step(

@@ -18,4 +18,4 @@ from fastseq.backends.reference.loss import affine_loss_backward, affine_loss_fo
 from fastseq.backends.reference.noise import dropout
 from fastseq.backends.reference.recurrent import recurrent_backward, recurrent_forward
 from fastseq.backends.reference.relative_attention import relative_attention_backward, relative_attention_forward
-from fastseq.backends.reference.update import adam_step, add_scaled, momentum_step, norm, rms_step, scale
+from fastseq.backends.reference.update import adam_step, add_scaled, momentum_step, norms, rms_step, scale

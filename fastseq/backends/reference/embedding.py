@@ -1,4 +1,4 @@
-from fastseq.backends.contract import Array
+from fastseq.backends.contract import Array, Scalar
 from fastseq.backends.devices import array_module
 from fastseq.backends.reference.activation import sigmoid
 
@@ -26,7 +26,7 @@ def bag_scatter(ids: Array, weights: Array, x: Array, dW: Array, accumulate: boo
     array_module(dW).add.at(dW, ids, weights[:, :, None] * x[:, None])
 
 
-def sampled_loss(W: Array, ids: Array, x: Array, positives: int) -> tuple[float, Array]:
+def sampled_loss(W: Array, ids: Array, x: Array, positives: int) -> tuple[Scalar, Array]:
     xp = array_module(x)
     signs = xp.where(xp.arange(ids.shape[1]) < positives, -1, 1).astype(x.dtype)
     wrongness = signs * bag_dots(W, ids, x)

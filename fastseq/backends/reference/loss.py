@@ -1,9 +1,9 @@
-from fastseq.backends.contract import Array, Saved
+from fastseq.backends.contract import Array, Saved, Scalar
 from fastseq.backends.devices import array_module
 from fastseq.backends.reference.affine import affine_backward, affine_forward
 
 
-def loss_forward(scores: Array, labels: Array, smoothing: float) -> tuple[float, Saved]:
+def loss_forward(scores: Array, labels: Array, smoothing: float) -> tuple[Scalar, Saved]:
     xp = array_module(scores)
     counted = labels >= 0
     labels = labels[counted]
@@ -28,7 +28,7 @@ def loss_backward(saved: Saved, dloss: float) -> Array:
     return dscores
 
 
-def affine_loss_forward(x: Array, W: Array, b: Array, labels: Array, smoothing: float) -> tuple[float, Saved]:
+def affine_loss_forward(x: Array, W: Array, b: Array, labels: Array, smoothing: float) -> tuple[Scalar, Saved]:
     x = array_module(x).where(labels[:, None] >= 0, x, 0)
     loss, saved = loss_forward(affine_forward(x, W, b), labels, smoothing)
     return loss, (x, W, saved)

@@ -1,4 +1,7 @@
 import math
+from collections.abc import Sequence
+
+import numpy as np
 
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import array_module
@@ -12,11 +15,15 @@ def scale(x: Array, factor: float) -> None:
     x *= factor
 
 
-def norm(x: Array) -> float:
+def _norm(x: Array) -> float:
     largest = float(abs(x).max()) if x.size else 0.0
     if largest == 0 or not math.isfinite(largest):
         return largest
-    return largest * math.sqrt(((x / largest) ** 2).sum(dtype=float))
+    return largest * math.sqrt(float(((x / largest) ** 2).sum(dtype=float)))
+
+
+def norms(arrays: Sequence[Array]) -> Array:
+    return np.array([_norm(x) for x in arrays])
 
 
 def adam_step(

@@ -7,11 +7,12 @@ import ast
 import functools
 import hashlib
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
 import fastseq
-from fastseq.book import korean
+from fastseq.book import korean, on_gpu
 
 MODULES = {
     "common.functions": "sigmoid relu softmax cross_entropy_error",
@@ -65,6 +66,8 @@ def edition_of(name: str, found: str) -> str | None:
 
 
 def replacement(name: str, edition: str) -> Any:
+    if getattr(sys.modules.get("common.config"), "GPU", False) and isinstance(getattr(on_gpu, name, None), type):
+        return getattr(on_gpu, name)
     return getattr(korean if edition == "korean" and hasattr(korean, name) else fastseq, name)
 
 

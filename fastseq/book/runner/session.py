@@ -113,8 +113,6 @@ class Session:
     def _fault(self, written: source.Written, module: ModuleType) -> str | None:
         if written.name in self._asked_to_keep:
             return "you asked for it"
-        if getattr(module, "GPU", False):
-            return "config.GPU is set, and fastseq has no GPU kernels"
         if self.force:
             return None
         if not written.edition:
@@ -143,7 +141,7 @@ class Session:
                     value is replacement(name, x) for x in ("japanese", "korean")
                 )
             elif name in ("np", "numpy"):
-                same = value is np
+                same = value is np or value is sys.modules.get("cupy")
             else:
                 same = name == "GPU" or isinstance(value, ModuleType) or value is getattr(builtins, name, None)
             if not same and (not self.force or name in self._asked_to_keep or self._is_kept(value)):

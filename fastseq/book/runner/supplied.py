@@ -6,6 +6,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 import fastseq
+from fastseq.backends.devices import usable_cupy
 from fastseq.book.runner.fingerprints import MODULES
 from fastseq.book.runner.session import Session
 
@@ -36,7 +37,7 @@ class SuppliedLoader:
         if name == "common.config":
             names["GPU"] = False
         elif name == "common.np":
-            names["np"] = importlib.import_module("cupy" if names["GPU"] else "numpy")
+            names["np"] = usable_cupy() if names["GPU"] else importlib.import_module("numpy")
 
 
 def find_spec(name: str, session: Session) -> ModuleSpec | None:

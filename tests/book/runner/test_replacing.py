@@ -141,11 +141,6 @@ def test_another_array_library_keeps_what_uses_it(checkout):
     assert checkout.run(IMPORTS + SHOW).stdout == ALL.replace("relu ", "")
 
 
-def test_the_gpu_switch_keeps_everything(checkout):
-    done = checkout.run("from common import config\nconfig.GPU = True" + IMPORTS + SHOW, "-v")
-    assert done.stdout == "\n" and "config.GPU is set" in done.stderr
-
-
 def test_an_edit_that_is_reloaded_takes_effect(checkout):
     reload = """
 import importlib, pathlib, common.time_layers as layers

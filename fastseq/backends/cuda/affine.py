@@ -1,0 +1,60 @@
+"""Products go to cuBLAS through `cupy.dot`, which takes a transposed matrix without copying it."""
+
+from collections.abc import Sequence
+
+import cupy
+
+from fastseq.backends.contract import Activation, Array, Saved
+from fastseq.backends.cuda.arrays import changing, dense, is_dense, new
+from fastseq.backends.cuda.launcher import MOST_THREADS, WARP, WORK_PER_THREAD, launch
+
+ACTIVATIONS = None, "relu", "gelu", "gelu_tanh", "swish"
+
+
+def product(a: Array, b: Array, out: Array | None = None) -> Array:
+    out = new(len(a), b.shape[1]) if out is None else out
+    if is_dense(out):
+        cupy.dot(a, b, out=out)
+    elif is_dense(out.T):  # a tied weight's gradient
+        cupy.dot(b.T, a.T, out=out.T)
+    else:
+        out[...] = cupy.dot(a, b)
+    return out
+
+
+def column_sums(x: Array, factors: Array | None, out: Array) -> None:
+    with changing(out) as sums:
+        launch("column_sums", -(-len(out) // WARP), MOST_THREADS * WORK_PER_THREAD, *x.shape, dense(x), factors, sums)
+
+
+def _finished(y: Array, b: Array, activation: Activation | None = None, slopes: Array | None = None) -> Array:
+    launch("bias_activate", y.size, y.shape[1], y, dense(b), ACTIVATIONS.index(activation), slopes)
+    return y
+
+
+def affine_forward(x: Array, W: Array, b: Array | None) -> Array:
+    return product(x, W) if b is None else _finished(product(x, W), b)
+
+
+def affine_backward(x: Array, W: Array, dy: Array, dW: Array, db: Array | None) -> Array:
+    product(x.T, dy, dW)
+    if db is not None:
+        column_sums(dy, None, db)
+    return product(dy, W.T)
+
+
+def activated_affine(x: Array, W: Array, b: Array, activation: Activation) -> tuple[Array, Array]:
+    slopes = new(len(x), len(b))
+    return _finished(product(x, W), b, activation, slopes), slopes
+
+
+def feed_forward(x: Array, weights: Sequence[Array], activation: Activation) -> tuple[Array, Saved]:
+    hidden, slopes = activated_affine(x, weights[0], weights[1], activation)
+    return affine_forward(hidden, weights[2], weights[3]), (x, weights[0], hidden, weights[2], slopes)
+
+
+def feed_forward_backward(saved: Saved, dy: Array, dweights: Sequence[Array]) -> Array:
+    x, W1, hidden, W2, slopes = saved
+    dinner = affine_backward(hidden, W2, dy, dweights[2], dweights[3])
+    dinner *= slopes
+    return affine_backward(x, W1, dinner, dweights[0], dweights[1])

@@ -1,0 +1,117 @@
+"""Batched products around a masked softmax, a block of queries at a time. attention.cu has the layout."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import cupy
+import numpy as np
+
+from fastseq.backends.contract import Array, AttentionProblem, Saved
+from fastseq.backends.cuda.arrays import changing, new
+from fastseq.backends.cuda.launcher import launch
+from fastseq.backends.reference.relative_attention import relative_bias, relative_bias_backward
+
+BLOCK_SCORES = 32 << 20  # weights that fit in one block are kept for backward; otherwise they are formed again
+
+
+class Side:
+    """How the queries, or the keys, are cut into sequences."""
+
+    def __init__(self, x: Array, offsets: Array | None) -> None:
+        N, heads, T, _ = x.shape
+        sequences = 1 if offsets is None else len(offsets) - 1
+        self.matrices, self.shape = N * heads * sequences, (heads, sequences)
+        self.longest = T if offsets is None else int(np.diff(offsets).max(initial=0))
+        self.offsets = None if offsets is None else cupy.asarray(offsets)
+
+    def pack(self, x: Array) -> tuple[Array, Array]:
+        """-> the matrices, and which of their rows are spoiled"""
+        packed, spoiled = new(self.matrices, self.longest, x.shape[3]), new(self.matrices * self.longest)
+        launch("pack_heads", len(spoiled), x.shape[3], *self.shape, self.offsets, self.longest, x, packed, spoiled)
+        return packed, spoiled
+
+    def unpack(self, packed: Array, out: Array) -> None:
+        with changing(out, out.dtype == np.float32) as x:
+            launch("unpack_heads", packed.size, x.shape[3], *self.shape, self.offsets, self.longest, packed, x)
+
+
+def _product(a: Array, b: Array) -> Array:
+    if a.size and b.size:
+        return cupy.ascontiguousarray(cupy.matmul(a, b))
+    return cupy.zeros((*a.shape[:2], b.shape[2]), np.float32)
+
+
+def _joined(blocks: list[Array]) -> Array:
+    return blocks[0] if len(blocks) == 1 else cupy.ascontiguousarray(cupy.concatenate(blocks, axis=1))
+
+
+class Attended:
+    def __init__(self, problem: AttentionProblem) -> None:
+        p = self.problem = problem
+        self.queries, self.keys = Side(p.q, p.query_offsets), Side(p.k, p.key_offsets)
+        packed = self.queries.pack(p.q), self.keys.pack(p.k), self.keys.pack(p.v)
+        (self.q, self.k, self.v), self.spoiled = zip(*packed, strict=True)
+        height = max(BLOCK_SCORES // max(self.keys.matrices * self.keys.longest, 1), 1)
+        self.blocks = [slice(first, first + height) for first in range(0, max(self.queries.longest, 1), height)]
+        self._kept: list[tuple[slice, Array, Array]] = []
+        self._kept = list(self.weights()) if len(self.blocks) == 1 else []
+
+    def described(self, block: slice, scores: Array) -> tuple[Any, ...]:
+        """The kernels' BLOCK."""
+        p, (matrices, height, width) = self.problem, scores.shape
+        place = height, block.start, self.queries.longest, p.q.shape[2], self.queries.offsets, self.keys.offsets
+        return matrices * height, width, *self.queries.shape, *place, p.causal, p.mask, p.dropout, p.scale
+
+    def weights(self, exported: Array | None = None) -> Iterator[tuple[slice, Array, Array]]:
+        """Each block's queries, and its weights before and after dropout."""
+        if self._kept and exported is None:
+            yield from self._kept
+            return
+        for block in self.blocks:
+            x = _product(self.q[:, block], self.k.swapaxes(1, 2))
+            dropped = None if self.problem.dropout is None else new(*x.shape)
+            launch(
+                "attention_softmax", *self.described(block, x), self.problem.bias, *self.spoiled, x, dropped, exported
+            )
+            yield block, x, x if dropped is None else dropped
+
+
+def attention_forward(problem: AttentionProblem, out: Array) -> Saved:
+    a = Attended(problem)
+    a.queries.unpack(_joined([_product(dropped, a.v) for *_, dropped in a.weights()]), out)
+    return a
+
+
+def attention_backward(saved: Saved, dout: Array, dq: Array, dk: Array, dv: Array, dbias: Array | None = None) -> None:
+    a, (dout, spoiled), dqs = saved, saved.queries.pack(dout), []
+    dscores = None if dbias is None else cupy.zeros(dbias.shape, np.float32)
+    totals: list[Array] = []
+    for block, weights, dropped in a.weights():
+        d = _product(dout[:, block], a.v.swapaxes(1, 2))
+        launch("attention_softmax_backward", *a.described(block, d), spoiled, weights, d, dscores)
+        dqs.append(_product(d, a.k))
+        parts = [_product(d.swapaxes(1, 2), a.q[:, block]), _product(dropped.swapaxes(1, 2), dout[:, block])]
+        totals = [total + part for total, part in zip(totals, parts, strict=True)] if totals else parts
+    a.queries.unpack(_joined(dqs), dq)
+    a.keys.unpack(totals[0], dk)
+    a.keys.unpack(totals[1], dv)
+    if dbias is not None:
+        dbias[...] = dscores
+
+
+def attention_weights(saved: Saved) -> Array:
+    weights = cupy.zeros((*saved.problem.q.shape[:3], saved.problem.k.shape[2]), np.float32)
+    for _ in saved.weights(weights):
+        pass
+    return weights
+
+
+def relative_attention_forward(problem: AttentionProblem, probes: Array, r: Array, out: Array) -> Saved:
+    bias, saved = relative_bias(problem, probes, r)
+    return attention_forward(problem._replace(bias=bias), out), saved
+
+
+def relative_attention_backward(saved: Saved, dout: Array, dq: Array, dk: Array, dv: Array) -> tuple[Array, Array]:
+    dbias = new(*dq.shape[:3], dk.shape[2])
+    attention_backward(saved[0], dout, dq, dk, dv, dbias)
+    return relative_bias_backward(saved[1], dbias)

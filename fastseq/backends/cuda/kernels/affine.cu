@@ -1,0 +1,45 @@
+// What follows a product, and a bias's gradient.
+
+enum { NO_ACTIVATION, RELU, GELU, GELU_TANH, SWISH };  // as in affine.py
+
+// y = activation(y + bias), in place. Each activation is x times a gate.
+KERNEL bias_activate(i64 count, i64 width, float *y, const float *bias, int activation, float *slopes) {
+    FOR_EACH(i, count) {
+        const float x = y[i] + bias[i % width];
+        float gate = 1, gate_slope = 0;
+        if (activation == RELU) {
+            gate = x > 0;
+        } else if (activation == GELU) {
+            gate = 0.5f + 0.5f * erff(x * 0.70710678f);
+            gate_slope = 0.39894228f * expf(-0.5f * x * x);
+        } else if (activation == GELU_TANH) {
+            const float t = tanhf(0.79788456f * (x + 0.044715f * x * x * x));
+            gate = 0.5f + 0.5f * t;
+            gate_slope = 0.5f * (1 - t * t) * 0.79788456f * (1 + 3 * 0.044715f * x * x);
+        } else if (activation == SWISH) {
+            gate = logistic(x);
+            gate_slope = gate * logistic(-x);
+        }
+        y[i] = x * gate;
+        if (slopes) slopes[i] = gate + x * gate_slope;
+    }
+}
+
+// The column sums of x (height, width), times `factors` if there are any. A block takes a strip as wide as a warp, and
+// its warps share the rows out. `threads` is only there to size the block.
+KERNEL column_sums(i64 rows, i64 threads, i64 height, i64 width, const float *x, const float *factors, float *sums) {
+    __shared__ float parts[WARP * WARP];
+    FOR_ROWS(strip, rows) {
+        const i64 j = strip * WARP + threadIdx.x % WARP;
+        float sum = 0;
+        for (i64 i = threadIdx.x / WARP; i < height && j < width; i += blockDim.x / WARP)
+            sum += x[i * width + j] * (factors ? factors[i * width + j] : 1.0f);
+        parts[threadIdx.x] = sum;
+        __syncthreads();
+        if (threadIdx.x < WARP && j < width) {
+            for (unsigned other = threadIdx.x + WARP; other < blockDim.x; other += WARP) sum += parts[other];
+            sums[j] = sum;
+        }
+        __syncthreads();
+    }
+}

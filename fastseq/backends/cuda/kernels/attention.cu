@@ -1,0 +1,91 @@
+// Around attention's batched products. They work on matrices (N x heads x sequences, longest, width), one for each head
+// of each sequence, padded with zeros. Null offsets stand for one sequence of the longest length.
+//
+// A product would spread a masked inf or NaN through a zero weight. So such values are packed as zeros and their rows
+// marked `spoiled`, and the softmax makes NaN of just the visible pairs that have a spoiled side.
+
+#define SHAPE i64 heads, i64 sequences
+
+struct Place {
+    i64 n, head, first, length;  // of the matrix's sequence
+    __device__ Place(i64 matrix, SHAPE, const i64 *offsets, i64 longest)
+        : n(matrix / sequences / heads), head(matrix / sequences % heads),
+          first(offsets ? offsets[matrix % sequences] : 0),
+          length(offsets ? offsets[matrix % sequences + 1] - first : longest) {}
+};
+
+KERNEL pack_heads(i64 rows, i64 width, SHAPE, const i64 *offsets, i64 longest, HEADS(x), float *packed, float *spoiled) {
+    FOR_ROWS(row, rows) {
+        const Place at(row / longest, heads, sequences, offsets, longest);
+        float bad = 0;
+        FOR_COLUMNS(j, width) {
+            const float value = row % longest < at.length ? AT(x, at.n, at.head, at.first + row % longest, j) : 0;
+            const bool finite = fabsf(value) <= -LOWEST_FLOAT;
+            packed[row * width + j] = finite ? value : 0;
+            bad += !finite;
+        }
+        bad = block_sum(bad);
+        if (threadIdx.x == 0) spoiled[row] = bad;
+    }
+}
+
+KERNEL unpack_heads(i64 count, i64 width, SHAPE, const i64 *offsets, i64 longest, const float *packed, HEADS(x)) {
+    FOR_EACH(i, count) {
+        const i64 t = i / width % longest;
+        const Place at(i / width / longest, heads, sequences, offsets, longest);
+        if (t < at.length) AT(x, at.n, at.head, at.first + t, i % width) = packed[i];
+    }
+}
+
+// The kernels below take a block of scores (matrices, height, width), for the queries from `top_query` on.
+#define BLOCK                                                                                                        \
+    i64 rows, i64 width, SHAPE, i64 height, i64 top_query, i64 longest, i64 all_queries, const i64 *query_offsets, \
+        const i64 *key_offsets, int causal, MASK(mask), DROPOUT, float scale
+#define QUERY                                                                                    \
+    const i64 matrix = row / height, step = top_query + row % height;                            \
+    const Place queries(matrix, heads, sequences, query_offsets, longest);                       \
+    const Place keys(matrix, heads, sequences, key_offsets, width);                              \
+    const i64 query = queries.first + step, drop_row = matrix / sequences * all_queries + query; \
+    const i64 seen = step >= queries.length ? 0 : causal ? keys.length - queries.length + step + 1 : keys.length
+#define PAIR(x, j) AT(x, queries.n, queries.head, query, keys.first + (j))
+#define VISIBLE(j) ((j) < seen && (!mask || PAIR(mask, j)))
+
+// The scores become the weights. `dropped` and `exported`, the caller's view of them, may be null.
+KERNEL attention_softmax(BLOCK, HEADS(bias), const float *spoiled_q, const float *spoiled_k, const float *spoiled_v,
+                         float *scores, float *dropped, HEADS(exported)) {
+    FOR_ROWS(row, rows) {
+        QUERY;
+        float *x = scores + row * width, top, total;
+        FOR_COLUMNS(j, width) {
+            const i64 key = matrix * width + j;
+            if (!VISIBLE(j)) x[j] = MINUS_INFINITY;
+            else if (spoiled_q[matrix * longest + step] + spoiled_k[key] + spoiled_v[key] > 0) x[j] = NOT_A_NUMBER;
+            else x[j] = scale * x[j] + (bias ? PAIR(bias, j) : 0);
+        }
+        softmax_stats(x, width, top, total);
+        FOR_COLUMNS(j, width) {
+            x[j] = VISIBLE(j) && total != 0 ? expf(x[j] - top) / total : 0;
+            if (dropped) dropped[row * width + j] = DROPPED(x[j], drop_row, keys.first + j);
+            if (exported && j < seen) PAIR(exported, j) = x[j];
+        }
+    }
+}
+
+// d goes in as the gradient of the dropped weights, and comes out as that of q k^T.
+KERNEL attention_softmax_backward(BLOCK, const float *spoiled_dout, const float *weights, float *d, HEADS(dbias)) {
+    FOR_ROWS(row, rows) {
+        QUERY;
+        const i64 start = row * width;
+        float sum = spoiled_dout[matrix * longest + step] > 0 ? NOT_A_NUMBER : 0;
+        FOR_COLUMNS(j, width) {
+            d[start + j] = VISIBLE(j) ? DROPPED(d[start + j], drop_row, keys.first + j) : 0;
+            sum += weights[start + j] * d[start + j];
+        }
+        sum = block_sum(sum);
+        FOR_COLUMNS(j, width) {
+            const float dscore = VISIBLE(j) ? weights[start + j] * (d[start + j] - sum) : 0;
+            if (dbias && j < seen) PAIR(dbias, j) = dscore;
+            d[start + j] = scale * dscore;
+        }
+    }
+}

@@ -1,0 +1,161 @@
+"""The kernels compile for a GPU, and pass the table of op cases through the real launcher."""
+
+import ctypes
+import importlib
+import inspect
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.lib.array_utils import byte_bounds
+from numpy.lib.stride_tricks import as_strided
+
+from fastseq.backends import reference
+from fastseq.backends.contract import AttentionProblem, Backend, Norm
+from tests.backends import op_cases
+from tests.backends.op_cases import CASES, DRAW, Arrays
+from tests.backends.test_ops import OPS, assert_all_close
+from tests.helpers import assert_same_bits
+
+
+class FromHost:
+    """A backend for host arrays. Each goes to the device with its strides, and comes back after the op."""
+
+    def __init__(self, cupy, name="cuda"):
+        self.cupy, self.backend, self.sent = cupy, importlib.import_module(f"fastseq.backends.{name}"), []
+
+    def send(self, x):
+        if isinstance(x, AttentionProblem):
+            return x._replace(**{name: self.send(getattr(x, name)) for name in ("q", "k", "v", "mask", "bias")})
+        if isinstance(x, list | Norm):
+            return getattr(x, "_make", list)(map(self.send, x))
+        if not isinstance(x, np.ndarray):
+            return x
+        if x.size == 0 or x.ndim == 0:
+            there = self.cupy.asarray(x)
+        else:
+            (low, high), rising = byte_bounds(x), x[tuple(slice(None, None, -1 if s < 0 else 1) for s in x.strides)]
+            memory = self.cupy.asarray(as_strided(rising, ((high - low) // x.itemsize,), (x.itemsize,)))
+            there = self.cupy.ndarray(x.shape, x.dtype, memory.data + (x.ctypes.data - low), x.strides)
+        self.sent.append((x, there))
+        return there
+
+    def fetch(self, x):
+        if isinstance(x, list):
+            return list(map(self.fetch, x))
+        return x if not isinstance(x, self.cupy.ndarray) else x.get() if x.ndim else float(x)
+
+    def __getattr__(self, name):
+        function = getattr(self.backend, name)
+        signature = inspect.signature(function)
+
+        def op(*args, **kwargs):
+            named, self.sent = signature.bind(*args, **kwargs).arguments, []
+            result = function(**{key: x if key == "saved" else self.send(x) for key, x in named.items()})
+            for here, there in self.sent:
+                if here.flags.writeable:
+                    here[...] = there.get()
+            if name.endswith("attention_forward"):
+                return result
+            return tuple(map(self.fetch, result)) if isinstance(result, tuple) else self.fetch(result)
+
+        return op
+
+
+def check(cupy, case):
+    assert_all_close(case(FromHost(cupy), Arrays(np.float32)), case(reference, Arrays(np.float64)))
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.func is not op_cases.empty])
+def test_an_op_case(cupy, request, name):
+    if CASES[name].keywords.get("T") != 0:  # no step, no kernel
+        request.getfixturevalue("launched")
+    check(cupy, CASES[name])
+
+
+@pytest.mark.parametrize("case", {case.func.__name__: case for case in reversed(CASES.values())}.values())
+def test_the_reference_runs_on_the_device_too(cupy, case):
+    results = case(FromHost(cupy, "reference"), Arrays(np.float32))
+    assert_all_close(results, case(reference, Arrays(np.float64)))
+
+
+def test_signatures_agree_with_the_contract(cupy):
+    for op in OPS:
+        wanted = list(inspect.signature(getattr(Backend, op)).parameters.values())[1:]
+        assert list(inspect.signature(getattr(FromHost(cupy).backend, op)).parameters.values()) == wanted
+
+
+def test_large_work_goes_in_blocks_and_in_strides_over_the_grid(cupy, launcher, launched, monkeypatch):
+    monkeypatch.setattr("fastseq.backends.cuda.attention.BLOCK_SCORES", 1000)
+    monkeypatch.setattr("fastseq.backends.cuda.loss.BLOCK_SCORES", 3000)
+    monkeypatch.setattr(launcher, "MOST_BLOCKS", 2)
+    options = {"causal": True, "mask": "random", "bias": True, "dropout": DRAW}
+    check(cupy, lambda *tools: op_cases.attention(*tools, 37, 40, **options))
+    check(cupy, lambda *tools: op_cases.packed_attention(*tools, [30, 0, 7], [33, 2, 9], **options))
+    check(cupy, lambda *tools: op_cases.affine_loss(*tools, 60, 9, 301, 0.1, 0.2, "F"))
+    check(cupy, lambda *tools: op_cases.add_norm(*tools, 9, 300, draw=DRAW))
+    assert launched.count("attention_softmax_backward") > 10 and launched.count("loss_backward") == 7
+
+
+def test_dropout_draws_the_cpus_mask(cupy, launched):
+    x = np.ones((300, 70), np.float32)
+    assert_same_bits([FromHost(cupy).dropout(x, DRAW)], [reference.dropout(x, DRAW)])
+
+
+def test_the_launcher_checks_what_cupy_would_not(cupy, launcher):
+    x = cupy.zeros((4, 4), np.float32)
+    for bad in x[:, :2], x.astype(np.float64), x.get():
+        with pytest.raises(TypeError, match="x of the kernel scale: a C-ordered device array of float32"):
+            launcher.launch("scale", 8, bad, 2.0)
+    with pytest.raises(TypeError, match="takes 3 arguments, not 2"):
+        launcher.launch("scale", 8, x)
+
+
+@pytest.mark.parametrize(
+    ("good", "bad", "complaint"),
+    [
+        ("dgates[gate + H] = dcell * in", "dgates[gate + H] = dcell * f", "Not equal"),
+        ("= value;\n    __syncthreads();", "= value;", "Not equal"),
+        ("sum = block_sum(sum) / width,", "if (threadIdx.x) sum = block_sum(sum) / width,", "only some threads"),
+    ],
+    ids=["a wrong gate", "a missing barrier", "a divergent shuffle"],
+)
+def test_a_planted_fault_is_caught_on_the_host(cupy, counts, launcher, monkeypatch, good, bad, complaint):
+    text = launcher.source()
+    assert text.count(good) == 1
+    module = cupy.RawModule(code=text.replace(good, bad), options=launcher.OPTIONS)
+    monkeypatch.setattr(launcher, "_kernel", lambda name: (module.get_function(name), launcher.signatures(text)[name]))
+    with pytest.raises((AssertionError, RuntimeError), match=complaint):
+        check(
+            cupy, lambda *tools: (*op_cases.add_norm(*tools, 4, 600), *op_cases.recurrent(*tools, "lstm", 2, 2, 2, 2))
+        )
+
+
+def compiled_by_nvrtc(text, options):
+    """-> the machine code, and the compiler's messages"""
+    folder = Path(pytest.importorskip("nvidia.cuda_nvrtc").__path__[0], "lib")
+    ctypes.CDLL(str(next(folder.glob("libnvrtc-builtins.so.*"))))
+    nvrtc, program = ctypes.CDLL(str(next(folder.glob("libnvrtc.so.*")))), ctypes.c_void_p()
+    assert nvrtc.nvrtcCreateProgram(ctypes.byref(program), text.encode(), b"kernels.cu", 0, None, None) == 0
+    nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*map(str.encode, options)))
+
+    def result(name):
+        getattr(nvrtc, f"nvrtcGet{name}Size")(program, ctypes.byref(size := ctypes.c_size_t()))
+        getattr(nvrtc, f"nvrtcGet{name}")(program, buffer := ctypes.create_string_buffer(size.value))
+        return buffer.raw
+
+    return result("CUBIN"), result("ProgramLog").rstrip(b"\0").decode()
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
+def test_every_kernel_compiles_under_nvrtc(launcher, architecture):
+    code, messages = compiled_by_nvrtc(launcher.source(), [*launcher.OPTIONS, f"-arch={architecture}"])
+    names = launcher.signatures(launcher.source())
+    assert messages == "" and len(names) == launcher.source().count("\nKERNEL ")
+    assert [name for name in names if f".text.{name}\0".encode() not in code] == []
+
+
+def test_a_planted_fault_is_caught_by_nvrtc(launcher):
+    text = launcher.source().replace("top = LOWEST_FLOAT", "top = -INFINITY")  # which a host compiler accepts
+    code, messages = compiled_by_nvrtc(text, [*launcher.OPTIONS, "-arch=sm_75"])
+    assert not code and '"INFINITY" is undefined' in messages
