@@ -6,14 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from fastseq.extras import require
-from fastseq.files import StrPath
+from fastseq.files import LARGEST_SETTINGS, StrPath, read_at_most
 
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+OWN_FORMAT = "fastseq-model"  # in the config of a folder that fastseq wrote
+MOST_LAYERS = 1000  # that any config may ask for
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    data = read_at_most(path, LARGEST_SETTINGS)
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(data)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is damaged: {error}") from None
     if not isinstance(content, dict):
@@ -33,6 +36,8 @@ def find(model: StrPath, name: str) -> Path | None:
     except errors.RemoteEntryNotFoundError:
         return None
     except Exception as error:  # its HTTP client has classes of its own
+        if not isinstance(hub.try_to_load_from_cache(model, name), str | None):  # offline, but known to be absent
+            return None
         cause = str(error).strip().partition("\n")[0]
         raise OSError(f"{model} is not a folder, and its {name} cannot be had from Hugging Face: {cause}") from error
 

@@ -43,7 +43,7 @@ def usable_cupy() -> Any:
         cause = "it finds none"
     except RuntimeError as error:
         cause = str(error)
-    raise OSError(f"a GPU was asked for, but CuPy cannot use one: {cause}")
+    raise OSError(f"a GPU was asked for, but CuPy cannot use one (is there an NVIDIA card, with its driver?): {cause}")
 
 
 @cache

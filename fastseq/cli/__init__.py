@@ -8,7 +8,7 @@ from typing import Any
 
 from fastseq.cli import language, run, translation
 from fastseq.cli.demo import run_demo
-from fastseq.cli.options import add_device, add_encoding
+from fastseq.cli.options import add_device, add_encoding, given
 from fastseq.config import show_config
 from fastseq.version import __version__
 
@@ -31,7 +31,7 @@ def _add_evaluate(parser: argparse.ArgumentParser) -> None:
 
 
 def _evaluate(options: argparse.Namespace) -> None:
-    if options.text is not None or options.data == "ptb" or options.mem_len is not None:
+    if options.data == "ptb" or given(options, "text", "mem_len", "time_size"):
         language.evaluate(options)
     elif options.src or options.tgt or options.data:
         translation.evaluate(options)

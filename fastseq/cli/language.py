@@ -4,7 +4,7 @@ import argparse
 from itertools import chain
 
 from fastseq import datasets
-from fastseq.cli.options import add_device, add_run, given, training_run, write
+from fastseq.cli.options import OneFile, add_device, add_run, given, training_run, write
 from fastseq.language.architectures import KEYS
 from fastseq.language.generator import DEFAULT_TOKENS, TextGenerator
 from fastseq.language.presets import PRESETS
@@ -12,8 +12,8 @@ from fastseq.language.train import train_lm
 
 
 def add_train(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--text", metavar="F", help="a text file of any size")
-    parser.add_argument("--valid", metavar="F", help="held-out text (default: the end of --text)")
+    parser.add_argument("--text", action=OneFile, metavar="F", help="a text file of any size")
+    parser.add_argument("--valid", action=OneFile, metavar="F", help="held-out text (default: the end of --text)")
     parser.add_argument("--data", choices=["ptb", "shakespeare"], help="in place of the files")
     parser.add_argument("--arch", choices=list(KEYS), help="(default: gpt)")
     parser.add_argument("--init", metavar="MODEL", help="a folder or a Hugging Face name to start from")
@@ -22,14 +22,14 @@ def add_train(parser: argparse.ArgumentParser) -> None:
 
 
 def train(options: argparse.Namespace) -> None:
-    text, valid, encoding = options.text, options.valid, options.encoding
-    if (text or valid) if options.data else not text:
-        raise ValueError("give either --data or --text")
-    if options.data == "ptb":
-        text, valid, encoding = datasets.ptb("train"), datasets.ptb("valid"), "utf-8"
-    elif options.data:
-        text, encoding = datasets.tiny_shakespeare(), "utf-8"
-    with training_run(options) as run:
+    with training_run(options) as run:  # first, so that a rank that fails below ends the job
+        text, valid, encoding = options.text, options.valid, options.encoding
+        if (text or valid) if options.data else not text:
+            raise ValueError("give either --data or --text")
+        if options.data == "ptb":
+            text, valid, encoding = datasets.ptb("train"), datasets.ptb("valid"), "utf-8"
+        elif options.data:
+            text, encoding = datasets.tiny_shakespeare(), "utf-8"
         train_lm(text, valid=valid, arch=options.arch, init=options.init, encoding=encoding, **run)
 
 
@@ -57,12 +57,16 @@ def generate(options: argparse.Namespace) -> None:
 
 def add_evaluate(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("for a language model")
-    group.add_argument("--text", metavar="F", help="the text to score")
+    group.add_argument("--text", action=OneFile, metavar="F", help="the text to score")
     group.add_argument("--mem-len", type=int, metavar="N", help="a Transformer-XL's memory (default: as trained)")
+    group.add_argument("--time-size", type=int, metavar="N", help="tokens read at a time (default: as trained)")
 
 
 def evaluate(options: argparse.Namespace) -> None:
     if given(options, "src", "tgt", "beam", "length_penalty") or bool(options.text) == bool(options.data):
         raise ValueError("a language model is scored on either --text or --data ptb, with no option of a translator's")
     text, encoding = (options.text, options.encoding) if options.text else (datasets.ptb("test"), "utf-8")
-    print(TextGenerator.load(options.model, options.device).evaluate(text, encoding, options.mem_len))
+    generator = TextGenerator.load(options.model, options.device)
+    if options.time_size is not None:
+        generator.time_size = options.time_size
+    print(generator.evaluate(text, encoding, options.mem_len))

@@ -12,6 +12,15 @@ from fastseq.training.settings import read_settings
 from fastseq.training.team import launched_comm, working_together
 
 
+class OneFile(argparse.Action):
+    """argparse would silently keep the last of several."""
+
+    def __call__(self, parser: Any, options: Any, value: Any, flag: str | None = None) -> None:
+        if getattr(options, self.dest) is not None:
+            parser.error(f"{flag} takes one file; join several into one first")
+        setattr(options, self.dest, value)
+
+
 def add_encoding(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--encoding", default="utf-8", metavar="E", help="of the input; cp932 reads Shift_JIS (default: utf-8)"

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fastseq import datasets
-from fastseq.cli.options import add_device, add_encoding, add_run, given, training_run, write
+from fastseq.cli.options import OneFile, add_device, add_encoding, add_run, given, training_run, write
 from fastseq.text.lines import read_parallel, split_lines
 from fastseq.translation.settings import PRESETS
 from fastseq.translation.train import train_translation
@@ -17,7 +17,7 @@ LINES_AT_ONCE = 2000
 
 def _add_files(parser: Any, files: dict[str, str]) -> None:
     for flag, meaning in files.items():
-        parser.add_argument(flag, metavar="F", help=f"{meaning}, one sentence a line")
+        parser.add_argument(flag, action=OneFile, metavar="F", help=f"{meaning}, one sentence a line")
     parser.set_defaults(file_flags=list(files))
 
 

@@ -5,10 +5,11 @@ from functools import partial
 from typing import Any
 
 from fastseq import checks
+from fastseq.hub import MOST_LAYERS
 from fastseq.models.gpt import GPT
 from fastseq.models.rnnlm import BetterRnnlm
 from fastseq.models.transformer_xl import TransformerXL
-from fastseq.training.folder import MOST_LAYERS, MOST_WEIGHTS, seeded_model
+from fastseq.training.folder import MOST_WEIGHTS, seeded_model
 
 TASK = "language modelling"
 LONGEST_CONTEXT, MOST_BATCH_TOKENS = 100_000, 10_000_000

@@ -13,7 +13,7 @@ from fastseq.models.pretrained import gpt2
 from fastseq.models.state import own_state
 from fastseq.models.transformer_xl import TransformerXL
 from fastseq.text.lines import checked_lines
-from fastseq.text.running_text import TextBatches, mapped_ids, read_chunks
+from fastseq.text.running_text import TextBatches, mapped_ids, read_chunks, unknown_share
 from fastseq.text.tokenizer import TextStream, Tokenizer
 from fastseq.training.checkpoints import WEIGHTS
 from fastseq.training.folder import CONFIG, load_tokenizer, read_config, trusting_config
@@ -29,9 +29,13 @@ class TextScore(NamedTuple):
     loss: float  # nats a token
     perplexity: float
     tokens: int
+    unknown: float  # the share of them that the vocabulary lacks
+    window: int | None  # a GPT sees no further back
 
     def __str__(self) -> str:
-        return f"loss {self.loss:.4f}, perplexity {self.perplexity:.2f}, over {self.tokens:,} tokens"
+        line = f"loss {self.loss:.4f}, perplexity {self.perplexity:.2f}, over {self.tokens:,} tokens"
+        line += f" in windows of {self.window:,}" if self.window else ""
+        return f"{line}, {self.unknown:.1%} of them unknown" if self.unknown else line
 
 
 def scoring_batches(model: Model, ids: Any, time_size: int) -> Any:
@@ -90,7 +94,7 @@ class TextGenerator:
         """The text after the prompt, in whole characters, as it is drawn. The options are those of `sample_stream`."""
         if not isinstance(prompt, str):
             raise TypeError(f"prompt must be a string, not {type(prompt).__name__}")
-        return (piece for _, piece in self._pieces([prompt], max_tokens, options))
+        return (piece for _, piece in self._pieces(checked_lines("prompt", [prompt]), max_tokens, options))
 
     def generate(self, prompt: str = "", max_tokens: int = DEFAULT_TOKENS, **options: Any) -> str:
         """All that `stream` gives."""
@@ -123,7 +127,8 @@ class TextGenerator:
             if mem_len is not None:
                 model.mem_len = usual
         loss = finite("loss", total / tokens)
-        return TextScore(loss, math.exp(loss) if loss < 700 else math.inf, tokens)
+        perplexity, window = math.exp(loss) if loss < 700 else math.inf, steps if isinstance(model, GPT) else None
+        return TextScore(loss, perplexity, tokens, unknown_share(ids, self.tokenizer), window)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.tokenizer}, {self.model})"

@@ -62,6 +62,8 @@ def preset_settings(preset: str, changes: Mapping[str, Any], initial: Settings |
     """For the architecture that `changes` ask for, or for that of the model whose settings are `initial`."""
     settings = changed(LAPTOP, PRESETS[checks.choice("preset", preset, list(PRESETS))])
     if initial is None:
+        if preset == "finetune":
+            raise ValueError("the preset 'finetune' needs a model to start from (--init)")
         arch = checks.choice("arch", changed(settings, changes)["model"]["arch"], list(KEYS))
         return settings | {"model": {"arch": arch} | {key: settings["model"][key] for key in KEYS[arch]}}
     text = settings["text"] | {key: initial["text"].get(key) for key in INHERITED}

@@ -12,7 +12,7 @@ from fastseq.models.gpt import GPT
 from fastseq.models.moving import Device
 from fastseq.optim.gradients import untied
 from fastseq.optim.optimizers import AdamW
-from fastseq.text.running_text import TextBatches, checksum, mapped_ids, read_chunks
+from fastseq.text.running_text import TextBatches, checksum, mapped_ids, read_chunks, unknown_share
 from fastseq.text.running_vocabulary import KINDS, train_on_running_text
 from fastseq.text.tokenizer import Tokenizer
 from fastseq.training.checkpoints import CHECKPOINTS, LAST, assign
@@ -73,8 +73,8 @@ def train_lm(
         checksums = {name: checksum(path, encoding) for name, path in files.items()}
         check_same_text(out, saved, checksums)
         if saved is not None:
-            if init is not None and str(init) != saved.get("init"):
-                raise ValueError(f"the run in {out} did not start from {init}, so it cannot be resumed with it")
+            if init is not None and Path(init) != Path(str(saved.get("init"))):
+                raise ValueError(f"the run in {out} did not start from {init}; leave --init out to resume it")
             init = saved.get("init")
         initial = None if init is None or team.from_leader((out / CHECKPOINTS / LAST).exists) else open_model(init)
 
@@ -105,11 +105,13 @@ def train_lm(
         ids, held_out = ids[:cut], others[0] if others else ids[cut:]
         if min(len(ids), len(held_out)) < 2:
             raise ValueError(
-                f"the text is too short: {len(ids)} tokens to train on, and {len(held_out)} to validate on"
+                f"the text is too short: {len(ids)} tokens to train on and {len(held_out)} to validate on; each needs 2"
             )
         batches = TextBatches(ids, batch_size, time_size, shuffle=isinstance(model, GPT), seed=plan.seed)
         weights = sum(param.size for param in untied(model.params))
         say(f"{len(ids):,} training and {len(held_out):,} validation tokens")
+        if unknown := unknown_share(ids, tokenizer):
+            say(f"{unknown:.1%} of the training tokens are unknown to the vocabulary")
         say(f"{len(tokenizer):,} kinds of token, {weights:,} weights, {len(batches):,} batches an epoch")
 
         facts = {"vocab_size": vocab_size, "init": None if init is None else str(init), "data": checksums}

@@ -20,6 +20,7 @@ class Layer:
 
     _saved: Any = None  # what the last forward left for backward
     _vetted: list[Array] | None = None  # the params when they were last found usable as they are
+    _transient: tuple[str, ...] = "_saved", "_vetted"  # None again in a copy, and after a move
 
     def __init__(self, *params: Array) -> None:
         self.params = list(params)
@@ -48,7 +49,7 @@ class Layer:
         return self._saved
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_saved": None, "_vetted": None}
+        return vars(self) | dict.fromkeys(self._transient)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(' x '.join(map(str, p.shape)) for p in self.params)})"

@@ -6,6 +6,8 @@ from fastseq import checks
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import array_module, to_cpu
 from fastseq.models import weight_files
+from fastseq.models.arrays_within import change_arrays
+from fastseq.optim.gradients import find_ties, untied
 
 
 class BaseModel:
@@ -13,6 +15,7 @@ class BaseModel:
 
     params: list[Array]
     grads: list[Array]
+    _transient: tuple[str, ...] = ()  # as in a layer
 
     def __init__(self) -> None:
         self.params, self.grads = [], []
@@ -43,3 +46,17 @@ class BaseModel:
             checks.target(f"params[{i}]", param)
         for param, value in zip(self.params, weight_files.load(self._path(file_name), self.params), strict=True):
             param[...] = array_module(param).asarray(value)
+
+    # Copying and pickling turn a view into an array of its own, which would undo a tie.
+    def __getstate__(self) -> dict[str, Any]:
+        params = vars(self).get("params") or []
+        views = [(params[i], params[j], turned) for i, (j, turned) in enumerate(find_ties(params)) if j != i]
+        return vars(self) | dict.fromkeys(self._transient) | ({"_views": views} if views else {})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        parted = [
+            (x, first, turned) for x, first, turned in vars(self).pop("_views", ()) if len(untied([first, x])) > 1
+        ]
+        if mended := {id(x): first.T if turned else first for x, first, turned in parted}:
+            change_arrays(self, lambda x: mended.get(id(x), x), set())

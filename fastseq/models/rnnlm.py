@@ -15,7 +15,6 @@ from fastseq.layers.recurrent import TimeLSTM, TimeRNN
 from fastseq.models import parts
 from fastseq.models.base import BaseModel
 from fastseq.models.continuation import Continuation, StatefulContinuation
-from fastseq.optim.gradients import find_ties
 
 State = tuple[Array | None, Array | None]  # h and c
 
@@ -70,21 +69,6 @@ class RecurrentModel(BaseModel):
         checks.shape("xs", xs, ("N", "T"))
         output = FusedOutput(self.layers[-1], self.loss_layer, ts, xs.shape)  # bad labels stop here, state untouched
         return output.run(self._run(self.layers[:-1], xs), self.loss_layer)
-
-    # Copying and pickling turn a transposed view into an array of its own, which would undo a tie.
-    def __getstate__(self) -> tuple[dict[str, Any], list[tuple[int, bool]]]:
-        return self.__dict__, find_ties(self.params)
-
-    def __setstate__(self, state: tuple[dict[str, Any], list[tuple[int, bool]]]) -> None:
-        attributes, ties = state
-        self.__dict__.update(attributes)
-        views = {
-            id(param): self.params[first].T
-            for param, (first, transposed) in zip(self.params, ties, strict=True)
-            if transposed
-        }
-        for params in [self.params, *(layer.params for layer in self.layers)]:
-            params[:] = [views.get(id(param), param) for param in params]
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(map(repr, self.layers))})"

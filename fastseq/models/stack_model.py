@@ -1,7 +1,6 @@
 """What the models that are built on Transformer stacks share."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -37,6 +36,7 @@ def fresh_stack(
 
 class StackModel(BaseModel):
     _pending: str | None = None  # the method whose results the layers hold, if backward can use them
+    _transient = ("_pending",)
 
     def _require(self, method: str, backward: str = "backward") -> None:
         if self._pending != method:
@@ -45,9 +45,6 @@ class StackModel(BaseModel):
     def _describe(self, *parts: object) -> str:
         weights = sum(param.size for param in self.params)
         return f"{type(self).__name__}({weights:,} weights, {', '.join(map(str, parts))})"
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_pending": None}
 
 
 class CausalModel(StackModel):

@@ -9,9 +9,10 @@ import numpy as np
 
 from fastseq.backends.contract import Array
 from fastseq.files import write_atomically
+from fastseq.models.tensor_files import TensorFormat
 from fastseq.optim.gradients import find_ties
 
-FORMAT, VERSION = "fastseq-params", "1"
+FORMAT = TensorFormat("fastseq-params", "1", "save_params")
 
 
 def _is_safetensors(path: Path) -> bool:
@@ -37,29 +38,13 @@ def _from_pickle(path: Path) -> list[Array]:
 
 
 def _to_safetensors(params: Sequence[Array]) -> bytes:
-    from safetensors.numpy import save
-
     ties = find_ties(params)
-    # safetensors writes an array's memory as it lies, whatever its strides.
-    tensors = {str(i): np.asarray(params[i], params[i].dtype.type, order="C") for i in {first for first, _ in ties}}
-    return save(tensors, {"format": FORMAT, "version": VERSION, "params": json.dumps(ties)})
-
-
-def check_format(metadata: dict[str, str], kind: str, version: str, writer: str) -> None:
-    if metadata.get("format") != kind:
-        raise ValueError(f"it was not written by {writer}")
-    if metadata.get("version") != version:
-        raise ValueError(f"it has format version {metadata.get('version')}, which needs a newer fastseq")
+    return FORMAT.encoded({str(first): params[first] for first, _ in ties}, {"params": json.dumps(ties)})
 
 
 def _from_safetensors(path: Path) -> list[Array]:
-    from safetensors import safe_open
-
-    with safe_open(path, "numpy") as file:
-        metadata = file.metadata() or {}
-        check_format(metadata, FORMAT, VERSION, "save_params")
-        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
-    return [tensors[str(i)].T if transposed else tensors[str(i)] for i, transposed in json.loads(metadata["params"])]
+    tensors, facts = FORMAT.read(path)
+    return [tensors[str(i)].T if transposed else tensors[str(i)] for i, transposed in json.loads(facts["params"])]
 
 
 def save(path: Path, params: Sequence[Array]) -> None:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from fastseq.files import StrPath
 
@@ -11,25 +12,26 @@ SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @contextmanager
-def decoding_errors(name: str, encoding: str, whole: bool = False) -> Iterator[None]:
-    """Explains them. The line can be told only if the data is decoded `whole`."""
+def decoding_errors(name: str, encoding: str, file: BinaryIO | None = None) -> Iterator[None]:
+    """Explains them. The data is decoded whole, unless a `file` is being read."""
     try:
         yield
     except LookupError:
         raise ValueError(f"{encoding!r} is not a text encoding; try utf-8, cp932, euc_jp or utf-16") from None
     except UnicodeError as error:
         place = ""
-        if whole and isinstance(error, UnicodeDecodeError):
-            place = " (line {})".format(error.object.count(b"\n", 0, error.start) + 1)
-        advice = "name its encoding, such as --encoding cp932 for Shift_JIS"
+        if isinstance(error, UnicodeDecodeError):
+            line, back = error.object.count(b"\n", 0, error.start) + 1, len(error.object) - error.start
+            place = f" (line {line})" if file is None else f" (byte {file.tell() - back:,})"
+        advice = "mend it there, or name its encoding, such as --encoding cp932 for Shift_JIS, or utf-16"
         if not encoding.lower().startswith("utf"):
-            advice = "one encoding has to serve all the files"
+            advice = "leave --encoding out for UTF-8; one encoding has to serve all the files"
         raise ValueError(f"{name} is not {encoding} text{place}; {advice}") from None
 
 
 def split_lines(data: bytes, encoding: str, name: str) -> list[str]:
     """Without a byte-order mark or line ends."""
-    with decoding_errors(name, encoding, whole=True):
+    with decoding_errors(name, encoding):
         text = data.decode(encoding)
     *lines, last = text.removeprefix("\ufeff").split("\n")
     return [line.removesuffix("\r") for line in ([*lines, last] if last else lines)]

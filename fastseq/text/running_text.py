@@ -3,6 +3,7 @@
 import hashlib
 import tempfile
 from collections.abc import Iterable, Iterator
+from io import TextIOWrapper
 from itertools import islice
 from operator import index
 from pathlib import Path
@@ -22,7 +23,8 @@ CHUNK, CHUNKS_AT_ONCE = 16_384, 16  # characters, then up to as many again to fi
 def read_chunks(path: StrPath, encoding: str = "utf-8") -> Iterator[str]:
     """Without a byte-order mark or blank lines at the end, and with every line ended by one line feed."""
     feeds = 0  # held back until more text follows
-    with decoding_errors(str(path), encoding), Path(path).open(encoding=encoding) as file:
+    with Path(path).open("rb") as raw, decoding_errors(str(path), encoding, raw):
+        file = TextIOWrapper(raw, encoding)
         chunk = file.read(1).removeprefix("\ufeff")
         while chunk := chunk + file.read(CHUNK - len(chunk)) + file.readline(CHUNK):
             if text := chunk.rstrip("\n"):
@@ -53,6 +55,11 @@ def mapped_ids(chunks: Iterable[str], tokenizer: Tokenizer, folder: Path | None 
                 file.write(np.array(ids, kind).tobytes())
         file.flush()
         return np.memmap(file, kind, "r") if file.tell() else np.empty(0, kind)
+
+
+def unknown_share(ids: Array, tokenizer: Tokenizer) -> float:
+    """Judged from an even sample of a long text."""
+    return float(np.mean(ids[:: 1 + len(ids) // 1_000_000] == tokenizer._unknown_id))
 
 
 class TextBatches:

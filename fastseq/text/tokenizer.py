@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from fastseq import checks, hub
 from fastseq.backends.contract import Array
 from fastseq.extras import require
-from fastseq.files import StrPath, write_atomically
+from fastseq.files import LARGEST_VOCABULARY_FILE, StrPath, read_at_most, write_atomically
 from fastseq.text.batches import Ragged
 from fastseq.text.lines import checked_lines, checked_pairs
 from fastseq.text.pretrained import from_vocabulary_files
@@ -67,6 +67,8 @@ class Tokenizer:
         inner.no_truncation()  # some checkpoints ask for both
         inner.no_padding()
         self._inner, self._size = inner, inner.get_vocab_size()
+        if (last := max(inner.get_vocab().values(), default=0)) >= self._size:
+            raise ValueError(f"the vocabulary has {self._size:,} tokens, but an id of {last:,}")
         special = {token.content: i for i, token in inner.get_added_tokens_decoder().items() if token.special}
         marks = [(special[start], special[end]) for start, end in MARKS if start in special and end in special]
         if not marks:
@@ -74,6 +76,7 @@ class Tokenizer:
         self.start_id: int = marks[0][0]
         self.end_id: int = marks[0][1]
         self.mask_id: int | None = special.get("[MASK]")
+        self._unknown_id = inner.token_to_id(getattr(inner.model, "unk_token", None) or "")
 
     @classmethod
     def train(cls, lines: Iterable[str], kind: Kind = "bpe", vocab_size: int = 8000) -> Self:
@@ -88,7 +91,7 @@ class Tokenizer:
 
     @classmethod
     def load(cls, path: StrPath) -> Self:
-        lib, data = require("tokenizers"), Path(path).read_bytes()
+        lib, data = require("tokenizers"), read_at_most(path, LARGEST_VOCABULARY_FILE)
         try:
             return cls(lib.Tokenizer.from_str(data.decode("utf-8-sig")))
         except Exception as error:  # the package raises the base class
@@ -112,9 +115,10 @@ class Tokenizer:
     def encode_batch(self, lines: Iterable[str]) -> list[list[int]]:
         lines = checked_lines("lines", lines)
         chunks = (lines[start : start + LINES_AT_ONCE] for start in range(0, len(lines), LINES_AT_ONCE))
-        return [
-            found.ids for chunk in chunks for found in self._inner.encode_batch_fast(chunk, add_special_tokens=False)
-        ]
+        try:
+            return [x.ids for chunk in chunks for x in self._inner.encode_batch_fast(chunk, add_special_tokens=False)]
+        except Exception as error:  # the package raises the base class
+            raise ValueError(f"the tokenizer is damaged: {error}") from None
 
     def encode_padded(
         self, lines: Iterable[str], pairs: Iterable[str] | None = None, max_length: int | None = None

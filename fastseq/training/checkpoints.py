@@ -17,9 +17,10 @@ from fastseq.backends.devices import on_device_of, to_cpu
 from fastseq.files import PARTIAL_FILES, write_atomically
 from fastseq.models import weight_files
 from fastseq.models.state import map_state
+from fastseq.models.tensor_files import TensorFormat
 from fastseq.optim.optimizers import Optimizer
 
-FORMAT, VERSION = "fastseq-checkpoint", "1"
+FORMAT = TensorFormat("fastseq-checkpoint", "1", "fit")
 WEIGHTS, LOG, CHECKPOINTS = "model.safetensors", "log.jsonl", "checkpoints"
 LAST = "last.safetensors"
 
@@ -51,9 +52,8 @@ class RunFolder:
         self.states: list[Any] = []  # each rank's, on the host: what `save` writes, and what `open` found
         self._last = path / CHECKPOINTS / LAST
 
-    def open(self, resume: bool) -> Progress:
+    def open(self) -> Progress:
         """Restores the model and the optimizer if there is a run to resume."""
-        check_folder(self.path, resume)
         progress = self._restore() if self._last.exists() else Progress()
         progress.recent_steps = [step for step in progress.recent_steps if self._snapshot(step).exists()]
         if progress.best_step is not None and not self._snapshot(progress.best_step).exists():  # deleted for space
@@ -88,8 +88,6 @@ class RunFolder:
 
     def save(self, progress: Progress, again: bool = False) -> None:
         """`again` rewrites only the record, for a step that has been saved."""
-        from safetensors.numpy import save
-
         named = self.arrays()
 
         def add(x: Array) -> str:
@@ -97,7 +95,7 @@ class RunFolder:
             return name
 
         state, *others = map_state(add, self.states) or [None]
-        arrays = {name: np.asarray(to_cpu(x), x.dtype.type, order="C") for name, x in named.items()}
+        arrays = {name: to_cpu(x) for name, x in named.items()}
         if not all(np.isfinite(x).all() for x in arrays.values()):
             raise FloatingPointError(f"the weights hold NaN or inf after step {progress.step}")
         if progress.step in progress.recent_steps and not again:
@@ -109,7 +107,7 @@ class RunFolder:
             "state": json.dumps(state),
             "other_states": json.dumps(others),
         }
-        write_atomically(self._last, save(arrays, {"format": FORMAT, "version": VERSION, **facts}))
+        write_atomically(self._last, FORMAT.encoded(arrays, facts))
         if again:
             return
         earlier, best = progress.earlier_loss, progress.best_loss
@@ -120,17 +118,12 @@ class RunFolder:
             path.unlink()
 
     def _restore(self) -> Progress:
-        from safetensors import safe_open
-
         arrays = self.arrays()
         try:
-            with safe_open(self._last, "numpy") as file:
-                facts: dict[str, Any] = file.metadata() or {}
-                weight_files.check_format(facts, FORMAT, VERSION, "fit")
-                progress, optimizer = Progress(**json.loads(facts["progress"])), json.loads(facts["optimizer"])
-                if optimizer["kind"] != type(self._optimizer).__name__:
-                    raise ValueError(f"it was trained with {optimizer['kind']}, not {type(self._optimizer).__name__}")
-                saved = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+            saved, facts = FORMAT.read(self._last)
+            progress, optimizer = Progress(**json.loads(facts["progress"])), json.loads(facts["optimizer"])
+            if optimizer["kind"] != type(self._optimizer).__name__:
+                raise ValueError(f"it was trained with {optimizer['kind']}, not {type(self._optimizer).__name__}")
             names = [json.loads(facts.get("state", "null")), *json.loads(facts.get("other_states", "[]"))]
             self.states = map_state(saved.pop, names)
             if {name: x.shape for name, x in saved.items()} != {name: x.shape for name, x in arrays.items()}:

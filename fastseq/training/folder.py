@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from fastseq.files import write_atomically
-from fastseq.hub import read_json
+from fastseq.hub import OWN_FORMAT, read_json
 from fastseq.text.tokenizer import Tokenizer
 from fastseq.training.checkpoints import CHECKPOINTS, WEIGHTS, check_folder
 
-FORMAT, VERSION = "fastseq-model", 1
+VERSION = 1
 CONFIG, TOKENIZER = "config.json", "tokenizer.json"
-MOST_WEIGHTS, MOST_LAYERS = 1_000_000_000, 1000
+MOST_WEIGHTS = 1_000_000_000
 Model = TypeVar("Model")
 
 
@@ -24,7 +24,7 @@ def describe_run(folder: Path, task: str, config: Mapping[str, Any], new_tokeniz
     folder.mkdir(parents=True, exist_ok=True)
     if new_tokenizer is not None:
         new_tokenizer.save(folder / TOKENIZER)
-    whole = {"format": FORMAT, "version": VERSION, "task": task, **config}
+    whole = {"format": OWN_FORMAT, "version": VERSION, "task": task, **config}
     write_atomically(folder / CONFIG, json.dumps(whole, indent=2).encode() + b"\n")
 
 
@@ -33,7 +33,7 @@ def read_config(folder: Path, task: str) -> dict[str, Any]:
     if not path.is_file():
         raise FileNotFoundError(f"{folder} is not a model folder: it has no {CONFIG}")
     config = read_json(path)
-    if config.get("format") != FORMAT:
+    if config.get("format") != OWN_FORMAT:
         raise ValueError(f"{path} was not written by fastseq")
     if config.get("version") != VERSION:
         raise ValueError(f"{path} has format version {config.get('version')}, which needs a newer fastseq")

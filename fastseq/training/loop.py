@@ -13,13 +13,13 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from fastseq.backends.devices import on_device_of, to_cpu
-from fastseq.files import StrPath
+from fastseq.files import StrPath, claimed
 from fastseq.models.state import is_stateful, map_state, own_state
 from fastseq.optim.gradients import clip_and_read, untied
 from fastseq.optim.optimizers import Optimizer
 from fastseq.text.batches import Batch, TokenBatches
 from fastseq.text.running_text import TextBatches
-from fastseq.training.checkpoints import LOG, WEIGHTS, Progress, RunFolder, assign
+from fastseq.training.checkpoints import LOG, WEIGHTS, Progress, RunFolder, assign, check_folder
 from fastseq.training.plan import TrainingPlan
 from fastseq.training.report import Record, Report, read_log
 from fastseq.training.steps import Gradients, as_batch, finite, summed_loss
@@ -88,7 +88,6 @@ class Run:
         plan: TrainingPlan,
         valid: Any,
         out: Path,
-        resume: bool,
         shown: bool,
         team: Team,
     ) -> None:
@@ -100,16 +99,18 @@ class Run:
             Gradients(model, self.trained, team),
             RunFolder(out, model, self.trained, optimizer),
         )
-        self.at = team.from_leader(partial(self.open_folder, resume))
+        self.at = team.from_leader(self.open_folder)
         self.follow_leader()
         self.batches, self.origin = self.batches_of(self.at.epoch), time.perf_counter() - self.at.seconds
         self.total_steps = self.plan._total_steps(self.at, len(self.batches))
         self.report = Report(out / LOG if team.leads else None, self.at, self.total_steps, shown and team.leads)
         if self.at.step:
             self.report.say(f"resuming after step {self.at.step}")
+            if reason := self.limit_met():
+                self.report.say(f"the run has already met its limit of {reason}; raise that to train further")
 
-    def open_folder(self, resume: bool) -> Progress:
-        at, path = self.folder.open(resume), self.folder.path / LOG
+    def open_folder(self) -> Progress:
+        at, path = self.folder.open(), self.folder.path / LOG
         if at.step and path.exists() and (log := read_log(path)) and "final_loss" in log[-1]:
             at.earlier_loss = log[-1]["final_loss"]
             self.folder.save(at, again=True)  # before that record is cut off the log
@@ -293,9 +294,13 @@ def fit(
             raise ValueError("resume needs out, the folder of the run")
         valid = _checked_valid(valid, plan)
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()) if out is None else out)
+        if team.leads:
+            check_folder(folder, resume)
+            folder.mkdir(parents=True, exist_ok=True)
+            cleanup.enter_context(claimed(folder))
         cleanup.callback(np.random.set_state, np.random.get_state())
         cleanup.callback(setattr, optimizer, "lr", optimizer.lr)
-        run = Run(model, optimizer, batches, plan, valid, folder, resume, progress, team)
+        run = Run(model, optimizer, batches, plan, valid, folder, progress, team)
         cleanup.callback(run.report.close)
         try:
             return run.train()

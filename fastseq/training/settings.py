@@ -6,7 +6,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from fastseq.files import StrPath
+from fastseq.files import LARGEST_SETTINGS, StrPath, read_at_most
 from fastseq.training.plan import TrainingPlan
 
 Settings = dict[str, dict[str, Any]]  # by section
@@ -16,9 +16,10 @@ PLAN = {field.name: field.default for field in fields(TrainingPlan)}
 
 
 def read_settings(path: StrPath) -> Settings:
+    data = read_at_most(path, LARGEST_SETTINGS)
     try:
-        return tomllib.loads(Path(path).read_text("utf-8-sig"))
-    except ValueError as error:
+        return tomllib.loads(data.decode("utf-8-sig"))
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} cannot be read as TOML in UTF-8: {error}") from None
 
 

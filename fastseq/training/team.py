@@ -1,6 +1,9 @@
 """The processes that train one model together. Every rank makes the same calls, in the same order."""
 
+import atexit
 import os
+import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -89,6 +92,13 @@ class MpiTeam(Team):
         return mover(device)
 
 
+def _abort(comm: Any, status: int) -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    time.sleep(0.1)  # for mpiexec to pass the message on
+    comm.Abort(status)
+
+
 @contextmanager
 def working_together(comm: Any) -> Iterator[Team]:
     """Divides the cores. After a failure this process aborts the job as it exits, or the others would wait for ever."""
@@ -96,17 +106,14 @@ def working_together(comm: Any) -> Iterator[Team]:
         yield Team()
         return
     team, before = MpiTeam(comm), threads.get_num_threads()
+    atexit.unregister(_abort)  # the ranks have met, so they are in step again after any earlier failure
     if not os.environ.get("FASTSEQ_NUM_THREADS"):
         threads.set_num_threads(min(before, max(threads.usable_cores() // team.sharing_cores, 1)))
     try:
         yield team
-    except KeyboardInterrupt as interrupt:
-        if team.size > 1 and not isinstance(interrupt, Interrupted):
-            require("mpi4py.run").set_abort_status(130)
-        raise
-    except BaseException:
-        if team.size > 1:
-            require("mpi4py.run").set_abort_status(1)
+    except BaseException as error:
+        if team.size > 1 and not isinstance(error, Interrupted):
+            atexit.register(_abort, require("mpi4py.MPI").COMM_WORLD, 130 if type(error) is KeyboardInterrupt else 1)
         raise
     finally:
         threads.set_num_threads(before)

@@ -5,8 +5,9 @@ from functools import partial
 from typing import Any
 
 from fastseq import checks
+from fastseq.hub import MOST_LAYERS
 from fastseq.models.transformer import Transformer
-from fastseq.training.folder import MOST_LAYERS, MOST_WEIGHTS, seeded_model
+from fastseq.training.folder import MOST_WEIGHTS, seeded_model
 from fastseq.training.settings import PLAN, Settings, changed
 
 TASK, LONGEST_SENTENCE = "translation", 10_000

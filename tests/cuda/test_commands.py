@@ -46,7 +46,7 @@ def test_cupy_without_a_gpu(cupy, monkeypatch, refusal):
         raise RuntimeError("cudaErrorNoDevice")
 
     monkeypatch.setattr(cupy.cuda.runtime, "getDeviceCount", fail)
-    assert "CuPy cannot use one: cudaErrorNoDevice" in refusal("train lm --text none --out none --device cuda")
+    assert "with its driver?): cudaErrorNoDevice" in refusal("train lm --text none --out none --device cuda")
 
 
 def test_the_books_switch_puts_its_models_on_the_gpu(cupy, tmp_path):

@@ -1,12 +1,14 @@
 import json
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from fastseq import TextGenerator, Tokenizer
+from fastseq import TextGenerator, Tokenizer, train_lm
+from fastseq.files import claimed
 from fastseq.training import loop
 from tests.helpers import FIXTURES, assert_same_bits
 
@@ -85,7 +87,9 @@ def test_a_run_can_start_from_a_folder(command):
     assert command("train lm --text other --init saved --config fast.toml --max-steps 30 --out run")[0] == 0
     assert perplexity(command, "run --text other") < 1.2 < perplexity(command, "saved --text other")
     shutil.rmtree("saved")
-    assert command("train lm --text other --init saved --preset finetune --config fast.toml --out run --resume")[0] == 0
+    assert (
+        command("train lm --text other --init saved/ --preset finetune --config fast.toml --out run --resume")[0] == 0
+    )
 
 
 def test_a_run_can_start_from_a_gpt2_checkpoint(command):
@@ -101,6 +105,26 @@ def test_a_run_can_start_from_a_gpt2_checkpoint(command):
     before, after = (TextGenerator.load(name).model.params[0] for name in ("gpt2", "run"))
     assert 0 < np.abs(before - after).max() < 0.01
     assert set("".join(TextGenerator.load("run").generate_batch(["", "ab"], 50, temperature=99))) == set("abc\n")
+
+
+def test_a_score_says_what_it_depends_on(command):
+    Path("char.toml").write_text('text.tokenizer = "char"\nmodel.d_model = 8')
+    Path("other").write_text("猫xy" * 33)
+    command("train lm --text text --config char.toml --max-steps 1 --out run")
+    assert "in windows of 9, 66.0% of them unknown" in command("evaluate run --text other --time-size 9")[1]
+    assert "unknown to the vocabulary" in command("train lm --text other --init run --max-steps 1 --out next")[2]
+
+
+def test_a_second_text_is_not_dropped_in_silence(command, capfd):
+    with pytest.raises(SystemExit):
+        command("train lm --text text --text text --out run")
+    assert "--text takes one file" in capfd.readouterr().err
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it cannot lock a folder")
+def test_a_folder_in_use_is_left_alone():
+    with claimed(Path("saved")), pytest.raises(FileExistsError, match="another run is using saved"):
+        train_lm("text", "saved", resume=True)
 
 
 def test_shift_jis_is_named_and_then_read(command, refusal):
@@ -123,6 +147,8 @@ def test_shift_jis_is_named_and_then_read(command, refusal):
         ("train lm --text text --out saved --resume --init saved", "did not start from"),
         ("train lm --text text --out run --init saved --arch gpt", "arch = 'xl'"),
         ("train lm --text text --out run --arch lstm --config xl.toml", "no setting 'n_layers'"),
+        ("train lm --text text --out run --preset finetune", "needs a model to start from"),
+        ("evaluate saved --text cut", "cut is not utf-8 text (byte 30,000)"),
         ("generate ./absent", "not a model folder"),
         ("generate saved --top-p 2", "top_p"),
         (f"generate {FIXTURES / 'translator_v1'}", "for translation"),
@@ -135,6 +161,7 @@ def test_shift_jis_is_named_and_then_read(command, refusal):
 def test_bad_input_gets_one_line(line, message, refusal):
     for name, text in ("blank", "\n \n"), ("short", "a b"), ("nothing", ""):
         Path(name).write_text(text)
+    Path("cut").write_bytes(("猫" * 10001).encode()[:-1])
     assert message in refusal(line) and not list(Path().glob("run/*"))
 
 

@@ -122,6 +122,19 @@ def test_the_commands_train_one_model(corpus):  # noqa: F811
     assert np.isfinite(fastseq.TextGenerator.load("lm").evaluate("text").loss)
 
 
+def test_a_job_that_recovers_ends_well(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("retry.py").write_text("""
+import contextlib, fastseq, mpi4py.MPI
+for optimizer in None, fastseq.SGD():
+    with contextlib.suppress(TypeError):
+        plan = fastseq.TrainingPlan(max_steps=1)
+        fastseq.fit(fastseq.Rnnlm(2, 2, 2), optimizer, [([[0]], [[1]])] * 2, plan, comm=mpi4py.MPI.COMM_WORLD)
+""")
+    done = launch(2, "retry")
+    assert done.returncode == 0 and "stopped by steps" in done.stderr
+
+
 def test_a_launcher_without_mpi4py(refusal, monkeypatch):
     monkeypatch.setenv("PMI_SIZE", "2")
     monkeypatch.setitem(sys.modules, "mpi4py.MPI", None)

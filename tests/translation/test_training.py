@@ -44,7 +44,7 @@ def test_shift_jis_needs_its_name(corpus, command, refusal):
     [
         ({"valid.ja": "one\n"}, "", "valid.en has 30 lines but valid.ja has 1"),
         ({"train.en": "", "train.ja": "\n"}, "", "the training data is empty"),
-        ({}, "--src nowhere", "nowhere: No such file"),
+        ({}, "--config nowhere", "nowhere: No such file"),
         ({}, "--data multi30k", "either --data or all of"),
         ({}, "--max-steps 0", "max_steps must be at least 1"),
         ({"run": ""}, "", "run is a file"),
@@ -71,7 +71,7 @@ def test_a_run_is_neither_overwritten_nor_resumed_as_another(corpus, command, re
     before = weights()
     assert "already holds a run" in refusal(corpus)
     assert "the run has seed = 0" in refusal(f"{corpus} --resume --seed 1")
-    assert "other text" in refusal(f"{corpus} --resume --valid-tgt valid.en")
+    assert "other text" in refusal(f"{corpus.replace('valid.ja', 'valid.en')} --resume")
     assert weights() == before
     assert "resuming after step 2" in command(f"{corpus} --resume --max-steps 4")[2] and weights() != before
 

@@ -9,6 +9,7 @@ from fastseq.backends.cuda.arrays import changing, dense, is_dense, new
 from fastseq.backends.cuda.launcher import MOST_THREADS, WARP, WORK_PER_THREAD, launch
 
 ACTIVATIONS = None, "relu", "gelu", "gelu_tanh", "swish"
+BAND_ROWS = 64
 
 
 def product(a: Array, b: Array, out: Array | None = None) -> Array:
@@ -23,8 +24,17 @@ def product(a: Array, b: Array, out: Array | None = None) -> Array:
 
 
 def column_sums(x: Array, factors: Array | None, out: Array) -> None:
+    """A tall x is summed in bands first, since its columns alone are too few to occupy a GPU."""
+
+    def sum_bands(x: Array, factors: Array | None, band: int, sums: Array) -> None:
+        blocks = len(sums) * -(-len(out) // WARP)
+        launch("column_sums", blocks, MOST_THREADS * WORK_PER_THREAD, *x.shape, band, dense(x), factors, sums)
+
+    if len(x) > 2 * BAND_ROWS:
+        sum_bands(x, factors, BAND_ROWS, bands := new(-(-len(x) // BAND_ROWS), len(out)))
+        x, factors = bands, None
     with changing(out) as sums:
-        launch("column_sums", -(-len(out) // WARP), MOST_THREADS * WORK_PER_THREAD, *x.shape, dense(x), factors, sums)
+        sum_bands(x, factors, len(x), sums[None])
 
 
 def _finished(y: Array, b: Array, activation: Activation | None = None, slopes: Array | None = None) -> Array:

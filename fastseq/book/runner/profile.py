@@ -8,6 +8,7 @@ from typing import Any
 
 from fastseq.book.runner.fingerprints import HOMES
 from fastseq.layers.loss import FusedOutput
+from fastseq.optim.gradients import clip_and_read
 
 _METHODS = {"forward", "backward", "update", "generate", "get_negative_sample", "get_batch"}
 _FUNCTIONS = {name for name in HOMES if name.islower()} - {"to_cpu", "to_gpu"}
@@ -52,6 +53,8 @@ class Profile:
 
 def _label(frame: FrameType) -> str | None:
     code = frame.f_code
+    if code is clip_and_read.__code__:  # the trainers' way to it
+        return "clip_grads"
     if code.co_qualname in _FUNCTIONS:
         module = frame.f_globals.get("__name__", "")
         is_the_books = module.startswith(("fastseq.", "common.", "__main__")) and ".backends." not in module

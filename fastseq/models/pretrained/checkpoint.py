@@ -28,7 +28,6 @@ FOR_ALL: dict[str, Sequence[Any]] = {
     "auto_map": [None],  # the checkpoint's own code
 }
 FLOATS = "F16", "F32", "F64"
-MOST_LAYERS = 1000
 
 
 class Config:
@@ -36,7 +35,7 @@ class Config:
 
     def __init__(self, model: StrPath, model_type: str, supported: Mapping[str, Sequence[Any]]) -> None:
         self.name, self.values = model, hub.read_json(hub.get(model, "config.json"))
-        if self.values.get("format") == "fastseq-model":
+        if self.values.get("format") == hub.OWN_FORMAT:
             raise ValueError(f"{model} is one of fastseq's own folders; open it with TextGenerator or Translator")
         if (found := self.values.get("model_type")) != model_type:
             raise ValueError(f"{model} has the architecture {found!r}, but only {model_type!r} is supported here")

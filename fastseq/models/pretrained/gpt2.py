@@ -3,7 +3,8 @@
 from typing import Any
 
 from fastseq.files import StrPath
-from fastseq.models.pretrained.checkpoint import MOST_LAYERS, Config, tensors_of
+from fastseq.hub import MOST_LAYERS
+from fastseq.models.pretrained.checkpoint import Config, tensors_of
 
 SUPPORTED: dict[str, list[Any]] = {
     "architectures": [None, ["GPT2LMHeadModel"], ["GPT2Model"]],
@@ -13,8 +14,8 @@ SUPPORTED: dict[str, list[Any]] = {
 CAUSAL_MASKS = r"h\.\d+\.attn\.(masked_)?bias"
 
 
-def load(kind: Any, name: StrPath, **changes: float) -> tuple[Any, dict[str, Any]]:
-    """-> the model, and its constructor's arguments. `changes` replace the checkpoint's dropout ratios."""
+def load(kind: Any, name: StrPath) -> tuple[Any, dict[str, Any]]:
+    """-> the model, and its constructor's arguments."""
     config = Config(name, "gpt2", SUPPORTED)
     V, D = config.size("vocab_size", 50257), config.size("n_embd", 768)
     options: dict[str, Any] = {
@@ -29,7 +30,7 @@ def load(kind: Any, name: StrPath, **changes: float) -> tuple[Any, dict[str, Any
         "embedding_dropout": config.ratio("embd_pdrop", 0.1),
         "activation": config.activation("activation_function", "gelu_new"),
         "eps": config.ratio("layer_norm_epsilon", 1e-5),
-    } | changes
+    }
     with tensors_of(name, "transformer.") as tensors:
         tensors.require("wte.weight", (V, D))
         tensors.require("wpe.weight", (options["max_len"], D))

@@ -25,20 +25,22 @@ KERNEL bias_activate(i64 count, i64 width, float *y, const float *bias, int acti
     }
 }
 
-// The column sums of x (height, width), times `factors` if there are any. A block takes a strip as wide as a warp, and
-// its warps share the rows out. `threads` is only there to size the block.
-KERNEL column_sums(i64 rows, i64 threads, i64 height, i64 width, const float *x, const float *factors, float *sums) {
+// The column sums of each `band` rows of x (height, width), times `factors` if there are any. A block takes a strip of a
+// band, as wide as a warp, and its warps share the rows out. `threads` is only there to size the block.
+KERNEL column_sums(i64 rows, i64 threads, i64 height, i64 width, i64 band, const float *x, const float *factors,
+                   float *sums) {
     __shared__ float parts[WARP * WARP];
-    FOR_ROWS(strip, rows) {
-        const i64 j = strip * WARP + threadIdx.x % WARP;
+    const i64 strips = (width + WARP - 1) / WARP;
+    FOR_ROWS(block, rows) {
+        const i64 j = block % strips * WARP + threadIdx.x % WARP, first = block / strips * band;
         float sum = 0;
-        for (i64 i = threadIdx.x / WARP; i < height && j < width; i += blockDim.x / WARP)
+        for (i64 i = first + threadIdx.x / WARP; i < height && i < first + band && j < width; i += blockDim.x / WARP)
             sum += x[i * width + j] * (factors ? factors[i * width + j] : 1.0f);
         parts[threadIdx.x] = sum;
         __syncthreads();
         if (threadIdx.x < WARP && j < width) {
             for (unsigned other = threadIdx.x + WARP; other < blockDim.x; other += WARP) sum += parts[other];
-            sums[j] = sum;
+            sums[block / strips * width + j] = sum;
         }
         __syncthreads();
     }

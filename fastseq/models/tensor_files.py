@@ -1,0 +1,47 @@
+"""Safetensors files in fastseq's own formats: each has a version, and a checksum against flipped bits."""
+
+import json
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from fastseq.backends.contract import Array
+
+
+def _checksum(tensors: Mapping[str, Array], facts: Mapping[str, str]) -> str:
+    layout = {name: [x.dtype.str, x.shape] for name, x in tensors.items()}
+    checksum = zlib.crc32(json.dumps([facts, layout], sort_keys=True).encode())
+    for name in sorted(tensors):
+        checksum = zlib.crc32(tensors[name].data, checksum)
+    return str(checksum)
+
+
+class TensorFormat(NamedTuple):
+    name: str
+    version: str
+    writer: str
+
+    def encoded(self, tensors: Mapping[str, Array], facts: Mapping[str, str]) -> bytes:
+        from safetensors.numpy import save
+
+        # safetensors writes an array's memory as it lies, whatever its strides.
+        plain = {name: np.asarray(x, x.dtype.type, order="C") for name, x in tensors.items()}
+        facts = {"format": self.name, "version": self.version, **facts}
+        return save(plain, {**facts, "crc32": _checksum(plain, facts)})
+
+    def read(self, path: Path) -> tuple[dict[str, Array], dict[str, str]]:
+        from safetensors import safe_open
+
+        with safe_open(path, "numpy") as file:
+            facts = file.metadata() or {}
+            if facts.get("format") != self.name:
+                raise ValueError(f"it was not written by {self.writer}")
+            if facts.get("version") != self.version:
+                raise ValueError(f"it has format version {facts.get('version')}, which needs a newer fastseq")
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+        if facts.pop("crc32", None) not in (None, _checksum(tensors, facts)):
+            raise ValueError("it is damaged: its checksum does not match")
+        return tensors, facts
