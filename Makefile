@@ -3,8 +3,12 @@ PYTHON ?= python3
 CUDA ?= 12
 BIN := .venv/bin
 BUILD_INPUTS := setup.py pyproject.toml $(wildcard csrc/*.* csrc/*/*)
+MACHINE := $(shell uname -m)
+ZIG_CC := $(abspath $(BIN))/python-zig cc -target $(MACHINE)-linux-gnu.2.17
+SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
+PLATFORMS ?= gcc clang no-avx aarch64 windows
 
-.PHONY: demo test lint bench test-gpu bench-gpu clean
+.PHONY: demo test lint bench test-gpu bench-gpu wheels sanitize platforms clean
 
 demo: .venv/built
 	$(BIN)/fastseq demo
@@ -16,6 +20,7 @@ lint: .venv/extra-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/check-jsonschema --builtin-schema vendor.github-workflows .github/workflows/*.yml
 
 bench: .venv/extra-test
 	$(BIN)/pytest benchmarks
@@ -25,6 +30,30 @@ test-gpu: .venv/extra-test .venv/extra-cuda$(CUDA)
 
 bench-gpu: .venv/extra-test .venv/extra-cuda$(CUDA)
 	$(BIN)/pytest benchmarks/test_libraries.py --device cuda
+
+# On Linux. Zig's C compiler can target an older glibc than the machine's own.
+wheels: .venv/extra-wheels
+	rm -rf dist build/wheels
+	CC="$(ZIG_CC)" LDSHARED="$(ZIG_CC) -shared -s" $(BIN)/python -m build --outdir build/wheels
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --plat manylinux_2_17_$(MACHINE) --wheel-dir dist build/wheels/*.whl
+	mv build/wheels/*.tar.gz dist
+	$(BIN)/abi3audit --strict --summary dist/*.whl
+	$(BIN)/twine check --strict dist/*
+	test $$(stat --format %s dist/*.whl) -lt 3000000
+
+# The tests are copied beside the instrumented package, so that it is the one they import.
+sanitize: .venv/extra-test .venv/extra-compile
+	CC=gcc CFLAGS="$(SANITIZERS)" LDFLAGS="$(SANITIZERS)" \
+		$(BIN)/python setup.py --quiet build --build-lib build/sanitize --build-temp build/sanitize-objects
+	cp -R pyproject.toml tests build/sanitize
+	cd build/sanitize && LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so.6)" \
+		ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc setarch -R $(abspath $(BIN))/python -m pytest --quiet \
+		--capture=sys tests/backends/test_ops.py tests/backends/test_binding.py tests/layers/test_arbitrary.py
+	$(MAKE) -C tests/c TARGET=thread-sanitizer record check
+
+platforms:
+	$(MAKE) -C tests/c record
+	for target in $(PLATFORMS); do $(MAKE) -C tests/c TARGET=$$target check || exit; done
 
 clean:
 	rm -rf .venv build dist *.egg-info fastseq/backends/cpu/*.so

@@ -45,14 +45,20 @@ class BuildKernels(build_ext):
         super().build_extension(ext)
 
 
+# One wheel serves Python 3.11 and later. Free-threaded Python has no such stable interface.
+STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")
+
 kernels = Extension(
     "fastseq.backends.cpu._fastseq_kernels",  # threadpoolctl finds the library by this name
     sources=["csrc/binding.pyx", *files("ops/*.c"), *files("runtime/*.c")],
     include_dirs=["csrc"],
     depends=files("**/*.h") + files("isa/*.c"),
+    define_macros=[("Py_LIMITED_API", "0x030B0000")] if STABLE_ABI else [],
+    py_limited_api=STABLE_ABI,
 )
 
 setup(
     ext_modules=cythonize([kernels], build_dir="build", include_path=["csrc"]),
     cmdclass={"build_ext": BuildKernels},
+    options={"bdist_wheel": {"py_limited_api": "cp311"}} if STABLE_ABI else {},
 )

@@ -9,6 +9,14 @@
 
 #include "runtime/runtime.h"
 
+/* AddressSanitizer would take a block's slack, and a block that waits here, for memory in use. */
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(start, bytes) ((void)0)
+#define ASAN_UNPOISON_MEMORY_REGION(start, bytes) ((void)0)
+#endif
+
 enum { IDLE_SLOTS = 256, SIZES_PER_DOUBLING = 8, SMALLEST_STEP = 4096 };
 
 /* The cache line before each block. */
@@ -39,22 +47,24 @@ static header *take(int slot) {
     return block;
 }
 
-static void release_oldest(void) {
-    header *block = take(0);
+static void release(header *block) {
+    ASAN_UNPOISON_MEMORY_REGION(block, block->bytes);
     os_deallocate(block, block->bytes);
 }
 
-void *fs_alloc(size_t bytes) {
-    if (bytes > SIZE_MAX / 4) return NULL;
-    bytes = size_class(bytes + sizeof(header));
+void *fs_alloc(size_t wanted) {
+    if (wanted > SIZE_MAX / 4) return NULL;
+    const size_t bytes = size_class(wanted + sizeof(header));
     header *block = NULL;
     os_acquire(&lock);
     for (int slot = idle_count - 1; slot >= 0 && !block; slot--)
         if (idle[slot].bytes == bytes) block = take(slot);
-    while (!block && !(block = os_allocate(bytes)) && idle_count) release_oldest();
+    while (!block && !(block = os_allocate(bytes)) && idle_count) release(take(0));
     os_release(&lock);
     if (!block) return NULL;
     block->bytes = bytes;
+    ASAN_POISON_MEMORY_REGION(block + 1, bytes - sizeof(header));
+    ASAN_UNPOISON_MEMORY_REGION(block + 1, wanted);
     return block + 1;
 }
 
@@ -62,11 +72,12 @@ void fs_free(void *data) {
     if (!data) return;
     header *block = (header *)data - 1;
     if (block->bytes > FS_IDLE_MEMORY_CAP) {
-        os_deallocate(block, block->bytes);
+        release(block);
         return;
     }
+    ASAN_POISON_MEMORY_REGION(data, block->bytes - sizeof(header));
     os_acquire(&lock);
-    while (idle_count == IDLE_SLOTS || idle_bytes + block->bytes > FS_IDLE_MEMORY_CAP) release_oldest();
+    while (idle_count == IDLE_SLOTS || idle_bytes + block->bytes > FS_IDLE_MEMORY_CAP) release(take(0));
     idle[idle_count].block = block;
     idle[idle_count++].bytes = block->bytes;
     idle_bytes += block->bytes;

@@ -1,6 +1,7 @@
 """A small instance of every public layer, for the checks that all of them must pass."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -8,9 +9,8 @@ import numpy as np
 import fastseq
 from tests.helpers import normal
 
-N, T, D, H, V = 2, 3, 4, 5, 7
+V = 7
 LABELS = np.array([[0, 6, -1], [3, 3, 1]])
-CORPUS = np.arange(40) ** 2 % 11 % V
 IDS, BITS = np.array([6, 2]), np.array([[0, 1, 1], [1, 0, 0]])
 MASK = np.array([True, False, True, True, True])
 
@@ -35,96 +35,109 @@ class Example(NamedTuple):
         ]
 
 
-def cell(gates, suffix=""):
-    return {f"Wx{suffix}": (D, gates * H), f"Wh{suffix}": (H, gates * H), f"b{suffix}": (gates * H,)}
-
-
 def numbered(*parts):
     """The shapes of some parts' weights. A name's suffix keeps it apart from the others'."""
     return {f"{name}#{i}": shape for i, part in enumerate(parts) for name, shape in part.items()}
 
 
-def block(*weights, pre_norm=False):
+def block_of(heads, *weights, pre_norm=False):
     """Six weights a link: the layer's four, and its norm's two."""
     *attending, last = links = [weights[i : i + 6] for i in range(0, len(weights), 6)]
-    layers = [fastseq.MultiHeadAttention(*link[:4], 2, i == 0, 0.2) for i, link in enumerate(attending)]
+    layers = [fastseq.MultiHeadAttention(*link[:4], heads, i == 0, 0.2) for i, link in enumerate(attending)]
     layers.append(fastseq.FeedForward(*last[:4], "gelu"))
     kind = fastseq.DecoderBlock if len(links) == 3 else fastseq.EncoderBlock
     return kind(*layers, [fastseq.LayerNorm(*link[4:], eps=0.5) for link in links], 0.2, pre_norm)
 
 
-NORM, FEED_FORWARD = {"gamma": (D,), "beta": (D,)}, {"W1": (D, H), "b1": (H,), "W2": (H, D), "b2": (D,)}
-HEADS = {"Wqkv": (D, 3 * D), "bqkv": (3 * D,), "Wo": (D, D), "bo": (D,)}
-ENCODER, DECODER = [HEADS, NORM, FEED_FORWARD, NORM], [HEADS, NORM, HEADS, NORM, FEED_FORWARD, NORM]
-WITH_MEMORY = {"xs": (N, T, D), "memory": (N, 5, D)}
-AFFINE, STEP, SEQUENCE = {"W": (D, H), "b": (H,)}, {"x": (N, D), "h_prev": (N, H)}, {"xs": (N, T, D)}
+def examples(D=4, H=5, V=V, heads=2, labels=LABELS, ids=IDS, bits=BITS, mask=MASK):
+    """labels and bits are (N, T), ids (N,), and mask ends in S. Two examples take the first row of (N, T)."""
+    (N, T), S, block = labels.shape, mask.shape[-1], partial(block_of, heads)
 
-EXAMPLES = {
-    "MatMul": Example(fastseq.MatMul, {"W": (D, H)}, {"x": (N, D)}, (0,), True),
-    "Affine": Example(fastseq.Affine, AFFINE, {"x": (N, D)}, (0,), True),
-    "Sigmoid": Example(fastseq.Sigmoid, {}, {"x": (N, D)}, any_rank=True),
-    "Softmax": Example(fastseq.Softmax, {}, {"x": (N, D)}, (0,), True),
-    "SoftmaxWithLoss": Example(fastseq.SoftmaxWithLoss, {}, {"x": (N, V), "t": IDS}, (0,)),
-    "SigmoidWithLoss": Example(fastseq.SigmoidWithLoss, {}, {"x": (T,), "t": BITS[0]}, (0,)),
-    "Dropout": Example(lambda: fastseq.Dropout(0.4), {}, {"x": (N, 2 * D)}, any_rank=True),
-    "Embedding": Example(fastseq.Embedding, {"W": (V, D)}, {"idx": LABELS}, any_rank=True),
-    "EmbeddingDot": Example(fastseq.EmbeddingDot, {"W": (V, D)}, {"h": (T, D), "idx": LABELS[0]}, (0,)),
-    "NegativeSamplingLoss": Example(
-        lambda W: fastseq.NegativeSamplingLoss(W, CORPUS, 0.75, 2), {"W": (V, D)}, {"h": (N, D), "target": IDS}, (0,)
-    ),
-    "RNN": Example(fastseq.RNN, cell(1), STEP, (0,)),
-    "GRU": Example(fastseq.GRU, cell(3), STEP, (0,)),
-    "LSTM": Example(fastseq.LSTM, cell(4), STEP | {"c_prev": (N, H)}, (0,)),
-    "WeightSum": Example(fastseq.WeightSum, {}, {"hs": (N, T, H), "a": (N, T)}),
-    "AttentionWeight": Example(fastseq.AttentionWeight, {}, {"hs": (N, T, H), "h": (N, H)}, (0,)),
-    "Attention": Example(fastseq.Attention, {}, {"hs": (N, T, H), "h": (N, H)}, (0,)),
-    "TimeAttention": Example(fastseq.TimeAttention, {}, {"hs_enc": (N, 4, H), "hs_dec": (N, T, H)}),
-    "TimeEmbedding": Example(fastseq.TimeEmbedding, {"W": (V, D)}, {"xs": LABELS}),
-    "TimeAffine": Example(fastseq.TimeAffine, AFFINE, {"x": (N, T, D)}),
-    "Simple_TimeAffine": Example(fastseq.Simple_TimeAffine, AFFINE, SEQUENCE),
-    "TimeRNN": Example(fastseq.TimeRNN, cell(1), SEQUENCE),
-    "TimeGRU": Example(fastseq.TimeGRU, cell(3), SEQUENCE),
-    "TimeLSTM": Example(fastseq.TimeLSTM, cell(4), SEQUENCE),
-    "TimeBiLSTM": Example(fastseq.TimeBiLSTM, cell(4, 1) | cell(4, 2), SEQUENCE),
-    "TimeSigmoidWithLoss": Example(fastseq.TimeSigmoidWithLoss, {}, {"xs": (N, T), "ts": BITS}),
-    "Simple_TimeSoftmaxWithLoss": Example(fastseq.Simple_TimeSoftmaxWithLoss, {}, {"xs": (N, T, V), "ts": LABELS % V}),
-    "TimeDropout": Example(lambda: fastseq.TimeDropout(0.4), {}, SEQUENCE, any_rank=True),
-    "TimeSoftmaxWithLoss": Example(
-        lambda: fastseq.TimeSoftmaxWithLoss(label_smoothing=0.1), {}, {"xs": (N, T, V), "ts": LABELS}
-    ),
-    "TimeAffineSoftmaxWithLoss": Example(
-        lambda W, b: fastseq.TimeAffineSoftmaxWithLoss(W, b, label_smoothing=0.1),
-        {"W": (D, V), "b": (V,)},
-        {"xs": (N, T, D), "ts": LABELS},
-    ),
-    "ScaledDotProductAttention": Example(
-        lambda: fastseq.ScaledDotProductAttention(causal=True, dropout=0.3),
-        {},
-        {"q": (N, 2, T, D), "k": (N, 2, 5, D), "v": (N, 2, 5, H), "mask": MASK},
-    ),
-    "SinusoidalPositions": Example(fastseq.SinusoidalPositions, {}, SEQUENCE),
-    "LearnedPositions": Example(fastseq.LearnedPositions, {"W": (V, D)}, SEQUENCE),
-    "LayerNorm": Example(fastseq.LayerNorm, NORM, {"x": (N, T, D)}, any_rank=True),
-    "FeedForward": Example(lambda *W: fastseq.FeedForward(*W, "swish"), FEED_FORWARD, {"x": (N, T, D)}, any_rank=True),
-    "MultiHeadAttention": Example(
-        lambda *W: fastseq.MultiHeadAttention(*W, 2, dropout=0.3), HEADS, WITH_MEMORY | {"mask": MASK}, (0,)
-    ),
-    "RelativeAttention": Example(
-        lambda *W: fastseq.RelativeAttention(*W, 2, dropout=0.3),
-        {"Wqkv": (D, 3 * D), "Wr": (D, D), "u": (D,), "v": (D,), "Wo": (D, D), "bo": (D,)},
-        SEQUENCE,
-    ),
-    "EncoderBlock": Example(lambda *W: block(*W, pre_norm=True), numbered(*ENCODER), SEQUENCE),
-    "DecoderBlock": Example(block, numbered(*DECODER), WITH_MEMORY),
-    "EncoderStack": Example(
-        lambda *W: fastseq.EncoderStack([block(*W[:12]), block(*W[12:])]), numbered(*ENCODER * 2), SEQUENCE
-    ),
-    "DecoderStack": Example(
-        lambda *W: fastseq.DecoderStack([block(*W[:18], pre_norm=True)], fastseq.LayerNorm(*W[18:])),
-        numbered(*DECODER, NORM),
-        WITH_MEMORY,
-    ),
-}
+    def cell(gates, suffix=""):
+        return {f"Wx{suffix}": (D, gates * H), f"Wh{suffix}": (H, gates * H), f"b{suffix}": (gates * H,)}
+
+    NORM, FEED_FORWARD = {"gamma": (D,), "beta": (D,)}, {"W1": (D, H), "b1": (H,), "W2": (H, D), "b2": (D,)}
+    HEADS = {"Wqkv": (D, 3 * D), "bqkv": (3 * D,), "Wo": (D, D), "bo": (D,)}
+    ENCODER, DECODER = [HEADS, NORM, FEED_FORWARD, NORM], [HEADS, NORM, HEADS, NORM, FEED_FORWARD, NORM]
+    WITH_MEMORY = {"xs": (N, T, D), "memory": (N, S, D)}
+    AFFINE, STEP, SEQUENCE = {"W": (D, H), "b": (H,)}, {"x": (N, D), "h_prev": (N, H)}, {"xs": (N, T, D)}
+
+    return {
+        "MatMul": Example(fastseq.MatMul, {"W": (D, H)}, {"x": (N, D)}, (0,), True),
+        "Affine": Example(fastseq.Affine, AFFINE, {"x": (N, D)}, (0,), True),
+        "Sigmoid": Example(fastseq.Sigmoid, {}, {"x": (N, D)}, any_rank=True),
+        "Softmax": Example(fastseq.Softmax, {}, {"x": (N, D)}, (0,), True),
+        "SoftmaxWithLoss": Example(fastseq.SoftmaxWithLoss, {}, {"x": (N, V), "t": ids}, (0,)),
+        "SigmoidWithLoss": Example(fastseq.SigmoidWithLoss, {}, {"x": (T,), "t": bits[:1].ravel()}, (0,)),
+        "Dropout": Example(lambda: fastseq.Dropout(0.4), {}, {"x": (N, 2 * D)}, any_rank=True),
+        "Embedding": Example(fastseq.Embedding, {"W": (V, D)}, {"idx": labels}, any_rank=True),
+        "EmbeddingDot": Example(fastseq.EmbeddingDot, {"W": (V, D)}, {"h": (T, D), "idx": labels[:1].ravel()}, (0,)),
+        "NegativeSamplingLoss": Example(
+            lambda W: fastseq.NegativeSamplingLoss(W, np.arange(40) ** 2 % 11 % V, 0.75, 2),
+            {"W": (V, D)},
+            {"h": (N, D), "target": ids},
+            (0,),
+        ),
+        "RNN": Example(fastseq.RNN, cell(1), STEP, (0,)),
+        "GRU": Example(fastseq.GRU, cell(3), STEP, (0,)),
+        "LSTM": Example(fastseq.LSTM, cell(4), STEP | {"c_prev": (N, H)}, (0,)),
+        "WeightSum": Example(fastseq.WeightSum, {}, {"hs": (N, T, H), "a": (N, T)}),
+        "AttentionWeight": Example(fastseq.AttentionWeight, {}, {"hs": (N, T, H), "h": (N, H)}, (0,)),
+        "Attention": Example(fastseq.Attention, {}, {"hs": (N, T, H), "h": (N, H)}, (0,)),
+        "TimeAttention": Example(fastseq.TimeAttention, {}, {"hs_enc": (N, max(S - 1, 0), H), "hs_dec": (N, T, H)}),
+        "TimeEmbedding": Example(fastseq.TimeEmbedding, {"W": (V, D)}, {"xs": labels}),
+        "TimeAffine": Example(fastseq.TimeAffine, AFFINE, {"x": (N, T, D)}),
+        "Simple_TimeAffine": Example(fastseq.Simple_TimeAffine, AFFINE, SEQUENCE),
+        "TimeRNN": Example(fastseq.TimeRNN, cell(1), SEQUENCE),
+        "TimeGRU": Example(fastseq.TimeGRU, cell(3), SEQUENCE),
+        "TimeLSTM": Example(fastseq.TimeLSTM, cell(4), SEQUENCE),
+        "TimeBiLSTM": Example(fastseq.TimeBiLSTM, cell(4, 1) | cell(4, 2), SEQUENCE),
+        "TimeSigmoidWithLoss": Example(fastseq.TimeSigmoidWithLoss, {}, {"xs": (N, T), "ts": bits}),
+        "Simple_TimeSoftmaxWithLoss": Example(
+            fastseq.Simple_TimeSoftmaxWithLoss, {}, {"xs": (N, T, V), "ts": labels % V}
+        ),
+        "TimeDropout": Example(lambda: fastseq.TimeDropout(0.4), {}, SEQUENCE, any_rank=True),
+        "TimeSoftmaxWithLoss": Example(
+            lambda: fastseq.TimeSoftmaxWithLoss(label_smoothing=0.1), {}, {"xs": (N, T, V), "ts": labels}
+        ),
+        "TimeAffineSoftmaxWithLoss": Example(
+            lambda W, b: fastseq.TimeAffineSoftmaxWithLoss(W, b, label_smoothing=0.1),
+            {"W": (D, V), "b": (V,)},
+            {"xs": (N, T, D), "ts": labels},
+        ),
+        "ScaledDotProductAttention": Example(
+            lambda: fastseq.ScaledDotProductAttention(causal=True, dropout=0.3),
+            {},
+            {"q": (N, heads, T, D), "k": (N, heads, S, D), "v": (N, heads, S, H), "mask": mask},
+        ),
+        "SinusoidalPositions": Example(fastseq.SinusoidalPositions, {}, SEQUENCE),
+        "LearnedPositions": Example(fastseq.LearnedPositions, {"W": (V, D)}, SEQUENCE),
+        "LayerNorm": Example(fastseq.LayerNorm, NORM, {"x": (N, T, D)}, any_rank=True),
+        "FeedForward": Example(
+            lambda *W: fastseq.FeedForward(*W, "swish"), FEED_FORWARD, {"x": (N, T, D)}, any_rank=True
+        ),
+        "MultiHeadAttention": Example(
+            lambda *W: fastseq.MultiHeadAttention(*W, heads, dropout=0.3), HEADS, WITH_MEMORY | {"mask": mask}, (0,)
+        ),
+        "RelativeAttention": Example(
+            lambda *W: fastseq.RelativeAttention(*W, heads, dropout=0.3),
+            {"Wqkv": (D, 3 * D), "Wr": (D, D), "u": (D,), "v": (D,), "Wo": (D, D), "bo": (D,)},
+            SEQUENCE,
+        ),
+        "EncoderBlock": Example(lambda *W: block(*W, pre_norm=True), numbered(*ENCODER), SEQUENCE),
+        "DecoderBlock": Example(block, numbered(*DECODER), WITH_MEMORY),
+        "EncoderStack": Example(
+            lambda *W: fastseq.EncoderStack([block(*W[:12]), block(*W[12:])]), numbered(*ENCODER * 2), SEQUENCE
+        ),
+        "DecoderStack": Example(
+            lambda *W: fastseq.DecoderStack([block(*W[:18], pre_norm=True)], fastseq.LayerNorm(*W[18:])),
+            numbered(*DECODER, NORM),
+            WITH_MEMORY,
+        ),
+    }
+
+
+EXAMPLES = examples()
 
 
 def forward(layer, arguments):

@@ -11,6 +11,7 @@ import pytest
 import fastseq
 from tests.helpers import assert_close, assert_same_bits
 from tests.layers.catalog import EXAMPLES, backward, both_passes, forward, upstream
+from tests.layers.layouts import DISGUISES
 
 OPTIONAL = {"mask": object, "memory": fastseq.MultiHeadAttention}  # arguments, and the layers that may go without
 
@@ -18,31 +19,6 @@ OPTIONAL = {"mask": object, "memory": fastseq.MultiHeadAttention}  # arguments, 
 @pytest.fixture(params=EXAMPLES.values(), ids=list(EXAMPLES))
 def example(request):
     return request.param
-
-
-def unaligned(x):
-    result = np.ndarray(x.shape, x.dtype, np.zeros(x.nbytes + 1, np.uint8), 1)
-    result[...] = x
-    return result
-
-
-def read_only(x):
-    x = x.copy()
-    x.flags.writeable = False
-    return x
-
-
-DISGUISES = {
-    "strided": lambda x: np.repeat(x, 2, axis=-1)[..., ::2],
-    "half of a wider array": lambda x: np.concatenate([x, x], axis=-1)[..., : x.shape[-1]],
-    "reversed": lambda x: np.flip(np.flip(x).copy()),
-    "reversed first axis": lambda x: x[::-1].copy()[::-1],
-    "fortran": np.asfortranarray,
-    "read-only": read_only,
-    "unaligned": unaligned,
-    "byte-swapped": lambda x: x.astype(x.dtype.newbyteorder()),
-    "explicit byte order": lambda x: x.view(x.dtype.newbyteorder().newbyteorder()),
-}
 
 
 def test_the_catalog_has_every_public_layer():

@@ -1,0 +1,291 @@
+/* Every op of the C API on seeded input, for builds that cannot run Python's tests.
+ *
+ *     cases record FILE    writes the results of the widest instruction set
+ *     cases check FILE     holds those of every instruction set against them
+ *
+ * Record on a build that passes tests/backends, which holds the same kernels against float64. Both
+ * also require the same bits from one thread as from three.
+ */
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "fastseq.h"
+
+enum { MOST_RESULTS = 16 << 20, MOST_ARRAYS = 64, MOST_SIZES = 4 };
+static const double TOLERANCE = 2e-5; /* of an array's largest value, or of 1 */
+
+static struct {
+    uint32_t random;
+    void *arrays[MOST_ARRAYS];
+    int array_count, result_count;
+    int64_t ends[MOST_ARRAYS];
+    float results[MOST_RESULTS];
+} run;
+
+static const char *current_case = "setting up";
+
+static void require(bool holds, const char *complaint) {
+    if (holds) return;
+    printf("FAILED in %s: %s\n", current_case, complaint);
+    exit(1);
+}
+
+static void succeed(fs_status status) { require(status == FS_OK, "out of memory"); }
+static uint32_t draw(void) { return (run.random = run.random * 1664525u + 1013904223u) >> 8; }
+
+/* Exactly as large as asked, so that a sanitizer sees an overrun. */
+static void *zeros(int64_t count, size_t size) {
+    require(run.array_count < MOST_ARRAYS, "too many arrays");
+    void *array = run.arrays[run.array_count++] = calloc((size_t)count, size);
+    require(array != NULL, "out of memory");
+    return array;
+}
+
+static float *floats(int64_t count, float scale) {
+    float *x = zeros(count, sizeof *x);
+    for (int64_t i = 0; i < count; i++) x[i] = scale * ((float)draw() / 0x1p23f - 1);
+    return x;
+}
+
+static int64_t *ids(int64_t count, int64_t end) {
+    int64_t *x = zeros(count, sizeof *x);
+    for (int64_t i = 0; i < count; i++) x[i] = draw() % end;
+    return x;
+}
+
+static fs_rows rows(int64_t count, int64_t width) { return (fs_rows){floats(count * width, 1), width}; }
+
+static fs_matrix matrix(int64_t count, int64_t width, bool transposed) {
+    float *data = floats(count * width, 1 / sqrtf((float)count));
+    return transposed ? (fs_matrix){data, 1, count} : (fs_matrix){data, width, 1};
+}
+
+static int64_t result_floats(void) { return run.result_count ? run.ends[run.result_count - 1] : 0; }
+
+static void report(const float *x, int64_t count) {
+    const int64_t start = result_floats();
+    require(run.result_count < MOST_ARRAYS && start + count <= MOST_RESULTS, "too many results");
+    memcpy(run.results + start, x, (size_t)count * sizeof *x);
+    run.ends[run.result_count++] = start + count;
+}
+
+static void report_doubles(const double *x, int64_t count) {
+    float *narrowed = zeros(count, sizeof *narrowed);
+    for (int64_t i = 0; i < count; i++) narrowed[i] = (float)x[i];
+    report(narrowed, count);
+}
+
+/* ---- The cases. Each takes its sizes from the table below. ---- */
+
+static void product(const int64_t *sizes) {
+    const int64_t R = sizes[0], D = sizes[1], H = sizes[2];
+    for (int variant = 0; variant < 4; variant++) {
+        fs_product p = {.rows = R, .cols = H, .depth = D, .alpha = 0.5f, .accumulate = variant == 3};
+        p.a = matrix(R, D, variant & 1), p.b = matrix(D, H, variant & 2), p.c = rows(R, H);
+        if (variant == 1) p.b_sums = floats(H, 1);
+        if (variant % 2 == 0) p.bias = floats(H, 1), p.epilogue = (fs_epilogue){sizes[3], false, rows(R, H)};
+        succeed(fs_matmul(&p));
+        report(p.c.data, R * H);
+        if (p.b_sums) report(p.b_sums, H);
+        if (p.epilogue.activation) report(p.epilogue.slopes.data, R * H);
+    }
+}
+
+static void bags(const int64_t *sizes) {
+    const int64_t N = sizes[0], K = sizes[1], D = sizes[2], V = sizes[3];
+    fs_bags b = {.count = N, .size = K, .width = D, .table_rows = V};
+    b.table = rows(V, D), b.ids = ids(N * K, V);
+    const fs_rows x = rows(N, D);
+    float *weights = floats(N * K, 1);
+    double *losses = zeros(N, sizeof *losses);
+    fs_bag_dots(&b, x, weights), report(weights, N * K);
+    fs_sampled_loss(&b, x, 1, weights, losses), report(weights, N * K), report_doubles(losses, N);
+    fs_bag_sums(&b, weights, x), report(x.data, N * D);
+    fs_scatter(&b, weights, x, false), report(b.table.data, V * D);
+    b.size = 1;
+    fs_gather(&b, x), report(x.data, N * D);
+}
+
+static void activations(const int64_t *sizes) {
+    const int64_t R = sizes[0], V = sizes[1];
+    const fs_rows x = {floats(R * V, 20), V}, out = rows(R, V);
+    const fs_dropout dropout = {0x123456789abcdefu, 1 << 22, 2};
+    fs_sigmoid(x.data, R * V, out.data), report(out.data, R * V);
+    fs_softmax(x, R, V, out), report(out.data, R * V);
+    fs_apply_dropout(&dropout, x, R, V, out), report(out.data, R * V);
+    fs_likeliest(x, R, V, 3, out.data, zeros(3 * R, sizeof(int64_t))), report(out.data, 3 * R);
+}
+
+static void loss(const int64_t *sizes) {
+    const int64_t R = sizes[0], V = sizes[1];
+    fs_loss l = {.rows = R, .classes = V, .smoothing = 0.1f, .stats = zeros(R, sizeof(fs_softmax_stats))};
+    l.scores = (fs_rows){floats(R * V, 8), V}, l.labels = ids(R, V);
+    const fs_rows gradient = rows(R, V);
+    double *losses = zeros(R, sizeof *losses);
+    fs_loss_forward(&l, losses), report_doubles(losses, R);
+    fs_loss_backward(&l, 2, gradient), report(gradient.data, R * V);
+    fs_loss_in_place(&l, losses), report_doubles(losses, R), report(l.scores.data, R * V);
+}
+
+static void tiled_loss(const int64_t *sizes) {
+    const int64_t R = sizes[0], D = sizes[1], V = sizes[2], tiles = (V + FS_CLASS_TILE - 1) / FS_CLASS_TILE;
+    fs_tiled_loss l = {.rows = R, .width = D, .classes = V, .smoothing = 0.1f};
+    l.x = rows(R, D), l.weights = matrix(D, V, sizes[3]), l.labels = ids(R, V);
+    l.exps = zeros(tiles * R * FS_CLASS_TILE, sizeof(float)), l.factors = zeros(tiles * R, sizeof(float));
+    const fs_rows dx = rows(R, D);
+    const fs_matrix dweights = matrix(D, V, sizes[3]);
+    float *bias = floats(V, 1);
+    double *losses = zeros(R, sizeof *losses);
+    succeed(fs_tiled_loss_forward(&l, bias, losses));
+    succeed(fs_tiled_loss_backward(&l, 2, false, dx, dweights, bias));
+    report_doubles(losses, R), report(dx.data, R * D), report(dweights.data, D * V), report(bias, V);
+}
+
+static void recurrence(const int64_t *sizes) {
+    const fs_cell cell = (fs_cell)sizes[3];
+    const int64_t N = sizes[0], T = sizes[1], H = sizes[2], G = fs_cell_gates(cell);
+    fs_recurrence r = {.cell = cell, .batch = N, .steps = T, .width = H};
+    r.weights = matrix(H, G * H, false), r.gates = floats(N * T * G * H, 1), r.h_before = floats(N * T * H, 0);
+    r.memory = cell == FS_CELL_TANH ? NULL : floats(N * T * H, 0);
+    fs_state states[2];
+    for (int i = 0; i < 2; i++)
+        states[i].h = floats(N * H, 1), states[i].c = cell == FS_CELL_LSTM ? floats(N * H, 1) : NULL;
+    float *hs = floats(N * T * H, 0), *dgates = floats(N * T * G * H, 0);
+    succeed(fs_recurrence_forward(&r, states[0], hs, states[1]));
+    report(hs, N * T * H), report(states[1].h, N * H);
+    succeed(fs_recurrence_backward(&r, floats(N * T * H, 1), NULL, dgates, states[0]));
+    report(dgates, N * T * G * H), report(states[0].h, N * H);
+}
+
+static void norm(const int64_t *sizes) {
+    const int64_t R = sizes[0], D = sizes[1];
+    fs_add_norm n = {.rows = R, .width = D, .dropout = {7, 1 << 22, 2}, .epsilon = 1e-5f};
+    n.gamma = floats(D, 1), n.beta = floats(D, 1), n.normal = floats(R * D, 0), n.scales = floats(R, 0);
+    const fs_rows x = rows(R, D), branch = rows(R, D), total = rows(R, D), out = rows(R, D);
+    float *dgamma = floats(D, 0), *dbeta = floats(D, 0);
+    fs_add_norm_forward(&n, x, branch, total, out), report(total.data, R * D), report(out.data, R * D);
+    succeed(fs_add_norm_backward(&n, out, total, x, branch, dgamma, dbeta));
+    report(x.data, R * D), report(branch.data, R * D), report(dgamma, D), report(dbeta, D);
+}
+
+enum { HEADS = 3 };
+static fs_heads heads(int64_t count, int64_t width, float scale) {
+    return (fs_heads){floats(HEADS * count * width, scale), 0, count * width, width};
+}
+
+static void attention(const int64_t *sizes) {
+    const int64_t Q = sizes[0], K = sizes[1], D = sizes[2], query_offsets[] = {0, Q}, key_offsets[] = {0, K};
+    fs_attention a = {.batch = 1, .heads = HEADS, .queries = Q, .keys = K, .key_width = D, .value_width = D};
+    a.sequences = 1, a.query_offsets = query_offsets, a.key_offsets = key_offsets, a.scale = 0.3f, a.causal = true;
+    a.q = heads(Q, D, 1), a.k = heads(K, D, 1), a.v = heads(K, D, 1);
+    a.saved = floats(HEADS * Q * (D + FS_ATTENTION_STATS), 0);
+    fs_attention_grads grads = {.dq = heads(Q, D, 0), .dk = heads(K, D, 0), .dv = heads(K, D, 0)};
+    grads.dout = heads(Q, D, 1);
+    if (sizes[3]) {
+        uint8_t *mask = zeros(Q * K, 1);
+        for (int64_t i = 0; i < Q * K; i++) mask[i] = draw() % 5 > 0;
+        a.mask = (fs_mask){mask, 0, 0, K, 1}, a.dropout = (fs_dropout){9, 1 << 22, 2};
+        a.bias = heads(Q, K, 1), grads.dbias = heads(Q, K, 0);
+    }
+    const fs_heads out = heads(Q, D, 0), weights = heads(Q, K, 0);
+    succeed(fs_attention_forward(&a, out)), report(out.data, HEADS * Q * D);
+    succeed(fs_attention_weights(&a, weights)), report(weights.data, HEADS * Q * K);
+    succeed(fs_attention_backward(&a, &grads));
+    report(grads.dq.data, HEADS * Q * D), report(grads.dk.data, HEADS * K * D), report(grads.dv.data, HEADS * K * D);
+    if (sizes[3]) report(grads.dbias.data, HEADS * Q * K);
+}
+
+static void updates(const int64_t *sizes) {
+    const int64_t count = sizes[0];
+    float *param = floats(count, 1), *grad = floats(count, 1), *mean = floats(count, 0), *square = floats(count, 0);
+    double sum;
+    fs_adam_step(&(fs_adam){0.1f, 0.1f, 0.01f, 1e-3f, 0.99f}, param, grad, mean, square, count);
+    fs_momentum_step(&(fs_momentum){0.1f, 0.9f, 1, 0.5f}, param, grad, mean, count);
+    fs_rms_step(&(fs_rms){0.1f, 0.9f, 0.1f, 1e-3f}, param, grad, square, count);
+    fs_add_scaled(param, grad, 0.5f, count), fs_scale(param, 3, count);
+    succeed(fs_sum_squares(param, count, &sum));
+    report(param, count), report(mean, count), report(square, count), report_doubles(&sum, 1);
+}
+
+#define CASE(body, ...)                                   \
+    {                                                     \
+        #body "(" #__VA_ARGS__ ")", body, { __VA_ARGS__ } \
+    }
+static const struct {
+    const char *name;
+    void (*body)(const int64_t *sizes);
+    int64_t sizes[MOST_SIZES];
+} CASES[] = {
+    CASE(product, 1, 1, 1, FS_NO_ACTIVATION),
+    CASE(product, 1, 700, 601, FS_GELU),
+    CASE(product, 5, 33, 67, FS_RELU),
+    CASE(product, 70, 801, 131, FS_GELU_TANH),
+    CASE(product, 13, 2100, 9, FS_NO_ACTIVATION),
+    CASE(product, 19, 30, 1031, FS_SWISH),
+    CASE(bags, 3, 1, 1, 2),
+    CASE(bags, 200, 6, 101, 300),
+    CASE(activations, 2, 3),
+    CASE(activations, 60, 1001),
+    CASE(loss, 3, 1),
+    CASE(loss, 50, 1003),
+    CASE(tiled_loss, 70, 19, 2100, false),
+    CASE(tiled_loss, 203, 33, 1300, true),
+    CASE(recurrence, 1, 1, 5, FS_CELL_LSTM),
+    CASE(recurrence, 20, 9, 35, FS_CELL_TANH),
+    CASE(recurrence, 20, 5, 67, FS_CELL_GRU),
+    CASE(recurrence, 7, 3, 301, FS_CELL_LSTM),
+    CASE(norm, 2, 3),
+    CASE(norm, 300, 131),
+    CASE(attention, 1, 140, 17, false),
+    CASE(attention, 5, 3, 1, true),
+    CASE(attention, 150, 203, 33, true),
+    CASE(attention, 260, 260, 16, false),
+    CASE(updates, 3),
+    CASE(updates, 150001),
+};
+
+static void run_case(size_t index, int threads) {
+    while (run.array_count) free(run.arrays[--run.array_count]);
+    run.random = (uint32_t)index, run.result_count = 0;
+    fs_set_threads(threads);
+    CASES[index].body(CASES[index].sizes);
+}
+
+static void compare(const float *expected) {
+    for (int64_t array = 0, start = 0; array < run.result_count; start = run.ends[array++]) {
+        double largest = 1;
+        for (int64_t i = start; i < run.ends[array]; i++) largest = fmax(largest, fabs(expected[i]));
+        for (int64_t i = start; i < run.ends[array]; i++)
+            require(fabs(run.results[i] - expected[i]) <= TOLERANCE * largest, "it differs from the record");
+    }
+}
+
+int main(int argc, char **argv) {
+    static float other[MOST_RESULTS];
+    require(argc == 3, "give `record` or `check`, and a file");
+    const bool recording = strcmp(argv[1], "record") == 0;
+    FILE *file = fopen(argv[2], recording ? "wb" : "rb");
+    require(file != NULL, "cannot open the record");
+    fs_init();
+    for (int isa = 0; fs_isa_name(isa); isa++) {
+        if (recording && fs_isa_name(isa + 1)) continue;
+        fs_select_isa(isa);
+        rewind(file);
+        for (size_t i = 0; i < sizeof CASES / sizeof *CASES; i++) {
+            current_case = CASES[i].name;
+            run_case(i, 1);
+            const size_t count = (size_t)result_floats();
+            memcpy(other, run.results, count * sizeof *other);
+            run_case(i, 3);
+            require(memcmp(other, run.results, count * sizeof *other) == 0, "its bits depend on the threads");
+            const size_t moved =
+                recording ? fwrite(other, sizeof *other, count, file) : fread(other, sizeof *other, count, file);
+            require(moved == count, "the record is cut short");
+            compare(other);
+        }
+        printf("%s: %d cases passed\n", fs_current_isa(), (int)(sizeof CASES / sizeof *CASES));
+    }
+    return fclose(file) != 0;
+}

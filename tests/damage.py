@@ -1,0 +1,153 @@
+"""Damages a saved file at random, and opens what is left with the reader that users would.
+
+python -m tests.damage COUNT [FIRST_SEED]    # many more cases than the tests run
+"""
+
+import json
+import random
+import shutil
+import sys
+import tempfile
+import tomllib
+import traceback
+import tracemalloc
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+
+import fastseq
+from fastseq.language.presets import preset_settings
+from fastseq.training.settings import read_settings, resolve
+from tests.helpers import FIXTURES
+
+ABSURD = [0, -1, 1, 3, 999, 10**5, 10**9, 2**63, 10**40, 0.5, 1e308, float("nan"), True, None, "", "x", [], [[]], {}]
+MOST_MEMORY = 32 << 20
+TEXT = "the cat sat on the mat\n" * 20
+TINY = b"""
+text.tokenizer = "char"
+text.batch_size = 2
+text.time_size = 4
+model.d_model = 4
+model.n_heads = 1
+model.n_layers = 1
+model.d_ff = 4
+"""
+
+
+def with_damaged_bytes(data, choose):
+    start = int(len(data) * choose.random() ** choose.choice([1, 4]))  # headers come first
+    end = start + choose.choice([1, 1, 1, 4, 100])
+    flipped = bytes([data[start] ^ 1 << choose.randrange(8)]) + data[start + 1 : end]
+    middle = choose.choice([flipped, flipped, b"", b"\xff" * (end - start), choose.randbytes(end - start)])
+    return data[:start] if choose.random() < 0.1 else data[:start] + middle + data[end:]
+
+
+def with_absurd_value(value, choose):
+    if not isinstance(value, dict | list) or not value or choose.random() < 0.03:
+        return choose.choice(ABSURD)
+    keys = list(value) if isinstance(value, dict) else range(len(value))
+    key = choose.choice([*keys, *[key for key in keys if isinstance(value[key], dict)] * 3])
+    if choose.random() < 0.1:
+        del value[key]
+    else:
+        value[key] = with_absurd_value(value[key], choose)
+    return value
+
+
+def damaged(path, choose):
+    data = path.read_bytes()
+    if path.suffix in (".pkl", ".jsonl") or choose.random() < 0.4:
+        return with_damaged_bytes(data, choose)
+    if path.suffix == ".json":
+        return json.dumps(with_absurd_value(json.loads(data), choose)).encode()
+    if path.suffix == ".toml":
+        key = choose.choice([key for section in tomllib.loads(data.decode()).values() for key in section])
+        return data.replace(f"{key} = ".encode(), f"{key} = {json.dumps(choose.choice(ABSURD))} #".encode())
+    end = 8 + int.from_bytes(data[:8], "little")
+    header = json.dumps(with_absurd_value(json.loads(data[8:end]), choose)).encode()
+    return len(header).to_bytes(8, "little") + header + data[end:]
+
+
+def train(folder, steps):
+    settings = read_settings(folder / "tiny.toml") | {"training": {"max_steps": steps, "checkpoint_every": 1}}
+    fastseq.train_lm(folder / "text.txt", folder, settings=settings, resume=True, progress=False)
+
+
+def prepare(folder):
+    """A sound original of each kind, in a folder of the reader's name."""
+    np.random.seed(0)
+    for name in "pickle", "params", "run", "settings":
+        (folder / name).mkdir()
+        (folder / name / "tiny.toml").write_bytes(TINY)
+    fastseq.BetterRnnlm(5, 2, 2).save_params(folder / "pickle/weights.pkl")
+    fastseq.BetterRnnlm(5, 2, 2).save_params(folder / "params/weights.safetensors")
+    (folder / "run/text.txt").write_text(TEXT)
+    train(folder / "run", 1)
+    for name, source in ("translator", "translator_v1"), ("generator", "language_model_v1"):
+        shutil.copytree(FIXTURES / source, folder / name, ignore=shutil.ignore_patterns("checkpoints"))
+    for name, source in ("gpt2", "gpt2"), ("bert", "sequence"):
+        shutil.copytree(FIXTURES / "pretrained" / source, folder / name)
+
+
+CHECKPOINT = "config.json", "model.safetensors"
+# Each reader, with a first use of what it gives, and the files that it reads.
+READERS = {
+    "pickle": (lambda at: fastseq.BetterRnnlm(5, 2, 2).load_params(at / "weights.pkl"), ["weights.pkl"]),
+    "params": (
+        lambda at: fastseq.BetterRnnlm(5, 2, 2).load_params(at / "weights.safetensors"),
+        ["weights.safetensors"],
+    ),
+    "settings": (
+        lambda at: resolve(preset_settings("laptop", {}, None), read_settings(at / "tiny.toml")),
+        ["tiny.toml"],
+    ),
+    "run": (lambda at: train(at, 2), ["config.json", "tokenizer.json", "log.jsonl", "checkpoints/last.safetensors"]),
+    "translator": (lambda at: fastseq.Translator.load(at).translate(["the cat"], 1), [*CHECKPOINT, "tokenizer.json"]),
+    "generator": (lambda at: fastseq.TextGenerator.load(at).generate("the cat", 2), [*CHECKPOINT, "tokenizer.json"]),
+    "gpt2": (lambda at: fastseq.GPT.from_pretrained(at).predict([[0]]), CHECKPOINT),
+    "bert": (lambda at: fastseq.Bert.from_pretrained(at).predict([[0]]), CHECKPOINT),
+}
+
+
+@np.errstate(all="ignore")
+def check(originals, name, choose):
+    """-> how the case ended, if that is an allowed way. Not all damage can be told from a sound file."""
+    read, files = READERS[name]
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = shutil.copytree(originals / name, Path(scratch, name))
+        path = folder / choose.choice(files)
+        path.write_bytes(damaged(path, choose))
+        tracemalloc.start()
+        try:
+            read(folder)
+        except (ValueError, TypeError, OSError, FloatingPointError) as error:
+            if not traceback.extract_tb(error.__traceback__)[-1].line.startswith("raise"):
+                raise
+            return "refused"
+        finally:
+            peak = tracemalloc.get_traced_memory()[1]
+            tracemalloc.stop()
+            assert peak < MOST_MEMORY
+    return "opened"
+
+
+def main(count, first=0):
+    names, endings = list(READERS), Counter()
+    with tempfile.TemporaryDirectory() as originals:
+        prepare(Path(originals))
+        for seed in range(first, first + count):
+            try:
+                endings[check(Path(originals), name := names[seed % len(names)], random.Random(seed))] += 1
+            except KeyboardInterrupt:
+                raise
+            except BaseException as error:  # a panic in a Rust library is no Exception
+                endings["failed"] += 1
+                place = traceback.extract_tb(error.__traceback__)[-1]
+                print(f"seed {seed}, {name}: {error!r} at {place.filename}:{place.lineno}", flush=True)
+    print(dict(endings))
+    sys.exit("failed" in endings)
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
