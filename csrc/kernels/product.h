@@ -7,6 +7,7 @@
 
 enum {
     STRIP_WIDTH = TILE_VECTORS * LANES,
+    FETCHES_B = STRIP_WIDTH > FS_LINE_FLOATS, /* at one line a step, the hardware keeps up by itself */
     B_STEPS_AHEAD = 8,
     LEG = FS_LINE_FLOATS, /* steps of the depth between two rounds of prefetching */
 };
@@ -63,7 +64,7 @@ FS_INLINE void multiply_tile(const fs_block *block, tile *t, const int rows, con
         for (int64_t left = block->depth; left > 0; left -= LEG) {
             fetch_ahead(t);
             for (int64_t steps = fs_min(left, LEG); steps > 0; steps--, a += a_step, b += b_step)
-                multiply_step(sums, a, a_row, b, rows, vectors, true);
+                multiply_step(sums, a, a_row, b, rows, vectors, FETCHES_B);
         }
     } else { /* everything is near, and a prefetch would only take an instruction's place */
         FS_UNROLL_TWICE
