@@ -40,6 +40,18 @@ def instruction_set():
     return fs_current_isa().decode()
 
 
+def has_bf16():
+    return fs_has_bf16()
+
+
+def use_bf16(bint wanted):
+    fs_want_bf16(wanted)
+
+
+def uses_bf16():
+    return fs_uses_bf16()
+
+
 def set_threads(int threads):
     if not 1 <= threads <= FS_MAX_THREADS:
         raise ValueError(f"threads must be from 1 to {FS_MAX_THREADS}")

@@ -39,6 +39,11 @@ const char *fs_isa_name(int index);
 void fs_select_isa(int index);
 const char *fs_current_isa(void);
 
+/* Large products round their operands to bfloat16 while that is wanted and the current instruction set has it. */
+bool fs_has_bf16(void);
+void fs_want_bf16(bool wanted);
+bool fs_uses_bf16(void);
+
 void fs_set_threads(int threads); /* 1 to FS_MAX_THREADS, the caller included */
 int fs_get_threads(void);
 

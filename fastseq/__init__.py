@@ -4,6 +4,7 @@ The names in `__all__` are the public ones. The modules behind them may change.
 """
 
 from fastseq import datasets
+from fastseq.backends.cpu.precision import get_precision, set_precision
 from fastseq.backends.cpu.threads import get_num_threads, set_num_threads
 from fastseq.book.corpus import convert_one_hot, create_co_matrix, create_contexts_target, ppmi, preprocess
 from fastseq.book.evaluation import eval_perplexity, eval_seq2seq
@@ -165,6 +166,7 @@ __all__ = [
     "eval_seq2seq",
     "fit",
     "get_num_threads",
+    "get_precision",
     "greedy_search",
     "install",
     "inverse_sqrt_schedule",
@@ -182,6 +184,7 @@ __all__ = [
     "sample",
     "sample_stream",
     "set_num_threads",
+    "set_precision",
     "show_config",
     "sigmoid",
     "softmax",

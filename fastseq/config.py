@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from fastseq import backends
-from fastseq.backends.cpu import isa, threads
+from fastseq.backends.cpu import isa, precision, threads
 from fastseq.version import __version__
 
 
@@ -18,13 +18,14 @@ def processor_name() -> str:
 
 
 def show_config() -> None:
-    """Prints the version, backend, instruction set, thread count and processor."""
+    """Prints the version, backend, instruction set, thread count, precision and processor."""
     compiled = "compiled kernels for float32, reference for other float types"
     facts = {
         "fastseq": __version__,
         "backend": "reference (FASTSEQ_BACKEND)" if backends.reference_only() else compiled,
         "instruction set": f"{isa.current()} (available: {', '.join(isa.available())})",
         "threads": threads.get_num_threads(),
+        "precision": f"{precision.get_precision()} (available: float32{', bf16' if precision.has_bf16() else ''})",
         "processor": processor_name(),
         "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
         "numpy": np.__version__,

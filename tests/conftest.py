@@ -39,6 +39,7 @@ def restore_settings():
         yield
     fastseq.set_num_threads(threads)
     isa.select(instruction_set)
+    kernels.use_bf16(False)
 
 
 @pytest.fixture

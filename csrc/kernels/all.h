@@ -15,6 +15,7 @@
 #include "kernels/cells.h"
 #include "kernels/dropout.h"
 #include "kernels/norm.h"
+#include "kernels/pairs.h"
 #include "kernels/rows.h"
 #include "kernels/softmax.h"
 #include "kernels/update.h"
@@ -27,6 +28,8 @@ const fs_kernels KERNELS_SYMBOL = {
     .name = KERNELS_NAME,
     .lanes = LANES,
     .strip_width = STRIP_WIDTH,
+    .one = 1,
+    .pair_row = pair_row,
     .pack = pack,
     .multiply = multiply,
     .multiply_by_dots = multiply_by_dots,

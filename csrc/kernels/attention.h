@@ -28,8 +28,8 @@ static void open_workspace(workspace *w, const fs_query_block *b, float *scratch
     w->dscores = carve(&scratch, FS_KEY_TILE, FS_QUERY_BLOCK);
     w->dq_lanes = carve(&scratch, a->key_width, FS_QUERY_BLOCK);
     w->dout_lanes = carve(&scratch, a->value_width, FS_QUERY_BLOCK);
-    w->q = carve(&scratch, FS_QUERY_BLOCK, fs_round_up(a->key_width, FS_LINE_FLOATS));
-    w->dout = carve(&scratch, FS_QUERY_BLOCK, fs_round_up(a->value_width, FS_LINE_FLOATS));
+    w->q = carve(&scratch, FS_QUERY_BLOCK, fs_spread_row(a->key_width));
+    w->dout = carve(&scratch, FS_QUERY_BLOCK, fs_spread_row(a->value_width));
 
     transpose(w->q_lanes, query_rows(b, a->q), b->queries, a->key_width, true);
     if (!a->dropout.threshold) return;

@@ -4,6 +4,9 @@
  * b and broadcasts one element from each row of a. Every element of c is one chain of multiply-adds
  * in depth order, so its bits do not depend on the tile that it fell into.
  */
+#ifndef v_product_step
+#define v_product_step v_fma
+#endif
 
 enum {
     STRIP_WIDTH = TILE_VECTORS * LANES,
@@ -48,7 +51,7 @@ FS_INLINE void multiply_step(vec sums[][TILE_VECTORS], const float *a, int64_t a
     }
     FS_UNROLLED (i, rows) {
         vec a_element = v_set(a[i * a_row]);
-        FS_UNROLLED (j, vectors) sums[i][j] = v_fma(a_element, b_row[j], sums[i][j]);
+        FS_UNROLLED (j, vectors) sums[i][j] = v_product_step(a_element, b_row[j], sums[i][j]);
     }
 }
 

@@ -7,6 +7,9 @@
 
 enum { FS_TILE_ROWS = 6 }; /* the height of the product's register tile */
 
+/* A row length for scratch: an odd number of cache lines, so that the rows fall into different cache sets. */
+FS_INLINE int64_t fs_spread_row(int64_t floats) { return (fs_ceil_div(floats, FS_LINE_FLOATS) | 1) * FS_LINE_FLOATS; }
+
 /* c = alpha * a b + addend, small enough for b to stay in cache. b is read in whole vectors, so
  * its rows are padded to a multiple of the lanes. */
 typedef struct {
@@ -54,8 +57,7 @@ typedef struct {
 } fs_query_block;
 
 FS_INLINE int64_t fs_attention_scratch_floats(const fs_attention *attention) {
-    int64_t widths =
-        fs_round_up(attention->key_width, FS_LINE_FLOATS) + fs_round_up(attention->value_width, FS_LINE_FLOATS);
+    const int64_t widths = fs_spread_row(attention->key_width) + fs_spread_row(attention->value_width);
     return FS_QUERY_BLOCK * (2 * FS_KEY_TILE + 3 * widths);
 }
 
@@ -80,6 +82,10 @@ FS_INLINE fs_epilogue fs_epilogue_from(fs_epilogue e, int64_t row, int64_t col) 
 typedef struct {
     const char *name;
     int64_t lanes, strip_width;
+    float one; /* as an element of multiply's operands */
+
+    /* Each word of out gets an element of first, and one of second or, if that is NULL, a zero; both as bfloat16. */
+    void (*pair_row)(float *out, const float *first, const float *second, int64_t count);
 
     /* Copies a matrix, one of whose strides is 1, into strips of `width` columns that lie `strip`
      * apart. The last vector of each row is padded with zeros. */

@@ -6,7 +6,7 @@
  */
 #include "ops/shared.h"
 
-enum { FORWARD_TASKS = 256, BACKWARD_TASKS = 8, BLOCKS_PER_BACKWARD_SHARE = 2 };
+enum { FORWARD_TASKS = 256, BACKWARD_TASKS = 16, BLOCKS_PER_BACKWARD_SHARE = 2 };
 
 typedef struct {
     const fs_kernels *kernels;

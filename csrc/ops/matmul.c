@@ -111,7 +111,7 @@ static fs_block block_of(const fs_product *m, fs_rows b, int64_t b_strip) {
 
 /* A row of ones times the block, while it is in cache. */
 static void sum_columns(const plan *p, fs_product m, fs_rows b, int64_t b_strip) {
-    float one = 1;
+    float one = p->kernels->one;
     if (!m.b_sums) return;
     m.rows = 1, m.a = (fs_matrix){&one, 0, 0}, m.c = (fs_rows){m.b_sums, 0}, m.bias = NULL;
     m.epilogue = (fs_epilogue){0};
@@ -230,8 +230,8 @@ static void choose_parts(plan *p, int threads) {
     }
 }
 
-static fs_status plan_and_run(const fs_product *m) {
-    plan p = {.product = *m, .kernels = fs_current_kernels()};
+static fs_status plan_and_run(const fs_product *m, const fs_kernels *kernels) {
+    plan p = {.product = *m, .kernels = kernels};
     /* A product with few rows still has to read all of b. */
     const double vectors = (double)m->cols * (double)m->depth / (double)p.kernels->lanes;
     const int threads = fs_threads_for(vectors * (0.5 * (double)m->rows + 4));
@@ -276,16 +276,29 @@ void fs_copy_to_rows(fs_rows to, fs_matrix from, int64_t rows, int64_t cols) {
     fs_parallel_ranges(copy_rows, &job, fs_ceil_div(rows, FS_LINE_FLOATS), 10.0 * (double)cols);
 }
 
-fs_status fs_matmul(const fs_product *product) {
-    fs_product m = *product;
-    if (m.cols == 0) return FS_OK;
-    if (m.a.col == 1 || m.cols < WIDE || m.rows * m.depth > SHARED_A_FLOATS) return plan_and_run(&m);
+static fs_status multiply_with(fs_product m, const fs_kernels *kernels) {
+    if (m.a.col == 1 || m.cols < WIDE || m.rows * m.depth > SHARED_A_FLOATS) return plan_and_run(&m, kernels);
 
     fs_rows a = {.row = fs_spread_row(m.depth)};
     if (!(a.data = fs_alloc((size_t)(m.rows * a.row) * sizeof(float)))) return FS_NO_MEMORY;
     fs_copy_to_rows(a, m.a, m.rows, m.depth);
     m.a = fs_as_matrix(a);
-    fs_status status = plan_and_run(&m);
+    fs_status status = plan_and_run(&m, kernels);
     fs_free(a.data);
+    return status;
+}
+
+fs_status fs_matmul(const fs_product *product) {
+    fs_product m = *product;
+    if (m.cols == 0) return FS_OK;
+    const fs_kernels *for_pairs = fs_kernels_for_pairs(m.rows, m.cols, m.depth);
+    if (!for_pairs) return multiply_with(m, fs_current_kernels());
+
+    m.a = fs_paired(m.a, m.rows, m.depth);
+    m.b = fs_transposed(fs_paired(fs_transposed(m.b), m.cols, m.depth));
+    m.depth = fs_paired_depth(m.depth);
+    const fs_status status = m.a.data && m.b.data ? multiply_with(m, for_pairs) : FS_NO_MEMORY;
+    fs_free(m.a.data);
+    fs_free(m.b.data);
     return status;
 }

@@ -10,12 +10,14 @@
  * thread takes some sequences through all their turns and never waits. Otherwise the threads divide
  * the panels, and meet after each turn. The bits are the same either way.
  */
-#include <string.h>
-
-#include "runtime/runtime.h"
+#include "ops/shared.h"
 #include "simd/control.h"
 
-enum { DEPTH_STEP = 352 }; /* rows of a panel that are used while the next ones are fetched */
+enum {
+    DEPTH_STEP = 352,                      /* rows of a panel that are used while the next ones are fetched */
+    MOST_ROWS = 16 * FS_TILE_ROWS,         /* of the batch, in one piece of work */
+    PRODUCT_FLOATS = MOST_ROWS * FS_PANEL, /* a thread's scratch holds a product, and then any rows that it pairs */
+};
 
 /* Stage s has the gates from first_gate[s] up to first_gate[s + 1]. */
 static const struct {
@@ -31,9 +33,10 @@ int fs_cell_gates(fs_cell cell) { return CELLS[cell].first_gate[CELLS[cell].stag
 typedef struct {
     const fs_kernels *kernels;
     int64_t width, gates, first_column;
-    fs_matrix weights; /* (H, gates H) */
+    fs_matrix weights; /* (inputs, outputs): (H, gates H), or in backward its transpose */
     float *packed;     /* (panels, depth, FS_PANEL) */
-    int64_t panels, depth;
+    int64_t inputs, outputs, panels;
+    int64_t depth; /* the inputs, or their pairs in bfloat16 */
     int64_t units; /* hidden units a panel */
     void (*cell)(const fs_cell_step *step);
 } stage;
@@ -65,7 +68,9 @@ static loop describe_loop(const fs_recurrence *r, bool backward) {
         s->gates = CELLS[r->cell].first_gate[i + 1] - CELLS[r->cell].first_gate[i];
         s->first_column = CELLS[r->cell].first_gate[i] * r->width;
         s->weights = fs_matrix_from(r->weights, 0, s->first_column);
-        s->depth = backward ? s->gates * r->width : r->width;
+        if (backward) s->weights = fs_transposed(s->weights);
+        s->depth = s->inputs = backward ? s->gates * r->width : r->width;
+        s->outputs = backward ? r->width : s->gates * r->width;
         s->units = backward ? FS_PANEL : FS_PANEL / s->gates;
         s->panels = fs_ceil_div(r->width, s->units);
         s->cell = (backward ? s->kernels->cell_backward : s->kernels->cell_forward)[r->cell][i];
@@ -86,7 +91,12 @@ static fs_rows at_step(float *x, int64_t steps, int64_t width, int64_t t, int64_
 
 /* product (rows, cols) = a (rows, depth) times the panel, or that added to it */
 static void multiply_panel(const loop *l, const stage *s, int64_t panel, fs_rows a, int64_t rows, int64_t cols,
-                           fs_rows product, bool accumulate) {
+                           fs_rows product, bool accumulate, float *scratch) {
+    if (s->depth < s->inputs) {
+        const fs_rows pairs = {scratch + PRODUCT_FLOATS, fs_spread_row(s->depth)};
+        fs_pair_along_rows(s->kernels, pairs, a, rows, s->inputs);
+        a = pairs;
+    }
     for (int64_t first = 0; first < s->depth; first += DEPTH_STEP) {
         fs_block block = {
             .rows = rows,
@@ -159,7 +169,7 @@ static void turn_forward(const loop *l, int64_t turn, int64_t panel, int64_t fir
     const int64_t cols = fs_round_up((s->gates - 1) * s->units + panel_units(s, panel), s->kernels->lanes);
     const fs_rows product = {scratch, FS_PANEL};
     if (t == 0 && l->from_zero) memset(scratch, 0, (size_t)rows * FS_PANEL * sizeof(float));
-    else multiply_panel(l, s, panel, stage_input(l, s, t, first_row), rows, cols, product, false);
+    else multiply_panel(l, s, panel, stage_input(l, s, t, first_row), rows, cols, product, false, scratch);
     run_cell_forward(l, s, t, panel, first_row, rows, product);
 }
 
@@ -168,7 +178,7 @@ static void turn_forward(const loop *l, int64_t turn, int64_t panel, int64_t fir
 static void pack_backward(const void *job, int64_t first, int64_t end) {
     const stage *s = job;
     s->kernels->pack(panel_rows(s, first), FS_PANEL, s->depth * FS_PANEL,
-                     fs_matrix_from(fs_transposed(s->weights), 0, first * FS_PANEL), s->depth,
+                     fs_matrix_from(s->weights, 0, first * FS_PANEL), s->depth,
                      fs_min(end * FS_PANEL, s->width) - first * FS_PANEL);
 }
 
@@ -183,7 +193,7 @@ static void turn_backward(const loop *l, int64_t turn, int64_t panel, int64_t fi
         memset(scratch, 0, (size_t)rows * FS_PANEL * sizeof(float));
     } else {
         const fs_rows dgates = at_step(l->dgates, T, l->gate_columns, t + (s == l->stages), first_row, s->first_column);
-        multiply_panel(l, s, panel, dgates, rows, panel_units(s, panel), product, t < 0 && carries_h);
+        multiply_panel(l, s, panel, dgates, rows, panel_units(s, panel), product, t < 0 && carries_h, scratch);
     }
     if (t < 0) return;
     fs_cell_step step = cell_step(l, s, t, panel, first_row, rows, product);
@@ -212,22 +222,22 @@ static void run_panel(const void *job, int64_t index, void *scratch) {
 
 static int64_t packed_floats(const stage *s) { return s->panels * s->depth * FS_PANEL; }
 
-static fs_status run_loop(loop *l, fs_range_task pack) {
-    enum { MOST_ROWS = 16 * FS_TILE_ROWS, AMPLE_ROWS = 8 * FS_TILE_ROWS };
-    const int64_t batch = l->recurrence->batch;
-    int64_t floats = 0;
-    for (int i = 0; i < l->stage_count; i++) floats += packed_floats(&l->stages[i]);
-    float *packed = fs_alloc((size_t)floats * sizeof(float));
-    if (!packed) return FS_NO_MEMORY;
-    for (int i = 0; i < l->stage_count; i++) {
-        stage *s = &l->stages[i];
-        s->packed = i ? s[-1].packed + packed_floats(s - 1) : packed;
-        fs_parallel_ranges(pack, s, s->panels, 0.5 * (double)(s->depth * FS_PANEL));
+static bool pack_stage(stage *s, fs_range_task pack, const fs_kernels *for_pairs) {
+    if (for_pairs) {
+        s->weights = fs_transposed(fs_paired(fs_transposed(s->weights), s->outputs, s->inputs));
+        s->kernels = for_pairs, s->depth = fs_paired_depth(s->inputs);
     }
+    s->packed = s->weights.data ? fs_alloc((size_t)packed_floats(s) * sizeof(float)) : NULL;
+    if (s->packed) fs_parallel_ranges(pack, s, s->panels, 0.5 * (double)(s->depth * FS_PANEL));
+    if (for_pairs) fs_free(s->weights.data);
+    return s->packed != NULL;
+}
 
+static fs_status run_turns(loop *l, int64_t floats, size_t scratch_bytes) {
+    enum { AMPLE_ROWS = 8 * FS_TILE_ROWS };
+    const int64_t batch = l->recurrence->batch;
     const double turn_cycles =
         (double)(floats / l->stage_count / l->stages->kernels->lanes) * (0.5 * (double)batch + 2);
-    const size_t scratch_bytes = MOST_ROWS * FS_PANEL * sizeof(float);
     fs_status status = FS_OK;
     l->streamed = floats * (int64_t)sizeof(float) > fs_cache_bytes() / 2;
     if (!l->streamed || batch >= AMPLE_ROWS * fs_get_threads()) {
@@ -243,7 +253,23 @@ static fs_status run_loop(loop *l, fs_range_task pack) {
             status = fs_parallel(run_panel, l, panels * l->row_parts, threads, scratch_bytes);
         }
     }
-    fs_free(packed);
+    return status;
+}
+
+static fs_status run_loop(loop *l, fs_range_task pack) {
+    const fs_recurrence *r = l->recurrence;
+    const fs_kernels *for_pairs = fs_kernels_for_pairs(r->batch * r->steps, r->width, r->width);
+    const int64_t pair_floats =
+        for_pairs ? fs_min(r->batch, MOST_ROWS) * fs_spread_row(fs_paired_depth(l->gate_columns)) : 0;
+    int64_t floats = 0;
+    bool packed = true;
+    for (stage *s = l->stages; s < l->stages + l->stage_count && packed; s++) {
+        packed = pack_stage(s, pack, for_pairs);
+        floats += packed_floats(s);
+    }
+    const fs_status status =
+        packed ? run_turns(l, floats, (size_t)(PRODUCT_FLOATS + pair_floats) * sizeof(float)) : FS_NO_MEMORY;
+    for (int i = 0; i < l->stage_count; i++) fs_free(l->stages[i].packed);
     return status;
 }
 

@@ -6,9 +6,6 @@
 
 #include "runtime/runtime.h"
 
-/* A row length for scratch: an odd number of cache lines, so that the rows fall into different cache sets. */
-FS_INLINE int64_t fs_spread_row(int64_t floats) { return (fs_ceil_div(floats, FS_LINE_FLOATS) | 1) * FS_LINE_FLOATS; }
-
 FS_INLINE void fs_clear_rows(fs_rows x, int64_t rows, int64_t cols) {
     if (x.row == cols) cols *= rows, rows = 1;
     for (int64_t i = 0; i < rows; i++) memset(fs_at(x, i, 0), 0, (size_t)cols * sizeof(float));
@@ -16,5 +13,19 @@ FS_INLINE void fs_clear_rows(fs_rows x, int64_t rows, int64_t cols) {
 
 /* Copies a matrix, on the pool, into rows that have room for a whole last vector. */
 void fs_copy_to_rows(fs_rows to, fs_matrix from, int64_t rows, int64_t cols);
+
+/* ---- bfloat16; pairs.c has the layout ---- */
+
+/* The kernels for pairs, if they are in use and a product of this shape repays the rounding. Otherwise NULL. */
+FS_INLINE const fs_kernels *fs_kernels_for_pairs(int64_t rows, int64_t cols, int64_t depth) {
+    enum { SHORTEST_SIDE = 48 };
+    return fs_min(fs_min(rows, cols), depth) >= SHORTEST_SIDE ? fs_paired_kernels() : NULL;
+}
+
+FS_INLINE int64_t fs_paired_depth(int64_t depth) { return fs_ceil_div(depth, 2); }
+
+/* A new matrix for fs_free, made on the pool from x (rows, depth). Its data is NULL for lack of memory. */
+fs_matrix fs_paired(fs_matrix x, int64_t rows, int64_t depth);
+void fs_pair_along_rows(const fs_kernels *kernels, fs_rows to, fs_rows from, int64_t rows, int64_t depth);
 
 #endif

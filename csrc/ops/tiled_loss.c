@@ -3,7 +3,8 @@
  * Forward exponentiates each tile of classes against its own row maxima while the tile is in cache,
  * then works out the factor that makes it part of the whole softmax. Backward reads each tile once
  * and feeds both products from it. A task's tiles add into a dx of its own, and those are summed in
- * order, so the number of tasks depends on the shape alone.
+ * order, so the runs of tiles depend on the shape alone. With more threads than runs, each product of
+ * a run is a task of its own.
  */
 #include <math.h>
 #include <string.h>
@@ -28,6 +29,7 @@ typedef struct {
     float *dbias;
     fs_rows x_transposed; /* (D + 1, R); the last row is ones, and yields dbias */
     int64_t tasks;
+    bool apart; /* the two products */
 } job;
 
 static int64_t tile_cols(const job *j, int64_t tile) { return fs_min(TILE, j->loss->classes - tile * TILE); }
@@ -139,13 +141,29 @@ static void deliver(const job *j, fs_rows to, fs_rows from, int64_t rows, int64_
     }
 }
 
-static void backward_tile(const job *j, int64_t tile, fs_rows dx, bool dx_started, float *scratch) {
+static void deliver_dweights(const job *j, int64_t tile, fs_rows dweights, float *scratch) {
+    const int64_t D = j->loss->width, cols = tile_cols(j, tile);
+    const fs_matrix target = fs_matrix_from(j->dweights, 0, tile * TILE);
+    deliver(j, (fs_rows){j->dbias + tile * TILE, 0}, fs_rows_from(dweights, D, 0), 1, cols);
+    if (target.col == 1) {
+        deliver(j, (fs_rows){target.data, target.row}, dweights, D, cols);
+    } else { /* a tied weight's gradient is Fortran-ordered */
+        const fs_rows turned = {scratch, padded_width(j)};
+        j->kernels->pack(turned, D, 0, fs_transposed(fs_as_matrix(dweights)), cols, D);
+        deliver(j, (fs_rows){target.data, target.col}, turned, cols, D);
+    }
+}
+
+enum { FOR_WEIGHTS = 1, FOR_X = 2 };
+
+static void backward_tile(const job *j, int64_t tile, int products, fs_rows dx, bool dx_started, float *scratch) {
     const fs_tiled_loss *loss = j->loss;
     const int64_t D = loss->width, cols = tile_cols(j, tile), strip = j->kernels->strip_width;
     const fs_rows dscores = {scratch, TILE}, dweights = fs_rows_from(dscores, BACKWARD_ROWS, 0);
     const fs_rows packed = {fs_at(dweights, D + 1, 0), strip};
-    j->kernels->pack(packed, strip, strip * cols, fs_transposed(fs_matrix_from(loss->weights, 0, tile * TILE)), cols,
-                     D);
+    if (products & FOR_X)
+        j->kernels->pack(packed, strip, strip * cols, fs_transposed(fs_matrix_from(loss->weights, 0, tile * TILE)),
+                         cols, D);
 
     for (int64_t first = 0; first < loss->rows; first += BACKWARD_ROWS) {
         const int64_t rows = fs_min(BACKWARD_ROWS, loss->rows - first);
@@ -178,25 +196,19 @@ static void backward_tile(const job *j, int64_t tile, fs_rows dx, bool dx_starte
             .upcoming = next,
             .upcoming_floats = rows * TILE,
         };
-        j->kernels->multiply(&into_weights);
-        j->kernels->multiply(&into_x);
+        if (products & FOR_WEIGHTS) j->kernels->multiply(&into_weights);
+        if (products & FOR_X) j->kernels->multiply(&into_x);
     }
-
-    const fs_matrix target = fs_matrix_from(j->dweights, 0, tile * TILE);
-    deliver(j, (fs_rows){j->dbias + tile * TILE, 0}, fs_rows_from(dweights, D, 0), 1, cols);
-    if (target.col == 1) {
-        deliver(j, (fs_rows){target.data, target.row}, dweights, D, cols);
-    } else { /* a tied weight's gradient is Fortran-ordered */
-        const fs_rows turned = {packed.data, padded_width(j)};
-        j->kernels->pack(turned, D, 0, fs_transposed(fs_as_matrix(dweights)), cols, D);
-        deliver(j, (fs_rows){target.data, target.col}, turned, cols, D);
-    }
+    if (products & FOR_WEIGHTS) deliver_dweights(j, tile, dweights, packed.data);
 }
 
-static void backward_tiles(const void *context, int64_t task, void *scratch) {
+static void backward_tiles(const void *context, int64_t index, void *scratch) {
     const job *j = context;
+    const int64_t task = index % j->tasks;
+    const int products = !j->apart ? FOR_WEIGHTS | FOR_X : index < j->tasks ? FOR_WEIGHTS : FOR_X;
     const int64_t first = fs_part_start(j->tiles, j->tasks, task), end = fs_part_start(j->tiles, j->tasks, task + 1);
-    for (int64_t tile = first; tile < end; tile++) backward_tile(j, tile, task_dx(j, task), tile > first, scratch);
+    for (int64_t tile = first; tile < end; tile++)
+        backward_tile(j, tile, products, task_dx(j, task), tile > first, scratch);
 }
 
 static void add_partial_dx(const void *context, int64_t first, int64_t end) {
@@ -218,6 +230,7 @@ fs_status fs_tiled_loss_backward(const fs_tiled_loss *loss, float weight, bool a
              .dweights = dweights,
              .dbias = dbias};
     j.tasks = fs_min(fs_ceil_div(j.tiles, TILES_PER_TASK), MOST_TASKS);
+    j.apart = threads_for(&j) > j.tasks;
     j.x_transposed.row = fs_spread_row(R);
     j.partial_dx.row = fs_round_up(D, FS_LINE_FLOATS);
     const int64_t floats = (D + 1) * j.x_transposed.row + (j.tasks - 1) * R * j.partial_dx.row;
@@ -227,7 +240,7 @@ fs_status fs_tiled_loss_backward(const fs_tiled_loss *loss, float weight, bool a
     fs_copy_to_rows(j.x_transposed, fs_transposed(fs_as_matrix(loss->x)), D, R);
     for (int64_t row = 0; row < R; row++) *fs_at(j.x_transposed, D, row) = 1;
     const size_t scratch_bytes = (size_t)(BACKWARD_ROWS + D + 1 + padded_width(&j)) * TILE * sizeof(float);
-    fs_status status = fs_parallel(backward_tiles, &j, j.tasks, threads_for(&j), scratch_bytes);
+    fs_status status = fs_parallel(backward_tiles, &j, j.apart ? 2 * j.tasks : j.tasks, threads_for(&j), scratch_bytes);
     if (status == FS_OK) fs_parallel_ranges(add_partial_dx, &j, R, 0.5 * (double)(j.tasks * D));
     fs_free(j.x_transposed.data);
     return status;

@@ -10,6 +10,10 @@
 #define FS_ARM 1
 #endif
 
+#if FS_X86 && !defined(_MSC_VER)
+#define FS_AVX512_BF16 1
+#endif
+
 #if defined(__GNUC__) || defined(__clang__)
 #define FS_INLINE static inline __attribute__((always_inline))
 #else

@@ -4,11 +4,20 @@
 #include "runtime/runtime.h"
 
 extern const fs_kernels fs_scalar_kernels, fs_avx2_kernels, fs_avx512_kernels, fs_neon_kernels;
+void fs_scalar_multiply_pairs(const fs_block *), fs_avx512_multiply_pairs(const fs_block *);
 
 static const fs_kernels *usable[3];
+static fs_kernels paired[3]; /* all zero where there is no bfloat16 */
 static int usable_count;
-static atomic_count selected;
+static atomic_count selected, bf16_wanted;
 static int64_t cache_bytes = 512 << 10; /* where the processor does not say */
+
+static void add_bf16_to_last(void (*multiply)(const fs_block *block)) {
+    fs_kernels *kernels = &paired[usable_count - 1];
+    *kernels = *usable[usable_count - 1];
+    kernels->multiply = multiply;
+    kernels->one = 0x1.007fp0f; /* whose two halves are each a bfloat16 one */
+}
 
 #if FS_X86
 
@@ -62,8 +71,12 @@ static void detect(void) {
     uint32_t features = cpuid(7, 0, EBX);
     if (!has_all(features, AVX2) || !has_all(saved_registers(), YMM_STATE)) return;
     usable[usable_count++] = &fs_avx2_kernels;
-    if (has_all(features, AVX512F | AVX512DQ | AVX512BW | AVX512VL) && has_all(saved_registers(), ZMM_STATE))
-        usable[usable_count++] = &fs_avx512_kernels;
+    if (!has_all(features, AVX512F | AVX512DQ | AVX512BW | AVX512VL) || !has_all(saved_registers(), ZMM_STATE)) return;
+    usable[usable_count++] = &fs_avx512_kernels;
+#if FS_AVX512_BF16
+    enum { AVX512_BF16 = 1 << 5 }; /* leaf 7, subleaf 1 */
+    if (cpuid(7, 0, EAX) >= 1 && has_all(cpuid(7, 1, EAX), AVX512_BF16)) add_bf16_to_last(fs_avx512_multiply_pairs);
+#endif
 }
 
 #elif FS_ARM
@@ -75,6 +88,7 @@ static void detect(void) {}
 void fs_init(void) {
     if (usable_count) return;
     usable[usable_count++] = &fs_scalar_kernels;
+    add_bf16_to_last(fs_scalar_multiply_pairs);
     detect();
     fs_select_isa(usable_count - 1);
     fs_memory_init();
@@ -86,3 +100,12 @@ void fs_select_isa(int index) { count_store(&selected, index); }
 const char *fs_current_isa(void) { return fs_current_kernels()->name; }
 const fs_kernels *fs_current_kernels(void) { return usable[count_load(&selected)]; }
 int64_t fs_cache_bytes(void) { return cache_bytes; }
+
+bool fs_has_bf16(void) { return paired[count_load(&selected)].multiply != NULL; }
+void fs_want_bf16(bool wanted) { count_store(&bf16_wanted, wanted); }
+bool fs_uses_bf16(void) { return fs_paired_kernels() != NULL; }
+
+const fs_kernels *fs_paired_kernels(void) {
+    const fs_kernels *kernels = &paired[count_load(&selected)];
+    return count_load(&bf16_wanted) && kernels->multiply ? kernels : NULL;
+}

@@ -8,6 +8,9 @@
 
 const fs_kernels *fs_current_kernels(void);
 
+/* The same, but `multiply` takes pairs of bfloat16. NULL unless those are in use. */
+const fs_kernels *fs_paired_kernels(void);
+
 /* The size of one core's level 2 cache. It may steer how work is cut, never the order of a sum. */
 int64_t fs_cache_bytes(void);
 

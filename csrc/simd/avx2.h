@@ -13,6 +13,7 @@ FS_INLINE uvec u_set(uint32_t x) { return _mm256_set1_epi32((int)x); }
 FS_INLINE uvec u_load(const uint32_t *p) { return _mm256_loadu_si256((const uvec *)p); }
 FS_INLINE uvec u_add(uvec a, uvec b) { return _mm256_add_epi32(a, b); }
 FS_INLINE uvec u_mul(uvec a, uvec b) { return _mm256_mullo_epi32(a, b); }
+FS_INLINE uvec u_and(uvec a, uvec b) { return _mm256_and_si256(a, b); }
 FS_INLINE uvec u_xor(uvec a, uvec b) { return _mm256_xor_si256(a, b); }
 FS_INLINE uvec u_shift_right(uvec x, int bits) { return _mm256_srli_epi32(x, bits); }
 FS_INLINE lane_mask u_less(uvec a, uvec b) { return _mm256_castsi256_ps(_mm256_cmpgt_epi32(b, a)); }
@@ -53,6 +54,9 @@ FS_INLINE lane_mask mask_from_bits(uint32_t bits) {
     return _mm256_castsi256_ps(_mm256_sllv_epi32(u_set(bits), _mm256_setr_epi32(31, 30, 29, 28, 27, 26, 25, 24)));
 }
 FS_INLINE vec v_select(lane_mask mask, vec yes, vec no) { return _mm256_blendv_ps(no, yes, mask); }
+
+FS_INLINE uvec u_bits_of(vec x) { return _mm256_castps_si256(x); }
+FS_INLINE vec v_from_bits(uvec bits) { return _mm256_castsi256_ps(bits); }
 
 FS_INLINE vec v_mantissa_to_exponent(vec x) {
     return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_castps_si256(x), 23));

@@ -36,9 +36,13 @@ FS_INLINE uvec u_set(uint32_t x) { return _mm512_set1_epi32((int)x); }
 FS_INLINE uvec u_load(const uint32_t *p) { return _mm512_loadu_si512(p); }
 FS_INLINE uvec u_add(uvec a, uvec b) { return _mm512_add_epi32(a, b); }
 FS_INLINE uvec u_mul(uvec a, uvec b) { return _mm512_mullo_epi32(a, b); }
+FS_INLINE uvec u_and(uvec a, uvec b) { return _mm512_and_si512(a, b); }
 FS_INLINE uvec u_xor(uvec a, uvec b) { return _mm512_xor_si512(a, b); }
 FS_INLINE uvec u_shift_right(uvec x, int bits) { return _mm512_srli_epi32(x, (unsigned)bits); }
 FS_INLINE lane_mask u_less(uvec a, uvec b) { return _mm512_cmplt_epi32_mask(a, b); }
+
+FS_INLINE uvec u_bits_of(vec x) { return _mm512_castps_si512(x); }
+FS_INLINE vec v_from_bits(uvec bits) { return _mm512_castsi512_ps(bits); }
 
 FS_INLINE vec v_mantissa_to_exponent(vec x) {
     return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_castps_si512(x), 23));

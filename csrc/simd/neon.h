@@ -43,6 +43,7 @@ FS_INLINE uvec u_set(uint32_t x) { return vdupq_n_u32(x); }
 FS_INLINE uvec u_load(const uint32_t *p) { return vld1q_u32(p); }
 FS_INLINE uvec u_add(uvec a, uvec b) { return vaddq_u32(a, b); }
 FS_INLINE uvec u_mul(uvec a, uvec b) { return vmulq_u32(a, b); }
+FS_INLINE uvec u_and(uvec a, uvec b) { return vandq_u32(a, b); }
 FS_INLINE uvec u_xor(uvec a, uvec b) { return veorq_u32(a, b); }
 FS_INLINE uvec u_shift_right(uvec x, int bits) { return vshlq_u32(x, vdupq_n_s32(-bits)); }
 FS_INLINE lane_mask u_less(uvec a, uvec b) { return vcltq_u32(a, b); }
@@ -53,6 +54,9 @@ FS_INLINE lane_mask mask_from_bits(uint32_t bits) {
     return vtstq_u32(u_set(bits), u_load(lane_bits));
 }
 FS_INLINE vec v_select(lane_mask mask, vec yes, vec no) { return vbslq_f32(mask, yes, no); }
+
+FS_INLINE uvec u_bits_of(vec x) { return vreinterpretq_u32_f32(x); }
+FS_INLINE vec v_from_bits(uvec bits) { return vreinterpretq_f32_u32(bits); }
 
 FS_INLINE vec v_mantissa_to_exponent(vec x) { return vreinterpretq_f32_u32(vshlq_n_u32(vreinterpretq_u32_f32(x), 23)); }
 

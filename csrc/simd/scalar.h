@@ -41,17 +41,30 @@ FS_INLINE uvec u_set(uint32_t x) { return x; }
 FS_INLINE uvec u_load(const uint32_t *p) { return *p; }
 FS_INLINE uvec u_add(uvec a, uvec b) { return a + b; }
 FS_INLINE uvec u_mul(uvec a, uvec b) { return a * b; }
+FS_INLINE uvec u_and(uvec a, uvec b) { return a & b; }
 FS_INLINE uvec u_xor(uvec a, uvec b) { return a ^ b; }
 FS_INLINE uvec u_shift_right(uvec x, int bits) { return x >> bits; }
 FS_INLINE lane_mask u_less(uvec a, uvec b) { return a < b; } /* both below 2^31 */
 
-/* The float whose exponent field is the low bits of x's mantissa. */
-FS_INLINE vec v_mantissa_to_exponent(vec x) {
-    uint32_t bits;
+FS_INLINE uvec u_bits_of(vec x) {
+    uvec bits;
     memcpy(&bits, &x, sizeof bits);
-    bits <<= 23;
+    return bits;
+}
+
+FS_INLINE vec v_from_bits(uvec bits) {
+    vec x;
     memcpy(&x, &bits, sizeof x);
     return x;
+}
+
+/* The float whose exponent field is the low bits of x's mantissa. */
+FS_INLINE vec v_mantissa_to_exponent(vec x) { return v_from_bits(u_bits_of(x) << 23); }
+
+/* Each lane of a and b holds two bfloat16. Adds both products to c. Only some instruction sets have this word. */
+FS_INLINE vec v_dot_pairs(vec a, vec b, vec c) {
+    const uvec x = u_bits_of(a), y = u_bits_of(b);
+    return c + v_from_bits(x & 0xffff0000) * v_from_bits(y & 0xffff0000) + v_from_bits(x << 16) * v_from_bits(y << 16);
 }
 
 /* Transposes a LANES x LANES block in place. */

@@ -8,7 +8,7 @@ from typing import Any
 
 from fastseq.cli import language, run, translation
 from fastseq.cli.demo import run_demo
-from fastseq.cli.options import add_device, add_encoding, given
+from fastseq.cli.options import add_device, add_encoding, apply_precision, given
 from fastseq.config import show_config
 from fastseq.version import __version__
 
@@ -67,6 +67,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
 
     options = parser.parse_args(argv)
+    apply_precision(options)
     if options.command == "run":  # how it ends, even by Ctrl-C, is up to the script
         run.run_script(options, run_parser)
         return 0

@@ -2,10 +2,12 @@
 
 import argparse
 import sys
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, get_args
 
+from fastseq.backends.cpu.precision import Precision, set_precision
 from fastseq.models.moving import Device
 from fastseq.training.report import speaker
 from fastseq.training.settings import read_settings
@@ -29,6 +31,21 @@ def add_encoding(parser: argparse.ArgumentParser) -> None:
 
 def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", choices=get_args(Device), default="cpu", help="cuda needs CuPy (default: cpu)")
+    add_precision(parser)
+
+
+def add_precision(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--precision", choices=get_args(Precision), help="of large products on the CPU (default: float32)"
+    )
+
+
+def apply_precision(options: argparse.Namespace) -> None:
+    with warnings.catch_warnings(record=True, action="always") as complaints:
+        if wanted := getattr(options, "precision", None):
+            set_precision(wanted)
+    for complaint in complaints:
+        print(complaint.message, file=sys.stderr)
 
 
 def add_run(parser: argparse.ArgumentParser, presets: Iterable[str], default: str) -> None:

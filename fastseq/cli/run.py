@@ -1,13 +1,16 @@
 import argparse
 from pathlib import Path
 
+from fastseq.cli.options import add_precision
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "fastseq run [-v] [--force] [--keep NAME] [--profile] script.py [its arguments]"
+    parser.usage = "fastseq run [-v] [--force] [--keep NAME] [--profile] [--precision P] script.py [its arguments]"
     parser.add_argument("-v", "--verbose", action="store_true", help="say why each definition is replaced or kept")
     parser.add_argument("--force", action="store_true", help="replace edited definitions too, such as typed-in ones")
     parser.add_argument("--keep", action="append", default=[], metavar="NAME", help="never replace NAME; repeatable")
     parser.add_argument("--profile", action="store_true", help="print the time spent in each layer at the end")
+    add_precision(parser)
     parser.add_argument("script", nargs=argparse.REMAINDER, help="a Python file; all that follows it is its own")
 
 

@@ -137,6 +137,7 @@ def test_a_bad_thread_count(n):
         ("FASTSEQ_NUM_THREADS", "0"),
         ("FASTSEQ_NUM_THREADS", "many"),
         ("FASTSEQ_BACKEND", "fast"),
+        ("FASTSEQ_PRECISION", "half"),
     ],
 )
 def test_an_impossible_setting_is_an_error(name, value):

@@ -10,6 +10,7 @@ flags := -O3
 libraries := -lm -pthread
 avx2 := -mavx2 -mfma
 avx512 := -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma
+avx512_bf16 := $(avx512) -mavx512bf16
 ifeq ($(TARGET),no-avx)
   compiler := gcc
   OUT := $(ROOT)/build/c/gcc
@@ -20,6 +21,7 @@ else ifeq ($(TARGET),aarch64)
   launcher := qemu-aarch64
   avx2 :=
   avx512 :=
+  avx512_bf16 :=
 else ifeq ($(TARGET),windows)
   compiler := x86_64-w64-mingw32-gcc
   # This compiler cannot align its stack for AVX.

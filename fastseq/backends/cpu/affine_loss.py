@@ -39,7 +39,8 @@ class OutputLoss(NamedTuple):
     def score(self, block: slice) -> "WholeScores | TiledScores":
         part = self._replace(x=self.x[block], labels=self.labels[block])
         (D, V), R = self.W.shape, len(part.x)
-        tiled = 0 < D <= TILED_WIDEST and V >= TILED_FEWEST_CLASSES and R >= TILED_FEWEST_ROWS
+        widest = TILED_WIDEST // 2 if kernels.uses_bf16() else TILED_WIDEST  # the tiles stay in float32
+        tiled = 0 < D <= widest and V >= TILED_FEWEST_CLASSES and R >= TILED_FEWEST_ROWS
         return TiledScores(part) if tiled else WholeScores(part)
 
 

@@ -1,0 +1,38 @@
+"""Whether large matrix products round their operands to bfloat16."""
+
+import os
+import warnings
+from typing import Literal, get_args
+
+from fastseq.backends.cpu import _fastseq_kernels as kernels
+from fastseq.backends.cpu import isa
+
+Precision = Literal["float32", "bf16"]
+
+
+def has_bf16() -> bool:
+    """The scalar kernels can only imitate it, slowly."""
+    return kernels.has_bf16() and isa.current() != "scalar"
+
+
+def set_precision(precision: Precision) -> None:
+    """With "bf16", large products on the CPU round their operands. Sums, weights and all else stay float32.
+
+    A processor without AVX-512 BF16 stays in float32, with a warning.
+    """
+    if not isinstance(precision, str) or precision not in get_args(Precision):
+        raise ValueError(f"precision must be 'float32' or 'bf16', not {precision!r}")
+    kernels.use_bf16(precision == "bf16" and has_bf16())
+    if precision != get_precision():
+        warnings.warn("bf16 needs AVX-512 BF16, which is not at hand, so fastseq stays in float32", stacklevel=2)
+
+
+def get_precision() -> Precision:
+    """That in which products run now."""
+    return "bf16" if kernels.uses_bf16() else "float32"
+
+
+if _wanted := os.environ.get("FASTSEQ_PRECISION"):
+    if _wanted not in get_args(Precision):
+        raise ValueError(f"FASTSEQ_PRECISION={_wanted!r} must be 'float32' or 'bf16'")
+    set_precision(_wanted)  # type: ignore[arg-type]

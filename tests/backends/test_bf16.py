@@ -1,0 +1,105 @@
+"""bfloat16 products: on the scalar kernels, which imitate the instruction, and on AVX-512 BF16 where there is that."""
+
+import numpy as np
+import pytest
+
+import fastseq
+from fastseq.backends import cpu, reference
+from fastseq.backends.cpu import _fastseq_kernels as kernels
+from fastseq.backends.cpu import isa, precision
+from tests.backends.op_cases import CELLS, Arrays, affine, affine_loss, recurrent
+from tests.helpers import assert_close, assert_same_bits, normal, run_python
+
+
+@pytest.fixture(params=["scalar", "avx512"])
+def bf16(request, compiled):
+    if request.param in isa.available():
+        isa.select(request.param)
+        kernels.use_bf16(True)
+    if not kernels.uses_bf16():
+        pytest.skip("this processor has no AVX-512 BF16")
+
+
+def rounded(x):
+    """To 8 significant bits, ties to even."""
+    fraction, exponent = np.frexp(np.asarray(x, np.float64))
+    return np.ldexp(np.rint(256 * fraction) / 256, exponent)
+
+
+class RoundedArrays(Arrays):
+    def normal(self, *shape, **options):
+        return rounded(super().normal(*shape, **options))
+
+
+def at_any_thread_count(case):
+    runs = [(fastseq.set_num_threads(threads), case())[1] for threads in (1, 3)]
+    assert_same_bits(*runs)
+    return runs[0]
+
+
+@pytest.mark.parametrize("orders", ["CC", "CF", "FC", "FF"])
+@pytest.mark.parametrize("sizes", [(48, 48, 48), (49, 67, 51), (101, 1603, 48), (50, 49, 1031), (4201, 50, 49)])
+def test_a_product_is_the_float32_sum_of_rounded_operands(bf16, sizes, orders):
+    y, dx, dW, db = at_any_thread_count(lambda: affine(cpu, Arrays(np.float32), *sizes, *orders))
+    wanted_y, wanted_dx, wanted_dW, wanted_db = affine(reference, RoundedArrays(np.float64), *sizes, *orders)
+    new, (R, D, H) = Arrays(np.float64), sizes
+    *_, b = new.normal(R, D), new.normal(D, H), new.normal(H)
+    assert_close(y - b, wanted_y - rounded(b))  # the bias is no operand
+    assert_close(dx, wanted_dx)
+    assert_close(dW, wanted_dW)
+    assert_close(db, wanted_db, 1e-5 if orders[1] == "C" else 1e-2)  # a tied weight's is summed unrounded
+
+
+def test_rounding_keeps_what_is_not_finite_and_breaks_ties_to_even(bf16):
+    values = np.array([0x3F808000, 0x3F818000, 0x3F808001, 0x7F800000, 0xFF800000, 0x7FFFFFFF, 0x7F800001], "u4")
+    x = np.zeros((49, 49), np.float32)
+    x[range(7), [0, 48, 24, 25, 1, 2, 30]] = values.view("f")
+    y = cpu.affine_forward(x, np.ones((49, 49), np.float32), None)
+    np.testing.assert_array_equal(y[:8, 0], [1, 1 + 2**-6, 1 + 2**-7, np.inf, -np.inf, np.nan, np.nan, 0])
+
+
+def test_a_thin_product_stays_in_float32(bf16):
+    x, W = normal(47, 100), normal(100, 100)
+    assert_close(cpu.affine_forward(x, W, None), x @ W)
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.parametrize(("N", "T", "H"), [(5, 10, 49), (100, 2, 48), (7, 7, 301)])
+def test_a_recurrence_rounds_and_stays_close(bf16, cell, N, T, H, order):
+    sizes = cell, N, T, 3, H, order  # the input's product is too thin to be rounded
+    results = at_any_thread_count(lambda: recurrent(cpu, Arrays(np.float32), *sizes))
+    expected = recurrent(reference, Arrays(np.float64), *sizes)
+    for result, wanted in zip(results, expected, strict=True):
+        assert_close(result, wanted, 2e-2)
+    assert np.abs(results[0] - expected[0]).max() > 1e-4
+
+
+def test_a_wide_output_loss_rounds_and_stays_close(bf16):
+    results = affine_loss(cpu, Arrays(np.float32), 70, 130, 2100, 0.1, order="F")
+    expected = affine_loss(reference, Arrays(np.float64), 70, 130, 2100, 0.1, order="F")
+    for result, wanted in zip(results, expected, strict=True):
+        assert_close(result, wanted, 1e-2)
+    assert np.abs(results[1] - expected[1]).max() > 1e-4
+
+
+def test_without_the_instruction_it_says_so_and_stays_in_float32(command):
+    isa.select("scalar")
+    with pytest.warns(UserWarning, match="stays in float32"):
+        fastseq.set_precision("bf16")
+    assert fastseq.get_precision() == "float32"
+    assert command("generate absent/ --precision bf16")[2].startswith("bf16 needs AVX-512 BF16")
+    done = run_python("import fastseq; fastseq.show_config()", FASTSEQ_PRECISION="bf16", FASTSEQ_ISA="scalar")
+    assert "stays in float32" in done.stderr and "float32 (available: float32)" in done.stdout
+
+
+def test_the_setting_reaches_the_kernels(monkeypatch, command):
+    if not precision.has_bf16():
+        isa.select("scalar")
+        monkeypatch.setattr(precision, "has_bf16", lambda: True)
+    command("generate absent/ --precision bf16")
+    assert fastseq.get_precision() == "bf16" and kernels.uses_bf16()
+    fastseq.set_precision("float32")
+    assert not kernels.uses_bf16()
+    with pytest.raises(ValueError, match="precision must be"):
+        fastseq.set_precision("fp16")
