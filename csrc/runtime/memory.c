@@ -52,18 +52,26 @@ static void release(header *block) {
     os_deallocate(block, block->bytes);
 }
 
+/* The slot of the smallest block that is large enough and wastes little, the newest of equals; or -1. */
+static int best_fit(size_t bytes) {
+    int best = -1;
+    size_t too_large = bytes + bytes / 2;
+    for (int slot = idle_count - 1; slot >= 0 && too_large > bytes; slot--)
+        if (idle[slot].bytes >= bytes && idle[slot].bytes < too_large) best = slot, too_large = idle[slot].bytes;
+    return best;
+}
+
 void *fs_alloc(size_t wanted) {
     if (wanted > SIZE_MAX / 4) return NULL;
     const size_t bytes = size_class(wanted + sizeof(header));
-    header *block = NULL;
     os_acquire(&lock);
-    for (int slot = idle_count - 1; slot >= 0 && !block; slot--)
-        if (idle[slot].bytes == bytes) block = take(slot);
+    const int slot = best_fit(bytes);
+    header *block = slot < 0 ? NULL : take(slot);
     while (!block && !(block = os_allocate(bytes)) && idle_count) release(take(0));
     os_release(&lock);
     if (!block) return NULL;
-    block->bytes = bytes;
-    ASAN_POISON_MEMORY_REGION(block + 1, bytes - sizeof(header));
+    if (slot < 0) block->bytes = bytes;
+    ASAN_POISON_MEMORY_REGION(block + 1, block->bytes - sizeof(header));
     ASAN_UNPOISON_MEMORY_REGION(block + 1, wanted);
     return block + 1;
 }
