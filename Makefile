@@ -8,7 +8,7 @@ ZIG_CC := $(abspath $(BIN))/python-zig cc -target $(MACHINE)-linux-gnu.2.17
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
 PLATFORMS ?= gcc clang no-avx aarch64 windows
 
-.PHONY: demo test lint bench test-gpu bench-gpu wheels sanitize platforms clean
+.PHONY: demo test lint bench report test-gpu bench-gpu wheels sanitize platforms clean
 
 demo: .venv/built
 	$(BIN)/fastseq demo
@@ -24,6 +24,11 @@ lint: .venv/extra-lint
 
 bench: .venv/extra-test
 	$(BIN)/pytest benchmarks
+
+report: .venv/extra-test
+	mkdir -p build
+	$(BIN)/pytest benchmarks/test_libraries.py -k "not reference" --benchmark-json build/libraries.json
+	$(BIN)/python -m benchmarks.report build/libraries.json docs/speed.png
 
 test-gpu: .venv/extra-test .venv/extra-cuda$(CUDA)
 	$(BIN)/pytest --gpu

@@ -1,4 +1,4 @@
-"""Each workload in each library that is at hand, checked against the reference backend and then timed."""
+"""Each workload in each library that is at hand, timed and then checked against the reference backend."""
 
 import functools
 import importlib.util
@@ -9,8 +9,9 @@ import pytest
 
 from benchmarks.worker import Worker
 from benchmarks.workloads import WORKLOADS
+from fastseq.backends.cpu.precision import has_bf16
 
-LIBRARIES = ["fastseq", "reference", "book", "torch", "torch.compile", "jax"]
+LIBRARIES = ["fastseq", "reference", "book", "torch", "torch.compile", "jax", "fastseq-bf16", "torch-bf16"]
 SECONDS_EACH = 2
 
 
@@ -39,7 +40,11 @@ def require(library, workload, device):
         pytest.skip("the book has no such layer")
     if library == "jax" and workload in ("attention_seq2seq", "cbow"):
         pytest.skip("it is not written in JAX")
-    package = library.partition(".")[0]
+    if library.endswith("bf16") and not (
+        has_bf16() and device == "cpu" and workload in ("better_rnnlm", "transformer")
+    ):
+        pytest.skip("bfloat16 is timed for the two large models, on a processor with AVX-512 BF16")
+    package = library.removesuffix("-bf16").partition(".")[0]
     if package in ("torch", "jax") and not importlib.util.find_spec(package):
         pytest.skip(f"{package} is not installed")
 
@@ -48,12 +53,7 @@ def require(library, workload, device):
 @pytest.mark.parametrize(("workload", "library"), [(w, library) for w in WORKLOADS for library in LIBRARIES])
 def test_step(benchmark, workload, library, pytestconfig):
     require(library, workload, device := pytestconfig.getoption("device"))
-    expected = expected_results(workload)
     with Worker(library, workload, device) as worker:
-        for result, wanted in zip(worker.ask("results"), expected, strict=True):
-            np.testing.assert_allclose(result, wanted, rtol=0, atol=1e-4 * np.abs(wanted).max(), equal_nan=False)
-        if library in ("fastseq", "reference") and device == "cpu":
-            assert (worker.ask("kernel calls") > 0) == (library == "fastseq")
 
         def step():
             WorkerClock.seconds += worker.ask("step")
@@ -61,3 +61,11 @@ def test_step(benchmark, workload, library, pytestconfig):
         warm = min(worker.ask("step") for _ in range(1 if benchmark.disabled else 3))
         benchmark.group = workload
         benchmark.pedantic(step, rounds=max(int(SECONDS_EACH / warm), 5))
+        benchmark.extra_info["peak_megabytes"] = worker.ask("peak megabytes")  # before the check adds to it
+
+        tolerance = 5e-2 if library.endswith("bf16") else 1e-4
+        for result, wanted in zip(worker.ask("results"), expected_results(workload), strict=True):
+            np.testing.assert_allclose(result, wanted, rtol=0, atol=tolerance * np.abs(wanted).max(), equal_nan=False)
+        if library in ("fastseq", "reference") and device == "cpu":
+            assert (worker.ask("kernel calls") > 0) == (library == "fastseq")
+        benchmark.extra_info["checked"] = True

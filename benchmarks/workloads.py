@@ -107,3 +107,21 @@ WORKLOADS = {
     "cbow": "cbow",
     "transformer": "transformer",
 }
+
+
+def _trained(*products: tuple[int, int]) -> int:
+    """Of rows times weights: a multiplication and an addition, once in forward and twice in backward."""
+    return 6 * sum(rows * weights for rows, weights in products)
+
+
+# The arithmetic that the matrix products need, in the workloads where that is most of the work.
+OPERATIONS = {
+    "output_loss": _trained((BATCH * STEPS, 100 * WORDS)),
+    "lstm": _trained((BATCH * STEPS, 8 * 650**2)),
+    "attention": _trained((8 * 8 * 512, 2 * 256 * 64)),  # a query sees half the keys, and as many values
+    "padded_attention": _trained((32 * 8 * 128, 2 * 80 * 64)),
+    "rnnlm": _trained((BATCH * STEPS, 8 * 100**2 + 100 * WORDS)),
+    "better_rnnlm": _trained((BATCH * STEPS, 16 * 650**2 + 650 * WORDS)),
+    "attention_seq2seq": _trained((128 * 39, 4 * 256 * (256 + 16)), (128 * 10, 512 * (29 + 59))),
+    "transformer": _trained((64 * 24, 3 * (12 * 256**2 + 4 * 256 * 1024 + 5 * 24 * 256) + 256 * 8000)),
+}

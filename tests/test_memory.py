@@ -39,3 +39,19 @@ xs, ts = normal(8, 512, 128) / 10, np.random.randint(0, 200000, (8, 512))
 layer.grads[0].fill(1)
 """
     assert peak_megabytes(setup, "layer.forward(xs, ts), layer.backward()") < 300
+
+
+@pytest.mark.parametrize("model", ["BetterRnnlm(500, 32, 32)", "Transformer(500, d_model=32, n_layers=1, d_ff=64)"])
+def test_memory_stays_flat_over_2000_steps_of_varying_shapes(model):
+    setup = f"""
+np.random.seed(0)
+model, optimizer = fastseq.{model}, fastseq.Adam()
+def train(steps):
+    for _ in range(steps):
+        ids = np.random.randint(0, 500, np.random.randint(2, 20, 2))
+        getattr(model, "reset_state", int)(), model.forward(ids, ids), model.backward()
+        optimizer.update(*fastseq.remove_duplicate(model.params, model.grads))
+    return model.params
+train(300)
+"""
+    assert peak_megabytes(setup, "train(2000)") < 3

@@ -63,7 +63,7 @@ def add_evaluate(parser: argparse.ArgumentParser) -> None:
 
 
 def evaluate(options: argparse.Namespace) -> None:
-    if given(options, "src", "tgt", "beam", "length_penalty") or bool(options.text) == bool(options.data):
+    if given(options, "src", "tgt", "beam", "length_penalty", "tokenize") or bool(options.text) == bool(options.data):
         raise ValueError("a language model is scored on either --text or --data ptb, with no option of a translator's")
     text, encoding = (options.text, options.encoding) if options.text else (datasets.ptb("test"), "utf-8")
     generator = TextGenerator.load(options.model, options.device)

@@ -84,9 +84,14 @@ def add_evaluate(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("for a translator")
     _add_files(group, {"--src": "sources", "--tgt": "reference translations"})
     _add_search(group)
+    group.add_argument(
+        "--tokenize",
+        choices=["13a", "char", "intl", "zh", "none"],
+        help="how BLEU splits words; none for text that is tokenised already (default: by script)",
+    )
 
 
 def evaluate(options: argparse.Namespace) -> None:
     translator = Translator.load(options.model, options.device)
     ((sources, references),) = _corpora(options, ["test"])
-    print(*translator.evaluate(sources, references, **_search(options)), sep="\n")
+    print(*translator.evaluate(sources, references, tokenize=options.tokenize, **_search(options)), sep="\n")

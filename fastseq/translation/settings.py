@@ -47,7 +47,7 @@ PRESETS: dict[str, Settings] = {
         "optimizer": {"lr": 0.005},
         "training": {"max_steps": 1000, "warmup_steps": 100},
     },
-    "transformer-tiny": {  # the model of Wu et al. (2021), on a shorter schedule
+    "transformer-tiny": {  # the Multi30k baseline of LividWo/Revisit-MMT, on a shorter schedule
         "text": {"vocab_size": 10000, "batch_tokens": 3000},
         "model": {"d_model": 128, "n_layers": 4, "n_decoder_layers": 4, "d_ff": 256, "dropout": 0.2, "pre_norm": False},
         "optimizer": {"lr": 0.004},

@@ -97,12 +97,13 @@ class Translator:
         references: Iterable[str],
         beam_size: int = DEFAULT_BEAM,
         length_penalty: float = 1.0,
+        tokenize: str | None = None,
     ) -> tuple[Score, Score]:
-        """BLEU and chrF."""
+        """BLEU and chrF. `tokenize` is that of `bleu`."""
         sources, references = checked_pairs(("sources", "references"), sources, references)
         require("sacrebleu")  # before the work
         hypotheses = self.translate(sources, beam_size, length_penalty)
-        return bleu(hypotheses, references), chrf(hypotheses, references)
+        return bleu(hypotheses, references, tokenize), chrf(hypotheses, references)
 
     def attention(self, sentence: str, layer: int = -1, beam_size: int = DEFAULT_BEAM) -> AttentionMap:
         """Translates a sentence, and gives where one decoder layer looked for each token that it wrote."""

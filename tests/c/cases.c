@@ -4,7 +4,7 @@
  *     cases check FILE     holds those of every instruction set against them
  *
  * Record on a build that passes tests/backends, which holds the same kernels against float64. Both
- * also require the same bits from one thread as from three.
+ * also require the same bits from one thread as from three. bfloat16 is left to tests/backends.
  */
 #include <math.h>
 #include <stdio.h>

@@ -21,6 +21,7 @@ def test_raw_files_become_a_translator(corpus, command, compiled):
     status, output, _ = command("evaluate run --src valid.en --tgt valid.ja")
     scores = re.fullmatch(r"BLEU ([\d.]+) nrefs:1\|case:mixed.*\nchrF2 ([\d.]+) .*\n", output)
     assert status == 0 and min(map(float, scores.groups())) > 85
+    assert "|tok:none|" in command("evaluate run --src valid.en --tgt valid.ja --tokenize none")[1]
 
 
 def test_untidy_files_give_the_clean_result_and_what_is_skipped_is_counted(corpus, command, compiled):
