@@ -255,8 +255,8 @@ static void run_case(size_t index, int threads) {
 
 static void compare(const float *expected) {
     for (int64_t array = 0, start = 0; array < run.result_count; start = run.ends[array++]) {
-        double largest = 1;
-        for (int64_t i = start; i < run.ends[array]; i++) largest = fmax(largest, fabs(expected[i]));
+        float largest = 1;
+        for (int64_t i = start; i < run.ends[array]; i++) largest = fmaxf(largest, fabsf(expected[i]));
         for (int64_t i = start; i < run.ends[array]; i++)
             require(fabs(run.results[i] - expected[i]) <= TOLERANCE * largest, "it differs from the record");
     }
