@@ -3,7 +3,8 @@
 The names in `__all__` are the public ones. The modules behind them may change.
 """
 
-from fastseq import datasets
+import typing as _typing
+
 from fastseq.backends.cpu.precision import get_precision, set_precision
 from fastseq.backends.cpu.threads import get_num_threads, set_num_threads
 from fastseq.book.corpus import convert_one_hot, create_co_matrix, create_contexts_target, ppmi, preprocess
@@ -13,11 +14,6 @@ from fastseq.book.runner import load_ipython_extension as load_ipython_extension
 from fastseq.book.similarity import analogy, cos_similarity, most_similar, normalize
 from fastseq.book.trainer import RnnlmTrainer, Trainer
 from fastseq.config import show_config
-from fastseq.decoding.beam import beam_search
-from fastseq.decoding.sampling import sample, sample_stream
-from fastseq.decoding.search import Hypothesis, greedy_search
-from fastseq.language.generator import TextGenerator
-from fastseq.language.train import train_lm
 from fastseq.layers.activation import Sigmoid, Softmax, relu, sigmoid, softmax
 from fastseq.layers.affine import Affine, MatMul, Simple_TimeAffine, TimeAffine
 from fastseq.layers.attention import ScaledDotProductAttention
@@ -57,17 +53,6 @@ from fastseq.models.word2vec import CBOW, SkipGram
 from fastseq.optim.gradients import clip_grads, remove_duplicate
 from fastseq.optim.optimizers import SGD, AdaGrad, Adam, AdamW, Momentum, Nesterov, RMSprop
 from fastseq.optim.schedules import cosine_schedule, inverse_sqrt_schedule
-from fastseq.plots import plot_attention, plot_learning_curves
-from fastseq.text.batches import Batch, TokenBatches
-from fastseq.text.lines import read_lines, read_parallel
-from fastseq.text.masking import mask_tokens
-from fastseq.text.metrics import bleu, chrf
-from fastseq.text.running_text import TextBatches
-from fastseq.text.tokenizer import Tokenizer
-from fastseq.training.loop import fit
-from fastseq.training.plan import TrainingPlan
-from fastseq.translation.train import train_translation
-from fastseq.translation.translator import Translator
 from fastseq.version import __version__
 
 __all__ = [
@@ -193,3 +178,17 @@ __all__ = [
     "train_lm",
     "train_translation",
 ]
+
+if _typing.TYPE_CHECKING:
+    from fastseq.deferred import *
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'fastseq' has no attribute {name!r}")
+        import fastseq.deferred
+
+        return getattr(fastseq.deferred, name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

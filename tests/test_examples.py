@@ -1,18 +1,12 @@
 import re
-import shutil
 import subprocess
 import sys
-import tomllib
 
 import pytest
 
 from fastseq import Tokenizer
-from fastseq.language import presets
-from fastseq.training.settings import resolve
-from fastseq.translation import settings
 from tests.helpers import FIXTURES, MINILM, ROOT, from_hub
 
-PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
 TEXT = "the cat sat on the mat\na dog ran\n" * 100
 
 
@@ -61,24 +55,3 @@ def test_the_similarity_script_finds_the_paraphrase():
     from_hub(MINILM)
     ranked = output_of("sentence_similarity.py").splitlines()
     assert "kitten" in ranked[1] and "stock market" in ranked[3]
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
-
-
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
-def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch, compiled):
-    monkeypatch.chdir(tmp_path)
-    shutil.copytree(FIXTURES / "translator_v1", "en-de")
-    shutil.copytree(FIXTURES / "language_model_v1", "novel")
-    for code in blocks(page, "python"):
-        exec(code, {})
-
-
-@pytest.mark.parametrize(
-    ("page", "preset"), [("translation", settings.LAPTOP), ("language", presets.preset_settings("laptop", {}))]
-)
-def test_the_documented_settings_are_the_default_preset(page, preset):
-    (text,) = blocks(f"docs/{page}.md", "toml")
-    assert resolve(preset, tomllib.loads(text)) == resolve(preset, {})

@@ -5,11 +5,12 @@ import re
 from pathlib import Path
 
 import fastseq
-from tests.helpers import ROOT
+from tests.helpers import ROOT, run_python
 
 # A part may import only from the rows below its own.
 ORDER = [
     "__init__ __main__",
+    "deferred",
     "cli",
     "book translation language plots",
     "training",
@@ -47,3 +48,15 @@ def test_imports_run_one_way():
 def test_every_public_name_is_in_the_docs():
     code = " ".join(re.findall("`+[^`]+`+", " ".join(page.read_text("utf-8") for page in ROOT.glob("docs/*.md"))))
     assert set(fastseq.__all__) - set(re.findall(r"\w+", code)) == {"__version__"}
+
+
+def test_importing_leaves_out_what_layers_do_not_need():
+    code = "import sys, numpy; before = set(sys.modules); import fastseq; print(*set(sys.modules) - before)"
+    loaded = set(run_python(code).stdout.split())
+    assert "fastseq.layers" in loaded
+    assert not loaded & {"fastseq.deferred", "numpy.random", "safetensors", "tomllib", "tqdm"}
+
+
+def test_every_public_name_can_be_found():
+    assert all(hasattr(fastseq, name) and name in dir(fastseq) for name in fastseq.__all__)
+    assert not hasattr(fastseq, "absent")

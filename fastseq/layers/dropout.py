@@ -13,7 +13,7 @@ from fastseq.layers.base import Layer
 class DropoutLayer(Layer):
     """A layer that draws dropout masks, from its own seed or else from NumPy's global stream."""
 
-    _generator: np.random.Generator | None = None
+    _generator: "np.random.Generator | None" = None  # quoted, since numpy.random is slow to import
 
     def __init__(self, ratio_name: str, ratio: float, seed: int | None, *params: Array) -> None:
         super().__init__(*params)

@@ -1,0 +1,67 @@
+"""The code in the docs. A block marked `python` stands alone; one marked `py` needs what its test here provides."""
+
+import re
+import shutil
+import tomllib
+
+import pytest
+
+import fastseq
+from fastseq.language import presets
+from fastseq.training.settings import resolve
+from fastseq.translation import settings
+from tests.cuda.conftest import chosen_cupy, cupy  # noqa: F401
+from tests.helpers import FIXTURES, ROOT, from_hub, run_python, slow
+
+PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
+GIVEN = """
+import numpy as np, fastseq
+batches = held_out = [(np.ones((2, 3), int), np.ones((2, 3), int))]
+model, optimizer, plan = fastseq.SimpleRnnlm(5, 4, 4), fastseq.Adam(), fastseq.TrainingPlan(max_steps=1)
+Wx, Wh, b = np.ones((2, 8), "f"), np.ones((2, 8), "f"), np.ones(8, "f")
+"""
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+
+
+@pytest.fixture
+def fragments():
+    bert, gpu, mpi = (code for page in PAGES for code in blocks(page, "py"))  # a new one needs a test
+    return {"bert": bert, "gpu": gpu, "mpi": mpi}
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch, compiled):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(FIXTURES / "translator_v1", "en-de")
+    shutil.copytree(FIXTURES / "language_model_v1", "novel")
+    for code in blocks(page, "python"):
+        exec(code, {})
+
+
+@slow
+def test_the_bert_fragment_fills_its_mask(fragments, capsys):
+    from_hub("google-bert/bert-base-uncased")
+    exec(fragments["bert"], {"fastseq": fastseq})
+    assert capsys.readouterr().out.strip() == "capital"
+
+
+def test_the_gpu_fragment_moves_its_model_and_layer(fragments, cupy):  # noqa: F811
+    exec(GIVEN + fragments["gpu"].replace("8000", "5, d_model=8, n_heads=2, n_layers=1, d_ff=8"), names := {})
+    assert all(isinstance(W, cupy.ndarray) for W in names["model"].params + names["layer"].params)
+
+
+def test_the_mpi_fragment_trains(fragments, tmp_path):
+    pytest.importorskip("mpi4py")
+    run_python(f"import os; os.chdir({str(tmp_path)!r}){GIVEN}{fragments['mpi']}")
+    assert (tmp_path / "run" / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize(
+    ("page", "preset"), [("translation", settings.LAPTOP), ("language", presets.preset_settings("laptop", {}))]
+)
+def test_the_documented_settings_are_the_default_preset(page, preset):
+    (text,) = blocks(f"docs/{page}.md", "toml")
+    assert resolve(preset, tomllib.loads(text)) == resolve(preset, {})
