@@ -45,6 +45,11 @@ class BuildKernels(build_ext):
             )
         super().build_extension(ext)
 
+    def copy_extensions_to_source(self) -> None:
+        for old in Path("fastseq/backends/cpu").glob("_fastseq_kernels.cp*"):
+            old.unlink()  # a build for one Python would be imported before that for the stable ABI
+        super().copy_extensions_to_source()
+
 
 # One wheel serves Python 3.11 and later. Free-threaded Python has no such stable interface.
 STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")

@@ -186,9 +186,11 @@ else:
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'fastseq' has no attribute {name!r}")
-        import fastseq.deferred
+        from importlib import import_module
 
-        return getattr(fastseq.deferred, name)
+        if name == "datasets":  # not by way of the rest, some of which import it
+            return import_module("fastseq.datasets")
+        return globals().setdefault(name, getattr(import_module("fastseq.deferred"), name))
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

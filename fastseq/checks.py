@@ -95,7 +95,7 @@ def floats(name: str, value: Any, wanted: Shape | None = None, like: Array | Non
 
 def integers(name: str, value: Any, wanted: Shape | None = None) -> Array:
     x = array(name, value)
-    if x.dtype.kind not in "iu" and x.size:
+    if x.dtype.kind not in ("iu" if x.size else "iufb"):  # an empty list comes as floats
         raise TypeError(f"{name} must hold integers, not {x.dtype}")
     if wanted is not None:
         shape(name, x, wanted)

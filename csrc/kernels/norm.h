@@ -47,7 +47,9 @@ static void add_norm_row_backward(const fs_add_norm *n, int64_t row, const float
     const vec offset = v_set(-v_sum_lanes(sum) / (float)width), slope = v_set(-v_sum_lanes(along) / (float)width);
     const vec scale = v_set(n->scales[row]);
     FOR_VECTORS(i, left, width, {
-        vec d = v_fma(v_get(dout + i, left), v_get(gamma + i, left), v_fma(slope, v_get(normal + i, left), offset));
+        /* Rounded as it was in the sum, or a large scale would magnify what fails to cancel. */
+        vec dnormal = v_mul(v_get(dout + i, left), v_get(gamma + i, left));
+        vec d = v_add(dnormal, v_fma(slope, v_get(normal + i, left), offset));
         v_put(dx + i, v_fma(scale, d, dtotal ? v_get(dtotal + i, left) : v_set(0)), left);
     });
 }

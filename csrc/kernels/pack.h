@@ -23,8 +23,18 @@ static void transpose(fs_rows to, fs_rows from, int64_t rows, int64_t cols, bool
     }
 }
 
+enum { ROWS_AT_ONCE = 8 }; /* few enough for the hardware prefetcher to follow each */
+
+/* One vector from each of up to ROWS_AT_ONCE rows. */
+FS_INLINE void copy_vectors(fs_rows to, fs_rows from, int64_t rows, int64_t left) {
+    FS_UNROLLED (i, ROWS_AT_ONCE) {
+        if (i >= rows) break;
+        prefetch_later(address_of(fs_at(from, i, 0), ROWS_AT_ONCE * from.row));
+        v_store(fs_at(to, i, 0), v_get(fs_at(from, i, 0), left));
+    }
+}
+
 static void pack(fs_rows to, int64_t width, int64_t strip, fs_matrix from, int64_t rows, int64_t cols) {
-    enum { ROWS_AT_ONCE = 8 }; /* few enough for the hardware prefetcher to follow each */
     if (from.col != 1) {
         for (int64_t j = 0; j < cols; j += width, to.data += strip)
             transpose(to, (fs_rows){from.data + j * from.col, from.col}, fs_min(width, cols - j), rows, true);
@@ -35,15 +45,10 @@ static void pack(fs_rows to, int64_t width, int64_t strip, fs_matrix from, int64
         for (int64_t col = 0, offset = 0; col < cols; col += width, offset += strip) {
             const fs_rows target = fs_rows_from(to, first, offset),
                           source = {from.data + first * from.row + col, from.row};
-            FOR_VECTORS(j, left, fs_min(width, cols - col), {
-                FS_UNROLLED(i, ROWS_AT_ONCE) {
-                    if (i >= height) break;
-                    prefetch_later(address_of(fs_at(source, i, j), ROWS_AT_ONCE * from.row));
-                    v_store(fs_at(target, i, j), v_get(fs_at(source, i, j), left));
+            FOR_VECTORS(j, left, fs_min(width, cols - col),
+                        { copy_vectors(fs_rows_from(target, 0, j), fs_rows_from(source, 0, j), height, left); });
         }
-    });
-}
-}
+    }
 }
 
 /* A plain padded copy: one strip as wide as the matrix. */

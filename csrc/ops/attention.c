@@ -6,7 +6,7 @@
  */
 #include "ops/shared.h"
 
-enum { FORWARD_TASKS = 256, BACKWARD_TASKS = 16, BLOCKS_PER_BACKWARD_SHARE = 2 };
+enum { FORWARD_TASKS = 256, BACKWARD_TASKS = 16, BLOCKS_PER_BACKWARD_SHARE = 2, MOST_COPIED_FLOATS = 15 << 20 };
 
 typedef struct {
     const fs_kernels *kernels;
@@ -129,13 +129,15 @@ static void merge_shares(const void *context, int64_t first, int64_t end) {
 
 fs_status fs_attention_backward(const fs_attention *a, const fs_attention_grads *grads) {
     if (a->queries + a->keys == 0 || head_count(a) == 0) return FS_OK;
+    const int64_t rows = a->batch * a->heads * a->keys, width = a->key_width + a->value_width;
     attention_job job = {.kernels = fs_current_kernels(),
                          .attention = a,
                          .grads = grads,
-                         .shares = choose_shares(a, BACKWARD_TASKS, BLOCKS_PER_BACKWARD_SHARE)};
+                         .shares = fs_min(choose_shares(a, BACKWARD_TASKS, BLOCKS_PER_BACKWARD_SHARE),
+                                          1 + fs_max(MOST_COPIED_FLOATS / fs_max(rows * width, 1), 1))};
     if (job.shares == 1) return run(backward_share, &job);
 
-    const int64_t rows = a->batch * a->heads * a->keys, copied = (job.shares - 1) * (a->key_width + a->value_width);
+    const int64_t copied = (job.shares - 1) * width;
     if (!(job.copies = fs_alloc((size_t)(rows * copied) * sizeof(float)))) return FS_NO_MEMORY;
     fs_status status = run(backward_share, &job);
     if (status == FS_OK) fs_parallel_ranges(merge_shares, &job, rows, 100 + 0.3 * (double)copied);

@@ -230,7 +230,7 @@ fs_status fs_tiled_loss_backward(const fs_tiled_loss *loss, float weight, bool a
              .dweights = dweights,
              .dbias = dbias};
     j.tasks = fs_min(fs_ceil_div(j.tiles, TILES_PER_TASK), MOST_TASKS);
-    j.apart = threads_for(&j) > j.tasks;
+    j.apart = threads_for(&j) >= 2 * j.tasks;
     j.x_transposed.row = fs_spread_row(R);
     j.partial_dx.row = fs_round_up(D, FS_LINE_FLOATS);
     const int64_t floats = (D + 1) * j.x_transposed.row + (j.tasks - 1) * R * j.partial_dx.row;

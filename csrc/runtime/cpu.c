@@ -16,7 +16,8 @@ static void add_bf16_to_last(void (*multiply)(const fs_block *block)) {
     fs_kernels *kernels = &paired[usable_count - 1];
     *kernels = *usable[usable_count - 1];
     kernels->multiply = multiply;
-    kernels->one = 0x1.007fp0f; /* whose two halves are each a bfloat16 one */
+    kernels->multiply_by_dots = kernels->multiply_by_rows = NULL; /* so few rows are never paired */
+    kernels->one = 0x1.007fp0f;                                   /* whose two halves are each a bfloat16 one */
 }
 
 #if FS_X86

@@ -7,7 +7,7 @@ import fastseq
 from fastseq.backends import cpu, reference
 from fastseq.backends.cpu import _fastseq_kernels as kernels
 from fastseq.backends.cpu import isa, precision
-from tests.backends.op_cases import CELLS, Arrays, affine, affine_loss, recurrent
+from tests.backends.op_cases import CELLS, Arrays, affine, affine_loss, feed_forward, recurrent
 from tests.helpers import assert_close, assert_same_bits, normal, run_python
 
 
@@ -70,6 +70,15 @@ def test_a_recurrence_rounds_and_stays_close(bf16, cell, N, T, H, order):
     sizes = cell, N, T, 3, H, order  # the input's product is too thin to be rounded
     results = at_any_thread_count(lambda: recurrent(cpu, Arrays(np.float32), *sizes))
     expected = recurrent(reference, Arrays(np.float64), *sizes)
+    for result, wanted in zip(results, expected, strict=True):
+        assert_close(result, wanted, 2e-2)
+    assert np.abs(results[0] - expected[0]).max() > 1e-4
+
+
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh"])
+def test_an_activation_follows_a_rounded_product(bf16, activation):
+    results = at_any_thread_count(lambda: feed_forward(cpu, Arrays(np.float32), 70, 49, 131, activation))
+    expected = feed_forward(reference, Arrays(np.float64), 70, 49, 131, activation)
     for result, wanted in zip(results, expected, strict=True):
         assert_close(result, wanted, 2e-2)
     assert np.abs(results[0] - expected[0]).max() > 1e-4

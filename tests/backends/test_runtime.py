@@ -182,6 +182,15 @@ def test_a_block_is_recycled_only_after_its_last_view():
     assert new(300, 1000).ctypes.data == address and address % 64 == 0
 
 
+def test_an_idle_block_serves_a_somewhat_smaller_request_only():
+    code = """
+        from fastseq.backends.cpu.arrays import new
+        address = new(1_000_000).ctypes.data
+        print(new(800_000).ctypes.data == address, new(500_000).ctypes.data == address)
+    """
+    assert run_python(code).stdout.split() == ["True", "False"]
+
+
 def test_idle_memory_is_capped():
     arrays = [new(8 << 20) for _ in range(12)] + [new(100 << 20)]
     del arrays

@@ -5,8 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import fastseq
 from fastseq.backends import cpu
 from fastseq.backends.cpu import _fastseq_kernels as kernels
+from tests.helpers import normal
 from tests.layers.arbitrary import check
 from tests.layers.catalog import EXAMPLES
 
@@ -33,3 +35,9 @@ def test_a_wrong_result_and_an_unclear_error_are_noticed(monkeypatch, fault, err
     with pytest.raises(error):
         for seed in range(20):
             check("TimeAffine", random.Random(seed))
+
+
+def test_a_norm_over_one_value_passes_no_gradient(each_isa):
+    layer = fastseq.LayerNorm(normal(1), normal(1))
+    layer.forward(normal(50, 1))
+    assert not layer.backward(normal(50, 1)).any()
