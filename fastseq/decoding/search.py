@@ -103,7 +103,7 @@ def greedy_search(
 
 def fixed_length_greedy(decoding: Decoding, count: int, start_id: ArrayLike, sample_size: int) -> Array:
     """The book's `generate`, which knows no end mark -> (count, sample_size)"""
-    ids = np.empty((1 + checks.whole_number("sample_size", sample_size, 0), count), np.int64)
+    ids = np.empty((1 + checks.whole_number("sample_size", sample_size, 0, LONGEST), count), np.int64)
     ids[0] = for_each_source("start_id", start_id, count)
     for t in range(sample_size):
         ids[t + 1] = to_cpu(decoding.step(ids[t]).argmax(axis=1))

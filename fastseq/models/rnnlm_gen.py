@@ -6,6 +6,7 @@ import numpy as np
 
 from fastseq import checks
 from fastseq.backends.devices import to_cpu
+from fastseq.decoding.search import LONGEST
 from fastseq.layers.activation import softmax
 from fastseq.models.rnnlm import BetterRnnlm, RecurrentModel, Rnnlm
 
@@ -19,7 +20,7 @@ class Sampling(RecurrentModel):
         A draw that is in `skip_ids` is discarded, and the last word is fed again, as in the book.
         """
         words = [checks.integers("start_id", start_id).item()]
-        sample_size = checks.whole_number("sample_size", sample_size, 0)
+        sample_size = checks.whole_number("sample_size", sample_size, 0, LONGEST)
         skipped = set() if skip_ids is None else set(checks.integers("skip_ids", list(skip_ids)).ravel().tolist())
         redraws = 0
         while len(words) < sample_size:

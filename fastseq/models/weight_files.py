@@ -1,5 +1,6 @@
 """The two files that hold a model's `params`. docs/reference.md describes both."""
 
+import io
 import json
 import pickle
 from collections.abc import Sequence
@@ -53,7 +54,8 @@ def save(path: Path, params: Sequence[Array]) -> None:
 
 def load(path: Path, params: Sequence[Array]) -> list[Array]:
     """The saved arrays, once they are known to fit `params`."""
-    size, limit = path.stat().st_size, 16 * sum(param.size for param in params) + (64 << 20)
+    with path.open("rb") as file:  # unlike safetensors, this names the path and the cause if it fails
+        size, limit = file.seek(0, io.SEEK_END), 16 * sum(param.size for param in params) + (64 << 20)
     if size > limit:
         raise ValueError(f"{path} has {size:,} bytes, but weights for this model cannot take more than {limit:,}")
     try:

@@ -151,6 +151,12 @@ def test_missing_files_and_folders_are_named(path):
         Bare(f32([0])).save_params(path.parent / "missing" / path.name)
 
 
+def test_a_folder_in_place_of_the_file_is_named(path):
+    os.mkdir(path)
+    with pytest.raises(OSError, match=str(path)):
+        Bare(normal(2)).load_params(path)
+
+
 def test_a_model_without_params_overwrites_nothing(path):
     with pytest.raises(ValueError, match="params is empty"):
         BaseModel().save_params(path)

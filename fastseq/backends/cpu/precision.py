@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from typing import Literal, get_args
+from typing import Literal, cast, get_args
 
 from fastseq.backends.cpu import _fastseq_kernels as kernels
 from fastseq.backends.cpu import isa
@@ -24,7 +24,7 @@ def set_precision(precision: Precision) -> None:
         raise ValueError(f"precision must be 'float32' or 'bf16', not {precision!r}")
     kernels.use_bf16(precision == "bf16" and has_bf16())
     if precision != get_precision():
-        warnings.warn("bf16 needs AVX-512 BF16, which is not at hand, so fastseq stays in float32", stacklevel=2)
+        warnings.warn("bf16 needs AVX-512 BF16, which this CPU or build lacks; fastseq stays in float32", stacklevel=2)
 
 
 def get_precision() -> Precision:
@@ -32,7 +32,7 @@ def get_precision() -> Precision:
     return "bf16" if kernels.uses_bf16() else "float32"
 
 
-if _wanted := os.environ.get("FASTSEQ_PRECISION"):
-    if _wanted not in get_args(Precision):
-        raise ValueError(f"FASTSEQ_PRECISION={_wanted!r} must be 'float32' or 'bf16'")
-    set_precision(_wanted)  # type: ignore[arg-type]
+if FASTSEQ_PRECISION := cast(Precision, os.environ.get("FASTSEQ_PRECISION")):
+    if FASTSEQ_PRECISION not in get_args(Precision):
+        raise ValueError(f"{FASTSEQ_PRECISION=} must be 'float32' or 'bf16'")
+    set_precision(FASTSEQ_PRECISION)
