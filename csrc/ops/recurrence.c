@@ -1,7 +1,8 @@
 /* The time loop of a recurrent layer.
  *
  * The weights are packed once, into panels of FS_PANEL columns that hold everything some hidden
- * units need. One piece of work multiplies by one panel and runs the cell on the result at once.
+ * units need. A panel is stored as contiguous strips of the micro-kernel's width. One piece of work
+ * multiplies by one panel and runs the cell on the result at once.
  *
  * A step has one stage for each product that must be whole before the next can start. The GRU has
  * two, since its reset gate acts before the candidate's product. A turn is one stage of one step.
@@ -14,7 +15,7 @@
 #include "simd/control.h"
 
 enum {
-    DEPTH_STEP = 352,                      /* rows of a panel that are used while the next ones are fetched */
+    BLOCK_FLOATS = 352 * FS_PANEL,         /* of a panel, that are used while the next ones are fetched */
     MOST_ROWS = 16 * FS_TILE_ROWS,         /* of the batch, in one piece of work */
     PRODUCT_FLOATS = MOST_ROWS * FS_PANEL, /* a thread's scratch holds a product, and then any rows that it pairs */
 };
@@ -34,7 +35,7 @@ typedef struct {
     const fs_kernels *kernels;
     int64_t width, gates, first_column;
     fs_matrix weights; /* (inputs, outputs): (H, gates H), or in backward its transpose */
-    float *packed;     /* (panels, depth, FS_PANEL) */
+    float *packed;     /* (panels, strips, depth, strip_width) */
     int64_t inputs, outputs, panels;
     int64_t depth; /* the inputs, or their pairs in bfloat16 */
     int64_t units; /* hidden units a panel */
@@ -80,8 +81,11 @@ static loop describe_loop(const fs_recurrence *r, bool backward) {
 
 static const stage *stage_of(const loop *l, int64_t turn) { return &l->stages[turn % l->stage_count]; }
 static int64_t panel_units(const stage *s, int64_t panel) { return fs_min(s->units, s->width - panel * s->units); }
-static fs_rows panel_rows(const stage *s, int64_t panel) {
-    return (fs_rows){s->packed + panel * s->depth * FS_PANEL, FS_PANEL};
+
+/* The strip of a panel that holds a column, from that column on. */
+static fs_rows panel_strip(const stage *s, int64_t panel, int64_t col) {
+    const int64_t width = s->kernels->strip_width, within = col % width;
+    return (fs_rows){s->packed + (panel * FS_PANEL + col - within) * s->depth + within, width};
 }
 
 /* Step t of an array (N, steps, width), from the given row and column; nothing if there is no array. */
@@ -97,20 +101,23 @@ static void multiply_panel(const loop *l, const stage *s, int64_t panel, fs_rows
         fs_pair_along_rows(s->kernels, pairs, a, rows, s->inputs);
         a = pairs;
     }
-    for (int64_t first = 0; first < s->depth; first += DEPTH_STEP) {
-        fs_block block = {
-            .rows = rows,
-            .cols = cols,
-            .depth = fs_min(DEPTH_STEP, s->depth - first),
-            .a = fs_as_matrix(fs_rows_from(a, 0, first)),
-            .b = fs_rows_from(panel_rows(s, panel), first, 0),
-            .b_strip = s->kernels->strip_width,
-            .c = product,
-            .alpha = 1,
-            .addend = first || accumulate ? product : (fs_rows){0},
-        };
-        if (l->streamed) block.upcoming = fs_at(block.b, block.depth, 0), block.upcoming_floats = DEPTH_STEP * FS_PANEL;
-        s->kernels->multiply(&block);
+    const int64_t width = s->kernels->strip_width, step = BLOCK_FLOATS / width;
+    for (int64_t col = 0; col < cols; col += width) {
+        for (int64_t first = 0; first < s->depth; first += step) {
+            fs_block block = {
+                .rows = rows,
+                .cols = fs_min(width, cols - col),
+                .depth = fs_min(step, s->depth - first),
+                .a = fs_as_matrix(fs_rows_from(a, 0, first)),
+                .b = fs_rows_from(panel_strip(s, panel, col), first, 0),
+                .c = fs_rows_from(product, 0, col),
+                .alpha = 1,
+            };
+            if (first || accumulate) block.addend = block.c;
+            if (l->streamed)
+                block.upcoming = fs_at(block.b, block.depth, 0), block.upcoming_floats = fs_min(step, s->depth) * width;
+            s->kernels->multiply(&block);
+        }
     }
 }
 
@@ -135,11 +142,17 @@ static fs_cell_step cell_step(const loop *l, const stage *s, int64_t t, int64_t 
 
 static void pack_forward(const void *job, int64_t first, int64_t end) {
     const stage *s = job;
-    const int64_t columns = fs_min(end * s->units, s->width) - first * s->units;
-    if (columns % s->units) memset(panel_rows(s, end - 1).data, 0, (size_t)s->depth * FS_PANEL * sizeof(float));
-    for (int64_t gate = 0; gate < s->gates; gate++)
-        s->kernels->pack(fs_rows_from(panel_rows(s, first), 0, gate * s->units), s->units, s->depth * FS_PANEL,
-                         fs_matrix_from(s->weights, 0, gate * s->width + first * s->units), s->depth, columns);
+    const int64_t width = s->kernels->strip_width, panel_floats = s->depth * FS_PANEL;
+    if (panel_units(s, end - 1) < s->units)
+        memset(panel_strip(s, end - 1, 0).data, 0, (size_t)panel_floats * sizeof(float));
+    /* One call fills evenly spaced pieces: a gate's place in every panel, or its several strips in one. */
+    const bool narrow = s->units <= width;
+    for (int64_t panel = first, count = narrow ? end - first : 1; panel < end; panel += count)
+        for (int64_t gate = 0, unit = panel * s->units; gate < s->gates; gate++)
+            s->kernels->pack(panel_strip(s, panel, gate * s->units), narrow ? s->units : width,
+                             narrow ? panel_floats : s->depth * width,
+                             fs_matrix_from(s->weights, 0, gate * s->width + unit), s->depth,
+                             fs_min(count * s->units, s->width - unit));
 }
 
 /* What a stage multiplies: h, or in the GRU's second stage r h. */
@@ -177,9 +190,9 @@ static void turn_forward(const loop *l, int64_t turn, int64_t panel, int64_t fir
 
 static void pack_backward(const void *job, int64_t first, int64_t end) {
     const stage *s = job;
-    s->kernels->pack(panel_rows(s, first), FS_PANEL, s->depth * FS_PANEL,
-                     fs_matrix_from(s->weights, 0, first * FS_PANEL), s->depth,
-                     fs_min(end * FS_PANEL, s->width) - first * FS_PANEL);
+    const int64_t width = s->kernels->strip_width;
+    s->kernels->pack(panel_strip(s, first, 0), width, s->depth * width, fs_matrix_from(s->weights, 0, first * FS_PANEL),
+                     s->depth, fs_min(end * FS_PANEL, s->width) - first * FS_PANEL);
 }
 
 /* The first stage brings dh back from step t + 1. One extra turn, at t = -1, brings it into the first state. */
