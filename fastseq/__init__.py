@@ -7,12 +7,8 @@ import typing as _typing
 
 from fastseq.backends.cpu.precision import get_precision, set_precision
 from fastseq.backends.cpu.threads import get_num_threads, set_num_threads
-from fastseq.book.corpus import convert_one_hot, create_co_matrix, create_contexts_target, ppmi, preprocess
-from fastseq.book.evaluation import eval_perplexity, eval_seq2seq
 from fastseq.book.runner import install
 from fastseq.book.runner import load_ipython_extension as load_ipython_extension
-from fastseq.book.similarity import analogy, cos_similarity, most_similar, normalize
-from fastseq.book.trainer import RnnlmTrainer, Trainer
 from fastseq.config import show_config
 from fastseq.layers.activation import Sigmoid, Softmax, relu, sigmoid, softmax
 from fastseq.layers.affine import Affine, MatMul, Simple_TimeAffine, TimeAffine
@@ -38,18 +34,7 @@ from fastseq.layers.recurrent_step import GRU, LSTM, RNN
 from fastseq.layers.relative_attention import RelativeAttention
 from fastseq.layers.sampler import UnigramSampler
 from fastseq.layers.sigmoid_loss import SigmoidWithLoss, TimeSigmoidWithLoss
-from fastseq.models.base import BaseModel
-from fastseq.models.bert import Bert
-from fastseq.models.decoders import AttentionDecoder, Decoder, PeekyDecoder
-from fastseq.models.encoders import AttentionEncoder, Encoder
-from fastseq.models.gpt import GPT
 from fastseq.models.moving import to_cpu, to_gpu
-from fastseq.models.rnnlm import BetterRnnlm, Rnnlm, SimpleRnnlm
-from fastseq.models.rnnlm_gen import BetterRnnlmGen, RnnlmGen
-from fastseq.models.seq2seq import AttentionSeq2seq, PeekySeq2seq, Seq2seq
-from fastseq.models.transformer import Transformer
-from fastseq.models.transformer_xl import TransformerXL
-from fastseq.models.word2vec import CBOW, SkipGram
 from fastseq.optim.gradients import clip_grads, remove_duplicate
 from fastseq.optim.optimizers import SGD, AdaGrad, Adam, AdamW, Momentum, Nesterov, RMSprop
 from fastseq.optim.schedules import cosine_schedule, inverse_sqrt_schedule

@@ -1,6 +1,19 @@
 """The public names that a program of layers alone never needs. `fastseq` imports them at the first use of one."""
 
 from fastseq import datasets as datasets
+from fastseq.book.corpus import convert_one_hot as convert_one_hot
+from fastseq.book.corpus import create_co_matrix as create_co_matrix
+from fastseq.book.corpus import create_contexts_target as create_contexts_target
+from fastseq.book.corpus import ppmi as ppmi
+from fastseq.book.corpus import preprocess as preprocess
+from fastseq.book.evaluation import eval_perplexity as eval_perplexity
+from fastseq.book.evaluation import eval_seq2seq as eval_seq2seq
+from fastseq.book.similarity import analogy as analogy
+from fastseq.book.similarity import cos_similarity as cos_similarity
+from fastseq.book.similarity import most_similar as most_similar
+from fastseq.book.similarity import normalize as normalize
+from fastseq.book.trainer import RnnlmTrainer as RnnlmTrainer
+from fastseq.book.trainer import Trainer as Trainer
 from fastseq.decoding.beam import beam_search as beam_search
 from fastseq.decoding.sampling import sample as sample
 from fastseq.decoding.sampling import sample_stream as sample_stream
@@ -8,6 +21,26 @@ from fastseq.decoding.search import Hypothesis as Hypothesis
 from fastseq.decoding.search import greedy_search as greedy_search
 from fastseq.language.generator import TextGenerator as TextGenerator
 from fastseq.language.train import train_lm as train_lm
+from fastseq.models.base import BaseModel as BaseModel
+from fastseq.models.bert import Bert as Bert
+from fastseq.models.decoders import AttentionDecoder as AttentionDecoder
+from fastseq.models.decoders import Decoder as Decoder
+from fastseq.models.decoders import PeekyDecoder as PeekyDecoder
+from fastseq.models.encoders import AttentionEncoder as AttentionEncoder
+from fastseq.models.encoders import Encoder as Encoder
+from fastseq.models.gpt import GPT as GPT
+from fastseq.models.rnnlm import BetterRnnlm as BetterRnnlm
+from fastseq.models.rnnlm import Rnnlm as Rnnlm
+from fastseq.models.rnnlm import SimpleRnnlm as SimpleRnnlm
+from fastseq.models.rnnlm_gen import BetterRnnlmGen as BetterRnnlmGen
+from fastseq.models.rnnlm_gen import RnnlmGen as RnnlmGen
+from fastseq.models.seq2seq import AttentionSeq2seq as AttentionSeq2seq
+from fastseq.models.seq2seq import PeekySeq2seq as PeekySeq2seq
+from fastseq.models.seq2seq import Seq2seq as Seq2seq
+from fastseq.models.transformer import Transformer as Transformer
+from fastseq.models.transformer_xl import TransformerXL as TransformerXL
+from fastseq.models.word2vec import CBOW as CBOW
+from fastseq.models.word2vec import SkipGram as SkipGram
 from fastseq.plots import plot_attention as plot_attention
 from fastseq.plots import plot_learning_curves as plot_learning_curves
 from fastseq.text.batches import Batch as Batch

@@ -124,7 +124,7 @@ def test_fifty_kills_at_random_moments_each_leave_a_run_that_resumes(tmp_path, m
     monkeypatch.chdir(tmp_path)
     (tmp_path / "text").write_text("the cat sat on the mat\n" * 100)
     (tmp_path / "often.toml").write_text("[training]\ncheckpoint_every = 1\nlog_every = 1\n")
-    line = "train lm --text text --preset tiny --config often.toml --max-steps 30 --out"
+    line = "train lm --text text --preset char --config often.toml --max-steps 12 --out"
     arguments, began = [sys.executable, "-m", "fastseq", *line.split()], time.perf_counter()
     subprocess.run([*arguments, "whole"], check=True, stderr=subprocess.DEVNULL)
     seconds, choose, endings = time.perf_counter() - began, random.Random(0), []

@@ -11,7 +11,7 @@ import numpy as np
 from fastseq.files import write_atomically
 from fastseq.hub import OWN_FORMAT, read_json
 from fastseq.text.tokenizer import Tokenizer
-from fastseq.training.checkpoints import CHECKPOINTS, WEIGHTS, check_folder
+from fastseq.training.checkpoints import CHECKPOINTS, LAST, WEIGHTS, check_folder
 
 VERSION = 1
 CONFIG, TOKENIZER = "config.json", "tokenizer.json"
@@ -49,7 +49,10 @@ def config_to_resume(out: Path, task: str, resume: bool, say: Callable[[str], No
     """That of the run in `out`, if there is one. Refuses to go on if that would overwrite it."""
     check_folder(out, resume, (CONFIG, TOKENIZER))
     if any((out / name).exists() for name in (CONFIG, WEIGHTS, CHECKPOINTS)):
-        return read_config(out, task)
+        config = read_config(out, task)
+        if not (out / CHECKPOINTS / LAST).exists():
+            say(f"the run in {out} has no checkpoint yet, so it starts from the first step")
+        return config
     if resume:
         say(f"{out} holds no run to resume, so a new one begins")
     return None

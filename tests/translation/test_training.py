@@ -1,5 +1,7 @@
 import json
+import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -75,6 +77,13 @@ def test_a_run_is_neither_overwritten_nor_resumed_as_another(corpus, command, re
     assert "other text" in refusal(f"{corpus.replace('valid.ja', 'valid.en')} --resume")
     assert weights() == before
     assert "resuming after step 2" in command(f"{corpus} --resume --max-steps 4")[2] and weights() != before
+
+
+def test_a_run_that_stopped_before_its_first_checkpoint_says_so(corpus, command):
+    command(f"{corpus} --max-steps 2")
+    before = weights()
+    shutil.rmtree("run/checkpoints"), os.remove("run/model.safetensors")
+    assert "no checkpoint yet" in command(f"{corpus} --resume --max-steps 2")[2] and weights() == before
 
 
 @pytest.mark.parametrize(("stop", "status"), [(signal.SIGKILL, -signal.SIGKILL), (signal.SIGINT, 130)])
