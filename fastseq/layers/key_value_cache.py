@@ -1,6 +1,6 @@
 from fastseq.backends import backend_for
 from fastseq.backends.contract import Array
-from fastseq.backends.devices import on_device_of
+from fastseq.backends.devices import array_module, on_device_of
 
 SMALLEST_CAPACITY = 8
 
@@ -25,8 +25,10 @@ class KeyValueCache:
         return store[:, :steps]
 
     def select(self, rows: Array) -> None:
-        """Goes on with these sequences, which may repeat."""
+        """Goes on with these sequences, which may repeat. It copies only the steps in use, and room for one more."""
         for layer, (store, steps) in self._own.items():
             N, capacity, width = store.shape
-            chosen = backend_for(store).embedding_forward(store.reshape(N, capacity * width), on_device_of(store, rows))
-            self._own[layer] = chosen.reshape(len(rows), capacity, width), steps
+            copied = array_module(store).arange(steps + 1).clip(0, max(steps - 1, 0))
+            places = (on_device_of(store, rows)[:, None] * capacity + copied).ravel()
+            chosen = backend_for(store).embedding_forward(store.reshape(N * capacity, width), places)
+            self._own[layer] = chosen.reshape(len(rows), steps + 1, width), steps

@@ -22,7 +22,7 @@ from fastseq.training.folder import load_tokenizer, read_config, trusting_config
 from fastseq.translation.settings import TASK, build_model, checked_max_length
 
 DEFAULT_BEAM = 5
-BATCH_TOKENS = 4000  # source tokens times the beam
+BATCH_TOKENS = 12000  # source tokens times the beam
 OUTPUT_RATIO, OUTPUT_EXTRA = 3, 20  # a translation has at most this many times its source's tokens, plus these
 
 
