@@ -1,6 +1,8 @@
+import numpy as np
+
 from fastseq.backends import backend_for
 from fastseq.backends.contract import Array
-from fastseq.backends.devices import array_module, on_device_of
+from fastseq.backends.devices import on_device_of
 
 SMALLEST_CAPACITY = 8
 
@@ -28,7 +30,7 @@ class KeyValueCache:
         """Goes on with these sequences, which may repeat. It copies only the steps in use, and room for one more."""
         for layer, (store, steps) in self._own.items():
             N, capacity, width = store.shape
-            copied = array_module(store).arange(steps + 1).clip(0, max(steps - 1, 0))
+            copied = on_device_of(store, np.arange(steps + 1).clip(0, max(steps - 1, 0)))
             places = (on_device_of(store, rows)[:, None] * capacity + copied).ravel()
             chosen = backend_for(store).embedding_forward(store.reshape(N * capacity, width), places)
             self._own[layer] = chosen.reshape(len(rows), steps + 1, width), steps
