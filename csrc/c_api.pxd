@@ -142,6 +142,13 @@ cdef extern from "fastseq.h" nogil:
     fs_status fs_attention_backward(const fs_attention *attention, const fs_attention_grads *grads)
     fs_status fs_attention_weights(const fs_attention *attention, fs_heads weights)
 
+    ctypedef struct fs_cached_attention:
+        int64_t rows, heads, width, steps
+        fs_rows q, table
+        const int64_t *places
+        float scale
+    fs_status fs_attend_to_cache(const fs_cached_attention *attention, fs_rows out)
+
     ctypedef struct fs_adam:
         float rate, mean_gain, square_gain, epsilon, kept
     ctypedef struct fs_momentum:

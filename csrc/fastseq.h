@@ -248,6 +248,17 @@ fs_status fs_attention_backward(const fs_attention *attention, const fs_attentio
 /* The softmax before dropout. weights is (N, heads, queries, keys), zeros on entry. */
 fs_status fs_attention_weights(const fs_attention *attention, fs_heads weights);
 
+/* One query for each row and head, against rows of a table. */
+typedef struct {
+    int64_t rows, heads, width, steps;
+    fs_rows q;             /* (R, heads width) */
+    fs_rows table;         /* (V, 2 heads width): keys beside values */
+    const int64_t *places; /* (R, steps): rows of the table, up to the first that is negative */
+    float scale;
+} fs_cached_attention;
+
+fs_status fs_attend_to_cache(const fs_cached_attention *attention, fs_rows out); /* out is like q */
+
 /* ---- Updates, on flat arrays ---- */
 
 typedef struct {

@@ -63,3 +63,19 @@ def attention_weights(problem, saved, weights):
     with nogil:
         status = fs_attention_weights(&a, target)
     check(status)
+
+
+def attend_to_cache(q, table, places, int64_t heads, float scale, out):
+    cdef Call call = Call()
+    cdef fs_cached_attention a
+    a.q = call.rows(q, READ, (ANY, ANY))
+    if heads < 1 or call.shape[1] % heads:
+        raise ValueError(f"a kernel got width {call.shape[1]}, which {heads} heads do not divide")
+    a.rows, a.heads, a.width, a.scale = call.shape[0], heads, call.shape[1] // heads, scale
+    a.table = call.rows(table, READ, (ANY, 2 * heads * a.width))
+    a.places = call.integers(places, (a.rows, ANY), -1, call.shape[0])
+    a.steps = call.shape[1]
+    cdef fs_rows target = call.rows(out, WRITE, (a.rows, heads * a.width))
+    with nogil:
+        status = fs_attend_to_cache(&a, target)
+    check(status)

@@ -43,8 +43,8 @@ class Norm(NamedTuple):
 class AttentionProblem(NamedTuple):
     """dropout(softmax(scale * q k^T + bias, over the visible keys)) v
 
-    A query that sees no key gives zeros. A masked pair has no effect, even through a NaN. Cached keys
-    and values are slices of the cache; heads are strided views of a wider projection.
+    A query that sees no key gives zeros. A masked pair has no effect, even through a NaN. Heads may
+    be strided views of a wider projection.
     """
 
     q: Array  # (N, heads, Tq, d)
@@ -171,6 +171,12 @@ class Backend(Protocol):
 
     def attention_weights(self, saved: Saved) -> Array:
         """-> (N, heads, Tq, Tk), before dropout"""
+
+    def cached_attention(self, q: Array, table: Array, places: Array, heads: int, scale: float) -> Array:
+        """Each row of q (R, D) attends to its `places` (R, S) in a table (V, 2 D) of keys beside values -> (R, D)
+
+        The heads lie side by side. Places are int64, and any -1s come last in their row and stand for no key.
+        """
 
     def relative_attention_forward(self, problem: AttentionProblem, probes: Array, r: Array, out: Array) -> Saved:
         """Causal attention with Tq <= Tk, whose bias is scale * (the query's probe . the row of r for the distance).

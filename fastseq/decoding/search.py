@@ -20,7 +20,7 @@ class Decoding(Protocol):
         """Feeds each row its next id (R,) -> fresh scores (R, V) of the one after"""
 
     def select(self, rows: Array) -> None:
-        """Goes on with these rows. They may repeat, and they keep the sources in order."""
+        """Goes on with these rows. They may repeat."""
 
 
 class Hypothesis(NamedTuple):

@@ -4,33 +4,53 @@ from fastseq.backends import backend_for
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import on_device_of
 
-SMALLEST_CAPACITY = 8
-
 
 class KeyValueCache:
-    """The keys and values that each attention layer has made during one decoding run."""
+    """The keys and values of one decoding run. They stay where they were written, however the sequences are shuffled.
 
-    def __init__(self) -> None:
-        self.of_memory: dict[object, Array] = {}  # they never change
-        self._own: dict[object, tuple[Array, int]] = {}  # (N, capacity, 2 D), and the steps in use
+    Each attention layer has a table (capacity, 2 D). All share `places` (N, S), on the host: the row of the tables for
+    each step of each sequence, or -1 past its end. Sequences with a common past share its rows.
+    """
 
-    def extended(self, layer: object, kv: Array) -> Array:
-        """Adds the new steps (N, T, 2 D), and gives all of them so far."""
-        store, old = self._own.get(layer, (kv[:, :0], 0))
-        steps = old + kv.shape[1]
-        if steps > store.shape[1]:
-            larger = backend_for(kv).empty((len(kv), max(steps * 3 // 2, SMALLEST_CAPACITY), kv.shape[2]), kv)
-            larger[:, :old] = store[:, :old]
-            store = larger
-        store[:, old:steps] = kv
-        self._own[layer] = store, steps
-        return store[:, :steps]
+    def __init__(self, places: Array) -> None:
+        self.tables: dict[object, Array] = {}
+        self._capacity = 0
+        self._move_to(places)
+
+    @classmethod
+    def empty(cls, sequences: int) -> "KeyValueCache":
+        return cls(np.zeros((sequences, 0), np.int64))
+
+    def _move_to(self, places: Array) -> None:
+        self.places, self._uploaded = places, None
+
+    def places_beside(self, x: Array) -> Array:
+        """`places` on the device of x."""
+        if self._uploaded is None:
+            self._uploaded = on_device_of(x, self.places)
+        return self._uploaded
 
     def select(self, rows: Array) -> None:
-        """Goes on with these sequences, which may repeat. It copies only the steps in use, and room for one more."""
-        for layer, (store, steps) in self._own.items():
-            N, capacity, width = store.shape
-            copied = on_device_of(store, np.arange(steps + 1).clip(0, max(steps - 1, 0)))
-            places = (on_device_of(store, rows)[:, None] * capacity + copied).ravel()
-            chosen = backend_for(store).embedding_forward(store.reshape(N * capacity, width), places)
-            self._own[layer] = chosen.reshape(len(rows), steps + 1, width), steps
+        """Goes on with these sequences, which may repeat."""
+        self._move_to(self.places[rows])
+
+    def add_steps(self, steps: int) -> None:
+        """Gives the next steps of every sequence rows that none uses any more. Each layer must then `store` its own."""
+        N = len(self.places)
+        unused = np.ones(self._capacity, bool)
+        unused[self.places] = False
+        free = np.flatnonzero(unused)
+        if len(free) < N * steps:
+            capacity = (self._capacity - len(free) + N * steps) * 3 // 2
+            free, self._capacity = np.concatenate([free, np.arange(self._capacity, capacity)]), capacity
+        self._move_to(np.concatenate([self.places, free[: N * steps].reshape(N, steps)], axis=1))
+
+    def store(self, layer: object, kv: Array) -> None:
+        """kv (N, T, 2 D) are the layer's keys and values for the last T steps."""
+        table = self.tables.get(layer)
+        if table is None or len(table) < self._capacity:
+            old, table = table, backend_for(kv).empty((self._capacity, kv.shape[2]), kv)
+            if old is not None:
+                table[: len(old)] = old
+            self.tables[layer] = table
+        table[self.places_beside(kv)[:, -kv.shape[1] :]] = kv

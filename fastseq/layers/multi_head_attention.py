@@ -21,7 +21,7 @@ class Scope(NamedTuple):
     keys: Packing
     memory: Array | None = None  # rows
     mask: Array | None = None  # only where nothing is padded
-    cache: KeyValueCache | None = None
+    cache: KeyValueCache | None = None  # says which keys there are; with a memory, only for one step at a time
 
     @property
     def packed(self) -> bool:
@@ -87,17 +87,37 @@ class MultiHeadAttention(HeadedLayer):
 
     def _project(self, x: Array, W: Array, b: Array, scope: Scope) -> tuple[Array, Array]:
         """-> q (N, T, D), and k beside v (N, S, 2 D)"""
-        affine, D = backend_for(x).affine_forward, len(W)
-        if scope.memory is None:
-            qkv = scope.batched(affine(x, W, b), scope.queries)
-            q, kv = qkv[..., :D], qkv[..., D:]
-            return q, kv if scope.cache is None else scope.cache.extended(self, kv)
-        known = {} if scope.cache is None else scope.cache.of_memory
-        if self not in known:
-            known[self] = affine(scope.memory, W[:, D:], b[D:])
-        return scope.batched(affine(x, W[:, :D], b[:D]), scope.queries), scope.batched(known[self], scope.keys)
+        backend, D = backend_for(x), len(W)
+        if scope.memory is not None:
+            q, kv = backend.affine_forward(x, W[:, :D], b[:D]), backend.affine_forward(scope.memory, W[:, D:], b[D:])
+            return scope.batched(q, scope.queries), scope.batched(kv, scope.keys)
+        qkv = scope.batched(backend.affine_forward(x, W, b), scope.queries)
+        q, kv = qkv[..., :D], qkv[..., D:]
+        if (cache := scope.cache) is not None:
+            cache.store(self, kv)
+            kv = backend.embedding_forward(cache.tables[self], cache.places_beside(x).ravel())
+            kv = kv.reshape(*cache.places.shape, 2 * D)
+        return q, kv
+
+    def _step(self, x: Array, memory: Array | None, cache: KeyValueCache) -> Array:
+        """One step of each cached sequence. Nothing is kept for backward."""
+        W, b, Wo, bo = self._weights()
+        backend, D, self._saved = backend_for(x), len(W), None
+        if memory is None:
+            qkv = backend.affine_forward(x, W, b)
+            cache.store(self, qkv[:, None, D:])
+            q = qkv[:, :D]
+        else:
+            if self not in cache.tables:
+                cache.tables[self] = backend.affine_forward(memory, W[:, D:], b[D:])
+            q = backend.affine_forward(x, W[:, :D], b[:D])
+        scale = 1 / math.sqrt(D // self.n_heads)
+        mixed = backend.cached_attention(q, cache.tables[self], cache.places_beside(x), self.n_heads, scale)
+        return backend.affine_forward(mixed, Wo, bo)
 
     def _forward(self, x: Array, scope: Scope, training: bool) -> Array:
+        if scope.cache is not None and scope.queries.shape[1] == 1:
+            return self._step(x, scope.memory, scope.cache)
         Wqkv, bqkv, Wo, bo = weights = self._weights()
         backend, self._saved = backend_for(x), None
         queries, kv = self._project(x, Wqkv, bqkv, scope)

@@ -102,14 +102,16 @@ class WindowedContinuation(Continuation):
     """
 
     def __init__(self, model: GPT, xs: ArrayLike, lengths: ArrayLike | None) -> None:
-        self._model, self._cache, self._cached = model, KeyValueCache(), 0
         super().__init__(len(model.params[0]), xs, lengths)
+        self._model, self._cache = model, KeyValueCache.empty(len(self._ids))
 
     def _read(self) -> Array:
         model, hop = self._model, max(self._model.max_len // 2, 1)
         if (excess := self._ids.shape[1] - model.max_len) > 0:
-            self._ids, self._cache, self._cached = self._ids[:, -(-excess // hop) * hop :], KeyValueCache(), 0
-        new, start, self._cached = self._ids[:, self._cached :], self._cached, self._ids.shape[1]
+            self._ids, self._cache = self._ids[:, -(-excess // hop) * hop :], KeyValueCache.empty(len(self._ids))
+        start = self._cache.places.shape[1]
+        new = self._ids[:, start:]
+        self._cache.add_steps(new.shape[1])
         hs = model._hidden(new.ravel(), Packing.of(new.shape), False, self._cache, start)
         return model._input.table.scores(hs[new.shape[1] - 1 :: new.shape[1]])
 

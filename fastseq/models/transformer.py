@@ -139,26 +139,21 @@ class CachedDecoding:
     """One token at a time for each of some rows. Rows of one source share its keys and values."""
 
     def __init__(self, model: Transformer, memory: Array, sources: Packing) -> None:
-        self._model, self._memory, self._sources, self._cache = model, memory, sources, KeyValueCache()
-        self._source_of, self._position = np.arange(sources.shape[0]), 0
+        steps = np.arange(sources.lengths.max(initial=0))
+        places = np.where(steps < sources.lengths[:, None], sources.offsets[:-1, None] + steps, -1)
+        self._model, self._memory = model, memory
+        self._own, self._of_memory = KeyValueCache.empty(len(places)), KeyValueCache(places)
 
     def step(self, ids: ArrayLike) -> Array:
-        model, rows = self._model, len(self._source_of)
+        model, (rows, position) = self._model, self._own.places.shape
         ids = model._target.checked("ids", to_cpu(checks.integers("ids", ids, (rows,))), model.pad_id)
-        counts = np.bincount(self._source_of, minlength=self._sources.shape[0])
-        alone, by_source = Packing.of((rows, 1)), Packing(counts, int(counts.max(initial=0)))
-        scopes = (
-            Scope(alone, alone, cache=self._cache),
-            Scope(by_source, self._sources, self._memory, cache=self._cache),
-        )
-        model._pending = None
-        x = model._target.forward(ids, np.full(rows, self._position), False)
-        self._position += 1
+        alone, model._pending = Packing.of((rows, 1)), None
+        self._own.add_steps(1)
+        scopes = Scope(alone, alone, cache=self._own), Scope(alone, alone, self._memory, cache=self._of_memory)
+        x = model._target.forward(ids, np.full(rows, position), False)
         return model._target.table.scores(model.decoder._forward(x, *scopes, False))
 
     def select(self, rows: ArrayLike) -> None:
-        rows = checks.row_choice(rows, len(self._source_of))
-        if (np.diff(self._source_of[rows]) < 0).any():
-            raise ValueError("rows must keep the sources in their order")
-        self._source_of = self._source_of[rows]
-        self._cache.select(rows)
+        rows = checks.row_choice(rows, len(self._own.places))
+        self._own.select(rows)
+        self._of_memory.select(rows)

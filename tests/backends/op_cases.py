@@ -155,6 +155,12 @@ def packed_attention(ops, new, query_lengths, key_lengths, **options):
     return attention(ops, new, queries[-1], keys[-1], strided=True, query_offsets=queries, key_offsets=keys, **options)
 
 
+def cached_attention(ops, new, R, S, heads, d):
+    places = np.where(np.arange(S) < (S - np.arange(R) % (S + 1))[:, None], new.random.integers(0, 90, (R, S)), -1)
+    q = new.normal(R, 3 * heads * d)[:, : heads * d]
+    return (ops.cached_attention(q, new.normal(90, 2 * heads * d), guarded(places), heads, d**-0.5),)
+
+
 def relative_attention(ops, new, Tq, Tk, N=2, heads=3, d=20, **options):
     lengths = Tq, Tk, Tk
     problem = AttentionProblem(*(new.normal(N, heads, T, d) for T in lengths), d**-0.5, causal=True, **options)
@@ -205,6 +211,7 @@ def all_cases():
         yield partial(feed_forward, R=1 + width % 11, D=9, F=width, activation=ACTIVATIONS[width % 4])
         yield partial(add_norm, R=4, D=width, total=width % 2 == 0, draw=DRAW if width % 3 else None)
         yield partial(attention, Tq=1, Tk=width, d=width, dv=130 - width, mask="random", bias=True)
+        yield partial(cached_attention, R=4, S=130 - width, heads=1 + width % 3, d=width)
         yield partial(dropout, R=3, D=width)
         yield partial(attention, Tq=width, Tk=width, causal=True)
         yield partial(attention, Tq=5, Tk=width, d=width, dv=130 - width, mask="random")
@@ -262,6 +269,8 @@ def all_cases():
             packed_attention, query_lengths=[500, 30], key_lengths=[200, 9], N=1, causal=causal, mask="random",
             bias=True, dropout=DRAW,
         )  # fmt: skip
+    for R, S in [(0, 3), (3, 0), (1, 2100), (150, 5)]:
+        yield partial(cached_attention, R=R, S=S, heads=4, d=32)
     for Tq, Tk in [(0, 0), (0, 3), (1, 1), (1, 140), (3, 5), (64, 128), (130, 130), (70, 300)]:
         yield partial(relative_attention, Tq=Tq, Tk=Tk)
     yield partial(relative_attention, Tq=20, Tk=33, dropout=DRAW)

@@ -197,6 +197,15 @@ static void attention(const int64_t *sizes) {
     if (sizes[3]) report(grads.dbias.data, HEADS * Q * K);
 }
 
+static void cached_attention(const int64_t *sizes) {
+    const int64_t R = sizes[0], S = sizes[1], D = HEADS * sizes[2];
+    int64_t *places = ids(R * S, 50);
+    places[R * S - 1] = -1;
+    const fs_cached_attention a = {R, HEADS, sizes[2], S, rows(R, D), rows(50, 2 * D), places, 0.3f};
+    const fs_rows out = rows(R, D);
+    succeed(fs_attend_to_cache(&a, out)), report(out.data, R * D);
+}
+
 static void updates(const int64_t *sizes) {
     const int64_t count = sizes[0];
     float *param = floats(count, 1), *grad = floats(count, 1), *mean = floats(count, 0), *square = floats(count, 0);
@@ -242,6 +251,8 @@ static const struct {
     CASE(attention, 5, 3, 1, true),
     CASE(attention, 150, 203, 33, true),
     CASE(attention, 260, 260, 16, false),
+    CASE(cached_attention, 2, 1, 3),
+    CASE(cached_attention, 100, 21, 35),
     CASE(updates, 3),
     CASE(updates, 150001),
 };

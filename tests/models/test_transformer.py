@@ -90,7 +90,7 @@ def test_cached_decoding_equals_uncached(options, either_backend):
     expected = model.predict(XS, ts)
     for t in range(30):
         assert_close(decoding.step(ts[rows, t]), expected[rows, t])
-        if choice := {4: [0, 0, 1, 2, 2], 15: [1, 4, 3]}.get(t):
+        if choice := {4: [0, 0, 1, 2, 2], 15: [4, 1, 3], 22: [2, 2, 0, 2]}.get(t):
             decoding.select(choice)
             rows = rows[choice]
 
@@ -171,7 +171,6 @@ def test_a_copy_trains_alike(clone, compiled):
         (lambda m: m.forward(XS, TS[:2]), ValueError, "ts has shape"),
         (lambda m: m.forward(XS, TS[:, :1]), ValueError, "start id and one more"),
         (lambda m: (m.forward(XS, TS), m.generate(XS, 6, 2), m.backward()), RuntimeError, "needs forward"),
-        (lambda m: m.start_decoding(XS).select([1, 0]), ValueError, "keep the sources in their order"),
         (lambda m: Transformer(11, d_model=10, n_heads=4), ValueError, "cannot be divided"),
         (lambda m: Transformer(11, d_model=8, activation="tanh"), ValueError, "activation must be one of"),
         (lambda m: Transformer(0), ValueError, "vocab_size"),

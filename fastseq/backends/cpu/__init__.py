@@ -13,7 +13,7 @@ from fastseq.backends.cpu.activation import likeliest, sigmoid, softmax
 from fastseq.backends.cpu.affine import affine_backward, affine_forward
 from fastseq.backends.cpu.affine_loss import affine_loss_backward, affine_loss_forward
 from fastseq.backends.cpu.arrays import empty
-from fastseq.backends.cpu.attention import attention_backward, attention_forward, attention_weights
+from fastseq.backends.cpu.attention import attention_backward, attention_forward, attention_weights, cached_attention
 from fastseq.backends.cpu.embedding import (
     bag_dots,
     bag_scatter,

@@ -38,3 +38,9 @@ def attention_weights(saved: Saved) -> Array:
     weights.fill(0)
     kernels.attention_weights(problem, stats, weights)
     return weights
+
+
+def cached_attention(q: Array, table: Array, places: Array, heads: int, scale: float) -> Array:
+    out = new(*q.shape)
+    kernels.attend_to_cache(rows(q), rows(table), np.ascontiguousarray(places), heads, scale, out)
+    return out

@@ -15,6 +15,7 @@ from fastseq.backends.cuda.attention import (
     attention_backward,
     attention_forward,
     attention_weights,
+    cached_attention,
     relative_attention_backward,
     relative_attention_forward,
 )

@@ -7,7 +7,7 @@ import cupy
 import numpy as np
 
 from fastseq.backends.contract import Array, AttentionProblem, Saved
-from fastseq.backends.cuda.arrays import changing, new
+from fastseq.backends.cuda.arrays import changing, dense, dense_ids, new
 from fastseq.backends.cuda.launcher import launch
 from fastseq.backends.reference.relative_attention import relative_bias, relative_bias_backward
 
@@ -104,6 +104,13 @@ def attention_weights(saved: Saved) -> Array:
     for _ in saved.weights(weights):
         pass
     return weights
+
+
+def cached_attention(q: Array, table: Array, places: Array, heads: int, scale: float) -> Array:
+    (R, D), S, out = q.shape, places.shape[1], new(*q.shape)
+    inputs = dense(q), dense(table), dense_ids(places)
+    launch("cached_attention", R * heads, D // heads, heads, S, scale, *inputs, new(R * heads, S), out)
+    return out
 
 
 def relative_attention_forward(problem: AttentionProblem, probes: Array, r: Array, out: Array) -> Saved:

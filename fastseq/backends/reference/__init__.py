@@ -3,7 +3,12 @@
 from fastseq.backends.reference.activation import likeliest, sigmoid, softmax
 from fastseq.backends.reference.affine import affine_backward, affine_forward
 from fastseq.backends.reference.arrays import empty
-from fastseq.backends.reference.attention import attention_backward, attention_forward, attention_weights
+from fastseq.backends.reference.attention import (
+    attention_backward,
+    attention_forward,
+    attention_weights,
+    cached_attention,
+)
 from fastseq.backends.reference.embedding import (
     bag_dots,
     bag_scatter,

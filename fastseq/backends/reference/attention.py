@@ -67,3 +67,11 @@ def attention_backward(saved: Saved, dout: Array, dq: Array, dk: Array, dv: Arra
 
 def attention_weights(saved: Saved) -> Array:
     return saved[2].copy()
+
+
+def cached_attention(q: Array, table: Array, places: Array, heads: int, scale: float) -> Array:
+    xp, (R, D), S = array_module(q), q.shape, places.shape[1]
+    k, v = table[xp.maximum(places, 0)].reshape(R, S, 2, heads, D // heads).transpose(2, 0, 3, 1, 4)
+    mask, out = (places >= 0)[:, None, None], xp.empty((R, heads, 1, D // heads), q.dtype)
+    attention_forward(AttentionProblem(q.reshape(out.shape), k, v, scale, mask=mask), out)
+    return out.reshape(R, D)

@@ -89,3 +89,26 @@ KERNEL attention_softmax_backward(BLOCK, const float *spoiled_dout, const float 
         }
     }
 }
+
+// A row for each query and head. weights (rows, steps) is scratch.
+KERNEL cached_attention(i64 rows, i64 width, i64 heads, i64 steps, float scale, const float *q, const float *table,
+                        const i64 *places, float *weights, float *out) {
+    FOR_ROWS(row, rows) {
+        const i64 *own = places + row / heads * steps, stride = 2 * heads * width;
+        const float *keys = table + row % heads * width, *values = keys + heads * width;
+        float *scores = weights + row * steps, top, total;
+        FOR_COLUMNS(s, steps) {
+            float dot = 0;
+            for (i64 j = 0; j < width && own[s] >= 0; j++) dot += q[row * width + j] * keys[own[s] * stride + j];
+            scores[s] = own[s] < 0 ? MINUS_INFINITY : scale * dot;
+        }
+        softmax_stats(scores, steps, top, total);
+        FOR_COLUMNS(s, steps) scores[s] = total == 0 ? 0 : expf(scores[s] - top) / total;
+        __syncthreads();
+        FOR_COLUMNS(j, width) {
+            float sum = 0;
+            for (i64 s = 0; s < steps && own[s] >= 0; s++) sum += scores[s] * values[own[s] * stride + j];
+            out[row * width + j] = sum;
+        }
+    }
+}
