@@ -238,8 +238,8 @@ typedef struct {
 enum { FS_ATTENTION_STATS = 2 };
 
 typedef struct {
-    fs_heads dout, dq, dk, dv;
-    fs_heads dbias; /* zeros on entry, or data NULL */
+    fs_heads dout, dq, dk, dv; /* dv may be dk, which then gets the sum */
+    fs_heads dbias;            /* zeros on entry, or data NULL */
 } fs_attention_grads;
 
 fs_status fs_attention_forward(const fs_attention *attention, fs_heads out);

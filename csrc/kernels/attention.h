@@ -1,14 +1,15 @@
 /* Attention for one block of queries, a tile of keys at a time, so that memory is linear in length.
  *
- * Forward keeps a running maximum and sum for each query, and saves them with its own copy of the
- * output, since the caller may edit the one it was given. Backward rebuilds each tile's weights.
+ * Forward keeps a running maximum and sum for each query, and saves them. Backward rebuilds each tile's
+ * weights, and needs the weighted mean of their gradients. One tile yields that by itself. Over several
+ * it is dout . out, so forward then saves its own copy of the output, since the caller may edit theirs.
  */
 
 typedef struct {
-    fs_rows scores, dscores;       /* (FS_KEY_TILE, queries) */
-    fs_rows q_lanes, dq_lanes;     /* (key_width, queries) */
-    fs_rows out_lanes, dout_lanes; /* (value_width, queries) */
-    fs_rows q, dout;               /* (queries, width), padded */
+    fs_rows scores, dscores;   /* (FS_KEY_TILE, queries) */
+    fs_rows q_lanes, dq_lanes; /* (key_width, queries) */
+    fs_rows out_lanes;         /* (value_width, queries); in backward, of dout */
+    fs_rows q, dout;           /* (queries, width), padded */
     float max[FS_QUERY_BLOCK], inverse_sum[FS_QUERY_BLOCK];
     uint32_t seed_low[FS_QUERY_BLOCK], seed_high[FS_QUERY_BLOCK];
 } workspace;
@@ -22,19 +23,19 @@ FS_INLINE fs_rows carve(float **scratch, int64_t rows, int64_t row_length) {
 /* Lays out fs_attention_scratch_floats, and loads the queries and their dropout seeds. */
 static void open_workspace(workspace *w, const fs_query_block *b, float *scratch) {
     const fs_attention *a = b->attention;
-    w->scores = carve(&scratch, FS_KEY_TILE, FS_QUERY_BLOCK);
-    w->q_lanes = carve(&scratch, a->key_width, FS_QUERY_BLOCK);
-    w->out_lanes = carve(&scratch, a->value_width, FS_QUERY_BLOCK);
-    w->dscores = carve(&scratch, FS_KEY_TILE, FS_QUERY_BLOCK);
-    w->dq_lanes = carve(&scratch, a->key_width, FS_QUERY_BLOCK);
-    w->dout_lanes = carve(&scratch, a->value_width, FS_QUERY_BLOCK);
-    w->q = carve(&scratch, FS_QUERY_BLOCK, fs_spread_row(a->key_width));
-    w->dout = carve(&scratch, FS_QUERY_BLOCK, fs_spread_row(a->value_width));
+    const int64_t lanes = fs_round_up(b->queries, FS_LINE_FLOATS);
+    w->scores = carve(&scratch, fs_min(b->keys, FS_KEY_TILE), lanes);
+    w->q_lanes = carve(&scratch, a->key_width, lanes);
+    w->out_lanes = carve(&scratch, a->value_width, lanes);
+    w->dscores = carve(&scratch, fs_min(b->keys, FS_KEY_TILE), lanes);
+    w->dq_lanes = carve(&scratch, a->key_width, lanes);
+    w->q = carve(&scratch, b->queries, fs_spread_row(a->key_width));
+    w->dout = carve(&scratch, b->queries, fs_spread_row(a->value_width));
 
     transpose(w->q_lanes, query_rows(b, a->q), b->queries, a->key_width, true);
     if (!a->dropout.threshold) return;
     int64_t first_row = (b->batch * a->heads + b->head) * a->queries + b->first_query;
-    for (int64_t i = 0; i < FS_QUERY_BLOCK; i++) {
+    for (int64_t i = 0; i < lanes; i++) {
         uint64_t seed = row_seed(a->dropout.key, first_row + i);
         w->seed_low[i] = (uint32_t)seed;
         w->seed_high[i] = (uint32_t)(seed >> 32);
@@ -48,6 +49,8 @@ FS_INLINE fs_rows saved_rows(const fs_query_block *b) {
     int64_t first_row = (b->batch * a->heads + b->head) * a->queries + b->first_query;
     return (fs_rows){a->saved + first_row * (a->value_width + FS_ATTENTION_STATS), b->queries};
 }
+
+FS_INLINE bool saves_output(const fs_query_block *b) { return b->keys > FS_KEY_TILE; }
 
 /* Starts a block of rows, `ahead` rows on, towards the cache while the products run. */
 static void fetch_block(fs_rows x, int64_t ahead, int64_t rows, int64_t width) {
@@ -68,24 +71,23 @@ static void drop_tile(const fs_query_block *b, const key_tile *t, const workspac
 
 /* Turns the scores of LANES queries into exp(score - max), and brings their running maximum, sum
  * and output up to date. */
-FS_INLINE void fold_scores(float *scores, int64_t keys, float *max, float *sum, float *out, int64_t out_rows) {
+FS_INLINE void fold_scores(fs_rows scores, int64_t keys, float *max, float *sum, fs_rows out, int64_t out_rows) {
     const vec old_max = v_load(max);
-    vec even = old_max, odd = v_load(scores + (keys - 1) * FS_QUERY_BLOCK);
+    vec even = old_max, odd = v_load(fs_at(scores, keys - 1, 0));
     for (int64_t j = 0; j + 1 < keys; j += 2) {
-        even = v_max(even, v_load(scores + j * FS_QUERY_BLOCK));
-        odd = v_max(odd, v_load(scores + (j + 1) * FS_QUERY_BLOCK));
+        even = v_max(even, v_load(fs_at(scores, j, 0)));
+        odd = v_max(odd, v_load(fs_at(scores, j + 1, 0)));
     }
     const vec new_max = v_max(even, odd), shrink = v_exp(v_sub(old_max, new_max));
     vec tile_sum = v_set(0);
     for (int64_t j = 0; j < keys; j++) {
-        vec e = v_exp(v_sub(v_load(scores + j * FS_QUERY_BLOCK), new_max));
-        v_store(scores + j * FS_QUERY_BLOCK, e);
+        vec e = v_exp(v_sub(v_load(fs_at(scores, j, 0)), new_max));
+        v_store(fs_at(scores, j, 0), e);
         tile_sum = v_add(tile_sum, e);
     }
     v_store(max, new_max);
     v_store(sum, v_fma(v_load(sum), shrink, tile_sum));
-    for (int64_t d = 0; d < out_rows; d++)
-        v_store(out + d * FS_QUERY_BLOCK, v_mul(v_load(out + d * FS_QUERY_BLOCK), shrink));
+    for (int64_t d = 0; d < out_rows; d++) v_store(fs_at(out, d, 0), v_mul(v_load(fs_at(out, d, 0)), shrink));
 }
 
 /* One query, as in decoding, would fill one lane. So the lanes run along the keys and the width instead. */
@@ -125,34 +127,35 @@ static void attend(const fs_query_block *b, fs_heads out, float *scratch) {
     open_workspace(&w, b, scratch);
     float sum[FS_QUERY_BLOCK] = {0};
     for (int i = 0; i < FS_QUERY_BLOCK; i++) w.max[i] = -FLT_MAX; /* finite, so that -inf - max is not NaN */
-    memset(w.out_lanes.data, 0, (size_t)width * FS_QUERY_BLOCK * sizeof(float));
 
+    const fs_rows saved = saved_rows(b), out_lanes = w.out_lanes;
     fetch_block(query_rows(b, a->q), b->queries, b->queries, a->key_width);
     fetch_block(query_rows(b, out), 0, b->queries, width);
-    fetch_block(saved_rows(b), 0, width, b->queries);
+    if (saves_output(b)) fetch_block(saved, 0, width, b->queries);
     key_tile t;
-    for (int64_t cursor = 0, filled_rows = 0; next_tile(b, &cursor, &t); filled_rows = width) {
+    bool started = false;
+    for (int64_t cursor = 0; next_tile(b, &cursor, &t); started = true) {
         tile_scores(b, &t, w.q_lanes, w.scores);
         for (int64_t i = 0; i < b->queries; i += LANES)
-            fold_scores(w.scores.data + i, t.keys, w.max + i, sum + i, w.out_lanes.data + i, filled_rows);
+            fold_scores(fs_rows_from(w.scores, 0, i), t.keys, w.max + i, sum + i, fs_rows_from(out_lanes, 0, i),
+                        started ? width : 0);
         drop_tile(b, &t, &w, w.scores);
-        sum_over_keys(b, &t, w.scores, key_rows(b, &t, a->v), width, 1, w.out_lanes);
+        sum_over_keys(b, &t, w.scores, key_rows(b, &t, a->v), width, 1, out_lanes, started);
     }
+    if (!started) clear_lanes(out_lanes, width);
 
-    const fs_rows saved = saved_rows(b);
     for (int64_t i = 0; i < b->queries; i += LANES) {
         const int64_t left = b->queries - i;
         vec total = v_load(sum + i); /* zero for a query that sees nothing, whose output is zero */
         vec inverse = v_select(v_equal(total, v_set(0)), v_set(0), v_div(v_set(1), total));
-        for (int64_t d = 0; d < width; d++) {
-            vec value = v_mul(v_load(fs_at(w.out_lanes, d, i)), inverse);
-            v_store(fs_at(w.out_lanes, d, i), value);
-            v_put(fs_at(saved, d, i), value, left);
-        }
+        for (int64_t d = 0; d < width; d++)
+            v_store(fs_at(out_lanes, d, i), v_mul(v_load(fs_at(out_lanes, d, i)), inverse));
         v_put(fs_at(saved, width, i), v_load(w.max + i), left);
         v_put(fs_at(saved, width + 1, i), inverse, left);
     }
-    transpose(query_rows(b, out), w.out_lanes, width, b->queries, false);
+    for (int64_t d = 0; d < width && saves_output(b); d++)
+        FOR_VECTORS(i, left, b->queries, v_put(fs_at(saved, d, i), v_load(fs_at(out_lanes, d, i)), left););
+    transpose(query_rows(b, out), out_lanes, width, b->queries, false);
 }
 
 static void load_stats(workspace *w, const fs_query_block *b) {
@@ -170,10 +173,10 @@ static void tile_weights(const fs_query_block *b, const key_tile *t, const works
     const bool partial = t->partial;
     for (int64_t i = 0; i < b->queries; i += LANES) {
         const vec max = v_load(w->max + i), inverse_sum = v_load(w->inverse_sum + i);
-        float *scores = w->scores.data + i;
+        const fs_rows scores = fs_rows_from(w->scores, 0, i);
         for (int64_t j = 0; j < keys; j++) {
-            vec weight = v_mul(v_exp(v_sub(v_load(scores + j * FS_QUERY_BLOCK), max)), inverse_sum);
-            v_store(scores + j * FS_QUERY_BLOCK, partial ? v_select(visible_lanes(t, j, i), weight, v_set(0)) : weight);
+            vec weight = v_mul(v_exp(v_sub(v_load(fs_at(scores, j, 0)), max)), inverse_sum);
+            v_store(fs_at(scores, j, 0), partial ? v_select(visible_lanes(t, j, i), weight, v_set(0)) : weight);
         }
     }
 }
@@ -189,17 +192,21 @@ static void attention_weights(const fs_query_block *b, fs_heads weights, float *
     }
 }
 
-/* w->dscores = weights * (dweights - their weighted mean), the softmax's backward pass. */
+/* w->dscores = weights * (dweights - their weighted mean), the softmax's backward pass. means is NULL for a lone tile.
+ */
 static void tile_score_gradient(const fs_query_block *b, const key_tile *t, const workspace *w, const float *means) {
     const int64_t keys = t->keys;
     const bool partial = t->partial;
     for (int64_t i = 0; i < b->queries; i += LANES) {
-        const vec mean = v_load(means + i);
-        const float *weights = w->scores.data + i;
-        float *d = w->dscores.data + i;
+        const fs_rows weights = fs_rows_from(w->scores, 0, i), d = fs_rows_from(w->dscores, 0, i);
+        vec mean = means ? v_load(means + i) : v_set(0);
+        for (int64_t j = 0; j < keys && !means; j++) {
+            vec term = v_mul(v_load(fs_at(weights, j, 0)), v_load(fs_at(d, j, 0)));
+            mean = v_add(mean, partial ? v_select(visible_lanes(t, j, i), term, v_set(0)) : term);
+        }
         for (int64_t j = 0; j < keys; j++) {
-            vec ds = v_mul(v_load(weights + j * FS_QUERY_BLOCK), v_sub(v_load(d + j * FS_QUERY_BLOCK), mean));
-            v_store(d + j * FS_QUERY_BLOCK, partial ? v_select(visible_lanes(t, j, i), ds, v_set(0)) : ds);
+            vec ds = v_mul(v_load(fs_at(weights, j, 0)), v_sub(v_load(fs_at(d, j, 0)), mean));
+            v_store(fs_at(d, j, 0), partial ? v_select(visible_lanes(t, j, i), ds, v_set(0)) : ds);
         }
     }
 }
@@ -213,33 +220,34 @@ static void attend_backward(const fs_query_block *b, const fs_attention_grads *g
     load_stats(&w, b);
     pack_plain(w.q, fs_as_matrix(query_rows(b, a->q)), b->queries, a->key_width);
     pack_plain(w.dout, fs_as_matrix(dout), b->queries, a->value_width);
-    transpose(w.dout_lanes, w.dout, b->queries, a->value_width, true);
-    memset(w.dq_lanes.data, 0, (size_t)a->key_width * FS_QUERY_BLOCK * sizeof(float));
+    transpose(w.out_lanes, w.dout, b->queries, a->value_width, true);
 
-    float means[FS_QUERY_BLOCK] = {0}; /* the weighted mean of dweights is dout . out */
-    for (int64_t d = 0; d < a->value_width; d++)
+    float means[FS_QUERY_BLOCK] = {0};
+    for (int64_t d = 0; d < a->value_width && saves_output(b); d++)
         for (int64_t i = 0; i < b->queries; i += LANES)
-            v_store(means + i, v_fma(v_load(fs_at(w.dout_lanes, d, i)), v_get(fs_at(saved, d, i), b->queries - i),
+            v_store(means + i, v_fma(v_load(fs_at(w.out_lanes, d, i)), v_get(fs_at(saved, d, i), b->queries - i),
                                      v_load(means + i)));
 
     fetch_block(query_rows(b, a->q), b->queries, b->queries, a->key_width);
     fetch_block(dout, b->queries, b->queries, a->value_width);
     fetch_block(query_rows(b, grads->dq), 0, b->queries, a->key_width);
-    fetch_block(saved, a->value_width + FS_ATTENTION_STATS, a->value_width, b->queries);
+    if (saves_output(b)) fetch_block(saved, a->value_width + FS_ATTENTION_STATS, a->value_width, b->queries);
     key_tile t;
-    for (int64_t cursor = 0; next_tile(b, &cursor, &t);) {
+    bool started = false;
+    for (int64_t cursor = 0; next_tile(b, &cursor, &t); started = true) {
         const int64_t key = t.first_key - b->first_key;
         tile_weights(b, &t, &w);
-        sum_over_width(b, &t, key_rows(b, &t, a->v), w.dout_lanes, a->value_width, 1, w.dscores, false);
+        sum_over_width(b, &t, key_rows(b, &t, a->v), w.out_lanes, a->value_width, 1, w.dscores, false);
         drop_tile(b, &t, &w, w.dscores);
-        tile_score_gradient(b, &t, &w, means);
+        tile_score_gradient(b, &t, &w, saves_output(b) ? means : NULL);
         drop_tile(b, &t, &w, w.scores);
 
         sum_over_queries(b, &t, w.scores, w.dout, a->value_width, 1, fs_rows_from(dv, key, 0));
         sum_over_queries(b, &t, w.dscores, w.q, a->key_width, a->scale, fs_rows_from(dk, key, 0));
-        sum_over_keys(b, &t, w.dscores, key_rows(b, &t, a->k), a->key_width, a->scale, w.dq_lanes);
+        sum_over_keys(b, &t, w.dscores, key_rows(b, &t, a->k), a->key_width, a->scale, w.dq_lanes, started);
         if (grads->dbias.data)
             transpose(fs_rows_from(query_rows(b, grads->dbias), 0, t.first_key), w.dscores, t.keys, b->queries, false);
     }
+    if (!started) clear_lanes(w.dq_lanes, a->key_width);
     transpose(query_rows(b, grads->dq), w.dq_lanes, a->key_width, b->queries, false);
 }

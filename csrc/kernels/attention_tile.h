@@ -1,8 +1,8 @@
 /* One tile of attention: which of its pairs are visible, its scores, and products that respect
  * the mask.
  *
- * A tile is (keys, queries), with the queries along the lanes and rows FS_QUERY_BLOCK apart. Keys
- * and values are then only ever broadcast, so they are read where they lie, never packed.
+ * A tile is (keys, queries), with the queries along the lanes. Keys and values are then only ever
+ * broadcast, so they are read where they lie, never packed.
  */
 
 typedef struct {
@@ -155,22 +155,25 @@ static bool all_finite(fs_rows x, int64_t rows, int64_t cols) {
     return v_sum_lanes(poison) == 0;
 }
 
+FS_INLINE void clear_lanes(fs_rows x, int64_t rows) { memset(x.data, 0, (size_t)(rows * x.row) * sizeof(float)); }
+
 /* The two products below sum over a tile whose masked pairs are zero. That is exact unless the
  * other operand holds an inf or a NaN; then they take a slow path that skips those pairs. */
 
-/* sums (width, queries) += alpha * x^T weights, where x is (keys, width) */
+/* sums (width, queries) = alpha * x^T weights, or that added to it, where x is (keys, width) */
 static void sum_over_keys(const fs_query_block *b, const key_tile *t, fs_rows weights, fs_rows x, int64_t width,
-                          float alpha, fs_rows sums) {
+                          float alpha, fs_rows sums, bool accumulate) {
     if (!t->partial || all_finite(x, t->keys, width)) {
         for (int i = 0; i < band_count(t); i++) {
             const band r = tile_band(b, t, i);
             multiply_plain(width, fs_round_up(r.queries, LANES), r.keys,
                            fs_transposed(fs_as_matrix(fs_rows_from(x, r.first_key, 0))),
                            fs_rows_from(weights, r.first_key, r.first_query), fs_rows_from(sums, 0, r.first_query),
-                           alpha, true);
+                           alpha, accumulate || i > 0);
         }
         return;
     }
+    if (!accumulate) clear_lanes(sums, width);
     for (int64_t j = 0; j < t->keys; j++)
         for (int64_t i = 0; i < b->queries; i++)
             if (t->visible[j] >> i & 1)

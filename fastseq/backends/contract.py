@@ -165,9 +165,9 @@ class Backend(Protocol):
         """out is (N, heads, Tq, dv). The caller allocates, so that heads can land side by side."""
 
     def attention_backward(
-        self, saved: Saved, dout: Array, dq: Array, dk: Array, dv: Array, dbias: Array | None = None
+        self, saved: Saved, dout: Array, dq: Array, dk: Array, dv: Array | None, dbias: Array | None = None
     ) -> None:
-        """dbias has the full shape (N, heads, Tq, Tk)."""
+        """dbias has the full shape (N, heads, Tq, Tk). Where v is k, dv may be None, and dk then gets the sum."""
 
     def attention_weights(self, saved: Saved) -> Array:
         """-> (N, heads, Tq, Tk), before dropout"""

@@ -3,6 +3,8 @@
 N is the batch, S the source length, T the decoder's steps and H the width.
 """
 
+from functools import cached_property
+
 from numpy.typing import ArrayLike
 
 from fastseq import checks
@@ -17,8 +19,8 @@ class EncoderAttentionLayer(Layer):
     def __init__(self) -> None:
         super().__init__()
 
-    def _attend(self, source: Array, queries: Array, lengths: ArrayLike | None) -> tuple[Array, Array]:
-        """(N, S, H) and (N, T, H) -> the contexts (N, T, H), and the weights (N, T, S)"""
+    def _attend(self, source: Array, queries: Array, lengths: ArrayLike | None) -> Array:
+        """(N, S, H) and (N, T, H) -> the contexts (N, T, H)"""
         (N, T, H), S, mask = queries.shape, source.shape[1], None
         if lengths is not None:
             xp = array_module(source)
@@ -28,28 +30,33 @@ class EncoderAttentionLayer(Layer):
         out = backend.empty((N, 1, T, H), source)
         saved = backend.attention_forward(AttentionProblem(queries[:, None], keys, keys, 1.0, False, mask), out)
         self._saved = source, queries.shape, backend, saved
-        return out[:, 0], backend.attention_weights(saved)[:, 0]
+        return out[:, 0]
+
+    def _step_weights(self) -> list[Array]:
+        *_, backend, saved = self._saved
+        return list(backend.attention_weights(saved)[:, 0].swapaxes(0, 1))
 
     def _attend_backward(self, dout: Array) -> tuple[Array, Array]:
         source, _, backend, saved = self._saved
-        dq, dk, dv = (backend.empty(x.shape, source) for x in (dout, source, source))
-        backend.attention_backward(saved, dout[:, None], dq[:, None], dk[:, None], dv[:, None])
-        backend.add_scaled(dk, dv, 1.0)
-        return dk, dq
+        dq, dsource = backend.empty(dout.shape, source), backend.empty(source.shape, source)
+        backend.attention_backward(saved, dout[:, None], dq[:, None], dsource[:, None], None)
+        return dsource, dq
 
 
 class TimeAttention(EncoderAttentionLayer):
-    """hs_enc (N, S, H) and hs_dec (N, T, H) give contexts (N, T, H). `attention_weights` lists T arrays (N, S)."""
+    """hs_enc (N, S, H) and hs_dec (N, T, H) give contexts (N, T, H)."""
 
-    attention_weights: list[Array] | None = None
+    @cached_property
+    def attention_weights(self) -> list[Array] | None:
+        """T arrays (N, S). They are computed at first use, from the last forward's inputs."""
+        return None if self._saved is None else self._step_weights()
 
     def forward(self, hs_enc: ArrayLike, hs_dec: ArrayLike, lengths: ArrayLike | None = None) -> Array:
         """Source steps past `lengths` get no attention."""
         hs_enc = checks.floats("hs_enc", hs_enc, ("N", "S", "H"))
         hs_dec = checks.floats("hs_dec", hs_dec, (len(hs_enc), "T", hs_enc.shape[2]), hs_enc)
-        out, weights = self._attend(hs_enc, hs_dec, lengths)
-        self.attention_weights = [weights[:, t] for t in range(weights.shape[1])]
-        return out
+        vars(self).pop("attention_weights", None)
+        return self._attend(hs_enc, hs_dec, lengths)
 
     def backward(self, dout: ArrayLike) -> tuple[Array, Array]:
         """-> dhs_enc, dhs_dec"""
@@ -64,8 +71,8 @@ class Attention(EncoderAttentionLayer):
 
     def forward(self, hs: ArrayLike, h: ArrayLike) -> Array:
         hs = checks.floats("hs", hs, ("N", "S", "H"))
-        out, weights = self._attend(hs, checks.floats("h", h, hs.shape[::2], hs)[:, None], None)
-        self.attention_weight = weights[:, 0]
+        out = self._attend(hs, checks.floats("h", h, hs.shape[::2], hs)[:, None], None)
+        (self.attention_weight,) = self._step_weights()
         return out[:, 0]
 
     def backward(self, dout: ArrayLike) -> tuple[Array, Array]:

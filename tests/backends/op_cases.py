@@ -150,6 +150,15 @@ def attention(ops, new, Tq, Tk, d=16, dv=None, N=2, heads=2, mask=None, bias=Fal
     return out, ops.attention_weights(saved), *grads
 
 
+def attention_to_its_keys(ops, new, Tq, Tk, order):
+    q, k, out = new.normal(1, 2, Tq, 9), new.normal(1, 2, Tk, 9), new.output(1, 2, Tq, 9)
+    dq, dk = new.output(*q.shape), new.output(*k.shape, order=order)
+    ops.attention_backward(
+        ops.attention_forward(AttentionProblem(q, k, k, 0.3), out), new.normal(*q.shape), dq, dk, None
+    )
+    return out, dq, dk
+
+
 def packed_attention(ops, new, query_lengths, key_lengths, **options):
     queries, keys = np.cumsum([0, *query_lengths]), np.cumsum([0, *key_lengths])
     return attention(ops, new, queries[-1], keys[-1], strided=True, query_offsets=queries, key_offsets=keys, **options)
@@ -269,6 +278,8 @@ def all_cases():
             packed_attention, query_lengths=[500, 30], key_lengths=[200, 9], N=1, causal=causal, mask="random",
             bias=True, dropout=DRAW,
         )  # fmt: skip
+    for Tq, Tk, order in [(1, 5, "C"), (7, 30, "F"), (300, 140, "C")]:
+        yield partial(attention_to_its_keys, Tq=Tq, Tk=Tk, order=order)
     for R, S in [(0, 3), (3, 0), (1, 2100), (150, 5)]:
         yield partial(cached_attention, R=R, S=S, heads=4, d=32)
     for Tq, Tk in [(0, 0), (0, 3), (1, 1), (1, 140), (3, 5), (64, 128), (130, 130), (70, 300)]:

@@ -23,13 +23,15 @@ def attention_forward(problem: AttentionProblem, out: Array) -> Saved:
     return p, stats
 
 
-def attention_backward(saved: Saved, dout: Array, dq: Array, dk: Array, dv: Array, dbias: Array | None = None) -> None:
+def attention_backward(
+    saved: Saved, dout: Array, dq: Array, dk: Array, dv: Array | None, dbias: Array | None = None
+) -> None:
     problem, stats = saved
-    bias_target = nullcontext() if dbias is None else overwriting(dbias)
-    with overwriting(dq) as dq, overwriting(dk) as dk, overwriting(dv) as dv, bias_target as dbias:
+    value_target, bias_target = (nullcontext() if x is None else overwriting(x) for x in (dv, dbias))
+    with overwriting(dq) as dq, overwriting(dk) as dk, value_target as dv, bias_target as dbias:
         if dbias is not None:
             dbias.fill(0)  # masked tiles are never visited
-        kernels.attention_backward(problem, stats, rows(dout), dq, dk, dv, dbias)
+        kernels.attention_backward(problem, stats, rows(dout), dq, dk, dk if dv is None else dv, dbias)
 
 
 def attention_weights(saved: Saved) -> Array:

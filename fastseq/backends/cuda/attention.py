@@ -82,7 +82,9 @@ def attention_forward(problem: AttentionProblem, out: Array) -> Saved:
     return a
 
 
-def attention_backward(saved: Saved, dout: Array, dq: Array, dk: Array, dv: Array, dbias: Array | None = None) -> None:
+def attention_backward(
+    saved: Saved, dout: Array, dq: Array, dk: Array, dv: Array | None, dbias: Array | None = None
+) -> None:
     a, (dout, spoiled), dqs = saved, saved.queries.pack(dout), []
     dscores = None if dbias is None else cupy.zeros(dbias.shape, np.float32)
     totals: list[Array] = []
@@ -93,8 +95,9 @@ def attention_backward(saved: Saved, dout: Array, dq: Array, dk: Array, dv: Arra
         parts = [_product(d.swapaxes(1, 2), a.q[:, block]), _product(dropped.swapaxes(1, 2), dout[:, block])]
         totals = [total + part for total, part in zip(totals, parts, strict=True)] if totals else parts
     a.queries.unpack(_joined(dqs), dq)
-    a.keys.unpack(totals[0], dk)
-    a.keys.unpack(totals[1], dv)
+    a.keys.unpack(totals[0] + totals[1] if dv is None else totals[0], dk)
+    if dv is not None:
+        a.keys.unpack(totals[1], dv)
     if dbias is not None:
         dbias[...] = dscores
 

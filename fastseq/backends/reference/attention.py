@@ -53,14 +53,19 @@ def attention_forward(problem: AttentionProblem, out: Array) -> Saved:
 
 
 @np.errstate(invalid="ignore", over="ignore")
-def attention_backward(saved: Saved, dout: Array, dq: Array, dk: Array, dv: Array, dbias: Array | None = None) -> None:
+def attention_backward(
+    saved: Saved, dout: Array, dq: Array, dk: Array, dv: Array | None, dbias: Array | None = None
+) -> None:
     p, visible, weights = saved
     xp = array_module(dout)
     dweights = drop(p, xp.where(visible, dout @ p.v.swapaxes(2, 3), 0))
     dscores = xp.where(visible, weights * (dweights - (weights * dweights).sum(axis=3, keepdims=True)), 0)
     dq[...] = p.scale * masked_product(dscores, visible, p.k)
-    dk[...] = p.scale * masked_product(dscores.swapaxes(2, 3), visible.swapaxes(2, 3), p.q)
-    dv[...] = masked_product(drop(p, weights).swapaxes(2, 3), visible.swapaxes(2, 3), dout)
+    from_scores = p.scale * masked_product(dscores.swapaxes(2, 3), visible.swapaxes(2, 3), p.q)
+    from_out = masked_product(drop(p, weights).swapaxes(2, 3), visible.swapaxes(2, 3), dout)
+    dk[...] = from_scores + from_out if dv is None else from_scores
+    if dv is not None:
+        dv[...] = from_out
     if dbias is not None:
         dbias[...] = dscores
 
