@@ -63,17 +63,17 @@ FS_INLINE void multiply_tile(const fs_block *block, tile *t, const int rows, con
     FS_UNROLLED (i, rows)
         FS_UNROLLED (j, vectors) sums[i][j] = v_set(0);
 
-    if (t->fetching) {
-        for (int64_t left = block->depth; left > 0; left -= LEG) {
-            fetch_ahead(t);
-            for (int64_t steps = fs_min(left, LEG); steps > 0; steps--, a += a_step, b += b_step)
-                multiply_step(sums, a, a_row, b, rows, vectors, FETCHES_B);
-        }
-    } else { /* everything is near, and a prefetch would only take an instruction's place */
-        FS_UNROLL_TWICE
-        for (int64_t left = block->depth; left > 0; left--, a += a_step, b += b_step)
-            multiply_step(sums, a, a_row, b, rows, vectors, false);
+    /* The loops are unrolled because a core that runs two threads has few instructions to spare. */
+    int64_t left = block->depth;
+    for (; t->fetching && left >= LEG; left -= LEG) {
+        fetch_ahead(t);
+        FS_UNROLL_PARTLY
+        for (int step = 0; step < LEG; step++, a++, b += STRIP_WIDTH)
+            multiply_step(sums, a, a_row, b, rows, vectors, FETCHES_B);
     }
+    if (t->fetching && left > 0) fetch_ahead(t);
+    FS_UNROLL_PARTLY
+    for (; left > 0; left--, a += a_step, b += b_step) multiply_step(sums, a, a_row, b, rows, vectors, false);
 
     const vec alpha = v_set(block->alpha);
     const int64_t last_cols = t->last_cols, addend_row = block->addend.row;
@@ -81,9 +81,9 @@ FS_INLINE void multiply_tile(const fs_block *block, tile *t, const int rows, con
     float *c = t->c;
     FS_UNROLLED (i, rows)
         FS_UNROLLED (j, vectors) {
-            int64_t left = j == vectors - 1 ? last_cols : LANES;
-            vec base = addend ? v_get(addend + i * addend_row + j * LANES, left) : v_set(0);
-            v_put(c + i * c_row + j * LANES, v_fma(alpha, sums[i][j], base), left);
+            int64_t cols = j == vectors - 1 ? last_cols : LANES;
+            vec base = addend ? v_get(addend + i * addend_row + j * LANES, cols) : v_set(0);
+            v_put(c + i * c_row + j * LANES, v_fma(alpha, sums[i][j], base), cols);
         }
 }
 
@@ -138,7 +138,8 @@ static void multiply(const fs_block *block) {
     const int64_t strips = fs_ceil_div(block->cols, STRIP_WIDTH);
     const int64_t a_rows_per_strip = block->cold ? fs_ceil_div(FS_TILE_ROWS, strips) : 0;
 
-    tile t = {.fetching = block->cold || block->upcoming, .c_row_bytes = bytes_of(block->c.row)};
+    const bool packed = block->a.col == 1 && block->b.row == STRIP_WIDTH;
+    tile t = {.fetching = packed && (block->cold || block->upcoming), .c_row_bytes = bytes_of(block->c.row)};
     if (block->upcoming) t.next_operand = upcoming_memory(block, row_tiles * strips);
     for (int64_t index = 0, i = 0; index < row_tiles; index++) {
         const int64_t height = low_height + (index < tall_tiles);

@@ -180,7 +180,6 @@ static void backward_tile(const job *j, int64_t tile, int products, fs_rows dx, 
             .c = dweights,
             .alpha = 1,
             .addend = first ? dweights : (fs_rows){0},
-            .cold = true,
         };
         const fs_block into_x = {
             .rows = rows,

@@ -23,13 +23,13 @@
 /* Counts i from 0 to a small constant, fully unrolled, so that arrays indexed by i live in registers. */
 #if defined(__clang__)
 #define FS_UNROLL_HINT _Pragma("clang loop unroll(full)")
-#define FS_UNROLL_TWICE _Pragma("clang loop unroll_count(2)")
+#define FS_UNROLL_PARTLY _Pragma("clang loop unroll_count(4)")
 #elif defined(__GNUC__)
 #define FS_UNROLL_HINT _Pragma("GCC unroll 16")
-#define FS_UNROLL_TWICE _Pragma("GCC unroll 2")
+#define FS_UNROLL_PARTLY _Pragma("GCC unroll 4")
 #else
 #define FS_UNROLL_HINT
-#define FS_UNROLL_TWICE
+#define FS_UNROLL_PARTLY
 #endif
 #define FS_UNROLLED(i, count) FS_UNROLL_HINT for (int i = 0; i < (count); i++)
 
