@@ -56,6 +56,14 @@ cdef extern from "fastseq.h" nogil:
     void fs_sigmoid(const float *x, int64_t count, float *out)
     void fs_softmax(fs_rows x, int64_t rows, int64_t cols, fs_rows out)
     void fs_likeliest(fs_rows scores, int64_t rows, int64_t classes, int64_t count, float *log_probs, int64_t *ids)
+    ctypedef struct fs_output_layer:
+        int64_t rows, width, classes
+        fs_rows x
+        fs_matrix weights
+        const float *bias
+    enum:
+        FS_MOST_RANKED
+    fs_status fs_likeliest_outputs(const fs_output_layer *layer, int64_t count, float *log_probs, int64_t *ids)
 
     ctypedef struct fs_softmax_stats:
         pass

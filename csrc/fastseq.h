@@ -109,6 +109,18 @@ void fs_softmax(fs_rows x, int64_t rows, int64_t cols, fs_rows out);
  * classes. */
 void fs_likeliest(fs_rows scores, int64_t rows, int64_t classes, int64_t count, float *log_probs, int64_t *ids);
 
+typedef struct {
+    int64_t rows, width, classes;
+    fs_rows x;         /* (R, D) */
+    fs_matrix weights; /* (D, V) */
+    const float *bias; /* (V) */
+} fs_output_layer;
+
+enum { FS_MOST_RANKED = 120 };
+
+/* The same for the scores x W + b, with count <= FS_MOST_RANKED too. */
+fs_status fs_likeliest_outputs(const fs_output_layer *layer, int64_t count, float *log_probs, int64_t *ids);
+
 /* ---- Softmax cross-entropy ---- */
 
 typedef struct {

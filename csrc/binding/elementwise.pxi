@@ -41,3 +41,21 @@ def likeliest(scores, log_probs, ids):
     cdef int64_t *chosen = <int64_t *>call.dense(ids, WRITE, b"lq", 8, (rows, count))
     with nogil:
         fs_likeliest(source, rows, classes, count, best, chosen)
+
+
+def likeliest_outputs(x, W, b, log_probs, ids):
+    cdef Call call = Call()
+    cdef fs_output_layer layer
+    layer.x = call.rows(x, READ, (ANY, ANY))
+    layer.rows, layer.width = call.shape[0], call.shape[1]
+    layer.weights = call.matrix(W, READ, (layer.width, ANY))
+    layer.classes = call.shape[1]
+    layer.bias = call.floats(b, READ, (layer.classes,))
+    cdef float *best = call.floats(log_probs, WRITE, (layer.rows, ANY))
+    cdef int64_t count = call.shape[1]
+    if not 1 <= count <= min(layer.classes, FS_MOST_RANKED):
+        raise ValueError(f"cannot rank {count} of {layer.classes} classes")
+    cdef int64_t *chosen = <int64_t *>call.dense(ids, WRITE, b"lq", 8, (layer.rows, count))
+    with nogil:
+        status = fs_likeliest_outputs(&layer, count, best, chosen)
+    check(status)

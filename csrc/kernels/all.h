@@ -43,6 +43,7 @@ const fs_kernels KERNELS_SYMBOL = {
     .softmax_gradient = softmax_gradient,
     .sum_below = sum_below,
     .exponentiate_rows = exponentiate_rows,
+    .fold_columns = fold_columns,
     .cell_forward = {[FS_CELL_TANH] = {tanh_forward},
                      [FS_CELL_LSTM] = {lstm_forward},
                      [FS_CELL_GRU] = {gru_gates_forward, gru_blend_forward}},

@@ -62,3 +62,26 @@ static void exponentiate_rows(fs_rows x, int64_t rows, int64_t cols, float *maxi
         sums[row] = sum_exps(scores, cols, maxima[row], scores, (uintptr_t)scores);
     }
 }
+
+/* Adds bias[j] to row j of x, whose rows end in whole vectors. Each FS_COLUMN_RUN rows give a row of run_maxima. Brings
+ * each column's running maximum, and its running sum of exp(x - max), up to date. */
+static void fold_columns(fs_rows x, int64_t rows, int64_t cols, const float *bias, fs_rows run_maxima, float *maxima,
+                         float *sums) {
+    for (int64_t i = 0; i < cols; i += LANES) {
+        const vec old_max = v_load(maxima + i);
+        vec max = old_max, sum = v_set(0);
+        for (int64_t run = 0, j = 0; j < rows; run++) {
+            vec run_max = v_set(-INFINITY);
+            for (const int64_t end = fs_min(j + FS_COLUMN_RUN, rows); j < end; j++) {
+                const vec score = v_add(v_load(fs_at(x, j, i)), v_set(bias[j]));
+                v_store(fs_at(x, j, i), score);
+                run_max = v_max(run_max, score);
+            }
+            v_store(fs_at(run_maxima, run, i), run_max);
+            max = v_max(max, run_max);
+        }
+        for (int64_t j = 0; j < rows; j++) sum = v_add(sum, v_exp(v_sub(v_load(fs_at(x, j, i)), max)));
+        v_store(maxima + i, max);
+        v_store(sums + i, v_fma(v_load(sums + i), v_exp(v_sub(old_max, max)), sum));
+    }
+}

@@ -7,6 +7,8 @@
 
 enum { FS_TILE_ROWS = 6 }; /* the height of the product's register tile */
 
+enum { FS_COLUMN_RUN = 12 }; /* scores that a ranking passes over together when their maximum cannot make its list */
+
 /* A row length for scratch: an odd number of cache lines, so that the rows fall into different cache sets. */
 FS_INLINE int64_t fs_spread_row(int64_t floats) { return (fs_ceil_div(floats, FS_LINE_FLOATS) | 1) * FS_LINE_FLOATS; }
 
@@ -20,7 +22,7 @@ typedef struct {
     fs_rows c;
     float alpha;
     fs_rows addend;        /* c itself, a bias with row stride 0, or data NULL */
-    bool cold;             /* a and c come from memory, so each tile fetches ahead in them */
+    bool cold;             /* a and c come from memory, so each tile fetches ahead in them, if a and b are packed */
     const float *upcoming; /* or NULL: memory that is read next, to fetch instead of a */
     int64_t upcoming_floats;
     fs_epilogue epilogue; /* for each row of tiles, while it is in the level 1 cache */
@@ -111,6 +113,8 @@ typedef struct {
     void (*softmax_gradient)(float *out, const float *x, int64_t count, float max, float factor, float offset);
     double (*sum_below)(const float *x, int64_t count, float max);
     void (*exponentiate_rows)(fs_rows x, int64_t rows, int64_t cols, float *maxima, float *sums, float *spreads);
+    void (*fold_columns)(fs_rows x, int64_t rows, int64_t cols, const float *bias, fs_rows run_maxima, float *maxima,
+                         float *sums);
 
     void (*cell_forward[FS_CELL_KINDS][FS_MOST_STAGES])(const fs_cell_step *step);
     void (*cell_backward[FS_CELL_KINDS][FS_MOST_STAGES])(const fs_cell_step *step);

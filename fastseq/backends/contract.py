@@ -123,6 +123,9 @@ class Backend(Protocol):
     def likeliest(self, scores: Array, count: int) -> tuple[Array, Array]:
         """The `count` greatest of each row's log softmax, from 1 to V of them, and their int64 ids. Ties go by id."""
 
+    def affine_likeliest(self, x: Array, W: Array, b: Array, count: int) -> tuple[Array, Array]:
+        """`likeliest` of x W + b. b may hold -inf."""
+
     def loss_forward(self, scores: Array, labels: Array, smoothing: float) -> tuple[Scalar, Saved]:
         """Mean softmax cross-entropy of scores (R, V) over the rows whose int64 label is not -1; 0 if none."""
 

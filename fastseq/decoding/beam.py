@@ -9,6 +9,7 @@ from fastseq.decoding.search import Hypothesis, Search
 
 WIDEST_BEAM = 1000
 STRONGEST_PENALTY = 10.0
+SHORTEST_REACH = 8  # steps that any horizon allows, since a short hypothesis says little about its end
 
 
 class Finished:
@@ -40,28 +41,32 @@ def beam_search(
     beam_size: int = 4,
     length_penalty: float = 1.0,
     n_best: int = 1,
+    horizon: float | None = None,
     lengths: ArrayLike | None = None,
     skip_ids: ArrayLike | None = None,
 ) -> list[list[Hypothesis]]:
     """For each source, its `n_best` hypotheses, best first. The other arguments are those of `greedy_search`.
 
-    A hypothesis scores its log-probability over len(ids) ** length_penalty. A source leaves the batch once nothing in
-    its beam can beat its finished hypotheses, however it goes on, so stopping never changes the result.
+    A hypothesis scores its log-probability over len(ids) ** length_penalty. One is dropped once it cannot beat the
+    finished ones of its source, however it goes on, so stopping never changes the result. With a `horizon`, it is
+    dropped once it could not win by growing for nothing to that many times its length, or by 8 steps if that is more.
     """
     beam_size = checks.whole_number("beam_size", beam_size, 1, WIDEST_BEAM)
     penalty = checks.number("length_penalty", length_penalty, 0, STRONGEST_PENALTY)
     if checks.whole_number("n_best", n_best, 1) > beam_size:
         raise ValueError(f"n_best is {n_best}, but cannot be more than beam_size, which is {beam_size}")
+    growth = np.inf if horizon is None else checks.number("horizon", horizon, 1)
     search = Search(model, xs, start_id, end_id, max_length, lengths, skip_ids)
 
-    # S sources are left, each with B rows. A row with a total of -inf only fills its place.
+    # S sources are left, each with B places. Those whose total is above -inf have a row, in `paths` and in the model.
     sources, finished = np.arange(len(search.start_ids)), Finished(len(search.start_ids), n_best)
-    totals, paths = np.zeros((len(sources), 1)), search.start_ids[:, None]  # (S, B), (S B, 1 + length)
+    totals, paths = np.zeros((len(sources), 1)), search.start_ids[:, None]  # (S, B), (rows, 1 + length)
     while len(sources):
-        (S, B), length, limits = totals.shape, paths.shape[1], search.limits[sources]
+        S, length, limits = len(sources), paths.shape[1], search.limits[sources]
         log_probs, ids = search.likeliest(paths[:, -1], beam_size + 1)  # one of them may be the end
-        rows: Array = np.arange(S * B).repeat(ids.shape[1]).reshape(S, -1)
-        totals, ids = (totals.reshape(-1, 1) + log_probs).reshape(S, -1), ids.reshape(S, -1)
+        rows = (totals > -np.inf).cumsum() - 1
+        totals, ids = (totals.reshape(-1, 1) + log_probs[rows]).reshape(S, -1), ids[rows].reshape(S, -1)
+        rows = rows.repeat(log_probs.shape[1]).reshape(S, -1)
         totals, ids, rows = _columns(np.argsort(-totals, axis=1, kind="stable"), totals, ids, rows)
 
         ended = (ids == end_id) | (length == limits)[:, None]
@@ -71,10 +76,11 @@ def beam_search(
         totals[ended] = -np.inf
         totals, ids, rows = _columns(np.argsort(ended, axis=1, kind="stable")[:, :beam_size], totals, ids, rows)
 
-        # Totals only fall, so the best that can come of one is to last until the limit for nothing.
-        hopeful = totals[:, 0] / limits**penalty > finished.to_beat[sources]
-        sources, totals, rows = sources[hopeful], totals[hopeful], rows[hopeful].ravel()
-        paths = np.column_stack([paths[rows], ids[hopeful].ravel()])
+        # Totals only fall, so the best that can come of one is to last as long as it may for nothing.
+        reach = np.minimum(limits, max(growth * length, length + SHORTEST_REACH))
+        hopeful = totals / reach[:, None] ** penalty > finished.to_beat[sources, None]
+        sources, totals = sources[hopeful[:, 0]], np.where(hopeful, totals, -np.inf)[hopeful[:, 0]]
+        paths = np.column_stack([paths[rows[hopeful]], ids[hopeful]])
         if len(sources):
-            search.decoding.select(rows)
+            search.decoding.select(rows[hopeful])
     return finished.best

@@ -8,13 +8,16 @@ from numpy.typing import ArrayLike
 from fastseq import checks
 from fastseq.backends import backend_for
 from fastseq.backends.contract import Array
-from fastseq.backends.devices import on_device_of, to_cpu
+from fastseq.backends.devices import array_module, on_device_of, to_cpu
 
 LONGEST = 1_000_000  # tokens in one output
 
 
 class Decoding(Protocol):
-    """What `model.start_decoding(xs, lengths)` gives. It begins with one row for each source."""
+    """What `model.start_decoding(xs, lengths)` gives. It begins with one row for each source.
+
+    One whose scores are x W may also have `step_to_output(ids)`, which gives x (R, D) and W (D, V) instead.
+    """
 
     def step(self, ids: Array) -> Array:
         """Feeds each row its next id (R,) -> fresh scores (R, V) of the one after"""
@@ -59,15 +62,31 @@ class Search:
         if (bad := checks.outlier(self.limits, 1, LONGEST + 1)) is not None:
             raise ValueError(f"max_length must be from 1 to {LONGEST:,}, not {bad}")
         self.skip_ids = to_cpu(checks.integers("skip_ids", [] if skip_ids is None else skip_ids)).astype(np.int64)
+        self._skipping: Array | None = None
+
+    def _check_ids(self, vocab_size: int) -> None:
+        for name, ids in ("end_id", np.array(self.end_id)), ("skip_ids", self.skip_ids):
+            checks.ids(name, ids, vocab_size, "the vocabulary has {} words")
+
+    def _bias(self, W: Array) -> Array:
+        """-inf for each id to skip, and 0 for the rest."""
+        if self._skipping is None:
+            self._check_ids(W.shape[1])
+            self._skipping = array_module(W).zeros(W.shape[1], W.dtype)
+            self._skipping[on_device_of(W, self.skip_ids)] = -np.inf
+        return self._skipping
 
     def likeliest(self, ids: Array, count: int) -> tuple[Array, Array]:
         """Feeds the ids (R,) -> the log-probabilities and ids of the best next ones, each (R, at most count)"""
-        scores = self.decoding.step(ids)
-        checks.ids("end_id", np.array(self.end_id), scores.shape[1], "the vocabulary has {} words")
-        if self.skip_ids.size:
-            checks.ids("skip_ids", self.skip_ids, scores.shape[1], "the vocabulary has {} words")
+        if hasattr(self.decoding, "step_to_output"):
+            x, W = self.decoding.step_to_output(ids)
+            found = backend_for(x).affine_likeliest(x, W, self._bias(W), min(count, W.shape[1]))
+        else:
+            scores = self.decoding.step(ids)
+            self._check_ids(scores.shape[1])
             scores[:, on_device_of(scores, self.skip_ids)] = -np.inf
-        log_probs, best = map(to_cpu, backend_for(scores).likeliest(scores, min(count, scores.shape[1])))
+            found = backend_for(scores).likeliest(scores, min(count, scores.shape[1]))
+        log_probs, best = map(to_cpu, found)
         if np.isnan(log_probs).any():
             raise FloatingPointError("the model's scores hold NaN or inf, or skip_ids leaves no word to choose")
         return log_probs.astype(np.float64), best

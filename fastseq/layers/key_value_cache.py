@@ -41,7 +41,7 @@ class KeyValueCache:
         unused[self.places] = False
         free = np.flatnonzero(unused)
         if len(free) < N * steps:
-            capacity = (self._capacity - len(free) + N * steps) * 3 // 2
+            capacity = 2 * (self._capacity - len(free) + N * steps)
             free, self._capacity = np.concatenate([free, np.arange(self._capacity, capacity)]), capacity
         self._move_to(np.concatenate([self.places, free[: N * steps].reshape(N, steps)], axis=1))
 

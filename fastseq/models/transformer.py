@@ -145,13 +145,16 @@ class CachedDecoding:
         self._own, self._of_memory = KeyValueCache.empty(len(places)), KeyValueCache(places)
 
     def step(self, ids: ArrayLike) -> Array:
+        return self._model._target.table.scores(self.step_to_output(ids)[0])
+
+    def step_to_output(self, ids: ArrayLike) -> tuple[Array, Array]:
         model, (rows, position) = self._model, self._own.places.shape
         ids = model._target.checked("ids", to_cpu(checks.integers("ids", ids, (rows,))), model.pad_id)
         alone, model._pending = Packing.of((rows, 1)), None
         self._own.add_steps(1)
         scopes = Scope(alone, alone, cache=self._own), Scope(alone, alone, self._memory, cache=self._of_memory)
         x = model._target.forward(ids, np.full(rows, position), False)
-        return model._target.table.scores(model.decoder._forward(x, *scopes, False))
+        return model.decoder._forward(x, *scopes, False), model._target.table._weights()[0].T
 
     def select(self, rows: ArrayLike) -> None:
         rows = checks.row_choice(rows, len(self._own.places))

@@ -22,6 +22,7 @@ from fastseq.training.folder import load_tokenizer, read_config, trusting_config
 from fastseq.translation.settings import TASK, build_model, checked_max_length
 
 DEFAULT_BEAM = 5
+HORIZON = 1.5  # of beam_search; docs/performance.md has the evidence
 BATCH_TOKENS = 12000  # source tokens times the beam
 OUTPUT_RATIO, OUTPUT_EXTRA = 3, 20  # a translation has at most this many times its source's tokens, plus these
 
@@ -70,7 +71,9 @@ class Translator:
             if beam_size == 1:
                 outputs = greedy_search(*task, skip_ids=[start])
             else:
-                found = beam_search(*task, beam_size=beam_size, length_penalty=length_penalty, skip_ids=[start])
+                found = beam_search(
+                    *task, beam_size=beam_size, length_penalty=length_penalty, horizon=HORIZON, skip_ids=[start]
+                )
                 outputs = [best.ids for (best,) in found]
             yield from zip(chosen.tolist(), outputs, strict=True)
 

@@ -93,6 +93,15 @@ def likeliest(ops, new, R, V, count):
     return log_probs, ids.astype(scores.dtype) % 100
 
 
+def affine_likeliest(ops, new, R, D, V, count, order="F"):
+    x, W, b = new.normal(R, D), new.normal(D, V, order=order), new.normal(V)
+    for values in x, W, b:
+        values.round(out=values)  # exact sums, with ties
+    b[1 : V // 3] = -np.inf
+    log_probs, ids = ops.affine_likeliest(x, W, b, count)
+    return log_probs, ids.astype(x.dtype) % 100
+
+
 def feed_forward(ops, new, R, D, F, activation, order="C"):
     shapes = (D, F), (F,), (F, D), (D,)
     weights = [new.normal(*shape, scale=2 * max(shape[0], 1) ** -0.5, order=order) for shape in shapes]
@@ -217,6 +226,7 @@ def all_cases():
         yield partial(bags, N=3, K=width % 10, V=6, D=width)
         yield partial(activations, R=3, V=width)
         yield partial(likeliest, R=3, V=width, count=min(width, 1 + width % 9))
+        yield partial(affine_likeliest, R=width, D=130 - width, V=3 * width, count=1 + width // 8)
         yield partial(feed_forward, R=1 + width % 11, D=9, F=width, activation=ACTIVATIONS[width % 4])
         yield partial(add_norm, R=4, D=width, total=width % 2 == 0, draw=DRAW if width % 3 else None)
         yield partial(attention, Tq=1, Tk=width, d=width, dv=130 - width, mask="random", bias=True)
@@ -233,6 +243,9 @@ def all_cases():
     for R, V in [(0, 3), (2, 20001), (900, 70)]:
         yield partial(activations, R=R, V=V)
         yield partial(likeliest, R=R, V=V, count=min(V, 70))
+    for R, D, V, count in [(0, 3, 5, 1), (5, 0, 9, 2), (9, 20, 9001, 120), (9, 20, 500, 121), (300, 9, 3001, 6)]:
+        for order in "CF":
+            yield partial(affine_likeliest, R=R, D=D, V=V, count=count, order=order)
     for activation, order in itertools.product(ACTIVATIONS, "CF"):
         for R, D, F in [(1, 515, 771), (4, 101, 4201), (0, 3, 5), (2, 40, 203), (150, 70, 700), (30, 2100, 20)]:
             yield partial(feed_forward, R=R, D=D, F=F, activation=activation, order=order)

@@ -118,6 +118,13 @@ static void activations(const int64_t *sizes) {
     fs_likeliest(x, R, V, 3, out.data, zeros(3 * R, sizeof(int64_t))), report(out.data, 3 * R);
 }
 
+static void likeliest_outputs(const int64_t *sizes) {
+    const int64_t R = sizes[0], D = sizes[1], V = sizes[2];
+    const fs_output_layer layer = {R, D, V, rows(R, D), matrix(D, V, true), floats(V, 1)};
+    float *log_probs = floats(3 * R, 0);
+    succeed(fs_likeliest_outputs(&layer, 3, log_probs, zeros(3 * R, sizeof(int64_t)))), report(log_probs, 3 * R);
+}
+
 static void loss(const int64_t *sizes) {
     const int64_t R = sizes[0], V = sizes[1];
     fs_loss l = {.rows = R, .classes = V, .smoothing = 0.1f, .stats = zeros(R, sizeof(fs_softmax_stats))};
@@ -237,6 +244,8 @@ static const struct {
     CASE(bags, 200, 6, 101, 300),
     CASE(activations, 2, 3),
     CASE(activations, 60, 1001),
+    CASE(likeliest_outputs, 1, 2, 3),
+    CASE(likeliest_outputs, 131, 19, 1501),
     CASE(loss, 3, 1),
     CASE(loss, 50, 1003),
     CASE(tiled_loss, 70, 19, 2100, false),

@@ -62,12 +62,26 @@ def test_a_beam_wide_enough_for_everything_finds_the_true_best(penalty, compiled
         assert [tuple(each.ids) for each in best] == sorted(scores, key=scores.get, reverse=True)[:5]
 
 
+@pytest.mark.parametrize(("horizon", "wins"), [(None, True), (1.5, False), (40, True)])
+def test_a_horizon_gives_up_on_what_only_a_far_end_could_save(horizon, wins, compiled):
+    def chances(_, ids):
+        return [0, 0.8, 0.1, 0.1] if not ids else [0, 0, 1, 0] if len(ids) < 30 else [0, 1, 0, 0]
+
+    ((best,),) = beam_search(Scripted(chances), [[0]], START, END, 50, beam_size=2, horizon=horizon)
+    assert best.ids == ([A] * 30 + [END] if wins else [END])
+
+
+def test_the_nearest_horizon_still_looks_past_an_early_end(compiled):
+    model = Scripted(lambda _, ids: {(): [0, 0.7, 0.3, 0], (A,) * 7: [0, 1, 0, 0]}.get(ids, [0, 0, 1, 0]))
+    assert beam_search(model, [[0]], START, END, 50, beam_size=2, horizon=1)[0][0].ids == [A] * 7 + [END]
+
+
 def test_finished_sources_leave_the_batch(compiled):
     model = Scripted(lambda source, ids: [0, 1, 0, 0] if len(ids) == source else [0, 0, 1, 0])
     expected = [[A, A, END], [END], [A, A, A, A]]
     assert greedy_search(model, [[2], [0], [9]], START, END, 4) == expected
     assert [best.ids for (best,) in beam_search(model, [[2], [0], [9]], START, END, 4, beam_size=2)] == expected
-    assert model.rows_at_each_step == [3, 2, 2, 1, 3, 4, 4, 2]
+    assert model.rows_at_each_step == [3, 2, 2, 1] * 2
 
 
 def test_skipped_ids_are_never_chosen(compiled):
@@ -97,6 +111,18 @@ def test_every_model_searches_a_batch_as_it_does_each_source(kind, compiled):
     assert beam_search(model, xs[:0], START, END, 6) == greedy_search(model, xs[:0], START, END, 6) == []
 
 
+def test_the_transformer_skips_ids_and_names_bad_scores(either_backend):
+    model, xs = fastseq.Transformer(7, d_model=8, n_heads=2, n_layers=1, d_ff=8), np.random.randint(0, 7, (6, 4))
+    assert greedy_search(model, xs, START, END, 3, skip_ids=[0, 1, 2, 3, 4, 6]) == [[5] * 3] * 6
+    with pytest.raises(IndexError, match="skip_ids holds id 7"):
+        greedy_search(model, xs, START, END, 3, skip_ids=[7])
+    with np.errstate(invalid="ignore"), pytest.raises(FloatingPointError, match="leaves no word"):
+        greedy_search(model, xs, START, END, 3, skip_ids=range(7))
+    model.params[0][6] = np.nan
+    with pytest.raises(FloatingPointError, match="hold NaN"):
+        greedy_search(model, xs % 6, START, END, 3)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -104,6 +130,7 @@ def test_every_model_searches_a_batch_as_it_does_each_source(kind, compiled):
         ({"beam_size": 10**9}, "beam_size must be at most"),
         ({"n_best": 5}, "cannot be more than beam_size"),
         ({"length_penalty": -1}, "length_penalty"),
+        ({"horizon": 0.5}, "horizon"),
         ({"max_length": 0}, "max_length must be from 1"),
         ({"end_id": 4}, "end_id holds id 4"),
         ({"skip_ids": range(4)}, "leaves no word"),

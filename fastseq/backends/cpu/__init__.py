@@ -9,7 +9,7 @@ if importlib.util.find_spec(f"{__name__}._fastseq_kernels") is None:
     )
 
 from fastseq.backends.cpu import isa, precision, threadpoolctl_hook, threads
-from fastseq.backends.cpu.activation import likeliest, sigmoid, softmax
+from fastseq.backends.cpu.activation import affine_likeliest, likeliest, sigmoid, softmax
 from fastseq.backends.cpu.affine import affine_backward, affine_forward
 from fastseq.backends.cpu.affine_loss import affine_loss_backward, affine_loss_forward
 from fastseq.backends.cpu.arrays import empty

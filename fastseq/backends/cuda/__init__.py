@@ -30,6 +30,7 @@ from fastseq.backends.cuda.embedding import (
 from fastseq.backends.cuda.faults import fetch, vetted
 from fastseq.backends.cuda.layer_norm import add_dropped, add_norm_backward, add_norm_forward, dropout
 from fastseq.backends.cuda.loss import (
+    affine_likeliest,
     affine_loss_backward,
     affine_loss_forward,
     likeliest,

@@ -27,6 +27,10 @@ def likeliest(scores: Array, count: int) -> tuple[Array, Array]:
     return log_probs, ids
 
 
+def affine_likeliest(x: Array, W: Array, b: Array, count: int) -> tuple[Array, Array]:
+    return likeliest(affine_forward(x, W, b), count)
+
+
 class Rows:
     """What the loss keeps for each row. How many are scored stays on the device, so nothing waits."""
 

@@ -1,6 +1,6 @@
 """The specification: every op of the contract as plain array code, for any float type."""
 
-from fastseq.backends.reference.activation import likeliest, sigmoid, softmax
+from fastseq.backends.reference.activation import affine_likeliest, likeliest, sigmoid, softmax
 from fastseq.backends.reference.affine import affine_backward, affine_forward
 from fastseq.backends.reference.arrays import empty
 from fastseq.backends.reference.attention import (

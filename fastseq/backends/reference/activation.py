@@ -1,5 +1,6 @@
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import array_module
+from fastseq.backends.reference.affine import affine_forward
 
 
 def sigmoid(x: Array) -> Array:
@@ -18,3 +19,7 @@ def likeliest(scores: Array, count: int) -> tuple[Array, Array]:
     ids = xp.argsort(-scores, axis=1, kind="stable")[:, :count].astype(xp.int64)
     shifted = scores - scores.max(axis=1, keepdims=True)
     return xp.take_along_axis(shifted, ids, axis=1) - xp.log(xp.exp(shifted).sum(axis=1, keepdims=True)), ids
+
+
+def affine_likeliest(x: Array, W: Array, b: Array, count: int) -> tuple[Array, Array]:
+    return likeliest(affine_forward(x, W, b), count)
