@@ -37,7 +37,7 @@ OF_THE_BOOK = "TimeEmbedding TimeAffine TimeRNN TimeLSTM TimeGRU TimeDropout Tim
 OTHERS = "TimeAffineSoftmaxWithLoss ScaledDotProductAttention MultiHeadAttention FeedForward LayerNorm"
 WITH_WORDS = "TimeEmbedding", "TimeSoftmaxWithLoss", "TimeAffineSoftmaxWithLoss"
 GATES = {"TimeRNN": 1, "TimeLSTM": 4, "TimeGRU": 3}
-SECONDS_EACH, SETTLING_SECONDS, TRIES = 0.05, 0.03, 8
+SECONDS_EACH, SETTLING_SECONDS, TRIES = 0.05, 0.02, 8
 SHORTEST, TOLERANCE = 50e-6, 1.1
 
 
@@ -103,6 +103,15 @@ def torch_step(name: str, sizes: Sizes) -> Callable[[], Any]:
     return lambda: torch.autograd.grad(forward(), leaves, dout)
 
 
+def settle() -> None:
+    """Waits until this process's idle threads stop spinning, which takes OpenBLAS over a tenth of a second."""
+    while True:
+        used = time.process_time()
+        time.sleep(SETTLING_SECONDS)
+        if time.process_time() - used < SETTLING_SECONDS / 10:
+            return
+
+
 def serve(library: str) -> None:
     """Answers each line of a name and its sizes with the median seconds."""
     if library == "book":
@@ -114,7 +123,7 @@ def serve(library: str) -> None:
             started = time.perf_counter()
             step()
             seconds.append(time.perf_counter() - started)
-        time.sleep(SETTLING_SECONDS)  # until its idle threads have stopped spinning
+        settle()
         print(sorted(seconds)[(len(seconds) - 1) // 2], flush=True)
 
 

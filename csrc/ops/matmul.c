@@ -9,7 +9,7 @@
 
 enum {
     DEPTH = 768,                     /* of a packed block of b, at most */
-    DEPTH_TRANSPOSED = 192,          /* a transposed a is packed again for each block, so those are wider instead */
+    DEPTH_TRANSPOSED = 256,          /* a transposed a is packed again for each block, so those are wider instead */
     CACHE_PERCENT = 55,              /* of the level 2 cache for that block; a and c stream through the rest */
     PACKED_ROWS = 20 * FS_TILE_ROWS, /* of a transposed a, at a time */
 
