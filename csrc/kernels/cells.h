@@ -50,18 +50,32 @@ enum { LSTM_F, LSTM_G, LSTM_I, LSTM_O, LSTM_GATES };
 
 FS_INLINE vec next_c(vec f, vec g, vec i, vec c) { return v_fma(f, c, v_mul(g, i)); }
 
+/* Some rows are read before any is written. Rows that lie a multiple of 4,096 bytes apart look alike to the processor,
+ * and each load would wait for the whole of the row before. */
 static void lstm_forward(const fs_cell_step *step) {
+    enum { ROWS = 16 };
     const fs_cell_step local = *step, *s = &local; /* a vector store could alias the original */
-    FOR_PLACES (at, s) {
-        vec y[LSTM_GATES];
-        FS_UNROLLED (g, LSTM_GATES) {
-            vec x = gate_input(s, g, g * (FS_PANEL / LSTM_GATES), at);
-            y[g] = g == LSTM_G ? v_tanh(x) : v_sigmoid(x);
-        }
-        vec c = next_c(y[LSTM_F], y[LSTM_G], y[LSTM_I], get(s->memory, at));
-        FS_UNROLLED (g, LSTM_GATES) put(gate(s, g), at, y[g]);
-        put(s->c_after, at, c);
-        put_h(s, at, v_mul(y[LSTM_O], v_tanh(c)));
+    vec y[ROWS][LSTM_GATES], c[ROWS];
+    for (int64_t first = 0; first < s->rows; first += ROWS) {
+        const int64_t rows = fs_min(ROWS, s->rows - first);
+        FOR_VECTORS(unit, left, s->units, {
+            for (int64_t i = 0; i < rows; i++) {
+                const place at = {first + i, unit, left};
+                FS_UNROLLED (g, LSTM_GATES) y[i][g] = gate_input(s, g, g * (FS_PANEL / LSTM_GATES), at);
+                c[i] = get(s->memory, at);
+            }
+            for (int64_t i = 0; i < rows; i++)
+                FS_UNROLLED (g, LSTM_GATES) {
+                    y[i][g] = g == LSTM_G ? v_tanh(y[i][g]) : v_sigmoid(y[i][g]);
+                    put(gate(s, g), (place){first + i, unit, left}, y[i][g]);
+                }
+            for (int64_t i = 0; i < rows; i++) {
+                const place at = {first + i, unit, left};
+                const vec c_after = next_c(y[i][LSTM_F], y[i][LSTM_G], y[i][LSTM_I], c[i]);
+                put(s->c_after, at, c_after);
+                put_h(s, at, v_mul(y[i][LSTM_O], v_tanh(c_after)));
+            }
+        });
     }
 }
 

@@ -15,9 +15,9 @@
 #include "simd/control.h"
 
 enum {
-    BLOCK_FLOATS = 352 * FS_PANEL,         /* of a panel, that are used while the next ones are fetched */
-    MOST_ROWS = 16 * FS_TILE_ROWS,         /* of the batch, in one piece of work */
-    PRODUCT_FLOATS = MOST_ROWS * FS_PANEL, /* a thread's scratch holds a product, and then any rows that it pairs */
+    BLOCK_FLOATS = 352 * FS_PANEL, /* of a panel, that are used while the next ones are fetched */
+    MOST_ROWS = 16 * FS_TILE_ROWS, /* of the batch, in one piece of work */
+    PRODUCT_BYTES = MOST_ROWS * FS_PANEL * sizeof(float), /* a thread's scratch */
 };
 
 /* Stage s has the gates from first_gate[s] up to first_gate[s + 1]. */
@@ -49,6 +49,8 @@ struct loop {
     int stage_count;
     stage stages[FS_MOST_STAGES];
 
+    fs_rows (*input)(const loop *l, int64_t turn); /* (N, inputs) to multiply, or data NULL where that is zero */
+    fs_rows pairs;                                 /* in bfloat16, the turn's input once it is rounded */
     void (*advance)(const loop *l, int64_t turn, int64_t panel, int64_t first_row, int64_t rows, float *product);
     int64_t turns, turn;
     int64_t row_parts;
@@ -93,14 +95,25 @@ static fs_rows at_step(float *x, int64_t steps, int64_t width, int64_t t, int64_
     return (fs_rows){x ? x + (row * steps + t) * width + col : NULL, steps * width};
 }
 
-/* product (rows, cols) = a (rows, depth) times the panel, or that added to it */
-static void multiply_panel(const loop *l, const stage *s, int64_t panel, fs_rows a, int64_t rows, int64_t cols,
-                           fs_rows product, bool accumulate, float *scratch) {
-    if (s->depth < s->inputs) {
-        const fs_rows pairs = {scratch + PRODUCT_FLOATS, fs_spread_row(s->depth)};
-        fs_pair_along_rows(s->kernels, pairs, a, rows, s->inputs);
-        a = pairs;
+/* Once a turn, ahead of all its panels. */
+static void round_input(const loop *l, int64_t turn, int64_t first_row, int64_t rows) {
+    const stage *s = stage_of(l, turn);
+    const fs_rows input = l->input(l, turn);
+    if (!l->pairs.data || !input.data) return;
+    fs_pair_along_rows(s->kernels, fs_rows_from(l->pairs, first_row, 0), fs_rows_from(input, first_row, 0), rows,
+                       s->inputs);
+}
+
+/* product (rows, cols) = those rows of the turn's input times the panel, or that added to it */
+static void multiply_panel(const loop *l, int64_t turn, int64_t panel, int64_t first_row, int64_t rows, int64_t cols,
+                           fs_rows product, bool accumulate) {
+    const stage *s = stage_of(l, turn);
+    const fs_rows input = l->input(l, turn);
+    if (!input.data) {
+        fs_clear_rows(product, rows, FS_PANEL);
+        return;
     }
+    const fs_rows a = fs_rows_from(l->pairs.data ? l->pairs : input, first_row, 0);
     const int64_t width = s->kernels->strip_width, step = BLOCK_FLOATS / width;
     for (int64_t col = 0; col < cols; col += width) {
         for (int64_t first = 0; first < s->depth; first += step) {
@@ -156,9 +169,11 @@ static void pack_forward(const void *job, int64_t first, int64_t end) {
 }
 
 /* What a stage multiplies: h, or in the GRU's second stage r h. */
-static fs_rows stage_input(const loop *l, const stage *s, int64_t t, int64_t first_row) {
+static fs_rows forward_input(const loop *l, int64_t turn) {
     const fs_recurrence *r = l->recurrence;
-    return at_step(s == l->stages ? r->h_before : r->memory, r->steps, r->width, t, first_row, 0);
+    const int64_t t = turn / l->stage_count;
+    float *input = t == 0 && l->from_zero ? NULL : turn % l->stage_count ? r->memory : r->h_before;
+    return at_step(input, r->steps, r->width, t, 0, 0);
 }
 
 static void run_cell_forward(const loop *l, const stage *s, int64_t t, int64_t panel, int64_t first_row, int64_t rows,
@@ -181,8 +196,7 @@ static void turn_forward(const loop *l, int64_t turn, int64_t panel, int64_t fir
     const int64_t t = turn / l->stage_count;
     const int64_t cols = fs_round_up((s->gates - 1) * s->units + panel_units(s, panel), s->kernels->lanes);
     const fs_rows product = {scratch, FS_PANEL};
-    if (t == 0 && l->from_zero) memset(scratch, 0, (size_t)rows * FS_PANEL * sizeof(float));
-    else multiply_panel(l, s, panel, stage_input(l, s, t, first_row), rows, cols, product, false, scratch);
+    multiply_panel(l, turn, panel, first_row, rows, cols, product, false);
     run_cell_forward(l, s, t, panel, first_row, rows, product);
 }
 
@@ -195,19 +209,21 @@ static void pack_backward(const void *job, int64_t first, int64_t end) {
                      s->depth, fs_min(end * FS_PANEL, s->width) - first * FS_PANEL);
 }
 
-/* The first stage brings dh back from step t + 1. One extra turn, at t = -1, brings it into the first state. */
+/* The first stage brings dh back from step t + 1. */
+static fs_rows backward_input(const loop *l, int64_t turn) {
+    const stage *s = stage_of(l, turn);
+    const int64_t T = l->recurrence->steps, t = T - 1 - turn / l->stage_count;
+    return at_step(turn ? l->dgates : NULL, T, l->gate_columns, t + (s == l->stages), 0, s->first_column);
+}
+
+/* One extra turn, at t = -1, brings dh into the first state. */
 static void turn_backward(const loop *l, int64_t turn, int64_t panel, int64_t first_row, int64_t rows, float *scratch) {
     const fs_recurrence *r = l->recurrence;
     const stage *s = stage_of(l, turn);
     const int64_t T = r->steps, H = r->width, t = T - 1 - turn / l->stage_count, unit = panel * FS_PANEL;
     const bool carries_h = r->cell == FS_CELL_GRU;
     const fs_rows product = t < 0 ? at_step(l->end.h, 1, H, 0, first_row, unit) : (fs_rows){scratch, FS_PANEL};
-    if (turn == 0) {
-        memset(scratch, 0, (size_t)rows * FS_PANEL * sizeof(float));
-    } else {
-        const fs_rows dgates = at_step(l->dgates, T, l->gate_columns, t + (s == l->stages), first_row, s->first_column);
-        multiply_panel(l, s, panel, dgates, rows, panel_units(s, panel), product, t < 0 && carries_h, scratch);
-    }
+    multiply_panel(l, turn, panel, first_row, rows, panel_units(s, panel), product, t < 0 && carries_h);
     if (t < 0) return;
     fs_cell_step step = cell_step(l, s, t, panel, first_row, rows, product);
     step.dgates = at_step(l->dgates, T, l->gate_columns, t, first_row, unit);
@@ -221,9 +237,11 @@ static void run_sequences(const void *job, int64_t index, void *scratch) {
     const loop *l = job;
     const int64_t first = fs_part_start(l->recurrence->batch, l->row_parts, index);
     const int64_t rows = fs_part_start(l->recurrence->batch, l->row_parts, index + 1) - first;
-    for (int64_t turn = 0; turn < l->turns; turn++)
+    for (int64_t turn = 0; turn < l->turns; turn++) {
+        round_input(l, turn, first, rows);
         for (int64_t panel = 0; panel < stage_of(l, turn)->panels; panel++)
             l->advance(l, turn, panel, first, rows, scratch);
+    }
 }
 
 static void run_panel(const void *job, int64_t index, void *scratch) {
@@ -246,7 +264,7 @@ static bool pack_stage(stage *s, fs_range_task pack, const fs_kernels *for_pairs
     return s->packed != NULL;
 }
 
-static fs_status run_turns(loop *l, int64_t floats, size_t scratch_bytes) {
+static fs_status run_turns(loop *l, int64_t floats) {
     enum { AMPLE_ROWS = 8 * FS_TILE_ROWS };
     const int64_t batch = l->recurrence->batch;
     const double turn_cycles =
@@ -256,14 +274,15 @@ static fs_status run_turns(loop *l, int64_t floats, size_t scratch_bytes) {
     if (!l->streamed || batch >= AMPLE_ROWS * fs_get_threads()) {
         int threads = fs_threads_for(turn_cycles * (double)l->turns);
         l->row_parts = fs_min(fs_round_up(fs_ceil_div(batch, MOST_ROWS), threads), batch);
-        status = fs_parallel(run_sequences, l, l->row_parts, threads, scratch_bytes);
+        status = fs_parallel(run_sequences, l, l->row_parts, threads, PRODUCT_BYTES);
     } else {
         int threads = fs_threads_for(turn_cycles);
         for (l->turn = 0; l->turn < l->turns && status == FS_OK; l->turn++) {
             const int64_t panels = stage_of(l, l->turn)->panels;
             l->row_parts = fs_max(fs_ceil_div(batch, MOST_ROWS),
                                   fs_min(fs_ceil_div(threads, panels), fs_ceil_div(batch, FS_TILE_ROWS)));
-            status = fs_parallel(run_panel, l, panels * l->row_parts, threads, scratch_bytes);
+            round_input(l, l->turn, 0, batch);
+            status = fs_parallel(run_panel, l, panels * l->row_parts, threads, PRODUCT_BYTES);
         }
     }
     return status;
@@ -272,16 +291,18 @@ static fs_status run_turns(loop *l, int64_t floats, size_t scratch_bytes) {
 static fs_status run_loop(loop *l, fs_range_task pack) {
     const fs_recurrence *r = l->recurrence;
     const fs_kernels *for_pairs = fs_kernels_for_pairs(r->batch * r->steps, r->width, r->width);
-    const int64_t pair_floats =
-        for_pairs ? fs_min(r->batch, MOST_ROWS) * fs_spread_row(fs_paired_depth(l->gate_columns)) : 0;
+    if (for_pairs) {
+        l->pairs.row = fs_spread_row(fs_paired_depth(l->stages->inputs)); /* no later stage has more */
+        if (!(l->pairs.data = fs_alloc((size_t)(r->batch * l->pairs.row) * sizeof(float)))) return FS_NO_MEMORY;
+    }
     int64_t floats = 0;
     bool packed = true;
     for (stage *s = l->stages; s < l->stages + l->stage_count && packed; s++) {
         packed = pack_stage(s, pack, for_pairs);
         floats += packed_floats(s);
     }
-    const fs_status status =
-        packed ? run_turns(l, floats, (size_t)(PRODUCT_FLOATS + pair_floats) * sizeof(float)) : FS_NO_MEMORY;
+    const fs_status status = packed ? run_turns(l, floats) : FS_NO_MEMORY;
+    fs_free(l->pairs.data);
     for (int i = 0; i < l->stage_count; i++) fs_free(l->stages[i].packed);
     return status;
 }
@@ -304,7 +325,7 @@ static fs_status run_one_step(loop *l) {
         const fs_product product = {.rows = r->batch,
                                     .cols = s->gates * r->width,
                                     .depth = r->width,
-                                    .a = fs_as_matrix(stage_input(l, s, 0, 0)),
+                                    .a = fs_as_matrix(forward_input(l, l->turn)),
                                     .b = s->weights,
                                     .c = {r->gates + s->first_column, l->gate_columns},
                                     .alpha = 1,
@@ -334,7 +355,8 @@ fs_status fs_recurrence_forward(const fs_recurrence *r, fs_state first, float *h
     if (T == 0) return FS_OK;
 
     loop l = describe_loop(r, false);
-    l.advance = turn_forward, l.turns = T * l.stage_count, l.hs = hs, l.end = last, l.from_zero = !first.h;
+    l.input = forward_input, l.advance = turn_forward;
+    l.turns = T * l.stage_count, l.hs = hs, l.end = last, l.from_zero = !first.h;
     return T == 1 ? run_one_step(&l) : run_loop(&l, pack_forward);
 }
 
@@ -346,7 +368,8 @@ fs_status fs_recurrence_backward(const fs_recurrence *r, const float *dhs, const
     if (r->steps == 0) return FS_OK;
 
     loop l = describe_loop(r, true);
-    l.advance = turn_backward, l.turns = r->steps * l.stage_count + 1, l.hs = (float *)dhs, l.end = dfirst;
+    l.input = backward_input, l.advance = turn_backward;
+    l.turns = r->steps * l.stage_count + 1, l.hs = (float *)dhs, l.end = dfirst;
     l.dgates = dgates;
     return run_loop(&l, pack_backward);
 }
