@@ -12,7 +12,7 @@ cdef extern from "fastseq.h" nogil:
         int64_t row
 
     enum:
-        FS_MAX_THREADS, FS_IDLE_MEMORY_CAP, FS_ATTENTION_STATS, FS_CLASS_TILE
+        FS_MAX_THREADS, FS_IDLE_MEMORY_CAP, FS_ATTENTION_STATS, FS_KEY_TILE, FS_CLASS_TILE, FS_MOST_RANKED
     void fs_init()
     const char *fs_isa_name(int index)
     void fs_select_isa(int index)
@@ -61,8 +61,6 @@ cdef extern from "fastseq.h" nogil:
         fs_rows x
         fs_matrix weights
         const float *bias
-    enum:
-        FS_MOST_RANKED
     fs_status fs_likeliest_outputs(const fs_output_layer *layer, int64_t count, float *log_probs, int64_t *ids)
 
     ctypedef struct fs_softmax_stats:
@@ -144,6 +142,7 @@ cdef extern from "fastseq.h" nogil:
         bint causal
         fs_dropout dropout
         float *saved
+        int64_t saved_width
     ctypedef struct fs_attention_grads:
         fs_heads dout, dq, dk, dv, dbias
     fs_status fs_attention_forward(const fs_attention *attention, fs_heads out)

@@ -244,10 +244,13 @@ typedef struct {
     float scale;
     bool causal; /* each sequence's last query is aligned with its last key */
     fs_dropout dropout;
-    float *saved; /* N * heads * queries * (value_width + FS_ATTENTION_STATS), written by forward */
+    /* (N, heads, queries, saved_width), written by forward. The width is FS_ATTENTION_STATS, plus value_width or more.
+     * Backward has one product less for a sequence of at most FS_KEY_TILE keys, if there is a place for each. */
+    float *saved;
+    int64_t saved_width;
 } fs_attention;
 
-enum { FS_ATTENTION_STATS = 2 };
+enum { FS_ATTENTION_STATS = 2, FS_KEY_TILE = 128 };
 
 typedef struct {
     fs_heads dout, dq, dk, dv; /* dv may be dk, which then gets the sum */

@@ -27,7 +27,10 @@ cdef fs_attention describe_attention(Call call, problem, saved, Access access) e
     a.sequences = call.shape[0] - 1
     a.key_offsets = sequence_offsets(call, problem.key_offsets, a.sequences + 1, a.keys)
     a.scale, a.causal, a.dropout = problem.scale, problem.causal, describe_dropout(problem.dropout)
-    a.saved = call.floats(saved, access, (a.batch, a.heads, a.queries, a.value_width + FS_ATTENTION_STATS))
+    a.saved = call.floats(saved, access, (a.batch, a.heads, a.queries, ANY))
+    a.saved_width = call.shape[3]
+    if a.saved_width < a.value_width + FS_ATTENTION_STATS:
+        raise ValueError(f"a kernel got room to save {a.saved_width} floats a query, which is too little")
     return a
 
 

@@ -1,8 +1,9 @@
 /* Attention for one block of queries, a tile of keys at a time, so that memory is linear in length.
  *
- * Forward keeps a running maximum and sum for each query, and saves them. Backward rebuilds each tile's
- * weights, and needs the weighted mean of their gradients. One tile yields that by itself. Over several
- * it is dout . out, so forward then saves its own copy of the output, since the caller may edit theirs.
+ * Forward keeps a running maximum and sum for each query, and saves them. Backward needs the weights,
+ * and the weighted mean of their gradients. If the keys are a single tile, forward saves its weights and
+ * the mean follows from them. Otherwise backward rebuilds each tile's, and takes the mean as dout . out,
+ * for which forward saves its own copy of the output, since the caller may edit theirs.
  */
 
 typedef struct {
@@ -20,7 +21,7 @@ FS_INLINE fs_rows carve(float **scratch, int64_t rows, int64_t row_length) {
     return piece;
 }
 
-/* Lays out fs_attention_scratch_floats, and loads the queries and their dropout seeds. */
+/* Lays out fs_attention_scratch_floats, and draws the queries' dropout seeds. */
 static void open_workspace(workspace *w, const fs_query_block *b, float *scratch) {
     const fs_attention *a = b->attention;
     const int64_t lanes = fs_round_up(b->queries, FS_LINE_FLOATS);
@@ -32,7 +33,6 @@ static void open_workspace(workspace *w, const fs_query_block *b, float *scratch
     w->q = carve(&scratch, b->queries, fs_spread_row(a->key_width));
     w->dout = carve(&scratch, b->queries, fs_spread_row(a->value_width));
 
-    transpose(w->q_lanes, query_rows(b, a->q), b->queries, a->key_width, true);
     if (!a->dropout.threshold) return;
     int64_t first_row = (b->batch * a->heads + b->head) * a->queries + b->first_query;
     for (int64_t i = 0; i < lanes; i++) {
@@ -42,15 +42,35 @@ static void open_workspace(workspace *w, const fs_query_block *b, float *scratch
     }
 }
 
-/* This block's part of attention->saved: (value_width + 2, queries), the output, then the maxima,
- * then the inverse sums. */
-FS_INLINE fs_rows saved_rows(const fs_query_block *b) {
+/* This block's part of attention->saved, (saved_width, queries), has these rows. */
+enum { SAVED_MAX, SAVED_INVERSE_SUM, SAVED_REST = FS_ATTENTION_STATS };
+
+FS_INLINE fs_rows saved_rows(const fs_query_block *b, int64_t first) {
     const fs_attention *a = b->attention;
     int64_t first_row = (b->batch * a->heads + b->head) * a->queries + b->first_query;
-    return (fs_rows){a->saved + first_row * (a->value_width + FS_ATTENTION_STATS), b->queries};
+    return fs_rows_from((fs_rows){a->saved + first_row * a->saved_width, b->queries}, first, 0);
 }
 
-FS_INLINE bool saves_output(const fs_query_block *b) { return b->keys > FS_KEY_TILE; }
+/* Whether the rest is the tile's exp(score - max), rather than the output. */
+FS_INLINE bool saves_weights(const fs_query_block *b) {
+    return b->keys <= fs_min(FS_KEY_TILE, b->attention->saved_width - SAVED_REST);
+}
+
+FS_INLINE int64_t saved_rest_rows(const fs_query_block *b) {
+    return saves_weights(b) ? b->keys : b->attention->value_width;
+}
+
+/* A whole vector may spill into the next row, which is written later: masked stores are slow on AMD. */
+static void save_rest(const fs_query_block *b, fs_rows x, int64_t rows) {
+    const fs_rows saved = saved_rows(b, SAVED_REST);
+    for (int64_t j = 0; j < rows; j++)
+        for (int64_t i = 0; i < saved.row; i += LANES)
+            v_put(fs_at(saved, j, i), v_load(fs_at(x, j, i)), (rows - j) * saved.row - i);
+}
+
+FS_INLINE void load_queries(const workspace *w, const fs_query_block *b) {
+    transpose(w->q_lanes, query_rows(b, b->attention->q), b->queries, b->attention->key_width, true);
+}
 
 /* Starts a block of rows, `ahead` rows on, towards the cache while the products run. */
 static void fetch_block(fs_rows x, int64_t ahead, int64_t rows, int64_t width) {
@@ -94,7 +114,7 @@ FS_INLINE void fold_scores(fs_rows scores, int64_t keys, float *max, float *sum,
 static void attend_alone(const fs_query_block *b, fs_heads out) {
     const fs_attention *a = b->attention;
     const int64_t width = a->value_width;
-    float *result = memset(saved_rows(b).data, 0, (size_t)width * sizeof(float));
+    float *saved = saved_rows(b, 0).data, *result = memset(query_rows(b, out).data, 0, (size_t)width * sizeof(float));
     float max = -FLT_MAX, sum = 0, weights[FS_KEY_TILE];
     key_tile t;
     for (int64_t cursor = 0; next_tile(b, &cursor, &t);) {
@@ -102,6 +122,7 @@ static void attend_alone(const fs_query_block *b, fs_heads out) {
         const float new_max = fmaxf(max, row_max(weights, t.keys)), shrink = v_max_lanes(v_exp(v_set(max - new_max)));
         sum = sum * shrink + sum_exps(weights, t.keys, new_max, weights, (uintptr_t)weights);
         max = new_max;
+        if (saves_weights(b)) memcpy(saved + SAVED_REST, weights, (size_t)t.keys * sizeof(float));
         scale_and_shift(result, result, shrink, 0, width);
         for (int64_t first = 0, end; first < t.keys; first = end + 1) { /* each run of visible keys */
             for (end = first; end < t.keys && t.visible[end];) end++;
@@ -110,10 +131,10 @@ static void attend_alone(const fs_query_block *b, fs_heads out) {
                          width);
         }
     }
-    result[width] = max;
-    result[width + 1] = sum == 0 ? 0 : 1 / sum;
-    scale_and_shift(result, result, result[width + 1], 0, width);
-    memcpy(query_rows(b, out).data, result, (size_t)width * sizeof(float));
+    saved[SAVED_MAX] = max;
+    saved[SAVED_INVERSE_SUM] = sum == 0 ? 0 : 1 / sum;
+    scale_and_shift(result, result, saved[SAVED_INVERSE_SUM], 0, width);
+    if (!saves_weights(b)) memcpy(saved + SAVED_REST, result, (size_t)width * sizeof(float));
 }
 
 static void attend(const fs_query_block *b, fs_heads out, float *scratch) {
@@ -125,13 +146,14 @@ static void attend(const fs_query_block *b, fs_heads out, float *scratch) {
     }
     workspace w;
     open_workspace(&w, b, scratch);
+    load_queries(&w, b);
     float sum[FS_QUERY_BLOCK] = {0};
     for (int i = 0; i < FS_QUERY_BLOCK; i++) w.max[i] = -FLT_MAX; /* finite, so that -inf - max is not NaN */
 
-    const fs_rows saved = saved_rows(b), out_lanes = w.out_lanes;
+    const fs_rows saved = saved_rows(b, 0), out_lanes = w.out_lanes;
     fetch_block(query_rows(b, a->q), b->queries, b->queries, a->key_width);
     fetch_block(query_rows(b, out), 0, b->queries, width);
-    if (saves_output(b)) fetch_block(saved, 0, width, b->queries);
+    fetch_block(saved, SAVED_REST, saved_rest_rows(b), b->queries);
     key_tile t;
     bool started = false;
     for (int64_t cursor = 0; next_tile(b, &cursor, &t); started = true) {
@@ -139,6 +161,7 @@ static void attend(const fs_query_block *b, fs_heads out, float *scratch) {
         for (int64_t i = 0; i < b->queries; i += LANES)
             fold_scores(fs_rows_from(w.scores, 0, i), t.keys, w.max + i, sum + i, fs_rows_from(out_lanes, 0, i),
                         started ? width : 0);
+        if (saves_weights(b)) save_rest(b, w.scores, t.keys);
         drop_tile(b, &t, &w, w.scores);
         sum_over_keys(b, &t, w.scores, key_rows(b, &t, a->v), width, 1, out_lanes, started);
     }
@@ -150,32 +173,34 @@ static void attend(const fs_query_block *b, fs_heads out, float *scratch) {
         vec inverse = v_select(v_equal(total, v_set(0)), v_set(0), v_div(v_set(1), total));
         for (int64_t d = 0; d < width; d++)
             v_store(fs_at(out_lanes, d, i), v_mul(v_load(fs_at(out_lanes, d, i)), inverse));
-        v_put(fs_at(saved, width, i), v_load(w.max + i), left);
-        v_put(fs_at(saved, width + 1, i), inverse, left);
+        v_put(fs_at(saved, SAVED_MAX, i), v_load(w.max + i), left);
+        v_put(fs_at(saved, SAVED_INVERSE_SUM, i), inverse, left);
     }
-    for (int64_t d = 0; d < width && saves_output(b); d++)
-        FOR_VECTORS(i, left, b->queries, v_put(fs_at(saved, d, i), v_load(fs_at(out_lanes, d, i)), left););
+    if (!saves_weights(b)) save_rest(b, out_lanes, width);
     transpose(query_rows(b, out), out_lanes, width, b->queries, false);
 }
 
-static void load_stats(workspace *w, const fs_query_block *b) {
-    const fs_rows stats = fs_rows_from(saved_rows(b), b->attention->value_width, 0);
+/* What tile_weights needs. */
+static void recall_forward(workspace *w, const fs_query_block *b) {
+    const fs_rows saved = saved_rows(b, 0);
     for (int64_t i = 0; i < b->queries; i += LANES) {
-        v_store(w->max + i, v_get(fs_at(stats, 0, i), b->queries - i));
-        v_store(w->inverse_sum + i, v_get(fs_at(stats, 1, i), b->queries - i));
+        v_store(w->max + i, v_get(fs_at(saved, SAVED_MAX, i), b->queries - i));
+        v_store(w->inverse_sum + i, v_get(fs_at(saved, SAVED_INVERSE_SUM, i), b->queries - i));
     }
+    if (!saves_weights(b)) load_queries(w, b);
 }
 
 /* w->scores = the tile's softmax weights, before dropout. */
 static void tile_weights(const fs_query_block *b, const key_tile *t, const workspace *w) {
-    tile_scores(b, t, w->q_lanes, w->scores);
-    const int64_t keys = t->keys;
-    const bool partial = t->partial;
-    for (int64_t i = 0; i < b->queries; i += LANES) {
+    const int64_t keys = t->keys, queries = b->queries;
+    const bool partial = t->partial, kept = saves_weights(b);
+    if (!kept) tile_scores(b, t, w->q_lanes, w->scores);
+    for (int64_t i = 0; i < queries; i += LANES) {
         const vec max = v_load(w->max + i), inverse_sum = v_load(w->inverse_sum + i);
-        const fs_rows scores = fs_rows_from(w->scores, 0, i);
+        const fs_rows scores = fs_rows_from(w->scores, 0, i), exps = fs_rows_from(saved_rows(b, SAVED_REST), 0, i);
         for (int64_t j = 0; j < keys; j++) {
-            vec weight = v_mul(v_exp(v_sub(v_load(fs_at(scores, j, 0)), max)), inverse_sum);
+            vec e = kept ? v_get(fs_at(exps, j, 0), queries - i) : v_exp(v_sub(v_load(fs_at(scores, j, 0)), max));
+            vec weight = v_mul(e, inverse_sum);
             v_store(fs_at(scores, j, 0), partial ? v_select(visible_lanes(t, j, i), weight, v_set(0)) : weight);
         }
     }
@@ -184,7 +209,7 @@ static void tile_weights(const fs_query_block *b, const key_tile *t, const works
 static void attention_weights(const fs_query_block *b, fs_heads weights, float *scratch) {
     workspace w;
     open_workspace(&w, b, scratch);
-    load_stats(&w, b);
+    recall_forward(&w, b);
     key_tile t;
     for (int64_t cursor = 0; next_tile(b, &cursor, &t);) {
         tile_weights(b, &t, &w);
@@ -214,16 +239,16 @@ static void tile_score_gradient(const fs_query_block *b, const key_tile *t, cons
 static void attend_backward(const fs_query_block *b, const fs_attention_grads *grads, fs_rows dk, fs_rows dv,
                             float *scratch) {
     const fs_attention *a = b->attention;
-    const fs_rows dout = query_rows(b, grads->dout), saved = saved_rows(b);
+    const fs_rows dout = query_rows(b, grads->dout), saved = saved_rows(b, SAVED_REST);
     workspace w;
     open_workspace(&w, b, scratch);
-    load_stats(&w, b);
+    recall_forward(&w, b);
     pack_plain(w.q, fs_as_matrix(query_rows(b, a->q)), b->queries, a->key_width);
     pack_plain(w.dout, fs_as_matrix(dout), b->queries, a->value_width);
     transpose(w.out_lanes, w.dout, b->queries, a->value_width, true);
 
     float means[FS_QUERY_BLOCK] = {0};
-    for (int64_t d = 0; d < a->value_width && saves_output(b); d++)
+    for (int64_t d = 0; d < a->value_width && !saves_weights(b); d++)
         for (int64_t i = 0; i < b->queries; i += LANES)
             v_store(means + i, v_fma(v_load(fs_at(w.out_lanes, d, i)), v_get(fs_at(saved, d, i), b->queries - i),
                                      v_load(means + i)));
@@ -231,7 +256,7 @@ static void attend_backward(const fs_query_block *b, const fs_attention_grads *g
     fetch_block(query_rows(b, a->q), b->queries, b->queries, a->key_width);
     fetch_block(dout, b->queries, b->queries, a->value_width);
     fetch_block(query_rows(b, grads->dq), 0, b->queries, a->key_width);
-    if (saves_output(b)) fetch_block(saved, a->value_width + FS_ATTENTION_STATS, a->value_width, b->queries);
+    fetch_block(saved, a->saved_width, saved_rest_rows(b), b->queries);
     key_tile t;
     bool started = false;
     for (int64_t cursor = 0; next_tile(b, &cursor, &t); started = true) {
@@ -239,7 +264,7 @@ static void attend_backward(const fs_query_block *b, const fs_attention_grads *g
         tile_weights(b, &t, &w);
         sum_over_width(b, &t, key_rows(b, &t, a->v), w.out_lanes, a->value_width, 1, w.dscores, false);
         drop_tile(b, &t, &w, w.dscores);
-        tile_score_gradient(b, &t, &w, saves_output(b) ? means : NULL);
+        tile_score_gradient(b, &t, &w, saves_weights(b) ? NULL : means);
         drop_tile(b, &t, &w, w.scores);
 
         sum_over_queries(b, &t, w.scores, w.dout, a->value_width, 1, fs_rows_from(dv, key, 0));

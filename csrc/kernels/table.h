@@ -47,7 +47,7 @@ enum {
 
 /* Attention works on this many queries at a time, one a lane, so that a key's visibility is one
  * 64-bit word and the softmax never sums across lanes. */
-enum { FS_QUERY_BLOCK = 64, FS_KEY_TILE = 128 };
+enum { FS_QUERY_BLOCK = 64 };
 
 /* Up to FS_QUERY_BLOCK queries of one head, and all the keys of their sequence. */
 typedef struct {

@@ -187,7 +187,8 @@ static void attention(const int64_t *sizes) {
     fs_attention a = {.batch = 1, .heads = HEADS, .queries = Q, .keys = K, .key_width = D, .value_width = D};
     a.sequences = 1, a.query_offsets = query_offsets, a.key_offsets = key_offsets, a.scale = 0.3f, a.causal = true;
     a.q = heads(Q, D, 1), a.k = heads(K, D, 1), a.v = heads(K, D, 1);
-    a.saved = floats(HEADS * Q * (D + FS_ATTENTION_STATS), 0);
+    a.saved_width = FS_ATTENTION_STATS + (K <= FS_KEY_TILE && K > D ? K : D);
+    a.saved = floats(HEADS * Q * a.saved_width, 0);
     fs_attention_grads grads = {.dq = heads(Q, D, 0), .dk = heads(K, D, 0), .dv = heads(K, D, 0)};
     grads.dout = heads(Q, D, 1);
     if (sizes[3]) {
@@ -258,6 +259,7 @@ static const struct {
     CASE(norm, 300, 131),
     CASE(attention, 1, 140, 17, false),
     CASE(attention, 5, 3, 1, true),
+    CASE(attention, 70, 101, 9, true),
     CASE(attention, 150, 203, 33, true),
     CASE(attention, 260, 260, 16, false),
     CASE(cached_attention, 2, 1, 3),

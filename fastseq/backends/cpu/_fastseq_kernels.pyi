@@ -10,6 +10,7 @@ MAX_THREADS: int
 IDLE_MEMORY_CAP: int
 ATTENTION_STATS: int
 CLASS_TILE: int
+KEY_TILE: int
 MOST_RANKED: int
 
 class Block:

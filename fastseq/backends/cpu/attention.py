@@ -17,7 +17,9 @@ def attention_forward(problem: AttentionProblem, out: Array) -> Saved:
         query_offsets=np.array([0, p.q.shape[2]] if p.query_offsets is None else p.query_offsets, np.int64),
         key_offsets=np.array([0, p.k.shape[2]] if p.key_offsets is None else p.key_offsets, np.int64),
     )
-    stats = new(*out.shape[:3], out.shape[3] + kernels.ATTENTION_STATS)
+    keys = p.k.shape[2] if problem.key_offsets is None else int(np.diff(problem.key_offsets).max(initial=0))
+    room = max(out.shape[3], keys if keys <= kernels.KEY_TILE else 0)  # for the output, or a short sequence's weights
+    stats = new(*out.shape[:3], room + kernels.ATTENTION_STATS)
     with overwriting(out) as out:
         kernels.attention_forward(p, stats, out)
     return p, stats
