@@ -4,14 +4,13 @@ python -m tests.damage COUNT [FIRST_SEED]    # many more cases than the tests ru
 """
 
 import json
-import random
 import shutil
 import sys
 import tempfile
 import tomllib
 import traceback
 import tracemalloc
-from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +19,7 @@ import fastseq
 from fastseq.language.presets import preset_settings
 from fastseq.training.settings import read_settings, resolve
 from tests.helpers import FIXTURES
+from tests.seeds import run_seeds
 
 ABSURD = [0, -1, 1, 3, 999, 10**5, 10**9, 2**63, 10**40, 0.5, 1e308, float("nan"), True, None, "", "x", [], [[]], {}]
 MOST_MEMORY = 32 << 20
@@ -132,22 +132,7 @@ def check(originals, name, choose):
     return "opened"
 
 
-def main(count, first=0):
-    names, endings = list(READERS), Counter()
-    with tempfile.TemporaryDirectory() as originals:
-        prepare(Path(originals))
-        for seed in range(first, first + count):
-            try:
-                endings[check(Path(originals), name := names[seed % len(names)], random.Random(seed))] += 1
-            except KeyboardInterrupt:
-                raise
-            except BaseException as error:  # a panic in a Rust library is no Exception
-                endings["failed"] += 1
-                place = traceback.extract_tb(error.__traceback__)[-1]
-                print(f"seed {seed}, {name}: {error!r} at {place.filename}:{place.lineno}", flush=True)
-    print(dict(endings))
-    sys.exit("failed" in endings)
-
-
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    with tempfile.TemporaryDirectory() as folder:
+        prepare(Path(folder))
+        run_seeds(partial(check, Path(folder)), list(READERS), *map(int, sys.argv[1:]))

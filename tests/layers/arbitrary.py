@@ -4,10 +4,8 @@ python -m tests.layers.arbitrary COUNT [FIRST_SEED]    # many more cases than th
 """
 
 import inspect
-import random
 import sys
 import traceback
-from collections import Counter
 
 import numpy as np
 
@@ -17,6 +15,7 @@ from fastseq.backends.cpu import isa
 from tests.backends.guarded import guarded
 from tests.layers.catalog import EXAMPLES, both_passes, examples
 from tests.layers.layouts import DISGUISES
+from tests.seeds import run_seeds
 
 # Around the widths of the vectors and the tiles.
 SIZES = [0, *[1, 2, 3, 4, 5, 6, 7] * 5, 8, 9, 13, 15, 16, 17, 31, 33, 63, 64, 65, 129]
@@ -123,18 +122,5 @@ def same(x, y):
     return np.array_equal(x, y, equal_nan=True)
 
 
-def main(count, first=0):
-    names, endings = list(EXAMPLES), Counter()
-    for seed in range(first, first + count):
-        try:
-            endings[check(name := names[seed % len(names)], random.Random(seed))] += 1
-        except Exception as error:
-            endings["failed"] += 1
-            place = traceback.extract_tb(error.__traceback__)[-1]
-            print(f"seed {seed}, {name}: {error!r} at {place.filename}:{place.lineno}", flush=True)
-    print(dict(endings))
-    sys.exit("failed" in endings)
-
-
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    run_seeds(check, list(EXAMPLES), *map(int, sys.argv[1:]))

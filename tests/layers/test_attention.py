@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastseq import ScaledDotProductAttention
+from fastseq import ScaledDotProductAttention, TimeAttention
 from fastseq.backends.cpu import _fastseq_kernels as kernels
 from tests.helpers import assert_close, assert_same_bits, f32, normal
 
@@ -123,3 +123,13 @@ def test_weights_before_forward():
 def test_a_dropout_ratio_in_the_place_of_causal():
     with pytest.raises(TypeError, match="causal must be True or False"):
         ScaledDotProductAttention(0.1)
+
+
+def test_time_attention_gives_the_weights_of_its_last_forward(either_backend):
+    layer = TimeAttention()
+    assert layer.attention_weights is None
+    for T in 2, 3:
+        source, queries = normal(2, 5, 4), normal(2, T, 4)
+        layer.backward(layer.forward(source, queries))
+        exps = np.exp(queries @ source.mT)
+        assert_close(np.stack(layer.attention_weights, axis=1), exps / exps.sum(axis=2, keepdims=True))
