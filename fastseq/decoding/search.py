@@ -1,6 +1,6 @@
 """What the searches share, and the greedy one."""
 
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,16 +14,18 @@ LONGEST = 1_000_000  # tokens in one output
 
 
 class Decoding(Protocol):
-    """What `model.start_decoding(xs, lengths)` gives. It begins with one row for each source.
-
-    One whose scores are x W may also have `step_to_output(ids)`, which gives x (R, D) and W (D, V) instead.
-    """
+    """What `model.start_decoding(xs, lengths)` gives. It begins with one row for each source."""
 
     def step(self, ids: Array) -> Array:
         """Feeds each row its next id (R,) -> fresh scores (R, V) of the one after"""
 
     def select(self, rows: Array) -> None:
         """Goes on with these rows. They may repeat."""
+
+
+def _offers_output_layer(decoding: Decoding) -> bool:
+    """Whether `_step_to_output(ids)` gives the x (R, D) and W (D, V) of the scores, and no user replaced `step`."""
+    return "_step_to_output" in vars(type(decoding)) and "step" not in vars(decoding)
 
 
 class Hypothesis(NamedTuple):
@@ -78,8 +80,8 @@ class Search:
 
     def likeliest(self, ids: Array, count: int) -> tuple[Array, Array]:
         """Feeds the ids (R,) -> the log-probabilities and ids of the best next ones, each (R, at most count)"""
-        if hasattr(self.decoding, "step_to_output"):
-            x, W = self.decoding.step_to_output(ids)
+        if _offers_output_layer(self.decoding):
+            x, W = cast(Any, self.decoding)._step_to_output(ids)
             found = backend_for(x).affine_likeliest(x, W, self._bias(W), min(count, W.shape[1]))
         else:
             scores = self.decoding.step(ids)

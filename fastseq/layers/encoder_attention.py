@@ -5,6 +5,7 @@ N is the batch, S the source length, T the decoder's steps and H the width.
 
 from functools import cached_property
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from fastseq import checks
@@ -13,6 +14,8 @@ from fastseq.backends.contract import Array, AttentionProblem
 from fastseq.backends.devices import array_module
 from fastseq.layers.activation import softmax, softmax_gradient
 from fastseq.layers.base import Layer, as_rows
+
+SHORT_SOURCE = 128  # up to this length the CPU saves the weights; past it they are rebuilt from the inputs
 
 
 class EncoderAttentionLayer(Layer):
@@ -48,7 +51,7 @@ class TimeAttention(EncoderAttentionLayer):
 
     @cached_property
     def attention_weights(self) -> list[Array] | None:
-        """T arrays (N, S). They are computed at first use, from the last forward's inputs."""
+        """T arrays (N, S), of the last forward. Training never reads them, so they are made at first use."""
         return None if self._saved is None else self._step_weights()
 
     def forward(self, hs_enc: ArrayLike, hs_dec: ArrayLike, lengths: ArrayLike | None = None) -> Array:
@@ -56,6 +59,8 @@ class TimeAttention(EncoderAttentionLayer):
         hs_enc = checks.floats("hs_enc", hs_enc, ("N", "S", "H"))
         hs_dec = checks.floats("hs_dec", hs_dec, (len(hs_enc), "T", hs_enc.shape[2]), hs_enc)
         vars(self).pop("attention_weights", None)
+        if hs_enc.shape[1] > SHORT_SOURCE or not isinstance(hs_enc, np.ndarray):
+            hs_enc, hs_dec = hs_enc.copy(), hs_dec.copy()  # the caller may edit theirs before reading the weights
         return self._attend(hs_enc, hs_dec, lengths)
 
     def backward(self, dout: ArrayLike) -> tuple[Array, Array]:

@@ -145,9 +145,9 @@ class CachedDecoding:
         self._own, self._of_memory = KeyValueCache.empty(len(places)), KeyValueCache(places)
 
     def step(self, ids: ArrayLike) -> Array:
-        return self._model._target.table.scores(self.step_to_output(ids)[0])
+        return self._model._target.table.scores(self._step_to_output(ids)[0])
 
-    def step_to_output(self, ids: ArrayLike) -> tuple[Array, Array]:
+    def _step_to_output(self, ids: ArrayLike) -> tuple[Array, Array]:
         model, (rows, position) = self._model, self._own.places.shape
         ids = model._target.checked("ids", to_cpu(checks.integers("ids", ids, (rows,))), model.pad_id)
         alone, model._pending = Packing.of((rows, 1)), None

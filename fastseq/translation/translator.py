@@ -22,7 +22,7 @@ from fastseq.training.folder import load_tokenizer, read_config, trusting_config
 from fastseq.translation.settings import TASK, build_model, checked_max_length
 
 DEFAULT_BEAM = 5
-HORIZON = 1.5  # of beam_search; docs/performance.md has the evidence
+HORIZON = 1.5  # of beam_search, for length penalties up to 1; docs/performance.md has the evidence
 BATCH_TOKENS = 12000  # source tokens times the beam
 OUTPUT_RATIO, OUTPUT_EXTRA = 3, 20  # a translation has at most this many times its source's tokens, plus these
 
@@ -64,6 +64,7 @@ class Translator:
         start, end = self.tokenizer.start_id, self.tokenizer.end_id
         rows = Ragged("sources", ([*ids, end] for ids in sources))
         order = np.argsort(rows.lengths, kind="stable")
+        horizon = HORIZON if length_penalty <= 1 else None  # a stronger penalty lets long outputs win late
         for cut in cuts(rows.lengths[order], BATCH_TOKENS // beam_size):
             chosen = order[cut]
             limits = np.minimum(OUTPUT_RATIO * rows.lengths[chosen] + OUTPUT_EXTRA, 2 * self.max_length)
@@ -72,7 +73,7 @@ class Translator:
                 outputs = greedy_search(*task, skip_ids=[start])
             else:
                 found = beam_search(
-                    *task, beam_size=beam_size, length_penalty=length_penalty, horizon=HORIZON, skip_ids=[start]
+                    *task, beam_size=beam_size, length_penalty=length_penalty, horizon=horizon, skip_ids=[start]
                 )
                 outputs = [best.ids for (best,) in found]
             yield from zip(chosen.tolist(), outputs, strict=True)

@@ -141,3 +141,23 @@ def test_bad_input_is_named(options, message):
     good = {"model": Scripted(lambda *_: [0.25] * 4), "xs": [[0]], "start_id": START, "end_id": END, "max_length": 3}
     with pytest.raises((TypeError, ValueError, IndexError, FloatingPointError), match=message):
         beam_search(**good | options)
+
+
+def test_a_wrapper_around_the_transformers_step_is_obeyed():
+    model = fastseq.Transformer(7, d_model=8, n_heads=2, n_layers=1, d_ff=8)
+
+    class OnlySix:
+        def start_decoding(self, xs, lengths):
+            self.inner = model.start_decoding(xs, lengths)
+            return self
+
+        def step(self, ids):
+            return self.inner.step(ids) - 1000 * (np.arange(7, dtype=np.float32) != 6)
+
+        def __getattr__(self, name):
+            return getattr(self.inner, name)
+
+    model.params[0][6] = 0  # so that the model alone would not choose it
+    assert (
+        greedy_search(OnlySix(), [[2, 3]], START, END, 3) == [[6] * 3] != greedy_search(model, [[2, 3]], START, END, 3)
+    )

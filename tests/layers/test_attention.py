@@ -125,6 +125,15 @@ def test_a_dropout_ratio_in_the_place_of_causal():
         ScaledDotProductAttention(0.1)
 
 
+@pytest.mark.parametrize("S", [128, 129])
+def test_time_attentions_weights_survive_edits_to_its_inputs(either_backend, S):
+    layer, source, queries = TimeAttention(), normal(2, S, 4), normal(2, 3, 4)
+    exps = np.exp(queries @ source.mT)
+    queries += layer.forward(source, queries)
+    source[...] = 0
+    assert_close(np.stack(layer.attention_weights, axis=1), exps / exps.sum(axis=2, keepdims=True))
+
+
 def test_time_attention_gives_the_weights_of_its_last_forward(either_backend):
     layer = TimeAttention()
     assert layer.attention_weights is None

@@ -24,7 +24,9 @@ def set_precision(precision: Precision) -> None:
         raise ValueError(f"precision must be 'float32' or 'bf16', not {precision!r}")
     kernels.use_bf16(precision == "bf16" and has_bf16())
     if precision != get_precision():
-        warnings.warn("bf16 needs AVX-512 BF16, which this CPU or build lacks; fastseq stays in float32", stacklevel=2)
+        held = isa.current() != isa.available()[-1]
+        cause = f"FASTSEQ_ISA holds the kernels to {isa.current()}" if held else "this CPU or build lacks it"
+        warnings.warn(f"bf16 needs AVX-512 BF16, but {cause}; fastseq stays in float32", stacklevel=2)
 
 
 def get_precision() -> Precision:
