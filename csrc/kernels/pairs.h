@@ -8,6 +8,9 @@ FS_INLINE uvec rounded_to_bf16(vec x) {
 
 static void pair_row(float *out, const float *first, const float *second, int64_t count) {
     FOR_VECTORS(i, left, count, {
+        prefetch_later(address_of(first, i + STREAM_AHEAD));
+        prefetch_later(address_of(second, i + STREAM_AHEAD));
+        prefetch_later(address_of(out, i + STREAM_AHEAD));
         const uvec low = second ? u_shift_right(rounded_to_bf16(v_get(second + i, left)), 16) : u_set(0);
         v_put(out + i, v_from_bits(u_add(rounded_to_bf16(v_get(first + i, left)), low)), left);
     });
