@@ -72,10 +72,11 @@ FS_INLINE void load_queries(const workspace *w, const fs_query_block *b) {
     transpose(w->q_lanes, query_rows(b, b->attention->q), b->queries, b->attention->key_width, true);
 }
 
-/* Starts a block of rows, `ahead` rows on, towards the cache while the products run. */
-static void fetch_block(fs_rows x, int64_t ahead, int64_t rows, int64_t width) {
-    for (int64_t i = ahead; i < ahead + rows; i++)
-        for (int64_t j = 0; j < width; j += FS_LINE_FLOATS) prefetch_later(address_of(x.data, i * x.row + j));
+/* The first keys of the next block, if they are not this one's. */
+FS_INLINE void enqueue_next_keys(fs_fetch_queue *queue, const fs_query_block *b, fs_heads x, int64_t width) {
+    const fs_query_block *n = b->next;
+    if (n->batch == b->batch && n->head == b->head && n->first_key == b->first_key) return;
+    fs_enqueue(queue, fs_head_rows(x, n->batch, n->head, n->first_key), 0, fs_min(n->keys, FS_KEY_TILE), width);
 }
 
 static void drop_tile(const fs_query_block *b, const key_tile *t, const workspace *w, fs_rows x) {
@@ -151,10 +152,17 @@ static void attend(const fs_query_block *b, fs_heads out, float *scratch) {
     for (int i = 0; i < FS_QUERY_BLOCK; i++) w.max[i] = -FLT_MAX; /* finite, so that -inf - max is not NaN */
 
     const fs_rows saved = saved_rows(b, 0), out_lanes = w.out_lanes;
-    fetch_block(query_rows(b, a->q), b->queries, b->queries, a->key_width);
-    fetch_block(query_rows(b, out), 0, b->queries, width);
-    fetch_block(saved, SAVED_REST, saved_rest_rows(b), b->queries);
+    fs_fetch_queue queue;
+    fs_empty_queue(&queue);
+    fs_enqueue(&queue, saved, SAVED_REST, saved_rest_rows(b), b->queries);
+    fs_enqueue(&queue, query_rows(b, out), 0, b->queries, width);
+    if (b->next) {
+        fs_enqueue(&queue, query_rows(b->next, a->q), 0, b->next->queries, a->key_width);
+        enqueue_next_keys(&queue, b, a->k, a->key_width);
+        enqueue_next_keys(&queue, b, a->v, width);
+    }
     key_tile t;
+    t.queue = &queue;
     bool started = false;
     for (int64_t cursor = 0; next_tile(b, &cursor, &t); started = true) {
         tile_scores(b, &t, w.q_lanes, w.scores);
@@ -211,6 +219,7 @@ static void attention_weights(const fs_query_block *b, fs_heads weights, float *
     open_workspace(&w, b, scratch);
     recall_forward(&w, b);
     key_tile t;
+    t.queue = NULL;
     for (int64_t cursor = 0; next_tile(b, &cursor, &t);) {
         tile_weights(b, &t, &w);
         transpose(fs_rows_from(query_rows(b, weights), 0, t.first_key), w.scores, t.keys, b->queries, false);
@@ -253,11 +262,21 @@ static void attend_backward(const fs_query_block *b, const fs_attention_grads *g
             v_store(means + i, v_fma(v_load(fs_at(w.out_lanes, d, i)), v_get(fs_at(saved, d, i), b->queries - i),
                                      v_load(means + i)));
 
-    fetch_block(query_rows(b, a->q), b->queries, b->queries, a->key_width);
-    fetch_block(dout, b->queries, b->queries, a->value_width);
-    fetch_block(query_rows(b, grads->dq), 0, b->queries, a->key_width);
-    fetch_block(saved, a->saved_width, saved_rest_rows(b), b->queries);
+    fs_fetch_queue queue;
+    fs_empty_queue(&queue);
+    fs_enqueue(&queue, query_rows(b, grads->dq), 0, b->queries, a->key_width);
+    if (b->next) {
+        const fs_query_block *n = b->next;
+        fs_enqueue(&queue, query_rows(n, a->q), 0, n->queries, a->key_width);
+        fs_enqueue(&queue, query_rows(n, grads->dout), 0, n->queries, a->value_width);
+        fs_enqueue(&queue, saved_rows(n, 0), 0, SAVED_REST + saved_rest_rows(n), n->queries);
+        enqueue_next_keys(&queue, b, grads->dk, a->key_width);
+        enqueue_next_keys(&queue, b, grads->dv, a->value_width);
+        enqueue_next_keys(&queue, b, a->v, a->value_width);
+        enqueue_next_keys(&queue, b, a->k, a->key_width);
+    }
     key_tile t;
+    t.queue = &queue;
     bool started = false;
     for (int64_t cursor = 0; next_tile(b, &cursor, &t); started = true) {
         const int64_t key = t.first_key - b->first_key;

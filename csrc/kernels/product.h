@@ -12,7 +12,8 @@ enum {
     STRIP_WIDTH = TILE_VECTORS * LANES,
     FETCHES_B = STRIP_WIDTH > FS_LINE_FLOATS, /* at one line a step, the hardware keeps up by itself */
     B_STEPS_AHEAD = 8,
-    LEG = FS_LINE_FLOATS, /* steps of the depth between two rounds of prefetching */
+    QUEUED_LINES = STRIP_WIDTH, /* fetched before each tile; a wider one takes longer */
+    LEG = FS_LINE_FLOATS,       /* steps of the depth between two rounds of prefetching */
 };
 
 /* On each leg, `count` addresses are prefetched, `stride` bytes apart, and `first` moves on by `advance`. */
@@ -153,12 +154,12 @@ static void multiply(const fs_block *block) {
             t.c = fs_at(block->c, i, j);
             t.addend = block->addend.data ? fs_at(block->addend, i, j) : NULL;
             t.last_cols = width - (vectors - 1) * LANES;
-            if (block->cold && !block->upcoming)
-                t.next_operand = next_rows_of_a(block, address_of(t.a, height * block->a.row), strip, a_rows_per_strip);
             if (block->cold) {
+                t.next_operand = next_rows_of_a(block, address_of(t.a, height * block->a.row), strip, a_rows_per_strip);
                 t.next_c = address_of(t.c, strip + 1 < strips ? STRIP_WIDTH : height * block->c.row - j);
                 t.next_c_rows = FS_TILE_ROWS;
             }
+            if (block->queue) fs_fetch_some(block->queue, QUEUED_LINES);
             tile_kernels[height - 1][vectors - 1](block, &t);
         }
         if (block->epilogue.activation) {

@@ -3,6 +3,7 @@
 #define FS_KERNELS_TABLE_H
 
 #include "fastseq.h"
+#include "kernels/fetch_queue.h"
 #include "runtime/compiler.h"
 
 enum { FS_TILE_ROWS = 6 }; /* the height of the product's register tile */
@@ -23,9 +24,10 @@ typedef struct {
     float alpha;
     fs_rows addend;        /* c itself, a bias with row stride 0, or data NULL */
     bool cold;             /* a and c come from memory, so each tile fetches ahead in them, if a and b are packed */
-    const float *upcoming; /* or NULL: memory that is read next, to fetch instead of a */
+    const float *upcoming; /* or NULL: the next b, fetched likewise; not with cold */
     int64_t upcoming_floats;
-    fs_epilogue epilogue; /* for each row of tiles, while it is in the level 1 cache */
+    fs_fetch_queue *queue; /* or NULL */
+    fs_epilogue epilogue;  /* for each row of tiles, while it is in the level 1 cache */
 } fs_block;
 
 /* One stage of a cell's time step, for some rows and some hidden units. fs_recurrence has the names. */
@@ -50,8 +52,9 @@ enum {
 enum { FS_QUERY_BLOCK = 64 };
 
 /* Up to FS_QUERY_BLOCK queries of one head, and all the keys of their sequence. */
-typedef struct {
+typedef struct fs_query_block {
     const fs_attention *attention;
+    const struct fs_query_block *next; /* to prefetch, or NULL */
     int64_t batch, head;
     int64_t first_query, queries;
     int64_t first_key, keys;

@@ -50,6 +50,28 @@ static fs_query_block block_from(fs_query_block all, int64_t query) {
     return all;
 }
 
+/* Then prefetching costs more than it saves. */
+static bool stays_in_cache(const fs_attention *a) {
+    enum { CACHED_FLOATS = 1 << 20 };
+    const double rows = (double)(a->batch * a->heads) * (double)(a->queries + a->keys);
+    return rows * (double)(a->key_width + a->value_width) <= CACHED_FLOATS;
+}
+
+/* The block to prefetch during the one at `query`. A thread takes its tasks in order, so that may be the next task's.
+ */
+static const fs_query_block *following(const attention_job *job, int64_t task, fs_query_block all, int64_t query,
+                                       fs_query_block *next) {
+    if (stays_in_cache(job->attention)) return NULL;
+    query += job->shares * FS_QUERY_BLOCK;
+    if (query >= all.queries) {
+        if (++task == head_count(job->attention) * job->shares) return NULL;
+        all = whole_sequence(job, task), query = task % job->shares * FS_QUERY_BLOCK;
+        if (query >= all.queries) return NULL;
+    }
+    *next = block_from(all, query);
+    return next;
+}
+
 static fs_status run(fs_task task, const attention_job *job) {
     const fs_attention *a = job->attention;
     double pairs = (double)(a->batch * a->heads) * (double)fs_max(a->queries, job->kernels->lanes) * (double)a->keys /
@@ -64,7 +86,8 @@ static void forward_share(const void *context, int64_t task, void *scratch) {
     const fs_query_block all = whole_sequence(job, task);
     for (int64_t query = task % job->shares * FS_QUERY_BLOCK; query < all.queries;
          query += job->shares * FS_QUERY_BLOCK) {
-        fs_query_block block = block_from(all, query);
+        fs_query_block block = block_from(all, query), next;
+        block.next = following(job, task, all, query, &next);
         job->kernel(&block, job->out, scratch);
     }
 }
@@ -106,7 +129,8 @@ static void backward_share(const void *context, int64_t task, void *scratch) {
     fs_clear_rows(dk, all.keys, job->attention->key_width);
     fs_clear_rows(dv, all.keys, job->attention->value_width);
     for (int64_t query = share * FS_QUERY_BLOCK; query < all.queries; query += job->shares * FS_QUERY_BLOCK) {
-        fs_query_block block = block_from(all, query);
+        fs_query_block block = block_from(all, query), next;
+        block.next = following(job, task, all, query, &next);
         job->kernels->attend_backward(&block, job->grads, dk, dv, scratch);
     }
 }

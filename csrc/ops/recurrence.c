@@ -106,7 +106,7 @@ static void round_input(const loop *l, int64_t turn, int64_t first_row, int64_t 
 
 /* product (rows, cols) = those rows of the turn's input times the panel, or that added to it */
 static void multiply_panel(const loop *l, int64_t turn, int64_t panel, int64_t first_row, int64_t rows, int64_t cols,
-                           fs_rows product, bool accumulate) {
+                           fs_rows product, bool accumulate, fs_fetch_queue *queue) {
     const stage *s = stage_of(l, turn);
     const fs_rows input = l->input(l, turn);
     if (!input.data) {
@@ -125,6 +125,7 @@ static void multiply_panel(const loop *l, int64_t turn, int64_t panel, int64_t f
                 .b = fs_rows_from(panel_strip(s, panel, col), first, 0),
                 .c = fs_rows_from(product, 0, col),
                 .alpha = 1,
+                .queue = queue,
             };
             if (first || accumulate) block.addend = block.c;
             if (l->streamed)
@@ -149,6 +150,20 @@ static fs_cell_step cell_step(const loop *l, const stage *s, int64_t t, int64_t 
         .memory = at_step(r->memory, T, H, t, first_row, unit),
         .h = at_step(l->hs, T, H, t, first_row, unit),
     };
+}
+
+/* Starts the queue. The rows of a step lie far apart, and the hardware can follow only a few of them. */
+static void enqueue_cell(fs_fetch_queue *queue, const loop *l, const fs_cell_step *step) {
+    enum { FEWEST_ROWS = 4 * FS_TILE_ROWS };
+    fs_empty_queue(queue);
+    if (step->rows < FEWEST_ROWS) return;
+    const fs_rows states[] = {step->memory, step->h, step->h_after, step->c_after};
+    for (int64_t col = 0; col < l->gate_columns; col += step->gate_stride) {
+        fs_enqueue(queue, fs_rows_from(step->gates, 0, col), 0, step->rows, step->units);
+        if (step->dgates.data) fs_enqueue(queue, fs_rows_from(step->dgates, 0, col), 0, step->rows, step->units);
+    }
+    for (size_t i = 0; i < sizeof states / sizeof *states; i++)
+        if (states[i].data) fs_enqueue(queue, states[i], 0, step->rows, step->units);
 }
 
 /* ---- Forward: a panel holds the stage's gates for its units, one gate after another ---- */
@@ -176,8 +191,8 @@ static fs_rows forward_input(const loop *l, int64_t turn) {
     return at_step(input, r->steps, r->width, t, 0, 0);
 }
 
-static void run_cell_forward(const loop *l, const stage *s, int64_t t, int64_t panel, int64_t first_row, int64_t rows,
-                             fs_rows product) {
+static fs_cell_step forward_step(const loop *l, const stage *s, int64_t t, int64_t panel, int64_t first_row,
+                                 int64_t rows, fs_rows product) {
     const fs_recurrence *r = l->recurrence;
     const int64_t T = r->steps, H = r->width, unit = panel * s->units;
     fs_cell_step step = cell_step(l, s, t, panel, first_row, rows, product);
@@ -188,7 +203,7 @@ static void run_cell_forward(const loop *l, const stage *s, int64_t t, int64_t p
         step.h_after = at_step(l->end.h, 1, H, 0, first_row, unit);
         step.c_after = at_step(l->end.c, 1, H, 0, first_row, unit);
     }
-    s->cell(&step);
+    return step;
 }
 
 static void turn_forward(const loop *l, int64_t turn, int64_t panel, int64_t first_row, int64_t rows, float *scratch) {
@@ -196,8 +211,11 @@ static void turn_forward(const loop *l, int64_t turn, int64_t panel, int64_t fir
     const int64_t t = turn / l->stage_count;
     const int64_t cols = fs_round_up((s->gates - 1) * s->units + panel_units(s, panel), s->kernels->lanes);
     const fs_rows product = {scratch, FS_PANEL};
-    multiply_panel(l, turn, panel, first_row, rows, cols, product, false);
-    run_cell_forward(l, s, t, panel, first_row, rows, product);
+    const fs_cell_step step = forward_step(l, s, t, panel, first_row, rows, product);
+    fs_fetch_queue queue;
+    enqueue_cell(&queue, l, &step);
+    multiply_panel(l, turn, panel, first_row, rows, cols, product, false, &queue);
+    s->cell(&step);
 }
 
 /* ---- Backward: a panel holds its units' columns of the transposed weights ---- */
@@ -223,11 +241,16 @@ static void turn_backward(const loop *l, int64_t turn, int64_t panel, int64_t fi
     const int64_t T = r->steps, H = r->width, t = T - 1 - turn / l->stage_count, unit = panel * FS_PANEL;
     const bool carries_h = r->cell == FS_CELL_GRU;
     const fs_rows product = t < 0 ? at_step(l->end.h, 1, H, 0, first_row, unit) : (fs_rows){scratch, FS_PANEL};
-    multiply_panel(l, turn, panel, first_row, rows, panel_units(s, panel), product, t < 0 && carries_h);
-    if (t < 0) return;
+    if (t < 0) {
+        multiply_panel(l, turn, panel, first_row, rows, panel_units(s, panel), product, carries_h, NULL);
+        return;
+    }
     fs_cell_step step = cell_step(l, s, t, panel, first_row, rows, product);
     step.dgates = at_step(l->dgates, T, l->gate_columns, t, first_row, unit);
     step.carried = at_step(carries_h ? l->end.h : l->end.c, 1, H, 0, first_row, unit);
+    fs_fetch_queue queue;
+    enqueue_cell(&queue, l, &step);
+    multiply_panel(l, turn, panel, first_row, rows, step.units, product, false, &queue);
     s->cell(&step);
 }
 
@@ -314,8 +337,10 @@ static void finish_rows(const void *job, int64_t first, int64_t end) {
     const loop *l = job;
     const stage *s = stage_of(l, l->turn);
     for (int64_t row = first; row < end; row++)
-        for (int64_t panel = 0; panel < s->panels; panel++)
-            run_cell_forward(l, s, 0, panel, row, 1, (fs_rows){nothing, 0});
+        for (int64_t panel = 0; panel < s->panels; panel++) {
+            const fs_cell_step step = forward_step(l, s, 0, panel, row, 1, (fs_rows){nothing, 0});
+            s->cell(&step);
+        }
 }
 
 static fs_status run_one_step(loop *l) {

@@ -37,6 +37,14 @@ static fs_rows tile_exps(const job *j, int64_t tile) {
     return (fs_rows){j->loss->exps + tile * j->loss->rows * TILE, TILE};
 }
 
+/* A tile of the weights, or of their gradient, if there is such a tile. */
+static void enqueue_tile(fs_fetch_queue *queue, const job *j, fs_matrix x, int64_t tile) {
+    if (tile == j->tiles) return;
+    x = fs_matrix_from(x, 0, tile * TILE);
+    if (x.col == 1) fs_enqueue(queue, (fs_rows){x.data, x.row}, 0, j->loss->width, tile_cols(j, tile));
+    else fs_enqueue(queue, (fs_rows){x.data, x.col}, 0, tile_cols(j, tile), j->loss->width);
+}
+
 static int threads_for(const job *j) {
     return fs_threads_for((double)j->loss->rows * (double)j->loss->classes * (double)(j->loss->width + 16) /
                           (double)(2 * j->kernels->lanes));
@@ -52,7 +60,10 @@ static void forward_tile(const void *context, int64_t tile, void *scratch) {
     j->kernels->pack(packed, strip, strip * loss->width, fs_matrix_from(loss->weights, 0, tile * TILE), loss->width,
                      cols);
 
+    fs_fetch_queue queue;
+    fs_empty_queue(&queue);
     for (int64_t first = 0; first < loss->rows; first += FORWARD_ROWS) {
+        if (first + FORWARD_ROWS >= loss->rows) enqueue_tile(&queue, j, loss->weights, tile + 1);
         const fs_block block = {
             .rows = fs_min(FORWARD_ROWS, loss->rows - first),
             .cols = cols,
@@ -64,6 +75,7 @@ static void forward_tile(const void *context, int64_t tile, void *scratch) {
             .alpha = 1,
             .addend = {(float *)j->bias + tile * TILE, 0},
             .cold = true,
+            .queue = &queue,
         };
         j->kernels->multiply(&block);
         for (int64_t row = first; row < first + block.rows; row++) {
@@ -167,7 +179,13 @@ static void backward_tile(const job *j, int64_t tile, int products, fs_rows dx, 
 
     for (int64_t first = 0; first < loss->rows; first += BACKWARD_ROWS) {
         const int64_t rows = fs_min(BACKWARD_ROWS, loss->rows - first);
-        const float *next = fs_at(tile_exps(j, tile), first + rows, 0);
+        fs_fetch_queue queue;
+        fs_empty_queue(&queue);
+        fs_enqueue(&queue, tile_exps(j, tile), first + rows, fs_min(BACKWARD_ROWS, loss->rows), TILE);
+        if (first + rows == loss->rows) {
+            enqueue_tile(&queue, j, j->dweights, tile);
+            enqueue_tile(&queue, j, loss->weights, tile + 1);
+        }
         const fs_rows dx_rows = fs_rows_from(dx, first, 0);
         score_gradient(j, tile, first, rows, dscores);
         const fs_block into_weights = {
@@ -180,6 +198,7 @@ static void backward_tile(const job *j, int64_t tile, int products, fs_rows dx, 
             .c = dweights,
             .alpha = 1,
             .addend = first ? dweights : (fs_rows){0},
+            .queue = &queue,
         };
         const fs_block into_x = {
             .rows = rows,
@@ -192,8 +211,7 @@ static void backward_tile(const job *j, int64_t tile, int products, fs_rows dx, 
             .alpha = 1,
             .addend = dx_started ? dx_rows : (fs_rows){0},
             .cold = true,
-            .upcoming = next,
-            .upcoming_floats = rows * TILE,
+            .queue = &queue,
         };
         if (products & FOR_WEIGHTS) j->kernels->multiply(&into_weights);
         if (products & FOR_X) j->kernels->multiply(&into_x);

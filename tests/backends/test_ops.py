@@ -9,7 +9,7 @@ from fastseq.backends.contract import Backend
 from fastseq.backends.cpu import _fastseq_kernels as kernels
 from fastseq.backends.cpu import affine_loss as cpu_loss
 from fastseq.backends.cpu import isa
-from tests.backends.op_cases import CASES, Arrays, affine_loss, empty
+from tests.backends.op_cases import CASES, Arrays, affine_loss, empty, packed_attention
 from tests.helpers import assert_close, assert_same_bits
 
 OPS = [name for name in vars(Backend) if not name.startswith("_")]
@@ -35,6 +35,12 @@ def test_every_instruction_set_matches_float64_with_the_same_bits_at_any_thread_
         assert_all_close(runs[0], expected)
         assert_same_bits(runs[1], runs[0])
         assert_same_bits(runs[2], runs[0])
+
+
+def test_attention_large_enough_to_prefetch_its_next_block(compiled):
+    lengths = {"query_lengths": [3, 0, 200, 1, 70, 0], "key_lengths": [3, 2, 140, 9, 0, 5], "N": 5, "heads": 4, "d": 70}
+    results = packed_attention(cpu, Arrays(np.float32), **lengths)
+    assert_all_close(results, packed_attention(reference, Arrays(np.float64), **lengths))
 
 
 def test_the_table_reaches_every_op():
