@@ -118,6 +118,7 @@ static void attend_alone(const fs_query_block *b, fs_heads out) {
     float *saved = saved_rows(b, 0).data, *result = memset(query_rows(b, out).data, 0, (size_t)width * sizeof(float));
     float max = -FLT_MAX, sum = 0, weights[FS_KEY_TILE];
     key_tile t;
+    t.queue = NULL;
     for (int64_t cursor = 0; next_tile(b, &cursor, &t);) {
         lone_scores(b, &t, weights);
         const float new_max = fmaxf(max, row_max(weights, t.keys)), shrink = v_max_lanes(v_exp(v_set(max - new_max)));

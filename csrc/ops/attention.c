@@ -50,7 +50,7 @@ static fs_query_block block_from(fs_query_block all, int64_t query) {
     return all;
 }
 
-/* Then prefetching costs more than it saves. */
+/* In so small a problem, prefetching the next block costs more than it saves. */
 static bool stays_in_cache(const fs_attention *a) {
     enum { CACHED_FLOATS = 1 << 20 };
     const double rows = (double)(a->batch * a->heads) * (double)(a->queries + a->keys);

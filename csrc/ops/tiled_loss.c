@@ -183,8 +183,8 @@ static void backward_tile(const job *j, int64_t tile, int products, fs_rows dx, 
         fs_empty_queue(&queue);
         fs_enqueue(&queue, tile_exps(j, tile), first + rows, fs_min(BACKWARD_ROWS, loss->rows), TILE);
         if (first + rows == loss->rows) {
-            enqueue_tile(&queue, j, j->dweights, tile);
-            enqueue_tile(&queue, j, loss->weights, tile + 1);
+            if (products & FOR_WEIGHTS) enqueue_tile(&queue, j, j->dweights, tile);
+            if (products & FOR_X) enqueue_tile(&queue, j, loss->weights, tile + 1);
         }
         const fs_rows dx_rows = fs_rows_from(dx, first, 0);
         score_gradient(j, tile, first, rows, dscores);

@@ -99,7 +99,7 @@ def test_without_the_instruction_it_says_so_and_stays_in_float32(command):
     assert fastseq.get_precision() == "float32"
     assert command("generate absent/ --precision bf16")[2].startswith("bf16 needs AVX-512 BF16")
     done = run_python("import fastseq; fastseq.show_config()", FASTSEQ_PRECISION="bf16", FASTSEQ_ISA="scalar")
-    assert "FASTSEQ_ISA holds" in done.stderr and "float32 (available: float32)" in done.stdout
+    assert "the kernels are scalar" in done.stderr and "float32 (available: float32)" in done.stdout
 
 
 def test_the_setting_reaches_the_kernels(monkeypatch, command):

@@ -24,9 +24,8 @@ def set_precision(precision: Precision) -> None:
         raise ValueError(f"precision must be 'float32' or 'bf16', not {precision!r}")
     kernels.use_bf16(precision == "bf16" and has_bf16())
     if precision != get_precision():
-        held = isa.current() != isa.available()[-1]
-        cause = f"FASTSEQ_ISA holds the kernels to {isa.current()}" if held else "this CPU or build lacks it"
-        warnings.warn(f"bf16 needs AVX-512 BF16, but {cause}; fastseq stays in float32", stacklevel=2)
+        needs = "bf16 needs AVX-512 BF16 in the CPU and the build, and no narrower FASTSEQ_ISA"
+        warnings.warn(f"{needs}; the kernels are {isa.current()}, and fastseq stays in float32", stacklevel=2)
 
 
 def get_precision() -> Precision:
