@@ -17,10 +17,10 @@ from typing import Any
 import numpy as np
 
 import fastseq
-from fastseq.language.architectures import build_model
-from fastseq.language.presets import preset_settings
-from fastseq.text.running_text import mapped_ids, read_chunks
-from fastseq.text.running_vocabulary import train_on_running_text
+from fastseq.data.running_text import mapped_ids, read_chunks
+from fastseq.data.running_vocabulary import train_on_running_text
+from fastseq.tasks.language.architectures import build_model
+from fastseq.tasks.language.presets import preset_settings
 
 LIBRARIES = "fastseq", "torch", "torch.compile"
 RECIPE = preset_settings("char", {})

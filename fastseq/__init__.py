@@ -14,9 +14,13 @@ from fastseq.layers.activation import Sigmoid, Softmax, relu, sigmoid, softmax
 from fastseq.layers.affine import Affine, MatMul, Simple_TimeAffine, TimeAffine
 from fastseq.layers.attention import ScaledDotProductAttention
 from fastseq.layers.blocks import DecoderBlock, DecoderStack, EncoderBlock, EncoderStack
+from fastseq.layers.book.encoder_attention import Attention, AttentionWeight, TimeAttention, WeightSum
+from fastseq.layers.book.negative_sampling import NegativeSamplingLoss
+from fastseq.layers.book.recurrent_step import GRU, LSTM, RNN
+from fastseq.layers.book.sampler import UnigramSampler
+from fastseq.layers.book.sigmoid_loss import SigmoidWithLoss, TimeSigmoidWithLoss
 from fastseq.layers.dropout import Dropout, TimeDropout
 from fastseq.layers.embedding import Embedding, EmbeddingDot, TimeEmbedding
-from fastseq.layers.encoder_attention import Attention, AttentionWeight, TimeAttention, WeightSum
 from fastseq.layers.feed_forward import FeedForward
 from fastseq.layers.loss import (
     Simple_TimeSoftmaxWithLoss,
@@ -26,19 +30,15 @@ from fastseq.layers.loss import (
     cross_entropy_error,
 )
 from fastseq.layers.multi_head_attention import MultiHeadAttention
-from fastseq.layers.negative_sampling import NegativeSamplingLoss
 from fastseq.layers.normalization import LayerNorm
 from fastseq.layers.positions import LearnedPositions, SinusoidalPositions
 from fastseq.layers.recurrent import TimeBiLSTM, TimeGRU, TimeLSTM, TimeRNN
-from fastseq.layers.recurrent_step import GRU, LSTM, RNN
 from fastseq.layers.relative_attention import RelativeAttention
-from fastseq.layers.sampler import UnigramSampler
-from fastseq.layers.sigmoid_loss import SigmoidWithLoss, TimeSigmoidWithLoss
-from fastseq.models.moving import to_cpu, to_gpu
 from fastseq.optim.gradients import clip_grads, remove_duplicate
 from fastseq.optim.optimizers import SGD, AdaGrad, Adam, AdamW, Momentum, Nesterov, RMSprop
 from fastseq.optim.schedules import cosine_schedule, inverse_sqrt_schedule
 from fastseq.version import __version__
+from fastseq.weights.moving import to_cpu, to_gpu
 
 __all__ = [
     "CBOW",

@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 import fastseq
-from fastseq.language.presets import preset_settings
+from fastseq.tasks.language.presets import preset_settings
 from fastseq.training.settings import read_settings, resolve
 from tests.helpers import FIXTURES
 from tests.seeds import run_seeds

@@ -7,9 +7,9 @@ import tomllib
 import pytest
 
 import fastseq
-from fastseq.language import presets
+from fastseq.tasks.language import presets
+from fastseq.tasks.translation import settings
 from fastseq.training.settings import resolve
-from fastseq.translation import settings
 from tests.cuda.conftest import chosen_cupy, cupy  # noqa: F401
 from tests.helpers import FIXTURES, ROOT, from_hub, run_python, slow
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from fastseq.models import rnnlm, rnnlm_gen, word2vec
-from fastseq.models.moving import to_gpu
+from fastseq.models.book import rnnlm, rnnlm_gen, word2vec
+from fastseq.weights.moving import to_gpu
 
 
 class MadeOnGpu:

@@ -4,7 +4,7 @@ import numpy as np
 
 from fastseq import backends
 from fastseq.backends.cpu import isa, threads
-from fastseq.translation import toy
+from fastseq.tasks.translation import toy
 
 
 def run_demo() -> None:

@@ -5,10 +5,10 @@ from itertools import chain
 
 from fastseq import datasets
 from fastseq.cli.options import OneFile, add_device, add_run, given, training_run, write
-from fastseq.language.architectures import KEYS
-from fastseq.language.generator import DEFAULT_TOKENS, TextGenerator
-from fastseq.language.presets import PRESETS
-from fastseq.language.train import train_lm
+from fastseq.tasks.language.architectures import KEYS
+from fastseq.tasks.language.generator import DEFAULT_TOKENS, TextGenerator
+from fastseq.tasks.language.presets import PRESETS
+from fastseq.tasks.language.train import train_lm
 
 
 def add_train(parser: argparse.ArgumentParser) -> None:

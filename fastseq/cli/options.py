@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from typing import Any, get_args
 
 from fastseq.backends.cpu.precision import Precision, set_precision
-from fastseq.models.moving import Device
 from fastseq.training.report import speaker
 from fastseq.training.settings import read_settings
 from fastseq.training.team import launched_comm, working_together
+from fastseq.weights.moving import Device
 
 
 class OneFile(argparse.Action):

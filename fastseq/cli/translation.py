@@ -7,10 +7,10 @@ from typing import Any
 
 from fastseq import datasets
 from fastseq.cli.options import OneFile, add_device, add_encoding, add_run, given, training_run, write
-from fastseq.text.lines import read_parallel, split_lines
-from fastseq.translation.settings import PRESETS
-from fastseq.translation.train import train_translation
-from fastseq.translation.translator import DEFAULT_BEAM, Translator
+from fastseq.data.lines import read_parallel, split_lines
+from fastseq.tasks.translation.settings import PRESETS
+from fastseq.tasks.translation.train import train_translation
+from fastseq.tasks.translation.translator import DEFAULT_BEAM, Translator
 
 LINES_AT_ONCE = 2000
 

@@ -1,1 +1,1 @@
-"""Layers composed into models, and the files that hold their weights."""
+"""Layers composed into models. One file a family, which imports no other family."""

@@ -9,7 +9,7 @@ from fastseq import checks
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import on_device_of, to_cpu
 from fastseq.layers.packing import Packing
-from fastseq.models.state import map_state, own_state
+from fastseq.models.bases.state import map_state, own_state
 
 
 class Continuation:

@@ -14,8 +14,8 @@ from fastseq.layers.key_value_cache import KeyValueCache
 from fastseq.layers.multi_head_attention import MultiHeadAttention, Scope
 from fastseq.layers.packing import Packing
 from fastseq.layers.relative_attention import RelativeAttention
-from fastseq.models.base import BaseModel
 from fastseq.models.inputs import Input, RowDropout, checked_labels, unpacked
+from fastseq.weights.base_model import BaseModel
 
 
 def fresh_stack(

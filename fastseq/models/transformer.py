@@ -16,7 +16,7 @@ from fastseq.layers.packing import Packing
 from fastseq.layers.positions import SinusoidalPositions
 from fastseq.layers.token_table import TokenTable
 from fastseq.models import parts
-from fastseq.models.decoders import Generated
+from fastseq.models.book.decoders import Generated
 from fastseq.models.inputs import Input, RowDropout, unpacked
 from fastseq.models.stack_model import StackModel
 

@@ -15,10 +15,10 @@ import numpy as np
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import on_device_of, to_cpu
 from fastseq.files import PARTIAL_FILES, write_atomically
-from fastseq.models import weight_files
-from fastseq.models.state import map_state
-from fastseq.models.tensor_files import TensorFormat
+from fastseq.models.bases.state import map_state
 from fastseq.optim.optimizers import Optimizer
+from fastseq.weights import weight_files
+from fastseq.weights.tensor_files import TensorFormat
 
 FORMAT = TensorFormat("fastseq-checkpoint", "1", "fit")
 WEIGHTS, LOG, CHECKPOINTS = "model.safetensors", "log.jsonl", "checkpoints"

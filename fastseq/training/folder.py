@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from fastseq.data.tokenizer import Tokenizer
 from fastseq.files import write_atomically
-from fastseq.hub import OWN_FORMAT, read_json
-from fastseq.text.tokenizer import Tokenizer
 from fastseq.training.checkpoints import CHECKPOINTS, LAST, WEIGHTS, check_folder
+from fastseq.weights.hub import OWN_FORMAT, read_json
 
 VERSION = 1
 CONFIG, TOKENIZER = "config.json", "tokenizer.json"

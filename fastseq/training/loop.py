@@ -13,12 +13,12 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from fastseq.backends.devices import on_device_of, to_cpu
+from fastseq.data.batches import Batch, TokenBatches
+from fastseq.data.running_text import TextBatches
 from fastseq.files import StrPath, claimed
-from fastseq.models.state import is_stateful, map_state, own_state
+from fastseq.models.bases.state import is_stateful, map_state, own_state
 from fastseq.optim.gradients import clip_and_read, untied
 from fastseq.optim.optimizers import Optimizer
-from fastseq.text.batches import Batch, TokenBatches
-from fastseq.text.running_text import TextBatches
 from fastseq.training.checkpoints import LOG, WEIGHTS, Progress, RunFolder, assign, check_folder
 from fastseq.training.plan import TrainingPlan
 from fastseq.training.report import Record, Report, read_log

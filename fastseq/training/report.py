@@ -7,8 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from fastseq.data.lines import read_lines
 from fastseq.files import StrPath
-from fastseq.text.lines import read_lines
 from fastseq.training.checkpoints import Progress
 
 LOG_VERSION = 1

@@ -11,8 +11,8 @@ from fastseq import checks
 from fastseq.backends import backend_for
 from fastseq.backends.contract import Array, Scalar
 from fastseq.backends.devices import array_module, fetched, on_gpu
+from fastseq.data.batches import Batch
 from fastseq.optim.gradients import remove_duplicate
-from fastseq.text.batches import Batch
 from fastseq.training.team import Team
 
 

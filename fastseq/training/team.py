@@ -12,7 +12,7 @@ from fastseq.backends.contract import Array
 from fastseq.backends.cpu import threads
 from fastseq.backends.devices import on_device_of, to_cpu, usable_cupy
 from fastseq.extras import require
-from fastseq.models.moving import Device, mover
+from fastseq.weights.moving import Device, mover
 
 Result = TypeVar("Result")
 MESSAGE_ELEMENTS = 1 << 24  # MPI counts in 32 bits, and takes scratch memory as large as a message

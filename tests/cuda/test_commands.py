@@ -6,9 +6,9 @@ import pytest
 import fastseq
 from tests.book.runner.conftest import Checkout
 from tests.helpers import FIXTURES, assert_close
-from tests.language.test_commands import SENTENCES, SMALL
+from tests.tasks.language.test_commands import SENTENCES, SMALL
+from tests.tasks.translation.conftest import corpus  # noqa: F401
 from tests.training.test_mpi import assert_like_one_process
-from tests.translation.conftest import corpus  # noqa: F401
 
 
 def test_a_translation_run_moves_between_devices(corpus, command, launched):  # noqa: F811

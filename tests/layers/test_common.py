@@ -23,7 +23,11 @@ def example(request):
 
 def test_the_catalog_has_every_public_layer():
     public = [getattr(fastseq, name) for name in fastseq.__all__]
-    layers = {x.__name__ for x in public if hasattr(x, "backward") and not x.__module__.startswith("fastseq.models")}
+    layers = {
+        x.__name__
+        for x in public
+        if hasattr(x, "backward") and not x.__module__.startswith(("fastseq.models", "fastseq.weights"))
+    }
     assert layers == set(EXAMPLES)
 
 

@@ -15,9 +15,9 @@ import fastseq
 from fastseq.backends.cpu import threads
 from fastseq.training.loop import Run
 from tests.helpers import ROOT, assert_close, assert_same_bits
-from tests.language.test_commands import SENTENCES, SMALL
+from tests.tasks.language.test_commands import SENTENCES, SMALL
+from tests.tasks.translation.conftest import corpus  # noqa: F401
 from tests.training.test_fit import PLAN
-from tests.translation.conftest import corpus  # noqa: F401
 
 
 def launch(ranks, *arguments):

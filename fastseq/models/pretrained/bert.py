@@ -4,9 +4,9 @@ from typing import Any
 
 from fastseq.backends.contract import Array
 from fastseq.files import StrPath
-from fastseq.hub import MOST_LAYERS
 from fastseq.layers.fresh import Fresh
-from fastseq.models.pretrained.checkpoint import Config, Tensors, tensors_of
+from fastseq.weights.checkpoint import Config, Tensors, tensors_of
+from fastseq.weights.hub import MOST_LAYERS
 
 CLASSIFIERS = {"BertForSequenceClassification": "sequence", "BertForTokenClassification": "token"}
 SUPPORTED: dict[str, list[Any]] = {

@@ -3,8 +3,8 @@
 from typing import Any
 
 from fastseq.files import StrPath
-from fastseq.hub import MOST_LAYERS
-from fastseq.models.pretrained.checkpoint import Config, tensors_of
+from fastseq.weights.checkpoint import Config, tensors_of
+from fastseq.weights.hub import MOST_LAYERS
 
 SUPPORTED: dict[str, list[Any]] = {
     "architectures": [None, ["GPT2LMHeadModel"], ["GPT2Model"]],

@@ -1,0 +1,45 @@
+"""Corpus scores, by sacreBLEU."""
+
+import re
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from fastseq.data.lines import checked_pairs
+from fastseq.extras import require
+
+UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uff66-\uff9f]")
+UNSPACED_SHARE = 0.2  # of the characters; past it, the text counts as written without spaces
+
+
+class Score(NamedTuple):
+    name: str
+    score: float  # from 0 to 100
+    signature: str  # sacreBLEU's record of how it was computed
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.score:.2f} {self.signature}"
+
+
+def _checked(hypotheses: Iterable[str], references: Iterable[str]) -> tuple[list[str], list[str]]:
+    hypotheses, references = checked_pairs(("hypotheses", "references"), hypotheses, references)
+    if not any(line.strip() for line in references):
+        raise ValueError("the references hold no text to score against")
+    return hypotheses, references
+
+
+def _score(metric: Any, hypotheses: list[str], references: list[str]) -> Score:
+    result = metric.corpus_score(hypotheses, [references])
+    return Score(result.name, result.score, str(metric.get_signature()))
+
+
+def bleu(hypotheses: Iterable[str], references: Iterable[str], tokenize: str | None = None) -> Score:
+    """Cased BLEU of plain text. `tokenize` is sacreBLEU's; by default "13a", or "char" for a script without spaces."""
+    hypotheses, references = _checked(hypotheses, references)
+    if tokenize is None:
+        unspaced = sum(len(UNSPACED.findall(line)) for line in references)
+        tokenize = "char" if unspaced > UNSPACED_SHARE * sum(map(len, references)) else "13a"
+    return _score(require("sacrebleu").BLEU(tokenize=tokenize, force=True), hypotheses, references)
+
+
+def chrf(hypotheses: Iterable[str], references: Iterable[str]) -> Score:
+    return _score(require("sacrebleu").CHRF(), *_checked(hypotheses, references))

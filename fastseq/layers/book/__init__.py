@@ -1,0 +1,1 @@
+"""The layers that only the book's chapters use."""

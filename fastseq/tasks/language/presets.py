@@ -1,0 +1,80 @@
+from collections.abc import Mapping
+from typing import Any
+
+from fastseq import checks
+from fastseq.tasks.language.architectures import DROPOUTS, KEYS
+from fastseq.training.settings import PLAN, Settings, changed
+
+# [model] has the settings of every architecture; each takes its own.
+LAPTOP: Settings = {
+    "text": {"tokenizer": "bpe", "vocab_size": 4000, "batch_size": 16, "time_size": 128},
+    "model": {
+        "arch": "gpt",
+        "d_model": 192,
+        "n_heads": 4,
+        "n_layers": 4,
+        "d_ff": 768,
+        "dropout": 0.1,
+        "attention_dropout": 0.0,
+        "activation": "gelu_tanh",
+        "max_len": None,  # time_size
+        "embedding_dropout": None,  # dropout
+        "eps": 1e-5,
+        "mem_len": 128,
+    },
+    "optimizer": {"lr": 0.002, "beta1": 0.9, "beta2": 0.99, "weight_decay": 0.1, "eps": 1e-8},
+    "training": PLAN
+    | {
+        "max_steps": 2000,
+        "schedule": "cosine",
+        "warmup_steps": 100,
+        "max_grad": 1.0,
+        "checkpoint_every": 100,
+        "patience": 4,
+        "average": 3,
+    },
+}
+# As changes to LAPTOP.
+PRESETS: dict[str, Settings] = {
+    "laptop": {},
+    "char": {
+        "text": {"tokenizer": "char", "vocab_size": 20000, "batch_size": 12, "time_size": 64},
+        "model": {"d_model": 128, "d_ff": 512, "dropout": 0.0, "mem_len": 64},
+        "optimizer": {"lr": 0.003},
+        "training": {"checkpoint_every": 500, "average": 1},
+    },
+    "word": {
+        "text": {"tokenizer": "word", "vocab_size": 20000, "batch_size": 32, "time_size": 64},
+        "model": {"n_layers": 3, "dropout": 0.2, "activation": "relu", "mem_len": 64},
+        "optimizer": {"weight_decay": 0.2},
+        "training": {"max_steps": 4000, "warmup_steps": 200, "checkpoint_every": 400},
+    },
+    "finetune": {
+        "text": {"batch_size": 4},
+        "optimizer": {"lr": 0.0001, "weight_decay": 0.01},
+        "training": {"max_steps": 200, "warmup_steps": 20, "average": 1},
+    },
+}
+INHERITED = "tokenizer", "vocab_size"  # of [text], by a run that starts from a model
+
+
+def preset_settings(preset: str, changes: Mapping[str, Any], initial: Settings | None = None) -> Settings:
+    """For the architecture that `changes` ask for, or for that of the model whose settings are `initial`."""
+    settings = changed(LAPTOP, PRESETS[checks.choice("preset", preset, list(PRESETS))])
+    if initial is None:
+        if preset == "finetune":
+            raise ValueError("the preset 'finetune' needs a model to start from (--init)")
+        arch = checks.choice("arch", changed(settings, changes)["model"]["arch"], list(KEYS))
+        return settings | {"model": {"arch": arch} | {key: settings["model"][key] for key in KEYS[arch]}}
+    text = settings["text"] | {key: initial["text"].get(key) for key in INHERITED}
+    if longest := initial["model"].get("max_len"):
+        text["time_size"] = min(settings["text"]["time_size"], longest)
+    settings |= {"text": text, "model": initial["model"]}
+    wanted = changed(settings, changes)
+    for section, keys in ("text", INHERITED), ("model", initial["model"]):
+        for key in keys:
+            if key not in DROPOUTS and wanted[section][key] != (value := settings[section][key]):
+                raise ValueError(
+                    f"the initial model has {key} = {value!r}, which cannot become {wanted[section][key]!r}"
+                )
+    return settings

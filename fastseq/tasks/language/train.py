@@ -1,0 +1,122 @@
+from collections.abc import Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from fastseq import checks
+from fastseq.data.running_text import TextBatches, checksum, mapped_ids, read_chunks, unknown_share
+from fastseq.data.running_vocabulary import KINDS, train_on_running_text
+from fastseq.data.tokenizer import Tokenizer
+from fastseq.files import StrPath
+from fastseq.models.gpt import GPT
+from fastseq.optim.gradients import untied
+from fastseq.optim.optimizers import AdamW
+from fastseq.tasks.language.architectures import KEYS, TASK, batch_shape, build_model
+from fastseq.tasks.language.generator import TextGenerator, open_model, scoring_batches
+from fastseq.tasks.language.presets import LAPTOP, preset_settings
+from fastseq.training.checkpoints import CHECKPOINTS, LAST, assign
+from fastseq.training.folder import CONFIG, TOKENIZER, check_same_text, config_to_resume, describe_run
+from fastseq.training.loop import fit
+from fastseq.training.plan import TrainingPlan
+from fastseq.training.report import speaker
+from fastseq.training.settings import Settings, resolve, resumed, saved_settings
+from fastseq.training.team import working_together
+from fastseq.weights.moving import Device
+
+HELD_OUT, MOST_HELD_OUT = 0.1, 200_000  # the share of the tokens, and their number, when there is no validation file
+BPE_SAMPLE = 8 << 20  # bytes. Its trainer holds every distinct word, and in unsegmented text nearly all are.
+
+
+def _learn_vocabulary(path: StrPath, encoding: str, text: Mapping[str, Any]) -> Tokenizer:
+    kind = checks.choice("tokenizer", text["tokenizer"], KINDS)
+    stride = -(-Path(path).stat().st_size // BPE_SAMPLE) if kind == "bpe" else 1
+    return train_on_running_text(islice(read_chunks(path, encoding), 0, None, stride), kind, text["vocab_size"])
+
+
+def _resumed_settings(out: Path, saved: Mapping[str, Any], preset: str | None, changes: Mapping[str, Any]) -> Settings:
+    arch_keys = dict.fromkeys(("arch", *KEYS.get(str(saved["model"].get("arch")), ())))
+    before = saved_settings(out / CONFIG, saved, LAPTOP | {"model": arch_keys})
+    if preset is None:
+        return resumed(before, None, changes)
+    initial = None if saved.get("init") is None else before
+    return resumed(before, preset_settings(preset, {"model": {"arch": before["model"]["arch"]}}, initial), changes)
+
+
+def train_lm(
+    text: StrPath,
+    out: StrPath,
+    *,
+    valid: StrPath | None = None,
+    arch: str | None = None,
+    init: StrPath | None = None,
+    preset: str | None = None,
+    settings: Mapping[str, Mapping[str, Any]] | None = None,
+    encoding: str = "utf-8",
+    resume: bool = False,
+    progress: bool = True,
+    device: Device = "cpu",
+    comm: Any = None,
+) -> TextGenerator:
+    """Learns a vocabulary and a language model from a text file, and leaves a model folder at `out`.
+
+    `init` is a model to start from, with its vocabulary. `settings` changes the preset, which is "laptop" by default
+    and "finetune" with `init`, and has the sections of the TOML file. Without `valid`, the text's end is held out.
+    `comm` is that of `fit`.
+    """
+    with working_together(comm) as team:
+        out, changes, say = Path(out), {} if settings is None else settings, speaker(progress and team.leads)
+        move = team.mover(device)
+        if arch is not None and isinstance(changes, Mapping) and isinstance(changes.get("model", {}), Mapping):
+            changes = {**changes, "model": {**changes.get("model", {}), "arch": arch}}
+        saved = team.from_leader(lambda: config_to_resume(out, TASK, resume, say))
+        files = {"training": text} | ({} if valid is None else {"validation": valid})
+        checksums = {name: checksum(path, encoding) for name, path in files.items()}
+        check_same_text(out, saved, checksums)
+        if saved is not None:
+            if init is not None and Path(init) != Path(str(saved.get("init"))):
+                raise ValueError(f"the run in {out} did not start from {init}; leave --init out to resume it")
+            init = saved.get("init")
+        initial = None if init is None or team.from_leader((out / CHECKPOINTS / LAST).exists) else open_model(init)
+
+        if saved is None:
+            name = preset or ("laptop" if initial is None else "finetune")
+            chosen = resolve(preset_settings(name, changes, initial and initial[2]), changes)
+        else:
+            chosen = _resumed_settings(out, saved, preset, changes)
+        plan, optimizer = TrainingPlan(**chosen["training"]), AdamW(**chosen["optimizer"])
+        checks.positive("lr", optimizer.lr)
+        if saved is not None:
+            tokenizer, vocab_size = team.from_leader(lambda: Tokenizer.load(out / TOKENIZER)), saved.get("vocab_size")
+        elif initial is not None:
+            tokenizer, vocab_size = initial[1], len(initial[0].params[0])
+        else:
+            vocab_size = len(tokenizer := team.from_leader(lambda: _learn_vocabulary(text, encoding, chosen["text"])))
+        model = build_model(chosen, vocab_size, plan.seed, **({} if init is None else {"init_std": 0}))
+        if initial is not None:
+            assign(model.params, initial[0].params)
+        del initial
+        move(model)
+        batch_size, time_size = batch_shape(chosen["text"], model)
+
+        team.from_leader(lambda: out.mkdir(parents=True, exist_ok=True))
+        scratch = out if out.is_dir() else None  # for the ids, since a temporary folder may be held in memory
+        ids, *others = (mapped_ids(read_chunks(path, encoding), tokenizer, scratch) for path in files.values())
+        cut = len(ids) - (0 if others else min(int(HELD_OUT * len(ids)), MOST_HELD_OUT))
+        ids, held_out = ids[:cut], others[0] if others else ids[cut:]
+        if min(len(ids), len(held_out)) < 2:
+            raise ValueError(
+                f"the text is too short: {len(ids)} tokens to train on and {len(held_out)} to validate on; each needs 2"
+            )
+        batches = TextBatches(ids, batch_size, time_size, shuffle=isinstance(model, GPT), seed=plan.seed)
+        weights = sum(param.size for param in untied(model.params))
+        say(f"{len(ids):,} training and {len(held_out):,} validation tokens")
+        if unknown := unknown_share(ids, tokenizer):
+            say(f"{unknown:.1%} of the training tokens are unknown to the vocabulary")
+        say(f"{len(tokenizer):,} kinds of token, {weights:,} weights, {len(batches):,} batches an epoch")
+
+        facts = {"vocab_size": vocab_size, "init": None if init is None else str(init), "data": checksums}
+        if team.leads:
+            describe_run(out, TASK, chosen | facts, tokenizer if saved is None else None)
+        validation = scoring_batches(model, held_out, time_size)
+        fit(model, optimizer, batches, plan, valid=validation, out=out, resume=True, progress=progress, comm=comm)
+        return TextGenerator(model, tokenizer, time_size)

@@ -1,0 +1,96 @@
+"""The presets, and the model that they describe."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from fastseq import checks
+from fastseq.models.transformer import Transformer
+from fastseq.training.folder import MOST_WEIGHTS, seeded_model
+from fastseq.training.settings import PLAN, Settings, changed
+from fastseq.weights.hub import MOST_LAYERS
+
+TASK, LONGEST_SENTENCE = "translation", 10_000
+
+LAPTOP: Settings = {
+    "text": {"tokenizer": "bpe", "vocab_size": 5000, "max_length": 256, "batch_tokens": 2000},
+    "model": {
+        "d_model": 192,
+        "n_heads": 4,
+        "n_layers": 3,
+        "n_decoder_layers": 2,
+        "d_ff": 512,
+        "dropout": 0.1,
+        "attention_dropout": 0.0,
+        "label_smoothing": 0.1,
+        "activation": "relu",
+        "pre_norm": True,
+    },
+    "optimizer": {"lr": 0.003, "beta1": 0.9, "beta2": 0.98, "weight_decay": 0.1, "eps": 1e-8},
+    "training": PLAN
+    | {
+        "max_steps": 3800,
+        "schedule": "cosine",
+        "warmup_steps": 400,
+        "max_grad": 1.0,
+        "checkpoint_every": 200,
+        "patience": 8,
+        "average": 3,
+    },
+}
+# As changes to LAPTOP.
+PRESETS: dict[str, Settings] = {
+    "laptop": {},
+    "tiny": {
+        "text": {"vocab_size": 1000, "batch_tokens": 1000},
+        "model": {"d_model": 64, "n_layers": 2, "d_ff": 128},
+        "optimizer": {"lr": 0.005},
+        "training": {"max_steps": 1000, "warmup_steps": 100},
+    },
+    "transformer-tiny": {  # the Multi30k baseline of LividWo/Revisit-MMT, on a shorter schedule
+        "text": {"vocab_size": 10000, "batch_tokens": 3000},
+        "model": {"d_model": 128, "n_layers": 4, "n_decoder_layers": 4, "d_ff": 256, "dropout": 0.2, "pre_norm": False},
+        "optimizer": {"lr": 0.004},
+        "training": {"max_steps": 9000, "warmup_steps": 1200, "checkpoint_every": 200, "patience": None, "average": 10},
+    },
+    "base": {
+        "text": {"vocab_size": 37000, "batch_tokens": 3125},
+        "model": {
+            "d_model": 512,
+            "n_heads": 8,
+            "n_layers": 6,
+            "n_decoder_layers": 6,
+            "d_ff": 2048,
+            "dropout": 0.1,
+            "pre_norm": False,
+        },
+        "optimizer": {"lr": 0.0007, "weight_decay": 0.0, "eps": 1e-9},
+        "training": {
+            "max_steps": 100000,
+            "schedule": "inverse_sqrt",
+            "warmup_steps": 4000,
+            "accumulate": 8,
+            "checkpoint_every": 1500,
+            "average": 5,
+        },
+    },
+}
+
+
+def preset_settings(preset: str) -> Settings:
+    return changed(LAPTOP, PRESETS[checks.choice("preset", preset, list(PRESETS))])
+
+
+def checked_max_length(text: Mapping[str, Any]) -> int:
+    return checks.whole_number("max_length", text.get("max_length"), 1, LONGEST_SENTENCE)
+
+
+def build_model(
+    vocab_size: int, options: Mapping[str, Any], seed: int, most_weights: int = MOST_WEIGHTS
+) -> Transformer:
+    D, F = (checks.whole_number(name, options.get(name), 1) for name in ("d_model", "d_ff"))
+    encoders, decoders = (
+        checks.whole_number(name, options.get(name), 1, MOST_LAYERS) for name in ("n_layers", "n_decoder_layers")
+    )
+    weights = vocab_size * D + (encoders + decoders) * (4 * D * D + 2 * D * F) + decoders * 4 * D * D
+    return seeded_model(partial(Transformer, vocab_size, **options), seed, weights, most_weights)

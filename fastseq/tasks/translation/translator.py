@@ -1,0 +1,127 @@
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from fastseq import checks
+from fastseq.backends.contract import Array
+from fastseq.backends.devices import to_cpu
+from fastseq.data.batches import Ragged, cuts
+from fastseq.data.lines import checked_lines, checked_pairs
+from fastseq.data.metrics import Score, bleu, chrf
+from fastseq.data.tokenizer import Tokenizer
+from fastseq.decoding.beam import STRONGEST_PENALTY, WIDEST_BEAM, beam_search
+from fastseq.decoding.search import greedy_search
+from fastseq.extras import require
+from fastseq.files import StrPath
+from fastseq.models.transformer import Transformer
+from fastseq.tasks.translation.settings import TASK, build_model, checked_max_length
+from fastseq.training.checkpoints import WEIGHTS
+from fastseq.training.folder import load_tokenizer, read_config, trusting_config
+from fastseq.weights.moving import Device, mover
+
+DEFAULT_BEAM = 5
+HORIZON = 1.5  # of beam_search, for length penalties up to 1; docs/performance.md has the evidence
+BATCH_TOKENS = 12000  # source tokens times the beam
+OUTPUT_RATIO, OUTPUT_EXTRA = 3, 20  # a translation has at most this many times its source's tokens, plus these
+
+
+def tidied(line: str) -> str:
+    """Whitespace at the ends is no part of a sentence."""
+    return line.strip()
+
+
+class AttentionMap(NamedTuple):
+    weights: Array  # (heads, T, S)
+    source: list[str]
+    target: list[str]
+
+
+class Translator:
+    """A `Transformer` and its `Tokenizer`. Sources end with the end mark; targets have both marks."""
+
+    def __init__(self, model: Transformer, tokenizer: Tokenizer, max_length: int = 256) -> None:
+        self.model, self.tokenizer = model, tokenizer
+        self.max_length = checked_max_length({"max_length": max_length})
+
+    @classmethod
+    def load(cls, folder: StrPath, device: Device = "cpu") -> Self:
+        """Opens a folder that `fastseq train translation` wrote."""
+        folder, move = Path(folder), mover(device)
+        config, tokenizer = read_config(folder, TASK), load_tokenizer(folder)
+        with trusting_config(folder) as most_weights:
+            model = build_model(len(tokenizer), config["model"], 0, most_weights)
+            translator = cls(model, tokenizer, checked_max_length(config["text"]))
+        model.load_params(folder / WEIGHTS)
+        move(model)
+        return translator
+
+    def _search(
+        self, sources: list[list[int]], beam_size: int, length_penalty: float
+    ) -> Iterator[tuple[int, list[int]]]:
+        """Each source's position and translation, in order of length."""
+        start, end = self.tokenizer.start_id, self.tokenizer.end_id
+        rows = Ragged("sources", ([*ids, end] for ids in sources))
+        order = np.argsort(rows.lengths, kind="stable")
+        horizon = HORIZON if length_penalty <= 1 else None  # a stronger penalty lets long outputs win late
+        for cut in cuts(rows.lengths[order], BATCH_TOKENS // beam_size):
+            chosen = order[cut]
+            limits = np.minimum(OUTPUT_RATIO * rows.lengths[chosen] + OUTPUT_EXTRA, 2 * self.max_length)
+            task = self.model, rows.padded(chosen, self.model.pad_id), start, end, limits
+            if beam_size == 1:
+                outputs = greedy_search(*task, skip_ids=[start])
+            else:
+                found = beam_search(
+                    *task, beam_size=beam_size, length_penalty=length_penalty, horizon=horizon, skip_ids=[start]
+                )
+                outputs = [best.ids for (best,) in found]
+            yield from zip(chosen.tolist(), outputs, strict=True)
+
+    def translate(self, lines: Iterable[str], beam_size: int = DEFAULT_BEAM, length_penalty: float = 1.0) -> list[str]:
+        """One line for each line, and a blank one for a blank one. A beam of 1 is greedy.
+
+        A line of more than `max_length` tokens is translated in parts, so none of it is dropped.
+        """
+        beam_size = checks.whole_number("beam_size", beam_size, 1, WIDEST_BEAM)
+        length_penalty = checks.number("length_penalty", length_penalty, 0, STRONGEST_PENALTY)
+        encoded = self.tokenizer.encode_batch([tidied(line) for line in checked_lines("lines", lines)])
+        size = self.max_length
+        parts = [
+            (line, ids[start : start + size]) for line, ids in enumerate(encoded) for start in range(0, len(ids), size)
+        ]
+        results: list[list[str]] = [[] for _ in encoded]
+        for part, ids in sorted(self._search([ids for _, ids in parts], beam_size, length_penalty)):
+            results[parts[part][0]] += self.tokenizer.decode(ids).splitlines()  # the model can write any byte
+        return [tidied(" ".join(texts)) for texts in results]
+
+    def evaluate(
+        self,
+        sources: Iterable[str],
+        references: Iterable[str],
+        beam_size: int = DEFAULT_BEAM,
+        length_penalty: float = 1.0,
+        tokenize: str | None = None,
+    ) -> tuple[Score, Score]:
+        """BLEU and chrF. `tokenize` is that of `bleu`."""
+        sources, references = checked_pairs(("sources", "references"), sources, references)
+        require("sacrebleu")  # before the work
+        hypotheses = self.translate(sources, beam_size, length_penalty)
+        return bleu(hypotheses, references, tokenize), chrf(hypotheses, references)
+
+    def attention(self, sentence: str, layer: int = -1, beam_size: int = DEFAULT_BEAM) -> AttentionMap:
+        """Translates a sentence, and gives where one decoder layer looked for each token that it wrote."""
+        blocks, tokenizer = self.model.decoder.blocks, self.tokenizer
+        block = blocks[checks.whole_number("layer", layer, -len(blocks), len(blocks) - 1)]
+        source = tokenizer.encode(tidied(sentence) if isinstance(sentence, str) else sentence)
+        if not 0 < len(source) <= self.max_length:
+            raise ValueError(f"the sentence has {len(source)} tokens, but needs 1 to {self.max_length}")
+        ((_, target),) = self._search([source], checks.whole_number("beam_size", beam_size, 1, WIDEST_BEAM), 1.0)
+        source.append(tokenizer.end_id)
+        self.model.predict([source], [[tokenizer.start_id, *target[:-1]]])
+        return AttentionMap(
+            to_cpu(block.cross_attention.weights()[0]), tokenizer.pieces(source), tokenizer.pieces(target)
+        )
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.tokenizer}, {self.model})"

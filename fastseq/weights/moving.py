@@ -1,0 +1,42 @@
+"""Moves an array, or a whole model with its ties, between the host and a GPU."""
+
+from collections.abc import Callable
+from typing import Any, Literal, get_args
+
+from fastseq import checks
+from fastseq.backends import devices
+from fastseq.backends.contract import Array
+from fastseq.layers.arrays_within import change_arrays
+from fastseq.optim.gradients import find_ties
+
+Device = Literal["cpu", "cuda"]
+
+
+def _moved(x: Any, move: Callable[[Any], Array]) -> Any:
+    if not hasattr(x, "params"):
+        return move(x)
+    arrays: list[Array] = []
+    change_arrays(x, lambda array: arrays.append(array) or array, set())  # type: ignore[func-returns-value]
+    copies: list[Array] = []  # all are made before the model is touched, since memory may run out
+    for i, (first, transposed) in enumerate(find_ties(arrays)):
+        copies.append(move(arrays[i]) if first == i else copies[first].T if transposed else copies[first])
+    by_id = dict(zip(map(id, arrays), copies, strict=True))
+    return change_arrays(x, lambda array: by_id[id(array)], set())
+
+
+def to_cpu(x: Any) -> Any:
+    """An array as a NumPy array, or itself if it is one. A layer or a model is moved in place, and returned."""
+    return _moved(x, devices.to_cpu)
+
+
+def to_gpu(x: Any) -> Any:
+    """An array as a CuPy array, or itself if it is one. A layer or a model is moved in place, and returned."""
+    return _moved(x, devices.usable_cupy().asarray)
+
+
+def mover(device: Device) -> Callable[[Any], Any]:
+    """For a model that is yet to be made on the host. A missing GPU is reported now, before that work."""
+    if checks.choice("device", device, get_args(Device)) == "cpu":
+        return lambda model: model
+    devices.usable_cupy()
+    return to_gpu

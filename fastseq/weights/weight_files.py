@@ -1,0 +1,78 @@
+"""The two files that hold a model's `params`. docs/reference.md describes both."""
+
+import io
+import json
+import pickle
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from fastseq.backends.contract import Array
+from fastseq.files import write_atomically
+from fastseq.optim.gradients import find_ties
+from fastseq.weights.tensor_files import TensorFormat
+
+FORMAT = TensorFormat("fastseq-params", "1", "save_params")
+
+
+def _is_safetensors(path: Path) -> bool:
+    return path.suffix.lower() == ".safetensors"
+
+
+def _to_pickle(params: Sequence[Array]) -> bytes:
+    with np.errstate(over="ignore"):
+        halves = [np.asarray(param).astype(np.float16) for param in params]
+    for i, (param, half) in enumerate(zip(params, halves, strict=True)):
+        if (overflowed := np.isinf(half) & np.isfinite(param)).any():
+            raise OverflowError(
+                f"params[{i}] holds {param[overflowed][0]}, too large for the float16 of a .pkl file; "
+                "save to a name that ends in .safetensors instead"
+            )
+    return pickle.dumps(halves, protocol=4)
+
+
+def _from_pickle(path: Path) -> list[Array]:
+    from fastseq.weights import array_pickle
+
+    return array_pickle.loads(path.read_bytes())
+
+
+def _to_safetensors(params: Sequence[Array]) -> bytes:
+    ties = find_ties(params)
+    return FORMAT.encoded({str(first): params[first] for first, _ in ties}, {"params": json.dumps(ties)})
+
+
+def _from_safetensors(path: Path) -> list[Array]:
+    tensors, facts = FORMAT.read(path)
+    return [tensors[str(i)].T if transposed else tensors[str(i)] for i, transposed in json.loads(facts["params"])]
+
+
+def save(path: Path, params: Sequence[Array]) -> None:
+    write_atomically(path, _to_safetensors(params) if _is_safetensors(path) else _to_pickle(params))
+
+
+def load(path: Path, params: Sequence[Array]) -> list[Array]:
+    """The saved arrays, once they are known to fit `params`."""
+    with path.open("rb") as file:  # unlike safetensors, this names the path and the cause if it fails
+        size, limit = file.seek(0, io.SEEK_END), 16 * sum(param.size for param in params) + (64 << 20)
+    if size > limit:
+        raise ValueError(f"{path} has {size:,} bytes, but weights for this model cannot take more than {limit:,}")
+    try:
+        arrays = _from_safetensors(path) if _is_safetensors(path) else _from_pickle(path)
+    except OSError:
+        raise
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        kind = "safetensors" if _is_safetensors(path) else "a pickle, since its name does not end in .safetensors"
+        reason = str(error) or type(error).__name__
+        raise ValueError(f"{path} cannot be loaded as weights (read as {kind}): {reason}") from error
+
+    if len(arrays) != len(params):
+        raise ValueError(f"{path} holds {len(arrays)} arrays, but the model has {len(params)}")
+    for i, (array, param) in enumerate(zip(arrays, params, strict=True)):
+        if array.shape != param.shape:
+            raise ValueError(f"array {i} of {path} has shape {array.shape}, but params[{i}] has {param.shape}")
+    for i, (first, transposed) in enumerate(find_ties(params)):
+        if first != i and not np.array_equal(arrays[i].T if transposed else arrays[i], arrays[first], equal_nan=True):
+            raise ValueError(f"the model ties params[{first}] and params[{i}], but they differ in {path}")
+    return arrays
