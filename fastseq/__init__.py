@@ -13,6 +13,7 @@ from fastseq.config import show_config
 from fastseq.layers.activation import Sigmoid, Softmax, relu, sigmoid, softmax
 from fastseq.layers.affine import Affine, MatMul, Simple_TimeAffine, TimeAffine
 from fastseq.layers.attention import ScaledDotProductAttention
+from fastseq.layers.base import Layer
 from fastseq.layers.blocks import DecoderBlock, DecoderStack, EncoderBlock, EncoderStack
 from fastseq.layers.book.encoder_attention import Attention, AttentionWeight, TimeAttention, WeightSum
 from fastseq.layers.book.negative_sampling import NegativeSamplingLoss
@@ -32,6 +33,7 @@ from fastseq.layers.loss import (
 from fastseq.layers.multi_head_attention import MultiHeadAttention
 from fastseq.layers.normalization import LayerNorm
 from fastseq.layers.positions import LearnedPositions, SinusoidalPositions
+from fastseq.layers.protocol.modes import no_backward, no_dropout
 from fastseq.layers.recurrent import TimeBiLSTM, TimeGRU, TimeLSTM, TimeRNN
 from fastseq.layers.relative_attention import RelativeAttention
 from fastseq.optim.gradients import clip_grads, remove_duplicate
@@ -72,6 +74,7 @@ __all__ = [
     "EncoderStack",
     "FeedForward",
     "Hypothesis",
+    "Layer",
     "LayerNorm",
     "LearnedPositions",
     "MatMul",
@@ -142,6 +145,8 @@ __all__ = [
     "inverse_sqrt_schedule",
     "mask_tokens",
     "most_similar",
+    "no_backward",
+    "no_dropout",
     "normalize",
     "plot_attention",
     "plot_learning_curves",

@@ -16,7 +16,7 @@ import pytest
 
 import fastseq
 from fastseq.backends.cpu import _fastseq_kernels as kernels
-from fastseq.optim.gradients import find_ties
+from fastseq.optim.ties import find_ties
 from tests.helpers import assert_same_bits, normal, run_python, slow
 
 V, SIZES = 300, {"d_model": 48, "n_heads": 2, "n_layers": 1, "d_ff": 96, "dropout": 0.0}

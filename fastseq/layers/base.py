@@ -1,58 +1,162 @@
+"""`Layer`, the base of every layer and model, and the helpers that layers share."""
+
+import itertools
 import math
+from collections.abc import Callable, Iterable
 from operator import is_
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastseq import checks
+from fastseq.backends import backend_for
 from fastseq.backends.contract import Array, Scalar
-from fastseq.backends.devices import array_module
+from fastseq.layers.protocol import arrays_within, modes, parts, replacing, weights
+from fastseq.layers.protocol.modes import saves_for_backward
+from fastseq.layers.protocol.weight_lists import WeightOwner
+from fastseq.optim.frozen import is_frozen
+
+_clock = itertools.count(1)
 
 
-def _zeros_like(x: Array) -> Array:
-    """`zeros` takes no memory until it is written, so a model that only predicts pays nothing for its `grads`."""
-    xp = array_module(x)
-    return xp.zeros(x.shape, x.dtype.type) if x.flags.c_contiguous else xp.zeros_like(xp.asarray(x), x.dtype.type)
+class PartRun(NamedTuple):
+    part: Any
+    ran_at: int
 
 
-class Layer:
-    """`params` holds the caller's own arrays; each `backward` overwrites the matching `grads`."""
+class Layer(WeightOwner):
+    """A layer or a model: `forward`, `backward`, `params` and `grads`.
 
+    A subclass gives its own weights to `__init__` by name, and keeps other layers in its attributes, alone or in
+    lists. `params` has them all, and holds the caller's own arrays. Each `backward` overwrites the matching `grads`.
+    """
+
+    ran_at = 0  # a count of all layers' passes at this one's last, or 0
     _saved: Any = None  # what the last forward left for backward
-    _vetted: list[Array] | None = None  # the params when they were last found usable as they are
-    _transient: tuple[str, ...] = "_saved", "_vetted"  # None again in a copy, and after a move
+    _parts_ran_at: Iterable[PartRun] = ()  # at the end of that forward
+    _vetted: list[Array] | None = None  # its own params when they were last found usable as they are
 
-    def __init__(self, *params: Array) -> None:
-        self.params = list(params)
-        self._weights()
-        self.grads: list[Array] = [_zeros_like(p) for p in params]
+    def __init__(self, /, *params: Array, **own_weights: Array | None) -> None:
+        """A weight that is None, such as an absent bias, is left out."""
+        given = {name: weight for name, weight in own_weights.items() if weight is not None}
+        given |= {f"params.{i}": param for i, param in enumerate(params)}
+        self._weight_names = tuple(given)
+        self._own_params = list(given.values())
+        if given:
+            self._weights()
+        self._own_grads = [weights.zeros_like(weight) for weight in given.values()]
 
-    def _check_weights(self) -> list[Array]:
-        return []
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} does not define forward")
 
-    def _weights(self) -> list[Array]:
-        """The params, checked, in the first one's float type. Each forward asks, since the list can be edited."""
-        params, weights = self.params, self._vetted
-        if weights is None or len(weights) != len(params) or not all(map(is_, weights, params)):
-            weights = self._check_weights()
-            self._vetted = weights if all(map(is_, weights, params)) else None
-        return weights
+    def backward(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} does not define backward")
 
-    def _checked_grads(self, weights: list[Array]) -> list[Array]:
-        for i, weight in enumerate(weights):
-            checks.target(f"grads[{i}]", self.grads[i], weight.shape, weight)
-        return self.grads[: len(weights)]
+    # A subclass may use any of the next names for something else, so fastseq itself calls the functions behind them.
 
-    def _recall(self, method: str = "backward") -> Any:
+    def named_params(self) -> dict[str, Array]:
+        """`params` by attribute path, such as "stack.blocks.0.attention.qkv.W"."""
+        return weights.named_params(self)
+
+    def named_grads(self) -> dict[str, Array]:
+        """`grads` under the same names."""
+        return weights.named_grads(self)
+
+    def named_layers(self) -> dict[str, Any]:
+        """Every layer below this one, by attribute path."""
+        return parts.named_layers(self)
+
+    def trainable(self) -> weights.Trainable:
+        """The params and grads that are not frozen, with tied ones merged. Call it after each `backward`."""
+        return weights.trainable(self)
+
+    def freeze(self, pattern: str = "*") -> None:
+        """The weights whose names match get no gradient, and optimizers leave them alone."""
+        weights.set_frozen(self, pattern, True)
+
+    def unfreeze(self, pattern: str = "*") -> None:
+        weights.set_frozen(self, pattern, False)
+
+    def set_training(self, flag: bool) -> None:
+        """Sets `train_flg` wherever there is one, all the way down."""
+        modes.set_training(self, checks.flag("flag", flag))
+
+    def replace(self, pattern: str, make: Callable[[Any], Any]) -> None:
+        """Swaps each layer whose name matches for `make(that layer)`."""
+        replacing.replace(self, pattern, make)
+
+    def save_for_backward(self, value: Any = ()) -> None:
+        """Ends a `forward`: keeps the value for `saved_for_backward`, except under `no_backward`. None keeps none."""
+        self._keep(value, parts.parts_of(self).values() if saves_for_backward() else ())
+
+    def saved_for_backward(self) -> Any:
+        """What the last `forward` saved. It is a RuntimeError if a part has run again, or been swapped, since."""
+        return self._recall(parts_now=parts.parts_of(self).values())
+
+    def _keep(self, saved: Any, parts_run: Iterable[Any] = ()) -> None:
+        self.ran_at = next(_clock)
+        self._saved = saved if saves_for_backward() else None
+        if parts_run:
+            self._parts_ran_at = [PartRun(part, getattr(part, "ran_at", 0)) for part in parts_run]
+
+    def _recall(self, method: str = "backward", parts_now: Iterable[Any] = ()) -> Any:
+        name = f"{type(self).__name__}.{method}"
         if self._saved is None:
-            raise RuntimeError(f"{type(self).__name__}.{method} was called before forward")
+            raise RuntimeError(f"{name} was called before forward; it needs forward just before it")
+        if self._saved is None:
+            raise RuntimeError(f"{name} needs forward just before it, which must finish, and outside no_backward()")
+        if parts_now:
+            for part, run in itertools.zip_longest(parts_now, self._parts_ran_at):
+                if run is None or part is not run.part or getattr(part, "ran_at", 0) != run.ran_at:
+                    culprit = type(run.part if part is None else part).__name__
+                    raise RuntimeError(
+                        f"{name} needs forward just before it, but its {culprit} has since run again or been swapped"
+                    )
         return self._saved
 
+    def _check_weights(self) -> list[Array]:
+        for name, weight in zip(self._weight_names, self._own_params, strict=False):
+            checks.weight(name, weight)
+        return list(self._own_params)
+
+    def _weights(self) -> list[Array]:
+        """Its own params, checked, in the first one's float type. Each forward asks, since the list can be edited."""
+        params = self._own_params
+        vetted = self._vetted
+        if vetted is None or len(vetted) != len(params) or not all(map(is_, vetted, params)):
+            vetted = self._check_weights()
+            self._vetted = vetted if all(map(is_, vetted, params)) else None
+        return vetted
+
+    def _gradients(self, own_weights: list[Array], count: int = 0) -> list[Any]:
+        """Where to write the gradient of each: None if it is frozen. More Nones, for absent biases, make up `count`."""
+        targets: list[Array | None] = [None] * max(count, len(own_weights))
+        for i, weight in enumerate(own_weights):
+            grad = self._own_grads[i]
+            if not is_frozen(grad):
+                checks.target(f"grads[{i}]", grad, weight.shape, weight)
+                targets[i] = grad
+        return targets
+
+    def _checked_grads(self, own_weights: list[Array]) -> list[Array]:
+        pairs = zip(self._gradients(own_weights), own_weights, strict=True)
+        return [weights.zeros_like(weight) if grad is None else grad for grad, weight in pairs]
+
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | dict.fromkeys(self._transient)
+        state = {name: value for name, value in vars(self).items() if name not in parts.TRANSIENT}
+        return state | {"_tied_places": arrays_within.links_within(self)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if links := vars(self).pop("_tied_places", None):
+            arrays_within.restore_links(self, links)
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(' x '.join(map(str, p.shape)) for p in self.params)})"
+        own = [
+            " x ".join(map(str, weight.shape)) for weight in vars(self).get("_own_params") or () if self._weight_names
+        ]
+        held = [f"{name}={type(part).__name__}" for name, part in parts.parts_of(self).items()]
+        return f"{type(self).__name__}({', '.join(own + held)})"
 
 
 def as_weight(name: str, x: Array, shape: checks.Shape, like: Array | None = None) -> Array:
@@ -70,10 +174,35 @@ def as_rows(x: Array) -> Array:
     return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
+def copied(x: Array) -> Array:
+    """In recycled memory, which is faster to fill than that of `x.copy()`."""
+    copy = backend_for(x).empty(x.shape, x)
+    copy[...] = x
+    return copy
+
+
+class Like(NamedTuple):
+    """A result's shape, float type and device, without its memory."""
+
+    shape: tuple[int, ...]
+    sample: Array  # empty
+
+    @classmethod
+    def of(cls, x: Array) -> "Like":
+        return cls(x.shape, backend_for(x).empty((0,), x))
+
+    def checked(self, name: str, value: Any) -> Array:
+        return checks.floats(name, value, self.shape, self.sample)
+
+
 def list_entry(list_name: str, index: int) -> Any:
-    """Another name for one of `params` or `grads`, where the book has one."""
+    """Another name for one of `params` or `grads`. An absent bias reads as None."""
+
+    def read(layer: Layer) -> Array | None:
+        arrays = getattr(layer, list_name)
+        return arrays[index] if index < len(arrays) else None
 
     def replace(layer: Layer, value: Array) -> None:
         getattr(layer, list_name)[index] = value
 
-    return property(lambda layer: getattr(layer, list_name)[index], replace)
+    return property(read, replace)

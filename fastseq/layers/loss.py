@@ -152,7 +152,7 @@ class TimeAffineSoftmaxWithLoss(SoftmaxLossLayer):
         super().__init__((W, b), ignore_label, label_smoothing)
 
     def _check_weights(self) -> list[Array]:
-        return affine_weights(*self.params)
+        return affine_weights(*self._own_params)
 
     def forward(self, xs: ArrayLike, ts: ArrayLike) -> np.float64:
         W, b = self._weights()
@@ -182,7 +182,7 @@ class FusedOutput(TimeAffineSoftmaxWithLoss):
     """
 
     def __init__(self, affine: TimeAffine, loss_layer: TimeSoftmaxWithLoss, ts: Any, steps: tuple[int, ...]) -> None:
-        self.params, self.grads = affine.params, affine.grads
+        self._own_params, self._own_grads = affine.params, affine.grads
         self._affine = affine
         self._W, self._b = self._weights()
         self._labels = loss_layer._targets(ts, steps, len(self._b), self._W)

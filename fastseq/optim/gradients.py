@@ -1,12 +1,14 @@
 """Merging the gradients of tied weights, and clipping."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 from fastseq import checks
 from fastseq.backends import backend_for, reference
 from fastseq.backends.contract import Array, Scalar
-from fastseq.backends.devices import address_of, fetched
+from fastseq.backends.devices import fetched
+from fastseq.optim.frozen import frozen_gradient, is_frozen
+from fastseq.optim.ties import find_ties, same_elements
 
 
 def check_lengths(params: Sequence[Array], grads: Sequence[Array]) -> None:
@@ -14,60 +16,44 @@ def check_lengths(params: Sequence[Array], grads: Sequence[Array]) -> None:
         raise ValueError(f"params has {len(params)} arrays, but grads has {len(grads)}")
 
 
-def _memory(x: Array) -> tuple[Hashable, Hashable]:
-    """Keys that are equal for the same elements in the same arrangement: x's own, and its transpose's."""
-    start = address_of(x), x.dtype
-    axes = tuple((n, stride if n > 1 else 0) for n, stride in zip(x.shape, x.strides, strict=True))
-    return (start, axes), (start, axes[::-1])
-
-
-def _same_elements(x: Array, y: Array) -> bool:
-    return x is y if x.base is None and y.base is None else _memory(x)[0] == _memory(y)[0]
-
-
-def find_ties(params: Sequence[Array]) -> list[tuple[int, bool]]:
-    """For each array: the position of the first one on the same memory, and whether it is that one's transpose."""
-    first: dict[Hashable, tuple[int, bool]] = {}
-    ties, any_views = [], any(param.base is not None for param in params)
-    for i, param in enumerate(params):
-        if not any_views:  # the usual case, and no addresses are needed
-            ties.append(first.setdefault(id(param), (i, False)))
-            continue
-        plain, transposed = _memory(param)
-        ties.append(first.setdefault(plain, (i, False)))
-        first.setdefault(transposed, (i, True))
-    return ties
-
-
-def untied(params: Sequence[Array]) -> list[Array]:
-    """Each tied array once."""
-    return [params[i] for i, (first, _) in enumerate(find_ties(params)) if first == i]
-
-
 def remove_duplicate(params: Sequence[Array], grads: Sequence[Array]) -> tuple[list[Array], list[Array]]:
     """Lists each tied weight once, and adds its other gradients into its first one.
 
     Weights are tied if they are the same memory, or its transpose; equal values are no tie. A gradient that is
-    listed twice counts once.
+    listed twice counts once. A weight is frozen if any of its uses is.
     """
+    return merge_ties(params, grads, clear_merged=False)
+
+
+def merge_ties(params: Sequence[Array], grads: Sequence[Array], clear_merged: bool) -> tuple[list[Array], list[Array]]:
+    """`remove_duplicate`. If the gradients that were added in are cleared, a second call adds nothing."""
     check_lengths(params, grads)
     for i, param in enumerate(params):
         checks.weight(f"params[{i}]", param)
-        checks.weight(f"grads[{i}]", grads[i], param.shape, param)
-    ties = find_ties(params)
-    merges = []
-    counted: dict[int, list[Array]] = {}
-    for i, (first, transposed) in enumerate(ties):
-        if first == i:
-            continue
-        checks.target(f"grads[{first}]", grads[first])
-        grad, earlier = grads[i].T if transposed else grads[i], counted.setdefault(first, [grads[first]])
-        if not any(_same_elements(x, grad) for x in earlier):
-            earlier.append(grad)
-            merges.append((grads[first], checks.floats(f"grads[{i}]", grad, like=grads[first])))
-    for total, grad in merges:
-        backend_for(total).add_scaled(total, grad, 1.0)
-    kept = [i for i, (first, _) in enumerate(ties) if first == i]
+        if not is_frozen(grads[i]):
+            checks.weight(f"grads[{i}]", grads[i], param.shape, param)
+
+    uses: dict[int, list[Array]] = {}  # by a weight's first position: its distinct gradients, all turned alike
+    for i, tie in enumerate(find_ties(params)):
+        grad = grads[i].T if tie.transposed else grads[i]
+        if tie.first == i:
+            uses[i] = [grad]
+        elif is_frozen(grad) or is_frozen(uses[tie.first][0]):
+            uses[tie.first] = [frozen_gradient(grad.shape, grad.dtype)]
+        elif not any(same_elements(grad, earlier) for earlier in uses[tie.first]):
+            checks.target(f"grads[{tie.first}]", grads[tie.first])
+            uses[tie.first].append(grad)
+
+    for total, *others in uses.values():
+        for grad in others:
+            backend_for(total).add_scaled(total, checks.floats("grads", grad, like=total), 1.0)
+            if clear_merged:
+                grad[...] = 0
+    return [params[i] for i in uses], [found[0] for found in uses.values()]
+
+
+def without_frozen(params: Sequence[Array], grads: Sequence[Array]) -> tuple[list[Array], list[Array]]:
+    kept = [i for i, grad in enumerate(grads) if not is_frozen(grad)]
     return [params[i] for i in kept], [grads[i] for i in kept]
 
 

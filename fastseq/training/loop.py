@@ -17,8 +17,9 @@ from fastseq.data.batches import Batch, TokenBatches
 from fastseq.data.running_text import TextBatches
 from fastseq.files import StrPath, claimed
 from fastseq.models.bases.state import is_stateful, map_state, own_state
-from fastseq.optim.gradients import clip_and_read, untied
+from fastseq.optim.gradients import clip_and_read
 from fastseq.optim.optimizers import Optimizer
+from fastseq.optim.ties import untied
 from fastseq.training.checkpoints import LOG, WEIGHTS, Progress, RunFolder, assign, check_folder
 from fastseq.training.plan import TrainingPlan
 from fastseq.training.report import Record, Report, read_log

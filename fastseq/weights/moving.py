@@ -6,22 +6,36 @@ from typing import Any, Literal, get_args
 from fastseq import checks
 from fastseq.backends import devices
 from fastseq.backends.contract import Array
-from fastseq.layers.arrays_within import change_arrays
-from fastseq.optim.gradients import find_ties
+from fastseq.layers.base import Layer
+from fastseq.layers.protocol.arrays_within import arrays_within, swap_arrays
+from fastseq.layers.protocol.parts import TRANSIENT, all_layers
+from fastseq.optim.frozen import is_frozen
+from fastseq.optim.ties import find_ties
 
 Device = Literal["cpu", "cuda"]
+
+
+def convert(layer: Any, change: Callable[[Array], Array]) -> None:
+    """Puts a changed copy in the place of each float array, and keeps ties. What forward saved is dropped."""
+    arrays = [x for x in arrays_within(layer).values() if not is_frozen(x)]
+    copies: list[Array] = []  # all are made before the layer is touched, since memory may run out
+    for i, tie in enumerate(find_ties(arrays)):
+        if tie.first == i:
+            copies.append(change(arrays[i]))
+        else:
+            copies.append(copies[tie.first].T if tie.transposed else copies[tie.first])
+    for part in all_layers(layer):
+        if isinstance(part, Layer):
+            for name in TRANSIENT - {"_given_lists", "_inference_lock"}:
+                vars(part).pop(name, None)
+    swap_arrays(layer, dict(zip(map(id, arrays), copies, strict=True)))
 
 
 def _moved(x: Any, move: Callable[[Any], Array]) -> Any:
     if not hasattr(x, "params"):
         return move(x)
-    arrays: list[Array] = []
-    change_arrays(x, lambda array: arrays.append(array) or array, set())  # type: ignore[func-returns-value]
-    copies: list[Array] = []  # all are made before the model is touched, since memory may run out
-    for i, (first, transposed) in enumerate(find_ties(arrays)):
-        copies.append(move(arrays[i]) if first == i else copies[first].T if transposed else copies[first])
-    by_id = dict(zip(map(id, arrays), copies, strict=True))
-    return change_arrays(x, lambda array: by_id[id(array)], set())
+    convert(x, move)
+    return x
 
 
 def to_cpu(x: Any) -> Any:

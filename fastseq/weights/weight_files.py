@@ -10,7 +10,7 @@ import numpy as np
 
 from fastseq.backends.contract import Array
 from fastseq.files import write_atomically
-from fastseq.optim.gradients import find_ties
+from fastseq.optim.ties import find_ties
 from fastseq.weights.tensor_files import TensorFormat
 
 FORMAT = TensorFormat("fastseq-params", "1", "save_params")
@@ -54,12 +54,19 @@ def save(path: Path, params: Sequence[Array]) -> None:
 
 def load(path: Path, params: Sequence[Array]) -> list[Array]:
     """The saved arrays, once they are known to fit `params`."""
+    arrays = read(path, params)
+    check_fit(path, arrays, params)
+    return arrays
+
+
+def read(path: Path, params: Sequence[Array]) -> list[Array]:
+    """The saved arrays, unless the file is far too large for `params`."""
     with path.open("rb") as file:  # unlike safetensors, this names the path and the cause if it fails
         size, limit = file.seek(0, io.SEEK_END), 16 * sum(param.size for param in params) + (64 << 20)
     if size > limit:
         raise ValueError(f"{path} has {size:,} bytes, but weights for this model cannot take more than {limit:,}")
     try:
-        arrays = _from_safetensors(path) if _is_safetensors(path) else _from_pickle(path)
+        return _from_safetensors(path) if _is_safetensors(path) else _from_pickle(path)
     except OSError:
         raise
     except Exception as error:  # a damaged pickle can raise nearly anything
@@ -67,6 +74,8 @@ def load(path: Path, params: Sequence[Array]) -> list[Array]:
         reason = str(error) or type(error).__name__
         raise ValueError(f"{path} cannot be loaded as weights (read as {kind}): {reason}") from error
 
+
+def check_fit(path: Path, arrays: Sequence[Array], params: Sequence[Array]) -> None:
     if len(arrays) != len(params):
         raise ValueError(f"{path} holds {len(arrays)} arrays, but the model has {len(params)}")
     for i, (array, param) in enumerate(zip(arrays, params, strict=True)):
@@ -75,4 +84,3 @@ def load(path: Path, params: Sequence[Array]) -> list[Array]:
     for i, (first, transposed) in enumerate(find_ties(params)):
         if first != i and not np.array_equal(arrays[i].T if transposed else arrays[i], arrays[first], equal_nan=True):
             raise ValueError(f"the model ties params[{first}] and params[{i}], but they differ in {path}")
-    return arrays

@@ -10,7 +10,7 @@ import pytest
 import fastseq
 from fastseq import to_cpu, to_gpu
 from fastseq.book.trainer import train_step
-from fastseq.optim.gradients import find_ties
+from fastseq.optim.ties import find_ties
 from tests.cuda.stand_in.cupy import FUNCTIONS, arrays
 from tests.helpers import assert_close, assert_same_bits, lively, normal, run_python
 from tests.layers import catalog

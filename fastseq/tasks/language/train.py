@@ -9,8 +9,8 @@ from fastseq.data.running_vocabulary import KINDS, train_on_running_text
 from fastseq.data.tokenizer import Tokenizer
 from fastseq.files import StrPath
 from fastseq.models.gpt import GPT
-from fastseq.optim.gradients import untied
 from fastseq.optim.optimizers import AdamW
+from fastseq.optim.ties import untied
 from fastseq.tasks.language.architectures import KEYS, TASK, batch_shape, build_model
 from fastseq.tasks.language.generator import TextGenerator, open_model, scoring_batches
 from fastseq.tasks.language.presets import LAPTOP, preset_settings

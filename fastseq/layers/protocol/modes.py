@@ -1,0 +1,71 @@
+"""The two things that inference does without: what is saved for backward, and dropout."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from fastseq.layers.protocol.parts import all_layers
+from fastseq.layers.protocol.weight_lists import WeightOwner
+
+_saving = ContextVar("saving", default=True)
+saves_for_backward = _saving.get
+
+
+@contextmanager
+def no_backward() -> Iterator[None]:
+    """Inside it, and in this thread alone, layers save nothing for `backward`. It is also a decorator."""
+    token = _saving.set(False)
+    try:
+        yield
+    finally:
+        _saving.reset(token)
+
+
+def _set_flag(layer: Any, flag: bool) -> None:
+    if isinstance(layer, WeightOwner) and "train_flg" in vars(layer):
+        vars(layer)["train_flg"] = flag  # a block would pass an assignment on to its parts
+    else:
+        layer.train_flg = flag
+
+
+def _flagged(root: Any) -> list[Any]:
+    return [layer for layer in all_layers(root) if _has_flag(layer)]
+
+
+def _has_flag(layer: Any) -> bool:
+    declared = getattr(type(layer), "train_flg", None)
+    read_only = isinstance(declared, property) and declared.fset is None
+    return hasattr(layer, "train_flg") and not read_only
+
+
+def set_training(root: Any, flag: bool) -> None:
+    for layer in _flagged(root):
+        _set_flag(layer, flag)
+
+
+class no_dropout:
+    """Inside it, `train_flg` is false all through a layer. Afterwards each part has its own back.
+
+    Threads take turns in it for any one `Layer`, so each finds the flags, and any state, as it left them.
+    """
+
+    def __init__(self, layer: Any) -> None:
+        self._flagged = _flagged(layer)
+        self._lock = threading.RLock()
+        if isinstance(layer, WeightOwner):
+            self._lock = vars(layer).setdefault("_inference_lock", self._lock)
+        self._switched_off: list[list[Any]] = []  # for each time that it has been entered
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+        training = [layer for layer in self._flagged if layer.train_flg]
+        self._switched_off.append(training)
+        for layer in training:
+            _set_flag(layer, False)
+
+    def __exit__(self, *error: object) -> None:
+        for layer in self._switched_off.pop():
+            _set_flag(layer, True)
+        self._lock.release()

@@ -1,0 +1,95 @@
+"""Finds the layers that a layer holds in its attributes, directly or in lists, tuples and dicts."""
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+# Attributes that last for a pass, or that can be made again. They hold no part, and no copy or move takes them along.
+TRANSIENT = frozenset({"_saved", "_parts_ran_at", "ran_at", "_vetted", "_given_lists", "_inference_lock"})
+_NOT_PARTS = TRANSIENT | {"params", "grads", "_own_params", "_own_grads", "_weight_names"}
+_DATA = frozenset({bool, int, float, str, bytes, np.float32, np.float64, np.int32, np.int64})
+_PLAIN = _DATA | {type(None), np.ndarray}
+
+
+def is_part(value: Any) -> bool:
+    """Whether it is a layer or a model, whoever wrote it."""
+    if not hasattr(value, "__dict__") or isinstance(value, type | ModuleType):
+        return False
+    return hasattr(value, "forward") or hasattr(type(value), "params") or "params" in vars(value)
+
+
+def members(value: Any) -> Iterable[tuple[Any, Any]]:
+    """The keys and items of a list, tuple or dict. A vocabulary or a corpus, known by its first item, has none."""
+    if not isinstance(value, list | tuple | dict) or _holds_data(value):
+        return ()
+    return value.items() if isinstance(value, dict) else enumerate(value)
+
+
+def _holds_data(container: Any) -> bool:
+    if len(container) < 100:  # soon searched, and it may be a mixture
+        return False
+    first = next(iter(container.values() if isinstance(container, dict) else container))
+    while isinstance(first, list | tuple) and first and not any(map(is_part, first)):
+        first = first[0]
+    return type(first) in _DATA
+
+
+def _search(name: str, value: Any, found: dict[str, Any]) -> None:
+    if is_part(value):
+        found[name] = value
+        return
+    for key, item in members(value):
+        if type(item) not in _PLAIN:
+            _search(f"{name}.{key}", item, found)
+
+
+def parts_of(layer: Any) -> dict[str, Any]:
+    """Its own parts, without theirs, under names such as "attention" and "blocks.0"."""
+    found: dict[str, Any] = {}
+    for name, value in vars(layer).items():
+        if type(value) not in _PLAIN and name not in _NOT_PARTS:
+            _search(name, value, found)
+    if found and hasattr(layer, "_part_order"):
+        return {name: found[name] for name in layer._part_order() if name in found} | found
+    return found
+
+
+def named_layers(root: Any) -> dict[str, Any]:
+    """Every layer below the root, once, each before its own parts."""
+    found: dict[str, Any] = {}
+    seen = {id(root)}
+
+    def visit(layer: Any, prefix: str) -> None:
+        for name, part in parts_of(layer).items():
+            if id(part) not in seen:
+                seen.add(id(part))
+                found[prefix + name] = part
+                visit(part, f"{prefix}{name}.")
+
+    visit(root, "")
+    return found
+
+
+def all_layers(root: Any) -> list[Any]:
+    """The root and every layer below it."""
+    return [root, *named_layers(root).values()] if hasattr(root, "__dict__") else [root]
+
+
+def matches(name: str, pattern: str) -> bool:
+    """A glob, in which * also passes over dots. The name of a layer stands for all that it holds."""
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+
+
+def matching(names: Iterable[str], pattern: str, what: str) -> list[str]:
+    """Those that match. A pattern that matches nothing is taken for a slip."""
+    if not isinstance(pattern, str):
+        raise TypeError(f"pattern must be a string, not {type(pattern).__name__}")
+    names = list(names)
+    found = [name for name in names if matches(name, pattern)]
+    if not found and pattern != "*":
+        examples = ", ".join(names[:: 1 + len(names) // 6]) or "none"
+        raise ValueError(f"the pattern {pattern!r} matches no {what}; some of the names are {examples}")
+    return found
