@@ -36,9 +36,10 @@ from fastseq.layers.positions import LearnedPositions, SinusoidalPositions
 from fastseq.layers.protocol.modes import no_backward, no_dropout
 from fastseq.layers.recurrent import TimeBiLSTM, TimeGRU, TimeLSTM, TimeRNN
 from fastseq.layers.relative_attention import RelativeAttention
+from fastseq.optim.base import Optimizer
 from fastseq.optim.gradients import clip_grads, remove_duplicate
 from fastseq.optim.optimizers import SGD, AdaGrad, Adam, AdamW, Momentum, Nesterov, RMSprop
-from fastseq.optim.schedules import cosine_schedule, inverse_sqrt_schedule
+from fastseq.optim.schedules import cosine_schedule, inverse_sqrt_schedule, linear_schedule
 from fastseq.version import __version__
 from fastseq.weights.moving import to_cpu, to_gpu
 
@@ -82,6 +83,7 @@ __all__ = [
     "MultiHeadAttention",
     "NegativeSamplingLoss",
     "Nesterov",
+    "Optimizer",
     "PeekyDecoder",
     "PeekySeq2seq",
     "RMSprop",
@@ -143,6 +145,7 @@ __all__ = [
     "greedy_search",
     "install",
     "inverse_sqrt_schedule",
+    "linear_schedule",
     "mask_tokens",
     "most_similar",
     "no_backward",

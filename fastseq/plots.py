@@ -16,6 +16,7 @@ from fastseq.training.checkpoints import LOG
 from fastseq.training.report import Record, read_log
 
 MOST_LABELS, MOST_HEADS, PANELS_IN_A_ROW = 300, 64, 4
+MOST_METRICS = 63
 
 
 def _figure(path: StrPath | None, size: tuple[float, float]) -> Any:
@@ -31,19 +32,39 @@ def _deliver(figure: Any, path: StrPath | None) -> Any:
     return figure
 
 
+def _metric_curves(records: Sequence[Record]) -> dict[str, dict[int, float]]:
+    """By name, and then by step. A score that was not finite leaves a gap."""
+    curves: dict[str, dict[int, float]] = {}
+    for record in records:
+        for name, score in record.get("metrics", {}).items():
+            curves.setdefault(name, {})[record["step"]] = math.nan if score is None else score
+    return curves
+
+
 def plot_learning_curves(log: StrPath | Sequence[Record], path: StrPath | None = None) -> Any:
-    """The training and validation losses, from a run's folder, its `log.jsonl` or a `TrainingResult.log`."""
+    """The losses, and a panel for each metric, from a run's folder, its `log.jsonl` or a `TrainingResult.log`."""
     records = read_log(Path(log) / LOG if Path(log).is_dir() else log) if isinstance(log, str | PathLike) else log
-    curves = {key: [(each["step"], each[key]) for each in records if key in each] for key in ("loss", "valid_loss")}
-    if not any(curves.values()):
+    losses = {key: [(each["step"], each[key]) for each in records if key in each] for key in ("loss", "valid_loss")}
+    metrics = _metric_curves(records)
+    if not any(losses.values()) and not metrics:
         raise ValueError("the log holds no losses yet")
-    figure = _figure(path, (6, 4))
-    axes = figure.subplots()
+    if len(metrics) > MOST_METRICS:
+        raise ValueError(f"the log holds {len(metrics)} metrics; up to {MOST_METRICS} can be drawn")
+    panels = 1 + len(metrics)
+    columns = min(panels, PANELS_IN_A_ROW)
+    rows = math.ceil(panels / columns)
+    figure = _figure(path, (6 * columns, 4 * rows))
+
+    axes = figure.add_subplot(rows, columns, 1, xlabel="step", ylabel="loss")
     for key, label, style in ("loss", "training", "-"), ("valid_loss", "validation", "o-"):
-        if curves[key]:
-            axes.plot(*zip(*curves[key], strict=True), style, label=label)
-    axes.set(xlabel="step", ylabel="loss")
-    axes.legend()
+        if losses[key]:
+            axes.plot(*zip(*losses[key], strict=True), style, label=label)
+    if axes.lines:
+        axes.legend()
+    for panel, (name, curve) in enumerate(metrics.items(), 2):
+        axes = figure.add_subplot(rows, columns, panel, xlabel="step")
+        axes.plot(list(curve), list(curve.values()), "o-", color="C1")
+        axes.set_ylabel(name, parse_math=False, usetex=False)  # "cost in $ per $" is no formula
     return _deliver(figure, path)
 
 

@@ -24,3 +24,11 @@ def test_bad_input_is_named(tmp_path):
         plot_attention(np.ones((2, 3)), "ab", "xyz", tmp_path / "map.png")
     with pytest.raises(ValueError, match="no losses yet"):
         plot_learning_curves([], tmp_path / "curves.png")
+
+
+def test_each_metric_has_a_panel_and_its_name_stays_text(tmp_path):
+    names = ["$\\nonsense$", "_hidden", "loss", "a", "b"]
+    log = [{"step": step, "metrics": dict.fromkeys(names, score)} for step, score in ((2, 0.5), (4, None), (6, 1))]
+    _, *panels = plot_learning_curves(log, tmp_path / "curves.png").axes
+    assert [axes.get_ylabel() for axes in panels] == names
+    np.testing.assert_array_equal(panels[0].lines[0].get_xydata(), [[2, 0.5], [4, np.nan], [6, 1]])

@@ -9,7 +9,7 @@ from fastseq import checks
 from fastseq.backends.devices import fetched
 from fastseq.book.batches import batch_positions, count_batches
 from fastseq.book.phrases import phrases
-from fastseq.training.steps import evaluation_options
+from fastseq.training.steps import evaluation_options, inferring
 
 
 def eval_perplexity(model: Any, corpus: ArrayLike, batch_size: int = 10, time_size: int = 35) -> np.float64:
@@ -21,10 +21,11 @@ def eval_perplexity(model: Any, corpus: ArrayLike, batch_size: int = 10, time_si
 
     print(phrases().evaluating)
     total = 0.0
-    for batch in range(batches):
-        positions = batch_positions(targets, batch * time_size, batch_size, time_size)
-        total += float(*fetched(model.forward(corpus[positions], corpus[positions + 1], **options)))
-        print(f"\r{batch} / {batches}", end="", flush=True)
+    with inferring(model):
+        for batch in range(batches):
+            positions = batch_positions(targets, batch * time_size, batch_size, time_size)
+            total += float(*fetched(model.forward(corpus[positions], corpus[positions + 1], **options)))
+            print(f"\r{batch} / {batches}", end="", flush=True)
     print()
     return np.float64(np.exp(total / batches))
 
@@ -55,7 +56,9 @@ def eval_seq2seq(
     if not correct:
         raise ValueError("correct is empty, but has to begin with the start id")
     start_id, *answer = correct
-    wanted, guessed = _text(answer, id_to_char), _text(model.generate(question, start_id, len(answer)), id_to_char)
+    wanted = _text(answer, id_to_char)
+    with inferring(model):
+        guessed = _text(model.generate(question, start_id, len(answer)), id_to_char)
     if verbose or verbos:
         asked = _text(question[0], id_to_char)
         wrong, right = ("X", "O") if os.name == "nt" else ("\033[91m☒\033[0m", "\033[92m☑\033[0m")

@@ -1,6 +1,6 @@
 import time
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,21 +11,43 @@ from fastseq.backends.devices import fetched
 from fastseq.book.batches import batch_positions, count_batches
 from fastseq.book.phrases import phrases
 from fastseq.extras import require
-from fastseq.optim.gradients import checked_max_norm, clip_and_read, remove_duplicate
+from fastseq.optim.gradients import Selection, checked_max_norm, clip_and_read, remove_duplicate, without_frozen
+from fastseq.training.run_weights import check_something_trains
+from fastseq.training.updates import follows_freezing, update_in_place
 
 
-def train_step(model: Any, optimizer: Any, xs: Array, ts: Array, max_grad: float | None) -> float:
-    """One update; returns the loss before it."""
+def train_step(
+    model: Any,
+    optimizer: Any,
+    xs: Array,
+    ts: Array,
+    max_grad: float | None,
+    check: Callable[[Selection], None] | None = None,
+) -> float:
+    """One update of the weights that are not frozen, which `check` sees first; returns the loss before it."""
     loss = model.forward(xs, ts)
     model.backward()
-    params, grads = remove_duplicate(model.params, model.grads)
+    params, grads = without_frozen(*remove_duplicate(model.params, model.grads))
+    check_something_trains(model, params)
+    if check is not None:
+        check(params)
     loss = fetched(loss)[0] if max_grad is None else clip_and_read(grads, max_grad, loss)
-    optimizer.update(params, grads)
+    update_in_place(optimizer, params, grads)
     return float(loss)
+
+
+class Given(NamedTuple):
+    """What an optimizer was last asked to update."""
+
+    optimizer: Any
+    places: Sequence[int]
+    total: int
 
 
 class BaseTrainer:
     """The loop, the reports and the plot that the two trainers share."""
+
+    _given = Given(None, (), 0)
 
     def __init__(self, model: Any, optimizer: Any) -> None:
         self.model, self.optimizer = model, optimizer
@@ -40,6 +62,16 @@ class BaseTrainer:
         if eval_interval is not None:
             checks.whole_number("eval_interval", eval_interval, 1)
 
+    def _check_same_frozen(self, params: Selection) -> None:
+        """An optimizer in the book's style keeps state by position in the list that it is given, which would shift."""
+        before = self._given
+        optimizer = self.optimizer
+        is_same_model = before.optimizer is optimizer and before.total == params.total
+        if is_same_model and before.places != params.places and not follows_freezing(optimizer):
+            kind = type(optimizer).__name__
+            raise ValueError(f"other weights are frozen than when {kind} made its state; use a new {kind}")
+        self._given = Given(optimizer, params.places, params.total)
+
     def _train(
         self,
         epoch: Callable[[], Iterable[tuple[Array, Array]]],
@@ -52,7 +84,8 @@ class BaseTrainer:
         total, count, started, interval = 0.0, 0, time.perf_counter(), self.eval_interval
         for _ in range(max_epoch):
             for batch, (xs, ts) in enumerate(epoch()):
-                total, count = total + train_step(self.model, self.optimizer, xs, ts, max_grad), count + 1
+                total += train_step(self.model, self.optimizer, xs, ts, max_grad, self._check_same_frozen)
+                count += 1
                 if interval is not None and batch % interval == 0:
                     position = self.current_epoch + 1, batch + 1, batches, int(time.perf_counter() - started)
                     print(phrases().progress.format(*position, *record(total / count)))

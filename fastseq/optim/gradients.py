@@ -1,7 +1,7 @@
-"""Merging the gradients of tied weights, and clipping."""
+"""Merging the gradients of tied weights, leaving out frozen ones, and clipping."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from fastseq import checks
 from fastseq.backends import backend_for, reference
@@ -9,6 +9,22 @@ from fastseq.backends.contract import Array, Scalar
 from fastseq.backends.devices import fetched
 from fastseq.optim.frozen import frozen_gradient, is_frozen
 from fastseq.optim.ties import find_ties, same_elements
+
+
+class Selection(list[Array]):
+    """Some of a list of weights, and their places in it, by which an optimizer finds each one's state."""
+
+    def __init__(self, arrays: Iterable[Array], places: Sequence[int], total: int) -> None:
+        super().__init__(arrays)
+        self.places = places
+        self.total = total  # the length of the whole list
+
+    @classmethod
+    def of(cls, params: Sequence[Array]) -> "Selection":
+        """Any other list, and a selection that has been added to or cut, is a whole one."""
+        if isinstance(params, Selection) and len(params) == len(params.places):
+            return params
+        return cls(params, range(len(params)), len(params))
 
 
 def check_lengths(params: Sequence[Array], grads: Sequence[Array]) -> None:
@@ -52,9 +68,10 @@ def merge_ties(params: Sequence[Array], grads: Sequence[Array], clear_merged: bo
     return [params[i] for i in uses], [found[0] for found in uses.values()]
 
 
-def without_frozen(params: Sequence[Array], grads: Sequence[Array]) -> tuple[list[Array], list[Array]]:
-    kept = [i for i, grad in enumerate(grads) if not is_frozen(grad)]
-    return [params[i] for i in kept], [grads[i] for i in kept]
+def without_frozen(params: Sequence[Array], grads: Sequence[Array]) -> tuple[Selection, list[Array]]:
+    check_lengths(params, grads)
+    places = [i for i, grad in enumerate(grads) if not is_frozen(grad)]
+    return Selection([params[i] for i in places], places, len(params)), [grads[i] for i in places]
 
 
 def checked_max_norm(name: str, value: float) -> float:
@@ -68,15 +85,20 @@ def clip_grads(grads: Sequence[Array], max_norm: float) -> None:
 
 def clip_and_read(grads: Sequence[Array], max_norm: float, loss: Scalar) -> float:
     """`clip_grads`, which has to wait for a GPU, and gives the loss from the same wait."""
-    max_norm, grads = checked_max_norm("max_norm", max_norm), list(grads)
-    for i, grad in enumerate(grads):
+    max_norm = checked_max_norm("max_norm", max_norm)
+    by_place = {i: grad for i, grad in enumerate(grads) if not is_frozen(grad)}
+    grads = list(by_place.values())
+    for i, grad in by_place.items():
         checks.target(f"grads[{i}]", grad, like=grads[0])
     backends = list(map(backend_for, grads))
-    loss, found = fetched(loss, (backends[0] if len(set(backends)) == 1 else reference).norms(grads))
-    for i, norm in enumerate(norms := found.tolist()):
+    shared_backend = backends[0] if len(set(backends)) == 1 else reference
+    loss, found = fetched(loss, shared_backend.norms(grads))
+    norms = found.tolist()
+    for i, norm in zip(by_place, norms, strict=True):
         if not math.isfinite(norm):
             raise FloatingPointError(f"grads[{i}] holds NaN or inf, so it cannot be clipped; has training diverged?")
-    if (rate := max_norm / (math.hypot(*norms) + 1e-6)) < 1:
+    rate = max_norm / (math.hypot(*norms) + 1e-6)
+    if rate < 1:
         for backend, grad in zip(backends, grads, strict=True):
             backend.scale(grad, rate)
     return float(loss)

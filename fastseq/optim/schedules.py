@@ -21,9 +21,23 @@ def inverse_sqrt_schedule(step: int, warmup_steps: int) -> float:
 
 def cosine_schedule(step: int, warmup_steps: int, total_steps: int) -> float:
     """Rises in a line to 1, and then falls along half a cosine, to reach 0 just after `total_steps`."""
-    warmed, falling = _warmed(step, warmup_steps), checks.whole_number("total_steps", total_steps, 1) + 1 - warmup_steps
-    return warmed * half_cosine((step - warmup_steps) / max(falling, 1))
+    return _warmed(step, warmup_steps) * half_cosine(_progress(step, warmup_steps, total_steps))
+
+
+def linear_schedule(step: int, warmup_steps: int, total_steps: int) -> float:
+    """Rises in a line to 1, and then falls in a line, to reach 0 just after `total_steps`."""
+    return _warmed(step, warmup_steps) * falling_line(_progress(step, warmup_steps, total_steps))
+
+
+def _progress(step: int, warmup_steps: int, total_steps: int) -> float:
+    """0 at the end of the warm-up, and 1 just after the last step."""
+    falling_steps = checks.whole_number("total_steps", total_steps, 1) + 1 - warmup_steps
+    return (step - warmup_steps) / max(falling_steps, 1)
 
 
 def half_cosine(progress: float) -> float:
     return (1 + math.cos(math.pi * min(max(progress, 0), 1))) / 2
+
+
+def falling_line(progress: float) -> float:
+    return 1.0 - min(max(progress, 0), 1)

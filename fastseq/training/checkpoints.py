@@ -4,9 +4,7 @@
 names is deleted after it, so a run can stop at any moment.
 """
 
-import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,27 +14,15 @@ from fastseq.backends.contract import Array
 from fastseq.backends.devices import on_device_of, to_cpu
 from fastseq.files import PARTIAL_FILES, write_atomically
 from fastseq.models.bases.state import map_state
-from fastseq.optim.optimizers import Optimizer
+from fastseq.training import checkpoint_format, optimizer_state
+from fastseq.training.checkpoint_format import Checkpoint, FrozenWeight
+from fastseq.training.progress import Progress
+from fastseq.training.run_weights import RunWeights, some_of
+from fastseq.training.updates import has_stock_update
 from fastseq.weights import weight_files
-from fastseq.weights.tensor_files import TensorFormat
 
-FORMAT = TensorFormat("fastseq-checkpoint", "1", "fit")
 WEIGHTS, LOG, CHECKPOINTS = "model.safetensors", "log.jsonl", "checkpoints"
 LAST = "last.safetensors"
-
-
-@dataclass
-class Progress:
-    step: int = 0
-    epoch: int = 0
-    batch: int = 0  # the next one of the epoch
-    seconds: float = 0.0
-    best_step: int | None = None
-    best_loss: float | None = None
-    stale: int = 0  # validations since the best
-    recent_steps: list[int] = field(default_factory=list)  # whose weights are kept for averaging
-    log_bytes: int = 0
-    earlier_loss: float | None = None  # of the weights that the run ended with, if it was then taken further
 
 
 def assign(params: Sequence[Array], values: Sequence[Array]) -> None:
@@ -45,11 +31,15 @@ def assign(params: Sequence[Array], values: Sequence[Array]) -> None:
 
 
 class RunFolder:
-    """`trained` is the model's `params` with each tied array once."""
+    """A folder that is not `lasting` goes when the run ends, so it gets only the weights to choose from."""
 
-    def __init__(self, path: Path, model: Any, trained: Sequence[Array], optimizer: Optimizer) -> None:
-        self.path, self._params, self._trained, self._optimizer = path, model.params, trained, optimizer
+    def __init__(self, path: Path, weights: RunWeights, optimizer: Any, lasting: bool) -> None:
+        self.path = path
+        self.lasting = lasting
         self.states: list[Any] = []  # each rank's, on the host: what `save` writes, and what `open` found
+        self.unsaved: list[str] = []  # the optimizer's attributes that the checkpoint which `open` found lacks
+        self._weights = weights
+        self._optimizer = optimizer
         self._last = path / CHECKPOINTS / LAST
 
     def open(self) -> Progress:
@@ -57,8 +47,8 @@ class RunFolder:
         progress = self._restore() if self._last.exists() else Progress()
         progress.recent_steps = [step for step in progress.recent_steps if self._snapshot(step).exists()]
         if progress.best_step is not None and not self._snapshot(progress.best_step).exists():  # deleted for space
-            progress.best_step, progress.earlier_loss = None, progress.best_loss
-        self._last.parent.mkdir(parents=True, exist_ok=True)
+            progress.best_step = None
+            progress.earlier_loss = progress.best_loss
         for partial in [*self.path.glob(PARTIAL_FILES), *self._last.parent.glob(PARTIAL_FILES)]:
             partial.unlink()
         return progress
@@ -66,74 +56,99 @@ class RunFolder:
     def _snapshot(self, step: int) -> Path:
         return self._last.with_name(f"step-{step}.safetensors")
 
-    def _save_weights(self, path: Path) -> None:
-        weight_files.save(path, [to_cpu(param) for param in self._params])
-
     def weights_at(self, step: int) -> list[Array]:
-        return weight_files.load(self._snapshot(step), self._params)
+        """One for each of the run's `changing` weights."""
+        return weight_files.load(self._snapshot(step), self._weights.changing)
 
-    def published(self) -> list[Array]:
-        return weight_files.load(self.path / WEIGHTS, self._params)
+    def assign_published(self) -> None:
+        """Gives the weights that train their values in the folder's weight file."""
+        weights = self._weights
+        path = self.path / WEIGHTS
+        arrays = weight_files.read(path, weights.stored)
+        # The first release saved just what a slice had left of `params`.
+        params = weights.listed if len(arrays) == len(weights.listed) else weights.stored
+        weight_files.check_fit(path, arrays, params)
+        assign(weights.trained_among(params), weights.trained_among(arrays))
 
     def publish(self) -> None:
-        self._save_weights(self.path / WEIGHTS)
+        if self.lasting:
+            weight_files.save(self.path / WEIGHTS, _on_host(self._weights.stored))
 
-    def arrays(self) -> dict[str, Array]:
-        """By their names in the file. The optimizer's are made if it has none yet."""
-        names, rows = (
-            ("param", None, *self._optimizer._state_names),
-            self._optimizer._with_state(self._trained, self._trained),
-        )
-        return {f"{name}.{i}": x for i, row in enumerate(rows) for name, x in zip(names, row, strict=True) if name}
+    def save(self, progress: Progress) -> None:
+        optimizer = optimizer_state.capture(self._optimizer, self._weights.stored)
+        self._check_finite(optimizer, progress.step)
+        self._last.parent.mkdir(exist_ok=True)
+        (self.path / LOG).touch()  # by which `check_folder` knows that the step files are a run's
+        if progress.step in progress.recent_steps:
+            weight_files.save(self._snapshot(progress.step), _on_host(self._weights.changing))
+        self.save_record(progress)
 
-    def save(self, progress: Progress, again: bool = False) -> None:
-        """`again` rewrites only the record, for a step that has been saved."""
-        named = self.arrays()
-
-        def add(x: Array) -> str:
-            named[name := f"state.{len(named)}"] = x
-            return name
-
-        state, *others = map_state(add, self.states) or [None]
-        arrays = {name: to_cpu(x) for name, x in named.items()}
-        if not all(np.isfinite(x).all() for x in arrays.values()):
-            raise FloatingPointError(f"the weights hold NaN or inf after step {progress.step}")
-        if progress.step in progress.recent_steps and not again:
-            self._save_weights(self._snapshot(progress.step))
-        optimizer = {"kind": type(self._optimizer).__name__, "iter": getattr(self._optimizer, "iter", None)}
-        facts = {
-            "progress": json.dumps(asdict(progress)),
-            "optimizer": json.dumps(optimizer),
-            "state": json.dumps(state),
-            "other_states": json.dumps(others),
-        }
-        write_atomically(self._last, FORMAT.encoded(arrays, facts))
-        if again:
-            return
-        earlier, best = progress.earlier_loss, progress.best_loss
-        if progress.best_step in (None, progress.step) and (earlier is None or (best is not None and best < earlier)):
+        earlier = progress.earlier_loss
+        beats_earlier = earlier is None or (progress.best_loss is not None and progress.best_loss < earlier)
+        if progress.best_step in (None, progress.step) and beats_earlier:
             self.publish()
         wanted = {self._snapshot(step) for step in [*progress.recent_steps, progress.best_step] if step is not None}
         for path in set(self._last.parent.glob("step-*.safetensors")) - wanted:
             path.unlink()
 
+    def save_record(self, progress: Progress) -> None:
+        """`last.safetensors` alone, which is enough for a step that has been saved before."""
+        if not self.lasting:
+            return
+        weights = self._weights
+        checkpoint = Checkpoint(
+            progress=progress,
+            params=dict(zip(weights.trained.places, weights.trained, strict=True)),
+            frozen=[FrozenWeight(i, weights.names[i], crc32) for i, crc32 in weights.fixed_checksums().items()],
+            optimizer_kind=type(self._optimizer).__name__,
+            optimizer=optimizer_state.capture(self._optimizer, weights.stored),
+            states=self.states,
+        )
+        write_atomically(self._last, checkpoint_format.encoded(checkpoint))
+
+    def _check_finite(self, optimizer: optimizer_state.OptimizerState, step: int) -> None:
+        arrays = list(self._weights.trained)
+        map_state(arrays.append, self.states)
+        if has_stock_update(self._optimizer):  # another may have a use for inf
+            arrays += optimizer.tensors.values()
+        if not all(np.isfinite(to_cpu(x)).all() for x in arrays):
+            raise FloatingPointError(f"the weights hold NaN or inf after step {step}")
+
     def _restore(self) -> Progress:
-        arrays = self.arrays()
+        trained = self._weights.trained
         try:
-            saved, facts = FORMAT.read(self._last)
-            progress, optimizer = Progress(**json.loads(facts["progress"])), json.loads(facts["optimizer"])
-            if optimizer["kind"] != type(self._optimizer).__name__:
-                raise ValueError(f"it was trained with {optimizer['kind']}, not {type(self._optimizer).__name__}")
-            names = [json.loads(facts.get("state", "null")), *json.loads(facts.get("other_states", "[]"))]
-            self.states = map_state(saved.pop, names)
-            if {name: x.shape for name, x in saved.items()} != {name: x.shape for name, x in arrays.items()}:
-                raise ValueError("its arrays do not have this model's shapes")
+            saved = checkpoint_format.read(self._last)
+            self._check_same_run(saved)
+            optimizer_state.restore(self._optimizer, saved.optimizer.layout, saved.optimizer.tensors, trained[0])
         except Exception as error:  # safetensors has a class of its own
             raise ValueError(f"{self._last} cannot be resumed: {error}") from error
-        assign(list(arrays.values()), [saved[name] for name in arrays])
-        if optimizer["iter"] is not None:
-            vars(self._optimizer)["iter"] = optimizer["iter"]
-        return progress
+        assign(trained, [saved.params[place] for place in trained.places])
+        self.states = saved.states
+        self.unsaved = saved.optimizer.unsaved
+        return saved.progress
+
+    def _check_same_run(self, saved: Checkpoint) -> None:
+        weights = self._weights
+        if saved.optimizer_kind != type(self._optimizer).__name__:
+            raise ValueError(f"it was trained with {saved.optimizer_kind}, not {type(self._optimizer).__name__}")
+        was_frozen = {weight.position: weight for weight in saved.frozen}
+        if names := [weights.names[i] for i in weights.fixed if i not in was_frozen]:
+            raise ValueError(f"it trained {some_of(names)}, which this model has frozen")
+        if names := [weight.name for weight in saved.frozen if weight.position not in weights.fixed]:
+            raise ValueError(f"it had {some_of(names)} frozen, which this model does not")
+        shapes = {place: x.shape for place, x in zip(weights.trained.places, weights.trained, strict=True)}
+        if {place: x.shape for place, x in saved.params.items()} != shapes:
+            raise ValueError("its arrays do not have this model's shapes")
+        if names := [
+            weights.names[i] for i, crc32 in weights.fixed_checksums().items() if crc32 != was_frozen[i].crc32
+        ]:
+            raise ValueError(
+                f"it was trained over other values of the frozen {some_of(names)}; load the weights that it began with"
+            )
+
+
+def _on_host(params: Sequence[Array]) -> list[Array]:
+    return [to_cpu(param) for param in params]
 
 
 def check_folder(path: Path, resume: bool, other_files: Sequence[str] = ()) -> None:

@@ -1,11 +1,15 @@
+"""`TrainingPlan`: a run's limits and its schedule."""
+
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, get_args
 
 from fastseq import checks
-from fastseq.optim.schedules import constant_schedule, cosine_schedule, half_cosine, inverse_sqrt_schedule
-from fastseq.training.checkpoints import Progress
+from fastseq.optim import schedules
+from fastseq.training.progress import Progress
+from fastseq.training.signatures import check_function
 
-Schedule = Literal["constant", "inverse_sqrt", "cosine"]
+Schedule = Literal["constant", "inverse_sqrt", "cosine", "linear"]
 CLOCK_MARGIN = 0.05  # of max_minutes. A run that keeps within it of its steps never sees the clock, and so repeats.
 
 
@@ -16,7 +20,7 @@ class TrainingPlan:
     max_steps: int | None = None
     max_epochs: int | None = None
     max_minutes: float | None = None  # summed over resumes
-    schedule: Schedule = "constant"  # scales the optimizer's lr
+    schedule: Schedule | Callable[[int], float] = "constant"  # scales the optimizer's lr
     warmup_steps: int = 0
     accumulate: int = 1  # batches in a step
     max_grad: float | None = None  # the joint norm that gradients are clipped to
@@ -37,27 +41,42 @@ class TrainingPlan:
                 checks.positive(name, getattr(self, name))
         checks.whole_number("warmup_steps", self.warmup_steps, 0)
         checks.whole_number("seed", self.seed, 0, 2**32 - 1)
-        checks.choice("schedule", self.schedule, get_args(Schedule))
+        if callable(self.schedule):
+            check_function("schedule", self.schedule, "step")
+        else:
+            checks.choice("schedule", self.schedule, get_args(Schedule))
         if self.max_steps is None and self.max_epochs is None and self.max_minutes is None:
             raise ValueError("training needs a limit: max_steps, max_epochs or max_minutes")
 
-    def _total_steps(self, at: Progress, batches_in_epoch: int) -> int | None:
-        """As if the epochs to come were as long as this one."""
-        steps_left, steps_in_epoch = (-(-n // self.accumulate) for n in (batches_in_epoch - at.batch, batches_in_epoch))
-        by_epochs = self.max_epochs and at.step + steps_left + (self.max_epochs - 1 - at.epoch) * steps_in_epoch
-        return min((limit for limit in (self.max_steps, by_epochs) if limit is not None), default=None)
+    def _total_steps(self, at: Progress, batches_in_epoch: int | None) -> int | None:
+        """As if the epochs to come were as long as this one. None if it cannot be known."""
+        limits = [] if self.max_steps is None else [self.max_steps]
+        if self.max_epochs is not None and batches_in_epoch is not None:
+            steps_left = -(-(batches_in_epoch - at.batch) // self.accumulate)
+            steps_in_epoch = -(-batches_in_epoch // self.accumulate)
+            limits.append(at.step + steps_left + (self.max_epochs - 1 - at.epoch) * steps_in_epoch)
+        if not limits and self.max_minutes is None and self.schedule in ("cosine", "linear"):
+            raise ValueError(
+                f"the {self.schedule} schedule needs to know the last step, but batches has no len; give max_steps"
+            )
+        return min(limits, default=None)
 
     def _time_spent(self, seconds: float) -> float:
         return 0.0 if self.max_minutes is None else seconds / (60 * self.max_minutes)
 
     def _share_of_rate(self, step: int, total_steps: int | None, seconds: float) -> float:
-        """The cosine reaches zero at whichever limit is coming first."""
-        if self.schedule == "inverse_sqrt":
-            return inverse_sqrt_schedule(step, self.warmup_steps)
-        warmed = constant_schedule(step, self.warmup_steps)
+        """The cosine and the line reach zero at whichever limit is coming first."""
+        warmed = schedules.constant_schedule(step, self.warmup_steps)
+        if callable(self.schedule):
+            return warmed * checks.number(f"schedule({step})", self.schedule(step), 0)
         if self.schedule == "constant":
             return warmed
+        if self.schedule == "inverse_sqrt":
+            return schedules.inverse_sqrt_schedule(step, self.warmup_steps)
+        is_cosine = self.schedule == "cosine"
         if total_steps is None:
-            return warmed * half_cosine(self._time_spent(seconds))
-        by_clock = int(total_steps * (self._time_spent(seconds) - CLOCK_MARGIN) / (1 - CLOCK_MARGIN))
-        return min(warmed, cosine_schedule(max(step, by_clock), self.warmup_steps, total_steps))
+            fall = schedules.half_cosine if is_cosine else schedules.falling_line
+            return warmed * fall(self._time_spent(seconds))
+        by_steps = schedules.cosine_schedule if is_cosine else schedules.linear_schedule
+        step_by_clock = int(total_steps * (self._time_spent(seconds) - CLOCK_MARGIN) / (1 - CLOCK_MARGIN))
+        return min(warmed, by_steps(max(step, step_by_clock), self.warmup_steps, total_steps))

@@ -1,23 +1,26 @@
 """The progress bar and the JSON Lines log."""
 
 import json
+import math
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from fastseq.data.lines import read_lines
 from fastseq.files import StrPath
-from fastseq.training.checkpoints import Progress
+from fastseq.training.progress import Progress
 
 LOG_VERSION = 1
+REDRAW_SECONDS = 0.2
 Record = dict[str, Any]
 
 
 def read_log(path: StrPath) -> list[Record]:
     """The records of a `log.jsonl`. A last line that a kill cut short is left out."""
-    lines, records = [line for line in read_lines(path) if line.strip()], []
+    lines = [line for line in read_lines(path) if line.strip()]
+    records = []
     for line in lines:
         try:
             records.append(json.loads(line))
@@ -34,63 +37,100 @@ def speaker(shown: bool) -> Callable[[str], None]:
     return lambda line: print(line, file=sys.stderr) if shown else None
 
 
+def figures(loss: float | None, scores: Mapping[str, float | None]) -> Record:
+    """What a validation adds to a record. Metrics have a dict to themselves, so that any name will do."""
+    found: Record = {} if loss is None else {"valid_loss": loss}
+    if scores:
+        found["metrics"] = dict(scores)
+    return found
+
+
+def described(loss: float | None, scores: Mapping[str, float | None]) -> list[str]:
+    """A phrase for each figure of a validation."""
+    phrases = [] if loss is None else [f"validation loss {loss:.4f}"]
+    return phrases + [f"{name} {math.nan if score is None else score:.4g}" for name, score in scores.items()]
+
+
 class Report:
-    def __init__(self, path: Path | None, progress: Progress, total_steps: int | None, shown: bool) -> None:
+    def __init__(self, path: Path | None, progress: Progress, max_minutes: float | None, shown: bool) -> None:
         """Without a path, it keeps no log."""
         from tqdm import tqdm
 
-        self._progress, self._shown, self.total_steps, self._path = progress, shown, total_steps, path
-        if path is not None:
-            if path.exists():
-                read_log(path)  # refuses someone else's file
+        self._path = path
+        self._progress = progress
+        self._seconds_allowed = 60 * (max_minutes or math.inf)
+        self._shown = shown
+        if path is not None and path.exists():
+            read_log(path)  # refuses someone else's file
             with path.open("ab") as log:
                 log.truncate(min(progress.log_bytes, log.tell()))  # those steps are about to be run again
         layout = "{percentage:3.0f}%|{bar}| {desc}"
         # Only a terminal gets the bar; anything else gets a line for each record.
         self._bar = tqdm(total=1, bar_format=layout, disable=None if shown else True, dynamic_ncols=True)
-        self._loss, self._tokens, self._since = 0.0, 0, time.perf_counter()
-        self._began = self._drawn = self._since
         self._first_step = progress.step
+        self._began = self._drawn = time.perf_counter()
+        self._total_steps: int | None = None
+        self._lr: float | None = None
+        # Since the last record of the training loss:
+        self._since = self._began
+        self._summed_loss = 0.0
+        self._tokens = 0
 
-    def _status(self, seconds_allowed: float) -> tuple[float, str]:
-        """-> the share that is done, and a line"""
-        step, now, left = self._progress.step, time.perf_counter(), seconds_allowed - self._progress.seconds
-        if self.total_steps is not None:
-            left = min(left, (self.total_steps - step) * (now - self._began) / (step - self._first_step))
-        left = max(left, 0)
-        speed, loss = self._tokens / (now - self._since), self._loss / self._tokens
-        line = f"step {step}, epoch {self._progress.epoch + 1}, loss {loss:.3f}, {speed:,.0f} tokens/s"
-        return self._progress.seconds / (
-            self._progress.seconds + left
-        ), f"{line}, {self._bar.format_interval(left)} left"
+    def _seconds_left(self, now: float) -> float:
+        """Infinite if nothing tells where the run ends."""
+        at = self._progress
+        left = self._seconds_allowed - at.seconds
+        if self._total_steps is not None:
+            seconds_a_step = (now - self._began) / (at.step - self._first_step)
+            left = min(left, (self._total_steps - at.step) * seconds_a_step)
+        return max(left, 0)
 
-    def step(self, loss: float, tokens: int, lr: float, seconds_allowed: float, logged: bool) -> None:
-        self._loss, self._tokens, now = self._loss + loss * tokens, self._tokens + tokens, time.perf_counter()
-        if not self._bar.disable and now - self._drawn > 0.2:
-            (self._bar.n, line), self._drawn = self._status(seconds_allowed), now
-            self._bar.set_description_str(line)
-        if logged:
-            if self._bar.disable:
-                self.say(self._status(seconds_allowed)[1])
-            self.record(
-                loss=self._loss / self._tokens, lr=lr, tokens_per_second=round(self._tokens / (now - self._since))
-            )
-            self._loss, self._tokens, self._since = 0.0, 0, now
+    def _status(self, now: float) -> str:
+        at = self._progress
+        loss = self._summed_loss / self._tokens
+        speed = self._tokens / (now - self._since)
+        line = f"step {at.step}, epoch {at.epoch + 1}, loss {loss:.3f}, {speed:,.0f} tokens/s"
+        left = self._seconds_left(now)
+        return line if left == math.inf else f"{line}, {self._bar.format_interval(left)} left"
+
+    def step(self, loss: float, tokens: int, lr: float | None, total_steps: int | None) -> None:
+        self._summed_loss += loss * tokens
+        self._tokens += tokens
+        self._lr = lr
+        self._total_steps = total_steps
+        now = time.perf_counter()
+        if not self._bar.disable and now - self._drawn > REDRAW_SECONDS:
+            self._drawn = now
+            self._bar.n = self._progress.seconds / (self._progress.seconds + self._seconds_left(now))
+            self._bar.set_description_str(self._status(now))
+
+    def record_steps(self) -> None:
+        """The mean loss of the steps since the last such record, if there were any."""
+        if not self._tokens:
+            return
+        now = time.perf_counter()
+        if self._bar.disable:
+            self.say(self._status(now))
+        speed = round(self._tokens / (now - self._since))
+        self.record(loss=self._summed_loss / self._tokens, **self.rate(), tokens_per_second=speed)
+        self._since = now
+        self._summed_loss = 0.0
+        self._tokens = 0
+
+    def rate(self) -> Record:
+        """That of the last step, for a record. An optimizer may have none."""
+        return {} if self._lr is None else {"lr": self._lr}
+
+    def position(self) -> Record:
+        at = self._progress
+        return {"version": LOG_VERSION, "step": at.step, "epoch": at.epoch + 1, "seconds": round(at.seconds, 2)}
 
     def record(self, **facts: Any) -> None:
         if self._path is None:
             return
-        at = self._progress
-        record = {
-            "version": LOG_VERSION,
-            "step": at.step,
-            "epoch": at.epoch + 1,
-            "seconds": round(at.seconds, 2),
-            **facts,
-        }
         with self._path.open("ab") as log:
-            log.write(json.dumps(record).encode() + b"\n")
-            at.log_bytes = log.tell()
+            log.write(json.dumps(self.position() | facts).encode() + b"\n")
+            self._progress.log_bytes = log.tell()
 
     def say(self, line: str) -> None:
         if self._shown:

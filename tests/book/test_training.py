@@ -4,7 +4,9 @@ import sys
 import numpy as np
 import pytest
 
-from fastseq import SGD, Rnnlm, RnnlmTrainer, eval_perplexity
+from fastseq import SGD, AdamW, Dropout, Rnnlm, RnnlmTrainer, Trainer, eval_perplexity, eval_seq2seq
+from fastseq.layers.protocol.modes import saves_for_backward
+from tests.training.small import BATCHES, BookMomentum, Net
 
 CORPUS = np.arange(100) % 7
 
@@ -98,3 +100,45 @@ def test_plot_without_matplotlib(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
     with pytest.raises(ImportError, match="needs matplotlib"):
         RnnlmTrainer(None, None).plot()
+
+
+@pytest.mark.parametrize("kind", [AdamW, BookMomentum])
+def test_the_trainers_leave_frozen_weights_alone(kind):
+    model, optimizer = Rnnlm(7, 4, 4), kind(0.1)
+    model.freeze("layers.0")
+    before = [param.copy() for param in model.params]
+    RnnlmTrainer(model, optimizer).fit(CORPUS[:-1], CORPUS[1:], 1, 2, 10, max_grad=0.1)
+    assert [(param == old).all() for param, old in zip(model.params, before, strict=True)] == [True] + [False] * 5
+    assert sum(v is not None for v in optimizer.v) == 5
+
+
+def test_a_trainer_follows_freezing_unless_that_would_shift_an_optimizers_state():
+    model = Net("body")
+    ours, books = Trainer(model, AdamW()), Trainer(model, BookMomentum())
+    for trainer in ours, books:
+        trainer.fit(*BATCHES[0], 1, 5)
+    model.unfreeze()
+    ours.fit(*BATCHES[0], 1, 5)
+    assert (model.body.params[0] != Net().body.params[0]).all()
+    with pytest.raises(ValueError, match="use a new BookMomentum"):
+        books.fit(*BATCHES[0], 1, 5)
+    model.freeze()
+    with pytest.raises(ValueError, match="nothing to train"):
+        ours.fit(*BATCHES[0], 1, 5)
+
+
+def test_evaluation_runs_without_dropout_or_saving():
+    class Watcher:
+        def __init__(self):
+            self.dropout, self.modes = Dropout(), set()
+
+        def forward(self, *_):
+            self.modes.add((saves_for_backward(), self.dropout.train_flg))
+            return 0.0
+
+        def generate(self, *_):
+            return [self.forward()]
+
+    for evaluate in lambda x: eval_perplexity(x, CORPUS, 2, 5), lambda x: eval_seq2seq(x, [[0]], [0, 0], {0: "a"}):
+        evaluate(model := Watcher())
+        assert model.modes == {(False, False)} and model.dropout.train_flg

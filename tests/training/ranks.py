@@ -11,6 +11,7 @@ import numpy as np
 import fastseq
 from fastseq.backends.cpu import _fastseq_kernels as kernels
 from fastseq.training.team import launched_comm
+from tests.training import small
 from tests.training.test_fit import BATCHES, Model
 
 TEXT = fastseq.TextBatches(np.arange(530) ** 2 % 13, 4, 8)  # 17 batches
@@ -39,6 +40,29 @@ def main(out, plan, dropout=0.0, stateful=False, fault=None, resume=False, gpu=F
         pickle.dump((fastseq.to_cpu(model).params, result, threads), file)
 
 
+def open_fit(out, plan, stop=None, resume=False):
+    """Frozen weights, an optimizer in the book's style, streams, a metric, and a callback that stops one rank."""
+    comm = launched_comm()
+    rank, last_rank = (comm.rank, comm.size - 1) if comm else (0, 0)
+    model = small.Net("body.W")
+    model.params[0] += rank  # only the leader's weights count, frozen or not
+
+    def batches(epoch):
+        return ((x + np.random.randn(*x.shape).astype("f"), t) for x, t in [*small.BATCHES, small.BATCHES[0]])
+
+    options = {
+        "valid": batches,
+        "metrics": {"rank": lambda _: rank},
+        "callback": lambda record, _: rank == last_rank and record["step"] == stop,
+    }
+    result = small.train(
+        model, small.BookMomentum(), batches, plan, out=out, resume=resume, comm=comm, progress=True, **options
+    )
+    with open(f"{out}.{rank}", "wb") as file:
+        pickle.dump((list(model.params), result, set()), file)
+
+
 if __name__ == "__main__":
     np.random.seed(0)
-    main(**json.loads(sys.argv[1]))
+    arguments = json.loads(sys.argv[1])
+    (open_fit if arguments.pop("open", False) else main)(**arguments)

@@ -84,6 +84,8 @@ def test_it_learns_logs_and_saves(tmp_path, capsys, compiled):
         ("constant", [0.5, 1, 1, 1, 1]),
         ("inverse_sqrt", [0.5, 1, (2 / 3) ** 0.5, 0.5**0.5, 0.4**0.5]),
         ("cosine", [0.5, 1, 0.853553, 0.5, 0.146447]),
+        ("linear", [0.5, 1, 0.75, 0.5, 0.25]),
+        (lambda step: 1 / step, [0.5, 1 / 2, 1 / 3, 1 / 4, 1 / 5]),
     ],
 )
 def test_schedules(schedule, rates):
@@ -216,11 +218,13 @@ def test_a_folder_that_does_not_fit_is_refused_and_left_alone(tmp_path):
     [
         (lambda: TrainingPlan(), "needs a limit"),
         (lambda: TrainingPlan(max_steps=0), "max_steps must be at least 1"),
-        (lambda: TrainingPlan(max_steps=1, schedule="linear"), "schedule must be one of"),
+        (lambda: TrainingPlan(max_steps=1, schedule="square"), "schedule must be one of"),
+        (lambda: TrainingPlan(max_steps=1, schedule=fastseq.cosine_schedule), r"schedule must be a function of \(step"),
+        (lambda: climb(max_steps=1, schedule=lambda step: -1), r"schedule\(1\) must be at least 0"),
         (lambda: climb(max_steps=1, patience=1), "patience needs valid"),
         (lambda: fit(Line(), AdamW, [], TrainingPlan(max_steps=1)), "optimizer must be an instance"),
         (lambda: fit(Line(), AdamW(), [], TrainingPlan(max_steps=1)), "holds no batch"),
-        (lambda: fit(Line(), AdamW(), iter([]), TrainingPlan(max_steps=1)), "must be a list"),
+        (lambda: fit(Line(), AdamW(), 3, TrainingPlan(max_steps=1)), "must be a list or another iterable"),
         (lambda: fit(Line(), AdamW(), [np.ones(2)], TrainingPlan(max_steps=1)), "a batch must be a tuple"),
     ],
 )

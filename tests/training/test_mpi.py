@@ -13,7 +13,7 @@ import pytest
 
 import fastseq
 from fastseq.backends.cpu import threads
-from fastseq.training.loop import Run
+from fastseq.training.feed import own_places
 from tests.helpers import ROOT, assert_close, assert_same_bits
 from tests.tasks.language.test_commands import SENTENCES, SMALL
 from tests.tasks.translation.conftest import corpus  # noqa: F401
@@ -67,14 +67,10 @@ def test_ranks_give_the_weights_of_one_process_with_their_batches_combined(tmp_p
 @pytest.mark.parametrize("stateful", [False, True])
 @pytest.mark.parametrize(("count", "size", "accumulate"), [(17, 2, 1), (17, 3, 2), (2, 3, 1), (12, 4, 3)])
 def test_an_epochs_batches_are_shared_out_once_each(stateful, count, size, accumulate):
-    run, taken = object.__new__(Run), []
-    run.model, run.batches = fastseq.Rnnlm(2, 2, 2) if stateful else None, [(i,) for i in range(count)]
-    run.plan = SimpleNamespace(accumulate=accumulate * size)
+    taken = []
     for rank in range(size):
-        run.team = SimpleNamespace(rank=rank, size=size)
         for first in range(0, count, accumulate * size):
-            run.at = SimpleNamespace(batch=first)
-            taken += [batch.inputs[0] for batch in run.own_batches()]
+            taken += own_places(first, count, accumulate * size, SimpleNamespace(rank=rank, size=size), stateful)
     assert (taken if stateful else sorted(taken)) == list(range(count))
 
 
@@ -107,6 +103,16 @@ def test_each_ranks_state_is_in_the_checkpoint(tmp_path):
     resumed, _ = train(2, tmp_path / "run", plan, resume=True, **options)
     assert_same_bits(resumed, train(2, tmp_path / "whole", plan, **options)[0])
     assert train(1, tmp_path / "fewer", plan, resume=True, **options)[1].steps == 20
+
+
+def test_ranks_share_streams_frozen_weights_and_any_optimizer(tmp_path):
+    assert train(2, tmp_path / "run", open=True, stop=7)[1][:2] == (7, "callback")
+    resumed, result = train(2, tmp_path / "run", open=True, resume=True)
+    assert_same_bits(resumed, train(2, tmp_path / "whole", open=True)[0])
+    expected, alone = train(1, tmp_path / "alone", {"accumulate": 2}, open=True)
+    for param, wanted in zip(resumed, expected, strict=True):
+        assert_close(param, wanted)
+    assert result.valid_loss == pytest.approx(alone.valid_loss) and result.log[-1]["final_metrics"] == {"rank": 0}
 
 
 def test_the_commands_train_one_model(corpus):  # noqa: F811

@@ -63,14 +63,15 @@ def test_a_run_that_dies_and_is_resumed_ends_with_the_same_bits(arch, command, m
     step = loop.Run.step
     for last in 3, 27:  # before the first checkpoint, and within an epoch
 
-        def dying(run, last=last):
+        def dying(run, share, last=last):
             if run.at.step == last:
                 raise OSError("killed")
-            step(run)
+            return step(run, share)
 
         with monkeypatch.context() as patch:
             patch.setattr(loop.Run, "step", dying)
-            assert command(f"{train(arch, 45)} --resume")[0] == 1
+            status, _, messages = command(f"{train(arch, 45)} --resume")
+            assert status == 1 and "killed" in messages
     assert command("train lm --text text --out run --resume")[0] == 0
     assert_same_bits(TextGenerator.load("run").model.params, TextGenerator.load("alone").model.params)
 

@@ -1,0 +1,23 @@
+"""What a user's function can be called with. Retrying on a TypeError instead would hide one raised inside it."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+
+def accepts(function: Callable[..., Any], arguments: int, *keywords: str) -> bool:
+    """A function that has no signature to read is trusted with arguments by position, but with no keyword."""
+    try:
+        signature = inspect.signature(function)
+    except ValueError:
+        return not keywords
+    try:
+        signature.bind(*[None] * arguments, **dict.fromkeys(keywords))
+    except TypeError:
+        return False
+    return True
+
+
+def check_function(name: str, function: Any, *arguments: str) -> None:
+    if not callable(function) or not accepts(function, len(arguments)):
+        raise TypeError(f"{name} must be a function of ({', '.join(arguments)}), not {function!r}")
