@@ -1,10 +1,10 @@
 """A command's settings: a preset, and the TOML file that changes it."""
 
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastseq.files import LARGEST_SETTINGS, StrPath, read_at_most
 from fastseq.training.plan import TrainingPlan
@@ -13,6 +13,16 @@ Settings = dict[str, dict[str, Any]]  # by section
 LIMITS = "max_steps", "max_epochs", "max_minutes", "patience"  # may change on resuming
 SHORTEST_RUN = 5  # in warm-ups
 PLAN = {field.name: field.default for field in fields(TrainingPlan)}
+# Those that every run has saved. The default of any later field is how fit behaved before it.
+FIRST_PLAN_KEYS = (
+    *LIMITS,
+    *("schedule", "warmup_steps", "accumulate", "max_grad", "checkpoint_every", "average", "log_every", "seed"),
+)
+
+
+class Preset(NamedTuple):
+    name: str
+    settings: Settings
 
 
 def read_settings(path: StrPath) -> Settings:
@@ -44,27 +54,79 @@ def changed(settings: Settings, changes: Mapping[str, Any]) -> Settings:
 
 def resolve(preset: Settings, changes: Mapping[str, Any]) -> Settings:
     settings = changed(preset, changes)
-    training, given = settings["training"], changes.get("training", {})
+    training = settings["training"]
+    given = changes.get("training", {})
+    if callable(training["schedule"]):
+        raise TypeError("a model folder cannot store a function, so schedule must be a name; fit takes a function")
     TrainingPlan(**training)
     if training["max_steps"] is not None and "warmup_steps" not in given:
         training["warmup_steps"] = min(training["warmup_steps"], training["max_steps"] // SHORTEST_RUN)
     return settings
 
 
-def saved_settings(path: Path, config: Mapping[str, Any], like: Settings) -> Settings:
-    for section, values in like.items():
-        if not isinstance(config.get(section), dict) or config[section].keys() != values.keys():
+def with_added(config: Mapping[str, Any], added: Settings) -> dict[str, Any]:
+    """A config that was saved before some settings existed. `added` has, for each, the value that acts as then."""
+    later_plan = {key: value for key, value in PLAN.items() if key not in FIRST_PLAN_KEYS}
+    filled = dict(config)
+    for section, values in (added | {"training": later_plan | added.get("training", {})}).items():
+        if isinstance(own := config.get(section, {}), dict):
+            filled[section] = values | own
+    return filled
+
+
+def saved_settings(path: Path, config: Mapping[str, Any], like: Settings, added: Settings) -> Settings:
+    """A run's own, with the sections and keys of `like`. None of its values is ever taken from a preset."""
+    filled = with_added(config, added)
+    settings = {}
+    for section, wanted in like.items():
+        if not isinstance(filled.get(section), dict):
             raise ValueError(f"{path} is damaged: {section!r} does not hold that section's settings")
-    return {section: config[section] for section in like}
+        if missing := [key for key in wanted if key not in filled[section]]:
+            raise ValueError(f"{path} is damaged: {section!r} lacks {missing[0]!r}")
+        if unknown := [key for key in config.get(section, ()) if key not in wanted]:
+            raise ValueError(f"{path} is damaged, or needs a newer fastseq: {section!r} has {unknown[0]!r}")
+        settings[section] = {key: filled[section][key] for key in wanted}
+    return settings
 
 
-def resumed(saved: Settings, preset: Settings | None, changes: Mapping[str, Any]) -> Settings:
-    """A run's own settings with new limits. Anything else that is given has to agree with them."""
-    settings = changed(saved, changes)
-    wanted = settings if preset is None else resolve(preset, changes)
+class Difference(NamedTuple):
+    key: str
+    own: Any
+    wanted: Any
+
+
+def _difference(saved: Settings, wanted: Settings, changes: Mapping[str, Any]) -> Difference | None:
+    """The first, outside the limits and what follows from them."""
     for section, values in saved.items():
         for key, value in values.items():
             follows_limits = key in LIMITS or (key == "warmup_steps" and key not in changes.get("training", {}))
             if wanted[section][key] != value and not follows_limits:
-                raise ValueError(f"the run has {key} = {value!r}, and cannot be resumed with {wanted[section][key]!r}")
+                return Difference(key, value, wanted[section][key])
+    return None
+
+
+def _refusal(difference: Difference) -> ValueError:
+    key, own, wanted = difference
+    return ValueError(f"the run has {key} = {own!r}, and cannot be resumed with {wanted!r}")
+
+
+def resumed(
+    saved: Settings,
+    saved_preset: str | None,
+    preset: Preset | None,
+    changes: Mapping[str, Any],
+    say: Callable[[str], None],
+) -> Settings:
+    """A run's own settings with new limits. Changes have to agree with them, and so does another preset than its own.
+
+    Its own preset may have become anything. A run that did not save its preset's name is trusted to be given its own.
+    """
+    settings = changed(saved, changes)
+    if difference := _difference(saved, settings, changes):
+        raise _refusal(difference)
+    if preset is not None and (difference := _difference(saved, resolve(preset.settings, changes), changes)):
+        if saved_preset not in (None, preset.name):
+            raise _refusal(difference)
+        key, own, wanted = difference
+        say(f"the run keeps its own settings, such as {key} = {own!r} where the preset {preset.name} has {wanted!r}")
     return settings

@@ -37,7 +37,8 @@ def build_model(
     if arch == "lstm":
         dropout = checks.number("dropout", given["dropout"], 0, 1, below_high=True)
         model = seeded_model(partial(BetterRnnlm, V, D, D, dropout), seed, V * D + 16 * D * D, most_weights)
-        model.params[0] *= 200 / D**0.5  # from the book's 0.01, on which Adam stalls at predicting word counts
+        table = model.layers[0].W
+        table *= 200 / D**0.5  # from the book's 0.01, on which Adam stalls at predicting word counts
         return model
     F = checks.whole_number("d_ff", given["d_ff"], 1)
     layers = checks.whole_number("n_layers", given["n_layers"], 1, MOST_LAYERS)

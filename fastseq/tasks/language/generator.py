@@ -14,14 +14,16 @@ from fastseq.models.gpt import GPT
 from fastseq.models.pretrained import gpt2
 from fastseq.models.transformer_xl import TransformerXL
 from fastseq.tasks.language.architectures import KEYS, TASK, Model, batch_shape, build_model
+from fastseq.tasks.language.presets import ADDED
 from fastseq.training.checkpoints import WEIGHTS
 from fastseq.training.folder import CONFIG, load_tokenizer, read_config, trusting_config
-from fastseq.training.settings import Settings
-from fastseq.training.steps import finite, summed_loss
+from fastseq.training.settings import Settings, with_added
+from fastseq.training.steps import finite, inferring, summed_loss
 from fastseq.weights import hub
 from fastseq.weights.moving import Device, mover
 
 DEFAULT_TOKENS = 100
+DEFAULT_TIME_SIZE = 64  # for a model whose context has no limit
 SCORED_AT_ONCE = 2048  # tokens
 SHORTEST_LANE = 5000  # tokens. A model with a state starts each lane without one.
 
@@ -46,14 +48,26 @@ def scoring_batches(model: Model, ids: Any, time_size: int) -> Any:
     return TextBatches(ids, max(lanes, 1), time_size).once()
 
 
-def open_model(name: StrPath) -> tuple[Model, Tokenizer, Settings]:
+def _vocab_size(model: Any) -> int:
+    """A model of a user's own need not say; its table then comes first, as in the book."""
+    return model.vocab_size if hasattr(model, "vocab_size") else len(model.params[0])
+
+
+class OpenedModel(NamedTuple):
+    model: Model
+    tokenizer: Tokenizer
+    settings: Settings
+
+
+def open_model(name: StrPath) -> OpenedModel:
     """From one of fastseq's folders or a GPT-2 checkpoint, with its [text] and [model] settings."""
     if "format" not in hub.read_json(hub.get(name, CONFIG)):
         model, options = gpt2.load(GPT, name)
         text = {"tokenizer": "pretrained", "vocab_size": options.pop("vocab_size"), "time_size": model.max_len}
-        return model, Tokenizer.from_pretrained(name), {"text": text, "model": {"arch": "gpt", **options}}
+        return OpenedModel(model, Tokenizer.from_pretrained(name), {"text": text, "model": {"arch": "gpt", **options}})
     folder = Path(name)
-    config, tokenizer = read_config(folder, TASK), load_tokenizer(folder)
+    config = with_added(read_config(folder, TASK), ADDED)
+    tokenizer = load_tokenizer(folder)
     with trusting_config(folder) as most_weights:
         model = build_model(config, config.get("vocab_size"), 0, most_weights, init_std=0)
         batch_shape(config["text"], model)
@@ -61,17 +75,18 @@ def open_model(name: StrPath) -> tuple[Model, Tokenizer, Settings]:
     options = {key: config["model"].get(key) for key in ("arch", *KEYS[config["model"]["arch"]])}
     if isinstance(model, GPT):
         options["max_len"] = model.max_len
-    return model, tokenizer, {"text": config["text"], "model": options}
+    return OpenedModel(model, tokenizer, {"text": config["text"], "model": options})
 
 
 class TextGenerator:
     """A language model and its `Tokenizer`. `time_size` is how many tokens are scored together in evaluation."""
 
     def __init__(self, model: Model, tokenizer: Tokenizer, time_size: int | None = None) -> None:
-        if len(tokenizer) > len(model.params[0]):
-            raise ValueError(f"the tokenizer has {len(tokenizer):,} tokens, but the model {len(model.params[0]):,}")
+        if len(tokenizer) > _vocab_size(model):
+            raise ValueError(f"the tokenizer has {len(tokenizer):,} tokens, but the model {_vocab_size(model):,}")
         self.model, self.tokenizer = model, tokenizer
-        self.time_size = getattr(model, "max_len", 64) if time_size is None else time_size
+        longest = getattr(model, "max_len", None) or DEFAULT_TIME_SIZE
+        self.time_size = longest if time_size is None else time_size
 
     @classmethod
     def load(cls, name_or_folder: StrPath, device: Device = "cpu") -> Self:
@@ -85,7 +100,7 @@ class TextGenerator:
         # GPT-2 has one mark, which stands between documents. A vocabulary learned here has two that are never used.
         opening, unused = ([start], []) if start == end else (tokenizer.encode("\n"), [start, end])
         texts = [ids or opening for ids in tokenizer.encode_batch(prompts)]
-        skipped = [*unused, *range(len(tokenizer), len(self.model.params[0]))]
+        skipped = [*unused, *range(len(tokenizer), _vocab_size(self.model))]
         options = {"end_id": end, "skip_ids": skipped, **options}
         drawn = sample_stream(self.model, texts, max_tokens, **options)
         streams = [TextStream(tokenizer, ids) for ids in texts]
@@ -99,14 +114,16 @@ class TextGenerator:
 
     def generate(self, prompt: str = "", max_tokens: int = DEFAULT_TOKENS, **options: Any) -> str:
         """All that `stream` gives."""
-        return "".join(self.stream(prompt, max_tokens, **options))
+        with inferring(self.model):
+            return "".join(self.stream(prompt, max_tokens, **options))
 
     def generate_batch(self, prompts: Iterable[str], max_tokens: int = DEFAULT_TOKENS, **options: Any) -> list[str]:
         """`generate` for prompts of any lengths at once."""
         prompts = checked_lines("prompts", prompts)
         pieces: list[list[str]] = [[] for _ in prompts]
-        for i, piece in self._pieces(prompts, max_tokens, options):
-            pieces[i].append(piece)
+        with inferring(self.model):
+            for i, piece in self._pieces(prompts, max_tokens, options):
+                pieces[i].append(piece)
         return ["".join(some) for some in pieces]
 
     def evaluate(self, path: StrPath, encoding: str = "utf-8", mem_len: int | None = None) -> TextScore:

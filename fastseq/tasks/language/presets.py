@@ -34,6 +34,8 @@ LAPTOP: Settings = {
         "average": 3,
     },
 }
+# A key that is added to LAPTOP goes here too, with the value that keeps the behaviour of runs saved without it.
+ADDED: Settings = {}
 # As changes to LAPTOP.
 PRESETS: dict[str, Settings] = {
     "laptop": {},

@@ -1,4 +1,4 @@
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -13,13 +13,13 @@ from fastseq.optim.optimizers import AdamW
 from fastseq.optim.ties import untied
 from fastseq.tasks.language.architectures import KEYS, TASK, batch_shape, build_model
 from fastseq.tasks.language.generator import TextGenerator, open_model, scoring_batches
-from fastseq.tasks.language.presets import LAPTOP, preset_settings
+from fastseq.tasks.language.presets import ADDED, LAPTOP, preset_settings
 from fastseq.training.checkpoints import CHECKPOINTS, LAST, assign
 from fastseq.training.folder import CONFIG, TOKENIZER, check_same_text, config_to_resume, describe_run
 from fastseq.training.loop import fit
 from fastseq.training.plan import TrainingPlan
 from fastseq.training.report import speaker
-from fastseq.training.settings import Settings, resolve, resumed, saved_settings
+from fastseq.training.settings import Preset, Settings, resolve, resumed, saved_settings
 from fastseq.training.team import working_together
 from fastseq.weights.moving import Device
 
@@ -33,13 +33,16 @@ def _learn_vocabulary(path: StrPath, encoding: str, text: Mapping[str, Any]) -> 
     return train_on_running_text(islice(read_chunks(path, encoding), 0, None, stride), kind, text["vocab_size"])
 
 
-def _resumed_settings(out: Path, saved: Mapping[str, Any], preset: str | None, changes: Mapping[str, Any]) -> Settings:
+def _resumed_settings(
+    out: Path, saved: Mapping[str, Any], preset: str | None, changes: Mapping[str, Any], say: Callable[[str], None]
+) -> Settings:
     arch_keys = dict.fromkeys(("arch", *KEYS.get(str(saved["model"].get("arch")), ())))
-    before = saved_settings(out / CONFIG, saved, LAPTOP | {"model": arch_keys})
-    if preset is None:
-        return resumed(before, None, changes)
-    initial = None if saved.get("init") is None else before
-    return resumed(before, preset_settings(preset, {"model": {"arch": before["model"]["arch"]}}, initial), changes)
+    before = saved_settings(out / CONFIG, saved, LAPTOP | {"model": arch_keys}, ADDED)
+    named = None
+    if preset is not None:
+        initial = None if saved.get("init") is None else before
+        named = Preset(preset, preset_settings(preset, {"model": {"arch": before["model"]["arch"]}}, initial))
+    return resumed(before, saved.get("preset"), named, changes, say)
 
 
 def train_lm(
@@ -79,21 +82,22 @@ def train_lm(
         initial = None if init is None or team.from_leader((out / CHECKPOINTS / LAST).exists) else open_model(init)
 
         if saved is None:
-            name = preset or ("laptop" if initial is None else "finetune")
-            chosen = resolve(preset_settings(name, changes, initial and initial[2]), changes)
+            preset = preset or ("laptop" if initial is None else "finetune")
+            chosen = resolve(preset_settings(preset, changes, initial and initial.settings), changes)
         else:
-            chosen = _resumed_settings(out, saved, preset, changes)
+            chosen = _resumed_settings(out, saved, preset, changes, say)
+            preset = saved.get("preset")
         plan, optimizer = TrainingPlan(**chosen["training"]), AdamW(**chosen["optimizer"])
         checks.positive("lr", optimizer.lr)
         if saved is not None:
             tokenizer, vocab_size = team.from_leader(lambda: Tokenizer.load(out / TOKENIZER)), saved.get("vocab_size")
         elif initial is not None:
-            tokenizer, vocab_size = initial[1], len(initial[0].params[0])
+            tokenizer, vocab_size = initial.tokenizer, initial.model.vocab_size
         else:
             vocab_size = len(tokenizer := team.from_leader(lambda: _learn_vocabulary(text, encoding, chosen["text"])))
         model = build_model(chosen, vocab_size, plan.seed, **({} if init is None else {"init_std": 0}))
         if initial is not None:
-            assign(model.params, initial[0].params)
+            assign(model.params, initial.model.params)
         del initial
         move(model)
         batch_size, time_size = batch_shape(chosen["text"], model)
@@ -114,7 +118,8 @@ def train_lm(
             say(f"{unknown:.1%} of the training tokens are unknown to the vocabulary")
         say(f"{len(tokenizer):,} kinds of token, {weights:,} weights, {len(batches):,} batches an epoch")
 
-        facts = {"vocab_size": vocab_size, "init": None if init is None else str(init), "data": checksums}
+        init_name = None if init is None else str(init)
+        facts = {"preset": preset, "vocab_size": vocab_size, "init": init_name, "data": checksums}
         if team.leads:
             describe_run(out, TASK, chosen | facts, tokenizer if saved is None else None)
         validation = scoring_batches(model, held_out, time_size)

@@ -13,6 +13,7 @@ from fastseq.models.transformer import Transformer
 from fastseq.optim.optimizers import AdamW
 from fastseq.training.loop import fit
 from fastseq.training.plan import TrainingPlan
+from fastseq.training.steps import inferring
 
 ANIMALS = {
     "bear": "kuma",
@@ -85,9 +86,9 @@ class Task:
     def translations(self) -> list[str]:
         """Of the held-out sentences."""
         xs = Ragged("sources", (self._ids(source) for source, _ in self.held_out)).padded(np.arange(len(self.held_out)))
-        return [
-            " ".join(self.words[i] for i in best.ids).strip() for (best,) in beam_search(self.model, xs, START, END, 12)
-        ]
+        with inferring(self.model):
+            found = beam_search(self.model, xs, START, END, 12)
+        return [" ".join(self.words[i] for i in best.ids).strip() for (best,) in found]
 
     def accuracy(self) -> float:
         return statistics.mean(

@@ -12,13 +12,13 @@ from fastseq.data.lines import checked_pairs
 from fastseq.data.tokenizer import KINDS, LINES_AT_ONCE, Tokenizer
 from fastseq.files import StrPath
 from fastseq.optim.optimizers import AdamW
-from fastseq.tasks.translation.settings import LAPTOP, TASK, build_model, checked_max_length, preset_settings
+from fastseq.tasks.translation.settings import ADDED, LAPTOP, TASK, build_model, checked_max_length, preset_settings
 from fastseq.tasks.translation.translator import Translator, tidied
 from fastseq.training.folder import CONFIG, TOKENIZER, check_same_text, config_to_resume, describe_run
 from fastseq.training.loop import fit
 from fastseq.training.plan import TrainingPlan
 from fastseq.training.report import speaker
-from fastseq.training.settings import resolve, resumed, saved_settings
+from fastseq.training.settings import Preset, resolve, resumed, saved_settings
 from fastseq.training.team import working_together
 from fastseq.weights.moving import Device
 
@@ -93,10 +93,12 @@ def train_translation(
         out, changes, say = Path(out), {} if settings is None else settings, speaker(progress and team.leads)
         move = team.mover(device)
         if (saved := team.from_leader(lambda: config_to_resume(out, TASK, resume, say))) is None:
-            chosen = resolve(preset_settings(preset or "laptop"), changes)
+            preset = preset or "laptop"
+            chosen = resolve(preset_settings(preset), changes)
         else:
-            named = None if preset is None else preset_settings(preset)
-            chosen = resumed(saved_settings(out / CONFIG, saved, LAPTOP), named, changes)
+            named = None if preset is None else Preset(preset, preset_settings(preset))
+            preset = saved.get("preset")
+            chosen = resumed(saved_settings(out / CONFIG, saved, LAPTOP, ADDED), preset, named, changes, say)
         text, plan, optimizer = chosen["text"], TrainingPlan(**chosen["training"]), AdamW(**chosen["optimizer"])
         checks.positive("lr", optimizer.lr)
         max_length, max_tokens = checked_max_length(text), checks.whole_number("batch_tokens", text["batch_tokens"], 1)
@@ -117,6 +119,8 @@ def train_translation(
         say(f"{len(tokenizer):,} tokens, {weights:,} weights, {len(batches):,} batches an epoch")
 
         if team.leads:
-            describe_run(out, TASK, {**chosen, "data": checksums}, tokenizer if saved is None else None)
+            describe_run(
+                out, TASK, {**chosen, "preset": preset, "data": checksums}, tokenizer if saved is None else None
+            )
         fit(model, optimizer, batches, plan, valid=valid_batches, out=out, resume=True, progress=progress, comm=comm)
         return Translator(model, tokenizer, max_length)

@@ -15,10 +15,13 @@ from fastseq.decoding.beam import STRONGEST_PENALTY, WIDEST_BEAM, beam_search
 from fastseq.decoding.search import greedy_search
 from fastseq.extras import require
 from fastseq.files import StrPath
+from fastseq.layers.protocol.modes import no_dropout
 from fastseq.models.transformer import Transformer
-from fastseq.tasks.translation.settings import TASK, build_model, checked_max_length
+from fastseq.tasks.translation.settings import ADDED, TASK, build_model, checked_max_length
 from fastseq.training.checkpoints import WEIGHTS
 from fastseq.training.folder import load_tokenizer, read_config, trusting_config
+from fastseq.training.settings import with_added
+from fastseq.training.steps import inferring
 from fastseq.weights.moving import Device, mover
 
 DEFAULT_BEAM = 5
@@ -49,7 +52,8 @@ class Translator:
     def load(cls, folder: StrPath, device: Device = "cpu") -> Self:
         """Opens a folder that `fastseq train translation` wrote."""
         folder, move = Path(folder), mover(device)
-        config, tokenizer = read_config(folder, TASK), load_tokenizer(folder)
+        config = with_added(read_config(folder, TASK), ADDED)
+        tokenizer = load_tokenizer(folder)
         with trusting_config(folder) as most_weights:
             model = build_model(len(tokenizer), config["model"], 0, most_weights)
             translator = cls(model, tokenizer, checked_max_length(config["text"]))
@@ -91,7 +95,9 @@ class Translator:
             (line, ids[start : start + size]) for line, ids in enumerate(encoded) for start in range(0, len(ids), size)
         ]
         results: list[list[str]] = [[] for _ in encoded]
-        for part, ids in sorted(self._search([ids for _, ids in parts], beam_size, length_penalty)):
+        with inferring(self.model):
+            translated = sorted(self._search([ids for _, ids in parts], beam_size, length_penalty))
+        for part, ids in translated:
             results[parts[part][0]] += self.tokenizer.decode(ids).splitlines()  # the model can write any byte
         return [tidied(" ".join(texts)) for texts in results]
 
@@ -116,12 +122,13 @@ class Translator:
         source = tokenizer.encode(tidied(sentence) if isinstance(sentence, str) else sentence)
         if not 0 < len(source) <= self.max_length:
             raise ValueError(f"the sentence has {len(source)} tokens, but needs 1 to {self.max_length}")
-        ((_, target),) = self._search([source], checks.whole_number("beam_size", beam_size, 1, WIDEST_BEAM), 1.0)
+        with inferring(self.model):
+            ((_, target),) = self._search([source], checks.whole_number("beam_size", beam_size, 1, WIDEST_BEAM), 1.0)
         source.append(tokenizer.end_id)
-        self.model.predict([source], [[tokenizer.start_id, *target[:-1]]])
-        return AttentionMap(
-            to_cpu(block.cross_attention.weights()[0]), tokenizer.pieces(source), tokenizer.pieces(target)
-        )
+        with no_dropout(self.model):  # the weights come from what forward saves, so not under no_backward
+            self.model.predict([source], [[tokenizer.start_id, *target[:-1]]])
+            weights = to_cpu(block.cross_attention.weights()[0])
+        return AttentionMap(weights, tokenizer.pieces(source), tokenizer.pieces(target))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.tokenizer}, {self.model})"
