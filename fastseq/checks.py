@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from fastseq.backends import cuda_for
 from fastseq.backends.contract import Array
-from fastseq.backends.devices import cuda_for, device_of, is_array, on_device_of, to_cpu
+from fastseq.backends.devices import device_of, is_array, on_device_of, to_cpu
 
 # A number is a required length; a letter stands for any.
 Shape = Sequence[int | str]

@@ -1,19 +1,34 @@
 """Chooses who runs an op: the compiled kernels for float32, on the host or a GPU, else the reference."""
 
+import importlib
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
+from typing import Any
 
 import numpy as np
 
 from fastseq.backends import cpu, reference
 from fastseq.backends.contract import Array, Backend
-from fastseq.backends.devices import cuda_for
 
 _choice = os.environ.get("FASTSEQ_BACKEND", "")
 if _choice not in ("", "reference"):
     raise ValueError(f"FASTSEQ_BACKEND={_choice!r} is not a backend; set it to 'reference', or unset it")
 _reference_only = _choice == "reference"
+
+
+@cache
+def _cuda() -> Any:
+    return importlib.import_module("fastseq.backends.cuda")
+
+
+def cuda_for(x: Any) -> Any:
+    """The CUDA backend. Its kernels run on the current GPU, so x has to be there."""
+    if (own := x.device.id) != (current := sys.modules["cupy"].cuda.runtime.getDevice()):
+        raise ValueError(f"an array is on cuda:{own}, but cuda:{current} is current; use cupy.cuda.Device({own})")
+    return _cuda()
 
 
 def backend_for(x: Array) -> Backend:

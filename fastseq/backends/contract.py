@@ -4,10 +4,11 @@ Arguments are already checked: shapes agree, ids are in range, and float inputs 
 device. Any array may have any strides, byte order or alignment. Inputs are left alone and results
 are fresh arrays. Arguments named `out` or `d...` after the incoming gradient are overwritten, whatever
 they held and whatever their float type. `saved` means something only to the backend that made it; it
-may refer to float inputs but not to results, and backward leaves it as it was.
+may refer to float inputs but not to results, and backward leaves it as it was. A weight's gradient that
+is None belongs to a frozen or absent weight, and is not computed.
 
     N batch    T steps     D input width    H hidden width    G gates
-    R rows     V classes, or rows of a table        K rows in a bag
+    R rows     V classes, or rows of a table        K rows in a bag      F inner width
 """
 
 from collections.abc import Sequence
@@ -19,7 +20,15 @@ Array = NDArray[Any]
 Saved = Any
 Scalar = Any  # a float, or on a GPU an array with no axis, so that nothing has to wait for it
 Cell = Literal["tanh", "lstm", "gru"]
-Activation = Literal["relu", "gelu", "gelu_tanh", "swish"]
+Activation = Literal["relu", "gelu", "gelu_tanh", "swish"]  # those that a product or a gate can apply
+Elementwise = Literal["relu", "gelu", "gelu_tanh", "swish", "tanh"]
+
+# The ops and elementwise functions for which a backend has no code of its own, and runs the reference's. Nothing but a
+# test reads this, so that a slow path is always somebody's decision.
+LEFT_TO_REFERENCE: dict[str, set[str]] = {
+    "cpu": set(),
+    "cuda": {"rotate"},
+}
 
 DROPOUT_BITS = 24
 
@@ -33,23 +42,28 @@ class DropoutDraw(NamedTuple):
 
 
 class Norm(NamedTuple):
-    """gamma * (x - mean) / sqrt(variance + epsilon) + beta, along each row."""
+    """gamma * (x - mean) / sqrt(variance + epsilon) + beta, along each row.
+
+    Unless it is `centred`, the mean is taken to be zero, which is RMSNorm.
+    """
 
     gamma: Array
-    beta: Array
+    beta: Array | None
     epsilon: float
+    centred: bool = True
 
 
 class AttentionProblem(NamedTuple):
-    """dropout(softmax(scale * q k^T + bias, over the visible keys)) v
+    """dropout(softmax(scale * q k^T + bias + distance bias, over the visible keys)) v
 
     A query that sees no key gives zeros. A masked pair has no effect, even through a NaN. Heads may
-    be strided views of a wider projection.
+    be strided views of a wider projection. kv_heads divides heads, and query head h reads key
+    head h // (heads // kv_heads).
     """
 
     q: Array  # (N, heads, Tq, d)
-    k: Array  # (N, heads, Tk, d)
-    v: Array  # (N, heads, Tk, dv)
+    k: Array  # (N, kv_heads, Tk, d)
+    v: Array  # (N, kv_heads, Tk, dv)
     scale: float
     causal: bool = False  # a sequence's last query is aligned with its last key
     mask: Array | None = None  # (N, heads, Tq, Tk), boolean, True = may attend; may be a broadcast view
@@ -59,6 +73,9 @@ class AttentionProblem(NamedTuple):
     # query_offsets[s]:query_offsets[s + 1] see only the same range of key_offsets. Both or neither.
     query_offsets: Array | None = None
     key_offsets: Array | None = None
+    # (heads, 2 L - 1), where no sequence has more than L queries or L keys. With a sequence's last query aligned with
+    # its last key, a key that lies delta places after the query adds distance_bias[head, L - 1 + delta] to the score.
+    distance_bias: Array | None = None
 
 
 class Backend(Protocol):
@@ -68,28 +85,38 @@ class Backend(Protocol):
     def affine_forward(self, x: Array, W: Array, b: Array | None) -> Array:
         """x (R, D), W (D, H), b (H,) -> (R, H)"""
 
-    def affine_backward(self, x: Array, W: Array, dy: Array, dW: Array, db: Array | None) -> Array:
-        """-> dx"""
+    def affine_backward(
+        self, x: Array, W: Array, dy: Array, dW: Array | None, db: Array | None, slopes: Saved = None
+    ) -> Array:
+        """-> dx. If x came from `activated_affine`, its slopes take dx back through that activation too."""
 
-    def activated_affine(self, x: Array, W: Array, b: Array, activation: Activation) -> tuple[Array, Array]:
-        """-> activation(x W + b), and the activation's slopes there"""
+    def activated_affine(
+        self, x: Array, W: Array, b: Array | None, activation: Activation, for_backward: bool = True
+    ) -> tuple[Array, Saved]:
+        """-> y = activation(x W + b), and the activation's slopes there, or None unless `for_backward`
 
-    def feed_forward(self, x: Array, weights: Sequence[Array], activation: Activation) -> tuple[Array, Saved]:
-        """activation(x W1 + b1) W2 + b2, for x (R, D) and weights [W1, b1, W2, b2]"""
-
-    def feed_forward_backward(self, saved: Saved, dy: Array, dweights: Sequence[Array]) -> Array:
-        """-> dx"""
+        The slopes may refer to y, which must then stay as it is until backward.
+        """
 
     def add_dropped(self, x: Array, branch: Array, draw: DropoutDraw | None) -> Array:
         """x + dropout(branch), each (R, D)"""
 
     def add_norm_forward(
-        self, x: Array, branch: Array | None, draw: DropoutDraw | None, norm: Norm, want_total: bool = False
+        self,
+        x: Array,
+        branch: Array | None,
+        draw: DropoutDraw | None,
+        norm: Norm,
+        want_total: bool = False,
+        for_backward: bool = True,
     ) -> tuple[Array, Array | None, Saved]:
-        """-> the norm of that total, or of x if there is no branch; the total, if any and if wanted; saved"""
+        """-> the norm of that total, or of x if there is no branch; the total, if any and if wanted; saved
+
+        saved is None unless `for_backward`.
+        """
 
     def add_norm_backward(
-        self, saved: Saved, dout: Array, dtotal: Array | None, dgamma: Array, dbeta: Array
+        self, saved: Saved, dout: Array, dtotal: Array | None, dgamma: Array | None, dbeta: Array | None
     ) -> tuple[Array, Array | None]:
         """-> dx, dbranch. dtotal, an input, is the gradient that reached the total around the norm."""
 
@@ -114,6 +141,25 @@ class Backend(Protocol):
         The first `positives` of each bag have label 1, and the rest 0.
         """
 
+    def activate(self, x: Array, function: Elementwise) -> Array:
+        """x (R,)"""
+
+    def activate_backward(self, x: Array, dy: Array, function: Elementwise) -> Array:
+        """-> dx"""
+
+    def gate(self, x: Array, activation: Activation) -> Array:
+        """x (R, 2 F) -> activation(x[:, :F]) * x[:, F:]"""
+
+    def gate_backward(self, x: Array, dy: Array, activation: Activation) -> Array:
+        """-> dx (R, 2 F)"""
+
+    def rotate(self, x: Array, turns: Array, positions: Array, inverse: bool, out: Array) -> None:
+        """Rotary positions: each head's halves (a, b) become (a cos - b sin, b cos + a sin).
+
+        x and out are (R, heads d), and out may be x itself. Row p of turns (P, d) holds d / 2 cosines and then as many
+        sines. positions (R,) is int64, from 0 to P - 1. `inverse` negates the sines, which is the backward pass.
+        """
+
     def sigmoid(self, x: Array) -> Array:
         """x (R,)"""
 
@@ -133,11 +179,11 @@ class Backend(Protocol):
         """-> dscores"""
 
     def affine_loss_forward(
-        self, x: Array, W: Array, b: Array, labels: Array, smoothing: float
+        self, x: Array, W: Array, b: Array | None, labels: Array, smoothing: float
     ) -> tuple[Scalar, Saved]:
         """The loss of x W + b. An ignored row of x has no effect."""
 
-    def affine_loss_backward(self, saved: Saved, dloss: float, dW: Array, db: Array) -> Array:
+    def affine_loss_backward(self, saved: Saved, dloss: float, dW: Array | None, db: Array | None) -> Array:
         """-> dx"""
 
     def recurrent_forward(
@@ -157,7 +203,7 @@ class Backend(Protocol):
         """
 
     def recurrent_backward(
-        self, saved: Saved, dhs: Array, dWx: Array, dWh: Array, db: Array | None, dc: Array | None = None
+        self, saved: Saved, dhs: Array, dWx: Array | None, dWh: Array | None, db: Array | None, dc: Array | None = None
     ) -> tuple[Array, Sequence[Array]]:
         """-> dxs, and the gradient of the first state. dc, an input, is that of the last c; not with lengths."""
 
@@ -168,17 +214,31 @@ class Backend(Protocol):
         """out is (N, heads, Tq, dv). The caller allocates, so that heads can land side by side."""
 
     def attention_backward(
-        self, saved: Saved, dout: Array, dq: Array, dk: Array, dv: Array | None, dbias: Array | None = None
+        self,
+        saved: Saved,
+        dout: Array,
+        dq: Array,
+        dk: Array,
+        dv: Array | None,
+        dbias: Array | None = None,
+        ddistance_bias: Array | None = None,
     ) -> None:
-        """dbias has the full shape (N, heads, Tq, Tk). Where v is k, dv may be None, and dk then gets the sum."""
+        """dbias has the full shape (N, heads, Tq, Tk). Where v is k, dv may be None, and dk then gets the sum.
+
+        dk and dv have the shapes of k and v, and sum over each group of query heads.
+        """
 
     def attention_weights(self, saved: Saved) -> Array:
         """-> (N, heads, Tq, Tk), before dropout"""
 
-    def cached_attention(self, q: Array, table: Array, places: Array, heads: int, scale: float) -> Array:
-        """Each row of q (R, D) attends to its `places` (R, S) in a table (V, 2 D) of keys beside values -> (R, D)
+    def cached_attention(
+        self, q: Array, table: Array, places: Array, heads: int, scale: float, distance_bias: Array | None = None
+    ) -> Array:
+        """Each row of q (R, heads d) attends to its `places` (R, S) in a table (V, 2 kv_heads d) -> (R, heads d)
 
-        The heads lie side by side. Places are int64, and any -1s come last in their row and stand for no key.
+        The table has keys beside values, and the heads lie side by side. Places are int64, and any -1s come last in
+        their row and stand for no key. distance_bias is as in `AttentionProblem`, with L >= S and each query aligned
+        with its own last key.
         """
 
     def relative_attention_forward(self, problem: AttentionProblem, probes: Array, r: Array, out: Array) -> Saved:
@@ -224,3 +284,6 @@ class Backend(Protocol):
         self, param: Array, grad: Array, h: Array, rate: float, decay: float, gain: float, epsilon: float
     ) -> None:
         """h = decay * h + gain * grad^2, then param -= rate * grad / (sqrt(h) + epsilon)"""
+
+
+OPS = tuple(name for name in vars(Backend) if not name.startswith("_"))

@@ -1,12 +1,11 @@
 """Tells host arrays from device arrays, and moves them. CuPy is imported only when a GPU is asked for."""
 
-import importlib
 import sys
-from functools import cache
 from typing import Any
 
 import numpy as np
 
+from fastseq.backends.faults import fetch
 from fastseq.extras import require
 
 
@@ -46,29 +45,17 @@ def usable_cupy() -> Any:
     raise OSError(f"a GPU was asked for, but CuPy cannot use one (is there an NVIDIA card, with its driver?): {cause}")
 
 
-@cache
-def _cuda() -> Any:
-    return importlib.import_module("fastseq.backends.cuda")
-
-
-def cuda_for(x: Any) -> Any:
-    """The CUDA backend. Its kernels run on the current GPU, so x has to be there."""
-    if (own := x.device.id) != (current := sys.modules["cupy"].cuda.runtime.getDevice()):
-        raise ValueError(f"an array is on cuda:{own}, but cuda:{current} is current; use cupy.cuda.Device({own})")
-    return _cuda()
-
-
 def report_bad_ids(like: Any) -> None:
     """If ids were checked on this array's GPU since the last wait, waits, and raises for a bad one."""
     if not isinstance(like, np.ndarray):
-        _cuda().fetch([], like.device.id)
+        fetch([], like.device.id)
 
 
 def fetched(*values: Any) -> list[Any]:
     """Some small results, on the host. Those on a GPU come as float64 in one wait, which also reports bad ids."""
     if not (away := [x for x in values if on_gpu(x)]):
         return list(values)
-    arrived = iter(_cuda().fetch(away, away[0].device.id))
+    arrived = iter(fetch(away, away[0].device.id))
     return [next(arrived) if on_gpu(x) else x for x in values]
 
 

@@ -108,9 +108,10 @@ def feed_forward(ops, new, R, D, F, activation, order="C"):
     x, grads = new.normal(R, D), [new.output(*shape, order=order) for shape in shapes]
     if activation == "relu":  # eighths sum exactly, so no unit falls on different sides of zero
         x, weights[0], weights[1] = ((8 * a).round() / 8 for a in (x, *weights[:2]))
-    y, saved = ops.feed_forward(x, weights, activation)
-    first_half = ops.activated_affine(x, *weights[:2], activation)
-    return y, *first_half, ops.feed_forward_backward(saved, new.normal(R, D), grads), *grads
+    W1, b1, W2, b2 = weights
+    hidden, slopes = ops.activated_affine(x, W1, b1, activation)
+    dinner = ops.affine_backward(hidden, W2, new.normal(R, D), *grads[2:], slopes)
+    return ops.affine_forward(hidden, W2, b2), hidden, ops.affine_backward(x, W1, dinner, *grads[:2]), *grads
 
 
 def add_norm(ops, new, R, D, branch=True, total=False, draw=None):

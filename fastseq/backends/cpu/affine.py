@@ -1,10 +1,20 @@
-from contextlib import nullcontext
+"""Products. An activation, and its gradient, are applied to results that are still in cache."""
+
+from typing import NamedTuple
 
 import numpy as np
 
-from fastseq.backends.contract import Array
+from fastseq.backends.contract import Activation, Array, Saved
 from fastseq.backends.cpu import _fastseq_kernels as kernels
-from fastseq.backends.cpu.arrays import FLOAT32, dense, has_rows, is_dense, is_matrix, matrix, new, overwriting
+from fastseq.backends.cpu.arrays import FLOAT32, dense, has_rows, is_dense, is_matrix, matrix, new, overwriting_if_given
+
+
+class Epilogue(NamedTuple):
+    """fs_epilogue, of fastseq.h"""
+
+    activation: Activation
+    backward: bool
+    slopes: Array | None
 
 
 def affine_forward(x: Array, W: Array, b: Array | None) -> Array:
@@ -13,25 +23,42 @@ def affine_forward(x: Array, W: Array, b: Array | None) -> Array:
     return y
 
 
-def affine_backward(x: Array, W: Array, dy: Array, dW: Array, db: Array | None) -> Array:
-    dy, dx = matrix(dy), new(*x.shape)
-    kernels.matmul(dy, matrix(W).T, dx)
-    write_weight_gradients(x, dy, dW, db)
+def activated_affine(
+    x: Array, W: Array, b: Array | None, activation: Activation, for_backward: bool = True
+) -> tuple[Array, Saved]:
+    y = new(len(x), W.shape[1])
+    slopes = new(*y.shape) if activation != "relu" else None  # ReLU's can be read from y
+    kernels.matmul(matrix(x), matrix(W), y, b if b is None else dense(b), epilogue=Epilogue(activation, False, slopes))
+    if not for_backward:
+        return y, None
+    return y, Epilogue(activation, True, y if slopes is None else slopes)
+
+
+def affine_backward(x: Array, W: Array, dy: Array, dW: Array | None, db: Array | None, slopes: Saved = None) -> Array:
+    dy = matrix(dy)
+    dx = new(*x.shape)
+    if slopes is None:
+        kernels.matmul(dy, matrix(W).T, dx)
+        write_weight_gradients(x, dy, dW, db)
+    else:  # dx goes straight into the products of the layer below, so it is written last and is still in cache
+        write_weight_gradients(x, dy, dW, db)
+        kernels.matmul(dy, matrix(W).T, dx, epilogue=slopes)
     return dx
 
 
-def write_weight_gradients(x: Array, dy: Array, dW: Array, db: Array | None) -> None:
-    with overwriting(dW, is_matrix) as dW, nullcontext() if db is None else overwriting(db, is_dense) as db:
-        weight_gradients(matrix(x), dy, dW, db)
+def write_weight_gradients(x: Array, dy: Array, dW: Array | None, db: Array | None) -> None:
+    with overwriting_if_given(dW, is_matrix) as dW, overwriting_if_given(db, is_dense) as db:
+        weight_gradients(x if dW is None else matrix(x), dy, dW, db)
 
 
 def weight_gradients(
-    x: Array, dy: Array, dW: Array, db: Array | None, factor: float = 1.0, accumulate: bool = False
+    x: Array, dy: Array, dW: Array | None, db: Array | None, factor: float = 1.0, accumulate: bool = False
 ) -> None:
     """dW = factor * x^T dy and db = factor * the column sums of dy, for arrays that the kernels can address."""
-    if has_rows(dW):
+    if dW is not None and has_rows(dW):
         kernels.matmul(x.T, dy, dW, None, db, factor, accumulate)
         return
-    kernels.matmul(dy.T, x, dW.T, None, None, factor, accumulate)  # a tied weight's gradient is Fortran-ordered
+    if dW is not None:
+        kernels.matmul(dy.T, x, dW.T, None, None, factor, accumulate)  # a tied weight's gradient is Fortran-ordered
     if db is not None:
         kernels.matmul(np.ones((1, len(dy)), FLOAT32), dy, db[None], None, None, factor, accumulate)

@@ -69,7 +69,8 @@ class TiledScores:
         kernels.tiled_loss_backward(self.problem, self.exps, self.factors, weight, accumulate, dx, dW, db)
 
 
-def affine_loss_forward(x: Array, W: Array, b: Array, labels: Array, smoothing: float) -> tuple[Scalar, Saved]:
+def affine_loss_forward(x: Array, W: Array, b: Array | None, labels: Array, smoothing: float) -> tuple[Scalar, Saved]:
+    b = np.zeros(W.shape[1], np.float32) if b is None else b
     counted = labels >= 0
     if not counted.all():  # padding costs no work
         x, labels = x[counted], labels[counted]
@@ -80,9 +81,11 @@ def affine_loss_forward(x: Array, W: Array, b: Array, labels: Array, smoothing: 
     return total / max(len(labels), 1), (problem, counted, blocks, kept)
 
 
-def affine_loss_backward(saved: Saved, dloss: float, dW: Array, db: Array) -> Array:
+def affine_loss_backward(saved: Saved, dloss: float, dW: Array | None, db: Array | None) -> Array:
     problem, counted, blocks, kept = saved
     dx = new(*problem.x.shape)
+    dW = new(*problem.W.shape) if dW is None else dW
+    db = new(len(problem.b)) if db is None else db
     with overwriting(dW, is_matrix) as dW, overwriting(db, is_dense) as db:
         for block in blocks:
             (kept or problem.score(block)).backward(dloss / max(len(dx), 1), block.start > 0, dx[block], dW, db)

@@ -61,6 +61,12 @@ def overwriting(target: Array, addressable: Callable[[Array], bool] = has_rows) 
     return nullcontext(target) if addressable(target) else _standing_in_for(target)
 
 
+def overwriting_if_given(
+    target: Array | None, addressable: Callable[[Array], bool] = has_rows
+) -> AbstractContextManager[Array | None]:
+    return nullcontext() if target is None else overwriting(target, addressable)
+
+
 @contextmanager
 def _standing_in_for(target: Array) -> Iterator[Array]:
     stand_in = new(*target.shape)

@@ -2,6 +2,7 @@ from contextlib import nullcontext
 
 import numpy as np
 
+from fastseq.backends import reference
 from fastseq.backends.contract import Array, AttentionProblem, Saved
 from fastseq.backends.cpu import _fastseq_kernels as kernels
 from fastseq.backends.cpu.arrays import new, overwriting, rows
@@ -9,6 +10,8 @@ from fastseq.backends.cpu.arrays import new, overwriting, rows
 
 def attention_forward(problem: AttentionProblem, out: Array) -> Saved:
     p = problem
+    if p.distance_bias is not None or p.k.shape[1] != p.q.shape[1]:
+        return reference.attention_forward(p, out)
     p = p._replace(
         q=rows(p.q),
         k=rows(p.k),
@@ -26,8 +29,17 @@ def attention_forward(problem: AttentionProblem, out: Array) -> Saved:
 
 
 def attention_backward(
-    saved: Saved, dout: Array, dq: Array, dk: Array, dv: Array | None, dbias: Array | None = None
+    saved: Saved,
+    dout: Array,
+    dq: Array,
+    dk: Array,
+    dv: Array | None,
+    dbias: Array | None = None,
+    ddistance_bias: Array | None = None,
 ) -> None:
+    if hasattr(saved, "weights"):
+        reference.attention_backward(saved, dout, dq, dk, dv, dbias, ddistance_bias)
+        return
     problem, stats = saved
     value_target, bias_target = (nullcontext() if x is None else overwriting(x) for x in (dv, dbias))
     with overwriting(dq) as dq, overwriting(dk) as dk, value_target as dv, bias_target as dbias:
@@ -37,6 +49,8 @@ def attention_backward(
 
 
 def attention_weights(saved: Saved) -> Array:
+    if hasattr(saved, "weights"):
+        return reference.attention_weights(saved)
     problem, stats = saved
     weights = new(*problem.q.shape[:3], problem.k.shape[2])
     weights.fill(0)
@@ -44,7 +58,11 @@ def attention_weights(saved: Saved) -> Array:
     return weights
 
 
-def cached_attention(q: Array, table: Array, places: Array, heads: int, scale: float) -> Array:
+def cached_attention(
+    q: Array, table: Array, places: Array, heads: int, scale: float, distance_bias: Array | None = None
+) -> Array:
+    if distance_bias is not None or table.shape[1] != 2 * q.shape[1]:
+        return reference.cached_attention(q, table, places, heads, scale, distance_bias)
     out = new(*q.shape)
     kernels.attend_to_cache(rows(q), rows(table), np.ascontiguousarray(places), heads, scale, out)
     return out

@@ -45,7 +45,7 @@ def recurrent_forward(
 
 
 def recurrent_backward(
-    saved: Saved, dhs: Array, dWx: Array, dWh: Array, db: Array | None, dc: Array | None = None
+    saved: Saved, dhs: Array, dWx: Array | None, dWh: Array | None, db: Array | None, dc: Array | None = None
 ) -> tuple[Array, Sequence[Array]]:
     recurrence, x, Wx, padding = saved
     cell, _, gates, h_before, memory = recurrence
@@ -57,8 +57,9 @@ def recurrent_backward(
     dgates = dgates.reshape(N * T, width)
     dx = affine_backward(x, Wx, dgates, dWx, db)
     from_h = 2 * H if cell == "gru" else width  # the GRU's candidate sees r h instead
-    with overwriting(dWh, is_matrix) as dWh:
-        weight_gradients(h_before.reshape(N * T, H), dgates[:, :from_h], dWh[:, :from_h], None)
-        if from_h < width:
-            weight_gradients(memory.reshape(N * T, H), dgates[:, from_h:], dWh[:, from_h:], None)
+    if dWh is not None:
+        with overwriting(dWh, is_matrix) as dWh:
+            weight_gradients(h_before.reshape(N * T, H), dgates[:, :from_h], dWh[:, :from_h], None)
+            if from_h < width:
+                weight_gradients(memory.reshape(N * T, H), dgates[:, from_h:], dWh[:, from_h:], None)
     return dx.reshape(N, T, x.shape[1]), dstate

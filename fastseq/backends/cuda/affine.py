@@ -1,7 +1,5 @@
 """Products go to cuBLAS through `cupy.dot`, which takes a transposed matrix without copying it."""
 
-from collections.abc import Sequence
-
 import cupy
 
 from fastseq.backends.contract import Activation, Array, Saved
@@ -37,7 +35,7 @@ def column_sums(x: Array, factors: Array | None, out: Array) -> None:
         sum_bands(x, factors, len(x), sums[None])
 
 
-def _finished(y: Array, b: Array, activation: Activation | None = None, slopes: Array | None = None) -> Array:
+def _finished(y: Array, b: Array | None, activation: Activation | None = None, slopes: Array | None = None) -> Array:
     launch("bias_activate", y.size, y.shape[1], y, dense(b), ACTIVATIONS.index(activation), slopes)
     return y
 
@@ -46,25 +44,19 @@ def affine_forward(x: Array, W: Array, b: Array | None) -> Array:
     return product(x, W) if b is None else _finished(product(x, W), b)
 
 
-def affine_backward(x: Array, W: Array, dy: Array, dW: Array, db: Array | None) -> Array:
-    product(x.T, dy, dW)
+def affine_backward(x: Array, W: Array, dy: Array, dW: Array | None, db: Array | None, slopes: Saved = None) -> Array:
+    if dW is not None:
+        product(x.T, dy, dW)
     if db is not None:
         column_sums(dy, None, db)
-    return product(dy, W.T)
+    dx = product(dy, W.T)
+    if slopes is not None:
+        dx *= slopes
+    return dx
 
 
-def activated_affine(x: Array, W: Array, b: Array, activation: Activation) -> tuple[Array, Array]:
-    slopes = new(len(x), len(b))
+def activated_affine(
+    x: Array, W: Array, b: Array | None, activation: Activation, for_backward: bool = True
+) -> tuple[Array, Saved]:
+    slopes = new(len(x), W.shape[1]) if for_backward else None
     return _finished(product(x, W), b, activation, slopes), slopes
-
-
-def feed_forward(x: Array, weights: Sequence[Array], activation: Activation) -> tuple[Array, Saved]:
-    hidden, slopes = activated_affine(x, weights[0], weights[1], activation)
-    return affine_forward(hidden, weights[2], weights[3]), (x, weights[0], hidden, weights[2], slopes)
-
-
-def feed_forward_backward(saved: Saved, dy: Array, dweights: Sequence[Array]) -> Array:
-    x, W1, hidden, W2, slopes = saved
-    dinner = affine_backward(hidden, W2, dy, dweights[2], dweights[3])
-    dinner *= slopes
-    return affine_backward(x, W1, dinner, dweights[0], dweights[1])

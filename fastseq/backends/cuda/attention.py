@@ -83,7 +83,13 @@ def attention_forward(problem: AttentionProblem, out: Array) -> Saved:
 
 
 def attention_backward(
-    saved: Saved, dout: Array, dq: Array, dk: Array, dv: Array | None, dbias: Array | None = None
+    saved: Saved,
+    dout: Array,
+    dq: Array,
+    dk: Array,
+    dv: Array | None,
+    dbias: Array | None = None,
+    ddistance_bias: Array | None = None,
 ) -> None:
     a, (dout, spoiled), dqs = saved, saved.queries.pack(dout), []
     dscores = None if dbias is None else cupy.zeros(dbias.shape, np.float32)
@@ -109,7 +115,9 @@ def attention_weights(saved: Saved) -> Array:
     return weights
 
 
-def cached_attention(q: Array, table: Array, places: Array, heads: int, scale: float) -> Array:
+def cached_attention(
+    q: Array, table: Array, places: Array, heads: int, scale: float, distance_bias: Array | None = None
+) -> Array:
     (R, D), S, out = q.shape, places.shape[1], new(*q.shape)
     inputs = dense(q), dense(table), dense_ids(places)
     launch("cached_attention", R * heads, D // heads, heads, S, scale, *inputs, new(R * heads, S), out)

@@ -19,7 +19,12 @@ def add_dropped(x: Array, branch: Array, draw: DropoutDraw | None) -> Array:
 
 
 def add_norm_forward(
-    x: Array, branch: Array | None, draw: DropoutDraw | None, norm: Norm, want_total: bool = False
+    x: Array,
+    branch: Array | None,
+    draw: DropoutDraw | None,
+    norm: Norm,
+    want_total: bool = False,
+    for_backward: bool = True,
 ) -> tuple[Array, Array | None, Saved]:
     gamma, total, normal, scales = dense(norm.gamma), new(*x.shape) if want_total else None, new(*x.shape), new(len(x))
     inputs, out = (dense(x), dense(branch), draw, gamma, dense(norm.beta), norm.epsilon), new(*x.shape)
@@ -28,7 +33,7 @@ def add_norm_forward(
 
 
 def add_norm_backward(
-    saved: Saved, dout: Array, dtotal: Array | None, dgamma: Array, dbeta: Array
+    saved: Saved, dout: Array, dtotal: Array | None, dgamma: Array | None, dbeta: Array | None
 ) -> tuple[Array, Array | None]:
     (has_branch, draw, gamma, normal, scales), dout = saved, dense(dout)
     dx, dbranch = new(*dout.shape), new(*dout.shape) if has_branch else None

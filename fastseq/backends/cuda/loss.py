@@ -70,7 +70,7 @@ def loss_backward(saved: Saved, dloss: float) -> Array:
     return rows.gradient(scores, dloss)
 
 
-def affine_loss_forward(x: Array, W: Array, b: Array, labels: Array, smoothing: float) -> tuple[Scalar, Saved]:
+def affine_loss_forward(x: Array, W: Array, b: Array | None, labels: Array, smoothing: float) -> tuple[Scalar, Saved]:
     rows, height = Rows(labels, smoothing), max(BLOCK_SCORES // len(b), 1)
     x = cupy.where(rows.counted[:, None], x, np.float32(0))
     blocks = [slice(first, first + height) for first in range(0, max(len(x), 1), height)]
@@ -79,7 +79,7 @@ def affine_loss_forward(x: Array, W: Array, b: Array, labels: Array, smoothing: 
     return rows.mean(), (x, W, b, rows, blocks, scores)
 
 
-def affine_loss_backward(saved: Saved, dloss: float, dW: Array, db: Array) -> Array:
+def affine_loss_backward(saved: Saved, dloss: float, dW: Array | None, db: Array | None) -> Array:
     x, W, b, rows, (*earlier, last), last_scores = saved
     dxs = [affine_backward(x[last], W, rows.gradient(last_scores, dloss, last), dW, db)]
     for block in reversed(earlier):

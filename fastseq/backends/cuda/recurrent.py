@@ -46,7 +46,7 @@ def recurrent_forward(
 
 
 def recurrent_backward(
-    saved: Saved, dhs: Array, dWx: Array, dWh: Array, db: Array | None, dc: Array | None = None
+    saved: Saved, dhs: Array, dWx: Array | None, dWh: Array | None, db: Array | None, dc: Array | None = None
 ) -> tuple[Array, Sequence[Array]]:
     cell, x, Wx, parts, lengths, gates, states, reset_h = saved
     (N, T, H), dhs, h, backwards = dhs.shape, dense(dhs), states[0], [part.T for part in parts]

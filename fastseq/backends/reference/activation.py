@@ -3,12 +3,6 @@ from fastseq.backends.devices import array_module
 from fastseq.backends.reference.affine import affine_forward
 
 
-def sigmoid(x: Array) -> Array:
-    xp = array_module(x)
-    small = xp.exp(-abs(x))  # never overflows
-    return xp.where(x > 0, 1, small) / (1 + small)
-
-
 def softmax(x: Array) -> Array:
     exps = array_module(x).exp(x - x.max(axis=1, keepdims=True))
     return exps / exps.sum(axis=1, keepdims=True)

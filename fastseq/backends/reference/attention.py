@@ -1,4 +1,6 @@
 import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -7,17 +9,50 @@ from fastseq.backends.devices import array_module
 from fastseq.backends.reference.noise import dropout
 
 
+class Attended(NamedTuple):
+    problem: AttentionProblem  # with a head of keys and of values for each head of queries
+    visible: Array  # (N, heads, Tq, Tk)
+    weights: Array  # likewise, before dropout
+
+
+def sequence_blocks(p: AttentionProblem, pairs: Array) -> Iterator[Array]:
+    """Each sequence's own part of pairs (Tq, Tk), as a view."""
+    query_offsets = [0, pairs.shape[0]] if p.query_offsets is None else p.query_offsets.tolist()
+    key_offsets = [0, pairs.shape[1]] if p.key_offsets is None else p.key_offsets.tolist()
+    for s in range(len(query_offsets) - 1):
+        yield pairs[query_offsets[s] : query_offsets[s + 1], key_offsets[s] : key_offsets[s + 1]]
+
+
 def visible_pairs(p: AttentionProblem) -> Array:
     """(N, heads, Tq, Tk): whether a query may attend to a key."""
     xp = array_module(p.q)
     Tq, Tk = p.q.shape[2], p.k.shape[2]
-    query_offsets = [0, Tq] if p.query_offsets is None else p.query_offsets.tolist()
-    key_offsets = [0, Tk] if p.key_offsets is None else p.key_offsets.tolist()
     visible = xp.zeros((Tq, Tk), bool)
-    for s in range(len(query_offsets) - 1):
-        block = visible[query_offsets[s] : query_offsets[s + 1], key_offsets[s] : key_offsets[s + 1]]
+    for block in sequence_blocks(p, visible):
         block[...] = xp.tri(*block.shape, block.shape[1] - block.shape[0], bool) if p.causal else True
     return xp.broadcast_to(visible if p.mask is None else visible & p.mask, (*p.q.shape[:3], Tk))
+
+
+def distance_columns(p: AttentionProblem, table: Array) -> Array:
+    """(Tq, Tk): the column of a table (heads, 2 L - 1) that each pair reads. Pairs across sequences get 0."""
+    xp = array_module(p.q)
+    columns = xp.zeros((p.q.shape[2], p.k.shape[2]), xp.int64)
+    for block in sequence_blocks(p, columns):
+        queries, keys = block.shape
+        aligned = xp.arange(queries)[:, None] + keys - queries
+        block[...] = table.shape[1] // 2 + xp.arange(keys) - aligned
+    return columns
+
+
+def for_each_query_head(x: Array, heads: int) -> Array:
+    """(N, kv_heads, T, d) -> (N, heads, T, d)"""
+    return x if x.shape[1] == heads else x.repeat(heads // x.shape[1], axis=1)
+
+
+def summed_over_groups(dx: Array, kv_heads: int) -> Array:
+    """The gradient of that: (N, heads, T, d) -> (N, kv_heads, T, d)"""
+    N, heads, T, d = dx.shape
+    return dx if heads == kv_heads else dx.reshape(N, kv_heads, heads // kv_heads, T, d).sum(axis=2)
 
 
 def masked_product(weights: Array, visible: Array, x: Array) -> Array:
@@ -39,22 +74,34 @@ def drop(p: AttentionProblem, x: Array) -> Array:
 
 @np.errstate(invalid="ignore", over="ignore")  # masked pairs are computed, then discarded
 def attention_forward(problem: AttentionProblem, out: Array) -> Saved:
-    p, xp = problem, array_module(out)
+    xp = array_module(out)
+    heads = problem.q.shape[1]
+    p = problem._replace(k=for_each_query_head(problem.k, heads), v=for_each_query_head(problem.v, heads))
     visible = visible_pairs(p)
     scores = p.scale * (p.q @ p.k.swapaxes(2, 3))
-    scores = xp.where(visible, scores if p.bias is None else scores + p.bias, -xp.inf)
+    if p.bias is not None:
+        scores += p.bias
+    if p.distance_bias is not None:
+        scores += p.distance_bias[:, distance_columns(p, p.distance_bias)]
+    scores = xp.where(visible, scores, -xp.inf)
     if scores.size:
         scores -= xp.maximum(scores.max(axis=3, keepdims=True), xp.finfo(scores.dtype).min)
     exps = xp.exp(scores)
     total = exps.sum(axis=3, keepdims=True)
     weights = xp.where(visible & (total != 0), exps / total, 0)
     out[...] = masked_product(drop(p, weights), visible, p.v)
-    return p, visible, weights
+    return Attended(p, visible, weights)
 
 
 @np.errstate(invalid="ignore", over="ignore")
 def attention_backward(
-    saved: Saved, dout: Array, dq: Array, dk: Array, dv: Array | None, dbias: Array | None = None
+    saved: Saved,
+    dout: Array,
+    dq: Array,
+    dk: Array,
+    dv: Array | None,
+    dbias: Array | None = None,
+    ddistance_bias: Array | None = None,
 ) -> None:
     p, visible, weights = saved
     xp = array_module(dout)
@@ -63,20 +110,34 @@ def attention_backward(
     dq[...] = p.scale * masked_product(dscores, visible, p.k)
     from_scores = p.scale * masked_product(dscores.swapaxes(2, 3), visible.swapaxes(2, 3), p.q)
     from_out = masked_product(drop(p, weights).swapaxes(2, 3), visible.swapaxes(2, 3), dout)
-    dk[...] = from_scores + from_out if dv is None else from_scores
+    dk[...] = summed_over_groups(from_scores + from_out if dv is None else from_scores, dk.shape[1])
     if dv is not None:
-        dv[...] = from_out
+        dv[...] = summed_over_groups(from_out, dv.shape[1])
     if dbias is not None:
         dbias[...] = dscores
+    if ddistance_bias is not None:
+        by_distance = xp.zeros(ddistance_bias.shape[::-1], dout.dtype)  # (2 L - 1, heads)
+        xp.add.at(by_distance, distance_columns(p, ddistance_bias), dscores.sum(axis=0).transpose(1, 2, 0))
+        ddistance_bias[...] = by_distance.T
 
 
 def attention_weights(saved: Saved) -> Array:
-    return saved[2].copy()
+    return saved.weights.copy()
 
 
-def cached_attention(q: Array, table: Array, places: Array, heads: int, scale: float) -> Array:
-    xp, (R, D), S = array_module(q), q.shape, places.shape[1]
-    k, v = table[xp.maximum(places, 0)].reshape(R, S, 2, heads, D // heads).transpose(2, 0, 3, 1, 4)
-    mask, out = (places >= 0)[:, None, None], xp.empty((R, heads, 1, D // heads), q.dtype)
-    attention_forward(AttentionProblem(q.reshape(out.shape), k, v, scale, mask=mask), out)
-    return out.reshape(R, D)
+def cached_attention(
+    q: Array, table: Array, places: Array, heads: int, scale: float, distance_bias: Array | None = None
+) -> Array:
+    xp = array_module(q)
+    R, S = places.shape
+    d = q.shape[1] // heads
+    kv_heads = table.shape[1] // (2 * d) if d else heads
+    k, v = table[xp.maximum(places, 0)].reshape(R, S, 2, kv_heads, d).transpose(2, 0, 3, 1, 4)
+    present = places >= 0
+    bias = None
+    if distance_bias is not None:
+        deltas = xp.arange(S) - (present.sum(axis=1, keepdims=True) - 1)  # (R, S); above 0 only where there is no key
+        bias = distance_bias[:, distance_bias.shape[1] // 2 + xp.minimum(deltas, 0)].swapaxes(0, 1)[:, :, None]
+    out = xp.empty((R, heads, 1, d), q.dtype)
+    attention_forward(AttentionProblem(q.reshape(out.shape), k, v, scale, mask=present[:, None, None], bias=bias), out)
+    return out.reshape(q.shape)

@@ -1,6 +1,6 @@
 from fastseq.backends.contract import Array, Scalar
 from fastseq.backends.devices import array_module
-from fastseq.backends.reference.activation import sigmoid
+from fastseq.backends.reference.elementwise import sigmoid
 
 
 def embedding_forward(W: Array, ids: Array) -> Array:

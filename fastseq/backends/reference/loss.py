@@ -28,12 +28,12 @@ def loss_backward(saved: Saved, dloss: float) -> Array:
     return dscores
 
 
-def affine_loss_forward(x: Array, W: Array, b: Array, labels: Array, smoothing: float) -> tuple[Scalar, Saved]:
+def affine_loss_forward(x: Array, W: Array, b: Array | None, labels: Array, smoothing: float) -> tuple[Scalar, Saved]:
     x = array_module(x).where(labels[:, None] >= 0, x, 0)
     loss, saved = loss_forward(affine_forward(x, W, b), labels, smoothing)
     return loss, (x, W, saved)
 
 
-def affine_loss_backward(saved: Saved, dloss: float, dW: Array, db: Array) -> Array:
+def affine_loss_backward(saved: Saved, dloss: float, dW: Array | None, db: Array | None) -> Array:
     x, W, saved = saved
     return affine_backward(x, W, loss_backward(saved, dloss), dW, db)

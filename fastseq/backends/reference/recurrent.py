@@ -2,8 +2,8 @@ from collections.abc import Sequence
 
 from fastseq.backends.contract import Array, Cell, Saved
 from fastseq.backends.devices import array_module
-from fastseq.backends.reference.activation import sigmoid
 from fastseq.backends.reference.affine import affine_backward, affine_forward
+from fastseq.backends.reference.elementwise import sigmoid
 
 State = Sequence[Array]
 
@@ -87,7 +87,7 @@ def recurrent_forward(
 
 
 def recurrent_backward(
-    saved: Saved, dhs: Array, dWx: Array, dWh: Array, db: Array | None, dc: Array | None = None
+    saved: Saved, dhs: Array, dWx: Array | None, dWh: Array | None, db: Array | None, dc: Array | None = None
 ) -> tuple[Array, Sequence[Array]]:
     cell, x, Wx, Wh, real, steps = saved
     xp, (N, T, H) = array_module(x), dhs.shape
@@ -99,5 +99,6 @@ def recurrent_backward(
     for t in reversed(range(T)):
         dgates[:, t], dWh_of_step, dstate[:] = STEPS[cell][1](steps[t], Wh, [dstate[0] + dhs[:, t], *dstate[1:]])
         total += dWh_of_step
-    dWh[...] = total
+    if dWh is not None:
+        dWh[...] = total
     return affine_backward(x, Wx, dgates.reshape(N * T, Wh.shape[1]), dWx, db).reshape(N, T, len(Wx)), dstate

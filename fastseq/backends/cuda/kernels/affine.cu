@@ -5,7 +5,7 @@ enum { NO_ACTIVATION, RELU, GELU, GELU_TANH, SWISH };  // as in affine.py
 // y = activation(y + bias), in place. Each activation is x times a gate.
 KERNEL bias_activate(i64 count, i64 width, float *y, const float *bias, int activation, float *slopes) {
     FOR_EACH(i, count) {
-        const float x = y[i] + bias[i % width];
+        const float x = y[i] + (bias ? bias[i % width] : 0);
         float gate = 1, gate_slope = 0;
         if (activation == RELU) {
             gate = x > 0;

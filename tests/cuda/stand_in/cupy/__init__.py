@@ -14,7 +14,7 @@ from .raw import RawModule
 # Each name, and the keywords that it takes.
 FUNCTIONS = {
     **dict.fromkeys(["exp", "isfinite", "log", "logaddexp", "matmul", "maximum", "sqrt", "tanh", "where"], ""),
-    **dict.fromkeys(["ascontiguousarray", "broadcast_to", "empty_like", "hstack", "shape", "tri"], ""),
+    **dict.fromkeys(["ascontiguousarray", "broadcast_to", "empty_like", "hstack", "minimum", "shape", "tri"], ""),
     **dict.fromkeys(["arange", "full", "ones", "zeros", "zeros_like"], "dtype"),
     **dict.fromkeys(["argmax", "concatenate", "split", "sum", "take_along_axis"], "axis"),
     "argsort": "axis kind",

@@ -1,17 +1,16 @@
-"""Ids that are already on the device are checked there, since reading them would make the host wait.
+"""Ids that are already on a GPU are checked there, since reading them would make the host wait.
 
 A bad one is skipped and noted. The next wait brings the note along, and raises.
 """
 
+import sys
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-import cupy
 import numpy as np
 
 from fastseq.backends.contract import Array
-from fastseq.backends.cuda.launcher import launch
 
 Complaint = tuple[type[Exception], str]  # the message has {} for the id
 
@@ -22,16 +21,17 @@ _unread: set[int] = set()  # the devices whose notes may have been written since
 @cache
 def _note(device: int) -> Any:
     """The site, or 0, and the id."""
-    return cupy.zeros(2, np.int64)
+    return sys.modules["cupy"].zeros(2, np.int64)
 
 
-def vetted(ids: Array, low: int, end: int, complaint: Complaint, ignored: int | None = None) -> Array:
-    """A flat int64 copy that counts from 0, with -1 for `ignored` and for any outside low <= id < end."""
-    flat = ids.astype(np.int64, order="C").reshape(-1)
-    _unread.add(device := cupy.cuda.runtime.getDevice())
-    site, note = _sites.setdefault(complaint, len(_sites) + 1), _note(device)
-    launch("vet_ids", len(flat), flat, low, end, ignored is not None, ignored or 0, site, note, flat)
-    return flat
+def site_of(complaint: Complaint) -> int:
+    return _sites.setdefault(complaint, len(_sites) + 1)
+
+
+def note_to_write(device: int) -> Array:
+    """Where a kernel leaves the site and the id of a fault. The next wait reads it."""
+    _unread.add(device)
+    return _note(device)
 
 
 def fetch(values: Sequence[Array], device: int) -> list[Array]:
@@ -40,6 +40,7 @@ def fetch(values: Sequence[Array], device: int) -> list[Array]:
     if not (parts := [*values, *notes]):
         return []
     _unread.discard(device)
+    cupy = sys.modules["cupy"]
     found = cupy.concatenate([x.reshape(-1).astype(np.float64, copy=False) for x in parts]).get()
     if notes and found[-2]:
         site, bad = notes[0].get().tolist()
