@@ -1,5 +1,6 @@
 """Builds the kernels. Everything else about the package is in pyproject.toml."""
 
+import runpy
 import sysconfig
 from pathlib import Path
 
@@ -63,8 +64,12 @@ kernels = Extension(
     py_limited_api=STABLE_ABI,
 )
 
+# A build front end does not put this folder on the path, so the generator cannot be imported.
+GENERATED = Path("build/generated")
+runpy.run_path("csrc/declarations.py")["write_pxd"](Path("csrc/fastseq.h"), GENERATED / "c_api.pxd")
+
 setup(
-    ext_modules=cythonize([kernels], build_dir="build", include_path=["csrc"]),
+    ext_modules=cythonize([kernels], build_dir="build", include_path=["csrc", str(GENERATED)]),
     cmdclass={"build_ext": BuildKernels},
     options={"bdist_wheel": {"py_limited_api": "cp311"}} if STABLE_ABI else {},
 )

@@ -12,7 +12,7 @@ from cpython.buffer cimport (
 from libc.stdint cimport int64_t, uint8_t
 from libc.string cimport memset, strchr
 
-from c_api cimport *
+from c_api cimport *  # fastseq.h, as declarations.py restates it
 
 fs_init()
 

@@ -89,58 +89,13 @@ typedef struct {
     int64_t lanes, strip_width;
     float one; /* as an element of multiply's operands */
 
-    /* Each word of out gets an element of first, and one of second or, if that is NULL, a zero; both as bfloat16. */
-    void (*pair_row)(float *out, const float *first, const float *second, int64_t count);
+#define KERNEL(result, name, parameters) result(*name) parameters;
+#include "kernels/list.h"
+#undef KERNEL
 
-    /* Copies a matrix, one of whose strides is 1, into strips of `width` columns that lie `strip`
-     * apart. The last vector of each row is padded with zeros. */
-    void (*pack)(fs_rows to, int64_t width, int64_t strip, fs_matrix from, int64_t rows, int64_t cols);
-    void (*multiply)(const fs_block *block);
-    /* The same product where each row of a and each column of b is contiguous; b.row steps from
-     * one column to the next, and nothing is padded. */
-    void (*multiply_by_dots)(const fs_block *block);
-
-    /* And where b is neither packed nor padded. Neither of these two applies the epilogue. */
-    void (*multiply_by_rows)(const fs_block *block);
-
-    /* One vector against `count` rows of a table: those of ids or, if it is NULL, the first ones. */
-    void (*dot_rows)(float *out, const float *x, fs_rows table, const int64_t *ids, int64_t count, int64_t width);
-    void (*add_rows)(float *out, const float *weights, fs_rows table, const int64_t *ids, int64_t count, int64_t width);
-
-    void (*finish)(const fs_epilogue *epilogue, fs_rows c, int64_t rows, int64_t cols);
-    void (*sigmoid_row)(float *out, const float *x, int64_t count);
-
-    /* One row of the loss; `next` is the row to prefetch. */
-    float (*row_max)(const float *x, int64_t count);
-    float (*sum_exps)(const float *x, int64_t count, float max, float *exps, uintptr_t next);
-    void (*softmax_gradient)(float *out, const float *x, int64_t count, float max, float factor, float offset);
-    double (*sum_below)(const float *x, int64_t count, float max);
-    void (*exponentiate_rows)(fs_rows x, int64_t rows, int64_t cols, float *maxima, float *sums, float *spreads);
-    void (*fold_columns)(fs_rows x, int64_t rows, int64_t cols, const float *bias, fs_rows run_maxima, float *maxima,
-                         float *sums);
-
+    /* Families that are looked up by number. */
     void (*cell_forward[FS_CELL_KINDS][FS_MOST_STAGES])(const fs_cell_step *step);
     void (*cell_backward[FS_CELL_KINDS][FS_MOST_STAGES])(const fs_cell_step *step);
-
-    void (*dropout_row)(const fs_dropout *dropout, int64_t row, const float *x, int64_t count, float *out);
-
-    void (*add_norm_row)(const fs_add_norm *norm, int64_t row, const float *x, const float *branch, float *total,
-                         float *out);
-    void (*add_norm_row_backward)(const fs_add_norm *norm, int64_t row, const float *dout, const float *dtotal,
-                                  float *dx, float *dgamma, float *dbeta);
-
-    void (*attend)(const fs_query_block *block, fs_heads out, float *scratch);
-    /* Adds to dk and dv, which start at the sequence's first key. */
-    void (*attend_backward)(const fs_query_block *block, const fs_attention_grads *grads, fs_rows dk, fs_rows dv,
-                            float *scratch);
-    void (*attention_weights)(const fs_query_block *block, fs_heads weights, float *scratch);
-
-    void (*add_scaled)(float *y, const float *x, float factor, int64_t count);
-    void (*scale_and_shift)(float *out, const float *x, float factor, float offset, int64_t count);
-    float (*sum_squares)(const float *x, int64_t count);
-    void (*adam)(const fs_adam *adam, float *param, const float *grad, float *mean, float *square, int64_t count);
-    void (*momentum)(const fs_momentum *rule, float *param, const float *grad, float *velocity, int64_t count);
-    void (*rms)(const fs_rms *rule, float *param, const float *grad, float *square, int64_t count);
 } fs_kernels;
 
 #endif

@@ -47,7 +47,7 @@ void fs_scale(float *x, float factor, int64_t count) {
 static void adam_range(const void *context, int64_t first, int64_t end) {
     const update_job *job = context;
     const int64_t at = first * CHUNK;
-    job->kernels->adam(job->rule, job->y + at, job->x + at, job->mean + at, job->square + at, span(job, first, end));
+    job->kernels->adam_step(job->rule, job->y + at, job->x + at, job->mean + at, job->square + at, span(job, first, end));
 }
 
 void fs_adam_step(const fs_adam *adam, float *param, const float *grad, float *mean, float *square, int64_t count) {
@@ -58,7 +58,7 @@ void fs_adam_step(const fs_adam *adam, float *param, const float *grad, float *m
 static void momentum_range(const void *context, int64_t first, int64_t end) {
     const update_job *job = context;
     const int64_t at = first * CHUNK;
-    job->kernels->momentum(job->rule, job->y + at, job->x + at, job->mean + at, span(job, first, end));
+    job->kernels->momentum_step(job->rule, job->y + at, job->x + at, job->mean + at, span(job, first, end));
 }
 
 void fs_momentum_step(const fs_momentum *rule, float *param, const float *grad, float *velocity, int64_t count) {
@@ -68,7 +68,7 @@ void fs_momentum_step(const fs_momentum *rule, float *param, const float *grad, 
 static void rms_range(const void *context, int64_t first, int64_t end) {
     const update_job *job = context;
     const int64_t at = first * CHUNK;
-    job->kernels->rms(job->rule, job->y + at, job->x + at, job->square + at, span(job, first, end));
+    job->kernels->rms_step(job->rule, job->y + at, job->x + at, job->square + at, span(job, first, end));
 }
 
 void fs_rms_step(const fs_rms *rule, float *param, const float *grad, float *square, int64_t count) {

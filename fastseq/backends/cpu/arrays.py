@@ -17,7 +17,7 @@ def new(*shape: int) -> Array:
     size = math.prod(shape)
     if size < SMALLEST_RECYCLED:
         return np.empty(shape, FLOAT32)
-    return np.ndarray(shape, FLOAT32, kernels.Block(4 * size))  # type: ignore[arg-type, unused-ignore]
+    return np.ndarray(shape, FLOAT32, kernels.Block(4 * size))
 
 
 def empty(shape: tuple[int, ...], like: Array) -> Array:
