@@ -61,7 +61,7 @@ typedef enum { FS_NO_ACTIVATION, FS_RELU, FS_GELU, FS_GELU_TANH, FS_SWISH } fs_a
 typedef struct {
     fs_activation activation;
     bool backward;
-    fs_rows slopes; /* (rows, cols) */
+    fs_rows slopes; /* (rows, cols); in forward its data may be NULL */
 } fs_epilogue;
 
 typedef struct {
@@ -101,6 +101,21 @@ void fs_scatter(const fs_bags *bags, const float *weights, fs_rows x, bool accum
 void fs_sampled_loss(const fs_bags *bags, fs_rows x, int64_t positives, float *ddots, double *losses);
 
 /* ---- Activations ---- */
+
+/* The elementwise functions, numbered from 0; NULL past the end. */
+const char *fs_function_name(int index);
+
+/* out = function(x) * factors. Every array is (rows, cols). */
+typedef struct {
+    int function;
+    int64_t rows, cols;
+    fs_rows x;
+    fs_rows factors; /* or data NULL, for ones */
+} fs_elementwise;
+
+void fs_activate(const fs_elementwise *problem, fs_rows out);
+/* dfactors is unused without factors. */
+void fs_activate_backward(const fs_elementwise *problem, fs_rows dout, fs_rows dx, fs_rows dfactors);
 
 void fs_sigmoid(const float *x, int64_t count, float *out);
 void fs_softmax(fs_rows x, int64_t rows, int64_t cols, fs_rows out);
@@ -159,9 +174,11 @@ typedef struct {
     float *factors; /* (tiles, R) */
 } fs_tiled_loss;
 
+/* bias is (V) or NULL. */
 fs_status fs_tiled_loss_forward(const fs_tiled_loss *loss, const float *bias, double *losses);
 
-/* The gradients of weight * sum(losses). dx is overwritten; dweights and dbias may be added to. */
+/* The gradients of weight * sum(losses). dx is overwritten; dweights and dbias may be added to, and
+ * either may be NULL. */
 fs_status fs_tiled_loss_backward(const fs_tiled_loss *loss, float weight, bool accumulate, fs_rows dx,
                                  fs_matrix dweights, float *dbias);
 
@@ -209,17 +226,40 @@ void fs_apply_dropout(const fs_dropout *dropout, fs_rows x, int64_t rows, int64_
 typedef struct {
     int64_t rows, width;
     fs_dropout dropout;
-    const float *gamma, *beta; /* (width); or NULL, for the total alone */
+    const float *gamma; /* (width); or NULL, for the total alone */
+    const float *beta;  /* (width) or NULL */
     float epsilon;
-    float *normal, *scales; /* (rows, width) and (rows): written by forward, read by backward */
+    bool centred; /* if not, the mean is taken to be 0 */
+    /* (rows, width) and (rows): written by forward, read by backward. Both may be NULL if there will be no backward. */
+    float *normal, *scales;
 } fs_add_norm;
 
-/* branch, total and their gradients may have data NULL. There is no total without a branch. */
+/* branch, total and their gradients may have data NULL, and dgamma and dbeta may be NULL. There is no total
+ * without a branch. */
 void fs_add_norm_forward(const fs_add_norm *norm, fs_rows x, fs_rows branch, fs_rows total, fs_rows out);
 fs_status fs_add_norm_backward(const fs_add_norm *norm, fs_rows dout, fs_rows dtotal, fs_rows dx, fs_rows dbranch,
                                float *dgamma, float *dbeta);
 
-/* ---- Attention: dropout(softmax(scale * q k^T + bias, over visible keys)) v ---- */
+/* ---- Rotary positions: each head's halves (a, b) become (a cos - b sin, b cos + a sin) ---- */
+
+typedef struct {
+    int64_t rows, heads, half_width;
+    fs_rows turns;            /* (P, 2 half_width): cosines, then sines */
+    const int64_t *positions; /* (R): rows of turns */
+    bool inverse;             /* negates the sines */
+} fs_rotation;
+
+/* x and out are (R, heads 2 half_width). out may be x. */
+void fs_rotate(const fs_rotation *rotation, fs_rows x, fs_rows out);
+
+/* ---- Attention: dropout(softmax(scale * q k^T + bias + distance bias, over visible keys)) v ---- */
+
+/* A key that lies delta places after its query adds table[head][reach - 1 + delta] to the score. A sequence's last
+ * query is aligned with its last key, and it has at most `reach` of either. */
+typedef struct {
+    fs_rows table; /* (heads, 2 reach - 1), or data NULL */
+    int64_t reach;
+} fs_distance_bias;
 
 /* Element (n, h, t, j) is data[n * batch + h * head + t * row + j]. */
 typedef struct {
@@ -234,9 +274,12 @@ typedef struct {
 
 typedef struct {
     int64_t batch, heads, queries, keys, key_width, value_width;
-    fs_heads q, k, v; /* (N, heads, queries or keys, key_width or value_width) */
-    fs_heads bias;    /* (N, heads, queries, keys), or data NULL */
-    fs_mask mask;     /* likewise */
+    int64_t key_heads; /* divides heads; query head h reads key head h / (heads / key_heads) */
+    fs_heads q;        /* (N, heads, queries, key_width) */
+    fs_heads k, v;     /* (N, key_heads, keys, key_width or value_width) */
+    fs_heads bias;     /* (N, heads, queries, keys), or data NULL */
+    fs_mask mask;      /* likewise */
+    fs_distance_bias distance_bias;
     /* Sequences packed end to end: queries query_offsets[s] up to query_offsets[s + 1] see only
      * the same range of key_offsets. Both rise from 0 to their total; unpacked is one sequence. */
     int64_t sequences;
@@ -255,6 +298,7 @@ enum { FS_ATTENTION_STATS = 2, FS_KEY_TILE = 128 };
 typedef struct {
     fs_heads dout, dq, dk, dv; /* dv may be dk, which then gets the sum */
     fs_heads dbias;            /* zeros on entry, or data NULL */
+    fs_rows ddistance_bias;    /* likewise */
 } fs_attention_grads;
 
 fs_status fs_attention_forward(const fs_attention *attention, fs_heads out);
@@ -267,9 +311,11 @@ fs_status fs_attention_weights(const fs_attention *attention, fs_heads weights);
 typedef struct {
     int64_t rows, heads, width, steps;
     fs_rows q;             /* (R, heads width) */
-    fs_rows table;         /* (V, 2 heads width): keys beside values */
+    fs_rows table;         /* (V, 2 key_heads width): keys beside values */
     const int64_t *places; /* (R, steps): rows of the table, up to the first that is negative */
     float scale;
+    int64_t key_heads;              /* as in fs_attention */
+    fs_distance_bias distance_bias; /* its reach is at least `steps` */
 } fs_cached_attention;
 
 fs_status fs_attend_to_cache(const fs_cached_attention *attention, fs_rows out); /* out is like q */

@@ -9,15 +9,37 @@ cdef const int64_t *sequence_offsets(Call call, array, int64_t count, int64_t to
     return values
 
 
+cdef int check_groups(int64_t heads, int64_t key_heads) except -1:
+    if key_heads != heads and (not 0 < key_heads < heads or heads % key_heads):
+        raise ValueError(f"a kernel got {key_heads} heads of keys, which do not divide {heads} of queries")
+    return 0
+
+
+cdef int64_t longest_sequence(const int64_t *offsets, int64_t sequences) noexcept:
+    cdef int64_t longest = 0
+    for s in range(sequences):
+        longest = max(longest, offsets[s + 1] - offsets[s])
+    return longest
+
+
+cdef fs_distance_bias describe_distance_bias(Call call, table, int64_t heads, int64_t longest) except *:
+    cdef fs_rows terms = call.rows(table, READ, (heads, ANY))
+    cdef int64_t columns = call.shape[1]
+    if columns % 2 == 0 or columns < 2 * longest - 1:
+        raise ValueError(f"a kernel got a distance bias of {columns} columns, not 2 L - 1 with L >= {longest}")
+    return fs_distance_bias(terms, (columns + 1) // 2)
+
+
 cdef fs_attention describe_attention(Call call, problem, saved, Access access) except *:
     cdef fs_attention a
     cdef Py_buffer *mask
     memset(&a, 0, sizeof(a))
     a.batch, a.heads, a.queries, a.key_width = problem.q.shape
-    a.keys, a.value_width = problem.v.shape[2:]
+    a.key_heads, a.keys, a.value_width = problem.v.shape[1:]
+    check_groups(a.heads, a.key_heads)
     a.q = call.heads(problem.q, READ, (a.batch, a.heads, a.queries, a.key_width))
-    a.k = call.heads(problem.k, READ, (a.batch, a.heads, a.keys, a.key_width))
-    a.v = call.heads(problem.v, READ, (a.batch, a.heads, a.keys, a.value_width))
+    a.k = call.heads(problem.k, READ, (a.batch, a.key_heads, a.keys, a.key_width))
+    a.v = call.heads(problem.v, READ, (a.batch, a.key_heads, a.keys, a.value_width))
     if problem.bias is not None:
         a.bias = call.heads(problem.bias, READ, (a.batch, a.heads, a.queries, a.keys))
     if problem.mask is not None:
@@ -26,6 +48,9 @@ cdef fs_attention describe_attention(Call call, problem, saved, Access access) e
     a.query_offsets = sequence_offsets(call, problem.query_offsets, ANY, a.queries)
     a.sequences = call.shape[0] - 1
     a.key_offsets = sequence_offsets(call, problem.key_offsets, a.sequences + 1, a.keys)
+    if problem.distance_bias is not None:
+        longest = max(longest_sequence(a.query_offsets, a.sequences), longest_sequence(a.key_offsets, a.sequences))
+        a.distance_bias = describe_distance_bias(call, problem.distance_bias, a.heads, longest)
     a.scale, a.causal, a.dropout = problem.scale, problem.causal, describe_dropout(problem.dropout)
     a.saved = call.floats(saved, access, (a.batch, a.heads, a.queries, ANY))
     a.saved_width = call.shape[3]
@@ -43,17 +68,20 @@ def attention_forward(problem, saved, out):
     check(status)
 
 
-def attention_backward(problem, saved, dout, dq, dk, dv, dbias):
+def attention_backward(problem, saved, dout, dq, dk, dv, dbias, ddistance_bias):
     cdef Call call = Call()
     cdef fs_attention a = describe_attention(call, problem, saved, READ)
     cdef fs_attention_grads g
     g.dout = call.heads(dout, READ, (a.batch, a.heads, a.queries, a.value_width))
     g.dq = call.heads(dq, WRITE, (a.batch, a.heads, a.queries, a.key_width))
-    g.dk = call.heads(dk, WRITE, (a.batch, a.heads, a.keys, a.key_width))
-    g.dv = call.heads(dv, WRITE, (a.batch, a.heads, a.keys, a.value_width))
+    g.dk = call.heads(dk, WRITE, (a.batch, a.key_heads, a.keys, a.key_width))
+    g.dv = call.heads(dv, WRITE, (a.batch, a.key_heads, a.keys, a.value_width))
     g.dbias.data = NULL
     if dbias is not None:
         g.dbias = call.heads(dbias, WRITE, (a.batch, a.heads, a.queries, a.keys))
+    if ddistance_bias is not None and problem.distance_bias is None:
+        raise ValueError("a kernel was asked for the gradient of a distance bias that it was not given")
+    g.ddistance_bias = call.optional_rows(ddistance_bias, WRITE, (a.heads, 2 * a.distance_bias.reach - 1))
     with nogil:
         status = fs_attention_backward(&a, &g)
     check(status)
@@ -68,16 +96,21 @@ def attention_weights(problem, saved, weights):
     check(status)
 
 
-def attend_to_cache(q, table, places, int64_t heads, float scale, out):
+def attend_to_cache(q, table, places, int64_t heads, float scale, distance_bias, out):
     cdef Call call = Call()
     cdef fs_cached_attention a
     a.q = call.rows(q, READ, (ANY, ANY))
     if heads < 1 or call.shape[1] % heads:
         raise ValueError(f"a kernel got width {call.shape[1]}, which {heads} heads do not divide")
     a.rows, a.heads, a.width, a.scale = call.shape[0], heads, call.shape[1] // heads, scale
-    a.table = call.rows(table, READ, (ANY, 2 * heads * a.width))
+    a.key_heads = table.shape[1] // (2 * a.width) if a.width else heads
+    check_groups(heads, a.key_heads)
+    a.table = call.rows(table, READ, (ANY, 2 * a.key_heads * a.width))
     a.places = call.integers(places, (a.rows, ANY), -1, call.shape[0])
     a.steps = call.shape[1]
+    a.distance_bias = fs_distance_bias(fs_rows(NULL, 0), 0)
+    if distance_bias is not None:
+        a.distance_bias = describe_distance_bias(call, distance_bias, heads, a.steps)
     cdef fs_rows target = call.rows(out, WRITE, (a.rows, heads * a.width))
     with nogil:
         status = fs_attend_to_cache(&a, target)

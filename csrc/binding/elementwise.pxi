@@ -12,6 +12,43 @@ def dropout(x, draw, out):
         fs_apply_dropout(&d, source, rows, cols, target)
 
 
+def function_names():
+    names = []
+    while fs_function_name(len(names)):
+        names.append(fs_function_name(len(names)).decode())
+    return names
+
+
+cdef dict FUNCTIONS = {name: index for index, name in enumerate(function_names())}
+
+
+cdef fs_elementwise describe_elementwise(Call call, function, x, factors) except *:
+    cdef fs_elementwise e
+    e.function = FUNCTIONS[function]
+    e.x = call.rows(x, READ, (ANY, ANY))
+    e.rows, e.cols = call.shape[0], call.shape[1]
+    e.factors = call.optional_rows(factors, READ, (e.rows, e.cols))
+    return e
+
+
+def activate(function, x, factors, out):
+    cdef Call call = Call()
+    cdef fs_elementwise e = describe_elementwise(call, function, x, factors)
+    cdef fs_rows target = call.rows(out, WRITE, (e.rows, e.cols))
+    with nogil:
+        fs_activate(&e, target)
+
+
+def activate_backward(function, x, factors, dout, dx, dfactors):
+    cdef Call call = Call()
+    cdef fs_elementwise e = describe_elementwise(call, function, x, factors)
+    cdef tuple shape = (e.rows, e.cols)
+    cdef fs_rows above = call.rows(dout, READ, shape), into_x = call.rows(dx, WRITE, shape)
+    cdef fs_rows into_factors = fs_rows(NULL, 0) if factors is None else call.rows(dfactors, WRITE, shape)
+    with nogil:
+        fs_activate_backward(&e, above, into_x, into_factors)
+
+
 def sigmoid(x, out):
     cdef Call call = Call()
     cdef const float *source = call.floats(x, READ, (ANY,))

@@ -53,7 +53,7 @@ cdef fs_tiled_loss describe_tiled_loss(Call call, problem, exps, factors, Access
 def tiled_loss_forward(problem, exps, factors, losses):
     cdef Call call = Call()
     cdef fs_tiled_loss loss = describe_tiled_loss(call, problem, exps, factors, WRITE)
-    cdef const float *bias = call.floats(problem.b, READ, (loss.classes,))
+    cdef const float *bias = call.optional_floats(problem.b, READ, (loss.classes,))
     cdef double *out = <double *>call.dense(losses, WRITE, b"d", 8, (loss.rows,))
     with nogil:
         status = fs_tiled_loss_forward(&loss, bias, out)
@@ -64,8 +64,10 @@ def tiled_loss_backward(problem, exps, factors, float weight, bint accumulate, d
     cdef Call call = Call()
     cdef fs_tiled_loss loss = describe_tiled_loss(call, problem, exps, factors, READ)
     cdef fs_rows into_x = call.rows(dx, WRITE, (loss.rows, loss.width))
-    cdef fs_matrix into_weights = call.matrix(dW, WRITE, (loss.width, loss.classes))
-    cdef float *into_bias = call.floats(db, WRITE, (loss.classes,))
+    cdef fs_matrix into_weights = fs_matrix(NULL, 0, 0)
+    if dW is not None:
+        into_weights = call.matrix(dW, WRITE, (loss.width, loss.classes))
+    cdef float *into_bias = call.optional_floats(db, WRITE, (loss.classes,))
     with nogil:
         status = fs_tiled_loss_backward(&loss, weight, accumulate, into_x, into_weights, into_bias)
     check(status)

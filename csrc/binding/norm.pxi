@@ -4,9 +4,13 @@ cdef fs_add_norm describe_norm(Call call, norm, rows, Access access) except *:
     n.rows, n.width = rows.shape
     n.dropout = describe_dropout(norm.dropout)
     if norm.gamma is not None:
-        n.gamma, n.beta = call.floats(norm.gamma, READ, (n.width,)), call.floats(norm.beta, READ, (n.width,))
-        n.normal, n.scales = call.floats(norm.normal, access, (n.rows, n.width)), call.floats(norm.scales, access, (n.rows,))
+        n.gamma = call.floats(norm.gamma, READ, (n.width,))
+        n.beta = call.optional_floats(norm.beta, READ, (n.width,))
         n.epsilon = norm.epsilon
+        n.centred = norm.centred
+    if norm.normal is not None:
+        n.normal = call.floats(norm.normal, access, (n.rows, n.width))
+        n.scales = call.floats(norm.scales, access, (n.rows,))
     return n
 
 
@@ -24,14 +28,14 @@ def add_norm_forward(norm, x, branch, total, out):
 
 def add_norm_backward(norm, dout, dtotal, dx, dbranch, dgamma, dbeta):
     cdef Call call = Call()
-    if norm.gamma is None:
-        raise ValueError("add_norm has no backward kernel without a norm")
+    if norm.gamma is None or norm.normal is None:
+        raise ValueError("add_norm has no backward kernel without a norm and what forward saved")
     cdef fs_add_norm n = describe_norm(call, norm, dout, READ)
     cdef tuple shape = (n.rows, n.width)
     cdef fs_rows above = call.rows(dout, READ, shape), around = call.optional_rows(dtotal, READ, shape)
     cdef fs_rows into_x = call.rows(dx, WRITE, shape), into_branch = call.optional_rows(dbranch, WRITE, shape)
-    cdef float *into_gamma = call.floats(dgamma, WRITE, (n.width,))
-    cdef float *into_beta = call.floats(dbeta, WRITE, (n.width,))
+    cdef float *into_gamma = call.optional_floats(dgamma, WRITE, (n.width,))
+    cdef float *into_beta = call.optional_floats(dbeta, WRITE, (n.width,))
     with nogil:
         status = fs_add_norm_backward(&n, above, around, into_x, into_branch, into_gamma, into_beta)
     check(status)

@@ -16,7 +16,7 @@ def matmul(a, b, c, bias=None, b_sums=None, float alpha=1, bint accumulate=False
     if epilogue is not None:
         activation, backward, slopes = epilogue
         p.epilogue.activation, p.epilogue.backward = ACTIVATIONS[activation], backward
-        if backward or activation != "relu":
+        if backward or slopes is not None:
             p.epilogue.slopes = call.rows(slopes, READ if backward else WRITE, (p.rows, p.cols))
     with nogil:
         status = fs_matmul(&p)

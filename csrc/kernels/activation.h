@@ -1,4 +1,4 @@
-/* Element-wise functions. */
+/* The sigmoid, and the activations as a product's epilogue applies them. */
 
 static inline void sigmoid_row(float *out, const float *x, int64_t count) {
     FOR_VECTORS(i, left, count, { v_put(out + i, v_sigmoid(v_get(x + i, left)), left); });
@@ -32,7 +32,7 @@ FS_INLINE void activate_row(float *c, float *slopes, int64_t cols, const fs_acti
             : kind == FS_GELU_TANH ? gelu_tanh(x, &slope)
                                    : sigmoid_gated(x, x, x, &slope);
         v_put(c + i, x, left);
-        v_put(slopes + i, slope, left);
+        if (slopes) v_put(slopes + i, slope, left);
     });
 }
 

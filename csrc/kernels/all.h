@@ -14,13 +14,15 @@
 
 #include "kernels/cells.h"
 #include "kernels/dropout.h"
-#include "kernels/norm.h"
+#include "kernels/functions.h"
 #include "kernels/pairs.h"
+#include "kernels/rotary.h"
 #include "kernels/rows.h"
 #include "kernels/softmax.h"
 #include "kernels/update.h"
 
 #include "kernels/attention_tile.h"
+#include "kernels/norm.h"
 
 #include "kernels/attention.h"
 
@@ -32,6 +34,7 @@ const fs_kernels KERNELS_SYMBOL = {
 #define KERNEL(result, name, parameters) .name = name,
 #include "kernels/list.h"
 #undef KERNEL
+    .functions = function_kernels,
     .cell_forward = {[FS_CELL_TANH] = {tanh_forward},
                      [FS_CELL_LSTM] = {lstm_forward},
                      [FS_CELL_GRU] = {gru_gates_forward, gru_blend_forward}},

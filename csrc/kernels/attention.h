@@ -75,8 +75,8 @@ FS_INLINE void load_queries(const workspace *w, const fs_query_block *b) {
 /* The first keys of the next block, if they are not this one's. */
 FS_INLINE void enqueue_next_keys(fs_fetch_queue *queue, const fs_query_block *b, fs_heads x, int64_t width) {
     const fs_query_block *n = b->next;
-    if (n->batch == b->batch && n->head == b->head && n->first_key == b->first_key) return;
-    fs_enqueue(queue, fs_head_rows(x, n->batch, n->head, n->first_key), 0, fs_min(n->keys, FS_KEY_TILE), width);
+    if (n->batch == b->batch && n->key_head == b->key_head && n->first_key == b->first_key) return;
+    fs_enqueue(queue, fs_head_rows(x, n->batch, n->key_head, n->first_key), 0, fs_min(n->keys, FS_KEY_TILE), width);
 }
 
 static void drop_tile(const fs_query_block *b, const key_tile *t, const workspace *w, fs_rows x) {
@@ -247,7 +247,7 @@ static void tile_score_gradient(const fs_query_block *b, const key_tile *t, cons
 }
 
 static void attend_backward(const fs_query_block *b, const fs_attention_grads *grads, fs_rows dk, fs_rows dv,
-                            float *scratch) {
+                            float *by_distance, float *scratch) {
     const fs_attention *a = b->attention;
     const fs_rows dout = query_rows(b, grads->dout), saved = saved_rows(b, SAVED_REST);
     workspace w;
@@ -290,6 +290,7 @@ static void attend_backward(const fs_query_block *b, const fs_attention_grads *g
         sum_over_queries(b, &t, w.scores, w.dout, a->value_width, 1, fs_rows_from(dv, key, 0));
         sum_over_queries(b, &t, w.dscores, w.q, a->key_width, a->scale, fs_rows_from(dk, key, 0));
         sum_over_keys(b, &t, w.dscores, key_rows(b, &t, a->k), a->key_width, a->scale, w.dq_lanes, started);
+        if (by_distance) sum_by_distance(b, &t, w.dscores, by_distance + b->keys - 1);
         if (grads->dbias.data)
             transpose(fs_rows_from(query_rows(b, grads->dbias), 0, t.first_key), w.dscores, t.keys, b->queries, false);
     }

@@ -34,7 +34,7 @@ FS_INLINE fs_rows query_rows(const fs_query_block *b, fs_heads x) {
 }
 
 FS_INLINE fs_rows key_rows(const fs_query_block *b, const key_tile *t, fs_heads x) {
-    return fs_head_rows(x, b->batch, b->head, t->first_key);
+    return fs_head_rows(x, b->batch, b->key_head, t->first_key);
 }
 
 FS_INLINE lane_mask visible_lanes(const key_tile *t, int64_t key, int64_t query) {
@@ -118,6 +118,49 @@ static void sum_over_width(const fs_query_block *b, const key_tile *t, fs_rows x
     }
 }
 
+/* How many places the tile's key lies after the block's query. */
+FS_INLINE int64_t delta_of(const fs_query_block *b, const key_tile *t, int64_t key, int64_t query) {
+    return t->first_key - b->first_key + key - (b->diagonal + query);
+}
+
+/* The head's distance bias, to be indexed by delta. */
+FS_INLINE const float *distance_terms(const fs_query_block *b) {
+    const fs_distance_bias *bias = &b->attention->distance_bias;
+    return fs_at(bias->table, b->head, bias->reach - 1);
+}
+
+/* A tile has one delta along each diagonal. They are numbered by falling delta, from its last key and first query, so
+ * that a key's queries meet consecutive ones. */
+enum { MOST_DIAGONALS = FS_KEY_TILE + FS_QUERY_BLOCK };
+
+FS_INLINE int64_t diagonal_of(const key_tile *t, int64_t key, int64_t query) { return t->keys - 1 - key + query; }
+
+static void add_distance_bias(const fs_query_block *b, const key_tile *t, fs_rows scores) {
+    const int64_t keys = t->keys, queries = b->queries;
+    const float *greatest = distance_terms(b) + delta_of(b, t, keys - 1, 0);
+    float diagonals[MOST_DIAGONALS] = {0};
+    for (int64_t n = 0; n < keys + queries - 1; n++) diagonals[n] = greatest[-n];
+    for (int64_t j = 0; j < keys; j++) {
+        const float *terms = diagonals + diagonal_of(t, j, 0);
+        float *row = fs_at(scores, j, 0);
+        for (int64_t i = 0; i < queries; i += LANES) v_store(row + i, v_add(v_load(row + i), v_load(terms + i)));
+    }
+}
+
+/* The gradient of that. It adds each diagonal of dscores to by_delta[its delta]. */
+static void sum_by_distance(const fs_query_block *b, const key_tile *t, fs_rows dscores, float *by_delta) {
+    const int64_t keys = t->keys, queries = b->queries;
+    float diagonals[MOST_DIAGONALS] = {0};
+    for (int64_t j = 0; j < keys; j++) {
+        float *sums = diagonals + diagonal_of(t, j, 0);
+        const float *row = fs_at(dscores, j, 0);
+        for (int64_t i = 0; i < queries; i += LANES)
+            v_store(sums + i, v_add(v_load(sums + i), v_fill_tail(v_load(row + i), queries - i, 0)));
+    }
+    float *greatest = by_delta + delta_of(b, t, keys - 1, 0);
+    for (int64_t n = 0; n < keys + queries - 1; n++) greatest[-n] += diagonals[n];
+}
+
 /* The scores of a block's only query, with the keys along the lanes instead. */
 static void lone_scores(const fs_query_block *b, const key_tile *t, float scores[FS_KEY_TILE]) {
     const fs_attention *a = b->attention;
@@ -125,9 +168,12 @@ static void lone_scores(const fs_query_block *b, const key_tile *t, float scores
     dot_rows(scores, query_rows(b, a->q).data, key_rows(b, t, a->k), NULL, t->keys, a->key_width);
     for (int64_t j = 0; j < t->keys; j++)
         scores[j] = t->visible[j] ? a->scale * scores[j] + (bias ? bias[j] : 0) : -INFINITY;
+    if (!a->distance_bias.table.data) return;
+    const float *terms = distance_terms(b) + delta_of(b, t, 0, 0);
+    for (int64_t j = 0; j < t->keys; j++) scores[j] += t->visible[j] ? terms[j] : 0;
 }
 
-/* scores = scale * k q^T + bias, and -inf where masked. */
+/* scores = scale * k q^T + both biases, and -inf where masked. */
 static void tile_scores(const fs_query_block *b, const key_tile *t, fs_rows q_lanes, fs_rows scores) {
     const fs_attention *a = b->attention;
     if (b->queries == 1) { /* the same bits as in attend_alone, whose maximum they are measured from */
@@ -140,6 +186,7 @@ static void tile_scores(const fs_query_block *b, const key_tile *t, fs_rows q_la
     if (a->bias.data)
         transpose(scores, fs_rows_from(query_rows(b, a->bias), 0, t->first_key), b->queries, t->keys, true);
     sum_over_width(b, t, key_rows(b, t, a->k), q_lanes, a->key_width, a->scale, scores, a->bias.data != NULL);
+    if (a->distance_bias.table.data) add_distance_bias(b, t, scores);
     if (!t->partial) return;
     for (int64_t i = 0; i < lanes; i += LANES)
         for (int64_t j = 0; j < t->keys; j++)

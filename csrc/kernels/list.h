@@ -40,12 +40,17 @@ KERNEL(void, dropout_row, (const fs_dropout *dropout, int64_t row, const float *
 KERNEL(void, add_norm_row,
        (const fs_add_norm *norm, int64_t row, const float *x, const float *branch, float *total, float *out))
 KERNEL(void, add_norm_row_backward,
-       (const fs_add_norm *norm, int64_t row, const float *dout, const float *dtotal, float *dx, float *dgamma, float *dbeta))
+       (const fs_add_norm *norm, int64_t row, const float *dout, const float *dtotal, float *dx, float *dgamma,
+        float *dbeta))
+
+KERNEL(void, rotate_row, (const fs_rotation *rotation, const float *turn, const float *x, float *out))
 
 KERNEL(void, attend, (const fs_query_block *block, fs_heads out, float *scratch))
-/* Adds to dk and dv, which start at the sequence's first key. */
+/* Adds to dk and dv, which start at the sequence's first key, and to by_distance unless it is NULL. That has an
+ * element for each delta of the sequence, from 1 - keys up. */
 KERNEL(void, attend_backward,
-       (const fs_query_block *block, const fs_attention_grads *grads, fs_rows dk, fs_rows dv, float *scratch))
+       (const fs_query_block *block, const fs_attention_grads *grads, fs_rows dk, fs_rows dv, float *by_distance,
+        float *scratch))
 KERNEL(void, attention_weights, (const fs_query_block *block, fs_heads weights, float *scratch))
 
 KERNEL(void, add_scaled, (float *y, const float *x, float factor, int64_t count))

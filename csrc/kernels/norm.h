@@ -1,17 +1,7 @@
-/* One row of dropout, residual and layer norm. Its few passes all run within the level 1 cache. */
+/* One row of dropout, residual and norm. Its few passes all run within the level 1 cache. */
 
-static void add_norm_row(const fs_add_norm *n, int64_t row, const float *x, const float *branch, float *total,
-                         float *out) {
-    const int64_t width = n->width;
-    float *normal = n->gamma ? n->normal + row * width : NULL;
-    if (branch) {
-        float *sum = total ? total : normal;
-        if (n->dropout.threshold) dropout_row(&n->dropout, row, branch, width, sum), branch = sum;
-        FOR_VECTORS(i, left, width, { v_put(sum + i, v_add(v_get(x + i, left), v_get(branch + i, left)), left); });
-        x = sum;
-    }
-    if (!normal) return;
-
+/* Writes x less its mean, and returns the sum of the squares of that. */
+FS_INLINE float centre(float *out, const float *x, int64_t width) {
     /* Measured from the first element, so that a large offset costs no digits and a constant row gives zeros. */
     const vec origin = v_set(x[0]);
     vec sum = v_set(0), squares = v_set(0);
@@ -19,19 +9,36 @@ static void add_norm_row(const fs_add_norm *n, int64_t row, const float *x, cons
     const vec mean = v_set(v_sum_lanes(sum) / (float)width);
     FOR_VECTORS(i, left, width, {
         vec centred = v_fill_tail(v_sub(v_sub(v_get(x + i, left), origin), mean), left, 0);
-        v_put(normal + i, centred, left);
+        v_put(out + i, centred, left);
         squares = v_fma(centred, centred, squares);
     });
-    const float scale = n->scales[row] = 1 / sqrtf(v_sum_lanes(squares) / (float)width + n->epsilon);
-    const float *gamma = n->gamma, *beta = n->beta;
+    return v_sum_lanes(squares);
+}
+
+static void add_norm_row(const fs_add_norm *n, int64_t row, const float *x, const float *branch, float *total,
+                         float *out) {
+    const int64_t width = n->width;
+    float *normal = n->normal ? n->normal + row * width : out; /* with nothing to save, the passes work in out */
+    if (branch) {
+        float *sum = total ? total : normal;
+        if (n->dropout.threshold) dropout_row(&n->dropout, row, branch, width, sum), branch = sum;
+        FOR_VECTORS(i, left, width, { v_put(sum + i, v_add(v_get(x + i, left), v_get(branch + i, left)), left); });
+        x = sum;
+    }
+    if (!n->gamma) return;
+
+    const float squares = n->centred ? centre(normal, x, width) : sum_squares(x, width);
+    const float scale = 1 / sqrtf(squares / (float)width + n->epsilon);
+    if (n->scales) n->scales[row] = scale;
+    const float *deviation = n->centred ? normal : x, *gamma = n->gamma, *beta = n->beta;
     FOR_VECTORS(i, left, width, {
-        vec value = v_mul(v_get(normal + i, left), v_set(scale));
+        vec value = v_mul(v_get(deviation + i, left), v_set(scale));
         v_put(normal + i, value, left);
-        v_put(out + i, v_fma(value, v_get(gamma + i, left), v_get(beta + i, left)), left);
+        v_put(out + i, v_fma(value, v_get(gamma + i, left), beta ? v_get(beta + i, left) : v_set(0)), left);
     });
 }
 
-/* Adds to dgamma and dbeta. */
+/* Adds to dgamma and dbeta, either of which may be NULL. */
 static void add_norm_row_backward(const fs_add_norm *n, int64_t row, const float *dout, const float *dtotal, float *dx,
                                   float *dgamma, float *dbeta) {
     const int64_t width = n->width;
@@ -39,12 +46,13 @@ static void add_norm_row_backward(const fs_add_norm *n, int64_t row, const float
     vec sum = v_set(0), along = v_set(0);
     FOR_VECTORS(i, left, width, {
         vec d = v_get(dout + i, left), value = v_get(normal + i, left), dnormal = v_mul(d, v_get(gamma + i, left));
-        v_put(dgamma + i, v_fma(d, value, v_get(dgamma + i, left)), left);
-        v_put(dbeta + i, v_add(d, v_get(dbeta + i, left)), left);
+        if (dgamma) v_put(dgamma + i, v_fma(d, value, v_get(dgamma + i, left)), left);
+        if (dbeta) v_put(dbeta + i, v_add(d, v_get(dbeta + i, left)), left);
         sum = v_add(sum, dnormal);
         along = v_fma(dnormal, value, along);
     });
-    const vec offset = v_set(-v_sum_lanes(sum) / (float)width), slope = v_set(-v_sum_lanes(along) / (float)width);
+    const vec offset = v_set(n->centred ? -v_sum_lanes(sum) / (float)width : 0);
+    const vec slope = v_set(-v_sum_lanes(along) / (float)width);
     const vec scale = v_set(n->scales[row]);
     FOR_VECTORS(i, left, width, {
         /* Rounded as it was in the sum, or a large scale would magnify what fails to cancel. */

@@ -55,10 +55,10 @@ enum { FS_QUERY_BLOCK = 64 };
 typedef struct fs_query_block {
     const fs_attention *attention;
     const struct fs_query_block *next; /* to prefetch, or NULL */
-    int64_t batch, head;
+    int64_t batch, head, key_head;
     int64_t first_query, queries;
     int64_t first_key, keys;
-    int64_t diagonal; /* if causal: query i of the block sees the first diagonal + i + 1 keys */
+    int64_t diagonal; /* query i of the block is aligned with key diagonal + i, the last that it sees if causal */
 } fs_query_block;
 
 FS_INLINE int64_t fs_attention_scratch_floats(const fs_attention *attention) {
@@ -84,6 +84,14 @@ FS_INLINE fs_epilogue fs_epilogue_from(fs_epilogue e, int64_t row, int64_t col) 
     return e;
 }
 
+/* One elementwise function on a run of elements: out = function(x) * factors, where NULL factors are ones. */
+typedef struct {
+    const char *name;
+    void (*forward)(const float *x, const float *factors, int64_t count, float *out);
+    void (*backward)(const float *x, const float *factors, int64_t count, const float *dout, float *dx,
+                     float *dfactors);
+} fs_function_kernels;
+
 typedef struct {
     const char *name;
     int64_t lanes, strip_width;
@@ -94,6 +102,7 @@ typedef struct {
 #undef KERNEL
 
     /* Families that are looked up by number. */
+    const fs_function_kernels *functions; /* up to one whose name is NULL */
     void (*cell_forward[FS_CELL_KINDS][FS_MOST_STAGES])(const fs_cell_step *step);
     void (*cell_backward[FS_CELL_KINDS][FS_MOST_STAGES])(const fs_cell_step *step);
 } fs_kernels;

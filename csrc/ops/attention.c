@@ -1,8 +1,9 @@
 /* Attention, split by sequences, heads and blocks of queries.
  *
- * A task takes every `shares`-th block of one head, which spreads causal work evenly. In backward
- * all the blocks of a head add into the same dk and dv, so each share has a copy of its own, and the
- * copies are summed in order. The number of shares therefore depends on the shape alone.
+ * A task takes every `shares`-th block of one group of heads, which spreads causal work evenly. In forward a group is
+ * one head. In backward it is all those that read one head of keys, since their blocks add into the same dk and dv.
+ * Each share has a copy of those, and its own sums for the distance bias, and they are added up in order. The number of
+ * shares therefore depends on the shape alone.
  */
 #include "ops/shared.h"
 
@@ -11,39 +12,53 @@ enum { FORWARD_TASKS = 256, BACKWARD_TASKS = 16, BLOCKS_PER_BACKWARD_SHARE = 2, 
 typedef struct {
     const fs_kernels *kernels;
     const fs_attention *attention;
+    int64_t groups, members; /* the heads are cut into groups of so many members */
+    int64_t heads_per_key;   /* heads / key_heads */
     int64_t shares;
     void (*kernel)(const fs_query_block *block, fs_heads out, float *scratch);
     fs_heads out;
     const fs_attention_grads *grads;
-    float *copies; /* (shares - 1, N, heads, keys, key_width + value_width) */
+    float *copies;      /* (shares - 1, N, key_heads, keys, key_width + value_width) */
+    float *by_distance; /* (shares, N, heads, queries + keys), in which each sequence has its own stretch; or NULL */
 } attention_job;
 
-static int64_t head_count(const fs_attention *a) { return a->batch * a->heads * a->sequences; }
-
-/* Enough shares to make `tasks`, as far as an average sequence has blocks to give them. */
-static int64_t choose_shares(const fs_attention *a, int64_t tasks, int64_t blocks_per_share) {
-    int64_t blocks = fs_ceil_div(a->queries, a->sequences * FS_QUERY_BLOCK);
-    return fs_max(fs_min(fs_ceil_div(tasks, head_count(a)), blocks / blocks_per_share), 1);
+static int64_t group_count(const attention_job *job) {
+    return job->attention->batch * job->groups * job->attention->sequences;
 }
 
-/* All the queries of the task's head and sequence. */
+/* Enough shares to make `tasks`, as far as an average sequence has blocks to give them. */
+static int64_t choose_shares(const attention_job *job, int64_t tasks, int64_t blocks_per_share) {
+    const fs_attention *a = job->attention;
+    int64_t blocks = job->members * fs_ceil_div(a->queries, a->sequences * FS_QUERY_BLOCK);
+    return fs_max(fs_min(fs_ceil_div(tasks, group_count(job)), blocks / blocks_per_share), 1);
+}
+
+/* All the queries of the task's sequence, in the first head of its group. */
 static fs_query_block whole_sequence(const attention_job *job, int64_t task) {
     const fs_attention *a = job->attention;
-    const int64_t index = task / job->shares, s = index / a->heads % a->sequences;
+    const int64_t index = task / job->shares, s = index / job->groups % a->sequences;
     fs_query_block all = {
         .attention = a,
-        .batch = index / a->heads / a->sequences,
-        .head = index % a->heads,
+        .batch = index / job->groups / a->sequences,
+        .head = index % job->groups * job->members,
         .first_query = a->query_offsets[s],
         .queries = a->query_offsets[s + 1] - a->query_offsets[s],
         .first_key = a->key_offsets[s],
         .keys = a->key_offsets[s + 1] - a->key_offsets[s],
     };
+    all.key_head = all.head / job->heads_per_key;
     all.diagonal = all.keys - all.queries;
     return all;
 }
 
-static fs_query_block block_from(fs_query_block all, int64_t query) {
+/* A group's blocks count through (runs of FS_QUERY_BLOCK queries, members). */
+static int64_t block_count(const attention_job *job, const fs_query_block *all) {
+    return fs_ceil_div(all->queries, FS_QUERY_BLOCK) * job->members;
+}
+
+static fs_query_block block_from(const attention_job *job, fs_query_block all, int64_t index) {
+    const int64_t query = index / job->members * FS_QUERY_BLOCK;
+    all.head += index % job->members;
     all.first_query += query;
     all.diagonal += query;
     all.queries = fs_min(all.queries - query, FS_QUERY_BLOCK);
@@ -57,18 +72,17 @@ static bool stays_in_cache(const fs_attention *a) {
     return rows * (double)(a->key_width + a->value_width) <= CACHED_FLOATS;
 }
 
-/* The block to prefetch during the one at `query`. A thread takes its tasks in order, so that may be the next task's.
- */
-static const fs_query_block *following(const attention_job *job, int64_t task, fs_query_block all, int64_t query,
+/* The block to prefetch during block `index`. A thread takes its tasks in order, so that may be the next task's. */
+static const fs_query_block *following(const attention_job *job, int64_t task, fs_query_block all, int64_t index,
                                        fs_query_block *next) {
     if (stays_in_cache(job->attention)) return NULL;
-    query += job->shares * FS_QUERY_BLOCK;
-    if (query >= all.queries) {
-        if (++task == head_count(job->attention) * job->shares) return NULL;
-        all = whole_sequence(job, task), query = task % job->shares * FS_QUERY_BLOCK;
-        if (query >= all.queries) return NULL;
+    index += job->shares;
+    if (index >= block_count(job, &all)) {
+        if (++task == group_count(job) * job->shares) return NULL;
+        all = whole_sequence(job, task), index = task % job->shares;
+        if (index >= block_count(job, &all)) return NULL;
     }
-    *next = block_from(all, query);
+    *next = block_from(job, all, index);
     return next;
 }
 
@@ -77,36 +91,38 @@ static fs_status run(fs_task task, const attention_job *job) {
     double pairs = (double)(a->batch * a->heads) * (double)fs_max(a->queries, job->kernels->lanes) * (double)a->keys /
                    (double)a->sequences;
     int threads = fs_threads_for(pairs * (double)(a->key_width + a->value_width + 20) / (double)job->kernels->lanes);
-    return fs_parallel(task, job, head_count(a) * job->shares, threads,
+    return fs_parallel(task, job, group_count(job) * job->shares, threads,
                        (size_t)fs_attention_scratch_floats(a) * sizeof(float));
 }
 
 static void forward_share(const void *context, int64_t task, void *scratch) {
     const attention_job *job = context;
     const fs_query_block all = whole_sequence(job, task);
-    for (int64_t query = task % job->shares * FS_QUERY_BLOCK; query < all.queries;
-         query += job->shares * FS_QUERY_BLOCK) {
-        fs_query_block block = block_from(all, query), next;
-        block.next = following(job, task, all, query, &next);
+    for (int64_t index = task % job->shares; index < block_count(job, &all); index += job->shares) {
+        fs_query_block block = block_from(job, all, index), next;
+        block.next = following(job, task, all, index, &next);
         job->kernel(&block, job->out, scratch);
     }
 }
 
 static fs_status run_forward(const fs_attention *a, bool weights, fs_heads out) {
-    if (a->queries == 0 || head_count(a) == 0) return FS_OK;
+    if (a->queries == 0 || a->batch * a->heads * a->sequences == 0) return FS_OK;
     const fs_kernels *kernels = fs_current_kernels();
     attention_job job = {.kernels = kernels,
                          .attention = a,
-                         .shares = choose_shares(a, FORWARD_TASKS, 1),
+                         .groups = a->heads,
+                         .members = 1,
+                         .heads_per_key = a->heads / a->key_heads,
                          .kernel = weights ? kernels->attention_weights : kernels->attend,
                          .out = out};
+    job.shares = choose_shares(&job, FORWARD_TASKS, 1);
     return run(forward_share, &job);
 }
 
 fs_status fs_attention_forward(const fs_attention *a, fs_heads out) { return run_forward(a, false, out); }
 fs_status fs_attention_weights(const fs_attention *a, fs_heads weights) { return run_forward(a, true, weights); }
 
-/* Where a share adds to dk and dv, from the given key on. Share 0 has the real ones. */
+/* Where a share adds to dk and dv, from the given key of a key head on. Share 0 has the real ones. */
 static void key_gradients(const attention_job *job, int64_t share, int64_t batch, int64_t head, int64_t key,
                           fs_rows *dk, fs_rows *dv) {
     const fs_attention *a = job->attention;
@@ -115,9 +131,17 @@ static void key_gradients(const attention_job *job, int64_t share, int64_t batch
         *dv = fs_head_rows(job->grads->dv, batch, head, key);
         return;
     }
-    const int64_t row = (((share - 1) * a->batch + batch) * a->heads + head) * a->keys + key;
+    const int64_t row = (((share - 1) * a->batch + batch) * a->key_heads + head) * a->keys + key;
     *dk = fs_rows_from((fs_rows){job->copies, a->key_width + a->value_width}, row, 0);
     *dv = fs_rows_from(*dk, 0, a->key_width);
+}
+
+/* Where a share sums the gradient of the distance bias, for the sequence that starts at this query and this key. */
+static float *distance_sums(const attention_job *job, int64_t share, int64_t batch, int64_t head, int64_t query,
+                            int64_t key) {
+    const fs_attention *a = job->attention;
+    if (!job->by_distance) return NULL;
+    return job->by_distance + ((share * a->batch + batch) * a->heads + head) * (a->queries + a->keys) + query + key;
 }
 
 static void backward_share(const void *context, int64_t task, void *scratch) {
@@ -125,22 +149,23 @@ static void backward_share(const void *context, int64_t task, void *scratch) {
     const fs_query_block all = whole_sequence(job, task);
     const int64_t share = task % job->shares;
     fs_rows dk, dv;
-    key_gradients(job, share, all.batch, all.head, all.first_key, &dk, &dv);
+    key_gradients(job, share, all.batch, all.key_head, all.first_key, &dk, &dv);
     fs_clear_rows(dk, all.keys, job->attention->key_width);
     fs_clear_rows(dv, all.keys, job->attention->value_width);
-    for (int64_t query = share * FS_QUERY_BLOCK; query < all.queries; query += job->shares * FS_QUERY_BLOCK) {
-        fs_query_block block = block_from(all, query), next;
-        block.next = following(job, task, all, query, &next);
-        job->kernels->attend_backward(&block, job->grads, dk, dv, scratch);
+    for (int64_t index = share; index < block_count(job, &all); index += job->shares) {
+        fs_query_block block = block_from(job, all, index), next;
+        block.next = following(job, task, all, index, &next);
+        float *by_distance = distance_sums(job, share, all.batch, block.head, all.first_query, all.first_key);
+        job->kernels->attend_backward(&block, job->grads, dk, dv, by_distance, scratch);
     }
 }
 
-/* Rows count through (N, heads, keys). */
+/* Rows count through (N, key_heads, keys). */
 static void merge_shares(const void *context, int64_t first, int64_t end) {
     const attention_job *job = context;
     const fs_attention *a = job->attention;
     for (int64_t row = first; row < end; row++) {
-        const int64_t key = row % a->keys, head = row / a->keys % a->heads, batch = row / a->keys / a->heads;
+        const int64_t key = row % a->keys, head = row / a->keys % a->key_heads, batch = row / a->keys / a->key_heads;
         fs_rows dk, dv, dk_copy, dv_copy;
         key_gradients(job, 0, batch, head, key, &dk, &dv);
         for (int64_t share = 1; share < job->shares; share++) {
@@ -151,20 +176,41 @@ static void merge_shares(const void *context, int64_t first, int64_t end) {
     }
 }
 
+static void merge_distances(const void *context, int64_t first_head, int64_t end_head) {
+    const attention_job *job = context;
+    const fs_attention *a = job->attention;
+    for (int64_t head = first_head; head < end_head; head++) {
+        for (int64_t s = 0; s < a->sequences; s++) {
+            const int64_t query = a->query_offsets[s], queries = a->query_offsets[s + 1] - query;
+            const int64_t key = a->key_offsets[s], keys = a->key_offsets[s + 1] - key;
+            if (queries == 0 || keys == 0) continue;
+            float *sums = fs_at(job->grads->ddistance_bias, head, a->distance_bias.reach - keys); /* delta 1 - keys */
+            for (int64_t share = 0; share < job->shares; share++)
+                for (int64_t batch = 0; batch < a->batch; batch++)
+                    job->kernels->add_scaled(sums, distance_sums(job, share, batch, head, query, key), 1,
+                                             queries + keys - 1);
+        }
+    }
+}
+
 fs_status fs_attention_backward(const fs_attention *a, const fs_attention_grads *grads) {
-    if (a->queries + a->keys == 0 || head_count(a) == 0) return FS_OK;
-    const int64_t rows = a->batch * a->heads * a->keys, width = a->key_width + a->value_width;
-    attention_job job = {.kernels = fs_current_kernels(),
-                         .attention = a,
-                         .grads = grads,
-                         .shares = fs_min(choose_shares(a, BACKWARD_TASKS, BLOCKS_PER_BACKWARD_SHARE),
-                                          1 + fs_max(MOST_COPIED_FLOATS / fs_max(rows * width, 1), 1))};
-    if (job.shares == 1) return run(backward_share, &job);
+    if (a->queries + a->keys == 0 || a->batch * a->heads * a->sequences == 0) return FS_OK;
+    const int64_t rows = a->batch * a->key_heads * a->keys, width = a->key_width + a->value_width;
+    attention_job job = {.kernels = fs_current_kernels(), .attention = a, .groups = a->key_heads, .grads = grads};
+    job.members = job.heads_per_key = a->heads / a->key_heads;
+    job.shares = fs_min(choose_shares(&job, BACKWARD_TASKS, BLOCKS_PER_BACKWARD_SHARE),
+                        1 + fs_max(MOST_COPIED_FLOATS / fs_max(rows * width, 1), 1));
+    if (job.shares == 1 && !grads->ddistance_bias.data) return run(backward_share, &job);
 
     const int64_t copied = (job.shares - 1) * width;
-    if (!(job.copies = fs_alloc((size_t)(rows * copied) * sizeof(float)))) return FS_NO_MEMORY;
+    const int64_t sums_per_head = grads->ddistance_bias.data ? job.shares * a->batch * (a->queries + a->keys) : 0;
+    if (!(job.copies = fs_alloc((size_t)(rows * copied + a->heads * sums_per_head) * sizeof(float))))
+        return FS_NO_MEMORY;
+    if (sums_per_head)
+        job.by_distance = memset(job.copies + rows * copied, 0, (size_t)(a->heads * sums_per_head) * sizeof(float));
     fs_status status = run(backward_share, &job);
-    if (status == FS_OK) fs_parallel_ranges(merge_shares, &job, rows, 100 + 0.3 * (double)copied);
+    if (status == FS_OK && copied) fs_parallel_ranges(merge_shares, &job, rows, 100 + 0.3 * (double)copied);
+    if (status == FS_OK && sums_per_head) fs_parallel_ranges(merge_distances, &job, a->heads, (double)sums_per_head);
     fs_free(job.copies);
     return status;
 }

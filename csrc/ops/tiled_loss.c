@@ -39,7 +39,7 @@ static fs_rows tile_exps(const job *j, int64_t tile) {
 
 /* A tile of the weights, or of their gradient, if there is such a tile. */
 static void enqueue_tile(fs_fetch_queue *queue, const job *j, fs_matrix x, int64_t tile) {
-    if (tile == j->tiles) return;
+    if (tile == j->tiles || !x.data) return;
     x = fs_matrix_from(x, 0, tile * TILE);
     if (x.col == 1) fs_enqueue(queue, (fs_rows){x.data, x.row}, 0, j->loss->width, tile_cols(j, tile));
     else fs_enqueue(queue, (fs_rows){x.data, x.col}, 0, tile_cols(j, tile), j->loss->width);
@@ -73,7 +73,7 @@ static void forward_tile(const void *context, int64_t tile, void *scratch) {
             .b_strip = strip * loss->width,
             .c = fs_rows_from(exps, first, 0),
             .alpha = 1,
-            .addend = {(float *)j->bias + tile * TILE, 0},
+            .addend = {j->bias ? (float *)j->bias + tile * TILE : NULL, 0},
             .cold = true,
             .queue = &queue,
         };
@@ -155,8 +155,9 @@ static void deliver(const job *j, fs_rows to, fs_rows from, int64_t rows, int64_
 
 static void deliver_dweights(const job *j, int64_t tile, fs_rows dweights, float *scratch) {
     const int64_t D = j->loss->width, cols = tile_cols(j, tile);
+    if (j->dbias) deliver(j, (fs_rows){j->dbias + tile * TILE, 0}, fs_rows_from(dweights, D, 0), 1, cols);
+    if (!j->dweights.data) return;
     const fs_matrix target = fs_matrix_from(j->dweights, 0, tile * TILE);
-    deliver(j, (fs_rows){j->dbias + tile * TILE, 0}, fs_rows_from(dweights, D, 0), 1, cols);
     if (target.col == 1) {
         deliver(j, (fs_rows){target.data, target.row}, dweights, D, cols);
     } else { /* a tied weight's gradient is Fortran-ordered */
@@ -173,6 +174,9 @@ static void backward_tile(const job *j, int64_t tile, int products, fs_rows dx, 
     const int64_t D = loss->width, cols = tile_cols(j, tile), strip = j->kernels->strip_width;
     const fs_rows dscores = {scratch, TILE}, dweights = fs_rows_from(dscores, BACKWARD_ROWS, 0);
     const fs_rows packed = {fs_at(dweights, D + 1, 0), strip};
+    const int64_t first_wanted = j->dweights.data ? 0 : D, end_wanted = j->dbias ? D + 1 : D; /* rows of dweights */
+    const fs_rows wanted = fs_rows_from(dweights, first_wanted, 0);
+    if (first_wanted == end_wanted) products &= FOR_X;
     if (products & FOR_X)
         j->kernels->pack(packed, strip, strip * cols, fs_transposed(fs_matrix_from(loss->weights, 0, tile * TILE)),
                          cols, D);
@@ -189,15 +193,15 @@ static void backward_tile(const job *j, int64_t tile, int products, fs_rows dx, 
         const fs_rows dx_rows = fs_rows_from(dx, first, 0);
         score_gradient(j, tile, first, rows, dscores);
         const fs_block into_weights = {
-            .rows = D + 1,
+            .rows = end_wanted - first_wanted,
             .cols = cols,
             .depth = rows,
-            .a = fs_as_matrix(fs_rows_from(j->x_transposed, 0, first)),
+            .a = fs_as_matrix(fs_rows_from(j->x_transposed, first_wanted, first)),
             .b = dscores,
             .b_strip = strip,
-            .c = dweights,
+            .c = wanted,
             .alpha = 1,
-            .addend = first ? dweights : (fs_rows){0},
+            .addend = first ? wanted : (fs_rows){0},
             .queue = &queue,
         };
         const fs_block into_x = {
@@ -247,14 +251,14 @@ fs_status fs_tiled_loss_backward(const fs_tiled_loss *loss, float weight, bool a
              .dweights = dweights,
              .dbias = dbias};
     j.tasks = fs_min(fs_ceil_div(j.tiles, TILES_PER_TASK), MOST_TASKS);
-    j.apart = threads_for(&j) >= 2 * j.tasks;
+    j.apart = dweights.data && threads_for(&j) >= 2 * j.tasks;
     j.x_transposed.row = fs_spread_row(R);
     j.partial_dx.row = fs_round_up(D, FS_LINE_FLOATS);
     const int64_t floats = (D + 1) * j.x_transposed.row + (j.tasks - 1) * R * j.partial_dx.row;
     if (!(j.x_transposed.data = fs_alloc((size_t)floats * sizeof(float)))) return FS_NO_MEMORY;
     j.partial_dx.data = fs_at(j.x_transposed, D + 1, 0);
 
-    fs_copy_to_rows(j.x_transposed, fs_transposed(fs_as_matrix(loss->x)), D, R);
+    if (dweights.data) fs_copy_to_rows(j.x_transposed, fs_transposed(fs_as_matrix(loss->x)), D, R);
     for (int64_t row = 0; row < R; row++) *fs_at(j.x_transposed, D, row) = 1;
     const size_t scratch_bytes = (size_t)(BACKWARD_ROWS + D + 1 + padded_width(&j)) * TILE * sizeof(float);
     fs_status status = fs_parallel(backward_tiles, &j, j.apart ? 2 * j.tasks : j.tasks, threads_for(&j), scratch_bytes);

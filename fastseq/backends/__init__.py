@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -17,6 +17,10 @@ _choice = os.environ.get("FASTSEQ_BACKEND", "")
 if _choice not in ("", "reference"):
     raise ValueError(f"FASTSEQ_BACKEND={_choice!r} is not a backend; set it to 'reference', or unset it")
 _reference_only = _choice == "reference"
+
+# These modules gather their ops as they load, so it is a test, not the type checker, that holds them to the contract.
+_reference = cast(Backend, reference)
+_cpu = cast(Backend, cpu)
 
 
 @cache
@@ -33,8 +37,8 @@ def cuda_for(x: Any) -> Any:
 
 def backend_for(x: Array) -> Backend:
     if x.dtype.type is not np.float32 or _reference_only:
-        return reference
-    return cpu if isinstance(x, np.ndarray) else cuda_for(x)
+        return _reference
+    return _cpu if isinstance(x, np.ndarray) else cuda_for(x)
 
 
 def reference_only() -> bool:

@@ -6,15 +6,17 @@ attention tile (64 queries x 128 keys), and the point where work is shared betwe
 
 import itertools
 from functools import partial
+from typing import get_args
 
 import numpy as np
 
-from fastseq.backends.contract import AttentionProblem, DropoutDraw, Norm
+from fastseq.backends.contract import LEFT_TO_REFERENCE, Activation, AttentionProblem, DropoutDraw, Elementwise, Norm
 from tests.backends.guarded import guarded
 
 WIDTHS = [1, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 33, 47, 48, 49, 63, 64, 65, 127, 129]
 CELLS = ["tanh", "lstm", "gru"]
-ACTIVATIONS = ["relu", "gelu", "gelu_tanh", "swish"]
+ACTIVATIONS = get_args(Activation)
+FUNCTIONS = get_args(Elementwise)
 DRAW = DropoutDraw(0xFEDCBA9876543210, int(0.3 * 2**24), 1 / 0.7)
 
 
@@ -30,6 +32,12 @@ class Arrays:
     def output(self, *shape, order="C"):
         return guarded(np.full(shape, np.nan, self.dtype), order)
 
+    def gradients(self, frozen, order="C", **shapes):
+        """An output for each name, or None if it is in `frozen`."""
+        return [
+            None if name in frozen.split("+") else self.output(*shape, order=order) for name, shape in shapes.items()
+        ]
+
     def ids(self, end, count):
         return guarded((end ** self.random.random(count)).astype(np.int64) % end if count else np.zeros(0, np.int64))
 
@@ -38,10 +46,16 @@ class Arrays:
         return guarded(np.where(self.random.random(count) < ignored, -1, labels))
 
 
-def affine(ops, new, R, D, H, x_order="C", W_order="C"):
+def given(*results):
+    return [x for x in results if x is not None]
+
+
+def affine(ops, new, R, D, H, x_order="C", W_order="C", frozen=""):
     x, W, b = new.normal(R, D, order=x_order), new.normal(D, H, order=W_order), new.normal(H)
-    dW, db = new.output(D, H, order=W_order), new.output(H)
-    return ops.affine_forward(x, W, b), ops.affine_backward(x, W, new.normal(R, H, order=x_order), dW, db), dW, db
+    dW, db = new.gradients(frozen, W_order, W=(D, H), b=(H,))
+    return given(
+        ops.affine_forward(x, W, b), ops.affine_backward(x, W, new.normal(R, H, order=x_order), dW, db), dW, db
+    )
 
 
 def embedding(ops, new, R, V, D, order="C"):
@@ -55,24 +69,24 @@ def loss(ops, new, R, V, smoothing, ignored=0.2):
     return value, ops.loss_backward(saved, -1.5 * R)
 
 
-def affine_loss(ops, new, R, D, V, smoothing=0.0, ignored=0.0, order="C"):
+def affine_loss(ops, new, R, D, V, smoothing=0.0, ignored=0.0, order="C", bias=True, frozen=""):
     x, W, b = new.normal(R, D), new.normal(D, V, scale=2 / D**0.5, order=order), new.normal(V)
-    dW, db = new.output(D, V, order=order), new.output(V)
-    value, saved = ops.affine_loss_forward(x, W, b, new.labels(V, R, ignored), smoothing)
-    return value, ops.affine_loss_backward(saved, 0.7 * R, dW, db), dW, db
+    dW, db = new.gradients(frozen, order, W=(D, V), b=(V,))
+    value, saved = ops.affine_loss_forward(x, W, b if bias else None, new.labels(V, R, ignored), smoothing)
+    return given(value, ops.affine_loss_backward(saved, 0.7 * R, dW, db), dW, db)
 
 
-def recurrent(ops, new, cell, N, T, D, H, order="C", bias=True, padded=False, fresh=False):
+def recurrent(ops, new, cell, N, T, D, H, order="C", bias=True, padded=False, fresh=False, frozen=""):
     width, state_parts = {"tanh": 1, "lstm": 4, "gru": 3}[cell] * H, 2 if cell == "lstm" else 1
     Wx, Wh = (new.normal(n, width, scale=max(n, 1) ** -0.5, order=order) for n in (D, H))
-    b, db = (new.normal(width), new.output(width)) if bias else (None, None)
-    dWx, dWh = new.output(D, width, order=order), new.output(H, width, order=order)
+    b = new.normal(width) if bias else None
+    dWx, dWh, db = new.gradients(frozen if bias else f"{frozen}+b", order, Wx=(D, width), Wh=(H, width), b=(width,))
     state = [None if fresh else new.normal(N, H) for _ in range(state_parts)]
     lengths = np.arange(N) % (T + 1) if padded else None
     dc = new.normal(N, H) if cell == "lstm" and not (padded or fresh) else None
     hs, last, saved = ops.recurrent_forward(cell, new.normal(N, T, D), Wx, Wh, b, state, lengths)
     dxs, dstate = ops.recurrent_backward(saved, new.normal(N, T, H), dWx, dWh, db, dc)
-    return hs, *last, dxs, *dstate, dWx, dWh, *([db] if bias else [])
+    return given(hs, *last, dxs, *dstate, dWx, dWh, db)
 
 
 def bags(ops, new, N, K, V, D, order="C"):
@@ -85,6 +99,26 @@ def bags(ops, new, N, K, V, D, order="C"):
 
 def activations(ops, new, R, V):
     return ops.sigmoid(new.normal(R * V, scale=30)), ops.softmax(new.normal(R, V, scale=4))
+
+
+def activate(ops, new, R, function):
+    x = new.normal(R, scale=3)
+    return ops.activate(x, function), ops.activate_backward(x, new.normal(R), function)
+
+
+def gate(ops, new, R, F, activation, order="C"):
+    x = new.normal(R, 2 * F, scale=3, order=order)
+    return ops.gate(x, activation), ops.gate_backward(x, new.normal(R, F, order=order), activation)
+
+
+def rotate(ops, new, R, heads, d, order="C"):
+    """Into another array, and then back in place, in some columns of a wider one."""
+    turns, positions = new.normal(11, d, order=order), new.ids(11, R)
+    wide, out = new.normal(R, 3 + heads * d, order=order), new.output(R, heads * d, order=order)
+    x = wide[:, 3:]
+    ops.rotate(x, turns, positions, False, out)
+    ops.rotate(x, turns, positions, True, x)
+    return out, wide
 
 
 def likeliest(ops, new, R, V, count):
@@ -102,24 +136,29 @@ def affine_likeliest(ops, new, R, D, V, count, order="F"):
     return log_probs, ids.astype(x.dtype) % 100
 
 
-def feed_forward(ops, new, R, D, F, activation, order="C"):
+def feed_forward(ops, new, R, D, F, activation, order="C", bias=True):
     shapes = (D, F), (F,), (F, D), (D,)
     weights = [new.normal(*shape, scale=2 * max(shape[0], 1) ** -0.5, order=order) for shape in shapes]
     x, grads = new.normal(R, D), [new.output(*shape, order=order) for shape in shapes]
     if activation == "relu":  # eighths sum exactly, so no unit falls on different sides of zero
         x, weights[0], weights[1] = ((8 * a).round() / 8 for a in (x, *weights[:2]))
     W1, b1, W2, b2 = weights
+    b1 = b1 if bias else None
     hidden, slopes = ops.activated_affine(x, W1, b1, activation)
+    inferred, no_slopes = ops.activated_affine(x, W1, b1, activation, for_backward=False)
+    assert no_slopes is None
     dinner = ops.affine_backward(hidden, W2, new.normal(R, D), *grads[2:], slopes)
-    return ops.affine_forward(hidden, W2, b2), hidden, ops.affine_backward(x, W1, dinner, *grads[:2]), *grads
+    return ops.affine_forward(hidden, W2, b2), hidden, inferred, ops.affine_backward(x, W1, dinner, *grads[:2]), *grads
 
 
-def add_norm(ops, new, R, D, branch=True, total=False, draw=None):
-    x, added, grads = new.normal(R, D), new.normal(R, D), [new.output(D), new.output(D)]
-    norm = Norm(new.normal(D), new.normal(D), 1e-2)
+def add_norm(ops, new, R, D, branch=True, total=False, draw=None, centred=True, beta=True, frozen=""):
+    x, added, grads = new.normal(R, D), new.normal(R, D), new.gradients(frozen, gamma=(D,), beta=(D,))
+    norm = Norm(new.normal(D), new.normal(D) if beta else None, 1e-2, centred)
     *results, saved = ops.add_norm_forward(x, added if branch else None, draw, norm, total)
+    *inferred, nothing = ops.add_norm_forward(x, added if branch else None, draw, norm, total, for_backward=False)
+    assert nothing is None
     results += ops.add_norm_backward(saved, new.normal(R, D), new.normal(R, D) if total else None, *grads)
-    return ops.add_dropped(x, added, draw), *(x for x in results if x is not None), *grads
+    return given(ops.add_dropped(x, added, draw), *results, *inferred, *grads)
 
 
 def dropout(ops, new, R, D):
@@ -140,28 +179,45 @@ def make_mask(new, kind, N, heads, Tq, Tk):
     return np.broadcast_to(guarded(mask, "F" if kind == "transposed" else "C"), (N, heads, Tq, Tk))
 
 
-def attention(ops, new, Tq, Tk, d=16, dv=None, N=2, heads=2, mask=None, bias=False, strided=False, **options):
-    def tensor(make, T, width):  # strided: heads side by side, as a projection leaves them
+def attention(
+    ops,
+    new,
+    Tq,
+    Tk,
+    d=16,
+    dv=None,
+    N=2,
+    heads=2,
+    kv_heads=None,
+    mask=None,
+    bias=False,
+    L=None,
+    strided=False,
+    **options,
+):
+    def tensor(make, heads, T, width):  # strided: heads side by side, as a projection leaves them
         return make(N, T, heads, width).swapaxes(1, 2) if strided else make(N, heads, T, width)
 
-    dv = d if dv is None else dv
-    shapes = (Tq, d), (Tk, d), (Tk, dv)
+    dv, kv_heads = d if dv is None else dv, kv_heads or heads
+    shapes = (heads, Tq, d), (kv_heads, Tk, d), (kv_heads, Tk, dv)
     problem = AttentionProblem(
         *(tensor(new.normal, *shape) for shape in shapes),
         scale=options.pop("scale", max(d, 1) ** -0.5),
         mask=mask and make_mask(new, mask, N, heads, Tq, Tk),
         bias=np.broadcast_to(new.normal(heads, Tq, Tk), (N, heads, Tq, Tk)) if bias else None,
+        distance_bias=new.normal(heads, 2 * L - 1) if L else None,
         **options,
     )
-    out = tensor(new.output, Tq, dv)
-    grads = [tensor(new.output, *shape) for shape in shapes] + ([new.output(N, heads, Tq, Tk)] if bias else [])
+    out = tensor(new.output, heads, Tq, dv)
+    grads = [tensor(new.output, *shape) for shape in shapes]
+    grads += [new.output(N, heads, Tq, Tk) if bias else None, new.output(heads, 2 * L - 1) if L else None]
     saved = ops.attention_forward(problem, out)
-    ops.attention_backward(saved, tensor(new.normal, Tq, dv), *grads)
-    return out, ops.attention_weights(saved), *grads
+    ops.attention_backward(saved, tensor(new.normal, heads, Tq, dv), *grads)
+    return given(out, ops.attention_weights(saved), *grads)
 
 
-def attention_to_its_keys(ops, new, Tq, Tk, order):
-    q, k, out = new.normal(1, 2, Tq, 9), new.normal(1, 2, Tk, 9), new.output(1, 2, Tq, 9)
+def attention_to_its_keys(ops, new, Tq, Tk, order, kv_heads=2):
+    q, k, out = new.normal(1, 2, Tq, 9), new.normal(1, kv_heads, Tk, 9), new.output(1, 2, Tq, 9)
     dq, dk = new.output(*q.shape), new.output(*k.shape, order=order)
     ops.attention_backward(
         ops.attention_forward(AttentionProblem(q, k, k, 0.3), out), new.normal(*q.shape), dq, dk, None
@@ -174,10 +230,11 @@ def packed_attention(ops, new, query_lengths, key_lengths, **options):
     return attention(ops, new, queries[-1], keys[-1], strided=True, query_offsets=queries, key_offsets=keys, **options)
 
 
-def cached_attention(ops, new, R, S, heads, d):
+def cached_attention(ops, new, R, S, heads, d, kv_heads=None, L=None):
     places = np.where(np.arange(S) < (S - np.arange(R) % (S + 1))[:, None], new.random.integers(0, 90, (R, S)), -1)
     q = new.normal(R, 3 * heads * d)[:, : heads * d]
-    return (ops.cached_attention(q, new.normal(90, 2 * heads * d), guarded(places), heads, d**-0.5),)
+    table, distance_bias = new.normal(90, 2 * (kv_heads or heads) * d), new.normal(heads, 2 * L - 1) if L else None
+    return (ops.cached_attention(q, table, guarded(places), heads, d**-0.5, distance_bias),)
 
 
 def relative_attention(ops, new, Tq, Tk, N=2, heads=3, d=20, **options):
@@ -206,7 +263,7 @@ def empty(ops, new, shape):
     return (np.zeros_like(ops.empty(shape, new.normal(1))),)
 
 
-def all_cases():
+def basic_cases():
     yield partial(empty, shape=(3, 2000))
     for x_order, W_order in itertools.product("CF", "CF"):
         layout = {"x_order": x_order, "W_order": W_order}
@@ -309,8 +366,70 @@ def all_cases():
         yield partial(updates, shape=(37, 130), order=order, grad_order=grad_order)
 
 
+def elementwise_cases():
+    """A function that is added to the contract gets its cases here by itself."""
+    for function, R in itertools.product(FUNCTIONS, [*WIDTHS, 0, 70001]):
+        yield partial(activate, R=R, function=function)
+    for i, width in enumerate(WIDTHS):
+        yield partial(gate, R=3, F=width, activation=ACTIVATIONS[i % len(ACTIVATIONS)])
+        yield partial(rotate, R=5, heads=1 + width % 3, d=2 * width)
+    for activation, (R, F) in itertools.product(ACTIVATIONS, [(0, 3), (3, 0), (1, 50001), (701, 99)]):
+        yield partial(gate, R=R, F=F, activation=activation)
+    yield partial(gate, R=4, F=9, activation="swish", order="F")
+    for R, heads, d, order in [(0, 2, 4, "C"), (3, 0, 4, "C"), (3, 2, 0, "C"), (2001, 8, 64, "C"), (4, 2, 6, "F")]:
+        yield partial(rotate, R=R, heads=heads, d=d, order=order)
+
+
+def frozen_and_absent_weight_cases():
+    for frozen, order in itertools.product(["W", "b", "W+b"], "CF"):
+        for R, D, H in [(0, 3, 5), (3, 17, 9), (97, 130, 65)]:
+            yield partial(affine, R=R, D=D, H=H, x_order=order, W_order=order, frozen=frozen)
+        for R, D, V in [(0, 3, 5), (9, 7, 33), (200, 17, 2303)]:
+            yield partial(affine_loss, R=R, D=D, V=V, smoothing=0.1, order=order, bias=frozen != "b", frozen=frozen)
+    for cell, frozen in itertools.product(CELLS, ["Wx", "Wh", "b", "Wx+Wh+b"]):
+        yield partial(recurrent, cell=cell, N=3, T=4, D=5, H=17, frozen=frozen)
+    for activation in ACTIVATIONS:
+        yield partial(feed_forward, R=7, D=9, F=33, activation=activation, bias=False)
+    for frozen, centred in itertools.product(["gamma", "beta", "gamma+beta"], [True, False]):
+        yield partial(add_norm, R=70, D=33, centred=centred, beta=frozen != "beta", frozen=frozen)
+    for D in WIDTHS:
+        options = {"total": True, "draw": DRAW} if D % 2 else {"branch": D % 3 > 0}
+        yield partial(add_norm, R=4, D=D, centred=False, beta=False, frozen="beta", **options)
+    for R, D in [(0, 3), (2500, 40)]:
+        yield partial(add_norm, R=R, D=D, centred=False)
+
+
+def grouped_key_and_distance_cases():
+    for width in WIDTHS:
+        yield partial(attention, Tq=width, Tk=130 - width, heads=4, kv_heads=1 + width % 2, L=max(width, 130 - width))
+        yield partial(cached_attention, R=4, S=width, heads=6, kv_heads=1 + width % 3, d=130 - width, L=width)
+    for causal in False, True:
+        for Tq, Tk in [(0, 3), (3, 0), (1, 1), (1, 300), (70, 3), (65, 257), (300, 300)]:
+            yield partial(attention, Tq=Tq, Tk=Tk, causal=causal, heads=6, kv_heads=2, N=1, strided=True)
+            yield partial(attention, Tq=Tq, Tk=Tk, causal=causal, L=max(Tq, Tk) + Tq % 2)
+        everything = {"causal": causal, "heads": 4, "kv_heads": 2, "bias": True, "dropout": DRAW}
+        for mask in "left-padding", "random", "band":
+            yield partial(attention, Tq=150, Tk=280, mask=mask, L=300, **everything)
+        yield partial(
+            packed_attention, query_lengths=[3, 0, 70, 1, 5], key_lengths=[3, 2, 140, 9, 0], L=140, **everything
+        )
+        yield partial(packed_attention, query_lengths=[300, 30], key_lengths=[200, 9], N=1, L=300, **everything)
+    yield partial(attention, Tq=3, Tk=4, N=0, kv_heads=1, L=4)
+    yield partial(attention, Tq=9, Tk=9, scale=0.0, L=9)
+    for Tq, Tk, order in [(7, 30, "F"), (300, 140, "C")]:
+        yield partial(attention_to_its_keys, Tq=Tq, Tk=Tk, order=order, kv_heads=1)
+    for R, S in [(0, 3), (3, 0), (150, 5)]:
+        yield partial(cached_attention, R=R, S=S, heads=4, kv_heads=2, d=32, L=8)
+
+
 def name_of(case):
     return "-".join([case.func.__name__, *(f"{k}={'on' if v is DRAW else v}" for k, v in case.keywords.items())])
 
 
-CASES = {name_of(case): case for case in all_cases()}
+GROUPS = basic_cases, elementwise_cases, frozen_and_absent_weight_cases, grouped_key_and_distance_cases
+CASES = {name_of(case): case for group in GROUPS for case in group()}
+
+
+def is_left_to_reference(case, backend):
+    """A case of an op that a backend may lack is named after that op."""
+    return bool({case.func.__name__, case.keywords.get("function")} & LEFT_TO_REFERENCE[backend])

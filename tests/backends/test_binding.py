@@ -17,6 +17,10 @@ def attend(**options):
     cpu.attention_forward(AttentionProblem(x, x, x, 1.0)._replace(**options), ones(1, 1, 4, 2))
 
 
+def attend_to_cache(table_width, distance_bias=None):
+    cpu.cached_attention(ones(1, 6), ones(2, table_width), np.array([[0, 1]]), 3, 1.0, distance_bias)
+
+
 BAD_CALLS = {
     "inner size": lambda: kernels.matmul(ones(2, 3), ones(4, 2), ones(2, 2)),
     "output size": lambda: kernels.matmul(ones(2, 3), ones(3, 2), ones(1, 2)),
@@ -43,6 +47,18 @@ BAD_CALLS = {
     "falling offsets": lambda: attend(query_offsets=np.array([0, 3, 2, 4]), key_offsets=np.array([0, 1, 2, 4])),
     "short offsets": lambda: attend(query_offsets=np.array([0, 3]), key_offsets=np.array([0, 4])),
     "mask size": lambda: attend(mask=np.ones((1, 1, 4, 3), bool)),
+    "key heads": lambda: attend(k=ones(1, 2, 4, 2), v=ones(1, 2, 4, 2)),
+    "no key heads": lambda: attend(k=ones(1, 0, 4, 2), v=ones(1, 0, 4, 2)),
+    "short distance bias": lambda: attend(distance_bias=ones(1, 5)),
+    "even distance bias": lambda: attend(distance_bias=ones(1, 8)),
+    "cached key heads": lambda: attend_to_cache(8),
+    "cached width": lambda: attend_to_cache(5),
+    "cached distance bias": lambda: attend_to_cache(4, ones(3, 1)),
+    "position": lambda: kernels.rotate(ones(1, 4), ones(3, 4), np.array([3]), False, ones(1, 4)),
+    "odd head": lambda: kernels.rotate(ones(1, 3), ones(3, 3), np.array([0]), False, ones(1, 3)),
+    "part of a head": lambda: kernels.rotate(ones(1, 6), ones(3, 4), np.array([0]), False, ones(1, 6)),
+    "odd gate": lambda: cpu.gate(ones(2, 3), "relu"),
+    "factors' gradient": lambda: kernels.activate_backward("relu", *[ones(1, 2)] * 4, None),
     "threads": lambda: kernels.set_threads(10**6),
 }
 

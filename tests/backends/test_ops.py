@@ -5,14 +5,12 @@ import pytest
 
 import fastseq
 from fastseq.backends import cpu, reference
-from fastseq.backends.contract import Backend
+from fastseq.backends.contract import OPS, Backend
 from fastseq.backends.cpu import _fastseq_kernels as kernels
 from fastseq.backends.cpu import affine_loss as cpu_loss
 from fastseq.backends.cpu import isa
-from tests.backends.op_cases import CASES, Arrays, affine_loss, empty, packed_attention
+from tests.backends.op_cases import CASES, Arrays, affine_loss, empty, is_left_to_reference, packed_attention
 from tests.helpers import assert_close, assert_same_bits
-
-OPS = [name for name in vars(Backend) if not name.startswith("_")]
 
 
 def assert_all_close(results, expected):
@@ -31,16 +29,17 @@ def test_every_instruction_set_matches_float64_with_the_same_bits_at_any_thread_
         for threads in 1, 2, 5:
             fastseq.set_num_threads(threads)
             runs.append(case(cpu, Arrays(np.float32)))
-        assert kernels.call_count() > calls or case.func is empty
+        assert kernels.call_count() > calls or case.func is empty or is_left_to_reference(case, "cpu")
         assert_all_close(runs[0], expected)
         assert_same_bits(runs[1], runs[0])
         assert_same_bits(runs[2], runs[0])
 
 
-def test_attention_large_enough_to_prefetch_its_next_block(compiled):
+@pytest.mark.parametrize("options", [{}, {"kv_heads": 2, "L": 200}])
+def test_attention_large_enough_to_prefetch_its_next_block(compiled, options):
     lengths = {"query_lengths": [3, 0, 200, 1, 70, 0], "key_lengths": [3, 2, 140, 9, 0, 5], "N": 5, "heads": 4, "d": 70}
-    results = packed_attention(cpu, Arrays(np.float32), **lengths)
-    assert_all_close(results, packed_attention(reference, Arrays(np.float64), **lengths))
+    results = packed_attention(cpu, Arrays(np.float32), **lengths, **options)
+    assert_all_close(results, packed_attention(reference, Arrays(np.float64), **lengths, **options))
 
 
 def test_the_table_reaches_every_op():
@@ -66,11 +65,12 @@ def test_signatures_agree_with_the_contract(backend, op):
 @pytest.mark.parametrize("order", "CF")
 @pytest.mark.parametrize("rows_per_block", [0, 1, 7, 20])
 @pytest.mark.parametrize("V", [301, 2500])
-def test_fused_loss_past_its_cap_works_in_blocks(monkeypatch, each_isa, order, rows_per_block, V):
+@pytest.mark.parametrize("frozen", ["", "W", "b"])
+def test_fused_loss_past_its_cap_works_in_blocks(monkeypatch, each_isa, order, rows_per_block, V, frozen):
     monkeypatch.setattr(cpu_loss, "KEPT_SCORES_BYTES", 1000)
     monkeypatch.setattr(cpu_loss, "BLOCK_BYTES", rows_per_block * 4 * V)
     monkeypatch.setattr(cpu_loss, "TILED_FEWEST_ROWS", 1)
-    sizes = {"R": 60, "D": 33, "V": V, "smoothing": 0.1, "ignored": 0.2, "order": order}
+    sizes = {"R": 60, "D": 33, "V": V, "smoothing": 0.1, "ignored": 0.2, "order": order, "frozen": frozen}
     calls = kernels.call_count()
     results = affine_loss(cpu, Arrays(np.float32), **sizes)
     assert kernels.call_count() - calls > 8

@@ -13,7 +13,7 @@
 
 #include "fastseq.h"
 
-enum { MOST_RESULTS = 16 << 20, MOST_ARRAYS = 64, MOST_SIZES = 4 };
+enum { MOST_RESULTS = 16 << 20, MOST_ARRAYS = 64, MOST_SIZES = 5 };
 static const double TOLERANCE = 2e-5; /* of an array's largest value, or of 1 */
 
 static struct {
@@ -90,6 +90,9 @@ static void product(const int64_t *sizes) {
         report(p.c.data, R * H);
         if (p.b_sums) report(p.b_sums, H);
         if (p.epilogue.activation) report(p.epilogue.slopes.data, R * H);
+        if (variant) continue;
+        p.epilogue.slopes.data = NULL;
+        succeed(fs_matmul(&p)), report(p.c.data, R * H);
     }
 }
 
@@ -116,6 +119,31 @@ static void activations(const int64_t *sizes) {
     fs_softmax(x, R, V, out), report(out.data, R * V);
     fs_apply_dropout(&dropout, x, R, V, out), report(out.data, R * V);
     fs_likeliest(x, R, V, 3, out.data, zeros(3 * R, sizeof(int64_t))), report(out.data, 3 * R);
+}
+
+/* Every function, so that a new one needs no case of its own. */
+static void elementwise(const int64_t *sizes) {
+    const int64_t R = sizes[0], F = sizes[1];
+    fs_elementwise e = {.rows = R, .cols = F, .x = {floats(R * F, 6), F}};
+    if (sizes[2]) e.factors = rows(R, F);
+    const fs_rows dout = rows(R, F);
+    float *results = floats(3 * R * F, 0);
+    const fs_rows out = {results, 3 * F}, dx = {results + F, 3 * F}, dfactors = {results + 2 * F, 3 * F};
+    for (; fs_function_name(e.function); e.function++) {
+        fs_activate(&e, out);
+        fs_activate_backward(&e, dout, dx, dfactors);
+        report(results, 3 * R * F);
+    }
+}
+
+static void rotation(const int64_t *sizes) {
+    const int64_t R = sizes[0], D = sizes[1] * 2 * sizes[2];
+    fs_rotation r = {.rows = R, .heads = sizes[1], .half_width = sizes[2]};
+    r.turns = rows(9, 2 * r.half_width), r.positions = ids(R, 9);
+    const fs_rows x = rows(R, D), out = rows(R, D);
+    fs_rotate(&r, x, out), report(out.data, R * D);
+    r.inverse = true;
+    fs_rotate(&r, x, x), report(x.data, R * D);
 }
 
 static void likeliest_outputs(const int64_t *sizes) {
@@ -148,6 +176,10 @@ static void tiled_loss(const int64_t *sizes) {
     succeed(fs_tiled_loss_forward(&l, bias, losses));
     succeed(fs_tiled_loss_backward(&l, 2, false, dx, dweights, bias));
     report_doubles(losses, R), report(dx.data, R * D), report(dweights.data, D * V), report(bias, V);
+    succeed(fs_tiled_loss_forward(&l, NULL, losses)), report_doubles(losses, R);
+    succeed(fs_tiled_loss_backward(&l, 2, false, dx, dweights, NULL)), report(dweights.data, D * V);
+    succeed(fs_tiled_loss_backward(&l, 2, false, dx, (fs_matrix){0}, bias)), report(bias, V);
+    succeed(fs_tiled_loss_backward(&l, 2, false, dx, (fs_matrix){0}, NULL)), report(dx.data, R * D);
 }
 
 static void recurrence(const int64_t *sizes) {
@@ -168,13 +200,16 @@ static void recurrence(const int64_t *sizes) {
 
 static void norm(const int64_t *sizes) {
     const int64_t R = sizes[0], D = sizes[1];
-    fs_add_norm n = {.rows = R, .width = D, .dropout = {7, 1 << 22, 2}, .epsilon = 1e-5f};
+    fs_add_norm n = {.rows = R, .width = D, .dropout = {7, 1 << 22, 2}, .epsilon = 1e-5f, .centred = sizes[2]};
     n.gamma = floats(D, 1), n.beta = floats(D, 1), n.normal = floats(R * D, 0), n.scales = floats(R, 0);
     const fs_rows x = rows(R, D), branch = rows(R, D), total = rows(R, D), out = rows(R, D);
     float *dgamma = floats(D, 0), *dbeta = floats(D, 0);
     fs_add_norm_forward(&n, x, branch, total, out), report(total.data, R * D), report(out.data, R * D);
     succeed(fs_add_norm_backward(&n, out, total, x, branch, dgamma, dbeta));
     report(x.data, R * D), report(branch.data, R * D), report(dgamma, D), report(dbeta, D);
+    succeed(fs_add_norm_backward(&n, out, total, x, branch, NULL, NULL)), report(x.data, R * D);
+    n.beta = n.normal = n.scales = NULL;
+    fs_add_norm_forward(&n, x, branch, (fs_rows){0}, out), report(out.data, R * D);
 }
 
 enum { HEADS = 3 };
@@ -184,8 +219,10 @@ static fs_heads heads(int64_t count, int64_t width, float scale) {
 
 static void attention(const int64_t *sizes) {
     const int64_t Q = sizes[0], K = sizes[1], D = sizes[2], query_offsets[] = {0, Q}, key_offsets[] = {0, K};
+    const int64_t reach = Q > K ? Q : K, distances = 2 * reach - 1;
     fs_attention a = {.batch = 1, .heads = HEADS, .queries = Q, .keys = K, .key_width = D, .value_width = D};
     a.sequences = 1, a.query_offsets = query_offsets, a.key_offsets = key_offsets, a.scale = 0.3f, a.causal = true;
+    a.key_heads = sizes[4];
     a.q = heads(Q, D, 1), a.k = heads(K, D, 1), a.v = heads(K, D, 1);
     a.saved_width = FS_ATTENTION_STATS + (K <= FS_KEY_TILE && K > D ? K : D);
     a.saved = floats(HEADS * Q * a.saved_width, 0);
@@ -196,21 +233,26 @@ static void attention(const int64_t *sizes) {
         for (int64_t i = 0; i < Q * K; i++) mask[i] = draw() % 5 > 0;
         a.mask = (fs_mask){mask, 0, 0, K, 1}, a.dropout = (fs_dropout){9, 1 << 22, 2};
         a.bias = heads(Q, K, 1), grads.dbias = heads(Q, K, 0);
+        a.distance_bias = (fs_distance_bias){rows(HEADS, distances), reach};
+        grads.ddistance_bias = (fs_rows){floats(HEADS * distances, 0), distances};
     }
     const fs_heads out = heads(Q, D, 0), weights = heads(Q, K, 0);
     succeed(fs_attention_forward(&a, out)), report(out.data, HEADS * Q * D);
     succeed(fs_attention_weights(&a, weights)), report(weights.data, HEADS * Q * K);
     succeed(fs_attention_backward(&a, &grads));
     report(grads.dq.data, HEADS * Q * D), report(grads.dk.data, HEADS * K * D), report(grads.dv.data, HEADS * K * D);
-    if (sizes[3]) report(grads.dbias.data, HEADS * Q * K);
+    if (sizes[3]) report(grads.dbias.data, HEADS * Q * K), report(grads.ddistance_bias.data, HEADS * distances);
 }
 
 static void cached_attention(const int64_t *sizes) {
     const int64_t R = sizes[0], S = sizes[1], D = HEADS * sizes[2];
     int64_t *places = ids(R * S, 50);
     places[R * S - 1] = -1;
-    const fs_cached_attention a = {R, HEADS, sizes[2], S, rows(R, D), rows(50, 2 * D), places, 0.3f};
+    fs_cached_attention a = {.rows = R, .heads = HEADS, .width = sizes[2], .steps = S, .places = places, .scale = 0.3f};
+    a.key_heads = sizes[3], a.q = rows(R, D), a.table = rows(50, 2 * a.key_heads * a.width);
     const fs_rows out = rows(R, D);
+    succeed(fs_attend_to_cache(&a, out)), report(out.data, R * D);
+    a.distance_bias = (fs_distance_bias){rows(HEADS, 2 * S - 1), S};
     succeed(fs_attend_to_cache(&a, out)), report(out.data, R * D);
 }
 
@@ -245,6 +287,11 @@ static const struct {
     CASE(bags, 200, 6, 101, 300),
     CASE(activations, 2, 3),
     CASE(activations, 60, 1001),
+    CASE(elementwise, 2, 3, true),
+    CASE(elementwise, 1, 70001, false),
+    CASE(elementwise, 300, 131, true),
+    CASE(rotation, 2, 1, 1),
+    CASE(rotation, 900, 5, 19),
     CASE(likeliest_outputs, 1, 2, 3),
     CASE(likeliest_outputs, 131, 19, 1501),
     CASE(loss, 3, 1),
@@ -255,15 +302,19 @@ static const struct {
     CASE(recurrence, 20, 9, 35, FS_CELL_TANH),
     CASE(recurrence, 20, 5, 67, FS_CELL_GRU),
     CASE(recurrence, 7, 3, 301, FS_CELL_LSTM),
-    CASE(norm, 2, 3),
-    CASE(norm, 300, 131),
-    CASE(attention, 1, 140, 17, false),
-    CASE(attention, 5, 3, 1, true),
-    CASE(attention, 70, 101, 9, true),
-    CASE(attention, 150, 203, 33, true),
-    CASE(attention, 260, 260, 16, false),
-    CASE(cached_attention, 2, 1, 3),
-    CASE(cached_attention, 100, 21, 35),
+    CASE(norm, 2, 3, true),
+    CASE(norm, 300, 131, true),
+    CASE(norm, 300, 131, false),
+    CASE(attention, 1, 140, 17, false, HEADS),
+    CASE(attention, 5, 3, 1, true, HEADS),
+    CASE(attention, 70, 101, 9, true, HEADS),
+    CASE(attention, 150, 203, 33, true, HEADS),
+    CASE(attention, 260, 260, 16, false, HEADS),
+    CASE(attention, 1, 140, 17, true, 1),
+    CASE(attention, 260, 260, 16, true, 1),
+    CASE(cached_attention, 2, 1, 3, HEADS),
+    CASE(cached_attention, 100, 21, 35, HEADS),
+    CASE(cached_attention, 100, 21, 35, 1),
     CASE(updates, 3),
     CASE(updates, 150001),
 };

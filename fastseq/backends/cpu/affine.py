@@ -27,7 +27,7 @@ def activated_affine(
     x: Array, W: Array, b: Array | None, activation: Activation, for_backward: bool = True
 ) -> tuple[Array, Saved]:
     y = new(len(x), W.shape[1])
-    slopes = new(*y.shape) if activation != "relu" else None  # ReLU's can be read from y
+    slopes = new(*y.shape) if for_backward and activation != "relu" else None  # ReLU's can be read from y
     kernels.matmul(matrix(x), matrix(W), y, b if b is None else dense(b), epilogue=Epilogue(activation, False, slopes))
     if not for_backward:
         return y, None

@@ -7,7 +7,7 @@ import numpy as np
 from fastseq.backends.contract import Array, Saved, Scalar
 from fastseq.backends.cpu import _fastseq_kernels as kernels
 from fastseq.backends.cpu.affine import affine_forward, weight_gradients
-from fastseq.backends.cpu.arrays import dense, is_dense, is_matrix, matrix, new, overwriting, rows
+from fastseq.backends.cpu.arrays import dense, is_dense, is_matrix, matrix, new, overwriting_if_given, rows
 from fastseq.backends.cpu.embedding import embedding_backward
 
 # Scores are kept for backward up to KEPT_SCORES_BYTES. Past that, both passes go through the rows in
@@ -24,12 +24,12 @@ class OutputLoss(NamedTuple):
 
     x: Array
     W: Array
-    b: Array
+    b: Array | None
     labels: Array
     smoothing: float
 
     def blocks(self) -> list[slice]:
-        total, row_bytes = len(self.x), 4 * len(self.b)
+        total, row_bytes = len(self.x), 4 * self.W.shape[1]
         if total * row_bytes <= KEPT_SCORES_BYTES:
             return [slice(0, total)]
         count = -(-total // max(BLOCK_BYTES // row_bytes, 1))
@@ -51,7 +51,7 @@ class WholeScores:
         self.problem, self.losses, self.dscores = p, np.empty(len(p.x)), affine_forward(p.x, p.W, p.b)
         kernels.loss_in_place(self.dscores, p.labels, p.smoothing, self.losses)
 
-    def backward(self, weight: float, accumulate: bool, dx: Array, dW: Array, db: Array) -> None:
+    def backward(self, weight: float, accumulate: bool, dx: Array, dW: Array | None, db: Array | None) -> None:
         kernels.matmul(self.dscores, self.problem.W.T, dx, alpha=weight)
         weight_gradients(self.problem.x, self.dscores, dW, db, weight, accumulate)
 
@@ -60,33 +60,37 @@ class TiledScores:
     """Writes the scores once and reads them once; csrc/ops/tiled_loss.c has the method."""
 
     def __init__(self, p: OutputLoss) -> None:
-        shape = -(-len(p.b) // kernels.CLASS_TILE), len(p.x)
+        shape = -(-p.W.shape[1] // kernels.CLASS_TILE), len(p.x)
         self.problem, self.losses = p, np.empty(len(p.x))
         self.exps, self.factors = new(*shape, kernels.CLASS_TILE), new(*shape)
         kernels.tiled_loss_forward(p, self.exps, self.factors, self.losses)
 
-    def backward(self, weight: float, accumulate: bool, dx: Array, dW: Array, db: Array) -> None:
+    def backward(self, weight: float, accumulate: bool, dx: Array, dW: Array | None, db: Array | None) -> None:
         kernels.tiled_loss_backward(self.problem, self.exps, self.factors, weight, accumulate, dx, dW, db)
 
 
+class Scored(NamedTuple):
+    problem: OutputLoss
+    counted: Array  # (R,), which of the caller's rows it holds
+    blocks: list[slice]
+    kept: WholeScores | TiledScores | None  # if there is one block
+
+
 def affine_loss_forward(x: Array, W: Array, b: Array | None, labels: Array, smoothing: float) -> tuple[Scalar, Saved]:
-    b = np.zeros(W.shape[1], np.float32) if b is None else b
     counted = labels >= 0
     if not counted.all():  # padding costs no work
         x, labels = x[counted], labels[counted]
-    problem = OutputLoss(rows(x), matrix(W), dense(b), labels, smoothing)
+    problem = OutputLoss(rows(x), matrix(W), b if b is None else dense(b), labels, smoothing)
     blocks = problem.blocks()
     kept = problem.score(blocks[0]) if len(blocks) == 1 else None
     total = sum(float((kept or problem.score(block)).losses.sum()) for block in blocks)
-    return total / max(len(labels), 1), (problem, counted, blocks, kept)
+    return total / max(len(labels), 1), Scored(problem, counted, blocks, kept)
 
 
 def affine_loss_backward(saved: Saved, dloss: float, dW: Array | None, db: Array | None) -> Array:
     problem, counted, blocks, kept = saved
     dx = new(*problem.x.shape)
-    dW = new(*problem.W.shape) if dW is None else dW
-    db = new(len(problem.b)) if db is None else db
-    with overwriting(dW, is_matrix) as dW, overwriting(db, is_dense) as db:
+    with overwriting_if_given(dW, is_matrix) as dW, overwriting_if_given(db, is_dense) as db:
         for block in blocks:
             (kept or problem.score(block)).backward(dloss / max(len(dx), 1), block.start > 0, dx[block], dW, db)
     if len(dx) == len(counted):

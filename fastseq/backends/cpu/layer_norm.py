@@ -1,9 +1,8 @@
 from typing import NamedTuple
 
-from fastseq.backends import reference
 from fastseq.backends.contract import Array, DropoutDraw, Norm, Saved
 from fastseq.backends.cpu import _fastseq_kernels as kernels
-from fastseq.backends.cpu.arrays import dense, is_dense, new, overwriting, rows
+from fastseq.backends.cpu.arrays import dense, is_dense, new, overwriting_if_given, rows
 
 
 class AddNorm(NamedTuple):
@@ -13,8 +12,14 @@ class AddNorm(NamedTuple):
     gamma: Array | None = None
     beta: Array | None = None
     epsilon: float = 0.0
+    centred: bool = True
     normal: Array | None = None
     scales: Array | None = None
+
+
+class Normalised(NamedTuple):
+    problem: AddNorm
+    has_branch: bool
 
 
 def add_dropped(x: Array, branch: Array, draw: DropoutDraw | None) -> Array:
@@ -31,24 +36,22 @@ def add_norm_forward(
     want_total: bool = False,
     for_backward: bool = True,
 ) -> tuple[Array, Array | None, Saved]:
-    if norm.beta is None or not norm.centred:
-        return reference.add_norm_forward(x, branch, draw, norm, want_total, for_backward)
-    problem = AddNorm(draw, dense(norm.gamma), dense(norm.beta), norm.epsilon, new(*x.shape), new(len(x)))
-    out, total = new(*x.shape), new(*x.shape) if want_total else None
+    beta = None if norm.beta is None else dense(norm.beta)
+    normal = new(*x.shape) if for_backward else None
+    scales = new(len(x)) if for_backward else None
+    problem = AddNorm(draw, dense(norm.gamma), beta, norm.epsilon, norm.centred, normal, scales)
+    out = new(*x.shape)
+    total = new(*x.shape) if want_total else None
     kernels.add_norm_forward(problem, rows(x), branch if branch is None else rows(branch), total, out)
-    return out, total, (problem, branch is not None) if for_backward else None
+    return out, total, Normalised(problem, branch is not None) if for_backward else None
 
 
 def add_norm_backward(
     saved: Saved, dout: Array, dtotal: Array | None, dgamma: Array | None, dbeta: Array | None
 ) -> tuple[Array, Array | None]:
-    if hasattr(saved, "normal"):
-        return reference.add_norm_backward(saved, dout, dtotal, dgamma, dbeta)
-    dgamma = new(dout.shape[1]) if dgamma is None else dgamma
-    dbeta = new(dout.shape[1]) if dbeta is None else dbeta
-    problem, has_branch = saved
-    dx, dbranch = new(*dout.shape), new(*dout.shape) if has_branch else None
+    dx = new(*dout.shape)
+    dbranch = new(*dout.shape) if saved.has_branch else None
     dtotal = dtotal if dtotal is None else rows(dtotal)
-    with overwriting(dgamma, is_dense) as dgamma, overwriting(dbeta, is_dense) as dbeta:
-        kernels.add_norm_backward(problem, rows(dout), dtotal, dx, dbranch, dgamma, dbeta)
+    with overwriting_if_given(dgamma, is_dense) as dgamma, overwriting_if_given(dbeta, is_dense) as dbeta:
+        kernels.add_norm_backward(saved.problem, rows(dout), dtotal, dx, dbranch, dgamma, dbeta)
     return dx, dbranch

@@ -56,8 +56,8 @@ def recurrent_backward(
 
     dgates = dgates.reshape(N * T, width)
     dx = affine_backward(x, Wx, dgates, dWx, db)
-    from_h = 2 * H if cell == "gru" else width  # the GRU's candidate sees r h instead
     if dWh is not None:
+        from_h = 2 * H if cell == "gru" else width  # the GRU's candidate sees r h instead
         with overwriting(dWh, is_matrix) as dWh:
             weight_gradients(h_before.reshape(N * T, H), dgates[:, :from_h], dWh[:, :from_h], None)
             if from_h < width:
