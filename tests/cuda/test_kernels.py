@@ -3,6 +3,7 @@
 import ctypes
 import importlib
 import inspect
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +12,12 @@ from numpy.lib.array_utils import byte_bounds
 from numpy.lib.stride_tricks import as_strided
 
 from fastseq.backends import reference
-from fastseq.backends.contract import AttentionProblem, Backend, Norm
+from fastseq.backends.contract import LEFT_TO_REFERENCE, OPS, AttentionProblem, Backend, Norm
 from tests.backends import op_cases
-from tests.backends.op_cases import CASES, DRAW, Arrays
-from tests.backends.test_ops import OPS, assert_all_close
+from tests.backends.op_cases import CASES, DRAW, FUNCTIONS, Arrays, is_left_to_reference
+from tests.backends.test_assembly import left_to_reference
+from tests.backends.test_extremes import check_extremes, check_hidden_distances
+from tests.backends.test_ops import assert_all_close
 from tests.helpers import assert_same_bits
 
 
@@ -23,14 +26,20 @@ class FromHost:
 
     def __init__(self, cupy, name="cuda"):
         self.cupy, self.backend, self.sent = cupy, importlib.import_module(f"fastseq.backends.{name}"), []
+        self.counts, self.waits = getattr(cupy, "_counts", {"waits": 0}), 0  # only the stand-in counts them
 
     def send(self, x):
         if isinstance(x, AttentionProblem):
-            return x._replace(**{name: self.send(getattr(x, name)) for name in ("q", "k", "v", "mask", "bias")})
+            return x._replace(
+                **{name: self.send(getattr(x, name)) for name in ("q", "k", "v", "mask", "bias", "distance_bias")}
+            )
         if isinstance(x, list | Norm):
             return getattr(x, "_make", list)(map(self.send, x))
         if not isinstance(x, np.ndarray):
             return x
+        for here, there in self.sent:
+            if here is x:  # as for an op that works in place
+                return there
         if x.size == 0 or x.ndim == 0:
             there = self.cupy.asarray(x)
         else:
@@ -51,7 +60,10 @@ class FromHost:
 
         def op(*args, **kwargs):
             named, self.sent = signature.bind(*args, **kwargs).arguments, []
-            result = function(**{key: x if key == "saved" else self.send(x) for key, x in named.items()})
+            named = {key: x if key == "saved" else self.send(x) for key, x in named.items()}
+            before = self.counts["waits"]
+            result = function(**named)
+            self.waits += self.counts["waits"] - before
             for here, there in self.sent:
                 if here.flags.writeable:
                     here[...] = there.get()
@@ -68,7 +80,7 @@ def check(cupy, case):
 
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.func is not op_cases.empty])
 def test_an_op_case(cupy, request, name):
-    if CASES[name].keywords.get("T") != 0:  # no step, no kernel
+    if CASES[name].keywords.get("T") != 0 and not is_left_to_reference(CASES[name], "cuda"):  # no step, no kernel
         request.getfixturevalue("launched")
     check(cupy, CASES[name])
 
@@ -85,6 +97,32 @@ def test_signatures_agree_with_the_contract(cupy):
         assert list(inspect.signature(getattr(FromHost(cupy).backend, op)).parameters.values()) == wanted
 
 
+def test_it_falls_back_only_where_the_contract_says_so(cupy):
+    assert left_to_reference(FromHost(cupy).backend) == LEFT_TO_REFERENCE["cuda"]
+
+
+def test_no_op_that_falls_back_waits_for_the_device(cupy, counts):
+    cases = {
+        (case.func, case.keywords.get("function")): case
+        for case in reversed(CASES.values())
+        if is_left_to_reference(case, "cuda")
+    }
+    assert len(cases) == len([name for name in LEFT_TO_REFERENCE["cuda"] if not name.endswith("_backward")])
+    for case in cases.values():
+        ops = FromHost(cupy)
+        case(ops, Arrays(np.float32))
+        assert ops.waits == 0, case
+
+
+@pytest.mark.parametrize("function", FUNCTIONS)
+def test_a_function_of_extreme_input(cupy, function):
+    check_extremes(FromHost(cupy), function)
+
+
+def test_the_bias_of_a_hidden_distance_has_no_effect(cupy, launched):
+    check_hidden_distances(FromHost(cupy), 70)
+
+
 def test_large_work_goes_in_blocks_and_in_strides_over_the_grid(cupy, launcher, launched, monkeypatch):
     monkeypatch.setattr("fastseq.backends.cuda.attention.BLOCK_SCORES", 1000)
     monkeypatch.setattr("fastseq.backends.cuda.loss.BLOCK_SCORES", 3000)
@@ -95,6 +133,10 @@ def test_large_work_goes_in_blocks_and_in_strides_over_the_grid(cupy, launcher, 
     check(cupy, lambda *tools: op_cases.affine_loss(*tools, 60, 9, 301, 0.1, 0.2, "F"))
     check(cupy, lambda *tools: op_cases.add_norm(*tools, 9, 300, draw=DRAW))
     assert launched.count("attention_softmax_backward") > 10 and launched.count("loss_backward") == 7
+    options |= {"heads": 4, "kv_heads": 2, "L": 33}
+    check(cupy, lambda *tools: op_cases.packed_attention(*tools, [30, 0, 7], [33, 2, 9], **options))
+    for frozen in "W", "b":
+        check(cupy, partial(op_cases.affine_loss, R=60, D=9, V=301, bias=frozen != "b", frozen=frozen))
 
 
 def test_dropout_draws_the_cpus_mask(cupy, launched):

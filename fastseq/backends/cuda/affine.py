@@ -4,9 +4,9 @@ import cupy
 
 from fastseq.backends.contract import Activation, Array, Saved
 from fastseq.backends.cuda.arrays import changing, dense, is_dense, new
+from fastseq.backends.cuda.elementwise import FUNCTIONS, IDENTITY
 from fastseq.backends.cuda.launcher import MOST_THREADS, WARP, WORK_PER_THREAD, launch
 
-ACTIVATIONS = None, "relu", "gelu", "gelu_tanh", "swish"
 BAND_ROWS = 64
 
 
@@ -36,7 +36,8 @@ def column_sums(x: Array, factors: Array | None, out: Array) -> None:
 
 
 def _finished(y: Array, b: Array | None, activation: Activation | None = None, slopes: Array | None = None) -> Array:
-    launch("bias_activate", y.size, y.shape[1], y, dense(b), ACTIVATIONS.index(activation), slopes)
+    function = IDENTITY if activation is None else FUNCTIONS[activation]
+    launch("bias_activate", y.size, y.shape[1], y, dense(b), function, slopes)
     return y
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from fastseq.backends.contract import Array, AttentionProblem, Saved
 from fastseq.backends.cuda.arrays import changing, dense, dense_ids, new
 from fastseq.backends.cuda.launcher import launch
+from fastseq.backends.reference.attention import for_each_query_head
 from fastseq.backends.reference.relative_attention import relative_bias, relative_bias_backward
 
 BLOCK_SCORES = 32 << 20  # weights that fit in one block are kept for backward; otherwise they are formed again
@@ -31,8 +32,13 @@ class Side:
         return packed, spoiled
 
     def unpack(self, packed: Array, out: Array) -> None:
+        """Where `out` has fewer heads, each gets the sum of its group."""
+        heads, sequences = self.shape
+        N, out_heads, _, _ = out.shape
+        if out_heads != heads:
+            packed = dense(packed.reshape(N, out_heads, heads // out_heads, sequences, *packed.shape[1:]).sum(axis=2))
         with changing(out, out.dtype == np.float32) as x:
-            launch("unpack_heads", packed.size, x.shape[3], *self.shape, self.offsets, self.longest, packed, x)
+            launch("unpack_heads", packed.size, x.shape[3], out_heads, sequences, self.offsets, self.longest, packed, x)
 
 
 def _product(a: Array, b: Array) -> Array:
@@ -45,9 +51,16 @@ def _joined(blocks: list[Array]) -> Array:
     return blocks[0] if len(blocks) == 1 else cupy.ascontiguousarray(cupy.concatenate(blocks, axis=1))
 
 
+def _distances(table: Array | None) -> tuple[Array | None, int]:
+    """A distance bias as the kernels take it: the table, and its number of columns."""
+    return dense(table), 0 if table is None else table.shape[1]
+
+
 class Attended:
     def __init__(self, problem: AttentionProblem) -> None:
-        p = self.problem = problem
+        heads = problem.q.shape[1]
+        p = problem._replace(k=for_each_query_head(problem.k, heads), v=for_each_query_head(problem.v, heads))
+        self.problem = problem
         self.queries, self.keys = Side(p.q, p.query_offsets), Side(p.k, p.key_offsets)
         packed = self.queries.pack(p.q), self.keys.pack(p.k), self.keys.pack(p.v)
         (self.q, self.k, self.v), self.spoiled = zip(*packed, strict=True)
@@ -70,9 +83,8 @@ class Attended:
         for block in self.blocks:
             x = _product(self.q[:, block], self.k.swapaxes(1, 2))
             dropped = None if self.problem.dropout is None else new(*x.shape)
-            launch(
-                "attention_softmax", *self.described(block, x), self.problem.bias, *self.spoiled, x, dropped, exported
-            )
+            biases = self.problem.bias, *_distances(self.problem.distance_bias)
+            launch("attention_softmax", *self.described(block, x), *biases, *self.spoiled, x, dropped, exported)
             yield block, x, x if dropped is None else dropped
 
 
@@ -92,11 +104,17 @@ def attention_backward(
     ddistance_bias: Array | None = None,
 ) -> None:
     a, (dout, spoiled), dqs = saved, saved.queries.pack(dout), []
-    dscores = None if dbias is None else cupy.zeros(dbias.shape, np.float32)
+    by_pair = None if dbias is None else cupy.zeros(dbias.shape, np.float32)
+    by_distance = None if ddistance_bias is None else cupy.zeros(ddistance_bias.shape, np.float32)
     totals: list[Array] = []
     for block, weights, dropped in a.weights():
         d = _product(dout[:, block], a.v.swapaxes(1, 2))
-        launch("attention_softmax_backward", *a.described(block, d), spoiled, weights, d, dscores)
+        dscores = None if by_distance is None else new(*d.shape)
+        launch("attention_softmax_backward", *a.described(block, d), spoiled, weights, d, dscores, by_pair)
+        if by_distance is not None:
+            launch(
+                "add_by_distance", by_distance.size, by_distance.shape[1], *a.described(block, d), dscores, by_distance
+            )
         dqs.append(_product(d, a.k))
         parts = [_product(d.swapaxes(1, 2), a.q[:, block]), _product(dropped.swapaxes(1, 2), dout[:, block])]
         totals = [total + part for total, part in zip(totals, parts, strict=True)] if totals else parts
@@ -105,7 +123,9 @@ def attention_backward(
     if dv is not None:
         a.keys.unpack(totals[1], dv)
     if dbias is not None:
-        dbias[...] = dscores
+        dbias[...] = by_pair
+    if ddistance_bias is not None:
+        ddistance_bias[...] = by_distance
 
 
 def attention_weights(saved: Saved) -> Array:
@@ -118,9 +138,12 @@ def attention_weights(saved: Saved) -> Array:
 def cached_attention(
     q: Array, table: Array, places: Array, heads: int, scale: float, distance_bias: Array | None = None
 ) -> Array:
-    (R, D), S, out = q.shape, places.shape[1], new(*q.shape)
-    inputs = dense(q), dense(table), dense_ids(places)
-    launch("cached_attention", R * heads, D // heads, heads, S, scale, *inputs, new(R * heads, S), out)
+    R, S = places.shape
+    d = q.shape[1] // heads
+    kv_heads = table.shape[1] // (2 * d) if d else heads
+    out = new(*q.shape)
+    inputs = dense(q), dense(table), dense_ids(places), *_distances(distance_bias)
+    launch("cached_attention", R * heads, d, heads, kv_heads, S, scale, *inputs, new(R * heads, S), out)
     return out
 
 

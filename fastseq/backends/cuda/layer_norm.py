@@ -1,7 +1,18 @@
+from typing import NamedTuple
+
 from fastseq.backends.contract import Array, DropoutDraw, Norm, Saved
 from fastseq.backends.cuda.affine import column_sums
 from fastseq.backends.cuda.arrays import dense, new
 from fastseq.backends.cuda.launcher import launch
+
+
+class Normalised(NamedTuple):
+    has_branch: bool
+    draw: DropoutDraw | None
+    gamma: Array
+    centred: bool
+    normal: Array  # (R, D), before gamma and beta
+    scales: Array  # (R,)
 
 
 def _dropped(x: Array | None, branch: Array, draw: DropoutDraw | None) -> Array:
@@ -26,18 +37,27 @@ def add_norm_forward(
     want_total: bool = False,
     for_backward: bool = True,
 ) -> tuple[Array, Array | None, Saved]:
-    gamma, total, normal, scales = dense(norm.gamma), new(*x.shape) if want_total else None, new(*x.shape), new(len(x))
-    inputs, out = (dense(x), dense(branch), draw, gamma, dense(norm.beta), norm.epsilon), new(*x.shape)
+    gamma = dense(norm.gamma)
+    out = new(*x.shape)
+    total = new(*x.shape) if want_total else None
+    normal = new(*x.shape) if for_backward else out
+    scales = new(len(x)) if for_backward else None
+    inputs = dense(x), dense(branch), draw, gamma, dense(norm.beta), norm.epsilon, norm.centred
     launch("add_norm_forward", *x.shape, *inputs, total, normal, scales, out)
-    return out, total, (branch is not None, draw, gamma, normal, scales)
+    saved = None if scales is None else Normalised(branch is not None, draw, gamma, norm.centred, normal, scales)
+    return out, total, saved
 
 
 def add_norm_backward(
     saved: Saved, dout: Array, dtotal: Array | None, dgamma: Array | None, dbeta: Array | None
 ) -> tuple[Array, Array | None]:
-    (has_branch, draw, gamma, normal, scales), dout = saved, dense(dout)
-    dx, dbranch = new(*dout.shape), new(*dout.shape) if has_branch else None
-    launch("add_norm_backward", *dout.shape, dout, dense(dtotal), draw, gamma, normal, scales, dx, dbranch)
-    column_sums(dout, normal, dgamma)
-    column_sums(dout, None, dbeta)
+    dout = dense(dout)
+    dx = new(*dout.shape)
+    dbranch = new(*dout.shape) if saved.has_branch else None
+    inputs = dout, dense(dtotal), saved.draw, saved.gamma, saved.centred, saved.normal, saved.scales
+    launch("add_norm_backward", *dout.shape, *inputs, dx, dbranch)
+    if dgamma is not None:
+        column_sums(dout, saved.normal, dgamma)
+    if dbeta is not None:
+        column_sums(dout, None, dbeta)
     return dx, dbranch

@@ -1,3 +1,5 @@
+from typing import NamedTuple
+
 import cupy
 import numpy as np
 
@@ -70,25 +72,34 @@ def loss_backward(saved: Saved, dloss: float) -> Array:
     return rows.gradient(scores, dloss)
 
 
+class Scored(NamedTuple):
+    x: Array
+    W: Array
+    b: Array | None
+    rows: Rows
+    blocks: list[slice]
+    last_scores: Array  # those of the last block
+
+
 def affine_loss_forward(x: Array, W: Array, b: Array | None, labels: Array, smoothing: float) -> tuple[Scalar, Saved]:
-    rows, height = Rows(labels, smoothing), max(BLOCK_SCORES // len(b), 1)
+    rows, height = Rows(labels, smoothing), max(BLOCK_SCORES // W.shape[1], 1)
     x = cupy.where(rows.counted[:, None], x, np.float32(0))
     blocks = [slice(first, first + height) for first in range(0, max(len(x), 1), height)]
     for block in blocks:
         rows.score(scores := affine_forward(x[block], W, b), block)
-    return rows.mean(), (x, W, b, rows, blocks, scores)
+    return rows.mean(), Scored(x, W, b, rows, blocks, scores)
 
 
 def affine_loss_backward(saved: Saved, dloss: float, dW: Array | None, db: Array | None) -> Array:
     x, W, b, rows, (*earlier, last), last_scores = saved
     dxs = [affine_backward(x[last], W, rows.gradient(last_scores, dloss, last), dW, db)]
     for block in reversed(earlier):
-        dscores, more_W, more_b = (
-            rows.gradient(affine_forward(x[block], W, b), dloss, block),
-            new(*W.shape),
-            new(len(b)),
-        )
+        dscores = rows.gradient(affine_forward(x[block], W, b), dloss, block)
+        more_W = None if dW is None else new(*W.shape)
+        more_b = None if db is None else new(len(db))
         dxs.insert(0, affine_backward(x[block], W, dscores, more_W, more_b))
-        dW += more_W
-        db += more_b
+        if dW is not None:
+            dW += more_W
+        if db is not None:
+            db += more_b
     return cupy.concatenate(dxs) if earlier else dxs[0]

@@ -65,9 +65,11 @@ def recurrent_backward(
         product(dparts[0][t], backwards[0], carried)
 
     dgates = _rows(dparts[0])
-    product(_rows(h[:T]).T, dgates, dWh[:, : dgates.shape[1]])
+    if dWh is not None:
+        product(_rows(h[:T]).T, dgates, dWh[:, : dgates.shape[1]])
+        if cell == "gru":
+            product(_rows(reset_h).T, _rows(dparts[1]), dWh[:, 2 * H :])
     if cell == "gru":
-        product(_rows(reset_h).T, _rows(dparts[1]), dWh[:, 2 * H :])
         dgates = cupy.concatenate([dgates, _rows(dparts[1])], axis=1)
     dxs = dense(affine_backward(x, Wx, dgates, dWx, db).reshape(T, N, len(Wx)).swapaxes(0, 1))
     return dxs, [carried, beside] if cell == "lstm" else [carried + beside]

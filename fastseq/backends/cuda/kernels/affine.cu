@@ -1,27 +1,11 @@
 // What follows a product, and a bias's gradient.
 
-enum { NO_ACTIVATION, RELU, GELU, GELU_TANH, SWISH };  // as in affine.py
-
-// y = activation(y + bias), in place. Each activation is x times a gate.
+// y = activation(y + bias), in place. bias and slopes may be null.
 KERNEL bias_activate(i64 count, i64 width, float *y, const float *bias, int activation, float *slopes) {
     FOR_EACH(i, count) {
-        const float x = y[i] + (bias ? bias[i % width] : 0);
-        float gate = 1, gate_slope = 0;
-        if (activation == RELU) {
-            gate = x > 0;
-        } else if (activation == GELU) {
-            gate = 0.5f + 0.5f * erff(x * 0.70710678f);
-            gate_slope = 0.39894228f * expf(-0.5f * x * x);
-        } else if (activation == GELU_TANH) {
-            const float t = tanhf(0.79788456f * (x + 0.044715f * x * x * x));
-            gate = 0.5f + 0.5f * t;
-            gate_slope = 0.5f * (1 - t * t) * 0.79788456f * (1 + 3 * 0.044715f * x * x);
-        } else if (activation == SWISH) {
-            gate = logistic(x);
-            gate_slope = gate * logistic(-x);
-        }
-        y[i] = x * gate;
-        if (slopes) slopes[i] = gate + x * gate_slope;
+        float slope;
+        y[i] = with_slope(activation, y[i] + (bias ? bias[i % width] : 0), slope);
+        if (slopes) slopes[i] = slope;
     }
 }
 

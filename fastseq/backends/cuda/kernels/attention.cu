@@ -50,17 +50,25 @@ KERNEL unpack_heads(i64 count, i64 width, SHAPE, const i64 *offsets, i64 longest
 #define PAIR(x, j) AT(x, queries.n, queries.head, query, keys.first + (j))
 #define VISIBLE(j) ((j) < seen && (!mask || PAIR(mask, j)))
 
+// The term of a distance bias (heads, columns), which may be null, for a key that lies delta places after its query.
+__device__ inline float distance_term(const float *table, i64 columns, i64 head, i64 delta) {
+    return table ? table[head * columns + columns / 2 + delta] : 0;
+}
+
 // The scores become the weights. `dropped` and `exported`, the caller's view of them, may be null.
-KERNEL attention_softmax(BLOCK, HEADS(bias), const float *spoiled_q, const float *spoiled_k, const float *spoiled_v,
-                         float *scores, float *dropped, HEADS(exported)) {
+KERNEL attention_softmax(BLOCK, HEADS(bias), const float *distance_bias, i64 columns, const float *spoiled_q,
+                         const float *spoiled_k, const float *spoiled_v, float *scores, float *dropped,
+                         HEADS(exported)) {
     FOR_ROWS(row, rows) {
         QUERY;
         float *x = scores + row * width, top, total;
         FOR_COLUMNS(j, width) {
-            const i64 key = matrix * width + j;
+            const i64 key = matrix * width + j, delta = j - (step + keys.length - queries.length);
             if (!VISIBLE(j)) x[j] = MINUS_INFINITY;
             else if (spoiled_q[matrix * longest + step] + spoiled_k[key] + spoiled_v[key] > 0) x[j] = NOT_A_NUMBER;
-            else x[j] = scale * x[j] + (bias ? PAIR(bias, j) : 0);
+            else
+                x[j] = scale * x[j] + (bias ? PAIR(bias, j) : 0) +
+                       distance_term(distance_bias, columns, queries.head, delta);
         }
         softmax_stats(x, width, top, total);
         FOR_COLUMNS(j, width) {
@@ -71,8 +79,10 @@ KERNEL attention_softmax(BLOCK, HEADS(bias), const float *spoiled_q, const float
     }
 }
 
-// d goes in as the gradient of the dropped weights, and comes out as that of q k^T.
-KERNEL attention_softmax_backward(BLOCK, const float *spoiled_dout, const float *weights, float *d, HEADS(dbias)) {
+// d goes in as the gradient of the dropped weights, and comes out as that of q k^T. dscores, which is like d
+// or null, gets that of the scores.
+KERNEL attention_softmax_backward(BLOCK, const float *spoiled_dout, const float *weights, float *d, float *dscores,
+                                  HEADS(dbias)) {
     FOR_ROWS(row, rows) {
         QUERY;
         const i64 start = row * width;
@@ -85,22 +95,44 @@ KERNEL attention_softmax_backward(BLOCK, const float *spoiled_dout, const float 
         FOR_COLUMNS(j, width) {
             const float dscore = VISIBLE(j) ? weights[start + j] * (d[start + j] - sum) : 0;
             if (dbias && j < seen) PAIR(dbias, j) = dscore;
+            if (dscores) dscores[start + j] = dscore;
             d[start + j] = scale * dscore;
         }
     }
 }
 
+// Adds a block's dscores to the gradient of the distance bias. A thread sums one head's diagonal, in a fixed order.
+KERNEL add_by_distance(i64 count, i64 columns, BLOCK, const float *dscores, float *sums) {
+    FOR_EACH(i, count) {
+        const i64 head = i / columns, delta = i % columns - columns / 2;
+        float sum = 0;
+        for (i64 own = 0; own * heads * height < rows; own++) {  // counts through (N, sequences)
+            const i64 matrix = (own / sequences * heads + head) * sequences + own % sequences;
+            const Place queries(matrix, heads, sequences, query_offsets, longest);
+            const Place keys(matrix, heads, sequences, key_offsets, width);
+            for (i64 t = 0; t < height && top_query + t < queries.length; t++) {
+                const i64 j = top_query + t + keys.length - queries.length + delta;
+                if (j >= 0 && j < keys.length) sum += dscores[(matrix * height + t) * width + j];
+            }
+        }
+        sums[i] += sum;
+    }
+}
+
 // A row for each query and head. weights (rows, steps) is scratch.
-KERNEL cached_attention(i64 rows, i64 width, i64 heads, i64 steps, float scale, const float *q, const float *table,
-                        const i64 *places, float *weights, float *out) {
+KERNEL cached_attention(i64 rows, i64 width, i64 heads, i64 key_heads, i64 steps, float scale, const float *q,
+                        const float *table, const i64 *places, const float *distance_bias, i64 columns, float *weights,
+                        float *out) {
     FOR_ROWS(row, rows) {
-        const i64 *own = places + row / heads * steps, stride = 2 * heads * width;
-        const float *keys = table + row % heads * width, *values = keys + heads * width;
+        const i64 *own = places + row / heads * steps, head = row % heads, stride = 2 * key_heads * width;
+        const float *keys = table + head / (heads / key_heads) * width, *values = keys + key_heads * width;
+        i64 last = steps - 1;  // the key with which the query is aligned
+        while (distance_bias && last >= 0 && own[last] < 0) last--;
         float *scores = weights + row * steps, top, total;
         FOR_COLUMNS(s, steps) {
             float dot = 0;
             for (i64 j = 0; j < width && own[s] >= 0; j++) dot += q[row * width + j] * keys[own[s] * stride + j];
-            scores[s] = own[s] < 0 ? MINUS_INFINITY : scale * dot;
+            scores[s] = own[s] < 0 ? MINUS_INFINITY : scale * dot + distance_term(distance_bias, columns, head, s - last);
         }
         softmax_stats(scores, steps, top, total);
         FOR_COLUMNS(s, steps) scores[s] = total == 0 ? 0 : expf(scores[s] - top) / total;

@@ -58,6 +58,36 @@ __device__ inline float logistic(float x) {
     return (x > 0 ? 1 : small) / (1 + small);
 }
 
+enum { IDENTITY, RELU, GELU, GELU_TANH, SWISH, TANH };  // as in elementwise.py
+
+__device__ inline float with_slope(int function, float x, float &slope) {
+    if (function == IDENTITY) {
+        slope = 1;
+        return x;
+    }
+    if (function == TANH) {
+        const float y = tanhf(x);
+        slope = 1 - y * y;
+        return y;
+    }
+    // The others are x times a share, which is 0 or 1 at the bounds. They keep out overflow and infinity times zero.
+    const float floored = x < -1000 ? -1000 : x, near = floored > 1000 ? 1000 : floored;
+    float share = near > 0, share_slope = 0;
+    if (function == GELU) {
+        share = 0.5f + 0.5f * erff(near * 0.70710678f);
+        share_slope = 0.39894228f * expf(-0.5f * near * near);
+    } else if (function == GELU_TANH) {
+        const float t = tanhf(0.79788456f * (near + 0.044715f * near * near * near));
+        share = 0.5f + 0.5f * t;
+        share_slope = 0.5f * (1 - t * t) * 0.79788456f * (1 + 3 * 0.044715f * near * near);
+    } else if (function == SWISH) {
+        share = logistic(near);
+        share_slope = share * logistic(-near);
+    }
+    slope = share + near * share_slope;
+    return floored * share;
+}
+
 // The generator of reference/noise.py.
 #define DROPOUT u64 drop_key, unsigned drop_threshold, float drop_scale
 #define DROPPED(x, row, col) (is_kept(drop_key, drop_threshold, row, col) ? (x) * drop_scale : 0.0f)

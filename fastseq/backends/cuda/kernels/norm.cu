@@ -5,31 +5,33 @@ KERNEL add_dropped(i64 count, i64 width, const float *x, const float *branch, DR
     FOR_EACH(i, count) out[i] = (x ? x[i] : 0) + DROPPED(branch[i], i / width, i % width);
 }
 
+// With nothing to save, `normal` is `out` itself.
 KERNEL add_norm_forward(i64 rows, i64 width, const float *x, const float *branch, DROPOUT, const float *gamma,
-                        const float *beta, float epsilon, float *total, float *normal, float *scales, float *out) {
+                        const float *beta, float epsilon, int centred, float *total, float *normal, float *scales,
+                        float *out) {
     FOR_ROWS(row, rows) {
         const i64 start = row * width;
         // Taking the first value off means that a large offset costs no digits.
-        const float first = x[start] + (branch ? DROPPED(branch[start], row, 0) : 0);
+        const float first = centred ? x[start] + (branch ? DROPPED(branch[start], row, 0) : 0) : 0;
         float sum = 0, squares = 0;
         FOR_COLUMNS(j, width) {
             const float value = x[start + j] + (branch ? DROPPED(branch[start + j], row, j) : 0);
             if (total) total[start + j] = value;
             sum += normal[start + j] = value - first;
         }
-        const float mean = block_sum(sum) / width;
+        const float mean = centred ? block_sum(sum) / width : 0;
         FOR_COLUMNS(j, width) squares += (normal[start + j] - mean) * (normal[start + j] - mean);
         const float scale = 1 / sqrtf(block_sum(squares) / width + epsilon);
         FOR_COLUMNS(j, width) {
             normal[start + j] = (normal[start + j] - mean) * scale;
-            out[start + j] = normal[start + j] * gamma[j] + beta[j];
+            out[start + j] = normal[start + j] * gamma[j] + (beta ? beta[j] : 0);
         }
-        if (threadIdx.x == 0) scales[row] = scale;
+        if (scales && threadIdx.x == 0) scales[row] = scale;
     }
 }
 
 KERNEL add_norm_backward(i64 rows, i64 width, const float *dout, const float *dtotal, DROPOUT, const float *gamma,
-                         const float *normal, const float *scales, float *dx, float *dbranch) {
+                         int centred, const float *normal, const float *scales, float *dx, float *dbranch) {
     FOR_ROWS(row, rows) {
         const i64 start = row * width;
         float sum = 0, along = 0;
@@ -38,9 +40,10 @@ KERNEL add_norm_backward(i64 rows, i64 width, const float *dout, const float *dt
             along += dout[start + j] * gamma[j] * normal[start + j];
         }
         sum = block_sum(sum) / width, along = block_sum(along) / width;
+        const float mean = centred ? sum : 0;
         FOR_COLUMNS(j, width) {
             const i64 i = start + j;
-            dx[i] = scales[row] * (dout[i] * gamma[j] - sum - normal[i] * along) + (dtotal ? dtotal[i] : 0);
+            dx[i] = scales[row] * (dout[i] * gamma[j] - mean - normal[i] * along) + (dtotal ? dtotal[i] : 0);
             if (dbranch) dbranch[i] = DROPPED(dx[i], row, j);
         }
     }
