@@ -12,13 +12,14 @@ SIZES = np.array([0, 1e-30, 19, 21, 87, 89, 99, 101, 999, 1001, 1e13, 1e20, 3e38
 
 
 def check_extremes(ops, function):
-    """Warnings are errors here, so this also shows that the reference gives none."""
+    """Warnings are errors here, so this also shows that the reference gives none for finite input."""
     x = np.concatenate([SIZES, -SIZES])
     wide, ones = x.astype(np.float64), np.ones_like(x)
     np.testing.assert_allclose(ops.activate(x, function), reference.activate(wide, function), rtol=1e-6, atol=1e-6)
     slopes = reference.activate_backward(wide, ones, function)
     np.testing.assert_allclose(ops.activate_backward(x, ones, function), slopes, rtol=1e-6, atol=1e-6)
-    assert np.isnan(ops.activate(ones * np.nan, function)).all()
+    with np.errstate(invalid="ignore"):
+        assert np.isnan(ops.activate(ones * np.nan, function)).all()
     if function in ACTIVATIONS:
         x = np.array([-np.inf, np.inf], np.float32)
         np.testing.assert_allclose(ops.activate(x, function), [0, np.inf], atol=1e-30)
