@@ -12,7 +12,7 @@ from cpython.buffer cimport (
 from libc.stdint cimport int64_t, uint8_t
 from libc.string cimport memset, strchr
 
-from c_api cimport *
+from c_api cimport *  # fastseq.h, as declarations.py restates it
 
 fs_init()
 
@@ -101,5 +101,6 @@ include "binding/elementwise.pxi"
 include "binding/norm.pxi"
 include "binding/loss.pxi"
 include "binding/recurrence.pxi"
+include "binding/rotary.pxi"
 include "binding/attention.pxi"
 include "binding/update.pxi"

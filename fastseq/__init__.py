@@ -5,12 +5,13 @@ The names in `__all__` are the public ones. The modules behind them may change.
 
 import typing as _typing
 
+from fastseq import checks
 from fastseq.backends.cpu.precision import get_precision, set_precision
 from fastseq.backends.cpu.threads import get_num_threads, set_num_threads
 from fastseq.book.runner import install
 from fastseq.book.runner import load_ipython_extension as load_ipython_extension
 from fastseq.config import show_config
-from fastseq.layers.activation import Sigmoid, Softmax, relu, sigmoid, softmax
+from fastseq.layers.activation import GELU, ReLU, Sigmoid, SiLU, Softmax, Tanh, relu, sigmoid, softmax
 from fastseq.layers.affine import Affine, MatMul, Simple_TimeAffine, TimeAffine
 from fastseq.layers.attention import ScaledDotProductAttention
 from fastseq.layers.base import Layer
@@ -20,36 +21,50 @@ from fastseq.layers.book.negative_sampling import NegativeSamplingLoss
 from fastseq.layers.book.recurrent_step import GRU, LSTM, RNN
 from fastseq.layers.book.sampler import UnigramSampler
 from fastseq.layers.book.sigmoid_loss import SigmoidWithLoss, TimeSigmoidWithLoss
+from fastseq.layers.cache import Cache
+from fastseq.layers.chain import Sequential
+from fastseq.layers.checking import check_gradients
 from fastseq.layers.dropout import Dropout, TimeDropout
-from fastseq.layers.embedding import Embedding, EmbeddingDot, TimeEmbedding
-from fastseq.layers.feed_forward import FeedForward
+from fastseq.layers.embedding import Embedding, EmbeddingDot, EmbeddingMean, TimeEmbedding
+from fastseq.layers.feed_forward import FeedForward, GatedFeedForward
+from fastseq.layers.fresh import Fresh
 from fastseq.layers.loss import (
     Simple_TimeSoftmaxWithLoss,
     SoftmaxWithLoss,
-    TimeAffineSoftmaxWithLoss,
     TimeSoftmaxWithLoss,
     cross_entropy_error,
 )
 from fastseq.layers.multi_head_attention import MultiHeadAttention
-from fastseq.layers.normalization import LayerNorm
-from fastseq.layers.positions import LearnedPositions, SinusoidalPositions
+from fastseq.layers.normalization import LayerNorm, RMSNorm
+from fastseq.layers.output_loss import OutputLoss, TimeAffineSoftmaxWithLoss
+from fastseq.layers.over_time import CrossAttention, OverTime
+from fastseq.layers.pooling import MeanPooling
+from fastseq.layers.positions import ALiBi, LearnedPositions, RotaryPositions, SinusoidalPositions
 from fastseq.layers.protocol.modes import no_backward, no_dropout
 from fastseq.layers.recurrent import TimeBiLSTM, TimeGRU, TimeLSTM, TimeRNN
+from fastseq.layers.regression import MeanSquaredError
 from fastseq.layers.relative_attention import RelativeAttention
+from fastseq.layers.residual import Residual, Stack
+from fastseq.layers.sequences import Memory, Sequences
+from fastseq.layers.token_table import TiedLookup, TiedOutput, TokenTable
 from fastseq.optim.base import Optimizer
 from fastseq.optim.gradients import clip_grads, remove_duplicate
 from fastseq.optim.optimizers import SGD, AdaGrad, Adam, AdamW, Momentum, Nesterov, RMSprop
 from fastseq.optim.schedules import cosine_schedule, inverse_sqrt_schedule, linear_schedule
 from fastseq.version import __version__
+from fastseq.weights.base_model import BaseModel
+from fastseq.weights.checkpoint import Checkpoint
 from fastseq.weights.moving import to_cpu, to_gpu
 
 __all__ = [
     "CBOW",
+    "GELU",
     "GPT",
     "GRU",
     "LSTM",
     "RNN",
     "SGD",
+    "ALiBi",
     "AdaGrad",
     "Adam",
     "AdamW",
@@ -64,35 +79,54 @@ __all__ = [
     "Bert",
     "BetterRnnlm",
     "BetterRnnlmGen",
+    "Cache",
+    "Checkpoint",
+    "CrossAttention",
     "Decoder",
     "DecoderBlock",
     "DecoderStack",
     "Dropout",
     "Embedding",
     "EmbeddingDot",
+    "EmbeddingMean",
     "Encoder",
     "EncoderBlock",
     "EncoderStack",
     "FeedForward",
+    "Fresh",
+    "GatedFeedForward",
     "Hypothesis",
+    "LanguageModel",
     "Layer",
     "LayerNorm",
     "LearnedPositions",
     "MatMul",
+    "MeanPooling",
+    "MeanSquaredError",
+    "Memory",
     "Momentum",
     "MultiHeadAttention",
     "NegativeSamplingLoss",
     "Nesterov",
     "Optimizer",
+    "OutputLoss",
+    "OverTime",
     "PeekyDecoder",
     "PeekySeq2seq",
+    "RMSNorm",
     "RMSprop",
+    "ReLU",
     "RelativeAttention",
+    "Residual",
     "Rnnlm",
     "RnnlmGen",
     "RnnlmTrainer",
+    "RotaryPositions",
     "ScaledDotProductAttention",
     "Seq2seq",
+    "Sequences",
+    "Sequential",
+    "SiLU",
     "Sigmoid",
     "SigmoidWithLoss",
     "SimpleRnnlm",
@@ -102,8 +136,12 @@ __all__ = [
     "SkipGram",
     "Softmax",
     "SoftmaxWithLoss",
+    "Stack",
+    "Tanh",
     "TextBatches",
     "TextGenerator",
+    "TiedLookup",
+    "TiedOutput",
     "TimeAffine",
     "TimeAffineSoftmaxWithLoss",
     "TimeAttention",
@@ -116,6 +154,7 @@ __all__ = [
     "TimeSigmoidWithLoss",
     "TimeSoftmaxWithLoss",
     "TokenBatches",
+    "TokenTable",
     "Tokenizer",
     "Trainer",
     "TrainingPlan",
@@ -128,6 +167,9 @@ __all__ = [
     "analogy",
     "beam_search",
     "bleu",
+    "check_decoding",
+    "check_gradients",
+    "checks",
     "chrf",
     "clip_grads",
     "convert_one_hot",

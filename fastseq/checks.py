@@ -1,4 +1,7 @@
-"""Argument checks, made once, above the backends. Each error names the argument."""
+"""Argument checks, made once, above the backends. Each error names the argument.
+
+Those in `__all__` are public, for layers and models of your own.
+"""
 
 import math
 from collections.abc import Sequence
@@ -7,8 +10,24 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from fastseq.backends import cuda_for
 from fastseq.backends.contract import Array
-from fastseq.backends.devices import cuda_for, device_of, is_array, on_device_of, to_cpu
+from fastseq.backends.devices import device_of, is_array, on_device_of, to_cpu
+
+__all__ = [
+    "array",
+    "choice",
+    "flag",
+    "float_type",
+    "floats",
+    "host_ids",
+    "ids",
+    "integers",
+    "layer",
+    "number",
+    "shape",
+    "whole_number",
+]
 
 # A number is a required length; a letter stands for any.
 Shape = Sequence[int | str]
@@ -118,12 +137,37 @@ def outlier(x: Array, low: int, end: int) -> int | None:
     return least if least < low else greatest if greatest >= end else None
 
 
-def ids(name: str, x: Array, count: int, owner: str) -> None:
-    """Ids of `count` things; negative ones count from the end. `owner` ends the message, with {} for the count."""
-    if not isinstance(x, np.ndarray):
-        later(name, x, x, -count, count, IndexError, f"holds id {{}}, but {owner.format(count)}")
-    elif (bad := outlier(x, -count, count)) is not None:
-        raise IndexError(f"{name} holds id {bad}, but {owner.format(count)}")
+def ids(name: str, x: Array, count: int, *, low: int | None = None, noun: str = "id", limit: str = "") -> None:
+    """Integers from `low` to below `count`. By default, negative ones count from the end. `limit` rewords the range."""
+    low = -count if low is None else low
+    on_host = isinstance(x, np.ndarray)
+    bad = outlier(x, low, count) if on_host else "{}"
+    if bad is None:
+        return
+    complaint = f"holds {noun} {bad}, but {limit or f'the {noun}s are 0 to {count - 1}'}"
+    if on_host:
+        raise IndexError(f"{name} {complaint}")
+    later(name, x, x, low, count, IndexError, complaint)
+
+
+def host_ids(
+    name: str, value: Any, count: int, wanted: Shape | None = None, *, low: int = 0, noun: str = "id", limit: str = ""
+) -> Array:
+    """An int64 copy on the host, checked as by `ids`."""
+    x = to_cpu(integers(name, value, wanted))
+    ids(name, x, count, low=low, noun=noun, limit=limit)
+    return x.astype(np.int64)
+
+
+def float_type(name: str, value: Any) -> np.dtype[Any]:
+    """float32, which runs on the kernels, or float64, which gradient checks want."""
+    try:
+        dtype = np.dtype(value)
+    except TypeError:
+        dtype = None
+    if value is None or dtype is None or dtype not in _READY:
+        raise ValueError(f"{name} must be np.float32 or np.float64, not {value!r}")
+    return dtype
 
 
 def lengths(value: Any, batch: int, steps: int, like: Array, name: str = "lengths") -> Array:
@@ -135,14 +179,6 @@ def lengths(value: Any, batch: int, steps: int, like: Array, name: str = "length
     if (bad := outlier(x, 0, steps + 1)) is not None:
         raise ValueError(f"{name} {complaint.format(bad)}")
     return on_device_of(like, index_copy(x))
-
-
-def row_choice(value: Any, count: int) -> Array:
-    """Some of `count` rows, as int64 on the host."""
-    rows = to_cpu(integers("rows", value, ("R",)))
-    if (bad := outlier(rows, 0, count)) is not None:
-        raise IndexError(f"rows holds {bad}, but there are {count} rows")
-    return rows.astype(np.int64)
 
 
 def index_copy(x: Array) -> Array:
@@ -193,6 +229,14 @@ def whole_number(name: str, value: Any, low: float = -math.inf, high: float = ma
     if int(value) > high:
         raise ValueError(f"{name} must be at most {high:,}, not {value}")
     return int(value)
+
+
+def layer(name: str, part: Any) -> None:
+    """Any object with the two passes will do."""
+    if isinstance(part, type):
+        raise TypeError(f"{name} must be a layer, not the class {part.__name__}; call it to make one")
+    if not (hasattr(part, "forward") and hasattr(part, "backward")):
+        raise TypeError(f"{name} must be a layer, with forward and backward, not {type(part).__name__}")
 
 
 def seed(value: Any) -> int:

@@ -28,6 +28,8 @@ from fastseq.decoding.sampling import sample as sample
 from fastseq.decoding.sampling import sample_stream as sample_stream
 from fastseq.decoding.search import Hypothesis as Hypothesis
 from fastseq.decoding.search import greedy_search as greedy_search
+from fastseq.models.bases.decoding import check_decoding as check_decoding
+from fastseq.models.bases.language_model import LanguageModel as LanguageModel
 from fastseq.models.bert import Bert as Bert
 from fastseq.models.book.decoders import AttentionDecoder as AttentionDecoder
 from fastseq.models.book.decoders import Decoder as Decoder
@@ -55,4 +57,3 @@ from fastseq.tasks.translation.train import train_translation as train_translati
 from fastseq.tasks.translation.translator import Translator as Translator
 from fastseq.training.loop import fit as fit
 from fastseq.training.plan import TrainingPlan as TrainingPlan
-from fastseq.weights.base_model import BaseModel as BaseModel

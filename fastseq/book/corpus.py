@@ -24,7 +24,7 @@ def preprocess(text: str) -> tuple[Array, dict[str, int], dict[int, str]]:
 
 def _word_ids(corpus: ArrayLike, vocab_size: int, shape: checks.Shape | None = None) -> Array:
     corpus = checks.integers("corpus", corpus, shape)
-    checks.ids("corpus", corpus, checks.whole_number("vocab_size", vocab_size, 0), "vocab_size is {}")
+    checks.ids("corpus", corpus, checks.whole_number("vocab_size", vocab_size, 0), limit=f"vocab_size is {vocab_size}")
     return corpus.astype(np.int64) % max(vocab_size, 1)
 
 

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from fastseq import checks
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import to_cpu
-from fastseq.decoding.search import LONGEST
+from fastseq.models.bases.decoding import LONGEST
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,12 +57,10 @@ class Rule:
 def _checked_prompts(prompts: Iterable[ArrayLike], vocab_size: int) -> list[list[int]]:
     if isinstance(prompts, str) or not isinstance(prompts, Iterable):
         raise TypeError(f"prompts must be a list of lists of ids, not {type(prompts).__name__}")
-    texts = [to_cpu(checks.integers(f"prompts[{i}]", prompt, ("T",))) for i, prompt in enumerate(prompts)]
+    texts = [checks.host_ids(f"prompts[{i}]", prompt, vocab_size, ("T",)) for i, prompt in enumerate(prompts)]
     for i, text in enumerate(texts):
         if len(text) == 0:
             raise ValueError(f"prompts[{i}] is empty, but a model needs one id at least to go on from")
-        if (bad := checks.outlier(text, 0, vocab_size)) is not None:
-            raise IndexError(f"prompts[{i}] holds id {bad}, but words are 0 to {vocab_size - 1}")
     return [text.tolist() for text in texts]
 
 
@@ -87,10 +85,10 @@ def sample_stream(
     if not (hasattr(model, "start_decoding") and hasattr(model, "reset_state")):
         raise TypeError(f"model must be a language model with start_decoding, not {type(model).__name__}")
     rule = Rule(repetition_penalty=repetition_penalty, temperature=temperature, top_k=top_k, top_p=top_p)
-    vocab_size, max_tokens = len(model.params[0]), checks.whole_number("max_tokens", max_tokens, 0, LONGEST)
+    vocab_size = model.vocab_size if hasattr(model, "vocab_size") else len(model.params[0])  # the book's convention
+    max_tokens = checks.whole_number("max_tokens", max_tokens, 0, LONGEST)
     texts = _checked_prompts(prompts, vocab_size)
-    skipped = to_cpu(checks.integers("skip_ids", [] if skip_ids is None else skip_ids)).astype(np.int64)
-    checks.ids("skip_ids", skipped, vocab_size, "the vocabulary has {} words")
+    skipped = checks.host_ids("skip_ids", [] if skip_ids is None else skip_ids, vocab_size, low=-vocab_size)
     if end_id is not None:
         checks.whole_number("end_id", end_id, 0, vocab_size - 1)
     seed = checks.seed(seed)

@@ -1,16 +1,15 @@
 """What the searches share, and the greedy one."""
 
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fastseq import checks
-from fastseq.backends import backend_for
 from fastseq.backends.contract import Array
-from fastseq.backends.devices import array_module, on_device_of, to_cpu
-
-LONGEST = 1_000_000  # tokens in one output
+from fastseq.backends.devices import to_cpu
+from fastseq.layers.output_loss import likeliest
+from fastseq.models.bases.decoding import LONGEST, CachedDecoding, for_each_source
 
 
 class Decoding(Protocol):
@@ -23,22 +22,9 @@ class Decoding(Protocol):
         """Goes on with these rows. They may repeat."""
 
 
-def _offers_output_layer(decoding: Decoding) -> bool:
-    """Whether `_step_to_output(ids)` gives the x (R, D) and W (D, V) of the scores, and no user replaced `step`."""
-    return "_step_to_output" in vars(type(decoding)) and "step" not in vars(decoding)
-
-
 class Hypothesis(NamedTuple):
     ids: list[int]  # without the start id, and with the end id unless the length ran out first
     score: float  # the log-probability of the ids, over len(ids) ** length_penalty
-
-
-def for_each_source(name: str, value: ArrayLike, count: int) -> Array:
-    """One integer or `count` of them -> (count,)"""
-    x = to_cpu(checks.integers(name, value))
-    if x.size != 1:
-        checks.shape(name, x, (count,))
-    return np.broadcast_to(x.ravel(), (count,)).astype(np.int64)
 
 
 class Search:
@@ -64,30 +50,17 @@ class Search:
         if (bad := checks.outlier(self.limits, 1, LONGEST + 1)) is not None:
             raise ValueError(f"max_length must be from 1 to {LONGEST:,}, not {bad}")
         self.skip_ids = to_cpu(checks.integers("skip_ids", [] if skip_ids is None else skip_ids)).astype(np.int64)
-        self._skipping: Array | None = None
-
-    def _check_ids(self, vocab_size: int) -> None:
-        for name, ids in ("end_id", np.array(self.end_id)), ("skip_ids", self.skip_ids):
-            checks.ids(name, ids, vocab_size, "the vocabulary has {} words")
-
-    def _bias(self, W: Array) -> Array:
-        """-inf for each id to skip, and 0 for the rest."""
-        if self._skipping is None:
-            self._check_ids(W.shape[1])
-            self._skipping = array_module(W).zeros(W.shape[1], W.dtype)
-            self._skipping[on_device_of(W, self.skip_ids)] = -np.inf
-        return self._skipping
 
     def likeliest(self, ids: Array, count: int) -> tuple[Array, Array]:
         """Feeds the ids (R,) -> the log-probabilities and ids of the best next ones, each (R, at most count)"""
-        if _offers_output_layer(self.decoding):
-            x, W = cast(Any, self.decoding)._step_to_output(ids)
-            found = backend_for(x).affine_likeliest(x, W, self._bias(W), min(count, W.shape[1]))
+        decoding = self.decoding
+        if type(decoding) is CachedDecoding and "step" not in vars(decoding):  # nobody has replaced its scores
+            checks.ids("end_id", np.array(self.end_id), decoding.vocab_size)
+            found = decoding.likeliest(ids, count, self.skip_ids)
         else:
-            scores = self.decoding.step(ids)
-            self._check_ids(scores.shape[1])
-            scores[:, on_device_of(scores, self.skip_ids)] = -np.inf
-            found = backend_for(scores).likeliest(scores, min(count, scores.shape[1]))
+            scores = decoding.step(ids)
+            checks.ids("end_id", np.array(self.end_id), scores.shape[1])
+            found = likeliest(scores, count, self.skip_ids)
         log_probs, best = map(to_cpu, found)
         if np.isnan(log_probs).any():
             raise FloatingPointError("the model's scores hold NaN or inf, or skip_ids leaves no word to choose")
@@ -120,12 +93,3 @@ def greedy_search(
             search.decoding.select(going_on)
         ids, sources = ids[going_on], sources[going_on]
     return outputs
-
-
-def fixed_length_greedy(decoding: Decoding, count: int, start_id: ArrayLike, sample_size: int) -> Array:
-    """The book's `generate`, which knows no end mark -> (count, sample_size)"""
-    ids = np.empty((1 + checks.whole_number("sample_size", sample_size, 0, LONGEST), count), np.int64)
-    ids[0] = for_each_source("start_id", start_id, count)
-    for t in range(sample_size):
-        ids[t + 1] = to_cpu(decoding.step(ids[t]).argmax(axis=1))
-    return ids[1:].T.copy()

@@ -1,12 +1,18 @@
 """Activations, as functions and as layers."""
 
+from typing import get_args
+
 from numpy.typing import ArrayLike
 
 from fastseq import checks
 from fastseq.backends import backend_for
-from fastseq.backends.contract import Array
+from fastseq.backends.contract import Activation, Array, Elementwise
 from fastseq.backends.devices import array_module
 from fastseq.layers.base import Layer, as_rows
+from fastseq.layers.protocol.calling import fusable
+from fastseq.layers.sequences import Sequences
+
+ACTIVATIONS: tuple[Activation, ...] = get_args(Activation)  # those that a product can apply
 
 
 def sigmoid(x: ArrayLike) -> Array:
@@ -33,38 +39,95 @@ def softmax_gradient(out: Array, dout: Array) -> Array:
     return out * (dout - (out * dout).sum(axis=-1, keepdims=True))
 
 
-class ActivationLayer(Layer):
+class ElementwiseLayer(Layer):
+    """A function of each element, on any shape."""
+
+    uses_cache = True
+    _function: Elementwise
+
     def __init__(self) -> None:
         super().__init__()
 
-    @property
-    def out(self) -> Array | None:
-        """The last result. The caller got a copy, and may edit that."""
-        return self._saved
+    @fusable
+    def forward(self, x: ArrayLike, *, seq: Sequences | None = None) -> Array:
+        """Any shape -> the same"""
+        x = checks.floats("x", x)
+        self._keep(x)
+        return backend_for(x).activate(x.reshape(-1), self._function).reshape(x.shape)
 
-    def _output_and_gradient(self, dout: ArrayLike) -> tuple[Array, Array]:
-        out = self._recall()
-        return out, checks.floats("dout", dout, out.shape, out)
+    @fusable
+    def backward(self, dout: ArrayLike) -> Array:
+        x = self._recall()
+        dout = checks.floats("dout", dout, x.shape, x)
+        return backend_for(x).activate_backward(x.reshape(-1), dout.reshape(-1), self._function).reshape(x.shape)
 
 
-class Sigmoid(ActivationLayer):
+class ReLU(ElementwiseLayer):
+    """max(0, x)"""
+
+    _function = "relu"
+
+
+class GELU(ElementwiseLayer):
+    """x times the chance that a standard normal lies below x: by erf, or if `approximate` by tanh, as in GPT-2."""
+
+    def __init__(self, approximate: bool = False) -> None:
+        super().__init__()
+        self._function = "gelu_tanh" if checks.flag("approximate", approximate) else "gelu"
+
+
+class SiLU(ElementwiseLayer):
+    """x sigmoid(x), which is also called swish."""
+
+    _function = "swish"
+
+
+class Tanh(ElementwiseLayer):
+    """tanh(x)"""
+
+    _function = "tanh"
+
+
+def activation_layer(name: str) -> ElementwiseLayer:
+    """The layer for "relu", "gelu", "gelu_tanh" or "swish"."""
+    name = checks.choice("activation", name, ACTIVATIONS)
+    return ReLU() if name == "relu" else SiLU() if name == "swish" else GELU(name == "gelu_tanh")
+
+
+class OutputKeepingLayer(Layer):
+    """An activation whose gradient follows from its result. `out` is the last one; the caller got a copy."""
+
+    uses_cache = True
+    out: Array | None = None
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def _give(self, out: Array) -> Array:
+        self.out = out
+        self._keep(out)
+        return out.copy()
+
+
+class Sigmoid(OutputKeepingLayer):
     """`sigmoid`, on any shape."""
 
-    def forward(self, x: ArrayLike) -> Array:
-        self._saved = checks.array("x", sigmoid(x))
-        return self._saved.copy()
+    def forward(self, x: ArrayLike, *, seq: Sequences | None = None) -> Array:
+        """Any shape -> the same: 1 / (1 + exp(-x))"""
+        return self._give(checks.array("x", sigmoid(x)))
 
     def backward(self, dout: ArrayLike) -> Array:
-        out, dout = self._output_and_gradient(dout)
-        return dout * (1 - out) * out
+        out = self._recall()
+        return checks.floats("dout", dout, out.shape, out) * (1 - out) * out
 
 
-class Softmax(ActivationLayer):
+class Softmax(OutputKeepingLayer):
     """`softmax`, over the last axis."""
 
-    def forward(self, x: ArrayLike) -> Array:
-        self._saved = softmax(x)
-        return self._saved.copy()
+    def forward(self, x: ArrayLike, *, seq: Sequences | None = None) -> Array:
+        """(..., V) -> the same: exp(x) over its sum"""
+        return self._give(softmax(x))
 
     def backward(self, dout: ArrayLike) -> Array:
-        return softmax_gradient(*self._output_and_gradient(dout))
+        out = self._recall()
+        return softmax_gradient(out, checks.floats("dout", dout, out.shape, out))

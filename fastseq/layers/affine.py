@@ -1,76 +1,127 @@
-from typing import ClassVar
+"""The product with a weight matrix. Attention, feed-forward and output layers all hold one of these."""
+
+from typing import ClassVar, NamedTuple
 
 from numpy.typing import ArrayLike
 
 from fastseq import checks
 from fastseq.backends import backend_for
-from fastseq.backends.contract import Array
+from fastseq.backends.contract import Activation, Array, Backend, Saved
 from fastseq.layers.base import Layer, as_rows, as_weight, list_entry
+from fastseq.layers.protocol.calling import fusable
+from fastseq.layers.protocol.modes import saves_for_backward
+from fastseq.layers.sequences import Sequences
 
 
-def affine_weights(W: Array, *bias: Array) -> list[Array]:
-    W = as_weight("W", W, ("D", "H"))
-    return [W, *(as_weight("b", b, W.shape[1:], W) for b in bias)]
+class Product(NamedTuple):
+    backend: Backend
+    x: Array
+    weights: list[Array]
+
+
+class Activated(NamedTuple):
+    y: Array
+    slopes: Saved
+
+
+def bias_of(weights: list[Array]) -> Array | None:
+    return weights[1] if len(weights) > 1 else None
+
+
+def check_affine(W_name: str, W: Array, b_name: str, b: Array | None, shape: checks.Shape = ("D", "H")) -> None:
+    """For a layer that is about to make an `Affine` of weights that its caller knows by other names."""
+    checks.weight(W_name, W, shape)
+    if b is not None:
+        checks.weight(b_name, b, W.shape[1:], W)
 
 
 class ProductLayer(Layer):
     """x W over the last axis of x, plus the bias if there is one."""
 
-    _leading_axes: ClassVar[tuple[str, ...] | None] = None  # None: any
+    uses_cache = True
     x: Array | None = None  # the last input
+    _input_name: ClassVar[str] = "x"
 
     def _check_weights(self) -> list[Array]:
-        return affine_weights(*self.params)
+        W, *bias = self._own_params
+        W = as_weight("W", W, ("D", "H"))
+        return [W, *(as_weight("b", b, W.shape[1:], W) for b in bias)]
 
-    def forward(self, x: ArrayLike) -> Array:
-        return self._multiply("x", x)
-
-    def _multiply(self, name: str, x: ArrayLike) -> Array:
-        W, *bias = weights = self._weights()
-        x = checks.floats(name, x, like=W)
-        checks.shape(name, x, (*(self._leading_axes or x.shape[:-1]), len(W)))
-        self._remember(x, weights)
-        backend, rows, *_ = self._saved
-        return backend.affine_forward(rows, W, bias[0] if bias else None).reshape(*x.shape[:-1], W.shape[1])
-
-    def _remember(self, x: Array, weights: list[Array]) -> None:
-        self.x, self._saved = x, (backend_for(x), as_rows(x), weights, x.shape)
-
-    def backward(self, dout: ArrayLike) -> Array:
-        backend, rows, weights, shape = self._recall()
+    def _take(self, x: ArrayLike, weights: list[Array], over_time: bool = False) -> Array:
+        """Checks the input, and keeps it for backward."""
         W = weights[0]
-        dout = checks.floats("dout", dout, (*shape[:-1], W.shape[1]), W)
-        dW, *db = self._checked_grads(weights)
-        return backend.affine_backward(rows, W, as_rows(dout), dW, db[0] if db else None).reshape(shape)
+        x = checks.floats(self._input_name, x, like=W)
+        if over_time or x.shape[-1:] != W.shape[:1]:
+            checks.shape(self._input_name, x, ("N", "T", len(W)) if over_time else (*x.shape[:-1], len(W)))
+        saving = saves_for_backward()
+        self.x = x if saving else None
+        self._keep(Product(backend_for(W), x, weights) if saving else None)
+        return x
+
+    @fusable
+    def forward(self, x: ArrayLike, *, seq: Sequences | None = None) -> Array:
+        """(..., D) -> (..., H): x W + b"""
+        weights = self._weights()
+        x = self._take(x, weights, self._needs_steps and seq is None)
+        y = backend_for(x).affine_forward(as_rows(x), weights[0], bias_of(weights))
+        return y if x.ndim == 2 else y.reshape(*x.shape[:-1], y.shape[1])
+
+    def _activated(self, x: ArrayLike, activation: Activation) -> Activated:
+        """`forward`, with an activation applied to each part of the result while that is in cache."""
+        weights = self._weights()
+        x = self._take(x, weights)
+        y, slopes = backend_for(x).activated_affine(
+            as_rows(x), weights[0], bias_of(weights), activation, saves_for_backward()
+        )
+        return Activated(y if x.ndim == 2 else y.reshape(*x.shape[:-1], y.shape[1]), slopes)
+
+    @fusable
+    def backward(self, dout: ArrayLike) -> Array:
+        return self._backward_through(dout, None)
+
+    def _backward_through(self, dout: ArrayLike, slopes: Saved) -> Array:
+        """`backward`, and on through the activation that gave the input, if its slopes are given."""
+        saved: Product = self._recall()
+        W = saved.weights[0]
+        dout = checks.floats("dout", dout, (*saved.x.shape[:-1], W.shape[1]), W)
+        dW, db = self._gradients(saved.weights, 2)
+        dx = saved.backend.affine_backward(as_rows(saved.x), W, as_rows(dout), dW, db, slopes)
+        return dx.reshape(saved.x.shape)
 
     def __repr__(self) -> str:
-        return "{}({} -> {})".format(type(self).__name__, *self.params[0].shape)
+        return "{}({} -> {})".format(type(self).__name__, *self._weights()[0].shape)
 
 
 class MatMul(ProductLayer):
     """x W. W is (D, H), and (..., D) becomes (..., H)."""
 
     def __init__(self, W: Array) -> None:
-        super().__init__(W)
+        checks.weight("W", W)
+        super().__init__(W=W)
 
 
 class Affine(ProductLayer):
-    """x W + b. W is (D, H), b is (H,), and (..., D) becomes (..., H)."""
+    """x W + b. W is (D, H), b is (H,) or None, and (..., D) becomes (..., H)."""
 
-    def __init__(self, W: Array, b: Array) -> None:
-        super().__init__(W, b)
+    def __init__(self, W: Array, b: Array | None = None) -> None:
+        checks.weight("W", W)
+        super().__init__(W=W, b=b)
 
 
 class TimeAffine(Affine):
-    """x W + b at every step. W is (D, H), b is (H,), and (N, T, D) becomes (N, T, H)."""
+    """x W + b at every step. W is (D, H), b is (H,) or None, and (N, T, D) becomes (N, T, H)."""
 
-    _leading_axes = ("N", "T")
+    _needs_steps = True
 
 
 class Simple_TimeAffine(TimeAffine):
     """`TimeAffine`, with its weights and gradients also named `W`, `b`, `dW` and `db`."""
 
-    W, b, dW, db = list_entry("params", 0), list_entry("params", 1), list_entry("grads", 0), list_entry("grads", 1)
+    _input_name = "xs"
+    W = list_entry("params", 0)
+    b = list_entry("params", 1)
+    dW = list_entry("grads", 0)
+    db = list_entry("grads", 1)
 
-    def forward(self, xs: ArrayLike) -> Array:
-        return self._multiply("xs", xs)
+    def forward(self, xs: ArrayLike, *, seq: Sequences | None = None) -> Array:
+        return super().forward(xs, seq=seq)

@@ -1,12 +1,26 @@
 import math
+from typing import NamedTuple
 
 from numpy.typing import ArrayLike
 
 from fastseq import checks
 from fastseq.backends import backend_for
-from fastseq.backends.contract import Array, AttentionProblem
+from fastseq.backends.contract import Array, AttentionProblem, Backend, Saved
 from fastseq.backends.devices import array_module, on_device_of, on_gpu
 from fastseq.layers.dropout import DropoutLayer
+
+
+def _check_broadcast(name: str, x: Array, shape: tuple[int, ...]) -> None:
+    if x.ndim > 4 or any(n not in (1, wanted) for n, wanted in zip(x.shape[::-1], shape[::-1], strict=False)):
+        raise ValueError(f"{name} has shape {x.shape}, which does not broadcast to (N, heads, Tq, Tk) = {shape}")
+
+
+def _summed_to(shape: tuple[int, ...], gradient: Array) -> Array:
+    """The gradient of an array of this shape that was broadcast."""
+    for axis, length in enumerate((1,) * (gradient.ndim - len(shape)) + shape):
+        if length != gradient.shape[axis]:
+            gradient = gradient.sum(axis=axis, keepdims=True)
+    return gradient.reshape(shape)
 
 
 def broadcast_mask(mask: ArrayLike, shape: tuple[int, ...], like: Array) -> Array:
@@ -19,19 +33,27 @@ def broadcast_mask(mask: ArrayLike, shape: tuple[int, ...], like: Array) -> Arra
         )
     if on_gpu(mask):
         checks.same_device("mask", mask, like)
-    if mask.ndim > 4 or any(n not in (1, wanted) for n, wanted in zip(mask.shape[::-1], shape[::-1], strict=False)):
-        raise ValueError(f"mask has shape {mask.shape}, which does not broadcast to (N, heads, Tq, Tk) = {shape}")
+    _check_broadcast("mask", mask, shape)
     # Axes that the caller has already broadcast stay free.
     distinct = mask[(..., *(slice(None if stride else 1) for stride in mask.strides))]
     return array_module(like).broadcast_to(on_device_of(like, distinct.copy()), shape)
 
 
+class Attended(NamedTuple):
+    backend: Backend
+    saved: Saved
+    problem: AttentionProblem
+    bias_shape: tuple[int, ...] | None
+
+
 class ScaledDotProductAttention(DropoutLayer):
-    """softmax(scale * q k^T) v, in memory that is linear in the length.
+    """softmax(scale * q k^T + bias) v, in memory that is linear in the length.
 
     q is (N, heads, Tq, d), k is (N, heads, Tk, d), v is (N, heads, Tk, dv), and the result is
     (N, heads, Tq, dv). `scale` defaults to 1 / sqrt(d). `causal` hides later keys, with the last query
     aligned to the last key. `dropout` applies to the weights while `train_flg` is set.
+
+    k and v may have fewer heads, each of which then serves a group of neighbouring query heads.
 
     What is masked has no effect on the output or the gradients, and a query that sees no key gives zeros.
     """
@@ -43,33 +65,49 @@ class ScaledDotProductAttention(DropoutLayer):
         self.causal = checks.flag("causal", causal)
         self.scale = None if scale is None else checks.number("scale", scale)
 
-    def forward(self, q: ArrayLike, k: ArrayLike, v: ArrayLike, mask: ArrayLike | None = None) -> Array:
-        """`mask` is boolean, True where a query may attend, and broadcasts to (N, heads, Tq, Tk)."""
+    def forward(
+        self, q: ArrayLike, k: ArrayLike, v: ArrayLike, mask: ArrayLike | None = None, bias: ArrayLike | None = None
+    ) -> Array:
+        """`mask` is boolean, True where a query may attend. It and `bias` broadcast to (N, heads, Tq, Tk)."""
         q = checks.floats("q", q, ("N", "heads", "Tq", "d"))
         N, heads, Tq, d = q.shape
-        k = checks.floats("k", k, (N, heads, "Tk", d), q)
-        v = checks.floats("v", v, (N, heads, k.shape[2], "dv"), q)
-        mask = None if mask is None else broadcast_mask(mask, (N, heads, Tq, k.shape[2]), q)
+        k = checks.floats("k", k, (N, "heads", "Tk", d), q)
+        if k.shape[1] != heads and (not 0 < k.shape[1] < heads or heads % k.shape[1]):
+            raise ValueError(f"k has shape {k.shape}, but its heads must be the {heads} of q, or divide them")
+        v = checks.floats("v", v, (*k.shape[:3], "dv"), q)
+        pairs = N, heads, Tq, k.shape[2]
+        mask = None if mask is None else broadcast_mask(mask, pairs, q)
+        bias_shape = None
+        if bias is not None:
+            bias = checks.floats("bias", bias, like=q)
+            _check_broadcast("bias", bias, pairs)
+            bias_shape = bias.shape
+            bias = array_module(q).broadcast_to(bias, pairs)
         scale = 1 / math.sqrt(max(d, 1)) if self.scale is None else checks.number("scale", self.scale)
-        problem = AttentionProblem(q, k, v, scale, bool(self.causal), mask, dropout=self._draw(self.train_flg))
+        problem = AttentionProblem(q, k, v, scale, bool(self.causal), mask, bias, self._draw())
 
-        backend, self._saved = backend_for(q), None
+        backend = backend_for(q)
+        self._saved = None  # frees its arrays for reuse
         out = backend.empty((N, heads, Tq, v.shape[3]), q)
-        self._saved = backend, backend.attention_forward(problem, out), q, k, v
+        self._keep(Attended(backend, backend.attention_forward(problem, out), problem, bias_shape))
         return out
 
-    def backward(self, dout: ArrayLike) -> tuple[Array, Array, Array]:
-        """-> dq, dk, dv"""
-        backend, saved, q, k, v = self._recall()
-        dout = checks.floats("dout", dout, (*q.shape[:3], v.shape[3]), q)
-        dq, dk, dv = (backend.empty(x.shape, q) for x in (q, k, v))
-        backend.attention_backward(saved, dout, dq, dk, dv)
-        return dq, dk, dv
+    def backward(self, dout: ArrayLike) -> tuple[Array, ...]:
+        """-> dq, dk and dv, and then dbias if there was a bias"""
+        last: Attended = self._recall()
+        p = last.problem
+        dout = checks.floats("dout", dout, (*p.q.shape[:3], p.v.shape[3]), p.q)
+        dq, dk, dv = (last.backend.empty(x.shape, p.q) for x in (p.q, p.k, p.v))
+        dbias = None if p.bias is None else last.backend.empty(p.bias.shape, p.q)
+        last.backend.attention_backward(last.saved, dout, dq, dk, dv, dbias)
+        if dbias is None or last.bias_shape is None:
+            return dq, dk, dv
+        return dq, dk, dv, _summed_to(last.bias_shape, dbias)
 
     def weights(self) -> Array:
         """The last forward's attention weights before dropout, (N, heads, Tq, Tk), computed on request."""
-        backend, saved, *_ = self._recall("weights")
-        return backend.attention_weights(saved)
+        last: Attended = self._recall("weights")
+        return last.backend.attention_weights(last.saved)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(causal={self.causal}, dropout={self.dropout_ratio})"

@@ -31,15 +31,16 @@ class Layer(WeightOwner):
     lists. `params` has them all, and holds the caller's own arrays. Each `backward` overwrites the matching `grads`.
     """
 
+    uses_cache = False  # whether a forward that takes `seq` is right when given only the newest steps, and `seq.cache`
     ran_at = 0  # a count of all layers' passes at this one's last, or 0
     _saved: Any = None  # what the last forward left for backward
     _parts_ran_at: Iterable[PartRun] = ()  # at the end of that forward
+    _needs_steps = False  # whether a forward without `seq` needs (N, T, D)
     _vetted: list[Array] | None = None  # its own params when they were last found usable as they are
 
-    def __init__(self, /, *params: Array, **own_weights: Array | None) -> None:
+    def __init__(self, /, **own_weights: Array | None) -> None:
         """A weight that is None, such as an absent bias, is left out."""
         given = {name: weight for name, weight in own_weights.items() if weight is not None}
-        given |= {f"params.{i}": param for i, param in enumerate(params)}
         self._weight_names = tuple(given)
         self._own_params = list(given.values())
         if given:
@@ -77,6 +78,10 @@ class Layer(WeightOwner):
     def unfreeze(self, pattern: str = "*") -> None:
         weights.set_frozen(self, pattern, False)
 
+    def is_frozen(self) -> bool:
+        """Whether none of its weights trains."""
+        return not weights.trains(self)
+
     def set_training(self, flag: bool) -> None:
         """Sets `train_flg` wherever there is one, all the way down."""
         modes.set_training(self, checks.flag("flag", flag))
@@ -101,7 +106,7 @@ class Layer(WeightOwner):
 
     def _recall(self, method: str = "backward", parts_now: Iterable[Any] = ()) -> Any:
         name = f"{type(self).__name__}.{method}"
-        if self._saved is None:
+        if not self.ran_at:
             raise RuntimeError(f"{name} was called before forward; it needs forward just before it")
         if self._saved is None:
             raise RuntimeError(f"{name} needs forward just before it, which must finish, and outside no_backward()")
@@ -137,10 +142,6 @@ class Layer(WeightOwner):
                 checks.target(f"grads[{i}]", grad, weight.shape, weight)
                 targets[i] = grad
         return targets
-
-    def _checked_grads(self, own_weights: list[Array]) -> list[Array]:
-        pairs = zip(self._gradients(own_weights), own_weights, strict=True)
-        return [weights.zeros_like(weight) if grad is None else grad for grad, weight in pairs]
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name not in parts.TRANSIENT}

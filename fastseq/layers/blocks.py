@@ -1,38 +1,53 @@
-"""Transformer blocks, and stacks of them."""
+"""The usual Transformer blocks, and stacks of them. Any layer may stand in for any of their parts."""
 
 from collections.abc import Sequence
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from numpy.typing import DTypeLike
 
 from fastseq import checks
 from fastseq.backends.contract import Activation
-from fastseq.layers.dropout import DropoutLayer
-from fastseq.layers.feed_forward import FeedForward
+from fastseq.layers.chain import PartList
 from fastseq.layers.fresh import Fresh
-from fastseq.layers.multi_head_attention import MultiHeadAttention
-from fastseq.layers.normalization import LayerNorm
-from fastseq.layers.relative_attention import RelativeAttention
-from fastseq.layers.residual import Branch, Chain, DecoderChain, EncoderChain, Link, check_parts
+from fastseq.layers.links import Branch
+from fastseq.layers.protocol.calling import keywords_of
+from fastseq.layers.residual import BlockChain, BranchingChain, DecoderChain, EncoderChain, Stack
 
 
-class Block(Chain, DropoutLayer):
-    def _link(self, layers: dict[str, Branch], norms: Sequence[LayerNorm]) -> None:
-        kinds: dict[str, type] = {"feed_forward": FeedForward}
-        if isinstance(self, EncoderChain) and isinstance(layers["attention"], RelativeAttention):
-            kinds["attention"] = RelativeAttention
-        check_parts((name, x, kinds.get(name, MultiHeadAttention)) for name, x in layers.items())
-        if not isinstance(norms, list | tuple) or len(norms) != len(layers):
-            raise ValueError(f"norms must be a list of {len(layers)} LayerNorms, one for each of {', '.join(layers)}")
-        check_parts((f"norms[{i}]", norm, LayerNorm) for i, norm in enumerate(norms))
-        self.norms = tuple(norms)
-        self._join(
-            [
-                Link(layers[name], norm, self, name == "cross_attention")
-                for name, norm in zip(layers, norms, strict=True)
-            ]
-        )
+class Block(BranchingChain):
+    _layer_names: ClassVar[tuple[str, ...]]
+
+    def _hold(self, layers: Sequence[Any], norms: Sequence[Any]) -> None:
+        for name, layer in zip(self._layer_names, layers, strict=True):
+            checks.layer(name, layer)
+            setattr(self, name, layer)
+        self.norms = PartList(self._checked_norms(norms))
+        for i, norm in enumerate(norms):
+            if norm is not None:
+                checks.layer(f"norms[{i}]", norm)
+        self._check_parts()
+        self.train_flg = True  # it rules that of its parts
+
+    def _checked_norms(self, norms: Any) -> Sequence[Any]:
+        if not isinstance(norms, list | tuple) or len(norms) != len(self._layer_names):
+            wanted = f"{len(self._layer_names)} LayerNorms or other layers"
+            raise ValueError(f"norms must be a list of {wanted}, one for each of {', '.join(self._layer_names)}")
+        return norms
+
+    def _branches(self) -> list[Branch]:
+        return [
+            Branch(getattr(self, name), norm, self, name == "cross_attention")
+            for name, norm in zip(self._layer_names, self._checked_norms(self.norms), strict=True)
+        ]
+
+    def _part_order(self) -> list[str]:
+        """Each layer and then its norm, which is the order of the weight files."""
+        return [name for i, layer in enumerate(self._layer_names) for name in (layer, f"norms.{i}")]
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(str(link.layer) for link in self._links)}, pre_norm={self.pre_norm})"
+        layers = ", ".join(repr(getattr(self, name)) for name in self._layer_names)
+        return f"{type(self).__name__}({layers}, pre_norm={self.pre_norm})"
 
 
 class EncoderBlock(Block, EncoderChain):
@@ -41,19 +56,22 @@ class EncoderBlock(Block, EncoderChain):
     With `pre_norm`, each is x + dropout(layer(norm(x))) instead. Dropout acts while `train_flg` is set.
     """
 
+    _layer_names = "attention", "feed_forward"
+    attention: Any
+    feed_forward: Any
+
     def __init__(
         self,
-        attention: MultiHeadAttention | RelativeAttention,
-        feed_forward: FeedForward,
-        norms: Sequence[LayerNorm],
+        attention: Any,
+        feed_forward: Any,
+        norms: Sequence[Any],
         dropout: float = 0.0,
         pre_norm: bool = False,
         *,
         seed: int | None = None,
     ) -> None:
-        super().__init__("dropout", dropout, seed)
-        self.attention, self.feed_forward, self.pre_norm = attention, feed_forward, checks.flag("pre_norm", pre_norm)
-        self._link({"attention": attention, "feed_forward": feed_forward}, norms)
+        super().__init__(dropout, pre_norm, seed)
+        self._hold([attention, feed_forward], norms)
 
     @classmethod
     def create(
@@ -67,31 +85,40 @@ class EncoderBlock(Block, EncoderChain):
         activation: Activation = "relu",
         pre_norm: bool = False,
         causal: bool = False,
+        dtype: DTypeLike = np.float32,
     ) -> Self:
         """A block with fresh weights."""
-        fresh = Fresh(checks.whole_number("d_model", d_model, 1))
-        layers = fresh.attention(n_heads, causal, attention_dropout), fresh.feed_forward(d_ff, activation)
-        return cls(*layers, [fresh.norm() for _ in layers], dropout, pre_norm)
+        fresh = Fresh(d_model, dtype=dtype)
+        attention = fresh.attention(n_heads, causal, attention_dropout)
+        feed_forward = fresh.feed_forward(d_ff, activation)
+        return cls(attention, feed_forward, [fresh.norm(), fresh.norm()], dropout, pre_norm)
 
 
 class DecoderBlock(Block, DecoderChain):
     """An `EncoderBlock` with attention to `memory` between its two layers. Its own attention is usually causal."""
 
+    _layer_names = "attention", "cross_attention", "feed_forward"
+    attention: Any
+    cross_attention: Any
+    feed_forward: Any
+
     def __init__(
         self,
-        attention: MultiHeadAttention,
-        cross_attention: MultiHeadAttention,
-        feed_forward: FeedForward,
-        norms: Sequence[LayerNorm],
+        attention: Any,
+        cross_attention: Any,
+        feed_forward: Any,
+        norms: Sequence[Any],
         dropout: float = 0.0,
         pre_norm: bool = False,
         *,
         seed: int | None = None,
     ) -> None:
-        super().__init__("dropout", dropout, seed)
-        self.attention, self.cross_attention, self.feed_forward = attention, cross_attention, feed_forward
-        self.pre_norm = checks.flag("pre_norm", pre_norm)
-        self._link({"attention": attention, "cross_attention": cross_attention, "feed_forward": feed_forward}, norms)
+        super().__init__(dropout, pre_norm, seed)
+        self._hold([attention, cross_attention, feed_forward], norms)
+
+    @property
+    def uses_cache(self) -> bool:  # type: ignore[override]
+        return "seq" in keywords_of(self.cross_attention)
 
     @classmethod
     def create(
@@ -105,52 +132,44 @@ class DecoderBlock(Block, DecoderChain):
         activation: Activation = "relu",
         pre_norm: bool = False,
         causal: bool = True,
+        dtype: DTypeLike = np.float32,
     ) -> Self:
         """A block with fresh weights."""
-        fresh = Fresh(checks.whole_number("d_model", d_model, 1))
-        own, cross = (
-            fresh.attention(n_heads, causal, attention_dropout),
-            fresh.attention(n_heads, False, attention_dropout),
-        )
-        layers = own, cross, fresh.feed_forward(d_ff, activation)
-        return cls(*layers, [fresh.norm() for _ in layers], dropout, pre_norm)
+        fresh = Fresh(d_model, dtype=dtype)
+        attention = fresh.attention(n_heads, causal, attention_dropout)
+        cross_attention = fresh.attention(n_heads, False, attention_dropout)
+        feed_forward = fresh.feed_forward(d_ff, activation)
+        return cls(attention, cross_attention, feed_forward, [fresh.norm() for _ in range(3)], dropout, pre_norm)
 
 
-AnyBlock = TypeVar("AnyBlock", EncoderBlock, DecoderBlock)
+class UsualStack(BlockChain):
+    _block_kind: ClassVar[Any]
 
+    def __init__(self, blocks: Sequence[Any], final_norm: Any = None) -> None:
+        super().__init__(blocks, final_norm)
+        self.train_flg = True  # it rules that of its blocks
 
-class Stack(Chain, Generic[AnyBlock]):
-    _kind: type[AnyBlock]
-
-    def __init__(self, blocks: Sequence[AnyBlock], final_norm: LayerNorm | None = None) -> None:
-        if not isinstance(blocks, list | tuple) or not blocks:
-            raise ValueError(f"blocks must be a list of one or more {self._kind.__name__}s")
-        check_parts((f"blocks[{i}]", block, self._kind) for i, block in enumerate(blocks))
-        check_parts([] if final_norm is None else [("final_norm", final_norm, LayerNorm)])
-        if len({block.pre_norm for block in blocks}) > 1:
-            raise ValueError("blocks must be all pre-norm or all post-norm")
-        self.blocks: tuple[AnyBlock, ...] = tuple(blocks)
-        self.final_norm, self.pre_norm, self.train_flg = final_norm, blocks[0].pre_norm, True
-        self._join([link for block in blocks for link in block._links])
+    @property
+    def pre_norm(self) -> bool:
+        """That of its first block."""
+        return getattr(self.blocks[0], "pre_norm", False)
 
     @classmethod
     def create(cls, n_layers: int, d_model: int, n_heads: int, d_ff: int, **options: Any) -> Self:
         """`n_layers` fresh blocks, given the options of their `create`. Pre-norm ones get a final norm."""
         count = checks.whole_number("n_layers", n_layers, 1)
-        blocks = [cls._kind.create(d_model, n_heads, d_ff, **options) for _ in range(count)]
-        return cls(blocks, Fresh(d_model).norm() if blocks[0].pre_norm else None)
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({len(self.blocks)} x {self.blocks[0]})"
+        blocks = [cls._block_kind.create(d_model, n_heads, d_ff, **options) for _ in range(count)]
+        fresh = Fresh(d_model, dtype=options.get("dtype", np.float32))
+        return cls(blocks, fresh.norm() if blocks[0].pre_norm else None)
 
 
-class EncoderStack(Stack[EncoderBlock], EncoderChain):
-    """`EncoderBlock`s in turn, and then `final_norm` if there is one. Its `train_flg` rules all their dropout."""
+class EncoderStack(UsualStack, Stack):
+    """A `Stack` that can `create` its `EncoderBlock`s."""
 
-    _kind = EncoderBlock
+    _block_kind = EncoderBlock
 
 
-class DecoderStack(Stack[DecoderBlock], DecoderChain):
-    """`DecoderBlock`s in turn, and then `final_norm` if there is one. Its `train_flg` rules all their dropout."""
+class DecoderStack(UsualStack, DecoderChain):
+    """The same for `DecoderBlock`s, or any others. Its forward also takes the memory."""
 
-    _kind = DecoderBlock
+    _block_kind = DecoderBlock

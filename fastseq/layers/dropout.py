@@ -1,4 +1,5 @@
 import math
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -7,16 +8,19 @@ from fastseq import checks
 from fastseq.backends import backend_for
 from fastseq.backends.contract import DROPOUT_BITS, Array, DropoutDraw
 from fastseq.backends.devices import array_module
-from fastseq.layers.base import Layer
+from fastseq.layers.base import Layer, Like, copied
+from fastseq.layers.protocol.calling import fusable
+from fastseq.layers.sequences import Sequences
 
 
 class DropoutLayer(Layer):
-    """A layer that draws dropout masks, from its own seed or else from NumPy's global stream."""
+    """Draws dropout masks while `train_flg` is set, from its own seed or else from NumPy's global stream."""
 
+    train_flg: bool
     _generator: "np.random.Generator | None" = None  # quoted, since numpy.random is slow to import
 
-    def __init__(self, ratio_name: str, ratio: float, seed: int | None, *params: Array) -> None:
-        super().__init__(*params)
+    def __init__(self, ratio_name: str, ratio: float, seed: int | None) -> None:
+        super().__init__()
         self.dropout_ratio = self._checked_ratio(ratio_name, ratio)
         self.train_flg = True
         if seed is not None:
@@ -26,33 +30,45 @@ class DropoutLayer(Layer):
         return checks.number(name, ratio, 0, 1, below_high=True)
 
     def _new_mask(self, ratio: float, scale: float) -> DropoutDraw | None:
-        if (threshold := int(ratio * 2**DROPOUT_BITS)) == 0:
+        threshold = int(ratio * 2**DROPOUT_BITS)
+        if threshold == 0:
             return None
         key = np.random.bytes(8) if self._generator is None else self._generator.bytes(8)
         return DropoutDraw(int.from_bytes(key, "little"), threshold, scale)
 
-    def _draw(self, training: bool) -> DropoutDraw | None:
+    def _draw(self) -> DropoutDraw | None:
         """A mask that scales up what it keeps; none outside training."""
+        if not self.train_flg:
+            return None
         ratio = self._checked_ratio("dropout_ratio", self.dropout_ratio)
-        return self._new_mask(ratio, 1 / (1 - ratio)) if training else None
+        return self._new_mask(ratio, 1 / (1 - ratio))
+
+
+class Masking(NamedTuple):
+    draw: DropoutDraw | None
+    x: Like
 
 
 class MaskingLayer(DropoutLayer):
+    uses_cache = True
+
     def __init__(self, dropout_ratio: float = 0.5, *, seed: int | None = None) -> None:
         super().__init__("dropout_ratio", dropout_ratio, seed)
 
     @property
     def mask(self) -> Array | None:
         """What the last forward multiplied by, computed on request."""
-        return None if self._saved is None else self.backward(array_module(self._saved[2]).ones(self._saved[1]))
+        saved: Masking | None = self._saved
+        return None if saved is None else self.backward(array_module(saved.x.sample).ones(saved.x.shape))
 
     def _multiply(self, x: Array, draw: DropoutDraw | None) -> Array:
-        self._saved = draw, x.shape, backend_for(x).empty((0,), x)
-        return _apply(x, draw)
+        self._keep(Masking(draw, Like.of(x)))
+        return dropped(x, draw)
 
+    @fusable
     def backward(self, dout: ArrayLike) -> Array:
-        draw, shape, like = self._recall()
-        return _apply(checks.floats("dout", dout, shape, like), draw)
+        saved: Masking = self._recall()
+        return dropped(saved.x.checked("dout", dout), saved.draw)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.dropout_ratio})"
@@ -61,8 +77,10 @@ class MaskingLayer(DropoutLayer):
 class TimeDropout(MaskingLayer):
     """While `train_flg` is set, zeroes each element with probability `dropout_ratio` and scales up the rest."""
 
-    def forward(self, xs: ArrayLike) -> Array:
-        return self._multiply(checks.floats("xs", xs), self._draw(self.train_flg))
+    @fusable
+    def forward(self, xs: ArrayLike, *, seq: Sequences | None = None) -> Array:
+        """Any shape -> the same"""
+        return self._multiply(checks.floats("xs", xs), self._draw())
 
 
 class Dropout(MaskingLayer):
@@ -71,15 +89,17 @@ class Dropout(MaskingLayer):
     def _checked_ratio(self, name: str, ratio: float) -> float:
         return checks.number(name, ratio, 0, 1)
 
-    def forward(self, x: ArrayLike, train_flg: bool = True) -> Array:
-        x, ratio = checks.floats("x", x), self._checked_ratio("dropout_ratio", self.dropout_ratio)
-        return self._multiply(x, self._new_mask(ratio, 1.0) if train_flg else DropoutDraw(0, 0, 1 - ratio))
+    def forward(self, x: ArrayLike, train_flg: bool = True, *, seq: Sequences | None = None) -> Array:
+        """Any shape -> the same. It is training if both this `train_flg` and the layer's are set."""
+        x = checks.floats("x", x)
+        ratio = self._checked_ratio("dropout_ratio", self.dropout_ratio)
+        training = train_flg and self.train_flg
+        return self._multiply(x, self._new_mask(ratio, 1.0) if training else DropoutDraw(0, 0, 1 - ratio))
 
 
-def _apply(x: Array, draw: DropoutDraw | None) -> Array:
-    backend = backend_for(x)
+def dropped(x: Array, draw: DropoutDraw | None) -> Array:
+    """A new array, even if nothing is drawn."""
     if draw is None:
-        copy = backend.empty(x.shape, x)
-        copy[...] = x
-        return copy
-    return backend.dropout(x.reshape(math.prod(x.shape[:-1]), math.prod(x.shape[-1:])), draw).reshape(x.shape)
+        return copied(x)
+    rows = x.reshape(math.prod(x.shape[:-1]), math.prod(x.shape[-1:]))
+    return backend_for(x).dropout(rows, draw).reshape(x.shape)

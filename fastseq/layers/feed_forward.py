@@ -1,53 +1,155 @@
-from typing import get_args
+"""Two products with an activation between them, applied to each row alone."""
+
+from typing import Any, NamedTuple
 
 from numpy.typing import ArrayLike
 
 from fastseq import checks
 from fastseq.backends import backend_for
 from fastseq.backends.contract import Activation, Array
-from fastseq.layers.base import Layer, as_rows, as_weight
+from fastseq.backends.devices import array_module
+from fastseq.layers.activation import ACTIVATIONS, activation_layer
+from fastseq.layers.affine import Affine, ProductLayer, check_affine
+from fastseq.layers.base import Layer, as_rows
+from fastseq.layers.chain import Sequential
+from fastseq.layers.links import ActivatedPair, fusable_activation
+from fastseq.layers.normalization import Stream, StreamGradient
+from fastseq.layers.protocol.calling import is_stock, result_of, run
+from fastseq.layers.sequences import Sequences
 
-ACTIVATIONS: tuple[Activation, ...] = get_args(Activation)
 
+class TwoProducts(Layer):
+    """`up` and `down` are `Affine` layers. They may be swapped for any others, as may `activation`."""
 
-class FeedForward(Layer):
-    """activation(x W1 + b1) W2 + b2, over the last axis of x. W1 is (D, F) and W2 is (F, H).
+    uses_cache = True
+    up: Any
+    activation: Any
+    down: Any
 
-    The activation is "relu", "gelu" (with erf), "gelu_tanh" (its usual approximation) or "swish".
-    """
+    def _hold(self, W1: Array, b1: Array | None, W2: Array, b2: Array | None, activation: Any, halves: int) -> None:
+        super().__init__()
+        check_affine("W1", W1, "b1", b1, ("D", "F" if halves == 1 else "2 F"))
+        if W1.shape[1] % halves:
+            raise ValueError(f"W1 has shape {W1.shape}, but needs an even number of columns: the gate's, and the rest")
+        check_affine("W2", W2, "b2", b2, (W1.shape[1] // halves, "H"))
+        checks.same_device("W2", W2, W1)
+        if hasattr(activation, "forward"):
+            checks.layer("activation", activation)
+        else:
+            checks.choice("activation", activation, ACTIVATIONS)
+        self.up = Affine(W1, b1)
+        self.activation = activation
+        self.down = Affine(W2, b2)
+        self.train_flg = True
 
-    def __init__(self, W1: Array, b1: Array, W2: Array, b2: Array, activation: Activation = "relu") -> None:
-        super().__init__(W1, b1, W2, b2)
-        self.activation = checks.choice("activation", activation, ACTIVATIONS)
+    def _named_activation(self) -> Activation | None:
+        """Its name, if the kernels have it."""
+        if hasattr(self.activation, "forward"):
+            return fusable_activation(self.activation)
+        return checks.choice("activation", self.activation, ACTIVATIONS)
 
-    def _check_weights(self) -> list[Array]:
-        W1 = as_weight("W1", self.params[0], ("D", "F"))
-        b1 = as_weight("b1", self.params[1], W1.shape[1:], W1)
-        W2 = as_weight("W2", self.params[2], (len(b1), "H"), W1)
-        return [W1, b1, W2, as_weight("b2", self.params[3], W2.shape[1:], W1)]
+    def _parts(self) -> list[Any]:
+        return [self.up, self.activation, self.down]
 
-    def _forward(self, x: Array) -> Array:
-        weights, backend, self._saved = self._weights(), backend_for(x), None
-        y, saved = backend.feed_forward(x, weights, checks.choice("activation", self.activation, ACTIVATIONS))
-        self._saved = backend, saved, weights, x.shape
-        return y
-
-    def _backward(self, dy: Array) -> Array:
-        backend, saved, weights, _ = self._recall()
-        return backend.feed_forward_backward(saved, dy, self._checked_grads(weights))
-
-    def forward(self, x: ArrayLike) -> Array:
-        W1, *_, b2 = self._weights()
-        x = checks.floats("x", x, like=W1)
-        checks.shape("x", x, (*x.shape[:-1], len(W1)))
-        y = self._forward(as_rows(x))
-        self._saved = *self._saved[:-1], x.shape
-        return y.reshape(*x.shape[:-1], len(b2))
+    def _call_in_turn(self, middle: Any, x: ArrayLike, seq: Sequences | None) -> Array:
+        chain = Sequential(self.up, middle, self.down, train_flg=self.train_flg)
+        out = chain.forward(x, seq=seq)
+        self._keep(chain, self._parts())
+        return out
 
     def backward(self, dout: ArrayLike) -> Array:
-        *_, (W1, *_, b2), shape = self._recall()
-        return self._backward(as_rows(checks.floats("dout", dout, (*shape[:-1], len(b2)), W1))).reshape(shape)
+        last = self._recall(parts_now=self._parts())
+        if isinstance(last, ActivatedPair):
+            return last.backward(StreamGradient(dout)).dx  # type: ignore[arg-type]
+        return last.backward(dout)
 
     def __repr__(self) -> str:
-        (D, F), H = self.params[0].shape, len(self.params[3])
-        return f"{type(self).__name__}({D} -> {F} -> {H}, {self.activation})"
+        return f"{type(self).__name__}({self.up}, {self.activation}, {self.down})"
+
+
+class FeedForward(TwoProducts):
+    """activation(x W1 + b1) W2 + b2, over the last axis of x. W1 is (D, F) and W2 is (F, H). A bias may be None.
+
+    The activation is "relu", "gelu" (with erf), "gelu_tanh" (its usual approximation), "swish", or any layer.
+    """
+
+    def __init__(
+        self, W1: Array, b1: Array | None, W2: Array, b2: Array | None, activation: Activation | Layer = "relu"
+    ) -> None:
+        self._hold(W1, b1, W2, b2, activation, halves=1)
+
+    def forward(self, x: ArrayLike, *, seq: Sequences | None = None) -> Array:
+        """(..., D) -> (..., H): down(activation(up(x)))"""
+        name = self._named_activation()
+        if name is None or not (is_stock(self.up, ProductLayer) and is_stock(self.down, ProductLayer)):
+            return self._call_in_turn(self.activation if name is None else activation_layer(name), x, seq)
+        pair = ActivatedPair(self.up, name, self.down)
+        out = pair.forward(Stream(x), seq, True).x  # type: ignore[arg-type]
+        self._keep(pair, self._parts())
+        return out
+
+
+class GatedFeedForward(TwoProducts):
+    """(activation(x Wg + bg) * (x Wu + bu)) W2 + b2, as in Llama. W1 (D, 2 F) is Wg and Wu side by side.
+
+    W2 is (F, H), and a bias may be None. The activations are those of `FeedForward`.
+    """
+
+    def __init__(
+        self, W1: Array, b1: Array | None, W2: Array, b2: Array | None, activation: Activation | Layer = "swish"
+    ) -> None:
+        self._hold(W1, b1, W2, b2, activation, halves=2)
+
+    def forward(self, x: ArrayLike, *, seq: Sequences | None = None) -> Array:
+        """(..., D) -> (..., H): down(activation(first half of up(x)) * second half of up(x))"""
+        name = self._named_activation()
+        return self._call_in_turn(CustomGate(self.activation, self.train_flg) if name is None else Gate(name), x, seq)
+
+
+class Gate(Layer):
+    """(..., 2 F) -> (..., F): activation(first half) * second half"""
+
+    def __init__(self, activation: Activation) -> None:
+        self.activation = activation
+
+    def forward(self, x: ArrayLike, *, seq: Sequences | None = None) -> Array:
+        x = _two_halves(x)
+        self._keep(x)
+        return backend_for(x).gate(as_rows(x), self.activation).reshape(*x.shape[:-1], x.shape[-1] // 2)
+
+    def backward(self, dout: Array) -> Array:
+        x = self._recall()
+        dout = checks.floats("dout", dout, (*x.shape[:-1], x.shape[-1] // 2), x)
+        return backend_for(x).gate_backward(as_rows(x), as_rows(dout), self.activation).reshape(x.shape)
+
+
+class Gating(NamedTuple):
+    gate: Array
+    values: Array
+
+
+class CustomGate(Layer):
+    """`Gate`, for an activation that the kernels lack."""
+
+    def __init__(self, activation: Any, train_flg: bool) -> None:
+        self.activation = activation
+        self.train_flg = train_flg
+
+    def forward(self, x: ArrayLike, *, seq: Sequences | None = None) -> Array:
+        x = _two_halves(x)
+        first, values = array_module(x).split(x, 2, axis=-1)
+        gate = result_of(self.activation, "forward", run(self.activation, first, seq, self.train_flg), first.shape, x)
+        self._keep(Gating(gate, values))
+        return gate * values
+
+    def backward(self, dout: Array) -> Array:
+        last: Gating = self._recall()
+        dfirst = result_of(self.activation, "backward", self.activation.backward(dout * last.values), dout.shape, dout)
+        return array_module(dout).concatenate([dfirst, dout * last.gate], axis=-1)
+
+
+def _two_halves(x: ArrayLike) -> Array:
+    x = checks.floats("the result of up", x)
+    if x.ndim == 0 or x.shape[-1] % 2:
+        raise ValueError(f"the result of up has shape {x.shape}, but needs an even width")
+    return x

@@ -1,49 +1,105 @@
+"""Layers with new weights."""
+
 import math
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from fastseq import checks
 from fastseq.backends.contract import Activation, Array
-from fastseq.layers.feed_forward import FeedForward
+from fastseq.layers.activation import activation_layer
+from fastseq.layers.affine import Affine
+from fastseq.layers.base import Layer
+from fastseq.layers.feed_forward import FeedForward, GatedFeedForward
 from fastseq.layers.multi_head_attention import MultiHeadAttention
-from fastseq.layers.normalization import LayerNorm
+from fastseq.layers.normalization import LayerNorm, RMSNorm
 from fastseq.layers.relative_attention import RelativeAttention
+from fastseq.layers.token_table import TokenTable
 
 
-class Fresh(NamedTuple):
-    """Makes float32 parts, with weights from NumPy's global stream and zero biases."""
+class Fresh:
+    """Makes layers of width `d_model`, with weights from NumPy's global stream.
 
-    d_model: int
-    std: float | None = None  # of normal weights; Glorot-uniform ones if None
-    eps: float = 1e-5
+    Matrices are Glorot-uniform, or normal if `std` is given. A `std` of 0 draws nothing, for weights that are about to
+    be loaded. Biases are zero, or absent without `bias`. `eps` is that of the norms, or else each one's default.
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        std: float | None = None,
+        *,
+        eps: float | None = None,
+        bias: bool = True,
+        dtype: DTypeLike = np.float32,
+    ) -> None:
+        self.d_model = checks.whole_number("d_model", d_model, 1)
+        self.std = None if std is None else checks.number("std", std, 0)
+        self.bias = checks.flag("bias", bias)
+        self.dtype = checks.float_type("dtype", dtype)
+        self._norm_options = {} if eps is None else {"eps": eps}
 
     def matrix(self, rows: int, cols: int) -> Array:
-        if self.std == 0:  # for weights that are about to be loaded, which takes less time than drawing them
-            return np.zeros((rows, cols), np.float32)
+        shape = checks.whole_number("rows", rows, 1), checks.whole_number("cols", cols, 1)
+        if self.std == 0:
+            return np.zeros(shape, self.dtype)
         if self.std is not None:
-            return np.random.normal(0, self.std, (rows, cols)).astype(np.float32)
+            return np.random.normal(0, self.std, shape).astype(self.dtype)
         limit = math.sqrt(6 / (rows + cols))
-        return np.random.uniform(-limit, limit, (rows, cols)).astype(np.float32)
+        return np.random.uniform(-limit, limit, shape).astype(self.dtype)
 
-    def affine(self, inputs: int, outputs: int) -> tuple[Array, Array]:
-        return self.matrix(inputs, outputs), np.zeros(outputs, np.float32)
+    def _bias(self, width: int) -> Array | None:
+        return np.zeros(width, self.dtype) if self.bias else None
 
-    def attention(self, n_heads: int, causal: bool, dropout: float) -> MultiHeadAttention:
+    def _product(self, inputs: int, outputs: int) -> tuple[Array, Array | None]:
+        """-> W and b"""
+        return self.matrix(inputs, outputs), self._bias(outputs)
+
+    def affine(self, inputs: int, outputs: int) -> Affine:
+        return Affine(*self._product(inputs, outputs))
+
+    def table(self, vocab_size: int, *, scale: float = 1.0, output_bias: bool = False) -> TokenTable:
+        W = self.matrix(checks.whole_number("vocab_size", vocab_size, 1), self.d_model)
+        return TokenTable(W, np.zeros(vocab_size, self.dtype) if output_bias else None, scale)
+
+    def attention(self, n_heads: int, causal: bool = False, dropout: float = 0.0, **options: Any) -> MultiHeadAttention:
+        """The options are the keywords of `MultiHeadAttention`."""
+        checks.whole_number("n_heads", n_heads, 1)
+        key_heads = checks.whole_number("n_kv_heads", options.get("n_kv_heads") or n_heads, 1)
+        head_width = checks.whole_number("head_width", options.get("head_width") or -(-self.d_model // n_heads), 1)
+        qkv = self._product(self.d_model, (n_heads + 2 * key_heads) * head_width)
+        out = self._product(n_heads * head_width, self.d_model)
+        return MultiHeadAttention(*qkv, *out, n_heads, causal, _ratio(dropout), **options)
+
+    def relative_attention(self, n_heads: int, mem_len: int = 0, dropout: float = 0.0) -> RelativeAttention:
         D = self.d_model
-        return MultiHeadAttention(*self.affine(D, 3 * D), *self.affine(D, D), n_heads, causal, _ratio(dropout))
+        Wqkv = self.matrix(D, 3 * D)
+        Wr = self.matrix(D, D)
+        u = np.zeros(D, self.dtype)
+        v = np.zeros(D, self.dtype)
+        return RelativeAttention(Wqkv, Wr, u, v, *self._product(D, D), n_heads, mem_len, _ratio(dropout))
 
-    def relative_attention(self, n_heads: int, mem_len: int, dropout: float) -> RelativeAttention:
-        D = self.d_model
-        Wqkv, Wr, u, v = self.matrix(D, 3 * D), self.matrix(D, D), np.zeros(D, np.float32), np.zeros(D, np.float32)
-        return RelativeAttention(Wqkv, Wr, u, v, *self.affine(D, D), n_heads, mem_len, _ratio(dropout))
+    def feed_forward(self, d_ff: int, activation: Activation | Layer = "relu") -> FeedForward:
+        up = self._product(self.d_model, checks.whole_number("d_ff", d_ff, 1))
+        return FeedForward(*up, *self._product(d_ff, self.d_model), activation)
 
-    def feed_forward(self, d_ff: int, activation: Activation) -> FeedForward:
-        D, F = self.d_model, checks.whole_number("d_ff", d_ff, 1)
-        return FeedForward(*self.affine(D, F), *self.affine(F, D), activation)
+    def gated_feed_forward(self, d_ff: int, activation: Activation | Layer = "swish") -> GatedFeedForward:
+        up = self._product(self.d_model, 2 * checks.whole_number("d_ff", d_ff, 1))
+        return GatedFeedForward(*up, *self._product(d_ff, self.d_model), activation)
+
+    def activation(self, name: Activation) -> Layer:
+        """The layer for one of `FeedForward`'s names."""
+        return activation_layer(name)
 
     def norm(self) -> LayerNorm:
-        return LayerNorm(np.ones(self.d_model, np.float32), np.zeros(self.d_model, np.float32), self.eps)
+        return LayerNorm(np.ones(self.d_model, self.dtype), self._bias(self.d_model), **self._norm_options)
+
+    def rms_norm(self) -> RMSNorm:
+        return RMSNorm(np.ones(self.d_model, self.dtype), **self._norm_options)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.d_model}, std={self.std}, bias={self.bias}, dtype={self.dtype})"
 
 
 def _ratio(attention_dropout: float) -> float:

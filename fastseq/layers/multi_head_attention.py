@@ -1,183 +1,297 @@
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from fastseq import checks
 from fastseq.backends import backend_for
-from fastseq.backends.contract import Array, AttentionProblem
-from fastseq.backends.devices import array_module
+from fastseq.backends.contract import Array, AttentionProblem, Backend, Saved
+from fastseq.backends.devices import array_module, on_device_of
+from fastseq.layers.affine import ProductLayer
 from fastseq.layers.attention import broadcast_mask
-from fastseq.layers.base import as_rows, as_weight
-from fastseq.layers.dropout import DropoutLayer
-from fastseq.layers.key_value_cache import KeyValueCache
-from fastseq.layers.packing import Packing
+from fastseq.layers.base import Like, as_rows, copied
+from fastseq.layers.heads import HeadedLayer, Heads
+from fastseq.layers.positions import RotaryPositions, Turn
+from fastseq.layers.projection import Pair, SplitProjection
+from fastseq.layers.protocol.calling import is_stock, result_of, run
+from fastseq.layers.protocol.weights import trains
+from fastseq.layers.sequences import Memory, Sequences
 
 
 class Scope(NamedTuple):
-    """What some rows may attend to: their own sequences, or the same sequences of `memory`."""
+    """The sequences of the queries, and those of the keys that they may attend to."""
 
-    queries: Packing
-    keys: Packing
-    memory: Array | None = None  # rows
-    mask: Array | None = None  # only where nothing is padded
-    cache: KeyValueCache | None = None  # says which keys there are; with a memory, only for one step at a time
+    queries: Sequences
+    keys: Sequences
 
     @property
     def packed(self) -> bool:
-        return not (self.queries.full and self.keys.full)
+        """Whether the op has to tell the sequences apart by offsets."""
+        return self.queries.padded or self.keys.padded
 
-    def batched(self, rows: Array, packing: Packing) -> Array:
-        """(R, D) -> (N, T, D), or (1, R, D) if the sequences are told apart by offsets. Always a view."""
-        return rows[None] if self.packed else rows.reshape(*packing.shape, rows.shape[1])
+    def batched(self, rows: Array, side: Sequences) -> Array:
+        """(R, D) -> a view (N, T, D), or (1, R, D) if packed"""
+        return rows[None] if self.packed else rows.reshape(*side.shape, rows.shape[1])
+
+    def split(self, heads: Heads, projected: Pair) -> list[Array]:
+        """-> views of q, k and v, each (N, heads, T, width)"""
+        kv = heads.split(self.batched(projected.keys, self.keys))
+        return [heads.split(self.batched(projected.queries, self.queries)), kv[:, : heads.keys], kv[:, heads.keys :]]
 
 
-class HeadedLayer(DropoutLayer):
-    """An attention layer whose first weight is Wqkv (D, 3 D), and whose heads share the columns out."""
-
-    def __init__(self, n_heads: int, dropout: float, seed: int | None, *params: Array) -> None:
-        super().__init__("dropout", dropout, seed, *params)
-        self.n_heads, D = checks.whole_number("n_heads", n_heads, 1), len(params[0])
-        if D % n_heads or D == 0:
-            raise ValueError(f"the width {D} cannot be divided equally among n_heads={n_heads}")
-
-    def _other_shapes(self, D: int) -> dict[str, tuple[int, ...]]:
-        raise NotImplementedError
-
-    def _check_weights(self) -> list[Array]:
-        Wqkv = as_weight("Wqkv", self.params[0], ("D", "3 D"))
-        D = len(Wqkv)
-        checks.shape("Wqkv", Wqkv, (D, 3 * D))
-        others = zip(self._other_shapes(D).items(), self.params[1:], strict=True)
-        return [Wqkv, *(as_weight(name, x, shape, Wqkv) for (name, shape), x in others)]
-
-    def _heads(self, xs: Array, parts: int = 1) -> Array:
-        """(N, T, parts * D) -> a view (parts, N, heads, T, D / heads)"""
-        N, T, width = xs.shape
-        return xs.reshape(N, T, parts, self.n_heads, width // parts // self.n_heads).transpose(2, 0, 3, 1, 4)
+class AttentionPass(NamedTuple):
+    backend: Backend
+    saved: Saved
+    problem: AttentionProblem
+    heads: Heads
+    scope: Scope
+    turn: Turn | None  # if a stock `rotary` was applied in place
+    memory: Memory | None
+    projection: SplitProjection | None  # with a memory
+    out: Like  # as the caller got it
 
 
 class MultiHeadAttention(HeadedLayer):
-    """Attention in `n_heads` heads, of xs (N, T, D) to itself or to `memory` (N, S, D).
+    """Attention in `n_heads` heads of `head_width`, of xs (N, T, D) to itself or to `memory` (N, S, D).
 
         q, k, v = xs Wq + bq, memory Wk + bk, memory Wv + bv
-        out = [softmax(q k^T / sqrt(D / n_heads)) v, for each head's columns] Wo + bo
+        out = [softmax(scale * q k^T + score_bias) v, for each head] Wo + bo
 
-    Wqkv (D, 3 D) is Wq, Wk and Wv side by side, and Wo is (D, D). `causal` hides later keys. `dropout` applies to the
-    attention weights while `train_flg` is set.
+    Wqkv is Wq, Wk and Wv side by side: (D, 3 D), or in general (D, (n_heads + 2 n_kv_heads) head_width). Wo is
+    (n_heads head_width, D), and a bias may be None. With fewer `n_kv_heads`, neighbouring heads share keys and values.
+    `causal` hides later keys. `dropout` applies to the attention weights while `train_flg` is set.
+
+    Its parts may be any layers. `qkv` and `out` are the two products. `rotary` gets the queries and keys of
+    self-attention side by side. `score_bias` turns distances (K,), from a query to a key, into (n_heads, K).
     """
 
     def __init__(
         self,
         Wqkv: Array,
-        bqkv: Array,
+        bqkv: Array | None,
         Wo: Array,
-        bo: Array,
+        bo: Array | None,
         n_heads: int,
         causal: bool = False,
         dropout: float = 0.0,
         *,
         seed: int | None = None,
+        n_kv_heads: int | None = None,
+        head_width: int | None = None,
+        scale: float | None = None,
+        rotary: Any = None,
+        score_bias: Any = None,
     ) -> None:
-        super().__init__(n_heads, dropout, seed, Wqkv, bqkv, Wo, bo)
+        super().__init__(Wqkv, bqkv, n_heads, n_kv_heads, head_width, dropout, seed)
+        self.out = self._output_layer(Wo, bo)
         self.causal = checks.flag("causal", causal)
+        self.scale = None if scale is None else checks.number("scale", scale)  # None is 1 / sqrt(head_width)
+        for name, part in ("rotary", rotary), ("score_bias", score_bias):
+            if part is not None:
+                checks.layer(name, part)
+        self.rotary = rotary
+        self.score_bias = score_bias
 
-    def _other_shapes(self, D: int) -> dict[str, tuple[int, ...]]:
-        return {"bqkv": (3 * D,), "Wo": (D, D), "bo": (D,)}
+    def _parts(self) -> list[Any]:
+        return [self.qkv, self.out, self.rotary, self.score_bias]
 
-    def _project(self, x: Array, W: Array, b: Array, scope: Scope) -> tuple[Array, Array]:
-        """-> q (N, T, D), and k beside v (N, S, 2 D)"""
-        backend, D = backend_for(x), len(W)
-        if scope.memory is not None:
-            q, kv = backend.affine_forward(x, W[:, :D], b[:D]), backend.affine_forward(scope.memory, W[:, D:], b[D:])
-            return scope.batched(q, scope.queries), scope.batched(kv, scope.keys)
-        qkv = scope.batched(backend.affine_forward(x, W, b), scope.queries)
-        q, kv = qkv[..., :D], qkv[..., D:]
-        if (cache := scope.cache) is not None:
-            cache.store(self, kv)
-            kv = backend.embedding_forward(cache.tables[self], cache.places_beside(x).ravel())
-            kv = kv.reshape(*cache.places.shape, 2 * D)
-        return q, kv
+    def forward(
+        self,
+        xs: ArrayLike,
+        memory: ArrayLike | Memory | None = None,
+        mask: ArrayLike | None = None,
+        *,
+        seq: Sequences | None = None,
+    ) -> Array:
+        """(N, T, D) -> (N, T, D). `mask` is boolean, True where a query may attend, and broadcasts to (N, heads, T, S).
 
-    def _step(self, x: Array, memory: Array | None, cache: KeyValueCache) -> Array:
-        """One step of each cached sequence. Nothing is kept for backward."""
-        W, b, Wo, bo = self._weights()
-        backend, D, self._saved = backend_for(x), len(W), None
+        With `seq`, xs is its rows, and any memory is a `Memory`, which gathers its own gradient.
+        """
+        xs = self._input(xs, seq)
+        if seq is None:
+            seq = Sequences.of(xs)
+            if memory is not None:
+                states = checks.floats("memory", memory, (len(xs), "S", xs.shape[2]), xs)
+                memory = Memory(as_rows(states), Sequences.of(states))
+        elif memory is not None and not isinstance(memory, Memory):
+            raise TypeError(f"memory must be a Memory when seq is given, not {type(memory).__name__}")
+        if memory is not None:
+            self._check_memory(memory, xs, seq)
+        scope = Scope(seq, seq if memory is None else memory.seq)
+        if mask is not None:
+            if scope.packed or seq.cache is not None:
+                raise ValueError("mask cannot be given with a seq that is padded or has a cache; use a score_bias")
+            mask = broadcast_mask(mask, (seq.shape[0], self.n_heads, seq.shape[1], scope.keys.shape[1]), xs)
+        self._saved = None  # frees its arrays for reuse
+        if seq.cache is not None:
+            return self._from_cache(xs, seq, memory)
+        return self._attend(xs, scope, memory, mask)
+
+    def _check_memory(self, memory: Memory, xs: Array, seq: Sequences) -> None:
+        if self.rotary is not None:
+            raise ValueError("memory cannot be given to a layer with rotary positions, which are for self-attention")
+        checks.same_device("memory", memory.rows, xs)
+        checks.shape("memory", memory.rows, (len(memory.rows), xs.shape[-1]))
+        if seq.cache is None and memory.seq.shape[0] != seq.shape[0]:
+            raise ValueError(f"memory has {memory.seq.shape[0]} sequences, but xs has {seq.shape[0]}")
+
+    def _scale(self, heads: Heads) -> float:
+        return 1 / math.sqrt(heads.width) if self.scale is None else checks.number("scale", self.scale)
+
+    def _distance_bias(self, longest: int, like: Array) -> Array | None:
+        """(heads, 2 longest - 1), from the furthest key back to the furthest ahead"""
+        if self.score_bias is None:
+            return None
+        distances = np.arange(1 - max(longest, 1), max(longest, 1))
+        bias = checks.floats("the result of score_bias", run(self.score_bias, distances, None, self.train_flg))
+        checks.shape("the result of score_bias", bias, (self.n_heads, len(distances)))
+        return on_device_of(like, bias).astype(like.dtype, copy=False)
+
+    def _project_own(self, x: Array, heads: Heads, seq: Sequences) -> tuple[Pair, Turn | None]:
+        """-> the queries, and the keys beside the values, with any rotary positions; and a stock layer's turn"""
+        qkv = result_of(self.qkv, "forward", run(self.qkv, x, seq, self.train_flg), (len(x), heads.columns), x)
+        turn = None
+        if self.rotary is not None:
+            turned = slice(0, heads.query_columns + heads.key_columns)
+            given = qkv[:, turned]
+            stock = is_stock(self.rotary, RotaryPositions)
+            if not (stock and is_stock(self.qkv, ProductLayer)):  # either part may have kept that array
+                qkv = copied(qkv)
+            if stock:
+                if self.rotary.head_width != heads.width:
+                    raise ValueError(f"rotary is for heads of {self.rotary.head_width}, but these have {heads.width}")
+                turn = self.rotary._turn(seq.positions, x)
+                turn.apply(given, qkv[:, turned])
+            else:
+                out = run(self.rotary, given, seq, self.train_flg)
+                qkv[:, turned] = result_of(self.rotary, "forward", out, given.shape, x)
+        return Pair(qkv[:, : heads.query_columns], qkv[:, heads.query_columns :]), turn
+
+    def _attend(self, xs: Array, scope: Scope, memory: Memory | None, mask: Array | None) -> Array:
+        x = as_rows(xs)
+        heads = self._heads()
+        backend = backend_for(x)
+        turn = projection = None
         if memory is None:
-            qkv = backend.affine_forward(x, W, b)
-            cache.store(self, qkv[:, None, D:])
-            q = qkv[:, :D]
+            projected, turn = self._project_own(x, heads, scope.queries)
         else:
-            if self not in cache.tables:
-                cache.tables[self] = backend.affine_forward(memory, W[:, D:], b[D:])
-            q = backend.affine_forward(x, W[:, :D], b[:D])
-        scale = 1 / math.sqrt(D // self.n_heads)
-        mixed = backend.cached_attention(q, cache.tables[self], cache.places_beside(x), self.n_heads, scale)
-        return backend.affine_forward(mixed, Wo, bo)
+            projection = self._split_projection(heads)
+            projected = projection.forward(Pair(x, checks.floats("memory", memory.rows, like=x)))
+        problem = self._problem(heads, scope, projected)._replace(mask=mask, dropout=self._draw())
+        mixed = backend.empty((len(x), heads.query_columns), x)
+        saved = backend.attention_forward(problem, heads.split(scope.batched(mixed, scope.queries)))
+        out = self._project_out(mixed, scope.queries)
+        out = out.reshape(*xs.shape[:-1], out.shape[1])
+        last = AttentionPass(backend, saved, problem, heads, scope, turn, memory, projection, Like.of(out))
+        self._keep(last, self._parts())
+        return out
 
-    def _forward(self, x: Array, scope: Scope, training: bool) -> Array:
-        if scope.cache is not None and scope.queries.shape[1] == 1:
-            return self._step(x, scope.memory, scope.cache)
-        Wqkv, bqkv, Wo, bo = weights = self._weights()
-        backend, self._saved = backend_for(x), None
-        queries, kv = self._project(x, Wqkv, bqkv, scope)
-        (q,), (k, v) = self._heads(queries), self._heads(kv, 2)
-        problem = AttentionProblem(
-            q, k, v, 1 / math.sqrt(q.shape[3]), self.causal, scope.mask, None, self._draw(training)
+    def _problem(self, heads: Heads, scope: Scope, projected: Pair) -> AttentionProblem:
+        q, k, v = scope.split(heads, projected)
+        return AttentionProblem(
+            q,
+            k,
+            v,
+            self._scale(heads),
+            self.causal,
+            query_offsets=scope.queries.offsets if scope.packed else None,
+            key_offsets=scope.keys.offsets if scope.packed else None,
+            distance_bias=self._distance_bias(max(scope.queries.shape[1], scope.keys.shape[1]), q),
         )
-        if scope.packed:
-            problem = problem._replace(query_offsets=scope.queries.offsets, key_offsets=scope.keys.offsets)
-        mixed = backend.empty(x.shape, x)
-        saved = backend.attention_forward(problem, self._heads(scope.batched(mixed, scope.queries))[0])
-        self._saved = backend, saved, problem, scope, x, mixed, weights
-        return backend.affine_forward(mixed, Wo, bo)
 
-    def _backward(self, dy: Array) -> tuple[Array, Array | None]:
-        """-> dx, dmemory"""
-        backend, saved, _, scope, x, mixed, weights = self._recall()
-        (W, _, Wo, _), (dW, db, dWo, dbo), D = weights, self._checked_grads(weights), x.shape[1]
-        (dmixed,) = self._heads(scope.batched(backend.affine_backward(mixed, Wo, dy, dWo, dbo), scope.queries))
-        if scope.memory is None:
-            dqkv = backend.empty((len(x), 3 * D), x)
-            backend.attention_backward(saved, dmixed, *self._heads(scope.batched(dqkv, scope.queries), 3))
-            return backend.affine_backward(x, W, dqkv, dW, db), None
-        dq, dkv = backend.empty(x.shape, x), backend.empty((len(scope.memory), 2 * D), x)
-        dheads = *self._heads(scope.batched(dq, scope.queries)), *self._heads(scope.batched(dkv, scope.keys), 2)
-        backend.attention_backward(saved, dmixed, *dheads)
-        dx = backend.affine_backward(x, W[:, :D], dq, dW[:, :D], db[:D])
-        return dx, backend.affine_backward(scope.memory, W[:, D:], dkv, dW[:, D:], db[D:])
+    def _from_cache(self, x: Array, seq: Sequences, memory: Memory | None) -> Array:
+        """The newest steps of each cached sequence. There is no backward."""
+        cache = seq.cache
+        assert cache is not None
+        heads = self._heads()
+        backend = backend_for(x)
+        N, T = seq.shape
+        if memory is None:
+            projected, _ = self._project_own(x, heads, seq)
+            q = projected.queries
+            table = cache._store(self, projected.keys.reshape(N, T, 2 * heads.key_columns))
+            places = cache._places.beside(x)
+        else:
+            if self.causal or self.score_bias is not None:
+                raise ValueError("attention to a memory cannot use a cache if it is causal or has a score_bias")
+            projection = self._split_projection(heads)
+            if self not in cache._tables:
+                rows = checks.floats("memory", memory.rows, like=x)
+                cache._tables[self] = projection.only(rows, projection.key_columns)
+            q = projection.only(x, projection.query_columns)
+            table = cache._tables[self]
+            places = cache._memory_places.beside(x)
 
-    def forward(self, xs: ArrayLike, memory: ArrayLike | None = None, mask: ArrayLike | None = None) -> Array:
-        """`mask` is boolean, True where a query may attend, and broadcasts to (N, heads, T, S)."""
-        W = self._weights()[0]
-        xs = checks.floats("xs", xs, ("N", "T", len(W)), W)
-        N, T, D = xs.shape
-        keyed = xs if memory is None else checks.floats("memory", memory, (N, "S", D), W)
-        mask = None if mask is None else broadcast_mask(mask, (N, self.n_heads, T, keyed.shape[1]), W)
-        scope = Scope(Packing.of(xs.shape), Packing.of(keyed.shape), None if memory is None else as_rows(keyed), mask)
-        return self._forward(as_rows(xs), scope, self.train_flg).reshape(xs.shape)
+        if T == 1 or memory is not None:
+            places = places if T == 1 else places.repeat(T, axis=0)
+            bias = self._distance_bias(places.shape[1], x)
+            mixed = backend.cached_attention(q, table, places, heads.queries, self._scale(heads), bias)
+        else:  # a prompt is worth gathering its keys for
+            scope = Scope(seq, Sequences.of(cache._places.on_host))
+            problem = self._problem(heads, scope, Pair(q, backend.embedding_forward(table, places.ravel())))
+            mixed = backend.empty(q.shape, x)
+            backend.attention_forward(problem, heads.split(scope.batched(mixed, seq)))
+        self._keep(None)
+        return self._project_out(mixed, seq)
 
     def backward(self, dout: ArrayLike) -> Array | tuple[Array, Array]:
-        """-> dxs, or dxs and dmemory if there was a memory"""
-        *_, scope, x, _, _ = self._recall()
-        dout = checks.floats("dout", dout, (*scope.queries.shape, x.shape[1]), x)
-        dx, dmemory = self._backward(scope.queries.pack(dout))
-        dxs = scope.queries.unpack(dx)
-        return dxs if dmemory is None else (dxs, scope.keys.unpack(dmemory))
+        """-> dxs, or dxs and dmemory if the memory was an array"""
+        last: AttentionPass = self._recall(parts_now=self._parts())
+        scope = last.scope
+        heads = last.heads
+        dout = last.out.checked("dout", dout)
+        shape = scope.queries.rows, heads.query_columns
+        dmixed = result_of(self.out, "backward", self.out.backward(as_rows(dout)), shape, dout)
+
+        if last.memory is None or last.projection is None:
+            dqkv = last.backend.empty((scope.queries.rows, heads.columns), dout)
+            self._backward_to_heads(last, dmixed, Pair(dqkv[:, : heads.query_columns], dqkv[:, heads.query_columns :]))
+            turned = dqkv[:, : heads.query_columns + heads.key_columns]
+            if last.turn is not None:
+                last.turn.apply(turned, turned, inverse=True)
+            elif self.rotary is not None:
+                turned[...] = result_of(self.rotary, "backward", self.rotary.backward(turned), turned.shape, dout)
+            dx = result_of(self.qkv, "backward", self.qkv.backward(dqkv), (len(dqkv), "D"), dout)
+            return dx.reshape(*dout.shape[:-1], dx.shape[1])
+
+        dkv = last.backend.empty((scope.keys.rows, 2 * heads.key_columns), dout)
+        dprojected = Pair(last.backend.empty(shape, dout), dkv)
+        self._backward_to_heads(last, dmixed, dprojected)
+        drows = last.projection.backward(dprojected)
+        if dout.ndim == 3:
+            return scope.queries.unpack(drows.queries), scope.keys.unpack(drows.keys)
+        last.memory._take_over_gradient(drows.keys)
+        return drows.queries
+
+    def _backward_to_heads(self, last: AttentionPass, dmixed: Array, dprojected: Pair) -> None:
+        bias = last.problem.distance_bias
+        dbias = last.backend.empty(bias.shape, bias) if bias is not None and trains(self.score_bias) else None
+        dq, dk, dv = last.scope.split(last.heads, dprojected)
+        dheads = last.heads.split(last.scope.batched(dmixed, last.scope.queries))
+        last.backend.attention_backward(last.saved, dheads, dq, dk, dv, None, dbias)
+        if dbias is not None:
+            self.score_bias.backward(dbias)
 
     def weights(self) -> Array:
         """The last forward's attention weights before dropout, (N, heads, T, S), computed on request."""
-        backend, saved, whole, scope, x, *_ = self._recall("weights")
-        if not scope.packed:
-            return backend.attention_weights(saved)
-        N, T = scope.queries.shape
-        weights = array_module(x).zeros((N, self.n_heads, T, scope.keys.shape[1]), x.dtype)
+        last: AttentionPass = self._recall("weights")
+        backend = last.backend
+        queries, keys = last.scope
+        if not last.scope.packed:
+            return backend.attention_weights(last.saved)
+        whole = last.problem._replace(dropout=None, query_offsets=None, key_offsets=None)
+        N, T = queries.shape
+        weights = array_module(whole.q).zeros((N, last.heads.queries, T, keys.shape[1]), whole.q.dtype)
         for n in range(N):  # all at once, every row would get a weight for every other
-            q, keys = whole.q[:, :, scope.queries.span(n)], scope.keys.span(n)
-            part = AttentionProblem(q, whole.k[:, :, keys], whole.v[:, :, keys], whole.scale, whole.causal)
-            (found,) = backend.attention_weights(backend.attention_forward(part, backend.empty(q.shape, x)))
+            own = keys.span(n)
+            one = whole._replace(q=whole.q[:, :, queries.span(n)], k=whole.k[:, :, own], v=whole.v[:, :, own])
+            (found,) = backend.attention_weights(backend.attention_forward(one, backend.empty(one.q.shape, one.q)))
             weights[n, :, : found.shape[1], : found.shape[2]] = found
         return weights
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({len(self.params[0])}, n_heads={self.n_heads}, causal={self.causal})"
+        options = [f"{self._query_columns}, n_heads={self.n_heads}, causal={self.causal}"]
+        options += [f"n_kv_heads={self.n_kv_heads}"] * (self._group > 1)
+        options += [repr(part) for part in (self.rotary, self.score_bias) if part is not None]
+        return f"{type(self).__name__}({', '.join(options)})"

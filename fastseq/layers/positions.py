@@ -1,4 +1,7 @@
-"""Layers that add to each step a vector that says where it is."""
+"""Layers that tell each step where it is."""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -6,8 +9,10 @@ from numpy.typing import ArrayLike
 from fastseq import checks
 from fastseq.backends import backend_for
 from fastseq.backends.contract import Array
-from fastseq.backends.devices import on_device_of
-from fastseq.layers.base import Layer, as_rows, as_weight, list_entry
+from fastseq.backends.devices import on_device_of, to_cpu
+from fastseq.layers.base import Layer, Like, as_rows, as_weight, copied, list_entry
+from fastseq.layers.protocol.calling import fusable
+from fastseq.layers.sequences import Sequences, only_one_layout, steps_or_rows
 
 
 def sinusoids(start: int, end: int, width: int) -> Array:
@@ -16,80 +21,183 @@ def sinusoids(start: int, end: int, width: int) -> Array:
     return np.where(np.arange(width) % 2, np.cos(angles), np.sin(angles))
 
 
-def _plus_rows(x: Array, table: Array, positions: Array) -> Array:
-    """Rows (R, D), and their positions on the host."""
-    backend = backend_for(x)
-    return backend.add_dropped(x, backend.embedding_forward(table, on_device_of(x, positions)), None)
+def first_rows(layer: Layer, make: Callable[[int, int, int], Array], count: int, width: int, like: Array) -> Array:
+    """At least `count` rows of the table make(start, end, width), which the layer keeps for its next call."""
+    table = vars(layer).get("_cached_table")
+    wanted = type(like), like.dtype, width
+    if table is None or len(table) < count or (type(table), table.dtype, table.shape[1]) != wanted:
+        table = on_device_of(like, make(0, 1 << count.bit_length(), width).astype(like.dtype))
+        vars(layer)["_cached_table"] = table
+    return table
 
 
-def _steps(xs: Array, start: int) -> Array:
-    return np.tile(np.arange(start, start + xs.shape[1]), len(xs))
+class Lookup(NamedTuple):
+    """A table, and the row of it for each step."""
+
+    table: Array
+    rows: Array  # on the host
 
 
-class SinusoidalPositions(Layer):
+class PositionLayer(Layer):
+    uses_cache = True
+    _needs_steps = True
+
+    def _positions(self, xs: Array, start: int, seq: Sequences | None) -> Array:
+        start = checks.whole_number("start", start, 0)
+        only_one_layout(seq, start=start or None)
+        return np.tile(np.arange(start, start + xs.shape[1]), len(xs)) if seq is None else seq.positions
+
+    def _look_up(self, make: Callable[[int, int, int], Array], positions: Array, width: int, like: Array) -> Lookup:
+        end = int(positions.max(initial=0)) + 1
+        if end > 1 << 16 and (start := int(positions.min())) > end // 2:  # not worth a table from 0
+            return Lookup(on_device_of(like, make(start, end, width).astype(like.dtype)), positions - start)
+        return Lookup(first_rows(self, make, end, width, like), positions)
+
+
+def _plus_rows(xs: Array, lookup: Lookup) -> Array:
+    backend = backend_for(xs)
+    vectors = backend.embedding_forward(lookup.table, on_device_of(xs, lookup.rows))
+    return backend.add_dropped(as_rows(xs), vectors, None).reshape(xs.shape)
+
+
+class SinusoidalPositions(PositionLayer):
     """Adds sin(t / 10000^(2i / D)) to column 2i of xs (N, T, D), and the cosine to the next. t begins at `start`."""
-
-    _table: Array | None = None  # of the first positions, in the float type last used
 
     def __init__(self) -> None:
         super().__init__()
 
-    def _first(self, count: int, like: Array) -> Array:
-        """The vectors of at least `count` positions from 0."""
-        table, width = self._table, like.shape[-1]
-        if (
-            table is None
-            or len(table) < count
-            or (type(table), table.dtype, table.shape[1]) != (type(like), like.dtype, width)
-        ):
-            table = self._table = on_device_of(like, sinusoids(0, 1 << count.bit_length(), width).astype(like.dtype))
-        return table
-
-    def _forward(self, x: Array, positions: Array) -> Array:
-        return _plus_rows(x, self._first(int(positions.max(initial=0)) + 1, x), positions)
-
-    def forward(self, xs: ArrayLike, start: int = 0) -> Array:
-        xs, start = checks.floats("xs", xs, ("N", "T", "D")), checks.whole_number("start", start, 0)
-        _, T, D = xs.shape
-        self._saved = xs.shape, backend_for(xs).empty((0,), xs)
-        table = on_device_of(xs, sinusoids(start, start + T, D).astype(xs.dtype)) if start else self._first(T, xs)
-        return _plus_rows(as_rows(xs), table, _steps(xs, 0)).reshape(xs.shape)
+    def forward(self, xs: ArrayLike, start: int = 0, *, seq: Sequences | None = None) -> Array:
+        """(N, T, D), or the rows of `seq` -> the same"""
+        xs = steps_or_rows("xs", xs, seq, "D", None)
+        lookup = self._look_up(sinusoids, self._positions(xs, start, seq), xs.shape[-1], xs)
+        self._keep(Like.of(xs))
+        return _plus_rows(xs, lookup)
 
     def backward(self, dout: ArrayLike) -> Array:
-        return checks.floats("dout", dout, *self._recall()).copy()
+        return copied(self._recall().checked("dout", dout))
 
 
-class LearnedPositions(Layer):
+class PositionPass(NamedTuple):
+    lookup: Lookup
+    shape: tuple[int, ...]
+
+
+class LearnedPositions(PositionLayer):
     """Adds row `start` + t of W (max_len, D) to step t of xs (N, T, D)."""
 
     W = list_entry("params", 0)
 
     def __init__(self, W: Array) -> None:
-        super().__init__(W)
+        checks.weight("W", W)
+        super().__init__(W=W)
+
+    @property
+    def max_len(self) -> int:
+        return len(self._own_params[0])
 
     def _check_weights(self) -> list[Array]:
-        return [as_weight("W", self.params[0], ("max_len", "D"))]
+        return [as_weight("W", self._own_params[0], ("max_len", "D"))]
 
-    def _forward(self, x: Array, positions: Array) -> Array:
+    def forward(self, xs: ArrayLike, start: int = 0, *, seq: Sequences | None = None) -> Array:
+        """(N, T, D), or the rows of `seq` -> the same"""
         (W,) = self._weights()
-        self._saved = W, positions, x.shape
-        return _plus_rows(x, W, positions)
-
-    def _backward(self, dx: Array) -> None:
-        W, positions, _ = self._recall()
-        backend_for(W).embedding_backward(on_device_of(W, positions), dx, *self._checked_grads([W]))
-
-    def forward(self, xs: ArrayLike, start: int = 0) -> Array:
-        (W,) = self._weights()
-        xs, start = checks.floats("xs", xs, ("N", "T", W.shape[1]), W), checks.whole_number("start", start, 0)
-        if (end := start + xs.shape[1]) > len(W):
-            raise ValueError(f"xs reaches position {end - 1}, but W has rows for only {len(W)} positions")
-        out = self._forward(as_rows(xs), _steps(xs, start))
-        self._saved = *self._saved[:-1], xs.shape
-        return out.reshape(xs.shape)
+        xs = steps_or_rows("xs", xs, seq, W.shape[1], W)
+        lookup = Lookup(W, self._positions(xs, start, seq))
+        if (last := lookup.rows.max(initial=-1)) >= len(W):
+            raise ValueError(f"xs reaches position {last}, but W has rows for only {len(W)} positions")
+        self._keep(PositionPass(lookup, xs.shape))
+        return _plus_rows(xs, lookup)
 
     def backward(self, dout: ArrayLike) -> Array:
-        W, _, shape = self._recall()
-        dout = checks.floats("dout", dout, shape, W)
-        self._backward(as_rows(dout))
-        return dout.copy()
+        last: PositionPass = self._recall()
+        W = last.lookup.table
+        dout = checks.floats("dout", dout, last.shape, W)
+        (dW,) = self._gradients([W])
+        if dW is not None:
+            backend_for(W).embedding_backward(on_device_of(W, last.lookup.rows), as_rows(dout), dW)
+        return copied(dout)
+
+
+class Turn(NamedTuple):
+    """The cosines and sines for each of some rows, on their device."""
+
+    table: Array
+    positions: Array
+
+    def apply(self, x: Array, out: Array, inverse: bool = False) -> Array:
+        backend_for(x).rotate(x, self.table, self.positions, inverse, out)
+        return out
+
+
+class RotaryPass(NamedTuple):
+    turn: Turn
+    shape: tuple[int, ...]
+
+
+class RotaryPositions(PositionLayer):
+    """Turns each head by its step's position t (Su et al., 2021), so that q . k depends on their distance alone.
+
+    Column i of a head pairs with column i + head_width / 2, as in Llama, and the pair turns by the angle
+    t * frequencies[i]. Those are base^(-2i / head_width), unless they are given. It is an attention layer's `rotary`.
+    """
+
+    def __init__(self, head_width: int, base: float = 10000.0, *, frequencies: ArrayLike | None = None) -> None:
+        super().__init__()
+        if checks.whole_number("head_width", head_width, 2) % 2:
+            raise ValueError(f"head_width is {head_width}, but must be even, since columns turn in pairs")
+        if frequencies is None:
+            frequencies = checks.positive("base", base) ** (-np.arange(0, head_width, 2) / head_width)
+        self._frequencies = to_cpu(checks.floats("frequencies", frequencies, (head_width // 2,))).tolist()
+
+    @property
+    def head_width(self) -> int:
+        return 2 * len(self._frequencies)
+
+    def _cosines_and_sines(self, start: int, end: int, width: int) -> Array:
+        angles = np.outer(np.arange(start, end), self._frequencies)
+        return np.hstack([np.cos(angles), np.sin(angles)])
+
+    def _turn(self, positions: Array, like: Array) -> Turn:
+        lookup = self._look_up(self._cosines_and_sines, positions, self.head_width, like)
+        return Turn(lookup.table, on_device_of(like, lookup.rows))
+
+    @fusable
+    def forward(self, xs: ArrayLike, start: int = 0, *, seq: Sequences | None = None) -> Array:
+        """(N, T, heads * head_width), or the rows of `seq` -> the same"""
+        xs = steps_or_rows("xs", xs, seq, "D", None)
+        if xs.shape[-1] % self.head_width:
+            raise ValueError(f"xs has width {xs.shape[-1]}, which is no whole number of heads of {self.head_width}")
+        turn = self._turn(self._positions(xs, start, seq), xs)
+        self._keep(RotaryPass(turn, xs.shape))
+        rows = as_rows(xs)
+        return turn.apply(rows, backend_for(rows).empty(rows.shape, rows)).reshape(xs.shape)
+
+    @fusable
+    def backward(self, dout: ArrayLike) -> Array:
+        last: RotaryPass = self._recall()
+        rows = as_rows(checks.floats("dout", dout, last.shape, last.turn.table))
+        return last.turn.apply(rows, backend_for(rows).empty(rows.shape, rows), inverse=True).reshape(last.shape)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.head_width})"
+
+
+class ALiBi(Layer):
+    """A `score_bias` that falls in a line with distance, at another slope in each head (Press et al., 2022)."""
+
+    def __init__(self, n_heads: int) -> None:
+        super().__init__()
+        count = 1 << checks.whole_number("n_heads", n_heads, 1).bit_length() - 1  # a power of two
+        between = np.arange(n_heads - count) + 0.5  # further heads take every other slope of twice as many
+        self.slopes = (2.0 ** (-8 * np.r_[np.arange(1, count + 1), between] / count)).tolist()
+
+    def forward(self, distances: ArrayLike) -> Array:
+        """A key's position less its query's, (K,) -> (heads, K): -slope * |distance|"""
+        distances = to_cpu(checks.integers("distances", distances, ("K",)))
+        return -np.outer(self.slopes, np.abs(distances))
+
+    def backward(self, dout: ArrayLike) -> None:
+        """It has nothing to learn."""
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({len(self.slopes)})"

@@ -1,56 +1,104 @@
 """Recurrent layers over whole sequences."""
 
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
 
 from numpy.typing import ArrayLike
 
 from fastseq import checks
 from fastseq.backends import backend_for
-from fastseq.backends.contract import Array, Cell
+from fastseq.backends.contract import Array, Backend, Cell, Saved
 from fastseq.backends.devices import array_module
-from fastseq.layers.base import Layer, as_weight
+from fastseq.layers.base import Layer, Like, as_weight
+from fastseq.layers.sequences import Sequences, only_one_layout, steps_or_rows
 
 GATES = {"tanh": 1, "lstm": 4, "gru": 3}
 
 
-def cell_weights(params: list[Array], gates: int, suffix: str = "") -> list[Array]:
-    Wx, Wh, *bias = params
+def cell_weights(params: Sequence[Array | None], gates: int, suffix: str = "") -> list[Array]:
+    """Wx, Wh, and b unless it is absent."""
+    Wx: Any = params[0]
+    Wh: Any = params[1]
     checks.weight(f"Wh{suffix}", Wh, ("H", "H" if gates == 1 else f"{gates}H"))
     width = gates * len(Wh)
     checks.shape(f"Wh{suffix}", Wh, (len(Wh), width))
     Wx = as_weight(f"Wx{suffix}", Wx, ("D", width))
-    return [Wx, as_weight(f"Wh{suffix}", Wh, Wh.shape, Wx), *(as_weight(f"b{suffix}", b, (width,), Wx) for b in bias)]
+    bias = [as_weight(f"b{suffix}", b, (width,), Wx) for b in params[2:3] if b is not None]
+    return [Wx, as_weight(f"Wh{suffix}", Wh, Wh.shape, Wx), *bias]
+
+
+class Recurred(NamedTuple):
+    """A result at every step and the state at one end, or the gradients of those."""
+
+    steps: Array
+    state: Sequence[Array]
+
+
+class CellPass(NamedTuple):
+    backend: Backend
+    saved: Saved
+    weights: list[Array]
+    shape: tuple[int, ...]  # (N, T, H)
+    batch: Sequences | None  # if the caller gave rows
 
 
 class CellLayer(Layer):
-    """The weights of a cell, and the two calls that run it for one step or for many."""
+    """The weights of a cell, and the two calls that run it for one step or for many. The bias may be None."""
 
     _cell: ClassVar[Cell]
 
     def __init__(self, Wx: Array, Wh: Array, b: Array | None) -> None:
-        super().__init__(*((Wx, Wh) if b is None and self._cell == "gru" else (Wx, Wh, b)))
+        cell_weights([Wx, Wh, b], GATES[self._cell])
+        super().__init__(Wx=Wx, Wh=Wh, b=b)
 
     def _check_weights(self) -> list[Array]:
-        return cell_weights(self.params, GATES[self._cell])
+        return cell_weights(self._own_params, GATES[self._cell])
 
     def _run(
-        self, weights: list[Array], xs: Array, state: list[Any], lengths: Array | None = None
-    ) -> tuple[Array, Any]:
-        """-> hs, and the last state"""
+        self, xs: Array, state: Sequence[Array | None], lengths: Array | None = None, batch: Sequences | None = None
+    ) -> Recurred:
+        weights = self._weights()
         Wx, Wh, *bias = weights
-        backend, self._saved = backend_for(Wx), None  # frees the last gates for reuse
+        backend = backend_for(Wx)
+        self._saved = None  # frees the last gates for reuse
         hs, last, saved = backend.recurrent_forward(self._cell, xs, Wx, Wh, bias[0] if bias else None, state, lengths)
-        self._saved = hs.shape, weights, backend, saved
-        return hs, last
+        self._keep(CellPass(backend, saved, weights, hs.shape, batch))
+        return Recurred(hs, last)
 
-    def _run_backward(self, dhs: Array, dc: Array | None = None) -> tuple[Array, Any]:
-        """-> dxs, and the gradient of the first state"""
-        _, weights, backend, saved = self._saved
-        dWx, dWh, *db = self._checked_grads(weights)
-        return backend.recurrent_backward(saved, dhs, dWx, dWh, db[0] if db else None, dc)
+    def _run_backward(self, last: CellPass, dhs: Array, dc: Array | None = None) -> Recurred:
+        dWx, dWh, db = self._gradients(last.weights, 3)
+        return Recurred(*last.backend.recurrent_backward(last.saved, dhs, dWx, dWh, db, dc))
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({len(self.params[0])} -> {len(self.params[1])})"
+        return f"{type(self).__name__}({len(self._own_params[0])} -> {len(self._own_params[1])})"
+
+
+class Steps(NamedTuple):
+    """The input of a layer over time, unpacked if it came as rows."""
+
+    xs: Array  # (N, T, D)
+    lengths: Array | None  # on the device of xs
+    batch: Sequences | None
+
+    @classmethod
+    def checked(cls, xs: ArrayLike, lengths: ArrayLike | None, seq: Sequences | None, Wx: Array) -> "Steps":
+        only_one_layout(seq, lengths=lengths)
+        xs = steps_or_rows("xs", xs, seq, len(Wx), Wx)
+        batch = None if seq is None else seq._closed_up()
+        if batch is not None:
+            xs = batch.unpack(xs)
+            lengths = batch.lengths if batch.padded else None
+        return cls(xs, None if lengths is None else checks.lengths(lengths, len(xs), xs.shape[1], Wx), batch)
+
+
+def _as_given(xs: Array, batch: Sequences | None) -> Array:
+    return xs if batch is None else batch.pack(xs)
+
+
+def _as_steps(dhs: ArrayLike, shape: tuple[int, ...], like: Array, batch: Sequences | None) -> Array:
+    if batch is None:
+        return checks.floats("dhs", dhs, shape, like)
+    return batch.unpack(checks.floats("dhs", dhs, (batch.rows, shape[2]), like))
 
 
 class RecurrentLayer(CellLayer):
@@ -60,6 +108,8 @@ class RecurrentLayer(CellLayer):
     the gradient of the first state.
     """
 
+    uses_cache = True
+    _needs_steps = True
     _state_names: ClassVar[tuple[str, ...]] = ("h",)
 
     def __init__(self, Wx: Array, Wh: Array, b: Array | None, stateful: bool = False) -> None:
@@ -81,20 +131,33 @@ class RecurrentLayer(CellLayer):
             )
         return state
 
-    def forward(self, xs: ArrayLike, lengths: ArrayLike | None = None) -> Array:
-        """Past a sequence's length, its input has no effect, its output is zero and its state stands still."""
-        Wx, Wh, *_ = weights = self._weights()
-        xs = checks.floats("xs", xs, ("N", "T", len(Wx)), Wx)
-        ends = None if lengths is None else checks.lengths(lengths, len(xs), xs.shape[1], Wx)
-        hs, last = self._run(weights, xs, [self._first_state(name, len(xs), Wh) for name in self._state_names], ends)
-        for name, value in zip(self._state_names, last, strict=True):
-            setattr(self, name, value)
-        return hs
+    def forward(self, xs: ArrayLike, lengths: ArrayLike | None = None, *, seq: Sequences | None = None) -> Array:
+        """(N, T, D) -> (N, T, H), or the rows of `seq` -> rows. A cache holds the state in place of the layer.
+
+        Past a sequence's length, its input has no effect, its output is zero and its state stands still.
+        """
+        Wx, Wh, *_ = self._weights()
+        steps = Steps.checked(xs, lengths, seq, Wx)
+        if seq is not None and seq.cache is not None:
+            result = self._run(steps.xs, seq.cache.states.get(self, [None] * len(self._state_names)))
+            seq.cache.states[self] = result.state
+            self._keep(None)
+        else:
+            first = [self._first_state(name, len(steps.xs), Wh) for name in self._state_names]
+            result = self._run(steps.xs, first, steps.lengths, steps.batch)
+            for name, value in zip(self._state_names, result.state, strict=True):
+                setattr(self, name, value)
+        return _as_given(result.steps, steps.batch)
 
     def backward(self, dhs: ArrayLike) -> Array:
-        shape, weights, *_ = self._recall()
-        dxs, (self.dh, *_) = self._run_backward(checks.floats("dhs", dhs, shape, weights[0]))
-        return dxs
+        last: CellPass = self._recall()
+        gradients = self._run_backward(last, _as_steps(dhs, last.shape, last.weights[0], last.batch))
+        self.dh = gradients.state[0]
+        return _as_given(gradients.steps, last.batch)
+
+    def get_state(self) -> tuple[Array | None, ...]:
+        """The arguments of `set_state` that bring this state back."""
+        return tuple(getattr(self, name) for name in self._state_names)
 
     def set_state(self, h: Array | None) -> None:
         self.h = h
@@ -120,11 +183,13 @@ class TimeLSTM(RecurrentLayer):
     the sigmoid. Then c = f c + g i and h = o tanh(c).
     """
 
-    _cell, _state_names = "lstm", ("h", "c")
+    _cell = "lstm"
+    _state_names = "h", "c"
     c: Array | None
 
     def set_state(self, h: Array | None, c: Array | None = None) -> None:
-        self.h, self.c = h, c
+        self.h = h
+        self.c = c
 
 
 class TimeGRU(RecurrentLayer):
@@ -144,43 +209,53 @@ def _reversed_in_time(x: Array, lengths: Array | None) -> Array:
     if lengths is None:
         return x[:, ::-1]
     xp = array_module(x)
-    steps, ends = xp.arange(x.shape[1]), lengths[:, None]
+    steps = xp.arange(x.shape[1])
+    ends = lengths[:, None]
     return x[xp.arange(len(x))[:, None], xp.where(steps < ends, ends - 1 - steps, steps)]
 
 
-class TimeBiLSTM(Layer):
-    """`forward_lstm` reads each sequence from its start and `backward_lstm` from its end.
+class BiLstmPass(NamedTuple):
+    hs: Like
+    split: int  # H1
+    lengths: Array | None
+    batch: Sequences | None
 
-    (N, T, D) becomes (N, T, H1 + H2), their outputs side by side.
-    """
+
+class TimeBiLSTM(Layer):
+    """`forward_lstm` reads each sequence from its start and `backward_lstm` from its end."""
+
+    _needs_steps = True
 
     def __init__(
-        self, Wx1: Array, Wh1: Array, b1: Array, Wx2: Array, Wh2: Array, b2: Array, stateful: bool = False
+        self, Wx1: Array, Wh1: Array, b1: Array | None, Wx2: Array, Wh2: Array, b2: Array | None, stateful: bool = False
     ) -> None:
-        for suffix, weights in ("1", [Wx1, Wh1, b1]), ("2", [Wx2, Wh2, b2]):
-            cell_weights(weights, GATES["lstm"], suffix)
-        self.forward_lstm, self.backward_lstm = TimeLSTM(Wx1, Wh1, b1, stateful), TimeLSTM(Wx2, Wh2, b2, stateful)
+        super().__init__()
+        cell_weights([Wx1, Wh1, b1], GATES["lstm"], "1")
+        cell_weights([Wx2, Wh2, b2], GATES["lstm"], "2")
         checks.weight("Wx2", Wx2, (len(Wx1), "4H"), Wx1)
-        self.params = self.forward_lstm.params + self.backward_lstm.params
-        self.grads = self.forward_lstm.grads + self.backward_lstm.grads
+        self.forward_lstm = TimeLSTM(Wx1, Wh1, b1, stateful)
+        self.backward_lstm = TimeLSTM(Wx2, Wh2, b2, stateful)
 
-    def forward(self, xs: ArrayLike, lengths: ArrayLike | None = None) -> Array:
-        Wx = self.forward_lstm.params[0]
-        xs = checks.floats("xs", xs, ("N", "T", len(Wx)), Wx)
-        ends = None if lengths is None else checks.lengths(lengths, len(xs), xs.shape[1], Wx)
-        options = {} if ends is None else {"lengths": ends}  # a part put in by the caller may not take them
-        ahead = self.forward_lstm.forward(xs, **options)
-        back = self.backward_lstm.forward(_reversed_in_time(xs, ends), **options)
-        hs = array_module(xs).concatenate([ahead, _reversed_in_time(back, ends)], axis=2)
-        self._saved = hs.shape, ahead.shape[2], ends, Wx
-        return hs
+    def forward(self, xs: ArrayLike, lengths: ArrayLike | None = None, *, seq: Sequences | None = None) -> Array:
+        """(N, T, D) -> (N, T, H1 + H2), the two outputs side by side; or the rows of `seq` -> rows"""
+        steps = Steps.checked(xs, lengths, seq, self.forward_lstm.params[0])
+        options: dict[str, Any] = {}  # a part put in by the caller may not take lengths
+        if steps.lengths is not None:
+            options["lengths"] = steps.lengths
+        ahead = self.forward_lstm.forward(steps.xs, **options)
+        back = self.backward_lstm.forward(_reversed_in_time(steps.xs, steps.lengths), **options)
+        hs = array_module(ahead).concatenate([ahead, _reversed_in_time(back, steps.lengths)], axis=2)
+        last = BiLstmPass(Like.of(hs), ahead.shape[2], steps.lengths, steps.batch)
+        self._keep(last, [self.forward_lstm, self.backward_lstm])
+        return _as_given(hs, steps.batch)
 
     def backward(self, dhs: ArrayLike) -> Array:
-        shape, split, ends, Wx = self._recall()
-        dhs = checks.floats("dhs", dhs, shape, Wx)
-        dxs = self.forward_lstm.backward(dhs[:, :, :split])
-        dxs += _reversed_in_time(self.backward_lstm.backward(_reversed_in_time(dhs[:, :, split:], ends)), ends)
-        return dxs
+        last: BiLstmPass = self._recall(parts_now=[self.forward_lstm, self.backward_lstm])
+        dhs = _as_steps(dhs, last.hs.shape, last.hs.sample, last.batch)
+        dxs = self.forward_lstm.backward(dhs[:, :, : last.split])
+        dback = self.backward_lstm.backward(_reversed_in_time(dhs[:, :, last.split :], last.lengths))
+        dxs += _reversed_in_time(dback, last.lengths)
+        return _as_given(dxs, last.batch)
 
     def reset_state(self) -> None:
         self.forward_lstm.reset_state()

@@ -1,14 +1,38 @@
 import math
+from typing import Any, NamedTuple
 
 from numpy.typing import ArrayLike
 
 from fastseq import checks
 from fastseq.backends import backend_for
-from fastseq.backends.contract import Array, AttentionProblem
-from fastseq.layers.base import as_rows
-from fastseq.layers.multi_head_attention import HeadedLayer, Scope
-from fastseq.layers.packing import Packing
-from fastseq.layers.positions import SinusoidalPositions
+from fastseq.backends.contract import Array, AttentionProblem, Backend, Saved
+from fastseq.backends.devices import array_module
+from fastseq.layers.affine import Affine
+from fastseq.layers.base import Layer, Like, as_rows, as_weight
+from fastseq.layers.heads import HeadedLayer, Heads
+from fastseq.layers.positions import first_rows, sinusoids
+from fastseq.layers.projection import Pair, SplitProjection
+from fastseq.layers.protocol.calling import result_of, run
+from fastseq.layers.sequences import Sequences
+
+
+class QueryBiases(Layer):
+    """Holds u and v, which are added to a query before it meets the keys and the distances."""
+
+    def _check_weights(self) -> list[Array]:
+        u = as_weight("u", self._own_params[0], ("D",))
+        return [u, as_weight("v", self._own_params[1], u.shape, u)]
+
+
+class RelativePass(NamedTuple):
+    backend: Backend
+    saved: Saved
+    heads: Heads
+    projection: SplitProjection
+    batch: int
+    steps: int
+    keys: int  # the steps, and the memory before them
+    out: Like | None = None  # as the caller got it
 
 
 class RelativeAttention(HeadedLayer):
@@ -19,6 +43,7 @@ class RelativeAttention(HeadedLayer):
 
     Wqkv (D, 3 D) is Wq, Wk and Wv side by side; Wr and Wo are (D, D); u, v and bo are (D,). `memory` holds the last
     `mem_len` inputs from one forward to the next, and gets no gradient. `mem_len` may change at any time.
+    The three products are the parts `qkv`, `distance` and `out`.
     """
 
     def __init__(
@@ -28,86 +53,122 @@ class RelativeAttention(HeadedLayer):
         u: Array,
         v: Array,
         Wo: Array,
-        bo: Array,
+        bo: Array | None,
         n_heads: int,
         mem_len: int = 0,
         dropout: float = 0.0,
         *,
         seed: int | None = None,
     ) -> None:
-        super().__init__(n_heads, dropout, seed, Wqkv, Wr, u, v, Wo, bo)
+        super().__init__(Wqkv, None, n_heads, None, None, dropout, seed)
+        D = len(Wqkv)
+        checks.weight("Wr", Wr, (D, D), Wqkv)
+        checks.weight("u", u, (D,), Wqkv)
+        checks.weight("v", v, (D,), Wqkv)
+        self.distance: Any = Affine(Wr)
+        self.biases = QueryBiases(u=u, v=v)
+        self.out = self._output_layer(Wo, bo)
         self.mem_len = checks.whole_number("mem_len", mem_len, 0)
         self.memory: Array | None = None
-        self._sinusoids = SinusoidalPositions()
 
-    def _other_shapes(self, D: int) -> dict[str, tuple[int, ...]]:
-        return {"Wr": (D, D), "u": (D,), "v": (D,), "Wo": (D, D), "bo": (D,)}
+    def _parts(self) -> list[Any]:
+        return [self.qkv, self.distance, self.biases, self.out]
 
-    def _remember(self, xs: Array) -> Array:
+    def forward(self, xs: ArrayLike, *, seq: Sequences | None = None) -> Array:
+        """(N, T, D), or the rows of `seq` -> the same. From a cache, a step attends to just the `mem_len` before it."""
+        given = self._input(xs, seq)
+        if seq is not None and seq.padded:
+            raise ValueError("RelativeAttention takes no lengths, since padding would stay in its memory")
+        xs = given if seq is None else seq.unpack(given)
+        if seq is not None and seq.cache is not None:
+            return as_rows(self._from_cache(xs, seq.cache.states))
+        context = self._after_memory(self.memory, xs)
+        self._saved = None  # frees its arrays for reuse
+        self.memory = self._last_steps(context)
+        out, last = self._attend(xs, context)
+        out = out if seq is None else as_rows(out)
+        self._keep(last._replace(out=Like.of(out)), self._parts())
+        return out
+
+    def _from_cache(self, xs: Array, states: dict[Any, Any]) -> Array:
+        """Steps are read together only as far as none of them would then see further back than it would alone."""
+        outs = []
+        while xs.shape[1]:
+            memory = states.get(self)
+            count = max(self.mem_len + 1 - (0 if memory is None else memory.shape[1]), 1)
+            context = self._after_memory(memory, xs[:, :count])
+            states[self] = self._last_steps(context)
+            outs.append(self._attend(xs[:, :count], context)[0])
+            xs = xs[:, count:]
+        self._keep(None)
+        return outs[0] if len(outs) == 1 else array_module(xs).concatenate(outs, axis=1)
+
+    def _last_steps(self, context: Array) -> Array:
+        return context[:, max(context.shape[1] - self.mem_len, 0) :]
+
+    def _after_memory(self, memory: Array | None, xs: Array) -> Array:
         """-> the memory and then xs, (N, K, D)"""
-        (N, T, D), kept = xs.shape, checks.whole_number("mem_len", self.mem_len, 0)
-        memory = xs[:, :0] if self.memory is None else checks.floats("the memory", self.memory, ("N", "M", D), xs)
+        N, T, D = xs.shape
+        memory = xs[:, :0] if memory is None else checks.floats("the memory", memory, ("N", "M", D), xs)
         if len(memory) != N and memory.shape[1]:
             raise ValueError(
                 f"xs has batch size {N}, but the memory has {len(memory)}; "
                 "call reset_state() before changing the batch size"
             )
-        M = min(memory.shape[1], kept)
+        M = min(memory.shape[1], checks.whole_number("mem_len", self.mem_len, 0))
         context = backend_for(xs).empty((N, M + T, D), xs)
         if M:
             context[:, :M] = memory[:, -M:]
         context[:, M:] = xs
-        self.memory = context[:, max(M + T - kept, 0) :]
         return context
 
-    def _forward(self, x: Array, scope: Scope, training: bool) -> Array:
-        if scope.packed:
-            raise ValueError("RelativeAttention takes no lengths, since padding would stay in its memory")
-        W, Wr, u, v, Wo, bo = weights = self._weights()
-        backend, self._saved = backend_for(x), None
-        shape = N, _, D = *scope.queries.shape, len(W)
-        context = self._remember(x.reshape(shape))
+    def _attend(self, xs: Array, context: Array) -> tuple[Array, RelativePass]:
+        N, T, D = xs.shape
         K = context.shape[1]
-        distances = self._sinusoids._first(K, x)[:K][::-1]
-        q = backend.affine_forward(x, W[:, :D], u)
-        kv = backend.affine_forward(as_rows(context), W[:, D:], None).reshape(N, K, 2 * D)
-        (queries,), (keys, values) = self._heads(q.reshape(shape)), self._heads(kv, 2)
-        scale, mixed = 1 / math.sqrt(D // self.n_heads), backend.empty(shape, x)
-        saved = backend.relative_attention_forward(
-            AttentionProblem(queries, keys, values, scale, causal=True, dropout=self._draw(training)),
-            q + (v - u),
-            backend.affine_forward(distances, Wr, None),
-            self._heads(mixed)[0],
-        )
-        self._saved = backend, saved, x, context, distances, mixed, weights
-        return backend.affine_forward(as_rows(mixed), Wo, bo)
+        heads = self._heads()
+        backend = backend_for(xs)
+        u, v = (checks.floats("u and v", bias, (D,), xs) for bias in self.biases._weights())
+        projection = self._split_projection(heads)
+        projected = projection.forward(Pair(as_rows(xs), as_rows(context)))
+        distances = first_rows(self, sinusoids, K, D, xs)[:K][::-1]
+        r = result_of(self.distance, "forward", run(self.distance, distances, None, self.train_flg), (K, D), xs)
 
-    def _backward(self, dy: Array) -> tuple[Array, None]:
-        backend, saved, x, context, distances, mixed, weights = self._recall()
-        (W, Wr, _, _, Wo, _), (dW, dWr, du, dv, dWo, dbo) = weights, self._checked_grads(weights)
-        (N, K, D), T = context.shape, mixed.shape[1]
-        dmixed = backend.affine_backward(as_rows(mixed), Wo, dy, dWo, dbo).reshape(mixed.shape)
-        dq, dkv = backend.empty(mixed.shape, x), backend.empty((N, K, 2 * D), x)
-        dprobes, dr = backend.relative_attention_backward(
-            saved, *self._heads(dmixed), *self._heads(dq), *self._heads(dkv, 2)
-        )
-        backend.affine_backward(distances, Wr, dr, dWr, None)
-        du[...], dv[...] = as_rows(dq).sum(axis=0), dprobes.sum(axis=0)
-        backend.add_scaled(dprobes, as_rows(dq), 1.0)
-        dxs = backend.affine_backward(x, W[:, :D], dprobes, dW[:, :D], None).reshape(mixed.shape)
-        dcontext = backend.affine_backward(as_rows(context), W[:, D:], as_rows(dkv), dW[:, D:], None)
-        dxs += dcontext.reshape(context.shape)[:, K - T :]
-        return as_rows(dxs), None
-
-    def forward(self, xs: ArrayLike) -> Array:
-        W = self._weights()[0]
-        xs = checks.floats("xs", xs, ("N", "T", len(W)), W)
-        packing = Packing.of(xs.shape)
-        return self._forward(as_rows(xs), Scope(packing, packing), self.train_flg).reshape(xs.shape)
+        q = heads.split((projected.queries + u).reshape(N, T, D))
+        kv = heads.split(projected.keys.reshape(N, K, 2 * D))
+        scale = 1 / math.sqrt(heads.width)
+        problem = AttentionProblem(q, kv[:, : heads.keys], kv[:, heads.keys :], scale, True, dropout=self._draw())
+        mixed = backend.empty(xs.shape, xs)
+        saved = backend.relative_attention_forward(problem, projected.queries + v, r, heads.split(mixed))
+        out = self._project_out(as_rows(mixed), Sequences.of(xs))
+        return out.reshape(N, T, out.shape[1]), RelativePass(backend, saved, heads, projection, N, T, K)
 
     def backward(self, dout: ArrayLike) -> Array:
-        *_, mixed, _ = self._recall()
-        return self._backward(as_rows(checks.floats("dout", dout, mixed.shape, mixed)))[0].reshape(mixed.shape)
+        last: RelativePass = self._recall(parts_now=self._parts())
+        assert last.out is not None
+        dout = last.out.checked("dout", dout)
+        heads = last.heads
+        shape = N, T, D = last.batch, last.steps, heads.query_columns
+        dmixed = result_of(self.out, "backward", self.out.backward(as_rows(dout)), (N * T, D), dout)
+        dq = last.backend.empty(shape, dout)
+        dkv = last.backend.empty((N, last.keys, 2 * D), dout)
+        dk = heads.split(dkv)[:, : heads.keys]
+        dv = heads.split(dkv)[:, heads.keys :]
+        dprobes, dr = last.backend.relative_attention_backward(
+            last.saved, heads.split(dmixed.reshape(shape)), heads.split(dq), dk, dv
+        )
+        self.distance.backward(dr)
+        for dbias, dqueries in zip(self.biases._gradients(self.biases._weights()), (dq, dprobes), strict=True):
+            if dbias is not None:
+                dbias[...] = as_rows(dqueries).sum(axis=0)
+        last.backend.add_scaled(dprobes, as_rows(dq), 1.0)
+        drows = last.projection.backward(Pair(dprobes, as_rows(dkv)))
+        dxs = drows.queries.reshape(shape)
+        dxs += drows.keys.reshape(N, last.keys, D)[:, last.keys - T :]
+        return dxs.reshape(*dout.shape[:-1], D)
+
+    def get_state(self) -> tuple[Array | None]:
+        """The arguments of `set_state` that bring this state back."""
+        return (self.memory,)
 
     def set_state(self, memory: Array | None) -> None:
         self.memory = memory
@@ -116,4 +177,4 @@ class RelativeAttention(HeadedLayer):
         self.memory = None
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({len(self.params[0])}, n_heads={self.n_heads}, mem_len={self.mem_len})"
+        return f"{type(self).__name__}({self._query_columns}, n_heads={self.n_heads}, mem_len={self.mem_len})"

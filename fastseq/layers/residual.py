@@ -1,163 +1,186 @@
-"""The residual chain that Transformer blocks and stacks both are.
+"""Residual connections around any layer, and stacks of any blocks."""
 
-A stack runs its blocks' links itself. That lets one pass do a link's dropout, its sum and the norm that comes next,
-even where the norm belongs to the next block.
-"""
-
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from numpy.typing import ArrayLike
 
 from fastseq import checks
-from fastseq.backends import backend_for
-from fastseq.backends.contract import Array, DropoutDraw
-from fastseq.layers.base import Layer
+from fastseq.backends.contract import Array
+from fastseq.layers.chain import Chain, PartList
 from fastseq.layers.dropout import DropoutLayer
-from fastseq.layers.feed_forward import FeedForward
-from fastseq.layers.multi_head_attention import MultiHeadAttention, Scope
-from fastseq.layers.normalization import LayerNorm
-from fastseq.layers.packing import Packing
-from fastseq.layers.relative_attention import RelativeAttention
-
-Branch = MultiHeadAttention | RelativeAttention | FeedForward
-PARTS = {"attention", "cross_attention", "feed_forward", "norms", "blocks", "final_norm", "pre_norm"}
+from fastseq.layers.links import Branch, Link, PostNorm, PreNorm
+from fastseq.layers.normalization import Normalization
+from fastseq.layers.protocol.calling import fusable
+from fastseq.layers.sequences import Memory, Sequences, only_one_layout, steps_or_rows
 
 
-class Link(NamedTuple):
-    """norm(x + dropout(layer(x))), or x + dropout(layer(norm(x))) in pre-norm."""
+class Layout(NamedTuple):
+    """How a chain packed a caller's padded batch."""
 
-    layer: Branch
-    norm: LayerNorm
-    block: DropoutLayer  # draws the mask
-    reads_memory: bool = False
-
-    def branch(self, x: Array, own: Scope, cross: Scope | None, training: bool) -> tuple[Array, DropoutDraw | None]:
-        if isinstance(self.layer, FeedForward):
-            return self.layer._forward(x), self.block._draw(training)
-        scope = cross if self.reads_memory and cross else own
-        return self.layer._forward(x, scope, training), self.block._draw(training)
-
-    def branch_backward(self, dbranch: Array | None, dmemories: list[Array]) -> Array:
-        assert dbranch is not None
-        if isinstance(self.layer, FeedForward):
-            return self.layer._backward(dbranch)
-        dx, dmemory = self.layer._backward(dbranch)
-        if dmemory is not None:
-            dmemories.append(dmemory)
-        return dx
+    seq: Sequences
+    memory: Memory | None = None
 
 
-def check_parts(parts: Iterable[tuple[str, object, type]]) -> None:
-    for name, part, kind in parts:
-        if not isinstance(part, kind):
-            raise TypeError(f"{name} must be a {kind.__name__}, not {type(part).__name__}")
-        if any(getattr(type(part), method) is not getattr(kind, method) for method in ("forward", "backward")):
-            raise TypeError(f"{name} overrides forward or backward, which would be skipped because parts run fused")
+class FeatureChain(Chain):
+    """A chain over float rows (R, D), which can also pack a batch (N, T, D) itself."""
+
+    def _norm_weights(self) -> list[Array]:
+        """The gamma of each stock norm. They give the width and the float type."""
+        parts = [part for link in self._links(True) for part in link.parts]
+        return [part._weights()[0] for part in parts if isinstance(part, Normalization)]
+
+    def _check_parts(self) -> None:
+        super()._check_parts()
+        gammas = self._norm_weights()
+        for gamma in gammas:
+            if gamma.shape != gammas[0].shape and self._has_one_width():
+                raise ValueError(f"a norm of {len(gamma)} does not have the width {len(gammas[0])} of the first one")
+            checks.same_device("a norm", gamma, gammas[0])
+
+    def _has_one_width(self) -> bool:
+        return all(isinstance(link, PreNorm | PostNorm) for link in self._links(True)[:-1])
+
+    def _batch(self, name: str, xs: ArrayLike) -> Array:
+        """The caller's (N, T, D), checked against the first link if that is a residual one."""
+        first = self._links(True)[0]
+        if isinstance(first, PreNorm | PostNorm) and isinstance(first.parts[-1], Normalization):
+            gamma = first.parts[-1]._weights()[0]
+            return steps_or_rows(name, xs, None, len(gamma), gamma)
+        return steps_or_rows(name, xs, None, "D", None)
+
+    def _backward_unpacked(self, dout: ArrayLike) -> Any:
+        last = self._last_pass()
+        layout: Layout | None = last.layout
+        if layout is None or last.out is None:
+            return self._run_backward(last, dout)
+        dout = checks.floats("dout", dout, (*layout.seq.shape, last.out.shape[1]), last.out.sample)
+        if layout.memory is not None:
+            layout.memory.clear_gradient()  # of whatever a backward that failed had left
+        dx = self._run_backward(last, layout.seq.pack(dout))
+        dxs = None if dx is None else layout.seq.unpack(dx)
+        if layout.memory is None:
+            return dxs
+        return dxs, layout.memory.seq.unpack(layout.memory.take_gradient())
 
 
-class Chain(Layer):
-    pre_norm: bool
-    train_flg: bool
-    final_norm: LayerNorm | None = None
+class EncoderChain(FeatureChain):
+    @fusable
+    def forward(
+        self, xs: ArrayLike, lengths: ArrayLike | None = None, *, seq: Sequences | None = None, needs_dx: bool = True
+    ) -> Array:
+        """(N, T, D) -> (N, T, D). Past its length, a sequence costs no work, has no effect and gives zeros.
 
-    def __setattr__(self, name: str, value: object) -> None:
-        if name in PARTS and "_links" in vars(self):
-            raise AttributeError(f"{name} is fused into this {type(self).__name__}; build a new one from the parts")
-        super().__setattr__(name, value)
+        Rows (R, D) give rows. They need their `seq` if a part mixes steps. `needs_dx` is as in `Sequential`.
+        """
+        only_one_layout(seq, lengths=lengths)
+        if seq is not None:
+            return self._run(steps_or_rows("xs", xs, seq, "D", None), seq, needs_dx, on_rows=True)
+        if lengths is None and checks.array("xs", xs).ndim == 2:
+            return self._run(checks.floats("xs", xs), None, needs_dx, on_rows=True)
+        xs = self._batch("xs", xs)
+        seq = Sequences.of(xs, lengths)
+        return seq.unpack(self._run(seq.pack(xs), seq, needs_dx, True, Layout(seq)))
 
-    def _join(self, links: Sequence[Link]) -> None:
-        self._links = list(links)
-        parts: list[Layer] = [part for link in links for part in (link.layer, link.norm)]
-        parts += [] if self.final_norm is None else [self.final_norm]
-        if len(set(map(id, parts))) < len(parts):
-            raise ValueError(
-                "one layer is given twice, but can remember only one forward; make two on the same weights"
-            )
-        first = parts[0].params[0]
-        for part in parts:
-            if {len(part.params[0]), len(part.params[-1])} != {len(first)}:
-                raise ValueError(f"{part} does not have the width {len(first)} of {parts[0]}")
-            if part.params[0].dtype.type is not first.dtype.type:
-                raise TypeError(f"{part} holds {part.params[0].dtype}, but {parts[0]} holds {first.dtype}")
-            checks.same_device(str(part), part.params[0], first)
-        self.params = [param for part in parts for param in part.params]
-        self.grads = [grad for part in parts for grad in part.grads]
-
-    def _forward(self, x: Array, own: Scope, cross: Scope | None, training: bool) -> Array:
-        """Over rows (R, D)."""
-        branch, draw, self._saved = None, None, None
-        for link in self._links:
-            if self.pre_norm:
-                normed, total = link.norm._forward(x, branch, draw, want_total=branch is not None)
-                x = x if total is None else total
-                branch, draw = link.branch(normed, own, cross, training)
-            else:
-                x, _ = link.norm._forward(x, *link.branch(x, own, cross, training))
-        if self.final_norm is not None:
-            x, _ = self.final_norm._forward(x, branch, draw)
-        elif branch is not None:
-            x = backend_for(x).add_dropped(x, branch, draw)
-        self._saved = own, cross, draw, backend_for(x).empty((0, x.shape[1]), x)
-        return x
-
-    def _backward(self, dx: Array) -> tuple[Array, Array | None]:
-        """-> dx, dmemory"""
-        backend, (_, _, draw, _) = backend_for(dx), self._recall()
-        dmemories: list[Array] = []
-        if self.final_norm is not None:
-            dx, dbranch = self.final_norm._backward(dx)
-        else:
-            dbranch = dx if draw is None else backend.dropout(dx, draw)
-        for link in reversed(self._links):
-            if self.pre_norm:
-                dx, dbranch = link.norm._backward(link.branch_backward(dbranch, dmemories), dx)
-            else:
-                dx, dbranch = link.norm._backward(dx)
-                backend.add_scaled(dx, link.branch_backward(dbranch, dmemories), 1.0)
-        for other in dmemories[1:]:
-            backend.add_scaled(dmemories[0], other, 1.0)
-        return dx, dmemories[0] if dmemories else None
-
-    def _features(self, name: str, xs: ArrayLike, batch: int | str = "N", steps: str = "T") -> Array:
-        W = self._links[0].layer._weights()[0]
-        return checks.floats(name, xs, (batch, steps, len(W)), W)
-
-    def _backward_unpacked(self, dout: ArrayLike) -> list[Array]:
-        own, cross, _, like = self._recall()
-        dx, dmemory = self._backward(
-            own.queries.pack(checks.floats("dout", dout, (*own.queries.shape, like.shape[1]), like))
-        )
-        return [own.queries.unpack(dx), *([] if dmemory is None else [cross.keys.unpack(dmemory)])]
-
-
-class EncoderChain(Chain):
-    def forward(self, xs: ArrayLike, lengths: ArrayLike | None = None) -> Array:
-        """(N, T, D) -> (N, T, D). Past its length, a sequence costs no work, has no effect and gives zeros."""
-        xs = self._features("xs", xs)
-        packing = Packing.of(xs.shape, lengths)
-        return packing.unpack(self._forward(packing.pack(xs), Scope(packing, packing), None, self.train_flg))
-
+    @fusable
     def backward(self, dout: ArrayLike) -> Array:
-        return self._backward_unpacked(dout)[0]
+        return self._backward_unpacked(dout)
 
 
-class DecoderChain(Chain):
+class DecoderChain(FeatureChain):
+    @fusable
     def forward(
         self,
         xs: ArrayLike,
-        memory: ArrayLike,
+        memory: ArrayLike | None = None,
         lengths: ArrayLike | None = None,
         memory_lengths: ArrayLike | None = None,
+        *,
+        seq: Sequences | None = None,
+        needs_dx: bool = True,
     ) -> Array:
-        """xs (N, T, D) and memory (N, S, D) -> (N, T, D). Padding costs no work, has no effect and gives zeros."""
-        xs = self._features("xs", xs)
-        memory = self._features("memory", memory, len(xs), "S")
-        queries, keys = Packing.of(xs.shape, lengths), Packing.of(memory.shape, memory_lengths, "memory_lengths")
-        scopes = Scope(queries, queries), Scope(queries, keys, keys.pack(memory))
-        return queries.unpack(self._forward(queries.pack(xs), *scopes, self.train_flg))
+        """xs (N, T, D) and memory (N, S, D) -> (N, T, D). Padding costs no work, has no effect and gives zeros.
 
-    def backward(self, dout: ArrayLike) -> tuple[Array, Array]:
-        """-> dxs, dmemory"""
-        dxs, dmemory = self._backward_unpacked(dout)
-        return dxs, dmemory
+        With `seq`, xs is its rows, and the memory is `seq.memory`.
+        """
+        only_one_layout(seq, memory=memory, lengths=lengths, memory_lengths=memory_lengths)
+        if seq is not None:
+            return self._run(steps_or_rows("xs", xs, seq, "D", None), seq, needs_dx, on_rows=True)
+        xs = self._batch("xs", xs)
+        states = checks.floats("memory", memory, (len(xs), "S", xs.shape[2]), xs)
+        keys = Sequences._of_batch(states, memory_lengths, "memory_lengths")
+        seq = Sequences.of(xs, lengths)
+        seq.memory = Memory(keys.pack(states), keys)
+        return seq.unpack(self._run(seq.pack(xs), seq, needs_dx, True, Layout(seq, seq.memory)))
+
+    @fusable
+    def backward(self, dout: ArrayLike) -> Any:
+        """-> dxs and dmemory. After a forward with `seq`, only dx: `seq.memory` has gathered its own gradient."""
+        return self._backward_unpacked(dout)
+
+
+class BranchingChain(FeatureChain, DropoutLayer):
+    """Residual branches, whose results this layer's dropout falls on."""
+
+    def __init__(self, dropout: float, pre_norm: bool, seed: int | None) -> None:
+        DropoutLayer.__init__(self, "dropout", dropout, seed)
+        self.pre_norm = checks.flag("pre_norm", pre_norm)
+
+    def _branches(self) -> list[Branch]:
+        raise NotImplementedError
+
+    def _links(self, on_rows: bool) -> list[Link]:
+        return list(map(PreNorm if self.pre_norm else PostNorm, self._branches()))
+
+
+class Residual(BranchingChain, EncoderChain):
+    """x + dropout(layer(norm(x))), or without `pre_norm` norm(x + dropout(layer(x))). The norm may be None."""
+
+    def __init__(
+        self, layer: Any, norm: Any = None, dropout: float = 0.0, pre_norm: bool = True, *, seed: int | None = None
+    ) -> None:
+        super().__init__(dropout, pre_norm, seed)
+        checks.layer("layer", layer)
+        if norm is not None:
+            checks.layer("norm", norm)
+        self.layer = layer
+        self.norm = norm
+        self._check_parts()
+
+    def _branches(self) -> list[Branch]:
+        return [Branch(self.layer, self.norm, self)]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.layer}, {self.norm}, pre_norm={self.pre_norm})"
+
+
+class BlockChain(FeatureChain):
+    """Blocks in turn, and then `final_norm` if there is one."""
+
+    def __init__(self, blocks: Sequence[Any], final_norm: Any = None) -> None:
+        super().__init__()
+        self.train_flg = True
+        if not isinstance(blocks, list | tuple) or not blocks:
+            raise ValueError("blocks must be a list of one or more layers")
+        for i, block in enumerate(blocks):
+            checks.layer(f"blocks[{i}]", block)
+        if final_norm is not None:
+            checks.layer("final_norm", final_norm)
+        self.blocks = PartList(blocks)
+        self.final_norm = final_norm
+        self._check_parts()
+
+    def _links(self, on_rows: bool) -> list[Link]:
+        return self._links_of([*self.blocks, *([] if self.final_norm is None else [self.final_norm])], on_rows)
+
+    def __repr__(self) -> str:
+        described = [repr(block) for block in self.blocks]
+        listed = f"{len(described)} x {described[0]}" if len(set(described)) == 1 else ", ".join(described)
+        return f"{type(self).__name__}({listed})"
+
+
+class Stack(BlockChain, EncoderChain):
+    """Any layers as `blocks`, and then `final_norm` if there is one. Padding costs no work.
+
+    Assigning to its `train_flg` sets that in every part.
+    """

@@ -1,32 +1,46 @@
 """The encoder-only Transformer (Devlin et al., 2019)."""
 
-from functools import partial
-from typing import Literal, Self, get_args
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import DTypeLike
 
-from fastseq import checks
-from fastseq.backends import backend_for
-from fastseq.backends.contract import Activation, Array
-from fastseq.backends.devices import on_device_of, to_cpu
-from fastseq.files import StrPath
-from fastseq.layers.base import as_rows
-from fastseq.layers.fresh import Fresh
-from fastseq.layers.multi_head_attention import Scope
-from fastseq.layers.packing import Packing
-from fastseq.layers.positions import LearnedPositions
-from fastseq.layers.token_table import TokenTable
-from fastseq.models import parts
-from fastseq.models.bert_heads import ClassHead, MaskedHead
-from fastseq.models.inputs import Input, RowDropout, checked_labels, unpacked
-from fastseq.models.pretrained import bert
-from fastseq.models.stack_model import StackModel, fresh_stack
+from fastseq import Checkpoint, EncoderBlock, EncoderStack, Fresh, LearnedPositions, checks
+from fastseq.models.bases.encoder import HEADS, EncoderModel, Head
+from fastseq.models.bases.hints import Activation, Array, StrPath
+from fastseq.models.bases.model import check_sizes, dropout_layer
 
-Head = Literal["masked", "sequence", "token", "none"]
+CLASSIFIERS: dict[str, Head] = {"BertForSequenceClassification": "sequence", "BertForTokenClassification": "token"}
+SUPPORTED: dict[str, list[Any]] = {
+    "architectures": [None, *([name] for name in ("BertModel", "BertForMaskedLM", "BertForPreTraining", *CLASSIFIERS))],
+    "position_embedding_type": ["absolute"],
+    "is_decoder": [False],
+    "problem_type": [None, "single_label_classification", "regression"],
+}
+# Counters that older files kept, and the heads that were not asked for.
+UNNEEDED = r"embeddings\.(position|token_type)_ids|(pooler\.dense|classifier|cls\.(predictions|seq_relationship))\..+"
+# A checkpoint's name for each layer, and ours.
+TABLE_NAMES = {"word": "table", "position": "positions", "token_type": "types"}
+BLOCK_NAMES = {
+    "attention.output.dense": "attention.out",
+    "attention.output.LayerNorm": "norms.0",
+    "intermediate.dense": "feed_forward.up",
+    "output.dense": "feed_forward.down",
+    "output.LayerNorm": "norms.1",
+}
+HEAD_NAMES = {
+    "masked": {
+        "cls.predictions.transform.dense": "head_layer.layers.0",
+        "cls.predictions.transform.LayerNorm": "head_layer.layers.2",
+    },
+    "sequence": {"classifier": "output_layer", "pooler.dense": "head_layer.layers.0"},
+    "token": {"classifier": "output_layer"},
+    "none": {},
+}
 
 
-class Bert(StackModel):
+class Bert(EncoderModel):
     """Post-norm blocks over the sum of token, position and type embeddings. The defaults are BERT's base model.
 
     The "masked" head scores the vocabulary at each token. "token" scores `n_classes` at each token, and "sequence"
@@ -51,27 +65,26 @@ class Bert(StackModel):
         activation: Activation = "gelu",
         eps: float = 1e-12,
         init_std: float = 0.02,
+        dtype: DTypeLike = np.float32,
     ) -> None:
-        parts.check_sizes(vocab_size=vocab_size, d_model=d_model, n_layers=n_layers, max_len=max_len, n_types=n_types)
-        self.head = checks.choice("head", head, get_args(Head))
+        check_sizes(vocab_size=vocab_size, d_model=d_model, n_layers=n_layers, max_len=max_len, n_types=n_types)
+        self.head = checks.choice("head", head, HEADS)
         if (n_classes is None) == (head in ("sequence", "token")):
             raise ValueError(f"n_classes goes with the 'sequence' and 'token' heads, but is {n_classes} for {head!r}")
-        fresh = Fresh(d_model, checks.number("init_std", init_std, 0), eps)
-        bias = np.zeros(vocab_size, np.float32) if head == "masked" else None
-        table, positions = TokenTable(fresh.matrix(vocab_size, d_model), bias), fresh.matrix(max_len, d_model)
-        self._input = Input(table, 1.0, LearnedPositions(positions), RowDropout(0.0))
-        self._types, self._norm = TokenTable(fresh.matrix(n_types, d_model)), fresh.norm()
-        self._dropout, self.max_len = RowDropout(dropout), max_len
-        attention = partial(fresh.attention, n_heads, False, attention_dropout)
-        self.stack = fresh_stack(fresh, n_layers, attention, d_ff, activation, dropout, pre_norm=False)
+        fresh = Fresh(d_model, checks.number("init_std", init_std, 0), eps=eps, dtype=dtype)
 
-        self._head: MaskedHead | ClassHead | None = MaskedHead(fresh, table, activation) if head == "masked" else None
-        if n_classes is not None:
-            last_dropout = RowDropout(dropout if head_dropout is None else head_dropout, "head_dropout")
-            classes = checks.whole_number("n_classes", n_classes, 1)
-            self._head = ClassHead(fresh, classes, head == "sequence", last_dropout)
-        encoder = table, self._input.positions, self._types, self._norm, self.stack
-        self.params, self.grads = parts.joined(*encoder, *([] if self._head is None else [self._head]))
+        def block() -> EncoderBlock:
+            attention = fresh.attention(n_heads, False, attention_dropout)
+            feed_forward = fresh.feed_forward(d_ff, activation)
+            return EncoderBlock(attention, feed_forward, [fresh.norm(), fresh.norm()], dropout)
+
+        self.table = fresh.table(vocab_size, output_bias=head == "masked")
+        self.positions = LearnedPositions(fresh.matrix(max_len, d_model))
+        self.types = fresh.table(n_types)
+        self.input_norm = fresh.norm()
+        self.input_dropout = dropout_layer("dropout", dropout)
+        self.stack = EncoderStack([block() for _ in range(n_layers)])
+        self._add_head(fresh, n_classes, activation, dropout if head_dropout is None else head_dropout)
 
     @classmethod
     def from_pretrained(cls, name_or_folder: StrPath, head: Head | None = None, n_classes: int | None = None) -> Self:
@@ -79,100 +92,87 @@ class Bert(StackModel):
 
         By default it has the checkpoint's head, if any. Another head, or another `n_classes`, gets fresh weights.
         """
-        return bert.load(cls, name_or_folder, head and checks.choice("head", head, get_args(Head)), n_classes)
+        head = head and checks.choice("head", head, HEADS)
+        checkpoint = Checkpoint(name_or_folder, "bert", SUPPORTED, prefix="bert.")
+        options = _options_of(checkpoint)
+        D = options["d_model"]
+        with checkpoint:
+            for table, rows in ("word", "vocab_size"), ("position", "max_len"), ("token_type", "n_types"):
+                checkpoint.require(f"embeddings.{table}_embeddings.weight", (options[rows], D))
+            checkpoint.require(f"encoder.layer.{options['n_layers'] - 1}.output.dense.weight", (D, options["d_ff"]))
+            saved = _saved_head(checkpoint)
+            head = head or (saved.kind if n_classes is None or saved.classes else "sequence")
+            n_classes = saved.classes if n_classes is None and head == saved.kind else n_classes
+            model = cls(**options, head=head, n_classes=n_classes, init_std=0)
+            views = checkpoint_views(model, Bert.named_params(model))
+            if HeadChoice(head, n_classes) != saved:
+                _draw_head(views, checkpoint, Fresh(D, checkpoint.ratio("initializer_range", 0.02)))
+            checkpoint.fill(views)
+            if "cls.predictions.bias" in views:
+                checkpoint.check_tie("cls.predictions.decoder.weight", model.table.W)
+                checkpoint.check_tie("cls.predictions.decoder.bias", views["cls.predictions.bias"])
+            checkpoint.finish(UNNEEDED)
+        return model
 
-    def _tokens(self, ids: ArrayLike, mask: ArrayLike | None, type_ids: ArrayLike | None) -> tuple[Array, Array, Array]:
-        """-> the real ids, their types, and where they stood (N, T)"""
-        ids = to_cpu(checks.integers("ids", ids, ("N", "T")))
-        flags = np.ones(ids.shape, bool) if mask is None else to_cpu(checks.array("mask", mask))
-        checks.shape("mask", flags, ids.shape)
-        if flags.size and (flags.dtype.kind not in "biu" or checks.outlier(flags, 0, 2) is not None):
-            raise ValueError("mask must hold booleans, or the integers 0 and 1, with True or 1 at real tokens")
-        real = flags.astype(bool)
-        if real[:, self.max_len :].any():
-            raise ValueError(f"ids has tokens past the first {self.max_len:,}, which is max_len")
-        types = np.zeros_like(ids) if type_ids is None else to_cpu(checks.integers("type_ids", type_ids, ids.shape))
-        if (bad := checks.outlier(types[real], 0, len(self._types.W))) is not None:
-            raise IndexError(f"type_ids holds {bad}, but types are 0 to {len(self._types.W) - 1}")
-        return self._input.checked("ids", ids[real]), types[real].astype(np.int64), real
 
-    def _hidden(self, ids: Array, types: Array, real: Array, training: bool) -> Array:
-        self._pending, self._last_tokens, packing = None, (types, real), Packing(real.sum(axis=1), real.shape[1])
-        x, _ = self._norm._forward(self._input.forward(ids, real.nonzero()[1], False), self._types.embed(types, 1.0))
-        return self.stack._forward(self._dropout.forward(x, training), Scope(packing, packing), None, training)
+class HeadChoice(NamedTuple):
+    kind: Head
+    classes: int | None
 
-    def _hidden_backward(self, dhs: Array, accumulate: bool) -> None:
-        dx, _ = self._norm._backward(self._dropout.backward(self.stack._backward(dhs)[0]))
-        self._types.embed_backward(self._last_tokens[0], 1.0, dx, accumulate=False)
-        self._input.backward(dx, accumulate)
 
-    def encode(
-        self, ids: ArrayLike, mask: ArrayLike | None = None, type_ids: ArrayLike | None = None, train_flg: bool = False
-    ) -> Array:
-        """The last block's output (N, T, D). Padding gets zeros."""
-        *_, real = tokens = self._tokens(ids, mask, type_ids)
-        hs = unpacked(self._hidden(*tokens, bool(train_flg)), real)
-        self._pending = "encode"
-        return hs
+def _options_of(config: Checkpoint) -> dict[str, Any]:
+    dropout = config.ratio("hidden_dropout_prob", 0.1)
+    return {
+        "vocab_size": config.size("vocab_size", 30522),
+        "d_model": config.size("hidden_size", 768),
+        "n_heads": config.size("num_attention_heads", 12),
+        "n_layers": config.layer_count("num_hidden_layers", 12),
+        "d_ff": config.size("intermediate_size", 3072),
+        "max_len": config.size("max_position_embeddings", 512),
+        "n_types": config.size("type_vocab_size", 2),
+        "dropout": dropout,
+        "attention_dropout": config.ratio("attention_probs_dropout_prob", 0.1),
+        "head_dropout": config.ratio("classifier_dropout", dropout),
+        "activation": config.activation("hidden_act", "gelu"),
+        "eps": config.ratio("layer_norm_eps", 1e-12),
+    }
 
-    def encode_backward(self, dhs: ArrayLike) -> None:
-        """Fills `grads` from the gradient of `encode`'s result, for a loss of your own. The head's are zero."""
-        self._require("encode", "encode_backward")
-        W, real = self._input.table.W, self._last_tokens[1]
-        dhs = checks.floats("dhs", dhs, (*real.shape, W.shape[1]), W)
-        self._hidden_backward(as_rows(dhs)[on_device_of(W, np.flatnonzero(real))], accumulate=False)
-        for grad in [*self._input.table.grads[1:], *([] if self._head is None else self._head.grads)]:
-            grad[...] = 0
 
-    def _head_for(self, real: Array) -> tuple[MaskedHead | ClassHead, Array]:
-        """-> the head, and which rows it reads"""
-        if self._head is None:
-            raise ValueError("this Bert has no head; use encode, or make it with head='masked', 'sequence' or 'token'")
-        lengths = real.sum(axis=1)
-        if self.head != "sequence":
-            return self._head, np.arange(lengths.sum())
-        if not lengths.all():
-            raise ValueError(f"sequence {lengths.argmin()} has no token to classify it by")
-        return self._head, lengths.cumsum() - lengths
+def _saved_head(checkpoint: Checkpoint) -> HeadChoice:
+    if kind := CLASSIFIERS.get(checkpoint.get("architectures", [""])[0]):
+        return HeadChoice(kind, (*checkpoint.shape("classifier.bias"), 1)[0])
+    return HeadChoice("masked" if "cls.predictions.transform.dense.weight" in checkpoint else "none", None)
 
-    def predict(self, ids: ArrayLike, mask: ArrayLike | None = None, type_ids: ArrayLike | None = None) -> Array:
-        """The head's scores, without dropout: (N, classes) for "sequence", else (N, T, classes). Padding gets zeros."""
-        *_, real = tokens = self._tokens(ids, mask, type_ids)
-        (head, rows), hs = self._head_for(real), self._hidden(*tokens, False)
-        if self.head == "sequence":
-            return head.scores(hs[on_device_of(hs, rows)])
-        return unpacked(head.scores(hs), real)
 
-    def forward(
-        self,
-        ids: ArrayLike,
-        ts: ArrayLike,
-        mask: ArrayLike | None = None,
-        type_ids: ArrayLike | None = None,
-        train_flg: bool = True,
-    ) -> np.float64:
-        """The mean loss of the labels ts: (N,) for "sequence", else (N, T). A label of -1 is not scored."""
-        *_, real = tokens = self._tokens(ids, mask, type_ids)
-        head, rows = self._head_for(real)
-        if head.classes == 1:
-            raise ValueError("a head with one score has no classes to learn; train it through encode_backward")
-        if self.head == "sequence":
-            labels = checked_labels(ts, (len(real),), head.classes)
-        else:
-            labels = checked_labels(ts, real.shape, head.classes, real)
-        hs = self._hidden(*tokens, bool(train_flg))
-        self._scored = on_device_of(hs, rows[labels >= 0]), hs.shape
-        loss = head.loss(backend_for(hs).embedding_forward(hs, self._scored[0]), labels[labels >= 0], bool(train_flg))
-        self._pending = "forward"
-        return loss
+def _draw_head(views: dict[str, Array], checkpoint: Checkpoint, fresh: Fresh) -> None:
+    """Gives the head fresh matrices, and takes it out of what is to be loaded. A saved pooler serves any classifier."""
+    new = ("cls.", "classifier.", *([] if "pooler.dense.weight" in checkpoint else ["pooler."]))
+    for name in [name for name in views if name.startswith(new)]:
+        view = views.pop(name)
+        if view.ndim == 2:
+            view.T[...] = fresh.matrix(*view.T.shape)
 
-    def backward(self, dout: float = 1) -> None:
-        self._require("forward")
-        assert self._head is not None
-        dx, (rows, shape) = self._head.backward(checks.number("dout", dout)), self._scored
-        dhs = backend_for(dx).empty(shape, dx)
-        backend_for(dx).embedding_backward(rows, dx, dhs)
-        self._hidden_backward(dhs, accumulate=self.head == "masked")
 
-    def __repr__(self) -> str:
-        return self._describe(self.stack, f"head={self.head!r}")
+def checkpoint_views(model: Bert, arrays: Mapping[str, Array]) -> dict[str, Array]:
+    """The model's `named_params` or `named_grads`, under the names and in the shapes of a checkpoint.
+
+    BERT keeps every matrix as (outputs, inputs), the square ones too, and Q, K and V apart.
+    """
+    views = {f"embeddings.{theirs}_embeddings.weight": arrays[f"{ours}.W"] for theirs, ours in TABLE_NAMES.items()}
+    layers = {"embeddings.LayerNorm": "input_norm"}
+    for i in range(len(model.stack.blocks)):
+        block = f"encoder.layer.{i}"
+        layers |= {f"{block}.{theirs}": f"stack.blocks.{i}.{ours}" for theirs, ours in BLOCK_NAMES.items()}
+        W = arrays[f"stack.blocks.{i}.attention.qkv.W"]
+        b = arrays[f"stack.blocks.{i}.attention.qkv.b"]
+        for part, name in enumerate(["query", "key", "value"]):
+            columns = slice(part * len(W), (part + 1) * len(W))
+            views[f"{block}.attention.self.{name}.weight"] = W[:, columns].T
+            views[f"{block}.attention.self.{name}.bias"] = b[columns]
+    for theirs, ours in (layers | HEAD_NAMES[model.head]).items():
+        is_norm = theirs.endswith("LayerNorm")
+        views[f"{theirs}.weight"] = arrays[f"{ours}.gamma"] if is_norm else arrays[f"{ours}.W"].T
+        views[f"{theirs}.bias"] = arrays[f"{ours}.beta" if is_norm else f"{ours}.b"]
+    if model.head == "masked":
+        views["cls.predictions.bias"] = arrays["table.b"]
+    return views

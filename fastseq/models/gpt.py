@@ -1,28 +1,36 @@
 """The decoder-only Transformer, as GPT-2 has it (Radford et al., 2019)."""
 
 import math
-from functools import partial
-from typing import Self
+from collections.abc import Mapping
+from typing import Any, Self
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import DTypeLike
 
-from fastseq import checks
-from fastseq.backends.contract import Activation, Array
-from fastseq.files import StrPath
-from fastseq.layers.fresh import Fresh
-from fastseq.layers.key_value_cache import KeyValueCache
-from fastseq.layers.packing import Packing
-from fastseq.layers.positions import LearnedPositions
-from fastseq.layers.token_table import TokenTable
-from fastseq.models import parts
-from fastseq.models.continuation import Continuation
-from fastseq.models.inputs import Input, RowDropout
-from fastseq.models.pretrained import gpt2
-from fastseq.models.stack_model import CausalModel, fresh_stack
+from fastseq import Checkpoint, EncoderBlock, EncoderStack, Fresh, LearnedPositions, TimeSoftmaxWithLoss, checks
+from fastseq.models.bases.hints import Activation, Array, StrPath
+from fastseq.models.bases.language_model import LanguageModel
+from fastseq.models.bases.model import check_sizes, derived, dropout_layer
+
+SUPPORTED: dict[str, list[Any]] = {
+    "architectures": [None, ["GPT2LMHeadModel"], ["GPT2Model"]],
+    "scale_attn_weights": [True],
+    "scale_attn_by_inverse_layer_idx": [False],
+}
+CAUSAL_MASKS = r"h\.\d+\.attn\.(masked_)?bias"
+# A checkpoint's name for each layer of a block, and ours for its weight and its bias. GPT-2 keeps its matrices as
+# (inputs, outputs), with Q, K and V side by side, just as we do.
+BLOCK_NAMES = {
+    "ln_1": ["norms.0.gamma", "norms.0.beta"],
+    "attn.c_attn": ["attention.qkv.W", "attention.qkv.b"],
+    "attn.c_proj": ["attention.out.W", "attention.out.b"],
+    "ln_2": ["norms.1.gamma", "norms.1.beta"],
+    "mlp.c_fc": ["feed_forward.up.W", "feed_forward.up.b"],
+    "mlp.c_proj": ["feed_forward.down.W", "feed_forward.down.b"],
+}
 
 
-class GPT(CausalModel):
+class GPT(LanguageModel):
     """Pre-norm causal blocks over learned positions, for up to `max_len` tokens. The defaults are GPT-2's smallest.
 
     Past its entry in `lengths`, a sequence costs no work and has no effect. `init_std=0` draws no weights.
@@ -43,77 +51,84 @@ class GPT(CausalModel):
         activation: Activation = "gelu_tanh",
         eps: float = 1e-5,
         init_std: float = 0.02,
+        dtype: DTypeLike = np.float32,
     ) -> None:
-        parts.check_sizes(vocab_size=vocab_size, d_model=d_model, n_layers=n_layers, max_len=max_len)
-        fresh = Fresh(d_model, checks.number("init_std", init_std, 0), eps)
-        table, positions = (
-            TokenTable(fresh.matrix(vocab_size, d_model)),
-            LearnedPositions(fresh.matrix(max_len, d_model)),
-        )
-        attention = partial(fresh.attention, n_heads, True, attention_dropout)
-        self.stack = fresh_stack(fresh, n_layers, attention, d_ff, activation, dropout, pre_norm=True)
-        for block in self.stack.blocks:
-            for layer in (
-                block.attention,
-                block.feed_forward,
-            ):  # the sum of the branches must not grow with depth
-                layer.params[-2] /= math.sqrt(2 * n_layers)
-        first_dropout = RowDropout(dropout if embedding_dropout is None else embedding_dropout, "embedding_dropout")
-        self._input, self._output_dropout = Input(table, 1.0, positions, first_dropout), RowDropout(0.0)
-        self.params, self.grads = parts.joined(table, positions, self.stack)
+        check_sizes(vocab_size=vocab_size, d_model=d_model, n_layers=n_layers, max_len=max_len)
+        fresh = Fresh(d_model, checks.number("init_std", init_std, 0), eps=eps, dtype=dtype)
+
+        def block() -> EncoderBlock:
+            attention = fresh.attention(n_heads, True, attention_dropout)
+            feed_forward = fresh.feed_forward(d_ff, activation)
+            for last in attention.out, feed_forward.down:
+                last.params[0] /= math.sqrt(2 * n_layers)  # the sum of the branches must not grow with depth
+            return EncoderBlock(attention, feed_forward, [fresh.norm(), fresh.norm()], dropout, pre_norm=True)
+
+        self.table = fresh.table(vocab_size)
+        self.positions = LearnedPositions(fresh.matrix(max_len, d_model))
+        first_ratio = dropout if embedding_dropout is None else embedding_dropout
+        self.stack = EncoderStack([block() for _ in range(n_layers)], fresh.norm())
+        self.input_dropout = dropout_layer("embedding_dropout", first_ratio)
+        self.loss_layer = TimeSoftmaxWithLoss()
+
+    def _body_layers(self) -> list[Any]:
+        return [self.positions, self.input_dropout, self.stack]
+
+    @derived
+    def max_len(self) -> int | None:
+        return getattr(self.positions, "max_len", None)
 
     @classmethod
     def from_pretrained(cls, name_or_folder: StrPath) -> Self:
         """A GPT-2 checkpoint, by its Hugging Face name or from a folder in that layout."""
-        return gpt2.load(cls, name_or_folder)[0]
+        options = options_of(name_or_folder)
+        D = options["d_model"]
+        with _open(name_or_folder) as checkpoint:
+            checkpoint.require("wte.weight", (options["vocab_size"], D))
+            checkpoint.require("wpe.weight", (options["max_len"], D))
+            checkpoint.require(f"h.{options['n_layers'] - 1}.mlp.c_fc.weight", (D, options["d_ff"]))
+            model = cls(**options, init_std=0)
+            checkpoint.fill(checkpoint_views(model, GPT.named_params(model)))
+            checkpoint.check_tie("lm_head.weight", model.table.W)
+            checkpoint.finish(CAUSAL_MASKS)
+        return model
 
-    @property
-    def max_len(self) -> int:
-        return len(self.params[1])
-
-    def _tokens(self, xs: ArrayLike, lengths: ArrayLike | None) -> tuple[Array, Packing, Array]:
-        ids, packing, real = super()._tokens(xs, lengths)
-        if (longest := packing.lengths.max(initial=0)) > self.max_len:
-            raise ValueError(f"xs has a sequence of {longest:,} tokens, but max_len is {self.max_len:,}")
-        return ids, packing, real
-
-    def predict(self, xs: ArrayLike, lengths: ArrayLike | None = None) -> Array:
-        """The scores (N, T, V) of the token that follows each of xs, without dropout. Padding gets zeros."""
-        return self._scores(xs, lengths)
-
-    def forward(
-        self, xs: ArrayLike, ts: ArrayLike, train_flg: bool = True, lengths: ArrayLike | None = None
-    ) -> np.float64:
-        """The mean loss of predicting ts from xs. A label of -1 is not scored."""
-        return self._loss(xs, ts, train_flg, lengths)
-
-    def reset_state(self) -> None:
-        """Nothing is carried from one batch to the next, but the book's scripts call this."""
-
-    def start_decoding(self, xs: ArrayLike, lengths: ArrayLike | None = None) -> Continuation:
-        """Reads the prefixes xs (N, T), for sampling and the searches."""
-        return WindowedContinuation(self, xs, lengths)
+    def __repr__(self) -> str:
+        return self._describe(self.stack)
 
 
-class WindowedContinuation(Continuation):
-    """Over cached keys and values. When the text outgrows `max_len`, the older half is dropped and the rest read again.
+def _open(name: StrPath) -> Checkpoint:
+    return Checkpoint(name, "gpt2", SUPPORTED, prefix="transformer.")
 
-    The window depends on the text's length alone, so it is the same whatever else is in the batch.
-    """
 
-    def __init__(self, model: GPT, xs: ArrayLike, lengths: ArrayLike | None) -> None:
-        super().__init__(len(model.params[0]), xs, lengths)
-        self._model, self._cache = model, KeyValueCache.empty(len(self._ids))
+def options_of(name: StrPath) -> dict[str, Any]:
+    """The constructor's arguments for a checkpoint."""
+    config = _open(name)
+    D = config.size("n_embd", 768)
+    return {
+        "vocab_size": config.size("vocab_size", 50257),
+        "d_model": D,
+        "n_heads": config.size("n_head", 12),
+        "n_layers": config.layer_count("n_layer", 12),
+        "d_ff": config.size("n_inner", 4 * D),
+        "max_len": config.size("n_positions", 1024),
+        "dropout": config.ratio("resid_pdrop", 0.1),
+        "attention_dropout": config.ratio("attn_pdrop", 0.1),
+        "embedding_dropout": config.ratio("embd_pdrop", 0.1),
+        "activation": config.activation("activation_function", "gelu_new"),
+        "eps": config.ratio("layer_norm_epsilon", 1e-5),
+    }
 
-    def _read(self) -> Array:
-        model, hop = self._model, max(self._model.max_len // 2, 1)
-        if (excess := self._ids.shape[1] - model.max_len) > 0:
-            self._ids, self._cache = self._ids[:, -(-excess // hop) * hop :], KeyValueCache.empty(len(self._ids))
-        start = self._cache.places.shape[1]
-        new = self._ids[:, start:]
-        self._cache.add_steps(new.shape[1])
-        hs = model._hidden(new.ravel(), Packing.of(new.shape), False, self._cache, start)
-        return model._input.table.scores(hs[new.shape[1] - 1 :: new.shape[1]])
 
-    def _keep(self, rows: Array) -> None:
-        self._cache.select(rows)
+def checkpoint_views(model: GPT, arrays: Mapping[str, Array]) -> dict[str, Array]:
+    """The model's `named_params` or `named_grads`, under the names and in the shapes of a checkpoint."""
+    views = {
+        "wte.weight": arrays["table.W"],
+        "wpe.weight": arrays["positions.W"],
+        "ln_f.weight": arrays["stack.final_norm.gamma"],
+        "ln_f.bias": arrays["stack.final_norm.beta"],
+    }
+    for i in range(len(model.stack.blocks)):
+        for theirs, (weight, bias) in BLOCK_NAMES.items():
+            views[f"h.{i}.{theirs}.weight"] = arrays[f"stack.blocks.{i}.{weight}"]
+            views[f"h.{i}.{theirs}.bias"] = arrays[f"stack.blocks.{i}.{bias}"]
+    return views

@@ -210,7 +210,7 @@ def test_an_array_on_another_gpu_is_refused(cupy, monkeypatch):
         ("fastseq.layers.embedding.on_device_of", lambda like, x: x, TypeError),
         ("fastseq.training.checkpoints.on_device_of", lambda like, x: x, TypeError),
         ("fastseq.training.loop.to_cpu", np.asarray, TypeError),
-        ("fastseq.layers.base._zeros_like", lambda x: np.zeros_like(x, subok=False), TypeError),
+        ("fastseq.layers.protocol.weights.zeros_like", lambda x: np.zeros_like(x, subok=False), TypeError),
     ],
     ids=["ids left on the host", "a host array assigned", "an implicit transfer", "a keyword that CuPy lacks"],
 )

@@ -17,7 +17,7 @@ def new(*shape: int) -> Array:
     size = math.prod(shape)
     if size < SMALLEST_RECYCLED:
         return np.empty(shape, FLOAT32)
-    return np.ndarray(shape, FLOAT32, kernels.Block(4 * size))  # type: ignore[arg-type, unused-ignore]
+    return np.ndarray(shape, FLOAT32, kernels.Block(4 * size))
 
 
 def empty(shape: tuple[int, ...], like: Array) -> Array:
@@ -59,6 +59,12 @@ def matrix(x: Array) -> Array:
 def overwriting(target: Array, addressable: Callable[[Array], bool] = has_rows) -> AbstractContextManager[Array]:
     """The target itself if a kernel can write it, or else a stand-in that is copied there afterwards."""
     return nullcontext(target) if addressable(target) else _standing_in_for(target)
+
+
+def overwriting_if_given(
+    target: Array | None, addressable: Callable[[Array], bool] = has_rows
+) -> AbstractContextManager[Array | None]:
+    return nullcontext() if target is None else overwriting(target, addressable)
 
 
 @contextmanager

@@ -7,12 +7,13 @@ from types import FrameType
 from typing import Any
 
 from fastseq.book.runner.fingerprints import HOMES
-from fastseq.layers.loss import FusedOutput
+from fastseq.layers.base import Layer
+from fastseq.layers.output_loss import OutputLoss
 from fastseq.optim.gradients import clip_and_read
 
-_METHODS = {"forward", "backward", "update", "generate", "get_negative_sample", "get_batch"}
+_PASSES = {"forward", "backward"}
+_METHODS = _PASSES | {"update", "generate", "get_negative_sample", "get_batch"}
 _FUNCTIONS = {name for name in HOMES if name.islower()} - {"to_cpu", "to_gpu"}
-_FUSED_FORWARD = FusedOutput.run.__code__
 
 
 class Profile:
@@ -59,11 +60,13 @@ def _label(frame: FrameType) -> str | None:
         module = frame.f_globals.get("__name__", "")
         is_the_books = module.startswith(("fastseq.", "common.", "__main__")) and ".backends." not in module
         return code.co_name if is_the_books else None
-    if code.co_name not in _METHODS and code is not _FUSED_FORWARD:
+    if code.co_name not in _METHODS:
         return None
     owner = frame.f_locals.get("self")
-    if isinstance(owner, FusedOutput):
-        return f"TimeAffineSoftmaxWithLoss.{'forward' if code is _FUSED_FORWARD else code.co_name}"
+    if isinstance(owner, OutputLoss):
+        return f"TimeAffineSoftmaxWithLoss.{code.co_name}"
+    if type(owner).__module__.startswith("fastseq.layers") and code.co_name in _PASSES and not isinstance(owner, Layer):
+        return None  # a step inside one of our layers
     if owner is None or (code.co_name == "update" and "grads" not in code.co_varnames):  # not an optimizer's
         return None
     return f"{type(owner).__name__}.{code.co_name}"

@@ -7,7 +7,7 @@ from fastseq.backends.contract import Array
 from fastseq.backends.devices import array_module, to_cpu
 from fastseq.layers.base import as_loss
 from fastseq.layers.book.sampler import UnigramSampler
-from fastseq.layers.embedding import TableLayer, table_rows
+from fastseq.layers.embedding import Bags, TableLayer, check_rows, table_rows
 
 
 class NegativeSamplingLoss(TableLayer):
@@ -20,7 +20,7 @@ class NegativeSamplingLoss(TableLayer):
     def __init__(self, W: Array, corpus: ArrayLike, power: float = 0.75, sample_size: int = 5) -> None:
         super().__init__(W)
         corpus = to_cpu(checks.integers("corpus", corpus, ("words",)))
-        checks.ids("corpus", corpus, len(W), "the embedding has {} rows")
+        check_rows("corpus", corpus, W)
         self.sampler = UnigramSampler(corpus, power, sample_size)
 
     @property
@@ -45,11 +45,11 @@ class NegativeSamplingLoss(TableLayer):
         bags = array_module(W).concatenate([positives.reshape(N, C), negatives], axis=1)
         backend = backend_for(W)
         total, dscores = backend.sampled_loss(W, bags, h, C)
-        self._saved = backend, bags, dscores, h, W
+        self._keep(Bags(backend, W, bags, dscores, h))
         return as_loss(total / max(N, 1))
 
     def backward(self, dout: float = 1) -> Array:
-        backend, bags, dscores, h, W = self._recall()
-        dscores = dscores * (checks.number("dout", dout) / max(len(h), 1))
-        backend.bag_scatter(bags, dscores, h, *self._checked_grads([W]))
-        return backend.bag_sums(W, bags, dscores)
+        bags = self._recall()
+        dscores = bags.weights * (checks.number("dout", dout) / max(len(bags.h), 1))
+        bags.scatter(self, dscores, bags.h)
+        return bags.backend.bag_sums(bags.W, bags.ids, dscores)

@@ -7,31 +7,34 @@ from numpy.typing import ArrayLike
 from fastseq import checks
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import array_module
-from fastseq.layers.recurrent import CellLayer
+from fastseq.layers.recurrent import CellLayer, CellPass
 
 
 class StepLayer(CellLayer):
     def _step(self, x: ArrayLike, **state: ArrayLike) -> Any:
         """-> the next state"""
-        Wx, Wh, *_ = weights = self._weights()
+        Wx, Wh, *_ = self._weights()
         x = checks.floats("x", x, ("N", len(Wx)), Wx)
         parts = [checks.floats(name, part, (len(x), len(Wh)), Wx) for name, part in state.items()]
-        return self._run(weights, x[:, None], parts)[1]
+        return self._run(x[:, None], parts).state
 
     def _step_backward(self, **dstate: ArrayLike) -> Any:
         """-> dx, and the gradient of each part of the state before"""
-        (N, _, H), (like, *_), *_ = self._recall()
+        last: CellPass = self._recall()
+        like = last.weights[0]
+        shape = last.shape[::2]  # (N, H)
         parts = []
         for name, part in dstate.items():
             if isinstance(part, int | float):  # a loop over steps starts from a plain 0
-                part = array_module(like).full((N, H), part, like.dtype)
-            parts.append(checks.floats(name, part, (N, H), like))
-        dxs, dbefore = self._run_backward(parts[0][:, None], *parts[1:])
-        return dxs[:, 0], *dbefore
+                part = array_module(like).full(shape, part, like.dtype)
+            parts.append(checks.floats(name, part, shape, like))
+        gradients = self._run_backward(last, parts[0][:, None], *parts[1:])
+        return gradients.steps[:, 0], *gradients.state
 
 
 class SingleStateStep(StepLayer):
     def forward(self, x: ArrayLike, h_prev: ArrayLike) -> Array:
+        """-> h_next"""
         return self._step(x, h_prev=h_prev)[0]
 
     def backward(self, dh_next: ArrayLike) -> tuple[Array, Array]:

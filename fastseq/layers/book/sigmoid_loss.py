@@ -30,8 +30,9 @@ class SigmoidLossLayer(Layer):
         if_true, if_false = xp.where(labels > 0, -scores, 0), xp.where(labels < 1, scores, 0)
         losses = labels * xp.logaddexp(0, if_true) + (1 - labels) * xp.logaddexp(0, if_false)
         count = max(scores.size, 1)
-        self.y, self.t = sigmoid(scores), labels
-        self._saved = (self.y - labels) / count
+        self.y = sigmoid(scores)
+        self.t = labels
+        self._keep((self.y - labels) / count)
         self.loss = as_loss(losses.sum(dtype=xp.float64) / count)
         return self.loss
 

@@ -66,6 +66,22 @@ def rebind(root: Any, old: Array, new: Array) -> None:
     swap_arrays(root, new_by_id)
 
 
+def convert(layer: Any, change: Callable[[Array], Array]) -> None:
+    """Puts a changed copy in the place of each float array, and keeps ties. What forward saved is dropped."""
+    arrays = [x for x in arrays_within(layer).values() if not is_frozen(x)]
+    copies: list[Array] = []  # all are made before the layer is touched, since memory may run out
+    for i, tie in enumerate(find_ties(arrays)):
+        if tie.first == i:
+            copies.append(change(arrays[i]))
+        else:
+            copies.append(copies[tie.first].T if tie.transposed else copies[tie.first])
+    for part in all_layers(layer):
+        if hasattr(type(part), "ran_at"):  # one of ours
+            for name in TRANSIENT - {"_given_lists", "_inference_lock"}:
+                vars(part).pop(name, None)
+    swap_arrays(layer, dict(zip(map(id, arrays), copies, strict=True)))
+
+
 def links_within(root: Any) -> list[Link]:
     """Copying turns a view into an array of its own, and joblib does so to every mention of an array."""
     arrays = {path: x for path, x in arrays_within(root).items() if x.size and not is_frozen(x)}

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 # Attributes that last for a pass, or that can be made again. They hold no part, and no copy or move takes them along.
-TRANSIENT = frozenset({"_saved", "_parts_ran_at", "ran_at", "_vetted", "_given_lists", "_inference_lock"})
+TRANSIENT = frozenset(
+    {"_saved", "_saved_call", "_parts_ran_at", "ran_at", "_vetted", "_cached_table", "_given_lists", "_inference_lock"}
+)
 _NOT_PARTS = TRANSIENT | {"params", "grads", "_own_params", "_own_grads", "_weight_names"}
 _DATA = frozenset({bool, int, float, str, bytes, np.float32, np.float64, np.int32, np.int64})
 _PLAIN = _DATA | {type(None), np.ndarray}

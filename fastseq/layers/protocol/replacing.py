@@ -3,17 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
+from fastseq import checks
 from fastseq.layers.protocol.parts import TRANSIENT, all_layers, is_part, matching, members, named_layers
 from fastseq.layers.protocol.weight_lists import Kind, gathered, own_list
 
 KINDS: tuple[Kind, ...] = "params", "grads"
-
-
-def check_part(name: str, part: Any) -> None:
-    if isinstance(part, type):
-        raise TypeError(f"{name} must be a layer, not the class {part.__name__}; call it to make one")
-    if not (hasattr(part, "forward") and hasattr(part, "backward")):
-        raise TypeError(f"{name} must be a layer, with forward and backward, not {type(part).__name__}")
 
 
 def replace(root: Any, pattern: str, make: Callable[[Any], Any]) -> None:
@@ -29,7 +23,7 @@ def replace(root: Any, pattern: str, make: Callable[[Any], Any]) -> None:
     new_by_id = {}
     for name in outermost:
         new = make(layers[name])
-        check_part(f"what make gave for {name}", new)
+        checks.layer(f"what make gave for {name}", new)
         new_by_id[id(layers[name])] = new
 
     for holder in holders:

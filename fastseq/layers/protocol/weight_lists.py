@@ -87,14 +87,15 @@ class WeightOwner:
     def _assign(self, kind: Kind, arrays: list[Array]) -> None:
         if kind in self._given_lists and arrays is self._given_lists[kind]:  # the end of a +=
             return
-        is_edit = kind in self._given_lists or _is_built_by_fastseq(self)
+        stock = _is_built_by_fastseq(self)
+        is_edit = stock or kind in self._given_lists
         self._given_lists = {other: view for other, view in self._given_lists.items() if other != kind}
         if isinstance(arrays, WeightList):
             arrays = list(arrays)
         if is_edit and isinstance(arrays, list) and arrays and parts_of(self):
             self._take_edit(kind, arrays)
         else:
-            self._keep_list(kind, arrays, self._assigned_list_is)
+            self._keep_list(kind, arrays, "whole" if stock else self._assigned_list_is)
 
     def _keep_list(self, kind: Kind, arrays: list[Array], stands_for: Literal["whole", "start"]) -> None:
         vars(self)[_OWN[kind]] = arrays

@@ -6,7 +6,8 @@ from typing import Any
 
 
 def is_stateful(model: Any) -> bool:
-    return all(hasattr(model, name) for name in ("get_state", "set_state", "reset_state"))
+    has_methods = all(hasattr(model, name) for name in ("get_state", "set_state", "reset_state"))
+    return has_methods and getattr(model, "carries_state", True)
 
 
 def map_state(change: Callable[[Any], Any], state: Any) -> Any:
@@ -22,7 +23,10 @@ def own_state(model: Any, state: Any = None) -> Iterator[None]:
         yield
         return
     before = model.get_state()
-    model.reset_state() if state is None else model.set_state(state)
+    if state is None:
+        model.reset_state()
+    else:
+        model.set_state(state)
     try:
         yield
     finally:

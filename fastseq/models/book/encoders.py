@@ -1,50 +1,49 @@
 """The encoders of chapters 7 and 8: an embedding and an LSTM over ids (N, S)."""
 
-from numpy.typing import ArrayLike
+from typing import Any
 
-from fastseq import checks
-from fastseq.backends.contract import Array
-from fastseq.backends.devices import array_module
-from fastseq.layers.recurrent import TimeLSTM
-from fastseq.models import parts
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
-
-def given(**options: ArrayLike | None) -> dict[str, ArrayLike]:
-    """Only the options that are set, since a part that the caller put in may not take them."""
-    return {name: value for name, value in options.items() if value is not None}
+from fastseq import Layer, Sequences, TimeLSTM, checks
+from fastseq.models.bases.hints import Array
+from fastseq.models.book.by_hand import given
+from fastseq.models.book.parts import Draws
 
 
-def last_steps(hs: Array, lengths: ArrayLike | None) -> tuple[Array | slice, Array | int]:
-    """Indexes each sequence's last real step of hs (N, S, H)."""
+def last_steps(hs: Array, lengths: ArrayLike | None) -> Any:
+    """An index of each sequence's last real step of hs (N, S, H)."""
     if hs.shape[1] == 0:
         raise ValueError("the source has no steps, so there is no state to decode from")
     if lengths is None:
-        return slice(None), -1
-    return array_module(hs).arange(len(hs)), checks.lengths(lengths, len(hs), hs.shape[1], hs) - 1
+        return np.s_[:, -1]
+    return np.s_[np.arange(len(hs)), Sequences.of(hs, lengths).lengths - 1]
 
 
-class Encoder:
-    """Gives each sequence's last state, (N, H)."""
+class Encoder(Layer):
+    """Gives each sequence's last state. `hs` holds them all."""
 
-    def __init__(self, vocab_size: int, wordvec_size: int, hidden_size: int) -> None:
-        self.embed = parts.embedding(vocab_size, wordvec_size, hidden_size)
-        self.lstm = TimeLSTM(*parts.cell_weights(wordvec_size, hidden_size, 4))
-        self.params, self.grads = parts.joined(self.embed, self.lstm)
+    def __init__(self, vocab_size: int, wordvec_size: int, hidden_size: int, *, dtype: DTypeLike = np.float32) -> None:
+        draw = Draws(dtype)
+        self.embed = draw.embedding(vocab_size, wordvec_size, hidden_size)
+        self.lstm = TimeLSTM(*draw.cell(wordvec_size, hidden_size, 4))
         self.hs: Array | None = None
 
     def _states(self, xs: ArrayLike, lengths: ArrayLike | None) -> Array:
         return self.lstm.forward(self.embed.forward(xs), **given(lengths=lengths))
 
     def forward(self, xs: ArrayLike, lengths: ArrayLike | None = None) -> Array:
-        self.hs = self._states(xs, lengths)
-        self._last = last_steps(self.hs, lengths)
-        return self.hs[self._last].copy()
+        """ids (N, S) -> (N, H)"""
+        hs = self.hs = self._states(xs, lengths)
+        last = last_steps(hs, lengths)
+        self.save_for_backward(last)
+        return hs[last].copy()
 
     def backward(self, dh: ArrayLike) -> None:
-        if self.hs is None:
-            raise RuntimeError(f"{type(self).__name__}.backward was called before forward")
-        dhs = array_module(self.hs).zeros_like(self.hs)
-        dhs[self._last] = checks.floats("dh", dh, self.hs.shape[::2], self.hs)
+        last = self.saved_for_backward()
+        assert self.hs is not None
+        dhs = np.zeros_like(self.hs)
+        dhs[last] = checks.floats("dh", dh, self.hs.shape[::2], self.hs)
         self.embed.backward(self.lstm.backward(dhs))
 
     def __repr__(self) -> str:
@@ -52,10 +51,15 @@ class Encoder:
 
 
 class AttentionEncoder(Encoder):
-    """Gives every state, (N, S, H)."""
+    """Gives every state."""
 
     def forward(self, xs: ArrayLike, lengths: ArrayLike | None = None) -> Array:
-        return self._states(xs, lengths)
+        """ids (N, S) -> (N, S, H)"""
+        hs = self._states(xs, lengths)
+        self.save_for_backward()
+        return hs
 
     def backward(self, dhs: ArrayLike) -> None:
+        if self.ran_at:  # a subclass with its own forward saves nothing
+            self.saved_for_backward()
         self.embed.backward(self.lstm.backward(dhs))

@@ -4,86 +4,141 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
-from fastseq import checks
-from fastseq.backends.contract import Array
-from fastseq.layers.affine import TimeAffine
-from fastseq.layers.dropout import TimeDropout
-from fastseq.layers.loss import FusedOutput, TimeSoftmaxWithLoss
-from fastseq.layers.recurrent import TimeLSTM, TimeRNN
-from fastseq.models import parts
-from fastseq.models.continuation import Continuation, StatefulContinuation
-from fastseq.weights.base_model import BaseModel
+from fastseq import BaseModel, OutputLoss, TimeDropout, TimeLSTM, TimeRNN, TimeSoftmaxWithLoss, checks
+from fastseq.models.bases.hints import Array
+from fastseq.models.bases.model import all_frozen, derived, dropout_if, rows_of
+from fastseq.models.book.by_hand import check_loss_came_last
+from fastseq.models.book.continuation import StatefulContinuation
+from fastseq.models.book.parts import Draws
 
 State = tuple[Array | None, Array | None]  # h and c
+
+
+class layers_with:
+    """Another name for those of a model's `layers` that have some attribute, or for the first. It never goes stale.
+
+    Assigning to it swaps them in `layers`. A subclass that builds its own `layers` may also use it as the book does.
+    """
+
+    def __init__(self, attribute: str, only_first: bool = False) -> None:
+        self._attribute = attribute
+        self._only_first = only_first
+
+    def __set_name__(self, kind: type, name: str) -> None:
+        self._name = name
+
+    def _places(self, model: Any) -> list[int]:
+        places = [i for i, layer in enumerate(getattr(model, "layers", ())) if hasattr(layer, self._attribute)]
+        return places[:1] if self._only_first else places
+
+    def _strangers(self, model: Any, value: Any) -> dict[int, Any]:
+        """Those of the value's layers that are not in `layers`, by their place in the value."""
+        held = set(map(id, getattr(model, "layers", ())))
+        return {i: layer for i, layer in enumerate([value] if self._only_first else value) if id(layer) not in held}
+
+    def __get__(self, model: Any, kind: Any = None) -> Any:
+        if model is None:
+            return self
+        found = [model.layers[i] for i in self._places(model)]
+        if self._name in vars(model) and not (found and self._strangers(model, vars(model)[self._name])):
+            return vars(model)[self._name]
+        if self._only_first and not found:
+            raise AttributeError(f"{type(model).__name__} has no {self._name} in its layers")
+        return found[0] if self._only_first else found
+
+    def __set__(self, model: Any, value: Any) -> None:
+        places = self._places(model)
+        strangers = self._strangers(model, value)
+        if strangers and len(places) == (1 if self._only_first else len(value)):
+            vars(model).pop(self._name, None)
+            for i, layer in strangers.items():
+                model.layers[places[i]] = layer
+        else:
+            vars(model)[self._name] = value
 
 
 class RecurrentModel(BaseModel):
     """A chain of `layers` from ids (N, T) to scores (N, T, V), and a `loss_layer`."""
 
-    def _assemble(self, *layers: Any) -> None:
-        self.layers = list(layers)
-        self.loss_layer = TimeSoftmaxWithLoss()
-        self.params, self.grads = parts.joined(*layers)
+    layers: list[Any]
+    loss_layer: Any
+    max_len: int | None = None
+
+    @derived
+    def vocab_size(self) -> int:
+        return rows_of(self.layers[0])
 
     def predict(self, xs: ArrayLike) -> Array:
-        """The scores of the next word, at every step."""
-        return self._run(self.layers, xs)
+        """ids (N, T) -> the scores (N, T, V) of the next word, at every step"""
+        return _through(self.layers, xs)
 
     def forward(self, xs: ArrayLike, ts: ArrayLike, train_flg: bool = True) -> np.float64:
-        """The mean loss of predicting ts from xs. `train_flg` matters only to a model with dropout."""
-        return self._fused_loss(xs, ts) if self._is_stock() else self.loss_layer.forward(self.predict(xs), ts)
+        """ids and labels (N, T) -> the mean loss of predicting ts from xs. `train_flg` matters only with dropout."""
+        with dropout_if(train_flg, self):
+            return self._loss(xs, ts)
+
+    def _loss(self, xs: ArrayLike, ts: ArrayLike, *flags: bool) -> np.float64:
+        """Fusing the output layer with the loss skips `predict`, so it is off once that has been overridden."""
+        if getattr(self.predict, "__func__", None) in _STOCK_PREDICTS:
+            xs = checks.array("xs", xs)
+            checks.shape("xs", xs, ("N", "T"))
+            output = OutputLoss(self.layers[-1], self.loss_layer)
+            output.check_labels(ts, xs.shape)  # bad labels stop here, with the state untouched
+            loss = output.forward(_through(self.layers[:-1], xs), ts)
+        else:
+            loss = self.loss_layer.forward(self.predict(xs, *flags), ts)
+        self.save_for_backward(None)  # the layers hold it all; this only notes the time
+        return loss
 
     def backward(self, dout: float = 1) -> None:
-        fused = FusedOutput.pending(self.loss_layer)
-        chain = [*self.layers[:-1], fused] if fused else [*self.layers, self.loss_layer]
-        for layer in reversed(chain):
-            dout = layer.backward(dout)
+        check_loss_came_last(self, self.layers, self.loss_layer)
+        dx = OutputLoss(self.layers[-1], self.loss_layer).backward(dout)
+        below = list(self.layers[:-1])
+        while below and not all_frozen(*below):
+            dx = below.pop().backward(dx)
 
     def reset_state(self) -> None:
         for layer in self.layers:
             if hasattr(layer, "reset_state"):
                 layer.reset_state()
 
-    def start_decoding(self, xs: ArrayLike, lengths: ArrayLike | None = None) -> Continuation:
+    def start_decoding(self, xs: ArrayLike, lengths: ArrayLike | None = None) -> StatefulContinuation:
         """Reads the prefixes xs (N, T) from no state, for sampling and the searches."""
         return StatefulContinuation(self, xs, lengths)
-
-    @staticmethod
-    def _run(layers: list[Any], xs: Any) -> Array:
-        for layer in layers:
-            xs = layer.forward(xs)
-        return xs
-
-    def _is_stock(self) -> bool:
-        """Fusing skips `predict` and the last two parts' own methods, so it is off once any is replaced."""
-        output, loss = self.layers[-1], self.loss_layer
-        if not (isinstance(output, TimeAffine) and isinstance(loss, TimeSoftmaxWithLoss)):  # others share the methods
-            return False
-        methods = self.predict, output.forward, output.backward, loss.forward, loss.backward
-        return all(getattr(method, "__func__", None) in _STOCK_METHODS for method in methods)
-
-    def _fused_loss(self, xs: ArrayLike, ts: ArrayLike) -> np.float64:
-        xs = checks.array("xs", xs)
-        checks.shape("xs", xs, ("N", "T"))
-        output = FusedOutput(self.layers[-1], self.loss_layer, ts, xs.shape)  # bad labels stop here, state untouched
-        return output.run(self._run(self.layers[:-1], xs), self.loss_layer)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(map(repr, self.layers))})"
 
 
+def _through(layers: Sequence[Any], xs: Any) -> Array:
+    for layer in layers:
+        xs = layer.forward(xs)
+    return xs
+
+
+def _state_of(layer: Any) -> Any:
+    """The arguments of its `set_state`. A layer in the book's style has only the attributes."""
+    return (layer.h, layer.c) if hasattr(layer, "c") else (layer.h,)
+
+
 class SimpleRnnlm(RecurrentModel):
     """Embedding, a stateful tanh RNN, and an output layer."""
 
-    def __init__(self, vocab_size: int, wordvec_size: int, hidden_size: int) -> None:
-        embedding = parts.embedding(vocab_size, wordvec_size, hidden_size)
-        self.rnn_layer = TimeRNN(*parts.cell_weights(wordvec_size, hidden_size, 1), stateful=True)
-        self._assemble(embedding, self.rnn_layer, parts.output(parts.normal(hidden_size, vocab_size)))
+    rnn_layer = layers_with("set_state", only_first=True)
+
+    def __init__(self, vocab_size: int, wordvec_size: int, hidden_size: int, *, dtype: DTypeLike = np.float32) -> None:
+        draw = Draws(dtype)
+        self.layers = [
+            draw.embedding(vocab_size, wordvec_size, hidden_size),
+            TimeRNN(*draw.cell(wordvec_size, hidden_size, 1), stateful=True),
+            draw.output(draw.normal(hidden_size, vocab_size)),
+        ]
+        self.loss_layer = TimeSoftmaxWithLoss()
 
     def get_state(self) -> tuple[Array | None]:
-        return (self.rnn_layer.h,)
+        return _state_of(self.rnn_layer)
 
     def set_state(self, state: Sequence[Any]) -> None:
         self.rnn_layer.set_state(*state)
@@ -92,13 +147,21 @@ class SimpleRnnlm(RecurrentModel):
 class Rnnlm(RecurrentModel):
     """Embedding, a stateful LSTM, and an output layer."""
 
-    def __init__(self, vocab_size: int = 10000, wordvec_size: int = 100, hidden_size: int = 100) -> None:
-        embedding = parts.embedding(vocab_size, wordvec_size, hidden_size)
-        self.lstm_layer = TimeLSTM(*parts.cell_weights(wordvec_size, hidden_size, 4), stateful=True)
-        self._assemble(embedding, self.lstm_layer, parts.output(parts.normal(hidden_size, vocab_size)))
+    lstm_layer = layers_with("set_state", only_first=True)
+
+    def __init__(
+        self, vocab_size: int = 10000, wordvec_size: int = 100, hidden_size: int = 100, *, dtype: DTypeLike = np.float32
+    ) -> None:
+        draw = Draws(dtype)
+        self.layers = [
+            draw.embedding(vocab_size, wordvec_size, hidden_size),
+            TimeLSTM(*draw.cell(wordvec_size, hidden_size, 4), stateful=True),
+            draw.output(draw.normal(hidden_size, vocab_size)),
+        ]
+        self.loss_layer = TimeSoftmaxWithLoss()
 
     def get_state(self) -> State:
-        return self.lstm_layer.h, self.lstm_layer.c
+        return _state_of(self.lstm_layer)
 
     def set_state(self, state: Sequence[Any]) -> None:
         self.lstm_layer.set_state(*state)
@@ -107,21 +170,40 @@ class Rnnlm(RecurrentModel):
 class BetterRnnlm(RecurrentModel):
     """Two stateful LSTMs with dropout around each, and an output layer that is tied to the embedding."""
 
+    lstm_layers = layers_with("set_state")
+    drop_layers = layers_with("train_flg")
+    train_flg = True  # dropout needs both this and the flag that a call is given
+
     def __init__(
-        self, vocab_size: int = 10000, wordvec_size: int = 650, hidden_size: int = 650, dropout_ratio: float = 0.5
+        self,
+        vocab_size: int = 10000,
+        wordvec_size: int = 650,
+        hidden_size: int = 650,
+        dropout_ratio: float = 0.5,
+        *,
+        dtype: DTypeLike = np.float32,
     ) -> None:
         if wordvec_size != hidden_size:
             raise ValueError(
                 f"wordvec_size ({wordvec_size}) must equal hidden_size ({hidden_size}), "
                 "because the output layer shares the embedding"
             )
-        self.drop_layers = drops = [TimeDropout(dropout_ratio) for _ in range(3)]
-        embedding = parts.embedding(vocab_size, wordvec_size, hidden_size)
-        self.lstm_layers = lstms = [TimeLSTM(*parts.cell_weights(hidden_size, hidden_size, 4), True) for _ in range(2)]
-        self._assemble(embedding, drops[0], lstms[0], drops[1], lstms[1], drops[2], parts.output(embedding.params[0].T))
+        draw = Draws(dtype)
+        first_dropout = TimeDropout(dropout_ratio)
+        embedding = draw.embedding(vocab_size, wordvec_size, hidden_size)
+        self.layers = [
+            embedding,
+            first_dropout,
+            TimeLSTM(*draw.cell(hidden_size, hidden_size, 4), stateful=True),
+            TimeDropout(dropout_ratio),
+            TimeLSTM(*draw.cell(hidden_size, hidden_size, 4), stateful=True),
+            TimeDropout(dropout_ratio),
+            draw.output(embedding.W.T),
+        ]
+        self.loss_layer = TimeSoftmaxWithLoss()
 
     def get_state(self) -> list[State]:
-        return [(lstm.h, lstm.c) for lstm in self.lstm_layers]
+        return [_state_of(lstm) for lstm in self.lstm_layers]
 
     def set_state(self, states: Sequence[Sequence[Any]]) -> None:
         if len(states) != len(self.lstm_layers):
@@ -129,26 +211,18 @@ class BetterRnnlm(RecurrentModel):
         for lstm, state in zip(self.lstm_layers, states, strict=True):
             lstm.set_state(*state)
 
-    def _set_training(self, train_flg: bool) -> None:
+    def _switch_dropout(self, train_flg: bool) -> None:
+        """As in the book, the layers keep the flag of the last call."""
         for layer in self.drop_layers:
-            layer.train_flg = train_flg
+            layer.train_flg = train_flg and self.train_flg
 
     def predict(self, xs: ArrayLike, train_flg: bool = False) -> Array:
-        self._set_training(train_flg)
+        self._switch_dropout(train_flg)
         return super().predict(xs)
 
     def forward(self, xs: ArrayLike, ts: ArrayLike, train_flg: bool = True) -> np.float64:
-        if not self._is_stock():
-            return self.loss_layer.forward(self.predict(xs, train_flg), ts)
-        self._set_training(train_flg)
-        return self._fused_loss(xs, ts)
+        self._switch_dropout(train_flg)
+        return self._loss(xs, ts, train_flg)
 
 
-_STOCK_METHODS = {
-    RecurrentModel.predict,
-    BetterRnnlm.predict,
-    TimeAffine.forward,
-    TimeAffine.backward,
-    TimeSoftmaxWithLoss.forward,
-    TimeSoftmaxWithLoss.backward,
-}
+_STOCK_PREDICTS = {RecurrentModel.predict, BetterRnnlm.predict}

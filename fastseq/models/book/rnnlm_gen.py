@@ -4,16 +4,15 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from fastseq import checks
-from fastseq.backends.devices import to_cpu
-from fastseq.decoding.search import LONGEST
-from fastseq.layers.activation import softmax
+from fastseq import checks, no_backward, softmax, to_cpu
+from fastseq.models.bases.decoding import LONGEST
 from fastseq.models.book.rnnlm import BetterRnnlm, RecurrentModel, Rnnlm
 
 _MOST_REDRAWS = 100  # then the skipped words are left out of the draw, so that generation always ends
 
 
 class Sampling(RecurrentModel):
+    @no_backward()
     def generate(self, start_id: int, skip_ids: Iterable[int] | None = None, sample_size: int = 100) -> list[int]:
         """`sample_size` ids that begin with `start_id` and go on from the present state.
 

@@ -1,19 +1,21 @@
 """The sequence-to-sequence models of chapters 7 and 8."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
-from fastseq import checks
-from fastseq.backends.contract import Array
-from fastseq.backends.devices import to_cpu
-from fastseq.decoding.search import Decoding
-from fastseq.layers.loss import TimeSoftmaxWithLoss
-from fastseq.models import parts
-from fastseq.models.book.decoders import AttentionDecoder, Decoder, Generated, PeekyDecoder
-from fastseq.models.book.encoders import AttentionEncoder, Encoder, given
-from fastseq.weights.base_model import BaseModel
+from fastseq import BaseModel, Sequential, TimeSoftmaxWithLoss, checks, no_backward, no_dropout, to_cpu
+from fastseq.models.bases.hints import Array, Generated
+from fastseq.models.bases.model import all_frozen, derived, rows_of
+from fastseq.models.book.by_hand import check_loss_came_last, given
+from fastseq.models.book.decoders import AttentionDecoder, Decoder, PeekyDecoder, RecurrentDecoding
+from fastseq.models.book.encoders import AttentionEncoder, Encoder
+
+
+class Encoded(NamedTuple):
+    states: Array
+    options: dict[str, Any]  # for the decoder: one that reads every step has to know which are real
 
 
 class Seq2seq(BaseModel):
@@ -22,41 +24,53 @@ class Seq2seq(BaseModel):
     `lengths`, where it is given, says how many steps of each source are real. Otherwise any -1s at its end are padding.
     """
 
-    _kinds: ClassVar[tuple[type, type]] = Encoder, Decoder
+    _encoder_kind: ClassVar[type] = Encoder
+    _decoder_kind: ClassVar[type] = Decoder
+    max_len: int | None = None
 
-    def __init__(self, vocab_size: int, wordvec_size: int, hidden_size: int) -> None:
-        self.encoder: Any = self._kinds[0](vocab_size, wordvec_size, hidden_size)
-        self.decoder: Any = self._kinds[1](vocab_size, wordvec_size, hidden_size)
+    def __init__(self, vocab_size: int, wordvec_size: int, hidden_size: int, *, dtype: DTypeLike = np.float32) -> None:
+        self.encoder: Any = self._encoder_kind(vocab_size, wordvec_size, hidden_size, dtype=dtype)
+        self.decoder: Any = self._decoder_kind(vocab_size, wordvec_size, hidden_size, dtype=dtype)
         self.softmax = TimeSoftmaxWithLoss()
-        self.params, self.grads = parts.joined(self.encoder, self.decoder)
 
-    def _encode(self, xs: ArrayLike, lengths: ArrayLike | None) -> tuple[Array, dict[str, ArrayLike]]:
-        """-> what the decoder reads, and its options. One that reads every step has to know which are real."""
+    @derived
+    def vocab_size(self) -> int:
+        return rows_of(self.decoder.embed)
+
+    def _encode(self, xs: ArrayLike, lengths: ArrayLike | None) -> Encoded:
         xs = to_cpu(checks.array("xs", xs))
         if lengths is None and xs.ndim == 2 and xs.size and xs.dtype.kind == "i" and xs[:, -1].min() < 0:
             padding = (xs[:, ::-1] != -1).cumsum(axis=1) == 0
             lengths = xs.shape[1] - padding.sum(axis=1) if padding.any() else None
         options = given(lengths=lengths)
-        encoded = self.encoder.forward(xs, **options)
-        return encoded, options if options and encoded.ndim == 3 else {}
+        states = self.encoder.forward(xs, **options)
+        return Encoded(states, options if options and states.ndim == 3 else {})
 
     def forward(self, xs: ArrayLike, ts: ArrayLike, lengths: ArrayLike | None = None) -> np.float64:
         """The mean loss of the targets ts (N, T), each of which begins with the start id. Pad them with -1."""
-        encoded, options = self._encode(xs, lengths)
-        ts = checks.integers("ts", ts, (len(encoded), "T"))
+        encoded = self._encode(xs, lengths)
+        ts = checks.integers("ts", ts, (len(encoded.states), "T"))
         if ts.shape[1] < 2:
             raise ValueError(f"ts has shape {ts.shape}, but each target needs the start id and one more at least")
-        return self.softmax.forward(self.decoder.forward(ts[:, :-1], encoded, **options), ts[:, 1:])
+        scores = self.decoder.forward(ts[:, :-1], encoded.states, **encoded.options)
+        loss = self.softmax.forward(scores, ts[:, 1:])
+        self.save_for_backward(None)  # the parts hold it all; this only notes the time
+        return loss
 
     def backward(self, dout: float = 1) -> None:
-        self.encoder.backward(self.decoder.backward(self.softmax.backward(dout)))
+        parts = Sequential(self.encoder, self.decoder).named_layers().values()
+        check_loss_came_last(self, parts, self.softmax)
+        dstates = self.decoder.backward(self.softmax.backward(dout))
+        if not (getattr(self.encoder, "params", None) and all_frozen(self.encoder)):
+            self.encoder.backward(dstates)
 
     def generate(
         self, xs: ArrayLike, start_id: ArrayLike, sample_size: int, lengths: ArrayLike | None = None
     ) -> Generated:
         """The likeliest id at each of `sample_size` steps: a list for one source, or a list of them for several."""
-        encoded, options = self._encode(xs, lengths)
-        return self.decoder.generate(encoded, start_id, sample_size, **options)
+        with no_backward(), no_dropout(self):
+            encoded = self._encode(xs, lengths)
+            return self.decoder.generate(encoded.states, start_id, sample_size, **encoded.options)
 
     def generate_batch(
         self, xs: ArrayLike, start_id: ArrayLike, sample_size: int, lengths: ArrayLike | None = None
@@ -66,10 +80,11 @@ class Seq2seq(BaseModel):
         ids = self.generate(xs, start_id, sample_size, **given(lengths=lengths))
         return np.array(ids, np.int64).reshape(len(xs), sample_size)
 
-    def start_decoding(self, xs: ArrayLike, lengths: ArrayLike | None = None) -> Decoding:
+    def start_decoding(self, xs: ArrayLike, lengths: ArrayLike | None = None) -> RecurrentDecoding:
         """Encodes the sources, for `greedy_search` and `beam_search`."""
-        encoded, options = self._encode(xs, lengths)
-        return self.decoder.start_decoding(encoded, **options)
+        with no_backward(), no_dropout(self):
+            encoded = self._encode(xs, lengths)
+            return self.decoder.start_decoding(encoded.states, **encoded.options)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.encoder}, {self.decoder})"
@@ -78,10 +93,11 @@ class Seq2seq(BaseModel):
 class PeekySeq2seq(Seq2seq):
     """`Seq2seq` with a `PeekyDecoder`."""
 
-    _kinds = Encoder, PeekyDecoder
+    _decoder_kind = PeekyDecoder
 
 
 class AttentionSeq2seq(Seq2seq):
     """`Seq2seq` with an `AttentionEncoder` and an `AttentionDecoder`."""
 
-    _kinds = AttentionEncoder, AttentionDecoder
+    _encoder_kind = AttentionEncoder
+    _decoder_kind = AttentionDecoder

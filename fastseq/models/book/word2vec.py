@@ -1,39 +1,52 @@
 """The two word2vec models of chapter 4. `contexts` is ids (N, 2 window_size) and `target` is ids (N,)."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
-from fastseq import checks
-from fastseq.backends.contract import Array
-from fastseq.layers.book.negative_sampling import NegativeSamplingLoss
-from fastseq.layers.embedding import Embedding, EmbeddingMean, TableLayer
-from fastseq.models import parts
-from fastseq.weights.base_model import BaseModel
+from fastseq import BaseModel, Embedding, EmbeddingMean, NegativeSamplingLoss, checks
+from fastseq.models.bases.hints import Array
+from fastseq.models.bases.model import check_sizes, derived
+from fastseq.models.book.by_hand import check_loss_came_last
+from fastseq.models.book.parts import Draws
+
+
+class Examples(NamedTuple):
+    contexts: Array
+    target: Array
 
 
 class Word2vec(BaseModel):
     """`params` is the input table, which is also `word_vecs`, and the output table."""
 
-    _input_kind: ClassVar[type[TableLayer]]
+    _input_kind: ClassVar[type]
 
-    def __init__(self, vocab_size: int, hidden_size: int, window_size: int, corpus: ArrayLike) -> None:
-        parts.check_sizes(vocab_size=vocab_size, hidden_size=hidden_size, window_size=window_size)
-        self.word_vecs, W_out = (0.01 * parts.normal(vocab_size, hidden_size, 1) for _ in range(2))
+    def __init__(
+        self, vocab_size: int, hidden_size: int, window_size: int, corpus: ArrayLike, *, dtype: DTypeLike = np.float32
+    ) -> None:
+        check_sizes(vocab_size=vocab_size, hidden_size=hidden_size, window_size=window_size)
+        draw = Draws(dtype)
         self.window_size = window_size
-        self.in_layer: Any = self._input_kind(self.word_vecs)
-        self.ns_loss = NegativeSamplingLoss(W_out, corpus)
-        self.params, self.grads = parts.joined(self.in_layer, self.ns_loss)
+        self.in_layer: Any = self._input_kind(0.01 * draw.normal(vocab_size, hidden_size, 1))
+        self.ns_loss = NegativeSamplingLoss(0.01 * draw.normal(vocab_size, hidden_size, 1), corpus)
 
-    def _checked(self, contexts: ArrayLike, target: ArrayLike) -> tuple[Array, Array]:
+    @derived
+    def word_vecs(self) -> Array:
+        return self.in_layer.params[0]
+
+    @derived
+    def vocab_size(self) -> int:
+        return len(self.word_vecs)
+
+    def _checked(self, contexts: ArrayLike, target: ArrayLike) -> Examples:
         contexts = checks.integers("contexts", contexts, ("N", 2 * self.window_size))
         target = checks.integers("target", target)
-        return contexts, checks.integers(
-            "target", target[:, 0] if target.shape[1:] == (1,) else target, (len(contexts),)
-        )
+        target = target[:, 0] if target.shape[1:] == (1,) else target
+        return Examples(contexts, checks.integers("target", target, (len(contexts),)))
 
     def backward(self, dout: float = 1) -> None:
+        check_loss_came_last(self, [self.in_layer], self.ns_loss)
         self.in_layer.backward(self.ns_loss.backward(dout))
 
     def __repr__(self) -> str:
@@ -58,5 +71,5 @@ class SkipGram(Word2vec):
     def forward(self, contexts: ArrayLike, target: ArrayLike) -> np.float64:
         contexts, target = self._checked(contexts, target)
         for name, ids in ("contexts", contexts), ("target", target):  # the parts know them by other names
-            checks.ids(name, ids, len(self.word_vecs), "the model has {} words")
+            checks.ids(name, ids, self.vocab_size, limit=f"the model has {self.vocab_size} words")
         return self.ns_loss.forward(self.in_layer.forward(target), contexts)

@@ -52,6 +52,6 @@ def build_model(
 def batch_shape(text: Mapping[str, Any], model: Model) -> tuple[int, int]:
     """The checked `batch_size` and `time_size`."""
     steps = checks.whole_number("time_size", text.get("time_size"), 1, LONGEST_CONTEXT)
-    if isinstance(model, GPT) and steps > model.max_len:
+    if model.max_len is not None and steps > model.max_len:
         raise ValueError(f"time_size is {steps:,}, but the model's max_len is {model.max_len:,}")
     return checks.whole_number("batch_size", text.get("batch_size"), 1, MOST_BATCH_TOKENS // steps), steps

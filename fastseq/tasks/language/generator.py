@@ -10,8 +10,7 @@ from fastseq.data.tokenizer import TextStream, Tokenizer
 from fastseq.decoding.sampling import sample_stream
 from fastseq.files import StrPath
 from fastseq.models.bases.state import own_state
-from fastseq.models.gpt import GPT
-from fastseq.models.pretrained import gpt2
+from fastseq.models.gpt import GPT, options_of
 from fastseq.models.transformer_xl import TransformerXL
 from fastseq.tasks.language.architectures import KEYS, TASK, Model, batch_shape, build_model
 from fastseq.tasks.language.presets import ADDED
@@ -62,7 +61,8 @@ class OpenedModel(NamedTuple):
 def open_model(name: StrPath) -> OpenedModel:
     """From one of fastseq's folders or a GPT-2 checkpoint, with its [text] and [model] settings."""
     if "format" not in hub.read_json(hub.get(name, CONFIG)):
-        model, options = gpt2.load(GPT, name)
+        model: Model = GPT.from_pretrained(name)
+        options = options_of(name)
         text = {"tokenizer": "pretrained", "vocab_size": options.pop("vocab_size"), "time_size": model.max_len}
         return OpenedModel(model, Tokenizer.from_pretrained(name), {"text": text, "model": {"arch": "gpt", **options}})
     folder = Path(name)

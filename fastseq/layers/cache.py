@@ -1,0 +1,99 @@
+"""What a run of decoding keeps of the steps so far."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fastseq import checks
+from fastseq.backends import backend_for
+from fastseq.backends.contract import Array
+from fastseq.backends.devices import on_device_of
+from fastseq.layers.sequences import Memory, Sequences
+
+
+class Places:
+    """For each step of each sequence, (N, S), its row in a table of keys and values, or -1 past its end."""
+
+    def __init__(self, on_host: Array) -> None:
+        self.on_host = on_host
+        self._uploaded: Array | None = None
+
+    def beside(self, x: Array) -> Array:
+        """On the device of x."""
+        if self._uploaded is None:
+            self._uploaded = on_device_of(x, self.on_host)
+        return self._uploaded
+
+
+class Cache:
+    """For `count` sequences that grow together, and that may attend to a `memory`.
+
+    `states` is for any layer to keep its own in: under itself as the key, an array (N, ...) or a tuple of them.
+    Attention's keys and values stay where they were written instead, however the sequences are shuffled, and
+    sequences with a common past share them.
+    """
+
+    def __init__(self, count: int, memory: Memory | None = None) -> None:
+        self.states: dict[Any, Any] = {}
+        self._tables: dict[Any, Array] = {}  # for each attention layer: keys beside values
+        self._capacity = 0  # rows of those that hold the sequences' own steps
+        self._places = Places(np.zeros((checks.whole_number("count", count, 0), 0), np.int64))
+        self._memory = memory
+        self._memory_places = Places(np.zeros((count, 0), np.int64) if memory is None else _rows_of(memory.seq))
+        if len(self._memory_places.on_host) != count:
+            raise ValueError(f"memory has {len(self._memory_places.on_host)} sequences, but count is {count}")
+
+    @property
+    def length(self) -> int:
+        """The steps of each sequence, with those that are being read."""
+        return self._places.on_host.shape[1]
+
+    def advance(self, steps: int) -> Sequences:
+        """Makes room for more steps of every sequence -> the `seq` of their rows"""
+        places = self._places.on_host
+        count, start = places.shape
+        needed = count * checks.whole_number("steps", steps, 1)
+        unused = np.ones(self._capacity, bool)
+        unused[places] = False
+        free = np.flatnonzero(unused)
+        if len(free) < needed:
+            capacity = 2 * (self._capacity - len(free) + needed)
+            free = np.concatenate([free, np.arange(self._capacity, capacity)])
+            self._capacity = capacity
+        self._places = Places(np.concatenate([places, free[:needed].reshape(count, steps)], axis=1))
+
+        seq = Sequences._unchecked(np.full(count, steps), steps)
+        seq.positions = start + np.arange(needed) % steps
+        seq.cache = self
+        seq.memory = self._memory
+        return seq
+
+    def select(self, rows: ArrayLike) -> None:
+        """Goes on with these sequences, which may repeat."""
+        chosen = checks.host_ids("rows", rows, len(self._places.on_host), ("R",), noun="row")
+        self._places = Places(self._places.on_host[chosen])
+        self._memory_places = Places(self._memory_places.on_host[chosen])
+        self.states = {layer: _selected(state, chosen) for layer, state in self.states.items()}
+
+    def _store(self, layer: Any, kv: Array) -> Array:
+        """Takes the layer's keys and values for the newest steps, (N, T, width) -> its table"""
+        table = self._tables.get(layer)
+        if table is None or len(table) < self._capacity:
+            old = table
+            table = self._tables[layer] = backend_for(kv).empty((self._capacity, kv.shape[2]), kv)
+            if old is not None:
+                table[: len(old)] = old
+        table[self._places.beside(kv)[:, -kv.shape[1] :]] = kv
+        return table
+
+
+def _rows_of(seq: Sequences) -> Array:
+    steps = np.arange(seq.lengths.max(initial=0))
+    return np.where(steps < seq.lengths[:, None], seq.offsets[:-1, None] + steps, -1)
+
+
+def _selected(state: Any, rows: Array) -> Any:
+    if isinstance(state, list | tuple):
+        return [_selected(part, rows) for part in state]
+    return None if state is None else state[on_device_of(state, rows)]

@@ -1,0 +1,194 @@
+"""Holds a layer's `backward` against its `forward`, by finite differences in float64."""
+
+import copy
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastseq import checks
+from fastseq.backends.contract import Array
+from fastseq.backends.devices import is_array, to_cpu
+from fastseq.layers.protocol.arrays_within import convert
+from fastseq.layers.protocol.calling import keywords_of, run, watcher
+from fastseq.layers.protocol.parts import named_layers
+from fastseq.layers.protocol.weights import named_params
+from fastseq.layers.sequences import Sequences
+from fastseq.optim.frozen import is_frozen
+from fastseq.optim.gradients import remove_duplicate
+
+TOLERANCE = 1e-5  # of a gradient's norm
+STEPS = 1e-6, 1e-7, 1e-8  # a smaller one is tried in case the last crossed a kink, such as ReLU's
+ROUNDING = 1e-14  # of the outputs, which the difference of two passes cannot resolve
+
+
+class Claim(NamedTuple):
+    """What backward says about an array."""
+
+    name: str
+    array: Array
+    gradient: Any
+
+
+class RowUse(NamedTuple):
+    part: Any
+    x: Array
+    seq: Sequences
+
+
+def check_gradients(layer: Any, *inputs: Any, **options: Any) -> None:
+    """Raises an AssertionError that names the weight or the input whose gradient is off, in any layer or model.
+
+    The inputs and options go to `forward`. It works on a float64 copy, so the layer is left as it was. It also catches
+    a part that mixes packed rows which do not belong together; give it two sequences or more for that.
+    """
+    checks.layer("layer", layer)
+    template = copy.deepcopy(layer)
+    convert(template, lambda x: to_cpu(x).astype(np.float64))
+    state = np.random.get_state()
+    try:
+        Check(template, list(map(_in_float64, inputs)), options).run()
+    finally:
+        np.random.set_state(state)
+
+
+def _in_float64(value: Any) -> Any:
+    if not is_array(value):
+        return value
+    return to_cpu(value).astype(np.float64) if value.dtype.kind == "f" else to_cpu(value)
+
+
+def _each(result: Any) -> list[Any]:
+    return list(result) if isinstance(result, tuple | list) else [] if result is None else [result]
+
+
+def _twin(layer: Any) -> Any:
+    """A copy on the same weights. Each pass gets one, so that no state or random stream runs on into the next."""
+    np.random.seed(0)
+    shared = [*getattr(layer, "params", ()), *getattr(layer, "grads", ())]
+    return copy.deepcopy(layer, {id(array): array for array in shared})
+
+
+class Check:
+    def __init__(self, template: Any, inputs: list[Any], options: dict[str, Any]) -> None:
+        self._template = template
+        self._inputs = inputs
+        self._options = options
+        self._random = np.random.default_rng(0)
+
+    def _forward(self, layer: Any) -> list[Array]:
+        inputs = [x.copy() if is_array(x) else x for x in self._inputs]
+        outputs = _each(layer.forward(*inputs, **self._options))
+        if not outputs:
+            raise AssertionError(f"{type(layer).__name__}.forward returned None")
+        for before, after in zip(self._inputs, inputs, strict=True):
+            if is_array(before) and not np.array_equal(before, after, equal_nan=before.dtype.kind == "f"):
+                raise AssertionError(f"{type(layer).__name__}.forward changed its input, which others may still need")
+        return [np.array(out) for out in outputs]
+
+    def run(self) -> None:
+        layer = _twin(self._template)
+        with _row_uses() as uses:
+            outputs = self._forward(layer)
+        if not all(np.isfinite(out).all() for out in outputs):
+            raise AssertionError(f"{type(layer).__name__}.forward gave NaN or inf, so it has no gradient to check")
+        self._is_loss = len(outputs) == 1 and outputs[0].ndim == 0
+        self._douts = [np.ones(()) if self._is_loss else self._random.standard_normal(out.shape) for out in outputs]
+        self._noise = ROUNDING * (1 + sum(np.linalg.norm(out.ravel()) for out in outputs))
+
+        self._backward(layer)
+        names = {id(part): name for name, part in named_layers(layer).items()}
+        for use in uses:
+            _check_rows(names.get(id(use.part), "a part"), use)
+        for claim in self._claims():  # from a second pass, which shows a backward that adds to the first
+            self._check(claim, outputs)
+
+    def _backward(self, layer: Any) -> list[Any]:
+        takes_dout = bool(inspect.signature(layer.backward).parameters)
+        return _each(layer.backward(*([1.0] * takes_dout if self._is_loss else [dout.copy() for dout in self._douts])))
+
+    def _claims(self) -> Iterator[Claim]:
+        layer = _twin(self._template)
+        self._forward(layer)
+        returned = self._backward(layer)
+        floats = [i for i, x in enumerate(self._inputs) if is_array(x) and x.dtype.kind == "f"]
+        if floats and not returned and not self._is_loss and self._options.get("needs_dx", True):
+            raise AssertionError(f"{type(layer).__name__}.backward returned None, not the gradient of its input")
+        for i, gradient in zip(floats, returned, strict=False):
+            yield Claim(f"input {i}", self._inputs[i], gradient)
+
+        names = {id(param): name for name, param in reversed(named_params(layer).items())}
+        merged = remove_duplicate(getattr(layer, "params", []), getattr(layer, "grads", []))
+        # From the top down, so that the first to be named is the nearest to the fault.
+        for param, grad in reversed(list(zip(*merged, strict=True))):
+            if not is_frozen(grad):
+                yield Claim(names[id(param)], param, grad.copy())
+
+    def _check(self, claim: Claim, outputs: list[Array]) -> None:
+        """Along random directions, in which an error in any element shows."""
+        if np.shape(claim.gradient) != claim.array.shape:
+            raise AssertionError(
+                f"{claim.name} has shape {claim.array.shape}, but its gradient has {np.shape(claim.gradient)}"
+            )
+        for _ in range(2):
+            direction = self._random.standard_normal(claim.array.shape)
+            claimed = float(np.sum(claim.gradient * direction))
+            allowed = TOLERANCE * np.linalg.norm(np.ravel(claim.gradient))
+            if not any(abs(self._slope(claim, direction, h) - claimed) <= allowed + self._noise / h for h in STEPS):
+                narrow = any(out.dtype == np.float32 for out in outputs)
+                raise AssertionError(
+                    f"the gradient of {claim.name} is off: along a random direction backward gives {claimed:.6g}, "
+                    f"but forward changes by {self._slope(claim, direction, STEPS[0]):.6g}"
+                    + ("; forward gives float32 from float64, which is too coarse to check" if narrow else "")
+                )
+
+    def _slope(self, claim: Claim, direction: Array, step: float) -> float:
+        original = claim.array.copy()
+        ends = []
+        for sign in 1, -1:
+            claim.array[...] = original + sign * step * direction
+            ends.append(self._forward(_twin(self._template)))
+        claim.array[...] = original
+        changes = (np.sum((up - down) * dout) for up, down, dout in zip(*ends, self._douts, strict=True))
+        return float(sum(changes)) / (2 * step)
+
+
+@contextmanager
+def _row_uses() -> Iterator[list[RowUse]]:
+    """Collects a copy of what each of the user's own parts is given as packed rows."""
+    uses: list[RowUse] = []
+
+    def note(part: Any, x: Array, seq: Sequences) -> None:
+        ours = type(part).__module__.startswith("fastseq.")
+        if not ours and is_array(x) and x.dtype.kind == "f" and x.ndim == 2 and len(x) == seq.rows:
+            uses.append(RowUse(part, x.copy(), seq))
+
+    token = watcher.set(note)
+    try:
+        yield uses
+    finally:
+        watcher.reset(token)
+
+
+def _check_rows(name: str, use: RowUse) -> None:
+    """Changes one row, or for a part that takes `seq` one sequence, and looks for a change in the others."""
+    takes_seq = "seq" in keywords_of(use.part)
+    before = run(_twin(use.part), use.x.copy(), use.seq)
+    if len(before) != len(use.x):  # it pools
+        return
+    count = len(use.seq.lengths) if takes_seq else len(use.x)
+    for chosen in {0, count // 2, count - 1} if count else ():
+        rows = use.seq.span(chosen) if takes_seq else slice(chosen, chosen + 1)
+        x = use.x.copy()
+        x[rows] += np.random.default_rng(0).standard_normal(x[rows].shape)
+        changed = ~np.isclose(run(_twin(use.part), x, use.seq), before, rtol=1e-9, atol=1e-12)
+        changed[rows] = False
+        if changed.any():
+            fault = (
+                "mixes sequences; seq.offsets says where each one starts"
+                if takes_seq
+                else "mixes rows, but takes no seq, so it gets all the sequences end to end; wrap it in OverTime"
+            )
+            raise AssertionError(f"{name} ({type(use.part).__name__}) {fault}")

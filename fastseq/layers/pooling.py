@@ -1,0 +1,68 @@
+"""From a state for each step to one for each sequence."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fastseq import checks
+from fastseq.backends import backend_for
+from fastseq.backends.contract import Array
+from fastseq.backends.devices import on_device_of
+from fastseq.layers.base import Layer, Like
+from fastseq.layers.sequences import Sequences, only_one_layout, steps_or_rows
+
+
+class Pooled(NamedTuple):
+    owners: Array  # (R, 1): each row's sequence
+    shares: Array  # (R, 1): one over that sequence's length
+    batch: Sequences | None  # if the caller gave one, and not rows
+    out: Like
+
+
+class MeanPooling(Layer):
+    """The mean of each sequence's real steps. Padding has no effect, and an empty sequence gives zeros."""
+
+    _needs_steps = True
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def forward(
+        self,
+        xs: ArrayLike,
+        mask: ArrayLike | None = None,
+        lengths: ArrayLike | None = None,
+        *,
+        seq: Sequences | None = None,
+    ) -> Array:
+        """(N, T, D), or the rows of `seq` -> (N, D). Either `mask` (N, T) or `lengths` (N,) says what is real."""
+        only_one_layout(seq, mask=mask, lengths=lengths)
+        rows = steps_or_rows("xs", xs, seq, "D", None)
+        batch = None
+        if seq is None:
+            seq = batch = _real_steps(rows, mask, lengths)
+            rows = seq.pack(rows)
+        owners = np.arange(len(seq.lengths)).repeat(seq.lengths)[:, None]
+        shares = on_device_of(rows, (1 / seq.lengths[owners]).astype(rows.dtype))
+        owners = on_device_of(rows, owners)
+        backend = backend_for(rows)
+        means = backend.empty((len(seq.lengths), rows.shape[1]), rows)
+        backend.bag_scatter(owners, shares, rows, means)
+        self._keep(Pooled(owners, shares, batch, Like.of(means)))
+        return means
+
+    def backward(self, dout: ArrayLike) -> Array:
+        last: Pooled = self._recall()
+        dout = last.out.checked("dout", dout)
+        drows = backend_for(dout).bag_sums(dout, last.owners, last.shares)
+        return drows if last.batch is None else last.batch.unpack(drows)
+
+
+def _real_steps(xs: Array, mask: ArrayLike | None, lengths: ArrayLike | None) -> Sequences:
+    if mask is None:
+        return Sequences.of(xs, lengths)
+    if lengths is not None:
+        raise ValueError("lengths cannot be given with mask, which already says what is real")
+    checks.shape("mask", checks.array("mask", mask), xs.shape[:2])
+    return Sequences.masked(mask)

@@ -1,0 +1,36 @@
+"""The loss for predicting numbers."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fastseq import checks
+from fastseq.backends import backend_for
+from fastseq.backends.contract import Array
+from fastseq.backends.devices import on_device_of, on_gpu
+from fastseq.layers.base import Layer, as_loss, copied
+
+
+class MeanSquaredError(Layer):
+    """The mean of (y - t)^2 over every element."""
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def forward(self, y: ArrayLike, t: ArrayLike) -> np.float64:
+        """Predictions, and targets of their shape -> the loss. A last axis of 1 may be left off the targets."""
+        y = checks.floats("y", y)
+        t = checks.reals("t", t)
+        if (*t.shape, 1) == y.shape:
+            t = t.reshape(y.shape)
+        t = checks.floats("t", t if on_gpu(t) else on_device_of(y, t), y.shape, y)  # never broadcast in silence
+        backend = backend_for(y)
+        errors = copied(y)
+        backend.add_scaled(errors, t, -1.0)
+        self._keep(errors)
+        return as_loss(backend.norms([errors])[0] ** 2 / max(y.size, 1))
+
+    def backward(self, dout: float = 1) -> Array:
+        """-> dy"""
+        dy = copied(self._recall())
+        backend_for(dy).scale(dy, 2 * checks.number("dout", dout) / max(dy.size, 1))
+        return dy

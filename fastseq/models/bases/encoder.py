@@ -1,0 +1,177 @@
+"""An encoder of tokens, and the heads that can be put on it."""
+
+from typing import Any, Literal, NamedTuple, get_args
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fastseq import Fresh, OutputLoss, Sequences, Sequential, Tanh, TimeSoftmaxWithLoss, checks, no_dropout, to_cpu
+from fastseq.models.bases.hints import Activation, Array
+from fastseq.models.bases.model import TokenModel, all_frozen, derived, dropout_if, dropout_layer, rows_of
+
+Head = Literal["masked", "sequence", "token", "none"]
+HEADS: tuple[Head, ...] = get_args(Head)
+
+
+class Tokens(NamedTuple):
+    ids: Array  # (R,): the real ones
+    types: Array  # (R,)
+    seq: Sequences
+
+
+class EncoderPass(NamedTuple):
+    words: Sequential
+    types: Sequential
+    blocks: Sequential
+    seq: Sequences
+
+
+class HeadPass(NamedTuple):
+    encoder: EncoderPass
+    scored: Sequences  # which of the encoder's rows the head read
+    head: Sequential
+    loss: OutputLoss
+
+
+class EncoderModel(TokenModel):
+    """A `stack` over the sum of the `table`, the `positions` and the `types`, after `input_norm` and `input_dropout`.
+
+    Its `head` is `head_layer` and then `output_layer`; for "masked", the table scores the output.
+    """
+
+    head: Head
+    positions: Any
+    types: Any
+    input_norm: Any
+    input_dropout: Any
+    stack: Any
+    head_layer: Any = None
+
+    def _add_head(self, fresh: Fresh, n_classes: int | None, activation: Activation, dropout: float) -> None:
+        D = fresh.d_model
+        self._one_score = n_classes == 1
+        if self.head == "masked":
+            self.head_layer = Sequential(fresh.affine(D, D), fresh.activation(activation), fresh.norm())
+        elif n_classes is not None:
+            last_dropout = dropout_layer("head_dropout", dropout)
+            pooler = [fresh.affine(D, D), Tanh()] if self.head == "sequence" else []
+            self.head_layer = Sequential(*pooler, last_dropout)
+            self.output_layer = fresh.affine(D, checks.whole_number("n_classes", n_classes, 1))
+        self.loss_layer: Any = TimeSoftmaxWithLoss()
+
+    @derived
+    def max_len(self) -> int | None:
+        return getattr(self.positions, "max_len", None)
+
+    def _tokens(self, ids: ArrayLike, mask: ArrayLike | None, type_ids: ArrayLike | None) -> Tokens:
+        ids = to_cpu(checks.integers("ids", ids, ("N", "T")))
+        if mask is None:
+            seq = Sequences.of(ids)
+        else:
+            checks.shape("mask", checks.array("mask", mask), ids.shape)
+            seq = Sequences.masked(mask, keep_positions=True)
+        if self.max_len is not None and seq.positions.max(initial=0) >= self.max_len:
+            raise ValueError(f"ids has tokens past the first {self.max_len:,}, which is max_len")
+        types = np.zeros_like(ids) if type_ids is None else to_cpu(checks.integers("type_ids", type_ids, ids.shape))
+        types = checks.host_ids("type_ids", seq.pack(types), rows_of(self.types), noun="type")
+        return Tokens(checks.host_ids("ids", seq.pack(ids), self.vocab_size), types, seq)
+
+    def _encoder(self, lookup: Any, seq: Sequences) -> EncoderPass:
+        blocks = self._chained(self.input_norm, self.input_dropout, self.stack)
+        return EncoderPass(self._chained(lookup, self.positions), self._chained(self.types), blocks, seq)
+
+    def _encode(self, encoder: EncoderPass, tokens: Tokens) -> Array:
+        """-> rows (R, D)"""
+        self.save_for_backward(None)  # which frees the last pass's arrays
+        words = encoder.words.forward(tokens.ids, seq=tokens.seq, needs_dx=False)
+        x = words + encoder.types.forward(tokens.types, seq=tokens.seq, needs_dx=False)
+        return encoder.blocks.forward(x, seq=tokens.seq, needs_dx=not all_frozen(encoder.words, encoder.types))
+
+    def _encode_backward(self, encoder: EncoderPass, drows: Array) -> None:
+        dx = encoder.blocks.backward(drows)
+        if dx is not None:
+            encoder.types.backward(dx)
+            encoder.words.backward(dx)
+        elif not all_frozen(encoder.words, encoder.types):
+            raise RuntimeError(f"{type(self).__name__}.backward needs forward again, since weights have been unfrozen")
+
+    def encode(
+        self, ids: ArrayLike, mask: ArrayLike | None = None, type_ids: ArrayLike | None = None, train_flg: bool = False
+    ) -> Array:
+        """ids (N, T) -> the last block's output (N, T, D). Padding gets zeros."""
+        tokens = self._tokens(ids, mask, type_ids)
+        with dropout_if(train_flg, self):
+            encoder = self._encoder(self.table, tokens.seq)
+            hs = tokens.seq.unpack(self._encode(encoder, tokens))
+            self.save_for_backward(encoder)
+        return hs
+
+    def encode_backward(self, dhs: ArrayLike) -> None:
+        """Fills `grads` from the gradient of `encode`'s result, for a loss of your own. The head's are zero."""
+        encoder = self.saved_for_backward() if self.ran_at else None
+        if not isinstance(encoder, EncoderPass):
+            raise RuntimeError(f"{type(self).__name__}.encode_backward needs encode just before it")
+        dhs = checks.floats("dhs", dhs, (*encoder.seq.shape, "D"))
+        self._encode_backward(encoder, encoder.seq.pack(dhs))
+        for grad in self._chained(self.head_layer, self.output_layer).grads:
+            grad[...] = 0
+
+    def _rows_read(self, seq: Sequences) -> Array:
+        """Whether the head reads each row, (R,)."""
+        if self.head == "none":
+            name = type(self).__name__
+            raise ValueError(
+                f"this {name} has no head; use encode, or make it with head='masked', 'sequence' or 'token'"
+            )
+        if self.head != "sequence":
+            return np.ones(seq.rows, bool)
+        if not seq.lengths.all():
+            raise ValueError(f"sequence {seq.lengths.argmin()} has no token to classify it by")
+        return np.isin(np.arange(seq.rows), seq.offsets[:-1])
+
+    def predict(self, ids: ArrayLike, mask: ArrayLike | None = None, type_ids: ArrayLike | None = None) -> Array:
+        """The head's scores, without dropout: (N, classes) for "sequence", else (N, T, classes). Padding gets zeros."""
+        tokens = self._tokens(ids, mask, type_ids)
+        read = Sequences.masked(self._rows_read(tokens.seq)[None])
+        with no_dropout(self):
+            hs = self._encode(self._encoder(self.table, tokens.seq), tokens)
+            scores = self._chained(self.head_layer, self._output()).forward(read.pack(hs[None]), seq=read)
+        return scores if self.head == "sequence" else tokens.seq.unpack(scores)
+
+    def forward(
+        self,
+        ids: ArrayLike,
+        ts: ArrayLike,
+        mask: ArrayLike | None = None,
+        type_ids: ArrayLike | None = None,
+        train_flg: bool = True,
+    ) -> np.float64:
+        """The mean loss of the labels ts: (N,) for "sequence", else (N, T). A label of -1 is not scored."""
+        tokens = self._tokens(ids, mask, type_ids)
+        seq = tokens.seq
+        read = self._rows_read(seq)
+        if self._one_score:
+            raise ValueError("a head with one score has no classes to learn; train it through encode_backward")
+        labels = to_cpu(checks.integers("ts", ts, seq.shape[:1] if self.head == "sequence" else seq.shape))
+        labels = labels if self.head == "sequence" else seq.pack(labels)
+        counted = labels != getattr(self.loss_layer, "ignore_label", -1)
+        read[read] = counted  # the head costs nothing where there is no label
+        scored = Sequences.masked(read[None])
+        with dropout_if(train_flg, self):
+            loss_step = OutputLoss(self._output(), self.loss_layer, train_flg=self.train_flg)
+            loss_step.check_labels(labels, labels.shape)
+            step = HeadPass(self._encoder(self._lookup(), seq), scored, self._chained(self.head_layer), loss_step)
+            hs = scored.pack(self._encode(step.encoder, tokens)[None])
+            loss = loss_step.forward(step.head.forward(hs, seq=scored), labels[counted], seq=scored)
+            self.save_for_backward(step)
+        return loss
+
+    def backward(self, dout: float = 1) -> None:
+        step = self.saved_for_backward()
+        if not isinstance(step, HeadPass):
+            raise RuntimeError(f"{type(self).__name__}.backward needs forward just before it, not encode")
+        dhs = step.head.backward(step.loss.backward(checks.number("dout", dout)))
+        self._encode_backward(step.encoder, step.scored.unpack(dhs)[0])
+
+    def __repr__(self) -> str:
+        return self._describe(self.stack, f"head={self.head!r}")

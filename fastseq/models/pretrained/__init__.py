@@ -1,1 +1,0 @@
-"""Checkpoints in the layout of Hugging Face `transformers`, read without it."""
