@@ -245,6 +245,8 @@ def seed(value: Any) -> int:
 
 
 def positive(name: str, value: Any) -> float:
+    if type(value) is float and 0 < value < math.inf:
+        return value
     if (result := number(name, value)) <= 0:
         raise ValueError(f"{name} must be above 0, not {value}")
     return result

@@ -50,7 +50,7 @@ class ProductLayer(Layer):
     def _take(self, x: ArrayLike, weights: list[Array], over_time: bool = False) -> Array:
         """Checks the input, and keeps it for backward."""
         W = weights[0]
-        x = checks.floats(self._input_name, x, like=W)
+        x = checks.floats(self._input_name, x, None, W)
         if over_time or x.shape[-1:] != W.shape[:1]:
             checks.shape(self._input_name, x, ("N", "T", len(W)) if over_time else (*x.shape[:-1], len(W)))
         saving = saves_for_backward()

@@ -100,8 +100,8 @@ class Layer(WeightOwner):
 
     def _keep(self, saved: Any, parts_run: Iterable[Any] = ()) -> None:
         self.ran_at = next(_clock)
-        self._saved = saved if saves_for_backward() else None
-        if parts_run:
+        self._saved = saved if saved is not None and saves_for_backward() else None
+        if self._saved is not None and parts_run:
             self._parts_ran_at = [PartRun(part, getattr(part, "ran_at", 0)) for part in parts_run]
 
     def _recall(self, method: str = "backward", parts_now: Iterable[Any] = ()) -> Any:
@@ -128,9 +128,11 @@ class Layer(WeightOwner):
         """Its own params, checked, in the first one's float type. Each forward asks, since the list can be edited."""
         params = self._own_params
         vetted = self._vetted
-        if vetted is None or len(vetted) != len(params) or not all(map(is_, vetted, params)):
-            vetted = self._check_weights()
-            self._vetted = vetted if all(map(is_, vetted, params)) else None
+        if vetted and len(vetted) == len(params) and vetted[0] is params[0] and vetted[-1] is params[-1]:  # noqa: SIM102
+            if len(params) <= 2 or all(map(is_, vetted, params)):  # most layers are done without that loop
+                return vetted
+        vetted = self._check_weights()
+        self._vetted = vetted if all(map(is_, vetted, params)) else None
         return vetted
 
     def _gradients(self, own_weights: list[Array], count: int = 0) -> list[Any]:

@@ -37,6 +37,7 @@ class Cache:
     def __init__(self, count: int, memory: Memory | None = None) -> None:
         self.states: dict[Any, Any] = {}
         self._tables: dict[Any, Array] = {}  # for each attention layer: keys beside values
+        self._links: dict[Any, Any] = {}  # for each chain of layers: its steps, made once
         self._capacity = 0  # rows of those that hold the sequences' own steps
         self._places = Places(np.zeros((checks.whole_number("count", count, 0), 0), np.int64))
         self._memory = memory

@@ -52,6 +52,7 @@ class ChainPass(NamedTuple):
 class Chain(Layer):
     uses_cache = True
     train_flg: Any = PassedDown()
+    _passes_flag_down = True
 
     def _links(self, on_rows: bool) -> list[Link]:
         """Made anew for each pass, so a part that has been swapped is never missed."""
@@ -71,11 +72,13 @@ class Chain(Layer):
         _refuse_repeats(_parts_of(self._links(True)))
 
     def _run(self, x: Any, seq: Sequences | None, needs_dx: bool, on_rows: bool, layout: Any = None) -> Any:
+        if seq is not None and checked_seq(seq).cache is not None:
+            return self._run_from_cache(x, seq)
         links = self._links(on_rows)
         self._keep(None)  # which also frees the last pass's arrays for reuse
         saving = saves_for_backward()
-        if seq is not None and checked_seq(seq).memory is not None:
-            needs_dx = needs_dx or seq.memory.needs_gradient  # type: ignore[union-attr]
+        if seq is not None and seq.memory is not None:
+            needs_dx = needs_dx or seq.memory.needs_gradient
         skipped = 0 if needs_dx or not saving else _frozen_start(links)
         if saving:
             _refuse_repeats(_parts_of(links[skipped:]))
@@ -95,6 +98,18 @@ class Chain(Layer):
             like = Like.of(out) if is_array(out) and out.dtype.kind == "f" else None
             self._keep(ChainPass(links, skipped, needs_dx, last_sum, like, on_rows, layout), _parts_of(links))
         return out
+
+    def _run_from_cache(self, x: Any, seq: Sequences) -> Any:
+        """There is no backward. The parts cannot change while a cache holds their past, so it keeps the links too."""
+        assert seq.cache is not None
+        kept = seq.cache._links
+        if self not in kept:
+            kept[self] = self._links(True)
+        self._keep(None)
+        stream = Stream(x)
+        for link in kept[self]:
+            stream = link.forward(stream, seq, True)
+        return Sum().forward(stream)
 
     def _last_pass(self) -> ChainPass:
         last: ChainPass = self._recall()

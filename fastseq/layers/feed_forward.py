@@ -9,12 +9,11 @@ from fastseq.backends import backend_for
 from fastseq.backends.contract import Activation, Array
 from fastseq.backends.devices import array_module
 from fastseq.layers.activation import ACTIVATIONS, activation_layer
-from fastseq.layers.affine import Affine, ProductLayer, check_affine
+from fastseq.layers.affine import Activated, Affine, check_affine
 from fastseq.layers.base import Layer, as_rows
 from fastseq.layers.chain import Sequential
-from fastseq.layers.links import ActivatedPair, fusable_activation
-from fastseq.layers.normalization import Stream, StreamGradient
-from fastseq.layers.protocol.calling import is_stock, result_of, run
+from fastseq.layers.links import can_pair, fusable_activation
+from fastseq.layers.protocol.calling import result_of, run
 from fastseq.layers.sequences import Sequences
 
 
@@ -44,9 +43,11 @@ class TwoProducts(Layer):
 
     def _named_activation(self) -> Activation | None:
         """Its name, if the kernels have it."""
+        if self.activation in ACTIVATIONS:
+            return self.activation
         if hasattr(self.activation, "forward"):
             return fusable_activation(self.activation)
-        return checks.choice("activation", self.activation, ACTIVATIONS)
+        return checks.choice("activation", self.activation, ACTIVATIONS)  # which refuses it
 
     def _parts(self) -> list[Any]:
         return [self.up, self.activation, self.down]
@@ -59,8 +60,8 @@ class TwoProducts(Layer):
 
     def backward(self, dout: ArrayLike) -> Array:
         last = self._recall(parts_now=self._parts())
-        if isinstance(last, ActivatedPair):
-            return last.backward(StreamGradient(dout)).dx  # type: ignore[arg-type]
+        if isinstance(last, Activated):
+            return self.up.backward(self.down._backward_through(dout, last.slopes))
         return last.backward(dout)
 
     def __repr__(self) -> str:
@@ -81,11 +82,11 @@ class FeedForward(TwoProducts):
     def forward(self, x: ArrayLike, *, seq: Sequences | None = None) -> Array:
         """(..., D) -> (..., H): down(activation(up(x)))"""
         name = self._named_activation()
-        if name is None or not (is_stock(self.up, ProductLayer) and is_stock(self.down, ProductLayer)):
+        if name is None or not can_pair(self.up, self.down):
             return self._call_in_turn(self.activation if name is None else activation_layer(name), x, seq)
-        pair = ActivatedPair(self.up, name, self.down)
-        out = pair.forward(Stream(x), seq, True).x  # type: ignore[arg-type]
-        self._keep(pair, self._parts())
+        hidden = self.up._activated(x, name)
+        out = self.down.forward(hidden.y, seq=seq)
+        self._keep(hidden, self._parts())
         return out
 
 

@@ -12,6 +12,7 @@ from fastseq.layers.activation import activation_layer
 from fastseq.layers.affine import Affine
 from fastseq.layers.base import Layer
 from fastseq.layers.feed_forward import FeedForward, GatedFeedForward
+from fastseq.layers.heads import checked_head_width
 from fastseq.layers.multi_head_attention import MultiHeadAttention
 from fastseq.layers.normalization import LayerNorm, RMSNorm
 from fastseq.layers.relative_attention import RelativeAttention
@@ -67,7 +68,7 @@ class Fresh:
         """The options are the keywords of `MultiHeadAttention`."""
         checks.whole_number("n_heads", n_heads, 1)
         key_heads = checks.whole_number("n_kv_heads", options.get("n_kv_heads") or n_heads, 1)
-        head_width = checks.whole_number("head_width", options.get("head_width") or -(-self.d_model // n_heads), 1)
+        head_width = checked_head_width(options.get("head_width"), self.d_model, n_heads)
         qkv = self._product(self.d_model, (n_heads + 2 * key_heads) * head_width)
         out = self._product(n_heads * head_width, self.d_model)
         return MultiHeadAttention(*qkv, *out, n_heads, causal, _ratio(dropout), **options)

@@ -1,5 +1,6 @@
 """What the attention layers with projections share: the heads, and the layers `qkv` and `out` around them."""
 
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from numpy.typing import ArrayLike
@@ -9,7 +10,7 @@ from fastseq.backends.contract import Array
 from fastseq.layers.affine import Affine, ProductLayer
 from fastseq.layers.dropout import DropoutLayer
 from fastseq.layers.projection import SplitProjection
-from fastseq.layers.protocol.calling import run
+from fastseq.layers.protocol.calling import result_of, run
 from fastseq.layers.sequences import Sequences, steps_or_rows
 
 
@@ -19,23 +20,28 @@ class Heads(NamedTuple):
     queries: int
     keys: int
     width: int
+    query_columns: int
+    key_columns: int
+    columns: int
 
-    @property
-    def query_columns(self) -> int:
-        return self.queries * self.width
-
-    @property
-    def key_columns(self) -> int:
-        return self.keys * self.width
-
-    @property
-    def columns(self) -> int:
-        return (self.queries + 2 * self.keys) * self.width
+    @classmethod
+    @lru_cache(256)
+    def of(cls, queries: int, keys: int, width: int) -> "Heads":
+        return cls(queries, keys, width, queries * width, keys * width, (queries + 2 * keys) * width)
 
     def split(self, xs: Array) -> Array:
         """(N, T, some heads side by side) -> a view (N, heads, T, width)"""
         N, T, columns = xs.shape
         return xs.reshape(N, T, columns // self.width, self.width).swapaxes(1, 2)
+
+
+def checked_head_width(head_width: int | None, d_model: int, n_heads: int) -> int:
+    """By default the heads share the model's width out."""
+    if head_width is not None:
+        return checks.whole_number("head_width", head_width, 1)
+    if d_model % n_heads or d_model == 0:
+        raise ValueError(f"the width {d_model} cannot be divided equally among n_heads={n_heads}")
+    return d_model // n_heads
 
 
 class HeadedLayer(DropoutLayer):
@@ -62,12 +68,7 @@ class HeadedLayer(DropoutLayer):
             if n_heads % checks.whole_number("n_kv_heads", n_kv_heads, 1):
                 raise ValueError(f"n_heads={n_heads} cannot be divided equally among n_kv_heads={n_kv_heads}")
             self._group = n_heads // n_kv_heads
-        if head_width is not None:
-            self._query_columns = n_heads * checks.whole_number("head_width", head_width, 1)
-        elif len(Wqkv) % n_heads or len(Wqkv) == 0:
-            raise ValueError(f"the width {len(Wqkv)} cannot be divided equally among n_heads={n_heads}")
-        else:
-            self._query_columns = len(Wqkv)
+        self._query_columns = n_heads * checked_head_width(head_width, len(Wqkv), n_heads)
         checks.shape("Wqkv", Wqkv, (len(Wqkv), self._heads().columns))
         if bqkv is not None:
             checks.weight("bqkv", bqkv, Wqkv.shape[1:], Wqkv)
@@ -82,7 +83,7 @@ class HeadedLayer(DropoutLayer):
         return self._query_columns // self.n_heads
 
     def _heads(self) -> Heads:
-        return Heads(self.n_heads, self.n_heads // self._group, self._query_columns // self.n_heads)
+        return Heads.of(self.n_heads, self.n_heads // self._group, self._query_columns // self.n_heads)
 
     def _output_layer(self, Wo: Array, bo: Array | None) -> Affine:
         Wqkv = self.qkv._own_params[0]
@@ -102,4 +103,5 @@ class HeadedLayer(DropoutLayer):
         return SplitProjection(self.qkv, heads.query_columns, heads.columns, self.train_flg)
 
     def _project_out(self, mixed: Array, seq: Sequences) -> Array:
-        return checks.floats("the result of out", run(self.out, mixed, seq, self.train_flg), (len(mixed), "D"), mixed)
+        out = run(self.out, mixed, seq, self.train_flg)
+        return result_of(self.out, "forward", out, (len(mixed), *getattr(out, "shape", ("D",))[-1:]), mixed)

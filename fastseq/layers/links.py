@@ -125,6 +125,12 @@ class ActivatedPair(Link):
         return self._sum.backward(self._up.backward(dhidden))
 
 
+def can_pair(up: Any, down: Any) -> bool:
+    """Whether both are stock products of one float type, so that the one can use the slopes that the other saved."""
+    stock = is_stock(up, ProductLayer) and is_stock(down, ProductLayer)
+    return stock and up._weights()[0].dtype == down._weights()[0].dtype
+
+
 def fusable_activation(layer: Any) -> Activation | None:
     """Its name, if it is a stock one that a product can apply."""
     return layer._function if is_stock(layer, ElementwiseLayer) and layer._function in ACTIVATIONS else None
@@ -137,7 +143,7 @@ def with_activations_fused(links: list[Link]) -> list[Link]:
         if type(link) is Plain and is_stock(link.layer, ProductLayer):
             layers = [last.layer for last in fused[-3:] if isinstance(last, Plain)]
             activation = fusable_activation(layers[1]) if len(layers) == 3 else None
-            if activation and is_stock(layers[0], ProductLayer):
+            if activation and can_pair(layers[0], layers[2]):
                 fused[-3:] = [ActivatedPair(layers[0], activation, layers[2], layers[1])]
     return fused
 

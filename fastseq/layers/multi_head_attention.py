@@ -118,14 +118,14 @@ class MultiHeadAttention(HeadedLayer):
             raise TypeError(f"memory must be a Memory when seq is given, not {type(memory).__name__}")
         if memory is not None:
             self._check_memory(memory, xs, seq)
+        if seq.cache is not None and mask is None:
+            return self._from_cache(xs, seq, memory)
         scope = Scope(seq, seq if memory is None else memory.seq)
         if mask is not None:
             if scope.packed or seq.cache is not None:
                 raise ValueError("mask cannot be given with a seq that is padded or has a cache; use a score_bias")
             mask = broadcast_mask(mask, (seq.shape[0], self.n_heads, seq.shape[1], scope.keys.shape[1]), xs)
         self._saved = None  # frees its arrays for reuse
-        if seq.cache is not None:
-            return self._from_cache(xs, seq, memory)
         return self._attend(xs, scope, memory, mask)
 
     def _check_memory(self, memory: Memory, xs: Array, seq: Sequences) -> None:

@@ -82,6 +82,12 @@ class OutputLoss(Layer):
         dW, db = self.output._gradients(last.weights, 2)
         return last.backend.affine_loss_backward(last.saved, checks.number("dout", dout), dW, db).reshape(last.xs.shape)
 
+    def scores(self, x: ArrayLike) -> Array:
+        """Rows (R, D), each the last step of its own sequence -> (R, V)"""
+        if not getattr(self.output, "_needs_steps", False):
+            return run(self.output, x, None, self.train_flg)
+        return run(self.output, checks.floats("x", x, ("R", "D"))[:, None], None, self.train_flg)[:, 0]
+
     def likeliest(self, x: ArrayLike, count: int, skip_ids: ArrayLike = ()) -> tuple[Array, Array]:
         """Rows (R, D) -> the `count` greatest log-probabilities of each, and their ids. `skip_ids` get none.
 
@@ -89,9 +95,7 @@ class OutputLoss(Layer):
         """
         stock = is_stock(self.output, ProductLayer)
         if not (stock and self.output._weights()[0].flags.f_contiguous):  # the kernel reads a class's weights in a row
-            rows = checks.floats("x", x, ("R", "D"))
-            scores = run(for_rows(self.output, False), rows, Sequences(np.ones(len(rows), int)), False)
-            return likeliest(scores, count, skip_ids)
+            return likeliest(self.scores(x), count, skip_ids)
         W, *bias = self.output._weights()
         x = checks.floats("x", x, ("R", len(W)), W)
         offsets = bias[0].copy() if bias else array_module(W).zeros(W.shape[1], W.dtype)

@@ -54,7 +54,7 @@ class OverTime(Wrapper):
         batch = None if seq is None else checked_seq(seq)._closed_up()
         xs = x if batch is None else _unpacked(batch, checks.array("x", x))
         out = self.layer.forward(xs, **self._options(batch))
-        gave_steps = np.ndim(out) == 3
+        gave_steps = getattr(out, "ndim", 0) == 3
         self._keep(Unpacked(batch, gave_steps), [self.layer])
         return batch.pack(out) if batch is not None and gave_steps else out
 

@@ -44,16 +44,19 @@ def is_matrix(x: Array) -> bool:
     return has_rows(x) or has_rows(x.T)
 
 
+# Nearly every array is C-ordered, aligned and writeable, and `carray` says so in a third of the time of the full test.
+
+
 def dense(x: Array) -> Array:
-    return x if is_dense(x) else copied(x)
+    return x if (x.dtype is FLOAT32 and x.flags.carray) or is_dense(x) else copied(x)
 
 
 def rows(x: Array) -> Array:
-    return x if has_rows(x) else copied(x)
+    return x if (x.dtype is FLOAT32 and x.flags.carray) or has_rows(x) else copied(x)
 
 
 def matrix(x: Array) -> Array:
-    return x if is_matrix(x) else copied(x)
+    return x if (x.dtype is FLOAT32 and x.flags.carray) or is_matrix(x) else copied(x)
 
 
 def overwriting(target: Array, addressable: Callable[[Array], bool] = has_rows) -> AbstractContextManager[Array]:

@@ -34,8 +34,9 @@ def is_stock(part: Any, kind: Any) -> bool:
 
 def keywords_of(part: Any) -> frozenset[str]:
     """The parameters that its forward names. One that passes **options on also has those of its base class."""
+    forward = part.forward
     kind: Any = type(part)
-    return _keywords(kind, getattr(part.forward, "__func__", part.forward))
+    return _keywords(kind, getattr(forward, "__func__", forward))
 
 
 @lru_cache(1024)
@@ -55,6 +56,10 @@ def _keywords(kind: type, forward: Callable[..., Any]) -> frozenset[str]:
 def run(part: Any, x: Any, seq: Any = None, train_flg: bool = True, needs_dx: bool = True) -> Any:
     """The part's forward, given only those options that it names."""
     keywords = keywords_of(part)
+    if seq is not None and (watch := watcher.get()):
+        watch(part, x, seq)
+    if "seq" in keywords and "train_flg" not in keywords and "needs_dx" not in keywords:  # nearly every call
+        return part.forward(x, seq=seq)
     options = {}
     if "seq" in keywords:
         options["seq"] = seq
@@ -62,8 +67,6 @@ def run(part: Any, x: Any, seq: Any = None, train_flg: bool = True, needs_dx: bo
         options["train_flg"] = train_flg
     if "needs_dx" in keywords:
         options["needs_dx"] = needs_dx
-    if seq is not None and (watch := watcher.get()):
-        watch(part, x, seq)
     return part.forward(x, **options)
 
 

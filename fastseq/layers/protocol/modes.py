@@ -23,13 +23,6 @@ def no_backward() -> Iterator[None]:
         _saving.reset(token)
 
 
-def _set_flag(layer: Any, flag: bool) -> None:
-    if isinstance(layer, WeightOwner) and "train_flg" in vars(layer):
-        vars(layer)["train_flg"] = flag  # a block would pass an assignment on to its parts
-    else:
-        layer.train_flg = flag
-
-
 def _flagged(root: Any) -> list[Any]:
     return [layer for layer in all_layers(root) if _has_flag(layer)]
 
@@ -40,9 +33,16 @@ def _has_flag(layer: Any) -> bool:
     return hasattr(layer, "train_flg") and not read_only
 
 
+def _set_flags(layers: list[Any], flag: bool) -> None:
+    for layer in layers:
+        if getattr(layer, "_passes_flag_down", False):  # its parts are in the list in their own right
+            vars(layer)["train_flg"] = flag
+        else:
+            layer.train_flg = flag
+
+
 def set_training(root: Any, flag: bool) -> None:
-    for layer in _flagged(root):
-        _set_flag(layer, flag)
+    _set_flags(_flagged(root), flag)
 
 
 class no_dropout:
@@ -62,10 +62,8 @@ class no_dropout:
         self._lock.acquire()
         training = [layer for layer in self._flagged if layer.train_flg]
         self._switched_off.append(training)
-        for layer in training:
-            _set_flag(layer, False)
+        _set_flags(training, False)
 
     def __exit__(self, *error: object) -> None:
-        for layer in self._switched_off.pop():
-            _set_flag(layer, True)
+        _set_flags(self._switched_off.pop(), True)
         self._lock.release()

@@ -14,12 +14,17 @@ TRANSIENT = frozenset(
 _NOT_PARTS = TRANSIENT | {"params", "grads", "_own_params", "_own_grads", "_weight_names"}
 _DATA = frozenset({bool, int, float, str, bytes, np.float32, np.float64, np.int32, np.int64})
 _PLAIN = _DATA | {type(None), np.ndarray}
+_layer_kinds: set[type] = set()  # classes that have been seen to define forward, since each step asks about each part
 
 
 def is_part(value: Any) -> bool:
     """Whether it is a layer or a model, whoever wrote it."""
+    if type(value) in _layer_kinds:
+        return True
     if not hasattr(value, "__dict__") or isinstance(value, type | ModuleType):
         return False
+    if hasattr(type(value), "forward"):
+        _layer_kinds.add(type(value))
     return hasattr(value, "forward") or hasattr(type(value), "params") or "params" in vars(value)
 
 
@@ -52,7 +57,11 @@ def parts_of(layer: Any) -> dict[str, Any]:
     """Its own parts, without theirs, under names such as "attention" and "blocks.0"."""
     found: dict[str, Any] = {}
     for name, value in vars(layer).items():
-        if type(value) not in _PLAIN and name not in _NOT_PARTS:
+        if name in _NOT_PARTS or type(value) in _PLAIN:
+            continue
+        if type(value) in _layer_kinds:
+            found[name] = value
+        else:
             _search(name, value, found)
     if found and hasattr(layer, "_part_order"):
         return {name: found[name] for name in layer._part_order() if name in found} | found
@@ -62,17 +71,16 @@ def parts_of(layer: Any) -> dict[str, Any]:
 def named_layers(root: Any) -> dict[str, Any]:
     """Every layer below the root, once, each before its own parts."""
     found: dict[str, Any] = {}
-    seen = {id(root)}
-
-    def visit(layer: Any, prefix: str) -> None:
-        for name, part in parts_of(layer).items():
-            if id(part) not in seen:
-                seen.add(id(part))
-                found[prefix + name] = part
-                visit(part, f"{prefix}{name}.")
-
-    visit(root, "")
+    _visit(root, "", found, {id(root)})
     return found
+
+
+def _visit(layer: Any, prefix: str, found: dict[str, Any], seen: set[int]) -> None:
+    for name, part in parts_of(layer).items():
+        if id(part) not in seen:
+            seen.add(id(part))
+            found[prefix + name] = part
+            _visit(part, f"{prefix}{name}.", found, seen)
 
 
 def all_layers(root: Any) -> list[Any]:

@@ -82,6 +82,9 @@ class WeightOwner:
     def _listed(self, kind: Kind) -> list[Array]:
         if self._assigned_lists.get(kind) == "whole":
             return list(own_list(self, kind))
+        arrays: list[Array] = []
+        if _gather_unnamed(self, kind, arrays, set()):
+            return arrays
         return list(gathered(self, kind).values())
 
     def _assign(self, kind: Kind, arrays: list[Array]) -> None:
@@ -176,6 +179,19 @@ def gathered(root: Any, kind: Kind, with_left_out: bool = False) -> dict[str, Ar
     found: dict[str, Array] = {}
     _gather(root, kind, with_left_out, "", found, set())
     return found
+
+
+def _gather_unnamed(layer: Any, kind: Kind, found: list[Array], seen: set[int]) -> bool:
+    """A short cut, since each training step reads both lists. It gives up, with False, at a list that was edited."""
+    attributes = vars(layer)
+    if not gathers_weights(layer) or "_assigned_lists" in attributes or "_sliced_out" in attributes:
+        return False
+    seen.add(id(layer))
+    found += own_list(layer, kind) if "_frozen_grads" in attributes else attributes.get(_OWN[kind], ())
+    for part in parts_of(layer).values():
+        if id(part) not in seen and not _gather_unnamed(part, kind, found, seen):
+            return False
+    return True
 
 
 def _gather(layer: Any, kind: Kind, with_left_out: bool, prefix: str, found: dict[str, Array], seen: set[int]) -> None:

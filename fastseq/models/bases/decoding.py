@@ -28,14 +28,14 @@ class Continuation:
         checks.shape("ids", ids, (len(self._ids), "T" if ids.size else 1))
         self._ids = np.concatenate([self._ids, ids], axis=1)
 
-    def _keep(self, rows: Array) -> None:
+    def _select_state(self, rows: Array) -> None:
         raise NotImplementedError
 
     def select(self, rows: ArrayLike) -> None:
         """Goes on with these rows. They may repeat."""
         rows = checks.host_ids("rows", rows, len(self._ids), ("R",), noun="row")
         self._ids = self._ids[rows]
-        self._keep(rows)
+        self._select_state(rows)
 
 
 class CachedDecoding(Continuation):
@@ -58,8 +58,7 @@ class CachedDecoding(Continuation):
         self._model = model
         self._max_len = getattr(model, "max_len", None)
         self._reader = reader
-        self._scorer = Sequential(output, train_flg=False)
-        self._ranker = OutputLoss(output)
+        self._output = OutputLoss(output, train_flg=False)
         self._without_dropout = no_dropout(model)
         self._memory = memory
         self._sources = np.arange(len(self._ids))  # each row's sequence of the memory
@@ -102,17 +101,16 @@ class CachedDecoding(Continuation):
         """Feeds each row its next id (R,), or several (R, T) -> fresh scores (R, V) of the one after"""
         self._append(ids)
         with self._without_dropout:
-            hs = self._last_states()
-            return self._scorer.forward(hs, seq=Sequences.of(self._ids[:, -1:]))
+            return self._output.scores(self._last_states())
 
     @no_backward()
     def likeliest(self, ids: ArrayLike, count: int, skip_ids: ArrayLike = ()) -> tuple[Array, Array]:
         """`step`, with only the `count` best of each row -> their log-probabilities, and their ids"""
         self._append(ids)
         with self._without_dropout:
-            return self._ranker.likeliest(self._last_states(), count, skip_ids)
+            return self._output.likeliest(self._last_states(), count, skip_ids)
 
-    def _keep(self, rows: Array) -> None:
+    def _select_state(self, rows: Array) -> None:
         self._sources = self._sources[rows]
         if self.cache is not None:
             self.cache.select(rows)

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from fastseq import Fresh, OutputLoss, Sequences, Sequential, Tanh, TimeSoftmaxWithLoss, checks, no_dropout, to_cpu
 from fastseq.models.bases.hints import Activation, Array
-from fastseq.models.bases.model import TokenModel, all_frozen, derived, dropout_if, dropout_layer, rows_of
+from fastseq.models.bases.model import TokenModel, derived, dropout_if, dropout_layer, rows_of
 
 Head = Literal["masked", "sequence", "token", "none"]
 HEADS: tuple[Head, ...] = get_args(Head)
@@ -24,6 +24,9 @@ class EncoderPass(NamedTuple):
     types: Sequential
     blocks: Sequential
     seq: Sequences
+
+    def inputs_are_frozen(self) -> bool:
+        return self.words.is_frozen() and self.types.is_frozen()
 
 
 class HeadPass(NamedTuple):
@@ -85,14 +88,14 @@ class EncoderModel(TokenModel):
         self.save_for_backward(None)  # which frees the last pass's arrays
         words = encoder.words.forward(tokens.ids, seq=tokens.seq, needs_dx=False)
         x = words + encoder.types.forward(tokens.types, seq=tokens.seq, needs_dx=False)
-        return encoder.blocks.forward(x, seq=tokens.seq, needs_dx=not all_frozen(encoder.words, encoder.types))
+        return encoder.blocks.forward(x, seq=tokens.seq, needs_dx=not encoder.inputs_are_frozen())
 
     def _encode_backward(self, encoder: EncoderPass, drows: Array) -> None:
         dx = encoder.blocks.backward(drows)
         if dx is not None:
             encoder.types.backward(dx)
             encoder.words.backward(dx)
-        elif not all_frozen(encoder.words, encoder.types):
+        elif not encoder.inputs_are_frozen():
             raise RuntimeError(f"{type(self).__name__}.backward needs forward again, since weights have been unfrozen")
 
     def encode(

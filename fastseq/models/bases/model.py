@@ -39,8 +39,9 @@ def rows_of(table: Any) -> int:
     return len(table.W if hasattr(table, "W") else table.params[0])
 
 
-def all_frozen(*layers: Any) -> bool:
-    return Sequential(*layers).is_frozen()
+def is_frozen(part: Any) -> bool:
+    """For any part, whoever wrote it."""
+    return Sequential(part).is_frozen()
 
 
 class TokenModel(BaseModel):

@@ -32,5 +32,5 @@ class StatefulContinuation(Continuation):
             self._state = self._model.get_state()
         return scores[:, -1]
 
-    def _keep(self, rows: Array) -> None:
+    def _select_state(self, rows: Array) -> None:
         self._state = map_state(lambda x: x[rows], self._state)

@@ -1,6 +1,7 @@
 """The recurrent language models of chapters 5 and 6."""
 
 from collections.abc import Sequence
+from itertools import dropwhile
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from fastseq import BaseModel, OutputLoss, TimeDropout, TimeLSTM, TimeRNN, TimeSoftmaxWithLoss, checks
 from fastseq.models.bases.hints import Array
-from fastseq.models.bases.model import all_frozen, derived, dropout_if, rows_of
+from fastseq.models.bases.model import derived, dropout_if, is_frozen, rows_of
 from fastseq.models.book.by_hand import check_loss_came_last
 from fastseq.models.book.continuation import StatefulContinuation
 from fastseq.models.book.parts import Draws
@@ -95,9 +96,8 @@ class RecurrentModel(BaseModel):
     def backward(self, dout: float = 1) -> None:
         check_loss_came_last(self, self.layers, self.loss_layer)
         dx = OutputLoss(self.layers[-1], self.loss_layer).backward(dout)
-        below = list(self.layers[:-1])
-        while below and not all_frozen(*below):
-            dx = below.pop().backward(dx)
+        for layer in reversed(list(dropwhile(is_frozen, self.layers[:-1]))):  # it stops at the lowest that trains
+            dx = layer.backward(dx)
 
     def reset_state(self) -> None:
         for layer in self.layers:

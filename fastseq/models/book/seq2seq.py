@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from fastseq import BaseModel, Sequential, TimeSoftmaxWithLoss, checks, no_backward, no_dropout, to_cpu
 from fastseq.models.bases.hints import Array, Generated
-from fastseq.models.bases.model import all_frozen, derived, rows_of
+from fastseq.models.bases.model import derived, is_frozen, rows_of
 from fastseq.models.book.by_hand import check_loss_came_last, given
 from fastseq.models.book.decoders import AttentionDecoder, Decoder, PeekyDecoder, RecurrentDecoding
 from fastseq.models.book.encoders import AttentionEncoder, Encoder
@@ -61,7 +61,7 @@ class Seq2seq(BaseModel):
         parts = Sequential(self.encoder, self.decoder).named_layers().values()
         check_loss_came_last(self, parts, self.softmax)
         dstates = self.decoder.backward(self.softmax.backward(dout))
-        if not (getattr(self.encoder, "params", None) and all_frozen(self.encoder)):
+        if not (getattr(self.encoder, "params", None) and is_frozen(self.encoder)):
             self.encoder.backward(dstates)
 
     def generate(
