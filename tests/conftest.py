@@ -65,6 +65,15 @@ def each_isa(request, compiled):
     assert isa.current() == request.param
 
 
+@pytest.fixture
+def eager_threads():
+    """Python's threads take turns so often that a race shows."""
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    yield
+    sys.setswitchinterval(interval)
+
+
 @pytest.fixture(scope="session")
 def data_folder():
     if not os.environ.get("FASTSEQ_DATA"):

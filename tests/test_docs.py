@@ -37,7 +37,8 @@ def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch, compiled):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(FIXTURES / "translator_v1", "en-de")
     shutil.copytree(FIXTURES / "language_model_v1", "novel")
-    for code in blocks(page, "python"):
+    codes = blocks(page, "python")
+    for code in ["".join(codes)] if page == "docs/extending.md" else codes:  # that page is one program
         exec(code, {})
 
 

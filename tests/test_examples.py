@@ -55,3 +55,22 @@ def test_the_similarity_script_finds_the_paraphrase():
     from_hub(MINILM)
     ranked = output_of("sentence_similarity.py").splitlines()
     assert "kitten" in ranked[1] and "stock market" in ranked[3]
+
+
+def figures_of(script):
+    return [float(number) for number in re.findall(r"^[a-z ]+: ([\d.]+)%?$", output_of(script), re.MULTILINE)]
+
+
+def test_the_model_with_its_own_block_learns_to_add():
+    (percent_right,) = figures_of("own_block.py")
+    assert percent_right >= 90
+
+
+def test_the_tagger_reads_both_ways():
+    (percent_right,) = figures_of("bilstm_tagger.py")
+    assert percent_right >= 99
+
+
+def test_the_regressor_beats_repeating_the_last_value():
+    error, error_of_repeating = figures_of("time_series.py")
+    assert error < error_of_repeating / 10

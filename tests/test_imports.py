@@ -4,6 +4,9 @@ import ast
 import re
 from pathlib import Path
 
+import numpy as np
+import pytest
+
 import fastseq
 from tests.helpers import ROOT, run_python
 
@@ -14,8 +17,9 @@ ORDER = [
     "cli",
     "book tasks plots",
     "training",
-    "models data",
-    "decoding weights",
+    "decoding data",
+    "models",
+    "weights",
     "layers datasets config",
     "optim",
     "checks",
@@ -38,12 +42,73 @@ def imported(path):
 def test_imports_run_one_way():
     for path in PACKAGE.rglob("*.py"):
         own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        if own == "models":
+            continue  # held to the public names, below
         for part, inner, *_ in ([*name, ""] for name in imported(path)):
             if part == "__init__" and path.parent.name == "runner":
                 continue  # it hands out the public names, and is loaded after them
             assert part == own or RANKS[part] > RANKS[own], f"{path} imports {part}"
-            if own in ("layers", "optim", "models", "decoding"):
+            if own in ("layers", "optim", "decoding"):
                 assert inner not in ("cpu", "cuda"), f"{path} names a device"
+
+
+def private_doors(source, also_allowed=()):
+    """What code uses of fastseq beyond the exported names, and of any object's private members but its own."""
+    doors = []
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            doors += [name.name for name in node.names if name.name.startswith("fastseq.")]
+        elif isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "fastseq":
+            public = fastseq.__all__ if node.module == "fastseq" else []
+            allowed = node.module.startswith(also_allowed)
+            doors += [x.name for x in node.names if x.name not in public and (x.name[0] == "_" or not allowed)]
+        elif isinstance(node, ast.Attribute):
+            owner = ast.unparse(node.value)
+            exported = {"fastseq": fastseq.__all__, "checks": fastseq.checks.__all__}.get(owner, [node.attr])
+            if node.attr not in exported or (is_private(node.attr) and owner not in ("self", "cls", "super()")):
+                doors.append(f"{owner}.{node.attr}")
+        elif isinstance(node, ast.Constant) and is_private(str(node.value)):  # as for getattr
+            doors.append(node.value)
+    return doors
+
+
+def is_private(name):
+    return bool(re.fullmatch(r"_[a-zA-Z]\w*", name))
+
+
+def layers_private_names():
+    layer = fastseq.Affine(np.ones((1, 1)))
+    return {name for name in {*dir(fastseq.BaseModel), *vars(layer)} if is_private(name)}
+
+
+@pytest.mark.parametrize("path", sorted(PACKAGE.glob("models/**/*.py")), ids=lambda path: path.stem)
+def test_models_are_built_from_public_names(path):
+    source = path.read_text("utf-8")
+    shared = ("fastseq.models.bases", *["fastseq.models.book"] * (path.parent.name == "book"))  # and no other family
+    assert private_doors(source, shared) == []
+    assert set(re.findall(r"(?<=\.)_\w+", source)) & layers_private_names() == set()
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+def test_so_are_the_examples_and_they_are_short(path):
+    source = path.read_text("utf-8")
+    assert private_doors(source) == [] and source.count("\n") < 80
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "from fastseq.backends import backend_for",
+        "from fastseq import backends",
+        "import fastseq.layers.base",
+        "fastseq.layers",
+        "checks.target('x', x)",
+        "self.stack._links(True)",
+        "getattr(layer, '_saved')",
+    ],
+)
+def test_a_private_door_is_noticed(line):
+    assert private_doors(line)
 
 
 def test_every_public_name_is_in_the_docs():

@@ -12,33 +12,17 @@ from fastseq import to_cpu, to_gpu
 from fastseq.book.trainer import train_step
 from fastseq.optim.ties import find_ties
 from tests.cuda.stand_in.cupy import FUNCTIONS, arrays
-from tests.helpers import assert_close, assert_same_bits, lively, normal, run_python
+from tests.helpers import assert_close, assert_same_bits, normal, run_python
 from tests.layers import catalog
+from tests.models.catalog import FAMILIES, LENGTHS, TS, XS, V, laid_out_as, padded, pairs, running_text, texts
 
-V = 11
-XS, TS = np.random.default_rng(0).integers(0, V, (2, 3, 6))
-PADDED = np.where(np.arange(6) < [[6], [2], [4]], XS, -1)
-SIZES = {"d_model": 8, "n_heads": 2, "n_layers": 2, "d_ff": 12}
-MODELS = {
-    "SimpleRnnlm": (lambda: fastseq.SimpleRnnlm(V, 5, 7), (XS, TS)),
-    "Rnnlm": (lambda: fastseq.Rnnlm(V, 5, 7), (XS, PADDED)),
-    "BetterRnnlm": (lambda: fastseq.BetterRnnlm(V, 7, 7), (XS, TS)),
-    "CBOW": (lambda: fastseq.CBOW(V, 5, 3, np.arange(V)), (XS, TS[:, 0])),
-    "SkipGram": (lambda: fastseq.SkipGram(V, 5, 3, np.arange(V)), (XS, TS[:, 0])),
-    "Seq2seq": (lambda: fastseq.Seq2seq(V, 5, 7), (PADDED, TS)),
-    "PeekySeq2seq": (lambda: fastseq.PeekySeq2seq(V, 5, 7), (XS, TS)),
-    "AttentionSeq2seq": (lambda: fastseq.AttentionSeq2seq(V, 5, 7), (PADDED, PADDED)),
-    "Transformer": (lambda: fastseq.Transformer(V, attention_dropout=0.1, **SIZES), (PADDED, PADDED[::-1])),
-    "TransformerXL": (lambda: fastseq.TransformerXL(V, mem_len=4, **SIZES), (XS, TS)),
-    "GPT": (lambda: fastseq.GPT(V, max_len=8, **SIZES), (XS, PADDED)),
-    "Bert": (lambda: fastseq.Bert(V, **SIZES), (XS, PADDED, PADDED >= 0)),
-    "classifier": (lambda: fastseq.Bert(V, head="sequence", n_classes=V, **SIZES), (XS, TS[:, 0])),
-}
+PADDED = padded(XS, LENGTHS)
+MODELS = [name for name, family in FAMILIES.items() if family.on_any_device]
 
 
 def pair(name):
     """A model on the host, and its copy on the device."""
-    model = lively(MODELS[name][0](), 0.2)
+    model = FAMILIES[name].model()
     return model, to_gpu(copy.deepcopy(model))
 
 
@@ -80,7 +64,7 @@ def trained(model, batch, optimizer):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_trains(cupy, launched, name):
     host, device = pair(name)
-    losses = [trained(model, MODELS[name][1], fastseq.Momentum(0.3)) for model in (device, host)]
+    losses = [trained(model, FAMILIES[name].batch().inputs, fastseq.Momentum(0.3)) for model in (device, host)]
     assert_close(*losses, 1e-4)
     assert_like_the_hosts(cupy, device.params, host.params)
 
@@ -98,7 +82,7 @@ def test_an_optimizer_follows_its_model(cupy, launched, name):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_moving_keeps_ties_and_bits(cupy, name):
-    model, batch = MODELS[name][0](), MODELS[name][1]
+    model, batch = FAMILIES[name].make(), FAMILIES[name].batch().inputs
     model.forward(*batch)
     before, ties, params = copy.deepcopy(model.params), find_ties(model.params), model.params
     assert to_gpu(model) is model and model.params is params and find_ties(params) == ties
@@ -114,8 +98,8 @@ def test_moving_keeps_ties_and_bits(cupy, name):
 @pytest.mark.parametrize("max_grad", [None, 0.25])
 @pytest.mark.parametrize("name", MODELS)
 def test_a_training_step_waits_once(counts, launched, name, max_grad):
-    (_, model), (xs, ts, *_), optimizer = pair(name), MODELS[name][1], fastseq.Adam()
-    takes_device_ids = name.endswith(("Rnnlm", "CBOW", "SkipGram"))  # the others lay a batch out on the host
+    (_, model), (xs, ts, *_), optimizer = pair(name), FAMILIES[name].batch().inputs, fastseq.Adam()
+    takes_device_ids = name.endswith(("rnnlm", "_gen", "cbow", "skip_gram"))  # the others lay a batch out on the host
     for batch in [(xs, ts), *[(to_gpu(xs), to_gpu(ts))] * takes_device_ids]:
         before = counts["waits"]
         train_step(model, optimizer, *batch, max_grad)
@@ -125,16 +109,16 @@ def test_a_training_step_waits_once(counts, launched, name, max_grad):
 def test_so_does_a_step_of_fit(counts, launched):
     def waits(steps):
         before, plan = counts["waits"], fastseq.TrainingPlan(max_steps=steps, accumulate=2)
-        fastseq.fit(pair("Transformer")[1], fastseq.AdamW(), [(XS, TS)] * 2, plan, progress=False)
+        fastseq.fit(pair("transformer")[1], fastseq.AdamW(), [(XS, TS)] * 2, plan, progress=False)
         return counts["waits"] - before
 
     assert waits(5) - waits(2) == 3
 
 
-@pytest.mark.parametrize(("position", "message"), [(0, "xs holds id 11, but the"), (1, "ts holds label 11, which")])
+@pytest.mark.parametrize(("position", "message"), [(0, "xs holds id 7, but the"), (1, "ts holds label 7, which")])
 @pytest.mark.parametrize("by_hand", [False, True])
 def test_a_bad_id_on_the_device_stops_the_update(cupy, launched, position, message, by_hand):
-    (host, model), batch = pair("Rnnlm"), [to_gpu(XS), to_gpu(TS)]
+    (host, model), batch = pair("rnnlm"), [to_gpu(XS), to_gpu(TS)]
     batch[position][1, 2] = V
     with pytest.raises(IndexError, match=message):
         if by_hand:
@@ -154,7 +138,7 @@ def test_negatives_for_device_targets_follow_the_same_law(cupy):
     assert_close(*(np.bincount(5 * x[:, 0] + x[:, 1]) / len(x) for x in drawn), 0.015)
 
 
-@pytest.mark.parametrize("name", ["Seq2seq", "PeekySeq2seq", "AttentionSeq2seq", "Transformer"])
+@pytest.mark.parametrize("name", laid_out_as(pairs))
 def test_searching(cupy, launched, name):
     def outputs(model, xs):
         beams = [[x.ids for x in best] for best in fastseq.beam_search(model, xs, 0, 1, 5, n_best=2, skip_ids=[0])]
@@ -164,7 +148,7 @@ def test_searching(cupy, launched, name):
     assert outputs(device, to_gpu(PADDED)) == outputs(host, PADDED)
 
 
-@pytest.mark.parametrize("name", ["BetterRnnlm", "TransformerXL", "GPT"])
+@pytest.mark.parametrize("name", [name for name in laid_out_as(running_text, texts) if name in MODELS])
 def test_sampling(cupy, launched, name):
     host, device = (fastseq.sample(model, [[1], [2, 3, 4]], 9, top_k=5, seed=1) for model in pair(name))
     assert device == host
@@ -193,7 +177,7 @@ def test_berts_encoder_alone(cupy, launched):
         model.encode_backward(hs)
         return hs, *model.grads, model.predict(XS, PADDED >= 0)
 
-    host, device = pair("Bert")
+    host, device = pair("bert_masked")
     assert_like_the_hosts(cupy, run(device, to_gpu), run(host, to_cpu))
 
 
@@ -215,7 +199,7 @@ def test_an_array_on_another_gpu_is_refused(cupy, monkeypatch):
     ids=["ids left on the host", "a host array assigned", "an implicit transfer", "a keyword that CuPy lacks"],
 )
 def test_a_planted_fault_is_caught_by_the_stand_in(counts, monkeypatch, target, fault, error):
-    _, model = pair("Rnnlm")
+    _, model = pair("rnnlm")
     monkeypatch.setattr(target, fault)
     with pytest.raises(error):
         fastseq.MatMul(model.params[0])

@@ -61,6 +61,12 @@ def examples(D=4, H=5, V=V, heads=2, labels=LABELS, ids=IDS, bits=BITS, mask=MAS
     ENCODER, DECODER = [HEADS, NORM, FEED_FORWARD, NORM], [HEADS, NORM, HEADS, NORM, FEED_FORWARD, NORM]
     WITH_MEMORY = {"xs": (N, T, D), "memory": (N, S, D)}
     AFFINE, STEP, SEQUENCE = {"W": (D, H), "b": (H,)}, {"x": (N, D), "h_prev": (N, H)}, {"xs": (N, T, D)}
+    GROUPED = {"Wqkv": (D, 8 * heads * H), "Wo": (4 * heads * H, D)}
+    rms = partial(fastseq.RMSNorm, eps=0.5)
+
+    def grouped_attention(Wqkv, Wo, **options):
+        options |= {"n_kv_heads": heads, "head_width": 2 * H}
+        return fastseq.MultiHeadAttention(Wqkv, None, Wo, None, 2 * heads, True, 0.2, **options)
 
     return {
         "MatMul": Example(fastseq.MatMul, {"W": (D, H)}, {"x": (N, D)}, (0,), True),
@@ -133,6 +139,49 @@ def examples(D=4, H=5, V=V, heads=2, labels=LABELS, ids=IDS, bits=BITS, mask=MAS
             lambda *W: fastseq.DecoderStack([block(*W[:18], pre_norm=True)], fastseq.LayerNorm(*W[18:])),
             numbered(*DECODER, NORM),
             WITH_MEMORY,
+        ),
+        "ReLU": Example(fastseq.ReLU, {}, {"x": (N, D)}, any_rank=True),
+        "GELU": Example(fastseq.GELU, {}, {"x": (N, D)}, any_rank=True),
+        "SiLU": Example(fastseq.SiLU, {}, {"x": (N, D)}, any_rank=True),
+        "Tanh": Example(fastseq.Tanh, {}, {"x": (N, D)}, any_rank=True),
+        "RMSNorm": Example(fastseq.RMSNorm, {"gamma": (D,)}, {"x": (N, T, D)}, any_rank=True),
+        "RotaryPositions": Example(lambda: fastseq.RotaryPositions(2 * max(H, 1)), {}, {"xs": (N, T, 2 * H * heads)}),
+        "GatedFeedForward": Example(
+            fastseq.GatedFeedForward, FEED_FORWARD | {"W1": (D, 2 * H), "b1": (2 * H,)}, {"x": (N, T, D)}, any_rank=True
+        ),
+        "MeanPooling": Example(fastseq.MeanPooling, {}, SEQUENCE),
+        "MeanSquaredError": Example(fastseq.MeanSquaredError, {}, {"y": (N, T), "t": bits}, any_rank=True),
+        "EmbeddingMean": Example(fastseq.EmbeddingMean, {"W": (V, D)}, {"contexts": labels}),
+        "TokenTable": Example(
+            lambda W: fastseq.TokenTable(W, scale=1.5), {"W": (V, D)}, {"ids": labels % V}, any_rank=True
+        ),
+        "TiedOutput": Example(
+            lambda *W: fastseq.TiedOutput(fastseq.TokenTable(*W)), {"W": (V, D), "b": (V,)}, {"x": (N, D)}, (0,), True
+        ),
+        "OutputLoss": Example(
+            lambda W: fastseq.OutputLoss(fastseq.TiedOutput(fastseq.TokenTable(W))),
+            {"W": (V, D)},
+            {"xs": (N, T, D), "ts": labels},
+        ),
+        "Sequential": Example(
+            lambda W1, b1, W2: fastseq.Sequential(fastseq.Affine(W1, b1), fastseq.GELU(), fastseq.Affine(W2)),
+            numbered(AFFINE, {"W": (H, D)}),
+            {"x": (N, T, D)},
+            any_rank=True,
+        ),
+        "OverTime": Example(lambda *W: fastseq.OverTime(fastseq.TimeGRU(*W)), cell(3), SEQUENCE),
+        "Residual": Example(
+            lambda *W: fastseq.Residual(grouped_attention(*W[:2], score_bias=fastseq.ALiBi(2 * heads)), rms(W[2]), 0.2),
+            GROUPED | {"gamma": (D,)},
+            SEQUENCE,
+        ),
+        "Stack": Example(
+            lambda *W: fastseq.Stack(
+                [fastseq.Residual(grouped_attention(*W[:2], rotary=fastseq.RotaryPositions(2 * H)), rms(W[2]))],
+                rms(W[3]),
+            ),
+            numbered(GROUPED, {"gamma": (D,)}, {"gamma": (D,)}),
+            SEQUENCE,
         ),
     }
 

@@ -14,6 +14,7 @@ from tests.layers.catalog import EXAMPLES, backward, both_passes, forward, upstr
 from tests.layers.layouts import DISGUISES
 
 OPTIONAL = {"mask": object, "memory": fastseq.MultiHeadAttention}  # arguments, and the layers that may go without
+PARTS_OF_OTHERS = {"Layer", "ALiBi", "CrossAttention", "TiedLookup"}  # checked inside the layers that hold them
 
 
 @pytest.fixture(params=EXAMPLES.values(), ids=list(EXAMPLES))
@@ -28,7 +29,7 @@ def test_the_catalog_has_every_public_layer():
         for x in public
         if hasattr(x, "backward") and not x.__module__.startswith(("fastseq.models", "fastseq.weights"))
     }
-    assert layers == set(EXAMPLES)
+    assert layers - PARTS_OF_OTHERS == set(EXAMPLES)
 
 
 def test_gradients_match_finite_differences(example):
@@ -57,7 +58,7 @@ def test_float32_matches_float64(example, each_isa):
 def test_params_are_the_callers_and_grads_keep_their_identity(example, either_backend):
     weights = example.weights()
     layer = example.make(*weights)
-    assert type(layer.params) is list and type(layer.grads) is list
+    assert isinstance(layer.params, list) and isinstance(layer.grads, list)
     grads = list(layer.grads)
     assert [g.shape for g in grads] == [w.shape for w in weights] and not any(g.any() for g in grads)
     first = both_passes(layer, example.arguments())
@@ -169,6 +170,10 @@ def test_a_bad_argument_is_named_and_changes_nothing(example, compiled):
             arguments[position] = bad
             with pytest.raises((TypeError, ValueError), match=rf"^{name} "):
                 layer.forward(*arguments)
+    if isinstance(layer, fastseq.Sequential):  # it leaves the checks to its layers, so its pass had begun
+        with pytest.raises(RuntimeError, match="which must finish"):
+            backward(layer, upstream(expected[0]))
+        forward(layer, example.arguments())
     for bad in "no", np.ones((2, 9, 9), np.float32):
         with pytest.raises((TypeError, ValueError), match=r"^(dout|dhs|dh_next|da|dc) "):
             backward(layer, bad)
@@ -191,12 +196,8 @@ def test_a_bad_weight_is_named(example):
 def test_a_replaced_gradient_array_is_checked(example):
     layer = example.layer()
     dout = upstream(forward(layer, example.arguments()))
-    if isinstance(layer, fastseq.TimeBiLSTM):
-        layer = layer.forward_lstm
-        dout = dout[:, :, : layer.h.shape[1]]
-    # A block or a stack lists the gradients of its parts.
-    owner = getattr(layer, "final_norm", None) or (layer._links[-1].norm if hasattr(layer, "_links") else layer)
-    owner.grads[-1] = np.zeros(99, np.float32)
+    owner = [part for part in (layer, *layer.named_layers().values()) if part.grads][-1]
+    layer.grads[-1] = np.zeros(99, np.float32)
     with pytest.raises(ValueError, match=r"grads\[\d\] has shape"):
         backward(layer, dout)
     assert not any(grad.any() for grad in owner.grads)

@@ -3,7 +3,7 @@ import pytest
 
 import fastseq
 from tests.helpers import assert_close, assert_same_bits, f32, normal
-from tests.layers.catalog import EXAMPLES
+from tests.layers.catalog import EXAMPLES, both_passes
 from tests.models import plain_transformer as plain
 
 
@@ -77,24 +77,92 @@ def test_a_stack_equals_its_blocks_in_turn(pre_norm, compiled):
 
 
 def test_parts_that_cannot_be_joined_are_refused():
-    class Mine(fastseq.FeedForward):
-        def forward(self, x):
-            return -super().forward(x)
-
     block, wide = fastseq.EncoderBlock.create(4, 2, 8), fastseq.EncoderBlock.create(6, 2, 8)
     for make, message in [
         (lambda: fastseq.EncoderStack([block, block]), "given twice"),
         (lambda: fastseq.EncoderStack([block, wide]), "does not have the width 4"),
         (lambda: fastseq.EncoderStack([]), "one or more"),
-        (lambda: fastseq.DecoderStack([block]), "must be a DecoderBlock"),
-        (lambda: fastseq.EncoderStack([block, fastseq.EncoderBlock.create(4, 2, 8, pre_norm=True)]), "all pre-norm"),
         (lambda: fastseq.EncoderBlock(block.attention, block.feed_forward, block.norms[:1]), "list of 2 LayerNorms"),
-        (lambda: fastseq.EncoderBlock(block.attention, Mine(*block.feed_forward.params), block.norms), "overrides"),
+        (lambda: fastseq.EncoderBlock(block.attention, np.tanh, block.norms), "feed_forward must be a layer"),
+        (lambda: fastseq.Sequential(fastseq.ReLU), "not the class ReLU"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             make()
 
 
-def test_a_fused_part_cannot_be_swapped():
-    with pytest.raises(AttributeError, match="build a new one"):
-        fastseq.EncoderBlock.create(4, 2, 4).feed_forward = None
+def test_rms_norm_follows_its_equation(either_backend):
+    x, gamma = 3 + normal(5, 19), normal(19)
+    assert_close(fastseq.RMSNorm(gamma, 0.25).forward(x), gamma * x / np.sqrt((x**2).mean(1, keepdims=True) + 0.25))
+
+
+@pytest.mark.parametrize("activation", plain.ACTIVATIONS)
+def test_a_gated_layer_and_an_activation_layer_follow_their_equations(activation, either_backend):
+    W1, b1, W2, b2 = EXAMPLES["GatedFeedForward"].weights()
+    x = normal(3, 4)
+    gate, values = np.hsplit(x @ W1 + b1, 2)
+    activated = plain.ACTIVATIONS[activation](gate)
+    assert_close(fastseq.Fresh(4).activation(activation).forward(gate), activated)
+    assert_close(fastseq.GatedFeedForward(W1, b1, W2, b2, activation).forward(x), activated * values @ W2 + b2)
+
+
+def test_alibis_slopes_are_the_papers():
+    assert fastseq.ALiBi(8).slopes == [2.0**-i for i in range(1, 9)]
+    assert_close(fastseq.ALiBi(12).slopes[8:], [2**-0.5, 2**-1.5, 2**-2.5, 2**-3.5])
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("key_heads", [1, 2, 4])
+def test_grouped_attention_with_rotary_positions_and_alibi_follows_its_equations(causal, key_heads, either_backend):
+    options = {"n_kv_heads": key_heads, "head_width": 6, "scale": 0.3}
+    parts = {"rotary": fastseq.RotaryPositions(6, 100), "score_bias": fastseq.ALiBi(4)}
+    layer = fastseq.Fresh(5, 0.5, bias=False).attention(4, causal, **options, **parts)
+    xs, lengths = normal(2, 70, 5), [70, 9]
+    seq = fastseq.Sequences.of(xs, lengths)
+    out = seq.unpack(layer.forward(seq.pack(xs), seq=seq))
+    for n, T in enumerate(lengths):
+        expected = plain.grouped_attention(xs[n, :T], *layer.params, 4, key_heads, 0.3, 100, causal)
+        assert_close(out[n, :T], expected)
+
+
+def test_a_learned_score_bias_gets_its_gradient(compiled):
+    class ByDistance(fastseq.Layer):
+        def forward(self, distances):
+            self.rows = np.clip(distances, -2, 2) + 2
+            return self.params[0][self.rows].T
+
+        def backward(self, dout):
+            self.grads[0][...] = 0
+            np.add.at(self.grads[0], self.rows, dout.T)
+
+    fresh = fastseq.Fresh(4)
+    block = fastseq.Residual(fresh.attention(2, True, score_bias=ByDistance(table=normal(5, 2))), fresh.norm())
+    fastseq.check_gradients(block, normal(3, 6, 4), lengths=[6, 1, 4])
+    fastseq.check_decoding(fastseq.LanguageModel(fresh.table(5), block), np.arange(12).reshape(2, 6) % 5)
+
+
+@pytest.mark.parametrize("name", ["Affine", "LayerNorm", "FeedForward", "GatedFeedForward", "MultiHeadAttention"])
+def test_a_bias_of_none_acts_as_zeros_and_is_no_weight(name, either_backend):
+    example = EXAMPLES[name]
+    is_bias = [weight_name.startswith("b") for weight_name in example.weight_shapes]
+    weights = list(zip(is_bias, example.weights(), strict=True))
+    zeroed = example.make(*(0 * weight if bias else weight for bias, weight in weights))
+    expected = both_passes(zeroed, example.arguments())
+    expected = expected[: -len(weights)] + [g for g, bias in zip(zeroed.grads, is_bias, strict=True) if not bias]
+    results = both_passes(example.make(*(None if bias else weight for bias, weight in weights)), example.arguments())
+    for result, wanted in zip(results, expected, strict=True):
+        assert_close(result, wanted)
+
+
+def test_mean_pooling_ignores_padding_even_if_it_is_nan(either_backend):
+    xs, mask = normal(3, 4, 2), np.array([[1, 0, 1, 1], [0, 0, 0, 0], [1, 1, 1, 1]])
+    xs[mask == 0] = np.nan
+    layer = fastseq.MeanPooling()
+    assert_close(layer.forward(xs, mask), [xs[0, [0, 2, 3]].mean(axis=0), [0, 0], xs[2].mean(axis=0)])
+    assert_close(layer.backward(np.full((3, 2), 12))[:, :, 0], [[4, 0, 4, 4], [0, 0, 0, 0], [3, 3, 3, 3]])
+
+
+def test_the_squared_error_never_broadcasts_its_targets(either_backend):
+    layer = fastseq.MeanSquaredError()
+    assert_close(layer.forward(f32([[1], [4]]), [0, 1]), 5)
+    with pytest.raises(ValueError, match=r"t has shape \(2, 1\), but \(2,\) is needed"):
+        layer.forward(f32([1, 4]), [[0], [1]])

@@ -38,6 +38,26 @@ def attention(x, memory, W, b, Wo, bo, n_heads, causal=False):
     return np.hstack(heads) @ Wo + bo, np.array(maps)
 
 
+def turned(head, base):
+    """Rotary positions. The two halves of a head are the parts of complex numbers."""
+    real, imaginary = np.hsplit(head, 2)
+    angles = np.outer(np.arange(len(head)), base ** -np.linspace(0, 1, real.shape[1], endpoint=False))
+    product = (real + 1j * imaginary) * np.exp(1j * angles)
+    return np.hstack([product.real, product.imag])
+
+
+def grouped_attention(x, W, Wo, n_heads, key_heads, scale, base, causal):
+    """With rotary positions and ALiBi, for a power of two of heads."""
+    heads = np.hsplit(x.astype(np.float64) @ W, n_heads + 2 * key_heads)
+    distances = np.subtract.outer(np.arange(len(x)), np.arange(len(x)))
+    mixed = []
+    for h in range(n_heads):
+        k = n_heads + h * key_heads // n_heads
+        scores = scale * turned(heads[h], base) @ turned(heads[k], base).T - abs(distances) / 256 ** ((h + 1) / n_heads)
+        mixed.append(np.exp(log_softmax(np.where(causal & (distances < 0), -np.inf, scores))) @ heads[k + key_heads])
+    return np.hstack(mixed) @ Wo
+
+
 def stack(weights, x, memory, n_layers, n_heads, activation="relu", pre_norm=False, causal=False):
     """Takes what it needs from the iterator `weights`."""
     for kind in (["own", "feed"] if memory is None else ["own", "cross", "feed"]) * n_layers:

@@ -1,51 +1,37 @@
-"""The order of `params` is the weight file's format. These files and figures are those of the first release."""
+"""The order of `params` is the weight file's format. Each file was recorded by the first version that had its model."""
 
 import json
-from functools import partial
 
 import numpy as np
 import pytest
 
-from fastseq import GPT, Bert, Transformer, TransformerXL
-from tests.helpers import FIXTURES, assert_close
+from tests.helpers import assert_close
+from tests.models.catalog import BERT, FAMILIES, STORED, digest, drawn_digest, stored_results
 
-FOLDER = FIXTURES / "weights_v1"
-RESULTS = json.loads((FOLDER / "results.json").read_bytes())
-SIZES = {"d_model": 4, "n_heads": 2, "n_layers": 2, "d_ff": 6}
-IDS = np.arange(10).reshape(2, 5) * 3 % 7
-MODELS = {
-    "gpt": partial(GPT, 7, max_len=5),
-    "xl": partial(TransformerXL, 7, mem_len=3),
-    "transformer": partial(Transformer, 7),
-    "transformer_two_tables": partial(Transformer, 7, 8, pre_norm=True),
-    "bert_masked": partial(Bert, 7, max_len=5),
-    "bert_token": partial(Bert, 7, max_len=5, head="token", n_classes=7),
-    "bert_sequence": partial(Bert, 7, max_len=5, head="sequence", n_classes=7),
-    "bert_none": partial(Bert, 7, max_len=5, head="none"),
-}
+RESULTS = json.loads((STORED / "results.json").read_bytes())
 
 
-def digest(x, shift=0):
-    return np.vdot(x, np.cos(shift + np.arange(x.size)))
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_seed_draws_the_recorded_weights(name):
+    assert_close(drawn_digest(FAMILIES[name].make()), RESULTS[name]["drawn"])
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_a_seed_draws_the_released_weights(name):
-    params = MODELS[name](**SIZES).params
-    assert_close(sum(digest(param, i) for i, param in enumerate(params)), RESULTS[name]["drawn"])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_stored_file_gives_the_recorded_loss_and_gradients_under_dropout(name, compiled):
+    model = FAMILIES[name].make()
+    model.load_params(STORED / f"{name}.safetensors")
+    results = stored_results(model, FAMILIES[name])
+    assert_close(results["loss"], RESULTS[name]["loss"])
+    assert_close(results["grads"], RESULTS[name]["grads"], 1e-4)
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_a_released_file_gives_the_released_loss_and_gradients_under_dropout(name, compiled):
-    model = MODELS[name](**SIZES)
-    model.load_params(FOLDER / f"{name}.safetensors")
+def test_so_does_that_of_an_encoder_with_no_head(compiled):
+    model = BERT(head="none")
+    expected = RESULTS["bert_none"]
+    assert_close(drawn_digest(model), expected["drawn"])
+    model.load_params(STORED / "bert_none.safetensors")
     np.random.seed(1)
-    if name == "bert_none":
-        hs = model.encode(IDS, train_flg=True)
-        model.encode_backward(np.cos(np.arange(hs.size)).reshape(hs.shape))
-        loss = hs.sum()
-    else:
-        loss = model.forward(IDS, IDS[:, 0] if name == "bert_sequence" else IDS[::-1])
-        model.backward()
-    assert_close(loss, RESULTS[name]["loss"])
-    assert_close([digest(grad) for grad in model.grads], RESULTS[name]["grads"], 1e-4)
+    hs = model.encode(np.arange(10).reshape(2, 5) * 3 % 7, train_flg=True)
+    model.encode_backward(np.cos(np.arange(hs.size)).reshape(hs.shape))
+    assert_close(hs.sum(), expected["loss"])
+    assert_close([digest(grad) for grad in model.grads], expected["grads"], 1e-4)

@@ -1,0 +1,152 @@
+"""A tiny instance of every model, for the checks that all of them must pass.
+
+A new entry needs its stored file: python -m tools.record_weight_file NAME
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+import fastseq
+from tests.helpers import FIXTURES, lively
+from tests.layers.own_parts import Gain, RunningSum, SquaredReLU
+
+V = 7
+XS, TS = np.random.default_rng(0).integers(0, V, (2, 3, 5))
+LENGTHS = np.array([5, 2, 4])
+SIZES = {"d_model": 4, "n_heads": 2, "n_layers": 2, "d_ff": 6}
+STORED = FIXTURES / "weights_v1"
+
+
+class Batch(NamedTuple):
+    inputs: tuple  # of forward, as are the options
+    options: dict
+    scored: int  # what the loss is a mean over
+
+
+def padded(ids, lengths):
+    return np.where(np.arange(ids.shape[1]) < lengths[:, None], ids, -1)
+
+
+def running_text(xs, ts, lengths):
+    return Batch((xs, padded(ts, lengths)), {}, lengths.sum())
+
+
+def texts(xs, ts, lengths):
+    return running_text(xs, ts, lengths)._replace(options={"lengths": lengths})
+
+
+def pairs(xs, ts, lengths):
+    return Batch((padded(xs, lengths), padded(ts, lengths)), {}, (lengths - 1).sum())
+
+
+def tagged(xs, ts, lengths):
+    return Batch((xs, padded(ts, lengths), padded(xs, lengths) >= 0), {}, lengths.sum())
+
+
+def classified(xs, ts, lengths):
+    return Batch((xs, xs[:, 0].copy(), padded(xs, lengths) >= 0), {}, len(xs))
+
+
+def windows(xs, ts, lengths):
+    return Batch((xs[:, :2].copy(), ts[:, 0].copy()), {}, len(xs))
+
+
+class Family(NamedTuple):
+    make: Callable
+    lay_out: Callable  # ids, labels and lengths -> a Batch
+    on_any_device: bool = True
+
+    def model(self, seed=0, **options):
+        np.random.seed(seed)
+        return lively(self.make(**options))
+
+    def batch(self):
+        return self.lay_out(XS, TS, LENGTHS)
+
+
+def llama_style(**options):
+    fresh = fastseq.Fresh(4, bias=False, **options)
+
+    def block():
+        attention = fresh.attention(4, causal=True, n_kv_heads=2, head_width=6, rotary=fastseq.RotaryPositions(6))
+        layers = attention, fresh.gated_feed_forward(6)
+        return fastseq.Sequential(*(fastseq.Residual(layer, fresh.rms_norm(), 0.1) for layer in layers))
+
+    body = fastseq.Stack([block(), block()], fresh.rms_norm())
+    return fastseq.LanguageModel(fresh.table(V), body, fresh.affine(4, V))
+
+
+def alibi(**options):
+    fresh = fastseq.Fresh(4, **options)
+    attention = fresh.attention(2, causal=True, dropout=0.1, n_kv_heads=1, score_bias=fastseq.ALiBi(2))
+    block = fastseq.EncoderBlock(attention, fresh.feed_forward(6, fastseq.Tanh()), [fresh.norm(), None], 0.1)
+    return fastseq.LanguageModel(fresh.table(V, output_bias=True), block)
+
+
+def own_parts(**options):
+    fresh = fastseq.Fresh(4, **options)
+    gains = [Gain(np.full(4, 0.5, fresh.dtype)) for _ in range(2)]
+    block = fastseq.EncoderBlock(fastseq.OverTime(RunningSum()), fresh.feed_forward(6, SquaredReLU()), gains, 0.1)
+    return fastseq.LanguageModel(fresh.table(V), fastseq.Stack([block], fresh.norm()))
+
+
+BERT = partial(fastseq.Bert, V, max_len=5, **SIZES)
+FAMILIES = {
+    "simple_rnnlm": Family(partial(fastseq.SimpleRnnlm, V, 3, 4), running_text),
+    "rnnlm": Family(partial(fastseq.Rnnlm, V, 3, 4), running_text),
+    "rnnlm_gen": Family(partial(fastseq.RnnlmGen, V, 3, 4), running_text),
+    "better_rnnlm": Family(partial(fastseq.BetterRnnlm, V, 4, 4), running_text),
+    "better_rnnlm_gen": Family(partial(fastseq.BetterRnnlmGen, V, 4, 4), running_text),
+    "cbow": Family(partial(fastseq.CBOW, V, 3, 1, np.arange(V)), windows),
+    "skip_gram": Family(partial(fastseq.SkipGram, V, 3, 1, np.arange(V)), windows),
+    "seq2seq": Family(partial(fastseq.Seq2seq, V, 3, 4), pairs),
+    "peeky_seq2seq": Family(partial(fastseq.PeekySeq2seq, V, 3, 4), pairs),
+    "attention_seq2seq": Family(partial(fastseq.AttentionSeq2seq, V, 3, 4), pairs),
+    "transformer": Family(partial(fastseq.Transformer, V, **SIZES), pairs),
+    "transformer_two_tables": Family(partial(fastseq.Transformer, V, V + 1, pre_norm=True, **SIZES), pairs),
+    "xl": Family(partial(fastseq.TransformerXL, V, mem_len=3, **SIZES), running_text),
+    "gpt": Family(partial(fastseq.GPT, V, max_len=5, **SIZES), texts),
+    "bert_masked": Family(BERT, tagged),
+    "bert_token": Family(partial(BERT, head="token", n_classes=V), tagged),
+    "bert_sequence": Family(partial(BERT, head="sequence", n_classes=V), classified),
+    "llama_style": Family(llama_style, texts),
+    "alibi": Family(alibi, texts),
+    "own_parts": Family(own_parts, texts, on_any_device=False),
+}
+
+
+def laid_out_as(*layouts):
+    return [name for name, family in FAMILIES.items() if family.lay_out in layouts]
+
+
+def forward(model, batch):
+    """From no state, and with the same dropout and negatives every time."""
+    np.random.seed(1)
+    if hasattr(model, "reset_state"):
+        model.reset_state()
+    return model.forward(*batch.inputs, **batch.options)
+
+
+def both_passes(model, batch):
+    """-> the loss, and then each gradient"""
+    loss = forward(model, batch)
+    model.backward()
+    return [loss, *(np.array(grad) for grad in model.grads)]
+
+
+def digest(x, shift=0):
+    return float(np.vdot(x, np.cos(shift + np.arange(x.size))))
+
+
+def drawn_digest(model):
+    return sum(digest(param, i) for i, param in enumerate(model.params))
+
+
+def stored_results(model, family):
+    """What is recorded beside a stored file."""
+    ids = np.arange(10).reshape(2, 5) * 3 % V
+    loss, *grads = both_passes(model, family.lay_out(ids, ids[::-1], np.array([5, 5])))
+    return {"loss": float(loss), "grads": [digest(grad) for grad in grads]}
