@@ -23,7 +23,7 @@ def table_rows(name: str, ids: Array, W: Array) -> Array:
         complaint = f"holds id {{}}, but the embedding has {len(W)} rows"
         return checks.later(name, ids, W, -len(W), len(W), IndexError, complaint)
     rows = checks.index_copy(ids)
-    if checks.outlier(ids, 0, len(W)) is not None:
+    if np.maximum.reduce(rows.view(np.uint64), initial=0) >= len(W):  # seen unsigned, a negative id is too large
         check_rows(name, ids, W)
         rows[rows < 0] += len(W)
     return on_device_of(W, rows)

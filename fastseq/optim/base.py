@@ -39,6 +39,15 @@ def _checked_pairs(params: Selection, grads: Sequence[Array]) -> dict[int, Pair]
     return pairs
 
 
+def _fresh_state(param: Array) -> Array:
+    """Zeros in the weight's order. A backend's own arrays start at a cache line, so no vector straddles two."""
+    if not param.flags.c_contiguous:
+        return array_module(param).zeros_like(param, param.dtype.type)
+    state = backend_for(param).empty(param.shape, param)
+    state.fill(0)
+    return state
+
+
 class Optimizer:
     """`update(params, grads)` changes the params in place. The settings are attributes, free to change between steps.
 
@@ -138,7 +147,7 @@ class Optimizer:
                 continue
             param = pairs[place].param
             if kept is None:
-                state[place] = array_module(param).zeros_like(param, param.dtype.type)
+                state[place] = _fresh_state(param)
                 if not is_new:
                     self._updates_missed = {**self._updates_missed, place: count - 1}
             elif type(kept) is not type(param):  # the model has been moved

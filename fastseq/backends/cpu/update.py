@@ -5,7 +5,7 @@ import numpy as np
 
 from fastseq.backends.contract import Array
 from fastseq.backends.cpu import _fastseq_kernels as kernels
-from fastseq.backends.cpu.arrays import dense, is_dense
+from fastseq.backends.cpu.arrays import FLOAT32, dense
 
 
 def in_memory_order(*arrays: Array) -> tuple[Array, ...]:
@@ -22,8 +22,8 @@ def update_flat(
 ) -> None:
     """Runs kernel(*targets, *sources, *numbers) on flat views, or on flat copies that are then written back."""
     arrays = *targets, *sources
-    if all(map(is_dense, arrays)):
-        kernel(*map(flat, arrays), *numbers)
+    if all([type(x) is np.ndarray and x.dtype is FLOAT32 and x.flags.carray for x in arrays]):  # as nearly all are
+        kernel(*[x.ravel() for x in arrays], *numbers)
         return
     arrays = in_memory_order(*arrays)
     addressable = [dense(x) for x in arrays]

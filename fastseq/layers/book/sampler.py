@@ -26,11 +26,12 @@ def alias_table(p: Array) -> tuple[Array, Array]:
 
 def _first_occurrences(draws: Array) -> Array:
     """Whether each entry is the first of its value in its row."""
-    places = draws.shape[1]
-    values, origins = np.divmod(np.sort(draws * places + np.arange(places)), places)
+    keys = draws << 32 | np.arange(draws.size).reshape(draws.shape)  # each value above its own place
+    keys.sort()
+    values = keys >> 32
+    repeats = keys[:, 1:][values[:, 1:] == values[:, :-1]]
     first = np.ones(draws.shape, bool)
-    rows, repeats = np.nonzero(values[:, 1:] == values[:, :-1])
-    first[rows, origins[rows, repeats + 1]] = False
+    first.put(repeats & 0xFFFFFFFF, False)
     return first
 
 
@@ -67,7 +68,7 @@ class UnigramSampler:
         self._word_p.flags.writeable = False
         self._words = np.flatnonzero(self._word_p)
         self._shares, aliases = alias_table(self._word_p[self._words])
-        self._aliases = self._words[aliases]
+        self._choices = np.column_stack([self._words, self._words[aliases]]).ravel()  # each slot's two words in turn
 
     def get_negative_sample(self, target: ArrayLike) -> Array:
         """Ids (N,) -> (N, sample_size), as int32 on the same device."""
@@ -89,14 +90,19 @@ class UnigramSampler:
         # Skipping the repeats among independent draws is the same as drawing without replacement.
         points = np.random.random((len(target), wanted + 3 + wanted // 4)) * len(self._words)
         slots = points.astype(np.intp)
-        draws = np.where(points - slots < self._shares[slots], self._words[slots], self._aliases[slots])
+        takes_alias = points - slots >= self._shares.take(slots)
+        draws = self._choices.take(2 * slots + takes_alias)
         fresh = _first_occurrences(draws) & (draws != target[:, None])
         ranks = fresh.cumsum(axis=1)
-        rows, places = np.nonzero(fresh & (ranks <= wanted))
-        sample = np.full((len(target), wanted), -1, np.int32)
-        sample[rows, ranks[rows, places] - 1] = draws[rows, places]
+        chosen = draws[fresh & (ranks <= wanted)].astype(np.int32)
+        if len(chosen) == len(target) * wanted:  # the spare draws were enough in every row
+            return chosen.reshape(len(target), wanted)
 
-        short, at_once = np.flatnonzero(ranks[:, -1] < wanted), max(_KEYS_AT_ONCE // len(self._words), 1)
+        counts = ranks[:, -1]
+        sample = np.full((len(target), wanted), -1, np.int32)
+        sample[np.arange(wanted) < counts[:, None]] = chosen
+        short = np.flatnonzero(counts < wanted)
+        at_once = max(_KEYS_AT_ONCE // len(self._words), 1)
         for start in range(0, len(short), at_once):
             rows = short[start : start + at_once]
             sample[rows] = self._completed(sample[rows], target[rows])

@@ -21,7 +21,7 @@ def is_part(value: Any) -> bool:
     """Whether it is a layer or a model, whoever wrote it."""
     if type(value) in _layer_kinds:
         return True
-    if not hasattr(value, "__dict__") or isinstance(value, type | ModuleType):
+    if not hasattr(value, "__dict__") or isinstance(value, (type, ModuleType)):
         return False
     if hasattr(type(value), "forward"):
         _layer_kinds.add(type(value))
@@ -30,7 +30,7 @@ def is_part(value: Any) -> bool:
 
 def members(value: Any) -> Iterable[tuple[Any, Any]]:
     """The keys and items of a list, tuple or dict. A vocabulary or a corpus, known by its first item, has none."""
-    if not isinstance(value, list | tuple | dict) or _holds_data(value):
+    if not isinstance(value, (list, tuple, dict)) or _holds_data(value):
         return ()
     return value.items() if isinstance(value, dict) else enumerate(value)
 

@@ -71,19 +71,20 @@ class WeightOwner:
 
     def _read(self, kind: Kind) -> list[Array]:
         own = own_list(self, kind)
-        if not isinstance(own, list) or not parts_of(self):
+        parts = parts_of(self)
+        if not isinstance(own, list) or not parts:
             return own
         if kind not in self._given_lists:
             self._given_lists = {**self._given_lists, kind: WeightList(self, kind)}
         view = self._given_lists[kind]
-        list.__setitem__(view, slice(None), self._listed(kind))
+        list.__setitem__(view, slice(None), self._listed(kind, parts))
         return view
 
-    def _listed(self, kind: Kind) -> list[Array]:
+    def _listed(self, kind: Kind, parts: dict[str, Any] | None = None) -> list[Array]:
         if self._assigned_lists.get(kind) == "whole":
             return list(own_list(self, kind))
         arrays: list[Array] = []
-        if _gather_unnamed(self, kind, arrays, set()):
+        if _gather_unnamed(self, parts or parts_of(self), kind, arrays, set()):
             return arrays
         return list(gathered(self, kind).values())
 
@@ -181,15 +182,15 @@ def gathered(root: Any, kind: Kind, with_left_out: bool = False) -> dict[str, Ar
     return found
 
 
-def _gather_unnamed(layer: Any, kind: Kind, found: list[Array], seen: set[int]) -> bool:
+def _gather_unnamed(layer: Any, parts: dict[str, Any], kind: Kind, found: list[Array], seen: set[int]) -> bool:
     """A short cut, since each training step reads both lists. It gives up, with False, at a list that was edited."""
     attributes = vars(layer)
     if not gathers_weights(layer) or "_assigned_lists" in attributes or "_sliced_out" in attributes:
         return False
     seen.add(id(layer))
     found += own_list(layer, kind) if "_frozen_grads" in attributes else attributes.get(_OWN[kind], ())
-    for part in parts_of(layer).values():
-        if id(part) not in seen and not _gather_unnamed(part, kind, found, seen):
+    for part in parts.values():
+        if id(part) not in seen and not _gather_unnamed(part, parts_of(part), kind, found, seen):
             return False
     return True
 
