@@ -55,3 +55,13 @@ def train(steps):
 train(300)
 """
     assert peak_megabytes(setup, "train(2000)") < 3
+
+
+def test_bert_base_under_no_backward():
+    setup = """
+model = fastseq.Bert(30522, head="none", init_std=0)
+for param in model.params:
+    param.fill(0.01)  # or its pages would not be resident yet
+ids = np.random.randint(0, 30522, (4, 512))
+"""
+    assert peak_megabytes(setup, "[fastseq.no_backward()(model.encode)(ids, ids > 100)]") < 120
