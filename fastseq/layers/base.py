@@ -11,17 +11,10 @@ import numpy as np
 from fastseq import checks
 from fastseq.backends import backend_for
 from fastseq.backends.contract import Array, Scalar
-from fastseq.layers.protocol import arrays_within, modes, parts, replacing, weights
+from fastseq.layers.protocol import arrays_within, clock, modes, parts, replacing, weights
 from fastseq.layers.protocol.modes import saves_for_backward
 from fastseq.layers.protocol.weight_lists import WeightOwner
 from fastseq.optim.frozen import is_frozen
-
-_clock = itertools.count(1)
-
-
-class PartRun(NamedTuple):
-    part: Any
-    ran_at: int
 
 
 class Layer(WeightOwner):
@@ -34,7 +27,7 @@ class Layer(WeightOwner):
     uses_cache = False  # whether a forward that takes `seq` is right when given only the newest steps, and `seq.cache`
     ran_at = 0  # a count of all layers' passes at this one's last, or 0
     _saved: Any = None  # what the last forward left for backward
-    _parts_ran_at: Iterable[PartRun] = ()  # at the end of that forward
+    _parts_ran_at: Iterable[clock.PartRun] = ()  # at the end of that forward
     _needs_steps = False  # whether a forward without `seq` needs (N, T, D)
     _vetted: list[Array] | None = None  # its own params when they were last found usable as they are
 
@@ -92,32 +85,43 @@ class Layer(WeightOwner):
 
     def save_for_backward(self, value: Any = ()) -> None:
         """Ends a `forward`: keeps the value for `saved_for_backward`, except under `no_backward`. None keeps none."""
-        self._keep(value, parts.parts_of(self).values() if saves_for_backward() else ())
+        held = parts.parts_of(self).values() if value is not None and saves_for_backward() else ()
+        self._keep(value, [part for part in held if clock.may_have_run(part, since=self.ran_at)])
 
     def saved_for_backward(self) -> Any:
         """What the last `forward` saved. It is a RuntimeError if a part has run again, or been swapped, since."""
-        return self._recall(parts_now=parts.parts_of(self).values())
+        saved = self._recall()
+        held = set(map(id, parts.parts_of(self).values()))
+        for run in self._parts_ran_at:
+            self._refuse_stale("backward", clock.ran_again(run) if id(run.part) in held else run.part)
+        return saved
 
-    def _keep(self, saved: Any, parts_run: Iterable[Any] = ()) -> None:
-        self.ran_at = next(_clock)
+    def _keep(self, saved: Any, parts_run: Iterable[Any] | None = None) -> None:
+        self.ran_at = clock.tick()
         self._saved = saved if saved is not None and saves_for_backward() else None
-        if self._saved is not None and parts_run:
-            self._parts_ran_at = [PartRun(part, getattr(part, "ran_at", 0)) for part in parts_run]
+        if self._saved is not None and parts_run is not None:
+            self._parts_ran_at = clock.runs_of(parts_run)
 
     def _recall(self, method: str = "backward", parts_now: Iterable[Any] = ()) -> Any:
-        name = f"{type(self).__name__}.{method}"
-        if not self.ran_at:
-            raise RuntimeError(f"{name} was called before forward; it needs forward just before it")
         if self._saved is None:
+            name = f"{type(self).__name__}.{method}"
+            if not self.ran_at:
+                raise RuntimeError(f"{name} was called before forward; it needs forward just before it")
             raise RuntimeError(f"{name} needs forward just before it, which must finish, and outside no_backward()")
         if parts_now:
             for part, run in itertools.zip_longest(parts_now, self._parts_ran_at):
-                if run is None or part is not run.part or getattr(part, "ran_at", 0) != run.ran_at:
-                    culprit = type(run.part if part is None else part).__name__
-                    raise RuntimeError(
-                        f"{name} needs forward just before it, but its {culprit} has since run again or been swapped"
-                    )
+                if run is None or part is not run.part:
+                    self._refuse_stale(method, run.part if part is None else part)
+                elif (culprit := clock.ran_again(run)) is not None:
+                    self._refuse_stale(method, culprit)
         return self._saved
+
+    def _refuse_stale(self, method: str, culprit: Any) -> None:
+        if culprit is not None:
+            raise RuntimeError(
+                f"{type(self).__name__}.{method} needs forward just before it, but its {type(culprit).__name__} has "
+                "since run again or been swapped; a layer remembers one forward, so it can stand in only one place"
+            )
 
     def _check_weights(self) -> list[Array]:
         for name, weight in zip(self._weight_names, self._own_params, strict=False):
@@ -196,6 +200,16 @@ class Like(NamedTuple):
 
     def checked(self, name: str, value: Any) -> Array:
         return checks.floats(name, value, self.shape, self.sample)
+
+
+class default_attribute:
+    """A property that gives way to an attribute of its name, which a subclass may already be setting."""
+
+    def __init__(self, compute: Callable[[Any], Any]) -> None:
+        self._compute = compute
+
+    def __get__(self, layer: Any, kind: Any = None) -> Any:
+        return self if layer is None else self._compute(layer)
 
 
 def list_entry(list_name: str, index: int) -> Any:

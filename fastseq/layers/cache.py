@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from fastseq import checks
 from fastseq.backends import backend_for
 from fastseq.backends.contract import Array
-from fastseq.backends.devices import on_device_of
+from fastseq.backends.devices import is_array, on_device_of
 from fastseq.layers.sequences import Memory, Sequences
 
 
@@ -75,7 +75,7 @@ class Cache:
         chosen = checks.host_ids("rows", rows, len(self._places.on_host), ("R",), noun="row")
         self._places = Places(self._places.on_host[chosen])
         self._memory_places = Places(self._memory_places.on_host[chosen])
-        self.states = {layer: _selected(state, chosen) for layer, state in self.states.items()}
+        self.states = {layer: _selected(layer, state, chosen) for layer, state in self.states.items()}
 
     def _store(self, layer: Any, kv: Array) -> Array:
         """Takes the layer's keys and values for the newest steps, (N, T, width) -> its table"""
@@ -94,7 +94,12 @@ def _rows_of(seq: Sequences) -> Array:
     return np.where(steps < seq.lengths[:, None], seq.offsets[:-1, None] + steps, -1)
 
 
-def _selected(state: Any, rows: Array) -> Any:
+def _selected(layer: Any, state: Any, rows: Array) -> Any:
     if isinstance(state, list | tuple):
-        return [_selected(part, rows) for part in state]
+        return [_selected(layer, part, rows) for part in state]
+    if state is not None and not (is_array(state) and state.ndim):
+        raise TypeError(
+            f"what {type(layer).__name__} keeps in cache.states must be an array (N, ...) or a tuple of them, "
+            f"not {type(state).__name__}"
+        )
     return None if state is None else state[on_device_of(state, rows)]

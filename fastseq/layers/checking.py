@@ -11,10 +11,11 @@ import numpy as np
 from fastseq import checks
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import is_array, to_cpu
+from fastseq.layers.chain import Sequential
 from fastseq.layers.protocol.arrays_within import convert
 from fastseq.layers.protocol.calling import keywords_of, run, watcher
-from fastseq.layers.protocol.parts import named_layers
-from fastseq.layers.protocol.weights import named_params
+from fastseq.layers.protocol.parts import all_layers, held_twice, is_ours, named_layers
+from fastseq.layers.protocol.weights import named_params, stored_params
 from fastseq.layers.sequences import Sequences
 from fastseq.optim.frozen import is_frozen
 from fastseq.optim.gradients import remove_duplicate
@@ -41,17 +42,34 @@ class RowUse(NamedTuple):
 def check_gradients(layer: Any, *inputs: Any, **options: Any) -> None:
     """Raises an AssertionError that names the weight or the input whose gradient is off, in any layer or model.
 
-    The inputs and options go to `forward`. It works on a float64 copy, so the layer is left as it was. It also catches
-    a part that mixes packed rows which do not belong together; give it two sequences or more for that.
+    The inputs and options go to `forward`; given `lengths`, a layer with no use for them gets rows. It works
+    on a float64 copy, so the layer is left as it was. It also catches a part that mixes packed rows which do not belong
+    together; give it two sequences or more for that.
     """
     checks.layer("layer", layer)
     template = copy.deepcopy(layer)
     convert(template, lambda x: to_cpu(x).astype(np.float64))
+    arguments = list(map(_in_float64, inputs))
+    if _wants_rows(layer, arguments, options):
+        seq = Sequences.of(arguments[0], options.pop("lengths", None))
+        arguments[0] = seq.pack(arguments[0]).copy()
+        options["seq"] = seq
+        template = Sequential(template)  # which passes seq on if it is named, and watches what becomes of the rows
     state = np.random.get_state()
     try:
-        Check(template, list(map(_in_float64, inputs)), options).run()
+        Check(template, arguments, options).run()
     finally:
         np.random.set_state(state)
+
+
+def _wants_rows(layer: Any, inputs: list[Any], options: dict[str, Any]) -> bool:
+    """Whether it was given a batch that it can take only as rows and their `seq`."""
+    keywords = keywords_of(layer)
+    if not inputs or "seq" in options or "lengths" in keywords:
+        return False
+    seq = inspect.signature(layer.forward).parameters.get("seq")
+    needs_seq = seq is not None and (seq.default is seq.empty or not all(map(is_ours, all_layers(layer))))
+    return "lengths" in options or (needs_seq and np.ndim(inputs[0]) == 3)
 
 
 def _in_float64(value: Any) -> Any:
@@ -99,6 +117,7 @@ class Check:
         self._noise = ROUNDING * (1 + sum(np.linalg.norm(out.ravel()) for out in outputs))
 
         self._backward(layer)
+        _check_listed(layer)
         names = {id(part): name for name, part in named_layers(layer).items()}
         for use in uses:
             _check_rows(names.get(id(use.part), "a part"), use)
@@ -137,12 +156,20 @@ class Check:
             claimed = float(np.sum(claim.gradient * direction))
             allowed = TOLERANCE * np.linalg.norm(np.ravel(claim.gradient))
             if not any(abs(self._slope(claim, direction, h) - claimed) <= allowed + self._noise / h for h in STEPS):
-                narrow = any(out.dtype == np.float32 for out in outputs)
                 raise AssertionError(
                     f"the gradient of {claim.name} is off: along a random direction backward gives {claimed:.6g}, "
-                    f"but forward changes by {self._slope(claim, direction, STEPS[0]):.6g}"
-                    + ("; forward gives float32 from float64, which is too coarse to check" if narrow else "")
+                    f"but forward changes by {self._slope(claim, direction, STEPS[0]):.6g}; {self._hint(outputs)}"
                 )
+
+    def _hint(self, outputs: list[Array]) -> str:
+        if any(out.dtype == np.float32 for out in outputs):
+            return "forward gives float32 from float64, which is too coarse to check"
+        if shared := held_twice(self._template):
+            return f"one {type(shared[0]).__name__} stands in two places, but a layer remembers only one forward"
+        return (
+            "the fault is there or in a later layer: look for a wrong dx, a += where grads should be overwritten, "
+            "or a layer that runs twice in one pass"
+        )
 
     def _slope(self, claim: Claim, direction: Array, step: float) -> float:
         original = claim.array.copy()
@@ -161,8 +188,7 @@ def _row_uses() -> Iterator[list[RowUse]]:
     uses: list[RowUse] = []
 
     def note(part: Any, x: Array, seq: Sequences) -> None:
-        ours = type(part).__module__.startswith("fastseq.")
-        if not ours and is_array(x) and x.dtype.kind == "f" and x.ndim == 2 and len(x) == seq.rows:
+        if is_array(x) and x.dtype.kind == "f" and x.ndim == 2 and len(x) == seq.rows:
             uses.append(RowUse(part, x.copy(), seq))
 
     token = watcher.set(note)
@@ -170,6 +196,15 @@ def _row_uses() -> Iterator[list[RowUse]]:
         yield uses
     finally:
         watcher.reset(token)
+
+
+def _check_listed(layer: Any) -> None:
+    """A list that was made by hand may lack a part, which then neither trains nor is saved."""
+    listed = set(map(id, stored_params(layer)))
+    for name, part in named_layers(layer).items():
+        for param, grad in zip(getattr(part, "params", ()), getattr(part, "grads", ()), strict=False):
+            if id(param) not in listed and np.any(grad):
+                raise AssertionError(f"the weights of {name} ({type(part).__name__}) are used, but are not in params")
 
 
 def _check_rows(name: str, use: RowUse) -> None:

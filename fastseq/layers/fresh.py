@@ -1,5 +1,6 @@
 """Layers with new weights."""
 
+import copy
 import math
 from typing import Any
 
@@ -24,6 +25,7 @@ class Fresh:
 
     Matrices are Glorot-uniform, or normal if `std` is given. A `std` of 0 draws nothing, for weights that are about to
     be loaded. Biases are zero, or absent without `bias`. `eps` is that of the norms, or else each one's default.
+    An `activation` that is a layer is copied, so that one can be given for every block.
     """
 
     def __init__(
@@ -83,11 +85,11 @@ class Fresh:
 
     def feed_forward(self, d_ff: int, activation: Activation | Layer = "relu") -> FeedForward:
         up = self._product(self.d_model, checks.whole_number("d_ff", d_ff, 1))
-        return FeedForward(*up, *self._product(d_ff, self.d_model), activation)
+        return FeedForward(*up, *self._product(d_ff, self.d_model), copy.deepcopy(activation))
 
     def gated_feed_forward(self, d_ff: int, activation: Activation | Layer = "swish") -> GatedFeedForward:
         up = self._product(self.d_model, 2 * checks.whole_number("d_ff", d_ff, 1))
-        return GatedFeedForward(*up, *self._product(d_ff, self.d_model), activation)
+        return GatedFeedForward(*up, *self._product(d_ff, self.d_model), copy.deepcopy(activation))
 
     def activation(self, name: Activation) -> Layer:
         """The layer for one of `FeedForward`'s names."""

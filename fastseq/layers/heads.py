@@ -1,4 +1,4 @@
-"""What the attention layers with projections share: the heads, and the layers `qkv` and `out` around them."""
+"""What the attention layers with projections share: the heads, and the layers `qkv` and `out_proj` around them."""
 
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from fastseq import checks
 from fastseq.backends.contract import Array
 from fastseq.layers.affine import Affine, ProductLayer
+from fastseq.layers.base import default_attribute
 from fastseq.layers.dropout import DropoutLayer
 from fastseq.layers.projection import SplitProjection
 from fastseq.layers.protocol.calling import result_of, run
@@ -48,7 +49,7 @@ class HeadedLayer(DropoutLayer):
     uses_cache = True
     _needs_steps = True
     qkv: Any
-    out: Any
+    out_proj: Any
 
     def __init__(
         self,
@@ -74,11 +75,11 @@ class HeadedLayer(DropoutLayer):
             checks.weight("bqkv", bqkv, Wqkv.shape[1:], Wqkv)
         self.qkv = Affine(Wqkv, bqkv)
 
-    @property
+    @default_attribute
     def n_kv_heads(self) -> int:
         return self.n_heads // self._group
 
-    @property
+    @default_attribute
     def head_width(self) -> int:
         return self._query_columns // self.n_heads
 
@@ -103,5 +104,5 @@ class HeadedLayer(DropoutLayer):
         return SplitProjection(self.qkv, heads.query_columns, heads.columns, self.train_flg)
 
     def _project_out(self, mixed: Array, seq: Sequences) -> Array:
-        out = run(self.out, mixed, seq, self.train_flg)
-        return result_of(self.out, "forward", out, (len(mixed), *getattr(out, "shape", ("D",))[-1:]), mixed)
+        out = run(self.out_proj, mixed, seq, self.train_flg)
+        return result_of(self.out_proj, "forward", out, (len(mixed), *getattr(out, "shape", ("D",))[-1:]), mixed)

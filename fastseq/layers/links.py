@@ -32,7 +32,7 @@ class Sum:
         return backend_for(stream.x).add_dropped(stream.x, stream.branch, stream.draw)
 
     def backward(self, dtotal: Array) -> StreamGradient:
-        if self._total is None:
+        if self._total is None or dtotal is None:  # the layer above may have been told that no dx is needed
             return StreamGradient(dtotal)
         dtotal = self._total.checked("the gradient of a residual sum", dtotal)
         return StreamGradient(dtotal, dropped(dtotal, self._draw))  # a copy, which the branch may write over

@@ -62,7 +62,7 @@ class MultiHeadAttention(HeadedLayer):
     (n_heads head_width, D), and a bias may be None. With fewer `n_kv_heads`, neighbouring heads share keys and values.
     `causal` hides later keys. `dropout` applies to the attention weights while `train_flg` is set.
 
-    Its parts may be any layers. `qkv` and `out` are the two products. `rotary` gets the queries and keys of
+    Its parts may be any layers. `qkv` and `out_proj` are the two products. `rotary` gets the queries and keys of
     self-attention side by side. `score_bias` turns distances (K,), from a query to a key, into (n_heads, K).
     """
 
@@ -84,7 +84,7 @@ class MultiHeadAttention(HeadedLayer):
         score_bias: Any = None,
     ) -> None:
         super().__init__(Wqkv, bqkv, n_heads, n_kv_heads, head_width, dropout, seed)
-        self.out = self._output_layer(Wo, bo)
+        self.out_proj = self._output_layer(Wo, bo)
         self.causal = checks.flag("causal", causal)
         self.scale = None if scale is None else checks.number("scale", scale)  # None is 1 / sqrt(head_width)
         for name, part in ("rotary", rotary), ("score_bias", score_bias):
@@ -94,7 +94,9 @@ class MultiHeadAttention(HeadedLayer):
         self.score_bias = score_bias
 
     def _parts(self) -> list[Any]:
-        return [self.qkv, self.out, self.rotary, self.score_bias]
+        """Those whose backward it calls."""
+        learned_bias = self.score_bias if self.score_bias is not None and trains(self.score_bias) else None
+        return [self.qkv, self.out_proj, self.rotary, learned_bias]
 
     def forward(
         self,
@@ -242,7 +244,7 @@ class MultiHeadAttention(HeadedLayer):
         heads = last.heads
         dout = last.out.checked("dout", dout)
         shape = scope.queries.rows, heads.query_columns
-        dmixed = result_of(self.out, "backward", self.out.backward(as_rows(dout)), shape, dout)
+        dmixed = result_of(self.out_proj, "backward", self.out_proj.backward(as_rows(dout)), shape, dout)
 
         if last.memory is None or last.projection is None:
             dqkv = last.backend.empty((scope.queries.rows, heads.columns), dout)

@@ -78,7 +78,8 @@ class OutputLoss(Layer):
         if not (isinstance(last, FusedScores) and self._is_fused()):
             dscores = self.loss_layer.backward(dout)
             return vars(self).get("_saved_call", self.output).backward(dscores[0] if self._gave_rows else dscores)
-        self.output._recall()  # it may have been swapped since
+        if self.output._recall().weights is not last.weights:
+            raise RuntimeError("backward needs forward just before it, but the loss has run again on another output")
         dW, db = self.output._gradients(last.weights, 2)
         return last.backend.affine_loss_backward(last.saved, checks.number("dout", dout), dW, db).reshape(last.xs.shape)
 

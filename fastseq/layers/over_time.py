@@ -1,5 +1,6 @@
 """Wrappers that let a layer over (N, T, D) work on packed rows."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ from fastseq import checks
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import to_cpu
 from fastseq.layers.base import Layer
-from fastseq.layers.protocol.calling import keywords_of, lacks_seq, result_of
+from fastseq.layers.protocol.calling import call, keywords_of, lacks_seq, result_of
 from fastseq.layers.sequences import Memory, Sequences, checked_seq
 
 
@@ -22,10 +23,10 @@ class Wrapper(Layer):
         self.train_flg = train_flg
 
     def _options(self, keys: Sequences | None) -> dict[str, Any]:
-        """Whichever the layer takes of `train_flg`, and of the `lengths` or else the `mask` of a padded batch."""
+        """Whichever the layer takes of `train_flg`, and of the `lengths` or else the `mask` of the batch."""
         keywords = keywords_of(self.layer)
         options: dict[str, Any] = {"train_flg": self.train_flg} if "train_flg" in keywords else {}
-        if keys is not None and keys.padded:
+        if keys is not None:
             if "lengths" in keywords:
                 options["lengths"] = keys.lengths
             elif "mask" in keywords:
@@ -53,7 +54,7 @@ class OverTime(Wrapper):
         """(R, D) or ids (R,) -> (R, H), or (N, H) if the layer pools. Without `seq`, it gets x as it is."""
         batch = None if seq is None else checked_seq(seq)._closed_up()
         xs = x if batch is None else _unpacked(batch, checks.array("x", x))
-        out = self.layer.forward(xs, **self._options(batch))
+        out = call(self.layer, xs, **self._options(batch))
         gave_steps = getattr(out, "ndim", 0) == 3
         self._keep(Unpacked(batch, gave_steps), [self.layer])
         return batch.pack(out) if batch is not None and gave_steps else out
@@ -95,7 +96,13 @@ class CrossAttention(Wrapper):
         keywords = keywords_of(self.layer)
         if "seq" in keywords:
             options = self._options(None) | ({"memory": memory} if "memory" in keywords else {})
-            out = self.layer.forward(x, seq=seq, **options)
+            reads = memory._reads
+            out = call(self.layer, x, seq=seq, **options)
+            if memory._reads == reads and seq.cache is None:
+                raise ValueError(
+                    f"{type(self.layer).__name__} stands where the memory is attended to, but never read it; "
+                    "wrap the attention inside it in CrossAttention"
+                )
             self._keep(Unpacked(None), [self.layer])
             return out
         batch = seq._closed_up()
@@ -103,15 +110,19 @@ class CrossAttention(Wrapper):
         if keys.padded and not keywords & {"lengths", "mask"}:
             raise ValueError(f"the memory is padded, so {type(self.layer).__name__}.forward must take lengths or mask")
         xs = batch.unpack(x)
-        out = self.layer.forward(xs, keys.unpack(memory.rows), **self._options(keys))
+        out = call(self.layer, *self._in_its_order([xs, keys.unpack(memory.rows)]), **self._options(keys))
         self._keep(Unpacked(batch, True, memory), [self.layer])
         return batch.pack(result_of(self.layer, "forward", out, (*batch.shape, "H"), xs))
+
+    def _in_its_order(self, pair: Sequence[Array]) -> Sequence[Array]:
+        """The book's `TimeAttention` takes the encoder's states first."""
+        return pair[::-1] if "hs_enc" in keywords_of(self.layer) else pair
 
     def backward(self, dout: ArrayLike) -> Array:
         saved: Unpacked = self._recall(parts_now=[self.layer])
         if saved.batch is None or saved.memory is None:
             return self.layer.backward(dout)
-        dxs, dmemory = self.layer.backward(saved.batch.unpack(dout))
+        dxs, dmemory = self._in_its_order(self.layer.backward(saved.batch.unpack(dout)))
         saved.memory.add_gradient(saved.memory.seq._closed_up().pack(dmemory))
         return saved.batch.pack(dxs)
 

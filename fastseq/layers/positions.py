@@ -10,7 +10,7 @@ from fastseq import checks
 from fastseq.backends import backend_for
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import on_device_of, to_cpu
-from fastseq.layers.base import Layer, Like, as_rows, as_weight, copied, list_entry
+from fastseq.layers.base import Layer, Like, as_rows, as_weight, copied, default_attribute, list_entry
 from fastseq.layers.protocol.calling import fusable
 from fastseq.layers.sequences import Sequences, only_one_layout, steps_or_rows
 
@@ -91,7 +91,7 @@ class LearnedPositions(PositionLayer):
         checks.weight("W", W)
         super().__init__(W=W)
 
-    @property
+    @default_attribute
     def max_len(self) -> int:
         return len(self._own_params[0])
 

@@ -67,12 +67,12 @@ class RelativeAttention(HeadedLayer):
         checks.weight("v", v, (D,), Wqkv)
         self.distance: Any = Affine(Wr)
         self.biases = QueryBiases(u=u, v=v)
-        self.out = self._output_layer(Wo, bo)
+        self.out_proj = self._output_layer(Wo, bo)
         self.mem_len = checks.whole_number("mem_len", mem_len, 0)
         self.memory: Array | None = None
 
     def _parts(self) -> list[Any]:
-        return [self.qkv, self.distance, self.biases, self.out]
+        return [self.qkv, self.distance, self.biases, self.out_proj]
 
     def forward(self, xs: ArrayLike, *, seq: Sequences | None = None) -> Array:
         """(N, T, D), or the rows of `seq` -> the same. From a cache, a step attends to just the `mem_len` before it."""
@@ -148,7 +148,7 @@ class RelativeAttention(HeadedLayer):
         dout = last.out.checked("dout", dout)
         heads = last.heads
         shape = N, T, D = last.batch, last.steps, heads.query_columns
-        dmixed = result_of(self.out, "backward", self.out.backward(as_rows(dout)), (N * T, D), dout)
+        dmixed = result_of(self.out_proj, "backward", self.out_proj.backward(as_rows(dout)), (N * T, D), dout)
         dq = last.backend.empty(shape, dout)
         dkv = last.backend.empty((N, last.keys, 2 * D), dout)
         dk = heads.split(dkv)[:, : heads.keys]
@@ -175,6 +175,11 @@ class RelativeAttention(HeadedLayer):
 
     def reset_state(self) -> None:
         self.memory = None
+
+    @property
+    def uses_cache(self) -> bool:  # type: ignore[override]
+        """With no memory, a step from the cache would see only itself."""
+        return self.mem_len > 0
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._query_columns}, n_heads={self.n_heads}, mem_len={self.mem_len})"

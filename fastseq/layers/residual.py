@@ -80,7 +80,10 @@ class EncoderChain(FeatureChain):
             return self._run(checks.floats("xs", xs), None, needs_dx, on_rows=True)
         xs = self._batch("xs", xs)
         seq = Sequences.of(xs, lengths)
-        return seq.unpack(self._run(seq.pack(xs), seq, needs_dx, True, Layout(seq)))
+        out = self._run(seq.pack(xs), seq, needs_dx, True, Layout(seq))
+        if len(out) != seq.rows:
+            raise ValueError(f"a {type(self).__name__} keeps a row for each step, so a layer that pools goes after it")
+        return seq.unpack(out)
 
     @fusable
     def backward(self, dout: ArrayLike) -> Array:

@@ -33,6 +33,8 @@ class Sequences:
         lengths = to_cpu(checks.integers("lengths", lengths, ("N",)))
         steps = int(lengths.max(initial=0)) if steps is None else checks.whole_number("steps", steps, 0)
         self._lay_out(checks.lengths(lengths, len(lengths), steps, _HOST), steps)
+        if memory is not None and not isinstance(memory, Memory):
+            raise TypeError(f"memory must be a Memory, not {type(memory).__name__}")
         self.memory = memory
 
     def _lay_out(self, lengths: Array, steps: int) -> None:
@@ -130,9 +132,15 @@ class Memory:
 
     def __init__(self, rows: ArrayLike, seq: Sequences, needs_gradient: bool = True) -> None:
         self.seq = checked_seq(seq)
-        self.rows = checks.floats("rows", rows, (seq.rows, "D"))
+        self._rows = checks.floats("rows", rows, (seq.rows, "D"))
         self.needs_gradient = checks.flag("needs_gradient", needs_gradient)
         self._gradient: Array | None = None
+        self._reads = 0  # which show whether a layer that should attend to it does
+
+    @property
+    def rows(self) -> Array:
+        self._reads += 1
+        return self._rows
 
     def add_gradient(self, drows: ArrayLike) -> None:
         self._take_over_gradient(copied(checks.floats("drows", drows, self.rows.shape, self.rows)))

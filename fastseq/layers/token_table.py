@@ -13,6 +13,7 @@ from fastseq.layers.affine import ProductLayer
 from fastseq.layers.base import Layer, as_rows, as_weight, list_entry
 from fastseq.layers.embedding import Bags
 from fastseq.layers.over_time import for_rows
+from fastseq.layers.protocol import clock
 from fastseq.layers.protocol.calling import fusable, is_stock, run
 from fastseq.layers.protocol.modes import saves_for_backward
 from fastseq.layers.sequences import Sequences
@@ -29,6 +30,7 @@ class TokenTable(Layer):
 
     uses_cache = True
     _takes_ids = True
+    _output_wrote_at = 0  # when a TiedOutput last wrote the gradient, which a lookup of the same pass then adds to
     W = list_entry("params", 0)
 
     def __init__(self, W: Array, b: Array | None = None, scale: float = 1.0) -> None:
@@ -65,7 +67,7 @@ class TokenTable(Layer):
 
     @fusable
     def backward(self, dout: ArrayLike) -> None:
-        self._scatter(self._recall(), dout, accumulate=False)
+        self._scatter(self._recall(), dout, accumulate=self._output_wrote_at > self.ran_at)
 
 
 class TiedOutput(ProductLayer):
@@ -95,6 +97,8 @@ class TiedOutput(ProductLayer):
         for unused in grads[len(own_weights) :]:
             if unused is not None:
                 unused.fill(0)  # for the lookups to add to
+        if isinstance(self.table, TokenTable):
+            self.table._output_wrote_at = clock.tick()
         dW = None if grads[0] is None else grads[0].T
         return [dW, grads[1] if len(own_weights) > 1 else None]
 

@@ -23,7 +23,7 @@ UNNEEDED = r"embeddings\.(position|token_type)_ids|(pooler\.dense|classifier|cls
 # A checkpoint's name for each layer, and ours.
 TABLE_NAMES = {"word": "table", "position": "positions", "token_type": "types"}
 BLOCK_NAMES = {
-    "attention.output.dense": "attention.out",
+    "attention.output.dense": "attention.out_proj",
     "attention.output.LayerNorm": "norms.0",
     "intermediate.dense": "feed_forward.up",
     "output.dense": "feed_forward.down",

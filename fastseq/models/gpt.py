@@ -23,7 +23,7 @@ CAUSAL_MASKS = r"h\.\d+\.attn\.(masked_)?bias"
 BLOCK_NAMES = {
     "ln_1": ["norms.0.gamma", "norms.0.beta"],
     "attn.c_attn": ["attention.qkv.W", "attention.qkv.b"],
-    "attn.c_proj": ["attention.out.W", "attention.out.b"],
+    "attn.c_proj": ["attention.out_proj.W", "attention.out_proj.b"],
     "ln_2": ["norms.1.gamma", "norms.1.beta"],
     "mlp.c_fc": ["feed_forward.up.W", "feed_forward.up.b"],
     "mlp.c_proj": ["feed_forward.down.W", "feed_forward.down.b"],
@@ -59,7 +59,7 @@ class GPT(LanguageModel):
         def block() -> EncoderBlock:
             attention = fresh.attention(n_heads, True, attention_dropout)
             feed_forward = fresh.feed_forward(d_ff, activation)
-            for last in attention.out, feed_forward.down:
+            for last in attention.out_proj, feed_forward.down:
                 last.params[0] /= math.sqrt(2 * n_layers)  # the sum of the branches must not grow with depth
             return EncoderBlock(attention, feed_forward, [fresh.norm(), fresh.norm()], dropout, pre_norm=True)
 

@@ -9,6 +9,7 @@ from fastseq.backends.contract import Array
 from fastseq.backends.devices import array_module, on_device_of, report_bad_ids
 from fastseq.optim.frozen import is_frozen
 from fastseq.optim.gradients import Selection, check_lengths
+from fastseq.optim.ties import find_ties
 
 _LIMITS: dict[str, dict[str, Any]] = {
     "lr": {},
@@ -29,6 +30,10 @@ class Pair(NamedTuple):
 def _checked_pairs(params: Selection, grads: Sequence[Array]) -> dict[int, Pair]:
     """Those that are not frozen, by their places in the whole list."""
     check_lengths(params, grads)
+    if any(map(is_frozen, grads)):  # then so is any other use of such a weight
+        ties = find_ties([checks.array("params", param) for param in params])
+        frozen = {tie.first: grad for tie, grad in zip(ties, grads, strict=True) if is_frozen(grad)}
+        grads = [frozen.get(tie.first, grad) for tie, grad in zip(ties, grads, strict=True)]
     pairs = {}
     for i, (place, param, grad) in enumerate(zip(params.places, params, grads, strict=True)):
         if not is_frozen(grad):

@@ -1,9 +1,12 @@
 import os
+import warnings
 from pathlib import Path
+from typing import Any
 
 from fastseq import checks
 from fastseq.backends.devices import array_module, to_cpu
 from fastseq.layers.base import Layer
+from fastseq.layers.protocol.parts import parts_of
 from fastseq.layers.protocol.weights import stored_params
 from fastseq.weights import weight_files
 
@@ -18,6 +21,11 @@ class BaseModel(Layer):
     """
 
     _assigned_list_is = "whole"
+    _is_stock_model = False  # or a subclass of one
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls._is_stock_model = cls._is_stock_model or cls.__module__.startswith("fastseq.models.")
 
     def _path(self, file_name: FileName) -> Path:
         return Path(f"{type(self).__name__}.pkl" if file_name is None else file_name)
@@ -34,6 +42,12 @@ class BaseModel(Layer):
             checks.weight(f"params[{i}]", param)
         weight_files.save(self._path(file_name), [to_cpu(param) for param in params])
 
+    def _count_before_additions(self) -> int:
+        """The weights up to its loss layer, which each stock model makes last."""
+        parts = list(parts_of(self).values())
+        losses = [i for i, part in enumerate(parts) if type(part).__name__.endswith("Loss")]
+        return sum(len(stored_params(part)) for part in parts[: losses[0] + 1]) if losses else 0
+
     def load_params(self, file_name: FileName = None) -> None:
         """Copies a saved file into `params`. If it does not fit the model, nothing changes."""
         path = self._path(file_name)
@@ -43,6 +57,9 @@ class BaseModel(Layer):
         arrays = weight_files.read(path, params)
         if len(arrays) == len(self.params) < len(params):  # the first release saved just what a slice had left
             params = self.params
+        elif self._is_stock_model and len(arrays) == self._count_before_additions() < len(params):  # nor listed these
+            params = params[: len(arrays)]
+            warnings.warn(f"{path} has no weights for the layers that were added to this model", stacklevel=2)
         weight_files.check_fit(path, arrays, params)
         for param, value in zip(params, arrays, strict=True):
             param[...] = array_module(param).asarray(value)

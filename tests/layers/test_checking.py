@@ -7,7 +7,7 @@ import pytest
 
 import fastseq
 from tests.helpers import assert_same_bits, normal
-from tests.layers.own_parts import Linear, RunningSum
+from tests.layers.own_parts import Linear, Relay, RunningSum
 from tests.models.catalog import LENGTHS, XS, V
 
 
@@ -100,6 +100,8 @@ class ForgetsThePast(RunningSum):
 class KeepsItsOwnPast(ForgetsThePast):
     """Right, until a beam search reorders the sequences."""
 
+    uses_cache = True
+
     def forward(self, x, *, seq):
         sums = seq.unpack(super().forward(x, seq=seq)) + (self.last if seq.positions[0] else 0)
         self.last = sums[:, -1:]
@@ -110,3 +112,28 @@ class KeepsItsOwnPast(ForgetsThePast):
 def test_a_part_that_cannot_decode_is_caught(make):
     with pytest.raises(AssertionError, match="decoding's scores after step"):
         fastseq.check_decoding(language_model(make()), XS)
+
+
+@pytest.mark.parametrize("options", [{}, {"lengths": LENGTHS}])
+def test_a_batch_is_packed_for_a_layer_that_takes_rows(options):
+    class ByRows(RunningSum):
+        def forward(self, x, *, seq):
+            self.seq = seq
+            return seq.pack(super().forward(seq.unpack(x)))
+
+        def backward(self, dout):
+            return self.seq.pack(super().backward(self.seq.unpack(dout)))
+
+    for layer in ByRows(), fastseq.OverTime(RunningSum()), fastseq.Sequential(ByRows(), fastseq.MeanPooling()):
+        fastseq.check_gradients(layer, normal(3, 5, 4), **options)
+    with pytest.raises(AssertionError, match="mixes sequences"):
+        fastseq.check_gradients(IgnoresOffsets(), normal(3, 5, 4), **options)
+    with pytest.raises(AssertionError, match="wrap it in OverTime"):
+        fastseq.check_gradients(RunningSum(), normal(3, 5, 4), lengths=LENGTHS)
+
+
+def test_a_part_that_a_list_made_by_hand_lacks_is_caught():
+    holder = Relay(Linear(normal(4, 3), normal(3)))
+    holder.layer = Linear(normal(4, 3), normal(3))
+    with pytest.raises(AssertionError, match=r"weights of layer \(Linear\) are used, but are not in params"):
+        fastseq.check_gradients(holder, normal(5, 4))

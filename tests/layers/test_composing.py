@@ -11,7 +11,7 @@ from tests.layers.own_parts import Linear, Relay, RunningSum, SquaredReLU
 from tests.models import catalog
 from tests.models.catalog import FAMILIES, LENGTHS, XS
 
-ROW_WISE = ["*.norms.0", "*.norms.1", "*.feed_forward", "*.feed_forward.up", "*.down", "*.qkv", "*.attention.out"]
+ROW_WISE = ["*.norms.0", "*.norms.1", "*.feed_forward", "*.feed_forward.up", "*.down", "*.qkv", "*.attention.out_proj"]
 
 
 def assert_all_close(results, expected):
@@ -172,3 +172,78 @@ def test_a_parts_bad_result_is_named(method, fault, message):
     setattr(block.layer, method, fault)
     with pytest.raises((TypeError, ValueError), match=message):
         both_passes(block, [normal(2, 3, 4)])
+
+
+def test_a_layer_that_wants_steps_is_told_of_the_wrapper():
+    class WantsSteps(SquaredReLU):
+        def forward(self, xs):
+            _, _, _ = xs.shape
+
+    with pytest.raises(ValueError, match="WantsSteps was given packed rows"):
+        fastseq.Residual(WantsSteps()).forward(normal(2, 3, 4))
+
+
+def test_a_wrapped_layer_gets_its_lengths_even_without_padding():
+    class Told(RunningSum):
+        def forward(self, xs, lengths):
+            return xs * lengths[:, None, None]
+
+    assert_close(fastseq.Stack([fastseq.OverTime(Told())]).forward(np.ones((2, 3, 1))), np.full((2, 3, 1), 3))
+
+
+def test_cross_attention_that_never_reads_the_memory_is_refused():
+    model = FAMILIES["transformer"].model()
+    scores = model.predict(XS, XS)
+    model.replace("*.cross_attention", fastseq.Sequential)
+    with pytest.raises(ValueError, match="never read it; wrap the attention inside it in CrossAttention"):
+        model.predict(XS, XS)
+    model.replace("*.cross_attention.layers.0", fastseq.CrossAttention)
+    assert_close(model.predict(XS, XS), scores)
+
+
+def test_the_books_attention_attends_to_the_memory(compiled):
+    xs, memory, lengths = normal(3, 5, 4), normal(3, 6, 4), np.array([1, 6, 3])
+    stack = fastseq.DecoderStack([fastseq.CrossAttention(fastseq.TimeAttention())])
+    assert_close(stack.forward(xs, memory, None, lengths), fastseq.TimeAttention().forward(memory, xs, lengths))
+    fastseq.check_gradients(stack, xs, memory, LENGTHS, lengths)
+
+
+def test_backward_may_stop_inside_a_subclassed_block(compiled):
+    class Passing(fastseq.EncoderBlock):
+        def forward(self, x, **options):
+            return super().forward(x, **options)
+
+    family = FAMILIES["gpt"]
+    model = family.model()
+    model.replace("stack.blocks.1", lambda old: Passing(old.attention, old.feed_forward, old.norms, 0.1, True))
+    expected = catalog.both_passes(model, family.batch())
+    for pattern in "table", "positions", "stack.blocks.0":
+        model.freeze(pattern)
+    assert_all_close(catalog.both_passes(model, family.batch())[-14:], expected[-14:])
+
+
+def test_an_override_does_not_inherit_the_cache(compiled):
+    class Summing(fastseq.Tanh):
+        def forward(self, x, *, seq):
+            return seq.pack(seq.unpack(x).cumsum(axis=1))
+
+    fastseq.check_decoding(fastseq.LanguageModel(fastseq.Fresh(4).table(catalog.V), Summing()), XS)
+
+
+def test_relative_attention_with_no_memory_still_decodes_from_its_context(compiled):
+    fresh = fastseq.Fresh(4)
+    fastseq.check_decoding(fastseq.LanguageModel(fresh.table(catalog.V), fresh.relative_attention(2)), XS)
+
+
+def test_slips_in_using_a_language_model_are_named():
+    fresh = fastseq.Fresh(4)
+    with pytest.raises(TypeError, match="train_flg must be True or False"):
+        FAMILIES["gpt"].model().forward(XS, XS, [5, 2, 4])
+    with pytest.raises(ValueError, match=r"output_layer has shape \(4, 9\), but \(D, 7\)"):
+        fastseq.LanguageModel(fresh.table(7), fresh.norm(), fresh.affine(4, 9)).predict(XS)
+    with pytest.raises(ValueError, match="a layer that pools goes after it"):
+        fastseq.Stack([fastseq.MeanPooling()]).forward(normal(3, 5, 4))
+    cache = fastseq.Cache(1)
+    cache.states[fastseq.Tanh()] = {"last": np.ones(1)}
+    with pytest.raises(TypeError, match=r"what Tanh keeps in cache\.states must be an array"):
+        cache.select([0])

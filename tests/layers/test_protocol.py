@@ -99,6 +99,16 @@ def test_a_model_in_the_books_style_keeps_its_lists_and_its_names(tmp_path, comp
     assert other.forward(*batch) == model.forward(*batch) < before / 2
 
 
+def test_lists_that_were_made_by_hand_follow_a_part_that_is_frozen_by_itself():
+    model = ListedByHand()
+    for change in model.layers[0].freeze, model.layers[0].unfreeze:
+        change()
+        assert same_arrays(model.grads, [*model.layers[1].grads, *model.layers[0].grads])
+    fastseq.Layer.freeze(model)
+    model.layers[0].unfreeze()
+    assert same_arrays(fastseq.Layer.trainable(model).params, model.layers[0].params)
+
+
 def test_a_pattern_is_a_glob_or_a_layers_name(gpt):
     def trained():
         return [name for name, grad in gpt.named_grads().items() if any(grad is x for x in gpt.trainable().grads)]
@@ -169,11 +179,11 @@ def test_replace_swaps_every_match_or_none(gpt, compiled):
     expected = both_passes(gpt, BATCH)
     params = list(gpt.params)
     made = iter([affine(), "no layer"])
-    with pytest.raises(TypeError, match=r"what make gave for stack\.blocks\.1\.attention\.out must be a layer"):
-        gpt.replace("*.attention.out", lambda old: next(made))
+    with pytest.raises(TypeError, match=r"what make gave for stack\.blocks\.1\.attention\.out_proj must be a layer"):
+        gpt.replace("*.attention.out_proj", lambda old: next(made))
     assert same_arrays(gpt.params, params)
 
-    for part in "attention.qkv", "attention.out", "feed_forward.up", "feed_forward.down":
+    for part in "attention.qkv", "attention.out_proj", "feed_forward.up", "feed_forward.down":
         gpt.replace(f"stack.blocks.*.{part}", lambda old: Linear(*old.params))
     assert sum(isinstance(layer, Linear) for layer in gpt.named_layers().values()) == 8
     for result, wanted in zip(both_passes(gpt, BATCH), expected, strict=True):

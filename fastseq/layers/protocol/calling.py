@@ -1,6 +1,7 @@
 """How one layer calls another, whoever wrote it: fuse a part when it is stock, and call it when it is not."""
 
 import inspect
+from collections import Counter
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import lru_cache
@@ -8,7 +9,9 @@ from typing import Any, TypeVar
 
 from fastseq import checks
 from fastseq.backends.contract import Array
-from fastseq.layers.protocol.parts import all_layers
+from fastseq.layers.protocol import clock
+from fastseq.layers.protocol.modes import saves_for_backward
+from fastseq.layers.protocol.parts import all_layers, is_ours, parts_of
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -56,10 +59,6 @@ def _keywords(kind: type, forward: Callable[..., Any]) -> frozenset[str]:
 def run(part: Any, x: Any, seq: Any = None, train_flg: bool = True, needs_dx: bool = True) -> Any:
     """The part's forward, given only those options that it names."""
     keywords = keywords_of(part)
-    if seq is not None and (watch := watcher.get()):
-        watch(part, x, seq)
-    if "seq" in keywords and "train_flg" not in keywords and "needs_dx" not in keywords:  # nearly every call
-        return part.forward(x, seq=seq)
     options = {}
     if "seq" in keywords:
         options["seq"] = seq
@@ -67,7 +66,24 @@ def run(part: Any, x: Any, seq: Any = None, train_flg: bool = True, needs_dx: bo
         options["train_flg"] = train_flg
     if "needs_dx" in keywords:
         options["needs_dx"] = needs_dx
-    return part.forward(x, **options)
+    if is_ours(part):
+        return part.forward(x, **options)
+    if seq is not None and (watch := watcher.get()):
+        watch(part, x, seq)
+    try:
+        return call(part, x, **options)
+    except (ValueError, IndexError) as error:
+        if seq is not None and "seq" not in keywords:
+            error.add_note(f"{type(part).__name__} was given packed rows (R, D); for (N, T, D), wrap it in OverTime")
+        raise
+
+
+def call(part: Any, *inputs: Any, **options: Any) -> Any:
+    """Its forward, with the time noted for it."""
+    began_at = clock.tick()
+    out = part.forward(*inputs, **options)
+    clock.note_call(part, began_at if saves_for_backward() else None)
+    return out
 
 
 def result_of(part: Any, method: str, value: Any, shape: checks.Shape, like: Array) -> Array:
@@ -88,6 +104,24 @@ def lacks_seq(part: Any) -> bool:
 def can_use_cache(root: Any) -> bool:
     """A part that takes no `seq` treats each row alone, so it needs no cache. One that does has to say that it can."""
     layers = [layer for layer in all_layers(root) if hasattr(layer, "forward")]
-    return all(
-        getattr(layer, "uses_cache", False) if "seq" in keywords_of(layer) else not lacks_seq(layer) for layer in layers
-    )
+    if any(map(lacks_seq, layers)):
+        return False
+    with_seq = [layer for layer in layers if "seq" in keywords_of(layer)]
+    places = Counter(id(part) for layer in layers for part in parts_of(layer).values())
+    # A cache has one past for each layer, so one that stands in two places would mix them.
+    return all(_says_it_uses_cache(layer) and (places[id(layer)] < 2 or _has_no_past(layer)) for layer in with_seq)
+
+
+def _says_it_uses_cache(layer: Any) -> bool:
+    """What one of our classes says of its own forward does not hold for a forward that overrides it."""
+    for owner in layer, *type(layer).__mro__:
+        if "uses_cache" in vars(owner):
+            return bool(layer.uses_cache)
+        if "forward" in vars(owner) and not getattr(owner, "__module__", "").startswith("fastseq."):
+            break
+    return False
+
+
+def _has_no_past(layer: Any) -> bool:
+    """It is one of ours with no parts and no state, such as a table or `RotaryPositions`."""
+    return is_ours(layer) and not parts_of(layer) and not hasattr(layer, "reset_state")

@@ -2,16 +2,16 @@
 
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from itertools import combinations
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 # Attributes that last for a pass, or that can be made again. They hold no part, and no copy or move takes them along.
-TRANSIENT = frozenset(
-    {"_saved", "_saved_call", "_parts_ran_at", "ran_at", "_vetted", "_cached_table", "_given_lists", "_inference_lock"}
-)
-_NOT_PARTS = TRANSIENT | {"params", "grads", "_own_params", "_own_grads", "_weight_names"}
+_OF_A_PASS = frozenset({"_saved", "_saved_call", "_parts_ran_at", "ran_at", "_last_call", "_output_wrote_at"})
+TRANSIENT = _OF_A_PASS | {"_vetted", "_cached_table", "_given_lists", "_inference_lock"}
+_NOT_PARTS = TRANSIENT | {"params", "grads", "_own_params", "_own_grads", "_weight_names", "_appended"}
 _DATA = frozenset({bool, int, float, str, bytes, np.float32, np.float64, np.int32, np.int64})
 _PLAIN = _DATA | {type(None), np.ndarray}
 _layer_kinds: set[type] = set()  # classes that have been seen to define forward, since each step asks about each part
@@ -26,6 +26,10 @@ def is_part(value: Any) -> bool:
     if hasattr(type(value), "forward"):
         _layer_kinds.add(type(value))
     return hasattr(value, "forward") or hasattr(type(value), "params") or "params" in vars(value)
+
+
+def is_ours(layer: Any) -> bool:
+    return type(layer).__module__.startswith("fastseq.")
 
 
 def members(value: Any) -> Iterable[tuple[Any, Any]]:
@@ -63,6 +67,8 @@ def parts_of(layer: Any) -> dict[str, Any]:
             found[name] = value
         else:
             _search(name, value, found)
+    if found and getattr(layer, "_is_stock_model", False):  # it never runs another, such as a teacher or its best copy
+        found = {name: part for name, part in found.items() if not getattr(part, "_is_stock_model", False)}
     if found and hasattr(layer, "_part_order"):
         return {name: found[name] for name in layer._part_order() if name in found} | found
     return found
@@ -81,6 +87,20 @@ def _visit(layer: Any, prefix: str, found: dict[str, Any], seen: set[int]) -> No
             seen.add(id(part))
             found[prefix + name] = part
             _visit(part, f"{prefix}{name}.", found, seen)
+
+
+def held_twice(root: Any) -> list[Any]:
+    """The layers that two holders have, neither of which holds the other."""
+    holders: dict[int, list[Any]] = {}
+    for layer in all_layers(root):
+        for part in parts_of(layer).values():
+            holders.setdefault(id(part), []).append(layer)
+
+    def are_apart(first: Any, second: Any) -> bool:
+        return id(first) not in map(id, all_layers(second)) and id(second) not in map(id, all_layers(first))
+
+    layers = named_layers(root).values()
+    return [part for part in layers if any(are_apart(*pair) for pair in combinations(holders[id(part)], 2))]
 
 
 def all_layers(root: Any) -> list[Any]:

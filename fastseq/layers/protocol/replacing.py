@@ -12,6 +12,8 @@ KINDS: tuple[Kind, ...] = "params", "grads"
 
 def replace(root: Any, pattern: str, make: Callable[[Any], Any]) -> None:
     """Nothing changes unless every call of `make` succeeds. What is inside a layer that matches is left alone."""
+    if not callable(make):
+        raise TypeError(f"make must be a function from the old layer to the new one, not {type(make).__name__}")
     layers = named_layers(root)
     outermost: list[str] = []
     for name in matching(layers, pattern, "layer"):

@@ -2,12 +2,14 @@
 
 import weakref
 from collections.abc import Callable, Mapping
+from itertools import takewhile
 from typing import Any, ClassVar, Literal
 
 from fastseq import checks
 from fastseq.backends.contract import Array
 from fastseq.layers.protocol.arrays_within import rebind
-from fastseq.layers.protocol.parts import parts_of
+from fastseq.layers.protocol.parts import all_layers, parts_of
+from fastseq.optim.frozen import is_frozen
 
 Kind = Literal["params", "grads"]
 _OWN = {"params": "_own_params", "grads": "_own_grads"}
@@ -49,6 +51,7 @@ class WeightOwner:
     _assigned_lists: Mapping[Kind, Literal["whole", "start"]] = {}
     _assigned_list_is: ClassVar[Literal["whole", "start"]] = "start"
     _sliced_out: Mapping[Kind, frozenset[str]] = {}  # names, where a selection was assigned
+    _appended: Mapping[Kind, list[Array]] = {}  # arrays that were added after the parts', and that no part holds
     _given_lists: Mapping[Kind, WeightList] = {}
 
     @property
@@ -81,6 +84,8 @@ class WeightOwner:
         return view
 
     def _listed(self, kind: Kind, parts: dict[str, Any] | None = None) -> list[Array]:
+        if kind == "grads" and self._assigned_lists:
+            follow_freezing(self)
         if self._assigned_lists.get(kind) == "whole":
             return list(own_list(self, kind))
         arrays: list[Array] = []
@@ -105,12 +110,12 @@ class WeightOwner:
         vars(self)[_OWN[kind]] = arrays
         self._assigned_lists = {**self._assigned_lists, kind: stands_for}
         self._sliced_out = {other: names for other, names in self._sliced_out.items() if other != kind}
+        self._appended = {other: arrays for other, arrays in self._appended.items() if other != kind}
 
     def _take_edit(self, kind: Kind, arrays: list[Array]) -> None:
         """Makes the layer list these arrays. New ones take the places of the old, in every part."""
         before = self._listed(kind)
-        if len(arrays) == len(before) and sorted(map(id, arrays)) != sorted(map(id, before)):
-            changed = [i for i, array in enumerate(arrays) if array is not before[i]]
+        if changed := _replaced_places(before, arrays):
             for i in changed:
                 checks.weight(f"{kind}[{i}]", arrays[i])
             for i in changed:
@@ -121,11 +126,17 @@ class WeightOwner:
             return
         if len(arrays) > len(before) and all(array is old for array, old in zip(arrays, before, strict=False)):
             arrays = self._extended(kind, before, arrays[len(before) :])
-        left_out = _unselected(gathered(self, kind, with_left_out=True), arrays)
-        if left_out is None or self._lists_by_hand(len(arrays) > len(before)):
+        self._appended = {**self._appended, kind: []}
+        named = gathered(self, kind, with_left_out=True)
+        held = set(map(id, named.values()))
+        count = len(list(takewhile(lambda array: id(array) in held, arrays)))
+        left_out = _unselected(named, arrays[:count])
+        mixed = not held.isdisjoint(map(id, arrays[count:]))
+        if left_out is None or mixed or not count or self._lists_by_hand(len(arrays) > len(before)):
             self._keep_list(kind, arrays, "whole")
         else:
             self._sliced_out = {**self._sliced_out, kind: left_out}
+            self._appended = {**self._appended, kind: arrays[count:]}
 
     def _lists_by_hand(self, extending: bool) -> bool:
         return extending and self._assigned_list_is == "whole" and not _is_built_by_fastseq(self)
@@ -146,6 +157,15 @@ def _is_built_by_fastseq(layer: WeightOwner) -> bool:
     """Then its parts were there before any list was assigned."""
     ours = {kind.__name__ for kind in type(layer).__mro__ if kind.__module__.startswith("fastseq.")}
     return bool(ours - {"WeightOwner", "Layer", "BaseModel"})
+
+
+def _replaced_places(before: list[Array], after: list[Array]) -> list[int]:
+    """Where new arrays stand in for old ones. There are none if the edit selects, moves or adds instead."""
+    if len(before) != len(after):
+        return []
+    changed = [i for i, array in enumerate(after) if array is not before[i]]
+    listed = set(map(id, before))
+    return changed if len(changed) == 1 or not any(id(after[i]) in listed for i in changed) else []
 
 
 def _unselected(named: dict[str, Array], selection: list[Array]) -> frozenset[str] | None:
@@ -173,6 +193,33 @@ def own_list(layer: Any, kind: Kind) -> Any:
             if isinstance(arrays, list) and i < len(arrays):
                 arrays[i] = frozen
     return arrays
+
+
+def follow_freezing(root: Any) -> None:
+    """A part that is frozen or unfrozen by itself gets new gradients. Lists that were made by hand take those up."""
+    layers = all_layers(root)
+    for part in reversed(layers[1:]):
+        if "_frozen_grads" in vars(part):
+            for holder in layers:
+                if holder is not part and id(part) in map(id, all_layers(holder)):
+                    _take_up(holder, part)
+
+
+def _take_up(holder: Any, part: Any) -> None:
+    params = own_list(holder, "params") or ()
+    grads = own_list(holder, "grads")
+    in_use = {id(grad) for layer in all_layers(holder)[1:] for grad in own_list(layer, "grads") or ()}
+    for param, grad in zip(own_list(part, "params") or (), own_list(part, "grads") or (), strict=False):
+        stale = [
+            i for i, listed in enumerate(params) if listed is param and i < len(grads) and id(grads[i]) not in in_use
+        ]
+        if stale and isinstance(grads, list):
+            grads[stale[0]] = grad
+            vars(holder)["_frozen_grads"] = frozen_places(grads)
+
+
+def frozen_places(grads: Any) -> dict[int, Array]:
+    return {i: grad for i, grad in enumerate(grads or ()) if is_frozen(grad)}
 
 
 def gathered(root: Any, kind: Kind, with_left_out: bool = False) -> dict[str, Array]:
@@ -212,6 +259,8 @@ def _gather(layer: Any, kind: Kind, with_left_out: bool, prefix: str, found: dic
         found.update(_named_as_in_parts(layer, own, below, prefix))
     if stands_for == "start":
         found.update({name: below[name] for name in _unlisted(layer, prefix) if name in below})
+    for i, array in enumerate(layer._appended.get(kind, ()) if ours else ()):
+        found[f"{prefix}appended.{i}"] = array
     if ours and not with_left_out:
         for name in layer._sliced_out.get(kind, ()):
             found.pop(prefix + name, None)

@@ -6,7 +6,7 @@ from fastseq.backends.contract import Array
 from fastseq.backends.devices import array_module
 from fastseq.layers.protocol.arrays_within import swap_arrays
 from fastseq.layers.protocol.parts import all_layers, matching, parts_of
-from fastseq.layers.protocol.weight_lists import gathered, own_list
+from fastseq.layers.protocol.weight_lists import follow_freezing, frozen_places, gathered, own_list
 from fastseq.optim.frozen import frozen_gradient, is_frozen
 from fastseq.optim.gradients import check_lengths, merge_ties, without_frozen
 from fastseq.optim.ties import find_ties
@@ -57,6 +57,7 @@ def trains(layer: Any, seen: frozenset[int] = frozenset()) -> bool:
 
 def set_frozen(root: Any, pattern: str, frozen: bool) -> None:
     """For the weights that match, and all that are tied to them."""
+    follow_freezing(root)
     named = gathered(root, "params", with_left_out=True)
     params = list(named.values())
     grads = list(gathered(root, "grads", with_left_out=True).values())
@@ -70,9 +71,9 @@ def set_frozen(root: Any, pattern: str, frozen: bool) -> None:
         if tie.first in firsts and is_frozen(grad) != frozen:
             new_by_id[id(grad)] = frozen_gradient(param.shape, param.dtype) if frozen else zeros_like(param)
     layers = all_layers(root)
-    for layer in layers:
-        vars(layer).pop("_frozen_grads", None)
+    changed = [layer for layer in layers if any(id(grad) in new_by_id for grad in own_list(layer, "grads") or ())]
+    for layer in changed:
+        vars(layer)["_frozen_grads"] = {}
     swap_arrays(root, new_by_id)
-    for layer in layers:
-        if places := {i: grad for i, grad in enumerate(own_list(layer, "grads") or ()) if is_frozen(grad)}:
-            vars(layer)["_frozen_grads"] = places
+    for layer in changed:
+        vars(layer)["_frozen_grads"] = frozen_places(own_list(layer, "grads"))

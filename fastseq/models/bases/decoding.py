@@ -156,7 +156,8 @@ def check_decoding(model: Any, xs: ArrayLike) -> None:
         if not (error := np.abs(scores - expected[rows, end - 1]).max(initial=0)) <= allowed:
             raise AssertionError(
                 f"decoding's scores after step {end - 1} are off by {error:.3g} from those of predict: "
-                "a part looks at later steps, or sets uses_cache but does not keep what it needs in seq.cache.states"
+                "a part looks at later steps, or sets uses_cache but does not keep what it needs in seq.cache.states, "
+                "or has a mem_len that is shorter than xs"
             )
         shuffle = np.roll(np.arange(len(ids)), 1)  # as a beam search would
         decoding.select(shuffle)

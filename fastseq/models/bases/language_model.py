@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastseq import OutputLoss, Sequences, Sequential, TimeSoftmaxWithLoss, checks, no_dropout, to_cpu
+from fastseq import Affine, OutputLoss, Sequences, Sequential, TimeSoftmaxWithLoss, checks, no_dropout, to_cpu
 from fastseq.models.bases.decoding import CachedDecoding
 from fastseq.models.bases.hints import Array
 from fastseq.models.bases.model import TokenModel, derived, dropout_if
@@ -60,6 +60,8 @@ class LanguageModel(TokenModel):
         xs = to_cpu(checks.integers("xs", xs, ("N", "T")))
         seq = Sequences.of(xs, lengths)
         ids = checks.host_ids("xs", seq.pack(xs), self.vocab_size)
+        if isinstance(self.output_layer, Affine):
+            checks.shape("the W of output_layer", self.output_layer.params[0], ("D", self.vocab_size))
         limit = self.max_len
         if limit is not None and (longest := seq.lengths.max(initial=0)) > limit:
             raise ValueError(f"xs has a sequence of {longest:,} tokens, but max_len is {limit:,}")

@@ -29,8 +29,10 @@ def dropout_layer(name: str, ratio: float) -> TimeDropout:
     return TimeDropout(checks.number(name, ratio, 0, 1, below_high=True))
 
 
-def dropout_if(train_flg: bool, model: Any) -> AbstractContextManager[None]:
+def dropout_if(train_flg: Any, model: Any) -> AbstractContextManager[None]:
     """For one call: leaves the parts' own flags to decide, or switches them all off."""
+    if isinstance(train_flg, list | tuple) or getattr(train_flg, "shape", ()) != ():
+        raise TypeError("train_flg must be True or False, not a list or an array; check the order of the arguments")
     return nullcontext() if train_flg else no_dropout(model)
 
 
@@ -56,7 +58,10 @@ class TokenModel(BaseModel):
         return rows_of(self.table)
 
     def _lookup(self) -> Any:
-        return TiedLookup(self.table) if self.output_layer is None else self.table
+        if self.output_layer is None:
+            return TiedLookup(self.table)
+        outputs = self._chained(self.output_layer).named_layers().values()
+        return TiedLookup(self.table) if any(layer is self.table for layer in outputs) else self.table
 
     def _output(self) -> Any:
         return TiedOutput(self.table) if self.output_layer is None else self.output_layer

@@ -94,6 +94,8 @@ class RecurrentModel(BaseModel):
         return loss
 
     def backward(self, dout: float = 1) -> None:
+        if len(set(map(id, self.layers))) < len(self.layers):
+            raise RuntimeError("one layer stands twice in layers, but it can remember only one forward")
         check_loss_came_last(self, self.layers, self.loss_layer)
         dx = OutputLoss(self.layers[-1], self.loss_layer).backward(dout)
         for layer in reversed(list(dropwhile(is_frozen, self.layers[:-1]))):  # it stops at the lowest that trains
