@@ -20,7 +20,7 @@ def main() -> None:
     parser.add_argument("out", type=Path, help="the model folder; a run that is in it is resumed")
     parser.add_argument("--text", type=Path, help="a UTF-8 text file of your own")
     parser.add_argument("--prompt", default="ROMEO:\n")
-    parser.add_argument("--model", default="distilbert/distilgpt2", help="any GPT-2 checkpoint")
+    parser.add_argument("--model", default="distilbert/distilgpt2", help="any language model that fastseq loads")
     parser.add_argument("--steps", type=int, default=100)
     args = parser.parse_args()
 

@@ -28,6 +28,7 @@ from fastseq.layers.dropout import Dropout, TimeDropout
 from fastseq.layers.embedding import Embedding, EmbeddingDot, EmbeddingMean, TimeEmbedding
 from fastseq.layers.feed_forward import FeedForward, GatedFeedForward
 from fastseq.layers.fresh import Fresh
+from fastseq.layers.head_norms import HeadNorms
 from fastseq.layers.loss import (
     Simple_TimeSoftmaxWithLoss,
     SoftmaxWithLoss,
@@ -55,6 +56,7 @@ from fastseq.version import __version__
 from fastseq.weights.base_model import BaseModel
 from fastseq.weights.checkpoint import Checkpoint
 from fastseq.weights.moving import to_cpu, to_gpu
+from fastseq.weights.pretrained_model import PretrainedModel
 
 __all__ = [
     "CBOW",
@@ -95,11 +97,13 @@ __all__ = [
     "FeedForward",
     "Fresh",
     "GatedFeedForward",
+    "HeadNorms",
     "Hypothesis",
     "LanguageModel",
     "Layer",
     "LayerNorm",
     "LearnedPositions",
+    "Llama",
     "MatMul",
     "MeanPooling",
     "MeanSquaredError",
@@ -113,6 +117,7 @@ __all__ = [
     "OverTime",
     "PeekyDecoder",
     "PeekySeq2seq",
+    "PretrainedModel",
     "RMSNorm",
     "RMSprop",
     "ReLU",
@@ -182,6 +187,7 @@ __all__ = [
     "eval_perplexity",
     "eval_seq2seq",
     "fit",
+    "from_pretrained",
     "get_num_threads",
     "get_precision",
     "greedy_search",

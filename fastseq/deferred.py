@@ -47,6 +47,8 @@ from fastseq.models.book.seq2seq import Seq2seq as Seq2seq
 from fastseq.models.book.word2vec import CBOW as CBOW
 from fastseq.models.book.word2vec import SkipGram as SkipGram
 from fastseq.models.gpt import GPT as GPT
+from fastseq.models.llama import Llama as Llama
+from fastseq.models.registry import from_pretrained as from_pretrained
 from fastseq.models.transformer import Transformer as Transformer
 from fastseq.models.transformer_xl import TransformerXL as TransformerXL
 from fastseq.plots import plot_attention as plot_attention

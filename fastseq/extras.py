@@ -9,6 +9,8 @@ EXTRAS = {
     "pooch": "data",
     "matplotlib": "plot",
     "huggingface_hub": "hub",
+    "ml_dtypes": "hub",
+    "jinja2": "hub",
     "mpi4py": "mpi",
     "cupy": "cuda12",
 }

@@ -1,5 +1,6 @@
 """Files that stay whole and of a sane size."""
 
+import json
 import os
 import sys
 from collections.abc import Iterator
@@ -31,6 +32,10 @@ def write_atomically(path: Path, data: bytes) -> None:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: object) -> None:
+    write_atomically(path, json.dumps(content, indent=2).encode() + b"\n")
 
 
 @contextmanager

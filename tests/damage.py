@@ -86,8 +86,22 @@ def prepare(folder):
     train(folder / "run", 1)
     for name, source in ("translator", "translator_v1"), ("generator", "language_model_v1"):
         shutil.copytree(FIXTURES / source, folder / name, ignore=shutil.ignore_patterns("checkpoints"))
-    for name, source in ("gpt2", "gpt2"), ("bert", "sequence"):
+    for name, source in (
+        ("gpt2", "gpt2"),
+        ("bert", "sequence"),
+        ("llama", "llama_linear"),
+        ("roberta", "roberta_masked"),
+    ):
         shutil.copytree(FIXTURES / "pretrained" / source, folder / name)
+    for name, source in ("chat", "smollm"), ("merges", "gpt2_with_other_marks"):
+        shutil.copytree(FIXTURES / "tokenizers" / source, folder / name)
+
+
+def use_tokenizer(folder):
+    tokenizer = fastseq.Tokenizer.from_pretrained(folder)
+    tokenizer.encode_aligned(["the cat"], ["a </s>"], 9)
+    tokenizer.chat_template = tokenizer.chat_template or "{{ messages }}"
+    tokenizer.encode_chat([{"role": "user", "content": "<|im_end|>"}])
 
 
 CHECKPOINT = "config.json", "model.safetensors"
@@ -107,6 +121,10 @@ READERS = {
     "generator": (lambda at: fastseq.TextGenerator.load(at).generate("the cat", 2), [*CHECKPOINT, "tokenizer.json"]),
     "gpt2": (lambda at: fastseq.GPT.from_pretrained(at).predict([[0]]), CHECKPOINT),
     "bert": (lambda at: fastseq.Bert.from_pretrained(at).predict([[0]]), CHECKPOINT),
+    "llama": (lambda at: fastseq.from_pretrained(at).predict([[0]]), [*CHECKPOINT, "generation_config.json"]),
+    "roberta": (lambda at: fastseq.from_pretrained(at).predict([[0]]), CHECKPOINT),
+    "chat": (use_tokenizer, ["config.json", "tokenizer.json", "tokenizer_config.json"]),
+    "merges": (use_tokenizer, ["vocab.json", "tokenizer_config.json"]),
 }
 
 

@@ -12,6 +12,7 @@ from fastseq.weights import hub
 ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
 DISTILGPT2, MINILM = "distilbert/distilgpt2", "sentence-transformers/all-MiniLM-L6-v2"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 slow = pytest.mark.skipif(not os.environ.get("FASTSEQ_SLOW_TESTS"), reason="takes minutes; set FASTSEQ_SLOW_TESTS=1")
 
@@ -55,10 +56,10 @@ def lively(model, spread=0.3):
     return model
 
 
-def from_hub(name):
+def from_hub(name, file_name="model.safetensors"):
     """The name, once the model is known to be at hand."""
     try:
-        hub.get(name, "model.safetensors")
+        hub.ModelFiles(name).get(file_name)
     except OSError as error:
         pytest.skip(str(error))
     return name

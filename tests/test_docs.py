@@ -11,7 +11,7 @@ from fastseq.tasks.language import presets
 from fastseq.tasks.translation import settings
 from fastseq.training.settings import resolve
 from tests.cuda.conftest import chosen_cupy, cupy  # noqa: F401
-from tests.helpers import FIXTURES, ROOT, from_hub, run_python, slow
+from tests.helpers import FIXTURES, ROOT, SMOLLM, from_hub, run_python, slow
 
 PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
 GIVEN = """
@@ -28,8 +28,8 @@ def blocks(page, language):
 
 @pytest.fixture
 def fragments():
-    bert, gpu, mpi = (code for page in PAGES for code in blocks(page, "py"))  # a new one needs a test
-    return {"bert": bert, "gpu": gpu, "mpi": mpi}
+    chat, bert, gpu, mpi = (code for page in PAGES for code in blocks(page, "py"))  # a new one needs a test
+    return {"chat": chat, "bert": bert, "gpu": gpu, "mpi": mpi}
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
@@ -40,6 +40,12 @@ def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch, compiled):
     codes = blocks(page, "python")
     for code in ["".join(codes)] if page == "docs/extending.md" else codes:  # that page is one program
         exec(code, {})
+
+
+def test_the_chat_fragment_gets_its_answer(fragments, capsys):
+    from_hub(SMOLLM)
+    exec(fragments["chat"], {"fastseq": fastseq})
+    assert capsys.readouterr().out.strip() == "The capital of France is Paris."
 
 
 @slow

@@ -73,7 +73,7 @@ def private_doors(source, also_allowed=()):
 
 
 def is_private(name):
-    return bool(re.fullmatch(r"_[a-zA-Z]\w*", name))
+    return bool(re.fullmatch(r"_[a-zA-Z]\w*", name)) and name != "_replace"  # which named tuples offer
 
 
 def layers_private_names():
@@ -85,7 +85,7 @@ def layers_private_names():
 def test_models_are_built_from_public_names(path):
     source = path.read_text("utf-8")
     shared = ("fastseq.models.bases", *["fastseq.models.book"] * (path.parent.name == "book"))  # and no other family
-    assert private_doors(source, shared) == []
+    assert private_doors(source, ("fastseq.models",) if path.stem == "registry" else shared) == []
     assert set(re.findall(r"(?<=\.)_\w+", source)) & layers_private_names() == set()
 
 

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.helpers import run_python
+from tests.helpers import SMOLLM, from_hub, run_python
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -65,3 +65,13 @@ for param in model.params:
 ids = np.random.randint(0, 30522, (4, 512))
 """
     assert peak_megabytes(setup, "[fastseq.no_backward()(model.encode)(ids, ids > 100)]") < 120
+
+
+def test_loading_a_checkpoint_in_bfloat16():
+    setup = "fastseq.from_pretrained"
+    weights = 134_515_008 * 4 / 1e6
+    assert (
+        weights
+        < peak_megabytes(setup, f"[fastseq.from_pretrained({from_hub(SMOLLM)!r}).predict([[1]])]")
+        < 1.25 * weights
+    )

@@ -10,6 +10,7 @@ from fastseq.cli import language, run, translation
 from fastseq.cli.demo import run_demo
 from fastseq.cli.options import add_device, add_encoding, apply_precision, given
 from fastseq.config import show_config
+from fastseq.tasks.export import export
 from fastseq.version import __version__
 
 # How the library reports bad input and faults around it.
@@ -21,7 +22,7 @@ def _command(commands: Any, name: str, summary: str) -> argparse.ArgumentParser:
 
 
 def _add_evaluate(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a folder, or the Hugging Face name of a GPT-2 checkpoint")
+    parser.add_argument("model", metavar="MODEL", help="a folder, or the Hugging Face name of a language model")
     parser.add_argument("--data", choices=["multi30k", "ptb"], help="its test set, in place of files")
     add_encoding(parser)
     add_device(parser)
@@ -31,12 +32,23 @@ def _add_evaluate(parser: argparse.ArgumentParser) -> None:
 
 
 def _evaluate(options: argparse.Namespace) -> None:
-    if options.data == "ptb" or given(options, "text", "mem_len", "time_size"):
+    if options.data == "ptb" or given(options, "text", "mem_len", "time_size", "special", "revision"):
         language.evaluate(options)
     elif options.src or options.tgt or options.data:
         translation.evaluate(options)
     else:
         raise ValueError("give --text for a language model, --src and --tgt for a translator, or --data")
+
+
+def _add_export(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="FOLDER", help="a gpt or a llama that `fastseq train lm` wrote")
+    parser.add_argument("--out", required=True, metavar="DIR", help="the folder to write")
+    parser.set_defaults(action=_export)
+
+
+def _export(options: argparse.Namespace) -> None:
+    export(options.folder, options.out)
+    print(f"wrote {options.out}", file=sys.stderr)
 
 
 def _one_line(error: BaseException) -> str:
@@ -65,6 +77,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     _add_evaluate(
         _command(commands, "evaluate", "score a translator by BLEU and chrF, or a language model by perplexity")
     )
+    _add_export(_command(commands, "export", "write a trained model and its tokenizer for transformers"))
 
     options = parser.parse_args(argv)
     apply_precision(options)

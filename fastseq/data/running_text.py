@@ -46,12 +46,12 @@ def checksum(path: StrPath, encoding: str) -> str:
     return digest.hexdigest()
 
 
-def mapped_ids(chunks: Iterable[str], tokenizer: Tokenizer, folder: Path | None = None) -> Array:
+def mapped_ids(chunks: Iterable[str], tokenizer: Tokenizer, folder: Path | None = None, special: bool = False) -> Array:
     """The text's ids, mapped from a nameless file in `folder`, which vanishes with them."""
     kind, chunks = np.uint16 if len(tokenizer) <= 1 << 16 else np.uint32, iter(chunks)
     with tempfile.TemporaryFile(dir=folder) as file:
         while some := list(islice(chunks, CHUNKS_AT_ONCE)):
-            for ids in tokenizer.encode_batch(some):
+            for ids in tokenizer.encode_batch(some, special=special):
                 file.write(np.array(ids, kind).tobytes())
         file.flush()
         return np.memmap(file, kind, "r") if file.tell() else np.empty(0, kind)

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from fastseq import checks
-from fastseq.data.tokenizer import END, LARGEST_VOCABULARY, START, UNKNOWN, Kind, Tokenizer, untrained
+from fastseq.data.tokenizer import Tokenizer
+from fastseq.data.untrained import END, LARGEST_VOCABULARY, START, UNKNOWN, Kind, untrained
 from fastseq.extras import require
 
 KINDS: tuple[Kind, ...] = "bpe", "word", "char"

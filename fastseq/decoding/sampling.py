@@ -74,10 +74,10 @@ def sample_stream(
     top_p: float = 1.0,
     repetition_penalty: float = 1.0,
     seed: int | None = None,
-    end_id: int | None = None,
+    end_id: ArrayLike | None = None,
     skip_ids: ArrayLike | None = None,
 ) -> Iterator[tuple[int, int]]:
-    """Yields (a prompt's position, its next id) as each is drawn, until `max_tokens` of them or `end_id`.
+    """Yields (a prompt's position, its next id) as each is drawn, until `max_tokens` of them or an `end_id`.
 
     Each prompt has a random stream of its own, from `seed` and its position. With no seed, one is drawn from NumPy's
     global stream. `skip_ids` are never chosen.
@@ -89,8 +89,8 @@ def sample_stream(
     max_tokens = checks.whole_number("max_tokens", max_tokens, 0, LONGEST)
     texts = _checked_prompts(prompts, vocab_size)
     skipped = checks.host_ids("skip_ids", [] if skip_ids is None else skip_ids, vocab_size, low=-vocab_size)
-    if end_id is not None:
-        checks.whole_number("end_id", end_id, 0, vocab_size - 1)
+    given_ends = checks.integers("end_id", [] if end_id is None else end_id).ravel().tolist()
+    end_ids = {checks.whole_number("end_id", i, 0, vocab_size - 1) for i in given_ends}
     seed = checks.seed(seed)
 
     def drawn() -> Iterator[tuple[int, int]]:
@@ -106,7 +106,7 @@ def sample_stream(
             for row, i in enumerate(live):
                 if len(texts[i]) == position:
                     texts[i].append(chosen := rule.choose(scores[row], texts[i], randoms[i]))
-                    ends[i] = 0 if chosen == end_id else ends[i]
+                    ends[i] = 0 if chosen in end_ids else ends[i]
                     yield i, chosen
             going_on = [row for row, i in enumerate(live) if len(texts[i]) < ends[i]]
             if 0 < len(going_on) < len(live):

@@ -1,51 +1,54 @@
-"""The encoder-only Transformer (Devlin et al., 2019)."""
+"""The encoder-only Transformer (Devlin et al., 2019), and its relatives RoBERTa, XLM-RoBERTa and DistilBERT."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fastseq import Checkpoint, EncoderBlock, EncoderStack, Fresh, LearnedPositions, checks
+import fastseq
+from fastseq import Checkpoint, EncoderBlock, EncoderStack, Fresh, PretrainedModel, Sequences, Sequential, checks
+from fastseq.models.bases.bert_tables import DIALECTS, Dialect
 from fastseq.models.bases.encoder import HEADS, EncoderModel, Head
-from fastseq.models.bases.hints import Activation, Array, StrPath
-from fastseq.models.bases.model import check_sizes, dropout_layer
+from fastseq.models.bases.hints import Activation, Array
+from fastseq.models.bases.model import block_weights, check_sizes, derived, dropout_layer, rows_of, stack_options
 
-CLASSIFIERS: dict[str, Head] = {"BertForSequenceClassification": "sequence", "BertForTokenClassification": "token"}
 SUPPORTED: dict[str, list[Any]] = {
-    "architectures": [None, *([name] for name in ("BertModel", "BertForMaskedLM", "BertForPreTraining", *CLASSIFIERS))],
     "position_embedding_type": ["absolute"],
+    "tie_word_embeddings": [True],
     "is_decoder": [False],
-    "problem_type": [None, "single_label_classification", "regression"],
+    "is_causal": [False],
 }
-# Counters that older files kept, and the heads that were not asked for.
-UNNEEDED = r"embeddings\.(position|token_type)_ids|(pooler\.dense|classifier|cls\.(predictions|seq_relationship))\..+"
-# A checkpoint's name for each layer, and ours.
+# How the name of a class of transformers ends, for each head.
+CLASS_ENDINGS: dict[Head, str] = {
+    "masked": "ForMaskedLM",
+    "sequence": "ForSequenceClassification",
+    "token": "ForTokenClassification",
+    "none": "Model",
+}
 TABLE_NAMES = {"word": "table", "position": "positions", "token_type": "types"}
-BLOCK_NAMES = {
-    "attention.output.dense": "attention.out_proj",
-    "attention.output.LayerNorm": "norms.0",
-    "intermediate.dense": "feed_forward.up",
-    "output.dense": "feed_forward.down",
-    "output.LayerNorm": "norms.1",
-}
-HEAD_NAMES = {
-    "masked": {
-        "cls.predictions.transform.dense": "head_layer.layers.0",
-        "cls.predictions.transform.LayerNorm": "head_layer.layers.2",
-    },
-    "sequence": {"classifier": "output_layer", "pooler.dense": "head_layer.layers.0"},
-    "token": {"classifier": "output_layer"},
-    "none": {},
-}
+COUNTERS = r"embeddings\.(position|token_type)_ids"  # which older files kept
+KNOWN_HEADS = r"(pooler|(pre_)?classifier|cls\.(predictions|seq_relationship)|lm_head|vocab_\w+)\..+"
+ANY_HEAD = r"(?!embeddings\.|encoder\.|transformer\.).+"
+ROBERTAS = "roberta", "xlm-roberta"
 
 
-class Bert(EncoderModel):
+class HeadChoice(NamedTuple):
+    kind: Head | None  # None for one that fastseq lacks
+    classes: int | None = None
+
+
+class Bert(EncoderModel, PretrainedModel):
     """Post-norm blocks over the sum of token, position and type embeddings. The defaults are BERT's base model.
 
     The "masked" head scores the vocabulary at each token. "token" scores `n_classes` at each token, and "sequence"
     once, from the first. `mask` (N, T) is 1 or True at real tokens; the others cost no work and have no effect.
+
+    The RoBERTas count positions from `pad_id` + 1. DistilBERT has no types.
     """
+
+    labels: list[str] | None = None  # the names of the classes
+    unused_pooler: Mapping[str, Array] = {}  # that transformers expects of a model with no head
 
     def __init__(
         self,
@@ -65,12 +68,16 @@ class Bert(EncoderModel):
         activation: Activation = "gelu",
         eps: float = 1e-12,
         init_std: float = 0.02,
+        model_type: Literal["bert", "roberta", "xlm-roberta", "distilbert"] = "bert",
+        pad_id: int = 1,
         dtype: DTypeLike = np.float32,
     ) -> None:
         check_sizes(vocab_size=vocab_size, d_model=d_model, n_layers=n_layers, max_len=max_len, n_types=n_types)
         self.head = checks.choice("head", head, HEADS)
         if (n_classes is None) == (head in ("sequence", "token")):
             raise ValueError(f"n_classes goes with the 'sequence' and 'token' heads, but is {n_classes} for {head!r}")
+        self.model_type = checks.choice("model_type", model_type, list(DIALECTS))
+        self._first_position = checks.whole_number("pad_id", pad_id, 0) + 1 if model_type in ROBERTAS else 0
         fresh = Fresh(d_model, checks.number("init_std", init_std, 0), eps=eps, dtype=dtype)
 
         def block() -> EncoderBlock:
@@ -79,100 +86,173 @@ class Bert(EncoderModel):
             return EncoderBlock(attention, feed_forward, [fresh.norm(), fresh.norm()], dropout)
 
         self.table = fresh.table(vocab_size, output_bias=head == "masked")
-        self.positions = LearnedPositions(fresh.matrix(max_len, d_model))
-        self.types = fresh.table(n_types)
+        self.positions = fastseq.LearnedPositions(fresh.matrix(self._first_position + max_len, d_model))
+        self.types = None if model_type == "distilbert" else fresh.table(n_types)
         self.input_norm = fresh.norm()
         self.input_dropout = dropout_layer("dropout", dropout)
         self.stack = EncoderStack([block() for _ in range(n_layers)])
-        self._add_head(fresh, n_classes, activation, dropout if head_dropout is None else head_dropout)
+        if head == "masked":
+            function = fresh.activation("gelu" if model_type in ROBERTAS else activation)
+            self.head_layer = Sequential(fresh.affine(d_model, d_model), function, fresh.norm())
+        elif n_classes is not None:
+            self.head_layer = self._before_classes(fresh, dropout if head_dropout is None else head_dropout)
+            self.output_layer = fresh.affine(d_model, checks.whole_number("n_classes", n_classes, 1))
+        self.loss_layer = fastseq.TimeSoftmaxWithLoss()
+
+    def _before_classes(self, fresh: Fresh, dropout: float) -> Sequential:
+        layers: list[Any] = []
+        if self.head == "sequence":
+            if self.model_type in ROBERTAS:
+                layers.append(dropout_layer("head_dropout", dropout))
+            layers.append(fresh.affine(fresh.d_model, fresh.d_model))
+            layers.append(fastseq.ReLU() if self.model_type == "distilbert" else fastseq.Tanh())
+        return Sequential(*layers, dropout_layer("head_dropout", dropout))
+
+    @derived
+    def max_len(self) -> int | None:
+        rows = getattr(self.positions, "max_len", None)
+        return rows and rows - self._first_position
+
+    def _positions_of(self, ids: Array, seq: Sequences) -> Array:
+        if not self._first_position:
+            return seq.positions
+        pad_id = self._first_position - 1
+        counted = ids != pad_id
+        before = np.concatenate([[0], counted.cumsum()])  # how many count, of all the rows before each
+        return pad_id + counted * (before[1:] - before[seq.offsets[:-1]].repeat(seq.lengths))
+
+    def architecture(self) -> dict[str, Any]:
+        options = stack_options(self.stack) | {
+            "vocab_size": self.vocab_size,
+            "max_len": self.max_len,
+            "head": self.head,
+        }
+        options |= {"model_type": self.model_type, "head_dropout": None}
+        if self.model_type != "distilbert":  # whose config cannot say these
+            options |= {"n_types": rows_of(self.types), "eps": self.input_norm.eps}
+        if self._first_position:
+            options["pad_id"] = self._first_position - 1
+        if self.output_layer is not None:
+            options["n_classes"] = self.output_layer.params[0].shape[1]
+            options["head_dropout"] = self.head_layer.layers[-1].dropout_ratio
+        return options
 
     @classmethod
-    def from_pretrained(cls, name_or_folder: StrPath, head: Head | None = None, n_classes: int | None = None) -> Self:
-        """A BERT checkpoint, by its Hugging Face name or from a folder in that layout.
-
-        By default it has the checkpoint's head, if any. Another head, or another `n_classes`, gets fresh weights.
-        """
+    def from_checkpoint(cls, checkpoint: Checkpoint, head: Head | None, n_classes: int | None) -> Self:
         head = head and checks.choice("head", head, HEADS)
-        checkpoint = Checkpoint(name_or_folder, "bert", SUPPORTED, prefix="bert.")
-        options = _options_of(checkpoint)
-        D = options["d_model"]
-        with checkpoint:
-            for table, rows in ("word", "vocab_size"), ("position", "max_len"), ("token_type", "n_types"):
-                checkpoint.require(f"embeddings.{table}_embeddings.weight", (options[rows], D))
-            checkpoint.require(f"encoder.layer.{options['n_layers'] - 1}.output.dense.weight", (D, options["d_ff"]))
-            saved = _saved_head(checkpoint)
-            head = head or (saved.kind if n_classes is None or saved.classes else "sequence")
-            n_classes = saved.classes if n_classes is None and head == saved.kind else n_classes
-            model = cls(**options, head=head, n_classes=n_classes, init_std=0)
-            views = checkpoint_views(model, Bert.named_params(model))
-            if HeadChoice(head, n_classes) != saved:
-                _draw_head(views, checkpoint, Fresh(D, checkpoint.ratio("initializer_range", 0.02)))
-            checkpoint.fill(views)
-            if "cls.predictions.bias" in views:
-                checkpoint.check_tie("cls.predictions.decoder.weight", model.table.W)
-                checkpoint.check_tie("cls.predictions.decoder.bias", views["cls.predictions.bias"])
-            checkpoint.finish(UNNEEDED)
+        model_type = checkpoint.model_type(list(DIALECTS))
+        dialect = DIALECTS[model_type]
+        checkpoint.expect(SUPPORTED, prefix=dialect.prefix)
+        options = checkpoint.options(dialect.config_keys | dialect.second_keys, **dialect.defaults)
+        positions = options["max_len"]
+        options["max_len"] -= options.get("pad_id", -1) + 1
+        if model_type != "bert":  # which is all that a subclass may know of
+            options["model_type"] = model_type
+        rows = options["vocab_size"] + positions + options.get("n_types", 0)
+        checkpoint.check_size(rows * options["d_model"] + block_weights(options))
+
+        saved = _saved_head(checkpoint, dialect)
+        head = head or (saved.kind if n_classes is None or saved.classes else "sequence")
+        if head is None:
+            key = "problem_type" if _has_several_labels(checkpoint) else "architectures"
+            raise ValueError(f"{checkpoint.refusal(key)}; head='none' loads the encoder without that head")
+        n_classes = saved.classes if n_classes is None and head == saved.kind else n_classes
+        if model_type == "distilbert" and head == "token":
+            del options["head_dropout"]  # it is the sequence head's
+        model = cls(**options, head=head, n_classes=n_classes, init_std=0)
+        if head == "none" and "pooler.dense.weight" in checkpoint:
+            model.unused_pooler = _pooler(options["d_model"])
+        views = Bert.checkpoint_views(model, Bert.named_params(model)) | dict(model.unused_pooler)
+        if HeadChoice(head, n_classes) == saved:
+            model.labels = _labels(checkpoint, n_classes)
+        else:
+            _draw_head(views, checkpoint, dialect, head)
+        ties = {f"{dialect.word_output}.weight": next(iter(views)), f"{dialect.word_output}.bias": dialect.word_bias}
+        if head != "masked":  # then the second names matter only if the first are absent
+            ties = {second: name for second, name in ties.items() if name not in checkpoint}
+        checkpoint.fill(views, ties=ties, unneeded=f"{COUNTERS}|{ANY_HEAD if saved.kind is None else KNOWN_HEADS}")
         return model
 
+    def checkpoint_config(self) -> dict[str, Any]:
+        dialect = DIALECTS[self.model_type]
+        options = self.architecture()
+        options["max_len"] += self._first_position
+        config = {"model_type": self.model_type, "architectures": [dialect.class_name + CLASS_ENDINGS[self.head]]}
+        config |= {key: x for key, x in Checkpoint.config_for(dialect.config_keys, options).items() if x is not None}
+        if (count := options.get("n_classes")) is None:
+            return config
+        labels = [f"LABEL_{i}" for i in range(count)] if self.labels is None else list(map(str, self.labels))
+        if len(labels) != count:
+            raise ValueError(f"labels has {len(labels)} names, but the model has {count} classes")
+        return config | {"id2label": dict(enumerate(labels)), "label2id": {x: i for i, x in enumerate(labels)}}
 
-class HeadChoice(NamedTuple):
-    kind: Head
-    classes: int | None
+    def checkpoint_views(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
+        """They keep every matrix as (outputs, inputs), the square ones too. The first view is the table."""
+        dialect = DIALECTS[self.model_type]
+        prefix = "" if self.head == "none" else dialect.prefix
+        views = {}
+        for theirs, ours in TABLE_NAMES.items():
+            if f"{ours}.W" in arrays:
+                views[f"{prefix}embeddings.{theirs}_embeddings.weight"] = arrays[f"{ours}.W"]
+        layers = {f"{prefix}embeddings.LayerNorm": "input_norm"}
+        for i in range(len(self.stack.blocks)):
+            block = f"{prefix}{dialect.blocks}.{i}"
+            layers |= {f"{block}.{theirs}": f"stack.blocks.{i}.{ours}" for theirs, ours in dialect.block_parts.items()}
+            W = arrays[f"stack.blocks.{i}.attention.qkv.W"]
+            b = arrays[f"stack.blocks.{i}.attention.qkv.b"]
+            for part, name in enumerate(dialect.qkv):
+                columns = slice(part * len(W), (part + 1) * len(W))
+                views[f"{block}.{name}.weight"] = W[:, columns].T
+                views[f"{block}.{name}.bias"] = b[columns]
+        for theirs, ours in (layers | dialect.heads[self.head]).items():
+            is_norm = f"{ours}.gamma" in arrays
+            views[f"{theirs}.weight"] = arrays[f"{ours}.gamma"] if is_norm else arrays[f"{ours}.W"].T
+            views[f"{theirs}.bias"] = arrays[f"{ours}.beta" if is_norm else f"{ours}.b"]
+        if self.head == "masked":
+            views[dialect.word_bias] = arrays["table.b"]
+        return views
+
+    def unused_tensors(self) -> Mapping[str, Array]:
+        """With no head, transformers still expects a pooler: the checkpoint's, or else one that changes little."""
+        has_pooler = self.head == "none" and DIALECTS[self.model_type].has_pooler
+        return (self.unused_pooler or _pooler(self.table.W.shape[1])) if has_pooler else {}
 
 
-def _options_of(config: Checkpoint) -> dict[str, Any]:
-    dropout = config.ratio("hidden_dropout_prob", 0.1)
-    return {
-        "vocab_size": config.size("vocab_size", 30522),
-        "d_model": config.size("hidden_size", 768),
-        "n_heads": config.size("num_attention_heads", 12),
-        "n_layers": config.layer_count("num_hidden_layers", 12),
-        "d_ff": config.size("intermediate_size", 3072),
-        "max_len": config.size("max_position_embeddings", 512),
-        "n_types": config.size("type_vocab_size", 2),
-        "dropout": dropout,
-        "attention_dropout": config.ratio("attention_probs_dropout_prob", 0.1),
-        "head_dropout": config.ratio("classifier_dropout", dropout),
-        "activation": config.activation("hidden_act", "gelu"),
-        "eps": config.ratio("layer_norm_eps", 1e-12),
-    }
+def _has_several_labels(checkpoint: Checkpoint) -> bool:
+    return checkpoint.config.get("problem_type") not in (None, "single_label_classification", "regression")
 
 
-def _saved_head(checkpoint: Checkpoint) -> HeadChoice:
-    if kind := CLASSIFIERS.get(checkpoint.get("architectures", [""])[0]):
-        return HeadChoice(kind, (*checkpoint.shape("classifier.bias"), 1)[0])
-    return HeadChoice("masked" if "cls.predictions.transform.dense.weight" in checkpoint else "none", None)
+def _saved_head(checkpoint: Checkpoint, dialect: Dialect) -> HeadChoice:
+    # Checkpoints of one RoBERTa often name the other's class.
+    names = [other.class_name for other in DIALECTS.values() if other.prefix == dialect.prefix]
+    classes = checkpoint.config.get("architectures") or [f"{names[0]}Model"]
+    for head, ending in *CLASS_ENDINGS.items(), ("masked", "ForPreTraining"):
+        if classes not in [[name + ending] for name in names]:
+            continue
+        if head in ("masked", "none"):
+            return HeadChoice("masked" if f"{next(iter(dialect.heads['masked']))}.weight" in checkpoint else "none")
+        if not _has_several_labels(checkpoint):
+            return HeadChoice(head, (*checkpoint.shape(f"{next(iter(dialect.heads[head]))}.bias"), 1)[0])
+    return HeadChoice(None)
 
 
-def _draw_head(views: dict[str, Array], checkpoint: Checkpoint, fresh: Fresh) -> None:
-    """Gives the head fresh matrices, and takes it out of what is to be loaded. A saved pooler serves any classifier."""
-    new = ("cls.", "classifier.", *([] if "pooler.dense.weight" in checkpoint else ["pooler."]))
-    for name in [name for name in views if name.startswith(new)]:
-        view = views.pop(name)
-        if view.ndim == 2:
-            view.T[...] = fresh.matrix(*view.T.shape)
+def _labels(checkpoint: Checkpoint, count: int | None) -> list[str] | None:
+    names = checkpoint.config.get("id2label")
+    if not isinstance(names, dict) or len(names) != count:
+        return None
+    return [str(names.get(str(i), f"LABEL_{i}")) for i in range(len(names))]
 
 
-def checkpoint_views(model: Bert, arrays: Mapping[str, Array]) -> dict[str, Array]:
-    """The model's `named_params` or `named_grads`, under the names and in the shapes of a checkpoint.
+def _draw_head(views: dict[str, Array], checkpoint: Checkpoint, dialect: Dialect, head: Head) -> None:
+    """Gives the head fresh matrices, and takes it out of what is to be loaded. A saved pooler is kept."""
+    fresh = Fresh(1, checkpoint.options({"initializer_range": "std"}, std=0.02)["std"])
+    views.pop(dialect.word_bias, None)
+    for theirs, ours in dialect.heads[head].items():
+        if head != "sequence" or ours == "output_layer" or f"{theirs}.weight" not in checkpoint:
+            del views[f"{theirs}.bias"]
+            if (view := views.pop(f"{theirs}.weight")).ndim == 2:
+                view.T[...] = fresh.matrix(*view.T.shape)
 
-    BERT keeps every matrix as (outputs, inputs), the square ones too, and Q, K and V apart.
-    """
-    views = {f"embeddings.{theirs}_embeddings.weight": arrays[f"{ours}.W"] for theirs, ours in TABLE_NAMES.items()}
-    layers = {"embeddings.LayerNorm": "input_norm"}
-    for i in range(len(model.stack.blocks)):
-        block = f"encoder.layer.{i}"
-        layers |= {f"{block}.{theirs}": f"stack.blocks.{i}.{ours}" for theirs, ours in BLOCK_NAMES.items()}
-        W = arrays[f"stack.blocks.{i}.attention.qkv.W"]
-        b = arrays[f"stack.blocks.{i}.attention.qkv.b"]
-        for part, name in enumerate(["query", "key", "value"]):
-            columns = slice(part * len(W), (part + 1) * len(W))
-            views[f"{block}.attention.self.{name}.weight"] = W[:, columns].T
-            views[f"{block}.attention.self.{name}.bias"] = b[columns]
-    for theirs, ours in (layers | HEAD_NAMES[model.head]).items():
-        is_norm = theirs.endswith("LayerNorm")
-        views[f"{theirs}.weight"] = arrays[f"{ours}.gamma"] if is_norm else arrays[f"{ours}.W"].T
-        views[f"{theirs}.bias"] = arrays[f"{ours}.beta" if is_norm else f"{ours}.b"]
-    if model.head == "masked":
-        views["cls.predictions.bias"] = arrays["table.b"]
-    return views
+
+def _pooler(width: int) -> dict[str, Array]:
+    return {"pooler.dense.weight": np.eye(width, dtype=np.float32), "pooler.dense.bias": np.zeros(width, np.float32)}

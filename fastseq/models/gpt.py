@@ -7,16 +7,49 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fastseq import Checkpoint, EncoderBlock, EncoderStack, Fresh, LearnedPositions, TimeSoftmaxWithLoss, checks
-from fastseq.models.bases.hints import Activation, Array, StrPath
-from fastseq.models.bases.language_model import LanguageModel
-from fastseq.models.bases.model import check_sizes, derived, dropout_layer
+from fastseq import (
+    Checkpoint,
+    EncoderBlock,
+    EncoderStack,
+    Fresh,
+    LearnedPositions,
+    PretrainedModel,
+    TimeSoftmaxWithLoss,
+    checks,
+)
+from fastseq.models.bases.hints import Activation, Array
+from fastseq.models.bases.language_model import LanguageModel, refuse_heads
+from fastseq.models.bases.model import block_weights, check_sizes, derived, dropout_layer, stack_options
 
 SUPPORTED: dict[str, list[Any]] = {
-    "architectures": [None, ["GPT2LMHeadModel"], ["GPT2Model"]],
+    "architectures": [["GPT2LMHeadModel"], ["GPT2Model"]],
+    "tie_word_embeddings": [True],
+    "is_causal": [True],
     "scale_attn_weights": [True],
     "scale_attn_by_inverse_layer_idx": [False],
 }
+CONFIG_KEYS = {
+    "vocab_size": "vocab_size",
+    "n_embd": "d_model",
+    "n_head": "n_heads",
+    "n_layer": "n_layers",
+    "n_inner": "d_ff",
+    "n_positions": "max_len",
+    "resid_pdrop": "dropout",
+    "attn_pdrop": "attention_dropout",
+    "embd_pdrop": "embedding_dropout",
+    "activation_function": "activation",
+    "layer_norm_epsilon": "eps",
+}
+# transformers reads these names too.
+SECOND_KEYS = {
+    "hidden_size": "d_model",
+    "num_attention_heads": "n_heads",
+    "num_hidden_layers": "n_layers",
+    "max_position_embeddings": "max_len",
+}
+DEFAULTS: dict[str, Any] = {"vocab_size": 50257, "d_model": 768, "n_heads": 12, "n_layers": 12, "max_len": 1024}
+DEFAULTS |= {"attention_dropout": 0.1, "embedding_dropout": 0.1}
 CAUSAL_MASKS = r"h\.\d+\.attn\.(masked_)?bias"
 # A checkpoint's name for each layer of a block, and ours for its weight and its bias. GPT-2 keeps its matrices as
 # (inputs, outputs), with Q, K and V side by side, just as we do.
@@ -30,7 +63,7 @@ BLOCK_NAMES = {
 }
 
 
-class GPT(LanguageModel):
+class GPT(LanguageModel, PretrainedModel):
     """Pre-norm causal blocks over learned positions, for up to `max_len` tokens. The defaults are GPT-2's smallest.
 
     Past its entry in `lengths`, a sequence costs no work and has no effect. `init_std=0` draws no weights.
@@ -59,7 +92,7 @@ class GPT(LanguageModel):
         def block() -> EncoderBlock:
             attention = fresh.attention(n_heads, True, attention_dropout)
             feed_forward = fresh.feed_forward(d_ff, activation)
-            for last in attention.out_proj, feed_forward.down:
+            for last in (attention.out_proj, feed_forward.down) if init_std else ():
                 last.params[0] /= math.sqrt(2 * n_layers)  # the sum of the branches must not grow with depth
             return EncoderBlock(attention, feed_forward, [fresh.norm(), fresh.norm()], dropout, pre_norm=True)
 
@@ -77,58 +110,42 @@ class GPT(LanguageModel):
     def max_len(self) -> int | None:
         return getattr(self.positions, "max_len", None)
 
+    def architecture(self) -> dict[str, Any]:
+        own = {"vocab_size": self.vocab_size, "max_len": self.positions.max_len, "eps": self.stack.final_norm.eps}
+        return own | stack_options(self.stack) | {"embedding_dropout": self.input_dropout.dropout_ratio}
+
     @classmethod
-    def from_pretrained(cls, name_or_folder: StrPath) -> Self:
-        """A GPT-2 checkpoint, by its Hugging Face name or from a folder in that layout."""
-        options = options_of(name_or_folder)
-        D = options["d_model"]
-        with _open(name_or_folder) as checkpoint:
-            checkpoint.require("wte.weight", (options["vocab_size"], D))
-            checkpoint.require("wpe.weight", (options["max_len"], D))
-            checkpoint.require(f"h.{options['n_layers'] - 1}.mlp.c_fc.weight", (D, options["d_ff"]))
-            model = cls(**options, init_std=0)
-            checkpoint.fill(checkpoint_views(model, GPT.named_params(model)))
-            checkpoint.check_tie("lm_head.weight", model.table.W)
-            checkpoint.finish(CAUSAL_MASKS)
+    def from_checkpoint(cls, checkpoint: Checkpoint, head: Any, n_classes: int | None) -> Self:
+        checkpoint.model_type(["gpt2"])
+        refuse_heads(checkpoint, head, n_classes)
+        checkpoint.expect(SUPPORTED, prefix="transformer.")
+        options = checkpoint.options(CONFIG_KEYS | SECOND_KEYS, **DEFAULTS)
+        options.setdefault("d_ff", 4 * options["d_model"])
+        checkpoint.check_size(
+            (options["vocab_size"] + options["max_len"]) * options["d_model"] + block_weights(options)
+        )
+        model = cls(**options, init_std=0)
+        views = GPT.checkpoint_views(model, GPT.named_params(model))
+        checkpoint.fill(views, ties={"lm_head.weight": "transformer.wte.weight"}, unneeded=CAUSAL_MASKS)
+        model.generation = checkpoint.generation(model.vocab_size)
         return model
+
+    def checkpoint_config(self) -> dict[str, Any]:
+        kind = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}
+        return kind | Checkpoint.config_for(CONFIG_KEYS, self.architecture())
+
+    def checkpoint_views(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
+        views = {
+            "wte.weight": arrays["table.W"],
+            "wpe.weight": arrays["positions.W"],
+            "ln_f.weight": arrays["stack.final_norm.gamma"],
+            "ln_f.bias": arrays["stack.final_norm.beta"],
+        }
+        for i in range(len(self.stack.blocks)):
+            for theirs, (weight, bias) in BLOCK_NAMES.items():
+                views[f"h.{i}.{theirs}.weight"] = arrays[f"stack.blocks.{i}.{weight}"]
+                views[f"h.{i}.{theirs}.bias"] = arrays[f"stack.blocks.{i}.{bias}"]
+        return {f"transformer.{name}": view for name, view in views.items()}
 
     def __repr__(self) -> str:
         return self._describe(self.stack)
-
-
-def _open(name: StrPath) -> Checkpoint:
-    return Checkpoint(name, "gpt2", SUPPORTED, prefix="transformer.")
-
-
-def options_of(name: StrPath) -> dict[str, Any]:
-    """The constructor's arguments for a checkpoint."""
-    config = _open(name)
-    D = config.size("n_embd", 768)
-    return {
-        "vocab_size": config.size("vocab_size", 50257),
-        "d_model": D,
-        "n_heads": config.size("n_head", 12),
-        "n_layers": config.layer_count("n_layer", 12),
-        "d_ff": config.size("n_inner", 4 * D),
-        "max_len": config.size("n_positions", 1024),
-        "dropout": config.ratio("resid_pdrop", 0.1),
-        "attention_dropout": config.ratio("attn_pdrop", 0.1),
-        "embedding_dropout": config.ratio("embd_pdrop", 0.1),
-        "activation": config.activation("activation_function", "gelu_new"),
-        "eps": config.ratio("layer_norm_epsilon", 1e-5),
-    }
-
-
-def checkpoint_views(model: GPT, arrays: Mapping[str, Array]) -> dict[str, Array]:
-    """The model's `named_params` or `named_grads`, under the names and in the shapes of a checkpoint."""
-    views = {
-        "wte.weight": arrays["table.W"],
-        "wpe.weight": arrays["positions.W"],
-        "ln_f.weight": arrays["stack.final_norm.gamma"],
-        "ln_f.bias": arrays["stack.final_norm.beta"],
-    }
-    for i in range(len(model.stack.blocks)):
-        for theirs, (weight, bias) in BLOCK_NAMES.items():
-            views[f"h.{i}.{theirs}.weight"] = arrays[f"stack.blocks.{i}.{weight}"]
-            views[f"h.{i}.{theirs}.bias"] = arrays[f"stack.blocks.{i}.{bias}"]
-    return views

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 from fastseq import DecoderStack, EncoderStack, SinusoidalPositions, TimeSoftmaxWithLoss, TokenTable, checks
 from fastseq.models.bases.encoder_decoder import EncoderDecoderModel
 from fastseq.models.bases.hints import Activation
-from fastseq.models.bases.model import check_sizes, dropout_layer
+from fastseq.models.bases.model import check_sizes, dropout_layer, rows_of, stack_options
 
 
 class Transformer(EncoderDecoderModel):
@@ -70,6 +70,14 @@ class Transformer(EncoderDecoderModel):
 
     def _decoder_layers(self) -> list[Any]:
         return [self.target_positions, self.target_dropout, self.decoder]
+
+    def architecture(self) -> dict[str, Any]:
+        """The constructor's arguments that make a model like this one."""
+        options = stack_options(self.encoder) | {"vocab_size": self.vocab_size, "pad_id": self.pad_id}
+        if self.source_table is not None:
+            options |= {"vocab_size": rows_of(self.source_table), "tgt_vocab_size": self.vocab_size}
+        options["n_decoder_layers"] = len(self.decoder.blocks)
+        return options | {"pre_norm": self.encoder.pre_norm, "label_smoothing": self.label_smoothing}
 
     @property
     def label_smoothing(self) -> float:

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 from fastseq import EncoderBlock, EncoderStack, Fresh, TimeSoftmaxWithLoss, checks
 from fastseq.models.bases.hints import Activation, Array
 from fastseq.models.bases.language_model import LanguageModel
-from fastseq.models.bases.model import check_sizes, dropout_layer
+from fastseq.models.bases.model import check_sizes, dropout_layer, stack_options
 
 
 class TransformerXL(LanguageModel):
@@ -52,6 +52,11 @@ class TransformerXL(LanguageModel):
 
     def _body_layers(self) -> list[Any]:
         return [self.input_dropout, self.stack, self.output_dropout]
+
+    def architecture(self) -> dict[str, Any]:
+        """The constructor's arguments that make a model like this one."""
+        own = {"vocab_size": self.vocab_size, "mem_len": self.mem_len, "pre_norm": self.stack.pre_norm}
+        return own | stack_options(self.stack)
 
     @property
     def mem_len(self) -> int:

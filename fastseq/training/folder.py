@@ -1,6 +1,5 @@
 """A model folder: its `config.json`, and the making of the model that it describes."""
 
-import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,13 +7,18 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from fastseq.backends.devices import to_cpu
 from fastseq.data.tokenizer import Tokenizer
-from fastseq.files import write_atomically
+from fastseq.files import claimed, write_json
+from fastseq.layers.protocol.comparing import weights_by_path
 from fastseq.training.checkpoints import CHECKPOINTS, LAST, WEIGHTS, check_folder
+from fastseq.weights import weight_files
+from fastseq.weights.hub import CONFIG as CONFIG
 from fastseq.weights.hub import OWN_FORMAT, read_json
 
 VERSION = 1
-CONFIG, TOKENIZER = "config.json", "tokenizer.json"
+TOKENIZER = "tokenizer.json"
+CANNOT_DESCRIBE = "a model folder cannot describe"
 MOST_WEIGHTS = 1_000_000_000
 Model = TypeVar("Model")
 
@@ -25,7 +29,20 @@ def describe_run(folder: Path, task: str, config: Mapping[str, Any], new_tokeniz
     if new_tokenizer is not None:
         new_tokenizer.save(folder / TOKENIZER)
     whole = {"format": OWN_FORMAT, "version": VERSION, "task": task, **config}
-    write_atomically(folder / CONFIG, json.dumps(whole, indent=2).encode() + b"\n")
+    write_json(folder / CONFIG, whole)
+
+
+def save_model(folder: Path, task: str, config: Mapping[str, Any], model: Any, tokenizer: Tokenizer) -> None:
+    """A folder that no run made. It may replace another such, but not a run or a checkpoint of transformers."""
+    found = read_json(folder / CONFIG) if (folder / CONFIG).exists() else {"format": OWN_FORMAT}
+    if found.get("format") != OWN_FORMAT or "training" in found or (folder / CHECKPOINTS).exists():
+        raise FileExistsError(
+            f"{folder} holds a run or a checkpoint, which would be overwritten; choose another folder"
+        )
+    folder.mkdir(parents=True, exist_ok=True)
+    with claimed(folder):
+        weight_files.save(folder / WEIGHTS, [to_cpu(weight) for weight in weights_by_path(model).values()])
+        describe_run(folder, task, config, tokenizer)
 
 
 def read_config(folder: Path, task: str) -> dict[str, Any]:

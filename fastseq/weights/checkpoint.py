@@ -1,17 +1,21 @@
 """Checkpoints in the layout of Hugging Face `transformers`, read without it."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
-from types import TracebackType
-from typing import Any, Self
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
 from fastseq import checks
 from fastseq.backends.contract import Activation, Array
+from fastseq.backends.cpu.allowance import usable_memory
 from fastseq.files import StrPath
-from fastseq.weights import hub
+from fastseq.weights import generation_config, hub
+from fastseq.weights.shards import Tensor, list_tensors, read_with
 
+# Where several names mean one function, the first is the one that is written.
 ACTIVATIONS: dict[str, Activation] = {
     "relu": "relu",
     "gelu": "gelu",
@@ -25,117 +29,136 @@ ACTIVATIONS: dict[str, Activation] = {
 # The values that fastseq can honour, of keys that any architecture may have.
 FOR_ALL: dict[str, Sequence[Any]] = {
     "add_cross_attention": [False],
-    "tie_word_embeddings": [True],
-    "pruned_heads": [{}, None],
-    "quantization_config": [None],
-    "auto_map": [None],  # the checkpoint's own code
+    "pruned_heads": [{}],
+    "per_layer_config": [{}],
+    "quantization_config": [],
+    "auto_map": [],  # the checkpoint's own code
 }
-FLOATS = "F16", "F32", "F64"
+FLOATS = "BF16", "F16", "F32", "F64"
+SLACK = 100_000  # weights
 
 
 class Checkpoint:
-    """A published model of one `model_type`, by its Hugging Face name or its folder.
+    """A published model, by its Hugging Face name or its folder. Its weights are fetched when first asked about."""
 
-    Making one reads `config.json`, and refuses a key of `supported` whose value is not listed there; the first is the
-    default. Inside `with`, its tensors can be read too, under their names without the `prefix`.
-    """
+    def __init__(self, name_or_folder: StrPath | hub.ModelFiles, *, revision: str | None = None) -> None:
+        self._files = hub.files_of(name_or_folder, revision)
+        self._prefix = ""
+        self.name = self._files.name
+        self.config = hub.read_json(self._files.get(hub.CONFIG))
+        if self.config.get("format") == hub.OWN_FORMAT:
+            raise ValueError(f"{self.name} is one of fastseq's own folders; open it with TextGenerator or Translator")
 
-    _file: Any
+    def model_type(self, known: Sequence[str]) -> Any:
+        """It is refused unless it is one of these."""
+        if (found := self.config.get("model_type")) not in known:
+            supported = ", ".join(map(repr, known))
+            raise ValueError(f"{self.name} has the architecture {found!r}, but those supported here are {supported}")
+        return found
 
-    def __init__(
-        self, name_or_folder: StrPath, model_type: str, supported: Mapping[str, Sequence[Any]], *, prefix: str = ""
-    ) -> None:
-        self._name = name_or_folder
+    def expect(self, supported: Mapping[str, Sequence[Any]], *, prefix: str = "") -> None:
+        """Refuses a key whose value is set, and is not listed. Tensors are then found with or without the `prefix`."""
         self._prefix = prefix
-        self._config = hub.read_json(hub.get(name_or_folder, "config.json"))
-        self._keys: dict[str, str] = {}  # the file's, by our name for each
-        if self._config.get("format") == hub.OWN_FORMAT:
-            raise ValueError(f"{self._name} is one of fastseq's own folders; open it with TextGenerator or Translator")
-        if (found := self._config.get("model_type")) != model_type:
-            raise ValueError(f"{self._name} has the architecture {found!r}, but only {model_type!r} is supported here")
         for key, allowed in {**FOR_ALL, **supported}.items():
-            if self._config.get(key, allowed[0]) not in allowed:
-                raise self._refusal(key)
+            if self.config.get(key) not in (None, *allowed):
+                raise self.refusal(key)
 
-    def _refusal(self, key: str) -> ValueError:
-        return ValueError(f"{self._name} has {key} = {self._config[key]!r}, which fastseq does not support")
+    def refusal(self, key: str) -> ValueError:
+        return ValueError(f"{self.name} has {key} = {self.config[key]!r}, which fastseq does not support")
 
-    def get(self, key: str, default: Any) -> Any:
-        return default if self._config.get(key) is None else self._config[key]
+    def options(self, keys: Mapping[str, str], **defaults: Any) -> dict[str, Any]:
+        """A constructor's arguments. `keys` goes from the config's names to ours; of two, the last wins."""
+        found = {option: key for key, option in keys.items() if self.config.get(key) is not None}
+        return defaults | {option: self._checked(key, option, defaults.get(option)) for option, key in found.items()}
 
-    def size(self, key: str, default: int) -> int:
-        return checks.whole_number(f"{key} of {self._name}", self.get(key, default), 1)
+    def _checked(self, key: str, option: str, default: Any) -> Any:
+        value = self.config[key]
+        name = f"{key} of {self.name}"
+        if option == "activation":
+            if str(value) not in ACTIVATIONS:
+                raise self.refusal(key)
+            return ACTIVATIONS[value]
+        if isinstance(default, bool):
+            return checks.flag(name, value)
+        if option.endswith(("dropout", "eps", "std")):
+            return checks.number(name, value, 0, 1, below_high=True)
+        limit = hub.MOST_LAYERS if option == "n_layers" else 1 << 50
+        return checks.whole_number(name, value, 0 if option.endswith("_id") else 1, limit)
 
-    def layer_count(self, key: str, default: int) -> int:
-        return checks.whole_number(f"{key} of {self._name}", self.get(key, default), 1, hub.MOST_LAYERS)
+    @staticmethod
+    def config_for(keys: Mapping[str, str], options: Mapping[str, Any]) -> dict[str, Any]:
+        """The reverse of `options`."""
+        names = {ours: theirs for theirs, ours in reversed(ACTIVATIONS.items())}
+        if options["activation"] not in list(names):
+            raise ValueError(f"transformers has no name for the activation {type(options['activation']).__name__}")
+        return {key: names[options[ours]] if ours == "activation" else options[ours] for key, ours in keys.items()}
 
-    def ratio(self, key: str, default: float) -> float:
-        return checks.number(f"{key} of {self._name}", self.get(key, default), 0, 1, below_high=True)
+    def generation(self, vocab_size: int) -> dict[str, Any]:
+        """The options of `sample` that it asks for."""
+        config = {"eos_token_id": self.config.get("eos_token_id")} | self._files.json(generation_config.FILE)
+        return generation_config.sampling_options(config, vocab_size, str(self.name))
 
-    def activation(self, key: str, default: str) -> Activation:
-        if (name := str(self.get(key, default))) not in ACTIVATIONS:
-            raise self._refusal(key)
-        return ACTIVATIONS[name]
-
-    def __enter__(self) -> Self:
-        from safetensors import SafetensorError, safe_open
-
-        self._path = hub.find(self._name, "model.safetensors")
-        if self._path is None:
-            raise FileNotFoundError(
-                f"{self._name} has no model.safetensors; pickled and sharded weights are not supported"
+    def check_size(self, weights: int) -> None:
+        """Before a model of about that many is made: they must fit in memory, and then the files must hold as many."""
+        if 4 * weights > (room := usable_memory()):
+            raise ValueError(
+                f"{self.name} is too large for this machine's memory of {room / 1e9:,.1f} GB: "
+                f"its config implies {4 * weights / 1e9:,.1f} GB of float32"
             )
-        try:
-            self._file = safe_open(self._path, "numpy")
-        except SafetensorError as error:
-            raise ValueError(f"{self._path} is damaged: {error}") from None
-        self._keys = {_modern(key.removeprefix(self._prefix)): key for key in self._file.keys()}  # noqa: SIM118
-        self._unread = set(self._keys)
-        return self
+        held = sum(math.prod(tensor.shape) for tensor in self._tensors.values())
+        if weights > 2 * held + SLACK:  # `fill` names the tensor behind a smaller gap
+            raise ValueError(f"{self.name} holds {held:,} weights, but its config implies {weights:,}")
 
-    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
-        from safetensors import SafetensorError
+    def _short(self, name: str) -> str:
+        name = name.removeprefix(self._prefix)
+        return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
 
-        self._file.__exit__(kind, error, trace)
-        self._keys = {}
-        if isinstance(error, SafetensorError):
-            raise ValueError(f"{self._path} is damaged: {error}") from None
+    @cached_property
+    def _tensors(self) -> dict[str, Tensor]:
+        found: dict[str, Tensor] = {}
+        for tensor in list_tensors(self._files):
+            if found.setdefault(self._short(tensor.key), tensor) is not tensor:
+                raise ValueError(f"{self.name} holds the tensor {tensor.key} twice")
+        return found
 
     def __contains__(self, name: str) -> bool:
-        return name in self._keys
+        return self._short(name) in self._tensors
 
     def shape(self, name: str) -> tuple[int, ...]:
         if name not in self:
-            raise ValueError(f"{self._name} lacks the tensor {name}")
-        return tuple(self._file.get_slice(self._keys[name]).get_shape())
+            raise ValueError(f"{self.name} lacks the tensor {self._short(name)}")
+        return self._tensors[self._short(name)].shape
 
-    def require(self, name: str, shape: tuple[int, ...]) -> None:
-        """Before a model is made, this shows that the config's sizes are the file's and so can be allocated."""
-        if self.shape(name) != shape:
-            raise ValueError(f"{name} of {self._name} has shape {self.shape(name)}, but its config implies {shape}")
+    def _tensor_for(self, name: str, view: Array) -> Tensor:
+        if (shape := self.shape(name)) != view.shape:
+            raise ValueError(f"{name} of {self.name} has shape {shape}, but its config implies {view.shape}")
+        tensor = self._tensors[self._short(name)]
+        if tensor.kind not in FLOATS:
+            raise ValueError(f"{name} of {self.name} holds {tensor.kind}, but only {', '.join(FLOATS)} are supported")
+        return tensor
 
-    def _read(self, name: str, shape: tuple[int, ...]) -> Array:
-        self.require(name, shape)
-        if (kind := self._file.get_slice(self._keys[name]).get_dtype()) not in FLOATS:
-            raise ValueError(f"{name} of {self._name} holds {kind}, but only {', '.join(FLOATS)} are supported")
-        self._unread.discard(name)
-        return self._file.get_tensor(self._keys[name])
+    def fill(self, views: Mapping[str, Array], *, ties: Mapping[str, str] = {}, unneeded: str = "") -> None:
+        """Copies each named tensor into its array, a piece at a time.
 
-    def fill(self, views: Mapping[str, Array]) -> None:
-        """Copies each named tensor into its array."""
-        for name, view in views.items():
-            view[...] = self._read(name, view.shape)
+        `ties` gives the second names of some views: a file may have either, or both if they are equal. Any other tensor
+        is refused, unless its name matches the regular expression `unneeded`.
+        """
+        names = {name: name for name in views}
+        seconds = {second: name for second, name in ties.items() if name in views and second in self}
+        for second, name in list(seconds.items()):
+            if name not in self:
+                names[name] = second
+                del seconds[second]
+        sources = {name: self._tensor_for(names[name], view) for name, view in views.items()}
+        twins = {name: self._tensor_for(second, views[name]) for second, name in seconds.items()}
+        used = {tensor.key for tensor in (*sources.values(), *twins.values())}
+        for name, tensor in self._tensors.items():
+            if tensor.key not in used and not re.fullmatch(unneeded, name):
+                raise ValueError(f"{self.name} holds the tensor {name}, which has no place in this architecture")
 
-    def check_tie(self, name: str, other: Array) -> None:
-        """Some files hold a tied tensor twice."""
-        if name in self and not np.array_equal(self._read(name, other.shape).astype(other.dtype), other):
-            raise ValueError(f"{name} of {self._name} differs from the tensor that it should be tied to")
-
-    def finish(self, unneeded: str) -> None:
-        """Refuses any tensor that was not read, unless its name matches this regular expression."""
-        if left := sorted(name for name in self._unread if not re.fullmatch(unneeded, name)):
-            raise ValueError(f"{self._name} holds the tensor {left[0]}, which has no place in this architecture")
-
-
-def _modern(name: str) -> str:
-    return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
+        read_with(partial(np.copyto, casting="unsafe"), sources.values(), views.values())
+        for name, tensor in twins.items():
+            if not all(
+                read_with(lambda own, read: np.array_equal(own, read.astype(own.dtype)), [tensor], [views[name]])
+            ):
+                raise ValueError(f"{tensor.key} of {self.name} differs from the tensor that it should be tied to")

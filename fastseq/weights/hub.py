@@ -9,6 +9,7 @@ from fastseq.extras import require
 from fastseq.files import LARGEST_SETTINGS, StrPath, read_at_most
 
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+CONFIG = "config.json"
 OWN_FORMAT = "fastseq-model"  # in the config of a folder that fastseq wrote
 MOST_LAYERS = 1000  # that any config may ask for
 
@@ -24,25 +25,83 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def find(model: StrPath, name: str) -> Path | None:
-    """One of the model's files, or None if it has no such file. A folder comes before a hub model of its name."""
-    if (folder := Path(model)).is_dir():
-        return folder / name if (folder / name).is_file() else None
-    if not isinstance(model, str) or folder.exists() or not HUB_NAME.fullmatch(model):
-        raise FileNotFoundError(f"{model} is not a model folder")
-    hub, errors = require("huggingface_hub"), require("huggingface_hub.errors")
-    try:
-        return Path(hub.hf_hub_download(model, name))
-    except errors.RemoteEntryNotFoundError:
-        return None
-    except Exception as error:  # its HTTP client has classes of its own
-        if not isinstance(hub.try_to_load_from_cache(model, name), str | None):  # offline, but known to be absent
+class ModelFiles:
+    """A folder comes before a hub model of its name. All the files of a hub model come from one commit."""
+
+    def __init__(self, name_or_folder: StrPath, revision: str | None = None) -> None:
+        if not isinstance(revision, str | None):
+            raise TypeError(f"revision must be a branch, a tag or a commit, not {type(revision).__name__}")
+        self.name = name_or_folder
+        self._revision = revision
+        self._folder = Path(name_or_folder)
+        self._is_local = self._folder.is_dir()
+        self._is_pinned = False
+        self.unreachable = ""  # why the hub could not be asked, if it could not
+        if self._is_local and revision is not None:
+            raise ValueError(f"{self.name} is a folder, so it has no revision {revision!r}")
+        is_hub_name = isinstance(self.name, str) and HUB_NAME.fullmatch(self.name) and not self._folder.exists()
+        if not (self._is_local or is_hub_name):
+            raise FileNotFoundError(f"{self.name} is not a model folder")
+
+    def find(self, file_name: str) -> Path | None:
+        """None if the model has no such file. Without the hub, a model that is in the cache has just what is there."""
+        if self._is_local:
+            path = self._folder / file_name
+            return path if path.is_file() else None
+        if self._is_pinned and (cached := self._cached(file_name)) is not None:  # a commit never changes
+            return Path(cached) if isinstance(cached, str) else None
+        downloaded = self._download(file_name)
+        if downloaded is not None and not self._is_pinned:
+            self._revision = downloaded.parent.name  # the cache has a folder for each commit
+            self._is_pinned = True
+        return downloaded
+
+    def _cached(self, file_name: str) -> Any:
+        """Its path, or a note that the hub lacks it, or None."""
+        return require("huggingface_hub").try_to_load_from_cache(self.name, file_name, revision=self._revision)
+
+    def _download(self, file_name: str) -> Path | None:
+        hub = require("huggingface_hub")
+        errors = require("huggingface_hub.errors")
+        try:
+            return Path(hub.hf_hub_download(self.name, file_name, revision=self._revision))
+        except errors.RemoteEntryNotFoundError:
             return None
-        cause = str(error).strip().partition("\n")[0]
-        raise OSError(f"{model} is not a folder, and its {name} cannot be had from Hugging Face: {cause}") from error
+        except errors.GatedRepoError as error:
+            raise PermissionError(
+                f"{self.name} is gated: accept its terms at https://huggingface.co/{self.name}, "
+                "and then run `hf auth login` or set HF_TOKEN"
+            ) from error
+        except errors.RevisionNotFoundError as error:
+            raise FileNotFoundError(f"{self.name} has no revision {self._revision!r}") from error
+        except errors.RepositoryNotFoundError as error:
+            raise FileNotFoundError(
+                f"{self.name} is not a folder, and Hugging Face shows no such model; "
+                "if it is private, run `hf auth login` or set HF_TOKEN"
+            ) from error
+        except Exception as error:  # its HTTP client has classes of its own
+            self.unreachable = str(error).strip().partition("\n")[0]
+            if isinstance(error, errors.LocalEntryNotFoundError) and (self._is_pinned or self._cached(CONFIG)):
+                return None
+            raise self.lacks(file_name) from error
+
+    def lacks(self, what: str, advice: str = "") -> OSError:
+        if self.unreachable:
+            return OSError(
+                f"{self.name} is not a folder, and its {what} cannot be had from Hugging Face: {self.unreachable}"
+            )
+        return FileNotFoundError(f"{self.name} has no {what}{advice}")
+
+    def get(self, file_name: str) -> Path:
+        if (path := self.find(file_name)) is None:
+            raise self.lacks(file_name)
+        return path
+
+    def json(self, file_name: str) -> dict[str, Any]:
+        """Empty if the model has no such file."""
+        path = self.find(file_name)
+        return {} if path is None else read_json(path)
 
 
-def get(model: StrPath, name: str) -> Path:
-    if (path := find(model, name)) is None:
-        raise FileNotFoundError(f"{model} has no {name}")
-    return path
+def files_of(source: StrPath | ModelFiles, revision: str | None = None) -> ModelFiles:
+    return source if isinstance(source, ModelFiles) else ModelFiles(source, revision)

@@ -14,8 +14,8 @@ import fastseq
 from fastseq.backends import cpu
 from fastseq.backends.cpu import _fastseq_kernels as kernels
 from fastseq.backends.cpu import isa
+from fastseq.backends.cpu.allowance import cgroup_cores, usable_memory
 from fastseq.backends.cpu.arrays import new
-from fastseq.backends.cpu.threads import cgroup_cores
 from tests.backends.op_cases import CASES, Arrays, recurrent
 from tests.helpers import assert_same_bits, run_python
 
@@ -122,6 +122,15 @@ def test_cgroup_quota(tmp_path, membership, files, cores):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert cgroup_cores(tmp_path / "membership", tmp_path) == cores
+
+
+def test_a_cgroup_limits_the_memory(tmp_path):
+    (tmp_path / "membership").write_text("0::/job")
+    (tmp_path / "job").mkdir()
+    (tmp_path / "job" / "memory.max").write_text("max")
+    assert usable_memory(tmp_path / "membership", tmp_path) > 10**8
+    (tmp_path / "memory.max").write_text("5000")
+    assert usable_memory(tmp_path / "membership", tmp_path) == 5000
 
 
 @pytest.mark.parametrize("n", [0, 257, 2.0, "2", True])

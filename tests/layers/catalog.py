@@ -149,6 +149,12 @@ def examples(D=4, H=5, V=V, heads=2, labels=LABELS, ids=IDS, bits=BITS, mask=MAS
         "GatedFeedForward": Example(
             fastseq.GatedFeedForward, FEED_FORWARD | {"W1": (D, 2 * H), "b1": (2 * H,)}, {"x": (N, T, D)}, any_rank=True
         ),
+        "HeadNorms": Example(
+            lambda *W: fastseq.HeadNorms(*map(rms, W), heads, max(H, 1)),
+            numbered({"gamma": (H,)}, {"gamma": (H,)}),
+            {"x": (N, T, (heads + 1) * H)},
+            any_rank=True,
+        ),
         "MeanPooling": Example(fastseq.MeanPooling, {}, SEQUENCE),
         "MeanSquaredError": Example(fastseq.MeanSquaredError, {}, {"y": (N, T), "t": bits}, any_rank=True),
         "EmbeddingMean": Example(fastseq.EmbeddingMean, {"W": (V, D)}, {"contexts": labels}),

@@ -94,6 +94,7 @@ def own_parts(**options):
 
 
 BERT = partial(fastseq.Bert, V, max_len=5, **SIZES)
+LLAMA = partial(fastseq.Llama, V, dropout=0.1, **SIZES)
 FAMILIES = {
     "simple_rnnlm": Family(partial(fastseq.SimpleRnnlm, V, 3, 4), running_text),
     "rnnlm": Family(partial(fastseq.Rnnlm, V, 3, 4), running_text),
@@ -112,6 +113,11 @@ FAMILIES = {
     "bert_masked": Family(BERT, tagged),
     "bert_token": Family(partial(BERT, head="token", n_classes=V), tagged),
     "bert_sequence": Family(partial(BERT, head="sequence", n_classes=V), classified),
+    "roberta_sequence": Family(partial(BERT, model_type="roberta", head="sequence", n_classes=V), classified),
+    "distilbert_masked": Family(partial(BERT, model_type="distilbert"), tagged),
+    "llama": Family(partial(LLAMA, n_kv_heads=1), texts),
+    "qwen2": Family(partial(LLAMA, model_type="qwen2"), texts),
+    "qwen3": Family(partial(LLAMA, model_type="qwen3", n_kv_heads=1, head_width=4, tied=False), texts),
     "llama_style": Family(llama_style, texts),
     "alibi": Family(alibi, texts),
     "own_parts": Family(own_parts, texts, on_any_device=False),

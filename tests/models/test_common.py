@@ -48,7 +48,10 @@ def through_joblib(model):
 def test_the_catalog_has_every_public_model():
     public = [getattr(fastseq, name) for name in fastseq.__all__]
     models = {kind for kind in public if isinstance(kind, type) and issubclass(kind, fastseq.BaseModel)}
-    assert models - {type(family.make()) for family in FAMILIES.values()} == {fastseq.BaseModel}
+    assert models - {type(family.make()) for family in FAMILIES.values()} == {
+        fastseq.BaseModel,
+        fastseq.PretrainedModel,
+    }
 
 
 def test_gradients_match_finite_differences(family):

@@ -2,17 +2,24 @@
 
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
 
+import fastseq
 from fastseq import Bert, TextGenerator, Tokenizer
-from tests.helpers import DISTILGPT2, MINILM, from_hub, slow
+from tests.data.tokenizer_cases import ours, theirs
+from tests.helpers import DISTILGPT2, MINILM, SMOLLM, from_hub, slow
 
 LINES = ["The quick brown fox jumps over the lazy dog, twice a day.", "Naïve café!", "吾輩は猫である。 Hello"]
+ROBERTA = "FacebookAI/roberta-base"
+XLM_ROBERTA = "FacebookAI/xlm-roberta-base"
+SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 PROMPT = "The history of the city begins with"
 
 
 def assert_relative(actual, expected, tolerance=1e-4):
-    assert np.abs(actual - expected).max() <= tolerance * np.abs(expected).max()
+    error = np.abs(actual - expected).max() / np.abs(expected).max()
+    print(f"off by {error:.1e} of the largest")
+    assert error <= tolerance
 
 
 def test_distilgpt2_writes_the_recorded_greedy_text(compiled):
@@ -20,6 +27,12 @@ def test_distilgpt2_writes_the_recorded_greedy_text(compiled):
         TextGenerator.load(from_hub(DISTILGPT2)).generate(PROMPT, 12, temperature=0)
         == " the arrival of the first settlers in the area. The first"
     )
+
+
+def test_distilgpt2_adds_no_mark_and_reads_one_on_request():
+    tokenizer = Tokenizer.from_pretrained(from_hub(DISTILGPT2))
+    assert tokenizer.encode_padded(["Hello world"])[0].tolist() == [[15496, 995]]
+    assert len(tokenizer.encode("<|endoftext|>")) == 7 and tokenizer.encode("<|endoftext|>", special=True) == [50256]
 
 
 def test_minilm_gives_the_recorded_hidden_states(compiled):
@@ -32,52 +45,58 @@ def transformers():
     return pytest.importorskip("transformers")
 
 
-def assert_same_gradients(model, other, folder, **options):
-    """Their gradients are saved as a checkpoint and loaded, which puts them in the order of ours."""
-    other.config.save_pretrained(folder)
-    grads = {name: 0 * x.detach() if x.grad is None else x.grad for name, x in other.named_parameters()}
-    save_file({name: x.contiguous().numpy() for name, x in grads.items()}, folder / "model.safetensors")
-    expected = type(model).from_pretrained(folder, **options).params
-    assert_relative(*(np.concatenate([x.ravel() for x in arrays]) for arrays in (model.grads, expected)))
+def next_token_loss(logits, labels):
+    """In float64. Over 50,000 words, PyTorch's float32 softmax alone puts its gradients up to 2e-4 off."""
+    from torch.nn.functional import cross_entropy
+
+    return cross_entropy(logits[:, :-1].double().flatten(0, 1), labels[:, 1:].flatten())
+
+
+def assert_same_gradients(model, other):
+    views = model.checkpoint_views(model.named_grads())
+    assert len(views) == sum(x.grad is not None for x in other.parameters())
+    others = {name: x.grad.numpy() for name, x in other.named_parameters(remove_duplicate=False) if name in views}
+    assert_relative(*(np.concatenate([grads[name].ravel() for name in views]) for grads in (views, others)))
 
 
 @pytest.mark.parametrize("name", [DISTILGPT2, pytest.param("openai-community/gpt2", marks=slow)])
-def test_gpt2_matches_transformers(name, transformers, tmp_path, compiled):
+def test_gpt2_matches_transformers(name, transformers, compiled):
     generator = TextGenerator.load(from_hub(name))
-    other, theirs = (
+    other, tokenizer = (
         transformers.AutoModelForCausalLM.from_pretrained(name),
         transformers.AutoTokenizer.from_pretrained(name),
     )
-    theirs.pad_token = theirs.eos_token
-    batch, model = theirs(LINES, padding=True, return_tensors="pt"), generator.model
+    tokenizer.pad_token = tokenizer.eos_token
+    batch, model = tokenizer(LINES, padding=True, return_tensors="pt"), generator.model
     ids, real = batch.input_ids.numpy(), batch.attention_mask.numpy() == 1
-    assert generator.tokenizer.encode_batch(LINES) == theirs(LINES).input_ids
+    assert generator.tokenizer.encode_batch(LINES) == tokenizer(LINES).input_ids
 
-    out = other.eval()(**batch, labels=batch.input_ids.masked_fill(batch.attention_mask == 0, -100))
-    out.loss.backward()
+    out = other.eval()(**batch)
+    loss = next_token_loss(out.logits, batch.input_ids.masked_fill(batch.attention_mask == 0, -100))
+    loss.backward()
     assert_relative(model.predict(ids, real.sum(axis=1))[real], out.logits.detach().numpy()[real])
-    assert_relative(model.forward(ids[:, :-1], ids[:, 1:], False, real.sum(axis=1) - 1), out.loss.item())
+    assert_relative(model.forward(ids[:, :-1], ids[:, 1:], False, real.sum(axis=1) - 1), loss.item())
     model.backward()
-    assert_same_gradients(model, other, tmp_path)
+    assert_same_gradients(model, other)
 
     prompts = [PROMPT, "Hello", "def main():\n"]
     for penalty in 1.0, 1.3:
         texts = generator.generate_batch(prompts, 40, temperature=0, repetition_penalty=penalty)
         for prompt, text in zip(prompts, texts, strict=True):
-            inputs = theirs(prompt, return_tensors="pt")
+            inputs = tokenizer(prompt, return_tensors="pt")
             (found,) = other.generate(**inputs, max_new_tokens=40, do_sample=False, repetition_penalty=penalty)
-            assert prompt + text == theirs.decode(found, skip_special_tokens=True)
+            assert prompt + text == tokenizer.decode(found, skip_special_tokens=True)
 
 
-def test_minilm_matches_transformers(transformers, tmp_path, compiled):
+def test_minilm_matches_transformers(transformers, compiled):
     import torch
 
     model, other = Bert.from_pretrained(from_hub(MINILM)), transformers.AutoModel.from_pretrained(MINILM).eval()
-    theirs = transformers.AutoTokenizer.from_pretrained(MINILM)
-    batch = theirs(LINES, LINES[::-1], padding=True, truncation=True, max_length=22, return_tensors="pt")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MINILM)
+    batch = tokenizer(LINES, LINES[::-1], padding=True, truncation=True, max_length=22, return_tensors="pt")
     _, real, _ = inputs = Tokenizer.from_pretrained(MINILM).encode_padded(LINES, LINES[::-1], 22)
-    for ours, key in zip(inputs, ("input_ids", "attention_mask", "token_type_ids"), strict=True):
-        assert np.array_equal(ours, batch[key])
+    for own, key in zip(inputs, ("input_ids", "attention_mask", "token_type_ids"), strict=True):
+        assert np.array_equal(own, batch[key])
 
     hs = other(**batch).last_hidden_state
     assert not real.all()
@@ -85,7 +104,7 @@ def test_minilm_matches_transformers(transformers, tmp_path, compiled):
     dhs = np.random.randn(*hs.shape).astype(np.float32) * real[..., None]
     hs.backward(torch.from_numpy(dhs))
     model.encode_backward(dhs)
-    assert_same_gradients(model, other, tmp_path)
+    assert_same_gradients(model, other)
 
 
 @slow
@@ -95,15 +114,75 @@ def test_minilm_matches_transformers(transformers, tmp_path, compiled):
         ("google-bert/bert-base-uncased", "MaskedLM"),
         ("dslim/bert-base-NER", "TokenClassification"),
         ("cross-encoder/ms-marco-MiniLM-L6-v2", "SequenceClassification"),
+        (ROBERTA, "MaskedLM"),
+        (XLM_ROBERTA, "MaskedLM"),
+        (SST2, "SequenceClassification"),
     ],
 )
-def test_other_bert_checkpoints_match_transformers(name, kind, transformers, compiled):
-    model, other = (
-        Bert.from_pretrained(from_hub(name)),
-        getattr(transformers, f"AutoModelFor{kind}").from_pretrained(name),
-    )
+def test_other_encoders_match_transformers_and_go_back_out(name, kind, transformers, tmp_path, compiled):
+    import torch
+
+    model = fastseq.from_pretrained(from_hub(name))
+    auto = getattr(transformers, f"AutoModelFor{kind}")
+    other = auto.from_pretrained(name).eval()
     batch = transformers.AutoTokenizer.from_pretrained(name)(LINES, padding=True, return_tensors="pt")
     ids, mask, types = Tokenizer.from_pretrained(name).encode_padded(LINES)
     assert np.array_equal(ids, batch.input_ids)
     real = slice(None) if model.head == "sequence" else mask
-    assert_relative(model.predict(ids, mask, types)[real], other.eval()(**batch).logits.detach().numpy()[real])
+    scores = model.predict(ids, mask, types)[real]
+    assert_relative(scores, other(**batch).logits.detach().numpy()[real])
+
+    if other.config.num_labels > 1:
+        labels = np.array([0, 1, 0]) if model.head == "sequence" else np.where(mask, ids % 2, -100)
+        other(**batch, labels=torch.from_numpy(labels)).loss.backward()
+        model.forward(ids, np.maximum(labels, -1), mask, types, train_flg=False)
+        model.backward()
+        assert_same_gradients(model, other)
+
+    model.save_pretrained(tmp_path)
+    again, report = auto.from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(report.values())
+    assert model.head == "masked" or again.config.id2label == other.config.id2label
+    assert_relative(scores, again(**batch).logits.detach().numpy()[real])
+
+
+def test_smollm_matches_transformers_and_goes_back_out(transformers, tmp_path, compiled):
+    import torch
+
+    generator = TextGenerator.load(from_hub(SMOLLM))
+    model = generator.model
+    other = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32).eval()
+    chat = [{"role": "user", "content": "Explain how a rainbow forms, in detail."}]
+    batch = transformers.AutoTokenizer.from_pretrained(SMOLLM).apply_chat_template(
+        chat, add_generation_prompt=True, return_tensors="pt"
+    )
+    prompt = generator.tokenizer.encode_chat(chat, add_generation_prompt=True)
+    (drawn,) = fastseq.sample(model, [prompt], 64, temperature=0, **model.generation)
+    ids = other.generate(**batch, max_new_tokens=64, do_sample=False)
+    assert len(drawn) == 64 and [prompt + drawn] == ids.tolist()
+
+    other.get_input_embeddings().padding_idx = None  # it is the end mark, whose row would not get its gradient
+    out = other(ids)
+    loss = next_token_loss(out.logits, ids)
+    loss.backward()
+    scores = model.predict(ids.numpy())
+    assert_relative(scores, out.logits.detach().numpy())
+    assert_relative(model.forward(ids.numpy()[:, :-1], ids.numpy()[:, 1:]), loss.item())
+    model.backward()
+    assert_same_gradients(model, other)
+
+    generator.save_pretrained(tmp_path)
+    again, report = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(report.values())
+    assert_relative(scores, again(ids).logits.detach().numpy())
+    assert theirs(transformers.AutoTokenizer.from_pretrained(tmp_path)) == ours(generator.tokenizer)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [DISTILGPT2, MINILM, SMOLLM, *(pytest.param(x, marks=slow) for x in (ROBERTA, XLM_ROBERTA, SST2, MULTILINGUAL))],
+)
+def test_tokenizers_match_transformers(name, transformers):
+    tokenizer = Tokenizer.from_pretrained(from_hub(name, "config.json"))
+    assert ours(tokenizer) == theirs(transformers.AutoTokenizer.from_pretrained(name))
+    assert tokenizer.end_id not in tokenizer.encode("a</s> [SEP] <|im_end|> <|endoftext|>")

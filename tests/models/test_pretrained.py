@@ -7,10 +7,15 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from fastseq import GPT, Bert, Tokenizer
+import fastseq
+from fastseq import GPT, Bert, Llama
+from fastseq.weights import checkpoint, shards
 from tests.helpers import FIXTURES, assert_close, assert_same_bits
 
 SAVED = FIXTURES / "pretrained"
+DECODERS = ["gpt2", "llama", "llama_linear", "qwen2", "qwen3"]
+ENCODERS = ["masked", "token", "sequence", "roberta_masked", "xlm_roberta_sequence"]
+ENCODERS += ["distilbert_masked", "distilbert_sequence"]
 
 
 def recorded(name):
@@ -20,34 +25,136 @@ def recorded(name):
 
 @pytest.fixture
 def edited(tmp_path):
-    def load(name, change=lambda tensors: tensors, **config):
+    def load(name, change=None, without=(), **config):
         folder = shutil.copytree(SAVED / name, tmp_path / name, dirs_exist_ok=True)
-        (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | config))
-        save_file(change(load_file(SAVED / name / "model.safetensors")), folder / "model.safetensors")
-        return (GPT if name == "gpt2" else Bert).from_pretrained(folder)
+        config = json.loads((folder / "config.json").read_text()) | config
+        (folder / "config.json").write_text(json.dumps({key: config[key] for key in config if key not in without}))
+        if change is not None:
+            save_file(change(load_file(SAVED / name / "model.safetensors")), folder / "model.safetensors")
+        return fastseq.from_pretrained(folder)
 
     return load
 
 
-def test_gpt2_gives_the_recorded_scores_loss_and_gradient(either_backend):
-    model, r = GPT.from_pretrained(SAVED / "gpt2"), recorded("gpt2")
+def assert_recorded_gradients(model, r):
+    model.backward()
+    views = {f"gradient of {name}": x for name, x in model.checkpoint_views(model.named_grads()).items()}
+    assert set(views) == {name for name in r if name.startswith("gradient")}
+    for name, view in views.items():
+        assert_close(view, r[name])
+
+
+@pytest.mark.parametrize("name", DECODERS)
+def test_a_decoder_gives_the_recorded_scores_loss_and_gradients(name, either_backend):
+    model, r = fastseq.from_pretrained(SAVED / name), recorded(name)
+    assert type(model) is (GPT if name == "gpt2" else Llama)
     scores = model.predict(r["ids"], r["real"].sum(axis=1))
     assert_close(scores[r["real"]], r["scores"][r["real"]], 3e-6)
     assert not scores[~r["real"]].any()
     assert_close(model.forward(r["ids"][:, :-1], r["labels"][:, 1:], train_flg=False), r["loss"])
-    model.backward()
-    assert_close(model.grads[0], r["dwords"])
+    assert_recorded_gradients(model, r)
+    assert model.start_decoding(r["ids"]).cache is not None
+    fastseq.check_decoding(model, r["ids"])
 
 
-@pytest.mark.parametrize("head", ["masked", "token", "sequence"])
-def test_bert_gives_the_recorded_scores_loss_and_gradient(head, either_backend):
-    model, r = Bert.from_pretrained(str(SAVED / head)), recorded(head)
-    real = slice(None) if head == "sequence" else r["real"]
-    assert model.head == head
+@pytest.mark.parametrize("name", ENCODERS)
+def test_an_encoder_gives_the_recorded_scores_loss_and_gradients(name, either_backend):
+    model, r = Bert.from_pretrained(str(SAVED / name)), recorded(name)
+    real = slice(None) if name.endswith("sequence") else r["real"]
+    assert name.endswith(model.head) and model.max_len == 7
     assert_close(model.predict(r["ids"], r["mask"], r["types"])[real], r["scores"][real], 3e-6)
     assert_close(model.forward(r["ids"], r["labels"], r["mask"], r["types"], train_flg=False), r["loss"])
-    model.backward()
-    assert_close(model.grads[0], r["dwords"])
+    assert_recorded_gradients(model, r)
+
+
+def test_a_head_that_fastseq_lacks_can_be_left_off(edited, compiled):
+    folder, r = SAVED / "distilbert_answers", recorded("distilbert_answers")
+    with pytest.raises(ValueError, match=r"DistilBertForQuestionAnswering.*head='none'"):
+        fastseq.from_pretrained(folder)
+    states = fastseq.from_pretrained(folder, head="none").encode(r["ids"], r["mask"])
+    assert_close(states[r["real"]], r["states"][r["real"]], 3e-6)
+    with pytest.raises(ValueError, match=r"multi_label_classification.*head='none'"):
+        edited("sequence", problem_type="multi_label_classification")
+    with pytest.raises(ValueError, match="are for encoders"):
+        fastseq.from_pretrained(SAVED / "qwen2", n_classes=2)
+
+
+def test_robertas_positions_pass_over_padding_on_the_left(compiled):
+    model = fastseq.from_pretrained(SAVED / "roberta_masked")
+    assert_close(model.encode([[1, 1, 5, 6]], [[0, 0, 1, 1]])[:, 2:], model.encode([[5, 6]]))
+    with pytest.raises(ValueError, match="past the first 7"):
+        model.encode([[5] * 8])
+
+
+@pytest.mark.parametrize("name", [*DECODERS, *ENCODERS])
+def test_loading_draws_nothing_and_may_read_in_pieces(name, monkeypatch):
+    whole = fastseq.from_pretrained(SAVED / name)
+    assert np.random.random() == np.random.RandomState(0).random()
+    monkeypatch.setattr(shards, "PIECE", 25)
+    monkeypatch.setattr(shards, "READ_AT_ONCE", 60)
+    assert_same_bits(fastseq.from_pretrained(SAVED / name).params, whole.params)
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "second"),
+    [
+        ("gpt2", "transformer.wte.weight", "lm_head.weight"),
+        ("qwen2", "model.embed_tokens.weight", "lm_head.weight"),
+        ("masked", "bert.embeddings.word_embeddings.weight", "cls.predictions.decoder.weight"),
+        ("roberta_masked", "lm_head.bias", "lm_head.decoder.bias"),
+        ("distilbert_masked", "distilbert.embeddings.word_embeddings.weight", "vocab_projector.weight"),
+    ],
+)
+def test_a_tied_tensor_may_have_either_name_or_both(edited, name, first, second):
+    expected = edited(name).params
+    assert_same_bits(edited(name, lambda t: t | {second: t[first]}).params, expected)
+    assert_same_bits(edited(name, lambda t: {key.replace(first, second): t[key] for key in t}).params, expected)
+    with pytest.raises(ValueError, match=f"{second} .* differs"):
+        edited(name, lambda t: t | {second: t[first] + 1})
+
+
+def test_other_spellings_of_a_config_are_honoured(edited):
+    old = {"rope_theta": 50, "rope_scaling": {"type": "linear", "factor": 3}}
+    assert (
+        edited("llama_linear", None, ["rope_parameters"], **old).architecture() == edited("llama_linear").architecture()
+    )
+    assert edited("gpt2", num_attention_heads=4).stack.blocks[0].attention.n_heads == 4
+    assert edited("distilbert_masked", num_attention_heads=4).stack.blocks[0].attention.n_heads == 4
+    assert edited("qwen2", sliding_window=2).max_len == 7  # which use_sliding_window leaves off
+
+
+def test_the_generation_config_gives_the_options_of_sampling(edited, tmp_path):
+    assert edited("qwen2").generation == {"end_id": [4, 5]}
+    rules = {"eos_token_id": [3, 99], "do_sample": True, "top_k": 0, "top_p": 0.5, "repetition_penalty": 1.1}
+    (tmp_path / "qwen2" / "generation_config.json").write_text(json.dumps(rules))
+    model = fastseq.from_pretrained(tmp_path / "qwen2")
+    assert model.generation == {"end_id": [3], "top_p": 0.5, "repetition_penalty": 1.1}
+    outputs = fastseq.sample(model, [[1]] * 20, 500, end_id=[4, 5], temperature=50)
+    assert {ids[-1] for ids in outputs} == {4, 5} and not {4, 5} & {i for ids in outputs for i in ids[:-1]}
+
+
+@pytest.mark.parametrize("name", ["qwen3", "roberta_masked", "gpt2"])
+def test_a_checkpoint_too_large_for_the_machine_is_refused_before_its_weights_are_looked_for(
+    name, tmp_path, monkeypatch
+):
+    config = json.loads((SAVED / name / "config.json").read_text()) | {"vocab_size": 10**7}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    monkeypatch.setattr(checkpoint, "usable_memory", lambda: 2e8)
+    with pytest.raises(ValueError, match=r"memory of 0\.2 GB: its config implies 0\.[36] GB"):
+        fastseq.from_pretrained(tmp_path)
+
+
+def test_damaged_shards_and_pickles_are_named(tmp_path):
+    folder = shutil.copytree(SAVED / "llama", tmp_path / "model")
+    next(folder.glob("model-00002*")).unlink()
+    with pytest.raises(FileNotFoundError, match="has no model-00002"):
+        fastseq.from_pretrained(folder)
+    (folder / shards.INDEX).write_text('{"weight_map": {"x": "../model.safetensors"}}')
+    with pytest.raises(ValueError, match="must name a file beside it"):
+        fastseq.from_pretrained(folder)
+    (folder / shards.INDEX).rename(folder / "pytorch_model.bin")
+    with pytest.raises(FileNotFoundError, match=r"pytorch_model\.bin, are refused.*save_pretrained"):
+        fastseq.from_pretrained(folder)
 
 
 def test_the_record_tells_the_forms_of_gelu_apart(edited):
@@ -86,7 +193,18 @@ def test_another_head_is_fresh_over_the_same_encoder():
 @pytest.mark.parametrize(
     ("name", "key", "value"),
     [
-        ("gpt2", "model_type", "llama"),
+        ("gpt2", "model_type", "mistral"),
+        ("gpt2", "is_causal", False),
+        ("qwen3", "is_causal", False),
+        ("qwen2", "use_sliding_window", True),
+        ("qwen2", "layer_types", ["full_attention", "sliding_attention"]),
+        ("qwen3", "quantization_config", {"bits": 4}),
+        ("qwen3", "architectures", ["Qwen3ForSequenceClassification"]),
+        ("llama", "sliding_window", 4),
+        ("llama", "partial_rotary_factor", 0.5),
+        ("llama", "rope_parameters", {"rope_type": "yarn", "factor": 2.0}),
+        ("llama", "rope_scaling", {"type": "dynamic", "factor": 2.0}),
+        ("roberta_masked", "tie_word_embeddings", False),
         ("gpt2", "scale_attn_by_inverse_layer_idx", True),
         ("gpt2", "scale_attn_weights", False),
         ("gpt2", "tie_word_embeddings", False),
@@ -99,7 +217,7 @@ def test_another_head_is_fresh_over_the_same_encoder():
     ],
 )
 def test_an_unsupported_option_is_refused_by_name(edited, name, key, value):
-    with pytest.raises(ValueError, match="llama" if key == "model_type" else key):
+    with pytest.raises(ValueError, match="mistral" if key == "model_type" else key):
         edited(name, **{key: value})
 
 
@@ -131,20 +249,3 @@ def test_what_is_not_a_checkpoint_is_named(tmp_path):
     ]:
         with pytest.raises(error, match=message):
             GPT.from_pretrained(place)
-
-
-def test_a_bert_vocabulary_file_makes_a_tokenizer(tmp_path):
-    (tmp_path / "vocab.txt").write_text("\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b", "##b", "B"]))
-    tokenizer = Tokenizer.from_pretrained(tmp_path)
-    assert (tokenizer.start_id, tokenizer.end_id, tokenizer.mask_id) == (2, 3, 4)
-    assert tokenizer.encode("ab B") == [5, 7, 6] and 4 not in tokenizer.encode("[MASK]")
-    ids, mask, types = tokenizer.encode_padded(["a a a a", "b"], ["b b", ""], max_length=7)
-    assert ids.tolist() == [[2, 5, 5, 3, 6, 6, 3], [2, 6, 3, 3, 0, 0, 0]]
-    assert mask.sum(axis=1).tolist() == [7, 4] and types.tolist() == [[0, 0, 0, 0, 1, 1, 1], [0, 0, 0, 1, 0, 0, 0]]
-    assert tokenizer.encode_padded(["a b a"], max_length=4)[0].tolist() == [[2, 5, 6, 3]]
-
-    (tmp_path / "tokenizer_config.json").write_text('{"do_lower_case": false}')
-    assert Tokenizer.from_pretrained(tmp_path).encode("B") == [8]
-    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "BertJapaneseTokenizer"}')
-    with pytest.raises(ValueError, match="BertJapaneseTokenizer"):
-        Tokenizer.from_pretrained(tmp_path)

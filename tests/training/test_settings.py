@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from fastseq.tasks.language import presets
-from fastseq.tasks.language.architectures import KEYS
+from fastseq.tasks.language.architectures import ARCHITECTURES
 from fastseq.tasks.translation import settings as translation
 from fastseq.training import settings
 from fastseq.training.settings import saved_settings
@@ -31,8 +31,8 @@ def test_every_setting_since_the_first_release_has_its_old_behaviour_on_record()
     assert found.keys() == translation.LAPTOP.keys()
     for arch, keys in FIRST_MODEL_KEYS.items():
         config = first_config("language_model_v1") | {"model": dict.fromkeys(keys.split())}
-        like = presets.LAPTOP | {"model": dict.fromkeys(KEYS[arch])}
-        assert tuple(saved_settings(CONFIG, config, like, presets.ADDED)["model"]) == KEYS[arch]
+        like = presets.LAPTOP | {"model": dict.fromkeys(ARCHITECTURES[arch].keys)}
+        assert tuple(saved_settings(CONFIG, config, like, presets.ADDED)["model"]) == ARCHITECTURES[arch].keys
 
 
 def test_a_later_setting_takes_its_old_value_and_not_the_presets(monkeypatch):

@@ -3,9 +3,9 @@
 import math
 import os
 from numbers import Integral
-from pathlib import Path
 
 from fastseq.backends.cpu import _fastseq_kernels as kernels
+from fastseq.backends.cpu.allowance import cgroup_cores
 
 
 def set_num_threads(n: int) -> None:
@@ -20,29 +20,6 @@ def set_num_threads(n: int) -> None:
 def get_num_threads() -> int:
     """How many threads the kernels use, the caller included."""
     return kernels.get_threads()
-
-
-def _words(path: Path) -> list[str]:
-    try:
-        return path.read_text().split()
-    except OSError:  # no such controller, or not Linux
-        return []
-
-
-def cgroup_cores(membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> float:
-    """The tightest CPU quota, in cores, on this process's control group or any above it."""
-    cores = math.inf
-    for line in _words(membership):  # "id:controllers:/group"; version 2 names no controllers
-        controllers, _, name = line.partition(":")[2].partition(":")
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        group = Path(name.lstrip("/"))
-        for folder in (root / controllers / path for path in (group, *group.parents)):
-            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-            limit = [word for file in files for word in _words(folder / file)]
-            if len(limit) == 2 and limit[0].isdecimal():  # "max" and -1 mean none
-                cores = min(cores, int(limit[0]) / int(limit[1]))
-    return cores
 
 
 def allowed_cores() -> set[int]:

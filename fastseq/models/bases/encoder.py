@@ -5,9 +5,9 @@ from typing import Any, Literal, NamedTuple, get_args
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastseq import Fresh, OutputLoss, Sequences, Sequential, Tanh, TimeSoftmaxWithLoss, checks, no_dropout, to_cpu
-from fastseq.models.bases.hints import Activation, Array
-from fastseq.models.bases.model import TokenModel, derived, dropout_if, dropout_layer, rows_of
+from fastseq import Affine, OutputLoss, Sequences, Sequential, checks, no_dropout, to_cpu
+from fastseq.models.bases.hints import Array
+from fastseq.models.bases.model import TokenModel, derived, dropout_if, rows_of
 
 Head = Literal["masked", "sequence", "token", "none"]
 HEADS: tuple[Head, ...] = get_args(Head)
@@ -37,7 +37,7 @@ class HeadPass(NamedTuple):
 
 
 class EncoderModel(TokenModel):
-    """A `stack` over the sum of the `table`, the `positions` and the `types`, after `input_norm` and `input_dropout`.
+    """A `stack` over the sum of the `table`, the `positions` and any `types`, after `input_norm` and `input_dropout`.
 
     Its `head` is `head_layer` and then `output_layer`; for "masked", the table scores the output.
     """
@@ -49,22 +49,15 @@ class EncoderModel(TokenModel):
     input_dropout: Any
     stack: Any
     head_layer: Any = None
-
-    def _add_head(self, fresh: Fresh, n_classes: int | None, activation: Activation, dropout: float) -> None:
-        D = fresh.d_model
-        self._one_score = n_classes == 1
-        if self.head == "masked":
-            self.head_layer = Sequential(fresh.affine(D, D), fresh.activation(activation), fresh.norm())
-        elif n_classes is not None:
-            last_dropout = dropout_layer("head_dropout", dropout)
-            pooler = [fresh.affine(D, D), Tanh()] if self.head == "sequence" else []
-            self.head_layer = Sequential(*pooler, last_dropout)
-            self.output_layer = fresh.affine(D, checks.whole_number("n_classes", n_classes, 1))
-        self.loss_layer: Any = TimeSoftmaxWithLoss()
+    loss_layer: Any
 
     @derived
     def max_len(self) -> int | None:
         return getattr(self.positions, "max_len", None)
+
+    def _positions_of(self, ids: Array, seq: Sequences) -> Array:
+        """Each real token's row of `positions`, (R,)."""
+        return seq.positions
 
     def _tokens(self, ids: ArrayLike, mask: ArrayLike | None, type_ids: ArrayLike | None) -> Tokens:
         ids = to_cpu(checks.integers("ids", ids, ("N", "T")))
@@ -73,11 +66,15 @@ class EncoderModel(TokenModel):
         else:
             checks.shape("mask", checks.array("mask", mask), ids.shape)
             seq = Sequences.masked(mask, keep_positions=True)
-        if self.max_len is not None and seq.positions.max(initial=0) >= self.max_len:
-            raise ValueError(f"ids has tokens past the first {self.max_len:,}, which is max_len")
         types = np.zeros_like(ids) if type_ids is None else to_cpu(checks.integers("type_ids", type_ids, ids.shape))
-        types = checks.host_ids("type_ids", seq.pack(types), rows_of(self.types), noun="type")
-        return Tokens(checks.host_ids("ids", seq.pack(ids), self.vocab_size), types, seq)
+        ids = checks.host_ids("ids", seq.pack(ids), self.vocab_size)
+        seq.positions = self._positions_of(ids, seq)
+        if seq.positions.max(initial=0) >= getattr(self.positions, "max_len", np.inf):
+            raise ValueError(f"ids has tokens past the first {self.max_len:,}, which is max_len")
+        types = seq.pack(types)
+        if self.types is not None:
+            types = checks.host_ids("type_ids", types, rows_of(self.types), noun="type")
+        return Tokens(ids, types, seq)
 
     def _encoder(self, lookup: Any, seq: Sequences) -> EncoderPass:
         blocks = self._chained(self.input_norm, self.input_dropout, self.stack)
@@ -86,14 +83,16 @@ class EncoderModel(TokenModel):
     def _encode(self, encoder: EncoderPass, tokens: Tokens) -> Array:
         """-> rows (R, D)"""
         self.save_for_backward(None)  # which frees the last pass's arrays
-        words = encoder.words.forward(tokens.ids, seq=tokens.seq, needs_dx=False)
-        x = words + encoder.types.forward(tokens.types, seq=tokens.seq, needs_dx=False)
+        x = encoder.words.forward(tokens.ids, seq=tokens.seq, needs_dx=False)
+        if encoder.types.layers:
+            x = x + encoder.types.forward(tokens.types, seq=tokens.seq, needs_dx=False)
         return encoder.blocks.forward(x, seq=tokens.seq, needs_dx=not encoder.inputs_are_frozen())
 
     def _encode_backward(self, encoder: EncoderPass, drows: Array) -> None:
         dx = encoder.blocks.backward(drows)
         if dx is not None:
-            encoder.types.backward(dx)
+            if encoder.types.layers:
+                encoder.types.backward(dx)
             encoder.words.backward(dx)
         elif not encoder.inputs_are_frozen():
             raise RuntimeError(f"{type(self).__name__}.backward needs forward again, since weights have been unfrozen")
@@ -153,7 +152,7 @@ class EncoderModel(TokenModel):
         tokens = self._tokens(ids, mask, type_ids)
         seq = tokens.seq
         read = self._rows_read(seq)
-        if self._one_score:
+        if isinstance(self.output_layer, Affine) and self.output_layer.params[0].shape[1] == 1:
             raise ValueError("a head with one score has no classes to learn; train it through encode_backward")
         labels = to_cpu(checks.integers("ts", ts, seq.shape[:1] if self.head == "sequence" else seq.shape))
         labels = labels if self.head == "sequence" else seq.pack(labels)

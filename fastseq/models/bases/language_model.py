@@ -6,10 +6,20 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastseq import Affine, OutputLoss, Sequences, Sequential, TimeSoftmaxWithLoss, checks, no_dropout, to_cpu
+from fastseq import (
+    Affine,
+    Checkpoint,
+    OutputLoss,
+    Sequences,
+    Sequential,
+    TimeSoftmaxWithLoss,
+    checks,
+    no_dropout,
+    to_cpu,
+)
 from fastseq.models.bases.decoding import CachedDecoding
 from fastseq.models.bases.hints import Array
-from fastseq.models.bases.model import TokenModel, derived, dropout_if
+from fastseq.models.bases.model import TokenModel, derived, dropout_if, in_place_of, with_mean_rows
 
 
 class Tokens(NamedTuple):
@@ -97,6 +107,16 @@ class LanguageModel(TokenModel):
         with no_dropout(self):
             return CachedDecoding(self, self._reader(), self._output(), xs, lengths)
 
+    def grow_vocabulary(self, vocab_size: int) -> None:
+        """Any `output_layer` grows with the table."""
+        if self.output_layer is not None and type(self.output_layer) is not Affine:
+            raise TypeError(f"only an Affine can grow, but output_layer is a {type(self.output_layer).__name__}")
+        old_size = self.vocab_size
+        super().grow_vocabulary(vocab_size)
+        if self.output_layer is not None and vocab_size > old_size:
+            W, *bias = (with_mean_rows(param.T, vocab_size).T for param in self.output_layer.params)
+            self.output_layer = in_place_of(self.output_layer, Affine(W, *bias))
+
     def _carriers(self) -> list[Any]:
         return [layer for layer in self._layers_with("get_state") if getattr(layer, "stateful", True)]
 
@@ -122,3 +142,8 @@ class LanguageModel(TokenModel):
 
     def __repr__(self) -> str:
         return self._describe(*self._body_layers())
+
+
+def refuse_heads(checkpoint: Checkpoint, head: Any, n_classes: int | None) -> None:
+    if head is not None or n_classes is not None:
+        raise ValueError(f"head and n_classes are for encoders, but {checkpoint.name} is a language model")

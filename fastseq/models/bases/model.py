@@ -1,10 +1,24 @@
 """What all our models share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Generic, TypeVar
 
-from fastseq import BaseModel, Sequential, TiedLookup, TiedOutput, TimeDropout, checks, no_dropout
+import numpy as np
+
+from fastseq import (
+    BaseModel,
+    Sequential,
+    TiedLookup,
+    TiedOutput,
+    TimeDropout,
+    TokenTable,
+    checks,
+    no_dropout,
+    to_cpu,
+    to_gpu,
+)
+from fastseq.models.bases.hints import Array
 
 Value = TypeVar("Value")
 
@@ -46,6 +60,49 @@ def is_frozen(part: Any) -> bool:
     return Sequential(part).is_frozen()
 
 
+def stack_options(stack: Any) -> dict[str, Any]:
+    """The arguments that every family takes for its blocks, as the first block has them."""
+    block = stack.blocks[0]
+    d_ff, d_model = block.feed_forward.down.params[0].shape
+    return {
+        "d_model": d_model,
+        "n_heads": block.attention.n_heads,
+        "n_layers": len(stack.blocks),
+        "d_ff": d_ff,
+        "dropout": block.dropout_ratio,
+        "attention_dropout": block.attention.dropout_ratio,
+        "activation": block.feed_forward.activation,
+    }
+
+
+def block_weights(options: Mapping[str, Any], products: int = 2) -> int:
+    """About how many a constructor's arguments give its blocks, whose feed-forward layers have that many matrices."""
+    D, heads, F = (checks.whole_number(name, options[name], 1) for name in ("d_model", "n_heads", "d_ff"))
+    key_heads = checks.whole_number("n_kv_heads", options.get("n_kv_heads") or heads, 1)
+    width = checks.whole_number("head_width", options.get("head_width") or max(D // heads, 1), 1)
+    return (
+        checks.whole_number("n_layers", options["n_layers"], 1) * D * (2 * (heads + key_heads) * width + products * F)
+    )
+
+
+def with_mean_rows(array: Array, count: int) -> Array:
+    """On the host. A new word then scores as the mean of the old ones does, and so takes little from them."""
+    array = to_cpu(array)
+    grown = np.empty((count, *array.shape[1:]), array.dtype)
+    grown[: len(array)] = array
+    grown[len(array) :] = array.mean(axis=0, dtype=np.float64)
+    return grown
+
+
+def in_place_of(old: Any, new: Any) -> Any:
+    """The new layer, on the old one's device and frozen if that was."""
+    if not isinstance(old.params[0], np.ndarray):
+        to_gpu(new)
+    if old.is_frozen():
+        new.freeze()
+    return new
+
+
 class TokenModel(BaseModel):
     """A model that looks ids up in a `table`. Unless it has an `output_layer`, that table also scores its outputs."""
 
@@ -56,6 +113,14 @@ class TokenModel(BaseModel):
     @derived
     def vocab_size(self) -> int:
         return rows_of(self.table)
+
+    def grow_vocabulary(self, vocab_size: int) -> None:
+        """Makes room for added tokens, whose weights start as the mean of the others'. It never shrinks the table."""
+        if type(self.table) is not TokenTable:
+            raise TypeError(f"only a TokenTable can grow, but table is a {type(self.table).__name__}")
+        if checks.whole_number("vocab_size", vocab_size, 1) > self.vocab_size:
+            W, *bias = (with_mean_rows(param, vocab_size) for param in self.table.params)
+            self.table = in_place_of(self.table, TokenTable(W, bias[0] if bias else None, self.table.scale))
 
     def _lookup(self) -> Any:
         if self.output_layer is None:

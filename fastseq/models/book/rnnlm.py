@@ -204,6 +204,11 @@ class BetterRnnlm(RecurrentModel):
         ]
         self.loss_layer = TimeSoftmaxWithLoss()
 
+    def architecture(self) -> dict[str, Any]:
+        """The constructor's arguments that make a model like this one."""
+        V, D = self.layers[0].W.shape
+        return {"vocab_size": V, "wordvec_size": D, "hidden_size": D, "dropout_ratio": self.layers[1].dropout_ratio}
+
     def get_state(self) -> list[State]:
         return [_state_of(lstm) for lstm in self.lstm_layers]
 

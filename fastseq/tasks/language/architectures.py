@@ -1,55 +1,99 @@
-"""From the `[model]` settings to a model."""
+"""From the `[model]` settings to a model, and back."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 from fastseq import checks
+from fastseq.models.bases.model import block_weights
 from fastseq.models.book.rnnlm import BetterRnnlm
 from fastseq.models.gpt import GPT
+from fastseq.models.llama import Llama
 from fastseq.models.transformer_xl import TransformerXL
 from fastseq.training.folder import MOST_WEIGHTS, seeded_model
 from fastseq.weights.hub import MOST_LAYERS
 
 TASK = "language modelling"
 LONGEST_CONTEXT, MOST_BATCH_TOKENS = 100_000, 10_000_000
-Model = GPT | TransformerXL | BetterRnnlm
+DROPOUTS = "dropout", "attention_dropout", "embedding_dropout"
+Model = Any
+Options = Mapping[str, Any]
+
+
+def _size(options: Options, key: str, low: int = 1, high: float = float("inf")) -> int:
+    return checks.whole_number(key, options[key], low, high)
+
+
+def _gpt_weights(options: Options) -> int:
+    return _size(options, "max_len", 0, LONGEST_CONTEXT) * options["d_model"] + block_weights(options)
+
+
+def _xl_weights(options: Options) -> int:
+    _size(options, "mem_len", 0, LONGEST_CONTEXT)
+    return block_weights(options)
+
+
+def _lstm(vocab_size: int, d_model: int, dropout: float, init_std: float | None = None) -> BetterRnnlm:
+    model = BetterRnnlm(vocab_size, d_model, d_model, checks.number("dropout", dropout, 0, 1, below_high=True))
+    table = model.layers[0].W
+    table *= 200 / d_model**0.5  # from the book's 0.01, on which Adam stalls at predicting word counts
+    return model
+
+
+class Architecture(NamedTuple):
+    kind: Any  # its class
+    keys: tuple[str, ...]  # its settings
+    weights: Callable[[Options], int]  # about how many it has, beside its table. It checks the sizes that it reads.
+    make: Callable[..., Any] | None = None  # if that is not its constructor
+    own_defaults: Options = MappingProxyType({})  # in place of a preset's
+    renamed: Mapping[str, str] = MappingProxyType({})  # the constructor's name for a setting, where that is another
+
 
 _BLOCKS = "d_model", "n_heads", "n_layers", "d_ff", "dropout", "attention_dropout", "activation"
-# The settings of each architecture.
-KEYS = {
-    "gpt": (*_BLOCKS, "max_len", "embedding_dropout", "eps"),
-    "xl": (*_BLOCKS, "mem_len"),
-    "lstm": ("d_model", "dropout"),
+_OF_LLAMA = "n_kv_heads", "head_width", "rope_base", "rope_scaling", "tied", "attention_bias", "mlp_bias", "model_type"
+ARCHITECTURES = {
+    "gpt": Architecture(GPT, (*_BLOCKS, "max_len", "embedding_dropout", "eps"), _gpt_weights),
+    "llama": Architecture(
+        Llama,
+        (*_BLOCKS, "max_len", "eps", *_OF_LLAMA),
+        partial(block_weights, products=3),
+        own_defaults={"activation": "swish"},
+    ),
+    "xl": Architecture(TransformerXL, (*_BLOCKS, "mem_len", "pre_norm"), _xl_weights),
+    "lstm": Architecture(
+        BetterRnnlm,
+        ("d_model", "dropout"),
+        lambda options: 16 * _size(options, "d_model") ** 2,
+        _lstm,
+        renamed={"d_model": "hidden_size", "dropout": "dropout_ratio"},
+    ),
 }
-DROPOUTS = "dropout", "attention_dropout", "embedding_dropout"
 
 
-def build_model(
-    settings: Mapping[str, Any], vocab_size: Any, seed: int, most_weights: int = MOST_WEIGHTS, **extra: Any
-) -> Model:
+def build_model(settings: Options, vocab_size: Any, seed: int, most_weights: int = MOST_WEIGHTS, **extra: Any) -> Model:
     """`extra` goes to a Transformer's constructor."""
-    arch = checks.choice("arch", settings["model"].get("arch"), list(KEYS))
-    given = {key: settings["model"].get(key) for key in KEYS[arch]}
-    V, D = checks.whole_number("vocab_size", vocab_size, 1), checks.whole_number("d_model", given["d_model"], 1)
-    if arch == "gpt" and given["max_len"] is None:
+    arch = ARCHITECTURES[checks.choice("arch", settings["model"].get("arch"), list(ARCHITECTURES))]
+    given = {key: settings["model"].get(key) for key in arch.keys}
+    V = checks.whole_number("vocab_size", vocab_size, 1)
+    if given.get("max_len", 0) is None:
         given["max_len"] = checks.whole_number("time_size", settings["text"].get("time_size"), 1, LONGEST_CONTEXT)
-    if arch == "lstm":
-        dropout = checks.number("dropout", given["dropout"], 0, 1, below_high=True)
-        model = seeded_model(partial(BetterRnnlm, V, D, D, dropout), seed, V * D + 16 * D * D, most_weights)
-        table = model.layers[0].W
-        table *= 200 / D**0.5  # from the book's 0.01, on which Adam stalls at predicting word counts
-        return model
-    F = checks.whole_number("d_ff", given["d_ff"], 1)
-    layers = checks.whole_number("n_layers", given["n_layers"], 1, MOST_LAYERS)
-    context = "max_len" if arch == "gpt" else "mem_len"
-    length = checks.whole_number(context, given[context], 0, LONGEST_CONTEXT)
-    weights = (V + length * (arch == "gpt")) * D + layers * (4 * D * D + 2 * D * F)
-    kind: Any = GPT if arch == "gpt" else TransformerXL
-    return seeded_model(partial(kind, V, **given, **extra), seed, weights, most_weights)
+    checks.whole_number("n_layers", given.get("n_layers", 1), 1, MOST_LAYERS)
+    weights = V * _size(given, "d_model") + arch.weights(given)
+    return seeded_model(partial(arch.make or arch.kind, V, **given, **extra), seed, weights, most_weights)
 
 
-def batch_shape(text: Mapping[str, Any], model: Model) -> tuple[int, int]:
+def model_settings(model: Model) -> dict[str, Any]:
+    """The [model] section that describes it."""
+    for name, arch in ARCHITECTURES.items():
+        if isinstance(model, arch.kind):
+            options = model.architecture()
+            return {"arch": name} | {key: options[arch.renamed.get(key, key)] for key in arch.keys}
+    kinds = ", ".join(arch.kind.__name__ for arch in ARCHITECTURES.values())
+    raise ValueError(f"a model folder can describe only {kinds}, not a {type(model).__name__}; use save_params")
+
+
+def batch_shape(text: Options, model: Model) -> tuple[int, int]:
     """The checked `batch_size` and `time_size`."""
     steps = checks.whole_number("time_size", text.get("time_size"), 1, LONGEST_CONTEXT)
     if model.max_len is not None and steps > model.max_len:

@@ -1,7 +1,8 @@
 import math
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple, Self
+
+import numpy as np
 
 from fastseq import checks
 from fastseq.data.lines import checked_lines
@@ -9,16 +10,10 @@ from fastseq.data.running_text import TextBatches, mapped_ids, read_chunks, unkn
 from fastseq.data.tokenizer import TextStream, Tokenizer
 from fastseq.decoding.sampling import sample_stream
 from fastseq.files import StrPath
-from fastseq.models.bases.state import own_state
-from fastseq.models.gpt import GPT, options_of
-from fastseq.models.transformer_xl import TransformerXL
-from fastseq.tasks.language.architectures import KEYS, TASK, Model, batch_shape, build_model
-from fastseq.tasks.language.presets import ADDED
-from fastseq.training.checkpoints import WEIGHTS
-from fastseq.training.folder import CONFIG, load_tokenizer, read_config, trusting_config
-from fastseq.training.settings import Settings, with_added
+from fastseq.models.bases.state import is_stateful, own_state
+from fastseq.tasks.language.architectures import Model
+from fastseq.tasks.language.folders import LONGEST_WINDOW, open_model, save_folder
 from fastseq.training.steps import finite, inferring, summed_loss
-from fastseq.weights import hub
 from fastseq.weights.moving import Device, mover
 
 DEFAULT_TOKENS = 100
@@ -32,7 +27,7 @@ class TextScore(NamedTuple):
     perplexity: float
     tokens: int
     unknown: float  # the share of them that the vocabulary lacks
-    window: int | None  # a GPT sees no further back
+    window: int | None  # a model with no state sees no further back
 
     def __str__(self) -> str:
         line = f"loss {self.loss:.4f}, perplexity {self.perplexity:.2f}, over {self.tokens:,} tokens"
@@ -42,7 +37,7 @@ class TextScore(NamedTuple):
 
 def scoring_batches(model: Model, ids: Any, time_size: int) -> Any:
     lanes = SCORED_AT_ONCE // time_size
-    if not isinstance(model, GPT):
+    if is_stateful(model):
         lanes = min(lanes, len(ids) // SHORTEST_LANE)
     return TextBatches(ids, max(lanes, 1), time_size).once()
 
@@ -50,32 +45,6 @@ def scoring_batches(model: Model, ids: Any, time_size: int) -> Any:
 def _vocab_size(model: Any) -> int:
     """A model of a user's own need not say; its table then comes first, as in the book."""
     return model.vocab_size if hasattr(model, "vocab_size") else len(model.params[0])
-
-
-class OpenedModel(NamedTuple):
-    model: Model
-    tokenizer: Tokenizer
-    settings: Settings
-
-
-def open_model(name: StrPath) -> OpenedModel:
-    """From one of fastseq's folders or a GPT-2 checkpoint, with its [text] and [model] settings."""
-    if "format" not in hub.read_json(hub.get(name, CONFIG)):
-        model: Model = GPT.from_pretrained(name)
-        options = options_of(name)
-        text = {"tokenizer": "pretrained", "vocab_size": options.pop("vocab_size"), "time_size": model.max_len}
-        return OpenedModel(model, Tokenizer.from_pretrained(name), {"text": text, "model": {"arch": "gpt", **options}})
-    folder = Path(name)
-    config = with_added(read_config(folder, TASK), ADDED)
-    tokenizer = load_tokenizer(folder)
-    with trusting_config(folder) as most_weights:
-        model = build_model(config, config.get("vocab_size"), 0, most_weights, init_std=0)
-        batch_shape(config["text"], model)
-    model.load_params(folder / WEIGHTS)
-    options = {key: config["model"].get(key) for key in ("arch", *KEYS[config["model"]["arch"]])}
-    if isinstance(model, GPT):
-        options["max_len"] = model.max_len
-    return OpenedModel(model, tokenizer, {"text": config["text"], "model": options})
 
 
 class TextGenerator:
@@ -86,28 +55,54 @@ class TextGenerator:
             raise ValueError(f"the tokenizer has {len(tokenizer):,} tokens, but the model {_vocab_size(model):,}")
         self.model, self.tokenizer = model, tokenizer
         longest = getattr(model, "max_len", None) or DEFAULT_TIME_SIZE
-        self.time_size = longest if time_size is None else time_size
+        self.time_size = min(longest, LONGEST_WINDOW) if time_size is None else time_size
 
     @classmethod
-    def load(cls, name_or_folder: StrPath, device: Device = "cpu") -> Self:
-        """Opens a folder that `fastseq train lm` wrote, or a GPT-2 checkpoint by its folder or Hugging Face name."""
-        move, (model, tokenizer, settings) = mover(device), open_model(name_or_folder)
-        return cls(move(model), tokenizer, settings["text"]["time_size"])
+    def load(cls, name_or_folder: StrPath, device: Device = "cpu", *, revision: str | None = None) -> Self:
+        """Opens one of fastseq's folders, or a checkpoint by its folder or Hugging Face name."""
+        move = mover(device)
+        opened = open_model(name_or_folder, revision)
+        return cls(move(opened.model), opened.tokenizer, opened.settings["text"]["time_size"])
+
+    def save(self, folder: StrPath) -> None:
+        """Writes one of fastseq's model folders, which `load` and the commands open."""
+        save_folder(folder, self.model, self.tokenizer, self.time_size)
+
+    def save_pretrained(self, folder: StrPath) -> None:
+        """Writes a folder that they open, and `transformers` too."""
+        if not hasattr(self.model, "save_pretrained"):
+            raise ValueError(
+                f"transformers has no class for a {type(self.model).__name__}; a gpt or a llama can go out"
+            )
+        self.model.save_pretrained(folder, generation=self._usual_options())
+        self.tokenizer._for_prompts().save_pretrained(folder)
+
+    def _usual_options(self) -> dict[str, Any]:
+        """Those of `sample_stream` that the model and its tokenizer ask for."""
+        options = {"skip_ids": self.tokenizer._unused_marks(), **(getattr(self.model, "generation", None) or {})}
+        ends = [*np.ravel([] if options.get("end_id") is None else options["end_id"]).tolist(), self.tokenizer.end_id]
+        return options | {"end_id": list(dict.fromkeys(ends))}
 
     def _pieces(self, prompts: list[str], max_tokens: int, options: dict[str, Any]) -> Iterator[tuple[int, str]]:
         tokenizer = self.tokenizer
-        start, end = tokenizer.start_id, tokenizer.end_id
-        # GPT-2 has one mark, which stands between documents. A vocabulary learned here has two that are never used.
-        opening, unused = ([start], []) if start == end else (tokenizer.encode("\n"), [start, end])
-        texts = [ids or opening for ids in tokenizer.encode_batch(prompts)]
-        skipped = [*unused, *range(len(tokenizer), _vocab_size(self.model))]
-        options = {"end_id": end, "skip_ids": skipped, **options}
-        drawn = sample_stream(self.model, texts, max_tokens, **options)
+        usual = self._usual_options()
+        # A mark stands between documents, unless the model has never seen it.
+        marks = [i for i in (tokenizer.start_id, tokenizer.end_id) if i not in usual["skip_ids"]]
+        opening = marks[:1] or tokenizer.encode("\n")
+        lead = tokenizer._prompt_marks()
+        encoded = tokenizer.encode_batch(prompts, special=options.pop("special", False))
+        texts = [(ids if ids[: len(lead)] == lead else lead + ids) or opening for ids in encoded]
+        usual["skip_ids"] = [*usual["skip_ids"], *range(len(tokenizer), _vocab_size(self.model))]
+        drawn = sample_stream(self.model, texts, max_tokens, **usual | options)
         streams = [TextStream(tokenizer, ids) for ids in texts]
-        return ((i, piece) for i, chosen in drawn if (piece := streams[i].add(chosen)))
+        unprinted = [] if "end_id" in options else usual["end_id"]
+        return ((i, piece) for i, chosen in drawn if chosen not in unprinted and (piece := streams[i].add(chosen)))
 
     def stream(self, prompt: str = "", max_tokens: int = DEFAULT_TOKENS, **options: Any) -> Iterator[str]:
-        """The text after the prompt, in whole characters, as it is drawn. The options are those of `sample_stream`."""
+        """The text after the prompt, in whole characters, as it is drawn.
+
+        The options are those of `sample_stream`, and `special`, with which a mark that the prompt spells is that mark.
+        """
         if not isinstance(prompt, str):
             raise TypeError(f"prompt must be a string, not {type(prompt).__name__}")
         return (piece for _, piece in self._pieces(checked_lines("prompt", [prompt]), max_tokens, options))
@@ -126,12 +121,14 @@ class TextGenerator:
                 pieces[i].append(piece)
         return ["".join(some) for some in pieces]
 
-    def evaluate(self, path: StrPath, encoding: str = "utf-8", mem_len: int | None = None) -> TextScore:
+    def evaluate(
+        self, path: StrPath, encoding: str = "utf-8", mem_len: int | None = None, *, special: bool = False
+    ) -> TextScore:
         """How well every token of a text file but the first is predicted. `mem_len` is for a `TransformerXL`."""
         model: Any = self.model
-        if mem_len is not None and not isinstance(model, TransformerXL):
+        if mem_len is not None and not hasattr(model, "mem_len"):
             raise ValueError(f"mem_len is for a TransformerXL, but the model is a {type(model).__name__}")
-        ids = mapped_ids(read_chunks(path, encoding), self.tokenizer)
+        ids = mapped_ids(read_chunks(path, encoding), self.tokenizer, special=special)
         if len(ids) < 2:
             raise ValueError(f"{path} is empty, or has only one token")
         steps = min(checks.whole_number("time_size", self.time_size, 1), len(ids) - 1)
@@ -145,7 +142,8 @@ class TextGenerator:
             if mem_len is not None:
                 model.mem_len = usual
         loss = finite("loss", total / tokens)
-        perplexity, window = math.exp(loss) if loss < 700 else math.inf, steps if isinstance(model, GPT) else None
+        perplexity = math.exp(loss) if loss < 700 else math.inf
+        window = None if is_stateful(model) else steps
         return TextScore(loss, perplexity, tokens, unknown_share(ids, self.tokenizer), window)
 
     def __repr__(self) -> str:

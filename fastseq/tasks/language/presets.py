@@ -2,12 +2,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from fastseq import checks
-from fastseq.tasks.language.architectures import DROPOUTS, KEYS
+from fastseq.tasks.language.architectures import ARCHITECTURES, DROPOUTS
 from fastseq.training.settings import PLAN, Settings, changed
 
 # [model] has the settings of every architecture; each takes its own.
 LAPTOP: Settings = {
-    "text": {"tokenizer": "bpe", "vocab_size": 4000, "batch_size": 16, "time_size": 128},
+    "text": {"tokenizer": "bpe", "vocab_size": 4000, "batch_size": 16, "time_size": 128, "special": False},
     "model": {
         "arch": "gpt",
         "d_model": 192,
@@ -21,6 +21,15 @@ LAPTOP: Settings = {
         "embedding_dropout": None,  # dropout
         "eps": 1e-5,
         "mem_len": 128,
+        "pre_norm": True,
+        "n_kv_heads": None,  # n_heads
+        "head_width": None,  # d_model / n_heads
+        "rope_base": 10000.0,
+        "rope_scaling": None,
+        "tied": True,
+        "attention_bias": False,
+        "mlp_bias": False,
+        "model_type": "llama",
     },
     "optimizer": {"lr": 0.002, "beta1": 0.9, "beta2": 0.99, "weight_decay": 0.1, "eps": 1e-8},
     "training": PLAN
@@ -35,7 +44,7 @@ LAPTOP: Settings = {
     },
 }
 # A key that is added to LAPTOP goes here too, with the value that keeps the behaviour of runs saved without it.
-ADDED: Settings = {}
+ADDED: Settings = {"text": {"special": False}, "model": {"pre_norm": True}}
 # As changes to LAPTOP.
 PRESETS: dict[str, Settings] = {
     "laptop": {},
@@ -66,8 +75,11 @@ def preset_settings(preset: str, changes: Mapping[str, Any], initial: Settings |
     if initial is None:
         if preset == "finetune":
             raise ValueError("the preset 'finetune' needs a model to start from (--init)")
-        arch = checks.choice("arch", changed(settings, changes)["model"]["arch"], list(KEYS))
-        return settings | {"model": {"arch": arch} | {key: settings["model"][key] for key in KEYS[arch]}}
+        name = checks.choice("arch", changed(settings, changes)["model"]["arch"], list(ARCHITECTURES))
+        arch = ARCHITECTURES[name]
+        return settings | {
+            "model": {"arch": name, **{key: settings["model"][key] for key in arch.keys}, **arch.own_defaults}
+        }
     text = settings["text"] | {key: initial["text"].get(key) for key in INHERITED}
     if longest := initial["model"].get("max_len"):
         text["time_size"] = min(settings["text"]["time_size"], longest)

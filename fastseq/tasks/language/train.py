@@ -8,11 +8,12 @@ from fastseq.data.running_text import TextBatches, checksum, mapped_ids, read_ch
 from fastseq.data.running_vocabulary import KINDS, train_on_running_text
 from fastseq.data.tokenizer import Tokenizer
 from fastseq.files import StrPath
-from fastseq.models.gpt import GPT
+from fastseq.models.bases.state import is_stateful
 from fastseq.optim.optimizers import AdamW
 from fastseq.optim.ties import untied
-from fastseq.tasks.language.architectures import KEYS, TASK, batch_shape, build_model
-from fastseq.tasks.language.generator import TextGenerator, open_model, scoring_batches
+from fastseq.tasks.language.architectures import ARCHITECTURES, TASK, batch_shape, build_model
+from fastseq.tasks.language.folders import generation_of, open_model, restore_generation
+from fastseq.tasks.language.generator import TextGenerator, scoring_batches
 from fastseq.tasks.language.presets import ADDED, LAPTOP, preset_settings
 from fastseq.training.checkpoints import CHECKPOINTS, LAST, assign
 from fastseq.training.folder import CONFIG, TOKENIZER, check_same_text, config_to_resume, describe_run
@@ -24,6 +25,7 @@ from fastseq.training.team import working_together
 from fastseq.weights.moving import Device
 
 HELD_OUT, MOST_HELD_OUT = 0.1, 200_000  # the share of the tokens, and their number, when there is no validation file
+MARKS_SAMPLE = 10_000_000  # tokens
 BPE_SAMPLE = 8 << 20  # bytes. Its trainer holds every distinct word, and in unsegmented text nearly all are.
 
 
@@ -36,7 +38,8 @@ def _learn_vocabulary(path: StrPath, encoding: str, text: Mapping[str, Any]) -> 
 def _resumed_settings(
     out: Path, saved: Mapping[str, Any], preset: str | None, changes: Mapping[str, Any], say: Callable[[str], None]
 ) -> Settings:
-    arch_keys = dict.fromkeys(("arch", *KEYS.get(str(saved["model"].get("arch")), ())))
+    arch = ARCHITECTURES.get(str(saved["model"].get("arch")))
+    arch_keys = dict.fromkeys(("arch", *(() if arch is None else arch.keys)))
     before = saved_settings(out / CONFIG, saved, LAPTOP | {"model": arch_keys}, ADDED)
     named = None
     if preset is not None:
@@ -98,20 +101,24 @@ def train_lm(
         model = build_model(chosen, vocab_size, plan.seed, **({} if init is None else {"init_std": 0}))
         if initial is not None:
             assign(model.params, initial.model.params)
+        restore_generation(model, saved or generation_of(initial and initial.model))
         del initial
         move(model)
         batch_size, time_size = batch_shape(chosen["text"], model)
 
         team.from_leader(lambda: out.mkdir(parents=True, exist_ok=True))
         scratch = out if out.is_dir() else None  # for the ids, since a temporary folder may be held in memory
-        ids, *others = (mapped_ids(read_chunks(path, encoding), tokenizer, scratch) for path in files.values())
+        special = checks.flag("special", chosen["text"]["special"])
+        ids, *others = (mapped_ids(read_chunks(path, encoding), tokenizer, scratch, special) for path in files.values())
+        if special and (marks := tokenizer._unused_marks()):  # those that the text spells may now be drawn
+            model.generation = {"skip_ids": [mark for mark in marks if mark not in ids[:MARKS_SAMPLE]]}
         cut = len(ids) - (0 if others else min(int(HELD_OUT * len(ids)), MOST_HELD_OUT))
         ids, held_out = ids[:cut], others[0] if others else ids[cut:]
         if min(len(ids), len(held_out)) < 2:
             raise ValueError(
                 f"the text is too short: {len(ids)} tokens to train on and {len(held_out)} to validate on; each needs 2"
             )
-        batches = TextBatches(ids, batch_size, time_size, shuffle=isinstance(model, GPT), seed=plan.seed)
+        batches = TextBatches(ids, batch_size, time_size, shuffle=not is_stateful(model), seed=plan.seed)
         weights = sum(param.size for param in untied(model.params))
         say(f"{len(ids):,} training and {len(held_out):,} validation tokens")
         if unknown := unknown_share(ids, tokenizer):
@@ -121,7 +128,7 @@ def train_lm(
         init_name = None if init is None else str(init)
         facts = {"preset": preset, "vocab_size": vocab_size, "init": init_name, "data": checksums}
         if team.leads:
-            describe_run(out, TASK, chosen | facts, tokenizer if saved is None else None)
+            describe_run(out, TASK, chosen | facts | generation_of(model), tokenizer if saved is None else None)
         validation = scoring_batches(model, held_out, time_size)
         fit(model, optimizer, batches, plan, valid=validation, out=out, resume=True, progress=progress, comm=comm)
         return TextGenerator(model, tokenizer, time_size)

@@ -9,7 +9,8 @@ import numpy as np
 from fastseq import checks
 from fastseq.data.batches import Ragged, TokenBatches
 from fastseq.data.lines import checked_pairs
-from fastseq.data.tokenizer import KINDS, LINES_AT_ONCE, Tokenizer
+from fastseq.data.tokenizer import LINES_AT_ONCE, Tokenizer
+from fastseq.data.untrained import KINDS
 from fastseq.files import StrPath
 from fastseq.optim.optimizers import AdamW
 from fastseq.tasks.translation.settings import ADDED, LAPTOP, TASK, build_model, checked_max_length, preset_settings

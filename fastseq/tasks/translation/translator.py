@@ -1,6 +1,6 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -15,11 +15,12 @@ from fastseq.decoding.beam import STRONGEST_PENALTY, WIDEST_BEAM, beam_search
 from fastseq.decoding.search import greedy_search
 from fastseq.extras import require
 from fastseq.files import StrPath
+from fastseq.layers.protocol.comparing import stock_options
 from fastseq.layers.protocol.modes import no_dropout
 from fastseq.models.transformer import Transformer
 from fastseq.tasks.translation.settings import ADDED, TASK, build_model, checked_max_length
 from fastseq.training.checkpoints import WEIGHTS
-from fastseq.training.folder import load_tokenizer, read_config, trusting_config
+from fastseq.training.folder import CANNOT_DESCRIBE, load_tokenizer, read_config, save_model, trusting_config
 from fastseq.training.settings import with_added
 from fastseq.training.steps import inferring
 from fastseq.weights.moving import Device, mover
@@ -50,7 +51,7 @@ class Translator:
 
     @classmethod
     def load(cls, folder: StrPath, device: Device = "cpu") -> Self:
-        """Opens a folder that `fastseq train translation` wrote."""
+        """Opens a folder that `fastseq train translation` or `save` wrote."""
         folder, move = Path(folder), mover(device)
         config = with_added(read_config(folder, TASK), ADDED)
         tokenizer = load_tokenizer(folder)
@@ -60,6 +61,21 @@ class Translator:
         model.load_params(folder / WEIGHTS)
         move(model)
         return translator
+
+    def save(self, folder: StrPath) -> None:
+        """Writes a model folder, which `load` and the commands open."""
+        if self.model.vocab_size != len(self.tokenizer):
+            raise ValueError(
+                f"the tokenizer has {len(self.tokenizer):,} tokens, but the model {self.model.vocab_size:,}"
+            )
+
+        def described(vocab_size: int, tgt_vocab_size: int | None = None, **options: Any) -> Transformer:
+            return build_model(len(self.tokenizer), options, 0)
+
+        options = stock_options(self.model, described, CANNOT_DESCRIBE)
+        del options["vocab_size"]
+        config = {"text": {"max_length": self.max_length}, "model": options}
+        save_model(Path(folder), TASK, config, self.model, self.tokenizer)
 
     def _search(
         self, sources: list[list[int]], beam_size: int, length_penalty: float

@@ -12,7 +12,7 @@ from fastseq.files import claimed
 from fastseq.training import loop
 from tests.helpers import FIXTURES, assert_same_bits
 
-ARCHS = ["gpt", "xl", "lstm"]
+ARCHS = ["gpt", "llama", "xl", "lstm"]
 SENTENCES = "吾輩は猫である。名前はまだ無い。\nどこで生れたかとんと見当がつかぬ。\n"
 SMALL = """
 [text]
@@ -34,7 +34,13 @@ patience = false
 def workplace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("text").write_text(SENTENCES * 60)
-    for arch, extra in ("gpt", "n_layers = 1"), ("xl", "n_layers = 1\nmem_len = 9"), ("lstm", ""):
+    extras = {
+        "gpt": "n_layers = 1",
+        "llama": "n_layers = 1\nn_kv_heads = 2",
+        "xl": "n_layers = 1\nmem_len = 9",
+        "lstm": "",
+    }
+    for arch, extra in extras.items():
         Path(f"{arch}.toml").write_text(SMALL.format(extra))
     shutil.copytree(FIXTURES / "language_model_v1", "saved")
 

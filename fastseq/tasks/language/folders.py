@@ -1,0 +1,73 @@
+"""Opens a language model with its tokenizer, from one of fastseq's folders or a checkpoint, and saves one."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fastseq.data.tokenizer import Tokenizer
+from fastseq.files import StrPath
+from fastseq.layers.protocol.comparing import stock_options
+from fastseq.models.registry import FAMILIES
+from fastseq.tasks.language.architectures import ARCHITECTURES, TASK, Model, batch_shape, build_model, model_settings
+from fastseq.tasks.language.presets import ADDED
+from fastseq.training.checkpoints import WEIGHTS
+from fastseq.training.folder import CANNOT_DESCRIBE, load_tokenizer, read_config, save_model, trusting_config
+from fastseq.training.settings import Settings, with_added
+from fastseq.weights import generation_config, hub
+from fastseq.weights.checkpoint import Checkpoint
+
+LONGEST_WINDOW = 2048  # in which a checkpoint is scored by default
+
+
+class OpenedModel(NamedTuple):
+    model: Model
+    tokenizer: Tokenizer
+    settings: Settings  # [text] and [model]
+
+
+def _open_checkpoint(files: hub.ModelFiles) -> OpenedModel:
+    checkpoint = Checkpoint(files)
+    kinds = [arch.kind for arch in ARCHITECTURES.values()]
+    family = FAMILIES[checkpoint.model_type([name for name, family in FAMILIES.items() if family in kinds])]
+    tokenizer = Tokenizer.from_pretrained(files)
+    model: Any = family.from_pretrained(checkpoint)
+    text = {"tokenizer": "pretrained", "vocab_size": model.vocab_size, "time_size": min(model.max_len, LONGEST_WINDOW)}
+    return OpenedModel(model, tokenizer, {"text": text, "model": model_settings(model)})
+
+
+def open_model(name: StrPath, revision: str | None = None) -> OpenedModel:
+    files = hub.ModelFiles(name, revision)
+    if "format" not in hub.read_json(files.get(hub.CONFIG)):
+        return _open_checkpoint(files)
+    folder = Path(name)
+    config = with_added(read_config(folder, TASK), ADDED)
+    tokenizer = load_tokenizer(folder)
+    with trusting_config(folder) as most_weights:
+        model = build_model(config, config.get("vocab_size"), 0, most_weights, init_std=0)
+        batch_shape(config["text"], model)
+        restore_generation(model, config)
+    model.load_params(folder / WEIGHTS)
+    return OpenedModel(model, tokenizer, {"text": config["text"], "model": model_settings(model)})
+
+
+def generation_of(model: Model) -> dict[str, Any]:
+    """What a folder's config says of it."""
+    options = getattr(model, "generation", None)
+    return {} if options is None else {"generation": generation_config.config_for(options)}
+
+
+def restore_generation(model: Model, config: dict[str, Any]) -> None:
+    if (saved := config.get("generation")) is not None:
+        model.generation = generation_config.sampling_options(dict(saved), model.vocab_size, "generation")
+
+
+def save_folder(folder: StrPath, model: Model, tokenizer: Tokenizer, time_size: int) -> None:
+    def described(**_: Any) -> Model:
+        return build_model({"model": model_settings(model)}, model.vocab_size, 0, init_std=0)
+
+    if not hasattr(model, "architecture"):
+        model_settings(model)  # which refuses it
+    stock_options(model, described, CANNOT_DESCRIBE)
+    text = {"tokenizer": "given", "vocab_size": model.vocab_size, "batch_size": 1, "time_size": time_size}
+    batch_shape(text, model)
+    config = {"text": text, "model": model_settings(model), "vocab_size": model.vocab_size} | generation_of(model)
+    save_model(Path(folder), TASK, config, model, tokenizer)

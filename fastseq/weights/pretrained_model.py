@@ -1,0 +1,95 @@
+"""The base of the model families that `transformers` also has."""
+
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+from fastseq.backends.contract import Array
+from fastseq.backends.devices import to_cpu
+from fastseq.files import StrPath, write_json
+from fastseq.layers.protocol.comparing import stock_options, weights_by_path
+from fastseq.weights import generation_config, hub
+from fastseq.weights.base_model import BaseModel
+from fastseq.weights.checkpoint import Checkpoint
+from fastseq.weights.shards import write_tensors
+
+# Keys that fastseq has no use for, and that go out again as they came in.
+CARRIED = "bos_token_id", "pad_token_id"
+
+
+class PretrainedModel(BaseModel):
+    """A family defines `architecture`, `from_checkpoint`, `checkpoint_config` and `checkpoint_views`."""
+
+    generation: Mapping[str, Any] | None = None  # for a language model: the options of `sample` that suit it
+    _carried: Mapping[str, Any] = {}
+
+    def architecture(self) -> dict[str, Any]:
+        """The constructor's arguments that make a model like this one."""
+        raise NotImplementedError
+
+    @classmethod
+    def from_checkpoint(cls, checkpoint: Checkpoint, head: Any, n_classes: int | None) -> Self:
+        raise NotImplementedError
+
+    def checkpoint_config(self) -> dict[str, Any]:
+        """Its `config.json`."""
+        raise NotImplementedError
+
+    def checkpoint_views(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
+        """Its `named_params` or `named_grads`, under the names and in the shapes of a checkpoint."""
+        raise NotImplementedError
+
+    def unused_tensors(self) -> Mapping[str, Array]:
+        """Any that transformers expects, and that are no weights of this model."""
+        return {}
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name_or_folder: StrPath | Checkpoint,
+        head: Any = None,
+        n_classes: int | None = None,
+        *,
+        revision: str | None = None,
+    ) -> Self:
+        """A checkpoint of this family, by its Hugging Face name or from a folder in that layout.
+
+        An encoder has the checkpoint's head by default, if any. Another head, or `n_classes`, gets fresh weights.
+        """
+        checkpoint: Any = name_or_folder
+        if not isinstance(checkpoint, Checkpoint):
+            checkpoint = Checkpoint(checkpoint, revision=revision)
+        model: Any = cls.from_checkpoint(checkpoint, head, n_classes)
+        ids = {key: checkpoint.config.get(key) for key in CARRIED}
+        model._carried = {key: i for key, i in ids.items() if type(i) is int and 0 <= i < model.vocab_size}
+        return model
+
+    def save_pretrained(self, folder: StrPath, *, generation: Mapping[str, Any] | None = None) -> None:
+        """Writes a folder that `transformers` and `from_pretrained` load. `generation` stands in for the model's."""
+        family = next(kind for kind in type(self).__mro__ if "checkpoint_config" in vars(kind))
+        stock_options(self, partial(family, init_std=0), "transformers has no class for")
+        arrays = {name: to_cpu(weight) for name, weight in weights_by_path(self).items()}
+        views = self.checkpoint_views(arrays) | dict(self.unused_tensors())
+        generation = self.generation if generation is None else generation
+        rules = generation_config.config_for(generation or {})
+        marks = dict.fromkeys(CARRIED) | dict(self._carried) | {"eos_token_id": rules["eos_token_id"]}
+        config = marks | self.checkpoint_config() | {"dtype": "float32", "torch_dtype": "float32"}
+
+        folder = folder_for_export(folder)
+        write_tensors(folder, views)
+        if generation is None:
+            (folder / generation_config.FILE).unlink(missing_ok=True)
+        else:
+            write_json(folder / generation_config.FILE, {key: x for key, x in (marks | rules).items() if x is not None})
+        write_json(folder / hub.CONFIG, config)
+
+
+def folder_for_export(folder: StrPath) -> Path:
+    """Made if need be. One of fastseq's own has files of the same names, which would be lost."""
+    folder = Path(folder)
+    is_a_run = (folder / "checkpoints").is_dir() and (folder / "log.jsonl").exists()
+    if is_a_run or ((folder / hub.CONFIG).is_file() and "format" in hub.read_json(folder / hub.CONFIG)):
+        raise FileExistsError(f"{folder} is one of fastseq's own folders, and would be overwritten; choose another")
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
