@@ -13,6 +13,7 @@ FLAGS = {
     "unix": ["-std=c11", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden", "-pthread"],
     "msvc": ["/std:c11", "/O2", "/GL-"],  # link-time optimisation could leak AVX into the baseline
 }
+MINGW_FLAGS = ["-Wa,-muse-unaligned-vector-move"]  # its GCC cannot align the stack for AVX
 AVX512 = ["-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mfma"]
 ISA_FLAGS = {
     "unix": {"avx2": ["-mavx2", "-mfma"], "avx512": AVX512, "avx512_bf16": [*AVX512, "-mavx512bf16"]},
@@ -33,7 +34,8 @@ class BuildKernels(build_ext):
         platform = sysconfig.get_platform()
         targets_x86 = any(word in platform for word in ("x86_64", "amd64", "universal"))
         prefix = ["-Xarch_x86_64"] if platform.startswith("macosx") else []
-        ext.extra_compile_args = FLAGS[family]
+        flags = FLAGS[family] + MINGW_FLAGS * (self.compiler.compiler_type == "mingw32" and targets_x86)
+        ext.extra_compile_args = flags
         ext.libraries = ["m", "pthread"] if family == "unix" else []
         ext.extra_objects = []
         for stub in files("isa/*.c"):
@@ -42,7 +44,7 @@ class BuildKernels(build_ext):
                 [stub],
                 output_dir=self.build_temp,
                 include_dirs=ext.include_dirs,
-                extra_postargs=FLAGS[family] + [word for flag in isa_flags for word in (*prefix, flag)],
+                extra_postargs=flags + [word for flag in isa_flags for word in (*prefix, flag)],
             )
         super().build_extension(ext)
 

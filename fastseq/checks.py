@@ -80,12 +80,23 @@ def target(name: str, x: Any, wanted: Shape | None = None, like: Array | None = 
         raise ValueError(f"{name} is read-only, but has to be changed in place")
 
 
+def narrowed(name: str, x: Array, dtype: Any) -> Array:
+    """Stored weights in a model's float type, unless that would make inf of a number."""
+    try:
+        with np.errstate(over="raise"):
+            return x.astype(dtype, copy=False)
+    except FloatingPointError:
+        raise ValueError(f"{name} holds a number that is too large for {np.dtype(dtype).name}") from None
+
+
 def array(name: str, value: Any) -> Array:
     if type(value) is np.ndarray or (is_array(value) and not isinstance(value, np.ndarray)):
         return value
     try:
         return np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
+        if "inhomogeneous" in str(error):
+            raise TypeError(f"{name} has rows of different lengths; pad them to one, as an array needs") from None
         raise TypeError(f"{name} cannot be made into an array: {error}") from None
 
 

@@ -1,6 +1,7 @@
 """Optional packages, imported at their first use."""
 
 import importlib
+import sys
 from typing import Any
 
 EXTRAS = {
@@ -19,8 +20,11 @@ EXTRAS = {
 def require(module: str) -> Any:
     package = module.partition(".")[0]
     try:
-        return importlib.import_module(module)
+        found = importlib.import_module(module)
+        if package == "tokenizers" and not sys.modules[package].__version__.startswith("0."):
+            raise ImportError(f"version {sys.modules[package].__version__} is installed, but one below 1 is needed")
+        return found
     except ImportError as error:
         remedy = f'run pip install ".[{EXTRAS[package]}]" in your clone of fastseq'
         remedy += ', or ".[cuda13]" for CUDA 13' if package == "cupy" else ""
-        raise ImportError(f"this needs {package}, which cannot be imported ({error}); {remedy}") from error
+        raise ImportError(f"this needs {package}, which cannot be used ({error}); {remedy}") from error

@@ -4,12 +4,14 @@ import json
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 StrPath = str | os.PathLike[str]
 PARTIAL_FILES = ".*.partial"  # what a kill can leave behind
 LARGEST_SETTINGS, LARGEST_VOCABULARY_FILE = 16 << 20, 512 << 20  # bytes
+_held: ContextVar[tuple[Path, ...]] = ContextVar("held", default=())
 
 
 def read_at_most(path: StrPath, limit: int) -> bytes:
@@ -35,7 +37,7 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 
 def write_json(path: Path, content: object) -> None:
-    write_atomically(path, json.dumps(content, indent=2).encode() + b"\n")
+    write_atomically(path, json.dumps(content, indent=2, default=lambda number: number.item()).encode() + b"\n")
 
 
 @contextmanager
@@ -46,14 +48,38 @@ def claimed(folder: Path) -> Iterator[None]:
         return
     import fcntl
 
-    handle = os.open(folder, os.O_RDONLY)
-    try:
+    with ExitStack() as cleanup:
+        handle = os.open(folder, os.O_RDONLY)
+        cleanup.callback(os.close, handle)
         try:
             fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise FileExistsError(f"another run is using {folder}; under mpiexec, pass comm") from None
+            cleanup.callback(fcntl.flock, handle, fcntl.LOCK_UN)  # a forked worker may hold the handle too
+            is_taken = not os.path.samestat(os.fstat(handle), folder.stat())  # its last holder may have removed it
+        except (BlockingIOError, FileNotFoundError):
+            is_taken = True
         except OSError:  # some network file systems have no locks
-            pass
+            is_taken = False
+        if is_taken:
+            raise FileExistsError(f"another run is using {folder}; under mpiexec, pass comm")
         yield
-    finally:
-        os.close(handle)
+
+
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    """Makes a folder and claims it, unless the caller holds it already. A new one that stays empty is removed."""
+    if folder.exists() and not folder.is_dir():
+        raise NotADirectoryError(f"{folder} is a file, but a folder is needed")
+    if folder.resolve() in _held.get():
+        yield
+        return
+    new = [path for path in (folder, *folder.parents) if not path.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    with claimed(folder):
+        token = _held.set((*_held.get(), folder.resolve()))
+        try:
+            yield
+        finally:
+            _held.reset(token)
+            with suppress(OSError):  # it is not empty
+                for path in new:
+                    path.rmdir()

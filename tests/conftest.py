@@ -11,7 +11,7 @@ from hypothesis import settings
 import fastseq
 from fastseq import backends
 from fastseq.backends.cpu import _fastseq_kernels as kernels
-from fastseq.backends.cpu import isa
+from fastseq.backends.cpu import isa, precision
 from fastseq.cli import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -40,6 +40,7 @@ def restore_settings():
     fastseq.set_num_threads(threads)
     isa.select(instruction_set)
     kernels.use_bf16(False)
+    precision._chosen = None
 
 
 @pytest.fixture

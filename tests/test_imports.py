@@ -24,7 +24,7 @@ ORDER = [
     "optim",
     "checks",
     "backends",
-    "extras files version",
+    "environment extras files version",
 ]
 RANKS = {part: rank for rank, row in enumerate(ORDER) for part in row.split()}
 PACKAGE = Path(fastseq.__path__[0])

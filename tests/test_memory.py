@@ -75,3 +75,8 @@ def test_loading_a_checkpoint_in_bfloat16():
         < peak_megabytes(setup, f"[fastseq.from_pretrained({from_hub(SMOLLM)!r}).predict([[1]])]")
         < 1.25 * weights
     )
+
+
+def test_an_lstm_scores_only_the_last_step_of_256_prompts():
+    setup = "model, prompts = fastseq.Rnnlm(20000, 64, 64), np.random.randint(20000, size=(256, 128))"
+    assert peak_megabytes(setup, "fastseq.sample(model, prompts, 2)") < 200

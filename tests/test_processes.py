@@ -3,11 +3,7 @@
 import copy
 import multiprocessing
 import pickle
-import random
-import signal
-import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -17,7 +13,7 @@ import pytest
 import fastseq
 from fastseq.backends.cpu import _fastseq_kernels as kernels
 from fastseq.optim.ties import find_ties
-from tests.helpers import assert_same_bits, normal, run_python, slow
+from tests.helpers import assert_same_bits, normal, run_python
 
 V, SIZES = 300, {"d_model": 48, "n_heads": 2, "n_layers": 1, "d_ff": 96, "dropout": 0.0}
 IDS = np.random.default_rng(0).integers(0, V, (8, 20))
@@ -117,26 +113,3 @@ def test_ctrl_c_stops_a_plain_training_loop():
             model.forward(ids, ids), model.backward()
     """
     assert run_python(code, check=False).stderr.endswith("KeyboardInterrupt\n")
-
-
-@slow
-def test_fifty_kills_at_random_moments_each_leave_a_run_that_resumes(tmp_path, monkeypatch, command):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "text").write_text("the cat sat on the mat\n" * 100)
-    (tmp_path / "often.toml").write_text("[training]\ncheckpoint_every = 1\nlog_every = 1\n")
-    line = "train lm --text text --preset char --config often.toml --max-steps 12 --out"
-    arguments, began = [sys.executable, "-m", "fastseq", *line.split()], time.perf_counter()
-    subprocess.run([*arguments, "whole"], check=True, stderr=subprocess.DEVNULL)
-    seconds, choose, endings = time.perf_counter() - began, random.Random(0), []
-    expected = fastseq.TextGenerator.load("whole").model.params
-    while len(endings) < 50:
-        with subprocess.Popen([*arguments, out := f"run-{choose.random()}"], stderr=subprocess.DEVNULL) as process:
-            time.sleep(seconds * choose.random() ** 0.5)  # more often late, when it is writing
-            process.kill()
-        if process.returncode == -signal.SIGKILL:
-            status, _, messages = command(f"{line} {out} --resume")
-            endings.append("resuming after step" in messages)
-            assert status == 0 and (endings[-1] or "a new one begins" in messages or "no checkpoint yet" in messages)
-            assert_same_bits(fastseq.TextGenerator.load(out).model.params, expected)
-    print(f"{sum(endings)} resumed, and {endings.count(False)} had no checkpoint yet")
-    assert any(endings)

@@ -25,6 +25,8 @@ cdef class Call:
             PyBuffer_Release(&self.views[i])
 
     cdef Py_buffer *take(self, array, Access access, const char *formats, int itemsize, tuple shape) except NULL:
+        if self.held == MOST_BUFFERS:
+            raise ValueError(f"a kernel got more than {MOST_BUFFERS} arrays")
         cdef Py_buffer *view = &self.views[self.held]
         PyObject_GetBuffer(array, view, PyBUF_RECORDS if access == WRITE else PyBUF_RECORDS_RO)
         self.held += 1

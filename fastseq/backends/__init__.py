@@ -12,10 +12,11 @@ import numpy as np
 
 from fastseq.backends import cpu, reference
 from fastseq.backends.contract import Array, Backend
+from fastseq.environment import bad_variable
 
 _choice = os.environ.get("FASTSEQ_BACKEND", "")
 if _choice not in ("", "reference"):
-    raise ValueError(f"FASTSEQ_BACKEND={_choice!r} is not a backend; set it to 'reference', or unset it")
+    raise bad_variable(f"FASTSEQ_BACKEND={_choice!r} is not a backend; set it to 'reference', or unset it")
 _reference_only = _choice == "reference"
 
 # These modules gather their ops as they load, so it is a test, not the type checker, that holds them to the contract.

@@ -6,15 +6,18 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from fastseq.backends.cpu.threads import get_num_threads
 from fastseq.cli import language, run, translation
 from fastseq.cli.demo import run_demo
 from fastseq.cli.options import add_device, add_encoding, apply_precision, given
 from fastseq.config import show_config
 from fastseq.tasks.export import export
+from fastseq.training.interrupts import Terminated
+from fastseq.training.report import tell
 from fastseq.version import __version__
 
 # How the library reports bad input and faults around it.
-REPORTED = OSError, ValueError, TypeError, ImportError, FloatingPointError, MemoryError
+REPORTED = OSError, ValueError, TypeError, IndexError, OverflowError, ImportError, FloatingPointError, MemoryError
 
 
 def _command(commands: Any, name: str, summary: str) -> argparse.ArgumentParser:
@@ -48,7 +51,7 @@ def _add_export(parser: argparse.ArgumentParser) -> None:
 
 def _export(options: argparse.Namespace) -> None:
     export(options.folder, options.out)
-    print(f"wrote {options.out}", file=sys.stderr)
+    tell(f"wrote {options.out}")
 
 
 def _one_line(error: BaseException) -> str:
@@ -84,14 +87,32 @@ def main(argv: Sequence[str] | None = None) -> int:
     if options.command == "run":  # how it ends, even by Ctrl-C, is up to the script
         run.run_script(options, run_parser)
         return 0
+    # The tokenizers package has a pool of its own, which reads only this.
+    os.environ.setdefault("RAYON_NUM_THREADS", str(get_num_threads()))
     try:
+        if sys.stdout is None and options.command not in ("train", "export"):
+            raise OSError("standard output is closed, so the result would be lost")
         options.action(options)
+        if sys.stdout is not None:
+            sys.stdout.flush()  # here, where a full disk can be reported
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # as after `| head`; Python would complain again on flushing at exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except Terminated as stop:
+        return stop.status
+    except BrokenPipeError:  # as after `| head`
         return 141
     except REPORTED as error:
-        print(f"fastseq: error: {_one_line(error)}", file=sys.stderr)
+        tell(f"fastseq: error: {_one_line(error)}")
         return 1
+    finally:
+        _drop_what_cannot_be_written()
     return 0
+
+
+def _drop_what_cannot_be_written() -> None:
+    """Or Python would complain again on flushing at exit, and change the exit status."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

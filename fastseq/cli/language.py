@@ -26,9 +26,8 @@ def add_train(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--valid", action=OneFile, metavar="F", help="held-out text (default: the end of --text)")
     parser.add_argument("--data", choices=["ptb", "shakespeare"], help="in place of the files")
     parser.add_argument("--arch", choices=list(ARCHITECTURES), help="(default: gpt)")
-    parser.add_argument("--init", metavar="MODEL", help="a folder or a Hugging Face name to start from")
     _add_special(parser, "the text")
-    add_run(parser, PRESETS, "laptop, or finetune with --init")
+    add_run(parser, PRESETS)
     parser.set_defaults(action=train)
 
 
@@ -43,7 +42,7 @@ def train(options: argparse.Namespace) -> None:
             text, encoding = datasets.tiny_shakespeare(), "utf-8"
         if options.special and isinstance(run["settings"].setdefault("text", {}), dict):
             run["settings"]["text"]["special"] = True
-        train_lm(text, valid=valid, arch=options.arch, init=options.init, encoding=encoding, **run)
+        train_lm(text, valid=valid, arch=options.arch, encoding=encoding, **run)
 
 
 def add_generate(parser: argparse.ArgumentParser) -> None:

@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from typing import Any, get_args
 
 from fastseq.backends.cpu.precision import Precision, set_precision
-from fastseq.training.report import speaker
+from fastseq.training.interrupts import Terminated
+from fastseq.training.report import speaker, tell
 from fastseq.training.settings import read_settings
 from fastseq.training.team import launched_comm, working_together
 from fastseq.weights.moving import Device
@@ -36,7 +37,9 @@ def add_device(parser: argparse.ArgumentParser) -> None:
 
 def add_precision(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--precision", choices=get_args(Precision), help="of large products on the CPU (default: float32)"
+        "--precision",
+        choices=get_args(Precision),
+        help="of large products on the CPU (default: float32, or a resumed run's own)",
     )
 
 
@@ -45,14 +48,17 @@ def apply_precision(options: argparse.Namespace) -> None:
         if wanted := getattr(options, "precision", None):
             set_precision(wanted)
     for complaint in complaints:
-        print(complaint.message, file=sys.stderr)
+        tell(str(complaint.message))
 
 
-def add_run(parser: argparse.ArgumentParser, presets: Iterable[str], default: str) -> None:
+def add_run(parser: argparse.ArgumentParser, presets: Iterable[str]) -> None:
     add_encoding(parser)
     add_device(parser)
     parser.add_argument("--out", required=True, metavar="DIR", help="the model folder to write")
-    parser.add_argument("--preset", choices=list(presets), help=f"the model and its recipe (default: {default})")
+    parser.add_argument("--init", metavar="MODEL", help="a model to start from, with its vocabulary")
+    parser.add_argument(
+        "--preset", choices=list(presets), help="the model and its recipe (default: laptop, or finetune with --init)"
+    )
     parser.add_argument("--config", metavar="F.toml", help="changes to the preset")
     parser.add_argument("--max-steps", type=int, metavar="N", help="updates to make, in place of the preset's")
     parser.add_argument("--max-minutes", type=float, metavar="M", help="finish sooner if training takes this long")
@@ -73,8 +79,8 @@ def training_run(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
             settings["training"] |= given(options, "max_steps", "max_minutes", "seed")
         say = speaker(team.leads)
         try:
-            yield given(options, "out", "preset", "resume", "device") | {"settings": settings, "comm": comm}
-        except KeyboardInterrupt:
+            yield given(options, "out", "preset", "init", "resume", "device") | {"settings": settings, "comm": comm}
+        except (KeyboardInterrupt, Terminated):
             say("fastseq: to go on, repeat the command with --resume")
             raise
         say(f"wrote {options.out}")

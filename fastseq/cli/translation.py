@@ -3,16 +3,18 @@
 import argparse
 import sys
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from fastseq import datasets
 from fastseq.cli.options import OneFile, add_device, add_encoding, add_run, given, training_run, write
-from fastseq.data.lines import read_parallel, split_lines
+from fastseq.data.lines import read_parallel, stream_lines
 from fastseq.tasks.translation.settings import PRESETS
 from fastseq.tasks.translation.train import train_translation
 from fastseq.tasks.translation.translator import DEFAULT_BEAM, Translator
 
 LINES_AT_ONCE = 2000
+BYTES_AT_ONCE = 1 << 20
 
 
 def _add_files(parser: Any, files: dict[str, str]) -> None:
@@ -30,25 +32,30 @@ def _search(options: argparse.Namespace) -> dict[str, Any]:
     return given(options, "length_penalty") | ({} if options.beam is None else {"beam_size": options.beam})
 
 
-def _corpora(options: argparse.Namespace, splits: list[str]) -> list[tuple[list[str], list[str]]]:
-    paths = [getattr(options, flag[2:].replace("-", "_")) for flag in options.file_flags]
-    if any(paths) if options.data else not all(paths):
-        raise ValueError(f"give either --data or all of {', '.join(options.file_flags)}")
+def _corpora(options: argparse.Namespace, splits: list[str]) -> list[Any]:
+    """Each is (sources, targets), or after the first, None if its files are not given."""
+    flags = options.file_flags
+    paths = [getattr(options, flag[2:].replace("-", "_")) for flag in flags]
+    if any(paths) if options.data else not all(paths[:2]):
+        raise ValueError(f"give either --data or all of {', '.join(flags[:2])}")
+    if any(paths[2:]) and not all(paths[2:]):
+        raise ValueError(f"give both of {', '.join(flags[2:])}, or neither")
     if options.data:
         return [read_parallel(*datasets.multi30k(split)) for split in splits]
-    return [read_parallel(*pair, options.encoding) for pair in zip(paths[::2], paths[1::2], strict=True)]
+    pairs = zip(paths[::2], paths[1::2], strict=True)
+    return [source and read_parallel(source, target, options.encoding) for source, target in pairs]
 
 
 def add_train(parser: argparse.ArgumentParser) -> None:
     files = {
         "--src": "sources",
         "--tgt": "their translations",
-        "--valid-src": "held-out sources",
+        "--valid-src": "held-out sources (default: some of the pairs)",
         "--valid-tgt": "their translations",
     }
     _add_files(parser, files)
     parser.add_argument("--data", choices=["multi30k"], help="in place of the files: English to German")
-    add_run(parser, PRESETS, "laptop")
+    add_run(parser, PRESETS)
     parser.set_defaults(action=train)
 
 
@@ -67,9 +74,11 @@ def add_translate(parser: argparse.ArgumentParser) -> None:
 
 
 def _input(encoding: str) -> Iterator[list[str]]:
-    """Typed lines one by one. Other input is read whole, so a wrong encoding is found before any output."""
-    for data in sys.stdin.buffer if sys.stdin.isatty() else [sys.stdin.buffer.read()]:
-        lines = split_lines(data, encoding, "the input")
+    """Whatever whole lines have come, so that one line is answered and a long input is still batched."""
+    if sys.stdin is None:
+        raise OSError("standard input is closed; give the lines to translate there")
+    stream: Any = sys.stdin.buffer
+    for lines in stream_lines(iter(partial(stream.read1, BYTES_AT_ONCE), b""), encoding, "the input"):
         yield from (lines[start : start + LINES_AT_ONCE] for start in range(0, len(lines), LINES_AT_ONCE))
 
 

@@ -69,17 +69,31 @@ def guarded(value: Any, marks: Collection[str], template: Any) -> Guarded:
     taken = set("".join(strings))
     guard = next(chr(code) for code in count(PRIVATE_CHARACTERS) if chr(code) not in taken)
 
+    beginnings = {mark[:end] for mark in marks for end in range(1, len(mark)) if not mark[0].isalnum()}
+    longest = max(map(len, marks), default=0)
+
     def broken(text: str) -> str:
         for mark in marks:
             text = text.replace(mark, mark[:1] + guard + mark[1:])
+        end = len(text.rstrip())
+        for start in range(max(end - longest, 0), end):
+            if text[start:end] in beginnings:  # the string that the template writes next could finish it
+                return text[: start + 1] + guard + text[start + 1 :]
         return text
 
     return Guarded(_each_string(value, broken), guard)
 
 
+def with_plain_guard(text: str, guard: str) -> str:
+    """A template may have escaped it."""
+    return text.replace(json.dumps(guard)[1:-1], guard).replace(repr(guard)[1:-1], guard)
+
+
 def _each_string(value: Any, change: Any) -> Any:
     if isinstance(value, Mapping):
         return {_each_string(key, change): _each_string(item, change) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+    if type(value) in (list, tuple):
         return [_each_string(item, change) for item in value]
+    if not isinstance(value, str | int | float | None):
+        raise TypeError(f"a chat may hold only what JSON can, not a {type(value).__name__}; give a tool as its schema")
     return change(value) if isinstance(value, str) else value

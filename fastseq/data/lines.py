@@ -1,19 +1,21 @@
-"""Text files as lists of lines. Only a line feed ends a line."""
+"""Text files as lists of lines. A line feed ends a line, or in a text that has none, a carriage return."""
 
+import codecs
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
 
 from fastseq.files import StrPath
 
 SURROGATE = re.compile("[\ud800-\udfff]")
+MOST_NULS = 0.05  # of a text's characters
+OTHER_CAUSES = "If it is compressed, as a .gz or a .zip is, unpack it first"
 
 
 @contextmanager
-def decoding_errors(name: str, encoding: str, file: BinaryIO | None = None) -> Iterator[None]:
-    """Explains them. The data is decoded whole, unless a `file` is being read."""
+def _decoding_errors(name: str, encoding: str, lines_before: int = 0, bytes_read: int = 0) -> Iterator[None]:
     try:
         yield
     except LookupError:
@@ -21,20 +23,54 @@ def decoding_errors(name: str, encoding: str, file: BinaryIO | None = None) -> I
     except UnicodeError as error:
         place = ""
         if isinstance(error, UnicodeDecodeError):
-            line, back = error.object.count(b"\n", 0, error.start) + 1, len(error.object) - error.start
-            place = f" (line {line})" if file is None else f" (byte {file.tell() - back:,})"
-        advice = "mend it there, or name its encoding, such as --encoding cp932 for Shift_JIS, or utf-16"
+            line = lines_before + error.object.count(b"\n", 0, error.start) + 1
+            place = f" (line {line:,}, byte {bytes_read - len(error.object) + error.start:,})"
+        advice = "mend it there, or name its encoding, such as --encoding cp932 for Shift_JIS, utf-16 or utf-16-le"
         if not encoding.lower().startswith("utf"):
             advice = "leave --encoding out for UTF-8; one encoding has to serve all the files"
-        raise ValueError(f"{name} is not {encoding} text{place}; {advice}") from None
+        raise ValueError(f"{name} is not {encoding} text{place}; {advice}. {OTHER_CAUSES}") from None
+
+
+def decoded(pieces: Iterable[bytes], encoding: str, name: str) -> Iterator[str]:
+    """The text of each piece of a stream, without a byte-order mark."""
+    with _decoding_errors(name, encoding):
+        b"\0\0\0\0".decode(encoding, "replace")  # which, unlike the next line, refuses codecs such as base64
+        decoder = codecs.getincrementaldecoder(encoding)()
+    lines = characters = nuls = size = 0
+    for piece in itertools.chain(pieces, [None]):
+        size += len(piece or b"")
+        with _decoding_errors(name, encoding, lines, size):
+            text = decoder.decode(piece or b"", final=piece is None)
+        characters += len(text)
+        lines += text.count("\n")
+        nuls += text.count("\0")
+        if nuls > 1 and nuls > MOST_NULS * characters:
+            raise ValueError(
+                f"{name} is full of NUL characters, so it is hardly {encoding} text. If it is UTF-16 without a "
+                f"byte-order mark, give --encoding utf-16-le or utf-16-be. {OTHER_CAUSES}"
+            )
+        yield text.removeprefix("\ufeff") if characters == len(text) else text
+
+
+def stream_lines(pieces: Iterable[bytes], encoding: str, name: str) -> Iterator[list[str]]:
+    """The lines that each piece completes, without their ends."""
+    begun: list[str] = []
+    has_feeds = False
+    for text in decoded(pieces, encoding, name):
+        *lines, rest = text.split("\n")
+        if lines:
+            has_feeds = True
+            lines[0] = "".join([*begun, lines[0]])
+            begun.clear()
+            yield [line.removesuffix("\r") for line in lines]
+        begun.append(rest)
+    if last := "".join(begun):
+        last = last.removesuffix("\r")
+        yield [last] if has_feeds else last.split("\r")
 
 
 def split_lines(data: bytes, encoding: str, name: str) -> list[str]:
-    """Without a byte-order mark or line ends."""
-    with decoding_errors(name, encoding):
-        text = data.decode(encoding)
-    *lines, last = text.removeprefix("\ufeff").split("\n")
-    return [line.removesuffix("\r") for line in ([*lines, last] if last else lines)]
+    return [line for lines in stream_lines([data], encoding, name) for line in lines]
 
 
 def read_lines(path: StrPath, encoding: str = "utf-8") -> list[str]:

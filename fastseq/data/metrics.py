@@ -9,6 +9,7 @@ from fastseq.extras import require
 
 UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uff66-\uff9f]")
 UNSPACED_SHARE = 0.2  # of the characters; past it, the text counts as written without spaces
+LONGEST_WORDS = 20  # characters on average, past which it does in any other script too
 
 
 class Score(NamedTuple):
@@ -37,7 +38,9 @@ def bleu(hypotheses: Iterable[str], references: Iterable[str], tokenize: str | N
     hypotheses, references = _checked(hypotheses, references)
     if tokenize is None:
         unspaced = sum(len(UNSPACED.findall(line)) for line in references)
-        tokenize = "char" if unspaced > UNSPACED_SHARE * sum(map(len, references)) else "13a"
+        characters = sum(map(len, references))
+        has_long_words = characters > LONGEST_WORDS * sum(len(line.split()) for line in references)
+        tokenize = "char" if has_long_words or unspaced > UNSPACED_SHARE * characters else "13a"
     return _score(require("sacrebleu").BLEU(tokenize=tokenize, force=True), hypotheses, references)
 
 

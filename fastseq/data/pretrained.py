@@ -6,7 +6,7 @@ The class that the config names has the last word over `tokenizer.json`: it sets
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from fastseq.data.lines import decoding_errors, split_lines
+from fastseq.data.lines import decoded, split_lines
 from fastseq.extras import require
 from fastseq.files import LARGEST_SETTINGS, LARGEST_VOCABULARY_FILE, read_at_most
 from fastseq.weights import hub
@@ -16,6 +16,7 @@ CONFIG = "tokenizer_config.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 MARK_KEYS = "bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"
 OTHER_KEYS = "model_max_length", "model_input_names", "truncation_side"  # which go out again as they came in
+WITH_TYPES = ["input_ids", "token_type_ids", "attention_mask"]
 TOKEN_FLAGS = "single_word", "lstrip", "rstrip", "normalized", "special"
 Config = dict[str, Any]
 
@@ -37,7 +38,7 @@ def _mark(inner: Any, config: Config, key: str) -> tuple[str, int]:
 
 
 def _as_bert(lib: Any, inner: Any, config: Config) -> None:
-    if _kind_of(inner.normalizer) == "BertNormalizer":
+    if _kind_of(inner.model) == "WordPiece" and "cls_token" in config:
         inner.normalizer = lib.normalizers.BertNormalizer(
             handle_chinese_chars=config.get("tokenize_chinese_chars", True),
             strip_accents=config.get("strip_accents"),
@@ -182,8 +183,7 @@ def _honour_added_marks(lib: Any, inner: Any, config: Config) -> None:
 
 def _chat_template(files: hub.ModelFiles, config: Config) -> Any:
     if (path := files.find(CHAT_TEMPLATE)) is not None:
-        with decoding_errors(str(path), "utf-8"):
-            return read_at_most(path, LARGEST_SETTINGS).decode("utf-8-sig")
+        return "".join(decoded([read_at_most(path, LARGEST_SETTINGS)], "utf-8", str(path)))
     template = config.get("chat_template")
     if isinstance(template, list):  # of several, with names
         return next((x.get("template") for x in template if isinstance(x, dict) and x.get("name") == "default"), None)
@@ -211,7 +211,8 @@ def read_parts(files: hub.ModelFiles) -> Parts:
     config = kind.marks | config
     config["chat_template"] = _chat_template(files, config)
     if class_name == "bert" and model_config.get("model_type") != "distilbert":
-        config.setdefault("model_input_names", ["input_ids", "token_type_ids", "attention_mask"])
+        config.setdefault("model_input_names", WITH_TYPES)
+    config.setdefault("model_max_length", config.get("max_len"))  # its old name
 
     if (path := files.find(VOCABULARY)) is None:
         inner = _from_old_files(lib, files, kind, config)

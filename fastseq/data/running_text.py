@@ -1,9 +1,11 @@
 """A long text as a stream: read in chunks, turned into ids on disk, and cut into batches."""
 
 import hashlib
+import re
 import tempfile
 from collections.abc import Iterable, Iterator
-from io import TextIOWrapper
+from functools import partial
+from io import IncrementalNewlineDecoder
 from itertools import islice
 from operator import index
 from pathlib import Path
@@ -12,25 +14,41 @@ import numpy as np
 
 from fastseq import checks
 from fastseq.backends.contract import Array
+from fastseq.backends.devices import to_cpu
 from fastseq.data.batches import Batch
-from fastseq.data.lines import decoding_errors
+from fastseq.data.lines import decoded
 from fastseq.data.tokenizer import Tokenizer
 from fastseq.files import StrPath
 
-CHUNK, CHUNKS_AT_ONCE = 16_384, 16  # characters, then up to as many again to finish the line
+CHUNK = 16_384  # bytes
+CHUNKS_AT_ONCE = 16
+LONGEST_WORD = 65_536  # characters. A longer run without whitespace is cut between characters.
+# Where a cut leaves the tokens as they would be: before a lone space, or else before any whitespace.
+CUTS = re.compile(r"(?s).*\S(?= \S)"), re.compile(r"(?s).*\S(?=\s)")
+
+
+def _with_line_feeds(path: StrPath, encoding: str) -> Iterator[str]:
+    """Without blank lines at the end, and with every line ended by one line feed."""
+    newlines = IncrementalNewlineDecoder(None, translate=True)
+    feeds = 0  # held back until more text follows
+    with Path(path).open("rb") as file:
+        for piece in map(newlines.decode, decoded(iter(partial(file.read, CHUNK), b""), encoding, str(path))):
+            if text := piece.rstrip("\n"):
+                yield "\n" * feeds + text
+            feeds = len(piece) - len(text) + (0 if text else feeds)
+    yield "\n"
 
 
 def read_chunks(path: StrPath, encoding: str = "utf-8") -> Iterator[str]:
-    """Without a byte-order mark or blank lines at the end, and with every line ended by one line feed."""
-    feeds = 0  # held back until more text follows
-    with Path(path).open("rb") as raw, decoding_errors(str(path), encoding, raw):
-        file = TextIOWrapper(raw, encoding)
-        chunk = file.read(1).removeprefix("\ufeff")
-        while chunk := chunk + file.read(CHUNK - len(chunk)) + file.readline(CHUNK):
-            if text := chunk.rstrip("\n"):
-                yield "\n" * feeds + text
-            chunk, feeds = "", len(chunk) - len(text) + (0 if text else feeds)
-    yield "\n"
+    """The text in pieces, which are cut between words."""
+    rest = ""
+    for text in _with_line_feeds(path, encoding):
+        rest += text
+        found = CUTS[0].match(rest) or CUTS[1].match(rest)
+        if cut := found.end() if found else len(rest) * (len(rest) > LONGEST_WORD):
+            yield rest[:cut]
+            rest = rest[cut:]
+    yield rest
 
 
 def checksum(path: StrPath, encoding: str) -> str:
@@ -40,7 +58,7 @@ def checksum(path: StrPath, encoding: str) -> str:
     digest, blank = hashlib.sha256(), True
     for chunk in read_chunks(path, encoding):
         digest.update(chunk.encode())
-        blank = blank and chunk.isspace()
+        blank = blank and not chunk.strip()
     if blank:
         raise ValueError(f"{path} is empty")
     return digest.hexdigest()
@@ -50,8 +68,9 @@ def mapped_ids(chunks: Iterable[str], tokenizer: Tokenizer, folder: Path | None 
     """The text's ids, mapped from a nameless file in `folder`, which vanishes with them."""
     kind, chunks = np.uint16 if len(tokenizer) <= 1 << 16 else np.uint32, iter(chunks)
     with tempfile.TemporaryFile(dir=folder) as file:
+        file.write(np.array(tokenizer._encoded([next(chunks, "")], special)[0], kind).tobytes())
         while some := list(islice(chunks, CHUNKS_AT_ONCE)):
-            for ids in tokenizer.encode_batch(some, special=special):
+            for ids in tokenizer._continued(some, special):
                 file.write(np.array(ids, kind).tobytes())
         file.flush()
         return np.memmap(file, kind, "r") if file.tell() else np.empty(0, kind)
@@ -67,11 +86,11 @@ class TextBatches:
 
     The text is cut into `batch_size` lanes, and a batch takes the next ids of each, so a state can be carried along.
     Calling this with an epoch's number gives that epoch's batches: the text is a ring, which each epoch enters at a
-    place that depends only on its number and `seed`. `shuffle` is for models with no state. `ids` is never copied.
+    place that depends only on its number and `seed`. `shuffle` is for models with no state. Host `ids` are not copied.
     """
 
     def __init__(self, ids: Array, batch_size: int, time_size: int, *, shuffle: bool = False, seed: int = 0) -> None:
-        self._ids = checks.integers("ids", ids, ("T",))
+        self._ids = to_cpu(checks.integers("ids", ids, ("T",)))
         if len(self._ids) < 2:
             raise ValueError(f"the text has {len(self._ids)} tokens, but needs 2 at least")
         self._steps = checks.whole_number("time_size", time_size, 1)

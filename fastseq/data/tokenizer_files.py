@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from fastseq.data.pretrained import CHAT_TEMPLATE, CONFIG, TOKEN_FLAGS, VOCABULARY, parsed
 from fastseq.files import LARGEST_VOCABULARY_FILE, StrPath, read_at_most, write_atomically, write_json
-from fastseq.weights.pretrained_model import folder_for_export
+from fastseq.weights import hub
+from fastseq.weights.pretrained_model import exporting_to
 
 # A checkpoint's marks and chat template go under this key of "model", where the package passes over what it does not
 # know. It refuses a key beside "model".
@@ -43,6 +44,19 @@ def read(path: StrPath) -> Saved:
     return Saved(inner, config)
 
 
+def stands_alone(files: hub.ModelFiles) -> bool:
+    """Whether a model's `tokenizer.json` is all there is to go by."""
+    model_config = files.json(hub.CONFIG)
+    if model_config.get("format") == hub.OWN_FORMAT:
+        return True
+    if files.find(CONFIG) is not None or (path := files.find(VOCABULARY)) is None:
+        return False
+    # Without the hub, the config that would set the casing may just not be in the cache.
+    return (
+        not model_config or bool(files.unreachable) or OWN_KEY.encode() in read_at_most(path, LARGEST_VOCABULARY_FILE)
+    )
+
+
 def write(path: Path, inner: Any, config: Mapping[str, Any] | None) -> None:
     text = inner.to_str()
     if config is not None:
@@ -54,13 +68,13 @@ def write(path: Path, inner: Any, config: Mapping[str, Any] | None) -> None:
 
 def export(folder: StrPath, inner: Any, config: Mapping[str, Any]) -> None:
     """It names the class that takes `tokenizer.json` as it is."""
-    folder = folder_for_export(folder)
     added = {
         i: {"content": token.content} | {flag: getattr(token, flag) for flag in TOKEN_FLAGS}
         for i, token in sorted(inner.get_added_tokens_decoder().items())
     }
     whole = {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": ["input_ids", "attention_mask"]}
     whole |= {key: value for key, value in config.items() if value is not None}
-    write(folder / VOCABULARY, inner, None)
-    write_json(folder / CONFIG, whole | {"clean_up_tokenization_spaces": False, "added_tokens_decoder": added})
-    (folder / CHAT_TEMPLATE).unlink(missing_ok=True)  # that of an earlier save would overrule the config's
+    with exporting_to(folder) as path:
+        write(path / VOCABULARY, inner, None)
+        write_json(path / CONFIG, whole | {"clean_up_tokenization_spaces": False, "added_tokens_decoder": added})
+        (path / CHAT_TEMPLATE).unlink(missing_ok=True)  # that of an earlier save would overrule the config's

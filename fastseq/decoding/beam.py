@@ -1,13 +1,15 @@
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fastseq import checks
 from fastseq.backends.contract import Array
-from fastseq.decoding.search import Hypothesis, Search
+from fastseq.decoding.search import AllScores, Hypothesis, Ranking, Search, by_columns
 
 WIDEST_BEAM = 1000
+WIDE_BEAM = 24  # from here on, candidates are ranked by source and not by row
+FIRST_FEW = 8
 STRONGEST_PENALTY = 10.0
 SHORTEST_REACH = 8  # steps that any horizon allows, since a short hypothesis says little about its end
 
@@ -27,8 +29,41 @@ class Finished:
                 self.to_beat[source] = best[self.n_best - 1].score
 
 
-def _columns(order: Array, *arrays: Array) -> list[Array]:
-    return [np.take_along_axis(x, order, axis=1) for x in arrays]
+class Candidates(NamedTuple):
+    """Ways to go on, best first. Each is (S, K)."""
+
+    totals: Array  # -inf where there is none
+    ids: Array
+    rows: Array  # that they go on from
+
+
+def _best_of_each_row(ranking: Ranking, totals: Array) -> Candidates:
+    """totals is (S, B). Those that are above -inf have a row."""
+    rows = (totals > -np.inf).cumsum() - 1
+    S = len(totals)
+    sums = (totals.reshape(-1, 1) + ranking.log_probs[rows]).reshape(S, -1)
+    columns = sums, ranking.ids[rows].reshape(S, -1), rows.repeat(ranking.ids.shape[1]).reshape(S, -1)
+    return Candidates(*by_columns(np.argsort(-sums, axis=1, kind="stable"), *columns))
+
+
+def _best_of_each_source(found: AllScores, totals: Array, count: int) -> Candidates:
+    """Ranking a wide beam's worth in every row would take time in its square. The best few of each row give a floor
+    instead, which few other scores pass."""
+    first = _best_of_each_row(found.likeliest(FIRST_FEW), totals).totals
+    floors = first[:, count - 1] if first.shape[1] >= count else np.full(len(first), -np.inf)
+    owners, places = (totals > -np.inf).nonzero()
+    offsets = totals[owners, places] - found.log_totals[:, 0]  # (R,): from a score to a total
+    needed = np.nextafter((floors[owners] - offsets).astype(found.scores.dtype), -np.inf)
+    rows, ids = np.divmod(np.flatnonzero(found.scores >= needed[:, None]), found.scores.shape[1])
+    sums = found.scores[rows, ids] + offsets[rows]
+    order = np.lexsort((-sums, owners[rows]))
+    sources = owners[rows[order]]
+    ranks = np.arange(len(order)) - sources.searchsorted(sources)
+    best = Candidates(np.full((len(totals), count), -np.inf), *np.zeros((2, len(totals), count), np.int64))
+    kept = ranks < count
+    for table, values in zip(best, (sums, ids, rows), strict=True):
+        table[sources[kept], ranks[kept]] = values[order[kept]]
+    return best
 
 
 def beam_search(
@@ -62,19 +97,18 @@ def beam_search(
     sources, finished = np.arange(len(search.start_ids)), Finished(len(search.start_ids), n_best)
     totals, paths = np.zeros((len(sources), 1)), search.start_ids[:, None]  # (S, B), (rows, 1 + length)
     while len(sources):
-        S, length, limits = len(sources), paths.shape[1], search.limits[sources]
-        log_probs, ids = search.likeliest(paths[:, -1], beam_size + 1)  # one of them may be the end
-        rows = (totals > -np.inf).cumsum() - 1
-        totals, ids = (totals.reshape(-1, 1) + log_probs[rows]).reshape(S, -1), ids[rows].reshape(S, -1)
-        rows = rows.repeat(log_probs.shape[1]).reshape(S, -1)
-        totals, ids, rows = _columns(np.argsort(-totals, axis=1, kind="stable"), totals, ids, rows)
+        length, limits = paths.shape[1], search.limits[sources]
+        if beam_size < WIDE_BEAM:  # each row's end may be among its best, and then as many others have to go on
+            totals, ids, rows = _best_of_each_row(search.likeliest(paths[:, -1], beam_size + 1), totals)
+        else:
+            totals, ids, rows = _best_of_each_source(search.all_scores(paths[:, -1]), totals, 2 * beam_size)
 
         ended = (ids == end_id) | (length == limits)[:, None]
         for s, rank in zip(*ended[:, :beam_size].nonzero(), strict=True):
             path = [*paths[rows[s, rank], 1:].tolist(), int(ids[s, rank])]
             finished.add(sources[s], path, totals[s, rank] / length**penalty)
         totals[ended] = -np.inf
-        totals, ids, rows = _columns(np.argsort(ended, axis=1, kind="stable")[:, :beam_size], totals, ids, rows)
+        totals, ids, rows = by_columns(np.argsort(ended, axis=1, kind="stable")[:, :beam_size], totals, ids, rows)
 
         # Totals only fall, so the best that can come of one is to last as long as it may for nothing.
         reach = np.minimum(limits, max(growth * length, length + SHORTEST_REACH))

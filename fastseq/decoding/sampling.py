@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from fastseq import checks
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import to_cpu
-from fastseq.models.bases.decoding import LONGEST
+from fastseq.models.bases.decoding import LONGEST, check_scores
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,8 +35,7 @@ class Rule:
             seen = scores[text]
             scores[text] = np.where(seen > 0, seen / self.repetition_penalty, seen * self.repetition_penalty)
         best = int(scores.argmax())  # a NaN, if there is one
-        if not np.isfinite(scores[best]):
-            raise FloatingPointError("the model's scores hold NaN or inf, or skip_ids leaves no word to choose")
+        check_scores(scores[best])
         if self.temperature == 0:
             return best
         ids = None

@@ -9,7 +9,9 @@ from fastseq import checks
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import to_cpu
 from fastseq.layers.output_loss import likeliest
-from fastseq.models.bases.decoding import LONGEST, CachedDecoding, for_each_source
+from fastseq.models.bases.decoding import LONGEST, CachedDecoding, check_scores, for_each_source
+
+FEW_SKIPPED = 8  # up to here, it is quicker to rank that many more ids than to form all the scores
 
 
 class Decoding(Protocol):
@@ -25,6 +27,23 @@ class Decoding(Protocol):
 class Hypothesis(NamedTuple):
     ids: list[int]  # without the start id, and with the end id unless the length ran out first
     score: float  # the log-probability of the ids, over len(ids) ** length_penalty
+
+
+class Ranking(NamedTuple):
+    log_probs: Array  # (R, count), falling
+    ids: Array
+
+
+class AllScores(NamedTuple):
+    scores: Array  # (R, V), with -inf at the skipped ids
+    log_totals: Array  # (R, 1): what makes them the model's log-probabilities, when it is taken away
+
+    def likeliest(self, count: int) -> Ranking:
+        with np.errstate(invalid="ignore"):  # if every id is skipped
+            _, best = likeliest(self.scores, count)
+        log_probs = np.take_along_axis(self.scores, best, axis=1) - self.log_totals
+        check_scores(log_probs[:, 0])
+        return Ranking(log_probs, best)
 
 
 class Search:
@@ -49,22 +68,51 @@ class Search:
         self.limits = for_each_source("max_length", max_length, len(xs))
         if (bad := checks.outlier(self.limits, 1, LONGEST + 1)) is not None:
             raise ValueError(f"max_length must be from 1 to {LONGEST:,}, not {bad}")
-        self.skip_ids = to_cpu(checks.integers("skip_ids", [] if skip_ids is None else skip_ids)).astype(np.int64)
+        self.skip_ids = np.unique(to_cpu(checks.integers("skip_ids", [] if skip_ids is None else skip_ids)))
+        self._vocab_size: int | None = None
 
-    def likeliest(self, ids: Array, count: int) -> tuple[Array, Array]:
-        """Feeds the ids (R,) -> the log-probabilities and ids of the best next ones, each (R, at most count)"""
+    def _know(self, vocab_size: int) -> None:
+        """A model of the user's own tells its size only by its first scores."""
+        if self._vocab_size is None:
+            checks.ids("end_id", np.array(self.end_id), vocab_size)
+            self.skip_ids = checks.host_ids("skip_ids", self.skip_ids, vocab_size, low=-vocab_size) % vocab_size
+            self._vocab_size = vocab_size
+
+    def _scores(self, ids: Array) -> Array:
+        scores = self.decoding.step(ids)
+        self._know(scores.shape[1])
+        return scores
+
+    def all_scores(self, ids: Array) -> AllScores:
+        """Feeds the ids (R,)."""
+        scores = to_cpu(self._scores(ids))
+        log_probs, best = likeliest(scores, 1)
+        check_scores(log_probs)
+        log_totals = np.take_along_axis(scores, best, axis=1).astype(np.float64) - log_probs
+        scores[:, self.skip_ids] = -np.inf
+        return AllScores(scores, log_totals)
+
+    def likeliest(self, ids: Array, count: int) -> Ranking:
+        """Feeds the ids (R,) -> the best next ones, (R, at most count). Skipping makes no other id likelier."""
+        if len(self.skip_ids) > FEW_SKIPPED:
+            return self.all_scores(ids).likeliest(count)
         decoding = self.decoding
         if type(decoding) is CachedDecoding and "step" not in vars(decoding):  # nobody has replaced its scores
-            checks.ids("end_id", np.array(self.end_id), decoding.vocab_size)
-            found = decoding.likeliest(ids, count, self.skip_ids)
+            self._know(decoding.vocab_size)
+            found = decoding.likeliest(ids, count + len(self.skip_ids))
         else:
-            scores = decoding.step(ids)
-            checks.ids("end_id", np.array(self.end_id), scores.shape[1])
-            found = likeliest(scores, count, self.skip_ids)
+            found = likeliest(self._scores(ids), count + len(self.skip_ids))
         log_probs, best = map(to_cpu, found)
-        if np.isnan(log_probs).any():
-            raise FloatingPointError("the model's scores hold NaN or inf, or skip_ids leaves no word to choose")
-        return log_probs.astype(np.float64), best
+        check_scores(log_probs.max(axis=1, initial=-np.inf))
+        if (skipped := (best[:, :, None] == self.skip_ids).any(axis=2)).any():
+            log_probs[skipped] = -np.inf
+            log_probs, best = by_columns(np.argsort(skipped, axis=1, kind="stable"), log_probs, best)
+            check_scores(log_probs[:, 0])
+        return Ranking(log_probs[:, :count].astype(np.float64), best[:, :count])
+
+
+def by_columns(order: Array, *arrays: Array) -> list[Array]:
+    return [np.take_along_axis(x, order, axis=1) for x in arrays]
 
 
 def greedy_search(
@@ -85,7 +133,7 @@ def greedy_search(
     ids, sources, length = search.start_ids, np.arange(len(search.start_ids)), 0
     outputs: list[list[int]] = [[] for _ in sources]
     while len(sources):
-        ids, length = search.likeliest(ids, 1)[1][:, 0], length + 1
+        ids, length = search.likeliest(ids, 1).ids[:, 0], length + 1
         for source, chosen in zip(sources.tolist(), ids.tolist(), strict=True):
             outputs[source].append(chosen)
         going_on = np.flatnonzero((ids != end_id) & (length < search.limits[sources]))

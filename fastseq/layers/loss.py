@@ -13,6 +13,7 @@ from fastseq.layers.activation import softmax
 from fastseq.layers.affine import bias_of
 from fastseq.layers.base import Layer, as_loss, as_rows
 from fastseq.layers.protocol.calling import fusable
+from fastseq.layers.protocol.scoring import Terms, note_terms
 from fastseq.layers.sequences import Sequences, steps_or_rows
 
 
@@ -63,6 +64,7 @@ def cross_entropy_error(y: ArrayLike, t: ArrayLike) -> np.float64:
 
 class Targets(NamedTuple):
     labels: Array  # flat, with -1 where ignored
+    terms: Terms  # their count, or the same labels where they were given, since asking a GPU means waiting
     smoothing: float = 0.0
 
 
@@ -83,7 +85,7 @@ class FusedScores(NamedTuple):
 
     def unfused(self) -> Scored:
         scores = self.backend.affine_forward(as_rows(self.xs), self.weights[0], bias_of(self.weights))
-        _, saved = self.backend.loss_forward(scores, *self.targets)
+        _, saved = self.backend.loss_forward(scores, self.targets.labels, self.targets.smoothing)
         return Scored(self.backend, saved, scores.reshape(*self.xs.shape[:-1], scores.shape[1]))
 
 
@@ -92,8 +94,9 @@ class ScoreLossLayer(Layer):
 
     def _score(self, scores: Array, targets: Targets) -> np.float64:
         backend = backend_for(scores)
-        loss, saved = backend.loss_forward(as_rows(scores), *targets)
+        loss, saved = backend.loss_forward(as_rows(scores), targets.labels, targets.smoothing)
         self._keep(Scored(backend, saved, scores))
+        note_terms(targets.terms)
         return as_loss(loss)
 
     @fusable
@@ -124,7 +127,7 @@ class SoftmaxWithLoss(ScoreLossLayer):
         x = checks.floats("x", x)
         _, self.t = _scores_and_labels("x", x, t)
         self._scores = x
-        return self._score(x, Targets(self.t))
+        return self._score(x, Targets(self.t, len(self.t)))
 
 
 class Simple_TimeSoftmaxWithLoss(ScoreLossLayer):
@@ -136,7 +139,8 @@ class Simple_TimeSoftmaxWithLoss(ScoreLossLayer):
     def forward(self, xs: ArrayLike, ts: ArrayLike) -> np.float64:
         """Scores (N, T, V) and labels (N, T) -> the mean of -log softmax(xs)[ts]"""
         xs = checks.floats("xs", xs, ("N", "T", "V"))
-        return self._score(xs, Targets(class_labels("ts", ts, xs.shape[:2], xs.shape[2], xs)))
+        labels = class_labels("ts", ts, xs.shape[:2], xs.shape[2], xs)
+        return self._score(xs, Targets(labels, len(labels)))
 
 
 class TimeSoftmaxWithLoss(ScoreLossLayer):
@@ -152,8 +156,10 @@ class TimeSoftmaxWithLoss(ScoreLossLayer):
         self.label_smoothing = checks.number("label_smoothing", label_smoothing, 0, 1)
 
     def _targets(self, ts: ArrayLike, steps: tuple[int, ...], classes: int, like: Array) -> Targets:
-        labels = class_labels("ts", ts, steps, classes, like, checks.whole_number("ignore_label", self.ignore_label))
-        return Targets(labels, checks.number("label_smoothing", self.label_smoothing, 0, 1))
+        ts = checks.array("ts", ts)
+        ignored = checks.whole_number("ignore_label", self.ignore_label)
+        labels = class_labels("ts", ts, steps, classes, ts if isinstance(ts, np.ndarray) else like, ignored)
+        return Targets(on_device_of(like, labels), labels, checks.number("label_smoothing", self.label_smoothing, 0, 1))
 
     @fusable
     def forward(self, xs: ArrayLike, ts: ArrayLike, *, seq: Sequences | None = None) -> np.float64:

@@ -8,12 +8,13 @@ from numpy.typing import ArrayLike
 from fastseq import checks
 from fastseq.backends import backend_for
 from fastseq.backends.contract import Array
-from fastseq.backends.devices import array_module, on_device_of
+from fastseq.backends.devices import array_module
 from fastseq.layers.affine import Affine, ProductLayer, bias_of
 from fastseq.layers.base import Layer, as_loss, as_rows
 from fastseq.layers.loss import FusedScores, SoftmaxWithLoss, TimeSoftmaxWithLoss
 from fastseq.layers.over_time import for_rows
 from fastseq.layers.protocol.calling import is_stock, run
+from fastseq.layers.protocol.scoring import note_terms
 from fastseq.layers.sequences import Sequences, steps_or_rows
 
 
@@ -60,6 +61,7 @@ class OutputLoss(Layer):
         backend = backend_for(W)
         loss, saved = backend.affine_loss_forward(as_rows(xs), W, bias_of(weights), targets.labels, targets.smoothing)
         self.loss_layer._keep(FusedScores(backend, saved, xs, weights, targets))
+        note_terms(targets.terms)
         return as_loss(loss)
 
     def _in_turn(self, xs: ArrayLike, ts: ArrayLike, seq: Sequences | None) -> np.float64:
@@ -89,29 +91,24 @@ class OutputLoss(Layer):
             return run(self.output, x, None, self.train_flg)
         return run(self.output, checks.floats("x", x, ("R", "D"))[:, None], None, self.train_flg)[:, 0]
 
-    def likeliest(self, x: ArrayLike, count: int, skip_ids: ArrayLike = ()) -> tuple[Array, Array]:
-        """Rows (R, D) -> the `count` greatest log-probabilities of each, and their ids. `skip_ids` get none.
+    def likeliest(self, x: ArrayLike, count: int) -> tuple[Array, Array]:
+        """Rows (R, D) -> the `count` greatest log-probabilities of each, and their ids.
 
         A stock output layer's scores are ranked while they are in cache, and never written out.
         """
+        count = checks.whole_number("count", count, 1)
         stock = is_stock(self.output, ProductLayer)
         if not (stock and self.output._weights()[0].flags.f_contiguous):  # the kernel reads a class's weights in a row
-            return likeliest(self.scores(x), count, skip_ids)
+            return likeliest(self.scores(x), count)
         W, *bias = self.output._weights()
         x = checks.floats("x", x, ("R", len(W)), W)
-        offsets = bias[0].copy() if bias else array_module(W).zeros(W.shape[1], W.dtype)
-        offsets[_skipped(skip_ids, offsets)] = -np.inf
-        return backend_for(x).affine_likeliest(x, W, offsets, min(checks.whole_number("count", count, 1), len(offsets)))
+        offsets = bias[0] if bias else array_module(W).zeros(W.shape[1], W.dtype)
+        return backend_for(x).affine_likeliest(x, W, offsets, min(count, len(offsets)))
 
 
-def _skipped(skip_ids: ArrayLike, scores: Array) -> Array:
-    return on_device_of(scores, checks.host_ids("skip_ids", skip_ids, scores.shape[-1], low=-scores.shape[-1]))
-
-
-def likeliest(scores: Array, count: int, skip_ids: ArrayLike) -> tuple[Array, Array]:
-    """`OutputLoss.likeliest`, from scores (R, V), which it overwrites."""
-    scores[:, _skipped(skip_ids, scores)] = -np.inf
-    return backend_for(scores).likeliest(scores, min(checks.whole_number("count", count, 1), scores.shape[1]))
+def likeliest(scores: Array, count: int) -> tuple[Array, Array]:
+    """`OutputLoss.likeliest`, from scores (R, V)."""
+    return backend_for(scores).likeliest(scores, min(count, scores.shape[1]))
 
 
 def _of_loss_layer(name: str) -> Any:

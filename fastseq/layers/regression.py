@@ -8,6 +8,7 @@ from fastseq.backends import backend_for
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import on_device_of, on_gpu
 from fastseq.layers.base import Layer, as_loss, copied
+from fastseq.layers.protocol.scoring import note_terms
 
 
 class MeanSquaredError(Layer):
@@ -27,6 +28,7 @@ class MeanSquaredError(Layer):
         errors = copied(y)
         backend.add_scaled(errors, t, -1.0)
         self._keep(errors)
+        note_terms(y.size)
         return as_loss(backend.norms([errors])[0] ** 2 / max(y.size, 1))
 
     def backward(self, dout: float = 1) -> Array:

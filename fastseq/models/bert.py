@@ -181,6 +181,8 @@ class Bert(EncoderModel, PretrainedModel):
         config |= {key: x for key, x in Checkpoint.config_for(dialect.config_keys, options).items() if x is not None}
         if (count := options.get("n_classes")) is None:
             return config
+        if isinstance(self.labels, Mapping):
+            raise TypeError("labels must be a list of the classes' names, in the order of their ids")
         labels = [f"LABEL_{i}" for i in range(count)] if self.labels is None else list(map(str, self.labels))
         if len(labels) != count:
             raise ValueError(f"labels has {len(labels)} names, but the model has {count} classes")

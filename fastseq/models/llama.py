@@ -159,7 +159,10 @@ class Llama(LanguageModel, PretrainedModel):
     def checkpoint_config(self) -> dict[str, Any]:
         kind = {"model_type": self.model_type, "architectures": [f"{CLASS_NAMES[self.model_type]}ForCausalLM"]}
         rotary = {"rope_theta": self.rope_base, "rope_scaling": self.rope_scaling and dict(self.rope_scaling)}
-        return kind | Checkpoint.config_for(CONFIG_KEYS, self.architecture()) | rotary
+        options = self.architecture()
+        if self.model_type == "llama" and options["d_model"] % options["n_heads"]:
+            raise ValueError("transformers has no class for a Llama whose n_heads does not divide its d_model")
+        return kind | Checkpoint.config_for(CONFIG_KEYS, options) | rotary
 
     def checkpoint_views(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
         """Its matrices are (outputs, inputs)."""
@@ -170,9 +173,8 @@ class Llama(LanguageModel, PretrainedModel):
             for ours, theirs in NORM_NAMES.items():
                 if (gamma := arrays.get(f"stack.blocks.{i}.{ours}.gamma")) is not None:
                     views[f"model.layers.{i}.{theirs}.weight"] = gamma
-            heads = block.attention.n_heads + block.attention.n_kv_heads * np.arange(
-                2
-            )  # before the keys and the values
+            # The heads before the keys, and before the values.
+            heads = block.attention.n_heads + block.attention.n_kv_heads * np.arange(2)
             for ours, names in PRODUCT_NAMES.items():
                 edges = (heads * block.attention.head_width).tolist() if ours == "attention.qkv" else len(names)
                 for own_name, kind in ("W", "weight"), ("b", "bias"):

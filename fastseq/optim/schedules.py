@@ -21,15 +21,15 @@ def inverse_sqrt_schedule(step: int, warmup_steps: int) -> float:
 
 def cosine_schedule(step: int, warmup_steps: int, total_steps: int) -> float:
     """Rises in a line to 1, and then falls along half a cosine, to reach 0 just after `total_steps`."""
-    return _warmed(step, warmup_steps) * half_cosine(_progress(step, warmup_steps, total_steps))
+    return _warmed(step, warmup_steps) * half_cosine(share_fallen(step, warmup_steps, total_steps))
 
 
 def linear_schedule(step: int, warmup_steps: int, total_steps: int) -> float:
     """Rises in a line to 1, and then falls in a line, to reach 0 just after `total_steps`."""
-    return _warmed(step, warmup_steps) * falling_line(_progress(step, warmup_steps, total_steps))
+    return _warmed(step, warmup_steps) * falling_line(share_fallen(step, warmup_steps, total_steps))
 
 
-def _progress(step: int, warmup_steps: int, total_steps: int) -> float:
+def share_fallen(step: int, warmup_steps: int, total_steps: int) -> float:
     """0 at the end of the warm-up, and 1 just after the last step."""
     falling_steps = checks.whole_number("total_steps", total_steps, 1) + 1 - warmup_steps
     return (step - warmup_steps) / max(falling_steps, 1)

@@ -45,13 +45,21 @@ class RunFolder:
     def open(self) -> Progress:
         """Restores the model and the optimizer if there is a run to resume."""
         progress = self._restore() if self._last.exists() else Progress()
-        progress.recent_steps = [step for step in progress.recent_steps if self._snapshot(step).exists()]
-        if progress.best_step is not None and not self._snapshot(progress.best_step).exists():  # deleted for space
+        progress.recent_steps = [step for step in progress.recent_steps if self._can_read(step)]
+        if progress.best_step is not None and not self._can_read(progress.best_step):
             progress.best_step = None
             progress.earlier_loss = progress.best_loss
         for partial in [*self.path.glob(PARTIAL_FILES), *self._last.parent.glob(PARTIAL_FILES)]:
             partial.unlink()
         return progress
+
+    def _can_read(self, step: int) -> bool:
+        """It may have been deleted for space, or damaged, and that should not show only when the run ends."""
+        try:
+            self.weights_at(step)
+        except (OSError, ValueError):
+            return False
+        return True
 
     def _snapshot(self, step: int) -> Path:
         return self._last.with_name(f"step-{step}.safetensors")
@@ -151,14 +159,18 @@ def _on_host(params: Sequence[Array]) -> list[Array]:
     return [to_cpu(param) for param in params]
 
 
+def has_checkpoint(path: Path) -> bool:
+    return (path / CHECKPOINTS / LAST).exists()
+
+
 def check_folder(path: Path, resume: bool, other_files: Sequence[str] = ()) -> None:
-    """Refuses to go on if that would overwrite a run."""
-    if path.exists() and not path.is_dir():
-        raise NotADirectoryError(f"{path} is a file, but a folder is needed")
-    if not resume and any((path / name).exists() for name in (WEIGHTS, LOG, CHECKPOINTS, *other_files)):
+    """Refuses to go on if that would overwrite a run. One that ended before its first checkpoint is no loss."""
+    others = not (path / LOG).exists() and any((path / CHECKPOINTS).glob("step-*"))
+    if not resume and (
+        others or has_checkpoint(path) or any((path / name).exists() for name in (WEIGHTS, *other_files))
+    ):
         raise FileExistsError(
             f"{path} already holds a run, or its files; resume it (--resume), or choose another folder"
         )
-    others = not (path / LOG).exists() and any((path / CHECKPOINTS).glob("step-*"))
-    if ((path / WEIGHTS).exists() or others) and not (path / CHECKPOINTS / LAST).exists():
+    if ((path / WEIGHTS).exists() or others) and not has_checkpoint(path):
         raise FileNotFoundError(f"{path} holds a model but no checkpoint to resume from; choose another folder")

@@ -54,7 +54,10 @@ class FinalWeights:
             assign(self._weights.changing, self._folder.weights_at(at.best_step))
             yield "best"
         if at.earlier_loss is not None and self._validation.has_loss and (self._folder.path / WEIGHTS).exists():
-            self._folder.assign_published()
+            try:
+                self._folder.assign_published()
+            except ValueError:  # it is damaged, and about to be replaced
+                return
             yield "earlier"
 
     def _average_with(self, steps: list[int]) -> None:

@@ -9,9 +9,9 @@ import numpy as np
 
 from fastseq.backends.devices import to_cpu
 from fastseq.data.tokenizer import Tokenizer
-from fastseq.files import claimed, write_json
+from fastseq.files import write_json, writing_to
 from fastseq.layers.protocol.comparing import weights_by_path
-from fastseq.training.checkpoints import CHECKPOINTS, LAST, WEIGHTS, check_folder
+from fastseq.training.checkpoints import CHECKPOINTS, WEIGHTS
 from fastseq.weights import weight_files
 from fastseq.weights.hub import CONFIG as CONFIG
 from fastseq.weights.hub import OWN_FORMAT, read_json
@@ -19,30 +19,30 @@ from fastseq.weights.hub import OWN_FORMAT, read_json
 VERSION = 1
 TOKENIZER = "tokenizer.json"
 CANNOT_DESCRIBE = "a model folder cannot describe"
+FINGERPRINT = "tokenizer_sha256"  # its key in the config
 MOST_WEIGHTS = 1_000_000_000
 Model = TypeVar("Model")
 
 
-def describe_run(folder: Path, task: str, config: Mapping[str, Any], new_tokenizer: Tokenizer | None) -> None:
-    """Writes what goes with the weights. The config comes last, since it marks the folder as a run."""
-    folder.mkdir(parents=True, exist_ok=True)
-    if new_tokenizer is not None:
-        new_tokenizer.save(folder / TOKENIZER)
-    whole = {"format": OWN_FORMAT, "version": VERSION, "task": task, **config}
+def describe_run(folder: Path, task: str, config: Mapping[str, Any], tokenizer: Tokenizer, is_new: bool = True) -> None:
+    """Writes what goes with the weights. The config comes first, since it marks the files as a run's."""
+    whole = {"format": OWN_FORMAT, "version": VERSION, "task": task, **config, FINGERPRINT: tokenizer._fingerprint()}
     write_json(folder / CONFIG, whole)
+    if is_new:
+        tokenizer.save(folder / TOKENIZER)
 
 
 def save_model(folder: Path, task: str, config: Mapping[str, Any], model: Any, tokenizer: Tokenizer) -> None:
     """A folder that no run made. It may replace another such, but not a run or a checkpoint of transformers."""
-    found = read_json(folder / CONFIG) if (folder / CONFIG).exists() else {"format": OWN_FORMAT}
-    if found.get("format") != OWN_FORMAT or "training" in found or (folder / CHECKPOINTS).exists():
-        raise FileExistsError(
-            f"{folder} holds a run or a checkpoint, which would be overwritten; choose another folder"
-        )
-    folder.mkdir(parents=True, exist_ok=True)
-    with claimed(folder):
-        weight_files.save(folder / WEIGHTS, [to_cpu(weight) for weight in weights_by_path(model).values()])
+    with writing_to(folder):
+        found = read_json(folder / CONFIG) if (folder / CONFIG).exists() else {}
+        is_taken = any((folder / name).exists() for name in (CONFIG, TOKENIZER, WEIGHTS, CHECKPOINTS))
+        if is_taken and (found.get("format") != OWN_FORMAT or "training" in found):
+            raise FileExistsError(
+                f"{folder} holds a run or a checkpoint, which would be overwritten; choose another folder"
+            )
         describe_run(folder, task, config, tokenizer)
+        weight_files.save(folder / WEIGHTS, [to_cpu(weight) for weight in weights_by_path(model).values()])
 
 
 def read_config(folder: Path, task: str) -> dict[str, Any]:
@@ -62,30 +62,19 @@ def read_config(folder: Path, task: str) -> dict[str, Any]:
     return config
 
 
-def config_to_resume(out: Path, task: str, resume: bool, say: Callable[[str], None]) -> dict[str, Any] | None:
-    """That of the run in `out`, if there is one. Refuses to go on if that would overwrite it."""
-    check_folder(out, resume, (CONFIG, TOKENIZER))
-    if any((out / name).exists() for name in (CONFIG, WEIGHTS, CHECKPOINTS)):
-        config = read_config(out, task)
-        if not (out / CHECKPOINTS / LAST).exists():
-            say(f"the run in {out} has no checkpoint yet, so it starts from the first step")
-        return config
-    if resume:
-        say(f"{out} holds no run to resume, so a new one begins")
-    return None
-
-
-def check_same_text(out: Path, saved: Mapping[str, Any] | None, checksums: Mapping[str, str]) -> None:
-    if saved is not None and saved.get("data") != checksums:
-        raise ValueError(f"the run in {out} was trained or validated on other text, so it cannot be resumed with this")
-
-
-def load_tokenizer(folder: Path) -> Tokenizer:
-    """Once the folder is known to have weights too."""
-    for name in TOKENIZER, WEIGHTS:
+def load_tokenizer(folder: Path, config: Mapping[str, Any], with_weights: bool = True) -> Tokenizer:
+    for name in TOKENIZER, *[WEIGHTS] * with_weights:
         if not (folder / name).is_file():
             raise FileNotFoundError(f"{folder} has no {name}: it is damaged, or its first checkpoint is yet to come")
-    return Tokenizer.load(folder / TOKENIZER)
+    tokenizer = Tokenizer.load(folder / TOKENIZER)
+    if FINGERPRINT in config:
+        is_its_own = config[FINGERPRINT] == tokenizer._fingerprint()
+    else:  # the first release kept only the size, which a checkpoint's table may exceed
+        is_learned = config["text"].get("tokenizer") != "pretrained"
+        is_its_own = not is_learned or config.get("vocab_size", len(tokenizer)) == len(tokenizer)
+    if not is_its_own:
+        raise ValueError(f"{folder / TOKENIZER} is not the tokenizer that this model was trained with")
+    return tokenizer
 
 
 @contextmanager

@@ -13,21 +13,22 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from fastseq.backends.cpu.precision import get_precision, unless_chosen
 from fastseq.backends.devices import to_cpu
-from fastseq.files import StrPath, claimed
+from fastseq.files import StrPath, writing_to
 from fastseq.models.bases.state import is_stateful, map_state, own_state
 from fastseq.optim.gradients import clip_and_read
 from fastseq.training import optimizer_state, resuming
 from fastseq.training.checkpoints import LOG, RunFolder, check_folder
 from fastseq.training.feed import Feed, Share
 from fastseq.training.final_weights import FinalWeights
-from fastseq.training.interrupts import deferring_interrupts
+from fastseq.training.interrupts import deferring_interrupts, stop_for
 from fastseq.training.plan import TrainingPlan
 from fastseq.training.report import Record, Report, described, figures, read_log
 from fastseq.training.run_weights import RunWeights
 from fastseq.training.signatures import check_function
 from fastseq.training.steps import Gradients, finite
-from fastseq.training.team import Interrupted, Team, working_together
+from fastseq.training.team import Team, working_together
 from fastseq.training.updates import check_optimizer, rate_of, settings_for_run, update_at_share
 from fastseq.training.validation import Metrics, Scores, Validation
 
@@ -63,6 +64,7 @@ class Run:
     def __post_init__(self) -> None:
         self.at = resuming.take_up(self.model, self.optimizer, self.weights, self.folder, self.team)
         self.saved_step = self.at.step
+        self.carries_state = is_stateful(self.model)
         self.feed.open(self.at)
         self.total_steps = self.plan._total_steps(self.at, self.feed.length)
         self.gradients = Gradients(self.model, self.weights, self.team)
@@ -73,22 +75,32 @@ class Run:
     def train(self) -> TrainingResult:
         self.announce()
         reason = self.limit_met()
-        interrupted = False
-        with deferring_interrupts() as interrupts:
-            while reason is None and not interrupted:
+        with deferring_interrupts() as signals:
+            while reason is None and not any(self.team.gather(signals)):
                 reason = self.advance()
-                interrupted = any(self.team.gather(bool(interrupts)))
             self.save()
-        if any(self.team.gather(bool(interrupts))) or reason is None:
+        if numbers := [number for seen in self.team.gather(signals) for number in seen]:
             self.report.say(f"interrupted after step {self.at.step}")
-            raise Interrupted
+            raise stop_for(numbers[0])
+        assert reason is not None
         return self.finish(reason)
 
+    def limit_named(self, reason: Reason) -> str:
+        is_short = self.plan.max_steps is None or self.at.step < self.plan.max_steps
+        return "epochs" if reason == "steps" and is_short else reason
+
     def announce(self) -> None:
+        if layout := self.team.layout():
+            self.report.say(layout)
+        if self.at.precision not in (None, get_precision()):
+            self.report.say(f"the run was in {self.at.precision}, and goes on in {get_precision()}")
+        self.at.precision = get_precision()
         if self.at.step:
             self.report.say(f"resuming after step {self.at.step}")
             if reason := self.limit_met():
-                self.report.say(f"the run has already met its limit of {reason}; raise that to train further")
+                self.report.say(
+                    f"the run has already met its limit of {self.limit_named(reason)}; raise that to train further"
+                )
                 return
         # What matters only if the run is resumed is a line of progress. Once it does matter, it is a warning.
         tell = self.warn if self.at.step else self.note
@@ -143,16 +155,18 @@ class Run:
         at, plan, team = self.at, self.plan, self.team
         if at.batch == 0:
             self.total_steps = plan._total_steps(at, self.feed.length)
-            if is_stateful(self.model):
+            if self.carries_state:
                 self.model.reset_state()
         rank_seed = [0, team.rank] if team.rank else []
         np.random.seed([plan.seed, at.step, *rank_seed])  # so that dropout needs no saved state
-        tokens = sum(team.gather(sum(batch.tokens for batch in share.own)))
-        own_loss, grads = self.gradients.compute(share.own, tokens)
-        own_loss = clip_and_read(grads, plan.max_grad or math.inf, own_loss)  # which also finds NaN
-        own_loss = finite("training loss", own_loss)
-        share_of_rate = plan._share_of_rate(at.step + 1, self.total_steps, at.seconds)
-        lr = update_at_share(self.optimizer, self.weights.trained, grads, share_of_rate)
+        with self.keeping_the_steps():
+            own_loss, grads, tokens = self.gradients.compute(share.own)
+        lr = None
+        if tokens:  # or the step only moves on
+            own_loss = clip_and_read(grads, plan.max_grad or math.inf, own_loss)  # which also finds NaN
+            own_loss = finite("training loss", own_loss)
+            share_of_rate = plan._share_of_rate(at.step + 1, self.total_steps, at.seconds)
+            lr = update_at_share(self.optimizer, self.weights.trained, grads, share_of_rate)
 
         loss = sum(team.gather(own_loss))
         at.step += 1
@@ -164,11 +178,14 @@ class Run:
 
     @contextmanager
     def keeping_the_steps(self) -> Iterator[None]:
-        """A fault in the caller's code is no reason to lose the training. Other ranks may not be there to save it."""
+        """A bad batch, or a fault in the caller's code, is no reason to lose the training so far."""
+        state = self.model.get_state() if self.carries_state else None
         try:
             yield
         except Exception as error:
-            if not isinstance(error, FloatingPointError) and self.team.size == 1:
+            if not isinstance(error, FloatingPointError) and self.team.size == 1:  # other ranks would not be there
+                if state is not None:
+                    self.model.set_state(state)
                 self.save()
             raise
 
@@ -204,7 +221,7 @@ class Run:
     def save(self) -> None:
         if self.saved_step == self.at.step:
             return
-        if is_stateful(self.model):
+        if self.carries_state:
             self.folder.states = self.team.gather(map_state(to_cpu, self.model.get_state()))
         self.at.current_lr = rate_of(self.optimizer)
         self.team.from_leader(partial(self.folder.save, self.at))
@@ -223,7 +240,7 @@ class Run:
         chosen = final.choose(self.at, self.plan.average, last_loss)
         if chosen.name != "last" or not self.scores:
             self.scores = self.validation.scores()
-        if is_stateful(self.model):
+        if self.carries_state:
             self.model.reset_state()
         self.team.from_leader(self.folder.publish)
 
@@ -231,7 +248,9 @@ class Run:
         self.report.record(stopped_by=reason, weights=chosen.name, final_loss=chosen.loss, **final_metrics)
         phrases = described(chosen.loss, self.scores)
         quality = f", with {', '.join(phrases)}" if phrases else ""
-        self.report.say(f"stopped by {reason} after step {self.at.step}; kept the {chosen.name} weights{quality}")
+        self.report.say(
+            f"stopped by {self.limit_named(reason)} after step {self.at.step}; kept the {chosen.name} weights{quality}"
+        )
         log = self.team.from_leader(partial(read_log, self.folder.path / LOG))
         return TrainingResult(self.at.step, reason, chosen.name, chosen.loss, log)
 
@@ -284,16 +303,18 @@ def fit(
 
         path = Path(cleanup.enter_context(tempfile.TemporaryDirectory()) if out is None else out)
         if team.leads:
+            cleanup.enter_context(writing_to(path))
             check_folder(path, resume)
-            path.mkdir(parents=True, exist_ok=True)
-            cleanup.enter_context(claimed(path))
         folder = RunFolder(path, weights, optimizer, lasting=out is not None)
         run = Run(model, optimizer, weights, feed, plan, validation, callback, folder, team, progress)
         cleanup.callback(run.report.close)
+        cleanup.enter_context(unless_chosen(run.at.precision))
         try:
             return run.train()
         except FloatingPointError as error:
-            advice = "Any checkpoint is untouched; a lower lr or a longer warm-up may help, in a new folder"
+            advice = "A lower lr or a longer warm-up may help"
+            if run.saved_step and out is not None:
+                advice += ", in a new folder; this one's checkpoint is untouched"
             raise FloatingPointError(
                 f"training stopped after step {run.at.step}: {str(error).rstrip('?')}. {advice}"
             ) from None

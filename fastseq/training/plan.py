@@ -10,6 +10,7 @@ from fastseq.training.progress import Progress
 from fastseq.training.signatures import check_function
 
 Schedule = Literal["constant", "inverse_sqrt", "cosine", "linear"]
+SHORTEST_RUN = 5  # in warm-ups
 CLOCK_MARGIN = 0.05  # of max_minutes. A run that keeps within it of its steps never sees the clock, and so repeats.
 
 
@@ -65,18 +66,24 @@ class TrainingPlan:
         return 0.0 if self.max_minutes is None else seconds / (60 * self.max_minutes)
 
     def _share_of_rate(self, step: int, total_steps: int | None, seconds: float) -> float:
-        """The cosine and the line reach zero at whichever limit is coming first."""
+        """The cosine and the line reach zero at whichever limit is coming first.
+
+        If that is the clock, the warm-up is over by a fifth of the time.
+        """
+        spent = self._time_spent(seconds)
+        step_by_clock = int((total_steps or 0) * (spent - CLOCK_MARGIN) / (1 - CLOCK_MARGIN))
+        is_timed = total_steps is None or step_by_clock > step
         warmed = schedules.constant_schedule(step, self.warmup_steps)
+        if is_timed:
+            warmed = max(warmed, min((spent - CLOCK_MARGIN) / (1 / SHORTEST_RUN - CLOCK_MARGIN), 1))
         if callable(self.schedule):
             return warmed * checks.number(f"schedule({step})", self.schedule(step), 0)
         if self.schedule == "constant":
             return warmed
         if self.schedule == "inverse_sqrt":
-            return schedules.inverse_sqrt_schedule(step, self.warmup_steps)
-        is_cosine = self.schedule == "cosine"
+            return warmed if step < self.warmup_steps else schedules.inverse_sqrt_schedule(step, self.warmup_steps)
+        fall = schedules.half_cosine if self.schedule == "cosine" else schedules.falling_line
         if total_steps is None:
-            fall = schedules.half_cosine if is_cosine else schedules.falling_line
-            return warmed * fall(self._time_spent(seconds))
-        by_steps = schedules.cosine_schedule if is_cosine else schedules.linear_schedule
-        step_by_clock = int(total_steps * (self._time_spent(seconds) - CLOCK_MARGIN) / (1 - CLOCK_MARGIN))
-        return min(warmed, by_steps(max(step, step_by_clock), self.warmup_steps, total_steps))
+            return warmed * fall(spent)
+        warmup_steps = min(self.warmup_steps, total_steps // SHORTEST_RUN) if is_timed else self.warmup_steps
+        return warmed * fall(schedules.share_fallen(max(step, step_by_clock), warmup_steps, total_steps))

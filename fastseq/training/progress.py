@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from fastseq.backends.cpu.precision import Precision
+
 
 @dataclass
 class Progress:
@@ -19,3 +21,4 @@ class Progress:
     earlier_loss: float | None = None  # of the weights that the run ended with, if it was then taken further
     given_lr: float | None = None  # the optimizer's, when it was handed to fit
     current_lr: float | None = None  # what a callback, or the optimizer itself, has made of that
+    precision: Precision | None = None  # of the products

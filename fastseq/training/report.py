@@ -4,37 +4,56 @@ import json
 import math
 import sys
 import time
+from codecs import BOM_UTF8
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from fastseq.data.lines import read_lines
 from fastseq.files import StrPath
 from fastseq.training.progress import Progress
 
 LOG_VERSION = 1
+RECORD_START = b'{"version"'
 REDRAW_SECONDS = 0.2
 Record = dict[str, Any]
 
 
+def _record(line: bytes, path: StrPath) -> Record | None:
+    """None for one that a kill or a power cut has left unfinished. The first release could append a record to such."""
+    line = line.replace(b"\0", b"").strip()
+    for start in 0, max(line.rfind(RECORD_START), 0):
+        with suppress(ValueError, RecursionError):
+            return json.loads(line[start:])
+    if not RECORD_START.startswith(line[: len(RECORD_START)]):
+        raise ValueError(f"{path} is not a training log: it holds {line[:40].decode(errors='replace')!r}")
+    return None
+
+
 def read_log(path: StrPath) -> list[Record]:
-    """The records of a `log.jsonl`. A last line that a kill cut short is left out."""
-    lines = [line for line in read_lines(path) if line.strip()]
-    records = []
-    for line in lines:
-        try:
-            records.append(json.loads(line))
-        except ValueError:
-            if line is not lines[-1] or not line.startswith('{"version"'[: len(line)]):
-                raise ValueError(f"{path} is not a training log: it holds {line[:40]!r}") from None
+    """The whole records of a `log.jsonl`."""
+    lines = Path(path).read_bytes().removeprefix(BOM_UTF8).splitlines()
+    records = [record for line in lines if (record := _record(line, path)) is not None]
     if any(not isinstance(record, dict) or record.get("version") != LOG_VERSION for record in records):
         raise ValueError(f"{path} is not a training log of format version {LOG_VERSION}")
     return records
 
 
+def tell(line: str) -> None:
+    """On standard error. Nobody may be listening any more, which is no reason to stop or to lose a run."""
+    if sys.stderr is not None:
+        with suppress(OSError):
+            print(line, file=sys.stderr)
+
+
 def speaker(shown: bool) -> Callable[[str], None]:
     """Prints lines beside the progress, if that is shown."""
-    return lambda line: print(line, file=sys.stderr) if shown else None
+    return tell if shown else lambda line: None
+
+
+def as_text(loss: float, decimals: int) -> str:
+    """With three significant digits at least."""
+    return f"{loss:.{decimals}f}" if abs(loss) >= 10 ** (2 - decimals) else f"{loss:#.3g}"
 
 
 def figures(loss: float | None, scores: Mapping[str, float | None]) -> Record:
@@ -47,7 +66,7 @@ def figures(loss: float | None, scores: Mapping[str, float | None]) -> Record:
 
 def described(loss: float | None, scores: Mapping[str, float | None]) -> list[str]:
     """A phrase for each figure of a validation."""
-    phrases = [] if loss is None else [f"validation loss {loss:.4f}"]
+    phrases = [] if loss is None else [f"validation loss {as_text(loss, 4)}"]
     return phrases + [f"{name} {math.nan if score is None else score:.4g}" for name, score in scores.items()]
 
 
@@ -59,11 +78,11 @@ class Report:
         self._path = path
         self._progress = progress
         self._seconds_allowed = 60 * (max_minutes or math.inf)
-        self._shown = shown
+        self._shown = shown = shown and sys.stderr is not None
         if path is not None and path.exists():
             read_log(path)  # refuses someone else's file
-            with path.open("ab") as log:
-                log.truncate(min(progress.log_bytes, log.tell()))  # those steps are about to be run again
+            with path.open("r+b") as log:  # the later steps are about to be run again
+                log.truncate(log.read(progress.log_bytes).rfind(b"\n") + 1)
         layout = "{percentage:3.0f}%|{bar}| {desc}"
         # Only a terminal gets the bar; anything else gets a line for each record.
         self._bar = tqdm(total=1, bar_format=layout, disable=None if shown else True, dynamic_ncols=True)
@@ -89,7 +108,7 @@ class Report:
         at = self._progress
         loss = self._summed_loss / self._tokens
         speed = self._tokens / (now - self._since)
-        line = f"step {at.step}, epoch {at.epoch + 1}, loss {loss:.3f}, {speed:,.0f} tokens/s"
+        line = f"step {at.step}, epoch {at.epoch + 1}, loss {as_text(loss, 3)}, {speed:,.0f} tokens/s"
         left = self._seconds_left(now)
         return line if left == math.inf else f"{line}, {self._bar.format_interval(left)} left"
 
@@ -99,7 +118,7 @@ class Report:
         self._lr = lr
         self._total_steps = total_steps
         now = time.perf_counter()
-        if not self._bar.disable and now - self._drawn > REDRAW_SECONDS:
+        if self._tokens and not self._bar.disable and now - self._drawn > REDRAW_SECONDS:
             self._drawn = now
             self._bar.n = self._progress.seconds / (self._progress.seconds + self._seconds_left(now))
             self._bar.set_description_str(self._status(now))
@@ -134,7 +153,8 @@ class Report:
 
     def say(self, line: str) -> None:
         if self._shown:
-            self._bar.write(line, sys.stderr)
+            with suppress(OSError):  # as in `tell`
+                self._bar.write(line, sys.stderr)
 
     def close(self) -> None:
         self._bar.leave = False

@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastseq.files import LARGEST_SETTINGS, StrPath, read_at_most
-from fastseq.training.plan import TrainingPlan
+from fastseq.training.plan import SHORTEST_RUN, TrainingPlan
 
 Settings = dict[str, dict[str, Any]]  # by section
 LIMITS = "max_steps", "max_epochs", "max_minutes", "patience"  # may change on resuming
-SHORTEST_RUN = 5  # in warm-ups
 PLAN = {field.name: field.default for field in fields(TrainingPlan)}
 # Those that every run has saved. The default of any later field is how fit behaved before it.
 FIRST_PLAN_KEYS = (
@@ -61,6 +60,20 @@ def resolve(preset: Settings, changes: Mapping[str, Any]) -> Settings:
     TrainingPlan(**training)
     if training["max_steps"] is not None and "warmup_steps" not in given:
         training["warmup_steps"] = min(training["warmup_steps"], training["max_steps"] // SHORTEST_RUN)
+    return settings
+
+
+def inherited(settings: Settings, initial: Settings, changes: Mapping[str, Any]) -> Settings:
+    """For a run that starts from a model, whose vocabulary and sizes no change may contradict."""
+    fixed = {"text": {key: initial["text"].get(key) for key in ("tokenizer", "vocab_size")}, "model": initial["model"]}
+    settings = settings | {"text": settings["text"] | fixed["text"], "model": fixed["model"]}
+    wanted = changed(settings, changes)
+    for section, values in fixed.items():
+        for key, value in values.items():
+            if not key.endswith(("dropout", "label_smoothing")) and wanted[section][key] != value:
+                raise ValueError(
+                    f"the initial model has {key} = {value!r}, which cannot become {wanted[section][key]!r}"
+                )
     return settings
 
 

@@ -10,9 +10,11 @@ import numpy as np
 from fastseq import checks
 from fastseq.backends import backend_for
 from fastseq.backends.contract import Array, Scalar
-from fastseq.backends.devices import array_module, fetched, is_array, on_gpu
+from fastseq.backends.devices import array_module, fetched, is_array, on_gpu, to_cpu
 from fastseq.data.batches import Batch
 from fastseq.layers.protocol.modes import no_backward, no_dropout
+from fastseq.layers.protocol.scoring import Terms, noting_terms
+from fastseq.models.bases.state import is_stateful
 from fastseq.training.run_weights import RunWeights
 from fastseq.training.signatures import accepts
 from fastseq.training.team import Team
@@ -23,9 +25,15 @@ class SummedLoss(NamedTuple):
     tokens: int
 
 
-class LossAndGrads(NamedTuple):
+class Scored(NamedTuple):
+    loss: Scalar
+    tokens: int  # that it is the mean over
+
+
+class StepResult(NamedTuple):
     loss: Scalar
     grads: list[Array]
+    tokens: int
 
 
 @contextmanager
@@ -39,17 +47,44 @@ def evaluation_options(model: Any, arguments: int = 2) -> dict[str, bool]:
     return {"train_flg": False} if accepts(model.forward, arguments, "train_flg") else {}
 
 
+class Guessed(Batch):
+    """Made from a plain tuple. Its `tokens` count only if none of our losses says better."""
+
+
 def as_batch(batch: Any) -> Batch:
-    """A plain tuple counts every element of its last array as a token."""
+    """The guess for a tuple is the size of its last array, less any labels of -1."""
     if not isinstance(batch, tuple) or not batch:
         raise TypeError(f"a batch must be a tuple of the arguments of forward, or a Batch, not {type(batch).__name__}")
-    inputs, tokens = batch if isinstance(batch, Batch) else (batch, math.prod(np.shape(batch[-1])))
-    return Batch(inputs, checks.whole_number("a batch's tokens", tokens, 1))
+    if isinstance(batch, Batch):
+        return batch._replace(tokens=checks.whole_number("a batch's tokens", batch.tokens, 0))
+    last = next((x for x in reversed(batch) if is_array(x) or isinstance(x, list | tuple)), batch[-1])
+    if on_gpu(last):
+        return Guessed(batch, last.size)
+    labels = np.asarray(last)
+    return Guessed(batch, int(np.count_nonzero(labels != -1) if labels.dtype.kind == "i" else labels.size))
 
 
 def copied_batch(batch: Any) -> Batch:
-    inputs, tokens = as_batch(batch)
-    return Batch(tuple(x.copy() if is_array(x) else x for x in inputs), tokens)
+    batch = as_batch(batch)
+    return batch._replace(inputs=tuple(x.copy() if is_array(x) else x for x in batch.inputs))
+
+
+def _count(terms: Terms, exactly: bool) -> int:
+    if isinstance(terms, int):
+        return terms
+    if on_gpu(terms) and not exactly:  # it is not worth a wait
+        return terms.size
+    return int(np.count_nonzero(to_cpu(terms) >= 0))
+
+
+def scored(model: Any, batch: Batch, exactly: bool = True, **options: Any) -> Scored:
+    """The model's forward."""
+    if batch.tokens == 0 and not isinstance(batch, Guessed) and not is_stateful(model):
+        return Scored(0.0, 0)
+    with noting_terms() as noted:
+        loss = model.forward(*batch.inputs, **options)
+    is_told = noted and isinstance(batch, Guessed)
+    return Scored(loss, sum(_count(terms, exactly) for terms in noted) if is_told else batch.tokens)
 
 
 def finite(name: str, loss: Any) -> float:
@@ -64,9 +99,9 @@ def summed_loss(model: Any, batches: Iterable[Any]) -> SummedLoss:
     tokens = 0
     with inferring(model):
         for batch in map(as_batch, batches):
-            loss = model.forward(*batch.inputs, **evaluation_options(model, len(batch.inputs)))
-            total += float(*fetched(loss)) * batch.tokens
-            tokens += batch.tokens
+            loss, count = scored(model, batch, **evaluation_options(model, len(batch.inputs)))
+            total += float(*fetched(loss)) * count if count else 0.0
+            tokens += count
     return SummedLoss(total, tokens)
 
 
@@ -91,28 +126,37 @@ class Gradients:
             views |= {id(x): flat[end - x.size : end].reshape(x.shape) for x, end in zip(params, ends, strict=True)}
         self._totals = [views[id(x)] for x in trained]
 
-    def _of(self, batch: Batch) -> LossAndGrads:
-        loss = self._model.forward(*batch.inputs)
+    def _of(self, batch: Batch, is_alone: bool) -> StepResult:
+        loss, tokens = scored(self._model, batch, exactly=not is_alone)
+        if not tokens:
+            return StepResult(0.0, [], 0)
         if not on_gpu(loss):  # a GPU's is not waited for yet
             loss = finite("training loss", loss)
         self._model.backward()
-        return LossAndGrads(loss, self._weights.gradients())
+        return StepResult(loss, self._weights.gradients(), tokens)
 
-    def compute(self, batches: Sequence[Batch], tokens: int) -> LossAndGrads:
-        """From this rank's batches, and all ranks' tokens -> this rank's share of the loss, and the whole gradients"""
+    def compute(self, batches: Sequence[Batch]) -> StepResult:
+        """From this rank's batches -> its share of the loss, and the gradients and the tokens of all ranks"""
         if len(batches) == self._team.size == 1:
-            return self._of(batches[0])
+            return self._of(batches[0], is_alone=True)
         if not self._buffers:
             self._make_buffers()
         for flat in self._buffers:
             flat.fill(0)
+        expected = max(sum(self._team.gather(sum(batch.tokens for batch in batches))), 1)
         own_loss = 0.0
+        own_tokens = 0
         for batch in batches:
-            loss, grads = self._of(batch)
-            share = batch.tokens / tokens
-            own_loss = own_loss + loss * share
-            for total, grad in zip(self._totals, grads, strict=True):
+            result = self._of(batch, is_alone=False)
+            share = result.tokens / expected
+            own_loss = own_loss + result.loss * share
+            own_tokens += result.tokens
+            for total, grad in zip(self._totals, result.grads, strict=bool(result.tokens)):
                 backend_for(total).add_scaled(total, grad, share)
+        tokens = sum(self._team.gather(own_tokens))
+        correction = expected / max(tokens, 1)  # 1, unless a guess was off
         for flat in self._buffers:
             self._team.add_up(flat)
-        return LossAndGrads(own_loss, self._totals)
+            if correction != 1:
+                backend_for(flat).scale(flat, correction)
+        return StepResult(own_loss * correction, self._totals, tokens)

@@ -12,11 +12,13 @@ from fastseq.backends.contract import Array
 from fastseq.backends.cpu import threads
 from fastseq.backends.devices import on_device_of, to_cpu, usable_cupy
 from fastseq.extras import require
+from fastseq.training.interrupts import Interrupted, Terminated
 from fastseq.weights.moving import Device, mover
 
 Result = TypeVar("Result")
 MESSAGE_ELEMENTS = 1 << 24  # MPI counts in 32 bits, and takes scratch memory as large as a message
 LAUNCHER_SIZES = "PMI_SIZE", "OMPI_COMM_WORLD_SIZE"  # as MPICH's kin and Open MPI set them
+LAUNCHER_RANKS = "PMIX_RANK", "PMI_RANK"
 
 
 class Team:
@@ -41,6 +43,17 @@ class Team:
 
     def copy_leaders(self, arrays: Sequence[Array]) -> None:
         """Each rank's arrays become the leader's."""
+
+    def layout(self) -> str | None:
+        """A line on how several ranks use the cores."""
+        counts = self.gather(threads.get_num_threads())
+        if self.size == 1:
+            return None
+        spread = f"{min(counts)}" if len(set(counts)) == 1 else f"{min(counts)} to {max(counts)}"
+        line = f"{self.size} ranks x {spread} thread{'s' * (max(counts) > 1)}"
+        if len(threads.allowed_cores()) == 1 < (os.cpu_count() or 1) // self.size:
+            line += "; the launcher has bound each to one core, which Open MPI's --bind-to none undoes"
+        return line
 
     def mover(self, device: Device) -> Callable[[Any], Any]:
         """What puts a model on this rank's device. The ranks of a host take its GPUs in turn."""
@@ -112,26 +125,32 @@ def working_together(comm: Any) -> Iterator[Team]:
     try:
         yield team
     except BaseException as error:
-        if team.size > 1 and not isinstance(error, Interrupted):
+        if team.size > 1 and not isinstance(error, Interrupted | Terminated):
             atexit.register(_abort, require("mpi4py.MPI").COMM_WORLD, 130 if type(error) is KeyboardInterrupt else 1)
         raise
     finally:
         threads.set_num_threads(before)
 
 
-class Interrupted(KeyboardInterrupt):
-    """Raised on all ranks together, once the checkpoint is saved."""
+def _launched_size() -> int | None:
+    """How many processes the launcher started. PMIx gives a rank, and no size."""
+    if sizes := [int(os.environ[name]) for name in LAUNCHER_SIZES if os.environ.get(name)]:
+        return max(sizes)
+    if any(name in os.environ for name in LAUNCHER_RANKS):
+        return int(os.environ.get("SLURM_STEP_NUM_TASKS") or 0) or None
+    return 1
 
 
 def launched_comm() -> Any:
-    """The communicator of all the processes that `mpiexec` started, or None if there is only this one."""
-    size = max(int(os.environ.get(name) or 1) for name in LAUNCHER_SIZES)
-    if size == 1:
+    """The communicator of all the processes that `mpiexec` or `srun` started, or None if there is only this one."""
+    if (size := _launched_size()) == 1:
         return None
     try:
         world = require("mpi4py.MPI").COMM_WORLD
     except RuntimeError as error:  # mpi4py holds no MPI of its own
         raise ImportError(f"mpi4py finds no MPI library ({error}); `pip install mpich` gives one") from None
-    if world.size != size:
-        raise OSError(f"mpiexec started {size} processes, but mpi4py sees {world.size}: it uses another MPI library")
-    return world
+    rank = max(int(os.environ.get(name) or 0) for name in LAUNCHER_RANKS)
+    if world.size != (size or world.size) or world.size <= rank:
+        started = size or f"over {rank}"
+        raise OSError(f"{started} processes were started, but mpi4py sees {world.size}: it uses another MPI library")
+    return world if world.size > 1 else None

@@ -11,6 +11,7 @@ import numpy as np
 from fastseq.backends.devices import fetched, is_array
 from fastseq.data.batches import Batch, TokenBatches
 from fastseq.data.running_text import TextBatches
+from fastseq.layers.protocol.modes import no_dropout
 from fastseq.models.bases.state import is_stateful, own_state
 from fastseq.training.feed import check_batches, is_list
 from fastseq.training.plan import TrainingPlan
@@ -97,14 +98,16 @@ class Validation:
         if self._valid is None:
             return None
         with own_state(self._model):
-            # A function runs as it is, since it may need backward, or what forward saves.
-            found = self._valid() if callable(self._valid) else self._valid
+            with no_dropout(self._model):  # a function may need backward, or what forward saves
+                found = self._valid() if callable(self._valid) else self._valid
             if hasattr(found, "__float__") or not (is_list(found) or isinstance(found, Iterable)):
                 return self._team.gather(finite("validation loss", found))[0]
             sums = self._team.gather(summed_loss(self._model, self._own_batches(found)))
         tokens = sum(each.tokens for each in sums)
         if not tokens:
-            raise ValueError("valid holds no batch; an iterator is spent once it has been read")
+            raise ValueError(
+                "valid holds no batch, or no label that is scored; an iterator is spent once it has been read"
+            )
         return finite("validation loss", sum(each.loss for each in sums) / tokens)
 
     def _own_batches(self, batches: Any) -> Iterable[Any]:

@@ -6,7 +6,7 @@ from typing import Any
 from fastseq import checks
 from fastseq.backends.devices import array_module, to_cpu
 from fastseq.layers.base import Layer
-from fastseq.layers.protocol.parts import parts_of
+from fastseq.layers.protocol.parts import all_layers, parts_of
 from fastseq.layers.protocol.weights import stored_params
 from fastseq.weights import weight_files
 
@@ -40,7 +40,11 @@ class BaseModel(Layer):
             raise ValueError(f"{type(self).__name__}.params is empty, so there is nothing to save")
         for i, param in enumerate(params):
             checks.weight(f"params[{i}]", param)
-        weight_files.save(self._path(file_name), [to_cpu(param) for param in params])
+        path = self._path(file_name)
+        weight_files.save(path, [to_cpu(param) for param in params])
+        if path.suffix.lower() not in ("", ".pkl", ".pickle", ".safetensors"):
+            advice = "a name that ends in .safetensors keeps the weights exactly"
+            warnings.warn(f"{path} is the book's pickle of float16 arrays, whatever its name; {advice}", stacklevel=2)
 
     def _count_before_additions(self) -> int:
         """The weights up to its loss layer, which each stock model makes last."""
@@ -61,5 +65,8 @@ class BaseModel(Layer):
             params = params[: len(arrays)]
             warnings.warn(f"{path} has no weights for the layers that were added to this model", stacklevel=2)
         weight_files.check_fit(path, arrays, params)
+        for layer in all_layers(self):
+            if isinstance(layer, Layer) and layer._saved is not None:  # by a forward on other weights
+                layer._keep(None)
         for param, value in zip(params, arrays, strict=True):
             param[...] = array_module(param).asarray(value)

@@ -95,8 +95,16 @@ class Checkpoint:
 
     def generation(self, vocab_size: int) -> dict[str, Any]:
         """The options of `sample` that it asks for."""
-        config = {"eos_token_id": self.config.get("eos_token_id")} | self._files.json(generation_config.FILE)
+        config = self._files.json(generation_config.FILE)
+        older = {
+            key: self.config[key] for key in generation_config.READ if self.config.get(key)
+        }  # where they once were
+        config = {"eos_token_id": older.get("eos_token_id")} | config if config else older
         return generation_config.sampling_options(config, vocab_size, str(self.name))
+
+    def _unread_generation(self) -> dict[str, Any]:
+        config = self._files.json(generation_config.FILE)
+        return {key: x for key, x in config.items() if key not in generation_config.READ and not key.startswith("_")}
 
     def check_size(self, weights: int) -> None:
         """Before a model of about that many is made: they must fit in memory, and then the files must hold as many."""

@@ -8,6 +8,15 @@ from fastseq import checks
 FILE = "generation_config.json"
 ID_LISTS = {"eos_token_id": "end_id", "suppress_tokens": "skip_ids"}
 WHEN_SAMPLING = "temperature", "top_k", "top_p"
+NUMBERS = "repetition_penalty", *WHEN_SAMPLING
+READ = *ID_LISTS, *NUMBERS, "do_sample"
+USUAL_TOP_K = 50  # of transformers, where 0 keeps every id
+
+
+def _checked(key: str, value: Any, name: str) -> Any:
+    if key == "top_k":
+        return checks.whole_number(f"{key} of {name}", value, 0)
+    return checks.number(f"{key} of {name}", value, 0, 1 if key == "top_p" else 1e6)
 
 
 def sampling_options(config: Mapping[str, Any], vocab_size: int, name: str) -> dict[str, Any]:
@@ -16,23 +25,24 @@ def sampling_options(config: Mapping[str, Any], vocab_size: int, name: str) -> d
         if (value := config.get(key)) is not None:
             ids = [checks.whole_number(f"{key} of {name}", x) for x in (value if isinstance(value, list) else [value])]
             options[option] = [i for i in ids if 0 <= i < vocab_size]  # a default of transformers may lie outside
-    for key in "repetition_penalty", *(WHEN_SAMPLING if config.get("do_sample") else ()):
-        if value := config.get(key):  # a top_k of 0 keeps every id
-            check = checks.whole_number if key == "top_k" else checks.number
-            options[key] = check(f"{key} of {name}", value, 0)
+    for key in NUMBERS if config.get("do_sample") else NUMBERS[:1]:
+        if value := config.get(key, USUAL_TOP_K if key == "top_k" else None):
+            options[key] = _checked(key, value, name)
+    if config.get("do_sample") is False:
+        options["temperature"] = 0
     return options
 
 
-def config_for(options: Mapping[str, Any]) -> dict[str, Any]:
+def config_for(options: Mapping[str, Any], vocab_size: int) -> dict[str, Any]:
+    for option in options:
+        checks.choice("an option of generation", option, [*ID_LISTS.values(), *NUMBERS])
     config: dict[str, Any] = {}
     for key, option in ID_LISTS.items():
         if options.get(option) is not None:
-            config[key] = checks.integers(option, options[option]).ravel().tolist()
+            config[key] = checks.host_ids(option, options[option], vocab_size).ravel().tolist()
     if len(ends := config.get("eos_token_id", ())) < 2:
         config["eos_token_id"] = ends[0] if ends else None
-    drawing = {key: options[key] for key in WHEN_SAMPLING if options.get(key) is not None}
-    if drawing and drawing.get("temperature") != 0:  # which is greedy, as transformers is by default
-        config |= {"do_sample": True, **drawing}
-    if "repetition_penalty" in options:
-        config["repetition_penalty"] = options["repetition_penalty"]
-    return config
+    numbers = {key: _checked(key, options[key], "generation") for key in NUMBERS if options.get(key) is not None}
+    if numbers.get("temperature") == 0:
+        return config | {key: x for key, x in numbers.items() if key not in WHEN_SAMPLING} | {"do_sample": False}
+    return config | ({"do_sample": True, "top_k": 0} if set(numbers) & set(WHEN_SAMPLING) else {}) | numbers

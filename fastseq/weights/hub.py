@@ -81,7 +81,8 @@ class ModelFiles:
             ) from error
         except Exception as error:  # its HTTP client has classes of its own
             self.unreachable = str(error).strip().partition("\n")[0]
-            if isinstance(error, errors.LocalEntryNotFoundError) and (self._is_pinned or self._cached(CONFIG)):
+            is_known = self._is_pinned or self._cached(CONFIG) or self._cached("tokenizer.json")
+            if isinstance(error, errors.LocalEntryNotFoundError) and is_known:
                 return None
             raise self.lacks(file_name) from error
 

@@ -1,18 +1,19 @@
 """The base of the model families that `transformers` also has."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import to_cpu
-from fastseq.files import StrPath, write_json
+from fastseq.files import StrPath, write_json, writing_to
 from fastseq.layers.protocol.comparing import stock_options, weights_by_path
 from fastseq.weights import generation_config, hub
 from fastseq.weights.base_model import BaseModel
 from fastseq.weights.checkpoint import Checkpoint
-from fastseq.weights.shards import write_tensors
+from fastseq.weights.shards import WHOLE, write_tensors
 
 # Keys that fastseq has no use for, and that go out again as they came in.
 CARRIED = "bos_token_id", "pad_token_id"
@@ -23,6 +24,7 @@ class PretrainedModel(BaseModel):
 
     generation: Mapping[str, Any] | None = None  # for a language model: the options of `sample` that suit it
     _carried: Mapping[str, Any] = {}
+    _carried_generation: Mapping[str, Any] = {}
 
     def architecture(self) -> dict[str, Any]:
         """The constructor's arguments that make a model like this one."""
@@ -63,6 +65,10 @@ class PretrainedModel(BaseModel):
         model: Any = cls.from_checkpoint(checkpoint, head, n_classes)
         ids = {key: checkpoint.config.get(key) for key in CARRIED}
         model._carried = {key: i for key, i in ids.items() if type(i) is int and 0 <= i < model.vocab_size}
+        if model.generation is not None:
+            model._carried_generation = checkpoint._unread_generation()
+        if checkpoint.config.get("problem_type") == "regression" and head is n_classes is None:
+            model._carried["problem_type"] = "regression"
         return model
 
     def save_pretrained(self, folder: StrPath, *, generation: Mapping[str, Any] | None = None) -> None:
@@ -72,24 +78,35 @@ class PretrainedModel(BaseModel):
         arrays = {name: to_cpu(weight) for name, weight in weights_by_path(self).items()}
         views = self.checkpoint_views(arrays) | dict(self.unused_tensors())
         generation = self.generation if generation is None else generation
-        rules = generation_config.config_for(generation or {})
+        rules = generation_config.config_for(generation or {}, getattr(self, "vocab_size", 0))
         marks = dict.fromkeys(CARRIED) | dict(self._carried) | {"eos_token_id": rules["eos_token_id"]}
         config = marks | self.checkpoint_config() | {"dtype": "float32", "torch_dtype": "float32"}
 
-        folder = folder_for_export(folder)
-        write_tensors(folder, views)
-        if generation is None:
-            (folder / generation_config.FILE).unlink(missing_ok=True)
-        else:
-            write_json(folder / generation_config.FILE, {key: x for key, x in (marks | rules).items() if x is not None})
-        write_json(folder / hub.CONFIG, config)
+        with exporting_to(folder) as path:
+            if (path / WHOLE).exists() and not (path / hub.CONFIG).exists():
+                raise FileExistsError(
+                    f"{path / WHOLE} is no checkpoint's, and would be overwritten; choose another folder"
+                )
+            write_tensors(path, views)
+            if generation is None:
+                (path / generation_config.FILE).unlink(missing_ok=True)
+            else:
+                whole = {key: marks[key] for key in CARRIED} | dict(self._carried_generation) | rules
+                write_json(path / generation_config.FILE, {key: x for key, x in whole.items() if x is not None})
+            write_json(path / hub.CONFIG, config)
 
 
-def folder_for_export(folder: StrPath) -> Path:
-    """Made if need be. One of fastseq's own has files of the same names, which would be lost."""
+@contextmanager
+def exporting_to(folder: StrPath) -> Iterator[Path]:
+    """One of fastseq's own folders, or another program's, has files of the same names, which would be lost."""
+    if folder == "":
+        raise ValueError("the folder's name is empty")
     folder = Path(folder)
-    is_a_run = (folder / "checkpoints").is_dir() and (folder / "log.jsonl").exists()
-    if is_a_run or ((folder / hub.CONFIG).is_file() and "format" in hub.read_json(folder / hub.CONFIG)):
-        raise FileExistsError(f"{folder} is one of fastseq's own folders, and would be overwritten; choose another")
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
+    with writing_to(folder):
+        is_a_run = (folder / "checkpoints").is_dir() and (folder / "log.jsonl").exists()
+        config = hub.read_json(folder / hub.CONFIG) if (folder / hub.CONFIG).is_file() else {}
+        if is_a_run or "format" in config:
+            raise FileExistsError(f"{folder} is one of fastseq's own folders, and would be overwritten; choose another")
+        if config and "model_type" not in config:
+            raise FileExistsError(f"{folder / hub.CONFIG} is no checkpoint's, and would be lost; choose another folder")
+        yield folder

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastseq import checks
 from fastseq.backends.contract import Array
 from fastseq.backends.cpu.threads import get_num_threads
 from fastseq.backends.devices import to_cpu
@@ -68,6 +69,13 @@ def _batches(tensors: Iterable[Tensor], targets: Iterable[Array]) -> list[list[P
     return batches
 
 
+def _values(file: Any, piece: Piece) -> Array:
+    tensor = piece.tensor
+    values = file.get_slice(tensor.key)[piece.rows]
+    is_wide = tensor.kind == "F64"
+    return checks.narrowed(f"{tensor.key} of {tensor.path}", values, piece.target.dtype) if is_wide else values
+
+
 def read_with(use: Callable[[Array, Array], Any], tensors: Collection[Tensor], targets: Iterable[Array]) -> list[Any]:
     """use(rows of a target, those rows of its tensor), for all rows, on several threads -> the results"""
     if any(tensor.kind == "BF16" for tensor in tensors):
@@ -75,7 +83,7 @@ def read_with(use: Callable[[Array, Array], Any], tensors: Collection[Tensor], t
 
     def read(batch: list[Piece]) -> list[Any]:
         with _opened(batch[0].tensor.path) as file:  # anew, since the pages of an open file count as memory in use
-            return [use(piece.target, file.get_slice(piece.tensor.key)[piece.rows]) for piece in batch]
+            return [use(piece.target, _values(file, piece)) for piece in batch]
 
     with ThreadPoolExecutor(min(get_num_threads(), MOST_READERS)) as pool:
         return [result for results in pool.map(read, _batches(tensors, targets)) for result in results]
@@ -121,7 +129,7 @@ def write_tensors(folder: Path, views: Mapping[str, Array]) -> None:
     for number, names in enumerate(shards, 1):
         file_name = WHOLE if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
         # safetensors writes an array's memory as it lies, whatever its strides.
-        tensors = {name: np.ascontiguousarray(to_cpu(views[name]), np.float32) for name in names}
+        tensors = {name: np.ascontiguousarray(checks.narrowed(name, to_cpu(views[name]), np.float32)) for name in names}
         write_atomically(folder / file_name, save(tensors, {"format": "pt"}))
         file_of |= dict.fromkeys(names, file_name)
     written = set(file_of.values())

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fastseq import checks
 from fastseq.backends.contract import Array
 from fastseq.files import write_atomically
 from fastseq.optim.ties import find_ties
@@ -81,6 +82,8 @@ def check_fit(path: Path, arrays: Sequence[Array], params: Sequence[Array]) -> N
     for i, (array, param) in enumerate(zip(arrays, params, strict=True)):
         if array.shape != param.shape:
             raise ValueError(f"array {i} of {path} has shape {array.shape}, but params[{i}] has {param.shape}")
+        if array.itemsize > param.dtype.itemsize:
+            checks.narrowed(f"array {i} of {path}", array, param.dtype)
     for i, (first, transposed) in enumerate(find_ties(params)):
         if first != i and not np.array_equal(arrays[i].T if transposed else arrays[i], arrays[first], equal_nan=True):
             raise ValueError(f"the model ties params[{first}] and params[{i}], but they differ in {path}")

@@ -232,3 +232,9 @@ def test_the_stand_in_has_no_name_or_keyword_that_cupy_lacks():
     found = json.loads(done.stdout)
     assert [name for name in wanted if found[name] is None] == []
     assert [(name, x) for name in wanted for x in wanted[name].split() if not re.search(rf"\b{x}\b", found[name])] == []
+
+
+def test_text_batches_take_ids_on_the_device(cupy):
+    ids = np.arange(20)
+    expected = fastseq.TextBatches(ids, 2, 3)()[0].inputs
+    assert np.array_equal(fastseq.TextBatches(to_gpu(ids), 2, 3)()[0].inputs, expected)

@@ -16,7 +16,7 @@ def test_only_a_line_feed_ends_a_line(tmp_path, data):
 def test_another_encoding_is_read_only_when_named(tmp_path):
     (tmp_path / "a").write_bytes("cat\n猫\n".encode("cp932"))
     assert read_lines(tmp_path / "a", "cp932") == ["cat", "猫"]
-    with pytest.raises(ValueError, match=r"not utf-8 text \(line 2\).*cp932"):
+    with pytest.raises(ValueError, match=r"not utf-8 text \(line 2, byte \d+\).*cp932"):
         read_lines(tmp_path / "a")
     with pytest.raises(ValueError, match="'klingon' is not a text encoding"):
         read_lines(tmp_path / "a", "klingon")

@@ -5,6 +5,9 @@ import pytest
 
 import fastseq
 from fastseq import beam_search, greedy_search
+from fastseq.decoding import beam, search
+from tests.helpers import lively
+from tests.models.catalog import SIZES
 
 START, END, A, B = range(4)
 
@@ -74,6 +77,29 @@ def test_a_horizon_gives_up_on_what_only_a_far_end_could_save(horizon, wins, com
 def test_the_nearest_horizon_still_looks_past_an_early_end(compiled):
     model = Scripted(lambda _, ids: {(): [0, 0.7, 0.3, 0], (A,) * 7: [0, 1, 0, 0]}.get(ids, [0, 0, 1, 0]))
     assert beam_search(model, [[0]], START, END, 50, beam_size=2, horizon=1)[0][0].ids == [A] * 7 + [END]
+
+
+@pytest.mark.parametrize("beam_size", [2, 30])
+def test_a_skipped_ids_chance_goes_to_no_other(beam_size, either_backend):
+    model = Scripted(lambda _, ids: {(): [0, 0, 0.6, 0.4], (A,): [0.99, 0.01, 0, 0]}.get(ids, [0, 1, 0, 0]))
+    ((best,),) = beam_search(model, [[0]], START, END, 5, beam_size=beam_size, length_penalty=0, skip_ids=[START])
+    assert best == ([B, END], pytest.approx(np.log(0.4)))
+
+
+def test_a_wide_beam_ranks_few_candidates_a_row_and_finds_what_a_full_ranking_does(monkeypatch, compiled):
+    model, xs = lively(fastseq.Transformer(300, **SIZES)), np.random.randint(2, 300, (3, 4))
+    options = {"beam_size": 60, "n_best": 20, "skip_ids": [START]}
+    with monkeypatch.context() as patch:
+        patch.setattr(search.Search, "likeliest", None)  # which would rank a beam's worth in each row
+        wide = beam_search(model, xs, START, END, 5, **options)
+    monkeypatch.setattr(beam, "WIDE_BEAM", 1000)
+    for found, expected in zip(wide, beam_search(model, xs, START, END, 5, **options), strict=True):
+        assert found == [(ids, pytest.approx(score, rel=1e-4)) for ids, score in expected]
+
+
+def test_ragged_sources_are_named():
+    with pytest.raises(TypeError, match="xs has rows of different lengths"):
+        greedy_search(fastseq.Transformer(9, **SIZES), [[2, 3], [2]], START, END, 3)
 
 
 def test_finished_sources_leave_the_batch(compiled):

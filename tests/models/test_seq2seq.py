@@ -94,6 +94,15 @@ def test_bad_input_is_named(model, call, message):
 
 
 @pytest.mark.parametrize("kind", [fastseq.Seq2seq, fastseq.PeekySeq2seq, fastseq.AttentionSeq2seq])
-def test_minus_ones_at_the_end_of_a_source_are_padding(kind, compiled):
+def test_minus_ones_at_either_end_of_a_source_are_padding(kind, compiled):
     model, ts = kind(10, 4, 5), [[1, 2, 3]] * 2
     assert model.forward([[2, 3, -1, -1], [4, -1, 5, 6]], ts) == model.forward([[2, 3, 0, 0], [4, 9, 5, 6]], ts, [2, 4])
+    assert model.forward([[-1, -1, 3, 2], [-1, 6, 5, 4]], ts) == model.forward([[3, 2, 0, 0], [6, 5, 4, 0]], ts, [2, 3])
+
+
+@pytest.mark.parametrize("kind", ["Seq2seq", "AttentionSeq2seq", "RnnlmGen", "BetterRnnlmGen"])
+def test_weights_of_nan_generate_nothing(kind, compiled):
+    model = getattr(fastseq, kind)(7, 4, 4)
+    model.params[-1][...] = np.nan
+    with pytest.raises(FloatingPointError, match="NaN"):
+        model.generate(XS, 0, 3) if "Seq" in kind else model.generate(0)

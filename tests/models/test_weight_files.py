@@ -172,3 +172,17 @@ def test_a_failed_save_keeps_the_old_file(path, monkeypatch):
     with pytest.raises(OSError, match="No space left"):
         Bare(f32([2])).save_params(path)
     assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("name", ["wide.safetensors", "wide.pkl"])
+def test_a_weight_beyond_the_models_float_type_is_refused(name):
+    wide = [np.ones(2), np.array([1.0, 1e300])]
+    if name.endswith("pkl"):
+        with open(name, "wb") as file:
+            pickle.dump(wide, file)
+    else:
+        Bare(*wide).save_params(name)
+    model = Bare(*np.zeros((2, 2), np.float32))
+    with pytest.raises(ValueError, match="float32"):
+        model.load_params(name)
+    assert not np.any(model.params)

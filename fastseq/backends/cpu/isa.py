@@ -3,6 +3,7 @@
 import os
 
 from fastseq.backends.cpu import _fastseq_kernels as kernels
+from fastseq.environment import bad_variable
 
 available = kernels.instruction_sets
 current = kernels.instruction_set
@@ -10,7 +11,7 @@ select = kernels.select_instruction_set
 
 if _wanted := os.environ.get("FASTSEQ_ISA"):
     if _wanted not in available():
-        raise ValueError(
+        raise bad_variable(
             f"FASTSEQ_ISA={_wanted!r} is not one of the choices on this processor: {', '.join(available())}"
         )
     select(_wanted)

@@ -2,12 +2,16 @@
 
 import os
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Literal, cast, get_args
 
 from fastseq.backends.cpu import _fastseq_kernels as kernels
 from fastseq.backends.cpu import isa
+from fastseq.environment import bad_variable
 
 Precision = Literal["float32", "bf16"]
+_chosen: Precision | None = None  # by the user, whether or not the processor has it
 
 
 def has_bf16() -> bool:
@@ -22,6 +26,8 @@ def set_precision(precision: Precision) -> None:
     """
     if not isinstance(precision, str) or precision not in get_args(Precision):
         raise ValueError(f"precision must be 'float32' or 'bf16', not {precision!r}")
+    global _chosen
+    _chosen = precision
     kernels.use_bf16(precision == "bf16" and has_bf16())
     if precision != get_precision():
         needs = "bf16 needs AVX-512 BF16 in the CPU and the build, and no narrower FASTSEQ_ISA"
@@ -33,7 +39,22 @@ def get_precision() -> Precision:
     return "bf16" if kernels.uses_bf16() else "float32"
 
 
+@contextmanager
+def unless_chosen(precision: Precision | None) -> Iterator[None]:
+    """Uses a saved run's precision for a while, if the user has set none."""
+    global _chosen
+    if _chosen is not None or precision is None or precision == get_precision():
+        yield
+        return
+    try:
+        set_precision(precision)
+        yield
+    finally:
+        set_precision("float32")
+        _chosen = None
+
+
 if FASTSEQ_PRECISION := cast(Precision, os.environ.get("FASTSEQ_PRECISION")):
     if FASTSEQ_PRECISION not in get_args(Precision):
-        raise ValueError(f"{FASTSEQ_PRECISION=} must be 'float32' or 'bf16'")
+        raise bad_variable(f"{FASTSEQ_PRECISION=} must be 'float32' or 'bf16'")
     set_precision(FASTSEQ_PRECISION)

@@ -6,6 +6,7 @@ from numbers import Integral
 
 from fastseq.backends.cpu import _fastseq_kernels as kernels
 from fastseq.backends.cpu.allowance import cgroup_cores
+from fastseq.environment import bad_variable
 
 
 def set_num_threads(n: int) -> None:
@@ -33,9 +34,11 @@ def usable_cores() -> int:
 def _initial_threads() -> int:
     if wanted := os.environ.get("FASTSEQ_NUM_THREADS"):
         if not (wanted.isdecimal() and 1 <= int(wanted) <= kernels.MAX_THREADS):
-            raise ValueError(f"FASTSEQ_NUM_THREADS={wanted!r} must be a whole number from 1 to {kernels.MAX_THREADS}")
+            raise bad_variable(f"FASTSEQ_NUM_THREADS={wanted!r} must be a whole number from 1 to {kernels.MAX_THREADS}")
         return int(wanted)
-    return usable_cores()
+    # joblib and schedulers set this for every library. It may list a count for each level of nesting.
+    shared = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return min(usable_cores(), int(shared) if shared.isdecimal() and int(shared) else kernels.MAX_THREADS)
 
 
 set_num_threads(_initial_threads())

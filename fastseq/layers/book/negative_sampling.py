@@ -8,6 +8,7 @@ from fastseq.backends.devices import array_module, to_cpu
 from fastseq.layers.base import as_loss
 from fastseq.layers.book.sampler import UnigramSampler
 from fastseq.layers.embedding import Bags, TableLayer, check_rows, table_rows
+from fastseq.layers.protocol.scoring import note_terms
 
 
 class NegativeSamplingLoss(TableLayer):
@@ -46,6 +47,7 @@ class NegativeSamplingLoss(TableLayer):
         backend = backend_for(W)
         total, dscores = backend.sampled_loss(W, bags, h, C)
         self._keep(Bags(backend, W, bags, dscores, h))
+        note_terms(N)
         return as_loss(total / max(N, 1))
 
     def backward(self, dout: float = 1) -> Array:

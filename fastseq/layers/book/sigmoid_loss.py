@@ -6,6 +6,7 @@ from fastseq.backends.contract import Array
 from fastseq.backends.devices import array_module, on_device_of
 from fastseq.layers.activation import sigmoid
 from fastseq.layers.base import Layer, as_loss
+from fastseq.layers.protocol.scoring import note_terms
 
 
 class SigmoidLossLayer(Layer):
@@ -32,6 +33,7 @@ class SigmoidLossLayer(Layer):
         count = max(scores.size, 1)
         self.y = sigmoid(scores)
         self.t = labels
+        note_terms(scores.size)
         self._keep((self.y - labels) / count)
         self.loss = as_loss(losses.sum(dtype=xp.float64) / count)
         return self.loss

@@ -3,11 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from fastseq.backends.contract import Array
 from fastseq.layers.protocol.parts import TRANSIENT, named_layers
 
 # They leave a trained model's scores as they are.
 _OF_TRAINING = TRANSIENT | {"train_flg", "dropout_ratio"}
+# The methods of a model that decide its scores.
+_OF_SCORING = "predict", "encode", "start_decoding", "_body_layers", "_reader", "_lookup", "_output"
 
 
 def _layers(model: Any) -> dict[str, Any]:
@@ -25,10 +29,13 @@ def weights_by_path(model: Any) -> dict[str, Array]:
 
 def _is_setting(value: Any) -> bool:
     is_numbers = isinstance(value, list) and value and all(type(item) is float for item in value)
-    return bool(is_numbers) or isinstance(value, bool | int | float | str | None)
+    return bool(is_numbers) or isinstance(value, bool | int | float | str | np.generic | None)
 
 
 def _difference(model: Any, stock: Any) -> str | None:
+    for name in _OF_SCORING:
+        if name in vars(model) or getattr(type(model), name, None) is not getattr(type(stock), name, None):
+            return f"a {name} of its own"
     own = _layers(model)
     usual = _layers(stock)
     for path, layer in own.items():

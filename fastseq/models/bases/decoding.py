@@ -104,11 +104,11 @@ class CachedDecoding(Continuation):
             return self._output.scores(self._last_states())
 
     @no_backward()
-    def likeliest(self, ids: ArrayLike, count: int, skip_ids: ArrayLike = ()) -> tuple[Array, Array]:
+    def likeliest(self, ids: ArrayLike, count: int) -> tuple[Array, Array]:
         """`step`, with only the `count` best of each row -> their log-probabilities, and their ids"""
         self._append(ids)
         with self._without_dropout:
-            return self._output.likeliest(self._last_states(), count, skip_ids)
+            return self._output.likeliest(self._last_states(), count)
 
     def _select_state(self, rows: Array) -> None:
         self._sources = self._sources[rows]
@@ -124,12 +124,20 @@ def for_each_source(name: str, value: ArrayLike, count: int) -> Array:
     return np.broadcast_to(x.ravel(), (count,)).astype(np.int64)
 
 
+def check_scores(best: Array) -> None:
+    """Each row's best score."""
+    if not np.isfinite(best).all():
+        raise FloatingPointError("the model's scores hold NaN or inf, or skip_ids leaves no word to choose")
+
+
 def fixed_length_greedy(decoding: Any, count: int, start_id: ArrayLike, sample_size: int) -> Array:
     """The book's `generate`, which knows no end mark -> (count, sample_size)"""
     ids = np.empty((1 + checks.whole_number("sample_size", sample_size, 0, LONGEST), count), np.int64)
     ids[0] = for_each_source("start_id", start_id, count)
     for t in range(sample_size):
-        ids[t + 1] = to_cpu(decoding.step(ids[t]).argmax(axis=1))
+        scores = to_cpu(decoding.step(ids[t]))
+        ids[t + 1] = scores.argmax(axis=1)  # a NaN, if there is one
+        check_scores(scores[np.arange(count), ids[t + 1]])
     return ids[1:].T.copy()
 
 

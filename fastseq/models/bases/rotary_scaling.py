@@ -28,6 +28,8 @@ def rotary_frequencies(head_width: int, base: float, scaling: Mapping[str, Any] 
     if not isinstance(scaling, Mapping):
         raise TypeError(f"rope_scaling must be a dict, not {type(scaling).__name__}")
     kind = checks.choice("the rope_type of rope_scaling", scaling.get("rope_type"), list(SCALINGS))
+    for key in scaling:
+        checks.choice(f"a key of a {kind} rope_scaling", key, ["rope_type", *SCALINGS[kind]])
     factor, *bands = (_above_zero(f"the {key} of rope_scaling", scaling.get(key)) for key in SCALINGS[kind])
     if kind == "linear":
         return frequencies / factor

@@ -1,5 +1,6 @@
 """Decoding for the language models that carry a state from one `predict` to the next."""
 
+from collections.abc import Callable
 from typing import Any
 
 from numpy.typing import ArrayLike
@@ -9,15 +10,20 @@ from fastseq.models.bases.decoding import Continuation
 from fastseq.models.bases.hints import Array
 from fastseq.models.bases.state import map_state, own_state
 
-MOST_AT_ONCE = 128  # steps, each of whose scores is computed
+MOST_AT_ONCE = 2048  # tokens
+MOST_SCORES = 1 << 23  # at once, if every step has to be scored
 
 
 class StatefulContinuation(Continuation):
-    """It goes through the model's `predict`, which a subclass may override. The model's own state is left alone."""
+    """The model's own state is left alone. Without `last_scores`, it uses `predict`, which scores every step."""
 
-    def __init__(self, model: Any, xs: ArrayLike, lengths: ArrayLike | None) -> None:
+    def __init__(
+        self, model: Any, xs: ArrayLike, lengths: ArrayLike | None, last_scores: Callable[[Array], Array] | None
+    ) -> None:
         super().__init__(model.vocab_size, xs, lengths)
         self._model = model
+        self._predict = last_scores or model.predict
+        self._tokens_at_once = MOST_AT_ONCE if last_scores else min(MOST_AT_ONCE, MOST_SCORES // self.vocab_size)
         self._turn = no_dropout(model)  # which also keeps other threads out while the model holds this run's state
         self._state: Any = None
 
@@ -25,10 +31,11 @@ class StatefulContinuation(Continuation):
     def step(self, ids: ArrayLike) -> Array:
         """Feeds each row its next id (R,), or several (R, T) -> fresh scores (R, V) of the one after"""
         self._append(ids)
+        steps = max(self._tokens_at_once // max(len(self._ids), 1), 1)
         with self._turn, own_state(self._model, self._state):
             while self._ids.shape[1]:
-                scores = self._model.predict(self._ids[:, :MOST_AT_ONCE])
-                self._ids = self._ids[:, MOST_AT_ONCE:]
+                scores = self._predict(self._ids[:, :steps])
+                self._ids = self._ids[:, steps:]
             self._state = self._model.get_state()
         return scores[:, -1]
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from fastseq import BaseModel, OutputLoss, TimeDropout, TimeLSTM, TimeRNN, TimeSoftmaxWithLoss, checks
+from fastseq import BaseModel, OutputLoss, TimeAffine, TimeDropout, TimeLSTM, TimeRNN, TimeSoftmaxWithLoss, checks
 from fastseq.models.bases.hints import Array
 from fastseq.models.bases.model import derived, dropout_if, is_frozen, rows_of
 from fastseq.models.book.by_hand import check_loss_came_last
@@ -82,7 +82,7 @@ class RecurrentModel(BaseModel):
 
     def _loss(self, xs: ArrayLike, ts: ArrayLike, *flags: bool) -> np.float64:
         """Fusing the output layer with the loss skips `predict`, so it is off once that has been overridden."""
-        if getattr(self.predict, "__func__", None) in _STOCK_PREDICTS:
+        if self._predicts_as_usual():
             xs = checks.array("xs", xs)
             checks.shape("xs", xs, ("N", "T"))
             output = OutputLoss(self.layers[-1], self.loss_layer)
@@ -108,7 +108,15 @@ class RecurrentModel(BaseModel):
 
     def start_decoding(self, xs: ArrayLike, lengths: ArrayLike | None = None) -> StatefulContinuation:
         """Reads the prefixes xs (N, T) from no state, for sampling and the searches."""
-        return StatefulContinuation(self, xs, lengths)
+        return StatefulContinuation(self, xs, lengths, self._last_scores if self._predicts_as_usual() else None)
+
+    def _last_scores(self, xs: Array) -> Array:
+        """ids (N, T) -> (N, 1, V). Only a stock output layer is known to treat each step alone."""
+        hs = _through(self.layers[:-1], xs)
+        return self.layers[-1].forward(hs[:, -1:] if type(self.layers[-1]) is TimeAffine else hs)
+
+    def _predicts_as_usual(self) -> bool:
+        return getattr(self.predict, "__func__", None) in _STOCK_PREDICTS
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(map(repr, self.layers))})"

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from fastseq import checks, no_backward, softmax, to_cpu
-from fastseq.models.bases.decoding import LONGEST
+from fastseq.models.bases.decoding import LONGEST, check_scores
 from fastseq.models.book.rnnlm import BetterRnnlm, RecurrentModel, Rnnlm
 
 _MOST_REDRAWS = 100  # then the skipped words are left out of the draw, so that generation always ends
@@ -24,6 +24,7 @@ class Sampling(RecurrentModel):
         redraws = 0
         while len(words) < sample_size:
             scores = to_cpu(self.predict([words[-1:]])).ravel()
+            check_scores(scores.max())
             if redraws >= _MOST_REDRAWS:
                 allowed = ~np.isin(np.arange(len(scores)), list(skipped))
                 if not allowed.any():

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from fastseq import BaseModel, Sequential, TimeSoftmaxWithLoss, checks, no_backward, no_dropout, to_cpu
+from fastseq import BaseModel, Sequences, Sequential, TimeSoftmaxWithLoss, checks, no_backward, no_dropout, to_cpu
 from fastseq.models.bases.hints import Array, Generated
 from fastseq.models.bases.model import derived, is_frozen, rows_of
 from fastseq.models.book.by_hand import check_loss_came_last, given
@@ -21,7 +21,7 @@ class Encoded(NamedTuple):
 class Seq2seq(BaseModel):
     """An `encoder` of sources xs (N, S), a `decoder`, and the loss layer `softmax`.
 
-    `lengths`, where it is given, says how many steps of each source are real. Otherwise any -1s at its end are padding.
+    `lengths`, where it is given, says how many steps of each source are real. The -1s at either end of one are padding.
     """
 
     _encoder_kind: ClassVar[type] = Encoder
@@ -39,9 +39,10 @@ class Seq2seq(BaseModel):
 
     def _encode(self, xs: ArrayLike, lengths: ArrayLike | None) -> Encoded:
         xs = to_cpu(checks.array("xs", xs))
-        if lengths is None and xs.ndim == 2 and xs.size and xs.dtype.kind == "i" and xs[:, -1].min() < 0:
-            padding = (xs[:, ::-1] != -1).cumsum(axis=1) == 0
-            lengths = xs.shape[1] - padding.sum(axis=1) if padding.any() else None
+        if xs.ndim == 2 and xs.size and xs.dtype.kind == "i" and (xs[:, [0, -1]] == -1).any():
+            padding = ((xs != -1).cumsum(axis=1) == 0) | ((xs[:, ::-1] != -1).cumsum(axis=1) == 0)[:, ::-1]
+            xs = np.take_along_axis(xs, padding.argsort(axis=1, kind="stable"), axis=1)  # the real ids come first
+            lengths = np.minimum(xs.shape[1] - padding.sum(axis=1), Sequences.of(xs, lengths).lengths)
         options = given(lengths=lengths)
         states = self.encoder.forward(xs, **options)
         return Encoded(states, options if options and states.ndim == 3 else {})

@@ -16,7 +16,6 @@ from fastseq.weights.hub import MOST_LAYERS
 
 TASK = "language modelling"
 LONGEST_CONTEXT, MOST_BATCH_TOKENS = 100_000, 10_000_000
-DROPOUTS = "dropout", "attention_dropout", "embedding_dropout"
 Model = Any
 Options = Mapping[str, Any]
 

@@ -40,7 +40,7 @@ def open_model(name: StrPath, revision: str | None = None) -> OpenedModel:
         return _open_checkpoint(files)
     folder = Path(name)
     config = with_added(read_config(folder, TASK), ADDED)
-    tokenizer = load_tokenizer(folder)
+    tokenizer = load_tokenizer(folder, config)
     with trusting_config(folder) as most_weights:
         model = build_model(config, config.get("vocab_size"), 0, most_weights, init_std=0)
         batch_shape(config["text"], model)
@@ -52,12 +52,19 @@ def open_model(name: StrPath, revision: str | None = None) -> OpenedModel:
 def generation_of(model: Model) -> dict[str, Any]:
     """What a folder's config says of it."""
     options = getattr(model, "generation", None)
-    return {} if options is None else {"generation": generation_config.config_for(options)}
+    return {} if options is None else {"generation": generation_config.config_for(options, model.vocab_size)}
 
 
 def restore_generation(model: Model, config: dict[str, Any]) -> None:
     if (saved := config.get("generation")) is not None:
         model.generation = generation_config.sampling_options(dict(saved), model.vocab_size, "generation")
+
+
+def allow_drawing(model: Model, tokenizer: Tokenizer, ids: Any) -> None:
+    """A mark that it has never seen is skipped in drawing, until it is trained on `ids` that hold it."""
+    options = dict(getattr(model, "generation", None) or {})
+    if skipped := options.get("skip_ids", tokenizer._unused_marks()):
+        model.generation = options | {"skip_ids": [mark for mark in skipped if mark not in ids]}
 
 
 def save_folder(folder: StrPath, model: Model, tokenizer: Tokenizer, time_size: int) -> None:

@@ -7,12 +7,14 @@ import numpy as np
 from fastseq import checks
 from fastseq.data.lines import checked_lines
 from fastseq.data.running_text import TextBatches, mapped_ids, read_chunks, unknown_share
-from fastseq.data.tokenizer import TextStream, Tokenizer
+from fastseq.data.text_stream import TextStream
+from fastseq.data.tokenizer import LEARNED, Tokenizer
 from fastseq.decoding.sampling import sample_stream
 from fastseq.files import StrPath
 from fastseq.models.bases.state import is_stateful, own_state
 from fastseq.tasks.language.architectures import Model
 from fastseq.tasks.language.folders import LONGEST_WINDOW, open_model, save_folder
+from fastseq.training.report import as_text
 from fastseq.training.steps import finite, inferring, summed_loss
 from fastseq.weights.moving import Device, mover
 
@@ -30,7 +32,7 @@ class TextScore(NamedTuple):
     window: int | None  # a model with no state sees no further back
 
     def __str__(self) -> str:
-        line = f"loss {self.loss:.4f}, perplexity {self.perplexity:.2f}, over {self.tokens:,} tokens"
+        line = f"loss {as_text(self.loss, 4)}, perplexity {self.perplexity:.2f}, over {self.tokens:,} tokens"
         line += f" in windows of {self.window:,}" if self.window else ""
         return f"{line}, {self.unknown:.1%} of them unknown" if self.unknown else line
 
@@ -74,6 +76,10 @@ class TextGenerator:
             raise ValueError(
                 f"transformers has no class for a {type(self.model).__name__}; a gpt or a llama can go out"
             )
+        if getattr(self.model, "model_type", None) == "qwen2" and LEARNED in self.tokenizer._config:
+            raise ValueError(
+                "transformers gives any 'qwen2' Qwen's tokenizer, not this one; train a 'llama' or 'qwen3'"
+            )
         self.model.save_pretrained(folder, generation=self._usual_options())
         self.tokenizer._for_prompts().save_pretrained(folder)
 
@@ -90,7 +96,7 @@ class TextGenerator:
         marks = [i for i in (tokenizer.start_id, tokenizer.end_id) if i not in usual["skip_ids"]]
         opening = marks[:1] or tokenizer.encode("\n")
         lead = tokenizer._prompt_marks()
-        encoded = tokenizer.encode_batch(prompts, special=options.pop("special", False))
+        encoded = tokenizer._encoded(prompts, options.pop("special", False))
         texts = [(ids if ids[: len(lead)] == lead else lead + ids) or opening for ids in encoded]
         usual["skip_ids"] = [*usual["skip_ids"], *range(len(tokenizer), _vocab_size(self.model))]
         drawn = sample_stream(self.model, texts, max_tokens, **usual | options)

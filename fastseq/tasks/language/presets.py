@@ -2,8 +2,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from fastseq import checks
-from fastseq.tasks.language.architectures import ARCHITECTURES, DROPOUTS
-from fastseq.training.settings import PLAN, Settings, changed
+from fastseq.tasks.language.architectures import ARCHITECTURES
+from fastseq.training.settings import PLAN, Settings, changed, inherited
 
 # [model] has the settings of every architecture; each takes its own.
 LAPTOP: Settings = {
@@ -66,7 +66,6 @@ PRESETS: dict[str, Settings] = {
         "training": {"max_steps": 200, "warmup_steps": 20, "average": 1},
     },
 }
-INHERITED = "tokenizer", "vocab_size"  # of [text], by a run that starts from a model
 
 
 def preset_settings(preset: str, changes: Mapping[str, Any], initial: Settings | None = None) -> Settings:
@@ -80,15 +79,6 @@ def preset_settings(preset: str, changes: Mapping[str, Any], initial: Settings |
         return settings | {
             "model": {"arch": name, **{key: settings["model"][key] for key in arch.keys}, **arch.own_defaults}
         }
-    text = settings["text"] | {key: initial["text"].get(key) for key in INHERITED}
     if longest := initial["model"].get("max_len"):
-        text["time_size"] = min(settings["text"]["time_size"], longest)
-    settings |= {"text": text, "model": initial["model"]}
-    wanted = changed(settings, changes)
-    for section, keys in ("text", INHERITED), ("model", initial["model"]):
-        for key in keys:
-            if key not in DROPOUTS and wanted[section][key] != (value := settings[section][key]):
-                raise ValueError(
-                    f"the initial model has {key} = {value!r}, which cannot become {wanted[section][key]!r}"
-                )
-    return settings
+        settings["text"]["time_size"] = min(settings["text"]["time_size"], longest)
+    return inherited(settings, initial, changes)

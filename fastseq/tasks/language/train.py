@@ -1,38 +1,44 @@
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from fastseq import checks
 from fastseq.data.running_text import TextBatches, checksum, mapped_ids, read_chunks, unknown_share
-from fastseq.data.running_vocabulary import KINDS, train_on_running_text
 from fastseq.data.tokenizer import Tokenizer
+from fastseq.data.untrained import END, MERGES_SAMPLE, START
+from fastseq.data.vocabularies import KINDS, train_on_running_text
 from fastseq.files import StrPath
 from fastseq.models.bases.state import is_stateful
 from fastseq.optim.optimizers import AdamW
 from fastseq.optim.ties import untied
 from fastseq.tasks.language.architectures import ARCHITECTURES, TASK, batch_shape, build_model
-from fastseq.tasks.language.folders import generation_of, open_model, restore_generation
+from fastseq.tasks.language.folders import allow_drawing, generation_of, open_model, restore_generation
 from fastseq.tasks.language.generator import TextGenerator, scoring_batches
 from fastseq.tasks.language.presets import ADDED, LAPTOP, preset_settings
-from fastseq.training.checkpoints import CHECKPOINTS, LAST, assign
-from fastseq.training.folder import CONFIG, TOKENIZER, check_same_text, config_to_resume, describe_run
+from fastseq.training.checkpoints import assign
+from fastseq.training.folder import CONFIG, describe_run, load_tokenizer
 from fastseq.training.loop import fit
 from fastseq.training.plan import TrainingPlan
 from fastseq.training.report import speaker
+from fastseq.training.run_start import Request, check_free, own_folder, run_to_resume
 from fastseq.training.settings import Preset, Settings, resolve, resumed, saved_settings
 from fastseq.training.team import working_together
 from fastseq.weights.moving import Device
 
 HELD_OUT, MOST_HELD_OUT = 0.1, 200_000  # the share of the tokens, and their number, when there is no validation file
 MARKS_SAMPLE = 10_000_000  # tokens
-BPE_SAMPLE = 8 << 20  # bytes. Its trainer holds every distinct word, and in unsegmented text nearly all are.
 
 
 def _learn_vocabulary(path: StrPath, encoding: str, text: Mapping[str, Any]) -> Tokenizer:
     kind = checks.choice("tokenizer", text["tokenizer"], KINDS)
-    stride = -(-Path(path).stat().st_size // BPE_SAMPLE) if kind == "bpe" else 1
-    return train_on_running_text(islice(read_chunks(path, encoding), 0, None, stride), kind, text["vocab_size"])
+    stride = -(-Path(path).stat().st_size // MERGES_SAMPLE) if kind == "bpe" else 1
+    chunks: Iterable[str] = islice(read_chunks(path, encoding), 0, None, stride)
+    if text["special"]:
+        chunks = (part for chunk in chunks for part in re.split(f"{START}|{END}", chunk))
+    return train_on_running_text(chunks, kind, text["vocab_size"])
 
 
 def _resumed_settings(
@@ -69,31 +75,33 @@ def train_lm(
     and "finetune" with `init`, and has the sections of the TOML file. Without `valid`, the text's end is held out.
     `comm` is that of `fit`.
     """
-    with working_together(comm) as team:
-        out, changes, say = Path(out), {} if settings is None else settings, speaker(progress and team.leads)
+    out = Path(out)
+    with working_together(comm) as team, own_folder(out, team):
+        changes, say = {} if settings is None else settings, speaker(progress and team.leads)
         move = team.mover(device)
         if arch is not None and isinstance(changes, Mapping) and isinstance(changes.get("model", {}), Mapping):
             changes = {**changes, "model": {**changes.get("model", {}), "arch": arch}}
-        saved = team.from_leader(lambda: config_to_resume(out, TASK, resume, say))
+        team.from_leader(lambda: check_free(out, resume))
         files = {"training": text} | ({} if valid is None else {"validation": valid})
         checksums = {name: checksum(path, encoding) for name, path in files.items()}
-        check_same_text(out, saved, checksums)
+        settings_of = partial(_resumed_settings, out, preset=preset, changes=changes, say=say)
+        request = Request(out, TASK, resume, init, lambda _: checksums, settings_of)
+        saved = team.from_leader(partial(run_to_resume, request, say))
         if saved is not None:
-            if init is not None and Path(init) != Path(str(saved.get("init"))):
-                raise ValueError(f"the run in {out} did not start from {init}; leave --init out to resume it")
-            init = saved.get("init")
-        initial = None if init is None or team.from_leader((out / CHECKPOINTS / LAST).exists) else open_model(init)
+            init = saved.config.get("init")
+        initial = None if init is None or (saved and saved.has_checkpoint) else open_model(init)
 
         if saved is None:
             preset = preset or ("laptop" if initial is None else "finetune")
             chosen = resolve(preset_settings(preset, changes, initial and initial.settings), changes)
         else:
-            chosen = _resumed_settings(out, saved, preset, changes, say)
-            preset = saved.get("preset")
+            chosen = saved.settings
+            preset = saved.config.get("preset")
         plan, optimizer = TrainingPlan(**chosen["training"]), AdamW(**chosen["optimizer"])
         checks.positive("lr", optimizer.lr)
         if saved is not None:
-            tokenizer, vocab_size = team.from_leader(lambda: Tokenizer.load(out / TOKENIZER)), saved.get("vocab_size")
+            tokenizer = team.from_leader(partial(load_tokenizer, out, saved.config, with_weights=False))
+            vocab_size = saved.config.get("vocab_size")
         elif initial is not None:
             tokenizer, vocab_size = initial.tokenizer, initial.model.vocab_size
         else:
@@ -101,17 +109,16 @@ def train_lm(
         model = build_model(chosen, vocab_size, plan.seed, **({} if init is None else {"init_std": 0}))
         if initial is not None:
             assign(model.params, initial.model.params)
-        restore_generation(model, saved or generation_of(initial and initial.model))
+        restore_generation(model, saved.config if saved else generation_of(initial and initial.model))
         del initial
         move(model)
         batch_size, time_size = batch_shape(chosen["text"], model)
 
-        team.from_leader(lambda: out.mkdir(parents=True, exist_ok=True))
         scratch = out if out.is_dir() else None  # for the ids, since a temporary folder may be held in memory
         special = checks.flag("special", chosen["text"]["special"])
         ids, *others = (mapped_ids(read_chunks(path, encoding), tokenizer, scratch, special) for path in files.values())
-        if special and (marks := tokenizer._unused_marks()):  # those that the text spells may now be drawn
-            model.generation = {"skip_ids": [mark for mark in marks if mark not in ids[:MARKS_SAMPLE]]}
+        if special:
+            allow_drawing(model, tokenizer, ids[:MARKS_SAMPLE])
         cut = len(ids) - (0 if others else min(int(HELD_OUT * len(ids)), MOST_HELD_OUT))
         ids, held_out = ids[:cut], others[0] if others else ids[cut:]
         if min(len(ids), len(held_out)) < 2:
@@ -128,7 +135,7 @@ def train_lm(
         init_name = None if init is None else str(init)
         facts = {"preset": preset, "vocab_size": vocab_size, "init": init_name, "data": checksums}
         if team.leads:
-            describe_run(out, TASK, chosen | facts | generation_of(model), tokenizer if saved is None else None)
+            describe_run(out, TASK, chosen | facts | generation_of(model), tokenizer, is_new=saved is None)
         validation = scoring_batches(model, held_out, time_size)
         fit(model, optimizer, batches, plan, valid=validation, out=out, resume=True, progress=progress, comm=comm)
         return TextGenerator(model, tokenizer, time_size)

@@ -7,7 +7,7 @@ from typing import Any
 from fastseq import checks
 from fastseq.models.transformer import Transformer
 from fastseq.training.folder import MOST_WEIGHTS, seeded_model
-from fastseq.training.settings import PLAN, Settings, changed
+from fastseq.training.settings import PLAN, Settings, changed, inherited
 from fastseq.weights.hub import MOST_LAYERS
 
 TASK, LONGEST_SENTENCE = "translation", 10_000
@@ -55,6 +55,10 @@ PRESETS: dict[str, Settings] = {
         "optimizer": {"lr": 0.004},
         "training": {"max_steps": 9000, "warmup_steps": 1200, "checkpoint_every": 200, "patience": None, "average": 10},
     },
+    "finetune": {
+        "optimizer": {"lr": 0.0005},
+        "training": {"max_steps": 1000, "warmup_steps": 50, "checkpoint_every": 50, "patience": 4},
+    },
     "base": {
         "text": {"vocab_size": 37000, "batch_tokens": 3125},
         "model": {
@@ -79,8 +83,12 @@ PRESETS: dict[str, Settings] = {
 }
 
 
-def preset_settings(preset: str) -> Settings:
-    return changed(LAPTOP, PRESETS[checks.choice("preset", preset, list(PRESETS))])
+def preset_settings(preset: str, changes: Mapping[str, Any], initial: Settings | None = None) -> Settings:
+    """For a new model, or for the one whose settings are `initial`."""
+    settings = changed(LAPTOP, PRESETS[checks.choice("preset", preset, list(PRESETS))])
+    if initial is None and preset == "finetune":
+        raise ValueError("the preset 'finetune' needs a model to start from (--init)")
+    return settings if initial is None else inherited(settings, initial, changes)
 
 
 def checked_max_length(text: Mapping[str, Any]) -> int:

@@ -1,84 +1,49 @@
-import hashlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from fastseq import checks
-from fastseq.data.batches import Ragged, TokenBatches
-from fastseq.data.lines import checked_pairs
-from fastseq.data.tokenizer import LINES_AT_ONCE, Tokenizer
 from fastseq.data.untrained import KINDS
+from fastseq.data.vocabularies import train_on_sentences
 from fastseq.files import StrPath
 from fastseq.optim.optimizers import AdamW
+from fastseq.tasks.translation.pairs import Pairs, Parallel
 from fastseq.tasks.translation.settings import ADDED, LAPTOP, TASK, build_model, checked_max_length, preset_settings
-from fastseq.tasks.translation.translator import Translator, tidied
-from fastseq.training.folder import CONFIG, TOKENIZER, check_same_text, config_to_resume, describe_run
+from fastseq.tasks.translation.translator import Translator
+from fastseq.training.checkpoints import assign
+from fastseq.training.folder import CONFIG, describe_run, load_tokenizer, read_config
 from fastseq.training.loop import fit
 from fastseq.training.plan import TrainingPlan
 from fastseq.training.report import speaker
-from fastseq.training.settings import Preset, resolve, resumed, saved_settings
+from fastseq.training.run_start import Request, check_free, own_folder, run_to_resume
+from fastseq.training.settings import Preset, Settings, resolve, resumed, saved_settings
 from fastseq.training.team import working_together
 from fastseq.weights.moving import Device
 
-Parallel = tuple[Iterable[str], Iterable[str]]
-LONGEST_TOKEN = 40  # characters, on average over a line. Past it a line is over-long without being tokenized.
+MANY_PAIRS = 10_000  # past which the vocabulary takes long enough to be announced
 
 
-class Pairs:
-    """The pairs that have text on both sides."""
+def _resumed_settings(
+    out: Path, saved: Mapping[str, Any], preset: str | None, changes: Mapping[str, Any], say: Callable[[str], None]
+) -> Settings:
+    before = saved_settings(out / CONFIG, saved, LAPTOP, ADDED)
+    initial = None if saved.get("init") is None else before
+    named = None if preset is None else Preset(preset, preset_settings(preset, {}, initial))
+    return resumed(before, saved.get("preset"), named, changes, say)
 
-    def __init__(self, name: str, pairs: Parallel, max_length: int) -> None:
-        if not isinstance(pairs, tuple | list) or len(pairs) != 2:
-            raise TypeError(f"the {name} data must be two lists of lines: the sources and the targets")
-        given = list(
-            zip(
-                *(map(tidied, side) for side in checked_pairs((f"{name} sources", f"{name} targets"), *pairs)),
-                strict=True,
-            )
-        )
-        filled = [pair for pair in given if all(pair)]
-        kept = [pair for pair in filled if max(map(len, pair)) <= LONGEST_TOKEN * max_length]
-        self.name, self.max_length, self.empty, self.filled = name, max_length, len(given) - len(filled), len(filled)
-        self.sources, self.targets = [source for source, _ in kept], [target for _, target in kept]
-        self._require(len(kept))
 
-    def _require(self, count: int) -> None:
-        if count == 0:
-            cause = (
-                f"every pair has a side of over {self.max_length} tokens"
-                if self.filled
-                else "no pair has text on both sides"
-            )
-            raise ValueError(f"the {self.name} data is empty: {cause}")
-
-    def checksum(self) -> str:
-        digest = hashlib.sha256()
-        for line in self.sources + self.targets:
-            digest.update(line.encode() + b"\n")
-        return digest.hexdigest()
-
-    def batches(self, tokenizer: Tokenizer, max_tokens: int, seed: int, say: Callable[[str], None]) -> TokenBatches:
-        def encoded(lines: list[str]) -> Iterator[list[int]]:
-            for start in range(0, len(lines), LINES_AT_ONCE):
-                yield from tokenizer.encode_batch(lines[start : start + LINES_AT_ONCE])
-
-        sources, targets = Ragged("sources", encoded(self.sources)), Ragged("targets", encoded(self.targets))
-        kept = np.flatnonzero(np.maximum(sources.lengths, targets.lengths) <= self.max_length).tolist()
-        self._require(len(kept))
-        say(f"{len(kept):,} {self.name} pairs; skipped {self.empty:,} empty and {self.filled - len(kept):,} over-long")
-        start, end = tokenizer.start_id, tokenizer.end_id
-        marked = ([*sources[i], end] for i in kept), ([start, *targets[i], end] for i in kept)
-        return TokenBatches(*marked, max_tokens, seed=seed)
+def _settings_of(folder: StrPath, initial: Translator) -> Settings:
+    options = initial.model.architecture()
+    return {"text": read_config(Path(folder), TASK)["text"], "model": {key: options[key] for key in LAPTOP["model"]}}
 
 
 def train_translation(
     train: Parallel,
-    valid: Parallel,
+    valid: Parallel | None,
     out: StrPath,
     *,
+    init: StrPath | None = None,
     preset: str | None = None,
     settings: Mapping[str, Mapping[str, Any]] | None = None,
     resume: bool = False,
@@ -88,40 +53,64 @@ def train_translation(
 ) -> Translator:
     """Learns a vocabulary and a `Transformer` from (sources, targets), and leaves a model folder at `out`.
 
-    `settings` changes the preset, "laptop" by default, and has the sections of the TOML file. `comm` is that of `fit`.
+    If `valid` is None, some pairs are held out. `init` is a translator's folder to start from, with its vocabulary.
+    `settings` changes the preset, which is "laptop" by default and "finetune" with `init`, and has the sections of the
+    TOML file. `comm` is that of `fit`.
     """
-    with working_together(comm) as team:
-        out, changes, say = Path(out), {} if settings is None else settings, speaker(progress and team.leads)
+    out = Path(out)
+    with working_together(comm) as team, own_folder(out, team):
+        changes, say = {} if settings is None else settings, speaker(progress and team.leads)
         move = team.mover(device)
-        if (saved := team.from_leader(lambda: config_to_resume(out, TASK, resume, say))) is None:
-            preset = preset or "laptop"
-            chosen = resolve(preset_settings(preset), changes)
+        team.from_leader(lambda: check_free(out, resume))
+        corpora = [Pairs("training", train), *([] if valid is None else [Pairs("validation", valid)])]
+
+        def checksums(config: Mapping[str, Any]) -> dict[str, str]:
+            return {pairs.name: pairs.checksum(checked_max_length(config["text"])) for pairs in corpora}
+
+        settings_of = partial(_resumed_settings, out, preset=preset, changes=changes, say=say)
+        saved = team.from_leader(partial(run_to_resume, Request(out, TASK, resume, init, checksums, settings_of), say))
+        if saved is not None:
+            init = saved.config.get("init")
+        initial = None if init is None or (saved and saved.has_checkpoint) else Translator.load(init)
+
+        if saved is None:
+            preset = preset or ("laptop" if initial is None else "finetune")
+            start = None if init is None or initial is None else _settings_of(init, initial)
+            chosen = resolve(preset_settings(preset, changes, start), changes)
         else:
-            named = None if preset is None else Preset(preset, preset_settings(preset))
-            preset = saved.get("preset")
-            chosen = resumed(saved_settings(out / CONFIG, saved, LAPTOP, ADDED), preset, named, changes, say)
+            chosen = saved.settings
+            preset = saved.config.get("preset")
         text, plan, optimizer = chosen["text"], TrainingPlan(**chosen["training"]), AdamW(**chosen["optimizer"])
         checks.positive("lr", optimizer.lr)
         max_length, max_tokens = checked_max_length(text), checks.whole_number("batch_tokens", text["batch_tokens"], 1)
+        facts = {"preset": preset, "init": None if init is None else str(init), "data": checksums(chosen)}
+        for pairs in corpora:
+            pairs.limit(max_length)
 
-        corpora = Pairs("training", train, max_length), Pairs("validation", valid, max_length)
-        checksums = {pairs.name: pairs.checksum() for pairs in corpora}
-        check_same_text(out, saved, checksums)
-        if saved is None:
-            kind = checks.choice("tokenizer", text["tokenizer"], KINDS)
-            learn = partial(Tokenizer.train, corpora[0].sources + corpora[0].targets, kind, text["vocab_size"])
+        if saved is not None:
+            tokenizer = team.from_leader(partial(load_tokenizer, out, saved.config, with_weights=False))
+        elif initial is not None:
+            tokenizer = initial.tokenizer
         else:
-            learn = partial(Tokenizer.load, out / TOKENIZER)
-        tokenizer = team.from_leader(learn)
-        model = move(build_model(len(tokenizer), chosen["model"], plan.seed))
+            kind = checks.choice("tokenizer", text["tokenizer"], KINDS)
+            if len(corpora[0].sources) > MANY_PAIRS:
+                say("learning the vocabulary")
+            tokenizer = team.from_leader(
+                lambda: train_on_sentences(corpora[0].sources + corpora[0].targets, kind, text["vocab_size"])
+            )
+        model = build_model(len(tokenizer), chosen["model"], plan.seed)
+        if initial is not None:
+            assign(model.params, initial.model.params)
+        move(model)
+        if valid is None:
+            corpora.append(corpora[0].hold_out())
+            say(f"no validation files were given, so {len(corpora[1].sources):,} of the pairs are held out")
         batches, valid_batches = (pairs.batches(tokenizer, max_tokens, plan.seed, say) for pairs in corpora)
-        del corpora, learn
+        corpora.clear()
         weights = sum(param.size for param in model.params)
         say(f"{len(tokenizer):,} tokens, {weights:,} weights, {len(batches):,} batches an epoch")
 
         if team.leads:
-            describe_run(
-                out, TASK, {**chosen, "preset": preset, "data": checksums}, tokenizer if saved is None else None
-            )
+            describe_run(out, TASK, chosen | facts, tokenizer, is_new=saved is None)
         fit(model, optimizer, batches, plan, valid=valid_batches, out=out, resume=True, progress=progress, comm=comm)
         return Translator(model, tokenizer, max_length)

@@ -1,4 +1,5 @@
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -9,8 +10,8 @@ from fastseq.backends.contract import Array
 from fastseq.backends.devices import to_cpu
 from fastseq.data.batches import Ragged, cuts
 from fastseq.data.lines import checked_lines, checked_pairs
-from fastseq.data.metrics import Score, bleu, chrf
-from fastseq.data.tokenizer import Tokenizer
+from fastseq.data.metrics import UNSPACED, Score, bleu, chrf
+from fastseq.data.tokenizer import BROKEN, Tokenizer
 from fastseq.decoding.beam import STRONGEST_PENALTY, WIDEST_BEAM, beam_search
 from fastseq.decoding.search import greedy_search
 from fastseq.extras import require
@@ -36,6 +37,14 @@ def tidied(line: str) -> str:
     return line.strip()
 
 
+def _joined(texts: list[str]) -> str:
+    """With a space between them, unless the script has none."""
+    line = ""
+    for text in texts:
+        line += text if not line or UNSPACED.match(text) else f" {text}"
+    return line
+
+
 class AttentionMap(NamedTuple):
     weights: Array  # (heads, T, S)
     source: list[str]
@@ -54,7 +63,7 @@ class Translator:
         """Opens a folder that `fastseq train translation` or `save` wrote."""
         folder, move = Path(folder), mover(device)
         config = with_added(read_config(folder, TASK), ADDED)
-        tokenizer = load_tokenizer(folder)
+        tokenizer = load_tokenizer(folder, config)
         with trusting_config(folder) as most_weights:
             model = build_model(len(tokenizer), config["model"], 0, most_weights)
             translator = cls(model, tokenizer, checked_max_length(config["text"]))
@@ -106,16 +115,31 @@ class Translator:
         beam_size = checks.whole_number("beam_size", beam_size, 1, WIDEST_BEAM)
         length_penalty = checks.number("length_penalty", length_penalty, 0, STRONGEST_PENALTY)
         encoded = self.tokenizer.encode_batch([tidied(line) for line in checked_lines("lines", lines)])
-        size = self.max_length
-        parts = [
-            (line, ids[start : start + size]) for line, ids in enumerate(encoded) for start in range(0, len(ids), size)
-        ]
+        parts = [(line, part) for line, ids in enumerate(encoded) for part in self._parts(ids)]
         results: list[list[str]] = [[] for _ in encoded]
         with inferring(self.model):
             translated = sorted(self._search([ids for _, ids in parts], beam_size, length_penalty))
         for part, ids in translated:
-            results[parts[part][0]] += self.tokenizer.decode(ids).splitlines()  # the model can write any byte
-        return [tidied(" ".join(texts)) for texts in results]
+            text = self.tokenizer._without_broken(self.tokenizer.decode(ids))
+            results[parts[part][0]] += text.splitlines()  # the model can write any byte
+        return [tidied(_joined(texts)) for texts in results]
+
+    def _parts(self, ids: list[int]) -> Iterator[list[int]]:
+        """Of up to `max_length` tokens, cut between words, or else between characters."""
+        start = 0
+        while len(ids) - start > self.max_length:
+            ends = range(start + self.max_length, start, -1)
+            between_words = (end for end in ends if self._begins_a_word(ids, end))
+            between_characters = (end for end in ends if not self.tokenizer.decode(ids[start:end]).endswith(BROKEN))
+            end = next(chain(between_words, between_characters, ends[:1]))
+            yield ids[start:end]
+            start = end
+        if ids:
+            yield ids[start:]
+
+    def _begins_a_word(self, ids: list[int], place: int) -> bool:
+        before = self.tokenizer.decode(ids[place - 1 : place])
+        return self.tokenizer.decode(ids[place - 1 : place + 1])[len(before) :].startswith(" ")
 
     def evaluate(
         self,

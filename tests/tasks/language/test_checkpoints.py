@@ -138,3 +138,67 @@ def test_a_model_that_settings_cannot_describe_is_refused():
     tokenizer = Tokenizer.train(["a b c d"], "word")
     with pytest.raises(ValueError, match="not a Rnnlm; use save_params"):
         TextGenerator(fastseq.Rnnlm(len(tokenizer), 4, 4), tokenizer).save("made")
+
+
+def test_an_end_mark_is_drawn_once_an_exported_model_has_been_trained_on_it(command, compiled):
+    assert command(train("gpt", 2))[0] == command("export run --out out")[0] == 0
+    assert TextGenerator.load("out").model.generation["skip_ids"] == [0, 1]
+    Path("text").write_text("吾輩は猫である。</s>" * 200)
+    assert command("train lm --text text --init out --special --max-steps 1 --out again")[0] == 0
+    assert TextGenerator.load("again").model.generation["skip_ids"] == [0]
+
+
+def test_words_are_learned_without_the_marks_beside_them(compiled):
+    Path("text").write_text("the cat sat</s>\n" * 50)
+    settings = {"text": {"tokenizer": "word", "special": True}, "training": {"max_steps": 1}}
+    generator = fastseq.train_lm("text", "run", settings=settings, progress=False)
+    assert generator.evaluate("text", special=True).unknown == 0
+
+
+@pytest.mark.parametrize("options", [{"temperature": 0}, {"temperature": 0.5}, {"top_k": 3, "repetition_penalty": 2}])
+def test_the_way_of_drawing_is_saved(options, compiled):
+    checkpoint("smollm")
+    Path("model/generation_config.json").write_text('{"max_new_tokens": 7, "do_sample": true}')
+    generator = TextGenerator.load("model")
+    assert generator.model.generation == {"top_k": 50}  # as in transformers
+    generator.model.generation = options
+    generator.save("own")
+    generator.save_pretrained("out")
+    for folder in "own", "out":
+        assert TextGenerator.load(folder).generate("the", 30, seed=1) == generator.generate("the", 30, seed=1)
+    assert json.loads(Path("out/generation_config.json").read_bytes())["max_new_tokens"] == 7
+
+
+@pytest.mark.parametrize("options", [{"eos_token_id": 2}, {"top_p": 7}, {"end_id": 10**7}])
+def test_a_wrong_way_of_drawing_is_refused_before_anything_is_written(options):
+    with pytest.raises((ValueError, IndexError), match=next(iter(options))):
+        fastseq.GPT(9, **SIZES).save_pretrained("out", generation=options)
+    assert not Path("out").exists()
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
+def test_no_save_writes_over_a_file_that_no_save_made(name, refusal):
+    model = checkpoint("smollm")
+    Path("out").mkdir()
+    Path("out", name).write_text('{"my": "own"}')
+    for save in model.save_pretrained, TextGenerator.load("model").save:
+        with pytest.raises(FileExistsError):
+            save("out")
+    assert "already holds" in refusal("export model --out out")
+    assert [path.read_text() for path in Path("out").iterdir()] == ['{"my": "own"}']
+
+
+def test_what_transformers_would_compute_otherwise_is_refused():
+    class Sharper(fastseq.GPT):
+        def predict(self, xs):
+            return 2 * super().predict(xs)
+
+    tokenizer = Tokenizer.train(["a b"], "word")
+    refused = {
+        "a predict of its own": Sharper(9, **SIZES),
+        "does not divide": fastseq.Llama(9, d_model=10, n_heads=4, head_width=2, n_layers=1),
+        "Qwen's tokenizer": fastseq.Llama(9, model_type="qwen2", **SIZES),
+    }
+    for cause, model in refused.items():
+        with pytest.raises(ValueError, match=cause):
+            TextGenerator(model, tokenizer).save_pretrained("out")

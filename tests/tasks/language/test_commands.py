@@ -155,7 +155,7 @@ def test_shift_jis_is_named_and_then_read(command, refusal):
         ("train lm --text text --out run --init saved --arch gpt", "arch = 'xl'"),
         ("train lm --text text --out run --arch lstm --config xl.toml", "no setting 'n_layers'"),
         ("train lm --text text --out run --preset finetune", "needs a model to start from"),
-        ("evaluate saved --text cut", "cut is not utf-8 text (byte 30,000)"),
+        ("evaluate saved --text cut", "cut is not utf-8 text (line 1, byte 30,000)"),
         ("generate ./absent", "not a model folder"),
         ("generate saved --top-p 2", "top_p"),
         (f"generate {FIXTURES / 'translator_v1'}", "for translation"),

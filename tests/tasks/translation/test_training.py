@@ -105,3 +105,22 @@ def test_a_run_of_format_version_1_resumes(corpus, folder, command, compiled):
     records = [json.loads(record) for record in (folder / "log.jsonl").read_text().splitlines()]
     first, *_, last = (record["valid_loss"] for record in records if "valid_loss" in record)
     assert records[-1]["step"] == 1502 and last < first
+
+
+def test_without_validation_files_some_pairs_are_held_out(corpus, command, refusal):
+    line = corpus.replace("--valid-src valid.en --valid-tgt valid.ja", "")
+    assert "both of --valid-src, --valid-tgt, or neither" in refusal(f"{line} --valid-src valid.en")
+    messages = command(f"{line} --max-steps 2")[2]
+    assert "50 of the pairs are held out" in messages and "950 training pairs; skipped 0 empty and 0 over" in messages
+    assert "resuming after step 2" in command(f"{line} --max-steps 3 --resume")[2]
+
+
+def test_a_run_can_start_from_a_translator(corpus, folder, command, refusal, compiled):
+    line = corpus.replace("--config small.toml --preset tiny", f"--init {folder}")
+    assert "the initial model has vocab_size" in refusal(f"{line} --config small.toml")
+    assert "needs a model to start from" in refusal(f"{corpus} --preset finetune")
+    assert command(f"{line} --max-steps 3")[0] == 0
+    assert weights() != weights(folder)
+    shutil.rmtree(folder)
+    assert command(f"{line} --max-steps 4 --preset finetune --resume")[0] == 0
+    assert fastseq.Translator.load("run").translate(["the cat sees the dog"]) == ["neko ga inu o miru"]

@@ -1,0 +1,152 @@
+"""A run's work is never lost, and only the holder of a folder's lock writes there."""
+
+import json
+import shutil
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import fastseq
+from fastseq.backends.cpu import _fastseq_kernels as kernels
+from fastseq.backends.cpu import isa, precision
+from fastseq.tasks.language import train as language
+from fastseq.training.report import read_log
+from tests.helpers import FIXTURES, assert_same_bits
+from tests.models.catalog import FAMILIES, TS, XS
+from tests.tasks.language.test_commands import train as lm_command
+from tests.tasks.language.test_commands import workplace  # noqa: F401
+from tests.tasks.translation.conftest import corpus  # noqa: F401
+from tests.training.small import Net, stop_at, train, trained
+
+
+def test_a_run_that_is_slow_to_read_its_text_has_the_folder_already(monkeypatch, refusal):
+    reading, go_on = threading.Event(), threading.Event()
+    usual = language.checksum
+
+    def slowly(*arguments):
+        reading.set()
+        go_on.wait(60)
+        return usual(*arguments)
+
+    monkeypatch.setattr(language, "checksum", slowly)
+    settings = {"model": {"d_model": 8, "n_layers": 1}, "training": {"max_steps": 1}}
+    first = threading.Thread(target=lambda: fastseq.train_lm("text", "run", settings=settings, progress=False))
+    first.start()
+    try:
+        reading.wait(60)
+        for flags in "", "--resume":
+            assert "another run is using run" in refusal(f"{lm_command('gpt', 1)} {flags}")
+        with pytest.raises(FileExistsError, match="another run is using"):
+            FAMILIES["gpt"].model().save_pretrained("run")
+        assert not list(Path("run").iterdir())
+    finally:
+        go_on.set()
+        first.join()
+    assert fastseq.TextGenerator.load("run").model.table.W.shape[1] == 8
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda log: log[: len(log) // 2],
+        lambda log: log[:-3],
+        lambda log: log[:5],
+        lambda log: log[:-20] + bytes(20),
+        lambda log: log.replace(b"\n", b"\r\n"),
+        lambda log: log[:40] + log,  # as the first release left one that it had resumed
+    ],
+)
+def test_a_log_that_was_cut_short_is_no_obstacle(damage):
+    train(Net(), out="run", callback=stop_at(6))
+    Path("run/log.jsonl").write_bytes(damage(Path("run/log.jsonl").read_bytes()))
+    train(Net(), out="run", resume=True, callback=stop_at(9))
+    assert_same_bits(trained(out="run", resume=True), trained())
+    assert read_log("run/log.jsonl")[-1]["step"] == 12
+
+
+@pytest.mark.parametrize("name", ["checkpoints/step-6.safetensors", "model.safetensors"])
+def test_nor_is_a_damaged_file_that_the_run_can_do_without(name):
+    batch = [(np.ones((5, 4), "f"), np.zeros(5, int))]
+    train(Net(), out="run", valid=batch, callback=stop_at(6))
+    Path("run", name).write_bytes(b"cut")
+    assert train(Net(), out="run", valid=batch, resume=True, plan={"max_steps": 7}).steps == 7
+    Net().load_params("run/model.safetensors")
+
+
+def test_a_bad_batch_costs_no_earlier_step(compiled):
+    good = [(XS, TS), (TS, XS)] * 3
+    model, whole = FAMILIES["xl"].model(), FAMILIES["xl"].model()
+    with pytest.raises(IndexError):
+        train(model, batches=[*good[:5], (XS, TS + 99)], out="run")
+    steps = []
+    train(model, batches=good, out="run", resume=True, callback=lambda record, _: steps.append(record["step"]))
+    train(whole, batches=good)
+    assert steps[0] == 6
+    assert_same_bits(model.params, whole.params)
+
+
+@pytest.mark.parametrize("flags", ["", "--resume"])
+@pytest.mark.parametrize("task", ["lm", "translation"])
+def test_after_a_nan_before_the_first_checkpoint_the_corrected_command_runs(task, flags, corpus, command):  # noqa: F811
+    line = lm_command("gpt", 9) if task == "lm" else f"{corpus} --max-steps 9"
+    Path("wild.toml").write_text("optimizer.lr = 1e30\nmodel.d_model = 8")
+    status, _, messages = command(f"{line} --config wild.toml")
+    assert status == 1 and "lower lr" in messages
+    assert command(f"{line} {flags}")[0] == 0
+
+
+@pytest.mark.parametrize("flags", ["", "--resume"])
+def test_so_does_another_command_over_a_run_that_was_killed_before_it(flags, command):
+    shutil.rmtree("saved/checkpoints")
+    Path("saved/model.safetensors").unlink()
+    assert command(f"{lm_command('lstm', 2, 'saved')} {flags}")[0] == 0
+    assert isinstance(fastseq.TextGenerator.load("saved").model, fastseq.BetterRnnlm)
+
+
+def test_another_runs_tokenizer_is_refused(corpus, command, refusal):  # noqa: F811
+    command(lm_command("gpt", 1, "lm"))
+    command(f"{corpus} --max-steps 1")
+    for folder in "lm", "run":
+        path = Path(folder, "tokenizer.json")
+        content = json.loads(path.read_bytes())
+        path.write_text(json.dumps(content, indent=1))
+        assert command("translate run" if folder == "run" else "generate lm --max-tokens 1")[0] == 0
+        ids = content["model"]["vocab"]
+        first, second = list(ids)[-2:]
+        ids[first], ids[second] = ids[second], ids[first]
+        path.write_text(json.dumps(content))
+    shutil.copy(FIXTURES / "translator_v1" / "tokenizer.json", "saved")
+    lines = ["generate lm", f"{lm_command('gpt', 2, 'lm')} --resume", "translate run", f"{corpus} --resume"]
+    for line in *lines, "generate saved":
+        assert "is not the tokenizer that this model was trained with" in refusal(line)
+
+
+@pytest.mark.parametrize("suffix", ["npz", "npy", "pt", "bin", "safetensor"])
+def test_a_name_that_promises_another_format_gets_the_pickle_and_a_warning(suffix):
+    Net().save_params("m.pkl")
+    with pytest.warns(UserWarning, match="pickle of float16"):
+        Net().save_params(f"m.{suffix}")
+    assert Path(f"m.{suffix}").read_bytes() == Path("m.pkl").read_bytes()
+
+
+def test_a_resumed_run_keeps_its_precision_unless_it_is_given_another(monkeypatch, capfd):
+    isa.select("scalar")  # which can imitate bfloat16 anywhere
+    monkeypatch.setattr(precision, "has_bf16", kernels.has_bf16)
+    seen = []
+
+    def go_on_to(step):
+        def callback(record, _):
+            seen.append(fastseq.get_precision())
+            return record["step"] == step
+
+        train(Net(), out="run", resume=True, callback=callback, progress=True)
+
+    with precision.unless_chosen("bf16"):
+        go_on_to(1)
+    go_on_to(2)
+    assert fastseq.get_precision() == "float32"
+    fastseq.set_precision("float32")
+    go_on_to(3)
+    assert seen == ["bf16", "bf16", "float32"] and "was in bf16, and goes on in float32" in capfd.readouterr().err
