@@ -29,6 +29,7 @@ from fastseq.layers.embedding import Embedding, EmbeddingDot, EmbeddingMean, Tim
 from fastseq.layers.feed_forward import FeedForward, GatedFeedForward
 from fastseq.layers.fresh import Fresh
 from fastseq.layers.head_norms import HeadNorms
+from fastseq.layers.lora import LoRA
 from fastseq.layers.loss import (
     Simple_TimeSoftmaxWithLoss,
     SoftmaxWithLoss,
@@ -53,8 +54,10 @@ from fastseq.optim.gradients import clip_grads, remove_duplicate
 from fastseq.optim.optimizers import SGD, AdaGrad, Adam, AdamW, Momentum, Nesterov, RMSprop
 from fastseq.optim.schedules import cosine_schedule, inverse_sqrt_schedule, linear_schedule
 from fastseq.version import __version__
+from fastseq.weights.adapters import load_adapter, save_adapter
 from fastseq.weights.base_model import BaseModel
 from fastseq.weights.checkpoint import Checkpoint
+from fastseq.weights.lora import add_lora, merge_lora
 from fastseq.weights.moving import to_cpu, to_gpu
 from fastseq.weights.pretrained_model import PretrainedModel
 
@@ -82,7 +85,9 @@ __all__ = [
     "BetterRnnlm",
     "BetterRnnlmGen",
     "Cache",
+    "Chat",
     "Checkpoint",
+    "Classifier",
     "CrossAttention",
     "Decoder",
     "DecoderBlock",
@@ -104,6 +109,7 @@ __all__ = [
     "LayerNorm",
     "LearnedPositions",
     "Llama",
+    "LoRA",
     "MatMul",
     "MeanPooling",
     "MeanSquaredError",
@@ -169,6 +175,7 @@ __all__ = [
     "UnigramSampler",
     "WeightSum",
     "__version__",
+    "add_lora",
     "analogy",
     "beam_search",
     "bleu",
@@ -186,6 +193,7 @@ __all__ = [
     "datasets",
     "eval_perplexity",
     "eval_seq2seq",
+    "finetune",
     "fit",
     "from_pretrained",
     "get_num_threads",
@@ -194,7 +202,9 @@ __all__ = [
     "install",
     "inverse_sqrt_schedule",
     "linear_schedule",
+    "load_adapter",
     "mask_tokens",
+    "merge_lora",
     "most_similar",
     "no_backward",
     "no_dropout",
@@ -209,6 +219,7 @@ __all__ = [
     "remove_duplicate",
     "sample",
     "sample_stream",
+    "save_adapter",
     "set_num_threads",
     "set_precision",
     "show_config",

@@ -2,7 +2,9 @@
 
 import json
 import os
+import shutil
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
@@ -41,6 +43,24 @@ def write_json(path: Path, content: object) -> None:
 
 
 @contextmanager
+def staging_for(folder: Path) -> Iterator[Path]:
+    """Gives an empty folder. The files that are written there move into this one once all of them are whole."""
+    prefix, suffix = PARTIAL_FILES.split("*")
+    with tempfile.TemporaryDirectory(suffix, prefix, folder) as staging:
+        yield Path(staging)
+        for path in sorted(Path(staging).iterdir()):
+            path.replace(folder / path.name)
+
+
+def remove_partial_files(folder: Path) -> None:
+    for path in list(folder.glob(PARTIAL_FILES)):
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+
+
+@contextmanager
 def claimed(folder: Path) -> Iterator[None]:
     """Keeps a second writer out of a folder, where the system can lock one. The claim dies with the process."""
     if sys.platform == "win32":
@@ -60,7 +80,7 @@ def claimed(folder: Path) -> Iterator[None]:
         except OSError:  # some network file systems have no locks
             is_taken = False
         if is_taken:
-            raise FileExistsError(f"another run is using {folder}; under mpiexec, pass comm")
+            raise FileExistsError(f"another run is using {folder}; the ranks of one run have to share a communicator")
         yield
 
 

@@ -80,3 +80,24 @@ def test_loading_a_checkpoint_in_bfloat16():
 def test_an_lstm_scores_only_the_last_step_of_256_prompts():
     setup = "model, prompts = fastseq.Rnnlm(20000, 64, 64), np.random.randint(20000, size=(256, 128))"
     assert peak_megabytes(setup, "fastseq.sample(model, prompts, 2)") < 200
+
+
+def test_a_frozen_output_keeps_no_scores():
+    setup = """
+layer = fastseq.TimeAffineSoftmaxWithLoss(normal(300, 50000), None)
+layer.freeze()
+xs, ts = normal(4, 256, 300) / 10, np.random.randint(0, 50000, (4, 256))
+"""
+    assert peak_megabytes(setup, "layer.forward(xs, ts), layer.backward()") < 50
+
+
+def test_lora_keeps_less_than_full_training_and_recomputing_far_less():
+    setup = """
+model = fastseq.Llama(50, d_model=128, n_heads=2, n_layers=16, d_ff=384)
+ids = np.random.randint(50, size=(8, 256))
+{}
+"""
+    passes = "[model.forward(ids, ids), model.backward() or 0]"
+    changes = "", "fastseq.add_lora(model)", "fastseq.add_lora(model); model.stack.recompute = True"
+    full, lora, recomputed = (peak_megabytes(setup.format(change), passes) for change in changes)
+    assert lora < 0.8 * full and recomputed < 0.3 * full

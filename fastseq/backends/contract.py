@@ -90,6 +90,9 @@ class Backend(Protocol):
     ) -> Array:
         """-> dx. If x came from `activated_affine`, its slopes take dx back through that activation too."""
 
+    def product(self, a: Array, b: Array, out: Array, factor: float, accumulate: bool) -> None:
+        """out (R, H) = factor * a b, for a (R, D) and b (D, H). With `accumulate`, that is added to out."""
+
     def activated_affine(
         self, x: Array, W: Array, b: Array | None, activation: Activation, for_backward: bool = True
     ) -> tuple[Array, Saved]:
@@ -119,6 +122,9 @@ class Backend(Protocol):
         self, saved: Saved, dout: Array, dtotal: Array | None, dgamma: Array | None, dbeta: Array | None
     ) -> tuple[Array, Array | None]:
         """-> dx, dbranch. dtotal, an input, is the gradient that reached the total around the norm."""
+
+    def normed_again(self, saved: Saved, norm: Norm) -> Array:
+        """The result of that `add_norm_forward`, but for rounding."""
 
     def embedding_forward(self, W: Array, ids: Array) -> Array:
         """W (V, D), ids (R,) int64 from 0 to V - 1 -> (R, D)"""
@@ -179,9 +185,9 @@ class Backend(Protocol):
         """-> dscores"""
 
     def affine_loss_forward(
-        self, x: Array, W: Array, b: Array | None, labels: Array, smoothing: float
+        self, x: Array, W: Array, b: Array | None, labels: Array, smoothing: float, for_dx_alone: bool = False
     ) -> tuple[Scalar, Saved]:
-        """The loss of x W + b. An ignored row of x has no effect."""
+        """The loss of x W + b. An ignored row of x has no effect. `for_dx_alone` is a hint that W and b are frozen."""
 
     def affine_loss_backward(self, saved: Saved, dloss: float, dW: Array | None, db: Array | None) -> Array:
         """-> dx"""

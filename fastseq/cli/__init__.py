@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fastseq.backends.cpu.threads import get_num_threads
-from fastseq.cli import language, run, translation
+from fastseq.cli import finetuning, language, run, translation
 from fastseq.cli.demo import run_demo
 from fastseq.cli.options import add_device, add_encoding, apply_precision, given
 from fastseq.config import show_config
@@ -25,26 +25,29 @@ def _command(commands: Any, name: str, summary: str) -> argparse.ArgumentParser:
 
 
 def _add_evaluate(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a folder, or the Hugging Face name of a language model")
+    parser.add_argument("model", metavar="MODEL", help="a folder, or the Hugging Face name of a model")
     parser.add_argument("--data", choices=["multi30k", "ptb"], help="its test set, in place of files")
     add_encoding(parser)
     add_device(parser)
     translation.add_evaluate(parser)
     language.add_evaluate(parser)
+    finetuning.add_evaluate(parser)
     parser.set_defaults(action=_evaluate)
 
 
 def _evaluate(options: argparse.Namespace) -> None:
-    if options.data == "ptb" or given(options, "text", "mem_len", "time_size", "special", "revision"):
+    if given(options, *finetuning.ROW_OPTIONS):
+        finetuning.evaluate(options)
+    elif options.data == "ptb" or given(options, "text", "mem_len", "time_size", "special", "revision"):
         language.evaluate(options)
     elif options.src or options.tgt or options.data:
         translation.evaluate(options)
     else:
-        raise ValueError("give --text for a language model, --src and --tgt for a translator, or --data")
+        raise ValueError("give --test for rows, --text for running text, --src and --tgt for a translator, or --data")
 
 
 def _add_export(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", metavar="FOLDER", help="a gpt or a llama that `fastseq train lm` wrote")
+    parser.add_argument("folder", metavar="FOLDER", help="one that finetune wrote, or a gpt or a llama from train lm")
     parser.add_argument("--out", required=True, metavar="DIR", help="the folder to write")
     parser.set_defaults(action=_export)
 
@@ -77,9 +80,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     language.add_train(_command(tasks, "lm", "train a language model on a text file"))
     translation.add_translate(_command(commands, "translate", "translate standard input, line for line, into UTF-8"))
     language.add_generate(_command(commands, "generate", "go on from a prompt with a language model"))
-    _add_evaluate(
-        _command(commands, "evaluate", "score a translator by BLEU and chrF, or a language model by perplexity")
-    )
+    finetuning.add_finetune(_command(commands, "finetune", "train a pretrained model on chats or labelled texts"))
+    finetuning.add_chat(_command(commands, "chat", "talk with a language model, a line at a time"))
+    finetuning.add_classify(_command(commands, "classify", "give each line of standard input a label"))
+    _add_evaluate(_command(commands, "evaluate", "score a translator, a language model or a classifier"))
     _add_export(_command(commands, "export", "write a trained model and its tokenizer for transformers"))
 
     options = parser.parse_args(argv)
@@ -90,7 +94,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # The tokenizers package has a pool of its own, which reads only this.
     os.environ.setdefault("RAYON_NUM_THREADS", str(get_num_threads()))
     try:
-        if sys.stdout is None and options.command not in ("train", "export"):
+        if sys.stdout is None and options.command not in ("train", "finetune", "export"):
             raise OSError("standard output is closed, so the result would be lost")
         options.action(options)
         if sys.stdout is not None:

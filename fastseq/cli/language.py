@@ -1,23 +1,24 @@
 """`train lm`, `generate`, and `evaluate` for a language model."""
 
 import argparse
+import math
 from itertools import chain
 from typing import Any
 
-from fastseq import datasets
-from fastseq.cli.options import OneFile, add_device, add_run, given, training_run, write
+from fastseq import checks, datasets
+from fastseq.cli.options import OneFile, add_device, add_presets, add_run, given, training_run, write
 from fastseq.tasks.language.architectures import ARCHITECTURES
 from fastseq.tasks.language.generator import DEFAULT_TOKENS, TextGenerator
 from fastseq.tasks.language.presets import PRESETS
 from fastseq.tasks.language.train import train_lm
 
 
-def _add_special(parser: Any, place: str) -> None:
+def add_special(parser: Any, place: str) -> None:
     summary = f"read a mark in {place}, such as <|endoftext|>, as that mark and not as text"
     parser.add_argument("--special", action="store_const", const=True, help=summary)
 
 
-def _add_revision(parser: Any) -> None:
+def add_revision(parser: Any) -> None:
     parser.add_argument("--revision", metavar="R", help="of a Hugging Face model: a branch, a tag or a commit")
 
 
@@ -26,8 +27,9 @@ def add_train(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--valid", action=OneFile, metavar="F", help="held-out text (default: the end of --text)")
     parser.add_argument("--data", choices=["ptb", "shakespeare"], help="in place of the files")
     parser.add_argument("--arch", choices=list(ARCHITECTURES), help="(default: gpt)")
-    _add_special(parser, "the text")
-    add_run(parser, PRESETS)
+    add_special(parser, "the text")
+    add_presets(parser, PRESETS)
+    add_run(parser)
     parser.set_defaults(action=train)
 
 
@@ -48,24 +50,31 @@ def train(options: argparse.Namespace) -> None:
 def add_generate(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a folder, or the Hugging Face name of a language model")
     parser.add_argument("--prompt", default="", metavar="TEXT", help="the text to go on from")
-    parser.add_argument("--max-tokens", type=int, default=DEFAULT_TOKENS, metavar="N", help="(default: %(default)s)")
-    parser.add_argument("--temperature", type=float, metavar="T", help="0 is greedy (default: the model's own, or 1)")
+    add_drawing(parser, DEFAULT_TOKENS, "the prompt")
+    parser.set_defaults(action=generate)
+
+
+def add_drawing(parser: argparse.ArgumentParser, max_tokens: int, place: str) -> None:
+    parser.add_argument("--max-tokens", type=int, default=max_tokens, metavar="N", help="(default: %(default)s)")
+    parser.add_argument("--temperature", type=float, metavar="T", help="0 is greedy (default: the model's own)")
     parser.add_argument("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
     parser.add_argument(
         "--top-p", type=float, metavar="P", help="draw from the likeliest that make up this probability"
     )
     parser.add_argument("--repetition-penalty", type=float, metavar="R", help="above 1 discourages repeats")
     parser.add_argument("--seed", type=int, metavar="S", help="(default: a new text each time)")
-    _add_special(parser, "the prompt")
-    _add_revision(parser)
+    add_special(parser, place)
+    add_revision(parser)
     add_device(parser)
-    parser.set_defaults(action=generate)
+
+
+def drawing_options(options: argparse.Namespace) -> dict[str, Any]:
+    return given(options, "temperature", "top_k", "top_p", "repetition_penalty", "seed", "special")
 
 
 def generate(options: argparse.Namespace) -> None:
-    rule = given(options, "temperature", "top_k", "top_p", "repetition_penalty", "seed", "special")
     generator = TextGenerator.load(options.model, options.device, revision=options.revision)
-    pieces = generator.stream(options.prompt, options.max_tokens, **rule)
+    pieces = generator.stream(options.prompt, options.max_tokens, **drawing_options(options))
     for piece in chain([options.prompt], pieces, ["\n"]):
         write(piece)
 
@@ -75,15 +84,19 @@ def add_evaluate(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--text", action=OneFile, metavar="F", help="the text to score")
     group.add_argument("--mem-len", type=int, metavar="N", help="a Transformer-XL's memory (default: as trained)")
     group.add_argument("--time-size", type=int, metavar="N", help="tokens read at a time (default: as trained)")
-    _add_special(group, "the text")
-    _add_revision(group)
+    add_special(group, "the text")
+    add_revision(group)
 
 
 def evaluate(options: argparse.Namespace) -> None:
     if given(options, "src", "tgt", "beam", "length_penalty", "tokenize") or bool(options.text) == bool(options.data):
-        raise ValueError("a language model is scored on either --text or --data ptb, with no option of a translator's")
+        raise ValueError(
+            "a language model is scored on either --text or --data ptb; its options, such as --special, "
+            "do not go with a translator's"
+        )
     text, encoding = (options.text, options.encoding) if options.text else (datasets.ptb("test"), "utf-8")
     generator = TextGenerator.load(options.model, options.device, revision=options.revision)
     if options.time_size is not None:
-        generator.time_size = options.time_size
+        longest = generator.model.max_len or math.inf
+        generator.time_size = checks.whole_number("--time-size", options.time_size, 1, longest)
     print(generator.evaluate(text, encoding, options.mem_len, special=bool(options.special)))

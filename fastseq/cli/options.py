@@ -1,18 +1,24 @@
 """The options that several commands have."""
 
 import argparse
+import os
 import sys
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, get_args
 
 from fastseq.backends.cpu.precision import Precision, set_precision
+from fastseq.data.lines import stream_lines
 from fastseq.training.interrupts import Terminated
 from fastseq.training.report import speaker, tell
 from fastseq.training.settings import read_settings
 from fastseq.training.team import launched_comm, working_together
 from fastseq.weights.moving import Device
+
+LINES_AT_ONCE = 2000
+BYTES_AT_ONCE = 1 << 20
 
 
 class OneFile(argparse.Action):
@@ -51,23 +57,26 @@ def apply_precision(options: argparse.Namespace) -> None:
         tell(str(complaint.message))
 
 
-def add_run(parser: argparse.ArgumentParser, presets: Iterable[str]) -> None:
-    add_encoding(parser)
-    add_device(parser)
-    parser.add_argument("--out", required=True, metavar="DIR", help="the model folder to write")
+def add_presets(parser: argparse.ArgumentParser, presets: Iterable[str]) -> None:
     parser.add_argument("--init", metavar="MODEL", help="a model to start from, with its vocabulary")
     parser.add_argument(
         "--preset", choices=list(presets), help="the model and its recipe (default: laptop, or finetune with --init)"
     )
-    parser.add_argument("--config", metavar="F.toml", help="changes to the preset")
-    parser.add_argument("--max-steps", type=int, metavar="N", help="updates to make, in place of the preset's")
+
+
+def add_run(parser: argparse.ArgumentParser) -> None:
+    add_encoding(parser)
+    add_device(parser)
+    parser.add_argument("--out", required=True, metavar="DIR", help="the model folder to write")
+    parser.add_argument("--config", metavar="F.toml", help="changes to the settings")
+    parser.add_argument("--max-steps", type=int, metavar="N", help="updates to make, in place of the usual number")
     parser.add_argument("--max-minutes", type=float, metavar="M", help="finish sooner if training takes this long")
     parser.add_argument("--seed", type=int, metavar="S", help="(default: 0)")
     parser.add_argument("--resume", action="store_true", help="go on with the run in --out")
 
 
 def given(options: argparse.Namespace, *names: str) -> dict[str, Any]:
-    return {name: value for name in names if (value := getattr(options, name)) is not None}
+    return {name: value for name in names if (value := getattr(options, name, None)) is not None}
 
 
 @contextmanager
@@ -86,7 +95,26 @@ def training_run(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
         say(f"wrote {options.out}")
 
 
+def _wait_for(stream: Any) -> None:
+    """A parent may have left it non-blocking, and a pause would then pass for its end."""
+    with suppress(OSError, AttributeError):  # it is no file, or this system has no such mode
+        os.set_blocking(stream.fileno(), True)
+
+
+def input_lines(encoding: str) -> Iterator[list[str]]:
+    """Whatever whole lines have come, so that one line is answered and a long input is still batched."""
+    if sys.stdin is None:
+        raise OSError("standard input is closed; give the lines there")
+    _wait_for(sys.stdin)
+    stream: Any = sys.stdin.buffer
+    for lines in stream_lines(iter(partial(stream.read1, BYTES_AT_ONCE), b""), encoding, "the input"):
+        yield from (lines[start : start + LINES_AT_ONCE] for start in range(0, len(lines), LINES_AT_ONCE))
+
+
 def write(text: str) -> None:
     """At once, and in UTF-8 whatever the locale."""
-    sys.stdout.buffer.write(text.encode())
+    _wait_for(sys.stdout)
+    data = memoryview(text.encode())
+    while data:  # without a buffer, a write may take only some of it
+        data = data[sys.stdout.buffer.write(data) :]
     sys.stdout.buffer.flush()

@@ -1,20 +1,24 @@
 """`train translation`, `translate` and `evaluate`."""
 
 import argparse
-import sys
-from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 from fastseq import datasets
-from fastseq.cli.options import OneFile, add_device, add_encoding, add_run, given, training_run, write
-from fastseq.data.lines import read_parallel, stream_lines
+from fastseq.cli.options import (
+    OneFile,
+    add_device,
+    add_encoding,
+    add_presets,
+    add_run,
+    given,
+    input_lines,
+    training_run,
+    write,
+)
+from fastseq.data.lines import read_parallel
 from fastseq.tasks.translation.settings import PRESETS
 from fastseq.tasks.translation.train import train_translation
 from fastseq.tasks.translation.translator import DEFAULT_BEAM, Translator
-
-LINES_AT_ONCE = 2000
-BYTES_AT_ONCE = 1 << 20
 
 
 def _add_files(parser: Any, files: dict[str, str]) -> None:
@@ -55,7 +59,8 @@ def add_train(parser: argparse.ArgumentParser) -> None:
     }
     _add_files(parser, files)
     parser.add_argument("--data", choices=["multi30k"], help="in place of the files: English to German")
-    add_run(parser, PRESETS)
+    add_presets(parser, PRESETS)
+    add_run(parser)
     parser.set_defaults(action=train)
 
 
@@ -73,19 +78,10 @@ def add_translate(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(action=translate)
 
 
-def _input(encoding: str) -> Iterator[list[str]]:
-    """Whatever whole lines have come, so that one line is answered and a long input is still batched."""
-    if sys.stdin is None:
-        raise OSError("standard input is closed; give the lines to translate there")
-    stream: Any = sys.stdin.buffer
-    for lines in stream_lines(iter(partial(stream.read1, BYTES_AT_ONCE), b""), encoding, "the input"):
-        yield from (lines[start : start + LINES_AT_ONCE] for start in range(0, len(lines), LINES_AT_ONCE))
-
-
 def translate(options: argparse.Namespace) -> None:
     translator = Translator.load(options.model, options.device)
     translator.translate([], **_search(options))  # checks them before waiting for input
-    for lines in _input(options.encoding):
+    for lines in input_lines(options.encoding):
         write("".join(f"{line}\n" for line in translator.translate(lines, **_search(options))))
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from fastseq.files import StrPath
 
 SURROGATE = re.compile("[\ud800-\udfff]")
+UTF16_MARKS = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, b"\xff", b"\xfe"  # or their first halves
 MOST_NULS = 0.05  # of a text's characters
 OTHER_CAUSES = "If it is compressed, as a .gz or a .zip is, unpack it first"
 
@@ -26,7 +27,7 @@ def _decoding_errors(name: str, encoding: str, lines_before: int = 0, bytes_read
             line = lines_before + error.object.count(b"\n", 0, error.start) + 1
             place = f" (line {line:,}, byte {bytes_read - len(error.object) + error.start:,})"
         advice = "mend it there, or name its encoding, such as --encoding cp932 for Shift_JIS, utf-16 or utf-16-le"
-        if not encoding.lower().startswith("utf"):
+        if not encoding.lower().startswith(("utf-8", "utf8")):
             advice = "leave --encoding out for UTF-8; one encoding has to serve all the files"
         raise ValueError(f"{name} is not {encoding} text{place}; {advice}. {OTHER_CAUSES}") from None
 
@@ -38,6 +39,8 @@ def decoded(pieces: Iterable[bytes], encoding: str, name: str) -> Iterator[str]:
         decoder = codecs.getincrementaldecoder(encoding)()
     lines = characters = nuls = size = 0
     for piece in itertools.chain(pieces, [None]):
+        if not size and codecs.lookup(encoding).name == "utf-16" and (piece or b"")[:2] not in UTF16_MARKS:
+            decoder = codecs.getincrementaldecoder("utf-16-le")()  # as bytes.decode would take it
         size += len(piece or b"")
         with _decoding_errors(name, encoding, lines, size):
             text = decoder.decode(piece or b"", final=piece is None)
@@ -59,8 +62,10 @@ def stream_lines(pieces: Iterable[bytes], encoding: str, name: str) -> Iterator[
     for text in decoded(pieces, encoding, name):
         *lines, rest = text.split("\n")
         if lines:
-            has_feeds = True
             lines[0] = "".join([*begun, lines[0]])
+            if not has_feeds and lines[0].rstrip("\r").count("\r") > 1:
+                raise ValueError(f"{name} ends some lines with a carriage return alone, and others with a line feed")
+            has_feeds = True
             begun.clear()
             yield [line.removesuffix("\r") for line in lines]
         begun.append(rest)

@@ -51,6 +51,19 @@ def read_chunks(path: StrPath, encoding: str = "utf-8") -> Iterator[str]:
     yield rest
 
 
+def read_chunks_by_lines(path: StrPath, encoding: str) -> Iterator[str]:
+    """As the first release cut them, for its runs to resume on the same tokens."""
+    feeds = 0
+    with Path(path).open(encoding=encoding) as file:
+        chunk = file.read(1).removeprefix("\ufeff")
+        while chunk := chunk + file.read(CHUNK - len(chunk)) + file.readline(CHUNK):
+            if text := chunk.rstrip("\n"):
+                yield "\n" * feeds + text
+            feeds = len(chunk) - len(text) + (0 if text else feeds)
+            chunk = ""
+    yield "\n"
+
+
 def checksum(path: StrPath, encoding: str) -> str:
     """Of the text, however it was saved. An empty one is refused, as is a pipe, since it has to be read again."""
     if Path(path).exists() and not Path(path).is_file():

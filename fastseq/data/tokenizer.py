@@ -24,6 +24,7 @@ from fastseq.data.untrained import END, KINDS, LARGEST_VOCABULARY, START, Kind, 
 from fastseq.extras import require
 from fastseq.files import StrPath
 from fastseq.weights import hub
+from fastseq.weights.adapters import Adapter
 
 # The start and end marks that are looked for, where no config names them.
 USUAL_MARKS = ("<|endoftext|>", "<|endoftext|>"), ("[CLS]", "[SEP]"), (START, END)
@@ -103,6 +104,8 @@ class Tokenizer:
     def from_pretrained(cls, name_or_folder: StrPath | hub.ModelFiles, *, revision: str | None = None) -> Self:
         """That of a checkpoint, by its Hugging Face name or from a folder."""
         files = hub.files_of(name_or_folder, revision)
+        if files.find(VOCABULARY) is None and (adapter := Adapter.in_place_of_model(files)) is not None:
+            files = adapter.base_files()
         if tokenizer_files.stands_alone(files):
             return cls.load(files.get(VOCABULARY))
         return cls._checked_from(files.name, *read_parts(files))
@@ -121,6 +124,9 @@ class Tokenizer:
                 config[key] = (
                     i if i is None else self._inner.id_to_token(checks.whole_number(name, i, 0, len(self) - 1))
                 )
+        if self.start_id != self.end_id and ("bos_token" in config) != ("eos_token" in config):
+            config["bos_token"] = self._inner.id_to_token(self.start_id)
+            config["eos_token"] = self._inner.id_to_token(self.end_id)
         return {key: value for key, value in config.items() if value is not None}
 
     def save(self, path: StrPath) -> None:
@@ -195,6 +201,8 @@ class Tokenizer:
         """The ids of later parts of one text. Some vocabularies put a space before its first part alone."""
         with self._lock:
             usual = self._inner.pre_tokenizer
+            if type(self._inner.normalizer).__name__ == "Prepend":
+                texts = [text.removeprefix(" ") if text != " " else text for text in texts]
             if getattr(usual, "prepend_scheme", None) != "first":
                 return self._encoded(texts, special)
             with self._encoder(special, type(usual)(usual.replacement, "never", usual.split)) as inner:
@@ -322,6 +330,9 @@ class Tokenizer:
         """The text, without start and end marks."""
         kept = [i for i in self._checked(ids) if i not in (self.start_id, self.end_id)]
         return self._inner.decode(kept, skip_special_tokens=False)
+
+    def _with_marks(self, ids: ArrayLike) -> str:
+        return self._inner.decode(self._checked(ids), skip_special_tokens=False)
 
     def pieces(self, ids: ArrayLike) -> list[str]:
         """A readable label for each id. Tokens that hold parts of a character are labelled as "猫 1/3" and so on."""

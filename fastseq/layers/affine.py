@@ -2,21 +2,24 @@
 
 from typing import ClassVar, NamedTuple
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from fastseq import checks
 from fastseq.backends import backend_for
 from fastseq.backends.contract import Activation, Array, Backend, Saved
-from fastseq.layers.base import Layer, as_rows, as_weight, list_entry
-from fastseq.layers.protocol.calling import fusable
+from fastseq.layers.base import Layer, Remake, as_rows, as_weight, list_entry
+from fastseq.layers.protocol.calling import fusable, is_stock
 from fastseq.layers.protocol.modes import saves_for_backward
 from fastseq.layers.sequences import Sequences
+from fastseq.optim.frozen import is_frozen
 
 
 class Product(NamedTuple):
     backend: Backend
     x: Array
     weights: list[Array]
+    remake: Remake | None = None  # if x is only a stand-in of the same shape
 
 
 class Activated(NamedTuple):
@@ -58,6 +61,15 @@ class ProductLayer(Layer):
         self._keep(Product(backend_for(W), x, weights) if saving else None)
         return x
 
+    def _let_go(self, x: Array, remake: Remake) -> None:
+        if self.x is x and self._own_grads and is_frozen(self._own_grads[0]) and is_stock(self, ProductLayer):
+            self._saved = self._saved._replace(x=np.broadcast_to(np.zeros((), x.dtype), x.shape), remake=remake)
+            self.x = None
+
+    def _forget(self) -> None:
+        super()._forget()
+        self.x = None
+
     @fusable
     def forward(self, x: ArrayLike, *, seq: Sequences | None = None) -> Array:
         """(..., D) -> (..., H): x W + b"""
@@ -85,7 +97,8 @@ class ProductLayer(Layer):
         W = saved.weights[0]
         dout = checks.floats("dout", dout, (*saved.x.shape[:-1], W.shape[1]), W)
         dW, db = self._gradients(saved.weights, 2)
-        dx = saved.backend.affine_backward(as_rows(saved.x), W, as_rows(dout), dW, db, slopes)
+        x = saved.x if dW is None or saved.remake is None else saved.remake()
+        dx = saved.backend.affine_backward(as_rows(x), W, as_rows(dout), dW, db, slopes)
         return dx.reshape(saved.x.shape)
 
     def __repr__(self) -> str:

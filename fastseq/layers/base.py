@@ -102,6 +102,13 @@ class Layer(WeightOwner):
         if self._saved is not None and parts_run is not None:
             self._parts_ran_at = clock.runs_of(parts_run)
 
+    def _forget(self) -> None:
+        """Frees what the last forward kept."""
+        self._keep(None)
+
+    def _let_go(self, x: Array, remake: "Remake") -> None:
+        """An offer to a layer that has kept x for backward: it may keep this way of making it again instead."""
+
     def _recall(self, method: str = "backward", parts_now: Iterable[Any] = ()) -> Any:
         if self._saved is None:
             name = f"{type(self).__name__}.{method}"
@@ -200,6 +207,15 @@ class Like(NamedTuple):
 
     def checked(self, name: str, value: Any) -> Array:
         return checks.floats(name, value, self.shape, self.sample)
+
+
+Remake = Callable[[], Array]
+
+
+def offer_remake(part: Any, x: Array, remake: Remake) -> None:
+    """Where weights are frozen, an input that is cheap to make again is not worth its memory."""
+    if isinstance(part, Layer):
+        part._let_go(x, remake)
 
 
 class default_attribute:

@@ -77,6 +77,12 @@ class Cache:
         self._memory_places = Places(self._memory_places.on_host[chosen])
         self.states = {layer: _selected(layer, state, chosen) for layer, state in self.states.items()}
 
+    def rewind(self, length: int) -> None:
+        """Forgets the steps after that many. A layer's entry in `states` cannot be taken back."""
+        if checks.whole_number("length", length, 0, self.length) < self.length and self.states:
+            raise ValueError(f"a {type(next(iter(self.states))).__name__} keeps a state, which cannot be rewound")
+        self._places = Places(self._places.on_host[:, :length])
+
     def _store(self, layer: Any, kv: Array) -> Array:
         """Takes the layer's keys and values for the newest steps, (N, T, width) -> its table"""
         table = self._tables.get(layer)

@@ -1,5 +1,6 @@
 """Two products with an activation between them, applied to each row alone."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 from numpy.typing import ArrayLike
@@ -10,7 +11,7 @@ from fastseq.backends.contract import Activation, Array
 from fastseq.backends.devices import array_module
 from fastseq.layers.activation import ACTIVATIONS, activation_layer
 from fastseq.layers.affine import Activated, Affine, check_affine
-from fastseq.layers.base import Layer, as_rows
+from fastseq.layers.base import Layer, Remake, as_rows, offer_remake
 from fastseq.layers.chain import Sequential
 from fastseq.layers.links import can_pair, fusable_activation
 from fastseq.layers.protocol.calling import result_of, run
@@ -58,6 +59,9 @@ class TwoProducts(Layer):
         self._keep(chain, self._parts())
         return out
 
+    def _let_go(self, x: Array, remake: Remake) -> None:
+        offer_remake(self.up, x, remake)
+
     def backward(self, dout: ArrayLike) -> Array:
         last = self._recall(parts_now=self._parts())
         if isinstance(last, Activated):
@@ -104,7 +108,12 @@ class GatedFeedForward(TwoProducts):
     def forward(self, x: ArrayLike, *, seq: Sequences | None = None) -> Array:
         """(..., D) -> (..., H): down(activation(first half of up(x)) * second half of up(x))"""
         name = self._named_activation()
-        return self._call_in_turn(CustomGate(self.activation, self.train_flg) if name is None else Gate(name), x, seq)
+        if name is None:
+            return self._call_in_turn(CustomGate(self.activation, self.train_flg), x, seq)
+        gate = Gate(name)
+        out = self._call_in_turn(gate, x, seq)
+        gate.offer_result_to(self.down)
+        return out
 
 
 class Gate(Layer):
@@ -116,12 +125,23 @@ class Gate(Layer):
     def forward(self, x: ArrayLike, *, seq: Sequences | None = None) -> Array:
         x = _two_halves(x)
         self._keep(x)
-        return backend_for(x).gate(as_rows(x), self.activation).reshape(*x.shape[:-1], x.shape[-1] // 2)
+        self._result = _gated(x, self.activation)
+        return self._result
+
+    def offer_result_to(self, reader: Any) -> None:
+        result = vars(self).pop("_result")
+        if self._saved is not None:
+            offer_remake(reader, result, partial(_gated, self._saved, self.activation))
 
     def backward(self, dout: Array) -> Array:
         x = self._recall()
         dout = checks.floats("dout", dout, (*x.shape[:-1], x.shape[-1] // 2), x)
         return backend_for(x).gate_backward(as_rows(x), as_rows(dout), self.activation).reshape(x.shape)
+
+
+def _gated(x: Array, activation: Activation) -> Array:
+    rows = backend_for(x).gate(as_rows(x), activation)
+    return rows if x.ndim == 2 else rows.reshape(*x.shape[:-1], x.shape[-1] // 2)
 
 
 class Gating(NamedTuple):

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from fastseq import checks
 from fastseq.backends.contract import Array
 from fastseq.layers.affine import Affine, ProductLayer
-from fastseq.layers.base import default_attribute
+from fastseq.layers.base import Remake, default_attribute, offer_remake
 from fastseq.layers.dropout import DropoutLayer
 from fastseq.layers.projection import SplitProjection
 from fastseq.layers.protocol.calling import result_of, run
@@ -99,6 +99,9 @@ class HeadedLayer(DropoutLayer):
             return steps_or_rows("xs", xs, seq, "D", None)
         W = self.qkv._weights()[0]
         return steps_or_rows("xs", xs, seq, len(W), W)
+
+    def _let_go(self, x: Array, remake: Remake) -> None:
+        offer_remake(self.qkv, x, remake)
 
     def _split_projection(self, heads: Heads) -> SplitProjection:
         return SplitProjection(self.qkv, heads.query_columns, heads.columns, self.train_flg)

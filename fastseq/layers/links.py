@@ -181,7 +181,10 @@ class PreNorm(ResidualLink):
     def forward(self, stream: Stream, seq: Sequences | None, needs_dx: bool) -> Stream:
         normed = self._norm.forward(stream, seq, want_total=True)
         assert normed.total is not None
-        return self._with_branch(normed.total, normed.out, seq)
+        stream = self._with_branch(normed.total, normed.out, seq)
+        if self._norm.fused:
+            self.parts[1]._offer_result_to(self.parts[0], normed.out)
+        return stream
 
     def backward(self, gradient: StreamGradient) -> StreamGradient:
         return self._norm.backward(self._through_branch(gradient), gradient.dx)

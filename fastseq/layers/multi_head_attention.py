@@ -12,6 +12,7 @@ from fastseq.layers.affine import ProductLayer
 from fastseq.layers.attention import broadcast_mask
 from fastseq.layers.base import Like, as_rows, copied
 from fastseq.layers.heads import HeadedLayer, Heads
+from fastseq.layers.lora import LoRA
 from fastseq.layers.positions import RotaryPositions, Turn
 from fastseq.layers.projection import Pair, SplitProjection
 from fastseq.layers.protocol.calling import is_stock, result_of, run
@@ -158,7 +159,7 @@ class MultiHeadAttention(HeadedLayer):
             turned = slice(0, heads.query_columns + heads.key_columns)
             given = qkv[:, turned]
             stock = is_stock(self.rotary, RotaryPositions)
-            if not (stock and is_stock(self.qkv, ProductLayer)):  # either part may have kept that array
+            if not (stock and is_stock(self.qkv, ProductLayer | LoRA)):  # either part may have kept that array
                 qkv = copied(qkv)
             if stock:
                 if self.rotary.head_width != heads.width:

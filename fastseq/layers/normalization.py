@@ -1,4 +1,5 @@
-from typing import ClassVar, NamedTuple
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
 
 from numpy.typing import ArrayLike
 
@@ -6,7 +7,7 @@ from fastseq import checks
 from fastseq.backends import backend_for
 from fastseq.backends.contract import Array, Backend, DropoutDraw, Norm, Saved
 from fastseq.layers.affine import bias_of
-from fastseq.layers.base import Layer, as_rows, as_weight
+from fastseq.layers.base import Layer, as_rows, as_weight, offer_remake
 from fastseq.layers.protocol.calling import fusable
 from fastseq.layers.protocol.modes import saves_for_backward
 from fastseq.layers.sequences import Sequences
@@ -77,6 +78,11 @@ class Normalization(Layer):
         )
         self._keep(NormPass(backend, saved, weights, x.shape) if saving else None)
         return Normed(out if x.ndim == 2 else out.reshape(x.shape), x if branch is None else total)
+
+    def _offer_result_to(self, reader: Any, result: Array) -> None:
+        if (last := self._saved) is not None:
+            norm = Norm(last.weights[0], bias_of(last.weights), self.eps, self._centred)
+            offer_remake(reader, result, partial(last.backend.normed_again, last.saved, norm))
 
     def _backward_to_sum(self, dout: ArrayLike, dtotal: Array | None) -> StreamGradient:
         """`dtotal` is the gradient that reached the total around the norm."""

@@ -14,7 +14,9 @@ from fastseq.layers.base import Layer, as_loss, as_rows
 from fastseq.layers.loss import FusedScores, SoftmaxWithLoss, TimeSoftmaxWithLoss
 from fastseq.layers.over_time import for_rows
 from fastseq.layers.protocol.calling import is_stock, run
+from fastseq.layers.protocol.modes import saves_for_backward
 from fastseq.layers.protocol.scoring import note_terms
+from fastseq.layers.protocol.weights import trains
 from fastseq.layers.sequences import Sequences, steps_or_rows
 
 
@@ -59,7 +61,9 @@ class OutputLoss(Layer):
         self.loss_layer._keep(None)  # frees the last scores for reuse
         self.output._take(xs, weights)
         backend = backend_for(W)
-        loss, saved = backend.affine_loss_forward(as_rows(xs), W, bias_of(weights), targets.labels, targets.smoothing)
+        for_dx_alone = saves_for_backward() and not trains(self.output)
+        scoring = W, bias_of(weights), targets.labels, targets.smoothing
+        loss, saved = backend.affine_loss_forward(as_rows(xs), *scoring, for_dx_alone)
         self.loss_layer._keep(FusedScores(backend, saved, xs, weights, targets))
         note_terms(targets.terms)
         return as_loss(loss)

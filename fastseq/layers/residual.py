@@ -12,6 +12,7 @@ from fastseq.layers.dropout import DropoutLayer
 from fastseq.layers.links import Branch, Link, PostNorm, PreNorm
 from fastseq.layers.normalization import Normalization
 from fastseq.layers.protocol.calling import fusable
+from fastseq.layers.recomputing import Recomputed
 from fastseq.layers.sequences import Memory, Sequences, only_one_layout, steps_or_rows
 
 
@@ -160,6 +161,8 @@ class Residual(BranchingChain, EncoderChain):
 class BlockChain(FeatureChain):
     """Blocks in turn, and then `final_norm` if there is one."""
 
+    recompute = False  # whether each block keeps only its input, and runs again in backward
+
     def __init__(self, blocks: Sequence[Any], final_norm: Any = None) -> None:
         super().__init__()
         self.train_flg = True
@@ -174,7 +177,10 @@ class BlockChain(FeatureChain):
         self._check_parts()
 
     def _links(self, on_rows: bool) -> list[Link]:
-        return self._links_of([*self.blocks, *([] if self.final_norm is None else [self.final_norm])], on_rows)
+        last = [] if self.final_norm is None else [self.final_norm]
+        if not self.recompute:
+            return self._links_of([*self.blocks, *last], on_rows)
+        return [*(Recomputed(x, self._links_of([x], on_rows)) for x in self.blocks), *self._links_of(last, on_rows)]
 
     def __repr__(self) -> str:
         described = [repr(block) for block in self.blocks]

@@ -2,8 +2,11 @@
 
 from pathlib import Path
 
+from fastseq.data.tokenizer import Tokenizer
 from fastseq.files import StrPath
+from fastseq.models.registry import from_pretrained
 from fastseq.tasks.language.generator import TextGenerator
+from fastseq.tasks.opening import is_encoder
 from fastseq.tasks.translation.settings import TASK as TRANSLATION
 from fastseq.training.checkpoints import WEIGHTS
 from fastseq.training.folder import TOKENIZER
@@ -11,8 +14,15 @@ from fastseq.weights import hub
 
 
 def export(folder: StrPath, out: StrPath) -> None:
+    """An adapter is merged into its base model."""
     if any((Path(out) / name).exists() for name in (hub.CONFIG, WEIGHTS, TOKENIZER)):
         raise FileExistsError(f"{out} already holds a model or a tokenizer; remove it, or choose another --out")
-    if hub.read_json(hub.ModelFiles(folder).get(hub.CONFIG)).get("task") == TRANSLATION:
+    files = hub.ModelFiles(folder)
+    if files.json(hub.CONFIG).get("task") == TRANSLATION:
         raise ValueError(f"{folder} is a translator, and transformers has no class for its Transformer")
-    TextGenerator.load(folder).save_pretrained(out)
+    if is_encoder(files):
+        tokenizer = Tokenizer.from_pretrained(files)
+        from_pretrained(folder).save_pretrained(out)
+        tokenizer.save_pretrained(out)
+    else:
+        TextGenerator.load(folder).save_pretrained(out)

@@ -4,7 +4,8 @@
 names is deleted after it, so a run can stop at any moment.
 """
 
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import on_device_of, to_cpu
-from fastseq.files import PARTIAL_FILES, write_atomically
+from fastseq.files import remove_partial_files, staging_for, write_atomically
 from fastseq.models.bases.state import map_state
 from fastseq.training import checkpoint_format, optimizer_state
 from fastseq.training.checkpoint_format import Checkpoint, FrozenWeight
@@ -23,6 +24,8 @@ from fastseq.weights import weight_files
 
 WEIGHTS, LOG, CHECKPOINTS = "model.safetensors", "log.jsonl", "checkpoints"
 LAST = "last.safetensors"
+CHOSEN = "chosen.safetensors"  # stands in for WEIGHTS, where the caller writes the model in a form of its own
+Publisher = Callable[[Path], object]
 
 
 def assign(params: Sequence[Array], values: Sequence[Array]) -> None:
@@ -33,7 +36,9 @@ def assign(params: Sequence[Array], values: Sequence[Array]) -> None:
 class RunFolder:
     """A folder that is not `lasting` goes when the run ends, so it gets only the weights to choose from."""
 
-    def __init__(self, path: Path, weights: RunWeights, optimizer: Any, lasting: bool) -> None:
+    def __init__(
+        self, path: Path, weights: RunWeights, optimizer: Any, lasting: bool, publisher: Publisher | None = None
+    ) -> None:
         self.path = path
         self.lasting = lasting
         self.states: list[Any] = []  # each rank's, on the host: what `save` writes, and what `open` found
@@ -41,16 +46,27 @@ class RunFolder:
         self._weights = weights
         self._optimizer = optimizer
         self._last = path / CHECKPOINTS / LAST
+        self._publisher = publisher
+        self.published = path / WEIGHTS if publisher is None else self._last.with_name(CHOSEN)
+        self._identity: os.stat_result | None = None  # of the folder, on the rank that opened it
+
+    def check_in_place(self) -> None:
+        """Another run may have taken the name of a folder that was moved."""
+        if self._identity and not (self.path.exists() and os.path.samestat(self._identity, self.path.stat())):
+            raise FileNotFoundError(
+                f"{self.path} was moved or removed while its run went on; resume it where it is now"
+            )
 
     def open(self) -> Progress:
         """Restores the model and the optimizer if there is a run to resume."""
+        self._identity = self.path.stat()
         progress = self._restore() if self._last.exists() else Progress()
         progress.recent_steps = [step for step in progress.recent_steps if self._can_read(step)]
         if progress.best_step is not None and not self._can_read(progress.best_step):
             progress.best_step = None
             progress.earlier_loss = progress.best_loss
-        for partial in [*self.path.glob(PARTIAL_FILES), *self._last.parent.glob(PARTIAL_FILES)]:
-            partial.unlink()
+        remove_partial_files(self.path)
+        remove_partial_files(self._last.parent)
         return progress
 
     def _can_read(self, step: int) -> bool:
@@ -71,7 +87,10 @@ class RunFolder:
     def assign_published(self) -> None:
         """Gives the weights that train their values in the folder's weight file."""
         weights = self._weights
-        path = self.path / WEIGHTS
+        path = self.published
+        if self._publisher is not None:
+            assign(weights.changing, weight_files.load(path, weights.changing))
+            return
         arrays = weight_files.read(path, weights.stored)
         # The first release saved just what a slice had left of `params`.
         params = weights.listed if len(arrays) == len(weights.listed) else weights.stored
@@ -79,10 +98,16 @@ class RunFolder:
         assign(weights.trained_among(params), weights.trained_among(arrays))
 
     def publish(self) -> None:
-        if self.lasting:
-            weight_files.save(self.path / WEIGHTS, _on_host(self._weights.stored))
+        self.check_in_place()
+        if self._publisher is not None:
+            weight_files.save(self.published, _on_host(self._weights.changing))
+            with staging_for(self.path) as staging:
+                self._publisher(staging)
+        elif self.lasting:
+            weight_files.save(self.published, _on_host(self._weights.stored))
 
     def save(self, progress: Progress) -> None:
+        self.check_in_place()
         optimizer = optimizer_state.capture(self._optimizer, self._weights.stored)
         self._check_finite(optimizer, progress.step)
         self._last.parent.mkdir(exist_ok=True)
@@ -169,8 +194,7 @@ def check_folder(path: Path, resume: bool, other_files: Sequence[str] = ()) -> N
     if not resume and (
         others or has_checkpoint(path) or any((path / name).exists() for name in (WEIGHTS, *other_files))
     ):
-        raise FileExistsError(
-            f"{path} already holds a run, or its files; resume it (--resume), or choose another folder"
-        )
+        advice = "resume it (--resume), or choose" if has_checkpoint(path) else "choose"
+        raise FileExistsError(f"{path} already holds a run, or its files; {advice} another folder")
     if ((path / WEIGHTS).exists() or others) and not has_checkpoint(path):
         raise FileNotFoundError(f"{path} holds a model but no checkpoint to resume from; choose another folder")

@@ -7,7 +7,7 @@ import numpy as np
 
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import to_cpu
-from fastseq.training.checkpoints import WEIGHTS, RunFolder, assign
+from fastseq.training.checkpoints import RunFolder, assign
 from fastseq.training.progress import Progress
 from fastseq.training.run_weights import RunWeights
 from fastseq.training.team import Team
@@ -53,7 +53,7 @@ class FinalWeights:
         if at.best_step is not None and at.best_step != at.step:
             assign(self._weights.changing, self._folder.weights_at(at.best_step))
             yield "best"
-        if at.earlier_loss is not None and self._validation.has_loss and (self._folder.path / WEIGHTS).exists():
+        if at.earlier_loss is not None and self._validation.has_loss and self._folder.published.exists():
             try:
                 self._folder.assign_published()
             except ValueError:  # it is damaged, and about to be replaced

@@ -9,7 +9,7 @@ import numpy as np
 
 from fastseq.backends.devices import to_cpu
 from fastseq.data.tokenizer import Tokenizer
-from fastseq.files import write_json, writing_to
+from fastseq.files import staging_for, write_json, writing_to
 from fastseq.layers.protocol.comparing import weights_by_path
 from fastseq.training.checkpoints import CHECKPOINTS, WEIGHTS
 from fastseq.weights import weight_files
@@ -41,8 +41,9 @@ def save_model(folder: Path, task: str, config: Mapping[str, Any], model: Any, t
             raise FileExistsError(
                 f"{folder} holds a run or a checkpoint, which would be overwritten; choose another folder"
             )
-        describe_run(folder, task, config, tokenizer)
-        weight_files.save(folder / WEIGHTS, [to_cpu(weight) for weight in weights_by_path(model).values()])
+        with staging_for(folder) as staging:
+            describe_run(staging, task, config, tokenizer)
+            weight_files.save(staging / WEIGHTS, [to_cpu(weight) for weight in weights_by_path(model).values()])
 
 
 def read_config(folder: Path, task: str) -> dict[str, Any]:
@@ -87,12 +88,19 @@ def trusting_config(folder: Path) -> Iterator[int]:
 
 
 def seeded_model(make: Callable[[], Model], seed: int, weights: int, most_weights: int) -> Model:
-    """Checks the size before allocating, and leaves NumPy's global stream as it was."""
+    """Checks the size before allocating."""
     if weights > most_weights:
         raise ValueError(f"the model would have over {weights:,} weights, but there is room for {most_weights:,}")
+    with seeded(seed):
+        return make()
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Leaves NumPy's global stream as it was."""
     state = np.random.get_state()
     np.random.seed(seed)
     try:
-        return make()
+        yield
     finally:
         np.random.set_state(state)

@@ -1,5 +1,6 @@
 """Ctrl-C and requests to terminate, held back until a step is whole."""
 
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -35,7 +36,12 @@ def deferring_interrupts() -> Iterator[list[int]]:
     is_main = threading.current_thread() is threading.main_thread()
     taken = {number: usual for number, usual in USUAL.items() if is_main and signal.getsignal(number) is usual}
 
+    owner = os.getpid()
+
     def note(number: int, _: object) -> None:
+        if os.getpid() != owner:  # a forked worker, which its pool has to be able to stop
+            signal.signal(number, USUAL[number])
+            signal.raise_signal(number)
         seen.append(number)
         if number == signal.SIGINT:
             signal.signal(number, USUAL[number])

@@ -19,7 +19,7 @@ from fastseq.files import StrPath, writing_to
 from fastseq.models.bases.state import is_stateful, map_state, own_state
 from fastseq.optim.gradients import clip_and_read
 from fastseq.training import optimizer_state, resuming
-from fastseq.training.checkpoints import LOG, RunFolder, check_folder
+from fastseq.training.checkpoints import LOG, Publisher, RunFolder, check_folder
 from fastseq.training.feed import Feed, Share
 from fastseq.training.final_weights import FinalWeights
 from fastseq.training.interrupts import deferring_interrupts, stop_for
@@ -136,6 +136,7 @@ class Run:
             self.report.record_steps()
             return "steps"
         record = self.step(share)
+        self.folder.check_in_place()
         if self.at.step % self.plan.log_every == 0 or self.limit_met():
             self.report.record_steps()
 
@@ -267,6 +268,7 @@ def fit(
     lr_scale: Mapping[str, float] | None = None,
     weight_decay: Mapping[str, float] | None = None,
     out: StrPath | None = None,
+    save: Publisher | None = None,
     resume: bool = False,
     progress: bool = True,
     comm: Any = None,
@@ -280,7 +282,8 @@ def fit(
     either. A batch is a `Batch`, or a tuple of the arguments of `forward`. `valid` is such batches, or a function that
     returns a number to minimise. `metrics` names functions of the model, which run at each validation.
     `callback(record, model)` runs after each step, and stops the run by returning True. `out` is a folder for the log,
-    the checkpoints and the weights; `resume` goes on with the run in it.
+    the checkpoints and the weights; `resume` goes on with the run in it. `save(folder)` writes the model in a form of
+    the caller's own, such as an adapter, in place of its whole weight file.
 
     A model with `get_state`, `set_state` and `reset_state` gets a list in order, and starts each epoch without a state.
     With `comm`, a communicator of mpi4py, each of its ranks makes this same call, and they train one model together.
@@ -293,8 +296,10 @@ def fit(
         check_optimizer(optimizer, plan)
         if callback is not None:
             check_function("callback", callback, "record", "model")
-        if resume and out is None:
-            raise ValueError("resume needs out, the folder of the run")
+        if save is not None:
+            check_function("save", save, "folder")
+        if (resume or save) and out is None:
+            raise ValueError(f"{'resume' if resume else 'save'} needs out, the folder of the run")
         plan = replace(plan, accumulate=plan.accumulate * team.size)
         weights = RunWeights(model)
         cleanup.enter_context(settings_for_run(optimizer, weights, lr_scale, weight_decay))
@@ -305,7 +310,7 @@ def fit(
         if team.leads:
             cleanup.enter_context(writing_to(path))
             check_folder(path, resume)
-        folder = RunFolder(path, weights, optimizer, lasting=out is not None)
+        folder = RunFolder(path, weights, optimizer, out is not None, save)
         run = Run(model, optimizer, weights, feed, plan, validation, callback, folder, team, progress)
         cleanup.callback(run.report.close)
         cleanup.enter_context(unless_chosen(run.at.precision))

@@ -52,7 +52,7 @@ class Guessed(Batch):
 
 
 def as_batch(batch: Any) -> Batch:
-    """The guess for a tuple is the size of its last array, less any labels of -1."""
+    """The guess for a tuple is the size of its last array, less any labels of -1, unless they are signs."""
     if not isinstance(batch, tuple) or not batch:
         raise TypeError(f"a batch must be a tuple of the arguments of forward, or a Batch, not {type(batch).__name__}")
     if isinstance(batch, Batch):
@@ -61,7 +61,9 @@ def as_batch(batch: Any) -> Batch:
     if on_gpu(last):
         return Guessed(batch, last.size)
     labels = np.asarray(last)
-    return Guessed(batch, int(np.count_nonzero(labels != -1) if labels.dtype.kind == "i" else labels.size))
+    are_signs = labels.shape[1:] in ((), (1,)) and np.array_equal(np.unique(labels), [-1, 1])
+    are_ids = labels.dtype.kind == "i" and not are_signs
+    return Guessed(batch, int(np.count_nonzero(labels != -1)) if are_ids else labels.size)
 
 
 def copied_batch(batch: Any) -> Batch:
@@ -83,8 +85,12 @@ def scored(model: Any, batch: Batch, exactly: bool = True, **options: Any) -> Sc
         return Scored(0.0, 0)
     with noting_terms() as noted:
         loss = model.forward(*batch.inputs, **options)
-    is_told = noted and isinstance(batch, Guessed)
-    return Scored(loss, sum(_count(terms, exactly) for terms in noted) if is_told else batch.tokens)
+    if not isinstance(batch, Guessed):
+        return Scored(loss, batch.tokens)
+    tokens = sum(_count(terms, exactly) for terms in noted) if noted else batch.tokens
+    if not tokens and abs(float(*fetched(loss))) > 0:  # the mean of nothing is 0 or NaN, so it has terms of its own
+        tokens = max(np.size(batch.inputs[-1]), 1)
+    return Scored(loss, tokens)
 
 
 def finite(name: str, loss: Any) -> float:

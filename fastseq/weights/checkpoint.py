@@ -13,7 +13,8 @@ from fastseq.backends.contract import Activation, Array
 from fastseq.backends.cpu.allowance import usable_memory
 from fastseq.files import StrPath
 from fastseq.weights import generation_config, hub
-from fastseq.weights.shards import Tensor, list_tensors, read_with
+from fastseq.weights.adapters import Adapter
+from fastseq.weights.shards import FLOATS, Tensor, list_tensors, read_with
 
 # Where several names mean one function, the first is the one that is written.
 ACTIVATIONS: dict[str, Activation] = {
@@ -34,7 +35,6 @@ FOR_ALL: dict[str, Sequence[Any]] = {
     "quantization_config": [],
     "auto_map": [],  # the checkpoint's own code
 }
-FLOATS = "BF16", "F16", "F32", "F64"
 SLACK = 100_000  # weights
 
 
@@ -43,6 +43,9 @@ class Checkpoint:
 
     def __init__(self, name_or_folder: StrPath | hub.ModelFiles, *, revision: str | None = None) -> None:
         self._files = hub.files_of(name_or_folder, revision)
+        self._adapter = Adapter.in_place_of_model(self._files)
+        if self._adapter is not None:
+            self._files = self._adapter.base_files()
         self._prefix = ""
         self.name = self._files.name
         self.config = hub.read_json(self._files.get(hub.CONFIG))
@@ -95,7 +98,8 @@ class Checkpoint:
 
     def generation(self, vocab_size: int) -> dict[str, Any]:
         """The options of `sample` that it asks for."""
-        config = self._files.json(generation_config.FILE)
+        own = {} if self._adapter is None else self._adapter.files.json(generation_config.FILE)
+        config = own or self._files.json(generation_config.FILE)
         older = {
             key: self.config[key] for key in generation_config.READ if self.config.get(key)
         }  # where they once were

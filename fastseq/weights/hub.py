@@ -3,7 +3,7 @@
 import json
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastseq.extras import require
 from fastseq.files import LARGEST_SETTINGS, StrPath, read_at_most
@@ -25,6 +25,13 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+class Origin(NamedTuple):
+    """Where a model can be had again."""
+
+    name: str | None
+    revision: str | None
+
+
 class ModelFiles:
     """A folder comes before a hub model of its name. All the files of a hub model come from one commit."""
 
@@ -42,6 +49,9 @@ class ModelFiles:
         is_hub_name = isinstance(self.name, str) and HUB_NAME.fullmatch(self.name) and not self._folder.exists()
         if not (self._is_local or is_hub_name):
             raise FileNotFoundError(f"{self.name} is not a model folder")
+
+    def origin(self) -> Origin:
+        return Origin(str(self._folder.resolve() if self._is_local else self.name), self._revision)
 
     def find(self, file_name: str) -> Path | None:
         """None if the model has no such file. Without the hub, a model that is in the cache has just what is there."""

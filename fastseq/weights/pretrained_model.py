@@ -10,9 +10,10 @@ from fastseq.backends.contract import Array
 from fastseq.backends.devices import to_cpu
 from fastseq.files import StrPath, write_json, writing_to
 from fastseq.layers.protocol.comparing import stock_options, weights_by_path
-from fastseq.weights import generation_config, hub
+from fastseq.weights import adapters, generation_config, hub
 from fastseq.weights.base_model import BaseModel
 from fastseq.weights.checkpoint import Checkpoint
+from fastseq.weights.lora import lora_layers, merge_lora
 from fastseq.weights.shards import WHOLE, write_tensors
 
 # Keys that fastseq has no use for, and that go out again as they came in.
@@ -58,11 +59,21 @@ class PretrainedModel(BaseModel):
         """A checkpoint of this family, by its Hugging Face name or from a folder in that layout.
 
         An encoder has the checkpoint's head by default, if any. Another head, or `n_classes`, gets fresh weights.
+        An adapter's folder gives its base model, with the adapter merged.
         """
         checkpoint: Any = name_or_folder
         if not isinstance(checkpoint, Checkpoint):
             checkpoint = Checkpoint(checkpoint, revision=revision)
-        model: Any = cls.from_checkpoint(checkpoint, head, n_classes)
+        adapter = checkpoint._adapter
+        if adapter is None:
+            model: Any = cls.from_checkpoint(checkpoint, head, n_classes)
+            model._origin = checkpoint._files.origin()
+        elif head is n_classes is None:
+            model = cls.from_checkpoint(checkpoint, adapter.head, adapter.n_classes)
+            adapter.add_to(model)
+            merge_lora(model)
+        else:
+            raise ValueError(f"{adapter.name} is an adapter, whose head is its own; for another, export it first")
         ids = {key: checkpoint.config.get(key) for key in CARRIED}
         model._carried = {key: i for key, i in ids.items() if type(i) is int and 0 <= i < model.vocab_size}
         if model.generation is not None:
@@ -73,6 +84,8 @@ class PretrainedModel(BaseModel):
 
     def save_pretrained(self, folder: StrPath, *, generation: Mapping[str, Any] | None = None) -> None:
         """Writes a folder that `transformers` and `from_pretrained` load. `generation` stands in for the model's."""
+        if lora_layers(self):
+            raise ValueError("a model with LoRA layers goes out by save_adapter, or else after merge_lora")
         family = next(kind for kind in type(self).__mro__ if "checkpoint_config" in vars(kind))
         stock_options(self, partial(family, init_std=0), "transformers has no class for")
         arrays = {name: to_cpu(weight) for name, weight in weights_by_path(self).items()}
@@ -82,7 +95,7 @@ class PretrainedModel(BaseModel):
         marks = dict.fromkeys(CARRIED) | dict(self._carried) | {"eos_token_id": rules["eos_token_id"]}
         config = marks | self.checkpoint_config() | {"dtype": "float32", "torch_dtype": "float32"}
 
-        with exporting_to(folder) as path:
+        with exporting_to(folder, is_model=True) as path:
             if (path / WHOLE).exists() and not (path / hub.CONFIG).exists():
                 raise FileExistsError(
                     f"{path / WHOLE} is no checkpoint's, and would be overwritten; choose another folder"
@@ -97,7 +110,7 @@ class PretrainedModel(BaseModel):
 
 
 @contextmanager
-def exporting_to(folder: StrPath) -> Iterator[Path]:
+def exporting_to(folder: StrPath, is_model: bool = False) -> Iterator[Path]:
     """One of fastseq's own folders, or another program's, has files of the same names, which would be lost."""
     if folder == "":
         raise ValueError("the folder's name is empty")
@@ -107,6 +120,8 @@ def exporting_to(folder: StrPath) -> Iterator[Path]:
         config = hub.read_json(folder / hub.CONFIG) if (folder / hub.CONFIG).is_file() else {}
         if is_a_run or "format" in config:
             raise FileExistsError(f"{folder} is one of fastseq's own folders, and would be overwritten; choose another")
+        if (folder / adapters.CONFIG).exists() and is_model:
+            raise FileExistsError(f"{folder} holds an adapter; give the model a folder of its own")
         if config and "model_type" not in config:
             raise FileExistsError(f"{folder / hub.CONFIG} is no checkpoint's, and would be lost; choose another folder")
         yield folder

@@ -19,6 +19,7 @@ from fastseq.weights.hub import ModelFiles, read_json
 
 WHOLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+FLOATS = "BF16", "F16", "F32", "F64"
 PIECE = 1 << 17  # elements, which stay in cache while they are transposed
 READ_AT_ONCE = 1 << 22  # elements, by each reader
 MOST_READERS = 4
@@ -100,12 +101,21 @@ def _paths(files: ModelFiles) -> list[Path]:
     return [files.get(name) for name in sorted(set(shards.values()))]
 
 
+def tensors_in(path: Path) -> Iterator[Tensor]:
+    with _opened(path) as file:
+        for key in file.keys():  # noqa: SIM118 (not a dict)
+            header = file.get_slice(key)
+            yield Tensor(path, key, tuple(header.get_shape()), header.get_dtype())
+
+
+def metadata_of(path: Path) -> dict[str, str]:
+    with _opened(path) as file:
+        return file.metadata() or {}
+
+
 def list_tensors(files: ModelFiles) -> Iterator[Tensor]:
     for path in _paths(files):
-        with _opened(path) as file:
-            for key in file.keys():  # noqa: SIM118 (not a dict)
-                header = file.get_slice(key)
-                yield Tensor(path, key, tuple(header.get_shape()), header.get_dtype())
+        yield from tensors_in(path)
 
 
 def _shared_out(views: Mapping[str, Array]) -> list[list[str]]:

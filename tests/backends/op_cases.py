@@ -58,6 +58,14 @@ def affine(ops, new, R, D, H, x_order="C", W_order="C", frozen=""):
     )
 
 
+def product(ops, new, R, D, H, x_order="C", W_order="C"):
+    a, b = new.normal(R, D, order=x_order), new.normal(D, H, order=W_order)
+    fresh, added = new.output(R, H, order=W_order), new.normal(R, H + 2, order=x_order)
+    ops.product(a, b, fresh, -0.5, False)
+    ops.product(a, b, added[:, 1:-1], 2.0, True)
+    return fresh, added
+
+
 def embedding(ops, new, R, V, D, order="C"):
     W, ids, dW = new.normal(V, D, order=order), new.ids(V, R), new.output(V, D, order=order)
     ops.embedding_backward(ids, new.normal(R, D), dW)
@@ -69,10 +77,10 @@ def loss(ops, new, R, V, smoothing, ignored=0.2):
     return value, ops.loss_backward(saved, -1.5 * R)
 
 
-def affine_loss(ops, new, R, D, V, smoothing=0.0, ignored=0.0, order="C", bias=True, frozen=""):
+def affine_loss(ops, new, R, D, V, smoothing=0.0, ignored=0.0, order="C", bias=True, frozen="", hint=False):
     x, W, b = new.normal(R, D), new.normal(D, V, scale=2 / D**0.5, order=order), new.normal(V)
     dW, db = new.gradients(frozen, order, W=(D, V), b=(V,))
-    value, saved = ops.affine_loss_forward(x, W, b if bias else None, new.labels(V, R, ignored), smoothing)
+    value, saved = ops.affine_loss_forward(x, W, b if bias else None, new.labels(V, R, ignored), smoothing, hint)
     return given(value, ops.affine_loss_backward(saved, 0.7 * R, dW, db), dW, db)
 
 
@@ -157,6 +165,7 @@ def add_norm(ops, new, R, D, branch=True, total=False, draw=None, centred=True, 
     *results, saved = ops.add_norm_forward(x, added if branch else None, draw, norm, total)
     *inferred, nothing = ops.add_norm_forward(x, added if branch else None, draw, norm, total, for_backward=False)
     assert nothing is None
+    results.append(ops.normed_again(saved, norm))
     results += ops.add_norm_backward(saved, new.normal(R, D), new.normal(R, D) if total else None, *grads)
     return given(ops.add_dropped(x, added, draw), *results, *inferred, *grads)
 
@@ -271,6 +280,7 @@ def basic_cases():
             yield partial(affine, R=1 + i % 14, D=WIDTHS[-1 - i], H=width, **layout)
         for R, D, H in [(0, 3, 5), (3, 0, 5), (3, 5, 0), (1, 4100, 70), (2, 70, 4200), (4, 300, 999), (6, 333, 1001)]:
             yield partial(affine, R=R, D=D, H=H, **layout)
+            yield partial(product, R=R, D=D, H=H, **layout)
         for R, D, H in [(97, 385, 130), (700, 5, 800), (1100, 40, 17), (13, 1030, 100), (200, 770, 450)]:
             yield partial(affine, R=R, D=D, H=H, **layout)
 
@@ -319,6 +329,10 @@ def basic_cases():
     for order in "CF":
         for R, ignored in [(0, 0), (1, 0), (5, 1), (150, 0), (150, 0.3)]:
             yield partial(affine_loss, R=R, D=50, V=3001, ignored=ignored, order=order)
+        for frozen in "W+b", "b":  # the second belies its hint
+            yield partial(
+                affine_loss, R=700, D=9, V=8001, ignored=0.1, order=order, bias=False, frozen=frozen, hint=True
+            )
         for R, D, V in [(64, 1, 2048), (97, 17, 2049), (200, 100, 2303), (130, 128, 9000), (70, 300, 2100)]:
             yield partial(affine_loss, R=R, D=D, V=V, smoothing=0.1, order=order)
 

@@ -23,10 +23,11 @@ def copies(tokenizer, folder):
 @pytest.mark.parametrize("learned", [True, False])
 def test_assigned_marks_are_kept(learned, tmp_path):
     tokenizer = Tokenizer.train(LINES) if learned else Tokenizer.from_pretrained(FOLDER / "smollm")
+    start_id = tokenizer.start_id
     tokenizer.pad_id, tokenizer.end_id = marks = tokenizer.add_tokens(["[PAD]", "[END]"], special=True)
     tokenizer.add_tokens(["zebra"])
     for other in tokenizer, *copies(tokenizer, tmp_path):
-        assert [other.pad_id, other.end_id] == marks
+        assert [other.pad_id, other.end_id] == marks and other.start_id == start_id
 
 
 def test_a_learned_vocabulary_keeps_its_template_and_its_unused_marks(tmp_path):

@@ -175,6 +175,12 @@ def examples(D=4, H=5, V=V, heads=2, labels=LABELS, ids=IDS, bits=BITS, mask=MAS
             {"x": (N, T, D)},
             any_rank=True,
         ),
+        "LoRA": Example(
+            lambda A, B, W, b: fastseq.LoRA(fastseq.Affine(W, b), A, B, 0.5, 0.2),
+            {"A": (D, 2), "B": (2, H)} | AFFINE,
+            {"x": (N, T, D)},
+            any_rank=True,
+        ),
         "OverTime": Example(lambda *W: fastseq.OverTime(fastseq.TimeGRU(*W)), cell(3), SEQUENCE),
         "Residual": Example(
             lambda *W: fastseq.Residual(grouped_attention(*W[:2], score_bias=fastseq.ALiBi(2 * heads)), rms(W[2]), 0.2),

@@ -123,3 +123,18 @@ def test_a_file_that_is_not_plain_text_gets_the_likely_causes(save, cause, refus
 def test_bleu_counts_characters_in_any_script_without_spaces():
     tibetan = ["བཀྲ་ཤིས་བདེ་ལེགས་ཁྱེད་རང་སྐུ་གཟུགས་བདེ་པོ་ཡིན་པས"]
     assert "tok:char" in fastseq.bleu(tibetan, tibetan).signature
+
+
+def test_line_ends_of_both_kinds_are_refused_and_utf16_needs_no_mark():
+    Path("lines").write_bytes(b"a\rb\rc\n")
+    with pytest.raises(ValueError, match="carriage return alone"):
+        fastseq.read_lines("lines")
+    Path("lines").write_bytes("猫\na".encode("utf-16-le"))
+    assert fastseq.read_lines("lines", "utf-16") == ["猫", "a"]
+
+
+def test_the_first_releases_cuts_lose_no_text(monkeypatch):
+    Path("text").write_text("the cat \n\n" * 9 + "sat")
+    monkeypatch.setattr(running_text, "CHUNK", 12)
+    first, *rest = running_text.read_chunks_by_lines("text", "utf-8")
+    assert first == "the cat \n\nthe cat " and "".join([first, *rest]) == "".join(read_chunks("text"))

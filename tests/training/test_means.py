@@ -54,7 +54,7 @@ class OwnLoss(Net):
 
 def test_so_are_those_of_a_model_with_its_own_loss():
     x, t = normal(48, 4), np.arange(48) % 3
-    t[17:] = -1
+    t[16:] = [2] + [-1] * 31
     assert_like_one_batch(OwnLoss, [(x[:16], t[:16]), (x[16:32], t[16:32]), (x[32:], t[32:])], (x, t))
 
 
@@ -125,3 +125,16 @@ def test_the_message_names_the_limit_of_epochs_and_small_losses_keep_their_digit
         "0.00457",
         "1.20e-07",
     ]
+
+
+def test_labels_that_are_signs_are_all_scored():
+    class Hinge(Net):
+        def forward(self, x, t):
+            self.slopes = -t * (t * self.predict(x)[:, 0] < 9) / len(t)
+            return np.maximum(9 - t * self.predict(x)[:, 0], 0).mean()
+
+        def backward(self):
+            self.body.backward(self.head.backward(self.slopes[:, None] * np.array([1, 0, 0], "f")))
+
+    x, t = normal(8, 4), np.array([-1, -1, -1, 1, -1, 1, 1, -1])
+    assert_like_one_batch(Hinge, [(x[:3], t[:3]), (x[3:], t[3:])], (x, t))

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 import threading
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from fastseq.backends.cpu import _fastseq_kernels as kernels
 from fastseq.backends.cpu import isa, precision
 from fastseq.tasks.language import train as language
 from fastseq.training.report import read_log
-from tests.helpers import FIXTURES, assert_same_bits
+from tests.helpers import FIXTURES, assert_same_bits, run_python
 from tests.models.catalog import FAMILIES, TS, XS
 from tests.tasks.language.test_commands import train as lm_command
 from tests.tasks.language.test_commands import workplace  # noqa: F401
@@ -150,3 +151,28 @@ def test_a_resumed_run_keeps_its_precision_unless_it_is_given_another(monkeypatc
     fastseq.set_precision("float32")
     go_on_to(3)
     assert seen == ["bf16", "bf16", "float32"] and "was in bf16, and goes on in float32" in capfd.readouterr().err
+
+
+def test_a_run_whose_folder_was_moved_writes_nothing_at_its_old_name():
+    def move(record, model):
+        assert record["step"] == 1
+        Path("moved").rename("elsewhere")
+        Path("moved").mkdir()
+
+    model, plan = fastseq.Rnnlm(5, 2, 2), fastseq.TrainingPlan(max_steps=3, checkpoint_every=1)
+    with pytest.raises(FileNotFoundError, match="was moved"):
+        fastseq.fit(model, fastseq.SGD(), [([[1]], [[2]])], plan, callback=move, out="moved", progress=False)
+    assert not list(Path().glob("moved/*"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_a_pool_that_a_metric_forks_can_be_stopped():
+    run_python("""
+        import multiprocessing, time, fastseq
+        def metric(model):
+            with multiprocessing.get_context("fork").Pool(1) as pool:
+                pool.apply_async(time.sleep, [1000]), time.sleep(0.2)
+            return 0
+        plan = fastseq.TrainingPlan(max_steps=1, checkpoint_every=1)
+        fastseq.fit(fastseq.Rnnlm(5, 2, 2), fastseq.SGD(), [([[1]], [[2]])], plan, metrics={"m": metric})
+    """)

@@ -46,6 +46,15 @@ def affine_backward(x: Array, W: Array, dy: Array, dW: Array | None, db: Array |
     return dx
 
 
+def product(a: Array, b: Array, out: Array, factor: float, accumulate: bool) -> None:
+    if has_rows(out):
+        kernels.matmul(matrix(a), matrix(b), out, None, None, factor, accumulate)
+    elif has_rows(out.T):
+        kernels.matmul(matrix(b).T, matrix(a).T, out.T, None, None, factor, accumulate)
+    else:
+        out[...] = factor * affine_forward(a, b, None) + (out if accumulate else 0)
+
+
 def write_weight_gradients(x: Array, dy: Array, dW: Array | None, db: Array | None) -> None:
     with overwriting_if_given(dW, is_matrix) as dW, overwriting_if_given(db, is_dense) as db:
         weight_gradients(x if dW is None else matrix(x), dy, dW, db)

@@ -14,6 +14,7 @@ from fastseq.backends.cpu.embedding import embedding_backward
 # blocks of BLOCK_BYTES, at the price of one more product.
 KEPT_SCORES_BYTES = 256 << 20
 BLOCK_BYTES = 128 << 20
+SWEPT_SCORES, NARROWEST_BAND = 2 << 20, 2048  # the scores and the classes of one band
 
 # Where moving the scores costs about as much as computing them, and there are tiles enough to share out.
 TILED_WIDEST, TILED_FEWEST_CLASSES, TILED_FEWEST_ROWS = 256, 2048, 64
@@ -69,26 +70,72 @@ class TiledScores:
         kernels.tiled_loss_backward(self.problem, self.exps, self.factors, weight, accumulate, dx, dW, db)
 
 
+class SweptScores:
+    """For a frozen W with no bias or smoothing. It forms dx as it sweeps over the classes, and so keeps no scores.
+
+    dx is the mean of the classes' weights under the softmax, less the label's. Each band of classes gives that mean
+    under its own softmax, and the bands are blended by their shares of the total.
+    """
+
+    def __init__(self, p: OutputLoss) -> None:
+        R = len(p.x)
+        width = max(SWEPT_SCORES // R, NARROWEST_BAND)
+        log_total = np.full(R, -np.inf)
+        label_scores = np.empty(R)
+        log_odds = np.empty(R)  # of a band's total, to its first class
+        self.mean = new(*p.x.shape)
+        self.mean.fill(0)
+        for start in range(0, p.W.shape[1], width):
+            band = p.W[:, start : start + width]
+            scores = affine_forward(p.x, band, None)
+            here = np.flatnonzero((start <= p.labels) & (p.labels < start + width))
+            label_scores[here] = scores[here, p.labels[here] - start]
+            first_scores = scores[:, 0].copy()
+            kernels.loss_in_place(scores, np.zeros(R, np.int64), 0.0, log_odds)  # the softmax, but for that class
+            scores[:, 0] = np.exp(-log_odds)
+            log_total = np.logaddexp(log_total, first_scores + log_odds)
+            change = affine_forward(scores, band.T, None)
+            change -= self.mean
+            change *= np.exp(first_scores + log_odds - log_total).astype(np.float32)[:, None]
+            self.mean += change
+        self.losses = log_total - label_scores
+        self.mean -= p.W.T[p.labels]
+
+    def backward(self, weight: float, accumulate: bool, dx: Array, dW: Array | None, db: Array | None) -> None:
+        np.multiply(self.mean, weight, out=dx)
+
+
 class Scored(NamedTuple):
     problem: OutputLoss
     counted: Array  # (R,), which of the caller's rows it holds
     blocks: list[slice]
-    kept: WholeScores | TiledScores | None  # if there is one block
+    kept: WholeScores | TiledScores | SweptScores | None  # if there is one block
 
 
-def affine_loss_forward(x: Array, W: Array, b: Array | None, labels: Array, smoothing: float) -> tuple[Scalar, Saved]:
+def affine_loss_forward(
+    x: Array, W: Array, b: Array | None, labels: Array, smoothing: float, for_dx_alone: bool = False
+) -> tuple[Scalar, Saved]:
     counted = labels >= 0
     if not counted.all():  # padding costs no work
         x, labels = x[counted], labels[counted]
     problem = OutputLoss(rows(x), matrix(W), b if b is None else dense(b), labels, smoothing)
-    blocks = problem.blocks()
-    kept = problem.score(blocks[0]) if len(blocks) == 1 else None
+    kept: WholeScores | TiledScores | SweptScores | None
+    if for_dx_alone and b is None and not smoothing and len(x) * W.shape[1] > 2 * SWEPT_SCORES:
+        blocks = [slice(0, len(x))]
+        with np.errstate(invalid="ignore"):  # a NaN is for the caller to find in the loss
+            kept = SweptScores(problem)
+    else:
+        blocks = problem.blocks()
+        kept = problem.score(blocks[0]) if len(blocks) == 1 else None
     total = sum(float((kept or problem.score(block)).losses.sum()) for block in blocks)
     return total / max(len(labels), 1), Scored(problem, counted, blocks, kept)
 
 
 def affine_loss_backward(saved: Saved, dloss: float, dW: Array | None, db: Array | None) -> Array:
     problem, counted, blocks, kept = saved
+    if isinstance(kept, SweptScores) and dW is not None:  # it has been unfrozen since
+        blocks = problem.blocks()
+        kept = None
     dx = new(*problem.x.shape)
     with overwriting_if_given(dW, is_matrix) as dW, overwriting_if_given(db, is_dense) as db:
         for block in blocks:

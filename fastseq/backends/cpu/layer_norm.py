@@ -1,5 +1,7 @@
 from typing import NamedTuple
 
+import numpy as np
+
 from fastseq.backends.contract import Array, DropoutDraw, Norm, Saved
 from fastseq.backends.cpu import _fastseq_kernels as kernels
 from fastseq.backends.cpu.arrays import dense, is_dense, new, overwriting_if_given, rows
@@ -55,3 +57,9 @@ def add_norm_backward(
     with overwriting_if_given(dgamma, is_dense) as dgamma, overwriting_if_given(dbeta, is_dense) as dbeta:
         kernels.add_norm_backward(saved.problem, rows(dout), dtotal, dx, dbranch, dgamma, dbeta)
     return dx, dbranch
+
+
+def normed_again(saved: Saved, norm: Norm) -> Array:
+    normal = saved.problem.normal
+    out = np.multiply(normal, norm.gamma, out=new(*normal.shape))
+    return out if norm.beta is None else np.add(out, norm.beta, out=out)

@@ -10,7 +10,7 @@ from fastseq.backends.cuda.launcher import MOST_THREADS, WARP, WORK_PER_THREAD, 
 BAND_ROWS = 64
 
 
-def product(a: Array, b: Array, out: Array | None = None) -> Array:
+def dot(a: Array, b: Array, out: Array | None = None) -> Array:
     out = new(len(a), b.shape[1]) if out is None else out
     if is_dense(out):
         cupy.dot(a, b, out=out)
@@ -19,6 +19,15 @@ def product(a: Array, b: Array, out: Array | None = None) -> Array:
     else:
         out[...] = cupy.dot(a, b)
     return out
+
+
+def product(a: Array, b: Array, out: Array, factor: float, accumulate: bool) -> None:
+    result = dot(a, b)
+    result *= factor
+    if accumulate:
+        out += result
+    else:
+        out[...] = result
 
 
 def column_sums(x: Array, factors: Array | None, out: Array) -> None:
@@ -42,15 +51,15 @@ def _finished(y: Array, b: Array | None, activation: Activation | None = None, s
 
 
 def affine_forward(x: Array, W: Array, b: Array | None) -> Array:
-    return product(x, W) if b is None else _finished(product(x, W), b)
+    return dot(x, W) if b is None else _finished(dot(x, W), b)
 
 
 def affine_backward(x: Array, W: Array, dy: Array, dW: Array | None, db: Array | None, slopes: Saved = None) -> Array:
     if dW is not None:
-        product(x.T, dy, dW)
+        dot(x.T, dy, dW)
     if db is not None:
         column_sums(dy, None, db)
-    dx = product(dy, W.T)
+    dx = dot(dy, W.T)
     if slopes is not None:
         dx *= slopes
     return dx
@@ -60,4 +69,4 @@ def activated_affine(
     x: Array, W: Array, b: Array | None, activation: Activation, for_backward: bool = True
 ) -> tuple[Array, Saved]:
     slopes = new(len(x), W.shape[1]) if for_backward else None
-    return _finished(product(x, W), b, activation, slopes), slopes
+    return _finished(dot(x, W), b, activation, slopes), slopes

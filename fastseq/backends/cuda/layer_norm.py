@@ -61,3 +61,8 @@ def add_norm_backward(
     if dbeta is not None:
         column_sums(dout, None, dbeta)
     return dx, dbranch
+
+
+def normed_again(saved: Saved, norm: Norm) -> Array:
+    out = saved.normal * norm.gamma
+    return out if norm.beta is None else out + norm.beta

@@ -81,7 +81,9 @@ class Scored(NamedTuple):
     last_scores: Array  # those of the last block
 
 
-def affine_loss_forward(x: Array, W: Array, b: Array | None, labels: Array, smoothing: float) -> tuple[Scalar, Saved]:
+def affine_loss_forward(
+    x: Array, W: Array, b: Array | None, labels: Array, smoothing: float, for_dx_alone: bool = False
+) -> tuple[Scalar, Saved]:
     rows, height = Rows(labels, smoothing), max(BLOCK_SCORES // W.shape[1], 1)
     x = cupy.where(rows.counted[:, None], x, np.float32(0))
     blocks = [slice(first, first + height) for first in range(0, max(len(x), 1), height)]

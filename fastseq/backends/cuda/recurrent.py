@@ -6,7 +6,7 @@ import cupy
 import numpy as np
 
 from fastseq.backends.contract import Array, Cell, Saved
-from fastseq.backends.cuda.affine import affine_backward, affine_forward, product
+from fastseq.backends.cuda.affine import affine_backward, affine_forward, dot
 from fastseq.backends.cuda.arrays import dense, new
 from fastseq.backends.cuda.launcher import launch
 
@@ -36,12 +36,12 @@ def recurrent_forward(
     from_h = [new(N, part.shape[1]) for part in parts]
     for t in range(T):
         step = N * H, H, T, t, lengths, gates
-        product(h[t], parts[0], from_h[0])
+        dot(h[t], parts[0], from_h[0])
         if reset_h is None:
             launch(f"{cell}_forward", *step, from_h[0], *states, hs)
         else:
             launch("gru_gates_forward", *step, from_h[0], h, reset_h)
-            launch("gru_candidate_forward", *step, product(reset_h[t], parts[1], from_h[1]), h, hs)
+            launch("gru_candidate_forward", *step, dot(reset_h[t], parts[1], from_h[1]), h, hs)
     return hs, [steps[T].copy() for steps in states], (cell, x, Wx, parts, lengths, gates, states, reset_h)
 
 
@@ -61,14 +61,14 @@ def recurrent_backward(
             launch("lstm_backward", *step, gates, states[1], dhs, carried, beside, *dparts)
         else:
             launch("gru_candidate_backward", *step, gates, h, dhs, carried, beside, *dparts)
-            launch("gru_gates_backward", *step, gates, h, product(dparts[1][t], backwards[1]), beside, dparts[0])
-        product(dparts[0][t], backwards[0], carried)
+            launch("gru_gates_backward", *step, gates, h, dot(dparts[1][t], backwards[1]), beside, dparts[0])
+        dot(dparts[0][t], backwards[0], carried)
 
     dgates = _rows(dparts[0])
     if dWh is not None:
-        product(_rows(h[:T]).T, dgates, dWh[:, : dgates.shape[1]])
+        dot(_rows(h[:T]).T, dgates, dWh[:, : dgates.shape[1]])
         if cell == "gru":
-            product(_rows(reset_h).T, _rows(dparts[1]), dWh[:, 2 * H :])
+            dot(_rows(reset_h).T, _rows(dparts[1]), dWh[:, 2 * H :])
     if cell == "gru":
         dgates = cupy.concatenate([dgates, _rows(dparts[1])], axis=1)
     dxs = dense(affine_backward(x, Wx, dgates, dWx, db).reshape(T, N, len(Wx)).swapaxes(0, 1))

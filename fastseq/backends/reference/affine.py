@@ -15,6 +15,10 @@ def affine_backward(x: Array, W: Array, dy: Array, dW: Array | None, db: Array |
     return dx if slopes is None else dx * slopes
 
 
+def product(a: Array, b: Array, out: Array, factor: float, accumulate: bool) -> None:
+    out[...] = factor * (a @ b) + (out if accumulate else 0)
+
+
 def activated_affine(
     x: Array, W: Array, b: Array | None, activation: Activation, for_backward: bool = True
 ) -> tuple[Array, Saved]:

@@ -58,3 +58,8 @@ def add_norm_backward(
     if dtotal is not None:
         dx += dtotal
     return dx, _dropped(dx, saved.draw) if saved.has_branch else None
+
+
+def normed_again(saved: Saved, norm: Norm) -> Array:
+    out = saved.normal * norm.gamma
+    return out if norm.beta is None else out + norm.beta

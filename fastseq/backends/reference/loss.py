@@ -28,7 +28,9 @@ def loss_backward(saved: Saved, dloss: float) -> Array:
     return dscores
 
 
-def affine_loss_forward(x: Array, W: Array, b: Array | None, labels: Array, smoothing: float) -> tuple[Scalar, Saved]:
+def affine_loss_forward(
+    x: Array, W: Array, b: Array | None, labels: Array, smoothing: float, for_dx_alone: bool = False
+) -> tuple[Scalar, Saved]:
     x = array_module(x).where(labels[:, None] >= 0, x, 0)
     loss, saved = loss_forward(affine_forward(x, W, b), labels, smoothing)
     return loss, (x, W, saved)

@@ -9,7 +9,7 @@ from fastseq.backends.contract import Array
 from fastseq.layers.protocol.parts import TRANSIENT, named_layers
 
 # They leave a trained model's scores as they are.
-_OF_TRAINING = TRANSIENT | {"train_flg", "dropout_ratio"}
+_OF_TRAINING = TRANSIENT | {"train_flg", "dropout_ratio", "recompute"}
 # The methods of a model that decide its scores.
 _OF_SCORING = "predict", "encode", "start_decoding", "_body_layers", "_reader", "_lookup", "_output"
 

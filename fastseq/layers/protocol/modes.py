@@ -23,7 +23,7 @@ def no_backward() -> Iterator[None]:
         _saving.reset(token)
 
 
-def _flagged(root: Any) -> list[Any]:
+def flagged(root: Any) -> list[Any]:
     return [layer for layer in all_layers(root) if _has_flag(layer)]
 
 
@@ -33,7 +33,7 @@ def _has_flag(layer: Any) -> bool:
     return hasattr(layer, "train_flg") and not read_only
 
 
-def _set_flags(layers: list[Any], flag: bool) -> None:
+def set_flags(layers: list[Any], flag: bool) -> None:
     for layer in layers:
         if getattr(layer, "_passes_flag_down", False):  # its parts are in the list in their own right
             vars(layer)["train_flg"] = flag
@@ -42,7 +42,7 @@ def _set_flags(layers: list[Any], flag: bool) -> None:
 
 
 def set_training(root: Any, flag: bool) -> None:
-    _set_flags(_flagged(root), flag)
+    set_flags(flagged(root), flag)
 
 
 class no_dropout:
@@ -52,7 +52,7 @@ class no_dropout:
     """
 
     def __init__(self, layer: Any) -> None:
-        self._flagged = _flagged(layer)
+        self._flagged = flagged(layer)
         self._lock = threading.RLock()
         if isinstance(layer, WeightOwner):
             self._lock = vars(layer).setdefault("_inference_lock", self._lock)
@@ -62,8 +62,8 @@ class no_dropout:
         self._lock.acquire()
         training = [layer for layer in self._flagged if layer.train_flg]
         self._switched_off.append(training)
-        _set_flags(training, False)
+        set_flags(training, False)
 
     def __exit__(self, *error: object) -> None:
-        _set_flags(self._switched_off.pop(), True)
+        set_flags(self._switched_off.pop(), True)
         self._lock.release()

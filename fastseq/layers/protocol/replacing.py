@@ -1,6 +1,6 @@
 """Swaps parts for others, in every place that holds them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from fastseq import checks
@@ -19,18 +19,30 @@ def replace(root: Any, pattern: str, make: Callable[[Any], Any]) -> None:
     for name in matching(layers, pattern, "layer"):
         if not (outermost and name.startswith(f"{outermost[-1]}.")):
             outermost.append(name)
-    inside = {id(part) for name in outermost for part in all_layers(layers[name])}
-    holders = [layer for layer in (root, *layers.values()) if id(layer) not in inside]
-
-    new_by_id = {}
+    holders = _outside(root, layers, outermost)  # before `make` can change what is inside
+    new = {}
     for name in outermost:
-        new = make(layers[name])
-        checks.layer(f"what make gave for {name}", new)
-        new_by_id[id(layers[name])] = new
+        new[name] = make(layers[name])
+        checks.layer(f"what make gave for {name}", new[name])
+    _swap(holders, layers, new)
 
+
+def replace_each(root: Any, new: Mapping[str, Any]) -> None:
+    """By name. None of the old layers holds another."""
+    layers = named_layers(root)
+    _swap(_outside(root, layers, new), layers, new)
+
+
+def _outside(root: Any, layers: Mapping[str, Any], names: Iterable[str]) -> list[Any]:
+    inside = {id(part) for name in names for part in all_layers(layers[name])}
+    return [layer for layer in (root, *layers.values()) if id(layer) not in inside]
+
+
+def _swap(holders: list[Any], layers: Mapping[str, Any], new: Mapping[str, Any]) -> None:
+    new_by_id = {id(layers[name]): layer for name, layer in new.items()}
     for holder in holders:
         held = {id(part) for part in all_layers(holder)}
-        for name in outermost:
+        for name in new:
             if id(layers[name]) in held:
                 _mend_lists(holder, layers[name], new_by_id[id(layers[name])])
     for holder in holders:

@@ -110,6 +110,19 @@ class CachedDecoding(Continuation):
         with self._without_dropout:
             return self._output.likeliest(self._last_states(), count)
 
+    def step_to(self, xs: ArrayLike) -> Array:
+        """`step`, given each row's whole text (R, T). It reads on from where they first differ from those so far."""
+        xs = checks.host_ids("xs", xs, self.vocab_size, (len(self._ids), "T"))
+        shared = max(min(xs.shape[1] - 1, self.cache.length if self.cache else 0), 0)
+        same = (xs[:, :shared] == self._ids[:, :shared]).all(axis=0)
+        kept = shared if same.all() else int(same.argmin())
+        if self.cache is not None and self.cache.states and kept < self.cache.length:
+            self.cache = self._new_cache()
+        elif self.cache is not None:
+            self.cache.rewind(kept)
+        self._ids = xs[:, :kept]
+        return self.step(xs[:, kept:])
+
     def _select_state(self, rows: Array) -> None:
         self._sources = self._sources[rows]
         if self.cache is not None:

@@ -9,11 +9,14 @@ from fastseq.layers.protocol.comparing import stock_options
 from fastseq.models.registry import FAMILIES
 from fastseq.tasks.language.architectures import ARCHITECTURES, TASK, Model, batch_shape, build_model, model_settings
 from fastseq.tasks.language.presets import ADDED
+from fastseq.tasks.opening import is_encoder
 from fastseq.training.checkpoints import WEIGHTS
 from fastseq.training.folder import CANNOT_DESCRIBE, load_tokenizer, read_config, save_model, trusting_config
 from fastseq.training.settings import Settings, with_added
 from fastseq.weights import generation_config, hub
+from fastseq.weights.adapters import Adapter
 from fastseq.weights.checkpoint import Checkpoint
+from fastseq.weights.lora import merge_lora
 
 LONGEST_WINDOW = 2048  # in which a checkpoint is scored by default
 
@@ -27,6 +30,9 @@ class OpenedModel(NamedTuple):
 def _open_checkpoint(files: hub.ModelFiles) -> OpenedModel:
     checkpoint = Checkpoint(files)
     kinds = [arch.kind for arch in ARCHITECTURES.values()]
+    if is_encoder(files):
+        kind = checkpoint.config["model_type"]
+        raise ValueError(f"{files.name} is an encoder ({kind!r}), which writes no text; `fastseq classify` runs one")
     family = FAMILIES[checkpoint.model_type([name for name, family in FAMILIES.items() if family in kinds])]
     tokenizer = Tokenizer.from_pretrained(files)
     model: Any = family.from_pretrained(checkpoint)
@@ -34,11 +40,23 @@ def _open_checkpoint(files: hub.ModelFiles) -> OpenedModel:
     return OpenedModel(model, tokenizer, {"text": text, "model": model_settings(model)})
 
 
-def open_model(name: StrPath, revision: str | None = None) -> OpenedModel:
-    files = hub.ModelFiles(name, revision)
-    if "format" not in hub.read_json(files.get(hub.CONFIG)):
+def open_model(name: StrPath | hub.ModelFiles, revision: str | None = None) -> OpenedModel:
+    files = hub.files_of(name, revision)
+    adapter = Adapter.in_place_of_model(files)
+    base = files if adapter is None else adapter.base_files()
+    if "format" not in hub.read_json(base.get(hub.CONFIG)):
         return _open_checkpoint(files)
-    folder = Path(name)
+    opened = _open_folder(Path(base.name))
+    if adapter is None:
+        opened.model._origin = files.origin()
+    else:
+        adapter.add_to(opened.model)
+        merge_lora(opened.model)
+        restore_generation(opened.model, {"generation": files.json(generation_config.FILE) or None})
+    return opened
+
+
+def _open_folder(folder: Path) -> OpenedModel:
     config = with_added(read_config(folder, TASK), ADDED)
     tokenizer = load_tokenizer(folder, config)
     with trusting_config(folder) as most_weights:

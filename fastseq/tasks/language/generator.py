@@ -5,7 +5,10 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from fastseq import checks
+from fastseq.data.batches import cuts
+from fastseq.data.examples import batch_of
 from fastseq.data.lines import checked_lines
+from fastseq.data.records import Rows, read_records
 from fastseq.data.running_text import TextBatches, mapped_ids, read_chunks, unknown_share
 from fastseq.data.text_stream import TextStream
 from fastseq.data.tokenizer import LEARNED, Tokenizer
@@ -14,6 +17,7 @@ from fastseq.files import StrPath
 from fastseq.models.bases.state import is_stateful, own_state
 from fastseq.tasks.language.architectures import Model
 from fastseq.tasks.language.folders import LONGEST_WINDOW, open_model, save_folder
+from fastseq.tasks.language.rows import fitted_rows, maker_for
 from fastseq.training.report import as_text
 from fastseq.training.steps import finite, inferring, summed_loss
 from fastseq.weights.moving import Device, mover
@@ -35,6 +39,17 @@ class TextScore(NamedTuple):
         line = f"loss {as_text(self.loss, 4)}, perplexity {self.perplexity:.2f}, over {self.tokens:,} tokens"
         line += f" in windows of {self.window:,}" if self.window else ""
         return f"{line}, {self.unknown:.1%} of them unknown" if self.unknown else line
+
+
+class RowScore(NamedTuple):
+    loss: float  # nats a scored token
+    tokens: int
+    rows: int
+    left_out: int  # rows that were too long
+
+    def __str__(self) -> str:
+        line = f"loss {as_text(self.loss, 4)}, over {self.tokens:,} scored tokens in {self.rows:,} rows"
+        return f"{line}; {self.left_out:,} more were too long, so see --max-length" if self.left_out else line
 
 
 def scoring_batches(model: Model, ids: Any, time_size: int) -> Any:
@@ -89,16 +104,22 @@ class TextGenerator:
         ends = [*np.ravel([] if options.get("end_id") is None else options["end_id"]).tolist(), self.tokenizer.end_id]
         return options | {"end_id": list(dict.fromkeys(ends))}
 
+    def _drawing_options(self) -> dict[str, Any]:
+        """Those, with no row of the table that is no token's."""
+        usual = self._usual_options()
+        return usual | {"skip_ids": [*usual["skip_ids"], *range(len(self.tokenizer), _vocab_size(self.model))]}
+
     def _pieces(self, prompts: list[str], max_tokens: int, options: dict[str, Any]) -> Iterator[tuple[int, str]]:
         tokenizer = self.tokenizer
-        usual = self._usual_options()
+        usual = self._drawing_options()
+        if usual.get("temperature") == 0 and ("top_k" in options or "top_p" in options):  # which ask for sampling
+            del usual["temperature"]
         # A mark stands between documents, unless the model has never seen it.
         marks = [i for i in (tokenizer.start_id, tokenizer.end_id) if i not in usual["skip_ids"]]
         opening = marks[:1] or tokenizer.encode("\n")
         lead = tokenizer._prompt_marks()
         encoded = tokenizer._encoded(prompts, options.pop("special", False))
         texts = [(ids if ids[: len(lead)] == lead else lead + ids) or opening for ids in encoded]
-        usual["skip_ids"] = [*usual["skip_ids"], *range(len(tokenizer), _vocab_size(self.model))]
         drawn = sample_stream(self.model, texts, max_tokens, **usual | options)
         streams = [TextStream(tokenizer, ids) for ids in texts]
         unprinted = [] if "end_id" in options else usual["end_id"]
@@ -151,6 +172,26 @@ class TextGenerator:
         perplexity = math.exp(loss) if loss < 700 else math.inf
         window = None if is_stateful(model) else steps
         return TextScore(loss, perplexity, tokens, unknown_share(ids, self.tokenizer), window)
+
+    def evaluate_rows(
+        self,
+        rows: Rows,
+        encoding: str = "utf-8",
+        *,
+        chat: bool = False,
+        special: bool = False,
+        max_length: int | None = None,
+    ) -> RowScore:
+        """How well the answers of a file, or of dicts, are predicted. They are read as `finetune` reads them."""
+        if is_stateful(self.model):
+            raise ValueError(f"a {type(self.model).__name__} carries a state from row to row, so it scores only text")
+        longest = self.model.max_len or LONGEST_WINDOW
+        limit = checks.whole_number("max_length", max_length or min(longest, LONGEST_WINDOW), 1, longest)
+        fitted = fitted_rows(read_records(rows, encoding), maker_for(self, chat, special), limit)
+        examples = sorted((example for row in fitted.rows for example in row), key=lambda example: len(example.ids))
+        lengths = np.array([len(example.ids) for example in examples])
+        total, tokens = summed_loss(self.model, (batch_of(examples[cut]) for cut in cuts(lengths, SCORED_AT_ONCE)))
+        return RowScore(finite("loss", total / tokens), tokens, len(fitted.rows), fitted.left_out)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.tokenizer}, {self.model})"

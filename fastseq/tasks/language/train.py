@@ -6,7 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from fastseq import checks
-from fastseq.data.running_text import TextBatches, checksum, mapped_ids, read_chunks, unknown_share
+from fastseq.data.running_text import (
+    TextBatches,
+    checksum,
+    mapped_ids,
+    read_chunks,
+    read_chunks_by_lines,
+    unknown_share,
+)
 from fastseq.data.tokenizer import Tokenizer
 from fastseq.data.untrained import END, MERGES_SAMPLE, START
 from fastseq.data.vocabularies import KINDS, train_on_running_text
@@ -116,7 +123,9 @@ def train_lm(
 
         scratch = out if out.is_dir() else None  # for the ids, since a temporary folder may be held in memory
         special = checks.flag("special", chosen["text"]["special"])
-        ids, *others = (mapped_ids(read_chunks(path, encoding), tokenizer, scratch, special) for path in files.values())
+        cuts_between_words = saved is None or bool(saved.config.get("cuts_between_words"))
+        read = read_chunks if cuts_between_words else read_chunks_by_lines
+        ids, *others = (mapped_ids(read(path, encoding), tokenizer, scratch, special) for path in files.values())
         if special:
             allow_drawing(model, tokenizer, ids[:MARKS_SAMPLE])
         cut = len(ids) - (0 if others else min(int(HELD_OUT * len(ids)), MOST_HELD_OUT))
@@ -133,7 +142,8 @@ def train_lm(
         say(f"{len(tokenizer):,} kinds of token, {weights:,} weights, {len(batches):,} batches an epoch")
 
         init_name = None if init is None else str(init)
-        facts = {"preset": preset, "vocab_size": vocab_size, "init": init_name, "data": checksums}
+        facts: dict[str, Any] = {"preset": preset, "vocab_size": vocab_size, "init": init_name, "data": checksums}
+        facts["cuts_between_words"] = cuts_between_words
         if team.leads:
             describe_run(out, TASK, chosen | facts | generation_of(model), tokenizer, is_new=saved is None)
         validation = scoring_batches(model, held_out, time_size)

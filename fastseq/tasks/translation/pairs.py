@@ -7,6 +7,7 @@ import numpy as np
 
 from fastseq.data.batches import Ragged, TokenBatches
 from fastseq.data.lines import checked_pairs
+from fastseq.data.running_text import unknown_share
 from fastseq.data.tokenizer import LINES_AT_ONCE, Tokenizer
 from fastseq.tasks.translation.translator import tidied
 
@@ -86,6 +87,8 @@ class Pairs:
         kept = np.flatnonzero(np.maximum(sources.lengths, targets.lengths) <= self.max_length).tolist()
         self._require(len(kept))
         say(f"{len(kept):,} {self.name} pairs; skipped {self.empty:,} empty and {self.filled - len(kept):,} over-long")
+        if unknown := max(unknown_share(side.ids, tokenizer) for side in (sources, targets)):
+            say(f"{unknown:.1%} of the {self.name} tokens on one side are unknown to the vocabulary")
         start, end = tokenizer.start_id, tokenizer.end_id
         marked = ([*sources[i], end] for i in kept), ([start, *targets[i], end] for i in kept)
         return TokenBatches(*marked, max_tokens, seed=seed)

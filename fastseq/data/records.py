@@ -1,0 +1,114 @@
+"""Files of rows with named fields: JSON Lines, CSV and TSV."""
+
+import csv
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fastseq.data.lines import read_lines
+from fastseq.files import StrPath
+
+LARGEST_FILE = 2 << 30  # bytes, since the rows are held in memory
+DELIMITERS = ",", "\t", ";"
+Rows = StrPath | Iterable[Mapping[str, Any]]  # a file, or dicts
+
+
+class Record(NamedTuple):
+    place: str  # such as "chats.jsonl, line 7"
+    fields: Mapping[str, Any]
+
+    def fault(self, cause: str) -> ValueError:
+        return ValueError(f"{self.place}: {cause}")
+
+
+def read_records(rows: Rows, encoding: str = "utf-8", name: str = "rows") -> list[Record]:
+    """Blank lines are passed over. A file is a table unless it is named as JSON or begins like it."""
+    if not isinstance(rows, str | Path):
+        if isinstance(rows, Mapping | bytes) or not isinstance(rows, Iterable):
+            raise TypeError(f"{name} must be a file's name or a list of dicts, not {type(rows).__name__}")
+        records = [_record(f"{name}[{i}]", row) for i, row in enumerate(rows)]
+    else:
+        name = str(rows)
+        records = list(_from_file(Path(rows), encoding))
+    if not records:
+        raise ValueError(f"{name} holds no rows")
+    return records
+
+
+def _record(place: str, fields: Any) -> Record:
+    if not isinstance(fields, Mapping):
+        raise ValueError(f"{place}: a row must be an object with named fields, not a {type(fields).__name__}")
+    return Record(place, fields)
+
+
+def _from_file(path: Path, encoding: str) -> Iterator[Record]:
+    if (size := path.stat().st_size) > LARGEST_FILE:
+        raise ValueError(f"{path} has {size:,} bytes, but a file of rows may have {LARGEST_FILE:,}; take a sample")
+    lines = read_lines(path, encoding)
+    first = next((line.lstrip() for line in lines if line.strip()), "")
+    suffix = path.suffix.lower()
+    if suffix in (".csv", ".tsv") or (suffix not in (".json", ".jsonl", ".ndjson") and first[:1] not in "{["):
+        return _from_table(path, lines)
+    return _from_json_array(path, lines) if first.startswith("[") else _from_json_lines(path, lines)
+
+
+def _parsed(text: str, path: Path, first_line: int) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        place = f"{path}, line {first_line + error.lineno - 1:,}"
+        advice = "each line must hold one whole object"
+        raise ValueError(f"{place}: it is not JSON ({error.msg}, at column {error.colno}); {advice}") from None
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path}, line {first_line:,}: it cannot be read as JSON: {error}") from None
+
+
+def _from_json_lines(path: Path, lines: list[str]) -> Iterator[Record]:
+    for number, line in enumerate(lines, 1):
+        if line := line.removeprefix("\ufeff").strip():  # files that were joined have a mark each
+            yield _record(f"{path}, line {number:,}", _parsed(line, path, number))
+
+
+def _from_json_array(path: Path, lines: list[str]) -> Iterator[Record]:
+    for number, row in enumerate(_parsed("\n".join(lines), path, 1), 1):
+        yield _record(f"{path}, row {number:,}", row)
+
+
+def _from_table(path: Path, lines: list[str]) -> Iterator[Record]:
+    header = next((line for line in lines if line.strip()), "")
+    delimiter = "\t" if path.suffix.lower() == ".tsv" and "\t" in header else max(DELIMITERS, key=header.count)
+    try:
+        return iter(list(_rows_of_table(path, lines, delimiter, csv.QUOTE_MINIMAL)))
+    except ValueError:
+        if delimiter != "\t":
+            raise
+    # A spreadsheet quotes the fields of a TSV file, but in most others a quotation mark is text.
+    return _rows_of_table(path, lines, delimiter, csv.QUOTE_NONE)
+
+
+def _rows_of_table(path: Path, lines: list[str], delimiter: str, quoting: Any) -> Iterator[Record]:
+    ended = (line + "\n" for line in lines)
+    reader = csv.reader(ended, delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=True)
+    names: list[str] = []
+    while True:
+        place = f"{path}, line {reader.line_num + 1:,}"
+        try:
+            row = next(reader, None)
+        except csv.Error as error:
+            raise ValueError(f"{place}: {error}; a quotation mark inside a quoted field must be doubled") from None
+        if row is None:
+            return
+        if not "".join(row).strip():
+            continue
+        if not names:
+            names = [name.strip() for name in row]
+            if twice := [name for name in names if name and names.count(name) > 1]:
+                raise ValueError(f"{place}: the first line must name the columns, but it has {twice[0]!r} twice")
+        elif "".join(row[len(names) :]).strip() or (len(row) < len(names) and any(names[len(row) :])):
+            raise ValueError(
+                f"{place}: it has {len(row)} fields, but the first line names {len(names)} columns; "
+                f"a field that holds {delimiter!r} needs quotation marks"
+            )
+        elif [field.strip() for field in row] != names:  # files that were joined have a header each
+            yield Record(place, {name: field for name, field in zip(names, row, strict=False) if name})

@@ -1,0 +1,1 @@
+"""Giving texts labels, with an encoder."""

@@ -1,0 +1,1 @@
+"""Fine-tuning a pretrained model on rows of chats, completions or labelled texts."""

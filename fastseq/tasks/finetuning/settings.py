@@ -1,0 +1,84 @@
+"""The settings of a fine-tuning run, and the choice of those that are left to the model's and the data's size."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, Literal, get_args
+
+from fastseq import checks
+from fastseq.training.settings import PLAN, Settings, changed
+
+Method = Literal["lora", "full"]
+METHODS: tuple[Method, ...] = get_args(Method)
+# None is chosen for the run.
+FOR_DECODERS: Settings = {
+    "data": {"max_length": None, "batch_size": None, "batch_tokens": 1024, "chat": False, "special": False},
+    "model": {"method": "lora", "rank": 8, "alpha": None, "dropout": 0.0, "recompute": False},
+    "optimizer": {"lr": None, "beta1": 0.9, "beta2": 0.99, "weight_decay": 0.01, "eps": 1e-8},
+    "training": PLAN
+    | {"schedule": "linear", "warmup_steps": None, "max_grad": 1.0, "checkpoint_every": None, "log_every": 10},
+}
+FOR_ENCODERS: Settings = FOR_DECODERS | {
+    "data": {
+        "max_length": None,
+        "batch_size": None,
+        "batch_tokens": 2048,
+        "text_column": None,
+        "label_column": None,
+        "special": False,
+    },
+    "model": FOR_DECODERS["model"] | {"method": "full"},
+    "training": FOR_DECODERS["training"] | {"log_every": 50},
+}
+LONGEST_BY_DEFAULT = 2048  # tokens in a row
+FEWEST_BATCHES = 16  # in an epoch, where the rows allow
+FEWEST_STEPS, MOST_EPOCHS = 150, 12  # a small file is gone through more often
+WARMUP_SHARE = 0.06
+# Rates fall with a model's size. In full, 2e-4 for MiniLM and 5e-5 for BERT; with LoRA, 1e-3 for SmolLM2-135M.
+FULL_RATE_BY_WIDTH_AND_DEPTH, HIGHEST_FULL_RATE = 0.46, 3e-4
+LORA_RATE_BY_WIDTH, HIGHEST_LORA_RATE = 0.576, 2e-3
+
+
+def given_settings(defaults: Settings, changes: Mapping[str, Any]) -> Settings:
+    settings = changed(defaults, changes)
+    model = settings["model"]
+    if checks.choice("method", model["method"], METHODS) == "full":
+        for key in {"rank", "alpha", "dropout"} & set(changes.get("model", {})):
+            raise ValueError(f"{key} is for the method 'lora', but the method is 'full'")
+    if callable(settings["training"]["schedule"]):
+        raise TypeError("a run's folder cannot store a function, so schedule must be a name; fit takes a function")
+    return settings
+
+
+def _choose(section: dict[str, Any], **values: Any) -> None:
+    section |= {key: value for key, value in values.items() if section[key] is None}
+
+
+def choose_for_model(settings: Settings, architecture: Mapping[str, Any]) -> None:
+    width = architecture["d_model"]
+    if settings["model"]["method"] == "lora":
+        rate = min(LORA_RATE_BY_WIDTH / width, HIGHEST_LORA_RATE)
+    else:
+        rate = min(FULL_RATE_BY_WIDTH_AND_DEPTH / (width * architecture["n_layers"]), HIGHEST_FULL_RATE)
+    _choose(settings["optimizer"], lr=float(f"{rate:.2g}"))
+    _choose(settings["model"], alpha=2 * checks.whole_number("rank", settings["model"]["rank"], 1))
+    _choose(settings["data"], max_length=min(architecture["max_len"], LONGEST_BY_DEFAULT))
+    checks.whole_number("max_length", settings["data"]["max_length"], 4, architecture["max_len"])
+
+
+def choose_batch_size(settings: Settings, rows: int, most: int) -> None:
+    _choose(settings["data"], batch_size=min(max(rows // FEWEST_BATCHES, 4), most))
+
+
+def choose_plan(settings: Settings, batches: int, valid_batches: int, epochs: int, ranks: int) -> None:
+    training = settings["training"]
+    steps_in_epoch = math.ceil(batches / (checks.whole_number("accumulate", training["accumulate"], 1) * ranks))
+    if training["max_epochs"] is None:
+        epochs = min(max(epochs, math.ceil(FEWEST_STEPS / steps_in_epoch)), MOST_EPOCHS)
+        _choose(training, max_steps=epochs * steps_in_epoch)
+    if training["max_steps"] is None:
+        steps = checks.whole_number("max_epochs", training["max_epochs"], 1) * steps_in_epoch
+    else:
+        steps = checks.whole_number("max_steps", training["max_steps"], 1)
+    # A validation batch costs under half of a step, so validation takes a tenth of the time at most.
+    every = max(math.ceil(steps_in_epoch / math.ceil(steps_in_epoch / 200)), 4 * valid_batches // ranks)
+    _choose(training, warmup_steps=min(round(WARMUP_SHARE * steps), 200), checkpoint_every=every)

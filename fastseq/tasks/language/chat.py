@@ -1,0 +1,102 @@
+"""A conversation with a model that was tuned for chat."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from fastseq import checks
+from fastseq.backends.contract import Array
+from fastseq.data.text_stream import TextStream
+from fastseq.decoding.sampling import sample_stream
+from fastseq.tasks.language.generator import TextGenerator
+from fastseq.weights.generation_config import WHEN_SAMPLING
+
+DEFAULT_TOKENS = 512
+
+
+class Remembering:
+    """Stands in for the model in `sample_stream`, and hands every turn the same decoding, with its cache."""
+
+    def __init__(self, model: Any) -> None:
+        self.vocab_size = model.vocab_size
+        self.reset_state = model.reset_state
+        self._model = model
+        self._decoding: Any = None
+        self._is_new_turn = True
+
+    def start_decoding(self, xs: Array) -> "Remembering":
+        self._is_new_turn = True
+        return self
+
+    def step(self, ids: ArrayLike) -> Array:
+        decoding = self._decoding or self._model.start_decoding([[]])
+        self._decoding = None  # a step that is interrupted leaves the cache half written
+        scores = decoding.step_to(ids) if self._is_new_turn else decoding.step(ids)
+        self._decoding = decoding
+        self._is_new_turn = False
+        return scores
+
+
+class Chat:
+    """`messages` is the conversation so far, and may be edited. Each turn reads only what is new in it.
+
+    The cache belongs to the weights as they are, so begin a new `Chat` after changing them.
+    """
+
+    def __init__(self, generator: TextGenerator, system: str | None = None) -> None:
+        if generator.tokenizer.chat_template is None:
+            raise ValueError("this model has no chat template; use one that was tuned for chat, or `fastseq generate`")
+        self.generator = generator
+        self.messages: list[dict[str, Any]] = [] if system is None else [{"role": "system", "content": system}]
+        self.forgotten = 0  # how many messages no longer fit the model, after any system message
+        self._model = Remembering(generator.model)
+
+    def _prompt(self, messages: list[dict[str, Any]], room: float, special: bool) -> list[int]:
+        """Past `room` tokens, the older half of the turns is left out, so that the rest is seldom read again."""
+        system = messages[:1] if messages[0]["role"] == "system" else []
+        turns = messages[len(system) :]
+        start = self.forgotten if self.forgotten < len(turns) else 0
+        while True:
+            shown = system + turns[start:]
+            ids = self.generator.tokenizer.encode_chat(shown, add_generation_prompt=True, special=special)
+            later = [i for i in range(start + 1, len(turns)) if turns[i]["role"] == "user"]
+            if len(ids) <= room or not later:
+                break
+            start = later[len(later) // 2]
+        if len(ids) >= (longest := self.generator.model.max_len or float("inf")):
+            raise ValueError(f"the message makes a prompt of {len(ids):,} tokens, but the model reads {longest:,}")
+        self.forgotten = start
+        return ids
+
+    def stream(self, text: str, max_tokens: int = DEFAULT_TOKENS, **options: Any) -> Iterator[str]:
+        """Adds the user's message, and gives the answer as it is drawn. The options are those of `generate`.
+
+        It is greedy, unless they or the checkpoint say how to sample.
+        """
+        generator = self.generator
+        asked = {"role": "user", "content": text}
+        longest = generator.model.max_len or float("inf")
+        room = longest - min(checks.whole_number("max_tokens", max_tokens, 0), longest / 2)
+        prompt = self._prompt([*self.messages, asked], room, options.pop("special", False))
+        usual = generator._drawing_options()
+        if not any(key in usual or key in options for key in WHEN_SAMPLING):
+            usual["temperature"] = 0
+        elif usual.get("temperature") == 0 and ("top_k" in options or "top_p" in options):
+            del usual["temperature"]
+        drawn = sample_stream(self._model, [prompt], max_tokens, **usual | options)
+
+        def pieces() -> Iterator[str]:
+            answer = {"role": "assistant", "content": ""}
+            self.messages += [asked, answer]
+            stream = TextStream(generator.tokenizer, prompt[-1:])
+            for _, token in drawn:
+                if token not in usual["end_id"] and (piece := stream.add(token)):
+                    answer["content"] += piece
+                    yield piece
+
+        return pieces()
+
+    def reply(self, text: str, max_tokens: int = DEFAULT_TOKENS, **options: Any) -> str:
+        """All that `stream` gives."""
+        return "".join(self.stream(text, max_tokens, **options))
