@@ -11,7 +11,7 @@ from fastseq.tasks.language import presets
 from fastseq.tasks.translation import settings
 from fastseq.training.settings import resolve
 from tests.cuda.conftest import chosen_cupy, cupy  # noqa: F401
-from tests.helpers import FIXTURES, ROOT, SMOLLM, from_hub, run_python, slow
+from tests.helpers import FIXTURES, MINILM, ROOT, SMOLLM, from_hub, run_python, slow
 
 PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
 GIVEN = """
@@ -28,8 +28,8 @@ def blocks(page, language):
 
 @pytest.fixture
 def fragments():
-    chat, bert, gpu, mpi = (code for page in PAGES for code in blocks(page, "py"))  # a new one needs a test
-    return {"chat": chat, "bert": bert, "gpu": gpu, "mpi": mpi}
+    tune, chat, bert, gpu, mpi = (code for page in PAGES for code in blocks(page, "py"))  # a new one needs a test
+    return {"tune": tune, "chat": chat, "bert": bert, "gpu": gpu, "mpi": mpi}
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
@@ -46,6 +46,14 @@ def test_the_chat_fragment_gets_its_answer(fragments, capsys):
     from_hub(SMOLLM)
     exec(fragments["chat"], {"fastseq": fastseq})
     assert capsys.readouterr().out.strip() == "The capital of France is Paris."
+
+
+@slow
+def test_the_fine_tuning_fragment_learns_and_chats(fragments, capsys, tmp_path, monkeypatch):
+    from_hub(MINILM), from_hub(SMOLLM), monkeypatch.chdir(tmp_path)
+    exec(fragments["tune"], {"fastseq": fastseq})
+    printed = capsys.readouterr().out
+    assert "'delivery'" in printed and "Paris" in printed
 
 
 @slow

@@ -26,7 +26,7 @@ MOST_LABELS = 100_000
 
 class EncoderJob:
     defaults: ClassVar[Settings] = FOR_ENCODERS
-    epochs: ClassVar[int] = 5
+    epochs: ClassVar[int] = 6
 
     def __init__(self, base: hub.ModelFiles, files: Files, settings: Settings) -> None:
         data = settings["data"]

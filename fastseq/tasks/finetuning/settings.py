@@ -33,8 +33,8 @@ LONGEST_BY_DEFAULT = 2048  # tokens in a row
 FEWEST_BATCHES = 16  # in an epoch, where the rows allow
 FEWEST_STEPS, MOST_EPOCHS = 150, 12  # a small file is gone through more often
 WARMUP_SHARE = 0.06
-# Rates fall with a model's size. In full, 2e-4 for MiniLM and 5e-5 for BERT; with LoRA, 1e-3 for SmolLM2-135M.
-FULL_RATE_BY_WIDTH_AND_DEPTH, HIGHEST_FULL_RATE = 0.46, 3e-4
+# Rates fall with a model's size. In full, 3e-4 for MiniLM and 5e-5 for BERT; with LoRA, 1e-3 for SmolLM2-135M.
+HIGHEST_FULL_RATE, ITS_WIDTH_TIMES_DEPTH, FALL = 3e-4, 384 * 6, 1.3
 LORA_RATE_BY_WIDTH, HIGHEST_LORA_RATE = 0.576, 2e-3
 
 
@@ -58,7 +58,7 @@ def choose_for_model(settings: Settings, architecture: Mapping[str, Any]) -> Non
     if settings["model"]["method"] == "lora":
         rate = min(LORA_RATE_BY_WIDTH / width, HIGHEST_LORA_RATE)
     else:
-        rate = min(FULL_RATE_BY_WIDTH_AND_DEPTH / (width * architecture["n_layers"]), HIGHEST_FULL_RATE)
+        rate = HIGHEST_FULL_RATE * min(ITS_WIDTH_TIMES_DEPTH / (width * architecture["n_layers"]), 1) ** FALL
     _choose(settings["optimizer"], lr=float(f"{rate:.2g}"))
     _choose(settings["model"], alpha=2 * checks.whole_number("rank", settings["model"]["rank"], 1))
     _choose(settings["data"], max_length=min(architecture["max_len"], LONGEST_BY_DEFAULT))

@@ -10,7 +10,7 @@ from tests.data.tokenizer_cases import FOLDER
 SIZES = {"d_model": 32, "n_heads": 2, "n_layers": 2, "d_ff": 64, "max_len": 256, "init_std": 0.2}
 ANSWERS = {"cat": "mat", "world": "Hello"}
 TICKETS = [
-    {"text": f"{start} {word}", "team": word} for word in ("cat", "mat", "world") for start in ("the", "on", "It is")
+    {"text": f"{start} {word}", "team": word} for word in ("cat", "It", "world") for start in ("the", "on", "the the")
 ] * 6
 
 

@@ -40,14 +40,14 @@ def test_completions_are_generated_and_scored_as_they_were_read(command, compile
 
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_an_encoder_learns_labels_and_goes_out(method, command, compiled):
-    assert command(f"finetune encoder --train tickets.csv --out router --lr 0.01 --method {method}")[0] == 0
+    assert command(f"finetune encoder --train tickets.csv --out router --lr 0.003 --method {method}")[0] == 0
     assert command("export router --out merged")[0] == 0
     for name in "router", "merged":
-        rows = [line.split("\t") for line in command(f"classify {name} --top 2", b"the cat\n\non mat")[1].splitlines()]
-        assert [row[0] for row in rows] == ["cat", "", "mat"] and float(rows[0][1]) > 0.9 > float(rows[0][3])
+        rows = [line.split("\t") for line in command(f"classify {name} --top 2", b"the cat\n\non It")[1].splitlines()]
+        assert [row[0] for row in rows] == ["cat", "", "It"] and float(rows[0][1]) > 0.9 > float(rows[0][3])
         assert "accuracy 100.00%, macro F1 100.00%, over 54 rows" in command(f"evaluate {name} --test tickets.csv")[1]
     classifier = Classifier.load("router")
-    assert classifier.labels == ["cat", "mat", "world"] and classifier.evaluate(TICKETS).accuracy == 1
+    assert classifier.labels == ["It", "cat", "world"] and classifier.evaluate(TICKETS).accuracy == 1
     with pytest.raises(ValueError, match=r"rows\[0\]: its label 'dog'"):
         classifier.evaluate([{"text": "a", "label": "dog"}])
 

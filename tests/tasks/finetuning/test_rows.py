@@ -53,8 +53,8 @@ def test_a_prompt_is_joined_as_it_is_unless_a_chat_is_asked_for():
 def test_a_template_that_rewrites_earlier_turns_or_has_no_end_mark_gives_a_row_for_each_answer():
     thinking = CHATML.replace("{{ m.content }}", "{{ 'hm ' if loop.last and m.role != 'user' }}{{ m.content }}")
     assert scored_texts(maker(thinking), messages=chat(*"aecd")) == ["hm e<|im_end|>", "hm d<|im_end|>"]
-    bare = "{% for m in messages %}{{ m.content }}:{% endfor %}"
-    assert scored_texts(maker(bare), messages=chat(*"aecd")) == ["e:<|im_end|>", "d:<|im_end|>"]
+    bare = "{% for m in messages %}{{ m.content }},{% endfor %}"
+    assert scored_texts(maker(bare), messages=chat(*"aecd")) == ["e,<|im_end|>", "d,<|im_end|>"]
 
 
 def test_a_mark_in_an_answer_is_text():
