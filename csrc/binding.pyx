@@ -5,11 +5,12 @@ The layers give users their errors. The checks here are the last guard before ra
 """
 
 import sys
+from _thread import get_ident
 
 from cpython.buffer cimport (
     PyBUF_RECORDS, PyBUF_RECORDS_RO, PyBuffer_FillInfo, PyBuffer_IsContiguous, PyBuffer_Release, PyObject_GetBuffer,
 )
-from libc.stdint cimport int64_t, uint8_t
+from libc.stdint cimport int8_t, int64_t, uint8_t, uint32_t
 from libc.string cimport memset, strchr
 
 from c_api cimport *  # fastseq.h, as declarations.py restates it
@@ -73,6 +74,30 @@ def call_count():
     return calls_made
 
 
+cdef dict tapes = {}  # by thread: a list of the calls that it has made, each a function and its arguments
+
+
+def swap_tape(list calls):
+    """Products, norms and activations add their calls from this thread to that list, if any -> the list before"""
+    if not tapes and calls is None:
+        return None
+    before = tapes.pop(get_ident(), None)
+    if calls is not None:
+        tapes[get_ident()] = calls
+    return before
+
+
+def is_taping():
+    return bool(tapes) and get_ident() in tapes
+
+
+cdef int note(function, tuple arguments) except -1:
+    calls = tapes.get(get_ident())
+    if calls is not None:
+        calls.append((function, arguments))
+    return 0
+
+
 cdef class Block:
     """Memory for an array, recycled when the last view of it dies."""
 
@@ -96,6 +121,7 @@ include "binding/buffers.pxi"
 
 # The ops. fastseq.h has the shapes.
 include "binding/product.pxi"
+include "binding/quantized.pxi"
 include "binding/embedding.pxi"
 include "binding/elementwise.pxi"
 include "binding/norm.pxi"

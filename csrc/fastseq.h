@@ -78,6 +78,35 @@ typedef struct {
 
 fs_status fs_matmul(const fs_product *product);
 
+/* ---- Quantised matrices ---- */
+
+enum { FS_STRIP = 16, FS_GROUP_OF_8_BITS = 64, FS_GROUP_OF_4_BITS = 32 };
+
+/* (depth, strips * FS_STRIP). A weight is an integer times the scale of its group, which is a run of one column.
+ *
+ * A word has the codes of four depths, in bytes 0, 2, 1 and 3. With 4 bits, those are the low halves of the bytes, and
+ * the next four depths are the high halves. */
+typedef struct {
+    int bits; /* 8 or 4 */
+    int64_t depth, groups, strips;
+    const uint32_t *codes; /* (strips, groups, words of a group, FS_STRIP) */
+    const float *scales;   /* (strips, groups, FS_STRIP) */
+    const int8_t *levels;  /* (16): the integer for each code of 4 bits */
+} fs_quantized;
+
+/* c = a b + bias, where each row of a is first rounded to integers of 16 bits, times a power of two. */
+typedef struct {
+    int64_t rows;
+    fs_rows a; /* (rows, depth) */
+    fs_quantized b;
+    fs_rows c;         /* (rows, strips * FS_STRIP) */
+    const float *bias; /* as wide, or NULL */
+    fs_epilogue epilogue;
+} fs_quantized_product;
+
+fs_status fs_matmul_quantized(const fs_quantized_product *product);
+fs_status fs_dequantize(const fs_quantized *matrix, fs_rows out);
+
 /* ---- Embedding ---- */
 
 /* N bags, each of `size` rows of a table. */

@@ -60,6 +60,7 @@ from fastseq.weights.checkpoint import Checkpoint
 from fastseq.weights.lora import add_lora, merge_lora
 from fastseq.weights.moving import to_cpu, to_gpu
 from fastseq.weights.pretrained_model import PretrainedModel
+from fastseq.weights.quantizing import quantize
 
 __all__ = [
     "CBOW",
@@ -93,6 +94,7 @@ __all__ = [
     "DecoderBlock",
     "DecoderStack",
     "Dropout",
+    "Embedder",
     "Embedding",
     "EmbeddingDot",
     "EmbeddingMean",
@@ -213,6 +215,7 @@ __all__ = [
     "plot_learning_curves",
     "ppmi",
     "preprocess",
+    "quantize",
     "read_lines",
     "read_parallel",
     "relu",

@@ -54,6 +54,7 @@ from fastseq.models.transformer_xl import TransformerXL as TransformerXL
 from fastseq.plots import plot_attention as plot_attention
 from fastseq.plots import plot_learning_curves as plot_learning_curves
 from fastseq.tasks.classification.classifier import Classifier as Classifier
+from fastseq.tasks.embedding import Embedder as Embedder
 from fastseq.tasks.finetuning.finetune import finetune as finetune
 from fastseq.tasks.language.chat import Chat as Chat
 from fastseq.tasks.language.generator import TextGenerator as TextGenerator

@@ -48,8 +48,10 @@ def staging_for(folder: Path) -> Iterator[Path]:
     prefix, suffix = PARTIAL_FILES.split("*")
     with tempfile.TemporaryDirectory(suffix, prefix, folder) as staging:
         yield Path(staging)
-        for path in sorted(Path(staging).iterdir()):
-            path.replace(folder / path.name)
+        for path in sorted(path for path in Path(staging).rglob("*") if path.is_file()):
+            target = folder / path.relative_to(staging)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            path.replace(target)
 
 
 def remove_partial_files(folder: Path) -> None:

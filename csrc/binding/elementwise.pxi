@@ -32,6 +32,8 @@ cdef fs_elementwise describe_elementwise(Call call, function, x, factors) except
 
 
 def activate(function, x, factors, out):
+    if tapes:
+        note(activate, (function, x, factors, out))
     cdef Call call = Call()
     cdef fs_elementwise e = describe_elementwise(call, function, x, factors)
     cdef fs_rows target = call.rows(out, WRITE, (e.rows, e.cols))

@@ -15,6 +15,8 @@ cdef fs_add_norm describe_norm(Call call, norm, rows, Access access) except *:
 
 
 def add_norm_forward(norm, x, branch, total, out):
+    if tapes:
+        note(add_norm_forward, (norm, x, branch, total, out))
     cdef Call call = Call()
     cdef fs_add_norm n = describe_norm(call, norm, x, WRITE)
     cdef tuple shape = (n.rows, n.width)

@@ -1,7 +1,19 @@
 cdef dict ACTIVATIONS = {"relu": FS_RELU, "gelu": FS_GELU, "gelu_tanh": FS_GELU_TANH, "swish": FS_SWISH}
 
 
+cdef fs_epilogue describe_epilogue(Call call, epilogue, int64_t rows, int64_t cols) except *:
+    cdef fs_epilogue e = fs_epilogue(FS_NO_ACTIVATION, False, fs_rows(NULL, 0))
+    if epilogue is not None:
+        activation, backward, slopes = epilogue
+        e.activation, e.backward = ACTIVATIONS[activation], backward
+        if backward or slopes is not None:
+            e.slopes = call.rows(slopes, READ if backward else WRITE, (rows, cols))
+    return e
+
+
 def matmul(a, b, c, bias=None, b_sums=None, float alpha=1, bint accumulate=False, epilogue=None):
+    if tapes:
+        note(matmul, (a, b, c, bias, b_sums, alpha, accumulate, epilogue))
     cdef Call call = Call()
     cdef fs_product p
     p.a = call.matrix(a, READ, (ANY, ANY))
@@ -12,12 +24,7 @@ def matmul(a, b, c, bias=None, b_sums=None, float alpha=1, bint accumulate=False
     p.bias = call.optional_floats(bias, READ, (p.cols,))
     p.b_sums = call.optional_floats(b_sums, WRITE, (p.cols,))
     p.alpha, p.accumulate = alpha, accumulate
-    p.epilogue = fs_epilogue(FS_NO_ACTIVATION, False, fs_rows(NULL, 0))
-    if epilogue is not None:
-        activation, backward, slopes = epilogue
-        p.epilogue.activation, p.epilogue.backward = ACTIVATIONS[activation], backward
-        if backward or slopes is not None:
-            p.epilogue.slopes = call.rows(slopes, READ if backward else WRITE, (p.rows, p.cols))
+    p.epilogue = describe_epilogue(call, epilogue, p.rows, p.cols)
     with nogil:
         status = fs_matmul(&p)
     check(status)

@@ -10,6 +10,7 @@
 #include "kernels/activation.h"
 #include "kernels/pack.h"
 #include "kernels/product.h"
+#include "kernels/quantized.h"
 #include "kernels/streamed_product.h"
 
 #include "kernels/cells.h"

@@ -30,6 +30,21 @@ typedef struct {
     fs_epilogue epilogue;  /* for each row of tiles, while it is in the level 1 cache */
 } fs_block;
 
+/* Some rows, one at least, and some strips of a quantised product. */
+typedef struct {
+    const fs_quantized *b;
+    int64_t rows, first_strip, end_strip;
+    const int16_t *halves; /* (rows, the depth in whole groups) */
+    const float *factors;  /* (rows) */
+    const float *bias;     /* this and c begin at strip 0 */
+    fs_rows c;
+} fs_quantized_block;
+
+FS_INLINE int64_t fs_group_depth(int bits) { return bits == 4 ? FS_GROUP_OF_4_BITS : FS_GROUP_OF_8_BITS; }
+FS_INLINE int64_t fs_lines_of_strip(const fs_quantized *b) {
+    return b->groups * fs_group_depth(b->bits) * b->bits / 32;
+}
+
 /* One stage of a cell's time step, for some rows and some hidden units. fs_recurrence has the names. */
 typedef struct {
     int64_t rows, units;

@@ -16,7 +16,9 @@ enum {
     WIDE = 1024,               /* from this many columns on, a transposed a is packed once for all the tasks, */
     SHARED_A_FLOATS = 4 << 20, /* if it is no larger than this */
 
-    FEW_ROWS = 4,             /* up to this many rows, a large or transposed b is streamed */
+    FEW_ROWS = 2,             /* up to this many rows, a large or transposed b is streamed, */
+    SEVERAL_ROWS = 16,        /* and up to this many, a large one is still not packed */
+    LARGE_B = 64 << 10,       /* floats */
     STREAMED_PART = 96 << 10, /* floats of such a b in one task */
     SHORTEST_STREAMED_ROW = 256,
     DEPTH_IN_PLACE = 16, /* rows of an unpacked b that are streamed side by side */
@@ -186,9 +188,11 @@ static void choose_block(plan *p) {
     const fs_product *m = &p->product;
     const int64_t width = p->kernels->strip_width, depth = fs_max(m->depth, 1);
     const bool few_rows = m->rows <= FEW_ROWS && !m->b_sums;
+    const int64_t unpacked_rows = depth * m->cols >= LARGE_B && m->a.col == 1 ? SEVERAL_ROWS : FS_TILE_ROWS;
     const int64_t pairs_of_parts = depth * fs_min(m->cols, UNPACKED_RUN) / (2 * STREAMED_PART);
-    if (m->b.col == 1 && few_rows && pairs_of_parts > 1 && m->cols >= SHORTEST_STREAMED_ROW) p->access = ROWS;
-    else if (m->b.col == 1 && m->rows <= FS_TILE_ROWS) p->access = IN_PLACE;
+    if (m->b.col == 1 && few_rows && m->rows == 1 && pairs_of_parts > 1 && m->cols >= SHORTEST_STREAMED_ROW)
+        p->access = ROWS;
+    else if (m->b.col == 1 && m->rows <= unpacked_rows) p->access = IN_PLACE;
     else if (m->b.row == 1 && m->a.col == 1 && few_rows) p->access = DOTS;
     else p->access = PACKED;
 
@@ -276,7 +280,43 @@ void fs_copy_to_rows(fs_rows to, fs_matrix from, int64_t rows, int64_t cols) {
     fs_parallel_ranges(copy_rows, &job, fs_ceil_div(rows, FS_LINE_FLOATS), 10.0 * (double)cols);
 }
 
+typedef struct {
+    const fs_kernels *kernels;
+    const fs_product *product;
+    fs_rows transposed; /* of a b */
+} turn_job;
+
+static void turn_back(const void *context, int64_t first, int64_t end) {
+    const turn_job *job = context;
+    const fs_product m = some_cols(*job->product, first, end);
+    for (int64_t i = 0; i < m.rows; i++) {
+        float *c = fs_at(m.c, i, 0);
+        const float *addend = m.accumulate ? c : m.bias;
+        for (int64_t j = 0; j < m.cols; j++) c[j] = *fs_at(job->transposed, first + j, i) + (addend ? addend[j] : 0);
+    }
+    if (m.epilogue.activation) job->kernels->finish(&m.epilogue, m.c, m.rows, m.cols);
+}
+
+/* c transposed is (b transposed) (a transposed), in which a b with contiguous columns is read where it lies. */
+static fs_status multiply_turned(const fs_product *m, const fs_kernels *kernels) {
+    const turn_job job = {kernels, m, {fs_alloc((size_t)(m->cols * m->rows) * sizeof(float)), m->rows}};
+    if (!job.transposed.data) return FS_NO_MEMORY;
+    const fs_product turned = {.rows = m->cols,
+                               .cols = m->rows,
+                               .depth = m->depth,
+                               .a = fs_transposed(m->b),
+                               .b = fs_transposed(m->a),
+                               .c = job.transposed,
+                               .alpha = m->alpha};
+    const fs_status status = plan_and_run(&turned, kernels);
+    if (status == FS_OK) fs_parallel_ranges(turn_back, &job, m->cols, 2.0 * (double)m->rows);
+    fs_free(job.transposed.data);
+    return status;
+}
+
 static fs_status multiply_with(fs_product m, const fs_kernels *kernels) {
+    const bool several_rows = m.rows > FEW_ROWS && m.rows <= SEVERAL_ROWS && !m.b_sums;
+    if (several_rows && m.b.col != 1 && m.depth * m.cols >= LARGE_B) return multiply_turned(&m, kernels);
     if (m.a.col == 1 || m.cols < WIDE || m.rows * m.depth > SHARED_A_FLOATS) return plan_and_run(&m, kernels);
 
     fs_rows a = {.row = fs_spread_row(m.depth)};

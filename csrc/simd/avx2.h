@@ -81,3 +81,19 @@ FS_INLINE void v_transpose(vec rows[LANES]) {
         rows[i + 4] = _mm256_permute2f128_ps(quarters[i], quarters[i + 4], 0x31);
     }
 }
+
+FS_INLINE void u_store(uint32_t *p, uvec x) { _mm256_storeu_si256((uvec *)p, x); }
+FS_INLINE vec v_from_integers(uvec x) { return _mm256_cvtepi32_ps(x); }
+FS_INLINE uvec u_even_bytes(uvec x) { return _mm256_srai_epi16(_mm256_slli_epi16(x, 8), 8); }
+FS_INLINE uvec u_odd_bytes(uvec x) { return _mm256_srai_epi16(x, 8); }
+FS_INLINE uvec u_dot_halves(uvec a, uvec b, uvec c) {
+#ifdef __GNUC__ /* which would put off the additions, or copy each sum, and run out of registers */
+    __asm__("vpaddd %1, %0, %0" : "+x"(c) : "x"(_mm256_madd_epi16(a, b)));
+    return c;
+#else
+    return u_add(c, _mm256_madd_epi16(a, b));
+#endif
+}
+FS_INLINE uvec u_look_up(const int8_t table[16], uvec x) {
+    return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)table)), x);
+}

@@ -69,3 +69,24 @@ FS_INLINE vec v_dot_pairs(vec a, vec b, vec c) {
 
 /* Transposes a LANES x LANES block in place. */
 FS_INLINE void v_transpose(vec rows[LANES]) { (void)rows; }
+
+/* ---- Signed integers: a lane is one of 32 bits, two halves of 16, or four bytes ---- */
+
+FS_INLINE void u_store(uint32_t *p, uvec x) { *p = x; }
+FS_INLINE vec v_from_integers(uvec x) { return (float)(int32_t)x; }
+
+/* Bytes 0 and 2, or bytes 1 and 3, widened into the two halves. */
+FS_INLINE uvec u_even_bytes(uvec x) { return (uvec)(uint16_t)(int8_t)x | (uvec)(uint16_t)(int8_t)(x >> 16) << 16; }
+FS_INLINE uvec u_odd_bytes(uvec x) { return u_even_bytes(x >> 8); }
+
+/* Adds the products of both pairs of halves to c. */
+FS_INLINE uvec u_dot_halves(uvec a, uvec b, uvec c) {
+    return c + (uvec)((int16_t)a * (int16_t)b) + (uvec)((int16_t)(a >> 16) * (int16_t)(b >> 16));
+}
+
+/* Each byte, which is below 16, becomes that entry of the table. */
+FS_INLINE uvec u_look_up(const int8_t table[16], uvec x) {
+    uvec found = 0;
+    FS_UNROLLED (i, 4) found |= (uvec)(uint8_t)table[x >> 8 * i & 15] << 8 * i;
+    return found;
+}

@@ -7,6 +7,9 @@ they held and whatever their float type. `saved` means something only to the bac
 may refer to float inputs but not to results, and backward leaves it as it was. A weight's gradient that
 is None belongs to a frozen or absent weight, and is not computed.
 
+The W of `affine_forward`, `affine_backward`, `activated_affine` and the fused loss may be `Quantized`, on the host. Its
+gradient is then None, and forward first rounds each row of x to 16 bits.
+
     N batch    T steps     D input width    H hidden width    G gates
     R rows     V classes, or rows of a table        K rows in a bag      F inner width
 """

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from fastseq.backends.cpu.threads import get_num_threads
-from fastseq.cli import finetuning, language, run, translation
+from fastseq.cli import embedding, finetuning, language, run, translation
 from fastseq.cli.demo import run_demo
-from fastseq.cli.options import add_device, add_encoding, apply_precision, given
+from fastseq.cli.options import add_device, add_encoding, add_weights, apply_precision, given
 from fastseq.config import show_config
-from fastseq.tasks.export import export
+from fastseq.tasks.export import export, write_quantized
 from fastseq.training.interrupts import Terminated
 from fastseq.training.report import tell
 from fastseq.version import __version__
@@ -28,6 +28,7 @@ def _add_evaluate(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a folder, or the Hugging Face name of a model")
     parser.add_argument("--data", choices=["multi30k", "ptb"], help="its test set, in place of files")
     add_encoding(parser)
+    add_weights(parser)
     add_device(parser)
     translation.add_evaluate(parser)
     language.add_evaluate(parser)
@@ -57,6 +58,19 @@ def _export(options: argparse.Namespace) -> None:
     tell(f"wrote {options.out}")
 
 
+def _add_quantize(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a folder, or the Hugging Face name of a language model")
+    parser.add_argument("--weights", choices=["int8", "int4"], required=True)
+    parser.add_argument("--out", required=True, metavar="DIR", help="the model folder to write")
+    language.add_revision(parser)
+    parser.set_defaults(action=_quantize)
+
+
+def _quantize(options: argparse.Namespace) -> None:
+    write_quantized(options.model, options.out, options.weights, options.revision)
+    tell(f"wrote {options.out}")
+
+
 def _one_line(error: BaseException) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
@@ -83,7 +97,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     finetuning.add_finetune(_command(commands, "finetune", "train a pretrained model on chats or labelled texts"))
     finetuning.add_chat(_command(commands, "chat", "talk with a language model, a line at a time"))
     finetuning.add_classify(_command(commands, "classify", "give each line of standard input a label"))
+    embedding.add_embed(_command(commands, "embed", "give each line a vector, with an encoder"))
     _add_evaluate(_command(commands, "evaluate", "score a translator, a language model or a classifier"))
+    _add_quantize(_command(commands, "quantize", "write a language model or a translator in int8 or int4"))
     _add_export(_command(commands, "export", "write a trained model and its tokenizer for transformers"))
 
     options = parser.parse_args(argv)
@@ -94,7 +110,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # The tokenizers package has a pool of its own, which reads only this.
     os.environ.setdefault("RAYON_NUM_THREADS", str(get_num_threads()))
     try:
-        if sys.stdout is None and options.command not in ("train", "finetune", "export"):
+        if sys.stdout is None and options.command not in ("train", "finetune", "embed", "quantize", "export"):
             raise OSError("standard output is closed, so the result would be lost")
         options.action(options)
         if sys.stdout is not None:

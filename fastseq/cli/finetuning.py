@@ -6,7 +6,19 @@ from collections.abc import Iterator
 from typing import Any
 
 from fastseq.cli.language import add_drawing, add_revision, add_special, drawing_options
-from fastseq.cli.options import OneFile, add_device, add_encoding, add_run, given, input_lines, training_run, write
+from fastseq.cli.options import (
+    OneFile,
+    add_device,
+    add_encoding,
+    add_run,
+    add_weights,
+    given,
+    input_lines,
+    training_run,
+    write,
+)
+from fastseq.data.lines import read_lines
+from fastseq.data.records import read_records
 from fastseq.tasks.classification.classifier import Classifier
 from fastseq.tasks.finetuning import record
 from fastseq.tasks.finetuning.finetune import finetune
@@ -16,11 +28,12 @@ from fastseq.tasks.language.generator import TextGenerator
 from fastseq.tasks.opening import is_encoder
 from fastseq.training.report import tell
 from fastseq.weights import hub
+from fastseq.weights.quantizing import WEIGHT_KINDS
 
 # The flags that stand for settings, by section.
 FLAGS = {
     "data": ["max_length", "batch_size", "chat", "special", "text_column", "label_column"],
-    "model": ["rank", "recompute"],
+    "model": ["rank", "recompute", "weights"],
     "optimizer": ["lr"],
     "training": ["max_epochs"],
 }
@@ -49,6 +62,7 @@ def add_finetune(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--batch-size", type=int, metavar="N", help="rows in a batch (default: 4 to 32)")
     summary = "run each block again in backward: far less memory for long rows, and more time"
     parser.add_argument("--recompute", action="store_const", const=True, help=summary)
+    parser.add_argument("--weights", choices=WEIGHT_KINDS, help="of the frozen base, for LoRA (default: float32)")
     _add_row_options(parser)
     add_special(parser, "the rows")
     add_revision(parser)
@@ -86,7 +100,7 @@ def _messages(encoding: str) -> Iterator[str]:
 
 
 def _chat(options: argparse.Namespace) -> None:
-    generator = TextGenerator.load(options.model, options.device, revision=options.revision)
+    generator = TextGenerator.load(options.model, options.device, revision=options.revision, weights=options.weights)
     chat = Chat(generator, options.system)
     chat.stream("", options.max_tokens, **drawing_options(options))  # checks them before waiting for input
     for text in _messages(options.encoding):
@@ -111,17 +125,19 @@ def _answer(chat: Chat, text: str, options: argparse.Namespace) -> None:
 
 def add_classify(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a folder, or the Hugging Face name of a classifier")
+    parser.add_argument("text", nargs="?", metavar="F", help="one text a line (default: standard input)")
     parser.add_argument("--top", type=int, default=1, metavar="K", help="labels for each line (default: 1)")
     add_revision(parser)
+    add_weights(parser)
     add_encoding(parser)
     add_device(parser)
     parser.set_defaults(action=_classify)
 
 
 def _classify(options: argparse.Namespace) -> None:
-    classifier = Classifier.load(options.model, options.device, revision=options.revision)
+    classifier = Classifier.load(options.model, options.device, revision=options.revision, weights=options.weights)
     classifier.rank([], options.top)  # checks it before waiting for input
-    for lines in input_lines(options.encoding):
+    for lines in [read_lines(options.text, options.encoding)] if options.text else input_lines(options.encoding):
         ranked = iter(classifier.rank([line.strip() for line in lines if line.strip()], options.top))
         rows = (next(ranked) if line.strip() else [] for line in lines)
         write("".join("\t".join(f"{x.label}\t{x.probability:.4f}" for x in row) + "\n" for row in rows))
@@ -145,8 +161,12 @@ def evaluate(options: argparse.Namespace) -> None:
         raise ValueError(f"--{min(others).replace('_', '-')} is not for scoring this kind of model")
     reading = {name: trained[name] for name in names if name in trained} | given(options, *names)
     if is_encoder(files):
-        classifier = Classifier.load(options.model, options.device, revision=options.revision)
+        found_names = read_records(options.test, options.encoding)[0].fields
+        reading = {name: x for name, x in reading.items() if x in found_names} | given(options, *names)
+        classifier = Classifier.load(options.model, options.device, revision=options.revision, weights=options.weights)
         print(classifier.evaluate(options.test, options.encoding, **reading))
     else:
-        generator = TextGenerator.load(options.model, options.device, revision=options.revision)
+        generator = TextGenerator.load(
+            options.model, options.device, revision=options.revision, weights=options.weights
+        )
         print(generator.evaluate_rows(options.test, options.encoding, **reading))

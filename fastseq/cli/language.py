@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Any
 
 from fastseq import checks, datasets
-from fastseq.cli.options import OneFile, add_device, add_presets, add_run, given, training_run, write
+from fastseq.cli.options import OneFile, add_device, add_presets, add_run, add_weights, given, training_run, write
 from fastseq.tasks.language.architectures import ARCHITECTURES
 from fastseq.tasks.language.generator import DEFAULT_TOKENS, TextGenerator
 from fastseq.tasks.language.presets import PRESETS
@@ -65,6 +65,7 @@ def add_drawing(parser: argparse.ArgumentParser, max_tokens: int, place: str) ->
     parser.add_argument("--seed", type=int, metavar="S", help="(default: a new text each time)")
     add_special(parser, place)
     add_revision(parser)
+    add_weights(parser)
     add_device(parser)
 
 
@@ -73,7 +74,7 @@ def drawing_options(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def generate(options: argparse.Namespace) -> None:
-    generator = TextGenerator.load(options.model, options.device, revision=options.revision)
+    generator = TextGenerator.load(options.model, options.device, revision=options.revision, weights=options.weights)
     pieces = generator.stream(options.prompt, options.max_tokens, **drawing_options(options))
     for piece in chain([options.prompt], pieces, ["\n"]):
         write(piece)
@@ -95,7 +96,7 @@ def evaluate(options: argparse.Namespace) -> None:
             "do not go with a translator's"
         )
     text, encoding = (options.text, options.encoding) if options.text else (datasets.ptb("test"), "utf-8")
-    generator = TextGenerator.load(options.model, options.device, revision=options.revision)
+    generator = TextGenerator.load(options.model, options.device, revision=options.revision, weights=options.weights)
     if options.time_size is not None:
         longest = generator.model.max_len or math.inf
         generator.time_size = checks.whole_number("--time-size", options.time_size, 1, longest)

@@ -16,6 +16,7 @@ from fastseq.training.report import speaker, tell
 from fastseq.training.settings import read_settings
 from fastseq.training.team import launched_comm, working_together
 from fastseq.weights.moving import Device
+from fastseq.weights.quantizing import WEIGHT_KINDS
 
 LINES_AT_ONCE = 2000
 BYTES_AT_ONCE = 1 << 20
@@ -39,6 +40,11 @@ def add_encoding(parser: argparse.ArgumentParser) -> None:
 def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", choices=get_args(Device), default="cpu", help="cuda needs CuPy (default: cpu)")
     add_precision(parser)
+
+
+def add_weights(parser: Any) -> None:
+    summary = "int8 and int4 take less memory, and run faster on the CPU (default: float32, or as it was saved)"
+    parser.add_argument("--weights", choices=WEIGHT_KINDS, default="float32", help=summary)
 
 
 def add_precision(parser: argparse.ArgumentParser) -> None:

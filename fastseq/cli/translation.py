@@ -10,6 +10,7 @@ from fastseq.cli.options import (
     add_encoding,
     add_presets,
     add_run,
+    add_weights,
     given,
     input_lines,
     training_run,
@@ -73,13 +74,14 @@ def train(options: argparse.Namespace) -> None:
 def add_translate(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="DIR", help="a folder that `fastseq train translation` wrote")
     _add_search(parser)
+    add_weights(parser)
     add_encoding(parser)
     add_device(parser)
     parser.set_defaults(action=translate)
 
 
 def translate(options: argparse.Namespace) -> None:
-    translator = Translator.load(options.model, options.device)
+    translator = Translator.load(options.model, options.device, weights=options.weights)
     translator.translate([], **_search(options))  # checks them before waiting for input
     for lines in input_lines(options.encoding):
         write("".join(f"{line}\n" for line in translator.translate(lines, **_search(options))))
@@ -97,6 +99,6 @@ def add_evaluate(parser: argparse.ArgumentParser) -> None:
 
 
 def evaluate(options: argparse.Namespace) -> None:
-    translator = Translator.load(options.model, options.device)
+    translator = Translator.load(options.model, options.device, weights=options.weights)
     ((sources, references),) = _corpora(options, ["test"])
     print(*translator.evaluate(sources, references, tokenize=options.tokenize, **_search(options)), sep="\n")

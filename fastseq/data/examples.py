@@ -12,6 +12,7 @@ from fastseq.data.records import Record
 from fastseq.data.tokenizer import Tokenizer
 
 ROLES = "system", "developer", "user", "assistant", "tool", "ipython"
+MERGED_TOKENS = 2  # at the end of a prompt, which may join with the start of its answer
 SHAPES = "'messages', or 'prompt' and 'completion', or 'text'"
 
 
@@ -115,12 +116,21 @@ class ExampleMaker:
         """The last message is scored, up to its end mark."""
         prompt = self._tokenizer.encode_chat(messages[:-1], add_generation_prompt=True, special=self._special)
         ids = self._tokenizer.encode_chat(messages, special=self._special)
-        start = next((i for i, token in enumerate(prompt) if ids[i : i + 1] != [token]), len(prompt))
+        start = _shared_length(prompt, ids)
+        given = ids[:start]
+        if start < len(prompt) - MERGED_TOKENS:  # the template rewrites the question once it has an answer
+            others = [[*messages[:-1], {"role": "assistant", "content": text}] for text in "a1"]
+            start = min(_shared_length(self._tokenizer.encode_chat(x, special=self._special), ids) for x in others)
+            given = prompt
         answer = ids[start:]
         if not answer:
             raise ValueError("the chat template does not write its answer")
         ends = [i for i, token in enumerate(answer) if token in self._end_ids]
-        return Example.of(ids[:start], answer[: ends[-1] + 1] if ends else [*answer, self._tokenizer.end_id], place)
+        return Example.of(given, answer[: ends[-1] + 1] if ends else [*answer, self._tokenizer.end_id], place)
+
+
+def _shared_length(first: list[int], second: list[int]) -> int:
+    return next((i for i, token in enumerate(first) if second[i : i + 1] != [token]), len(first))
 
 
 def _check_messages(record: Record, messages: Any) -> None:

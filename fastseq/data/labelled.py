@@ -1,6 +1,7 @@
 """Rows that each have a text and its label."""
 
 import json
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -33,7 +34,7 @@ def choose_columns(first: Record, text: str | None, label: str | None) -> Column
     shown = ", ".join(repr(name if len(str(name)) < 40 else f"{name[:37]}...") for name in names)
     for name in text, label:
         if name is not None and name not in names:
-            raise first.fault(f"it has no column {name!r}, only {shown}")
+            raise first.fault(f"it has no column {name!r}, only {shown}; see --text-column and --label-column")
     text = text or _likely([name for name in names if name != label], TEXT_NAMES)
     label = label or _likely([name for name in names if name != text], LABEL_NAMES)
     others = [name for name in names if name not in (text, label)]
@@ -57,7 +58,7 @@ def _label_of(record: Record, column: str) -> str:
         raise record.fault(f"its {column!r} is a {type(value).__name__}, but a row has one label: a name or an integer")
     if not (label := " ".join(text_field(record, column).split())):  # so that one fits on a line
         raise record.fault(f"its {column!r} is empty")
-    return label
+    return re.sub(r"\A(-?\d+)\.0+\Z", r"\1", label)  # as pandas writes an integer
 
 
 def labelled_rows(records: Sequence[Record], columns: Columns) -> list[Labelled]:

@@ -26,7 +26,9 @@ def _decoding_errors(name: str, encoding: str, lines_before: int = 0, bytes_read
         if isinstance(error, UnicodeDecodeError):
             line = lines_before + error.object.count(b"\n", 0, error.start) + 1
             place = f" (line {line:,}, byte {bytes_read - len(error.object) + error.start:,})"
-        advice = "mend it there, or name its encoding, such as --encoding cp932 for Shift_JIS, utf-16 or utf-16-le"
+        advice = (
+            "mend it there, or name its encoding, such as --encoding cp1252, cp932 for Shift_JIS, utf-16 or utf-16-le"
+        )
         if not encoding.lower().startswith(("utf-8", "utf8")):
             advice = "leave --encoding out for UTF-8; one encoding has to serve all the files"
         raise ValueError(f"{name} is not {encoding} text{place}; {advice}. {OTHER_CAUSES}") from None

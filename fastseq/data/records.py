@@ -10,6 +10,7 @@ from fastseq.data.lines import read_lines
 from fastseq.files import StrPath
 
 LARGEST_FILE = 2 << 30  # bytes, since the rows are held in memory
+LONGEST_FIELD = 1 << 24  # characters
 DELIMITERS = ",", "\t", ";"
 Rows = StrPath | Iterable[Mapping[str, Any]]  # a file, or dicts
 
@@ -45,6 +46,8 @@ def _record(place: str, fields: Any) -> Record:
 def _from_file(path: Path, encoding: str) -> Iterator[Record]:
     if (size := path.stat().st_size) > LARGEST_FILE:
         raise ValueError(f"{path} has {size:,} bytes, but a file of rows may have {LARGEST_FILE:,}; take a sample")
+    if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet"):
+        raise ValueError(f"{path} is not a text file; save it as CSV in UTF-8, or as JSONL")
     lines = read_lines(path, encoding)
     first = next((line.lstrip() for line in lines if line.strip()), "")
     suffix = path.suffix.lower()
@@ -78,8 +81,18 @@ def _from_json_array(path: Path, lines: list[str]) -> Iterator[Record]:
 def _from_table(path: Path, lines: list[str]) -> Iterator[Record]:
     header = next((line for line in lines if line.strip()), "")
     delimiter = "\t" if path.suffix.lower() == ".tsv" and "\t" in header else max(DELIMITERS, key=header.count)
+    if header.strip().lower() in ("sep=,", "sep=;"):  # as some programs write for Excel
+        delimiter = header.strip()[-1]
+        lines[lines.index(header)] = ""
+    elif delimiter not in header and any(mark in line for line in lines[:5] for mark in "\t;"):
+        raise ValueError(f"the first line of {path} must name its columns, but it is {header[:40]!r}")
+    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_FIELD))
+    filled = [line for line in lines if line.strip()]
+    has_a_row_a_line = delimiter == "\t" and len({line.count("\t") for line in filled}) == 1
     try:
-        return iter(list(_rows_of_table(path, lines, delimiter, csv.QUOTE_MINIMAL)))
+        records = list(_rows_of_table(path, lines, delimiter, csv.QUOTE_MINIMAL))
+        if not (has_a_row_a_line and any("\n" in field for record in records for field in record.fields.values())):
+            return iter(records)
     except ValueError:
         if delimiter != "\t":
             raise
@@ -96,7 +109,9 @@ def _rows_of_table(path: Path, lines: list[str], delimiter: str, quoting: Any) -
         try:
             row = next(reader, None)
         except csv.Error as error:
-            raise ValueError(f"{place}: {error}; a quotation mark inside a quoted field must be doubled") from None
+            raise ValueError(
+                f"{place}: {error}; a quoted field must be closed, and a quotation mark in it doubled"
+            ) from None
         if row is None:
             return
         if not "".join(row).strip():
@@ -108,7 +123,7 @@ def _rows_of_table(path: Path, lines: list[str], delimiter: str, quoting: Any) -
         elif "".join(row[len(names) :]).strip() or (len(row) < len(names) and any(names[len(row) :])):
             raise ValueError(
                 f"{place}: it has {len(row)} fields, but the first line names {len(names)} columns; "
-                f"a field that holds {delimiter!r} needs quotation marks"
+                f"remove any title above them, and quote a field that holds {delimiter!r}"
             )
         elif [field.strip() for field in row] != names:  # files that were joined have a header each
             yield Record(place, {name: field for name, field in zip(names, row, strict=False) if name})

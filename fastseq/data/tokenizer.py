@@ -197,13 +197,14 @@ class Tokenizer:
         """A subclass's `encode_batch` need not know of `special`."""
         return self.encode_batch(lines) if special is False else self.encode_batch(lines, special=special)
 
-    def _continued(self, texts: list[str], special: bool) -> list[list[int]]:
+    def _continued(self, texts: list[str], special: bool, after_mark: bool = False) -> list[list[int]]:
         """The ids of later parts of one text. Some vocabularies put a space before its first part alone."""
         with self._lock:
             usual = self._inner.pre_tokenizer
             if type(self._inner.normalizer).__name__ == "Prepend":
                 texts = [text.removeprefix(" ") if text != " " else text for text in texts]
-            if getattr(usual, "prepend_scheme", None) != "first":
+            scheme = getattr(usual, "prepend_scheme", None)
+            if scheme != "first" and (scheme != "always" or usual.split or after_mark):
                 return self._encoded(texts, special)
             with self._encoder(special, type(usual)(usual.replacement, "never", usual.split)) as inner:
                 return [found.ids for found in inner.encode_batch_fast(texts, add_special_tokens=False)]
@@ -293,7 +294,8 @@ class Tokenizer:
             start = whole.offsets[first - 1][1] if first else 0
             between = text[start : whole.offsets[last + 1][0] if last + 1 < len(whole.ids) else None]
             if guard in between and not are_marks:
-                ids += (self._continued if first else self._encoded)([between.replace(guard, "")], False)[0]
+                plain = [between.replace(guard, "")]
+                ids += (self._continued(plain, False, after_mark=True) if first else self._encoded(plain, False))[0]
             else:
                 ids += whole.ids[first : last + 1]
         return ids

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from fastseq import checks
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import to_cpu
-from fastseq.models.bases.decoding import LONGEST, check_scores
+from fastseq.models.bases.decoding import LONGEST, check_scores, is_unchanged
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,17 +93,24 @@ def sample_stream(
     seed = checks.seed(seed)
 
     def drawn() -> Iterator[tuple[int, int]]:
-        """All rows stand at one position. A row with a longer prompt is fed from it while the others draw."""
+        """Prompts are read in one pass if the model can. If not, a longer one is fed in while the other rows draw."""
         randoms = [np.random.default_rng([seed, i]) for i in range(len(texts))]
         ends = [len(text) + max_tokens for text in texts]
-        live, position = list(range(len(texts) if max_tokens else 0)), 0
+        live = list(range(len(texts) if max_tokens else 0))
+        read = [0] * len(texts)  # how many ids of each the model has had
         decoding = model.start_decoding(np.empty((len(live), 0), np.int64))
+        is_ragged = len(set(ends)) > 1 and is_unchanged(decoding) and decoding.can_read_prompts(max(ends) - 1)
         while live:
-            known = min(len(texts[i]) for i in live)
-            scores, position = to_cpu(decoding.step([texts[i][position:known] for i in live])), known
+            if is_ragged and not read[live[0]]:
+                scores = to_cpu(decoding.read_prompts(texts))
+                read = list(map(len, texts))
+            else:
+                count = min(len(texts[i]) - read[i] for i in live)
+                scores = to_cpu(decoding.step([texts[i][read[i] : read[i] + count] for i in live]))
+                read = [known + count for known in read]
             scores[:, skipped] = -np.inf
             for row, i in enumerate(live):
-                if len(texts[i]) == position:
+                if len(texts[i]) == read[i]:
                     texts[i].append(chosen := rule.choose(scores[row], texts[i], randoms[i]))
                     ends[i] = 0 if chosen in end_ids else ends[i]
                     yield i, chosen

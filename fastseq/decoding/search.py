@@ -9,7 +9,7 @@ from fastseq import checks
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import to_cpu
 from fastseq.layers.output_loss import likeliest
-from fastseq.models.bases.decoding import LONGEST, CachedDecoding, check_scores, for_each_source
+from fastseq.models.bases.decoding import LONGEST, check_scores, for_each_source, is_unchanged
 
 FEW_SKIPPED = 8  # up to here, it is quicker to rank that many more ids than to form all the scores
 
@@ -96,8 +96,8 @@ class Search:
         """Feeds the ids (R,) -> the best next ones, (R, at most count). Skipping makes no other id likelier."""
         if len(self.skip_ids) > FEW_SKIPPED:
             return self.all_scores(ids).likeliest(count)
-        decoding = self.decoding
-        if type(decoding) is CachedDecoding and "step" not in vars(decoding):  # nobody has replaced its scores
+        decoding: Any = self.decoding
+        if is_unchanged(decoding):
             self._know(decoding.vocab_size)
             found = decoding.likeliest(ids, count + len(self.skip_ids))
         else:

@@ -1,6 +1,6 @@
 """The product with a weight matrix. Attention, feed-forward and output layers all hold one of these."""
 
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -60,6 +60,9 @@ class ProductLayer(Layer):
         self.x = x if saving else None
         self._keep(Product(backend_for(W), x, weights) if saving else None)
         return x
+
+    def _taped_parts(self) -> list[Any] | None:
+        return []
 
     def _let_go(self, x: Array, remake: Remake) -> None:
         if self.x is x and self._own_grads and is_frozen(self._own_grads[0]) and is_stock(self, ProductLayer):

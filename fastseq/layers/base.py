@@ -11,6 +11,7 @@ import numpy as np
 from fastseq import checks
 from fastseq.backends import backend_for
 from fastseq.backends.contract import Array, Scalar
+from fastseq.backends.quantized import Quantized
 from fastseq.layers.protocol import arrays_within, clock, modes, parts, replacing, weights
 from fastseq.layers.protocol.modes import saves_for_backward
 from fastseq.layers.protocol.weight_lists import WeightOwner
@@ -106,6 +107,10 @@ class Layer(WeightOwner):
         """Frees what the last forward kept."""
         self._keep(None)
 
+    def _taped_parts(self) -> list[Any] | None:
+        """The parts that a cached forward calls, if all else in it is what a `Tape` can repeat."""
+        return None
+
     def _let_go(self, x: Array, remake: "Remake") -> None:
         """An offer to a layer that has kept x for backward: it may keep this way of making it again instead."""
 
@@ -175,7 +180,7 @@ class Layer(WeightOwner):
 
 def as_weight(name: str, x: Array, shape: checks.Shape, like: Array | None = None) -> Array:
     checks.weight(name, x, shape, like)
-    return checks.floats(name, x, like=like)
+    return x if type(x) is Quantized else checks.floats(name, x, like=like)
 
 
 def as_loss(value: Scalar) -> np.float64:
@@ -214,7 +219,7 @@ Remake = Callable[[], Array]
 
 def offer_remake(part: Any, x: Array, remake: Remake) -> None:
     """Where weights are frozen, an input that is cheap to make again is not worth its memory."""
-    if isinstance(part, Layer):
+    if isinstance(part, Layer) and getattr(part.forward, "__module__", "").startswith("fastseq."):  # x is unchanged
         part._let_go(x, remake)
 
 

@@ -1,5 +1,7 @@
 """What a run of decoding keeps of the steps so far."""
 
+import weakref
+from collections.abc import Callable, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -37,43 +39,69 @@ class Cache:
     def __init__(self, count: int, memory: Memory | None = None) -> None:
         self.states: dict[Any, Any] = {}
         self._tables: dict[Any, Array] = {}  # for each attention layer: keys beside values
-        self._links: dict[Any, Any] = {}  # for each chain of layers: its steps, made once
+        self._links: MutableMapping[Any, Any] = (
+            weakref.WeakKeyDictionary()
+        )  # for each chain of layers: its steps, made once
         self._capacity = 0  # rows of those that hold the sequences' own steps
         self._places = Places(np.zeros((checks.whole_number("count", count, 0), 0), np.int64))
+        self._lengths = np.zeros(count, np.int64)
+        self._new_rows = self._places  # in the tables, of the steps that are being read
+        self._newest_of: Callable[[], Any] = lambda: None
         self._memory = memory
         self._memory_places = Places(np.zeros((count, 0), np.int64) if memory is None else _rows_of(memory.seq))
         if len(self._memory_places.on_host) != count:
             raise ValueError(f"memory has {len(self._memory_places.on_host)} sequences, but count is {count}")
 
     @property
+    def _newest(self) -> Sequences:
+        """What `advance` last gave."""
+        return self._newest_of()
+
+    @property
     def length(self) -> int:
-        """The steps of each sequence, with those that are being read."""
+        """The steps of the longest sequence, with those that are being read."""
         return self._places.on_host.shape[1]
 
-    def advance(self, steps: int) -> Sequences:
-        """Makes room for more steps of every sequence -> the `seq` of their rows"""
+    def advance(self, steps: ArrayLike) -> Sequences:
+        """Makes room for more steps of every sequence, or for a number of each -> the `seq` of their rows"""
         places = self._places.on_host
-        count, start = places.shape
-        needed = count * checks.whole_number("steps", steps, 1)
-        unused = np.ones(self._capacity, bool)
-        unused[places] = False
-        free = np.flatnonzero(unused)
-        if len(free) < needed:
-            capacity = 2 * (self._capacity - len(free) + needed)
+        if np.ndim(steps):
+            counts = checks.host_ids("steps", steps, 1 << 40, (len(places),), low=1, noun="count")
+            most = int(counts.max(initial=1))
+        else:
+            most = checks.whole_number("steps", steps, 1)
+            counts = np.full(len(places), most)
+        seq = Sequences._unchecked(counts, most)
+        owners = np.arange(len(places)).repeat(counts)
+        seq.positions = self._lengths[owners] + seq._steps
+        self._lengths = self._lengths + counts
+
+        free = self._free_rows(seq.rows)
+        grown = np.full((len(places), self._lengths.max() if len(places) else self.length + most), -1)
+        grown[:, : self.length] = places
+        grown[owners, seq.positions] = free
+        self._places = Places(grown)
+        self._new_rows = Places(free)
+        seq.memory = self._memory
+        seq.cache = self
+        self._newest_of = weakref.ref(seq)  # or the two would hold each other, and outlive their run
+        return seq
+
+    def _free_rows(self, count: int) -> Array:
+        unused = np.ones(self._capacity + 1, bool)  # the last entry takes the -1s
+        unused[self._places.on_host] = False
+        free = np.flatnonzero(unused[:-1])
+        if len(free) < count:
+            capacity = 2 * (self._capacity - len(free) + count)
             free = np.concatenate([free, np.arange(self._capacity, capacity)])
             self._capacity = capacity
-        self._places = Places(np.concatenate([places, free[:needed].reshape(count, steps)], axis=1))
-
-        seq = Sequences._unchecked(np.full(count, steps), steps)
-        seq.positions = start + np.arange(needed) % steps
-        seq.cache = self
-        seq.memory = self._memory
-        return seq
+        return free[:count]
 
     def select(self, rows: ArrayLike) -> None:
         """Goes on with these sequences, which may repeat."""
         chosen = checks.host_ids("rows", rows, len(self._places.on_host), ("R",), noun="row")
-        self._places = Places(self._places.on_host[chosen])
+        self._lengths = self._lengths[chosen]
+        self._places = Places(self._places.on_host[chosen, : self._lengths.max() if len(chosen) else None])
         self._memory_places = Places(self._memory_places.on_host[chosen])
         self.states = {layer: _selected(layer, state, chosen) for layer, state in self.states.items()}
 
@@ -82,16 +110,17 @@ class Cache:
         if checks.whole_number("length", length, 0, self.length) < self.length and self.states:
             raise ValueError(f"a {type(next(iter(self.states))).__name__} keeps a state, which cannot be rewound")
         self._places = Places(self._places.on_host[:, :length])
+        self._lengths = np.minimum(self._lengths, length)
 
     def _store(self, layer: Any, kv: Array) -> Array:
-        """Takes the layer's keys and values for the newest steps, (N, T, width) -> its table"""
+        """Takes the layer's keys and values for the newest rows, (R, width) -> its table"""
         table = self._tables.get(layer)
         if table is None or len(table) < self._capacity:
             old = table
-            table = self._tables[layer] = backend_for(kv).empty((self._capacity, kv.shape[2]), kv)
+            table = self._tables[layer] = backend_for(kv).empty((self._capacity, kv.shape[1]), kv)
             if old is not None:
                 table[: len(old)] = old
-        table[self._places.beside(kv)[:, -kv.shape[1] :]] = kv
+        table[self._new_rows.beside(kv)] = kv
         return table
 
 

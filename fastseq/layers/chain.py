@@ -11,9 +11,11 @@ from fastseq.backends.devices import is_array
 from fastseq.layers.base import Layer, Like
 from fastseq.layers.links import Link, Plain, Sum, with_activations_fused
 from fastseq.layers.normalization import Stream, StreamGradient
-from fastseq.layers.protocol.calling import can_use_cache, fusable, is_stock
+from fastseq.layers.protocol.calling import can_use_cache, fusable, is_stock, keywords_of
 from fastseq.layers.protocol.modes import no_backward, saves_for_backward, set_training
+from fastseq.layers.protocol.parts import all_layers, is_ours
 from fastseq.layers.protocol.weights import trains
+from fastseq.layers.replaying import CachedLinks
 from fastseq.layers.sequences import Sequences, checked_seq
 
 
@@ -100,16 +102,13 @@ class Chain(Layer):
         return out
 
     def _run_from_cache(self, x: Any, seq: Sequences) -> Any:
-        """There is no backward. The parts cannot change while a cache holds their past, so it keeps the links too."""
+        """There is no backward."""
         assert seq.cache is not None
         kept = seq.cache._links
         if self not in kept:
-            kept[self] = self._links(True)
+            kept[self] = CachedLinks(self._links(True))
         self._keep(None)
-        stream = Stream(x)
-        for link in kept[self]:
-            stream = link.forward(stream, seq, True)
-        return Sum().forward(stream)
+        return kept[self].run(x, seq)
 
     def _last_pass(self) -> ChainPass:
         last: ChainPass = self._recall()
@@ -177,9 +176,14 @@ class Sequential(Chain):
     def backward(self, dout: Any) -> Any:
         return self._run_backward(self._last_pass(), dout)
 
-    def can_use_cache(self) -> bool:
-        """Whether every part, at any depth, is right when it is given only the newest steps and a `Cache`."""
-        return can_use_cache(self)
+    def can_use_cache(self, ragged: bool = False) -> bool:
+        """Whether every part, at any depth, is right when it is given only the newest steps and a `Cache`.
+
+        If `ragged`, the sequences differ in length, which only our own layers with no state are known to allow.
+        """
+        with_seq = [layer for layer in all_layers(self) if ragged and hasattr(layer, "forward")]
+        with_seq = [layer for layer in with_seq if "seq" in keywords_of(layer)]
+        return all(is_ours(layer) and not hasattr(layer, "reset_state") for layer in with_seq) and can_use_cache(self)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(map(repr, self.layers))})"

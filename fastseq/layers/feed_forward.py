@@ -59,6 +59,12 @@ class TwoProducts(Layer):
         self._keep(chain, self._parts())
         return out
 
+    def _taped_parts(self) -> list[Any] | None:
+        return [self.up, self.down] if self._named_activation() and self._runs_as_ops() else None
+
+    def _runs_as_ops(self) -> bool:
+        return True
+
     def _let_go(self, x: Array, remake: Remake) -> None:
         offer_remake(self.up, x, remake)
 
@@ -82,6 +88,9 @@ class FeedForward(TwoProducts):
         self, W1: Array, b1: Array | None, W2: Array, b2: Array | None, activation: Activation | Layer = "relu"
     ) -> None:
         self._hold(W1, b1, W2, b2, activation, halves=1)
+
+    def _runs_as_ops(self) -> bool:
+        return can_pair(self.up, self.down)
 
     def forward(self, x: ArrayLike, *, seq: Sequences | None = None) -> Array:
         """(..., D) -> (..., H): down(activation(up(x)))"""

@@ -165,6 +165,11 @@ class ResidualLink(Link):
         wrap: Any = CrossAttention if branch.reads_memory else for_rows
         self._layer = wrap(branch.layer, branch.block.train_flg)
 
+    def is_plain_sum(self) -> bool:
+        """Whether its norm is fused, its layer is called as it is, and no dropout falls."""
+        has_dropout = self._block.train_flg and self._block.dropout_ratio
+        return self._norm.fused and self._layer is self.parts[0] and not has_dropout
+
     def _with_branch(self, x: Array, branch_input: Array, seq: Sequences | None) -> Stream:
         out = run(self._layer, branch_input, seq, self._block.train_flg)
         return Stream(x, result_of(self.parts[0], "forward", out, x.shape, x), self._block._draw())

@@ -93,6 +93,9 @@ class LoRA(DropoutLayer):
         self._keep(LowRankPass(rows, narrow, draw, weights, Like.of(out)), [self.base])
         return out
 
+    def _taped_parts(self) -> list[Any] | None:
+        return [self.base]
+
     def _let_go(self, x: Array, remake: Remake) -> None:
         offer_remake(self.base, x, remake)
         if isinstance(self._saved, LowRankPass) and self._saved.x is x:

@@ -1,4 +1,6 @@
 import math
+import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,9 +10,11 @@ from fastseq import checks
 from fastseq.backends import backend_for
 from fastseq.backends.contract import Array, AttentionProblem, Backend, Saved
 from fastseq.backends.devices import array_module, on_device_of
+from fastseq.backends.tape import each_time
 from fastseq.layers.affine import ProductLayer
 from fastseq.layers.attention import broadcast_mask
 from fastseq.layers.base import Like, as_rows, copied
+from fastseq.layers.cache import Cache
 from fastseq.layers.heads import HeadedLayer, Heads
 from fastseq.layers.lora import LoRA
 from fastseq.layers.positions import RotaryPositions, Turn
@@ -151,9 +155,11 @@ class MultiHeadAttention(HeadedLayer):
         checks.shape("the result of score_bias", bias, (self.n_heads, len(distances)))
         return on_device_of(like, bias).astype(like.dtype, copy=False)
 
-    def _project_own(self, x: Array, heads: Heads, seq: Sequences) -> tuple[Pair, Turn | None]:
+    def _projected(self, x: Array, heads: Heads, seq: Sequences) -> Array:
+        return result_of(self.qkv, "forward", run(self.qkv, x, seq, self.train_flg), (len(x), heads.columns), x)
+
+    def _turned(self, qkv: Array, heads: Heads, seq: Sequences) -> tuple[Pair, Turn | None]:
         """-> the queries, and the keys beside the values, with any rotary positions; and a stock layer's turn"""
-        qkv = result_of(self.qkv, "forward", run(self.qkv, x, seq, self.train_flg), (len(x), heads.columns), x)
         turn = None
         if self.rotary is not None:
             turned = slice(0, heads.query_columns + heads.key_columns)
@@ -164,11 +170,11 @@ class MultiHeadAttention(HeadedLayer):
             if stock:
                 if self.rotary.head_width != heads.width:
                     raise ValueError(f"rotary is for heads of {self.rotary.head_width}, but these have {heads.width}")
-                turn = self.rotary._turn(seq.positions, x)
+                turn = self.rotary._turn(seq.positions, qkv)
                 turn.apply(given, qkv[:, turned])
             else:
                 out = run(self.rotary, given, seq, self.train_flg)
-                qkv[:, turned] = result_of(self.rotary, "forward", out, given.shape, x)
+                qkv[:, turned] = result_of(self.rotary, "forward", out, given.shape, qkv)
         return Pair(qkv[:, : heads.query_columns], qkv[:, heads.query_columns :]), turn
 
     def _attend(self, xs: Array, scope: Scope, memory: Memory | None, mask: Array | None) -> Array:
@@ -177,7 +183,7 @@ class MultiHeadAttention(HeadedLayer):
         backend = backend_for(x)
         turn = projection = None
         if memory is None:
-            projected, turn = self._project_own(x, heads, scope.queries)
+            projected, turn = self._turned(self._projected(x, heads, scope.queries), heads, scope.queries)
         else:
             projection = self._split_projection(heads)
             projected = projection.forward(Pair(x, checks.floats("memory", memory.rows, like=x)))
@@ -203,40 +209,51 @@ class MultiHeadAttention(HeadedLayer):
             distance_bias=self._distance_bias(max(scope.queries.shape[1], scope.keys.shape[1]), q),
         )
 
+    def _taped_parts(self) -> list[Any] | None:
+        return [self.qkv, self.out_proj]
+
     def _from_cache(self, x: Array, seq: Sequences, memory: Memory | None) -> Array:
         """The newest steps of each cached sequence. There is no backward."""
-        cache = seq.cache
-        assert cache is not None
+        assert seq.cache is not None
         heads = self._heads()
-        backend = backend_for(x)
-        N, T = seq.shape
+        if seq is not seq.cache._newest:
+            raise ValueError("seq must be the one that its cache's advance gave last")
         if memory is None:
-            projected, _ = self._project_own(x, heads, seq)
-            q = projected.queries
-            table = cache._store(self, projected.keys.reshape(N, T, 2 * heads.key_columns))
-            places = cache._places.beside(x)
+            # A tape outlives this step's seq, and must not keep the cache alive.
+            mixed = each_time(self._attend_to_past, self._projected(x, heads, seq), heads, weakref.ref(seq.cache))
         else:
-            if self.causal or self.score_bias is not None:
-                raise ValueError("attention to a memory cannot use a cache if it is causal or has a score_bias")
-            projection = self._split_projection(heads)
-            if self not in cache._tables:
-                rows = checks.floats("memory", memory.rows, like=x)
-                cache._tables[self] = projection.only(rows, projection.key_columns)
-            q = projection.only(x, projection.query_columns)
-            table = cache._tables[self]
-            places = cache._memory_places.beside(x)
-
-        if T == 1 or memory is not None:
-            places = places if T == 1 else places.repeat(T, axis=0)
-            bias = self._distance_bias(places.shape[1], x)
-            mixed = backend.cached_attention(q, table, places, heads.queries, self._scale(heads), bias)
-        else:  # a prompt is worth gathering its keys for
-            scope = Scope(seq, Sequences.of(cache._places.on_host))
-            problem = self._problem(heads, scope, Pair(q, backend.embedding_forward(table, places.ravel())))
-            mixed = backend.empty(q.shape, x)
-            backend.attention_forward(problem, heads.split(scope.batched(mixed, seq)))
+            mixed = self._attend_to_cached_memory(x, heads, seq, memory)
         self._keep(None)
         return self._project_out(mixed, seq)
+
+    def _attend_to_past(self, qkv: Array, heads: Heads, cache_of: Callable[[], Any]) -> Array:
+        cache: Cache = cache_of()
+        seq = cache._newest
+        backend = backend_for(qkv)
+        q, kv = self._turned(qkv, heads, seq)[0]
+        table = cache._store(self, kv)
+        places = cache._places.beside(q)
+        if seq.rows == len(places):
+            bias = self._distance_bias(places.shape[1], q)
+            return backend.cached_attention(q, table, places, heads.queries, self._scale(heads), bias)
+        scope = Scope(seq, Sequences(cache._lengths))  # a prompt is worth gathering its keys for
+        problem = self._problem(heads, scope, Pair(q, backend.embedding_forward(table, scope.keys.pack(places))))
+        mixed = backend.empty(q.shape, q)
+        backend.attention_forward(problem, heads.split(scope.batched(mixed, seq)))
+        return mixed
+
+    def _attend_to_cached_memory(self, x: Array, heads: Heads, seq: Sequences, memory: Memory) -> Array:
+        cache = seq.cache
+        assert cache is not None
+        if self.causal or self.score_bias is not None:
+            raise ValueError("attention to a memory cannot use a cache if it is causal or has a score_bias")
+        projection = self._split_projection(heads)
+        if self not in cache._tables:
+            cache._tables[self] = projection.only(checks.floats("memory", memory.rows, like=x), projection.key_columns)
+        q = projection.only(x, projection.query_columns)
+        places = cache._memory_places.beside(x)
+        places = places if seq.shape[1] == 1 else places.repeat(seq.shape[1], axis=0)
+        return backend_for(x).cached_attention(q, cache._tables[self], places, heads.queries, self._scale(heads), None)
 
     def backward(self, dout: ArrayLike) -> Array | tuple[Array, Array]:
         """-> dxs, or dxs and dmemory if the memory was an array"""

@@ -79,6 +79,9 @@ class Normalization(Layer):
         self._keep(NormPass(backend, saved, weights, x.shape) if saving else None)
         return Normed(out if x.ndim == 2 else out.reshape(x.shape), x if branch is None else total)
 
+    def _taped_parts(self) -> list[Any] | None:
+        return []
+
     def _offer_result_to(self, reader: Any, result: Array) -> None:
         if (last := self._saved) is not None:
             norm = Norm(last.weights[0], bias_of(last.weights), self.eps, self._centred)

@@ -9,6 +9,7 @@ from fastseq import checks
 from fastseq.backends import backend_for
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import array_module
+from fastseq.backends.quantized import Quantized
 from fastseq.layers.affine import Affine, ProductLayer, bias_of
 from fastseq.layers.base import Layer, as_loss, as_rows
 from fastseq.layers.loss import FusedScores, SoftmaxWithLoss, TimeSoftmaxWithLoss
@@ -102,7 +103,8 @@ class OutputLoss(Layer):
         """
         count = checks.whole_number("count", count, 1)
         stock = is_stock(self.output, ProductLayer)
-        if not (stock and self.output._weights()[0].flags.f_contiguous):  # the kernel reads a class's weights in a row
+        W = self.output._weights()[0] if stock else None
+        if type(W) is Quantized or W is None or not W.flags.f_contiguous:  # the kernel reads a class's weights in a row
             return likeliest(self.scores(x), count)
         W, *bias = self.output._weights()
         x = checks.floats("x", x, ("R", len(W)), W)

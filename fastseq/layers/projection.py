@@ -17,7 +17,7 @@ class Pair(NamedTuple):
 
 
 def _columns(x: Array | None, chosen: slice) -> Any:
-    return None if x is None else x[..., chosen]
+    return None if x is None else x[chosen] if x.ndim == 1 else x[:, chosen]
 
 
 class SplitProjection:

@@ -19,14 +19,17 @@ class Chance:
 
     def __init__(self, block: Any) -> None:
         self._global_state = np.random.get_state()
-        generators = (getattr(layer, "_generator", None) for layer in all_layers(block))
-        self._states = {own: own.bit_generator.state for own in generators if isinstance(own, np.random.Generator)}
+        held = [value for layer in all_layers(block) for value in getattr(layer, "__dict__", {}).values()]
+        self._states = {own: own.bit_generator.state for own in held if isinstance(own, np.random.Generator)}
+        self._older_states = {own: own.get_state() for own in held if isinstance(own, np.random.RandomState)}
         self._flags = [(layer, layer.train_flg) for layer in flagged(block)]
 
     def restore(self) -> None:
         np.random.set_state(self._global_state)
         for generator, state in self._states.items():
             generator.bit_generator.state = state
+        for older, older_state in self._older_states.items():
+            older.set_state(older_state)
         for layer, flag in self._flags:
             set_flags([layer], flag)
 
@@ -59,7 +62,9 @@ class Recomputed(Link):
         self._needs_dx = needs_dx
         self._chance = Chance(self._block)
         with no_backward():
-            return Stream(self._through(Sum()))
+            out = self._through(Sum())
+        self._last_row = out[-1:].copy()
+        return Stream(out)
 
     @contextmanager
     def _as_it_was(self) -> Iterator[None]:
@@ -79,7 +84,9 @@ class Recomputed(Link):
             raise RuntimeError("backward has to run forward again, which it cannot do inside no_backward()")
         with self._as_it_was():
             last_sum = Sum()
-            self._through(last_sum)
+            again = self._through(last_sum)
+            if isinstance(again, np.ndarray) and not np.allclose(again[-1:], self._last_row, 1e-3, 1e-3, True):
+                raise RuntimeError(f"a {type(self._block).__name__} gave another result when it was recomputed")
             gradient = last_sum.backward(gradient.dx)
             for link in reversed(self._links):
                 gradient = link.backward(gradient)

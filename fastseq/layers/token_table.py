@@ -9,6 +9,7 @@ from fastseq import checks
 from fastseq.backends import backend_for
 from fastseq.backends.contract import Array, Saved
 from fastseq.backends.devices import array_module, on_device_of
+from fastseq.backends.quantized import Quantized
 from fastseq.layers.affine import ProductLayer
 from fastseq.layers.base import Layer, as_rows, as_weight, list_entry
 from fastseq.layers.embedding import Bags
@@ -49,6 +50,8 @@ class TokenTable(Layer):
         bags = Bags(backend_for(W), W, on_device_of(W, ids.reshape(-1, 1)), scales)
         shape = *ids.shape, W.shape[1]
         user._keep(Lookup(bags, shape))
+        if type(W) is Quantized:
+            return W[ids] * np.float32(self.scale)
         return bags.backend.bag_sums(W, bags.ids, scales).reshape(shape)
 
     def _scatter(self, last: Lookup, dout: ArrayLike, accumulate: bool) -> None:

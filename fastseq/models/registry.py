@@ -21,11 +21,17 @@ FAMILIES: dict[str, type[PretrainedModel]] = {
 
 
 def from_pretrained(
-    name_or_folder: StrPath, *, head: str | None = None, n_classes: int | None = None, revision: str | None = None
+    name_or_folder: StrPath,
+    *,
+    head: str | None = None,
+    n_classes: int | None = None,
+    weights: Any = "float32",
+    revision: str | None = None,
 ) -> Any:
     """A checkpoint of any family, by its Hugging Face name or from a folder in that layout.
 
     An encoder has the checkpoint's head by default, if any. Another head, or `n_classes`, gets fresh weights.
+    `weights` may be "int8" or "int4", as for `quantize`.
     """
-    checkpoint = Checkpoint(name_or_folder, revision=revision)
+    checkpoint = Checkpoint(name_or_folder, revision=revision, weights=weights)
     return FAMILIES[checkpoint.model_type(list(FAMILIES))].from_pretrained(checkpoint, head, n_classes)

@@ -1,4 +1,4 @@
-"""From a trained folder to one that `transformers` loads."""
+"""From a trained folder to one that `transformers` loads, or to a quantised one."""
 
 from pathlib import Path
 
@@ -8,15 +8,32 @@ from fastseq.models.registry import from_pretrained
 from fastseq.tasks.language.generator import TextGenerator
 from fastseq.tasks.opening import is_encoder
 from fastseq.tasks.translation.settings import TASK as TRANSLATION
+from fastseq.tasks.translation.translator import Translator
 from fastseq.training.checkpoints import WEIGHTS
 from fastseq.training.folder import TOKENIZER
 from fastseq.weights import hub
+from fastseq.weights.quantizing import Weights
+
+
+def _check_free(out: StrPath) -> None:
+    if any((Path(out) / name).exists() for name in (hub.CONFIG, WEIGHTS, TOKENIZER)):
+        raise FileExistsError(f"{out} already holds a model or a tokenizer; remove it, or choose another --out")
+
+
+def write_quantized(name_or_folder: StrPath, out: StrPath, weights: Weights, revision: str | None = None) -> None:
+    _check_free(out)
+    files = hub.ModelFiles(name_or_folder, revision)
+    if is_encoder(files):
+        raise ValueError(f"{files.name} is an encoder, which has no folder of ours; give --weights where you run it")
+    if files.json(hub.CONFIG).get("task") == TRANSLATION:
+        Translator.load(name_or_folder, weights=weights).save(out)
+    else:
+        TextGenerator.load(name_or_folder, revision=revision, weights=weights).save(out)
 
 
 def export(folder: StrPath, out: StrPath) -> None:
-    """An adapter is merged into its base model."""
-    if any((Path(out) / name).exists() for name in (hub.CONFIG, WEIGHTS, TOKENIZER)):
-        raise FileExistsError(f"{out} already holds a model or a tokenizer; remove it, or choose another --out")
+    """An adapter is merged into its base model's float weights."""
+    _check_free(out)
     files = hub.ModelFiles(folder)
     if files.json(hub.CONFIG).get("task") == TRANSLATION:
         raise ValueError(f"{folder} is a translator, and transformers has no class for its Transformer")

@@ -15,7 +15,7 @@ from fastseq.training.optimizer_state import OptimizerState
 from fastseq.training.progress import Progress
 from fastseq.weights.tensor_files import TensorFormat
 
-FORMAT = TensorFormat("fastseq-checkpoint", "2", "fit", older_versions=("1",))
+FORMAT = TensorFormat("fastseq-checkpoint", "2", "fit", other_versions=("1",))
 
 
 class FrozenWeight(NamedTuple):

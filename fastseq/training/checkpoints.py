@@ -13,6 +13,7 @@ import numpy as np
 
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import on_device_of, to_cpu
+from fastseq.backends.quantized import floats_of
 from fastseq.files import remove_partial_files, staging_for, write_atomically
 from fastseq.models.bases.state import map_state
 from fastseq.training import checkpoint_format, optimizer_state
@@ -30,7 +31,7 @@ Publisher = Callable[[Path], object]
 
 def assign(params: Sequence[Array], values: Sequence[Array]) -> None:
     for param, value in zip(params, values, strict=True):
-        param[...] = on_device_of(param, value)
+        param[...] = on_device_of(param, floats_of(value, param.dtype))
 
 
 class RunFolder:
@@ -186,6 +187,12 @@ def _on_host(params: Sequence[Array]) -> list[Array]:
 
 def has_checkpoint(path: Path) -> bool:
     return (path / CHECKPOINTS / LAST).exists()
+
+
+def check_no_weights(path: Path) -> None:
+    """For a run whose caller writes files of its own choosing."""
+    if not has_checkpoint(path) and (found := next(path.rglob("*.safetensors"), None)) and not (path / LOG).exists():
+        raise FileExistsError(f"{found} could be overwritten; choose another folder")
 
 
 def check_folder(path: Path, resume: bool, other_files: Sequence[str] = ()) -> None:

@@ -20,7 +20,7 @@ VERSION = 1
 TOKENIZER = "tokenizer.json"
 CANNOT_DESCRIBE = "a model folder cannot describe"
 FINGERPRINT = "tokenizer_sha256"  # its key in the config
-MOST_WEIGHTS = 1_000_000_000
+MOST_WEIGHTS = 3_000_000_000
 Model = TypeVar("Model")
 
 
@@ -82,7 +82,7 @@ def load_tokenizer(folder: Path, config: Mapping[str, Any], with_weights: bool =
 def trusting_config(folder: Path) -> Iterator[int]:
     """Blames the folder for any error in making its model. Gives the most weights that its file can hold."""
     try:
-        yield (folder / WEIGHTS).stat().st_size
+        yield 2 * (folder / WEIGHTS).stat().st_size  # at four bits each
     except (TypeError, ValueError) as error:
         raise ValueError(f"{folder} is damaged: {CONFIG} is wrong, or {WEIGHTS} is cut short: {error}") from None
 

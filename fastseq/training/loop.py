@@ -19,7 +19,7 @@ from fastseq.files import StrPath, writing_to
 from fastseq.models.bases.state import is_stateful, map_state, own_state
 from fastseq.optim.gradients import clip_and_read
 from fastseq.training import optimizer_state, resuming
-from fastseq.training.checkpoints import LOG, Publisher, RunFolder, check_folder
+from fastseq.training.checkpoints import LOG, Publisher, RunFolder, check_folder, check_no_weights
 from fastseq.training.feed import Feed, Share
 from fastseq.training.final_weights import FinalWeights
 from fastseq.training.interrupts import deferring_interrupts, stop_for
@@ -310,6 +310,8 @@ def fit(
         if team.leads:
             cleanup.enter_context(writing_to(path))
             check_folder(path, resume)
+            if save is not None:
+                check_no_weights(path)
         folder = RunFolder(path, weights, optimizer, out is not None, save)
         run = Run(model, optimizer, weights, feed, plan, validation, callback, folder, team, progress)
         cleanup.callback(run.report.close)

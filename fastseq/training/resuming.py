@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from fastseq.backends.devices import on_device_of
+from fastseq.backends.quantized import Quantized
 from fastseq.models.bases.state import is_stateful, map_state
 from fastseq.training import optimizer_state
 from fastseq.training.checkpoints import LOG, RunFolder
@@ -45,7 +46,8 @@ def _open(folder: RunFolder) -> Progress:
 def _follow_leader(optimizer: Any, weights: RunWeights, team: Team) -> None:
     if len(set(team.gather((type(optimizer).__name__, *weights.fixed)))) > 1:
         raise ValueError("the ranks do not have the same optimizer, or the same weights frozen")
-    team.copy_leaders([*weights.trained, *weights.fixed.values()])
+    fixed = [(x.codes.words, x.codes.scales) if isinstance(x, Quantized) else [x] for x in weights.fixed.values()]
+    team.copy_leaders([*weights.trained, *(array for arrays in fixed for array in arrays)])
 
     own = optimizer_state.capture(optimizer, weights.stored)
     layout = team.from_leader(lambda: own.layout)

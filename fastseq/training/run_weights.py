@@ -9,6 +9,7 @@ import numpy as np
 from fastseq import checks
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import is_array, to_cpu
+from fastseq.backends.quantized import Quantized
 from fastseq.layers.protocol.parts import all_layers, matching
 from fastseq.layers.protocol.weight_lists import gathered, own_list
 from fastseq.optim.frozen import is_frozen
@@ -28,6 +29,12 @@ def check_something_trains(model: Any, trained: Selection) -> None:
     if not trained:
         cause = "every weight is frozen; unfreeze some" if trained.total else "its params is empty"
         raise ValueError(f"{type(model).__name__} has nothing to train: {cause}")
+
+
+def _checksum(weight: Array) -> int:
+    if isinstance(weight, Quantized):
+        return zlib.crc32(weight.codes.words.data, zlib.crc32(weight.codes.scales.data))
+    return zlib.crc32(np.ascontiguousarray(to_cpu(weight)).data)
 
 
 def _frozen_positions(grads: Any) -> list[int]:
@@ -87,7 +94,7 @@ class RunWeights:
 
     def fixed_checksums(self) -> dict[int, int]:
         """By home."""
-        return {home: zlib.crc32(np.ascontiguousarray(to_cpu(x)).data) for home, x in self.fixed.items()}
+        return {home: _checksum(x) for home, x in self.fixed.items()}
 
     def by_pattern(self, setting: str, values: Mapping[str, float]) -> list[float | None]:
         """For each untied weight, the value of the last pattern that matches any of its names."""

@@ -3,7 +3,8 @@
 import json
 import math
 import re
-from collections.abc import Mapping
+import zlib
+from collections.abc import Collection, Mapping
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -78,6 +79,23 @@ def _whole_tensors(model: Any) -> dict[str, Array]:
     return {name: view for name, view in views.items() if name.rpartition(".")[0] in modules}
 
 
+def _refuse_tied_table(model: Any, view_names: Collection[str]) -> None:
+    """PEFT would change the embedding and leave the output, which here are one matrix."""
+    is_tied = getattr(model, "output_layer", True) is None and getattr(model, "head", "masked") == "masked"
+    if is_tied and hasattr(model, "checkpoint_views"):
+        weights = lora.without_lora(model, named_params(model))
+        flags = {name: np.broadcast_to(name == "table.W", weight.shape) for name, weight in weights.items()}
+        if found := [name for name, view in lora.views_of(model, flags).items() if view.flat[0] and name in view_names]:
+            raise ValueError(f"an adapter cannot hold {found[0]}, which is tied to the output; merge it instead")
+
+
+def _base_checksum(model: Any, replaced: Collection[str]) -> str:
+    """Of the norms and biases, which any further training changes and quantising does not."""
+    views = lora.views_of(model, lora.without_lora(model, named_params(model)))
+    vectors = [to_cpu(view) for name, view in views.items() if view.ndim == 1 and name not in replaced]
+    return str(zlib.crc32(b"".join(np.asarray(vector, np.float32).tobytes() for vector in vectors)))
+
+
 def save_adapter(model: Any, folder: StrPath) -> None:
     """Writes its LoRA layers, and any other weights that train, as a folder that PEFT and `load_adapter` read."""
     from safetensors.numpy import save
@@ -96,6 +114,9 @@ def save_adapter(model: Any, folder: StrPath) -> None:
             "a LoRA layer's columns are not those of a checkpoint's matrix; keep the model with save_params"
         )
     tensors = _whole_tensors(model)
+    _refuse_tied_table(model, tensors)
+    facts = {"format": "pt", "fastseq_version": VERSION, "base_crc32": _base_checksum(model, tensors)}
+    facts |= {key: json.dumps(getattr(model, key, None)) for key in ("labels", "head")}
     whole_modules = dict.fromkeys(re.sub(r"^classifier\..*", "classifier", x.rpartition(".")[0]) for x in tensors)
     if both := [name for name in whole_modules if name in modules]:
         raise ValueError(f"an adapter cannot hold both a LoRA layer for {both[0]} and its own weights, which train")
@@ -120,7 +141,6 @@ def save_adapter(model: Any, folder: StrPath) -> None:
         "inference_mode": True,
     }
     plain = {PREFIX + name: np.ascontiguousarray(to_cpu(x), np.float32) for name, x in tensors.items()}
-    facts = {"format": "pt", "fastseq_version": VERSION, "labels": json.dumps(getattr(model, "labels", None))}
     path = Path(folder)
     with writing_to(path):
         if (path / hub.CONFIG).exists() or (path / "log.jsonl").exists():
@@ -172,12 +192,13 @@ class Adapter:
 
     @property
     def head(self) -> str | None:
-        return next((head for head, task in TASKS.items() if task == self.config.get("task_type")), None)
+        own = json.loads(metadata_of(self._path).get("head", "null"))
+        return own or next((head for head, task in TASKS.items() if task == self.config.get("task_type")), None)
 
     @property
     def n_classes(self) -> int | None:
         found = self._tensors.get("classifier.out_proj.bias") or self._tensors.get("classifier.bias")
-        return found.shape[0] if self.head and found and found.shape else None
+        return found.shape[0] if self.head in TASKS and found and found.shape else None
 
     def _labels(self) -> list[str] | None:
         facts = metadata_of(self._path)
@@ -208,8 +229,8 @@ class Adapter:
             raise ValueError(f"{self.name} adapts {name}, for which this model has no place")
         return found[0]
 
-    def add_to(self, model: Any) -> None:
-        """Nothing changes unless all of it fits."""
+    def add_to(self, model: Any, is_its_base: bool = False) -> None:
+        """Nothing changes unless all of it fits. A model that was loaded as its base must not have changed since."""
         lora.refuse_adapted(model)
         weights = named_params(model)
         views = lora.views_of(model, weights)
@@ -224,9 +245,15 @@ class Adapter:
                 shapes[f"{match[1]}.lora_B.weight"] = len(module.columns), self.rank
             else:
                 whole[name] = self._place_of(name, views)
+                if not views[whole[name]].flags.writeable:
+                    raise ValueError(f"{self.name} replaces {name}, which is quantised in this model")
                 shapes[name] = views[whole[name]].shape
         if not modules:
             raise ValueError(f"{self.name} holds no LoRA matrix")
+        _refuse_tied_table(model, whole.values())
+        checksum = metadata_of(self._path).get("base_crc32") if is_its_base else None
+        if checksum not in (None, _base_checksum(model, whole.values())):
+            raise ValueError(f"{self.name} was trained over other weights than its base model has now")
         arrays = self._read(shapes)
         labels = self._labels()
 

@@ -3,12 +3,16 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from fastseq import checks
 from fastseq.backends.devices import array_module, to_cpu
+from fastseq.backends.quantized import Quantized
 from fastseq.layers.base import Layer
-from fastseq.layers.protocol.parts import all_layers, parts_of
+from fastseq.layers.protocol.parts import all_layers, named_layers, parts_of
 from fastseq.layers.protocol.weights import stored_params
 from fastseq.weights import weight_files
+from fastseq.weights.quantizing import large_layers, put_in_place
 
 FileName = str | os.PathLike[str] | None
 
@@ -53,11 +57,14 @@ class BaseModel(Layer):
         return sum(len(stored_params(part)) for part in parts[: losses[0] + 1]) if losses else 0
 
     def load_params(self, file_name: FileName = None) -> None:
-        """Copies a saved file into `params`. If it does not fit the model, nothing changes."""
+        """Copies a saved file into `params`. If it does not fit the model, nothing changes.
+
+        Quantised matrices in the file take the place of the model's.
+        """
         path = self._path(file_name)
         params = stored_params(self)
         for i, param in enumerate(params):
-            checks.target(f"params[{i}]", param)
+            (checks.weight if isinstance(param, Quantized) else checks.target)(f"params[{i}]", param)
         arrays = weight_files.read(path, params)
         if len(arrays) == len(self.params) < len(params):  # the first release saved just what a slice had left
             params = self.params
@@ -65,8 +72,20 @@ class BaseModel(Layer):
             params = params[: len(arrays)]
             warnings.warn(f"{path} has no weights for the layers that were added to this model", stacklevel=2)
         weight_files.check_fit(path, arrays, params)
+        pairs = list(zip(params, arrays, strict=True))
+        matrices = {id(param): value for param, value in pairs if isinstance(value, Quantized)}
+        if any(isinstance(param, Quantized) and id(param) not in matrices for param in params):
+            raise ValueError(f"{path} has float weights where the model's are quantised; load it into a float model")
+        if matrices:
+            layers = named_layers(self)
+            if set(matrices) - {id(layers[name].params[0]) for name in large_layers(self, "int8")}:
+                raise ValueError(f"{path} has quantised weights for layers that cannot take them")
+            if any(not isinstance(param, np.ndarray) or param.dtype != np.float32 for param in params):
+                raise ValueError(f"{path} has quantised weights, which need a float32 model on the CPU")
+            put_in_place(self, matrices)
         for layer in all_layers(self):
             if isinstance(layer, Layer) and layer._saved is not None:  # by a forward on other weights
                 layer._keep(None)
-        for param, value in zip(params, arrays, strict=True):
-            param[...] = array_module(param).asarray(value)
+        for param, value in pairs:
+            if id(param) not in matrices:
+                param[...] = array_module(param).asarray(value)

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from fastseq.backends.cpu.allowance import usable_memory
 from fastseq.files import StrPath
 from fastseq.weights import generation_config, hub
 from fastseq.weights.adapters import Adapter
+from fastseq.weights.quantizing import BYTES_A_WEIGHT, WEIGHT_KINDS, Weights
 from fastseq.weights.shards import FLOATS, Tensor, list_tensors, read_with
 
 # Where several names mean one function, the first is the one that is written.
@@ -38,10 +39,24 @@ FOR_ALL: dict[str, Sequence[Any]] = {
 SLACK = 100_000  # weights
 
 
+class Reading(NamedTuple):
+    tensor: Tensor
+    view: Array  # that it goes into
+    twin: Tensor | None  # that has to equal it
+
+
+def memory_of(x: Array) -> Any:
+    return x if x.base is None else x.base
+
+
 class Checkpoint:
     """A published model, by its Hugging Face name or its folder. Its weights are fetched when first asked about."""
 
-    def __init__(self, name_or_folder: StrPath | hub.ModelFiles, *, revision: str | None = None) -> None:
+    def __init__(
+        self, name_or_folder: StrPath | hub.ModelFiles, *, revision: str | None = None, weights: Weights = "float32"
+    ) -> None:
+        self._weights = checks.choice("weights", weights, WEIGHT_KINDS)
+        self._unread: dict[int, list[Reading]] = {}  # by the id of the matrix that each goes into
         self._files = hub.files_of(name_or_folder, revision)
         self._adapter = Adapter.in_place_of_model(self._files)
         if self._adapter is not None:
@@ -112,10 +127,10 @@ class Checkpoint:
 
     def check_size(self, weights: int) -> None:
         """Before a model of about that many is made: they must fit in memory, and then the files must hold as many."""
-        if 4 * weights > (room := usable_memory()):
+        if (size := BYTES_A_WEIGHT[self._weights] * weights) > (room := usable_memory()):
             raise ValueError(
                 f"{self.name} is too large for this machine's memory of {room / 1e9:,.1f} GB: "
-                f"its config implies {4 * weights / 1e9:,.1f} GB of float32"
+                f"its config implies {size / 1e9:,.1f} GB of {self._weights}"
             )
         held = sum(math.prod(tensor.shape) for tensor in self._tensors.values())
         if weights > 2 * held + SLACK:  # `fill` names the tensor behind a smaller gap
@@ -153,7 +168,8 @@ class Checkpoint:
         """Copies each named tensor into its array, a piece at a time.
 
         `ties` gives the second names of some views: a file may have either, or both if they are equal. Any other tensor
-        is refused, unless its name matches the regular expression `unneeded`.
+        is refused, unless its name matches the regular expression `unneeded`. Where quantised `weights` are
+        wanted, the matrices are read later, one at a time.
         """
         names = {name: name for name in views}
         seconds = {second: name for second, name in ties.items() if name in views and second in self}
@@ -168,9 +184,19 @@ class Checkpoint:
             if tensor.key not in used and not re.fullmatch(unneeded, name):
                 raise ValueError(f"{self.name} holds the tensor {name}, which has no place in this architecture")
 
-        read_with(partial(np.copyto, casting="unsafe"), sources.values(), views.values())
-        for name, tensor in twins.items():
-            if not all(
-                read_with(lambda own, read: np.array_equal(own, read.astype(own.dtype)), [tensor], [views[name]])
+        now = []
+        for name, view in views.items():
+            reading = Reading(sources[name], view, twins.get(name))
+            if self._weights == "float32" or view.ndim < 2:
+                now.append(reading)
+            else:
+                self._unread.setdefault(id(memory_of(view)), []).append(reading)
+        self._read(now)
+
+    def _read(self, readings: list[Reading]) -> None:
+        read_with(partial(np.copyto, casting="unsafe"), [x.tensor for x in readings], [x.view for x in readings])
+        for _, view, twin in readings:
+            if twin and not all(
+                read_with(lambda own, read: np.array_equal(own, read.astype(own.dtype)), [twin], [view])
             ):
-                raise ValueError(f"{tensor.key} of {self.name} differs from the tensor that it should be tied to")
+                raise ValueError(f"{twin.key} of {self.name} differs from the tensor that it should be tied to")

@@ -14,14 +14,14 @@ OWN_FORMAT = "fastseq-model"  # in the config of a folder that fastseq wrote
 MOST_LAYERS = 1000  # that any config may ask for
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, kind: type = dict) -> Any:
     data = read_at_most(path, LARGEST_SETTINGS)
     try:
         content = json.loads(data)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is damaged: {error}") from None
-    if not isinstance(content, dict):
-        raise ValueError(f"{path} is damaged: it does not hold a JSON object")
+    if not isinstance(content, kind):
+        raise ValueError(f"{path} is damaged: it does not hold a JSON {'object' if kind is dict else 'array'}")
     return content
 
 
@@ -61,7 +61,7 @@ class ModelFiles:
         if self._is_pinned and (cached := self._cached(file_name)) is not None:  # a commit never changes
             return Path(cached) if isinstance(cached, str) else None
         downloaded = self._download(file_name)
-        if downloaded is not None and not self._is_pinned:
+        if downloaded is not None and not self._is_pinned and "/" not in file_name:
             self._revision = downloaded.parent.name  # the cache has a folder for each commit
             self._is_pinned = True
         return downloaded

@@ -8,6 +8,7 @@ import numpy as np
 from fastseq import checks
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import on_device_of
+from fastseq.backends.quantized import Quantized
 from fastseq.layers.affine import Affine, ProductLayer
 from fastseq.layers.lora import LoRA
 from fastseq.layers.protocol.calling import is_stock
@@ -15,6 +16,7 @@ from fastseq.layers.protocol.parts import all_layers, named_layers
 from fastseq.layers.protocol.replacing import replace_each
 from fastseq.layers.protocol.weights import named_params, set_frozen
 from fastseq.layers.residual import BranchingChain
+from fastseq.optim.ties import untied
 
 LARGEST_RANK = 4096
 CODE = 1 << 32  # more than any weight's columns
@@ -45,6 +47,7 @@ def without_lora(model: Any, arrays: Mapping[str, Array]) -> dict[str, Array]:
 
 def views_of(model: Any, arrays: Mapping[str, Array]) -> dict[str, Array]:
     """Under a checkpoint's names. A model that `transformers` lacks keeps its own, in that style."""
+    arrays = {name: np.asarray(x) if type(x) is Quantized else x for name, x in arrays.items()}  # just their shapes
     if hasattr(model, "checkpoint_views"):
         return model.checkpoint_views(arrays)
     return {name[:-1] + "weight" if name.endswith(".W") else name: x.T for name, x in arrays.items()}
@@ -134,8 +137,13 @@ def merge_lora(model: Any) -> None:
     if not adapted:
         raise ValueError(f"this {type(model).__name__} has no LoRA layer to merge")
     for path, layer in adapted.items():
-        if not is_stock(layer.base, ProductLayer):
-            raise TypeError(f"the base of {path} is a {type(layer.base).__name__}, which has no float matrix to add to")
+        if not is_stock(layer.base, ProductLayer) or type(layer.base.params[0]) is Quantized:
+            raise TypeError(
+                f"the base of {path} has no float matrix to add to; call save_adapter, and load that folder"
+            )
+    if len(untied([layer.base.params[0] for layer in adapted.values()])) < len(adapted):
+        raise ValueError("two of its LoRA layers share the matrix below them, so they cannot be merged")
+    vars(model).pop("_origin", None)  # it is no longer that checkpoint
     for layer in adapted.values():
         layer.add_to(layer.base.params[0])
     replace_each(model, {path: layer.base for path, layer in adapted.items()})

@@ -6,6 +6,7 @@ from typing import Any, Literal, get_args
 from fastseq import checks
 from fastseq.backends import devices
 from fastseq.backends.contract import Array
+from fastseq.backends.quantized import Quantized
 from fastseq.layers.protocol.arrays_within import convert
 
 Device = Literal["cpu", "cuda"]
@@ -25,6 +26,8 @@ def to_cpu(x: Any) -> Any:
 
 def to_gpu(x: Any) -> Any:
     """An array as a CuPy array, or itself if it is one. A layer or a model is moved in place, and returned."""
+    if any(isinstance(array, Quantized) for array in getattr(x, "params", [x])):
+        raise ValueError("quantised weights run only on the CPU")
     return _moved(x, devices.usable_cupy().asarray)
 
 

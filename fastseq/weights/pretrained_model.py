@@ -10,10 +10,14 @@ from fastseq.backends.contract import Array
 from fastseq.backends.devices import to_cpu
 from fastseq.files import StrPath, write_json, writing_to
 from fastseq.layers.protocol.comparing import stock_options, weights_by_path
+from fastseq.layers.protocol.parts import named_layers
+from fastseq.layers.protocol.replacing import replace_each
+from fastseq.layers.protocol.weights import set_frozen, trainable
 from fastseq.weights import adapters, generation_config, hub
 from fastseq.weights.base_model import BaseModel
-from fastseq.weights.checkpoint import Checkpoint
+from fastseq.weights.checkpoint import Checkpoint, memory_of
 from fastseq.weights.lora import lora_layers, merge_lora
+from fastseq.weights.quantizing import Weights, is_quantized, large_layers, quantize_in_turn
 from fastseq.weights.shards import WHOLE, write_tensors
 
 # Keys that fastseq has no use for, and that go out again as they came in.
@@ -55,6 +59,7 @@ class PretrainedModel(BaseModel):
         n_classes: int | None = None,
         *,
         revision: str | None = None,
+        weights: Weights = "float32",
     ) -> Self:
         """A checkpoint of this family, by its Hugging Face name or from a folder in that layout.
 
@@ -63,17 +68,16 @@ class PretrainedModel(BaseModel):
         """
         checkpoint: Any = name_or_folder
         if not isinstance(checkpoint, Checkpoint):
-            checkpoint = Checkpoint(checkpoint, revision=revision)
+            checkpoint = Checkpoint(checkpoint, revision=revision, weights=weights)
         adapter = checkpoint._adapter
         if adapter is None:
             model: Any = cls.from_checkpoint(checkpoint, head, n_classes)
             model._origin = checkpoint._files.origin()
         elif head is n_classes is None:
             model = cls.from_checkpoint(checkpoint, adapter.head, adapter.n_classes)
-            adapter.add_to(model)
-            merge_lora(model)
         else:
             raise ValueError(f"{adapter.name} is an adapter, whose head is its own; for another, export it first")
+        _finish_loading(model, checkpoint)
         ids = {key: checkpoint.config.get(key) for key in CARRIED}
         model._carried = {key: i for key, i in ids.items() if type(i) is int and 0 <= i < model.vocab_size}
         if model.generation is not None:
@@ -84,6 +88,8 @@ class PretrainedModel(BaseModel):
 
     def save_pretrained(self, folder: StrPath, *, generation: Mapping[str, Any] | None = None) -> None:
         """Writes a folder that `transformers` and `from_pretrained` load. `generation` stands in for the model's."""
+        if is_quantized(self):
+            raise ValueError("transformers cannot read quantised weights; load the model in float32 to export it")
         if lora_layers(self):
             raise ValueError("a model with LoRA layers goes out by save_adapter, or else after merge_lora")
         family = next(kind for kind in type(self).__mro__ if "checkpoint_config" in vars(kind))
@@ -107,6 +113,37 @@ class PretrainedModel(BaseModel):
                 whole = {key: marks[key] for key in CARRIED} | dict(self._carried_generation) | rules
                 write_json(path / generation_config.FILE, {key: x for key, x in whole.items() if x is not None})
             write_json(path / hub.CONFIG, config)
+
+
+def _finish_loading(model: Any, checkpoint: Checkpoint) -> None:
+    """Merges any adapter. Each large matrix is read, has its part of that added, and is quantised, before the next."""
+    kind: Any = checkpoint._weights
+    unread = checkpoint._unread
+    if unread:
+        layers = named_layers(model)
+        large = {id(memory_of(layers[path].params[0])) for path in large_layers(model, kind)}
+        checkpoint._read([reading for key in set(unread) - large for reading in unread.pop(key)])
+    if checkpoint._adapter is not None:
+        checkpoint._adapter.add_to(model, is_its_base=True)
+    if kind == "float32":
+        if checkpoint._adapter is not None:
+            merge_lora(model)
+        return
+    adapted = lora_layers(model)
+    if adapted:
+        for replaced in trainable(model).params:  # the adapter has its own values for these
+            unread.pop(id(memory_of(replaced)), None)
+        replace_each(model, {path: layer.base for path, layer in adapted.items()})
+        set_frozen(model, "*", False)
+
+    def fill(path: str, W: Array) -> None:
+        checkpoint._read(unread.pop(id(memory_of(W)), []))
+        if path in adapted:
+            adapted[path].add_to(W)
+
+    quantize_in_turn(model, kind, fill)
+    for path in set(adapted) - set(large_layers(model, kind)):
+        adapted[path].add_to(adapted[path].base.params[0])
 
 
 @contextmanager

@@ -23,7 +23,7 @@ class TensorFormat(NamedTuple):
     name: str
     version: str
     writer: str
-    older_versions: tuple[str, ...] = ()  # that are still read
+    other_versions: tuple[str, ...] = ()  # that are read too
 
     def encoded(self, tensors: Mapping[str, Array], facts: Mapping[str, str]) -> bytes:
         from safetensors.numpy import save
@@ -40,7 +40,7 @@ class TensorFormat(NamedTuple):
             facts = file.metadata() or {}
             if facts.get("format") != self.name:
                 raise ValueError(f"it was not written by {self.writer}")
-            if facts.get("version") not in (self.version, *self.older_versions):
+            if facts.get("version") not in (self.version, *self.other_versions):
                 raise ValueError(f"it has format version {facts.get('version')}, which needs a newer fastseq")
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
         if facts.pop("crc32", None) not in (None, _checksum(tensors, facts)):

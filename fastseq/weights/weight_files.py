@@ -5,16 +5,19 @@ import json
 import pickle
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from fastseq import checks
 from fastseq.backends.contract import Array
+from fastseq.backends.quantized import GROUP_DEPTHS, STRIP, Codes, Quantized
 from fastseq.files import write_atomically
 from fastseq.optim.ties import find_ties
 from fastseq.weights.tensor_files import TensorFormat
 
-FORMAT = TensorFormat("fastseq-params", "1", "save_params")
+FORMAT = TensorFormat("fastseq-params", "1", "save_params", other_versions=("2",))
+WITH_CODES = FORMAT._replace(version="2")  # only for a model that is quantised
 
 
 def _is_safetensors(path: Path) -> bool:
@@ -22,6 +25,8 @@ def _is_safetensors(path: Path) -> bool:
 
 
 def _to_pickle(params: Sequence[Array]) -> bytes:
+    if any(isinstance(param, Quantized) for param in params):
+        raise ValueError("a .pkl file cannot hold quantised weights; save to a name that ends in .safetensors instead")
     with np.errstate(over="ignore"):
         halves = [np.asarray(param).astype(np.float16) for param in params]
     for i, (param, half) in enumerate(zip(params, halves, strict=True)):
@@ -41,11 +46,33 @@ def _from_pickle(path: Path) -> list[Array]:
 
 def _to_safetensors(params: Sequence[Array]) -> bytes:
     ties = find_ties(params)
-    return FORMAT.encoded({str(first): params[first] for first, _ in ties}, {"params": json.dumps(ties)})
+    tensors: dict[str, Array] = {}
+    layouts = {}
+    for name, param in {str(tie.first): params[tie.first] for tie in ties}.items():
+        if isinstance(param, Quantized):
+            tensors |= {f"{name}.{part}": getattr(param.codes, part) for part in ("words", "scales", "levels")}
+            layouts[name] = {"bits": param.codes.bits, "shape": param.shape, "transposed": param.is_transposed}
+        else:
+            tensors[name] = param
+    if not layouts:
+        return FORMAT.encoded(tensors, {"params": json.dumps(ties)})
+    return WITH_CODES.encoded(tensors, {"params": json.dumps(ties), "quantized": json.dumps(layouts)})
+
+
+def _quantized(name: str, layout: dict[str, Any], tensors: dict[str, Array]) -> Quantized:
+    depth, width = layout["shape"][:: -1 if layout["transposed"] else 1]
+    codes = Codes(layout["bits"], depth, *(tensors[f"{name}.{part}"] for part in ("words", "scales", "levels")))
+    group = GROUP_DEPTHS[codes.bits]
+    sizes = -(-width // STRIP), -(-depth // group)
+    found = [(x.dtype.name, x.shape) for x in (codes.words, codes.scales, codes.levels)]
+    if found != [("uint32", (*sizes, group * codes.bits // 32, STRIP)), ("float32", (*sizes, STRIP)), ("int8", (16,))]:
+        raise ValueError(f"the codes of array {name} do not fit its shape")
+    return Quantized(codes, width, is_transposed=bool(layout["transposed"]))
 
 
 def _from_safetensors(path: Path) -> list[Array]:
     tensors, facts = FORMAT.read(path)
+    tensors |= {name: _quantized(name, x, tensors) for name, x in json.loads(facts.get("quantized", "{}")).items()}
     return [tensors[str(i)].T if transposed else tensors[str(i)] for i, transposed in json.loads(facts["params"])]
 
 

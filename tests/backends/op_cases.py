@@ -11,6 +11,8 @@ from typing import get_args
 import numpy as np
 
 from fastseq.backends.contract import LEFT_TO_REFERENCE, Activation, AttentionProblem, DropoutDraw, Elementwise, Norm
+from fastseq.backends.quantized import Quantized
+from fastseq.weights.rounding import quantized
 from tests.backends.guarded import guarded
 
 WIDTHS = [1, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 33, 47, 48, 49, 63, 64, 65, 127, 129]
@@ -56,6 +58,17 @@ def affine(ops, new, R, D, H, x_order="C", W_order="C", frozen=""):
     return given(
         ops.affine_forward(x, W, b), ops.affine_backward(x, W, new.normal(R, H, order=x_order), dW, db), dW, db
     )
+
+
+def quantized_affine(ops, new, R, D, H, kind, first=0):
+    W = quantized("W", new.normal(D, first + H, scale=D**-0.5), kind)
+    W = Quantized(W.codes._replace(words=guarded(W.codes.words), scales=guarded(W.codes.scales)), first + H)[:, first:]
+    x, b, db = new.normal(R, D), new.normal(H), new.output(H)
+    hidden, slopes = ops.activated_affine(x, W, b, "gelu")
+    dx = ops.affine_backward(x, W, new.normal(R, H), None, db)
+    through = ops.affine_backward(hidden, quantized("W", new.normal(H, 5), kind), new.normal(R, 5), None, None, slopes)
+    loss, saved = ops.affine_loss_forward(x, W, None, new.labels(H, R, 0.2), 0.0, True)
+    return ops.affine_forward(x, W, None), hidden, dx, db, through, loss, ops.affine_loss_backward(saved, R, None, None)
 
 
 def product(ops, new, R, D, H, x_order="C", W_order="C"):
@@ -281,8 +294,17 @@ def basic_cases():
         for R, D, H in [(0, 3, 5), (3, 0, 5), (3, 5, 0), (1, 4100, 70), (2, 70, 4200), (4, 300, 999), (6, 333, 1001)]:
             yield partial(affine, R=R, D=D, H=H, **layout)
             yield partial(product, R=R, D=D, H=H, **layout)
+        for R in 2, 3, 7, 16, 17:
+            yield partial(affine, R=R, D=260, H=301, **layout)
+            yield partial(product, R=R, D=260, H=301, **layout)
         for R, D, H in [(97, 385, 130), (700, 5, 800), (1100, 40, 17), (13, 1030, 100), (200, 770, 450)]:
             yield partial(affine, R=R, D=D, H=H, **layout)
+
+    for kind in "int8", "int4":
+        for i, width in enumerate(WIDTHS):
+            yield partial(quantized_affine, R=i % 14, D=WIDTHS[-1 - i], H=width, kind=kind, first=i % 3 * 9)
+        for R, D, H in [(1, 700, 900), (250, 1100, 70), (700, 9, 8001), (2, 4100, 600)]:
+            yield partial(quantized_affine, R=R, D=D, H=H, kind=kind)
 
     for width in WIDTHS:
         yield partial(embedding, R=9, V=5, D=width)

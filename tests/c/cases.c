@@ -96,6 +96,24 @@ static void product(const int64_t *sizes) {
     }
 }
 
+static void quantized_product(const int64_t *sizes) {
+    static const int8_t levels[16] = {-128, -90, -70, -50, -40, -20, -9, -1, 0, 7, 20, 33, 50, 80, 100, 127};
+    const int64_t R = sizes[0], D = sizes[1], H = sizes[2] * FS_STRIP;
+    fs_quantized b = {.bits = (int)sizes[3], .depth = D, .strips = sizes[2], .levels = levels};
+    const int64_t group = b.bits == 4 ? FS_GROUP_OF_4_BITS : FS_GROUP_OF_8_BITS;
+    b.groups = (D + group - 1) / group;
+    const int64_t words = b.groups * group * b.bits / 32 * H;
+    uint32_t *codes = zeros(words, sizeof *codes);
+    for (int64_t i = 0; i < words; i++) codes[i] = draw() << 16;
+    for (int64_t i = 0; i < words; i++) codes[i] |= draw() & 0xffff;
+    b.codes = codes, b.scales = floats(b.groups * H, 0.002f);
+    fs_quantized_product p = {.rows = R, .b = b, .epilogue = {FS_GELU, false, {0}}};
+    p.a = rows(R, D), p.c = rows(R, H), p.bias = floats(H, 1);
+    succeed(fs_matmul_quantized(&p)), report(p.c.data, R * H);
+    const fs_rows matrix_of_floats = rows(D, H);
+    succeed(fs_dequantize(&b, matrix_of_floats)), report(matrix_of_floats.data, D * H);
+}
+
 static void bags(const int64_t *sizes) {
     const int64_t N = sizes[0], K = sizes[1], D = sizes[2], V = sizes[3];
     fs_bags b = {.count = N, .size = K, .width = D, .table_rows = V};
@@ -315,6 +333,13 @@ static const struct {
     CASE(cached_attention, 2, 1, 3, HEADS),
     CASE(cached_attention, 100, 21, 35, HEADS),
     CASE(cached_attention, 100, 21, 35, 1),
+    CASE(product, 9, 260, 301, FS_GELU),
+    CASE(quantized_product, 1, 700, 40, 4),
+    CASE(quantized_product, 3, 33, 1, 4),
+    CASE(quantized_product, 4, 700, 40, 8),
+    CASE(quantized_product, 2, 65, 2, 8),
+    CASE(quantized_product, 5, 130, 3, 8),
+    CASE(quantized_product, 131, 1100, 5, 4),
     CASE(updates, 3),
     CASE(updates, 150001),
 };

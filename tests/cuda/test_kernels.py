@@ -14,11 +14,13 @@ from numpy.lib.stride_tricks import as_strided
 from fastseq.backends import reference
 from fastseq.backends.contract import LEFT_TO_REFERENCE, OPS, AttentionProblem, Backend, Norm
 from tests.backends import op_cases
-from tests.backends.op_cases import CASES, DRAW, FUNCTIONS, Arrays, is_left_to_reference
+from tests.backends.op_cases import DRAW, FUNCTIONS, Arrays, is_left_to_reference
 from tests.backends.test_assembly import left_to_reference
 from tests.backends.test_extremes import check_extremes, check_hidden_distances
 from tests.backends.test_ops import assert_all_close
 from tests.helpers import assert_same_bits
+
+CASES = {name: case for name, case in op_cases.CASES.items() if case.func is not op_cases.quantized_affine}  # CPU only
 
 
 class FromHost:

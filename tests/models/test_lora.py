@@ -10,7 +10,7 @@ import pytest
 import fastseq
 from fastseq import add_lora, load_adapter, merge_lora, save_adapter
 from fastseq.optim.frozen import is_frozen
-from tests.helpers import FIXTURES, ROOT, SMOLLM, assert_close, assert_same_bits, from_hub, normal, slow
+from tests.helpers import FIXTURES, ROOT, SMOLLM, assert_close, assert_same_bits, from_hub, lively, normal, slow
 from tests.models import catalog
 from tests.models.catalog import FAMILIES
 
@@ -233,3 +233,36 @@ def test_a_weight_that_thaws_after_forward_gets_its_input_made_again(name, eithe
     model.backward()
     for grad, wanted in zip(model.grads, expected, strict=True):
         assert_close(grad, wanted)
+
+
+def test_an_adapter_never_opens_over_other_weights_than_its_own(tmp_path):
+    pretrained("qwen2").save_pretrained(tmp_path / "base")
+    model = adapted(fastseq.from_pretrained(tmp_path / "base"))
+    save_adapter(model, tmp_path / "first")
+    merge_lora(model)
+    save_adapter(adapted(model), tmp_path / "second")
+    lively(pretrained("qwen2")).save_pretrained(tmp_path / "base")
+    for name, cause in ("first", "other weights"), ("second", "names no base"):
+        with pytest.raises(ValueError, match=cause):
+            fastseq.from_pretrained(tmp_path / name)
+    with pytest.raises(FileExistsError, match="could be overwritten"):
+        fastseq.fit(
+            model, fastseq.SGD(), [(IDS, IDS)], fastseq.TrainingPlan(max_steps=1), out=tmp_path / "first", save=print
+        )
+    model.unfreeze("table")
+    with pytest.raises(ValueError, match="tied to the output"):
+        save_adapter(model, tmp_path / "third")
+
+
+def test_a_block_that_does_not_repeat_itself_is_not_recomputed_in_silence():
+    class Drifting(fastseq.Tanh):
+        def forward(self, x):
+            self.shift = getattr(self, "shift", 0) + 1
+            return super().forward(x + self.shift)
+
+    model = FAMILIES["gpt"].model()
+    model.stack.blocks.insert(1, Drifting())
+    model.stack.recompute = True
+    model.forward(catalog.XS, catalog.TS)
+    with pytest.raises(RuntimeError, match="another result"):
+        model.backward()

@@ -6,7 +6,9 @@ import numpy as np
 
 from fastseq.backends.contract import Activation, Array, Saved
 from fastseq.backends.cpu import _fastseq_kernels as kernels
+from fastseq.backends.cpu import quantized
 from fastseq.backends.cpu.arrays import FLOAT32, dense, has_rows, is_dense, is_matrix, matrix, new, overwriting_if_given
+from fastseq.backends.quantized import Quantized
 
 
 class Epilogue(NamedTuple):
@@ -18,6 +20,8 @@ class Epilogue(NamedTuple):
 
 
 def affine_forward(x: Array, W: Array, b: Array | None) -> Array:
+    if type(W) is Quantized:
+        return quantized.multiplied(x, W, b)
     y = new(len(x), W.shape[1])
     kernels.matmul(matrix(x), matrix(W), y, b if b is None else dense(b))
     return y
@@ -26,9 +30,16 @@ def affine_forward(x: Array, W: Array, b: Array | None) -> Array:
 def activated_affine(
     x: Array, W: Array, b: Array | None, activation: Activation, for_backward: bool = True
 ) -> tuple[Array, Saved]:
-    y = new(len(x), W.shape[1])
-    slopes = new(*y.shape) if for_backward and activation != "relu" else None  # ReLU's can be read from y
-    kernels.matmul(matrix(x), matrix(W), y, b if b is None else dense(b), epilogue=Epilogue(activation, False, slopes))
+    writes_slopes = for_backward and activation != "relu"  # ReLU's can be read from y
+    if type(W) is Quantized:
+        slopes = new(len(x), quantized.padded_width(W)) if writes_slopes else None
+        y = quantized.multiplied(x, W, b, Epilogue(activation, False, slopes))
+        slopes = None if slopes is None else quantized.real_columns(slopes, W)
+    else:
+        y = new(len(x), W.shape[1])
+        slopes = new(*y.shape) if writes_slopes else None
+        bias = b if b is None else dense(b)
+        kernels.matmul(matrix(x), matrix(W), y, bias, None, 1.0, False, Epilogue(activation, False, slopes))
     if not for_backward:
         return y, None
     return y, Epilogue(activation, True, y if slopes is None else slopes)
@@ -37,7 +48,10 @@ def activated_affine(
 def affine_backward(x: Array, W: Array, dy: Array, dW: Array | None, db: Array | None, slopes: Saved = None) -> Array:
     dy = matrix(dy)
     dx = new(*x.shape)
-    if slopes is None:
+    if type(W) is Quantized:
+        write_weight_gradients(x, dy, None, db)
+        quantized.multiply_transposed(dy, W, dx, slopes)
+    elif slopes is None:
         kernels.matmul(dy, matrix(W).T, dx)
         write_weight_gradients(x, dy, dW, db)
     else:  # dx goes straight into the products of the layer below, so it is written last and is still in cache

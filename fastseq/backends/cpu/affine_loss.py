@@ -9,6 +9,8 @@ from fastseq.backends.cpu import _fastseq_kernels as kernels
 from fastseq.backends.cpu.affine import affine_forward, weight_gradients
 from fastseq.backends.cpu.arrays import dense, is_dense, is_matrix, matrix, new, overwriting_if_given, rows
 from fastseq.backends.cpu.embedding import embedding_backward
+from fastseq.backends.cpu.quantized import dequantized, multiply_transposed
+from fastseq.backends.quantized import Quantized
 
 # Scores are kept for backward up to KEPT_SCORES_BYTES. Past that, both passes go through the rows in
 # blocks of BLOCK_BYTES, at the price of one more product.
@@ -41,7 +43,9 @@ class OutputLoss(NamedTuple):
         part = self._replace(x=self.x[block], labels=self.labels[block])
         (D, V), R = self.W.shape, len(part.x)
         widest = TILED_WIDEST // 2 if kernels.uses_bf16() else TILED_WIDEST  # the tiles stay in float32
-        tiled = 0 < D <= widest and V >= TILED_FEWEST_CLASSES and R >= TILED_FEWEST_ROWS
+        tiled = (
+            type(self.W) is not Quantized and 0 < D <= widest and V >= TILED_FEWEST_CLASSES and R >= TILED_FEWEST_ROWS
+        )
         return TiledScores(part) if tiled else WholeScores(part)
 
 
@@ -53,7 +57,11 @@ class WholeScores:
         kernels.loss_in_place(self.dscores, p.labels, p.smoothing, self.losses)
 
     def backward(self, weight: float, accumulate: bool, dx: Array, dW: Array | None, db: Array | None) -> None:
-        kernels.matmul(self.dscores, self.problem.W.T, dx, alpha=weight)
+        if type(W := self.problem.W) is Quantized:
+            multiply_transposed(self.dscores, W, dx, None)
+            dx *= weight
+        else:
+            kernels.matmul(self.dscores, W.T, dx, alpha=weight)
         weight_gradients(self.problem.x, self.dscores, dW, db, weight, accumulate)
 
 
@@ -94,7 +102,7 @@ class SweptScores:
             kernels.loss_in_place(scores, np.zeros(R, np.int64), 0.0, log_odds)  # the softmax, but for that class
             scores[:, 0] = np.exp(-log_odds)
             log_total = np.logaddexp(log_total, first_scores + log_odds)
-            change = affine_forward(scores, band.T, None)
+            change = affine_forward(scores, dequantized(band).T, None)
             change -= self.mean
             change *= np.exp(first_scores + log_odds - log_total).astype(np.float32)[:, None]
             self.mean += change
@@ -118,9 +126,12 @@ def affine_loss_forward(
     counted = labels >= 0
     if not counted.all():  # padding costs no work
         x, labels = x[counted], labels[counted]
-    problem = OutputLoss(rows(x), matrix(W), b if b is None else dense(b), labels, smoothing)
+    sweeps = for_dx_alone and b is None and not smoothing and len(x) * W.shape[1] > 2 * SWEPT_SCORES
+    problem = OutputLoss(
+        rows(x), W if type(W) is Quantized else matrix(W), b if b is None else dense(b), labels, smoothing
+    )
     kept: WholeScores | TiledScores | SweptScores | None
-    if for_dx_alone and b is None and not smoothing and len(x) * W.shape[1] > 2 * SWEPT_SCORES:
+    if sweeps:
         blocks = [slice(0, len(x))]
         with np.errstate(invalid="ignore"):  # a NaN is for the caller to find in the loss
             kept = SweptScores(problem)

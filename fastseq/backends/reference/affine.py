@@ -1,8 +1,21 @@
+import numpy as np
+
 from fastseq.backends.contract import Activation, Array, Saved
+from fastseq.backends.quantized import Quantized, floats_of
 from fastseq.backends.reference.elementwise import FUNCTIONS
 
 
+def rounded_rows(x: Array) -> Array:
+    """Each becomes integers of 16 bits, times the least power of two that leaves room for its largest element."""
+    largest = np.abs(x).max(axis=1, keepdims=True, initial=2.0**-100)
+    with np.errstate(invalid="ignore"):  # a row with an infinity or a NaN becomes all NaN
+        factors = np.ldexp(1 + 0 * largest, np.frexp(largest)[1] - 15)
+    return np.rint(np.minimum(x / factors, 2**15 - 1)) * factors
+
+
 def affine_forward(x: Array, W: Array, b: Array | None) -> Array:
+    if isinstance(W, Quantized):
+        return affine_forward(rounded_rows(x), W.astype(x.dtype), b)
     return x @ W if b is None else x @ W + b
 
 
@@ -11,7 +24,7 @@ def affine_backward(x: Array, W: Array, dy: Array, dW: Array | None, db: Array |
         dW[...] = x.T @ dy
     if db is not None:
         db[...] = dy.sum(axis=0)
-    dx = dy @ W.T
+    dx = dy @ floats_of(W, dy.dtype).T
     return dx if slopes is None else dx * slopes
 
 

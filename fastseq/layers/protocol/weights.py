@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import array_module
+from fastseq.backends.quantized import Quantized
 from fastseq.layers.protocol.arrays_within import swap_arrays
 from fastseq.layers.protocol.parts import all_layers, matching, parts_of
 from fastseq.layers.protocol.weight_lists import follow_freezing, frozen_places, gathered, own_list
@@ -68,7 +69,7 @@ def set_frozen(root: Any, pattern: str, frozen: bool) -> None:
 
     new_by_id = {}
     for param, grad, tie in zip(params, grads, ties, strict=True):
-        if tie.first in firsts and is_frozen(grad) != frozen:
+        if tie.first in firsts and is_frozen(grad) != frozen and type(param) is not Quantized:
             new_by_id[id(grad)] = frozen_gradient(param.shape, param.dtype) if frozen else zeros_like(param)
     layers = all_layers(root)
     changed = [layer for layer in layers if any(id(grad) in new_by_id for grad in own_list(layer, "grads") or ())]

@@ -1,6 +1,7 @@
 """A model's side of decoding. Sampling and the searches know it only by `step` and `select`."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -110,6 +111,23 @@ class CachedDecoding(Continuation):
         with self._without_dropout:
             return self._output.likeliest(self._last_states(), count)
 
+    def can_read_prompts(self, longest_text: int) -> bool:
+        """Whether `read_prompts` may begin texts that will grow to that many tokens."""
+        fits = self._max_len is None or longest_text <= self._max_len
+        return fits and self.cache is not None and self._memory is None and self._reader.can_use_cache(ragged=True)
+
+    @no_backward()
+    def read_prompts(self, prompts: Sequence[ArrayLike]) -> Array:
+        """A first `step`, on a prompt of any length for each row, in one packed pass."""
+        texts = [checks.host_ids(f"prompts[{i}]", ids, self.vocab_size, ("T",)) for i, ids in enumerate(prompts)]
+        if self._ids.shape[1] or self.cache is None or not self.can_read_prompts(max(map(len, texts), default=0)):
+            raise ValueError("read_prompts must come first, and only where can_read_prompts allows it")
+        seq = self.cache.advance(list(map(len, texts)))
+        self._ids = np.zeros((len(texts), self.cache.length), np.int64)  # from here on, only their number counts
+        with self._without_dropout:
+            self._model.save_for_backward(None)
+            return self._output.scores(self._reader.forward(np.concatenate(texts), seq=seq)[seq.offsets[1:] - 1])
+
     def step_to(self, xs: ArrayLike) -> Array:
         """`step`, given each row's whole text (R, T). It reads on from where they first differ from those so far."""
         xs = checks.host_ids("xs", xs, self.vocab_size, (len(self._ids), "T"))
@@ -127,6 +145,11 @@ class CachedDecoding(Continuation):
         self._sources = self._sources[rows]
         if self.cache is not None:
             self.cache.select(rows)
+
+
+def is_unchanged(decoding: Any) -> bool:
+    """Whether it is a `CachedDecoding` whose scores nobody has replaced."""
+    return type(decoding) is CachedDecoding and "step" not in vars(decoding)
 
 
 def for_each_source(name: str, value: ArrayLike, count: int) -> Array:

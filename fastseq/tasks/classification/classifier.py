@@ -19,6 +19,7 @@ from fastseq.training.steps import inferring
 from fastseq.weights import hub
 from fastseq.weights.checkpoint import Checkpoint
 from fastseq.weights.moving import Device, mover
+from fastseq.weights.quantizing import Weights
 
 TOKENS_AT_ONCE = 2048
 LINES_AT_ONCE = 500  # which are padded to the longest of them while they are encoded
@@ -40,14 +41,12 @@ class ClassScore(NamedTuple):
         return f"loss {as_text(self.loss, 4)}, {scores}, over {self.rows:,} rows"
 
 
-def encoded_rows(tokenizer: Tokenizer, lines: Sequence[str], max_length: int | None, special: bool = False) -> Ragged:
+def encoded_rows(tokenizer: Tokenizer, lines: Sequence[str], max_length: int | None) -> Ragged:
     """With the marks of its template."""
 
     def rows() -> Iterable[list[int]]:
         for start in range(0, len(lines), LINES_AT_ONCE):
-            ids, mask, _ = tokenizer.encode_padded(
-                lines[start : start + LINES_AT_ONCE], None, max_length, special=special
-            )
+            ids, mask, _ = tokenizer.encode_padded(lines[start : start + LINES_AT_ONCE], None, max_length)
             yield from (row[real].tolist() for row, real in zip(ids, mask, strict=True))
 
     return Ragged("lines", rows())
@@ -78,7 +77,7 @@ def class_score(log_probs: Array, true: Sequence[int]) -> ClassScore:
 
 
 class Classifier:
-    """An encoder with a "sequence" head, and its `Tokenizer`. It reads the first `max_len` tokens of a text."""
+    """An encoder with a "sequence" head, and its `Tokenizer`. It reads the first `max_length` tokens of a text."""
 
     def __init__(self, model: Any, tokenizer: Tokenizer) -> None:
         if getattr(model, "head", None) != "sequence" or model.output_layer.params[0].shape[1] < 2:
@@ -87,15 +86,23 @@ class Classifier:
             )
         self.model = model
         self.tokenizer = tokenizer
+        self.max_length = int(min(model.max_len, tokenizer._config.get("model_max_length") or model.max_len))
 
     @classmethod
-    def load(cls, name_or_folder: StrPath, device: Device = "cpu", *, revision: str | None = None) -> Self:
+    def load(
+        cls,
+        name_or_folder: StrPath,
+        device: Device = "cpu",
+        *,
+        revision: str | None = None,
+        weights: Weights = "float32",
+    ) -> Self:
         """Opens what `finetune` wrote, or a checkpoint by its folder or Hugging Face name."""
         move = mover(device)
         files = hub.ModelFiles(name_or_folder, revision)
         if not is_encoder(files):
             raise ValueError(f"{files.name} is not an encoder, so it gives no labels")
-        checkpoint = Checkpoint(files)
+        checkpoint = Checkpoint(files, weights=weights)
         model = FAMILIES[checkpoint.model_type(list(FAMILIES))].from_pretrained(checkpoint)
         return cls(move(model), Tokenizer.from_pretrained(files))
 
@@ -104,7 +111,7 @@ class Classifier:
         return self.model.labels or [f"LABEL_{i}" for i in range(self.model.output_layer.params[0].shape[1])]
 
     def _log_probabilities(self, lines: Iterable[str]) -> Array:
-        rows = encoded_rows(self.tokenizer, checked_lines("lines", lines), self.model.max_len)
+        rows = encoded_rows(self.tokenizer, checked_lines("lines", lines), self.max_length)
         return log_probabilities(self.model, rows)
 
     def probabilities(self, lines: Iterable[str]) -> Array:

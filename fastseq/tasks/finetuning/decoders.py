@@ -14,7 +14,7 @@ from fastseq.data.records import Record
 from fastseq.files import write_json
 from fastseq.models.bases.state import is_stateful
 from fastseq.tasks.finetuning.batches import RowBatches, hold_out
-from fastseq.tasks.finetuning.jobs import Data, Files, Say, count_of, printable
+from fastseq.tasks.finetuning.jobs import Data, Files, Say, count_of, printable, say_unknown
 from fastseq.tasks.finetuning.settings import FOR_DECODERS, choose_batch_size, choose_for_model
 from fastseq.tasks.language.folders import allow_drawing, open_model
 from fastseq.tasks.language.generator import TextGenerator
@@ -31,7 +31,7 @@ class DecoderJob:
     epochs: ClassVar[int] = 3
 
     def __init__(self, base: hub.ModelFiles, files: Files, settings: Settings) -> None:
-        opened = open_model(base)
+        opened = open_model(base, weights=settings["model"]["weights"])
         if is_stateful(opened.model):
             kind = type(opened.model).__name__
             raise ValueError(f"a {kind} carries a state from row to row; train it on with `fastseq train lm --init`")
@@ -63,6 +63,9 @@ class DecoderJob:
         say(f"{count_of(len(rows), 'row')} to train on, with {tokens:,} tokens, of which {scored:,} are scored")
         if not fitted.has_answers and (labels := set(self._files.train[0].fields) & set(LABEL_NAMES)):
             say(f"a language model ignores {min(labels)!r}; to learn labels, start from an encoder such as MiniLM")
+        if "system" in self._files.train[0].fields:
+            say("the key 'system' is ignored; make it a first message, with the role 'system'")
+        say_unknown(np.concatenate([example.ids for example in train]), self._generator.tokenizer, say)
         say(f"{train[0].place}, as the model sees it, with what is scored between [[ and ]]:\n{self._shown(train[0])}")
         self._choose_drawing(fitted.has_answers)
         choose_batch_size(self._settings, len(train), MOST_ROWS)

@@ -6,14 +6,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from fastseq import checks
 from fastseq.data.batches import Batch, Ragged
 from fastseq.data.labelled import Labelled, choose_columns, class_ids, labelled_rows, labels_of
 from fastseq.data.tokenizer import Tokenizer
 from fastseq.models.registry import FAMILIES
 from fastseq.tasks.classification.classifier import Classifier, class_score, encoded_rows, log_probabilities
 from fastseq.tasks.finetuning.batches import RowBatches, hold_out
-from fastseq.tasks.finetuning.jobs import Data, Files, Say, count_of, printable
+from fastseq.tasks.finetuning.jobs import Data, Files, Say, count_of, printable, say_unknown
 from fastseq.tasks.finetuning.settings import FOR_ENCODERS, choose_batch_size, choose_for_model
 from fastseq.training.settings import Settings
 from fastseq.weights import hub
@@ -30,6 +29,8 @@ class EncoderJob:
 
     def __init__(self, base: hub.ModelFiles, files: Files, settings: Settings) -> None:
         data = settings["data"]
+        if {"messages", "completion"} & set(files.train[0].fields) and data["label_column"] is None:
+            raise ValueError(f"{base.name} is an encoder, which learns labels; chats need a language model")
         columns = choose_columns(files.train[0], data["text_column"], data["label_column"])
         data |= {"text_column": columns.text, "label_column": columns.label}
         self._rows = labelled_rows(files.train, columns)
@@ -41,20 +42,20 @@ class EncoderJob:
         if len(labels) > MOST_LABELS or (len(labels) == len(self._rows) and files.valid is None):
             raise ValueError(f"the column {columns.label!r} has {len(labels):,} different values; is it the label?")
 
-        checkpoint = Checkpoint(base)
+        checkpoint = Checkpoint(base, weights=settings["model"]["weights"])
         self._tokenizer = Tokenizer.from_pretrained(base)
         family: Any = FAMILIES[checkpoint.model_type(list(FAMILIES))]
         self.model: Any = family.from_pretrained(checkpoint, "sequence", len(labels))
         if sorted(self.model.labels or ()) != sorted(labels):  # or else its head knows them, in its own order
             self.model.labels = labels
         choose_for_model(settings, self.model.architecture())
+        self._tokenizer._config["model_max_length"] = data["max_length"]  # so that it is used as it was trained
 
     def _encoded(self, rows: list[Labelled], say: Say) -> Ragged:
         data = self._settings["data"]
-        special = checks.flag("special", data["special"])
-        encoded = encoded_rows(self._tokenizer, [row.text for row in rows], data["max_length"], special)
+        encoded = encoded_rows(self._tokenizer, [row.text for row in rows], data["max_length"])
         full = [rows[i] for i in np.flatnonzero(encoded.lengths == data["max_length"])]
-        longer = encoded_rows(self._tokenizer, [row.text for row in full], data["max_length"] + 1, special).lengths
+        longer = encoded_rows(self._tokenizer, [row.text for row in full], data["max_length"] + 1).lengths
         if cut := [row for row, length in zip(full, longer, strict=True) if length > data["max_length"]]:
             say(f"cut {count_of(len(cut), 'row')} to the first {data['max_length']:,} tokens, such as {cut[0].place}")
         return encoded
@@ -74,6 +75,7 @@ class EncoderJob:
         say(
             f"{counts[0][0]!r} has the most rows, {counts[0][1]:,}, and {counts[-1][0]!r} the fewest, {counts[-1][1]:,}"
         )
+        say_unknown(ids.ids, self._tokenizer, say)
         folded = Counter(label.casefold() for label in labels)
         if alike := [label for label in labels if folded[label.casefold()] > 1]:
             say(f"labels that differ only in case count as different: {', '.join(map(repr, alike[:6]))}")

@@ -26,6 +26,7 @@ from fastseq.weights import hub
 from fastseq.weights.adapters import Adapter, save_adapter
 from fastseq.weights.lora import add_lora, merge_lora
 from fastseq.weights.moving import Device
+from fastseq.weights.quantizing import is_quantized
 
 
 def _base_of(model: StrPath, revision: str | None, out: Path, saved: Mapping[str, Any]) -> hub.ModelFiles:
@@ -47,6 +48,8 @@ def _start(kind: type[Job], base: hub.ModelFiles, files: Files, settings: Settin
     if options["method"] == "lora":
         add_lora(job.model, options["rank"], options["alpha"], options["dropout"])
         job.unfreeze_new_parts()
+    elif is_quantized(job.model):
+        raise ValueError(f"{base.name} is quantised, so it needs the method 'lora'")
     return job
 
 
@@ -112,7 +115,7 @@ def finetune(
         weights = sum(param.size for param in untied(job.model.params))
         how = f"LoRA of rank {chosen['model']['rank']}" if is_lora else "full fine-tuning"
         say(f"{trained:,} of {weights:,} weights train ({how}), at a rate of {optimizer.lr:g}")
-        say(f"{len(data.batches(0)):,} batches an epoch, of up to {chosen['data']['batch_size']} rows")
+        say(f"batches have up to {chosen['data']['batch_size']} rows, and an epoch has {len(data.batches(0)):,}")
         move(job.model)
         if not saved and kind is DecoderJob:  # a new head knows nothing
             with seeded(plan.seed):
@@ -123,6 +126,6 @@ def finetune(
         save = partial(_save_adapter, job) if is_lora else job.save
         run = {"out": out, "save": save, "resume": True, "progress": progress, "comm": comm}
         fit(job.model, optimizer, data.batches, plan, valid=data.valid, metrics=data.metrics, **run)
-        if is_lora:
+        if is_lora and not is_quantized(job.model):
             merge_lora(job.model)
         return job.result()

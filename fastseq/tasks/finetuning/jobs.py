@@ -5,7 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol
 
+from fastseq.backends.contract import Array
 from fastseq.data.records import Record
+from fastseq.data.running_text import unknown_share
+from fastseq.data.tokenizer import Tokenizer
 from fastseq.tasks.finetuning.batches import Batches, RowBatches
 from fastseq.training.settings import Settings
 from fastseq.weights import hub
@@ -52,6 +55,13 @@ def printable(text: str) -> str:
     if len(text) > LONGEST_SHOWN:
         text = f"{text[: LONGEST_SHOWN // 2]} ... {text[-LONGEST_SHOWN // 2 :]}"
     return "".join(ascii(c)[1:-1] if unicodedata.category(c) == "Cc" and c != "\n" else c for c in text)
+
+
+def say_unknown(ids: Array, tokenizer: Tokenizer, say: Say) -> None:
+    if (share := unknown_share(ids, tokenizer)) >= 0.005:
+        say(
+            f"{share:.1%} of the tokens are unknown to this model; choose one for their language, or a multilingual one"
+        )
 
 
 def count_of(count: int, noun: str) -> str:

@@ -30,7 +30,7 @@ class RunRecord(NamedTuple):
 def checksum(records: Sequence[Record]) -> str:
     digest = hashlib.sha256()
     for record in records:
-        digest.update(json.dumps(dict(record.fields), default=str).encode())
+        digest.update(json.dumps(sorted(record.fields.items(), key=str), default=str).encode())
     return digest.hexdigest()
 
 

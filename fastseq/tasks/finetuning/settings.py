@@ -12,7 +12,7 @@ METHODS: tuple[Method, ...] = get_args(Method)
 # None is chosen for the run.
 FOR_DECODERS: Settings = {
     "data": {"max_length": None, "batch_size": None, "batch_tokens": 1024, "chat": False, "special": False},
-    "model": {"method": "lora", "rank": 8, "alpha": None, "dropout": 0.0, "recompute": False},
+    "model": {"method": "lora", "rank": 8, "alpha": None, "dropout": 0.0, "recompute": False, "weights": "float32"},
     "optimizer": {"lr": None, "beta1": 0.9, "beta2": 0.99, "weight_decay": 0.01, "eps": 1e-8},
     "training": PLAN
     | {"schedule": "linear", "warmup_steps": None, "max_grad": 1.0, "checkpoint_every": None, "log_every": 10},
@@ -24,7 +24,6 @@ FOR_ENCODERS: Settings = FOR_DECODERS | {
         "batch_tokens": 2048,
         "text_column": None,
         "label_column": None,
-        "special": False,
     },
     "model": FOR_DECODERS["model"] | {"method": "full"},
     "training": FOR_DECODERS["training"] | {"log_every": 50},
@@ -42,6 +41,8 @@ def given_settings(defaults: Settings, changes: Mapping[str, Any]) -> Settings:
     settings = changed(defaults, changes)
     model = settings["model"]
     if checks.choice("method", model["method"], METHODS) == "full":
+        if model["weights"] != "float32":
+            raise ValueError("quantised weights cannot train, so they need the method 'lora'")
         for key in {"rank", "alpha", "dropout"} & set(changes.get("model", {})):
             raise ValueError(f"{key} is for the method 'lora', but the method is 'full'")
     if callable(settings["training"]["schedule"]):

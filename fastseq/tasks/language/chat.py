@@ -50,13 +50,14 @@ class Chat:
         self.generator = generator
         self.messages: list[dict[str, Any]] = [] if system is None else [{"role": "system", "content": system}]
         self.forgotten = 0  # how many messages no longer fit the model, after any system message
+        self._left_out: list[dict[str, Any]] = []
         self._model = Remembering(generator.model)
 
     def _prompt(self, messages: list[dict[str, Any]], room: float, special: bool) -> list[int]:
         """Past `room` tokens, the older half of the turns is left out, so that the rest is seldom read again."""
         system = messages[:1] if messages[0]["role"] == "system" else []
         turns = messages[len(system) :]
-        start = self.forgotten if self.forgotten < len(turns) else 0
+        start = self.forgotten if turns[: self.forgotten] == self._left_out and self.forgotten < len(turns) else 0
         while True:
             shown = system + turns[start:]
             ids = self.generator.tokenizer.encode_chat(shown, add_generation_prompt=True, special=special)
@@ -67,6 +68,7 @@ class Chat:
         if len(ids) >= (longest := self.generator.model.max_len or float("inf")):
             raise ValueError(f"the message makes a prompt of {len(ids):,} tokens, but the model reads {longest:,}")
         self.forgotten = start
+        self._left_out = [dict(message) for message in turns[:start]]
         return ids
 
     def stream(self, text: str, max_tokens: int = DEFAULT_TOKENS, **options: Any) -> Iterator[str]:

@@ -17,6 +17,7 @@ from fastseq.weights import generation_config, hub
 from fastseq.weights.adapters import Adapter
 from fastseq.weights.checkpoint import Checkpoint
 from fastseq.weights.lora import merge_lora
+from fastseq.weights.quantizing import Weights, is_quantized, with_weights
 
 LONGEST_WINDOW = 2048  # in which a checkpoint is scored by default
 
@@ -27,8 +28,8 @@ class OpenedModel(NamedTuple):
     settings: Settings  # [text] and [model]
 
 
-def _open_checkpoint(files: hub.ModelFiles) -> OpenedModel:
-    checkpoint = Checkpoint(files)
+def _open_checkpoint(files: hub.ModelFiles, weights: Weights) -> OpenedModel:
+    checkpoint = Checkpoint(files, weights=weights)
     kinds = [arch.kind for arch in ARCHITECTURES.values()]
     if is_encoder(files):
         kind = checkpoint.config["model_type"]
@@ -40,19 +41,23 @@ def _open_checkpoint(files: hub.ModelFiles) -> OpenedModel:
     return OpenedModel(model, tokenizer, {"text": text, "model": model_settings(model)})
 
 
-def open_model(name: StrPath | hub.ModelFiles, revision: str | None = None) -> OpenedModel:
+def open_model(
+    name: StrPath | hub.ModelFiles, revision: str | None = None, weights: Weights = "float32"
+) -> OpenedModel:
     files = hub.files_of(name, revision)
     adapter = Adapter.in_place_of_model(files)
     base = files if adapter is None else adapter.base_files()
     if "format" not in hub.read_json(base.get(hub.CONFIG)):
-        return _open_checkpoint(files)
+        return _open_checkpoint(files, weights)
     opened = _open_folder(Path(base.name))
     if adapter is None:
         opened.model._origin = files.origin()
     else:
-        adapter.add_to(opened.model)
-        merge_lora(opened.model)
+        adapter.add_to(opened.model, is_its_base=True)
+        if not is_quantized(opened.model):
+            merge_lora(opened.model)
         restore_generation(opened.model, {"generation": files.json(generation_config.FILE) or None})
+    with_weights(opened.model, weights)
     return opened
 
 

@@ -21,6 +21,7 @@ from fastseq.tasks.language.rows import fitted_rows, maker_for
 from fastseq.training.report import as_text
 from fastseq.training.steps import finite, inferring, summed_loss
 from fastseq.weights.moving import Device, mover
+from fastseq.weights.quantizing import Weights
 
 DEFAULT_TOKENS = 100
 DEFAULT_TIME_SIZE = 64  # for a model whose context has no limit
@@ -75,10 +76,17 @@ class TextGenerator:
         self.time_size = min(longest, LONGEST_WINDOW) if time_size is None else time_size
 
     @classmethod
-    def load(cls, name_or_folder: StrPath, device: Device = "cpu", *, revision: str | None = None) -> Self:
+    def load(
+        cls,
+        name_or_folder: StrPath,
+        device: Device = "cpu",
+        *,
+        revision: str | None = None,
+        weights: Weights = "float32",
+    ) -> Self:
         """Opens one of fastseq's folders, or a checkpoint by its folder or Hugging Face name."""
         move = mover(device)
-        opened = open_model(name_or_folder, revision)
+        opened = open_model(name_or_folder, revision, weights)
         return cls(move(opened.model), opened.tokenizer, opened.settings["text"]["time_size"])
 
     def save(self, folder: StrPath) -> None:

@@ -25,6 +25,7 @@ from fastseq.training.folder import CANNOT_DESCRIBE, load_tokenizer, read_config
 from fastseq.training.settings import with_added
 from fastseq.training.steps import inferring
 from fastseq.weights.moving import Device, mover
+from fastseq.weights.quantizing import Weights, with_weights
 
 DEFAULT_BEAM = 5
 HORIZON = 1.5  # of beam_search, for length penalties up to 1; docs/performance.md has the evidence
@@ -59,7 +60,7 @@ class Translator:
         self.max_length = checked_max_length({"max_length": max_length})
 
     @classmethod
-    def load(cls, folder: StrPath, device: Device = "cpu") -> Self:
+    def load(cls, folder: StrPath, device: Device = "cpu", *, weights: Weights = "float32") -> Self:
         """Opens a folder that `fastseq train translation` or `save` wrote."""
         folder, move = Path(folder), mover(device)
         config = with_added(read_config(folder, TASK), ADDED)
@@ -68,7 +69,7 @@ class Translator:
             model = build_model(len(tokenizer), config["model"], 0, most_weights)
             translator = cls(model, tokenizer, checked_max_length(config["text"]))
         model.load_params(folder / WEIGHTS)
-        move(model)
+        move(with_weights(model, weights))
         return translator
 
     def save(self, folder: StrPath) -> None:

@@ -154,3 +154,17 @@ def test_going_on_from_another_text_gives_its_scores(compiled):
     decoding = model.start_decoding([[]])
     for ids in [3, 4, 5], [3, 4, 5], [3, 4, 5, 6, 7], [3, 9, 5], [8]:
         assert_close(decoding.step_to([ids]), model.predict([ids])[:, -1])
+
+
+def test_a_classifier_reads_as_much_as_it_was_trained_on(command, compiled):
+    assert command("finetune encoder --train tickets.csv --max-length 4 --max-steps 1 --out router")[0] == 0
+    assert command("export router --out merged")[0] == 0
+    assert Classifier.load("merged").max_length == Classifier.load("router").max_length == 4
+    Path("other.csv").write_text("id,Text,Label\n1,the cat,cat\n")
+    assert "over 1 rows" in command("evaluate router --test other.csv")[1]
+
+
+def test_unknown_tokens_are_counted(command):
+    Path("ja.csv").write_text("text,label\n" + "請求,1\n故障,2.0\n解約,2\n" * 3, "utf-8")
+    messages = command("finetune encoder --train ja.csv --max-steps 1 --out router")[2]
+    assert "50.0% of the tokens are unknown" in messages and "with 2 labels" in messages

@@ -164,3 +164,19 @@ def test_batches_hold_each_row_once_within_their_limits():
     assert sorted(row for batch in batches(0) for row in batch) == list(range(200))
     assert all(len(rows) == 1 or (len(rows) <= 4 and lengths[rows].sum() <= 50) for rows in batches(0))
     assert list(batches(0)) == list(batches(0)) != list(batches(1))
+
+
+def test_two_stray_quotation_marks_join_no_rows_of_a_tsv_file():
+    Path("t.tsv").write_text('text\tlabel\n"a\tx\nb\ty\n5"\tz\n')
+    assert [row.fields["label"] for row in read_records("t.tsv")] == ["x", "y", "z"]
+
+
+def test_a_template_that_moves_the_system_text_has_only_its_answer_scored():
+    template = (
+        "{% for m in messages[1:] %}{{ messages[0].content if loop.last and m.role == 'user' }}"
+        "{{ m.content }},{% endfor %}"
+    )
+    moving = maker(template)
+    messages = [{"role": "system", "content": "Hello"}, *chat("the cat sat on the mat", "e")]
+    (example,) = moving.examples(Record("here", {"messages": messages}))
+    assert moving._tokenizer._with_marks(example.ids[~example.scored]) == "Hellothe cat sat on the mat,"

@@ -1,0 +1,81 @@
+/* Products with quantised matrices. A task has a run of strips, and as many rows as stay in its cache. */
+#include "ops/shared.h"
+
+enum { CACHE_PERCENT = 40, TASKS_PER_THREAD = 4, MOST_STRIPS = 32 };
+
+typedef struct {
+    const fs_kernels *kernels;
+    const fs_quantized_product *product;
+    int64_t padded_depth, row_parts, strip_parts;
+    int16_t *halves; /* (rows, padded_depth) */
+    float *factors;
+} job;
+
+static size_t widened_bytes(const fs_quantized *b) {
+    return (size_t)(b->groups * fs_group_depth(b->bits) * FS_STRIP) * sizeof(int16_t);
+}
+
+static void round_rows(const void *context, int64_t first, int64_t end) {
+    const job *j = context;
+    const fs_quantized_product *p = j->product;
+    for (int64_t i = first; i < end; i++)
+        j->factors[i] =
+            j->kernels->round_row(j->halves + i * j->padded_depth, fs_at(p->a, i, 0), p->b.depth, j->padded_depth);
+}
+
+static void multiply_part(const void *context, int64_t task, void *scratch) {
+    const job *j = context;
+    const fs_quantized_product *p = j->product;
+    const int64_t row_part = task / j->strip_parts, strip_part = task % j->strip_parts;
+    const int64_t first_row = fs_part_start(p->rows, j->row_parts, row_part);
+    const fs_quantized_block block = {.b = &p->b,
+                                      .rows = fs_part_start(p->rows, j->row_parts, row_part + 1) - first_row,
+                                      .first_strip = fs_part_start(p->b.strips, j->strip_parts, strip_part),
+                                      .end_strip = fs_part_start(p->b.strips, j->strip_parts, strip_part + 1),
+                                      .halves = j->halves + first_row * j->padded_depth,
+                                      .factors = j->factors + first_row,
+                                      .bias = p->bias,
+                                      .c = fs_rows_from(p->c, first_row, 0)};
+    j->kernels->multiply_quantized(&block, scratch);
+    if (!p->epilogue.activation) return;
+    const int64_t col = block.first_strip * FS_STRIP;
+    const fs_epilogue epilogue = fs_epilogue_from(p->epilogue, first_row, col);
+    j->kernels->finish(&epilogue, fs_rows_from(block.c, 0, col), block.rows, block.end_strip * FS_STRIP - col);
+}
+
+fs_status fs_matmul_quantized(const fs_quantized_product *p) {
+    if (p->rows == 0 || p->b.strips == 0) return FS_OK;
+    job j = {.kernels = fs_current_kernels(), .product = p, .padded_depth = p->b.groups * fs_group_depth(p->b.bits)};
+    const int64_t row_bytes = j.padded_depth * (int64_t)sizeof *j.halves, lanes = j.kernels->lanes;
+    if (!(j.factors = fs_alloc((size_t)(p->rows * (row_bytes + (int64_t)sizeof(float)) + FS_LINE_BYTES))))
+        return FS_NO_MEMORY;
+    j.halves = (int16_t *)(j.factors + fs_round_up(p->rows, FS_LINE_FLOATS));
+    fs_parallel_ranges(round_rows, &j, p->rows, 100 + 3.0 * (double)(p->b.depth / lanes));
+
+    const double vectors = (double)(p->b.strips * FS_STRIP / lanes) * (double)j.padded_depth;
+    const int threads = fs_threads_for(vectors * (0.25 * (double)p->rows + 1.5));
+    const int64_t most_rows = fs_max(fs_cache_bytes() * CACHE_PERCENT / 100 / fs_max(row_bytes, 1), 8 * FS_TILE_ROWS);
+    j.row_parts = fs_ceil_div(p->rows, most_rows);
+    j.strip_parts = fs_max(fs_ceil_div(TASKS_PER_THREAD * threads, j.row_parts), p->b.strips / MOST_STRIPS);
+    j.strip_parts = fs_min(j.strip_parts, p->b.strips);
+    const fs_status status = fs_parallel(multiply_part, &j, j.row_parts * j.strip_parts, threads, widened_bytes(&p->b));
+    fs_free(j.factors);
+    return status;
+}
+
+typedef struct {
+    const fs_kernels *kernels;
+    const fs_quantized *matrix;
+    fs_rows out;
+} float_job;
+
+static void dequantize_part(const void *context, int64_t strip, void *scratch) {
+    const float_job *j = context;
+    j->kernels->dequantize_strip(j->out, j->matrix, strip, scratch);
+}
+
+fs_status fs_dequantize(const fs_quantized *matrix, fs_rows out) {
+    const float_job j = {fs_current_kernels(), matrix, out};
+    const int threads = fs_threads_for(8.0 * (double)matrix->strips * (double)matrix->depth);
+    return fs_parallel(dequantize_part, &j, matrix->strips, threads, widened_bytes(matrix));
+}

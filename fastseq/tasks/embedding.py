@@ -1,0 +1,126 @@
+"""One vector for each text, from an encoder, pooled as its files for sentence-transformers say."""
+
+from collections.abc import Iterable
+from typing import Any, Literal, NamedTuple, Self, get_args
+
+import numpy as np
+
+from fastseq import checks
+from fastseq.backends.contract import Array
+from fastseq.backends.devices import to_cpu
+from fastseq.data.batches import cuts
+from fastseq.data.lines import checked_lines
+from fastseq.data.tokenizer import Tokenizer
+from fastseq.files import StrPath
+from fastseq.models.registry import FAMILIES
+from fastseq.tasks.classification.classifier import TOKENS_AT_ONCE, encoded_rows
+from fastseq.tasks.opening import is_encoder
+from fastseq.training.steps import inferring
+from fastseq.weights import hub
+from fastseq.weights.checkpoint import Checkpoint
+from fastseq.weights.moving import Device, mover
+from fastseq.weights.quantizing import Weights
+
+Pooling = Literal["mean", "cls", "max", "last"]
+POOLING_KEYS: dict[str, Pooling] = {"mean_tokens": "mean", "cls_token": "cls", "max_tokens": "max", "lasttoken": "last"}
+
+
+class Recipe(NamedTuple):
+    pooling: Pooling = "mean"
+    normalize: bool = False
+    max_length: int | None = None
+    lower_case: bool = False
+
+
+def _pooling_of(files: hub.ModelFiles, folder: str) -> Pooling:
+    config = hub.read_json(files.get(f"{folder}/{hub.CONFIG}"))
+    modes = [key.removeprefix("pooling_mode_") for key, on in config.items() if key.startswith("pooling_mode_") and on]
+    modes = modes or np.ravel(config.get("pooling_mode") or "mean").tolist()
+    found: Any = POOLING_KEYS.get(modes[0], modes[0])
+    if len(modes) > 1 or found not in get_args(Pooling):
+        raise ValueError(f"{files.name} pools by {' and '.join(map(str, modes))}, which fastseq does not support")
+    return found
+
+
+def recipe_of(files: hub.ModelFiles) -> Recipe:
+    """A checkpoint that says nothing gets the mean, as it does in sentence-transformers."""
+    options = files.json("sentence_bert_config.json")
+    recipe = Recipe(max_length=options.get("max_seq_length"), lower_case=bool(options.get("do_lower_case")))
+    path = files.find("modules.json")
+    for module in [] if path is None else hub.read_json(path, list):
+        kind = str(module.get("type")).rpartition(".")[2] if isinstance(module, dict) else None
+        if kind == "Pooling" and hub.HUB_NAME.fullmatch(str(module.get("path"))):
+            recipe = recipe._replace(pooling=_pooling_of(files, module["path"]))
+        elif kind == "Normalize":
+            recipe = recipe._replace(normalize=True)
+        elif kind != "Transformer":
+            raise ValueError(f"{files.name} has the module {kind} in its modules.json, which fastseq does not support")
+    return recipe
+
+
+def _pooled(hs: Array, lengths: Array, pooling: Pooling) -> Array:
+    """hs (N, T, D), with zeros for padding -> (N, D)"""
+    if pooling == "mean":
+        return hs.sum(axis=1) / lengths[:, None].astype(hs.dtype)
+    if pooling == "max":
+        return hs.max(axis=1, where=(np.arange(hs.shape[1]) < lengths[:, None])[..., None], initial=-np.inf)
+    return hs[np.arange(len(hs)), 0 if pooling == "cls" else lengths - 1]
+
+
+class Embedder:
+    """An encoder and its `Tokenizer`. It reads the first `max_length` tokens of a text."""
+
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Tokenizer,
+        pooling: Pooling = "mean",
+        normalize: bool = False,
+        max_length: int | None = None,
+        lower_case: bool = False,
+    ) -> None:
+        self.model = model
+        self.tokenizer = tokenizer
+        self.pooling = checks.choice("pooling", pooling, get_args(Pooling))
+        self.normalize = checks.flag("normalize", normalize)
+        self.max_length = min(checks.whole_number("max_length", max_length or model.max_len, 2), model.max_len)
+        self.lower_case = checks.flag("lower_case", lower_case)
+
+    @classmethod
+    def load(
+        cls,
+        name_or_folder: StrPath,
+        device: Device = "cpu",
+        *,
+        revision: str | None = None,
+        weights: Weights = "float32",
+    ) -> Self:
+        """Opens a checkpoint by its folder or Hugging Face name, with its own pooling and normalising."""
+        move = mover(device)
+        files = hub.ModelFiles(name_or_folder, revision)
+        if not is_encoder(files):
+            raise ValueError(f"{files.name} is not an encoder, so it gives no vectors")
+        recipe = recipe_of(files)
+        checkpoint = Checkpoint(files, weights=weights)
+        head = "none" if checkpoint._adapter is None else None
+        model = FAMILIES[checkpoint.model_type(list(FAMILIES))].from_pretrained(checkpoint, head)
+        return cls(move(model), Tokenizer.from_pretrained(files), *recipe)
+
+    def embed(self, lines: Iterable[str]) -> Array:
+        """-> float32 (N, D), in the order of the lines. Those of like length are run together."""
+        lines = [line.strip().lower() if self.lower_case else line.strip() for line in checked_lines("lines", lines)]
+        rows = encoded_rows(self.tokenizer, lines, self.max_length)
+        order = np.argsort(rows.lengths, kind="stable")
+        vectors = np.empty((len(lines), self.model.table.W.shape[1]), np.float32)
+        with inferring(self.model):
+            for chosen in (order[cut] for cut in cuts(rows.lengths[order], TOKENS_AT_ONCE)):
+                ids = rows.padded(chosen)
+                vectors[chosen] = _pooled(to_cpu(self.model.encode(ids, ids >= 0)), rows.lengths[chosen], self.pooling)
+        if not np.isfinite(vectors).all():
+            raise FloatingPointError("the model's states hold NaN or inf")
+        if self.normalize:
+            vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+        return vectors
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.model}, pooling={self.pooling!r}, normalize={self.normalize})"
