@@ -13,8 +13,10 @@ PLATFORMS ?= gcc clang no-avx aarch64 windows
 demo: .venv/built
 	$(BIN)/fastseq demo
 
+# Many tests start a Python of their own, which may be told to write no bytecode.
 test: .venv/extra-test
-	$(BIN)/pytest
+	$(BIN)/python -m compileall -q fastseq
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 lint: .venv/extra-lint
 	$(BIN)/ruff check .

@@ -78,7 +78,7 @@ cdef dict tapes = {}  # by thread: a list of the calls that it has made, each a 
 
 
 def swap_tape(list calls):
-    """Products, norms and activations add their calls from this thread to that list, if any -> the list before"""
+    """The kernels of a decoding step add their calls from this thread to that list, if any -> the list before"""
     if not tapes and calls is None:
         return None
     before = tapes.pop(get_ident(), None)

@@ -97,6 +97,8 @@ def attention_weights(problem, saved, weights):
 
 
 def attend_to_cache(q, table, places, int64_t heads, float scale, distance_bias, out):
+    if tapes:
+        note(attend_to_cache, (q, table, places, heads, scale, distance_bias, out))
     cdef Call call = Call()
     cdef fs_cached_attention a
     a.q = call.rows(q, READ, (ANY, ANY))

@@ -1,4 +1,6 @@
 def rotate(x, turns, positions, bint inverse, out):
+    if tapes:
+        note(rotate, (x, turns, positions, inverse, out))
     cdef Call call = Call()
     cdef fs_rotation r
     cdef fs_rows source = call.rows(x, READ, (ANY, ANY))

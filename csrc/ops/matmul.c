@@ -190,7 +190,7 @@ static void choose_block(plan *p) {
     const bool few_rows = m->rows <= FEW_ROWS && !m->b_sums;
     const int64_t unpacked_rows = depth * m->cols >= LARGE_B && m->a.col == 1 ? SEVERAL_ROWS : FS_TILE_ROWS;
     const int64_t pairs_of_parts = depth * fs_min(m->cols, UNPACKED_RUN) / (2 * STREAMED_PART);
-    if (m->b.col == 1 && few_rows && m->rows == 1 && pairs_of_parts > 1 && m->cols >= SHORTEST_STREAMED_ROW)
+    if (m->b.col == 1 && few_rows && pairs_of_parts > 1 && m->cols >= SHORTEST_STREAMED_ROW)
         p->access = ROWS;
     else if (m->b.col == 1 && m->rows <= unpacked_rows) p->access = IN_PLACE;
     else if (m->b.row == 1 && m->a.col == 1 && few_rows) p->access = DOTS;

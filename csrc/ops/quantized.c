@@ -1,18 +1,23 @@
 /* Products with quantised matrices. A task has a run of strips, and as many rows as stay in its cache. */
 #include "ops/shared.h"
 
-enum { CACHE_PERCENT = 40, TASKS_PER_THREAD = 4, MOST_STRIPS = 32 };
+enum {
+    CACHE_PERCENT = 40,
+    TASKS_PER_THREAD = 4,
+    PANEL = 2, /* the most strips that a kernel widens at once */
+    MOST_PANELS = 16,
+};
 
 typedef struct {
     const fs_kernels *kernels;
     const fs_quantized_product *product;
-    int64_t padded_depth, row_parts, strip_parts;
+    int64_t padded_depth, panels, row_parts, strip_parts;
     int16_t *halves; /* (rows, padded_depth) */
     float *factors;
 } job;
 
 static size_t widened_bytes(const fs_quantized *b) {
-    return (size_t)(b->groups * fs_group_depth(b->bits) * FS_STRIP) * sizeof(int16_t);
+    return (size_t)(b->groups * fs_group_depth(b->bits) * PANEL * FS_STRIP) * sizeof(int16_t);
 }
 
 static void round_rows(const void *context, int64_t first, int64_t end) {
@@ -28,10 +33,11 @@ static void multiply_part(const void *context, int64_t task, void *scratch) {
     const fs_quantized_product *p = j->product;
     const int64_t row_part = task / j->strip_parts, strip_part = task % j->strip_parts;
     const int64_t first_row = fs_part_start(p->rows, j->row_parts, row_part);
+    const int64_t end_strip = PANEL * fs_part_start(j->panels, j->strip_parts, strip_part + 1);
     const fs_quantized_block block = {.b = &p->b,
                                       .rows = fs_part_start(p->rows, j->row_parts, row_part + 1) - first_row,
-                                      .first_strip = fs_part_start(p->b.strips, j->strip_parts, strip_part),
-                                      .end_strip = fs_part_start(p->b.strips, j->strip_parts, strip_part + 1),
+                                      .first_strip = PANEL * fs_part_start(j->panels, j->strip_parts, strip_part),
+                                      .end_strip = fs_min(end_strip, p->b.strips),
                                       .halves = j->halves + first_row * j->padded_depth,
                                       .factors = j->factors + first_row,
                                       .bias = p->bias,
@@ -56,8 +62,9 @@ fs_status fs_matmul_quantized(const fs_quantized_product *p) {
     const int threads = fs_threads_for(vectors * (0.25 * (double)p->rows + 1.5));
     const int64_t most_rows = fs_max(fs_cache_bytes() * CACHE_PERCENT / 100 / fs_max(row_bytes, 1), 8 * FS_TILE_ROWS);
     j.row_parts = fs_ceil_div(p->rows, most_rows);
-    j.strip_parts = fs_max(fs_ceil_div(TASKS_PER_THREAD * threads, j.row_parts), p->b.strips / MOST_STRIPS);
-    j.strip_parts = fs_min(j.strip_parts, p->b.strips);
+    j.panels = fs_ceil_div(p->b.strips, PANEL);
+    j.strip_parts = fs_max(fs_ceil_div(TASKS_PER_THREAD * threads, j.row_parts), j.panels / MOST_PANELS);
+    j.strip_parts = fs_min(j.strip_parts, j.panels);
     const fs_status status = fs_parallel(multiply_part, &j, j.row_parts * j.strip_parts, threads, widened_bytes(&p->b));
     fs_free(j.factors);
     return status;

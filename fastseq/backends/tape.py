@@ -10,7 +10,7 @@ from fastseq.backends.cpu import _fastseq_kernels as kernels
 
 
 class Tape:
-    """The code must compute only by products, norms and gates, or else inside `each_time`."""
+    """The code must compute only by the ops of a decoding step, or else inside `each_time`."""
 
     def __init__(self) -> None:
         self._calls: list[tuple[Callable[..., Any], tuple[Any, ...]]] = []  # each function, and its arguments
@@ -36,8 +36,8 @@ class Tape:
             function(*arguments)
 
 
-def each_time(function: Callable[..., Array], *arguments: Any) -> Array:
-    """Calls it. A tape that is being recorded will call it again, and put its result where this one is."""
+def each_time(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls it. A tape that is being recorded will call it again, and put any result where this one is."""
     calls = kernels.swap_tape(None)
     if calls is None:
         return function(*arguments)
@@ -45,7 +45,7 @@ def each_time(function: Callable[..., Array], *arguments: Any) -> Array:
         result = function(*arguments)
     finally:
         kernels.swap_tape(calls)
-    calls.append((_call_into, (result, function, arguments)))
+    calls.append((function, arguments) if result is None else (_call_into, (result, function, arguments)))
     return result
 
 

@@ -219,7 +219,7 @@ Remake = Callable[[], Array]
 
 def offer_remake(part: Any, x: Array, remake: Remake) -> None:
     """Where weights are frozen, an input that is cheap to make again is not worth its memory."""
-    if isinstance(part, Layer) and getattr(part.forward, "__module__", "").startswith("fastseq."):  # x is unchanged
+    if isinstance(part, Layer) and str(getattr(part.forward, "__module__", "")).startswith("fastseq."):  # x is safe
         part._let_go(x, remake)
 
 

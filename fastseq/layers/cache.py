@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, MutableMapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,7 +11,10 @@ from fastseq import checks
 from fastseq.backends import backend_for
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import is_array, on_device_of
+from fastseq.layers.positions import table_rows
 from fastseq.layers.sequences import Memory, Sequences
+
+FEWEST_ROWS = 128  # of a table, so that a short text never has to move
 
 
 class Places:
@@ -26,6 +29,14 @@ class Places:
         if self._uploaded is None:
             self._uploaded = on_device_of(x, self.on_host)
         return self._uploaded
+
+
+class Step(NamedTuple):
+    """What differs from one single step to the next, in arrays that a `Tape` can go on reading."""
+
+    positions: Array  # (N,), as is the next
+    new_rows: Array
+    places: Array  # (N, room)
 
 
 class Cache:
@@ -46,6 +57,7 @@ class Cache:
         self._places = Places(np.zeros((checks.whole_number("count", count, 0), 0), np.int64))
         self._lengths = np.zeros(count, np.int64)
         self._new_rows = self._places  # in the tables, of the steps that are being read
+        self._step: Step | None = None
         self._newest_of: Callable[[], Any] = lambda: None
         self._memory = memory
         self._memory_places = Places(np.zeros((count, 0), np.int64) if memory is None else _rows_of(memory.seq))
@@ -92,7 +104,7 @@ class Cache:
         unused[self._places.on_host] = False
         free = np.flatnonzero(unused[:-1])
         if len(free) < count:
-            capacity = 2 * (self._capacity - len(free) + count)
+            capacity = max(2 * (self._capacity - len(free) + count), FEWEST_ROWS)
             free = np.concatenate([free, np.arange(self._capacity, capacity)])
             self._capacity = capacity
         return free[:count]
@@ -112,15 +124,25 @@ class Cache:
         self._places = Places(self._places.on_host[:, :length])
         self._lengths = np.minimum(self._lengths, length)
 
-    def _store(self, layer: Any, kv: Array) -> Array:
-        """Takes the layer's keys and values for the newest rows, (R, width) -> its table"""
+    def _update_step(self) -> Step:
+        """For the newest step. It is the same object as before, unless that has too little room."""
+        shape = len(self._lengths), table_rows(self.length)
+        if self._step is None or self._step.places.shape != shape:
+            self._step = Step(np.empty(shape[0], np.int64), np.empty(shape[0], np.int64), np.empty(shape, np.int64))
+        self._step.positions[...] = self._newest.positions
+        self._step.new_rows[...] = self._new_rows.on_host
+        self._step.places[:, : self.length] = self._places.on_host
+        self._step.places[:, self.length :] = -1
+        return self._step
+
+    def _table_for(self, layer: Any, kv: Array) -> Array:
+        """With room for its keys and values of the newest rows, (R, width)."""
         table = self._tables.get(layer)
         if table is None or len(table) < self._capacity:
             old = table
             table = self._tables[layer] = backend_for(kv).empty((self._capacity, kv.shape[1]), kv)
             if old is not None:
                 table[: len(old)] = old
-        table[self._new_rows.beside(kv)] = kv
         return table
 
 

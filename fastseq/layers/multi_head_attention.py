@@ -10,11 +10,11 @@ from fastseq import checks
 from fastseq.backends import backend_for
 from fastseq.backends.contract import Array, AttentionProblem, Backend, Saved
 from fastseq.backends.devices import array_module, on_device_of
-from fastseq.backends.tape import each_time
+from fastseq.backends.tape import Tape, each_time
 from fastseq.layers.affine import ProductLayer
 from fastseq.layers.attention import broadcast_mask
 from fastseq.layers.base import Like, as_rows, copied
-from fastseq.layers.cache import Cache
+from fastseq.layers.cache import Cache, Step
 from fastseq.layers.heads import HeadedLayer, Heads
 from fastseq.layers.lora import LoRA
 from fastseq.layers.positions import RotaryPositions, Turn
@@ -158,7 +158,7 @@ class MultiHeadAttention(HeadedLayer):
     def _projected(self, x: Array, heads: Heads, seq: Sequences) -> Array:
         return result_of(self.qkv, "forward", run(self.qkv, x, seq, self.train_flg), (len(x), heads.columns), x)
 
-    def _turned(self, qkv: Array, heads: Heads, seq: Sequences) -> tuple[Pair, Turn | None]:
+    def _turned(self, qkv: Array, heads: Heads, seq: Sequences, step: Step | None = None) -> tuple[Pair, Turn | None]:
         """-> the queries, and the keys beside the values, with any rotary positions; and a stock layer's turn"""
         turn = None
         if self.rotary is not None:
@@ -170,7 +170,7 @@ class MultiHeadAttention(HeadedLayer):
             if stock:
                 if self.rotary.head_width != heads.width:
                     raise ValueError(f"rotary is for heads of {self.rotary.head_width}, but these have {heads.width}")
-                turn = self.rotary._turn(seq.positions, qkv)
+                turn = self.rotary._turn(seq.positions if step is None else step.positions, qkv)
                 turn.apply(given, qkv[:, turned])
             else:
                 out = run(self.rotary, given, seq, self.train_flg)
@@ -218,7 +218,10 @@ class MultiHeadAttention(HeadedLayer):
         heads = self._heads()
         if seq is not seq.cache._newest:
             raise ValueError("seq must be the one that its cache's advance gave last")
-        if memory is None:
+        has_stock_parts = self.score_bias is None and (self.rotary is None or is_stock(self.rotary, RotaryPositions))
+        if memory is None and has_stock_parts and Tape.is_recording():
+            mixed = self._attend_on_tape(self._projected(x, heads, seq), heads, seq.cache)
+        elif memory is None:
             # A tape outlives this step's seq, and must not keep the cache alive.
             mixed = each_time(self._attend_to_past, self._projected(x, heads, seq), heads, weakref.ref(seq.cache))
         else:
@@ -226,12 +229,22 @@ class MultiHeadAttention(HeadedLayer):
         self._keep(None)
         return self._project_out(mixed, seq)
 
+    def _attend_on_tape(self, qkv: Array, heads: Heads, cache: Cache) -> Array:
+        """`_attend_to_past` for one step, by calls that need no Python when they are made again."""
+        step = cache._step
+        assert step is not None
+        q, kv = self._turned(qkv, heads, cache._newest, step)[0]
+        table = cache._table_for(self, kv)
+        each_time(table.__setitem__, step.new_rows, kv)
+        return backend_for(q).cached_attention(q, table, step.places, heads.queries, self._scale(heads), None)
+
     def _attend_to_past(self, qkv: Array, heads: Heads, cache_of: Callable[[], Any]) -> Array:
         cache: Cache = cache_of()
         seq = cache._newest
         backend = backend_for(qkv)
         q, kv = self._turned(qkv, heads, seq)[0]
-        table = cache._store(self, kv)
+        table = cache._table_for(self, kv)
+        table[cache._new_rows.beside(kv)] = kv
         places = cache._places.beside(q)
         if seq.rows == len(places):
             bias = self._distance_bias(places.shape[1], q)

@@ -21,12 +21,17 @@ def sinusoids(start: int, end: int, width: int) -> Array:
     return np.where(np.arange(width) % 2, np.cos(angles), np.sin(angles))
 
 
+def table_rows(count: int) -> int:
+    """A tape has room for as many steps, so it is recorded again whenever a table that it reads has to grow."""
+    return max(1 << (count - 1).bit_length(), 256)
+
+
 def first_rows(layer: Layer, make: Callable[[int, int, int], Array], count: int, width: int, like: Array) -> Array:
     """At least `count` rows of the table make(start, end, width), which the layer keeps for its next call."""
     table = vars(layer).get("_cached_table")
     wanted = type(like), like.dtype, width
     if table is None or len(table) < count or (type(table), table.dtype, table.shape[1]) != wanted:
-        table = on_device_of(like, make(0, 1 << count.bit_length(), width).astype(like.dtype))
+        table = on_device_of(like, make(0, table_rows(count), width).astype(like.dtype))
         vars(layer)["_cached_table"] = table
     return table
 

@@ -12,6 +12,7 @@ from fastseq.layers.protocol.parts import is_ours
 from fastseq.layers.sequences import Sequences
 
 MOST_ROWS = 16  # past which Python's share is small, and the tape's arrays are not
+LONGEST = 1 << 16  # steps, past which rotary positions keep no table from 0
 
 
 def can_be_taped(part: Any, dtype: Any) -> bool:
@@ -45,6 +46,8 @@ class CachedLinks:
         self._first_residual = next((i for i, link in enumerate(links) if isinstance(link, ResidualLink)), None)
         self._can_tape: bool | None = None
         self._tape: Tape | None = None
+        self._step: Any = None  # that it reads
+        self._capacity = 0  # of the tables that it reads
         self._input: Array
         self._output: Array
 
@@ -52,6 +55,7 @@ class CachedLinks:
         start = self._first_residual
         assert seq.cache is not None
         is_a_step = seq.shape[1] == 1 and seq.rows <= MOST_ROWS and seq is seq.cache._newest
+        is_a_step = is_a_step and seq.cache.length < LONGEST
         if start is None or self._can_tape is False or not is_a_step or saves_for_backward() or Tape.is_recording():
             return _through(self._links, x, seq)
         x = _through(self._links[:start], x, seq)
@@ -60,8 +64,11 @@ class CachedLinks:
             self._can_tape = hasattr(x, "dtype") and all(_link_can_be_taped(link, x.dtype) for link in blocks)
         if not (self._can_tape and Tape.suits(x)):
             return _through(blocks, x, seq)
-        if self._tape is None or self._input.shape != x.shape:
+        step = seq.cache._update_step()
+        if self._tape is None or step is not self._step or self._capacity != seq.cache._capacity:
             self._tape = None
+            self._step = step
+            self._capacity = seq.cache._capacity
             self._input = copied(x)
             tape = Tape()
             with tape.recording():

@@ -6,8 +6,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+
 from fastseq.backends.contract import Array
-from fastseq.backends.devices import to_cpu
+from fastseq.backends.devices import address_of, to_cpu
 from fastseq.files import StrPath, write_json, writing_to
 from fastseq.layers.protocol.comparing import stock_options, weights_by_path
 from fastseq.layers.protocol.parts import named_layers
@@ -115,6 +117,11 @@ class PretrainedModel(BaseModel):
             write_json(path / hub.CONFIG, config)
 
 
+def _same_view(view: Array, whole: Array, other: Array) -> Array:
+    """Of `other`, which is laid out as `whole` is."""
+    return np.ndarray(view.shape, view.dtype, other.ravel("K"), address_of(view) - address_of(whole), view.strides)
+
+
 def _finish_loading(model: Any, checkpoint: Checkpoint) -> None:
     """Merges any adapter. Each large matrix is read, has its part of that added, and is quantised, before the next."""
     kind: Any = checkpoint._weights
@@ -136,12 +143,17 @@ def _finish_loading(model: Any, checkpoint: Checkpoint) -> None:
         replace_each(model, {path: layer.base for path, layer in adapted.items()})
         set_frozen(model, "*", False)
 
-    def fill(path: str, W: Array) -> None:
-        checkpoint._read(unread.pop(id(memory_of(W)), []))
+    def values_of(path: str, W: Array) -> Array:
+        """They go into a stand-in. The allocator might never give back the pages of W, once those were written."""
+        values = W
+        if readings := unread.pop(id(memory_of(W)), None):
+            values = np.zeros_like(W)
+            checkpoint._read([reading._replace(view=_same_view(reading.view, W, values)) for reading in readings])
         if path in adapted:
-            adapted[path].add_to(W)
+            adapted[path].add_to(values)
+        return values
 
-    quantize_in_turn(model, kind, fill)
+    quantize_in_turn(model, kind, values_of)
     for path in set(adapted) - set(large_layers(model, kind)):
         adapted[path].add_to(adapted[path].base.params[0])
 

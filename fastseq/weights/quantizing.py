@@ -61,15 +61,16 @@ def put_in_place(model: Any, new_by_id: Mapping[int, Array]) -> None:
         vars(layer)["_frozen_grads"] = frozen_places(own_list(layer, "grads"))
 
 
-def quantize_in_turn(model: Any, kind: Kind, fill: Callable[[str, Array], None]) -> None:
-    """`fill(path, W)` gives each matrix its values just before, so that only one need be held in floats."""
+def quantize_in_turn(model: Any, kind: Kind, values_of: Callable[[str, Array], Array]) -> None:
+    """`values_of(path, W)` gives each matrix's values just before, so that only one need be held in floats."""
     layers = named_layers(model)
     for path, own_kind in large_layers(model, kind).items():
         layer = layers[path]
         W = layer.params[0]
-        fill(path, W)
+        values = values_of(path, W)
         is_table = isinstance(layer, TokenTable)
-        matrix = quantized(f"{path}.W", W.T if is_table else W, own_kind)
+        matrix = quantized(f"{path}.W", values.T if is_table else values, own_kind)
+        del values
         put_in_place(layer, {id(W): matrix.T if is_table else matrix})
 
 
@@ -99,7 +100,7 @@ def quantize(model: Any, kind: Kind) -> None:
     listed.clear()
     if lora_layers(model):
         merge_lora(model)
-    quantize_in_turn(model, kind, lambda path, W: None)
+    quantize_in_turn(model, kind, lambda path, W: W)
 
 
 def with_weights(model: Any, weights: Weights) -> Any:

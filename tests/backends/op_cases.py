@@ -303,7 +303,7 @@ def basic_cases():
     for kind in "int8", "int4":
         for i, width in enumerate(WIDTHS):
             yield partial(quantized_affine, R=i % 14, D=WIDTHS[-1 - i], H=width, kind=kind, first=i % 3 * 9)
-        for R, D, H in [(1, 700, 900), (250, 1100, 70), (700, 9, 8001), (2, 4100, 600)]:
+        for R, D, H in [(1, 700, 900), (250, 1100, 70), (19, 9, 8300), (2, 4100, 600)]:
             yield partial(quantized_affine, R=R, D=D, H=H, kind=kind)
 
     for width in WIDTHS:

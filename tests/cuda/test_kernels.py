@@ -82,7 +82,8 @@ def check(cupy, case):
 
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.func is not op_cases.empty])
 def test_an_op_case(cupy, request, name):
-    if CASES[name].keywords.get("T") != 0 and not is_left_to_reference(CASES[name], "cuda"):  # no step, no kernel
+    needs_no_kernel = CASES[name].keywords.get("T") == 0 or CASES[name].func is op_cases.product  # that is all cuBLAS
+    if not needs_no_kernel and not is_left_to_reference(CASES[name], "cuda"):
         request.getfixturevalue("launched")
     check(cupy, CASES[name])
 

@@ -40,6 +40,13 @@ def test_a_replayed_step_has_the_bits_of_one_that_is_run(name, change, monkeypat
     assert_same_bits(replayed, list(steps(model)))
 
 
+def test_a_tape_follows_its_cache_as_that_grows(monkeypatch, compiled):
+    model = MODELS["llama"]()
+    replayed = fastseq.sample(model, [[1], [2, 3, 4]], 600, seed=0)
+    monkeypatch.setattr(replaying, "MOST_ROWS", 0)
+    assert replayed == fastseq.sample(model, [[1], [2, 3, 4]], 600, seed=0)
+
+
 def test_a_part_that_is_patched_is_called_at_every_step(compiled):
     model, calls = MODELS["llama"](), []
     down = model.stack.blocks[0].feed_forward.down

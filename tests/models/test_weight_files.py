@@ -75,7 +75,7 @@ def test_every_pickle_protocol_opens(protocol, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("metadata", "message"), [(None, "not written by"), ({"format": "fastseq-params", "version": "2"}, "newer fastseq")]
+    ("metadata", "message"), [(None, "not written by"), ({"format": "fastseq-params", "version": "3"}, "newer fastseq")]
 )
 def test_another_safetensors_file_is_refused(metadata, message):
     safetensors.numpy.save_file({"0": f32([1])}, "w.safetensors", metadata)

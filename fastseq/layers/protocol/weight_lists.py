@@ -198,11 +198,15 @@ def own_list(layer: Any, kind: Kind) -> Any:
 def follow_freezing(root: Any) -> None:
     """A part that is frozen or unfrozen by itself gets new gradients. Lists that were made by hand take those up."""
     layers = all_layers(root)
+    holders_by_part: dict[int, list[Any]] = {}
+    for holder in layers:
+        if own_list(holder, "params"):
+            for part in all_layers(holder)[1:]:
+                holders_by_part.setdefault(id(part), []).append(holder)
     for part in reversed(layers[1:]):
         if "_frozen_grads" in vars(part):
-            for holder in layers:
-                if holder is not part and id(part) in map(id, all_layers(holder)):
-                    _take_up(holder, part)
+            for holder in holders_by_part.get(id(part), ()):
+                _take_up(holder, part)
 
 
 def _take_up(holder: Any, part: Any) -> None:

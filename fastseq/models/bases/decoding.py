@@ -144,7 +144,9 @@ class CachedDecoding(Continuation):
     def _select_state(self, rows: Array) -> None:
         self._sources = self._sources[rows]
         if self.cache is not None:
+            longest = self.cache.length
             self.cache.select(rows)
+            self._ids = self._ids[:, longest - self.cache.length :]  # if the longest of unequal texts has gone
 
 
 def is_unchanged(decoding: Any) -> bool:

@@ -136,7 +136,7 @@ def test_a_folder_in_use_is_left_alone():
 
 def test_shift_jis_is_named_and_then_read(command, refusal):
     Path("text").write_bytes((SENTENCES * 60).replace("\n", "\r\n").encode("cp932"))
-    assert "--encoding cp932" in refusal(train("gpt", 5)) and "--encoding" in refusal("evaluate saved --text text")
+    assert "cp932 for Shift_JIS" in refusal(train("gpt", 5)) and "--encoding" in refusal("evaluate saved --text text")
     assert command("train lm --text text --encoding cp932 --out saved --resume")[0] == 0  # so it is the same text
 
 
@@ -160,7 +160,7 @@ def test_shift_jis_is_named_and_then_read(command, refusal):
         ("generate saved --top-p 2", "top_p"),
         (f"generate {FIXTURES / 'translator_v1'}", "for translation"),
         ("translate saved", "for language modelling"),
-        ("evaluate saved", "give --text"),
+        ("evaluate saved", "--text for running text"),
         ("evaluate saved --text nothing", "nothing is empty"),
         ("evaluate saved --text text --beam 2", "translator's"),
     ],

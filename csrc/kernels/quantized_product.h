@@ -1,0 +1,169 @@
+/* The product with a quantised matrix, whose layout is in fastseq.h.
+ *
+ * The rows of a are rounded to 16 bits, not 8. A multiply-add of halves does as much on AVX2 as one of bytes, which
+ * needs a second multiply to widen its sums; it cannot saturate, and a row's outliers leave the rest their digits.
+ * A group's sum is an exact integer, and groups are added in order, so no result depends on its tile or its batch.
+ */
+#ifndef u_product_step
+#define u_product_step u_dot_halves
+#endif
+
+/* With one lane, a strip is too many vectors for any registers, and unrolling it takes minutes to compile. */
+#ifdef HAS_ONE_LANE
+#define FOR_ACROSS(j, count) for (int j = 0; j < (count); j++)
+#else
+#define FOR_ACROSS FS_UNROLLED
+#endif
+
+enum {
+    STRIP_VECTORS = FS_STRIP / LANES,
+    PANEL_STRIPS = STRIP_VECTORS == 1 ? 2 : 1, /* that are widened side by side, so that a broadcast serves twice */
+    PANEL_VECTORS = PANEL_STRIPS * STRIP_VECTORS,
+    PANEL_WIDTH = PANEL_STRIPS * FS_STRIP,
+    STREAMED_ROWS = 4,       /* of a tile that widens the codes in its registers, as they come from memory */
+    MOST_STREAMED_ROWS = 16, /* past which a panel is widened once, into scratch */
+    STEPS_AT_ONCE = STRIP_VECTORS > 2 ? 1 : 4,
+    WORDS_AHEAD = 1024,
+};
+
+typedef struct {
+    int64_t first_row;
+    int64_t strips[PANEL_STRIPS]; /* a lone last strip stands here twice */
+    const uint32_t *words;        /* the first strip's codes, or the panel's widened pairs */
+} quantized_tile;
+
+FS_INLINE uvec broadcast_pair(const int16_t *halves) {
+    uint32_t pair;
+    memcpy(&pair, halves, sizeof pair);
+    return u_set(pair);
+}
+
+/* Pair `which` of the 16 / bits that a vector of codes holds. */
+FS_INLINE uvec widened(uvec codes, const int8_t *levels, const int bits, const int which) {
+    if (bits == 4) codes = u_look_up(levels, u_and(u_shift_right(codes, which / 2 * 4), u_set(0x0f0f0f0f)));
+    return which % 2 ? u_odd_bytes(codes) : u_even_bytes(codes);
+}
+
+/* Adds one line of words, times the rows of a, to the sums. */
+FS_INLINE void add_line(uvec sums[][PANEL_VECTORS], const int16_t *a, int64_t a_row, const uint32_t *words,
+                        const int8_t *levels, const int rows, const int vectors, const int bits) {
+    if (bits < 16) prefetch_later((uintptr_t)words + WORDS_AHEAD * sizeof *words);
+    FS_UNROLLED (which, 16 / bits) {
+        uvec weights[PANEL_VECTORS];
+        FOR_ACROSS (j, vectors) {
+            weights[j] = u_load(words + j * LANES);
+            if (bits < 16) weights[j] = widened(weights[j], levels, bits, which);
+        }
+        FS_UNROLLED (i, rows) {
+            const uvec pair = broadcast_pair(a + i * a_row + 2 * which);
+            FOR_ACROSS (j, vectors) sums[i][j] = u_product_step(pair, weights[j], sums[i][j]);
+        }
+    }
+}
+
+/* Some rows of one strip of codes, or if `bits` is 16 of one widened panel. */
+FS_INLINE void multiply_quantized_tile(const fs_quantized_block *block, const quantized_tile *t, const int rows,
+                                       const int bits) {
+    const fs_quantized *b = block->b;
+    const int vectors = bits < 16 ? STRIP_VECTORS : PANEL_VECTORS;
+    const int64_t group = fs_group_depth(bits < 16 ? bits : b->bits), a_row = b->groups * group;
+    const int16_t *a = block->halves + t->first_row * a_row;
+    const uint32_t *words = t->words;
+    int8_t levels[16];
+    memcpy(levels, b->levels, sizeof levels);
+
+    vec totals[FS_TILE_ROWS][PANEL_VECTORS];
+    FS_UNROLLED (i, rows)
+        FOR_ACROSS (j, vectors) totals[i][j] = v_set(0);
+    for (int64_t g = 0; g < b->groups; g++) {
+        uvec sums[FS_TILE_ROWS][PANEL_VECTORS];
+        FS_UNROLLED (i, rows)
+            FOR_ACROSS (j, vectors) sums[i][j] = u_set(0);
+        for (int64_t step = 0; step < group * bits / 32; step += STEPS_AT_ONCE)
+            FS_UNROLLED (unused, STEPS_AT_ONCE) {
+                add_line(sums, a, a_row, words, levels, rows, vectors, bits);
+                a += 32 / bits;
+                words += vectors * LANES;
+            }
+        FOR_ACROSS (j, vectors) {
+            const float *scales = b->scales + (t->strips[j / STRIP_VECTORS] * b->groups + g) * FS_STRIP;
+            if (bits < 16 && j == 0) prefetch_later(address_of(scales, WORDS_AHEAD / 4));
+            const vec scale = v_load(scales + j % STRIP_VECTORS * LANES);
+            FS_UNROLLED (i, rows) totals[i][j] = v_fma(v_from_integers(sums[i][j]), scale, totals[i][j]);
+        }
+    }
+    FOR_ACROSS (j, vectors) {
+        const int64_t col = t->strips[j / STRIP_VECTORS] * FS_STRIP + j % STRIP_VECTORS * LANES;
+        const vec bias = block->bias ? v_load(block->bias + col) : v_set(0);
+        FS_UNROLLED (i, rows) {
+            const int64_t row = t->first_row + i;
+            v_store(fs_at(block->c, row, col), v_fma(v_set(block->factors[row]), totals[i][j], bias));
+        }
+    }
+}
+
+typedef void (*quantized_tile_kernel)(const fs_quantized_block *, const quantized_tile *);
+
+#define DEFINE_QUANTIZED_TILE(rows, bits)                                                                  \
+    static void quantized_tile_##rows##_##bits(const fs_quantized_block *block, const quantized_tile *t) { \
+        multiply_quantized_tile(block, t, rows, bits);                                                     \
+    }
+#define DEFINE_QUANTIZED_TILES(bits) \
+    DEFINE_QUANTIZED_TILE(1, bits)   \
+    DEFINE_QUANTIZED_TILE(2, bits)   \
+    DEFINE_QUANTIZED_TILE(3, bits)   \
+    DEFINE_QUANTIZED_TILE(4, bits)
+#define QUANTIZED_TILES(bits) \
+    quantized_tile_1_##bits, quantized_tile_2_##bits, quantized_tile_3_##bits, quantized_tile_4_##bits
+DEFINE_QUANTIZED_TILES(4)
+DEFINE_QUANTIZED_TILES(8)
+DEFINE_QUANTIZED_TILES(16)
+DEFINE_QUANTIZED_TILE(5, 16)
+DEFINE_QUANTIZED_TILE(6, 16)
+
+static const quantized_tile_kernel streamed_tiles[2][STREAMED_ROWS] = {{QUANTIZED_TILES(4)}, {QUANTIZED_TILES(8)}};
+static const quantized_tile_kernel widened_tiles[FS_TILE_ROWS] = {QUANTIZED_TILES(16), quantized_tile_5_16,
+                                                                  quantized_tile_6_16};
+
+FS_INLINE void widen_lines(uint32_t *to, const uint32_t *codes, int64_t lines, const int8_t *levels, const int bits) {
+    for (int64_t line = 0; line < lines; line++, codes += FS_STRIP) {
+        prefetch_later((uintptr_t)codes + WORDS_AHEAD * sizeof *codes);
+        FS_UNROLLED (which, 16 / bits) {
+            FOR_ACROSS (j, STRIP_VECTORS)
+                u_store(to + j * LANES, widened(u_load(codes + j * LANES), levels, bits, which));
+            to += PANEL_WIDTH;
+        }
+    }
+}
+
+/* -> FS_STRIP columns of a panel, which is (padded depth / 2, PANEL_WIDTH) pairs */
+static void widen_strip(uint32_t *to, const fs_quantized *b, int64_t strip) {
+    const int64_t lines = fs_lines_of_strip(b);
+    if (b->bits == 4) widen_lines(to, b->codes + strip * lines * FS_STRIP, lines, b->levels, 4);
+    else widen_lines(to, b->codes + strip * lines * FS_STRIP, lines, b->levels, 8);
+}
+
+static void multiply_quantized(const fs_quantized_block *block, uint32_t *scratch) {
+    const fs_quantized *b = block->b;
+    const bool streams = block->rows <= MOST_STREAMED_ROWS;
+    const quantized_tile_kernel *by_height = streams ? streamed_tiles[b->bits == 8] : widened_tiles;
+    const int64_t tiles = fs_ceil_div(block->rows, streams ? STREAMED_ROWS : FS_TILE_ROWS);
+    const int64_t low_height = block->rows / tiles, tall_tiles = block->rows % tiles;
+    const int64_t strips_at_once = streams ? 1 : PANEL_STRIPS, lines = fs_lines_of_strip(b);
+    const int64_t lines_ahead = streams ? 0 : fs_ceil_div(PANEL_STRIPS * lines, tiles);
+    for (int64_t strip = block->first_strip; strip < block->end_strip; strip += strips_at_once) {
+        const uint32_t *codes = b->codes + strip * lines * FS_STRIP;
+        quantized_tile t = {.words = streams ? codes : scratch};
+        for (int64_t i = 0; i < strips_at_once; i++) {
+            t.strips[i] = fs_min(strip + i, block->end_strip - 1);
+            if (!streams) widen_strip(scratch + i * FS_STRIP, b, t.strips[i]);
+        }
+        uintptr_t next_panel = (uintptr_t)codes + (uintptr_t)(PANEL_STRIPS * lines * FS_LINE_BYTES);
+        for (int64_t index = 0; index < tiles; index++) {
+            const int64_t height = low_height + (index < tall_tiles);
+            for (int64_t i = 0; i < lines_ahead; i++, next_panel += FS_LINE_BYTES) prefetch_later(next_panel);
+            by_height[height - 1](block, &t);
+            t.first_row += height;
+        }
+    }
+}
