@@ -14,9 +14,16 @@ FLAGS = {
     "msvc": ["/std:c11", "/O2", "/GL-"],  # link-time optimisation could leak AVX into the baseline
 }
 MINGW_FLAGS = ["-Wa,-muse-unaligned-vector-move"]  # its GCC cannot align the stack for AVX
+AVX2 = ["-mavx2", "-mfma"]
 AVX512 = ["-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mfma"]
 ISA_FLAGS = {
-    "unix": {"avx2": ["-mavx2", "-mfma"], "avx512": AVX512, "avx512_bf16": [*AVX512, "-mavx512bf16"]},
+    "unix": {
+        "avx2": AVX2,
+        "avx2_vnni": AVX2,
+        "avx512": AVX512,
+        "avx512_bf16": [*AVX512, "-mavx512bf16"],
+        "avx512_vnni": [*AVX512, "-mavx512vnni"],
+    },
     "msvc": {"avx2": ["/arch:AVX2"], "avx512": ["/arch:AVX512"]},
 }
 

@@ -74,9 +74,14 @@ typedef struct {
     const float *bias; /* (cols) or NULL; not with accumulate */
     float *b_sums;     /* (cols) or NULL: alpha times the column sums of b, a bias gradient */
     fs_epilogue epilogue;
+    const float *packed_b; /* or NULL: what fs_pack made of b, to be read in its place where that suits */
 } fs_product;
 
 fs_status fs_matmul(const fs_product *product);
+
+/* b -> (its strips, depth, fs_strip_width()), for the current instruction set. */
+int64_t fs_strip_width(void);
+void fs_pack(fs_matrix b, int64_t depth, int64_t cols, float *strips);
 
 /* ---- Quantised matrices ---- */
 

@@ -59,6 +59,7 @@ from fastseq.weights.base_model import BaseModel
 from fastseq.weights.checkpoint import Checkpoint
 from fastseq.weights.lora import add_lora, merge_lora
 from fastseq.weights.moving import to_cpu, to_gpu
+from fastseq.weights.packing import packed
 from fastseq.weights.pretrained_model import PretrainedModel
 from fastseq.weights.quantizing import quantize
 
@@ -211,6 +212,7 @@ __all__ = [
     "no_backward",
     "no_dropout",
     "normalize",
+    "packed",
     "plot_attention",
     "plot_learning_curves",
     "ppmi",

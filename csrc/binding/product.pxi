@@ -11,9 +11,9 @@ cdef fs_epilogue describe_epilogue(Call call, epilogue, int64_t rows, int64_t co
     return e
 
 
-def matmul(a, b, c, bias=None, b_sums=None, float alpha=1, bint accumulate=False, epilogue=None):
+def matmul(a, b, c, bias=None, b_sums=None, float alpha=1, bint accumulate=False, epilogue=None, packed_b=None):
     if tapes:
-        note(matmul, (a, b, c, bias, b_sums, alpha, accumulate, epilogue))
+        note(matmul, (a, b, c, bias, b_sums, alpha, accumulate, epilogue, packed_b))
     cdef Call call = Call()
     cdef fs_product p
     p.a = call.matrix(a, READ, (ANY, ANY))
@@ -25,6 +25,25 @@ def matmul(a, b, c, bias=None, b_sums=None, float alpha=1, bint accumulate=False
     p.b_sums = call.optional_floats(b_sums, WRITE, (p.cols,))
     p.alpha, p.accumulate = alpha, accumulate
     p.epilogue = describe_epilogue(call, epilogue, p.rows, p.cols)
+    p.packed_b = NULL if packed_b is None else call.floats(packed_b, READ, packed_shape(p.depth, p.cols))
     with nogil:
         status = fs_matmul(&p)
     check(status)
+
+
+def strip_width():
+    return fs_strip_width()
+
+
+cdef tuple packed_shape(int64_t depth, int64_t cols):
+    cdef int64_t width = fs_strip_width()
+    return (cols + width - 1) // width, depth, width
+
+
+def pack(b, strips):
+    cdef Call call = Call()
+    cdef fs_matrix source = call.matrix(b, READ, (ANY, ANY))
+    cdef int64_t depth = call.shape[0], cols = call.shape[1]
+    cdef float *target = call.floats(strips, WRITE, packed_shape(depth, cols))
+    with nogil:
+        fs_pack(source, depth, cols, target)

@@ -18,6 +18,7 @@ enum {
 
     FEW_ROWS = 2,             /* up to this many rows, a large or transposed b is streamed, */
     SEVERAL_ROWS = 16,        /* and up to this many, a large one is still not packed */
+    STRIP_ROWS = 96,          /* up to this many, a b that came packed is read a strip at a time */
     LARGE_B = 64 << 10,       /* floats */
     STREAMED_PART = 96 << 10, /* floats of such a b in one task */
     SHORTEST_STREAMED_ROW = 256,
@@ -31,7 +32,7 @@ enum {
     TASKS_PER_THREAD = 6, /* enough to even out a core that is slowed by other work */
 };
 
-typedef enum { PACKED, IN_PLACE, DOTS, ROWS } b_access;
+typedef enum { PACKED, PREPACKED, IN_PLACE, DOTS, ROWS } b_access;
 
 typedef struct {
     fs_product product;
@@ -92,8 +93,9 @@ static fs_product task_product(const plan *p, int64_t index) {
         if (m.b_sums) m.b_sums = fs_at(m.c, m.rows, 0);
     }
     m = some_rows(m, fs_part_start(m.rows, p->row_parts, row_part), fs_part_start(m.rows, p->row_parts, row_part + 1));
-    return some_cols(m, width * fs_part_start(strips(p), p->col_parts, col_part),
-                     width * fs_part_start(strips(p), p->col_parts, col_part + 1));
+    const int64_t first_col = width * fs_part_start(strips(p), p->col_parts, col_part);
+    if (p->access == PREPACKED) m.packed_b += first_col * m.depth; /* its depth is never sliced */
+    return some_cols(m, first_col, width * fs_part_start(strips(p), p->col_parts, col_part + 1));
 }
 
 /* ---- One task ---- */
@@ -140,6 +142,21 @@ static void multiply_packed(const plan *p, const fs_product *m, float *scratch) 
     }
 }
 
+/* `strips` is where this block of b begins. With few rows the time goes on reading it, so each strip fetches the next.
+ */
+static void multiply_prepacked(const plan *p, const fs_product *m, const float *strips) {
+    const int64_t width = p->kernels->strip_width, b_strip = width * p->product.depth;
+    const bool by_strips = p->product.rows <= STRIP_ROWS;
+    const int64_t step = by_strips ? width : m->cols;
+    for (int64_t col = 0; col < m->cols; col += step) {
+        const fs_product part = some_cols(*m, col, col + step);
+        fs_block block = block_of(&part, (fs_rows){(float *)strips + col / width * b_strip, width}, b_strip);
+        block.cold = !by_strips;
+        if (by_strips) block.upcoming = block.b.data + b_strip, block.upcoming_floats = width * m->depth;
+        p->kernels->multiply(&block);
+    }
+}
+
 static void multiply_in_place(const plan *p, const fs_product *m, float *scratch) {
     const int64_t whole = m->cols - m->cols % p->kernels->lanes;
     const fs_product body = some_cols(*m, 0, whole), tail = some_cols(*m, whole, m->cols);
@@ -163,6 +180,8 @@ static void run_task(const void *job, int64_t index, void *scratch) {
         } else if (p->access == ROWS) {
             const fs_block block = block_of(&m, (fs_rows){m.b.data, m.b.row}, 0);
             p->kernels->multiply_by_rows(&block);
+        } else if (p->access == PREPACKED) {
+            multiply_prepacked(p, &m, m.packed_b + first * p->kernels->strip_width);
         } else if (p->access == IN_PLACE) {
             multiply_in_place(p, &m, scratch);
         } else {
@@ -190,8 +209,8 @@ static void choose_block(plan *p) {
     const bool few_rows = m->rows <= FEW_ROWS && !m->b_sums;
     const int64_t unpacked_rows = depth * m->cols >= LARGE_B && m->a.col == 1 ? SEVERAL_ROWS : FS_TILE_ROWS;
     const int64_t pairs_of_parts = depth * fs_min(m->cols, UNPACKED_RUN) / (2 * STREAMED_PART);
-    if (m->b.col == 1 && few_rows && pairs_of_parts > 1 && m->cols >= SHORTEST_STREAMED_ROW)
-        p->access = ROWS;
+    if (m->packed_b) p->access = PREPACKED;
+    else if (m->b.col == 1 && few_rows && pairs_of_parts > 1 && m->cols >= SHORTEST_STREAMED_ROW) p->access = ROWS;
     else if (m->b.col == 1 && m->rows <= unpacked_rows) p->access = IN_PLACE;
     else if (m->b.row == 1 && m->a.col == 1 && few_rows) p->access = DOTS;
     else p->access = PACKED;
@@ -204,15 +223,16 @@ static void choose_block(plan *p) {
     }
 
     int64_t deepest = packs_a(p) ? DEPTH_TRANSPOSED : DEPTH;
-    if (p->access != PACKED) deepest = p->access == IN_PLACE ? DEPTH_IN_PLACE : UNPACKED_RUN;
+    const bool in_blocks = p->access == PACKED || (p->access == PREPACKED && m->rows > STRIP_ROWS);
+    if (!in_blocks) deepest = p->access == IN_PLACE ? DEPTH_IN_PLACE : UNPACKED_RUN;
     p->depth_step = fs_ceil_div(depth, fs_ceil_div(depth, deepest));
     if (p->depth_step < depth) p->depth_step = fs_round_up(p->depth_step, FS_LINE_FLOATS);
 
     const int64_t floats = fs_cache_bytes() * CACHE_PERCENT / 100 / (int64_t)sizeof(float);
-    p->block_cols = p->access == PACKED ? fs_max(floats / p->depth_step / width, 1) * width : UNPACKED_RUN;
+    p->block_cols = in_blocks ? fs_max(floats / p->depth_step / width, 1) * width : UNPACKED_RUN;
 
     /* A small c under a long depth offers little else to share out. */
-    bool sliced = p->access != DOTS && !m->epilogue.activation && m->rows * m->cols <= SLICED_OUTPUT;
+    bool sliced = p->access != DOTS && !m->packed_b && !m->epilogue.activation && m->rows * m->cols <= SLICED_OUTPUT;
     p->slices = sliced ? fs_max(fs_min(depth / SLICE_DEPTH, MOST_SLICES), 1) : 1;
 }
 
@@ -280,6 +300,20 @@ void fs_copy_to_rows(fs_rows to, fs_matrix from, int64_t rows, int64_t cols) {
     fs_parallel_ranges(copy_rows, &job, fs_ceil_div(rows, FS_LINE_FLOATS), 10.0 * (double)cols);
 }
 
+static void pack_strips(const void *context, int64_t first, int64_t end) {
+    const copy_job *job = context;
+    const int64_t width = job->to.row, cols = fs_min(end * width, job->cols) - first * width;
+    job->kernels->pack(fs_rows_from(job->to, first * job->rows, 0), width, width * job->rows,
+                       fs_matrix_from(job->from, 0, first * width), job->rows, cols);
+}
+
+int64_t fs_strip_width(void) { return fs_current_kernels()->strip_width; }
+
+void fs_pack(fs_matrix b, int64_t depth, int64_t cols, float *strips) {
+    const copy_job job = {fs_current_kernels(), {strips, fs_strip_width()}, b, depth, cols};
+    fs_parallel_ranges(pack_strips, &job, fs_ceil_div(cols, job.to.row), (double)(depth * job.to.row));
+}
+
 typedef struct {
     const fs_kernels *kernels;
     const fs_product *product;
@@ -315,7 +349,7 @@ static fs_status multiply_turned(const fs_product *m, const fs_kernels *kernels)
 }
 
 static fs_status multiply_with(fs_product m, const fs_kernels *kernels) {
-    const bool several_rows = m.rows > FEW_ROWS && m.rows <= SEVERAL_ROWS && !m.b_sums;
+    const bool several_rows = m.rows > FEW_ROWS && m.rows <= SEVERAL_ROWS && !m.b_sums && !m.packed_b;
     if (several_rows && m.b.col != 1 && m.depth * m.cols >= LARGE_B) return multiply_turned(&m, kernels);
     if (m.a.col == 1 || m.cols < WIDE || m.rows * m.depth > SHARED_A_FLOATS) return plan_and_run(&m, kernels);
 
@@ -332,6 +366,7 @@ fs_status fs_matmul(const fs_product *product) {
     fs_product m = *product;
     if (m.cols == 0) return FS_OK;
     const fs_kernels *for_pairs = fs_kernels_for_pairs(m.rows, m.cols, m.depth);
+    if (for_pairs || m.b_sums || m.a.col != 1) m.packed_b = NULL;
     if (!for_pairs) return multiply_with(m, fs_current_kernels());
 
     m.a = fs_paired(m.a, m.rows, m.depth);

@@ -12,6 +12,10 @@
 
 #if FS_X86 && !defined(_MSC_VER)
 #define FS_AVX512_BF16 1
+#define FS_AVX512_VNNI 1
+#if __has_include(<avxvnniintrin.h>) /* from GCC 11 and Clang 12 on */
+#define FS_AVX_VNNI 1
+#endif
 #endif
 
 #if defined(__GNUC__) || defined(__clang__)

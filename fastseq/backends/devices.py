@@ -30,6 +30,11 @@ def address_of(x: Any) -> int:
     return int(x.ctypes.data if isinstance(x, np.ndarray) else x.data.ptr)
 
 
+def memory_of(x: Any) -> Any:
+    """The array that a view is of."""
+    return x.base if isinstance(x.base, np.ndarray) else x
+
+
 def on_device_of(like: Any, x: Any) -> Any:
     return to_cpu(x) if isinstance(like, np.ndarray) else sys.modules["cupy"].asarray(x)
 

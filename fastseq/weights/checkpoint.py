@@ -11,6 +11,7 @@ import numpy as np
 from fastseq import checks
 from fastseq.backends.contract import Activation, Array
 from fastseq.backends.cpu.allowance import usable_memory
+from fastseq.backends.devices import memory_of
 from fastseq.files import StrPath
 from fastseq.weights import generation_config, hub
 from fastseq.weights.adapters import Adapter
@@ -43,10 +44,6 @@ class Reading(NamedTuple):
     tensor: Tensor
     view: Array  # that it goes into
     twin: Tensor | None  # that has to equal it
-
-
-def memory_of(x: Array) -> Any:
-    return x if x.base is None else x.base
 
 
 class Checkpoint:

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from fastseq.backends.contract import Array
-from fastseq.backends.devices import address_of, to_cpu
+from fastseq.backends.devices import address_of, memory_of, to_cpu
 from fastseq.files import StrPath, write_json, writing_to
 from fastseq.layers.protocol.comparing import stock_options, weights_by_path
 from fastseq.layers.protocol.parts import named_layers
@@ -17,7 +17,7 @@ from fastseq.layers.protocol.replacing import replace_each
 from fastseq.layers.protocol.weights import set_frozen, trainable
 from fastseq.weights import adapters, generation_config, hub
 from fastseq.weights.base_model import BaseModel
-from fastseq.weights.checkpoint import Checkpoint, memory_of
+from fastseq.weights.checkpoint import Checkpoint
 from fastseq.weights.lora import lora_layers, merge_lora
 from fastseq.weights.quantizing import Weights, is_quantized, large_layers, quantize_in_turn
 from fastseq.weights.shards import WHOLE, write_tensors

@@ -11,6 +11,8 @@ libraries := -lm -pthread
 avx2 := -mavx2 -mfma
 avx512 := -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma
 avx512_bf16 := $(avx512) -mavx512bf16
+avx2_vnni = $(avx2)
+avx512_vnni := $(avx512) -mavx512vnni
 ifeq ($(TARGET),no-avx)
   compiler := gcc
   OUT := $(ROOT)/build/c/gcc
@@ -22,6 +24,7 @@ else ifeq ($(TARGET),aarch64)
   avx2 :=
   avx512 :=
   avx512_bf16 :=
+  avx512_vnni :=
 else ifeq ($(TARGET),windows)
   compiler := x86_64-w64-mingw32-gcc
   # This compiler cannot align its stack for AVX.

@@ -8,6 +8,7 @@ from fastseq.backends.contract import Activation, Array, Saved
 from fastseq.backends.cpu import _fastseq_kernels as kernels
 from fastseq.backends.cpu import quantized
 from fastseq.backends.cpu.arrays import FLOAT32, dense, has_rows, is_dense, is_matrix, matrix, new, overwriting_if_given
+from fastseq.backends.cpu.packing import packed_copy
 from fastseq.backends.quantized import Quantized
 
 
@@ -23,7 +24,7 @@ def affine_forward(x: Array, W: Array, b: Array | None) -> Array:
     if type(W) is Quantized:
         return quantized.multiplied(x, W, b)
     y = new(len(x), W.shape[1])
-    kernels.matmul(matrix(x), matrix(W), y, b if b is None else dense(b))
+    kernels.matmul(matrix(x), matrix(W), y, b if b is None else dense(b), None, 1.0, False, None, packed_copy(W))
     return y
 
 
@@ -39,7 +40,8 @@ def activated_affine(
         y = new(len(x), W.shape[1])
         slopes = new(*y.shape) if writes_slopes else None
         bias = b if b is None else dense(b)
-        kernels.matmul(matrix(x), matrix(W), y, bias, None, 1.0, False, Epilogue(activation, False, slopes))
+        epilogue = Epilogue(activation, False, slopes)
+        kernels.matmul(matrix(x), matrix(W), y, bias, None, 1.0, False, epilogue, packed_copy(W))
     if not for_backward:
         return y, None
     return y, Epilogue(activation, True, y if slopes is None else slopes)

@@ -1,0 +1,55 @@
+"""Copies of weights in the order that the product reads them, kept for as long as the weights cannot change."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
+
+from fastseq.backends.contract import Array
+from fastseq.backends.cpu import _fastseq_kernels as kernels
+from fastseq.backends.cpu.arrays import matrix, new
+from fastseq.backends.devices import address_of, memory_of
+
+SMALLEST = 1 << 14  # floats; a smaller matrix stays in cache, where packing costs little
+
+
+class View(NamedTuple):
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    strip_width: int
+
+
+class Fixed(NamedTuple):
+    """A weight's memory, and the copies of those views of it that have been multiplied by."""
+
+    memory: Array
+    copies: dict[View, Array]
+
+
+_fixed: ContextVar[dict[int, Fixed] | None] = ContextVar("fixed", default=None)  # by the id of the memory
+
+
+@contextmanager
+def keeping_packed(weights: Sequence[Array]) -> Iterator[None]:
+    owners = [memory_of(W) for W in weights if W.size == memory_of(W).size]  # the rest of a larger array may change
+    token = _fixed.set({id(owner): Fixed(owner, {}) for owner in owners} | (_fixed.get() or {}))
+    try:
+        yield
+    finally:
+        _fixed.reset(token)
+
+
+def packed_copy(W: Array) -> Array | None:
+    """It is made at its first use. A weight that may change has none."""
+    fixed = _fixed.get()
+    if fixed is None or W.size < SMALLEST or id(memory_of(W)) not in fixed:
+        return None
+    copies = fixed[id(memory_of(W))].copies
+    width = kernels.strip_width()
+    view = View(address_of(W), W.shape, W.strides, width)
+    if view not in copies:
+        strips = new(-(-W.shape[1] // width), len(W), width)
+        kernels.pack(matrix(W), strips)
+        copies[view] = strips
+    return copies[view]
