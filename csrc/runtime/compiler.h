@@ -13,7 +13,7 @@
 #if FS_X86 && !defined(_MSC_VER)
 #define FS_AVX512_BF16 1
 #define FS_AVX512_VNNI 1
-#if __has_include(<avxvnniintrin.h>) /* from GCC 11 and Clang 12 on */
+#if __GNUC__ >= 12 || __clang_major__ >= 14 /* older ones may come with an assembler that lacks it */
 #define FS_AVX_VNNI 1
 #endif
 #endif

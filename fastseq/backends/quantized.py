@@ -89,9 +89,17 @@ class Quantized(np.ndarray):
                 codes = self.codes._replace(words=self.codes.words[strips], scales=self.codes.scales[strips])
                 return Quantized(codes, len(chosen), chosen.start % STRIP)
         if self.is_transposed and type(key) is np.ndarray and key.dtype.kind in "iu":
-            rows = columns_of(self.codes, self.first + key.ravel() % self.width, np.float32)
+            rows = columns_of(self.codes, self.first + self._checked(key.ravel()), np.float32)
             return rows.reshape(*key.shape, self.codes.depth)
         return self.astype(np.float32)[key]
+
+    def _checked(self, ids: Array) -> Array:
+        if ids.size and not -self.width <= ids.min() <= ids.max() < self.width:
+            raise IndexError(f"ids from {ids.min()} to {ids.max()} do not fit a table of {self.width} rows")
+        return ids % self.width
+
+    def transpose(self, *_: Any) -> "Quantized":
+        return self.T
 
     def astype(self, dtype: Any, *_: Any, **__: Any) -> Array:
         """Its values, as a plain array."""

@@ -99,10 +99,10 @@ def sample_stream(
         live = list(range(len(texts) if max_tokens else 0))
         read = [0] * len(texts)  # how many ids of each the model has had
         decoding = model.start_decoding(np.empty((len(live), 0), np.int64))
-        is_ragged = len(set(ends)) > 1 and is_unchanged(decoding) and decoding.can_read_prompts(max(ends) - 1)
+        is_ragged = len(set(ends)) > 1 and is_unchanged(decoding) and decoding._can_read_prompts(max(ends) - 1)
         while live:
             if is_ragged and not read[live[0]]:
-                scores = to_cpu(decoding.read_prompts(texts))
+                scores = to_cpu(decoding._read_prompts(texts))
                 read = list(map(len, texts))
             else:
                 count = min(len(texts[i]) - read[i] for i in live)

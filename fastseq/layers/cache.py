@@ -50,19 +50,28 @@ class Cache:
     def __init__(self, count: int, memory: Memory | None = None) -> None:
         self.states: dict[Any, Any] = {}
         self._tables: dict[Any, Array] = {}  # for each attention layer: keys beside values
-        self._links: MutableMapping[Any, Any] = (
-            weakref.WeakKeyDictionary()
-        )  # for each chain of layers: its steps, made once
         self._capacity = 0  # rows of those that hold the sequences' own steps
         self._places = Places(np.zeros((checks.whole_number("count", count, 0), 0), np.int64))
         self._lengths = np.zeros(count, np.int64)
         self._new_rows = self._places  # in the tables, of the steps that are being read
-        self._step: Step | None = None
-        self._newest_of: Callable[[], Any] = lambda: None
+        self._start_afresh()
         self._memory = memory
         self._memory_places = Places(np.zeros((count, 0), np.int64) if memory is None else _rows_of(memory.seq))
         if len(self._memory_places.on_host) != count:
             raise ValueError(f"memory has {len(self._memory_places.on_host)} sequences, but count is {count}")
+
+    def _start_afresh(self) -> None:
+        self._links: MutableMapping[Any, Any] = weakref.WeakKeyDictionary()  # for each chain of layers, made once
+        self._step: Step | None = None
+        self._newest_of: Callable[[], Any] = lambda: None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of a tape would not be joined to the copy's tables."""
+        return {name: value for name, value in vars(self).items() if name not in ("_links", "_step", "_newest_of")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start_afresh()
 
     @property
     def _newest(self) -> Sequences:
@@ -121,6 +130,7 @@ class Cache:
         """Forgets the steps after that many. A layer's entry in `states` cannot be taken back."""
         if checks.whole_number("length", length, 0, self.length) < self.length and self.states:
             raise ValueError(f"a {type(next(iter(self.states))).__name__} keeps a state, which cannot be rewound")
+        self._links.clear()  # the model may have changed since the steps that are forgotten
         self._places = Places(self._places.on_host[:, :length])
         self._lengths = np.minimum(self._lengths, length)
 

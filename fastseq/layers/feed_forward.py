@@ -14,7 +14,7 @@ from fastseq.layers.affine import Activated, Affine, check_affine
 from fastseq.layers.base import Layer, Remake, as_rows, offer_remake
 from fastseq.layers.chain import Sequential
 from fastseq.layers.links import can_pair, fusable_activation
-from fastseq.layers.protocol.calling import result_of, run
+from fastseq.layers.protocol.calling import fusable, result_of, run
 from fastseq.layers.sequences import Sequences
 
 
@@ -68,6 +68,7 @@ class TwoProducts(Layer):
     def _let_go(self, x: Array, remake: Remake) -> None:
         offer_remake(self.up, x, remake)
 
+    @fusable
     def backward(self, dout: ArrayLike) -> Array:
         last = self._recall(parts_now=self._parts())
         if isinstance(last, Activated):
@@ -92,6 +93,7 @@ class FeedForward(TwoProducts):
     def _runs_as_ops(self) -> bool:
         return can_pair(self.up, self.down)
 
+    @fusable
     def forward(self, x: ArrayLike, *, seq: Sequences | None = None) -> Array:
         """(..., D) -> (..., H): down(activation(up(x)))"""
         name = self._named_activation()
@@ -114,6 +116,7 @@ class GatedFeedForward(TwoProducts):
     ) -> None:
         self._hold(W1, b1, W2, b2, activation, halves=2)
 
+    @fusable
     def forward(self, x: ArrayLike, *, seq: Sequences | None = None) -> Array:
         """(..., D) -> (..., H): down(activation(first half of up(x)) * second half of up(x))"""
         name = self._named_activation()
@@ -131,6 +134,7 @@ class Gate(Layer):
     def __init__(self, activation: Activation) -> None:
         self.activation = activation
 
+    @fusable
     def forward(self, x: ArrayLike, *, seq: Sequences | None = None) -> Array:
         x = _two_halves(x)
         self._keep(x)
@@ -142,6 +146,7 @@ class Gate(Layer):
         if self._saved is not None:
             offer_remake(reader, result, partial(_gated, self._saved, self.activation))
 
+    @fusable
     def backward(self, dout: Array) -> Array:
         x = self._recall()
         dout = checks.floats("dout", dout, (*x.shape[:-1], x.shape[-1] // 2), x)
@@ -165,6 +170,7 @@ class CustomGate(Layer):
         self.activation = activation
         self.train_flg = train_flg
 
+    @fusable
     def forward(self, x: ArrayLike, *, seq: Sequences | None = None) -> Array:
         x = _two_halves(x)
         first, values = array_module(x).split(x, 2, axis=-1)
@@ -172,6 +178,7 @@ class CustomGate(Layer):
         self._keep(Gating(gate, values))
         return gate * values
 
+    @fusable
     def backward(self, dout: Array) -> Array:
         last: Gating = self._recall()
         dfirst = result_of(self.activation, "backward", self.activation.backward(dout * last.values), dout.shape, dout)

@@ -19,7 +19,7 @@ from fastseq.layers.heads import HeadedLayer, Heads
 from fastseq.layers.lora import LoRA
 from fastseq.layers.positions import RotaryPositions, Turn
 from fastseq.layers.projection import Pair, SplitProjection
-from fastseq.layers.protocol.calling import is_stock, result_of, run
+from fastseq.layers.protocol.calling import fusable, is_stock, result_of, run
 from fastseq.layers.protocol.weights import trains
 from fastseq.layers.sequences import Memory, Sequences
 
@@ -103,6 +103,7 @@ class MultiHeadAttention(HeadedLayer):
         learned_bias = self.score_bias if self.score_bias is not None and trains(self.score_bias) else None
         return [self.qkv, self.out_proj, self.rotary, learned_bias]
 
+    @fusable
     def forward(
         self,
         xs: ArrayLike,
@@ -265,9 +266,11 @@ class MultiHeadAttention(HeadedLayer):
             cache._tables[self] = projection.only(checks.floats("memory", memory.rows, like=x), projection.key_columns)
         q = projection.only(x, projection.query_columns)
         places = cache._memory_places.beside(x)
-        places = places if seq.shape[1] == 1 else places.repeat(seq.shape[1], axis=0)
+        if seq.shape[1] > 1:
+            places = on_device_of(x, cache._memory_places.on_host.repeat(seq.lengths, axis=0))
         return backend_for(x).cached_attention(q, cache._tables[self], places, heads.queries, self._scale(heads), None)
 
+    @fusable
     def backward(self, dout: ArrayLike) -> Array | tuple[Array, Array]:
         """-> dxs, or dxs and dmemory if the memory was an array"""
         last: AttentionPass = self._recall(parts_now=self._parts())

@@ -4,9 +4,10 @@ from typing import Any
 
 from fastseq.backends.contract import Array
 from fastseq.backends.tape import Tape
-from fastseq.layers.base import copied
+from fastseq.layers.base import Layer, copied
 from fastseq.layers.links import Link, Plain, ResidualLink, Sum
 from fastseq.layers.normalization import Stream
+from fastseq.layers.protocol.calling import is_stock
 from fastseq.layers.protocol.modes import saves_for_backward
 from fastseq.layers.protocol.parts import is_ours
 from fastseq.layers.sequences import Sequences
@@ -17,7 +18,7 @@ LONGEST = 1 << 16  # steps, past which rotary positions keep no table from 0
 
 def can_be_taped(part: Any, dtype: Any) -> bool:
     """Whether it is one of ours, unchanged, that says so, as do the parts that it calls outside `each_time`."""
-    if not is_ours(part) or "forward" in vars(part) or (inner := part._taped_parts()) is None:
+    if not (is_ours(part) and is_stock(part, Layer)) or (inner := part._taped_parts()) is None:
         return False
     if getattr(part, "dropout_ratio", 0) and part.train_flg:
         return False

@@ -1,5 +1,6 @@
 """A context for running one model many times."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -7,10 +8,35 @@ from typing import Any
 import numpy as np
 
 from fastseq import checks
+from fastseq.backends.contract import Array
 from fastseq.backends.cpu.packing import keeping_packed
 from fastseq.backends.devices import memory_of
 from fastseq.layers.protocol.modes import no_backward
 from fastseq.layers.protocol.weights import stored_params
+
+_lock = threading.Lock()
+_open_contexts: list[list[Array]] = []  # for each, in any thread: the weights, and the arrays that they are views of
+_locked: dict[int, Array] = {}  # by id: those that were writeable
+
+
+@contextmanager
+def _read_only(weights: list[Array]) -> Iterator[None]:
+    arrays = [*map(memory_of, weights), *weights]
+    with _lock:
+        _open_contexts.append(arrays)
+        for x in arrays:
+            if x.flags.writeable:
+                x.flags.writeable = False
+                _locked[id(x)] = x
+    try:
+        yield
+    finally:
+        with _lock:
+            _open_contexts[:] = [others for others in _open_contexts if others is not arrays]
+            in_use = {id(memory_of(x)) for others in _open_contexts for x in others}
+            for x in list(_locked.values()):  # an owner comes before its views, as NumPy needs
+                if id(memory_of(x)) not in in_use:
+                    _locked.pop(id(x)).flags.writeable = True
 
 
 @contextmanager
@@ -21,13 +47,5 @@ def packed(model: Any) -> Iterator[None]:
     """
     checks.layer("model", model)
     weights = [W for W in stored_params(model) if type(W) is np.ndarray]
-    owners_first = [*map(memory_of, weights), *weights]  # a view cannot be made writeable before its owner
-    writeable = [x for x in owners_first if x.flags.writeable]
-    try:
-        for x in writeable:
-            x.flags.writeable = False
-        with no_backward(), keeping_packed(weights):
-            yield
-    finally:
-        for x in writeable:
-            x.flags.writeable = True
+    with _read_only(weights), no_backward(), keeping_packed(weights):
+        yield

@@ -49,7 +49,9 @@ def _to_safetensors(params: Sequence[Array]) -> bytes:
     tensors: dict[str, Array] = {}
     layouts = {}
     for name, param in {str(tie.first): params[tie.first] for tie in ties}.items():
-        if isinstance(param, Quantized):
+        if isinstance(param, Quantized) and param.first:
+            tensors[name] = param.astype(np.float32)  # some columns of a wider matrix
+        elif isinstance(param, Quantized):
             tensors |= {f"{name}.{part}": getattr(param.codes, part) for part in ("words", "scales", "levels")}
             layouts[name] = {"bits": param.codes.bits, "shape": param.shape, "transposed": param.is_transposed}
         else:

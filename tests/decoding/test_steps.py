@@ -1,5 +1,7 @@
 """Steps that are replayed from a tape, and prompts of any lengths in one pass."""
 
+import copy
+import functools
 import gc
 import weakref
 
@@ -8,7 +10,7 @@ import pytest
 
 import fastseq
 from fastseq.layers import replaying
-from tests.helpers import assert_close, assert_same_bits, lively
+from tests.helpers import assert_close, assert_same_bits, lively, normal
 from tests.models import catalog
 from tests.models.catalog import FAMILIES, SIZES
 from tests.models.test_lora import adapted
@@ -70,7 +72,7 @@ def test_a_finished_run_frees_its_cache_at_once(compiled):
 def test_prompts_of_any_lengths_are_read_in_one_pass(name, compiled):
     model, texts = MODELS[name](), [[1, 2, 3, 4, 5], [6], [2, 0, 3]]
     decoding = model.start_decoding(np.empty((3, 0), int))
-    scores = decoding.read_prompts(texts)
+    scores = decoding._read_prompts(texts)
     for rows in [0, 1, 2], [2, 1, 1], [1, 2]:
         assert_close(scores, [model.predict([text])[0, -1] for text in texts], 1e-4)
         decoding.select(rows)
@@ -85,3 +87,40 @@ def test_sampling_reads_them_so_with_the_same_result(monkeypatch, compiled):
     )
     together = fastseq.sample(model, prompts, 4, temperature=0)
     assert len(passes) == 4 and together == [fastseq.sample(model, [x], 4, temperature=0)[0] for x in prompts]
+
+
+def taped(model):
+    decoding = model.start_decoding([[1]])
+    for _ in range(3):
+        decoding.step([2])
+    return decoding
+
+
+def test_a_tape_is_dropped_with_the_past_that_it_made(compiled):
+    decoding = taped(model := MODELS["llama"]())
+    fastseq.quantize(model, "int4")
+    assert_close(decoding.step_to([[5]]), model.predict([[5]])[:, -1], 1e-4)
+
+
+@pytest.mark.parametrize("kind", [fastseq.Affine, fastseq.GatedFeedForward, fastseq.MultiHeadAttention])
+def test_a_class_that_is_patched_is_not_taped(kind, monkeypatch, compiled):
+    @functools.wraps(usual := kind.forward)
+    def halved(*arguments, **options):
+        return usual(*arguments, **options) / 2
+
+    monkeypatch.setattr(kind, "forward", halved)
+    model = MODELS["llama"]()
+    assert_close(taped(model).step([3]), model.predict([[1, 2, 2, 2, 3]])[:, -1], 1e-4)
+
+
+def test_a_copy_of_a_cache_goes_on_by_itself(compiled):
+    decoding = taped(model := MODELS["llama"]())
+    decoding.cache = copy.deepcopy(decoding.cache, {id(layer): layer for layer in model.named_layers().values()})
+    assert_close(decoding.step([3]), model.predict([[1, 2, 2, 2, 3]])[:, -1], 1e-4)
+
+
+def test_steps_of_unequal_number_attend_to_their_own_memory(compiled):
+    layer = fastseq.CrossAttention(fastseq.Fresh(8).attention(2))
+    x, memory = normal(3, 8), fastseq.Memory(normal(5, 8), fastseq.Sequences([2, 3]))
+    expected = layer.forward(x, seq=fastseq.Sequences([2, 1], memory=memory))
+    assert_close(layer.forward(x, seq=fastseq.Cache(2, memory).advance([2, 1])), expected)

@@ -1,5 +1,7 @@
 """Inference with each matrix laid out once."""
 
+import contextvars
+
 import numpy as np
 import pytest
 
@@ -79,3 +81,13 @@ def test_a_view_of_a_larger_array_is_never_stale(compiled):
         layer.forward(x)
         other_view.fill(0)
         assert not layer.forward(x).any()
+
+
+def test_the_weights_are_read_only_until_the_last_of_two_contexts_ends():
+    layer = fastseq.Affine(W := normal(3, 3).T)
+    first, second = (contextvars.Context() for _ in range(2))  # as in two threads
+    one, other = fastseq.packed(layer), fastseq.packed(layer)
+    first.run(one.__enter__), second.run(other.__enter__), first.run(one.__exit__, None, None, None)
+    assert not W.flags.writeable
+    second.run(other.__exit__, None, None, None)
+    assert W.flags.writeable

@@ -130,6 +130,7 @@ def test_what_cannot_be_done_is_named(tmp_path):
         "only on the CPU": lambda: fastseq.to_gpu(model),
         "cannot be changed": lambda: np.multiply(model.table.W, 2, out=model.table.W),
         "no float matrix": lambda: fastseq.merge_lora(adapted(copy.deepcopy(model))),
+        "when it is transposed": lambda: fastseq.Affine(model.table.W).forward(np.ones((1, len(model.table.W)))),
     }
     for cause, mistake in mistakes.items():
         with pytest.raises((ValueError, TypeError), match=cause):

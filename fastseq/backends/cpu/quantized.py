@@ -13,6 +13,8 @@ BAND = 1 << 21  # floats of it that backward makes at a time
 
 
 def padded_width(W: Quantized) -> int:
+    if W.is_transposed:
+        raise ValueError("a quantised matrix cannot be multiplied by when it is transposed; use W.astype(np.float32)")
     return len(W.codes.scales) * STRIP
 
 

@@ -111,19 +111,18 @@ class CachedDecoding(Continuation):
         with self._without_dropout:
             return self._output.likeliest(self._last_states(), count)
 
-    def can_read_prompts(self, longest_text: int) -> bool:
-        """Whether `read_prompts` may begin texts that will grow to that many tokens."""
+    def _can_read_prompts(self, longest_text: int) -> bool:
+        """Whether `_read_prompts` may begin texts that will grow to that many tokens."""
         fits = self._max_len is None or longest_text <= self._max_len
         return fits and self.cache is not None and self._memory is None and self._reader.can_use_cache(ragged=True)
 
     @no_backward()
-    def read_prompts(self, prompts: Sequence[ArrayLike]) -> Array:
+    def _read_prompts(self, prompts: Sequence[ArrayLike]) -> Array:
         """A first `step`, on a prompt of any length for each row, in one packed pass."""
         texts = [checks.host_ids(f"prompts[{i}]", ids, self.vocab_size, ("T",)) for i, ids in enumerate(prompts)]
-        if self._ids.shape[1] or self.cache is None or not self.can_read_prompts(max(map(len, texts), default=0)):
-            raise ValueError("read_prompts must come first, and only where can_read_prompts allows it")
+        assert self.cache is not None and not self._ids.shape[1]
         seq = self.cache.advance(list(map(len, texts)))
-        self._ids = np.zeros((len(texts), self.cache.length), np.int64)  # from here on, only their number counts
+        self._ids = np.full((len(texts), self.cache.length), -1)  # only their number counts, and they match no text
         with self._without_dropout:
             self._model.save_for_backward(None)
             return self._output.scores(self._reader.forward(np.concatenate(texts), seq=seq)[seq.offsets[1:] - 1])
