@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from fastseq.cli.language import add_revision
-from fastseq.cli.options import OneFile, add_device, add_encoding, add_weights, input_lines
+from fastseq.cli.options import add_device, add_encoding, add_weights, input_lines
 from fastseq.data.lines import read_lines
 from fastseq.files import write_atomically
 from fastseq.tasks.embedding import Embedder
@@ -18,7 +18,7 @@ LINES_AT_ONCE = 10_000  # between two lines of progress
 
 def add_embed(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a folder, or the Hugging Face name of an encoder")
-    parser.add_argument("--text", action=OneFile, metavar="F", help="one text a line (default: standard input)")
+    parser.add_argument("text", nargs="?", metavar="F", help="one text a line (default: standard input)")
     parser.add_argument("--out", required=True, metavar="F.npy", help="a row for each line, blank ones too")
     add_weights(parser)
     add_revision(parser)

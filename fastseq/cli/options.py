@@ -43,8 +43,8 @@ def add_device(parser: argparse.ArgumentParser) -> None:
 
 
 def add_weights(parser: Any) -> None:
-    summary = "int8 and int4 take less memory, and run faster on the CPU (default: float32, or as it was saved)"
-    parser.add_argument("--weights", choices=WEIGHT_KINDS, default="float32", help=summary)
+    summary = "int8 and int4 take less memory, and run faster on the CPU (default: as it was saved)"
+    parser.add_argument("--weights", choices=WEIGHT_KINDS, help=summary)
 
 
 def add_precision(parser: argparse.ArgumentParser) -> None:

@@ -25,7 +25,7 @@ def from_pretrained(
     *,
     head: str | None = None,
     n_classes: int | None = None,
-    weights: Any = "float32",
+    weights: Any = None,
     revision: str | None = None,
 ) -> Any:
     """A checkpoint of any family, by its Hugging Face name or from a folder in that layout.

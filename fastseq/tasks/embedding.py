@@ -93,7 +93,7 @@ class Embedder:
         device: Device = "cpu",
         *,
         revision: str | None = None,
-        weights: Weights = "float32",
+        weights: Weights | None = None,
     ) -> Self:
         """Opens a checkpoint by its folder or Hugging Face name, with its own pooling and normalising."""
         move = mover(device)

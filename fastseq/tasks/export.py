@@ -42,4 +42,4 @@ def export(folder: StrPath, out: StrPath) -> None:
         from_pretrained(folder).save_pretrained(out)
         tokenizer.save_pretrained(out)
     else:
-        TextGenerator.load(folder).save_pretrained(out)
+        TextGenerator.load(folder, weights="float32").save_pretrained(out)

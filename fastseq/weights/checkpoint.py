@@ -50,9 +50,9 @@ class Checkpoint:
     """A published model, by its Hugging Face name or its folder. Its weights are fetched when first asked about."""
 
     def __init__(
-        self, name_or_folder: StrPath | hub.ModelFiles, *, revision: str | None = None, weights: Weights = "float32"
+        self, name_or_folder: StrPath | hub.ModelFiles, *, revision: str | None = None, weights: Weights | None = None
     ) -> None:
-        self._weights = checks.choice("weights", weights, WEIGHT_KINDS)
+        self._weights = checks.choice("weights", "float32" if weights is None else weights, WEIGHT_KINDS)
         self._unread: dict[int, list[Reading]] = {}  # by the id of the matrix that each goes into
         self._files = hub.files_of(name_or_folder, revision)
         self._adapter = Adapter.in_place_of_model(self._files)

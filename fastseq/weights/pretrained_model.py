@@ -61,7 +61,7 @@ class PretrainedModel(BaseModel):
         n_classes: int | None = None,
         *,
         revision: str | None = None,
-        weights: Weights = "float32",
+        weights: Weights | None = None,
     ) -> Self:
         """A checkpoint of this family, by its Hugging Face name or from a folder in that layout.
 

@@ -8,6 +8,7 @@ import numpy as np
 from fastseq import checks
 from fastseq.backends.contract import Array
 from fastseq.backends.quantized import Kind, Quantized
+from fastseq.files import StrPath
 from fastseq.layers.affine import Affine
 from fastseq.layers.protocol.arrays_within import swap_arrays
 from fastseq.layers.protocol.calling import is_stock
@@ -103,11 +104,15 @@ def quantize(model: Any, kind: Kind) -> None:
     quantize_in_turn(model, kind, lambda path, W: W)
 
 
-def with_weights(model: Any, weights: Weights) -> Any:
-    """A model that was saved quantised stays as it is, unless the other kind is asked for."""
-    if checks.choice("weights", weights, WEIGHT_KINDS) == "float32":
+def with_weights(model: Any, weights: Weights | None, name: StrPath) -> Any:
+    """For a model that was opened from `name`. None leaves it as it was saved."""
+    if weights is None:
         return model
+    checks.choice("weights", weights, WEIGHT_KINDS)
     kinds = {f"int{param.codes.bits}" for param in model.params if isinstance(param, Quantized)}
-    if min(kinds, default=None) != weights:
-        quantize(model, weights)  # type: ignore[arg-type]
+    saved = min(kinds, default="float32")
+    if saved not in (weights, "float32"):
+        raise ValueError(f"{name} holds {saved} weights, but this needs {weights}; use the model that it was made from")
+    if weights != "float32" and weights != saved:
+        quantize(model, weights)
     return model

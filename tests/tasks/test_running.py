@@ -63,7 +63,6 @@ def test_a_quantised_folder_runs_as_the_option_does(kind, command, refusal, comp
     for line in "generate {} --seed 1 --max-tokens 9", "chat {} --max-tokens 9", "evaluate {} --test chats.jsonl":
         assert command(line.format("small"), b"cat") == command(line.format(f"decoder --weights {kind}"), b"cat")
     assert command("evaluate small --test chats.jsonl") != command("evaluate decoder --test chats.jsonl")
-    assert "in float32 to export" in refusal("export small --out out")
 
 
 def test_so_does_a_translators(command, compiled):
@@ -83,3 +82,18 @@ def test_lora_over_int8_is_exported_into_the_float_weights(command, refusal, com
     )
     assert command("classify router --weights int8", b"cat")[0] == 0
     assert "need the method 'lora'" in refusal("finetune encoder --train tickets.csv --weights int8 --out other")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "evaluate small --text chats.jsonl --weights float32",
+        "generate small --weights int4",
+        "export small --out other",
+        "finetune small --train chats.jsonl --weights int8 --out other",
+        "train lm --text chats.jsonl --init small --out other",
+    ],
+)
+def test_a_quantised_folder_never_stands_in_for_its_original(line, command, refusal):
+    assert command("quantize decoder --weights int8 --out small")[0] == 0
+    assert "small holds int8 weights" in refusal(line)

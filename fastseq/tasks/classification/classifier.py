@@ -95,7 +95,7 @@ class Classifier:
         device: Device = "cpu",
         *,
         revision: str | None = None,
-        weights: Weights = "float32",
+        weights: Weights | None = None,
     ) -> Self:
         """Opens what `finetune` wrote, or a checkpoint by its folder or Hugging Face name."""
         move = mover(device)

@@ -21,6 +21,7 @@ from fastseq.tasks.language.generator import TextGenerator
 from fastseq.tasks.language.rows import Fitted, fitted_rows, maker_for
 from fastseq.training.settings import Settings
 from fastseq.weights import generation_config, hub
+from fastseq.weights.quantizing import with_weights
 
 MOST_HELD_OUT = 200
 MOST_ROWS = 16  # in a batch, by default
@@ -31,7 +32,10 @@ class DecoderJob:
     epochs: ClassVar[int] = 3
 
     def __init__(self, base: hub.ModelFiles, files: Files, settings: Settings) -> None:
-        opened = open_model(base, weights=settings["model"]["weights"])
+        weights = settings["model"]["weights"]
+        is_our_folder = "format" in base.json(hub.CONFIG)  # which must still have the floats that export merges into
+        opened = open_model(base, weights="float32" if is_our_folder else weights)
+        with_weights(opened.model, weights, base.name)
         if is_stateful(opened.model):
             kind = type(opened.model).__name__
             raise ValueError(f"a {kind} carries a state from row to row; train it on with `fastseq train lm --init`")

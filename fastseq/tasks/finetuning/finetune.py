@@ -48,8 +48,6 @@ def _start(kind: type[Job], base: hub.ModelFiles, files: Files, settings: Settin
     if options["method"] == "lora":
         add_lora(job.model, options["rank"], options["alpha"], options["dropout"])
         job.unfreeze_new_parts()
-    elif is_quantized(job.model):
-        raise ValueError(f"{base.name} is quantised, so it needs the method 'lora'")
     return job
 
 

@@ -42,7 +42,7 @@ def given_settings(defaults: Settings, changes: Mapping[str, Any]) -> Settings:
     model = settings["model"]
     if checks.choice("method", model["method"], METHODS) == "full":
         if model["weights"] != "float32":
-            raise ValueError("quantised weights cannot train, so they need the method 'lora'")
+            raise ValueError("quantised weights cannot train, so they need the method 'lora' (--method lora)")
         for key in {"rank", "alpha", "dropout"} & set(changes.get("model", {})):
             raise ValueError(f"{key} is for the method 'lora', but the method is 'full'")
     if callable(settings["training"]["schedule"]):

@@ -28,7 +28,7 @@ class OpenedModel(NamedTuple):
     settings: Settings  # [text] and [model]
 
 
-def _open_checkpoint(files: hub.ModelFiles, weights: Weights) -> OpenedModel:
+def _open_checkpoint(files: hub.ModelFiles, weights: Weights | None) -> OpenedModel:
     checkpoint = Checkpoint(files, weights=weights)
     kinds = [arch.kind for arch in ARCHITECTURES.values()]
     if is_encoder(files):
@@ -42,7 +42,7 @@ def _open_checkpoint(files: hub.ModelFiles, weights: Weights) -> OpenedModel:
 
 
 def open_model(
-    name: StrPath | hub.ModelFiles, revision: str | None = None, weights: Weights = "float32"
+    name: StrPath | hub.ModelFiles, revision: str | None = None, weights: Weights | None = None
 ) -> OpenedModel:
     files = hub.files_of(name, revision)
     adapter = Adapter.in_place_of_model(files)
@@ -57,7 +57,7 @@ def open_model(
         if not is_quantized(opened.model):
             merge_lora(opened.model)
         restore_generation(opened.model, {"generation": files.json(generation_config.FILE) or None})
-    with_weights(opened.model, weights)
+    with_weights(opened.model, weights, base.name)
     return opened
 
 

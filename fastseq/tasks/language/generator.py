@@ -82,7 +82,7 @@ class TextGenerator:
         device: Device = "cpu",
         *,
         revision: str | None = None,
-        weights: Weights = "float32",
+        weights: Weights | None = None,
     ) -> Self:
         """Opens one of fastseq's folders, or a checkpoint by its folder or Hugging Face name."""
         move = mover(device)

@@ -96,7 +96,7 @@ def train_lm(
         saved = team.from_leader(partial(run_to_resume, request, say))
         if saved is not None:
             init = saved.config.get("init")
-        initial = None if init is None or (saved and saved.has_checkpoint) else open_model(init)
+        initial = None if init is None or (saved and saved.has_checkpoint) else open_model(init, weights="float32")
 
         if saved is None:
             preset = preset or ("laptop" if initial is None else "finetune")

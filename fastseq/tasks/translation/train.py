@@ -71,7 +71,7 @@ def train_translation(
         saved = team.from_leader(partial(run_to_resume, Request(out, TASK, resume, init, checksums, settings_of), say))
         if saved is not None:
             init = saved.config.get("init")
-        initial = None if init is None or (saved and saved.has_checkpoint) else Translator.load(init)
+        initial = None if init is None or (saved and saved.has_checkpoint) else Translator.load(init, weights="float32")
 
         if saved is None:
             preset = preset or ("laptop" if initial is None else "finetune")

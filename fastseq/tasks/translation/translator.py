@@ -60,7 +60,7 @@ class Translator:
         self.max_length = checked_max_length({"max_length": max_length})
 
     @classmethod
-    def load(cls, folder: StrPath, device: Device = "cpu", *, weights: Weights = "float32") -> Self:
+    def load(cls, folder: StrPath, device: Device = "cpu", *, weights: Weights | None = None) -> Self:
         """Opens a folder that `fastseq train translation` or `save` wrote."""
         folder, move = Path(folder), mover(device)
         config = with_added(read_config(folder, TASK), ADDED)
@@ -69,7 +69,7 @@ class Translator:
             model = build_model(len(tokenizer), config["model"], 0, most_weights)
             translator = cls(model, tokenizer, checked_max_length(config["text"]))
         model.load_params(folder / WEIGHTS)
-        move(with_weights(model, weights))
+        move(with_weights(model, weights, folder))
         return translator
 
     def save(self, folder: StrPath) -> None:
