@@ -93,6 +93,10 @@ static void product(const int64_t *sizes) {
         if (variant) continue;
         p.epilogue.slopes.data = NULL;
         succeed(fs_matmul(&p)), report(p.c.data, R * H);
+        float *strips = zeros((H + fs_strip_width() - 1) / fs_strip_width() * fs_strip_width() * D, sizeof *strips);
+        fs_pack(p.b, D, H, strips);
+        p.packed_b = strips;
+        succeed(fs_matmul(&p)), report(p.c.data, R * H);
     }
 }
 
