@@ -6,7 +6,7 @@ BUILD_INPUTS := setup.py pyproject.toml $(wildcard csrc/*.* csrc/*/*)
 MACHINE := $(shell uname -m)
 ZIG_CC := $(abspath $(BIN))/python-zig cc -target $(MACHINE)-linux-gnu.2.17
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
-PLATFORMS ?= gcc clang no-avx aarch64 windows
+PLATFORMS ?= gcc clang no-avx aarch64 no-dotprod windows
 
 .PHONY: demo test lint bench report test-gpu bench-gpu wheels sanitize platforms clean
 

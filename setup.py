@@ -16,6 +16,7 @@ FLAGS = {
 MINGW_FLAGS = ["-Wa,-muse-unaligned-vector-move"]  # its GCC cannot align the stack for AVX
 AVX2 = ["-mavx2", "-mfma"]
 AVX512 = ["-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mfma"]
+LINUX_ARM_FLAGS = {"neon_dotprod": ["-march=armv8.2-a+dotprod"]}  # Apple's compiler assumes it
 ISA_FLAGS = {
     "unix": {
         "avx2": AVX2,
@@ -47,6 +48,8 @@ class BuildKernels(build_ext):
         ext.extra_objects = []
         for stub in files("isa/*.c"):
             isa_flags = ISA_FLAGS[family].get(Path(stub).stem, []) if targets_x86 else []
+            if platform == "linux-aarch64":
+                isa_flags = LINUX_ARM_FLAGS.get(Path(stub).stem, [])
             ext.extra_objects += self.compiler.compile(
                 [stub],
                 output_dir=self.build_temp,

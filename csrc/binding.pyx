@@ -91,13 +91,6 @@ def is_taping():
     return bool(tapes) and get_ident() in tapes
 
 
-cdef int note(function, tuple arguments) except -1:
-    calls = tapes.get(get_ident())
-    if calls is not None:
-        calls.append((function, arguments))
-    return 0
-
-
 cdef class Block:
     """Memory for an array, recycled when the last view of it dies."""
 
@@ -118,6 +111,7 @@ cdef class Block:
 
 
 include "binding/buffers.pxi"
+include "binding/repeatable.pxi"
 
 # The ops. fastseq.h has the shapes.
 include "binding/product.pxi"

@@ -99,7 +99,7 @@ typedef struct {
     const int8_t *levels;  /* (16): the integer for each code of 4 bits */
 } fs_quantized;
 
-/* c = a b + bias, where each row of a is first rounded to integers of 16 bits, times a power of two. */
+/* c = a b + bias, where each group of a row of a is first rounded to 8 bits, with its largest at 127. */
 typedef struct {
     int64_t rows;
     fs_rows a; /* (rows, depth) */

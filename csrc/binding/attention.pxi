@@ -96,11 +96,17 @@ def attention_weights(problem, saved, weights):
     check(status)
 
 
+cdef class CachedAttention(Repeatable):
+    cdef fs_cached_attention attention
+    cdef fs_rows out
+
+    cdef fs_status kernel(self) noexcept nogil:
+        return fs_attend_to_cache(&self.attention, self.out)
+
+
 def attend_to_cache(q, table, places, int64_t heads, float scale, distance_bias, out):
-    if tapes:
-        note(attend_to_cache, (q, table, places, heads, scale, distance_bias, out))
-    cdef Call call = Call()
-    cdef fs_cached_attention a
+    cdef CachedAttention call = CachedAttention.__new__(CachedAttention)
+    cdef fs_cached_attention *a = &call.attention
     a.q = call.rows(q, READ, (ANY, ANY))
     if heads < 1 or call.shape[1] % heads:
         raise ValueError(f"a kernel got width {call.shape[1]}, which {heads} heads do not divide")
@@ -113,7 +119,5 @@ def attend_to_cache(q, table, places, int64_t heads, float scale, distance_bias,
     a.distance_bias = fs_distance_bias(fs_rows(NULL, 0), 0)
     if distance_bias is not None:
         a.distance_bias = describe_distance_bias(call, distance_bias, heads, a.steps)
-    cdef fs_rows target = call.rows(out, WRITE, (a.rows, heads * a.width))
-    with nogil:
-        status = fs_attend_to_cache(&a, target)
-    check(status)
+    call.out = call.rows(out, WRITE, (a.rows, heads * a.width))
+    call.run_and_note()

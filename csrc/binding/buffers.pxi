@@ -62,9 +62,7 @@ cdef class Call:
 
     cdef const int64_t *integers(self, array, tuple shape, int64_t low, int64_t end) except? NULL:
         cdef const int64_t *values = <int64_t *>self.dense(array, READ, b"lq", 8, shape)
-        for i in range(self.views[self.held - 1].len // 8):
-            if not low <= values[i] < end:
-                raise IndexError(f"a kernel got {values[i]}, outside {low} to {end - 1}")
+        check_range(&self.views[self.held - 1], low, end)
         return values
 
     cdef Py_buffer *take_rows(self, array, Access access, tuple shape) except NULL:
@@ -94,6 +92,14 @@ cdef class Call:
 cdef inline int64_t stride(Py_buffer *view, int axis) noexcept:
     """In elements. A stride that is never stepped over may be anything, and is reported as 1."""
     return view.strides[axis] // view.itemsize if view.shape[axis] > 1 and view.len else 1
+
+
+cdef int check_range(Py_buffer *view, int64_t low, int64_t end) except -1:
+    cdef const int64_t *values = <int64_t *>view.buf
+    for i in range(view.len // 8):
+        if not low <= values[i] < end:
+            raise IndexError(f"a kernel got {values[i]}, outside {low} to {end - 1}")
+    return 0
 
 
 cdef int check(fs_status status) except -1:

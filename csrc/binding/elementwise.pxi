@@ -31,14 +31,20 @@ cdef fs_elementwise describe_elementwise(Call call, function, x, factors) except
     return e
 
 
+cdef class Activation(Repeatable):
+    cdef fs_elementwise problem
+    cdef fs_rows out
+
+    cdef fs_status kernel(self) noexcept nogil:
+        fs_activate(&self.problem, self.out)
+        return FS_OK
+
+
 def activate(function, x, factors, out):
-    if tapes:
-        note(activate, (function, x, factors, out))
-    cdef Call call = Call()
-    cdef fs_elementwise e = describe_elementwise(call, function, x, factors)
-    cdef fs_rows target = call.rows(out, WRITE, (e.rows, e.cols))
-    with nogil:
-        fs_activate(&e, target)
+    cdef Activation call = Activation.__new__(Activation)
+    call.problem = describe_elementwise(call, function, x, factors)
+    call.out = call.rows(out, WRITE, (call.problem.rows, call.problem.cols))
+    call.run_and_note()
 
 
 def activate_backward(function, x, factors, dout, dx, dfactors):

@@ -14,18 +14,26 @@ cdef fs_add_norm describe_norm(Call call, norm, rows, Access access) except *:
     return n
 
 
+cdef class AddNorm(Repeatable):
+    cdef fs_add_norm norm
+    cdef fs_rows x, branch, total, out
+
+    cdef fs_status kernel(self) noexcept nogil:
+        fs_add_norm_forward(&self.norm, self.x, self.branch, self.total, self.out)
+        return FS_OK
+
+
 def add_norm_forward(norm, x, branch, total, out):
-    if tapes:
-        note(add_norm_forward, (norm, x, branch, total, out))
-    cdef Call call = Call()
-    cdef fs_add_norm n = describe_norm(call, norm, x, WRITE)
-    cdef tuple shape = (n.rows, n.width)
+    cdef AddNorm call = AddNorm.__new__(AddNorm)
+    call.norm = describe_norm(call, norm, x, WRITE)
+    cdef tuple shape = (call.norm.rows, call.norm.width)
     if (norm.gamma is None) != (out is None) or (out is None and total is None) or (branch is None and total is not None):
         raise ValueError("add_norm got outputs that do not go with its inputs")
-    cdef fs_rows source = call.rows(x, READ, shape), added = call.optional_rows(branch, READ, shape)
-    cdef fs_rows into_total = call.optional_rows(total, WRITE, shape), into_out = call.optional_rows(out, WRITE, shape)
-    with nogil:
-        fs_add_norm_forward(&n, source, added, into_total, into_out)
+    call.x = call.rows(x, READ, shape)
+    call.branch = call.optional_rows(branch, READ, shape)
+    call.total = call.optional_rows(total, WRITE, shape)
+    call.out = call.optional_rows(out, WRITE, shape)
+    call.run_and_note()
 
 
 def add_norm_backward(norm, dout, dtotal, dx, dbranch, dgamma, dbeta):

@@ -11,11 +11,16 @@ cdef fs_epilogue describe_epilogue(Call call, epilogue, int64_t rows, int64_t co
     return e
 
 
+cdef class Product(Repeatable):
+    cdef fs_product product
+
+    cdef fs_status kernel(self) noexcept nogil:
+        return fs_matmul(&self.product)
+
+
 def matmul(a, b, c, bias=None, b_sums=None, float alpha=1, bint accumulate=False, epilogue=None, packed_b=None):
-    if tapes:
-        note(matmul, (a, b, c, bias, b_sums, alpha, accumulate, epilogue, packed_b))
-    cdef Call call = Call()
-    cdef fs_product p
+    cdef Product call = Product.__new__(Product)
+    cdef fs_product *p = &call.product
     p.a = call.matrix(a, READ, (ANY, ANY))
     p.rows, p.depth = call.shape[0], call.shape[1]
     p.b = call.matrix(b, READ, (p.depth, ANY))
@@ -26,9 +31,7 @@ def matmul(a, b, c, bias=None, b_sums=None, float alpha=1, bint accumulate=False
     p.alpha, p.accumulate = alpha, accumulate
     p.epilogue = describe_epilogue(call, epilogue, p.rows, p.cols)
     p.packed_b = NULL if packed_b is None else call.floats(packed_b, READ, packed_shape(p.depth, p.cols))
-    with nogil:
-        status = fs_matmul(&p)
-    check(status)
+    call.run_and_note()
 
 
 def strip_width():

@@ -13,11 +13,16 @@ cdef fs_quantized describe_quantized(Call call, codes) except *:
     return q
 
 
+cdef class QuantizedProduct(Repeatable):
+    cdef fs_quantized_product product
+
+    cdef fs_status kernel(self) noexcept nogil:
+        return fs_matmul_quantized(&self.product)
+
+
 def matmul_quantized(a, b, c, bias=None, epilogue=None):
-    if tapes:
-        note(matmul_quantized, (a, b, c, bias, epilogue))
-    cdef Call call = Call()
-    cdef fs_quantized_product p
+    cdef QuantizedProduct call = QuantizedProduct.__new__(QuantizedProduct)
+    cdef fs_quantized_product *p = &call.product
     p.b = describe_quantized(call, b)
     p.a = call.rows(a, READ, (ANY, p.b.depth))
     p.rows = call.shape[0]
@@ -25,9 +30,7 @@ def matmul_quantized(a, b, c, bias=None, epilogue=None):
     p.c = call.rows(c, WRITE, (p.rows, cols))
     p.bias = call.optional_floats(bias, READ, (cols,))
     p.epilogue = describe_epilogue(call, epilogue, p.rows, cols)
-    with nogil:
-        status = fs_matmul_quantized(&p)
-    check(status)
+    call.run_and_note()
 
 
 def dequantize(codes, out):

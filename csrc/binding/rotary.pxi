@@ -1,9 +1,16 @@
+cdef class Rotation(Repeatable):
+    cdef fs_rotation rotation
+    cdef fs_rows x, out
+
+    cdef fs_status kernel(self) noexcept nogil:
+        fs_rotate(&self.rotation, self.x, self.out)
+        return FS_OK
+
+
 def rotate(x, turns, positions, bint inverse, out):
-    if tapes:
-        note(rotate, (x, turns, positions, inverse, out))
-    cdef Call call = Call()
-    cdef fs_rotation r
-    cdef fs_rows source = call.rows(x, READ, (ANY, ANY))
+    cdef Rotation call = Rotation.__new__(Rotation)
+    cdef fs_rotation *r = &call.rotation
+    call.x = call.rows(x, READ, (ANY, ANY))
     cdef int64_t rows = call.shape[0], cols = call.shape[1]
     r.turns = call.rows(turns, READ, (ANY, ANY))
     cdef int64_t known_positions = call.shape[0], width = call.shape[1]
@@ -11,6 +18,5 @@ def rotate(x, turns, positions, bint inverse, out):
         raise ValueError(f"a kernel got heads of width {width}, which must be even and divide {cols}")
     r.rows, r.heads, r.half_width, r.inverse = rows, cols // max(width, 1), width // 2, inverse
     r.positions = call.integers(positions, (rows,), 0, known_positions)
-    cdef fs_rows target = call.rows(out, WRITE, (rows, cols))
-    with nogil:
-        fs_rotate(&r, source, target)
+    call.out = call.rows(out, WRITE, (rows, cols))
+    call.run_and_note()

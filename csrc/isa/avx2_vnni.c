@@ -3,6 +3,6 @@
 #if FS_AVX_VNNI
 #include "simd/avx2_vnni.h"
 
-#define MULTIPLY_SYMBOL fs_avx2_vnni_multiply_quantized
-#include "kernels/vnni_product.h"
+#define USE_BYTES_SYMBOL fs_use_avx2_vnni
+#include "kernels/byte_product.h"
 #endif

@@ -14,10 +14,10 @@
 #include "kernels/streamed_product.h"
 
 #include "kernels/cells.h"
+#include "kernels/dequantize.h"
 #include "kernels/dropout.h"
 #include "kernels/functions.h"
 #include "kernels/pairs.h"
-#include "kernels/quantized.h"
 #include "kernels/rotary.h"
 #include "kernels/rows.h"
 #include "kernels/softmax.h"
@@ -33,6 +33,7 @@ const fs_kernels KERNELS_SYMBOL = {
     .lanes = LANES,
     .strip_width = STRIP_WIDTH,
     .one = 1,
+    .depths_in_word = DEPTHS_IN_WORD,
 #define KERNEL(result, name, parameters) .name = name,
 #include "kernels/list.h"
 #undef KERNEL

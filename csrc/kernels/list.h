@@ -18,8 +18,9 @@ KERNEL(void, multiply_by_dots, (const fs_block *block))
 /* And where b is neither packed nor padded. Neither of these two applies the epilogue. */
 KERNEL(void, multiply_by_rows, (const fs_block *block))
 
-/* -> the factor of the halves. The other two need scratch for two strips, at two bytes a weight. */
-KERNEL(float, round_row, (int16_t *halves, const float *x, int64_t count, int64_t padded_count))
+/* A row of a, to be multiplied by b. */
+KERNEL(void, round_row, (uint32_t *to, const float *x, const fs_quantized *b))
+/* These need scratch for two strips, at two bytes a weight. */
 KERNEL(void, multiply_quantized, (const fs_quantized_block *block, uint32_t *scratch))
 KERNEL(void, dequantize_strip, (fs_rows to, const fs_quantized *b, int64_t strip, uint32_t *scratch))
 

@@ -1,12 +1,18 @@
 /* The product with a quantised matrix, whose layout is in fastseq.h.
  *
- * The rows of a are rounded to 16 bits, not 8. A multiply-add of halves does as much on AVX2 as one of bytes, which
- * needs a second multiply to widen its sums; it cannot saturate, and a row's outliers leave the rest their digits.
- * A group's sum is an exact integer, and groups are added in order, so no result depends on its tile or its batch.
+ * Both sides are integers of 8 bits. Where there is no dot product of bytes, they are widened to 16: AVX2's multiply of
+ * bytes saturates, and needs a second multiply to widen its sums. A group's sum is an exact integer either way, and
+ * groups are added in order, so no result depends on its tile or its batch.
  */
-#ifndef u_product_step
+#ifdef HAS_DOT_BYTES
+enum { DEPTHS_IN_WORD = 4 };
+#define u_product_step u_dot_bytes
+#else
+enum { DEPTHS_IN_WORD = 2, BYTE_BIAS = 0 };
 #define u_product_step u_dot_halves
 #endif
+
+#include "kernels/round_row.h"
 
 /* With one lane, a strip is too many vectors for any registers, and unrolling it takes minutes to compile. */
 #ifdef HAS_ONE_LANE
@@ -29,46 +35,46 @@ enum {
 typedef struct {
     int64_t first_row;
     int64_t strips[PANEL_STRIPS]; /* a lone last strip stands here twice */
-    const uint32_t *words;        /* the first strip's codes, or the panel's widened pairs */
+    const uint32_t *words;        /* the first strip's codes, or the panel's widened ones */
 } quantized_tile;
 
-FS_INLINE uvec broadcast_pair(const int16_t *halves) {
-    uint32_t pair;
-    memcpy(&pair, halves, sizeof pair);
-    return u_set(pair);
-}
+/* A line of a panel, whose `bits` are given as 0, is one operand of the product's step. A line of codes makes several.
+ */
+FS_INLINE int operands_in_line(const int bits) { return bits ? 32 / bits / DEPTHS_IN_WORD : 1; }
 
-/* Pair `which` of the 16 / bits that a vector of codes holds. */
 FS_INLINE uvec widened(uvec codes, const int8_t *levels, const int bits, const int which) {
-    if (bits == 4) codes = u_look_up(levels, u_and(u_shift_right(codes, which / 2 * 4), u_set(0x0f0f0f0f)));
+    const int nibble = which / operands_in_line(8);
+    if (bits == 4) codes = u_look_up(levels, u_and(u_shift_right(codes, nibble * 4), u_set(0x0f0f0f0f)));
+    if (DEPTHS_IN_WORD == 4) return u_xor(codes, u_set(BYTE_BIAS * 0x01010101u));
     return which % 2 ? u_odd_bytes(codes) : u_even_bytes(codes);
 }
 
 /* Adds one line of words, times the rows of a, to the sums. */
-FS_INLINE void add_line(uvec sums[][PANEL_VECTORS], const int16_t *a, int64_t a_row, const uint32_t *words,
+FS_INLINE void add_line(uvec sums[][PANEL_VECTORS], const uint32_t *a, int64_t a_row, const uint32_t *words,
                         const int8_t *levels, const int rows, const int vectors, const int bits) {
-    if (bits < 16) prefetch_later((uintptr_t)words + WORDS_AHEAD * sizeof *words);
-    FS_UNROLLED (which, 16 / bits) {
+    if (bits) prefetch_later((uintptr_t)words + WORDS_AHEAD * sizeof *words);
+    FS_UNROLLED (which, operands_in_line(bits)) {
         uvec weights[PANEL_VECTORS];
         FOR_ACROSS (j, vectors) {
             weights[j] = u_load(words + j * LANES);
-            if (bits < 16) weights[j] = widened(weights[j], levels, bits, which);
+            if (bits) weights[j] = widened(weights[j], levels, bits, which);
         }
         FS_UNROLLED (i, rows) {
-            const uvec pair = broadcast_pair(a + i * a_row + 2 * which);
-            FOR_ACROSS (j, vectors) sums[i][j] = u_product_step(pair, weights[j], sums[i][j]);
+            const uvec inputs = u_set(a[i * a_row + which]);
+            FOR_ACROSS (j, vectors) sums[i][j] = u_product_step(inputs, weights[j], sums[i][j]);
         }
     }
 }
 
-/* Some rows of one strip of codes, or if `bits` is 16 of one widened panel. */
+FS_INLINE vec factor_of(const uint32_t *group) { return v_from_bits(u_set(group[FS_GROUP_FACTOR])); }
+
+/* Some rows of one strip of codes, or of one widened panel. */
 FS_INLINE void multiply_quantized_tile(const fs_quantized_block *block, const quantized_tile *t, const int rows,
                                        const int bits) {
     const fs_quantized *b = block->b;
-    const int vectors = bits < 16 ? STRIP_VECTORS : PANEL_VECTORS;
-    const int64_t group = fs_group_depth(bits < 16 ? bits : b->bits), a_row = b->groups * group;
-    const int16_t *a = block->halves + t->first_row * a_row;
-    const uint32_t *words = t->words;
+    const int vectors = bits ? STRIP_VECTORS : PANEL_VECTORS, operands = operands_in_line(bits);
+    const int64_t lines = fs_group_depth(bits ? bits : b->bits) / DEPTHS_IN_WORD / operands, a_row = block->a_row;
+    const uint32_t *a = block->a + t->first_row * a_row, *words = t->words;
     int8_t levels[16];
     memcpy(levels, b->levels, sizeof levels);
 
@@ -76,29 +82,30 @@ FS_INLINE void multiply_quantized_tile(const fs_quantized_block *block, const qu
     FS_UNROLLED (i, rows)
         FOR_ACROSS (j, vectors) totals[i][j] = v_set(0);
     for (int64_t g = 0; g < b->groups; g++) {
+        const uint32_t *group = a;
+        a += FS_GROUP_HEAD;
         uvec sums[FS_TILE_ROWS][PANEL_VECTORS];
         FS_UNROLLED (i, rows)
-            FOR_ACROSS (j, vectors) sums[i][j] = u_set(0);
-        for (int64_t step = 0; step < group * bits / 32; step += STEPS_AT_ONCE)
+            FOR_ACROSS (j, vectors) sums[i][j] = u_set(BYTE_BIAS ? group[i * a_row + FS_GROUP_START] : 0);
+        for (int64_t line = 0; line < lines; line += STEPS_AT_ONCE)
             FS_UNROLLED (unused, STEPS_AT_ONCE) {
                 add_line(sums, a, a_row, words, levels, rows, vectors, bits);
-                a += 32 / bits;
+                a += operands;
                 words += vectors * LANES;
             }
         FOR_ACROSS (j, vectors) {
             const float *scales = b->scales + (t->strips[j / STRIP_VECTORS] * b->groups + g) * FS_STRIP;
-            if (bits < 16 && j == 0) prefetch_later(address_of(scales, WORDS_AHEAD / 4));
+            if (bits && j == 0) prefetch_later(address_of(scales, WORDS_AHEAD / 4));
             const vec scale = v_load(scales + j % STRIP_VECTORS * LANES);
-            FS_UNROLLED (i, rows) totals[i][j] = v_fma(v_from_integers(sums[i][j]), scale, totals[i][j]);
+            FS_UNROLLED (i, rows)
+                totals[i][j] =
+                    v_fma(v_from_integers(sums[i][j]), v_mul(scale, factor_of(group + i * a_row)), totals[i][j]);
         }
     }
     FOR_ACROSS (j, vectors) {
         const int64_t col = t->strips[j / STRIP_VECTORS] * FS_STRIP + j % STRIP_VECTORS * LANES;
         const vec bias = block->bias ? v_load(block->bias + col) : v_set(0);
-        FS_UNROLLED (i, rows) {
-            const int64_t row = t->first_row + i;
-            v_store(fs_at(block->c, row, col), v_fma(v_set(block->factors[row]), totals[i][j], bias));
-        }
+        FS_UNROLLED (i, rows) v_store(fs_at(block->c, t->first_row + i, col), v_add(totals[i][j], bias));
     }
 }
 
@@ -117,18 +124,18 @@ typedef void (*quantized_tile_kernel)(const fs_quantized_block *, const quantize
     quantized_tile_1_##bits, quantized_tile_2_##bits, quantized_tile_3_##bits, quantized_tile_4_##bits
 DEFINE_QUANTIZED_TILES(4)
 DEFINE_QUANTIZED_TILES(8)
-DEFINE_QUANTIZED_TILES(16)
-DEFINE_QUANTIZED_TILE(5, 16)
-DEFINE_QUANTIZED_TILE(6, 16)
+DEFINE_QUANTIZED_TILES(0)
+DEFINE_QUANTIZED_TILE(5, 0)
+DEFINE_QUANTIZED_TILE(6, 0)
 
 static const quantized_tile_kernel streamed_tiles[2][STREAMED_ROWS] = {{QUANTIZED_TILES(4)}, {QUANTIZED_TILES(8)}};
-static const quantized_tile_kernel widened_tiles[FS_TILE_ROWS] = {QUANTIZED_TILES(16), quantized_tile_5_16,
-                                                                  quantized_tile_6_16};
+static const quantized_tile_kernel widened_tiles[FS_TILE_ROWS] = {QUANTIZED_TILES(0), quantized_tile_5_0,
+                                                                  quantized_tile_6_0};
 
 FS_INLINE void widen_lines(uint32_t *to, const uint32_t *codes, int64_t lines, const int8_t *levels, const int bits) {
     for (int64_t line = 0; line < lines; line++, codes += FS_STRIP) {
         prefetch_later((uintptr_t)codes + WORDS_AHEAD * sizeof *codes);
-        FS_UNROLLED (which, 16 / bits) {
+        FS_UNROLLED (which, operands_in_line(bits)) {
             FOR_ACROSS (j, STRIP_VECTORS)
                 u_store(to + j * LANES, widened(u_load(codes + j * LANES), levels, bits, which));
             to += PANEL_WIDTH;
@@ -136,7 +143,7 @@ FS_INLINE void widen_lines(uint32_t *to, const uint32_t *codes, int64_t lines, c
     }
 }
 
-/* -> FS_STRIP columns of a panel, which is (padded depth / 2, PANEL_WIDTH) pairs */
+/* -> FS_STRIP columns of a panel, which is (padded depth / DEPTHS_IN_WORD, PANEL_WIDTH) */
 static void widen_strip(uint32_t *to, const fs_quantized *b, int64_t strip) {
     const int64_t lines = fs_lines_of_strip(b);
     if (b->bits == 4) widen_lines(to, b->codes + strip * lines * FS_STRIP, lines, b->levels, 4);

@@ -30,13 +30,16 @@ typedef struct {
     fs_epilogue epilogue;  /* for each row of tiles, while it is in the level 1 cache */
 } fs_block;
 
+/* The words of one group of a rounded row: a float, what its sums start from, and then its integers. */
+enum { FS_GROUP_FACTOR, FS_GROUP_START, FS_GROUP_HEAD };
+
 /* Some rows, one at least, and some strips of a quantised product. */
 typedef struct {
     const fs_quantized *b;
     int64_t rows, first_strip, end_strip;
-    const int16_t *halves; /* (rows, the depth in whole groups) */
-    const float *factors;  /* (rows) */
-    const float *bias;     /* this and c begin at strip 0 */
+    const uint32_t *a; /* (rows, a_row), from round_row */
+    int64_t a_row;
+    const float *bias; /* this and c begin at strip 0 */
     fs_rows c;
 } fs_quantized_block;
 
@@ -110,7 +113,8 @@ typedef struct {
 typedef struct {
     const char *name;
     int64_t lanes, strip_width;
-    float one; /* as an element of multiply's operands */
+    float one;          /* as an element of multiply's operands */
+    int depths_in_word; /* of a rounded row: 2 or 4 */
 
 #define KERNEL(result, name, parameters) result(*name) parameters;
 #include "kernels/list.h"

@@ -3,7 +3,7 @@
 
 enum {
     CACHE_PERCENT = 40,
-    TASKS_PER_THREAD = 4,
+    TASKS_PER_THREAD = 12,
     PANEL = 2, /* the most strips that a kernel widens at once */
     MOST_PANELS = 16,
 };
@@ -11,9 +11,8 @@ enum {
 typedef struct {
     const fs_kernels *kernels;
     const fs_quantized_product *product;
-    int64_t padded_depth, panels, row_parts, strip_parts;
-    int16_t *halves; /* (rows, padded_depth) */
-    float *factors;
+    int64_t a_row, panels, row_parts, strip_parts;
+    uint32_t *rounded; /* (rows, a_row) */
 } job;
 
 static size_t widened_bytes(const fs_quantized *b) {
@@ -23,9 +22,7 @@ static size_t widened_bytes(const fs_quantized *b) {
 static void round_rows(const void *context, int64_t first, int64_t end) {
     const job *j = context;
     const fs_quantized_product *p = j->product;
-    for (int64_t i = first; i < end; i++)
-        j->factors[i] =
-            j->kernels->round_row(j->halves + i * j->padded_depth, fs_at(p->a, i, 0), p->b.depth, j->padded_depth);
+    for (int64_t i = first; i < end; i++) j->kernels->round_row(j->rounded + i * j->a_row, fs_at(p->a, i, 0), &p->b);
 }
 
 static void multiply_part(const void *context, int64_t task, void *scratch) {
@@ -38,8 +35,8 @@ static void multiply_part(const void *context, int64_t task, void *scratch) {
                                       .rows = fs_part_start(p->rows, j->row_parts, row_part + 1) - first_row,
                                       .first_strip = PANEL * fs_part_start(j->panels, j->strip_parts, strip_part),
                                       .end_strip = fs_min(end_strip, p->b.strips),
-                                      .halves = j->halves + first_row * j->padded_depth,
-                                      .factors = j->factors + first_row,
+                                      .a = j->rounded + first_row * j->a_row,
+                                      .a_row = j->a_row,
                                       .bias = p->bias,
                                       .c = fs_rows_from(p->c, first_row, 0)};
     j->kernels->multiply_quantized(&block, scratch);
@@ -51,14 +48,13 @@ static void multiply_part(const void *context, int64_t task, void *scratch) {
 
 fs_status fs_matmul_quantized(const fs_quantized_product *p) {
     if (p->rows == 0 || p->b.strips == 0) return FS_OK;
-    job j = {.kernels = fs_current_kernels(), .product = p, .padded_depth = p->b.groups * fs_group_depth(p->b.bits)};
-    const int64_t row_bytes = j.padded_depth * (int64_t)sizeof *j.halves, lanes = j.kernels->lanes;
-    if (!(j.factors = fs_alloc((size_t)(p->rows * (row_bytes + (int64_t)sizeof(float)) + FS_LINE_BYTES))))
-        return FS_NO_MEMORY;
-    j.halves = (int16_t *)(j.factors + fs_round_up(p->rows, FS_LINE_FLOATS));
+    job j = {.kernels = fs_current_kernels(), .product = p};
+    j.a_row = p->b.groups * (FS_GROUP_HEAD + fs_group_depth(p->b.bits) / j.kernels->depths_in_word);
+    const int64_t row_bytes = j.a_row * (int64_t)sizeof *j.rounded, lanes = j.kernels->lanes;
+    if (!(j.rounded = fs_alloc((size_t)(p->rows * row_bytes)))) return FS_NO_MEMORY;
     fs_parallel_ranges(round_rows, &j, p->rows, 100 + 3.0 * (double)(p->b.depth / lanes));
 
-    const double vectors = (double)(p->b.strips * FS_STRIP / lanes) * (double)j.padded_depth;
+    const double vectors = (double)(p->b.strips * FS_STRIP / lanes) * (double)p->b.depth;
     const int threads = fs_threads_for(vectors * (0.25 * (double)p->rows + 1.5));
     const int64_t most_rows = fs_max(fs_cache_bytes() * CACHE_PERCENT / 100 / fs_max(row_bytes, 1), 8 * FS_TILE_ROWS);
     j.row_parts = fs_ceil_div(p->rows, most_rows);
@@ -66,7 +62,7 @@ fs_status fs_matmul_quantized(const fs_quantized_product *p) {
     j.strip_parts = fs_max(fs_ceil_div(TASKS_PER_THREAD * threads, j.row_parts), j.panels / MOST_PANELS);
     j.strip_parts = fs_min(j.strip_parts, j.panels);
     const fs_status status = fs_parallel(multiply_part, &j, j.row_parts * j.strip_parts, threads, widened_bytes(&p->b));
-    fs_free(j.factors);
+    fs_free(j.rounded);
     return status;
 }
 

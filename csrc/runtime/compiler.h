@@ -18,6 +18,10 @@
 #endif
 #endif
 
+#if FS_ARM && (defined(__linux__) || (defined(__APPLE__) && defined(__ARM_FEATURE_DOTPROD)))
+#define FS_NEON_DOTPROD 1
+#endif
+
 #if defined(__GNUC__) || defined(__clang__)
 #define FS_INLINE static inline __attribute__((always_inline))
 #else
@@ -28,14 +32,19 @@
 #if defined(__clang__)
 #define FS_UNROLL_HINT _Pragma("clang loop unroll(full)")
 #define FS_UNROLL_PARTLY _Pragma("clang loop unroll_count(4)")
+#define FS_NO_UNROLL_HINT
 #elif defined(__GNUC__)
 #define FS_UNROLL_HINT _Pragma("GCC unroll 16")
 #define FS_UNROLL_PARTLY _Pragma("GCC unroll 4")
+#define FS_NO_UNROLL_HINT _Pragma("GCC unroll 1")
 #else
 #define FS_UNROLL_HINT
 #define FS_UNROLL_PARTLY
+#define FS_NO_UNROLL_HINT
 #endif
 #define FS_UNROLLED(i, count) FS_UNROLL_HINT for (int i = 0; i < (count); i++)
+/* The same for a loop that should become vectors, which GCC would unroll first. */
+#define FS_NOT_UNROLLED(i, count) FS_NO_UNROLL_HINT for (int i = 0; i < (count); i++)
 
 enum { FS_LINE_BYTES = 64, FS_LINE_FLOATS = 16 };
 

@@ -20,6 +20,18 @@ static void add_bf16_to_last(void (*multiply)(const fs_block *block)) {
     kernels->one = 0x1.007fp0f;                                   /* whose two halves are each a bfloat16 one */
 }
 
+void fs_use_avx2_vnni(fs_kernels *), fs_use_avx512_vnni(fs_kernels *), fs_use_neon_dotprod(fs_kernels *);
+
+#if FS_AVX512_VNNI || FS_NEON_DOTPROD
+static void add_byte_products_to_last(void (*use)(fs_kernels *)) {
+    static fs_kernels with_bytes[3];
+    fs_kernels *kernels = &with_bytes[usable_count - 1];
+    *kernels = *usable[usable_count - 1];
+    use(kernels);
+    usable[usable_count - 1] = kernels;
+}
+#endif
+
 #if FS_X86
 
 enum { EAX, EBX, ECX, EDX };
@@ -59,17 +71,6 @@ static int64_t level2_bytes(void) {
     return cpuid(0x80000000, 0, EAX) >= AMD_LEAF ? (int64_t)(cpuid(AMD_LEAF, 0, ECX) >> 16) << 10 : 0;
 }
 
-typedef void quantized_kernel(const fs_quantized_block *, uint32_t *);
-quantized_kernel fs_avx2_vnni_multiply_quantized, fs_avx512_vnni_multiply_quantized;
-
-static inline void add_vnni_to_last(quantized_kernel *multiply) {
-    static fs_kernels with_vnni[3];
-    fs_kernels *kernels = &with_vnni[usable_count - 1];
-    *kernels = *usable[usable_count - 1];
-    kernels->multiply_quantized = multiply;
-    usable[usable_count - 1] = kernels;
-}
-
 static void detect(void) {
     enum { FMA = 1 << 12, OSXSAVE = 1 << 27, AVX = 1 << 28 };                          /* leaf 1 */
     enum { AVX2 = 1 << 5, AVX512F = 1 << 16, AVX512DQ = 1 << 17, AVX512BW = 1 << 30 }; /* leaf 7 */
@@ -85,13 +86,13 @@ static void detect(void) {
     usable[usable_count++] = &fs_avx2_kernels;
 #if FS_AVX_VNNI
     enum { AVX_VNNI = 1 << 4 }; /* leaf 7, subleaf 1 */
-    if (cpuid(7, 0, EAX) >= 1 && has_all(cpuid(7, 1, EAX), AVX_VNNI)) add_vnni_to_last(fs_avx2_vnni_multiply_quantized);
+    if (cpuid(7, 0, EAX) >= 1 && has_all(cpuid(7, 1, EAX), AVX_VNNI)) add_byte_products_to_last(fs_use_avx2_vnni);
 #endif
     if (!has_all(features, AVX512F | AVX512DQ | AVX512BW | AVX512VL) || !has_all(saved_registers(), ZMM_STATE)) return;
     usable[usable_count++] = &fs_avx512_kernels;
 #if FS_AVX512_VNNI
     enum { AVX512_VNNI = 1 << 11 }; /* leaf 7 */
-    if (has_all(cpuid(7, 0, ECX), AVX512_VNNI)) add_vnni_to_last(fs_avx512_vnni_multiply_quantized);
+    if (has_all(cpuid(7, 0, ECX), AVX512_VNNI)) add_byte_products_to_last(fs_use_avx512_vnni);
 #endif
 #if FS_AVX512_BF16
     enum { AVX512_BF16 = 1 << 5 }; /* leaf 7, subleaf 1 */
@@ -100,7 +101,21 @@ static void detect(void) {
 }
 
 #elif FS_ARM
-static void detect(void) { usable[usable_count++] = &fs_neon_kernels; } /* part of every AArch64 */
+
+#ifdef __linux__
+#include <sys/auxv.h>
+#endif
+
+static void detect(void) {
+    usable[usable_count++] = &fs_neon_kernels; /* part of every AArch64 */
+#ifdef __linux__
+    enum { DOTPROD = 1 << 20 };
+    if (getauxval(AT_HWCAP) & DOTPROD) add_byte_products_to_last(fs_use_neon_dotprod);
+#elif FS_NEON_DOTPROD
+    add_byte_products_to_last(fs_use_neon_dotprod); /* every Mac with an Arm processor has it */
+#endif
+}
+
 #else
 static void detect(void) {}
 #endif

@@ -1,4 +1,8 @@
-/* The one word that AVX-512 VNNI adds: u_dot_halves in a single instruction. */
+/* The one word that AVX-512 VNNI adds. */
 #include "simd/avx512.h"
 
-FS_INLINE uvec u_fused_dot_halves(uvec a, uvec b, uvec c) { return _mm512_dpwssd_epi32(c, a, b); }
+enum { BYTE_BIAS = 128 };
+
+/* Adds the products of four pairs of bytes to c. Those of a are signed; those of b have BYTE_BIAS added, and are not.
+ */
+FS_INLINE uvec u_dot_bytes(uvec a, uvec b, uvec c) { return _mm512_dpbusd_epi32(c, b, a); }

@@ -24,11 +24,36 @@ class Codes(NamedTuple):
 
     bits: int
     depth: int
-    words: (
-        Array  # (strips, groups, lines, STRIP) of uint32: 4 depths, or with 4 bits those and then 4 in the high halves
-    )
+    words: Array  # (strips, groups, lines, STRIP) of uint32: 4 depths, and with 4 bits 4 more in the high halves
     scales: Array  # (strips, groups, STRIP)
     levels: Array = LEVELS
+
+
+class Shelf:
+    """Memory for the codes of several matrices. In one piece it gets huge pages, which are read a tenth faster."""
+
+    LINE = STRIP * 4  # bytes, of a line of words or of scales
+
+    def __init__(self, lines: int) -> None:
+        memory = np.empty((lines + 1) * self.LINE, np.uint8)
+        self._free = memory[-memory.ctypes.data % self.LINE :]
+
+    @staticmethod
+    def lines_for(depth: int, width: int, bits: int) -> int:
+        group = GROUP_DEPTHS[bits]
+        return -(-width // STRIP) * -(-depth // group) * (group * bits // 32 + 1)
+
+    def _take(self, shape: tuple[int, ...], dtype: Any) -> Array:
+        taken = np.ndarray(shape, dtype, self._free)
+        self._free = self._free[taken.nbytes :]
+        return taken
+
+    def empty_codes(self, depth: int, width: int, bits: int) -> Codes:
+        group = GROUP_DEPTHS[bits]
+        strips = -(-width // STRIP)
+        groups = -(-depth // group)
+        words = self._take((strips, groups, group * bits // 32, STRIP), np.uint32)
+        return Codes(bits, depth, words, self._take((strips, groups, STRIP), np.float32))
 
 
 def as_words(codes: Array, bits: int) -> Array:

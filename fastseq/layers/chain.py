@@ -181,7 +181,9 @@ class Sequential(Chain):
 
         If `ragged`, the sequences differ in length, which only our own layers with no state are known to allow.
         """
-        with_seq = [layer for layer in all_layers(self) if ragged and hasattr(layer, "forward")]
+        if not ragged:
+            return can_use_cache(self)
+        with_seq = [layer for layer in all_layers(self) if hasattr(layer, "forward")]
         with_seq = [layer for layer in with_seq if "seq" in keywords_of(layer)]
         return all(is_ours(layer) and not hasattr(layer, "reset_state") for layer in with_seq) and can_use_cache(self)
 

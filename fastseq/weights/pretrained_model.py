@@ -1,5 +1,6 @@
 """The base of the model families that `transformers` also has."""
 
+import mmap
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -144,10 +145,10 @@ def _finish_loading(model: Any, checkpoint: Checkpoint) -> None:
         set_frozen(model, "*", False)
 
     def values_of(path: str, W: Array) -> Array:
-        """They go into a stand-in. The allocator might never give back the pages of W, once those were written."""
+        """They go into pages of their own. The allocator might never give back those of W, once they were written."""
         values = W
         if readings := unread.pop(id(memory_of(W)), None):
-            values = np.zeros_like(W)
+            values = np.ndarray(W.shape, W.dtype, mmap.mmap(-1, W.nbytes, access=mmap.ACCESS_COPY), strides=W.strides)
             checkpoint._read([reading._replace(view=_same_view(reading.view, W, values)) for reading in readings])
         if path in adapted:
             adapted[path].add_to(values)

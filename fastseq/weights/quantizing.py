@@ -7,7 +7,7 @@ import numpy as np
 
 from fastseq import checks
 from fastseq.backends.contract import Array
-from fastseq.backends.quantized import Kind, Quantized
+from fastseq.backends.quantized import BITS, Kind, Quantized, Shelf
 from fastseq.files import StrPath
 from fastseq.layers.affine import Affine
 from fastseq.layers.protocol.arrays_within import swap_arrays
@@ -62,15 +62,23 @@ def put_in_place(model: Any, new_by_id: Mapping[int, Array]) -> None:
         vars(layer)["_frozen_grads"] = frozen_places(own_list(layer, "grads"))
 
 
+def _lines_for(layer: Any, kind: Kind) -> int:
+    W = layer.params[0]
+    depth, width = W.T.shape if isinstance(layer, TokenTable) else W.shape
+    return Shelf.lines_for(depth, width, BITS[kind])
+
+
 def quantize_in_turn(model: Any, kind: Kind, values_of: Callable[[str, Array], Array]) -> None:
     """`values_of(path, W)` gives each matrix's values just before, so that only one need be held in floats."""
     layers = named_layers(model)
-    for path, own_kind in large_layers(model, kind).items():
+    kinds = large_layers(model, kind)
+    shelf = Shelf(sum(_lines_for(layers[path], own_kind) for path, own_kind in kinds.items()))
+    for path, own_kind in kinds.items():
         layer = layers[path]
         W = layer.params[0]
         values = values_of(path, W)
         is_table = isinstance(layer, TokenTable)
-        matrix = quantized(f"{path}.W", values.T if is_table else values, own_kind)
+        matrix = quantized(f"{path}.W", values.T if is_table else values, own_kind, shelf)
         del values
         put_in_place(layer, {id(W): matrix.T if is_table else matrix})
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from fastseq.backends.contract import Array
 from fastseq.backends.cpu.threads import get_num_threads
-from fastseq.backends.quantized import BITS, GROUP_DEPTHS, LEVELS, STRIP, Codes, Kind, Quantized, as_words
+from fastseq.backends.quantized import BITS, GROUP_DEPTHS, LEVELS, STRIP, Kind, Quantized, Shelf, as_words
 
 PIECE = 1 << 16  # weights, which stay in cache through all the trials
 # What a group's weight of the greatest size is stretched to, in each trial of 4 bits.
@@ -51,15 +51,13 @@ def _to_4_bits(groups: Array) -> Rounded:
     return Rounded(codes, fits[best, np.arange(len(groups))] * extremes)
 
 
-def quantized(name: str, W: Array, kind: Kind) -> Quantized:
+def quantized(name: str, W: Array, kind: Kind, shelf: Shelf | None = None) -> Quantized:
     """W is (depth, columns), on the host."""
     bits = BITS[kind]
     group = GROUP_DEPTHS[bits]
     depth, width = W.shape
-    strips = -(-width // STRIP)
-    groups = -(-depth // group)
-    words = np.empty((strips, groups, group * bits // 32, STRIP), np.uint32)
-    scales = np.empty((strips, groups, STRIP), np.float32)
+    codes = (shelf or Shelf(Shelf.lines_for(depth, width, bits))).empty_codes(depth, width, bits)
+    strips, groups, _ = codes.scales.shape
     step = max(PIECE // (STRIP * groups * group), 1)
 
     def round_strips(start: int) -> None:
@@ -70,9 +68,9 @@ def quantized(name: str, W: Array, kind: Kind) -> Quantized:
         if not np.isfinite(columns).all():
             raise ValueError(f"{name} holds NaN or inf, so it cannot be quantised")
         rounded = (_to_8_bits if bits == 8 else _to_4_bits)(columns.reshape(-1, group))
-        words[start : start + count] = as_words(rounded.codes.reshape(count, STRIP, groups, group), bits)
-        scales[start : start + count] = rounded.scales.reshape(count, STRIP, groups).swapaxes(1, 2)
+        codes.words[start : start + count] = as_words(rounded.codes.reshape(count, STRIP, groups, group), bits)
+        codes.scales[start : start + count] = rounded.scales.reshape(count, STRIP, groups).swapaxes(1, 2)
 
     with ThreadPoolExecutor(get_num_threads()) as pool:
         list(pool.map(round_strips, range(0, strips, step)))
-    return Quantized(Codes(bits, depth, words, scales), width)
+    return Quantized(codes, width)

@@ -11,7 +11,7 @@ import numpy as np
 
 from fastseq import checks
 from fastseq.backends.contract import Array
-from fastseq.backends.quantized import GROUP_DEPTHS, STRIP, Codes, Quantized
+from fastseq.backends.quantized import GROUP_DEPTHS, STRIP, Codes, Quantized, Shelf
 from fastseq.files import write_atomically
 from fastseq.optim.ties import find_ties
 from fastseq.weights.tensor_files import TensorFormat
@@ -71,7 +71,10 @@ def _quantized(name: str, layout: dict[str, Any], tensors: dict[str, Array]) -> 
     found = [(x.dtype.name, x.shape) for x in (codes.words, codes.scales, codes.levels)]
     if found != [("uint32", (*sizes, group * codes.bits // 32, STRIP)), ("float32", (*sizes, STRIP)), ("int8", (16,))]:
         raise ValueError(f"the codes of array {name} do not fit its shape")
-    return Quantized(codes, width, is_transposed=bool(layout["transposed"]))
+    aligned = Shelf(Shelf.lines_for(depth, width, codes.bits)).empty_codes(depth, width, codes.bits)
+    aligned.words[...] = tensors.pop(f"{name}.words")
+    aligned.scales[...] = tensors.pop(f"{name}.scales")
+    return Quantized(aligned._replace(levels=codes.levels), width, is_transposed=bool(layout["transposed"]))
 
 
 def _from_safetensors(path: Path) -> list[Array]:

@@ -17,14 +17,16 @@ ifeq ($(TARGET),no-avx)
   compiler := gcc
   OUT := $(ROOT)/build/c/gcc
   launcher := qemu-x86_64 -cpu Nehalem
-else ifeq ($(TARGET),aarch64)
+else ifneq ($(filter aarch64 no-dotprod,$(TARGET)),)
   compiler := aarch64-linux-gnu-gcc
+  OUT := $(ROOT)/build/c/aarch64
   libraries += -static
-  launcher := qemu-aarch64
+  launcher := qemu-aarch64 -cpu $(if $(filter aarch64,$(TARGET)),neoverse-n1,cortex-a53)
   avx2 :=
   avx512 :=
   avx512_bf16 :=
   avx512_vnni :=
+  neon_dotprod := -march=armv8.2-a+dotprod
 else ifeq ($(TARGET),windows)
   compiler := x86_64-w64-mingw32-gcc
   # This compiler cannot align its stack for AVX.

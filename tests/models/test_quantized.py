@@ -16,6 +16,8 @@ from tests.models.catalog import FAMILIES, TS, XS
 from tests.models.test_lora import IDS, WITH_BLOCKS, adapted
 
 KINDS = ["int8", "int4"]
+# A float twin does not round its inputs to 8 bits: this is four such steps. The op table holds that rounding exactly.
+ROUNDING = 4 / 127
 
 
 def values(model):
@@ -51,27 +53,28 @@ def test_a_model_computes_with_its_rounded_weights_and_trains_the_rest(name, kin
     batch = FAMILIES[name].batch()
     loss, *grads = catalog.both_passes(model, batch)
     expected_loss, *expected = catalog.both_passes(twin, batch)
-    assert_close(loss, expected_loss, 1e-3)
+    assert_close(loss, expected_loss, ROUNDING)
     assert sum(isinstance(param, Quantized) for param in model.params) > 4
     for param, grad, wanted in zip(model.params, grads, expected, strict=True):
-        assert_close(grad, 0 * wanted if isinstance(param, Quantized) else wanted, 5e-3)
+        assert_close(grad, 0 * wanted if isinstance(param, Quantized) else wanted, ROUNDING)
 
 
 @pytest.mark.parametrize("name", ["gpt", "qwen3", "transformer"])
 def test_it_decodes(name, compiled):
     found = [fastseq.beam_search(x, XS[:, :2], 0, 1, 3) for x in with_twin(FAMILIES[name], "int4")]
-    assert found[0] == [[(ids, pytest.approx(score, abs=1e-3))] for ((ids, score),) in found[1]]
+    assert found[0] == [[(ids, pytest.approx(score, abs=ROUNDING))] for ((ids, score),) in found[1]]
 
 
-def test_a_rows_result_does_not_depend_on_its_batch_and_an_outlier_leaves_it_its_digits(each_isa):
-    W, x = quantized("W", normal(200, 40), "int8"), normal(13, 200)
+def test_a_rows_result_does_not_depend_on_its_batch_and_an_outlier_spares_other_groups(each_isa):
+    W, x = quantized("W", normal(200, 40), "int8"), normal(23, 200)
     x[:, 0] *= 100
     layer = fastseq.Affine(W)
+    alone = np.where(np.arange(200) < 64, x, 0)
     whole = layer.forward(x)
-    assert_same_bits([layer.forward(x[:rows]) for rows in range(13)], [whole[:rows] for rows in range(13)])
-    assert_close(whole, x @ W.astype("f"), 5e-4)
+    assert_same_bits([layer.forward(x[:rows]) for rows in range(23)], [whole[:rows] for rows in range(23)])
+    assert_close(whole - layer.forward(alone), (x - alone) @ W.astype("f"), ROUNDING / 2)
     x[1, 5], x[2, 5] = np.nan, np.inf
-    assert np.isnan(layer.forward(x)).all(axis=1).tolist() == [False, True, True] + [False] * 10
+    assert np.isnan(layer.forward(x)).all(axis=1).tolist() == [False, True, True] + [False] * 20
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -101,7 +104,7 @@ def test_a_stored_file_of_version_2_opens(compiled):
     model = FAMILIES["gpt"].model(seed=1)
     model.load_params(FIXTURES / "params_v2_int4.safetensors")
     assert {param.codes.bits for param in model.params if isinstance(param, Quantized)} == {4, 8}
-    assert_close(model.predict(XS), with_twin(FAMILIES["gpt"], "int4")[1].predict(XS), 1e-3)
+    assert_close(model.predict(XS), with_twin(FAMILIES["gpt"], "int4")[1].predict(XS), ROUNDING)
 
 
 def test_lora_trains_over_it_and_resumes(tmp_path, compiled):

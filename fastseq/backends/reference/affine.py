@@ -1,21 +1,24 @@
 import numpy as np
 
 from fastseq.backends.contract import Activation, Array, Saved
-from fastseq.backends.quantized import Quantized, floats_of
+from fastseq.backends.quantized import GROUP_DEPTHS, Quantized, floats_of
 from fastseq.backends.reference.elementwise import FUNCTIONS
 
 
-def rounded_rows(x: Array) -> Array:
-    """Each becomes integers of 16 bits, times the least power of two that leaves room for its largest element."""
-    largest = np.abs(x).max(axis=1, keepdims=True, initial=2.0**-100)
-    with np.errstate(invalid="ignore"):  # a row with an infinity or a NaN becomes all NaN
-        factors = np.ldexp(1 + 0 * largest, np.frexp(largest)[1] - 15)
-    return np.rint(np.minimum(x / factors, 2**15 - 1)) * factors
+def rounded_rows(x: Array, group: int) -> Array:
+    """Each group of a row becomes integers up to 127, times a factor. Float32 arithmetic decides which integers."""
+    R, D = x.shape
+    count = -(-D // group)
+    groups = np.pad(x.astype(np.float32), [(0, 0), (0, count * group - D)]).reshape(R, count, group)
+    largest = np.abs(groups).max(axis=2, keepdims=True, initial=2.0**-100)
+    with np.errstate(invalid="ignore"):  # a group with an infinity or a NaN becomes all NaN
+        rounded = np.rint(groups * (127 / largest)).astype(x.dtype) * (largest / 127)
+    return rounded.reshape(R, count * group)[:, :D]
 
 
 def affine_forward(x: Array, W: Array, b: Array | None) -> Array:
     if isinstance(W, Quantized):
-        return affine_forward(rounded_rows(x), W.astype(x.dtype), b)
+        return affine_forward(rounded_rows(x, GROUP_DEPTHS[W.codes.bits]), W.astype(x.dtype), b)
     return x @ W if b is None else x @ W + b
 
 
