@@ -85,7 +85,7 @@ void fs_pack(fs_matrix b, int64_t depth, int64_t cols, float *strips);
 
 /* ---- Quantised matrices ---- */
 
-enum { FS_STRIP = 16, FS_GROUP_OF_8_BITS = 64, FS_GROUP_OF_4_BITS = 32 };
+enum { FS_STRIP = 16, FS_GROUP_OF_8_BITS = 64, FS_GROUP_OF_4_BITS = 32, FS_INPUT_GROUP = 32 };
 
 /* (depth, strips * FS_STRIP). A weight is an integer times the scale of its group, which is a run of one column.
  *
@@ -99,7 +99,7 @@ typedef struct {
     const int8_t *levels;  /* (16): the integer for each code of 4 bits */
 } fs_quantized;
 
-/* c = a b + bias, where each group of a row of a is first rounded to 8 bits, with its largest at 127. */
+/* c = a b + bias, where each FS_INPUT_GROUP of a row of a is first rounded to 8 bits, the largest to 127. */
 typedef struct {
     int64_t rows;
     fs_rows a; /* (rows, depth) */

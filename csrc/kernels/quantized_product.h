@@ -73,7 +73,8 @@ FS_INLINE void multiply_quantized_tile(const fs_quantized_block *block, const qu
                                        const int bits) {
     const fs_quantized *b = block->b;
     const int vectors = bits ? STRIP_VECTORS : PANEL_VECTORS, operands = operands_in_line(bits);
-    const int64_t lines = fs_group_depth(bits ? bits : b->bits) / DEPTHS_IN_WORD / operands, a_row = block->a_row;
+    const int64_t lines = FS_INPUT_GROUP / DEPTHS_IN_WORD / operands, a_row = block->a_row;
+    const int sharing = (bits ? bits : b->bits) == 8; /* log2 of the input groups in a group of weights */
     const uint32_t *a = block->a + t->first_row * a_row, *words = t->words;
     int8_t levels[16];
     memcpy(levels, b->levels, sizeof levels);
@@ -81,7 +82,7 @@ FS_INLINE void multiply_quantized_tile(const fs_quantized_block *block, const qu
     vec totals[FS_TILE_ROWS][PANEL_VECTORS];
     FS_UNROLLED (i, rows)
         FOR_ACROSS (j, vectors) totals[i][j] = v_set(0);
-    for (int64_t g = 0; g < b->groups; g++) {
+    for (int64_t g = 0; g < b->groups << sharing; g++) {
         const uint32_t *group = a;
         a += FS_GROUP_HEAD;
         uvec sums[FS_TILE_ROWS][PANEL_VECTORS];
@@ -94,7 +95,7 @@ FS_INLINE void multiply_quantized_tile(const fs_quantized_block *block, const qu
                 words += vectors * LANES;
             }
         FOR_ACROSS (j, vectors) {
-            const float *scales = b->scales + (t->strips[j / STRIP_VECTORS] * b->groups + g) * FS_STRIP;
+            const float *scales = b->scales + (t->strips[j / STRIP_VECTORS] * b->groups + (g >> sharing)) * FS_STRIP;
             if (bits && j == 0) prefetch_later(address_of(scales, WORDS_AHEAD / 4));
             const vec scale = v_load(scales + j % STRIP_VECTORS * LANES);
             FS_UNROLLED (i, rows)

@@ -44,6 +44,9 @@ typedef struct {
 } fs_quantized_block;
 
 FS_INLINE int64_t fs_group_depth(int bits) { return bits == 4 ? FS_GROUP_OF_4_BITS : FS_GROUP_OF_8_BITS; }
+FS_INLINE int64_t fs_input_groups(const fs_quantized *b) {
+    return b->groups * fs_group_depth(b->bits) / FS_INPUT_GROUP;
+}
 FS_INLINE int64_t fs_lines_of_strip(const fs_quantized *b) {
     return b->groups * fs_group_depth(b->bits) * b->bits / 32;
 }

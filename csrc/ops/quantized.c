@@ -49,7 +49,7 @@ static void multiply_part(const void *context, int64_t task, void *scratch) {
 fs_status fs_matmul_quantized(const fs_quantized_product *p) {
     if (p->rows == 0 || p->b.strips == 0) return FS_OK;
     job j = {.kernels = fs_current_kernels(), .product = p};
-    j.a_row = p->b.groups * (FS_GROUP_HEAD + fs_group_depth(p->b.bits) / j.kernels->depths_in_word);
+    j.a_row = fs_input_groups(&p->b) * (FS_GROUP_HEAD + FS_INPUT_GROUP / j.kernels->depths_in_word);
     const int64_t row_bytes = j.a_row * (int64_t)sizeof *j.rounded, lanes = j.kernels->lanes;
     if (!(j.rounded = fs_alloc((size_t)(p->rows * row_bytes)))) return FS_NO_MEMORY;
     fs_parallel_ranges(round_rows, &j, p->rows, 100 + 3.0 * (double)(p->b.depth / lanes));

@@ -8,7 +8,7 @@ may refer to float inputs but not to results, and backward leaves it as it was. 
 is None belongs to a frozen or absent weight, and is not computed.
 
 The W of `affine_forward`, `affine_backward`, `activated_affine` and the fused loss may be `Quantized`, on the host. Its
-gradient is then None, and forward first rounds x to 8 bits, in the same groups.
+gradient is then None, and forward first rounds x to 8 bits, in groups of 32.
 
     N batch    T steps     D input width    H hidden width    G gates
     R rows     V classes, or rows of a table        K rows in a bag      F inner width

@@ -61,15 +61,18 @@ def test_a_model_computes_with_its_rounded_weights_and_trains_the_rest(name, kin
 
 @pytest.mark.parametrize("name", ["gpt", "qwen3", "transformer"])
 def test_it_decodes(name, compiled):
-    found = [fastseq.beam_search(x, XS[:, :2], 0, 1, 3) for x in with_twin(FAMILIES[name], "int4")]
-    assert found[0] == [[(ids, pytest.approx(score, abs=ROUNDING))] for ((ids, score),) in found[1]]
+    model, twin = with_twin(FAMILIES[name], "int4")
+    decoding, expected = model.start_decoding(XS[:, :2]), twin.start_decoding(XS[:, :2])
+    for ids in TS.T[:3].clip(0):
+        assert_close(decoding.step(ids), expected.step(ids), ROUNDING)
+    assert all(np.isfinite(best.score) for (best,) in fastseq.beam_search(model, XS[:, :2], 0, 1, 3))
 
 
 def test_a_rows_result_does_not_depend_on_its_batch_and_an_outlier_spares_other_groups(each_isa):
     W, x = quantized("W", normal(200, 40), "int8"), normal(23, 200)
     x[:, 0] *= 100
     layer = fastseq.Affine(W)
-    alone = np.where(np.arange(200) < 64, x, 0)
+    alone = np.where(np.arange(200) < 32, x, 0)
     whole = layer.forward(x)
     assert_same_bits([layer.forward(x[:rows]) for rows in range(23)], [whole[:rows] for rows in range(23)])
     assert_close(whole - layer.forward(alone), (x - alone) @ W.astype("f"), ROUNDING / 2)
@@ -130,6 +133,7 @@ def test_what_cannot_be_done_is_named(tmp_path):
         "cannot hold quantised": lambda: model.save_params(tmp_path / "half.pkl"),
         "has float weights": lambda: model.load_params(tmp_path / "float.safetensors"),
         "in float32 to export": lambda: model.save_pretrained(tmp_path),
+        "before it is quantised": lambda: fastseq.check_decoding(model, XS),
         "only on the CPU": lambda: fastseq.to_gpu(model),
         "cannot be changed": lambda: np.multiply(model.table.W, 2, out=model.table.W),
         "no float matrix": lambda: fastseq.merge_lora(adapted(copy.deepcopy(model))),
@@ -142,11 +146,13 @@ def test_what_cannot_be_done_is_named(tmp_path):
 
 @slow
 @pytest.mark.parametrize(("kind", "limit"), [("int8", 1.01), ("int4", 1.21)])
-def test_smollms_perplexity(kind, limit, data_folder):
+def test_smollms_perplexity(kind, limit, data_folder, compiled):
     text = (data_folder / "text" / "tinyshakespeare.txt").read_text()[:20000]
     ids = np.reshape(fastseq.Tokenizer.from_pretrained(from_hub(SMOLLM)).encode(text)[: 8 * 257], (8, 257))
     with fastseq.no_backward():
-        assert np.exp(fastseq.from_pretrained(SMOLLM, weights=kind).forward(ids[:, :-1], ids[:, 1:])) < limit * 46.2
+        perplexity = np.exp(fastseq.from_pretrained(SMOLLM, weights=kind).forward(ids[:, :-1], ids[:, 1:]))
+    print(f"perplexity {perplexity:.2f} in {kind}")
+    assert perplexity < limit * 46.2
 
 
 def test_minilms_vectors(data_folder, compiled):

@@ -1,11 +1,11 @@
 import numpy as np
 
 from fastseq.backends.contract import Activation, Array, Saved
-from fastseq.backends.quantized import GROUP_DEPTHS, Quantized, floats_of
+from fastseq.backends.quantized import Quantized, floats_of
 from fastseq.backends.reference.elementwise import FUNCTIONS
 
 
-def rounded_rows(x: Array, group: int) -> Array:
+def rounded_rows(x: Array, group: int = 32) -> Array:
     """Each group of a row becomes integers up to 127, times a factor. Float32 arithmetic decides which integers."""
     R, D = x.shape
     count = -(-D // group)
@@ -18,7 +18,7 @@ def rounded_rows(x: Array, group: int) -> Array:
 
 def affine_forward(x: Array, W: Array, b: Array | None) -> Array:
     if isinstance(W, Quantized):
-        return affine_forward(rounded_rows(x, GROUP_DEPTHS[W.codes.bits]), W.astype(x.dtype), b)
+        return affine_forward(rounded_rows(x), W.astype(x.dtype), b)
     return x @ W if b is None else x @ W + b
 
 

@@ -187,6 +187,8 @@ def check_decoding(model: Any, xs: ArrayLike) -> None:
 
     That catches a part that looks ahead, or that says `uses_cache` and does not. It works on a copy.
     """
+    if any(hasattr(param, "codes") for param in model.params):
+        raise ValueError("check the model before it is quantised: 8 bits can turn a last digit into a larger change")
     model = copy.deepcopy(model)
     model.reset_state()
     ids = checks.host_ids("xs", xs, model.vocab_size, ("N", "T"))
