@@ -11,7 +11,7 @@ from fastseq.backends.cpu.threads import get_num_threads, set_num_threads
 from fastseq.book.runner import install
 from fastseq.book.runner import load_ipython_extension as load_ipython_extension
 from fastseq.config import show_config
-from fastseq.layers.activation import GELU, ReLU, Sigmoid, SiLU, Softmax, Tanh, relu, sigmoid, softmax
+from fastseq.layers.activation import GELU, ReLU, Scale, Sigmoid, SiLU, Softmax, Tanh, relu, sigmoid, softmax
 from fastseq.layers.affine import Affine, MatMul, Simple_TimeAffine, TimeAffine
 from fastseq.layers.attention import ScaledDotProductAttention
 from fastseq.layers.base import Layer
@@ -21,6 +21,7 @@ from fastseq.layers.book.negative_sampling import NegativeSamplingLoss
 from fastseq.layers.book.recurrent_step import GRU, LSTM, RNN
 from fastseq.layers.book.sampler import UnigramSampler
 from fastseq.layers.book.sigmoid_loss import SigmoidWithLoss, TimeSigmoidWithLoss
+from fastseq.layers.bucket_bias import BucketBias
 from fastseq.layers.cache import Cache
 from fastseq.layers.chain import Sequential
 from fastseq.layers.checking import check_gradients
@@ -47,8 +48,11 @@ from fastseq.layers.recurrent import TimeBiLSTM, TimeGRU, TimeLSTM, TimeRNN
 from fastseq.layers.regression import MeanSquaredError
 from fastseq.layers.relative_attention import RelativeAttention
 from fastseq.layers.residual import Residual, Stack
+from fastseq.layers.reuse import Reuse
 from fastseq.layers.sequences import Memory, Sequences
 from fastseq.layers.token_table import TiedLookup, TiedOutput, TokenTable
+from fastseq.layers.two_streams import QueryStart, TwoStreams
+from fastseq.layers.two_way_attention import TwoWayAttention
 from fastseq.optim.base import Optimizer
 from fastseq.optim.gradients import clip_grads, remove_duplicate
 from fastseq.optim.optimizers import SGD, AdaGrad, Adam, AdamW, Momentum, Nesterov, RMSprop
@@ -71,6 +75,7 @@ __all__ = [
     "LSTM",
     "RNN",
     "SGD",
+    "T5",
     "ALiBi",
     "AdaGrad",
     "Adam",
@@ -86,6 +91,7 @@ __all__ = [
     "Bert",
     "BetterRnnlm",
     "BetterRnnlmGen",
+    "BucketBias",
     "Cache",
     "Chat",
     "Checkpoint",
@@ -127,15 +133,18 @@ __all__ = [
     "PeekyDecoder",
     "PeekySeq2seq",
     "PretrainedModel",
+    "QueryStart",
     "RMSNorm",
     "RMSprop",
     "ReLU",
     "RelativeAttention",
     "Residual",
+    "Reuse",
     "Rnnlm",
     "RnnlmGen",
     "RnnlmTrainer",
     "RotaryPositions",
+    "Scale",
     "ScaledDotProductAttention",
     "Seq2seq",
     "Sequences",
@@ -175,8 +184,11 @@ __all__ = [
     "Transformer",
     "TransformerXL",
     "Translator",
+    "TwoStreams",
+    "TwoWayAttention",
     "UnigramSampler",
     "WeightSum",
+    "XLNet",
     "__version__",
     "add_lora",
     "analogy",

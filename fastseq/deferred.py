@@ -49,8 +49,10 @@ from fastseq.models.book.word2vec import SkipGram as SkipGram
 from fastseq.models.gpt import GPT as GPT
 from fastseq.models.llama import Llama as Llama
 from fastseq.models.registry import from_pretrained as from_pretrained
+from fastseq.models.t5 import T5 as T5
 from fastseq.models.transformer import Transformer as Transformer
 from fastseq.models.transformer_xl import TransformerXL as TransformerXL
+from fastseq.models.xlnet import XLNet as XLNet
 from fastseq.plots import plot_attention as plot_attention
 from fastseq.plots import plot_learning_curves as plot_learning_curves
 from fastseq.tasks.classification.classifier import Classifier as Classifier

@@ -1,10 +1,12 @@
 """Writes the tiny random checkpoints in tests/fixtures/pretrained, and what `transformers` computes from them.
 
-python tools/record_pretrained.py
+python tools/record_pretrained.py [NAME ...]
 """
 
 import shutil
+import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -20,6 +22,11 @@ ENCODER = SIZES | {"intermediate_size": 12, "num_labels": 3}
 ROBERTA = ENCODER | {"max_position_embeddings": 9, "type_vocab_size": 1}  # its padding is 1, which IDS has too
 DISTILBERT = SIZES | {"hidden_dim": 12, "num_labels": 3}
 LLAMA3 = {"factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+T5 = {"vocab_size": 11, "d_model": 8, "num_heads": 2, "d_kv": 3, "num_layers": 2, "num_decoder_layers": 3, "d_ff": 12}
+T5 |= {"relative_attention_num_buckets": 6, "relative_attention_max_distance": 5, "decoder_start_token_id": 0}
+XLNET = {"vocab_size": 11, "d_model": 8, "n_head": 2, "n_layer": 2, "d_inner": 12, "num_labels": 3}
+TARGETS = torch.tensor([[0, 5, 3, 9, 2, 4, 1], [0, 6, 1, 0, 0, 0, 0]])
+ORDER = torch.tensor([[0, 2, 0, 0, 1, 3], [3, 0, 1, 2, 0, 0]])
 CHECKPOINTS = {
     "gpt2": ("GPT2LMHeadModel", SIZES | {"n_inner": 12, "bos_token_id": 10, "eos_token_id": 10}),
     "masked": ("BertForMaskedLM", ENCODER),
@@ -41,6 +48,11 @@ CHECKPOINTS = {
     "xlm_roberta_sequence": ("XLMRobertaForSequenceClassification", ROBERTA),
     "distilbert_masked": ("DistilBertForMaskedLM", DISTILBERT),
     "distilbert_sequence": ("DistilBertForSequenceClassification", DISTILBERT),
+    "t5": ("T5ForConditionalGeneration", T5),
+    "t5_gated": ("T5ForConditionalGeneration", T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
+    "xlnet_masked": ("XLNetLMHeadModel", XLNET | {"clamp_len": 6}),
+    "xlnet_sequence": ("XLNetForSequenceClassification", XLNET),
+    "xlnet_token": ("XLNetForTokenClassification", XLNET),
     "distilbert_answers": ("DistilBertForQuestionAnswering", DISTILBERT | {"num_labels": 2}),
 }
 
@@ -53,11 +65,22 @@ def labels_for(class_name: str) -> torch.Tensor:
     return torch.tensor([[-100, 1, 2, -100, 0, 1], [2, -100, 0, 1, -100, -100]])
 
 
+def permuted(model: Any) -> dict[str, Any]:
+    """XLNet's arguments for ORDER, after a first call that fills a memory of 4 steps."""
+    memory = [states[-4:] for states in model(IDS.flip(1), use_mems=True).mems]
+    hidden = (ORDER[:, None] > 0) & (ORDER[:, None] >= ORDER[..., None])
+    steps = ORDER.nonzero()[:, 1].reshape(2, -1)
+    mapping = torch.nn.functional.one_hot(steps, IDS.shape[1]).float()
+    return {"mems": memory, "perm_mask": hidden.float(), "target_mapping": mapping, "labels": IDS.gather(1, steps)}
+
+
 def record(name: str) -> None:
     class_name, settings = CHECKPOINTS[name]
     kind = getattr(transformers, class_name)
     torch.manual_seed(0)
     model = kind(kind.config_class(**settings)).eval()
+    if name == "t5_gated":  # as in Flan-T5, though transformers ties every new T5
+        model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight))
     for param in model.parameters():
         param.data += 0.5 * torch.randn_like(param)  # wide enough to tell the two forms of GELU apart
     for module in model.modules():
@@ -69,20 +92,35 @@ def record(name: str) -> None:
     else:
         model.save_pretrained(FOLDER / name)
 
-    types = TYPES if class_name.startswith("Bert") else 0 * TYPES
-    inputs = {"attention_mask": MASK} | ({"token_type_ids": types} if class_name.startswith("Bert") else {})
-    results = {"ids": IDS, "mask": MASK, "types": types, "labels": labels_for(class_name)}
+    has_types = class_name.startswith(("Bert", "XLNet"))
+    inputs = {"attention_mask": MASK, "labels": labels_for(class_name)} | (
+        {"token_type_ids": TYPES} if has_types else {}
+    )
+    results = {"ids": IDS, "mask": MASK, "types": TYPES * has_types}
+    if name.startswith("t5"):
+        inputs["labels"] = TARGETS.masked_fill(TARGETS == 0, -100)[:, 1:].contiguous()
+        results["targets"] = TARGETS
+    elif name == "xlnet_masked":
+        inputs |= permuted(model)
+        results["order"] = ORDER
+    elif name == "xlnet_sequence":  # which reads the last step, and so is padded on the left
+        inputs |= {"input_ids": IDS.flip(1), "attention_mask": MASK.flip(1)}
+    inputs.setdefault("input_ids", IDS)
+    results |= {"ids": inputs["input_ids"], "mask": inputs["attention_mask"], "labels": inputs["labels"]}
     if class_name.endswith("QuestionAnswering"):
-        results["states"] = model.base_model(IDS, **inputs).last_hidden_state
+        results["states"] = model.base_model(IDS, MASK).last_hidden_state
     else:
-        out = model(IDS, **inputs, labels=results["labels"])
+        out = model(**inputs)
         out.loss.backward()
         results |= {"scores": out.logits, "loss": out.loss}
-        results |= {f"gradient of {key}": param.grad for key, param in model.named_parameters()}
-    save_file({key: x.detach().clone() for key, x in results.items()}, FOLDER / name / "results.safetensors")
+        grads = {key: torch.zeros_like(x) if x.grad is None else x.grad for key, x in model.named_parameters()}
+        results |= {f"gradient of {key}": grad for key, grad in grads.items()}
+    save_file(
+        {key: x.detach().clone().contiguous() for key, x in results.items()}, FOLDER / name / "results.safetensors"
+    )
 
 
 if __name__ == "__main__":
-    shutil.rmtree(FOLDER, ignore_errors=True)
-    for name in CHECKPOINTS:
+    for name in sys.argv[1:] or CHECKPOINTS:
+        shutil.rmtree(FOLDER / name, ignore_errors=True)
         record(name)

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from fastseq.backends.contract import Array
+from fastseq.backends.pages import paged_zeros
 
 Kind = Literal["int8", "int4"]
 BITS: dict[Kind, int] = {"int8": 8, "int4": 4}
@@ -30,12 +31,12 @@ class Codes(NamedTuple):
 
 
 class Shelf:
-    """Memory for the codes of several matrices. In one piece it gets huge pages, which are read a tenth faster."""
+    """Memory for the codes of several matrices. In one piece it can have huge pages."""
 
     LINE = STRIP * 4  # bytes, of a line of words or of scales
 
     def __init__(self, lines: int) -> None:
-        memory = np.empty((lines + 1) * self.LINE, np.uint8)
+        memory = paged_zeros(((lines + 1) * self.LINE,), np.uint8)
         self._free = memory[-memory.ctypes.data % self.LINE :]
 
     @staticmethod

@@ -39,7 +39,7 @@ def _add_evaluate(parser: argparse.ArgumentParser) -> None:
 def _evaluate(options: argparse.Namespace) -> None:
     if given(options, *finetuning.ROW_OPTIONS):
         finetuning.evaluate(options)
-    elif options.data == "ptb" or given(options, "text", "mem_len", "time_size", "special", "revision"):
+    elif options.data == "ptb" or given(options, "text", "mem_len", "time_size", "special"):
         language.evaluate(options)
     elif options.src or options.tgt or options.data:
         translation.evaluate(options)
@@ -93,8 +93,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     translation.add_train(_command(tasks, "translation", "train a Transformer on files that translate each other"))
     language.add_train(_command(tasks, "lm", "train a language model on a text file"))
     translation.add_translate(_command(commands, "translate", "translate standard input, line for line, into UTF-8"))
-    language.add_generate(_command(commands, "generate", "go on from a prompt with a language model"))
-    finetuning.add_finetune(_command(commands, "finetune", "train a pretrained model on chats or labelled texts"))
+    language.add_generate(_command(commands, "generate", "go on from a prompt, or with a T5 answer it"))
+    finetuning.add_finetune(_command(commands, "finetune", "train a pretrained model on chats, pairs or labels"))
     finetuning.add_chat(_command(commands, "chat", "talk with a language model, a line at a time"))
     finetuning.add_classify(_command(commands, "classify", "give each line of standard input a label"))
     embedding.add_embed(_command(commands, "embed", "give each line a vector, with an encoder"))

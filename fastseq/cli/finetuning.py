@@ -10,6 +10,7 @@ from fastseq.cli.options import (
     OneFile,
     add_device,
     add_encoding,
+    add_prefix,
     add_run,
     add_weights,
     given,
@@ -18,24 +19,32 @@ from fastseq.cli.options import (
     write,
 )
 from fastseq.data.lines import read_lines
-from fastseq.data.records import read_records
+from fastseq.data.records import parallel_records, read_records
 from fastseq.tasks.classification.classifier import Classifier
 from fastseq.tasks.finetuning import record
 from fastseq.tasks.finetuning.finetune import finetune
 from fastseq.tasks.finetuning.settings import METHODS
 from fastseq.tasks.language.chat import DEFAULT_TOKENS, Chat
 from fastseq.tasks.language.generator import TextGenerator
-from fastseq.tasks.opening import is_encoder
+from fastseq.tasks.opening import is_encoder, is_text_to_text
+from fastseq.tasks.translation.answering import score_rows
+from fastseq.tasks.translation.translator import Translator
 from fastseq.training.report import tell
 from fastseq.weights import hub
 from fastseq.weights.quantizing import WEIGHT_KINDS
 
 # The flags that stand for settings, by section.
 FLAGS = {
-    "data": ["max_length", "batch_size", "chat", "special", "text_column", "label_column"],
+    "data": ["max_length", "batch_size", "chat", "special", "text_column", "label_column", "prefix"],
     "model": ["rank", "recompute", "weights"],
     "optimizer": ["lr"],
     "training": ["max_epochs"],
+}
+PARALLEL_FILES = {
+    "--src": "sources, one a line, in place of --train",
+    "--tgt": "their targets",
+    "--valid-src": "held-out sources, in place of --valid",
+    "--valid-tgt": "their targets",
 }
 ROW_OPTIONS = "test", "chat", "text_column", "label_column", "max_length"
 
@@ -53,9 +62,12 @@ def add_finetune(parser: argparse.ArgumentParser) -> None:
     rows = (
         "JSONL of messages, of prompt and completion, or of text; for an encoder, JSONL, CSV or TSV of text and label"
     )
-    parser.add_argument("--train", action=OneFile, required=True, metavar="F", help=rows)
+    parser.add_argument("--train", action=OneFile, metavar="F", help=rows)
     parser.add_argument("--valid", action=OneFile, metavar="F", help="held-out rows (default: some of --train)")
-    parser.add_argument("--method", choices=METHODS, help="(default: lora for a language model, full for an encoder)")
+    for flag, meaning in PARALLEL_FILES.items():
+        parser.add_argument(flag, action=OneFile, metavar="F", help=f"for a T5: {meaning}")
+    add_prefix(parser)
+    parser.add_argument("--method", choices=METHODS, help="(default: full for an encoder, and lora for the others)")
     parser.add_argument("--rank", type=int, metavar="R", help="of LoRA's matrices (default: 8)")
     parser.add_argument("--lr", type=float, metavar="RATE", help="(default: by the method and the model's size)")
     parser.add_argument("--max-epochs", type=int, metavar="N", help="passes over the rows (default: 3 to 12)")
@@ -70,12 +82,27 @@ def add_finetune(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(action=_finetune)
 
 
+def _rows(options: argparse.Namespace, rows: str, sources: str, targets: str) -> Any:
+    """From the option of the first name, or the two others; or None."""
+    found = given(options, rows, sources, targets)
+    if set(found) <= {rows}:
+        return found.get(rows)
+    if set(found) != {sources, targets}:
+        raise ValueError(f"give either --{rows}, or both --{sources} and --{targets}".replace("_", "-"))
+    if not is_text_to_text(hub.ModelFiles(options.model, options.revision)):
+        raise ValueError(f"parallel files are for a T5; give this model rows, with --{rows}")
+    return parallel_records(found[sources], found[targets], options.encoding)
+
+
 def _finetune(options: argparse.Namespace) -> None:
     with training_run(options) as run:
         for section, names in FLAGS.items():
             if isinstance(run["settings"].setdefault(section, {}), dict):
                 run["settings"][section] |= given(options, *names)
-        finetune(options.model, options.train, **given(options, "valid", "method", "revision", "encoding"), **run)
+        if (train := _rows(options, "train", "src", "tgt")) is None:
+            raise ValueError("give --train, or for a T5 --src and --tgt")
+        valid = _rows(options, "valid", "valid_src", "valid_tgt")
+        finetune(options.model, train, valid=valid, **given(options, "method", "revision", "encoding"), **run)
 
 
 def add_chat(parser: argparse.ArgumentParser) -> None:
@@ -157,7 +184,8 @@ def evaluate(options: argparse.Namespace) -> None:
     found = files.find(record.FILE)
     trained = record.read(found.parent).get("data", {}) if found else {}
     names = ["text_column", "label_column"] if is_encoder(files) else ["chat", "special", "max_length"]
-    if others := set(given(options, *ROW_OPTIONS, "special")) - {"test", *names}:
+    names = ["special", "max_length", "prefix"] if is_text_to_text(files) else names
+    if others := set(given(options, *ROW_OPTIONS, "special", "prefix")) - {"test", *names}:
         raise ValueError(f"--{min(others).replace('_', '-')} is not for scoring this kind of model")
     reading = {name: trained[name] for name in names if name in trained} | given(options, *names)
     if is_encoder(files):
@@ -165,6 +193,9 @@ def evaluate(options: argparse.Namespace) -> None:
         reading = {name: x for name, x in reading.items() if x in found_names} | given(options, *names)
         classifier = Classifier.load(options.model, options.device, revision=options.revision, weights=options.weights)
         print(classifier.evaluate(options.test, options.encoding, **reading))
+    elif is_text_to_text(files):
+        translator = Translator.load(files, options.device, weights=options.weights, prefix=reading.pop("prefix", None))
+        print(score_rows(translator, read_records(options.test, options.encoding), **reading))
     else:
         generator = TextGenerator.load(
             options.model, options.device, revision=options.revision, weights=options.weights

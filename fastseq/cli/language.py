@@ -11,6 +11,10 @@ from fastseq.tasks.language.architectures import ARCHITECTURES
 from fastseq.tasks.language.generator import DEFAULT_TOKENS, TextGenerator
 from fastseq.tasks.language.presets import PRESETS
 from fastseq.tasks.language.train import train_lm
+from fastseq.tasks.opening import is_text_to_text
+from fastseq.tasks.translation.answering import answer_stream
+from fastseq.tasks.translation.translator import Translator
+from fastseq.weights import hub
 
 
 def add_special(parser: Any, place: str) -> None:
@@ -74,6 +78,14 @@ def drawing_options(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def generate(options: argparse.Namespace) -> None:
+    files = hub.ModelFiles(options.model, options.revision)
+    if is_text_to_text(files):
+        translator = Translator.load(files, options.device, weights=options.weights)
+        for piece in chain(
+            answer_stream(translator, options.prompt, options.max_tokens, **drawing_options(options)), "\n"
+        ):
+            write(piece)
+        return
     generator = TextGenerator.load(options.model, options.device, revision=options.revision, weights=options.weights)
     pieces = generator.stream(options.prompt, options.max_tokens, **drawing_options(options))
     for piece in chain([options.prompt], pieces, ["\n"]):
@@ -90,7 +102,9 @@ def add_evaluate(parser: argparse.ArgumentParser) -> None:
 
 
 def evaluate(options: argparse.Namespace) -> None:
-    if given(options, "src", "tgt", "beam", "length_penalty", "tokenize") or bool(options.text) == bool(options.data):
+    if given(options, "src", "tgt", "beam", "length_penalty", "tokenize", "prefix") or bool(options.text) == bool(
+        options.data
+    ):
         raise ValueError(
             "a language model is scored on either --text or --data ptb; its options, such as --special, "
             "do not go with a translator's"

@@ -124,3 +124,8 @@ def write(text: str) -> None:
     while data:  # without a buffer, a write may take only some of it
         data = data[sys.stdout.buffer.write(data) :]
     sys.stdout.buffer.flush()
+
+
+def add_prefix(parser: Any) -> None:
+    summary = "for a T5, such as 'translate English to German:' (default: the one that it was fine-tuned with)"
+    parser.add_argument("--prefix", metavar="TEXT", help=summary)

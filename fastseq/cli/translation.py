@@ -4,10 +4,12 @@ import argparse
 from typing import Any
 
 from fastseq import datasets
+from fastseq.cli.language import add_revision
 from fastseq.cli.options import (
     OneFile,
     add_device,
     add_encoding,
+    add_prefix,
     add_presets,
     add_run,
     add_weights,
@@ -29,6 +31,7 @@ def _add_files(parser: Any, files: dict[str, str]) -> None:
 
 
 def _add_search(parser: Any) -> None:
+    add_prefix(parser)
     parser.add_argument("--beam", type=int, metavar="K", help=f"1 is greedy (default: {DEFAULT_BEAM})")
     parser.add_argument("--length-penalty", type=float, metavar="A", help="higher favours longer output (default: 1)")
 
@@ -72,7 +75,8 @@ def train(options: argparse.Namespace) -> None:
 
 
 def add_translate(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="DIR", help="a folder that `fastseq train translation` wrote")
+    parser.add_argument("model", metavar="MODEL", help="a folder that `train translation` wrote, or a T5")
+    add_revision(parser)
     _add_search(parser)
     add_weights(parser)
     add_encoding(parser)
@@ -80,8 +84,12 @@ def add_translate(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(action=translate)
 
 
+def _translator(options: argparse.Namespace) -> Translator:
+    return Translator.load(options.model, options.device, **given(options, "weights", "prefix", "revision"))
+
+
 def translate(options: argparse.Namespace) -> None:
-    translator = Translator.load(options.model, options.device, weights=options.weights)
+    translator = _translator(options)
     translator.translate([], **_search(options))  # checks them before waiting for input
     for lines in input_lines(options.encoding):
         write("".join(f"{line}\n" for line in translator.translate(lines, **_search(options))))
@@ -99,6 +107,6 @@ def add_evaluate(parser: argparse.ArgumentParser) -> None:
 
 
 def evaluate(options: argparse.Namespace) -> None:
-    translator = Translator.load(options.model, options.device, weights=options.weights)
+    translator = _translator(options)
     ((sources, references),) = _corpora(options, ["test"])
     print(*translator.evaluate(sources, references, tokenize=options.tokenize, **_search(options)), sep="\n")

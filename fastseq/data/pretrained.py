@@ -71,6 +71,12 @@ def _as_xlm_roberta(lib: Any, inner: Any, config: Config) -> None:
         inner.post_processor = lib.processors.RobertaProcessing(*marks, trim_offsets=False)
 
 
+def _as_t5(lib: Any, inner: Any, config: Config) -> None:
+    if _kind_of(inner.model) == "Unigram":
+        cutters = lib.pre_tokenizers
+        inner.pre_tokenizer = cutters.Sequence([cutters.WhitespaceSplit(), cutters.Metaspace()])
+
+
 def _as_llama(lib: Any, inner: Any, config: Config) -> None:
     if getattr(inner.model, "byte_fallback", False) and inner.token_to_id("▁") is not None:
         scheme = "never" if config.get("add_prefix_space") is False else "always" if config.get("legacy") else "first"
@@ -96,6 +102,7 @@ CLASSES = {
     "gpt2": TokenizerClass(dict.fromkeys(("bos_token", "eos_token", "unk_token"), _END), _as_gpt2, "merges.txt"),
     "roberta": TokenizerClass(_OF_ROBERTA, _as_roberta, "merges.txt", True),
     "xlmroberta": TokenizerClass(_OF_ROBERTA, _as_xlm_roberta, "", True),
+    "t5": TokenizerClass({"eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}, _as_t5, "", True),
     "llama": TokenizerClass(_ANGLED, _as_llama),
     "qwen2": TokenizerClass(dict.fromkeys(("eos_token", "unk_token", "pad_token"), _END)),
 }

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fastseq.data.lines import read_lines
+from fastseq.data.lines import read_lines, read_parallel
 from fastseq.files import StrPath
 
 LARGEST_FILE = 2 << 30  # bytes, since the rows are held in memory
@@ -37,7 +37,19 @@ def read_records(rows: Rows, encoding: str = "utf-8", name: str = "rows") -> lis
     return records
 
 
+def parallel_records(sources: StrPath, targets: StrPath, encoding: str = "utf-8") -> list[Record]:
+    """Each pair of lines as a prompt and its completion. A pair that is blank on both sides is passed over."""
+    pairs = enumerate(zip(*read_parallel(sources, targets, encoding), strict=True), 1)
+    return [
+        Record(f"{sources} and {targets}, line {number:,}", {"prompt": source, "completion": target})
+        for number, (source, target) in pairs
+        if source.strip() or target.strip()
+    ]
+
+
 def _record(place: str, fields: Any) -> Record:
+    if isinstance(fields, Record):
+        return fields
     if not isinstance(fields, Mapping):
         raise ValueError(f"{place}: a row must be an object with named fields, not a {type(fields).__name__}")
     return Record(place, fields)

@@ -1,4 +1,4 @@
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -77,6 +77,7 @@ def beam_search(
     length_penalty: float = 1.0,
     n_best: int = 1,
     horizon: float | None = None,
+    ending: Literal["exact", "transformers"] = "exact",
     lengths: ArrayLike | None = None,
     skip_ids: ArrayLike | None = None,
 ) -> list[list[Hypothesis]]:
@@ -85,16 +86,23 @@ def beam_search(
     A hypothesis scores its log-probability over len(ids) ** length_penalty. One is dropped once it cannot beat the
     finished ones of its source, however it goes on, so stopping never changes the result. With a `horizon`, it is
     dropped once it could not win by growing for nothing to that many times its length, or by 8 steps if that is more.
+
+    With the `ending` "transformers", a source stops as it does there: once `beam_size` hypotheses have finished, and
+    none that goes on would beat the worst of them if it ended now. That can miss a better one.
     """
     beam_size = checks.whole_number("beam_size", beam_size, 1, WIDEST_BEAM)
     penalty = checks.number("length_penalty", length_penalty, 0, STRONGEST_PENALTY)
     if checks.whole_number("n_best", n_best, 1) > beam_size:
         raise ValueError(f"n_best is {n_best}, but cannot be more than beam_size, which is {beam_size}")
     growth = np.inf if horizon is None else checks.number("horizon", horizon, 1)
+    is_exact = checks.choice("ending", ending, ["exact", "transformers"]) == "exact"
+    if horizon is not None and not is_exact:
+        raise ValueError("horizon is for the ending 'exact', not for 'transformers'")
     search = Search(model, xs, start_id, end_id, max_length, lengths, skip_ids)
 
     # S sources are left, each with B places. Those whose total is above -inf have a row, in `paths` and in the model.
-    sources, finished = np.arange(len(search.start_ids)), Finished(len(search.start_ids), n_best)
+    sources = np.arange(len(search.start_ids))
+    finished = Finished(len(sources), n_best if is_exact else beam_size)
     totals, paths = np.zeros((len(sources), 1)), search.start_ids[:, None]  # (S, B), (rows, 1 + length)
     while len(sources):
         length, limits = paths.shape[1], search.limits[sources]
@@ -110,11 +118,14 @@ def beam_search(
         totals[ended] = -np.inf
         totals, ids, rows = by_columns(np.argsort(ended, axis=1, kind="stable")[:, :beam_size], totals, ids, rows)
 
-        # Totals only fall, so the best that can come of one is to last as long as it may for nothing.
-        reach = np.minimum(limits, max(growth * length, length + SHORTEST_REACH))
-        hopeful = totals / reach[:, None] ** penalty > finished.to_beat[sources, None]
+        to_beat = finished.to_beat[sources, None]
+        if is_exact:  # totals only fall, so the best that can come of one is to last as long as it may for nothing
+            reach = np.minimum(limits, max(growth * length, length + SHORTEST_REACH))
+            hopeful = totals / reach[:, None] ** penalty > to_beat
+        else:
+            hopeful = (totals > -np.inf) & (totals[:, :1] / length**penalty > to_beat)
         sources, totals = sources[hopeful[:, 0]], np.where(hopeful, totals, -np.inf)[hopeful[:, 0]]
         paths = np.column_stack([paths[rows[hopeful]], ids[hopeful]])
         if len(sources):
             search.decoding.select(rows[hopeful])
-    return finished.best
+    return [found[:n_best] for found in finished.best]

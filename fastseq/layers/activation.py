@@ -8,7 +8,7 @@ from fastseq import checks
 from fastseq.backends import backend_for
 from fastseq.backends.contract import Activation, Array, Elementwise
 from fastseq.backends.devices import array_module
-from fastseq.layers.base import Layer, as_rows
+from fastseq.layers.base import Layer, Like, as_rows
 from fastseq.layers.protocol.calling import fusable
 from fastseq.layers.sequences import Sequences
 
@@ -92,6 +92,23 @@ def activation_layer(name: str) -> ElementwiseLayer:
     """The layer for "relu", "gelu", "gelu_tanh" or "swish"."""
     name = checks.choice("activation", name, ACTIVATIONS)
     return ReLU() if name == "relu" else SiLU() if name == "swish" else GELU(name == "gelu_tanh")
+
+
+class Scale(Layer):
+    """x times a constant `factor`."""
+
+    def __init__(self, factor: float) -> None:
+        super().__init__()
+        self.factor = checks.number("factor", factor)
+
+    def forward(self, x: ArrayLike) -> Array:
+        """Any shape -> the same: factor * x"""
+        x = checks.floats("x", x)
+        self._keep(Like.of(x))
+        return x * float(self.factor)
+
+    def backward(self, dout: ArrayLike) -> Array:
+        return self._recall().checked("dout", dout) * float(self.factor)
 
 
 class OutputKeepingLayer(Layer):

@@ -143,7 +143,7 @@ def _refuse_repeats(parts: list[Any]) -> None:
         twice = next(part for i, part in enumerate(parts) if any(part is other for other in parts[:i]))
         raise ValueError(
             f"one {type(twice).__name__} is given twice, but can remember only one forward; "
-            "make two, on the same weights if it has any"
+            "give each use a Reuse, or make two"
         )
 
 

@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 
 from fastseq import checks
 from fastseq.backends.contract import Activation, Array
+from fastseq.backends.pages import paged_zeros
 from fastseq.layers.activation import activation_layer
 from fastseq.layers.affine import Affine
 from fastseq.layers.base import Layer
@@ -18,6 +19,7 @@ from fastseq.layers.multi_head_attention import MultiHeadAttention
 from fastseq.layers.normalization import LayerNorm, RMSNorm
 from fastseq.layers.relative_attention import RelativeAttention
 from fastseq.layers.token_table import TokenTable
+from fastseq.layers.two_way_attention import TwoWayAttention
 
 
 class Fresh:
@@ -46,7 +48,7 @@ class Fresh:
     def matrix(self, rows: int, cols: int) -> Array:
         shape = checks.whole_number("rows", rows, 1), checks.whole_number("cols", cols, 1)
         if self.std == 0:
-            return np.zeros(shape, self.dtype)
+            return paged_zeros(shape, self.dtype)
         if self.std is not None:
             return np.random.normal(0, self.std, shape).astype(self.dtype)
         limit = math.sqrt(6 / (rows + cols))
@@ -82,6 +84,18 @@ class Fresh:
         u = np.zeros(D, self.dtype)
         v = np.zeros(D, self.dtype)
         return RelativeAttention(Wqkv, Wr, u, v, *self._product(D, D), n_heads, mem_len, _ratio(dropout))
+
+    def two_way_attention(
+        self, n_heads: int, mem_len: int = 0, dropout: float = 0.0, **options: Any
+    ) -> TwoWayAttention:
+        """The options are the keywords of `TwoWayAttention`."""
+        D = self.d_model
+        Wqkv = self.matrix(D, 3 * D)
+        Wr = self.matrix(D, D)
+        u, v, s = (np.zeros(D, self.dtype) for _ in range(3))
+        segments = self.matrix(2, D)
+        Wo = self.matrix(D, D)
+        return TwoWayAttention(Wqkv, Wr, u, v, s, segments, Wo, n_heads, mem_len, _ratio(dropout), **options)
 
     def feed_forward(self, d_ff: int, activation: Activation | Layer = "relu") -> FeedForward:
         up = self._product(self.d_model, checks.whole_number("d_ff", d_ff, 1))

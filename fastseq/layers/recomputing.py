@@ -9,7 +9,7 @@ import numpy as np
 from fastseq.layers.base import Layer
 from fastseq.layers.links import Link, Sum
 from fastseq.layers.normalization import Stream, StreamGradient
-from fastseq.layers.protocol.modes import flagged, no_backward, saves_for_backward, set_flags
+from fastseq.layers.protocol.modes import flagged, no_backward, recomputing, saves_for_backward, set_flags
 from fastseq.layers.protocol.parts import all_layers
 from fastseq.layers.sequences import Sequences
 
@@ -70,9 +70,11 @@ class Recomputed(Link):
     def _as_it_was(self) -> Iterator[None]:
         now = Chance(self._block)
         self._chance.restore()
+        token = recomputing.set(True)
         try:
             yield
         finally:
+            recomputing.reset(token)
             now.restore()
             for layer in all_layers(self._block):
                 if isinstance(layer, Layer):

@@ -11,6 +11,7 @@ from fastseq import Checkpoint, EncoderBlock, EncoderStack, Fresh, PretrainedMod
 from fastseq.models.bases.bert_tables import DIALECTS, Dialect
 from fastseq.models.bases.encoder import HEADS, EncoderModel, Head
 from fastseq.models.bases.hints import Activation, Array
+from fastseq.models.bases.labels import has_several_labels, labels_config, labels_in
 from fastseq.models.bases.model import block_weights, check_sizes, derived, dropout_layer, rows_of, stack_options
 
 SUPPORTED: dict[str, list[Any]] = {
@@ -154,7 +155,7 @@ class Bert(EncoderModel, PretrainedModel):
         saved = _saved_head(checkpoint, dialect)
         head = head or (saved.kind if n_classes is None or saved.classes else "sequence")
         if head is None:
-            key = "problem_type" if _has_several_labels(checkpoint) else "architectures"
+            key = "problem_type" if has_several_labels(checkpoint) else "architectures"
             raise ValueError(f"{checkpoint.refusal(key)}; head='none' loads the encoder without that head")
         n_classes = saved.classes if n_classes is None and head == saved.kind else n_classes
         if model_type == "distilbert" and head == "token":
@@ -164,7 +165,7 @@ class Bert(EncoderModel, PretrainedModel):
             model.unused_pooler = _pooler(options["d_model"])
         views = Bert.checkpoint_views(model, Bert.named_params(model)) | dict(model.unused_pooler)
         if HeadChoice(head, n_classes) == saved:
-            model.labels = _labels(checkpoint, n_classes)
+            model.labels = labels_in(checkpoint, n_classes)
         else:
             _draw_head(views, checkpoint, dialect, head)
         ties = {f"{dialect.word_output}.weight": next(iter(views)), f"{dialect.word_output}.bias": dialect.word_bias}
@@ -179,14 +180,7 @@ class Bert(EncoderModel, PretrainedModel):
         options["max_len"] += self._first_position
         config = {"model_type": self.model_type, "architectures": [dialect.class_name + CLASS_ENDINGS[self.head]]}
         config |= {key: x for key, x in Checkpoint.config_for(dialect.config_keys, options).items() if x is not None}
-        if (count := options.get("n_classes")) is None:
-            return config
-        if isinstance(self.labels, Mapping):
-            raise TypeError("labels must be a list of the classes' names, in the order of their ids")
-        labels = [f"LABEL_{i}" for i in range(count)] if self.labels is None else list(map(str, self.labels))
-        if len(labels) != count:
-            raise ValueError(f"labels has {len(labels)} names, but the model has {count} classes")
-        return config | {"id2label": dict(enumerate(labels)), "label2id": {x: i for i, x in enumerate(labels)}}
+        return config | labels_config(self.labels, options.get("n_classes"))
 
     def checkpoint_views(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
         """They keep every matrix as (outputs, inputs), the square ones too. The first view is the table."""
@@ -220,10 +214,6 @@ class Bert(EncoderModel, PretrainedModel):
         return (self.unused_pooler or _pooler(self.table.W.shape[1])) if has_pooler else {}
 
 
-def _has_several_labels(checkpoint: Checkpoint) -> bool:
-    return checkpoint.config.get("problem_type") not in (None, "single_label_classification", "regression")
-
-
 def _saved_head(checkpoint: Checkpoint, dialect: Dialect) -> HeadChoice:
     # Checkpoints of one RoBERTa often name the other's class.
     names = [other.class_name for other in DIALECTS.values() if other.prefix == dialect.prefix]
@@ -233,16 +223,9 @@ def _saved_head(checkpoint: Checkpoint, dialect: Dialect) -> HeadChoice:
             continue
         if head in ("masked", "none"):
             return HeadChoice("masked" if f"{next(iter(dialect.heads['masked']))}.weight" in checkpoint else "none")
-        if not _has_several_labels(checkpoint):
+        if not has_several_labels(checkpoint):
             return HeadChoice(head, (*checkpoint.shape(f"{next(iter(dialect.heads[head]))}.bias"), 1)[0])
     return HeadChoice(None)
-
-
-def _labels(checkpoint: Checkpoint, count: int | None) -> list[str] | None:
-    names = checkpoint.config.get("id2label")
-    if not isinstance(names, dict) or len(names) != count:
-        return None
-    return [str(names.get(str(i), f"LABEL_{i}")) for i in range(len(names))]
 
 
 def _draw_head(views: dict[str, Array], checkpoint: Checkpoint, dialect: Dialect, head: Head) -> None:

@@ -7,6 +7,8 @@ from fastseq.models.bases.hints import StrPath
 from fastseq.models.bert import Bert
 from fastseq.models.gpt import GPT
 from fastseq.models.llama import Llama
+from fastseq.models.t5 import T5
+from fastseq.models.xlnet import XLNet
 
 FAMILIES: dict[str, type[PretrainedModel]] = {
     "gpt2": GPT,
@@ -17,6 +19,8 @@ FAMILIES: dict[str, type[PretrainedModel]] = {
     "roberta": Bert,
     "xlm-roberta": Bert,
     "distilbert": Bert,
+    "xlnet": XLNet,
+    "t5": T5,
 }
 
 

@@ -6,7 +6,7 @@ from fastseq.data.tokenizer import Tokenizer
 from fastseq.files import StrPath
 from fastseq.models.registry import from_pretrained
 from fastseq.tasks.language.generator import TextGenerator
-from fastseq.tasks.opening import is_encoder
+from fastseq.tasks.opening import is_encoder, is_text_to_text
 from fastseq.tasks.translation.settings import TASK as TRANSLATION
 from fastseq.tasks.translation.translator import Translator
 from fastseq.training.checkpoints import WEIGHTS
@@ -23,8 +23,9 @@ def _check_free(out: StrPath) -> None:
 def write_quantized(name_or_folder: StrPath, out: StrPath, weights: Weights, revision: str | None = None) -> None:
     _check_free(out)
     files = hub.ModelFiles(name_or_folder, revision)
-    if is_encoder(files):
-        raise ValueError(f"{files.name} is an encoder, which has no folder of ours; give --weights where you run it")
+    if is_encoder(files) or is_text_to_text(files):
+        kind = "an encoder" if is_encoder(files) else "a T5"
+        raise ValueError(f"{files.name} is {kind}, which has no folder of ours; give --weights where you run it")
     if files.json(hub.CONFIG).get("task") == TRANSLATION:
         Translator.load(name_or_folder, weights=weights).save(out)
     else:
@@ -41,5 +42,7 @@ def export(folder: StrPath, out: StrPath) -> None:
         tokenizer = Tokenizer.from_pretrained(files)
         from_pretrained(folder).save_pretrained(out)
         tokenizer.save_pretrained(out)
+    elif is_text_to_text(files):
+        Translator.load(files).save_pretrained(out)
     else:
         TextGenerator.load(folder, weights="float32").save_pretrained(out)

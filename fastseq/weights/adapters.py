@@ -27,6 +27,7 @@ PREFIX = "base_model.model."
 VERSION = "1"  # of what fastseq adds, in the metadata of WEIGHTS
 MATRIX = re.compile(r"(.+)\.lora_([AB])\.weight")
 TASKS = {"sequence": "SEQ_CLS", "token": "TOKEN_CLS"}  # by head
+CLASS_BIASES = "classifier.out_proj.bias", "classifier.bias", "logits_proj.bias"
 HEAD_PARTS = "head_layer.", "output_layer."
 # Each of these changes the arithmetic if it is set.
 UNSUPPORTED = (
@@ -96,6 +97,14 @@ def _base_checksum(model: Any, replaced: Collection[str]) -> str:
     return str(zlib.crc32(b"".join(np.asarray(vector, np.float32).tobytes() for vector in vectors)))
 
 
+def _task_of(model: Any) -> str | None:
+    if hasattr(model, "head"):
+        return TASKS.get(model.head)
+    if hasattr(model, "source_table"):
+        return "SEQ_2_SEQ_LM"
+    return "CAUSAL_LM" if hasattr(model, "carries_state") else None
+
+
 def save_adapter(model: Any, folder: StrPath) -> None:
     """Writes its LoRA layers, and any other weights that train, as a folder that PEFT and `load_adapter` read."""
     from safetensors.numpy import save
@@ -128,7 +137,7 @@ def save_adapter(model: Any, folder: StrPath) -> None:
     origin = getattr(model, "_origin", hub.Origin(None, None))
     config = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM" if hasattr(model, "carries_state") else TASKS.get(getattr(model, "head", "")),
+        "task_type": _task_of(model),
         "base_model_name_or_path": origin.name,
         "revision": origin.revision,
         "r": rank,
@@ -197,7 +206,7 @@ class Adapter:
 
     @property
     def n_classes(self) -> int | None:
-        found = self._tensors.get("classifier.out_proj.bias") or self._tensors.get("classifier.bias")
+        found = next(filter(None, map(self._tensors.get, CLASS_BIASES)), None)
         return found.shape[0] if self.head in TASKS and found and found.shape else None
 
     def _labels(self) -> list[str] | None:

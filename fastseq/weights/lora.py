@@ -66,7 +66,7 @@ def modules_of(model: Any) -> dict[str, Module]:
     for name, view in views_of(model, codes).items():
         position, first = divmod(int(view.flat[0]), CODE)
         path = names[position].removesuffix(".W")
-        if isinstance(layers.get(path), Affine | LoRA):
+        if isinstance(layers.get(path), Affine | LoRA) and view.ndim == 2:  # PEFT adapts only linear layers
             columns = range(first, int(view[-1, -1]) % CODE + 1)
             modules[name.removesuffix(".weight")] = Module(path, columns, bool(view[0, 0] != view[0, -1]))
     return modules

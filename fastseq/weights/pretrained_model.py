@@ -1,6 +1,5 @@
 """The base of the model families that `transformers` also has."""
 
-import mmap
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -11,6 +10,7 @@ import numpy as np
 
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import address_of, memory_of, to_cpu
+from fastseq.backends.pages import paged_zeros
 from fastseq.files import StrPath, write_json, writing_to
 from fastseq.layers.protocol.comparing import stock_options, weights_by_path
 from fastseq.layers.protocol.parts import named_layers
@@ -113,7 +113,8 @@ class PretrainedModel(BaseModel):
             if generation is None:
                 (path / generation_config.FILE).unlink(missing_ok=True)
             else:
-                whole = {key: marks[key] for key in CARRIED} | dict(self._carried_generation) | rules
+                ids = {key: config.get(key) for key in (*CARRIED, "decoder_start_token_id")}
+                whole = ids | dict(self._carried_generation) | rules
                 write_json(path / generation_config.FILE, {key: x for key, x in whole.items() if x is not None})
             write_json(path / hub.CONFIG, config)
 
@@ -148,7 +149,7 @@ def _finish_loading(model: Any, checkpoint: Checkpoint) -> None:
         """They go into pages of their own. The allocator might never give back those of W, once they were written."""
         values = W
         if readings := unread.pop(id(memory_of(W)), None):
-            values = np.ndarray(W.shape, W.dtype, mmap.mmap(-1, W.nbytes, access=mmap.ACCESS_COPY), strides=W.strides)
+            values = paged_zeros(W.shape, W.dtype, "C" if W.flags.c_contiguous else "F")
             checkpoint._read([reading._replace(view=_same_view(reading.view, W, values)) for reading in readings])
         if path in adapted:
             adapted[path].add_to(values)

@@ -46,6 +46,12 @@ def tagged(xs, ts, lengths):
     return Batch((xs, padded(ts, lengths), padded(xs, lengths) >= 0), {}, lengths.sum())
 
 
+def permuted(xs, ts, lengths):
+    real = padded(xs, lengths) >= 0
+    order = np.array([2, 1, 0, 3, 1])[: xs.shape[1]] * real
+    return Batch((xs, padded(ts, lengths), real, xs % 2), {"order": order}, np.count_nonzero(order))
+
+
 def classified(xs, ts, lengths):
     return Batch((xs, xs[:, 0].copy(), padded(xs, lengths) >= 0), {}, len(xs))
 
@@ -118,6 +124,9 @@ FAMILIES = {
     "llama": Family(partial(LLAMA, n_kv_heads=1), texts),
     "qwen2": Family(partial(LLAMA, model_type="qwen2"), texts),
     "qwen3": Family(partial(LLAMA, model_type="qwen3", n_kv_heads=1, head_width=4, tied=False), texts),
+    "t5": Family(partial(fastseq.T5, V, pad_id=-1, head_width=3, n_buckets=4, max_distance=3, **SIZES), pairs),
+    "xlnet": Family(partial(fastseq.XLNet, V, **SIZES), permuted),
+    "xlnet_sequence": Family(partial(fastseq.XLNet, V, head="sequence", n_classes=V, **SIZES), classified),
     "llama_style": Family(llama_style, texts),
     "alibi": Family(alibi, texts),
     "own_parts": Family(own_parts, texts, on_any_device=False),

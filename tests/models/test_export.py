@@ -12,7 +12,7 @@ from fastseq.weights import shards
 from tests.helpers import FIXTURES, assert_close, assert_same_bits, lively, normal
 from tests.layers.own_parts import Linear
 from tests.models.catalog import FAMILIES, SIZES, XS, V
-from tests.models.test_pretrained import DECODERS, ENCODERS, SAVED
+from tests.models.test_pretrained import DECODERS, ENCODERS, OTHERS, SAVED
 
 EXPORTED = [name for name, family in FAMILIES.items() if hasattr(family.make(), "save_pretrained")]
 
@@ -22,6 +22,8 @@ def tensor_names(folder):
 
 
 def scores_of(model):
+    if isinstance(model, fastseq.T5):
+        return model.predict(XS, XS.clip(1), XS >= 0)
     return model.encode(XS) if getattr(model, "head", None) == "none" else model.predict(XS)
 
 
@@ -32,10 +34,11 @@ def assert_transformers_agrees(model, folder):
     (class_name,) = json.loads((folder / "config.json").read_text())["architectures"]
     other, report = getattr(transformers, class_name).from_pretrained(folder, output_loading_info=True)
     assert not any(report.values())
-    assert_close(other(torch.from_numpy(XS))[0].detach().numpy(), scores_of(model))
+    targets = {"decoder_input_ids": torch.from_numpy(XS.clip(1))} if isinstance(model, fastseq.T5) else {}
+    assert_close(other(torch.from_numpy(XS), **targets)[0].detach().numpy(), scores_of(model))
 
 
-@pytest.mark.parametrize("name", [*DECODERS, *ENCODERS])
+@pytest.mark.parametrize("name", [*DECODERS, *ENCODERS, *OTHERS])
 def test_a_checkpoint_goes_out_as_it_came_in(name, tmp_path):
     model = fastseq.from_pretrained(SAVED / name)
     model.save_pretrained(tmp_path)

@@ -16,6 +16,7 @@ SAVED = FIXTURES / "pretrained"
 DECODERS = ["gpt2", "llama", "llama_linear", "qwen2", "qwen3"]
 ENCODERS = ["masked", "token", "sequence", "roberta_masked", "xlm_roberta_sequence"]
 ENCODERS += ["distilbert_masked", "distilbert_sequence"]
+OTHERS = ["t5", "t5_gated", "xlnet_masked", "xlnet_sequence", "xlnet_token"]
 
 
 def recorded(name):
@@ -86,7 +87,7 @@ def test_robertas_positions_pass_over_padding_on_the_left(compiled):
         model.encode([[5] * 8])
 
 
-@pytest.mark.parametrize("name", [*DECODERS, *ENCODERS])
+@pytest.mark.parametrize("name", [*DECODERS, *ENCODERS, *OTHERS])
 def test_loading_draws_nothing_and_may_read_in_pieces(name, monkeypatch):
     whole = fastseq.from_pretrained(SAVED / name)
     assert np.random.random() == np.random.RandomState(0).random()

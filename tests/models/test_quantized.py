@@ -81,7 +81,7 @@ def test_a_rows_result_does_not_depend_on_its_batch_and_an_outlier_spares_other_
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("name", ["gpt2", "llama", "qwen3", "masked", "xlm_roberta_sequence"])
+@pytest.mark.parametrize("name", ["gpt2", "llama", "qwen3", "masked", "xlm_roberta_sequence", "xlnet_token"])
 def test_loading_quantised_is_loading_and_then_quantising(name, kind, tmp_path, compiled):
     folder = FIXTURES / "pretrained" / name
     with_adapter = adapted(fastseq.from_pretrained(folder))

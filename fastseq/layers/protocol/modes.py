@@ -1,4 +1,4 @@
-"""The two things that inference does without: what is saved for backward, and dropout."""
+"""How a forward is run: whether it saves for backward, whether dropout falls, and whether it is a repeat."""
 
 import threading
 from collections.abc import Iterator
@@ -11,6 +11,8 @@ from fastseq.layers.protocol.weight_lists import WeightOwner
 
 _saving = ContextVar("saving", default=True)
 saves_for_backward = _saving.get
+recomputing = ContextVar("recomputing", default=False)  # while backward runs a block's forward again
+is_recomputing = recomputing.get
 
 
 @contextmanager

@@ -10,7 +10,7 @@ import numpy as np
 
 # Attributes that last for a pass, or that can be made again. They hold no part, and no copy or move takes them along.
 _OF_A_PASS = frozenset({"_saved", "_saved_call", "_parts_ran_at", "ran_at", "_last_call", "_output_wrote_at"})
-TRANSIENT = _OF_A_PASS | {"_vetted", "_cached_table", "_given_lists", "_inference_lock"}
+TRANSIENT = _OF_A_PASS | {"_vetted", "_cached_table", "_given_lists", "_inference_lock", "_uses", "_began_at"}
 _NOT_PARTS = TRANSIENT | {"params", "grads", "_own_params", "_own_grads", "_weight_names", "_appended"}
 _DATA = frozenset({bool, int, float, str, bytes, np.float32, np.float64, np.int32, np.int64})
 _PLAIN = _DATA | {type(None), np.ndarray}
@@ -94,7 +94,7 @@ def held_twice(root: Any) -> list[Any]:
     holders: dict[int, list[Any]] = {}
     for layer in all_layers(root):
         for part in parts_of(layer).values():
-            holders.setdefault(id(part), []).append(layer)
+            holders.setdefault(id(part), []).extend([] if hasattr(layer, "_began_at") else [layer])  # a Reuse may share
 
     def are_apart(first: Any, second: Any) -> bool:
         return id(first) not in map(id, all_layers(second)) and id(second) not in map(id, all_layers(first))

@@ -129,15 +129,22 @@ class EncoderModel(TokenModel):
             return np.ones(seq.rows, bool)
         if not seq.lengths.all():
             raise ValueError(f"sequence {seq.lengths.argmin()} has no token to classify it by")
-        return np.isin(np.arange(seq.rows), seq.offsets[:-1])
+        return np.isin(np.arange(seq.rows), self._summary_rows(seq))
+
+    def _summary_rows(self, seq: Sequences) -> Array:
+        """The row by which each sequence is classified."""
+        return seq.offsets[:-1]
+
+    def _scores(self, tokens: Tokens, is_read: Array) -> Array:
+        read = Sequences.masked(is_read[None])
+        with no_dropout(self):
+            hs = self._encode(self._encoder(self.table, tokens.seq), tokens)
+            return self._chained(self.head_layer, self._output()).forward(read.pack(hs[None]), seq=read)
 
     def predict(self, ids: ArrayLike, mask: ArrayLike | None = None, type_ids: ArrayLike | None = None) -> Array:
         """The head's scores, without dropout: (N, classes) for "sequence", else (N, T, classes). Padding gets zeros."""
         tokens = self._tokens(ids, mask, type_ids)
-        read = Sequences.masked(self._rows_read(tokens.seq)[None])
-        with no_dropout(self):
-            hs = self._encode(self._encoder(self.table, tokens.seq), tokens)
-            scores = self._chained(self.head_layer, self._output()).forward(read.pack(hs[None]), seq=read)
+        scores = self._scores(tokens, self._rows_read(tokens.seq))
         return scores if self.head == "sequence" else tokens.seq.unpack(scores)
 
     def forward(
@@ -149,7 +156,9 @@ class EncoderModel(TokenModel):
         train_flg: bool = True,
     ) -> np.float64:
         """The mean loss of the labels ts: (N,) for "sequence", else (N, T). A label of -1 is not scored."""
-        tokens = self._tokens(ids, mask, type_ids)
+        return self._loss(self._tokens(ids, mask, type_ids), ts, train_flg)
+
+    def _loss(self, tokens: Tokens, ts: ArrayLike, train_flg: bool) -> np.float64:
         seq = tokens.seq
         read = self._rows_read(seq)
         if isinstance(self.output_layer, Affine) and self.output_layer.params[0].shape[1] == 1:

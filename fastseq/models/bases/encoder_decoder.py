@@ -25,7 +25,7 @@ class TranslationPass(NamedTuple):
 
 
 class EncoderDecoderModel(TokenModel):
-    """The `table` is the target's embedding and the output layer. It is the source's too, if `source_table` is None.
+    """The `table` is the target's embedding. Without an `output_layer` or a `source_table`, it is those too.
 
     `pad_id` is taken out of a sentence wherever it stands, so padding costs no work and has no effect.
     """
@@ -52,9 +52,13 @@ class EncoderDecoderModel(TokenModel):
         count = rows_of(table)
         return checks.host_ids(name, ids, count, limit=f"the ids are 0 to {count - 1} and pad_id is {self.pad_id}")
 
-    def _sources(self, xs: ArrayLike, lengths: ArrayLike | None = None) -> Tokens:
+    def _sources(self, xs: ArrayLike, lengths: ArrayLike | None = None, mask: ArrayLike | None = None) -> Tokens:
         xs = to_cpu(checks.integers("xs", xs, ("N", "S")))
         real = (xs != self.pad_id) & (np.arange(xs.shape[1]) < Sequences.of(xs, lengths).lengths[:, None])
+        if mask is not None:
+            checks.shape("mask", checks.array("mask", mask), xs.shape)
+            Sequences.masked(mask)  # which checks its values
+            real = to_cpu(checks.array("mask", mask)).astype(bool)
         table = self.table if self.source_table is None else self.source_table
         return Tokens(self._checked_ids("xs", xs[real], table), Sequences.masked(real))
 
@@ -72,7 +76,9 @@ class EncoderDecoderModel(TokenModel):
 
     def forward(self, xs: ArrayLike, ts: ArrayLike, train_flg: bool = True) -> np.float64:
         """xs (N, S) and ts (N, T) -> the mean loss of the targets, but for the start id that begins each."""
-        sources = self._sources(xs)
+        return self._loss(self._sources(xs), ts, train_flg)
+
+    def _loss(self, sources: Tokens, ts: ArrayLike, train_flg: bool) -> np.float64:
         ts, real = self._targets(ts, sources)
         if ts.shape[1] < 2:
             raise ValueError(f"ts has shape {ts.shape}, but each target needs the start id and one more at least")
@@ -96,7 +102,9 @@ class EncoderDecoderModel(TokenModel):
 
     def predict(self, xs: ArrayLike, ts: ArrayLike) -> Array:
         """The scores (N, T, V) of the token that follows each of ts, without dropout. Padding gets zeros."""
-        sources = self._sources(xs)
+        return self._scores(self._sources(xs), ts)
+
+    def _scores(self, sources: Tokens, ts: ArrayLike) -> Array:
         ts, real = self._targets(ts, sources)
         seq = Sequences.masked(real)
         with no_dropout(self):
@@ -110,6 +118,10 @@ class EncoderDecoderModel(TokenModel):
         with no_backward(), no_dropout(self):
             memory = self._encode(self._source_reader(), sources)
             return CachedDecoding(self, self._target_reader(), self._output(), nothing_yet, memory=memory)
+
+    def grow_vocabulary(self, vocab_size: int) -> None:
+        """Any `output_layer` grows with the table."""
+        self._grow_with_output(vocab_size)
 
     def generate_batch(self, xs: ArrayLike, start_id: ArrayLike, sample_size: int) -> Array:
         """The likeliest id at each of `sample_size` steps, as an array (N, sample_size)."""

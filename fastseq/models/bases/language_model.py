@@ -19,7 +19,7 @@ from fastseq import (
 )
 from fastseq.models.bases.decoding import CachedDecoding
 from fastseq.models.bases.hints import Array
-from fastseq.models.bases.model import TokenModel, derived, dropout_if, in_place_of, with_mean_rows
+from fastseq.models.bases.model import TokenModel, derived, dropout_if
 
 
 class Tokens(NamedTuple):
@@ -109,13 +109,7 @@ class LanguageModel(TokenModel):
 
     def grow_vocabulary(self, vocab_size: int) -> None:
         """Any `output_layer` grows with the table."""
-        if self.output_layer is not None and type(self.output_layer) is not Affine:
-            raise TypeError(f"only an Affine can grow, but output_layer is a {type(self.output_layer).__name__}")
-        old_size = self.vocab_size
-        super().grow_vocabulary(vocab_size)
-        if self.output_layer is not None and vocab_size > old_size:
-            W, *bias = (with_mean_rows(param.T, vocab_size).T for param in self.output_layer.params)
-            self.output_layer = in_place_of(self.output_layer, Affine(W, *bias))
+        self._grow_with_output(vocab_size)
 
     def _carriers(self) -> list[Any]:
         return [layer for layer in self._layers_with("get_state") if getattr(layer, "stateful", True)]

@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from fastseq import (
+    Affine,
     BaseModel,
     Sequential,
     TiedLookup,
@@ -121,6 +122,15 @@ class TokenModel(BaseModel):
         if checks.whole_number("vocab_size", vocab_size, 1) > self.vocab_size:
             W, *bias = (with_mean_rows(param, vocab_size) for param in self.table.params)
             self.table = in_place_of(self.table, TokenTable(W, bias[0] if bias else None, self.table.scale))
+
+    def _grow_with_output(self, vocab_size: int) -> None:
+        if self.output_layer is not None and type(self.output_layer) is not Affine:
+            raise TypeError(f"only an Affine can grow, but output_layer is a {type(self.output_layer).__name__}")
+        old_size = self.vocab_size
+        TokenModel.grow_vocabulary(self, vocab_size)
+        if self.output_layer is not None and vocab_size > old_size:
+            W, *bias = (with_mean_rows(param.T, vocab_size).T for param in self.output_layer.params)
+            self.output_layer = in_place_of(self.output_layer, Affine(W, *bias))
 
     def _lookup(self) -> Any:
         if self.output_layer is None:

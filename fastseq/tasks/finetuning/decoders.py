@@ -43,7 +43,7 @@ class DecoderJob:
         self._generator = TextGenerator(opened.model, opened.tokenizer)
         self._files = files
         self._settings = settings
-        choose_for_model(settings, self.model.architecture())
+        choose_for_model(settings, self.model.architecture(), self.model.max_len)
 
     def _fitted(self, records: Sequence[Record], say: Say) -> Fitted:
         data = self._settings["data"]

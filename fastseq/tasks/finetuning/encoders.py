@@ -48,7 +48,7 @@ class EncoderJob:
         self.model: Any = family.from_pretrained(checkpoint, "sequence", len(labels))
         if sorted(self.model.labels or ()) != sorted(labels):  # or else its head knows them, in its own order
             self.model.labels = labels
-        choose_for_model(settings, self.model.architecture())
+        choose_for_model(settings, self.model.architecture(), self.model.max_len)
         self._tokenizer._config["model_max_length"] = data["max_length"]  # so that it is used as it was trained
 
     def _encoded(self, rows: list[Labelled], say: Say) -> Ragged:

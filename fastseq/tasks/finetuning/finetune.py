@@ -6,6 +6,7 @@ from typing import Any
 from fastseq import checks
 from fastseq.data.records import Rows, read_records
 from fastseq.files import StrPath
+from fastseq.layers.residual import BlockChain
 from fastseq.optim.optimizers import AdamW
 from fastseq.optim.ties import untied
 from fastseq.tasks.finetuning import record
@@ -13,7 +14,8 @@ from fastseq.tasks.finetuning.decoders import DecoderJob
 from fastseq.tasks.finetuning.encoders import EncoderJob
 from fastseq.tasks.finetuning.jobs import Files, Job
 from fastseq.tasks.finetuning.settings import Method, choose_plan, given_settings
-from fastseq.tasks.opening import is_encoder
+from fastseq.tasks.finetuning.text_to_text import TextToTextJob
+from fastseq.tasks.opening import is_encoder, is_text_to_text
 from fastseq.training.folder import seeded
 from fastseq.training.loop import fit
 from fastseq.training.plan import TrainingPlan
@@ -44,7 +46,9 @@ def _base_of(model: StrPath, revision: str | None, out: Path, saved: Mapping[str
 def _start(kind: type[Job], base: hub.ModelFiles, files: Files, settings: Settings) -> Job:
     job = kind(base, files, settings)
     options = settings["model"]
-    job.model.stack.recompute = checks.flag("recompute", options["recompute"])
+    for layer in job.model.named_layers().values():
+        if isinstance(layer, BlockChain):
+            layer.recompute = checks.flag("recompute", options["recompute"])
     if options["method"] == "lora":
         add_lora(job.model, options["rank"], options["alpha"], options["dropout"])
         job.unfreeze_new_parts()
@@ -71,7 +75,7 @@ def finetune(
     device: Device = "cpu",
     comm: Any = None,
 ) -> Any:
-    """Trains a pretrained model on a file of rows, or on dicts -> a `TextGenerator` or a `Classifier`
+    """Trains a pretrained model on a file of rows, or on dicts -> a `TextGenerator`, `Classifier` or `Translator`
 
     `out` becomes an adapter's folder for the method "lora", and a checkpoint's for "full". Without `valid`, some rows
     are held out. `settings` has the sections of the TOML file, and `comm` is that of `fit`.
@@ -95,7 +99,7 @@ def finetune(
             raise ValueError(f"the run in {out} was trained or validated on other rows, so these cannot resume it")
 
         base = _base_of(model, revision, out, saved)
-        kind: type[Job] = EncoderJob if is_encoder(base) else DecoderJob
+        kind: type[Job] = EncoderJob if is_encoder(base) else TextToTextJob if is_text_to_text(base) else DecoderJob
         if saved:
             chosen = record.resumed_settings(out, saved, kind.defaults, changes)
         else:
@@ -115,7 +119,7 @@ def finetune(
         say(f"{trained:,} of {weights:,} weights train ({how}), at a rate of {optimizer.lr:g}")
         say(f"batches have up to {chosen['data']['batch_size']} rows, and an epoch has {len(data.batches(0)):,}")
         move(job.model)
-        if not saved and kind is DecoderJob:  # a new head knows nothing
+        if not saved and kind is not EncoderJob:  # a new head knows nothing
             with seeded(plan.seed):
                 before = Validation(job.model, data.valid, None, plan, team).loss()
             say(f"before training, validation loss {as_text(before or 0.0, 4)}")

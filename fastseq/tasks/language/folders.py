@@ -9,7 +9,7 @@ from fastseq.layers.protocol.comparing import stock_options
 from fastseq.models.registry import FAMILIES
 from fastseq.tasks.language.architectures import ARCHITECTURES, TASK, Model, batch_shape, build_model, model_settings
 from fastseq.tasks.language.presets import ADDED
-from fastseq.tasks.opening import is_encoder
+from fastseq.tasks.opening import is_encoder, is_text_to_text
 from fastseq.training.checkpoints import WEIGHTS
 from fastseq.training.folder import CANNOT_DESCRIBE, load_tokenizer, read_config, save_model, trusting_config
 from fastseq.training.settings import Settings, with_added
@@ -34,6 +34,8 @@ def _open_checkpoint(files: hub.ModelFiles, weights: Weights | None) -> OpenedMo
     if is_encoder(files):
         kind = checkpoint.config["model_type"]
         raise ValueError(f"{files.name} is an encoder ({kind!r}), which writes no text; `fastseq classify` runs one")
+    if is_text_to_text(files):
+        raise ValueError(f"{files.name} is an encoder-decoder; `generate`, `translate` and `Translator` run one")
     family = FAMILIES[checkpoint.model_type([name for name, family in FAMILIES.items() if family in kinds])]
     tokenizer = Tokenizer.from_pretrained(files)
     model: Any = family.from_pretrained(checkpoint)

@@ -1,0 +1,82 @@
+"""Fine-tuning an encoder-decoder on prompts and their completions."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from fastseq import checks
+from fastseq.data.records import Record
+from fastseq.tasks.finetuning.batches import RowBatches, hold_out
+from fastseq.tasks.finetuning.jobs import Data, Files, Say, count_of, printable, say_unknown
+from fastseq.tasks.finetuning.settings import FOR_TEXT_TO_TEXT, LONGEST_BY_DEFAULT, choose_batch_size, choose_for_model
+from fastseq.tasks.translation.answering import Pair, batch_of_pairs, fitted_pairs
+from fastseq.tasks.translation.translator import Translator
+from fastseq.training.settings import Settings
+from fastseq.weights import hub
+
+MOST_HELD_OUT = 500
+MOST_ROWS = 32  # in a batch, by default
+
+
+class TextToTextJob:
+    defaults: ClassVar[Settings] = FOR_TEXT_TO_TEXT
+    epochs: ClassVar[int] = 3
+
+    def __init__(self, base: hub.ModelFiles, files: Files, settings: Settings) -> None:
+        data = settings["data"]
+        self._translator = Translator.load(base, weights=settings["model"]["weights"], prefix=data["prefix"])
+        data["prefix"] = self._translator.prefix
+        self.model: Any = self._translator.model
+        self._files = files
+        self._settings = settings
+        choose_for_model(settings, self.model.architecture(), LONGEST_BY_DEFAULT)
+
+    def _pairs(self, records: Sequence[Record], say: Say) -> list[Pair]:
+        data = self._settings["data"]
+        fitted = fitted_pairs(self._translator, records, data["max_length"], checks.flag("special", data["special"]))
+        if fitted.too_long:
+            say(
+                f"left out {len(fitted.too_long):,} of the rows, with a side of over {data['max_length']:,} tokens; "
+                f"the first is {fitted.too_long[0].place}"
+            )
+        return fitted.pairs
+
+    def data(self, say: Say) -> Data:
+        train = self._pairs(self._files.train, say)
+        if self._files.valid is None:
+            train, valid = hold_out(train, MOST_HELD_OUT)
+            say(f"no validation file was given, so {count_of(len(valid), 'row')} will be held out")
+        else:
+            valid = self._pairs(self._files.valid, say)
+        tokenizer = self._translator.tokenizer
+        scored = sum(len(pair.target) - 1 for pair in train)
+        say(f"{count_of(len(train), 'row')} to train on, with {scored:,} tokens to be scored")
+        say_unknown(np.concatenate([pair.source + pair.target for pair in train]), tokenizer, say)
+        source, target = (printable(tokenizer._with_marks(ids)) for ids in (train[0].source, train[0].target[1:]))
+        say(f"{train[0].place}, as the model sees it, with what is scored between [[ and ]]:\n{source} [[{target}]]")
+        choose_batch_size(self._settings, len(train), MOST_ROWS)
+        return Data(self._batches(train), self._batches(valid)(0), {})
+
+    def _batches(self, pairs: list[Pair]) -> RowBatches:
+        data = self._settings["data"]
+        return RowBatches(
+            [pair.longer_side for pair in pairs],
+            lambda rows: batch_of_pairs([pairs[i] for i in rows], self.model.pad_id),
+            data["batch_size"],
+            data["batch_tokens"],
+            self._settings["training"]["seed"],
+        )
+
+    def unfreeze_new_parts(self) -> None:
+        """It has none."""
+
+    def save(self, folder: Path) -> None:
+        self._translator.save_pretrained(folder)
+
+    def save_beside_adapter(self, folder: Path) -> None:
+        self._translator._save_tokenizer(folder)
+
+    def result(self) -> Translator:
+        return self._translator
