@@ -130,6 +130,19 @@ FS_INLINE void fetch_sparsely(fs_rows x, int64_t rows, int64_t cols) {
         for (int64_t j = 0; j < cols; j += SPARSE_FETCH / 2) prefetch_later(address_of(x.data, i * x.row + j));
 }
 
+typedef struct {
+    int64_t row, col, lines; /* the last is how far it moves for each tile */
+} cursor;
+
+/* Tiles read an unpacked b down its columns, but memory gives most to one stream along its rows. */
+FS_INLINE void fetch_next_rows(const fs_block *block, cursor *next) {
+    for (int64_t i = 0; i < next->lines; i++) {
+        prefetch_later(address_of(block->b.data, next->row * block->b.row + next->col));
+        next->col += FS_LINE_FLOATS;
+        if (next->col >= block->cols) next->col = 0, next->row++;
+    }
+}
+
 static void multiply(const fs_block *block) {
     if (block->rows == 0 || block->cols == 0) return;
     /* Equal heights: 20 rows run faster as four tiles of 5 than as 6, 6, 6 and 2. */
@@ -139,6 +152,9 @@ static void multiply(const fs_block *block) {
     const int64_t strips = fs_ceil_div(block->cols, STRIP_WIDTH);
     const int64_t a_rows_per_strip = block->cold ? fs_ceil_div(FS_TILE_ROWS, strips) : 0;
 
+    cursor next_b = {.row = block->depth};
+    if (block->b_goes_on)
+        next_b.lines = fs_ceil_div(block->depth * fs_ceil_div(block->cols, FS_LINE_FLOATS), strips * row_tiles);
     const bool packed = block->a.col == 1 && block->b.row == STRIP_WIDTH;
     tile t = {.fetching = packed && (block->cold || block->upcoming), .c_row_bytes = bytes_of(block->c.row)};
     if (block->upcoming) t.next_operand = upcoming_memory(block, row_tiles * strips);
@@ -159,6 +175,7 @@ static void multiply(const fs_block *block) {
                 t.next_c = address_of(t.c, strip + 1 < strips ? STRIP_WIDTH : height * block->c.row - j);
                 t.next_c_rows = FS_TILE_ROWS;
             }
+            if (block->b_goes_on) fetch_next_rows(block, &next_b);
             if (block->queue) fs_fetch_some(block->queue, QUEUED_LINES);
             tile_kernels[height - 1][vectors - 1](block, &t);
         }

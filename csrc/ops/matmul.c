@@ -160,7 +160,8 @@ static void multiply_prepacked(const plan *p, const fs_product *m, const float *
 static void multiply_in_place(const plan *p, const fs_product *m, float *scratch) {
     const int64_t whole = m->cols - m->cols % p->kernels->lanes;
     const fs_product body = some_cols(*m, 0, whole), tail = some_cols(*m, whole, m->cols);
-    const fs_block block = block_of(&body, (fs_rows){m->b.data, m->b.row}, p->kernels->strip_width);
+    fs_block block = block_of(&body, (fs_rows){m->b.data, m->b.row}, p->kernels->strip_width);
+    block.b_goes_on = p->product.depth * p->product.cols >= LARGE_B;
     p->kernels->multiply(&block);
     sum_columns(p, body, block.b, block.b_strip);
     if (tail.cols) multiply_packed(p, &tail, scratch); /* a whole vector would read past the end */
