@@ -105,10 +105,17 @@ class Scale(Layer):
         """Any shape -> the same: factor * x"""
         x = checks.floats("x", x)
         self._keep(Like.of(x))
-        return x * float(self.factor)
+        return self._scaled(x)
+
+    def _scaled(self, x: Array) -> Array:
+        backend = backend_for(x)
+        out = backend.empty((1, x.size), x)
+        out.fill(0)
+        backend.add_scaled(out, x.reshape(1, -1), checks.number("factor", self.factor))
+        return out.reshape(x.shape)
 
     def backward(self, dout: ArrayLike) -> Array:
-        return self._recall().checked("dout", dout) * float(self.factor)
+        return self._scaled(self._recall().checked("dout", dout))
 
 
 class OutputKeepingLayer(Layer):

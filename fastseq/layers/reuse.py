@@ -80,14 +80,13 @@ class Reuse(Layer):
 
     def forward(self, x: Any, *, train_flg: bool = True, seq: Sequences | None = None, needs_dx: bool = True) -> Any:
         """x -> what the layer gives for it"""
-        self._keep(None)
-        if not is_recomputing():
-            self._began_at = clock.tick()
         called = self.layer if seq is None else for_rows(self.layer, train_flg)
         out = run(called, x, seq, train_flg, needs_dx)
         (self._shared().last_run,) = clock.runs_of([self.layer])
-        if saves_for_backward():
-            self._keep(UsePass(called, [Remembered.of(layer) for layer in all_layers(self.layer)]))
+        remembered = all_layers(self.layer) if saves_for_backward() else []
+        self._keep(UsePass(called, [Remembered.of(layer) for layer in remembered]))
+        if not is_recomputing():
+            self._began_at = self.ran_at
         return out
 
     def backward(self, dout: Any) -> Any:

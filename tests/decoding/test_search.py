@@ -74,6 +74,21 @@ def test_a_horizon_gives_up_on_what_only_a_far_end_could_save(horizon, wins, com
     assert best.ids == ([A] * 30 + [END] if wins else [END])
 
 
+def test_the_ending_of_transformers_stops_once_a_beam_of_better_ones_has_finished(compiled):
+    def chances(_, ids):
+        if B in ids:
+            return [0, 0, 0, 1] if len(ids) < 30 else [0, 1, 0, 0]
+        return [0, 1, 0, 0] if ids else [0, 0.5, 0.45, 0.05]
+
+    def best(beam_size, **options):
+        return beam_search(Scripted(chances), [[0]], START, END, 50, beam_size=beam_size, **options)[0][0].ids
+
+    assert best(2, ending="transformers") == [A, END]
+    assert best(2) == best(3, ending="transformers") == [B] * 30 + [END]
+    with pytest.raises(ValueError, match="horizon is for"):
+        best(2, ending="transformers", horizon=2)
+
+
 def test_the_nearest_horizon_still_looks_past_an_early_end(compiled):
     model = Scripted(lambda _, ids: {(): [0, 0.7, 0.3, 0], (A,) * 7: [0, 1, 0, 0]}.get(ids, [0, 0, 1, 0]))
     assert beam_search(model, [[0]], START, END, 50, beam_size=2, horizon=1)[0][0].ids == [A] * 7 + [END]

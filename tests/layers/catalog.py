@@ -52,6 +52,7 @@ def block_of(heads, *weights, pre_norm=False):
 def examples(D=4, H=5, V=V, heads=2, labels=LABELS, ids=IDS, bits=BITS, mask=MASK):
     """labels and bits are (N, T), ids (N,), and mask ends in S. Two examples take the first row of (N, T)."""
     (N, T), S, block = labels.shape, mask.shape[-1], partial(block_of, heads)
+    E = D * (1 + D % 2)  # even
 
     def cell(gates, suffix=""):
         return {f"Wx{suffix}": (D, gates * H), f"Wh{suffix}": (H, gates * H), f"b{suffix}": (gates * H,)}
@@ -130,6 +131,13 @@ def examples(D=4, H=5, V=V, heads=2, labels=LABELS, ids=IDS, bits=BITS, mask=MAS
             {"Wqkv": (D, 3 * D), "Wr": (D, D), "u": (D,), "v": (D,), "Wo": (D, D), "bo": (D,)},
             SEQUENCE,
         ),
+        "TwoWayAttention": Example(
+            lambda *W: fastseq.TwoWayAttention(*W, heads, dropout=0.3, max_distance=2),
+            {"Wqkv": (E, 3 * E), "Wr": (E, E), "u": (E,), "v": (E,), "s": (E,), "segments": (2, E), "Wo": (E, E)},
+            {"xs": (N, T, E)},
+        ),
+        "Scale": Example(lambda: fastseq.Scale(0.3), {}, {"x": (N, D)}, any_rank=True),
+        "Reuse": Example(lambda W: fastseq.Reuse(fastseq.MatMul(W)), {"W": (D, H)}, {"x": (N, D)}, (0,), True),
         "EncoderBlock": Example(lambda *W: block(*W, pre_norm=True), numbered(*ENCODER), SEQUENCE),
         "DecoderBlock": Example(block, numbered(*DECODER), WITH_MEMORY),
         "EncoderStack": Example(

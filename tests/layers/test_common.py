@@ -14,7 +14,8 @@ from tests.layers.catalog import EXAMPLES, backward, both_passes, forward, upstr
 from tests.layers.layouts import DISGUISES
 
 OPTIONAL = {"mask": object, "memory": fastseq.MultiHeadAttention}  # arguments, and the layers that may go without
-PARTS_OF_OTHERS = {"Layer", "ALiBi", "CrossAttention", "TiedLookup"}  # checked inside the layers that hold them
+# These are checked inside the layers that hold them.
+PARTS_OF_OTHERS = {"Layer", "ALiBi", "BucketBias", "QueryStart", "CrossAttention", "TiedLookup"}
 
 
 @pytest.fixture(params=EXAMPLES.values(), ids=list(EXAMPLES))
@@ -36,6 +37,7 @@ def test_gradients_match_finite_differences(example):
     layer, arguments = example.layer(np.float64), example.arguments(np.float64)
     dout = upstream(forward(layer, arguments))
     gradients = backward(layer, dout) + layer.grads
+    idle = layer.biases.params[2:] if type(layer) is fastseq.TwoWayAttention else []  # within one segment
     for x, gradient in zip([x for x in arguments if x.dtype == np.float64] + layer.params, gradients, strict=True):
         assert gradient.dtype == np.float64
         estimate = np.zeros_like(x)
@@ -44,7 +46,7 @@ def test_gradients_match_finite_differences(example):
                 x[index] += step
                 estimate[index] += np.sum(forward(layer, arguments) * dout) / (2 * step)
                 x[index] -= step
-        assert np.abs(estimate).max() > 0.01
+        assert np.abs(estimate).max() > 0.01 or any(x is weight for weight in idle)
         assert_close(gradient, estimate, 1e-7)
 
 

@@ -50,5 +50,5 @@ def test_a_use_without_one_is_refused():
     layer = fastseq.Affine(normal(4, 4))
     for model in Sequential(Reuse(layer), layer), Sequential(layer, Reuse(layer)):
         model.forward(np.ones((2, 4)))
-        with pytest.raises(RuntimeError, match=r"outside a Reuse|run again"):
+        with pytest.raises(RuntimeError, match=r"outside a Reuse|needs forward"):
             model.backward(np.ones((2, 4)))

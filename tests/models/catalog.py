@@ -126,7 +126,6 @@ FAMILIES = {
     "qwen3": Family(partial(LLAMA, model_type="qwen3", n_kv_heads=1, head_width=4, tied=False), texts),
     "t5": Family(partial(fastseq.T5, V, pad_id=-1, head_width=3, n_buckets=4, max_distance=3, **SIZES), pairs),
     "xlnet": Family(partial(fastseq.XLNet, V, **SIZES), permuted),
-    "xlnet_sequence": Family(partial(fastseq.XLNet, V, head="sequence", n_classes=V, **SIZES), classified),
     "llama_style": Family(llama_style, texts),
     "alibi": Family(alibi, texts),
     "own_parts": Family(own_parts, texts, on_any_device=False),

@@ -98,3 +98,15 @@ def test_padding_has_no_effect_through_xlnets_memory(compiled):
 def test_what_would_change_the_arithmetic_is_refused(edited, name, key, value):  # noqa: F811
     with pytest.raises(ValueError, match=key):
         edited(name, **{key: value})
+
+
+@pytest.mark.parametrize(
+    ("two_way", "edges"),
+    [
+        (True, [*range(1, 9), 12, 16, 23, 32, 46, 64, 91]),
+        (False, [*range(1, 17), 19, 21, 24, 27, 31, 35, 40, 46, 52, 59, 67, 77, 87, 99, 113]),
+    ],
+)
+def test_t5s_buckets_begin_where_those_of_transformers_do(two_way, edges):
+    buckets = fastseq.BucketBias(np.arange(32.0)[:, None], two_way=two_way).forward(-np.arange(999))[0]
+    assert (np.flatnonzero(np.diff(buckets)) + 1).tolist() == edges
