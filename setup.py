@@ -43,6 +43,7 @@ class BuildKernels(build_ext):
         targets_x86 = any(word in platform for word in ("x86_64", "amd64", "universal"))
         prefix = ["-Xarch_x86_64"] if platform.startswith("macosx") else []
         flags = FLAGS[family] + MINGW_FLAGS * (self.compiler.compiler_type == "mingw32" and targets_x86)
+        flags += ["-DFS_BUILDS_DOTPROD"] * (platform == "linux-aarch64")
         ext.extra_compile_args = flags
         ext.libraries = ["m", "pthread"] if family == "unix" else []
         ext.extra_objects = []

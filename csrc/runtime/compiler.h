@@ -18,7 +18,8 @@
 #endif
 #endif
 
-#if FS_ARM && (defined(__linux__) || (defined(__APPLE__) && defined(__ARM_FEATURE_DOTPROD)))
+/* FS_BUILDS_DOTPROD comes from a build that gives isa/neon_dotprod.c its flag. */
+#if FS_ARM && (defined(FS_BUILDS_DOTPROD) || defined(__ARM_FEATURE_DOTPROD))
 #define FS_NEON_DOTPROD 1
 #endif
 

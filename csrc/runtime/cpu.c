@@ -102,17 +102,17 @@ static void detect(void) {
 
 #elif FS_ARM
 
-#ifdef __linux__
+#ifdef FS_BUILDS_DOTPROD /* on Linux */
 #include <sys/auxv.h>
 #endif
 
 static void detect(void) {
     usable[usable_count++] = &fs_neon_kernels; /* part of every AArch64 */
-#ifdef __linux__
+#if defined(__ARM_FEATURE_DOTPROD)
+    add_byte_products_to_last(fs_use_neon_dotprod); /* the whole build assumes it, as on a Mac */
+#elif FS_NEON_DOTPROD
     enum { DOTPROD = 1 << 20 };
     if (getauxval(AT_HWCAP) & DOTPROD) add_byte_products_to_last(fs_use_neon_dotprod);
-#elif FS_NEON_DOTPROD
-    add_byte_products_to_last(fs_use_neon_dotprod); /* every Mac with an Arm processor has it */
 #endif
 }
 

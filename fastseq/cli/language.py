@@ -102,9 +102,8 @@ def add_evaluate(parser: argparse.ArgumentParser) -> None:
 
 
 def evaluate(options: argparse.Namespace) -> None:
-    if given(options, "src", "tgt", "beam", "length_penalty", "tokenize", "prefix") or bool(options.text) == bool(
-        options.data
-    ):
+    for_translators = given(options, "src", "tgt", "beam", "length_penalty", "tokenize", "prefix")
+    if for_translators or bool(options.text) == bool(options.data):
         raise ValueError(
             "a language model is scored on either --text or --data ptb; its options, such as --special, "
             "do not go with a translator's"

@@ -262,6 +262,8 @@ class TwoWayAttention(HeadedLayer):
 
     def set_state(self, memory: Array | None, mask: Array | None = None) -> None:
         """The memory (N, M, D), and which of its steps are real, (N, M)."""
+        if memory is not None and mask is not None:
+            checks.shape("mask", checks.array("mask", mask), checks.array("memory", memory).shape[:2])
         self.memory = memory
         self._real = None if mask is None else to_cpu(mask)
 

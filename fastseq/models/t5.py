@@ -165,6 +165,8 @@ class T5(EncoderDecoderModel, PretrainedModel):
         is_plain = config.get("tie_word_embeddings") is not False
         implied = {"activation": activation, "gated": kind.startswith("gated-"), "scaled": is_plain}
         options = checkpoint.options(CONFIG_KEYS | {"pad_token_id": "pad_id"}, **DEFAULTS | implied)
+        if config.get("pad_token_id", 0) is None:
+            options["pad_id"] = -1
         options["tied"] = "lm_head.weight" not in checkpoint or (is_plain and options["scaled"])
         layers = options["n_layers"] + options.get("n_decoder_layers", options["n_layers"])
         tables = options["vocab_size"] * options["d_model"] * (1 if options["tied"] else 2)
@@ -185,7 +187,7 @@ class T5(EncoderDecoderModel, PretrainedModel):
             "is_encoder_decoder": True,
             "feed_forward_proj": "gated-" * options["gated"] + config["dense_act_fn"],
             "tie_word_embeddings": options["tied"],
-            "pad_token_id": max(self.pad_id, 0),
+            "pad_token_id": self.pad_id if self.pad_id >= 0 else None,
         }
 
     def checkpoint_views(self, arrays: Mapping[str, Array]) -> dict[str, Array]:

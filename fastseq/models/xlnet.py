@@ -178,7 +178,10 @@ class XLNet(EncoderModel, PretrainedModel):
         return [layer.get_state() for layer in self._attentions()]
 
     def set_state(self, states: Sequence[Any]) -> None:
-        for layer, state in zip(self._attentions(), states, strict=True):
+        layers = self._attentions()
+        if len(states) != len(layers):
+            raise ValueError(f"states has {len(states)} entries, but the model has {len(layers)} layers with a state")
+        for layer, state in zip(layers, states, strict=True):
             layer.set_state(*state)
 
     def reset_state(self) -> None:

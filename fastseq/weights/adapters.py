@@ -98,7 +98,7 @@ def _base_checksum(model: Any, replaced: Collection[str]) -> str:
 
 
 def _task_of(model: Any) -> str | None:
-    if hasattr(model, "head"):
+    if isinstance(getattr(model, "head", None), str):
         return TASKS.get(model.head)
     if hasattr(model, "source_table"):
         return "SEQ_2_SEQ_LM"

@@ -26,6 +26,7 @@ else ifneq ($(filter aarch64 no-dotprod,$(TARGET)),)
   avx512 :=
   avx512_bf16 :=
   avx512_vnni :=
+  flags += -DFS_BUILDS_DOTPROD
   neon_dotprod := -march=armv8.2-a+dotprod
 else ifeq ($(TARGET),windows)
   compiler := x86_64-w64-mingw32-gcc

@@ -52,3 +52,32 @@ def test_a_use_without_one_is_refused():
         model.forward(np.ones((2, 4)))
         with pytest.raises(RuntimeError, match=r"outside a Reuse|needs forward"):
             model.backward(np.ones((2, 4)))
+
+
+def test_parts_may_be_shared_at_any_depth():
+    part = fastseq.Affine(normal(4, 4) / 2)
+    inner = Sequential(Reuse(part), fastseq.Tanh(), Reuse(part))
+    t5 = fastseq.T5(5, d_model=4, n_heads=2, head_width=2, n_layers=2, d_ff=4, dropout=0)
+    for layers in (
+        [Sequential(part, fastseq.Tanh()), Sequential(part, fastseq.Sigmoid())],
+        [Sequential(part, fastseq.Tanh()), part],
+        [inner, inner, part],
+        [t5.encoder, t5.encoder],
+    ):
+        fastseq.check_gradients(fastseq.Stack(list(map(Reuse, layers))), normal(2, 3, 4))
+    model = Sequential(Reuse(Sequential(part, fastseq.Tanh())), part)
+    model.forward(normal(2, 4))
+    with pytest.raises(RuntimeError, match="outside a Reuse"):
+        model.backward(normal(2, 4))
+
+
+def test_a_backward_whose_pass_was_overwritten_is_refused_and_what_backward_sets_is_kept():
+    layer = MAKERS["lstm"]()
+    first, second, later = (Reuse(layer) for _ in range(3))
+    xs = normal(2, 3, 4)
+    first.forward(xs)
+    for use in second, later:
+        use.backward(use.forward(xs))
+    assert layer.dh.any()
+    with pytest.raises(RuntimeError, match="overwritten"):
+        first.backward(xs)

@@ -54,7 +54,9 @@ def test_so_does_a_model_that_was_made_here(name, tmp_path, compiled):
     model = FAMILIES[name].model()
     model.params, model.grads = model.params[3:], model.grads[3:]
     model.save_pretrained(tmp_path)
-    assert_same_bits([scores_of(fastseq.from_pretrained(tmp_path))], [scores_of(model)])
+    again = fastseq.from_pretrained(tmp_path)
+    assert_same_bits([scores_of(again)], [scores_of(model)])
+    assert getattr(again, "pad_id", None) == getattr(model, "pad_id", None)
     assert_transformers_agrees(model, tmp_path)
 
 

@@ -94,7 +94,9 @@ def held_twice(root: Any) -> list[Any]:
     holders: dict[int, list[Any]] = {}
     for layer in all_layers(root):
         for part in parts_of(layer).values():
-            holders.setdefault(id(part), []).extend([] if hasattr(layer, "_began_at") else [layer])  # a Reuse may share
+            found = holders.setdefault(id(part), [])
+            if not getattr(layer, "_may_share", False):
+                found.append(layer)
 
     def are_apart(first: Any, second: Any) -> bool:
         return id(first) not in map(id, all_layers(second)) and id(second) not in map(id, all_layers(first))

@@ -50,7 +50,8 @@ def answer_stream(translator: Translator, prompt: str, max_tokens: int, **option
     answerer = Answerer(model, [*translator._prefix_ids(), *ids, tokenizer.end_id])
     drawn = sample_stream(answerer, [[model.start_id]], max_tokens, **usual | options)
     text = TextStream(tokenizer, [])
-    return (text.add(chosen) for _, chosen in drawn if chosen not in (tokenizer.end_id, model.start_id))
+    unprinted = [model.start_id, *np.ravel(usual["end_id"])]
+    return (text.add(chosen) for _, chosen in drawn if chosen not in unprinted)
 
 
 class Pair(NamedTuple):

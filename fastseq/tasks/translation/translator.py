@@ -58,6 +58,14 @@ def _is_checkpoint(files: hub.ModelFiles) -> bool:
     return Adapter.in_place_of_model(files) is not None or "model_type" in files.json(hub.CONFIG)
 
 
+def _is_a_t5(files: hub.ModelFiles) -> bool:
+    """A name that leads nowhere is likelier to be a mistyped folder than a missing checkpoint."""
+    try:
+        return is_text_to_text(files)
+    except (ImportError, OSError) as error:
+        raise FileNotFoundError(f"{files.name} is not a model folder, nor a T5 that can be had: {error}") from None
+
+
 def _saved_prefix(files: hub.ModelFiles) -> str:
     saved = files.json(PREFIX_FILE) or {"version": 1, "prefix": ""}
     if saved.get("version") != 1 or not isinstance(saved.get("prefix"), str):
@@ -99,7 +107,7 @@ class Translator:
         files = hub.files_of(folder, revision)
         if Path(files.name).is_dir() and not _is_checkpoint(files):
             translator = cls._from_folder(Path(files.name), weights)
-        elif is_text_to_text(files):
+        elif _is_a_t5(files):
             model = T5.from_pretrained(Checkpoint(files, weights=weights))
             translator = cls(model, Tokenizer.from_pretrained(files), PRETRAINED_LENGTH)
             prefix = _saved_prefix(files) if prefix is None else prefix
