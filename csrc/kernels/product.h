@@ -132,10 +132,10 @@ FS_INLINE void fetch_sparsely(fs_rows x, int64_t rows, int64_t cols) {
 
 typedef struct {
     int64_t row, col, lines; /* the last is how far it moves for each tile */
-} cursor;
+} fetch_position;
 
 /* Tiles read an unpacked b down its columns, but memory gives most to one stream along its rows. */
-FS_INLINE void fetch_next_rows(const fs_block *block, cursor *next) {
+FS_INLINE void fetch_next_rows(const fs_block *block, fetch_position *next) {
     for (int64_t i = 0; i < next->lines; i++) {
         prefetch_later(address_of(block->b.data, next->row * block->b.row + next->col));
         next->col += FS_LINE_FLOATS;
@@ -152,7 +152,7 @@ static void multiply(const fs_block *block) {
     const int64_t strips = fs_ceil_div(block->cols, STRIP_WIDTH);
     const int64_t a_rows_per_strip = block->cold ? fs_ceil_div(FS_TILE_ROWS, strips) : 0;
 
-    cursor next_b = {.row = block->depth};
+    fetch_position next_b = {.row = block->depth};
     if (block->b_goes_on)
         next_b.lines = fs_ceil_div(block->depth * fs_ceil_div(block->cols, FS_LINE_FLOATS), strips * row_tiles);
     const bool packed = block->a.col == 1 && block->b.row == STRIP_WIDTH;

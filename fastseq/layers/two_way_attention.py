@@ -182,7 +182,7 @@ class TwoWayAttention(HeadedLayer):
         by_distance = backend.empty((len(q), len(r)), q)
         for head, columns in enumerate(_columns_of(heads)):
             backend.product(probes[:, columns], r[:, columns].T, by_distance, scale, False)
-            added[head] = by_distance.take(geometry.places).reshape(geometry.apart.shape)
+            added[head] = by_distance.reshape(-1)[geometry.places].reshape(geometry.apart.shape)
             added[head] += geometry.apart * if_apart[:, :, head, None]
         return added
 
