@@ -51,7 +51,7 @@ wheels: .venv/extra-wheels
 # The tests are copied beside the instrumented package, so that it is the one they import.
 sanitize: .venv/extra-test .venv/extra-compile
 	CC=gcc CFLAGS="$(SANITIZERS)" LDFLAGS="$(SANITIZERS)" \
-		$(BIN)/python setup.py --quiet build --build-lib build/sanitize --build-temp build/sanitize-objects
+		$(BIN)/python setup.py --quiet build --debug --build-lib build/sanitize --build-temp build/sanitize-objects
 	cp -R pyproject.toml tests build/sanitize
 	cd build/sanitize && LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so.6)" \
 		ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc setarch -R $(abspath $(BIN))/python -m pytest --quiet \

@@ -13,6 +13,7 @@ FLAGS = {
     "unix": ["-std=c11", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden", "-pthread"],
     "msvc": ["/std:c11", "/O2", "/GL-"],  # link-time optimisation could leak AVX into the baseline
 }
+DEBUG_FLAGS = ["-O1", "-g1"]  # under the sanitizers, -O3 takes four times as long to compile
 MINGW_FLAGS = ["-Wa,-muse-unaligned-vector-move"]  # its GCC cannot align the stack for AVX
 AVX2 = ["-mavx2", "-mfma"]
 AVX512 = ["-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mfma"]
@@ -44,6 +45,8 @@ class BuildKernels(build_ext):
         prefix = ["-Xarch_x86_64"] if platform.startswith("macosx") else []
         flags = FLAGS[family] + MINGW_FLAGS * (self.compiler.compiler_type == "mingw32" and targets_x86)
         flags += ["-DFS_BUILDS_DOTPROD"] * (platform == "linux-aarch64")
+        if self.debug and family == "unix":
+            flags += DEBUG_FLAGS
         ext.extra_compile_args = flags
         ext.libraries = ["m", "pthread"] if family == "unix" else []
         ext.extra_objects = []

@@ -27,6 +27,7 @@ def save_a_billion_weights(folder: str) -> None:
 
 def report_steps(title: str, name: str, weights: str, tokens: int, recompute: bool) -> None:
     model = fastseq.from_pretrained(name, weights=weights)
+    np.random.seed(0)
     fastseq.add_lora(model)
     model.stack.recompute = recompute
     optimizer = fastseq.AdamW(1e-4)
