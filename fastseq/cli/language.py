@@ -6,7 +6,17 @@ from itertools import chain
 from typing import Any
 
 from fastseq import checks, datasets
-from fastseq.cli.options import OneFile, add_device, add_presets, add_run, add_weights, given, training_run, write
+from fastseq.cli.options import (
+    OneFile,
+    add_device,
+    add_prefix,
+    add_presets,
+    add_run,
+    add_weights,
+    given,
+    training_run,
+    write,
+)
 from fastseq.tasks.language.architectures import ARCHITECTURES
 from fastseq.tasks.language.generator import DEFAULT_TOKENS, TextGenerator
 from fastseq.tasks.language.presets import PRESETS
@@ -54,6 +64,7 @@ def train(options: argparse.Namespace) -> None:
 def add_generate(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a folder, or the Hugging Face name of a language model")
     parser.add_argument("--prompt", default="", metavar="TEXT", help="the text to go on from")
+    add_prefix(parser)
     add_drawing(parser, DEFAULT_TOKENS, "the prompt")
     parser.set_defaults(action=generate)
 
@@ -80,12 +91,16 @@ def drawing_options(options: argparse.Namespace) -> dict[str, Any]:
 def generate(options: argparse.Namespace) -> None:
     files = hub.ModelFiles(options.model, options.revision)
     if is_text_to_text(files):
-        translator = Translator.load(files, options.device, weights=options.weights)
+        if not options.prompt.strip():
+            raise ValueError("a T5 answers a text, so give one with --prompt")
+        translator = Translator.load(files, options.device, weights=options.weights, prefix=options.prefix)
         for piece in chain(
             answer_stream(translator, options.prompt, options.max_tokens, **drawing_options(options)), "\n"
         ):
             write(piece)
         return
+    if options.prefix is not None:
+        raise ValueError("--prefix is for a T5; put that text in --prompt")
     generator = TextGenerator.load(options.model, options.device, revision=options.revision, weights=options.weights)
     pieces = generator.stream(options.prompt, options.max_tokens, **drawing_options(options))
     for piece in chain([options.prompt], pieces, ["\n"]):

@@ -19,9 +19,11 @@ from fastseq.cli.options import (
     write,
 )
 from fastseq.data.lines import read_parallel
+from fastseq.models.t5 import T5
 from fastseq.tasks.translation.settings import PRESETS
 from fastseq.tasks.translation.train import train_translation
 from fastseq.tasks.translation.translator import DEFAULT_BEAM, Translator
+from fastseq.training.report import tell
 
 
 def _add_files(parser: Any, files: dict[str, str]) -> None:
@@ -85,7 +87,10 @@ def add_translate(parser: argparse.ArgumentParser) -> None:
 
 
 def _translator(options: argparse.Namespace) -> Translator:
-    return Translator.load(options.model, options.device, **given(options, "weights", "prefix", "revision"))
+    translator = Translator.load(options.model, options.device, **given(options, "weights", "prefix", "revision"))
+    if isinstance(translator.model, T5) and options.prefix is None and not translator.prefix:
+        tell("no --prefix was given; a T5 that knows several tasks needs one, such as 'translate English to German:'")
+    return translator
 
 
 def translate(options: argparse.Namespace) -> None:

@@ -39,12 +39,18 @@ def read_records(rows: Rows, encoding: str = "utf-8", name: str = "rows") -> lis
 
 def parallel_records(sources: StrPath, targets: StrPath, encoding: str = "utf-8") -> list[Record]:
     """Each pair of lines as a prompt and its completion. A pair that is blank on both sides is passed over."""
-    pairs = enumerate(zip(*read_parallel(sources, targets, encoding), strict=True), 1)
-    return [
-        Record(f"{sources} and {targets}, line {number:,}", {"prompt": source, "completion": target})
-        for number, (source, target) in pairs
-        if source.strip() or target.strip()
-    ]
+    records = []
+    for number, (source, target) in enumerate(zip(*read_parallel(sources, targets, encoding), strict=True), 1):
+        if source.strip() and target.strip():
+            records.append(
+                Record(f"{sources} and {targets}, line {number:,}", {"prompt": source, "completion": target})
+            )
+        elif source.strip() or target.strip():
+            blank, filled = (targets, sources) if source.strip() else (sources, targets)
+            raise ValueError(f"line {number:,} is blank in {blank} but not in {filled}; they must pair up")
+    if not records:
+        raise ValueError(f"{sources} and {targets} hold no text")
+    return records
 
 
 def _record(place: str, fields: Any) -> Record:

@@ -34,6 +34,8 @@ def _resumed_settings(
 
 
 def _settings_of(folder: StrPath, initial: Translator) -> Settings:
+    if initial._is_pretrained():
+        raise ValueError(f"{folder} is a T5, which `fastseq finetune` trains")
     options = initial.model.architecture()
     return {"text": read_config(Path(folder), TASK)["text"], "model": {key: options[key] for key in LAPTOP["model"]}}
 

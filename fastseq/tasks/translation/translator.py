@@ -165,12 +165,20 @@ class Translator:
     def _prefix_ids(self) -> list[int]:
         return self.tokenizer.encode(self.prefix) if self.prefix else []
 
+    def _skipped_ids(self) -> list[int]:
+        """A T5's marks, <unk> among them, and the spare rows of its table print as nothing, so a word would be lost."""
+        if not self._is_pretrained():
+            return [self._start_id()]
+        silent = {self._start_id(), *self.tokenizer._marks.values(), *range(len(self.tokenizer), self.model.vocab_size)}
+        return sorted(silent - {self.tokenizer.end_id})
+
     def _search(
         self, sources: list[list[int]], beam_size: int, length_penalty: float
     ) -> Iterator[tuple[int, list[int]]]:
         """Each source's position and translation, in order of length."""
         start, end = self._start_id(), self.tokenizer.end_id
         prefix = self._prefix_ids()
+        skipped = self._skipped_ids()
         rows = Ragged("sources", ([*prefix, *ids, end] for ids in sources))
         order = np.argsort(rows.lengths, kind="stable")
         horizon = HORIZON if length_penalty <= 1 else None  # a stronger penalty lets long outputs win late
@@ -180,9 +188,9 @@ class Translator:
             limits = np.minimum(OUTPUT_RATIO * rows.lengths[chosen] + OUTPUT_EXTRA, 2 * self.max_length)
             task = self.model, rows.padded(chosen, self.model.pad_id), start, end, limits
             if beam_size == 1:
-                outputs = greedy_search(*task, skip_ids=[start])
+                outputs = greedy_search(*task, skip_ids=skipped)
             else:
-                found = beam_search(*task, beam_size=beam_size, length_penalty=length_penalty, skip_ids=[start], **rule)
+                found = beam_search(*task, beam_size=beam_size, length_penalty=length_penalty, skip_ids=skipped, **rule)
                 outputs = [best.ids for (best,) in found]
             yield from zip(chosen.tolist(), outputs, strict=True)
 
@@ -198,10 +206,7 @@ class Translator:
         results: list[list[str]] = [[] for _ in encoded]
         with inferring(self.model):
             translated = sorted(self._search([ids for _, ids in parts], beam_size, length_penalty))
-        marks = set(self.tokenizer._marks.values())
         for part, ids in translated:
-            if self._is_pretrained():  # its table is longer than its vocabulary, and it may write marks
-                ids = [i for i in ids if i < len(self.tokenizer) and i not in marks]
             text = self.tokenizer._without_broken(self.tokenizer.decode(ids))
             results[parts[part][0]] += text.splitlines()  # the model can write any byte
         return [tidied(_joined(texts)) for texts in results]

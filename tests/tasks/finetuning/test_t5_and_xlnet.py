@@ -49,7 +49,11 @@ def test_a_stored_prefix_of_version_1_opens():
         ("finetune t5 --src in.txt --out run", "both --src and --tgt"),
         ("finetune t5 --out run", "give --train"),
         (f"finetune decoder {FILES} --out run", "parallel files are for a T5"),
-        ("generate t5", "the prompt has 0 tokens"),
+        ("finetune t5 --src in.txt --tgt holes.txt --out run", "line 1 is blank in holes.txt but not in in.txt"),
+        ("finetune t5 --src empty.txt --tgt empty.txt --out run", "empty.txt and empty.txt hold no text"),
+        (f"train translation --init t5 {FILES} --out run", "`fastseq finetune` trains"),
+        ("generate t5", "give one with --prompt"),
+        ("generate decoder --prefix the", "--prefix is for a T5"),
         ("chat t5", "is an encoder-decoder"),
         ("translate decoder", "neither a T5 nor"),
         ("quantize t5 --weights int8 --out small", "give --weights where you run it"),
@@ -57,7 +61,27 @@ def test_a_stored_prefix_of_version_1_opens():
 )
 def test_a_mistake_is_named(line, cause, refusal):
     write_rows("blank.jsonl", [{"prompt": " ", "completion": "a"}])
+    Path("holes.txt").write_text("\n" + Path("out.txt").read_text().partition("\n")[2])
+    Path("empty.txt").touch()
     assert cause in refusal(line)
+
+
+def test_a_missing_prefix_is_pointed_out(command):
+    assert "no --prefix" in command("translate t5")[2]
+    assert command("translate t5 --prefix the")[2] == ""
+
+
+@pytest.mark.parametrize("beam_size", [1, 3])
+def test_a_translation_holds_no_token_that_prints_as_nothing(beam_size, compiled):
+    translator = fastseq.Translator.load("t5")
+    tokenizer = translator.tokenizer
+    (cat,), (mat,) = tokenizer.encode_batch(["c", "m"])
+    spare = len(tokenizer) + 1
+    source = [cat, tokenizer.end_id]
+    targets = [[0, spare, tokenizer.end_id]] * 2 + [[0, mat, tokenizer.end_id]]
+    fastseq.fit(translator.model, fastseq.AdamW(0.01), [([source] * 3, targets)], fastseq.TrainingPlan(max_steps=60))
+    assert fastseq.greedy_search(translator.model, [source], 0, tokenizer.end_id, 1) == [[spare]]
+    assert translator.translate(["c"], beam_size) == ["m"]
 
 
 @pytest.mark.parametrize("method", ["full", "lora"])
