@@ -121,8 +121,9 @@ FS_INLINE lookahead next_rows_of_a(const fs_block *block, uintptr_t rows, int64_
 /* Spread evenly over all the tiles of this block. */
 FS_INLINE lookahead upcoming_memory(const fs_block *block, int64_t tiles) {
     const int64_t legs = tiles * fs_ceil_div(fs_max(block->depth, 1), LEG);
-    const int64_t advance = fs_ceil_div(block->upcoming_floats, legs), count = fs_ceil_div(advance, SPARSE_FETCH);
-    return (lookahead){(uintptr_t)block->upcoming, bytes_of(SPARSE_FETCH), bytes_of(advance), count};
+    const int64_t advance = fs_ceil_div(block->upcoming_floats, legs);
+    const int64_t stride = block->upcoming_is_cold ? FS_LINE_FLOATS : (int64_t)SPARSE_FETCH;
+    return (lookahead){(uintptr_t)block->upcoming, bytes_of(stride), bytes_of(advance), fs_ceil_div(advance, stride)};
 }
 
 FS_INLINE void fetch_sparsely(fs_rows x, int64_t rows, int64_t cols) {

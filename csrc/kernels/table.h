@@ -26,7 +26,8 @@ typedef struct {
     bool cold;             /* a and c come from memory, so each tile fetches ahead in them, if a and b are packed */
     const float *upcoming; /* or NULL: the next b, fetched likewise; not with cold */
     int64_t upcoming_floats;
-    bool b_goes_on;        /* whether the next block has as many more rows of an unpacked b */
+    bool upcoming_is_cold; /* so that every line of it is prefetched, and not left to the hardware */
+    bool b_goes_on;        /* whether to prefetch as many rows again of an unpacked b */
     fs_fetch_queue *queue; /* or NULL */
     fs_epilogue epilogue;  /* for each row of tiles, while it is in the level 1 cache */
 } fs_block;

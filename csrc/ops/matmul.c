@@ -152,6 +152,7 @@ static void multiply_prepacked(const plan *p, const fs_product *m, const float *
         const fs_product part = some_cols(*m, col, col + step);
         fs_block block = block_of(&part, (fs_rows){(float *)strips + col / width * b_strip, width}, b_strip);
         block.cold = !by_strips;
+        block.upcoming_is_cold = by_strips;
         if (by_strips) block.upcoming = block.b.data + b_strip, block.upcoming_floats = width * m->depth;
         p->kernels->multiply(&block);
     }
