@@ -4,16 +4,15 @@ python -m benchmarks.lora_memory
 """
 
 import multiprocessing
-import re
 import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import fastseq
+from benchmarks.worker import peak_megabytes
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WORDS = 32000  # both models have at least as many
@@ -38,9 +37,8 @@ def report_steps(title: str, name: str, weights: str, tokens: int, recompute: bo
         model.backward()
         optimizer.update(*model.trainable())
         seconds = time.perf_counter() - began
-    kilobytes = int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0])
     work = f"{title}, {weights}, {tokens} tokens, {recompute=}"
-    print(f"{work}: {kilobytes * 1024 / 1e6:.0f} MB, {seconds:.1f} s a step, loss {loss:.2f}", flush=True)
+    print(f"{work}: {peak_megabytes():.0f} MB, {seconds:.1f} s a step, loss {loss:.2f}", flush=True)
 
 
 def in_a_new_process(function: Callable[..., None], *args: Any) -> None:
