@@ -116,6 +116,7 @@ include "binding/repeatable.pxi"
 # The ops. fastseq.h has the shapes.
 include "binding/product.pxi"
 include "binding/quantized.pxi"
+include "binding/windows.pxi"
 include "binding/embedding.pxi"
 include "binding/elementwise.pxi"
 include "binding/norm.pxi"

@@ -61,7 +61,8 @@ typedef enum { FS_NO_ACTIVATION, FS_RELU, FS_GELU, FS_GELU_TANH, FS_SWISH } fs_a
 typedef struct {
     fs_activation activation;
     bool backward;
-    fs_rows slopes; /* (rows, cols); in forward its data may be NULL */
+    fs_rows slopes;   /* (rows, cols); in forward its data may be NULL */
+    fs_rows shortcut; /* likewise; it is added before the activation, if there is one */
 } fs_epilogue;
 
 typedef struct {
@@ -111,6 +112,23 @@ typedef struct {
 
 fs_status fs_matmul_quantized(const fs_quantized_product *product);
 fs_status fs_dequantize(const fs_quantized *matrix, fs_rows out);
+
+/* ---- A window that slides over pictures (batch, down.length, across.length, channels) ---- */
+
+typedef struct {
+    int64_t length, size, stride, padding;
+    int64_t places; /* (length + 2 padding - size) / stride + 1 */
+} fs_slide;
+
+typedef struct {
+    int64_t batch, channels;
+    fs_slide down, across;
+} fs_windows;
+
+/* Places count through (batch, down, across). Each has a row of the pixels under it, with zeros for padding. */
+void fs_unfold(const fs_windows *windows, const float *x, int64_t first_place, int64_t count, float *rows);
+void fs_fold(const fs_windows *windows, const float *rows, float *x); /* adds up each pixel's entries in all rows */
+void fs_max_pool(const fs_windows *windows, const float *x, float *out); /* out is (places, channels) */
 
 /* ---- Embedding ---- */
 

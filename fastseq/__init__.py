@@ -69,6 +69,7 @@ from fastseq.weights.quantizing import quantize
 
 __all__ = [
     "CBOW",
+    "DETR",
     "GELU",
     "GPT",
     "GRU",
@@ -95,11 +96,15 @@ __all__ = [
     "Cache",
     "Chat",
     "Checkpoint",
+    "ClassToken",
     "Classifier",
+    "Convolution1D",
+    "Convolution2D",
     "CrossAttention",
     "Decoder",
     "DecoderBlock",
     "DecoderStack",
+    "Detector",
     "Dropout",
     "Embedder",
     "Embedding",
@@ -113,6 +118,7 @@ __all__ = [
     "GatedFeedForward",
     "HeadNorms",
     "Hypothesis",
+    "ImageClassifier",
     "LanguageModel",
     "Layer",
     "LayerNorm",
@@ -120,6 +126,8 @@ __all__ = [
     "Llama",
     "LoRA",
     "MatMul",
+    "MatchingLoss",
+    "MaxPooling2D",
     "MeanPooling",
     "MeanSquaredError",
     "Memory",
@@ -130,6 +138,7 @@ __all__ = [
     "Optimizer",
     "OutputLoss",
     "OverTime",
+    "Patches",
     "PeekyDecoder",
     "PeekySeq2seq",
     "PretrainedModel",
@@ -181,13 +190,16 @@ __all__ = [
     "Tokenizer",
     "Trainer",
     "TrainingPlan",
+    "Transcriber",
     "Transformer",
     "TransformerXL",
     "Translator",
     "TwoStreams",
     "TwoWayAttention",
     "UnigramSampler",
+    "ViT",
     "WeightSum",
+    "Whisper",
     "XLNet",
     "__version__",
     "add_lora",
@@ -218,6 +230,7 @@ __all__ = [
     "inverse_sqrt_schedule",
     "linear_schedule",
     "load_adapter",
+    "log_mel",
     "mask_tokens",
     "merge_lora",
     "most_similar",
@@ -230,6 +243,8 @@ __all__ = [
     "ppmi",
     "preprocess",
     "quantize",
+    "read_audio",
+    "read_image",
     "read_lines",
     "read_parallel",
     "relu",
@@ -250,6 +265,7 @@ __all__ = [
 
 if _typing.TYPE_CHECKING:
     from fastseq.deferred import *
+    from fastseq.layers.deferred import *
 else:
 
     def __getattr__(name: str) -> object:
@@ -259,7 +275,9 @@ else:
 
         if name == "datasets":  # not by way of the rest, some of which import it
             return import_module("fastseq.datasets")
-        return globals().setdefault(name, getattr(import_module("fastseq.deferred"), name))
+        module = import_module("fastseq.layers.deferred")  # likewise
+        module = module if hasattr(module, name) else import_module("fastseq.deferred")
+        return globals().setdefault(name, getattr(module, name))
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

@@ -12,6 +12,9 @@ EXTRAS = {
     "huggingface_hub": "hub",
     "ml_dtypes": "hub",
     "jinja2": "hub",
+    "PIL": "vision",
+    "soundfile": "audio",
+    "scipy": "vision,audio",
     "mpi4py": "mpi",
     "cupy": "cuda12",
 }

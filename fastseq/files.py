@@ -5,7 +5,7 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
@@ -105,3 +105,20 @@ def writing_to(folder: Path) -> Iterator[None]:
             with suppress(OSError):  # it is not empty
                 for path in new:
                     path.rmdir()
+
+
+def files_in(folder: StrPath, suffixes: Sequence[str]) -> list[Path]:
+    """Those with one of the suffixes, at any depth and in order. Hidden ones are left out. There must be some."""
+    found: list[Path] = []
+    seen: set[Path] = set()  # since links are followed
+
+    def fail(error: OSError) -> None:
+        raise error
+
+    for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
+        seen.add(Path(parent).resolve())
+        folders[:] = sorted(x for x in folders if not x.startswith(".") and Path(parent, x).resolve() not in seen)
+        found += [Path(parent, x) for x in names if not x.startswith(".") and x.lower().endswith(tuple(suffixes))]
+    if not found:
+        raise ValueError(f"{folder} is a folder, and holds no file that ends in {', '.join(suffixes)}")
+    return sorted(found)

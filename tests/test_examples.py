@@ -74,3 +74,14 @@ def test_the_tagger_reads_both_ways():
 def test_the_regressor_beats_repeating_the_last_value():
     error, error_of_repeating = figures_of("time_series.py")
     assert error < error_of_repeating / 10
+
+
+def test_the_captioner_describes_unseen_pictures():
+    (percent_right,) = figures_of("captioner.py")
+    assert percent_right >= 90
+
+
+def test_a_small_vit_learns_the_digits():
+    pytest.importorskip("sklearn")
+    (percent_right,) = figures_of("digits_vit.py")
+    assert percent_right >= 95

@@ -55,7 +55,9 @@ def test_imports_run_one_way():
 def private_doors(source, also_allowed=()):
     """What code uses of fastseq beyond the exported names, and of any object's private members but its own."""
     doors = []
-    for node in ast.walk(ast.parse(source)):
+    nodes = list(ast.walk(ast.parse(source)))
+    in_templates = [part for node in nodes if isinstance(node, ast.JoinedStr) for part in node.values]
+    for node in nodes:
         if isinstance(node, ast.Import):
             doors += [name.name for name in node.names if name.name.startswith("fastseq.")]
         elif isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "fastseq":
@@ -67,13 +69,15 @@ def private_doors(source, also_allowed=()):
             exported = {"fastseq": fastseq.__all__, "checks": fastseq.checks.__all__}.get(owner, [node.attr])
             if node.attr not in exported or (is_private(node.attr) and owner not in ("self", "cls", "super()")):
                 doors.append(f"{owner}.{node.attr}")
-        elif isinstance(node, ast.Constant) and is_private(str(node.value)):  # as for getattr
+        elif (
+            isinstance(node, ast.Constant) and is_private(str(node.value)) and node not in in_templates
+        ):  # as for getattr
             doors.append(node.value)
     return doors
 
 
 def is_private(name):
-    return bool(re.fullmatch(r"_[a-zA-Z]\w*", name)) and name != "_replace"  # which named tuples offer
+    return bool(re.fullmatch(r"_[a-zA-Z]\w*", name)) and name not in ("_replace", "_asdict")  # which named tuples offer
 
 
 def layers_private_names():
@@ -84,8 +88,9 @@ def layers_private_names():
 @pytest.mark.parametrize("path", sorted(PACKAGE.glob("models/**/*.py")), ids=lambda path: path.stem)
 def test_models_are_built_from_public_names(path):
     source = path.read_text("utf-8")
-    shared = ("fastseq.models.bases", *["fastseq.models.book"] * (path.parent.name == "book"))  # and no other family
+    shared = ("fastseq.models.bases", f"fastseq.models.{path.parent.name}")  # and no other family
     assert private_doors(source, ("fastseq.models",) if path.stem == "registry" else shared) == []
+    assert source.count("\n") <= 300
     assert set(re.findall(r"(?<=\.)_\w+", source)) & layers_private_names() == set()
 
 
@@ -120,7 +125,14 @@ def test_importing_leaves_out_what_layers_do_not_need():
     code = "import sys, numpy; before = set(sys.modules); import fastseq; print(*set(sys.modules) - before)"
     loaded = set(run_python(code).stdout.split())
     assert "fastseq.layers" in loaded
-    assert not loaded & {"fastseq.deferred", "numpy.random", "safetensors", "tomllib", "tqdm"}
+    assert not loaded & {
+        "fastseq.deferred",
+        "fastseq.layers.deferred",
+        "numpy.random",
+        "safetensors",
+        "tomllib",
+        "tqdm",
+    }
 
 
 def test_every_public_name_can_be_found():

@@ -2,9 +2,10 @@ cdef dict ACTIVATIONS = {"relu": FS_RELU, "gelu": FS_GELU, "gelu_tanh": FS_GELU_
 
 
 cdef fs_epilogue describe_epilogue(Call call, epilogue, int64_t rows, int64_t cols) except *:
-    cdef fs_epilogue e = fs_epilogue(FS_NO_ACTIVATION, False, fs_rows(NULL, 0))
+    cdef fs_epilogue e = fs_epilogue(FS_NO_ACTIVATION, False, fs_rows(NULL, 0), fs_rows(NULL, 0))
     if epilogue is not None:
-        activation, backward, slopes = epilogue
+        activation, backward, slopes, shortcut = epilogue
+        e.shortcut = call.optional_rows(shortcut, READ, (rows, cols))
         e.activation, e.backward = ACTIVATIONS[activation], backward
         if backward or slopes is not None:
             e.slopes = call.rows(slopes, READ if backward else WRITE, (rows, cols))

@@ -39,6 +39,10 @@ FS_INLINE void activate_row(float *c, float *slopes, int64_t cols, const fs_acti
 static void finish(const fs_epilogue *e, fs_rows c, int64_t rows, int64_t cols) {
     for (int64_t row = 0; row < rows; row++) {
         float *x = fs_at(c, row, 0), *slopes = e->slopes.data ? fs_at(e->slopes, row, 0) : NULL;
+        if (e->shortcut.data) {
+            const float *added = fs_at(e->shortcut, row, 0);
+            FOR_VECTORS(i, left, cols, { v_put(x + i, v_add(v_get(x + i, left), v_get(added + i, left)), left); });
+        }
         if (e->backward && e->activation == FS_RELU) {
             FOR_VECTORS(i, left, cols, {
                 v_put(x + i, v_select(v_equal(v_get(slopes + i, left), v_set(0)), v_set(0), v_get(x + i, left)), left);

@@ -29,6 +29,8 @@ KERNEL(void, dot_rows, (float *out, const float *x, fs_rows table, const int64_t
 KERNEL(void, add_rows,
        (float *out, const float *weights, fs_rows table, const int64_t *ids, int64_t count, int64_t width))
 
+KERNEL(void, keep_greater, (float *greatest, const float *x, int64_t count))
+
 KERNEL(void, finish, (const fs_epilogue *epilogue, fs_rows c, int64_t rows, int64_t cols))
 KERNEL(void, sigmoid_row, (float *out, const float *x, int64_t count))
 

@@ -164,6 +164,8 @@ static void multiply(const fs_block *block) {
         t.a = block->a.data + i * block->a.row;
         if (block->epilogue.slopes.data)
             fetch_sparsely(fs_rows_from(block->epilogue.slopes, i, 0), height, block->cols);
+        if (block->epilogue.shortcut.data)
+            fetch_sparsely(fs_rows_from(block->epilogue.shortcut, i, 0), height, block->cols);
         for (int64_t strip = 0; strip < strips; strip++) {
             const int64_t j = strip * STRIP_WIDTH, width = fs_min(block->cols - j, STRIP_WIDTH);
             const int64_t vectors = fs_ceil_div(width, LANES);

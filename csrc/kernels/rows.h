@@ -45,3 +45,11 @@ static void add_rows(float *out, const float *weights, fs_rows table, const int6
         v_put(out + p, sum, width - p);
     }
 }
+
+/* For each element. A NaN in either stays. */
+static void keep_greater(float *greatest, const float *x, int64_t count) {
+    FOR_VECTORS(i, left, count, {
+        const vec before = v_get(greatest + i, left);
+        v_put(greatest + i, v_select(v_equal(before, before), v_max(before, v_get(x + i, left)), before), left);
+    });
+}

@@ -104,6 +104,7 @@ FS_INLINE fs_matrix fs_matrix_from(fs_matrix x, int64_t row, int64_t col) {
 
 FS_INLINE fs_epilogue fs_epilogue_from(fs_epilogue e, int64_t row, int64_t col) {
     if (e.slopes.data) e.slopes = fs_rows_from(e.slopes, row, col);
+    if (e.shortcut.data) e.shortcut = fs_rows_from(e.shortcut, row, col);
     return e;
 }
 

@@ -29,8 +29,8 @@ Elementwise = Literal["relu", "gelu", "gelu_tanh", "swish", "tanh"]
 # The ops and elementwise functions for which a backend has no code of its own, and runs the reference's. Nothing but a
 # test reads this, so that a slow path is always somebody's decision.
 LEFT_TO_REFERENCE: dict[str, set[str]] = {
-    "cpu": set(),
-    "cuda": {"rotate"},
+    "cpu": {"max_pool_backward"},
+    "cuda": {"rotate", "unfold", "fold", "convolve", "max_pool", "max_pool_backward"},
 }
 
 DROPOUT_BITS = 24
@@ -54,6 +54,35 @@ class Norm(NamedTuple):
     beta: Array | None
     epsilon: float
     centred: bool = True
+
+
+class Slide(NamedTuple):
+    """How a window moves along one axis. The padding is on both ends."""
+
+    size: int
+    stride: int = 1
+    padding: int = 0
+
+    def places(self, length: int) -> int:
+        return (length + 2 * self.padding - self.size) // self.stride + 1
+
+
+class Window(NamedTuple):
+    """It fits in the pictures (N, H, W, C) that it goes with, once they are padded."""
+
+    down: Slide
+    across: Slide
+
+    @property
+    def cells(self) -> int:
+        return self.down.size * self.across.size
+
+    def grid(self, shape: tuple[int, ...]) -> tuple[int, int, int]:
+        """-> N, and its places along each axis, H' and W'"""
+        return shape[0], self.down.places(shape[1]), self.across.places(shape[2])
+
+
+POINT = Window(Slide(1), Slide(1))
 
 
 class AttentionProblem(NamedTuple):
@@ -103,6 +132,23 @@ class Backend(Protocol):
 
         The slopes may refer to y, which must then stay as it is until backward.
         """
+
+    def unfold(self, x: Array, window: Window) -> Array:
+        """x (N, H, W, C) -> (N H' W', cells C): for each place, the pixels under the window, with zeros for padding"""
+
+    def fold(self, rows: Array, shape: tuple[int, ...], window: Window) -> Array:
+        """The gradient of `unfold`: each pixel of pictures of that shape gets the sum of its entries in the rows."""
+
+    def convolve(
+        self, x: Array, W: Array, b: Array | None, window: Window, activation: Activation | None, shortcut: Array | None
+    ) -> Array:
+        """activation(unfold(x) W + b + shortcut), with no backward to follow. shortcut is (N H' W', F), as that is."""
+
+    def max_pool(self, x: Array, window: Window) -> Array:
+        """x (N, H, W, C) -> (N, H', W', C). The padding is -inf."""
+
+    def max_pool_backward(self, x: Array, dy: Array, window: Window) -> Array:
+        """-> dx. Of equal pixels in a window, the first gets the gradient."""
 
     def add_dropped(self, x: Array, branch: Array, draw: DropoutDraw | None) -> Array:
         """x + dropout(branch), each (R, D)"""

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from fastseq.backends.cpu.threads import get_num_threads
-from fastseq.cli import embedding, finetuning, language, run, translation
+from fastseq.cli import embedding, finetuning, language, media, run, translation
 from fastseq.cli.demo import run_demo
-from fastseq.cli.options import add_device, add_encoding, add_weights, apply_precision, given
+from fastseq.cli.options import add_device, add_encoding, add_weights, apply_precision, given, one_line
 from fastseq.config import show_config
 from fastseq.tasks.export import export, write_quantized
 from fastseq.training.interrupts import Terminated
@@ -71,10 +71,14 @@ def _quantize(options: argparse.Namespace) -> None:
     tell(f"wrote {options.out}")
 
 
-def _one_line(error: BaseException) -> str:
-    if isinstance(error, OSError) and error.strerror:
-        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
-    return " ".join(str(error).splitlines()) or type(error).__name__
+def _parsed(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> argparse.Namespace:
+    """argparse takes a list of files in one run, but people put options among them."""
+    options, others = parser.parse_known_args(argv)
+    if hasattr(options, "files") and not any(word.startswith("-") for word in others):
+        options.files += others
+    elif others:
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
+    return options
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -94,15 +98,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     language.add_train(_command(tasks, "lm", "train a language model on a text file"))
     translation.add_translate(_command(commands, "translate", "translate standard input, line for line, into UTF-8"))
     language.add_generate(_command(commands, "generate", "go on from a prompt, or with a T5 answer it"))
-    finetuning.add_finetune(_command(commands, "finetune", "train a pretrained model on chats, pairs or labels"))
+    finetuning.add_finetune(
+        _command(commands, "finetune", "train a pretrained model on chats, pairs, labels or pictures")
+    )
     finetuning.add_chat(_command(commands, "chat", "talk with a language model, a line at a time"))
-    finetuning.add_classify(_command(commands, "classify", "give each line of standard input a label"))
+    finetuning.add_classify(_command(commands, "classify", "give each line of text, or each picture, a label"))
+    media.add_detect(_command(commands, "detect", "find the objects in pictures, and draw their boxes"))
+    media.add_transcribe(_command(commands, "transcribe", "write down the speech in recordings"))
     embedding.add_embed(_command(commands, "embed", "give each line a vector, with an encoder"))
     _add_evaluate(_command(commands, "evaluate", "score a translator, a language model or a classifier"))
     _add_quantize(_command(commands, "quantize", "write a language model or a translator in int8 or int4"))
     _add_export(_command(commands, "export", "write a trained model and its tokenizer for transformers"))
 
-    options = parser.parse_args(argv)
+    options = _parsed(parser, argv)
     apply_precision(options)
     if options.command == "run":  # how it ends, even by Ctrl-C, is up to the script
         run.run_script(options, run_parser)
@@ -122,7 +130,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as after `| head`
         return 141
     except REPORTED as error:
-        tell(f"fastseq: error: {_one_line(error)}")
+        tell(f"fastseq: error: {one_line(error)}")
         return 1
     finally:
         _drop_what_cannot_be_written()

@@ -5,8 +5,10 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from fastseq.cli import media
 from fastseq.cli.language import add_drawing, add_revision, add_special, drawing_options
 from fastseq.cli.options import (
+    Faults,
     OneFile,
     add_device,
     add_encoding,
@@ -20,13 +22,14 @@ from fastseq.cli.options import (
 )
 from fastseq.data.lines import read_lines
 from fastseq.data.records import parallel_records, read_records
+from fastseq.models.vit import ViT
 from fastseq.tasks.classification.classifier import Classifier
 from fastseq.tasks.finetuning import record
 from fastseq.tasks.finetuning.finetune import finetune
 from fastseq.tasks.finetuning.settings import METHODS
 from fastseq.tasks.language.chat import DEFAULT_TOKENS, Chat
 from fastseq.tasks.language.generator import TextGenerator
-from fastseq.tasks.opening import is_encoder, is_text_to_text
+from fastseq.tasks.opening import check_reads_text, family_of, is_encoder, is_text_to_text
 from fastseq.tasks.translation.answering import score_rows
 from fastseq.tasks.translation.translator import Translator
 from fastseq.training.report import tell
@@ -60,14 +63,15 @@ def _add_row_options(parser: Any) -> None:
 def add_finetune(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a folder, or the Hugging Face name of a model")
     rows = (
-        "JSONL of messages, of prompt and completion, or of text; for an encoder, JSONL, CSV or TSV of text and label"
+        "JSONL of messages, of prompt and completion, or of text; for an encoder, JSONL, CSV or TSV of text and label; "
+        "for a ViT, a folder with a folder of pictures for each class"
     )
     parser.add_argument("--train", action=OneFile, metavar="F", help=rows)
     parser.add_argument("--valid", action=OneFile, metavar="F", help="held-out rows (default: some of --train)")
     for flag, meaning in PARALLEL_FILES.items():
         parser.add_argument(flag, action=OneFile, metavar="F", help=f"for a T5: {meaning}")
     add_prefix(parser)
-    parser.add_argument("--method", choices=METHODS, help="(default: full for an encoder, and lora for the others)")
+    parser.add_argument("--method", choices=METHODS, help="(default: full for a text encoder, and lora for the others)")
     parser.add_argument("--rank", type=int, metavar="R", help="of LoRA's matrices (default: 8)")
     parser.add_argument("--lr", type=float, metavar="RATE", help="(default: by the method and the model's size)")
     parser.add_argument("--max-epochs", type=int, metavar="N", help="passes over the rows (default: 3 to 12)")
@@ -95,6 +99,7 @@ def _rows(options: argparse.Namespace, rows: str, sources: str, targets: str) ->
 
 
 def _finetune(options: argparse.Namespace) -> None:
+    faults = Faults()
     with training_run(options) as run:
         for section, names in FLAGS.items():
             if isinstance(run["settings"].setdefault(section, {}), dict):
@@ -102,7 +107,9 @@ def _finetune(options: argparse.Namespace) -> None:
         if (train := _rows(options, "train", "src", "tgt")) is None:
             raise ValueError("give --train, or for a T5 --src and --tgt")
         valid = _rows(options, "valid", "valid_src", "valid_tgt")
-        finetune(options.model, train, valid=valid, **given(options, "method", "revision", "encoding"), **run)
+        run |= given(options, "method", "revision", "encoding")
+        finetune(options.model, train, valid=valid, on_error=faults.note, **run)
+    faults.fail_if_any()
 
 
 def add_chat(parser: argparse.ArgumentParser) -> None:
@@ -152,8 +159,9 @@ def _answer(chat: Chat, text: str, options: argparse.Namespace) -> None:
 
 def add_classify(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a folder, or the Hugging Face name of a classifier")
-    parser.add_argument("text", nargs="?", metavar="F", help="one text a line (default: standard input)")
-    parser.add_argument("--top", type=int, default=1, metavar="K", help="labels for each line (default: 1)")
+    summary = "a file with one text a line (default: standard input); or for a ViT, pictures or folders of them"
+    parser.add_argument("files", nargs="*", metavar="F", help=summary)
+    parser.add_argument("--top", type=int, default=1, metavar="K", help="labels for each (default: 1)")
     add_revision(parser)
     add_weights(parser)
     add_encoding(parser)
@@ -162,9 +170,13 @@ def add_classify(parser: argparse.ArgumentParser) -> None:
 
 
 def _classify(options: argparse.Namespace) -> None:
+    if family_of(hub.ModelFiles(options.model, options.revision)) is ViT:
+        media.classify(options)
+        return
     classifier = Classifier.load(options.model, options.device, revision=options.revision, weights=options.weights)
     classifier.rank([], options.top)  # checks it before waiting for input
-    for lines in [read_lines(options.text, options.encoding)] if options.text else input_lines(options.encoding):
+    in_files = (read_lines(path, options.encoding) for path in options.files)
+    for lines in in_files if any(options.files) else input_lines(options.encoding):
         ranked = iter(classifier.rank([line.strip() for line in lines if line.strip()], options.top))
         rows = (next(ranked) if line.strip() else [] for line in lines)
         write("".join("\t".join(f"{x.label}\t{x.probability:.4f}" for x in row) + "\n" for row in rows))
@@ -172,7 +184,7 @@ def _classify(options: argparse.Namespace) -> None:
 
 def add_evaluate(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("for a fine-tuned model")
-    group.add_argument("--test", action=OneFile, metavar="F", help="rows, as finetune takes them")
+    group.add_argument("--test", action=OneFile, metavar="F", help="rows or pictures, as finetune takes them")
     _add_row_options(group)
 
 
@@ -181,6 +193,10 @@ def evaluate(options: argparse.Namespace) -> None:
     if not options.test or given(options, "text", "data", "src", "tgt", "mem_len", "time_size", "beam"):
         raise ValueError("a fine-tuned model is scored on --test, with no option for running text or for a translator")
     files = hub.ModelFiles(options.model, options.revision)
+    if family_of(files) is ViT and set(given(options, *ROW_OPTIONS, "special", "prefix")) == {"test"}:
+        media.evaluate(options)
+        return
+    check_reads_text(files)
     found = files.find(record.FILE)
     trained = record.read(found.parent).get("data", {}) if found else {}
     names = ["text_column", "label_column"] if is_encoder(files) else ["chat", "special", "max_length"]

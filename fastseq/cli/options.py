@@ -31,6 +31,27 @@ class OneFile(argparse.Action):
         setattr(options, self.dest, value)
 
 
+def one_line(error: BaseException) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return " ".join(str(error).splitlines()) or type(error).__name__
+
+
+class Faults:
+    """Of files that a command leaves out. Each is told at once, and the command fails when the rest are done."""
+
+    def __init__(self) -> None:
+        self._count = 0
+
+    def note(self, error: Exception) -> None:
+        self._count += 1
+        tell(f"fastseq: error: {one_line(error)}")
+
+    def fail_if_any(self) -> None:
+        if self._count:
+            raise ValueError(f"{self._count:,} of the files {'was' if self._count == 1 else 'were'} left out")
+
+
 def add_encoding(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--encoding", default="utf-8", metavar="E", help="of the input; cp932 reads Shift_JIS (default: utf-8)"

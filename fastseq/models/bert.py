@@ -12,7 +12,15 @@ from fastseq.models.bases.bert_tables import DIALECTS, Dialect
 from fastseq.models.bases.encoder import HEADS, EncoderModel, Head
 from fastseq.models.bases.hints import Activation, Array
 from fastseq.models.bases.labels import has_several_labels, labels_config, labels_in
-from fastseq.models.bases.model import block_weights, check_sizes, derived, dropout_layer, rows_of, stack_options
+from fastseq.models.bases.model import (
+    block_weights,
+    check_sizes,
+    derived,
+    dropout_layer,
+    plain_pooler,
+    rows_of,
+    stack_options,
+)
 
 SUPPORTED: dict[str, list[Any]] = {
     "position_embedding_type": ["absolute"],
@@ -162,7 +170,7 @@ class Bert(EncoderModel, PretrainedModel):
             del options["head_dropout"]  # it is the sequence head's
         model = cls(**options, head=head, n_classes=n_classes, init_std=0)
         if head == "none" and "pooler.dense.weight" in checkpoint:
-            model.unused_pooler = _pooler(options["d_model"])
+            model.unused_pooler = plain_pooler(options["d_model"])
         views = Bert.checkpoint_views(model, Bert.named_params(model)) | dict(model.unused_pooler)
         if HeadChoice(head, n_classes) == saved:
             model.labels = labels_in(checkpoint, n_classes)
@@ -211,7 +219,7 @@ class Bert(EncoderModel, PretrainedModel):
     def unused_tensors(self) -> Mapping[str, Array]:
         """With no head, transformers still expects a pooler: the checkpoint's, or else one that changes little."""
         has_pooler = self.head == "none" and DIALECTS[self.model_type].has_pooler
-        return (self.unused_pooler or _pooler(self.table.W.shape[1])) if has_pooler else {}
+        return (self.unused_pooler or plain_pooler(self.table.W.shape[1])) if has_pooler else {}
 
 
 def _saved_head(checkpoint: Checkpoint, dialect: Dialect) -> HeadChoice:
@@ -237,7 +245,3 @@ def _draw_head(views: dict[str, Array], checkpoint: Checkpoint, dialect: Dialect
             del views[f"{theirs}.bias"]
             if (view := views.pop(f"{theirs}.weight")).ndim == 2:
                 view.T[...] = fresh.matrix(*view.T.shape)
-
-
-def _pooler(width: int) -> dict[str, Array]:
-    return {"pooler.dense.weight": np.eye(width, dtype=np.float32), "pooler.dense.bias": np.zeros(width, np.float32)}

@@ -5,9 +5,12 @@ from typing import Any
 from fastseq import Checkpoint, PretrainedModel
 from fastseq.models.bases.hints import StrPath
 from fastseq.models.bert import Bert
+from fastseq.models.detr.model import DETR
 from fastseq.models.gpt import GPT
 from fastseq.models.llama import Llama
 from fastseq.models.t5 import T5
+from fastseq.models.vit import ViT
+from fastseq.models.whisper import Whisper
 from fastseq.models.xlnet import XLNet
 
 FAMILIES: dict[str, type[PretrainedModel]] = {
@@ -21,6 +24,9 @@ FAMILIES: dict[str, type[PretrainedModel]] = {
     "distilbert": Bert,
     "xlnet": XLNet,
     "t5": T5,
+    "vit": ViT,
+    "whisper": Whisper,
+    "detr": DETR,
 }
 
 

@@ -14,7 +14,7 @@ from fastseq.data.tokenizer import Tokenizer
 from fastseq.files import StrPath
 from fastseq.models.registry import FAMILIES
 from fastseq.tasks.classification.classifier import TOKENS_AT_ONCE, encoded_rows
-from fastseq.tasks.opening import is_encoder
+from fastseq.tasks.opening import check_reads_text, is_encoder
 from fastseq.training.steps import inferring
 from fastseq.weights import hub
 from fastseq.weights.checkpoint import Checkpoint
@@ -98,6 +98,7 @@ class Embedder:
         """Opens a checkpoint by its folder or Hugging Face name, with its own pooling and normalising."""
         move = mover(device)
         files = hub.ModelFiles(name_or_folder, revision)
+        check_reads_text(files)
         if not is_encoder(files):
             raise ValueError(f"{files.name} is not an encoder, so it gives no vectors")
         recipe = recipe_of(files)

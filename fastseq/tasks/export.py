@@ -5,8 +5,10 @@ from pathlib import Path
 from fastseq.data.tokenizer import Tokenizer
 from fastseq.files import StrPath
 from fastseq.models.registry import from_pretrained
+from fastseq.models.whisper import Whisper
 from fastseq.tasks.language.generator import TextGenerator
-from fastseq.tasks.opening import is_encoder, is_text_to_text
+from fastseq.tasks.opening import family_of, is_encoder, is_text_to_text, reads_text
+from fastseq.tasks.speech.transcriber import Transcriber
 from fastseq.tasks.translation.settings import TASK as TRANSLATION
 from fastseq.tasks.translation.translator import Translator
 from fastseq.training.checkpoints import WEIGHTS
@@ -23,8 +25,8 @@ def _check_free(out: StrPath) -> None:
 def write_quantized(name_or_folder: StrPath, out: StrPath, weights: Weights, revision: str | None = None) -> None:
     _check_free(out)
     files = hub.ModelFiles(name_or_folder, revision)
-    if is_encoder(files) or is_text_to_text(files):
-        kind = "an encoder" if is_encoder(files) else "a T5"
+    if is_encoder(files) or is_text_to_text(files) or not reads_text(files):
+        kind = "an encoder" if is_encoder(files) else f"a {family_of(files).__name__}"
         raise ValueError(f"{files.name} is {kind}, which has no folder of ours; give --weights where you run it")
     if files.json(hub.CONFIG).get("task") == TRANSLATION:
         Translator.load(name_or_folder, weights=weights).save(out)
@@ -38,7 +40,11 @@ def export(folder: StrPath, out: StrPath) -> None:
     files = hub.ModelFiles(folder)
     if files.json(hub.CONFIG).get("task") == TRANSLATION:
         raise ValueError(f"{folder} is a translator, and transformers has no class for its Transformer")
-    if is_encoder(files):
+    if family_of(files) is Whisper:
+        Transcriber.load(folder).save_pretrained(out)
+    elif not reads_text(files):
+        from_pretrained(folder).save_pretrained(out)
+    elif is_encoder(files):
         tokenizer = Tokenizer.from_pretrained(files)
         from_pretrained(folder).save_pretrained(out)
         tokenizer.save_pretrained(out)

@@ -1,10 +1,22 @@
 """What kind of model a name or a folder holds, for the commands that take several kinds."""
 
+from typing import Any
+
+from fastseq.files import StrPath
 from fastseq.models.bases.encoder import EncoderModel
 from fastseq.models.bases.encoder_decoder import EncoderDecoderModel
 from fastseq.models.registry import FAMILIES
 from fastseq.weights import hub
 from fastseq.weights.adapters import Adapter
+from fastseq.weights.checkpoint import Checkpoint
+from fastseq.weights.moving import Device, mover
+from fastseq.weights.quantizing import Weights
+
+USES = {  # of the families that read no text
+    "ViT": "which labels pictures; `fastseq classify` and ImageClassifier run it",
+    "DETR": "which finds objects in pictures; `fastseq detect` and Detector run it",
+    "Whisper": "which hears speech; `fastseq transcribe` and Transcriber run it",
+}
 
 
 def base_files(files: hub.ModelFiles) -> hub.ModelFiles:
@@ -13,15 +25,36 @@ def base_files(files: hub.ModelFiles) -> hub.ModelFiles:
     return files if adapter is None else adapter.base_files()
 
 
-def _family_of(files: hub.ModelFiles) -> type:
+def family_of(files: hub.ModelFiles) -> Any:
     config = hub.read_json(base_files(files).get(hub.CONFIG))
     return FAMILIES.get(str(config.get("model_type")), object)
 
 
 def is_encoder(files: hub.ModelFiles) -> bool:
-    return issubclass(_family_of(files), EncoderModel)
+    return issubclass(family_of(files), EncoderModel)
 
 
 def is_text_to_text(files: hub.ModelFiles) -> bool:
     """Whether it is a checkpoint of an encoder-decoder, such as T5."""
-    return issubclass(_family_of(files), EncoderDecoderModel)
+    return issubclass(family_of(files), EncoderDecoderModel) and reads_text(files)
+
+
+def reads_text(files: hub.ModelFiles) -> bool:
+    return family_of(files).__name__ not in USES
+
+
+def check_reads_text(files: hub.ModelFiles) -> None:
+    if not reads_text(files):
+        family = family_of(files).__name__
+        raise ValueError(f"{files.name} is a {family}, {USES[family]}")
+
+
+def open_family(
+    family: Any, source: StrPath | hub.ModelFiles, device: Device, revision: str | None, weights: Weights | None
+) -> Any:
+    move = mover(device)
+    files = hub.files_of(source, revision)
+    if family_of(files) is not family:
+        check_reads_text(files)
+        raise ValueError(f"{files.name} is not a {family.__name__}")
+    return move(family.from_pretrained(Checkpoint(files, weights=weights)))

@@ -27,6 +27,7 @@ PREFIX = "base_model.model."
 VERSION = "1"  # of what fastseq adds, in the metadata of WEIGHTS
 MATRIX = re.compile(r"(.+)\.lora_([AB])\.weight")
 TASKS = {"sequence": "SEQ_CLS", "token": "TOKEN_CLS"}  # by head
+CLASS_HEADS = *TASKS, "image"
 CLASS_BIASES = "classifier.out_proj.bias", "classifier.bias", "logits_proj.bias"
 HEAD_PARTS = "head_layer.", "output_layer."
 # Each of these changes the arithmetic if it is set.
@@ -70,7 +71,7 @@ def _whole_tensors(model: Any) -> dict[str, Array]:
     """Those beside the LoRA layers that train, and a classifier's head, which the base model may lack."""
     weights = lora.without_lora(model, named_params(model))
     grads = lora.without_lora(model, named_grads(model))
-    head_parts = HEAD_PARTS if getattr(model, "head", None) in TASKS else ()
+    head_parts = HEAD_PARTS if getattr(model, "head", None) in CLASS_HEADS else ()
     wanted = {
         name: np.broadcast_to(not is_frozen(grads[name]) or name.startswith(head_parts), weight.shape)
         for name, weight in weights.items()
@@ -98,6 +99,8 @@ def _base_checksum(model: Any, replaced: Collection[str]) -> str:
 
 
 def _task_of(model: Any) -> str | None:
+    if getattr(model, "input_kind", "text") != "text":
+        return None  # PEFT's wrappers for tasks pass ids
     if isinstance(getattr(model, "head", None), str):
         return TASKS.get(model.head)
     if hasattr(model, "source_table"):
@@ -207,7 +210,7 @@ class Adapter:
     @property
     def n_classes(self) -> int | None:
         found = next(filter(None, map(self._tensors.get, CLASS_BIASES)), None)
-        return found.shape[0] if self.head in TASKS and found and found.shape else None
+        return found.shape[0] if self.head in CLASS_HEADS and found and found.shape else None
 
     def _labels(self) -> list[str] | None:
         facts = metadata_of(self._path)

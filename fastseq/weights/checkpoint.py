@@ -37,6 +37,7 @@ FOR_ALL: dict[str, Sequence[Any]] = {
     "quantization_config": [],
     "auto_map": [],  # the checkpoint's own code
 }
+PROCESSOR_SECTIONS = "feature_extractor", "image_processor"
 SLACK = 100_000  # weights
 
 
@@ -97,7 +98,7 @@ class Checkpoint:
             return checks.flag(name, value)
         if option.endswith(("dropout", "eps", "std")):
             return checks.number(name, value, 0, 1, below_high=True)
-        limit = hub.MOST_LAYERS if option == "n_layers" else 1 << 50
+        limit = hub.MOST_LAYERS if option.endswith("_layers") else 1 << 50
         return checks.whole_number(name, value, 0 if option.endswith("_id") else 1, limit)
 
     @staticmethod
@@ -121,6 +122,13 @@ class Checkpoint:
     def _unread_generation(self) -> dict[str, Any]:
         config = self._files.json(generation_config.FILE)
         return {key: x for key, x in config.items() if key not in generation_config.READ and not key.startswith("_")}
+
+    def _preprocessing(self) -> dict[str, Any] | None:
+        """A processor that was saved whole keeps it as a section of another file."""
+        if own := self._files.json(hub.PREPROCESSING):
+            return own
+        whole = self._files.json("processor_config.json")
+        return next((whole[key] for key in PROCESSOR_SECTIONS if isinstance(whole.get(key), dict)), None)
 
     def check_size(self, weights: int) -> None:
         """Before a model of about that many is made: they must fit in memory, and then the files must hold as many."""
@@ -161,12 +169,14 @@ class Checkpoint:
             raise ValueError(f"{name} of {self.name} holds {tensor.kind}, but only {', '.join(FLOATS)} are supported")
         return tensor
 
-    def fill(self, views: Mapping[str, Array], *, ties: Mapping[str, str] = {}, unneeded: str = "") -> None:
+    def fill(
+        self, views: Mapping[str, Array], *, ties: Mapping[str, str] = {}, unneeded: str = "", at_once: str = ""
+    ) -> None:
         """Copies each named tensor into its array, a piece at a time.
 
         `ties` gives the second names of some views: a file may have either, or both if they are equal. Any other tensor
         is refused, unless its name matches the regular expression `unneeded`. Where quantised `weights` are
-        wanted, the matrices are read later, one at a time.
+        wanted, the matrices are read later, one at a time, unless their names match `at_once`.
         """
         names = {name: name for name in views}
         seconds = {second: name for second, name in ties.items() if name in views and second in self}
@@ -184,7 +194,7 @@ class Checkpoint:
         now = []
         for name, view in views.items():
             reading = Reading(sources[name], view, twins.get(name))
-            if self._weights == "float32" or view.ndim < 2:
+            if self._weights == "float32" or view.ndim < 2 or re.fullmatch(at_once, name):
                 now.append(reading)
             else:
                 self._unread.setdefault(id(memory_of(view)), []).append(reading)

@@ -10,6 +10,7 @@ from fastseq.files import LARGEST_SETTINGS, StrPath, read_at_most
 
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 CONFIG = "config.json"
+PREPROCESSING = "preprocessor_config.json"
 OWN_FORMAT = "fastseq-model"  # in the config of a folder that fastseq wrote
 MOST_LAYERS = 1000  # that any config may ask for
 

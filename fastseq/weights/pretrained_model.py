@@ -31,6 +31,8 @@ class PretrainedModel(BaseModel):
     """A family defines `architecture`, `from_checkpoint`, `checkpoint_config` and `checkpoint_views`."""
 
     generation: Mapping[str, Any] | None = None  # for a language model: the options of `sample` that suit it
+    input_kind = "text"  # or "image", or "audio"
+    preprocessing: Mapping[str, Any] | None = None  # for those two: a checkpoint's `preprocessor_config.json`
     _carried: Mapping[str, Any] = {}
     _carried_generation: Mapping[str, Any] = {}
 
@@ -82,7 +84,10 @@ class PretrainedModel(BaseModel):
             raise ValueError(f"{adapter.name} is an adapter, whose head is its own; for another, export it first")
         _finish_loading(model, checkpoint)
         ids = {key: checkpoint.config.get(key) for key in CARRIED}
-        model._carried = {key: i for key, i in ids.items() if type(i) is int and 0 <= i < model.vocab_size}
+        vocab_size = getattr(model, "vocab_size", 0)
+        model._carried = {key: i for key, i in ids.items() if type(i) is int and 0 <= i < vocab_size}
+        if model.input_kind != "text":
+            model.preprocessing = checkpoint._preprocessing()
         if model.generation is not None:
             model._carried_generation = checkpoint._unread_generation()
         if checkpoint.config.get("problem_type") == "regression" and head is n_classes is None:
@@ -102,6 +107,7 @@ class PretrainedModel(BaseModel):
         generation = self.generation if generation is None else generation
         rules = generation_config.config_for(generation or {}, getattr(self, "vocab_size", 0))
         marks = dict.fromkeys(CARRIED) | dict(self._carried) | {"eos_token_id": rules["eos_token_id"]}
+        marks = {} if self.input_kind == "image" else marks
         config = marks | self.checkpoint_config() | {"dtype": "float32", "torch_dtype": "float32"}
 
         with exporting_to(folder, is_model=True) as path:
@@ -116,6 +122,8 @@ class PretrainedModel(BaseModel):
                 ids = {key: config.get(key) for key in (*CARRIED, "decoder_start_token_id")}
                 whole = ids | dict(self._carried_generation) | rules
                 write_json(path / generation_config.FILE, {key: x for key, x in whole.items() if x is not None})
+            if self.preprocessing is not None:
+                write_json(path / hub.PREPROCESSING, dict(self.preprocessing))
             write_json(path / hub.CONFIG, config)
 
 

@@ -10,7 +10,16 @@ from typing import get_args
 
 import numpy as np
 
-from fastseq.backends.contract import LEFT_TO_REFERENCE, Activation, AttentionProblem, DropoutDraw, Elementwise, Norm
+from fastseq.backends.contract import (
+    LEFT_TO_REFERENCE,
+    Activation,
+    AttentionProblem,
+    DropoutDraw,
+    Elementwise,
+    Norm,
+    Slide,
+    Window,
+)
 from fastseq.backends.quantized import Quantized
 from fastseq.weights.rounding import quantized
 from tests.backends.guarded import guarded
@@ -458,11 +467,61 @@ def grouped_key_and_distance_cases():
         yield partial(cached_attention, R=R, S=S, heads=4, kv_heads=2, d=32, L=8)
 
 
+def sliding(new, shape, size, stride, padding):
+    """A picture of one row is a sequence."""
+    slide = Slide(size, stride, padding)
+    return new.normal(*shape), Window(Slide(1) if shape[1] == 1 else slide, slide)
+
+
+def unfold(ops, new, **geometry):
+    x, window = sliding(new, **geometry)
+    rows = ops.unfold(x, window)
+    return rows, ops.fold(new.normal(*rows.shape), x.shape, window)
+
+
+def convolve(ops, new, F, activation, order="C", **geometry):
+    x, window = sliding(new, **geometry)
+    depth = window.cells * x.shape[3]
+    W = new.normal(depth, F, scale=depth**-0.5, order=order)
+    shortcut = new.normal(np.prod(window.grid(x.shape)), F)
+    plain = ops.convolve(x, W, None, window, activation, None)
+    return plain, ops.convolve(x, W, new.normal(F), window, activation, shortcut)
+
+
+def max_pool(ops, new, **geometry):
+    return [ops.max_pool(*sliding(new, **geometry))]
+
+
+def max_pool_backward(ops, new, **geometry):
+    x, window = sliding(new, **geometry)
+    return [ops.max_pool_backward(x, new.normal(*window.grid(x.shape), x.shape[3]), window)]
+
+
+def window_cases():
+    for shape, size, stride, padding in [
+        ((2, 5, 7, 3), 3, 1, 1),
+        ((0, 4, 4, 2), 3, 2, 1),
+        ((3, 1, 30, 17), 3, 2, 1),
+        ((1, 9, 8, 33), 1, 1, 0),
+        ((1, 9, 8, 16), 1, 2, 0),
+        ((2, 2, 3, 1), 7, 2, 3),
+        ((1, 11, 10, 9), 2, 3, 0),
+        ((2, 41, 37, 80), 3, 1, 2),  # in several bands
+    ]:
+        geometry = {"shape": shape, "size": size, "stride": stride, "padding": padding}
+        yield from (partial(case, **geometry) for case in (unfold, max_pool, max_pool_backward))
+        yield partial(convolve, F=shape[2] + 12, activation="relu", **geometry)
+    for activation, order in itertools.product([None, *ACTIVATIONS], "CF"):
+        yield partial(
+            convolve, F=65, activation=activation, order=order, shape=(1, 3, 5, 4), size=2, stride=1, padding=1
+        )
+
+
 def name_of(case):
     return "-".join([case.func.__name__, *(f"{k}={'on' if v is DRAW else v}" for k, v in case.keywords.items())])
 
 
-GROUPS = basic_cases, elementwise_cases, frozen_and_absent_weight_cases, grouped_key_and_distance_cases
+GROUPS = basic_cases, elementwise_cases, frozen_and_absent_weight_cases, grouped_key_and_distance_cases, window_cases
 CASES = {name_of(case): case for group in GROUPS for case in group()}
 
 

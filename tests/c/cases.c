@@ -85,7 +85,7 @@ static void product(const int64_t *sizes) {
         fs_product p = {.rows = R, .cols = H, .depth = D, .alpha = 0.5f, .accumulate = variant == 3};
         p.a = matrix(R, D, variant & 1), p.b = matrix(D, H, variant & 2), p.c = rows(R, H);
         if (variant == 1) p.b_sums = floats(H, 1);
-        if (variant % 2 == 0) p.bias = floats(H, 1), p.epilogue = (fs_epilogue){sizes[3], false, rows(R, H)};
+        if (variant % 2 == 0) p.bias = floats(H, 1), p.epilogue = (fs_epilogue){sizes[3], false, rows(R, H), rows(R, H)};
         succeed(fs_matmul(&p));
         report(p.c.data, R * H);
         if (p.b_sums) report(p.b_sums, H);
@@ -156,6 +156,18 @@ static void elementwise(const int64_t *sizes) {
         fs_activate_backward(&e, dout, dx, dfactors);
         report(results, 3 * R * F);
     }
+}
+
+static void windows(const int64_t *sizes) {
+    const int64_t length = sizes[0], size = sizes[2], stride = sizes[3], padding = size / 2;
+    const fs_slide slide = {length, size, stride, padding, (length + 2 * padding - size) / stride + 1};
+    const fs_windows w = {2, sizes[1], slide, slide};
+    const int64_t pixels = 2 * length * length * w.channels, places = 2 * slide.places * slide.places;
+    const int64_t unfolded = places * size * size * w.channels;
+    float *x = floats(pixels, 1), *all = floats(unfolded, 1), *out = floats(places * w.channels, 1);
+    fs_max_pool(&w, x, out), report(out, places * w.channels);
+    fs_unfold(&w, x, 0, places, all), report(all, unfolded);
+    fs_fold(&w, all, x), report(x, pixels);
 }
 
 static void rotation(const int64_t *sizes) {
@@ -344,6 +356,8 @@ static const struct {
     CASE(quantized_product, 2, 65, 2, 8),
     CASE(quantized_product, 5, 130, 3, 8),
     CASE(quantized_product, 131, 1100, 5, 4),
+    CASE(windows, 2, 1, 3, 1),
+    CASE(windows, 41, 19, 3, 2),
     CASE(updates, 3),
     CASE(updates, 150001),
 };

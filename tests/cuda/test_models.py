@@ -96,7 +96,7 @@ def test_moving_keeps_ties_and_bits(cupy, name):
 
 
 @pytest.mark.parametrize("max_grad", [None, 0.25])
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [name for name in MODELS if name != "detr"])  # which matches on the host
 def test_a_training_step_waits_once(counts, launched, name, max_grad):
     (_, model), (xs, ts, *_), optimizer = pair(name), FAMILIES[name].batch().inputs, fastseq.Adam()
     takes_device_ids = name.endswith(("rnnlm", "_gen", "cbow", "skip_gram"))  # the others lay a batch out on the host

@@ -35,6 +35,15 @@ class Example(NamedTuple):
         ]
 
 
+class KnownBoxes(fastseq.MatchingLoss):
+    """The true ones get no gradient, and cannot be any floats."""
+
+    def forward(self, scores, boxes, labels):
+        return super().forward(
+            scores, boxes, labels, np.random.default_rng(0).uniform(0.2, 0.6, (*getattr(labels, "shape", ()), 4))
+        )
+
+
 def numbered(*parts):
     """The shapes of some parts' weights. A name's suffix keeps it apart from the others'."""
     return {f"{name}#{i}": shape for i, part in enumerate(parts) for name, shape in part.items()}
@@ -164,6 +173,25 @@ def examples(D=4, H=5, V=V, heads=2, labels=LABELS, ids=IDS, bits=BITS, mask=MAS
             any_rank=True,
         ),
         "MeanPooling": Example(fastseq.MeanPooling, {}, SEQUENCE),
+        "Convolution1D": Example(
+            lambda W, b: fastseq.Convolution1D(W, b, 3, 2, 1, "gelu"),
+            {"W": (3 * D, H), "b": (H,)},
+            {"x": (N, T, D)},
+            (0,),
+        ),
+        "Convolution2D": Example(
+            lambda W, b: fastseq.Convolution2D(W, b, 2, 1, 1, "swish"),
+            {"W": (4 * D, H), "b": (H,)},
+            {"x": (N, T, S, D), "shortcut": (N, T + 1, S + 1, H)},
+            (0,),
+        ),
+        "MaxPooling2D": Example(lambda: fastseq.MaxPooling2D(3, 2, 1), {}, {"x": (N, T, S, D)}, (0,)),
+        "Patches": Example(
+            lambda W, b: fastseq.Patches(W, b, 2), {"W": (4 * D, H), "b": (H,)}, {"pixels": (N, D, 2 * T, 4)}, (0,)
+        ),
+        "MatchingLoss": Example(
+            KnownBoxes, {}, {"scores": (N, T + 2, V + 1), "boxes": (N, T + 2, 4), "labels": labels}, (0,)
+        ),
         "MeanSquaredError": Example(fastseq.MeanSquaredError, {}, {"y": (N, T), "t": bits}, any_rank=True),
         "EmbeddingMean": Example(fastseq.EmbeddingMean, {"W": (V, D)}, {"contexts": labels}),
         "TokenTable": Example(

@@ -13,9 +13,10 @@ from tests.helpers import assert_close, assert_same_bits
 from tests.layers.catalog import EXAMPLES, backward, both_passes, forward, upstream
 from tests.layers.layouts import DISGUISES
 
-OPTIONAL = {"mask": object, "memory": fastseq.MultiHeadAttention}  # arguments, and the layers that may go without
+# Arguments, and the layers that may go without.
+OPTIONAL = {"mask": object, "memory": fastseq.MultiHeadAttention, "shortcut": object}
 # These are checked inside the layers that hold them.
-PARTS_OF_OTHERS = {"Layer", "ALiBi", "BucketBias", "QueryStart", "CrossAttention", "TiedLookup"}
+PARTS_OF_OTHERS = {"Layer", "ALiBi", "BucketBias", "QueryStart", "CrossAttention", "TiedLookup", "ClassToken"}
 
 
 @pytest.fixture(params=EXAMPLES.values(), ids=list(EXAMPLES))

@@ -60,6 +60,26 @@ def windows(xs, ts, lengths):
     return Batch((xs[:, :2].copy(), ts[:, 0].copy()), {}, len(xs))
 
 
+def as_floats(ids, *shape):
+    """(N, T) -> (N, *shape)"""
+    return np.cos(ids.sum(axis=1)[:, None] + np.arange(np.prod(shape)) ** 2).reshape(len(ids), *shape)
+
+
+def pictures(xs, ts, lengths):
+    return Batch((as_floats(xs, 3, 4, 4), ts[:, 0].copy()), {}, len(xs))
+
+
+def recordings(xs, ts, lengths):
+    return Batch((as_floats(xs, 3, 6), padded(ts, lengths)), {}, (lengths - 1).sum())
+
+
+def scenes(xs, ts, lengths):
+    real = np.arange(19) < 4 * lengths[:, None, None]
+    labels = padded(ts, lengths - 2)[:, :3]
+    boxes = 0.4 + as_floats(ts, 3, 4) / 5
+    return Batch((as_floats(xs, 3, 11, 19), labels, boxes, real.repeat(11, axis=1)), {}, len(xs))
+
+
 class Family(NamedTuple):
     make: Callable
     lay_out: Callable  # ids, labels and lengths -> a Batch
@@ -68,6 +88,9 @@ class Family(NamedTuple):
     def model(self, seed=0, **options):
         np.random.seed(seed)
         return lively(self.make(**options))
+
+    def has_two_sides(self):
+        return self.lay_out in (pairs, recordings)
 
     def batch(self):
         return self.lay_out(XS, TS, LENGTHS)
@@ -99,6 +122,13 @@ def own_parts(**options):
     return fastseq.LanguageModel(fresh.table(V), fastseq.Stack([block], fresh.norm()))
 
 
+def whisper(**options):
+    model = fastseq.Whisper(V, n_mels=3, n_positions=3, max_len=5, dropout=0.1, **SIZES, **options)
+    model.unfreeze()  # its waves too
+    return model
+
+
+RESNET = {"stem_width": 3, "widths": [8, 8], "depths": [1, 1]}
 BERT = partial(fastseq.Bert, V, max_len=5, **SIZES)
 LLAMA = partial(fastseq.Llama, V, dropout=0.1, **SIZES)
 FAMILIES = {
@@ -126,6 +156,11 @@ FAMILIES = {
     "qwen3": Family(partial(LLAMA, model_type="qwen3", n_kv_heads=1, head_width=4, tied=False), texts),
     "t5": Family(partial(fastseq.T5, V, pad_id=-1, head_width=3, n_buckets=4, max_distance=3, **SIZES), pairs),
     "xlnet": Family(partial(fastseq.XLNet, V, **SIZES), permuted),
+    "vit": Family(partial(fastseq.ViT, V, image_size=4, patch_size=2, dropout=0.1, **SIZES), pictures),
+    "whisper": Family(whisper, recordings),
+    "detr": Family(
+        partial(fastseq.DETR, V, n_queries=4, **RESNET, **SIZES | {"n_layers": 1, "n_decoder_layers": 2}), scenes
+    ),
     "llama_style": Family(llama_style, texts),
     "alibi": Family(alibi, texts),
     "own_parts": Family(own_parts, texts, on_any_device=False),

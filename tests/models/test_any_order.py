@@ -45,8 +45,9 @@ class Driver:
 
     def refused_forward(self):
         xs, ts, *rest = self._batch().inputs
+        bad_xs, bad_ts = (xs + 99, ts), (xs, ts + 99)
         with pytest.raises(IndexError):
-            self.model.forward(*self.choose.choice([(xs + 99, ts), (xs, ts + 99)]), *rest)
+            self.model.forward(*self.choose.choice([bad_xs if xs.dtype.kind == "i" else bad_ts, bad_ts]), *rest)
 
     def forward_for_no_backward(self):
         with fastseq.no_backward():
@@ -55,15 +56,16 @@ class Driver:
     def predict(self):
         xs, ts, *_ = self._batch().inputs
         if hasattr(self.model, "predict"):
-            self.model.predict(xs, *[ts] * (self.family.lay_out is catalog.pairs))
+            self.model.predict(xs, *[ts] * self.family.has_two_sides())
 
     def decode(self):
-        if self.family.lay_out is catalog.pairs:
-            self.choose.choice([fastseq.greedy_search, fastseq.beam_search])(self.model, XS, 0, 1, 4)
+        xs = self.family.lay_out(TS, XS, LENGTHS).inputs[0]
+        if self.family.has_two_sides():
+            self.choose.choice([fastseq.greedy_search, fastseq.beam_search])(self.model, xs, 0, 1, 4)
         elif hasattr(self.model, "start_decoding"):
             fastseq.sample(self.model, TS, 2)
         elif hasattr(self.model, "encode"):
-            self.model.encode(TS)
+            self.model.encode(xs)
 
     def save(self):
         self.model.save_params(self.path.with_name("own.safetensors"))

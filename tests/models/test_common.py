@@ -58,7 +58,9 @@ def test_gradients_match_finite_differences(family):
     model = family.model(dtype=np.float64)
     batch = family.batch()
     fastseq.check_gradients(model, *batch.inputs, **batch.options)
-    assert all(grad.dtype == np.float64 and grad.any() for grad in both_passes(model, batch)[1:])
+    idle = "decoder.blocks.0.attention." if isinstance(model, fastseq.DETR) else ()  # whose values are all alike
+    for name, grad in zip(model.named_grads(), both_passes(model, batch)[1:], strict=True):
+        assert grad.dtype == np.float64 and (grad.any() or name.startswith(idle))
 
 
 def test_float32_matches_float64(family, each_isa):
@@ -134,12 +136,12 @@ def test_weights_that_are_assigned_are_the_ones_that_train(family, compiled):
 def test_a_slice_of_the_lists_changes_only_what_trains(family, compiled):
     model = family.model()
     batch = family.batch()
-    sizes = model.vocab_size, getattr(model, "max_len", None)
+    sizes = [getattr(model, name, None) for name in ("vocab_size", "max_len")]
     loss = forward(model, batch)
     *others, last = model.params
     before = copy.deepcopy([*others, last])
     model.params, model.grads = model.params[-1:], model.grads[-1:]
-    assert (model.vocab_size, getattr(model, "max_len", None)) == sizes
+    assert [getattr(model, name, None) for name in ("vocab_size", "max_len")] == sizes
     assert train(model, batch, 2)[0] == loss
     assert_same_bits(others, before[:-1])
     assert (last != before[-1]).any()
@@ -193,14 +195,14 @@ def interruptions(model, family):
         with pytest.raises((IndexError, ValueError)):
             model.forward(*inputs, *rest, **other.options)
 
-    yield lambda: refused(xs + 99, ts)
+    yield lambda: refused(xs + 99 if xs.dtype.kind == "i" else xs[:, 1:], ts)
     yield lambda: refused(xs, ts + 99)
     yield lambda: refused(xs, ts[:-1])
     if hasattr(model, "predict"):
-        yield lambda: model.predict(xs, ts) if family.lay_out is catalog.pairs else model.predict(xs)
+        yield lambda: model.predict(xs, ts) if family.has_two_sides() else model.predict(xs)
     if hasattr(model, "encode"):
         yield lambda: model.encode(xs)
-    if family.lay_out is catalog.pairs:
+    if family.has_two_sides():
         yield lambda: model.generate(xs, 0, 4)
         yield lambda: fastseq.beam_search(model, xs, 0, 1, 4)
     elif hasattr(model, "start_decoding"):

@@ -21,10 +21,20 @@ def tensor_names(folder):
     return {name for path in folder.glob("model*.safetensors") for name in safe_open(path, "numpy").keys()}  # noqa: SIM118
 
 
+def inputs_for(model):
+    """Those of predict."""
+    if model.input_kind == "text":
+        return [XS]
+    inputs = FAMILIES[type(model).__name__.lower()].batch().inputs
+    return [inputs[0].astype(np.float32), *([XS] if model.input_kind == "audio" else [])]
+
+
 def scores_of(model):
+    if isinstance(model, fastseq.DETR):
+        return model.predict(*inputs_for(model)).scores
     if isinstance(model, fastseq.T5):
         return model.predict(XS, XS.clip(1), XS >= 0)
-    return model.encode(XS) if getattr(model, "head", None) == "none" else model.predict(XS)
+    return (model.encode if getattr(model, "head", None) == "none" else model.predict)(*inputs_for(model))
 
 
 def assert_transformers_agrees(model, folder):
@@ -35,7 +45,9 @@ def assert_transformers_agrees(model, folder):
     other, report = getattr(transformers, class_name).from_pretrained(folder, output_loading_info=True)
     assert not any(report.values())
     targets = {"decoder_input_ids": torch.from_numpy(XS.clip(1))} if isinstance(model, fastseq.T5) else {}
-    assert_close(other(torch.from_numpy(XS), **targets)[0].detach().numpy(), scores_of(model))
+    sources, *others = map(torch.from_numpy, inputs_for(model))
+    targets |= dict(zip(["decoder_input_ids"], others, strict=False))
+    assert_close(other(sources, **targets)[0].detach().numpy(), scores_of(model))
 
 
 @pytest.mark.parametrize("name", [*DECODERS, *ENCODERS, *OTHERS])
@@ -55,7 +67,10 @@ def test_so_does_a_model_that_was_made_here(name, tmp_path, compiled):
     model.params, model.grads = model.params[3:], model.grads[3:]
     model.save_pretrained(tmp_path)
     again = fastseq.from_pretrained(tmp_path)
-    assert_same_bits([scores_of(again)], [scores_of(model)])
+    if name == "whisper":  # whose keys' biases are left out
+        assert_close(scores_of(again), scores_of(model))
+    else:
+        assert_same_bits([scores_of(again)], [scores_of(model)])
     assert getattr(again, "pad_id", None) == getattr(model, "pad_id", None)
     assert_transformers_agrees(model, tmp_path)
 

@@ -18,6 +18,7 @@ class Epilogue(NamedTuple):
     activation: Activation
     backward: bool
     slopes: Array | None
+    shortcut: Array | None = None
 
 
 def affine_forward(x: Array, W: Array, b: Array | None) -> Array:

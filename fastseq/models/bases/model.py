@@ -104,12 +104,35 @@ def in_place_of(old: Any, new: Any) -> Any:
     return new
 
 
-class TokenModel(BaseModel):
+def beside(like: Array, array: Array) -> Array:
+    """On the GPU, if `like` is there."""
+    return to_gpu(array) if isinstance(array, np.ndarray) and not isinstance(like, np.ndarray) else array
+
+
+def plain_pooler(width: int) -> dict[str, Array]:
+    """For an encoder with no head, of which transformers expects one. It changes little."""
+    return {"pooler.dense.weight": np.eye(width, dtype=np.float32), "pooler.dense.bias": np.zeros(width, np.float32)}
+
+
+class ChainedModel(BaseModel):
+    """A model whose passes are chains of its parts."""
+
+    train_flg = True  # dropout needs both this and the flag that a call is given
+
+    def _chained(self, *layers: Any) -> Sequential:
+        """Made anew for each pass, from the parts that the model has then. A part that is None is left out."""
+        return Sequential(*(layer for layer in layers if layer is not None), train_flg=self.train_flg)
+
+    def _describe(self, *parts: object) -> str:
+        weights = sum(param.size for param in self.params)
+        return f"{type(self).__name__}({weights:,} weights, {', '.join(map(str, parts))})"
+
+
+class TokenModel(ChainedModel):
     """A model that looks ids up in a `table`. Unless it has an `output_layer`, that table also scores its outputs."""
 
     table: Any
     output_layer: Any = None
-    train_flg = True  # dropout needs both this and the flag that a call is given
 
     @derived
     def vocab_size(self) -> int:
@@ -140,11 +163,3 @@ class TokenModel(BaseModel):
 
     def _output(self) -> Any:
         return TiedOutput(self.table) if self.output_layer is None else self.output_layer
-
-    def _chained(self, *layers: Any) -> Sequential:
-        """Made anew for each pass, from the parts that the model has then. A part that is None is left out."""
-        return Sequential(*(layer for layer in layers if layer is not None), train_flg=self.train_flg)
-
-    def _describe(self, *parts: object) -> str:
-        weights = sum(param.size for param in self.params)
-        return f"{type(self).__name__}({weights:,} weights, {', '.join(map(str, parts))})"

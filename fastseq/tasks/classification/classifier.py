@@ -13,7 +13,7 @@ from fastseq.data.records import Rows, read_records
 from fastseq.data.tokenizer import Tokenizer
 from fastseq.files import StrPath
 from fastseq.models.registry import FAMILIES
-from fastseq.tasks.opening import is_encoder
+from fastseq.tasks.opening import check_reads_text, is_encoder
 from fastseq.training.report import as_text
 from fastseq.training.steps import inferring
 from fastseq.weights import hub
@@ -60,9 +60,20 @@ def log_probabilities(model: Any, rows: Ragged) -> Array:
         for cut in cuts(rows.lengths[order], TOKENS_AT_ONCE):
             ids = rows.padded(order[cut])
             scores[order[cut]] = to_cpu(model.predict(ids, ids >= 0))
+    return normalized(scores)
+
+
+def normalized(scores: Array) -> Array:
+    """(N, classes) -> their log-probabilities"""
     if not np.isfinite(scores).all():
         raise FloatingPointError("the model's scores hold NaN or inf")
     return scores - np.logaddexp.reduce(scores, axis=1, keepdims=True)
+
+
+def ranked(probabilities: Array, labels: Sequence[str], top: int) -> list[list[Prediction]]:
+    return [
+        [Prediction(labels[i], float(row[i])) for i in np.argsort(-row, kind="stable")[:top]] for row in probabilities
+    ]
 
 
 def class_score(log_probs: Array, true: Sequence[int]) -> ClassScore:
@@ -100,6 +111,7 @@ class Classifier:
         """Opens what `finetune` wrote, or a checkpoint by its folder or Hugging Face name."""
         move = mover(device)
         files = hub.ModelFiles(name_or_folder, revision)
+        check_reads_text(files)
         if not is_encoder(files):
             raise ValueError(f"{files.name} is not an encoder, so it gives no labels")
         checkpoint = Checkpoint(files, weights=weights)
@@ -121,11 +133,7 @@ class Classifier:
     def rank(self, lines: Iterable[str], top: int) -> list[list[Prediction]]:
         """For each line, its `top` likeliest labels, best first."""
         top = checks.whole_number("top", top, 1)
-        labels = self.labels
-        return [
-            [Prediction(labels[i], float(row[i])) for i in np.argsort(-row, kind="stable")[:top]]
-            for row in self.probabilities(lines)
-        ]
+        return ranked(self.probabilities(lines), self.labels, top)
 
     def classify(self, lines: Iterable[str]) -> list[Prediction]:
         return [best for (best,) in self.rank(lines, 1)]

@@ -1,21 +1,26 @@
+import os
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from fastseq import checks
-from fastseq.data.records import Rows, read_records
+from fastseq.data.images import labelled_pictures
+from fastseq.data.records import Record, Rows, read_records
 from fastseq.files import StrPath
 from fastseq.layers.residual import BlockChain
+from fastseq.models.vit import ViT
 from fastseq.optim.optimizers import AdamW
 from fastseq.optim.ties import untied
 from fastseq.tasks.finetuning import record
 from fastseq.tasks.finetuning.decoders import DecoderJob
 from fastseq.tasks.finetuning.encoders import EncoderJob
 from fastseq.tasks.finetuning.jobs import Files, Job
+from fastseq.tasks.finetuning.pictures import PictureJob
 from fastseq.tasks.finetuning.settings import Method, choose_plan, given_settings
 from fastseq.tasks.finetuning.text_to_text import TextToTextJob
-from fastseq.tasks.opening import is_encoder, is_text_to_text
+from fastseq.tasks.opening import family_of, is_encoder, is_text_to_text, reads_text
+from fastseq.tasks.vision.classifier import OnError
 from fastseq.training.folder import seeded
 from fastseq.training.loop import fit
 from fastseq.training.plan import TrainingPlan
@@ -41,6 +46,28 @@ def _base_of(model: StrPath, revision: str | None, out: Path, saved: Mapping[str
     if Adapter.in_place_of_model(base) is not None:
         raise ValueError(f"{model} is an adapter; `fastseq export` makes a model of it that can be fine-tuned again")
     return base
+
+
+def _is_folder(rows: Rows | None) -> bool:
+    return isinstance(rows, str | os.PathLike) and rows != "" and Path(rows).is_dir()
+
+
+def _records(rows: Any, encoding: str, name: str) -> list[Record]:
+    return labelled_pictures(rows) if _is_folder(rows) else read_records(rows, encoding, name)
+
+
+def _job_for(base: hub.ModelFiles, sources: list[Rows]) -> type[Job]:
+    if family_of(base) is ViT:
+        if not all(map(_is_folder, sources)):
+            raise ValueError(
+                f"{base.name} is a ViT, which learns from a folder with a folder of pictures for each class"
+            )
+        return PictureJob
+    if not reads_text(base):
+        raise ValueError(f"{base.name} is a {family_of(base).__name__}, which finetune does not train; fit does")
+    if any(map(_is_folder, sources)):
+        raise ValueError(f"{base.name} reads text, so it learns from a file of rows; a folder of pictures needs a ViT")
+    return EncoderJob if is_encoder(base) else TextToTextJob if is_text_to_text(base) else DecoderJob
 
 
 def _start(kind: type[Job], base: hub.ModelFiles, files: Files, settings: Settings) -> Job:
@@ -74,11 +101,15 @@ def finetune(
     progress: bool = True,
     device: Device = "cpu",
     comm: Any = None,
+    on_error: OnError = None,
 ) -> Any:
     """Trains a pretrained model on a file of rows, or on dicts -> a `TextGenerator`, `Classifier` or `Translator`
 
     `out` becomes an adapter's folder for the method "lora", and a checkpoint's for "full". Without `valid`, some rows
     are held out. `settings` has the sections of the TOML file, and `comm` is that of `fit`.
+
+    A ViT takes a folder with a folder for each class, and gives an `ImageClassifier`. A picture that cannot be read is
+    an error, unless `on_error` is there to be given it.
     """
     out = Path(out)
     with working_together(comm) as team, own_folder(out, team):
@@ -92,14 +123,15 @@ def finetune(
         saved = team.from_leader(partial(record.saved_run, out, resume))
         if resume and not saved:
             say(f"{out} holds no checkpoint to resume from, so a new run begins")
-        valid_records = None if valid is None else read_records(valid, encoding, "valid")
-        files = Files(read_records(train, encoding, "train"), valid_records)
-        checksums = {name: record.checksum(rows) for name, rows in files._asdict().items() if rows}
+        valid_records = None if valid is None else _records(valid, encoding, "valid")
+        files = Files(_records(train, encoding, "train"), valid_records, on_error)
+        named = {"train": files.train, "valid": files.valid}
+        checksums = {name: record.checksum(rows) for name, rows in named.items() if rows}
         if saved and saved["checksums"] != checksums:
             raise ValueError(f"the run in {out} was trained or validated on other rows, so these cannot resume it")
 
         base = _base_of(model, revision, out, saved)
-        kind: type[Job] = EncoderJob if is_encoder(base) else TextToTextJob if is_text_to_text(base) else DecoderJob
+        kind = _job_for(base, [train] if valid is None else [train, valid])
         if saved:
             chosen = record.resumed_settings(out, saved, kind.defaults, changes)
         else:
@@ -119,7 +151,7 @@ def finetune(
         say(f"{trained:,} of {weights:,} weights train ({how}), at a rate of {optimizer.lr:g}")
         say(f"batches have up to {chosen['data']['batch_size']} rows, and an epoch has {len(data.batches(0)):,}")
         move(job.model)
-        if not saved and kind is not EncoderJob:  # a new head knows nothing
+        if not saved and kind not in (EncoderJob, PictureJob):  # a new head knows nothing
             with seeded(plan.seed):
                 before = Validation(job.model, data.valid, None, plan, team).loss()
             say(f"before training, validation loss {as_text(before or 0.0, 4)}")

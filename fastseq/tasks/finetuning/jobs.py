@@ -20,6 +20,7 @@ LONGEST_SHOWN = 400  # characters, of each stretch of an example
 class Files(NamedTuple):
     train: Sequence[Record]
     valid: Sequence[Record] | None
+    on_error: Callable[[Exception], None] | None = None  # gets the fault of each picture that is left out
 
 
 class Data(NamedTuple):

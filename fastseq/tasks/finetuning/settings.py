@@ -31,6 +31,7 @@ FOR_ENCODERS: Settings = FOR_DECODERS | {
 FOR_TEXT_TO_TEXT: Settings = FOR_DECODERS | {
     "data": {"max_length": 512, "batch_size": None, "batch_tokens": 1024, "prefix": None, "special": False},
 }
+FOR_PICTURES: Settings = FOR_DECODERS | {"data": {"batch_size": None}}
 LONGEST_BY_DEFAULT = 2048  # tokens in a row
 FEWEST_BATCHES = 16  # in an epoch, where the rows allow
 FEWEST_STEPS, MOST_EPOCHS = 150, 12  # a small file is gone through more often
@@ -57,7 +58,7 @@ def _choose(section: dict[str, Any], **values: Any) -> None:
     section |= {key: value for key, value in values.items() if section[key] is None}
 
 
-def choose_for_model(settings: Settings, architecture: Mapping[str, Any], max_len: int) -> None:
+def choose_rate(settings: Settings, architecture: Mapping[str, Any]) -> None:
     width = architecture["d_model"]
     if settings["model"]["method"] == "lora":
         rate = min(LORA_RATE_BY_WIDTH / width, HIGHEST_LORA_RATE)
@@ -65,6 +66,10 @@ def choose_for_model(settings: Settings, architecture: Mapping[str, Any], max_le
         rate = HIGHEST_FULL_RATE * min(ITS_WIDTH_TIMES_DEPTH / (width * architecture["n_layers"]), 1) ** FALL
     _choose(settings["optimizer"], lr=float(f"{rate:.2g}"))
     _choose(settings["model"], alpha=2 * checks.whole_number("rank", settings["model"]["rank"], 1))
+
+
+def choose_for_model(settings: Settings, architecture: Mapping[str, Any], max_len: int) -> None:
+    choose_rate(settings, architecture)
     _choose(settings["data"], max_length=min(max_len, LONGEST_BY_DEFAULT))
     checks.whole_number("max_length", settings["data"]["max_length"], 4, max_len)
 

@@ -9,7 +9,7 @@ from fastseq.layers.protocol.comparing import stock_options
 from fastseq.models.registry import FAMILIES
 from fastseq.tasks.language.architectures import ARCHITECTURES, TASK, Model, batch_shape, build_model, model_settings
 from fastseq.tasks.language.presets import ADDED
-from fastseq.tasks.opening import is_encoder, is_text_to_text
+from fastseq.tasks.opening import check_reads_text, is_encoder, is_text_to_text
 from fastseq.training.checkpoints import WEIGHTS
 from fastseq.training.folder import CANNOT_DESCRIBE, load_tokenizer, read_config, save_model, trusting_config
 from fastseq.training.settings import Settings, with_added
@@ -50,6 +50,7 @@ def open_model(
     adapter = Adapter.in_place_of_model(files)
     base = files if adapter is None else adapter.base_files()
     if "format" not in hub.read_json(base.get(hub.CONFIG)):
+        check_reads_text(base)
         return _open_checkpoint(files, weights)
     opened = _open_folder(Path(base.name))
     if adapter is None:

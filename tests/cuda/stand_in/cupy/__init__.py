@@ -15,7 +15,8 @@ from .raw import RawModule
 FUNCTIONS = {
     **dict.fromkeys(["exp", "isfinite", "log", "logaddexp", "matmul", "maximum", "sqrt", "tanh", "where"], ""),
     **dict.fromkeys(["ascontiguousarray", "broadcast_to", "empty_like", "hstack", "minimum", "shape", "tri"], ""),
-    **dict.fromkeys(["arange", "full", "ones", "zeros", "zeros_like"], "dtype"),
+    **dict.fromkeys(["arange", "full", "ones", "zeros"], "dtype"),
+    "zeros_like": "dtype shape",
     **dict.fromkeys(["argmax", "concatenate", "split", "sum", "take_along_axis"], "axis"),
     "argsort": "axis kind",
     "dot": "out",  # NumPy, too, wants it C-ordered and of the exact type

@@ -1,0 +1,177 @@
+"""The commands for pictures and recordings: `classify` with a ViT, `detect` and `transcribe`."""
+
+import argparse
+import io
+import itertools
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from fastseq import checks
+from fastseq.cli.language import add_revision
+from fastseq.cli.options import Faults, add_device, add_weights, write
+from fastseq.data import audio, images
+from fastseq.files import files_in, write_atomically
+from fastseq.tasks.meter import Meter
+from fastseq.tasks.speech.transcriber import Transcriber
+from fastseq.tasks.vision.classifier import ImageClassifier
+from fastseq.tasks.vision.detector import USUAL_THRESHOLD, Detector
+from fastseq.training.report import tell
+from fastseq.weights.packing import packed
+
+DRAWN_FORMATS = {".jpg": "JPEG", ".jpeg": "JPEG", ".png": "PNG"}
+WORTH_PACKING = 8  # pictures
+
+
+def _add_files(parser: argparse.ArgumentParser, family: str, files: str) -> None:
+    parser.add_argument("model", metavar="MODEL", help=f"a folder, or the Hugging Face name of a {family}")
+    parser.add_argument("files", nargs="+", metavar="F", help=f"{files}, or folders of them")
+    add_revision(parser)
+    add_weights(parser)
+    add_device(parser)
+
+
+def _load(kind: Any, options: argparse.Namespace) -> Any:
+    return kind.load(options.model, options.device, revision=options.revision, weights=options.weights)
+
+
+def _row(*fields: object) -> str:
+    """A name or a label stays in its column, whatever it holds."""
+    cleaned = (
+        "".join(ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cs") else c for c in str(x)) for x in fields
+    )
+    return "\t".join(cleaned) + "\n"
+
+
+def _expanded(names: Sequence[str], suffixes: Sequence[str], faults: Faults) -> list[str]:
+    paths = []
+    for name in names:
+        try:
+            paths += list(map(str, files_in(name, suffixes))) if name and Path(name).is_dir() else [name]
+        except (OSError, ValueError) as error:
+            faults.note(error)
+    return paths
+
+
+def _write_each(paths: Sequence[str], rows_of: Callable[[str], Iterable[str]], faults: Faults) -> None:
+    def rows(path: str) -> Iterator[str]:
+        try:
+            yield from rows_of(path)  # a fault in writing a row does not come through here
+        except (OSError, ValueError) as error:
+            faults.note(error)
+
+    meter = Meter(len(paths), "files", tell)
+    for done, path in enumerate(paths):
+        meter.at(done)
+        for row in rows(path):
+            write(row)
+    faults.fail_if_any()
+
+
+def _for_many(model: Any, paths: Sequence[str]) -> AbstractContextManager[None]:
+    return packed(model) if len(paths) >= WORTH_PACKING else nullcontext()
+
+
+def classify(options: argparse.Namespace) -> None:
+    if not options.files:
+        raise ValueError(f"{options.model} labels pictures; name their files, or folders of them")
+    checks.whole_number("top", options.top, 1)
+    faults = Faults()
+    paths = _expanded(options.files, images.SUFFIXES, faults)
+    classifier = _load(ImageClassifier, options)
+
+    def rows_of(path: str) -> Iterator[str]:
+        (best,) = classifier.rank([path], options.top)
+        yield _row(path, *(field for x in best for field in (x.label, f"{x.probability:.4f}")))
+
+    with _for_many(classifier.model, paths):
+        _write_each(paths, rows_of, faults)
+
+
+def evaluate(options: argparse.Namespace) -> None:
+    faults = Faults()
+    print(_load(ImageClassifier, options).evaluate(options.test, on_error=faults.note, progress=True))
+    faults.fail_if_any()
+
+
+def add_detect(parser: argparse.ArgumentParser) -> None:
+    _add_files(parser, "DETR", "pictures")
+    summary = f"the probability that an object must pass (default: {USUAL_THRESHOLD})"
+    parser.add_argument("--threshold", type=float, default=USUAL_THRESHOLD, metavar="P", help=summary)
+    summary = "a folder for the pictures with their boxes drawn; or for one picture, a .png or a .jpg"
+    parser.add_argument("--out", metavar="DIR", help=summary)
+    parser.set_defaults(action=_detect)
+
+
+def _drawn_names(paths: Sequence[str], out: Path) -> dict[str, Path]:
+    """None is that of an input, or of another result."""
+    taken = {str(Path(path).resolve()).casefold() for path in paths}
+    if out.suffix.lower() in images.SUFFIXES and not out.is_dir():
+        if len(paths) > 1 or out.suffix.lower() not in DRAWN_FORMATS or str(out.resolve()).casefold() in taken:
+            raise ValueError(f"--out must be a folder, or for one picture another .png or .jpg, not {out}")
+        return dict.fromkeys(paths, out)
+    names = {}
+    for path in dict.fromkeys(paths):
+        for count in itertools.count(1):
+            names[path] = out / f"{Path(path).stem}.boxes{count if count > 1 else ''}.jpg"
+            if (key := str(names[path].resolve()).casefold()) not in taken:
+                taken.add(key)
+                break
+    return names
+
+
+def _detect(options: argparse.Namespace) -> None:
+    checks.number("threshold", options.threshold, 0, 1)
+    faults = Faults()
+    paths = _expanded(options.files, images.SUFFIXES, faults)
+    drawn_names = {} if options.out is None else _drawn_names(paths, Path(options.out))
+    detector = _load(Detector, options)
+    for folder in {name.parent for name in drawn_names.values()}:
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def rows_of(path: str) -> Iterator[str]:
+        image = images.as_image(path)
+        found = detector.detect(image, options.threshold)
+        for label, probability, box in found:
+            yield _row(path, label, f"{probability:.4f}", *(f"{edge:.1f}" for edge in box))
+        if not found:
+            tell(_row(f"{path}: no object is likelier than {options.threshold:g}").rstrip())
+        if name := drawn_names.get(path):
+            content = io.BytesIO()
+            detector.draw(image, found).save(content, DRAWN_FORMATS[name.suffix.lower()], quality=90)
+            write_atomically(name, content.getvalue())
+
+    with _for_many(detector.model, paths):
+        _write_each(paths, rows_of, faults)
+
+
+def add_transcribe(parser: argparse.ArgumentParser) -> None:
+    _add_files(parser, "Whisper", "recordings")
+    parser.add_argument("--language", metavar="CODE", help="that is spoken, such as en or ja (default: detected)")
+    parser.add_argument("--translate", action="store_true", help="write English, whatever is spoken")
+    parser.add_argument("--times", action="store_true", help="begin each line with its start and end, in seconds")
+    parser.set_defaults(action=_transcribe)
+
+
+def _transcribe(options: argparse.Namespace) -> None:
+    faults = Faults()
+    paths = _expanded(options.files, audio.SUFFIXES, faults)
+    transcriber = _load(Transcriber, options)
+    asked = {"language": options.language, "translate": options.translate}
+    transcriber.stream([0.0], rate=audio.SPEECH_RATE, **asked)  # checks them, or each file would take the blame
+    is_named = len(options.files) > 1 or paths != options.files
+
+    def rows_of(path: str) -> Iterator[str]:
+        language = None
+        for segment in transcriber.stream(path, progress=True, **asked):
+            if language is options.language is None:
+                tell(_row(f"{path}: the language is {segment.language}").rstrip())
+            language = segment.language
+            times = [f"{segment.start:.2f}", f"{segment.end:.2f}"] if options.times else []
+            yield _row(*([path] if is_named else []), *times, segment.text)
+        if language is None:
+            tell(_row(f"{path}: no speech").rstrip())
+
+    _write_each(paths, rows_of, faults)

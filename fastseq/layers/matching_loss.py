@@ -1,0 +1,163 @@
+"""The loss of a set of guesses at the objects in a picture (Carion et al., 2020). It is small, and runs on the host."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fastseq import checks
+from fastseq.backends.contract import Array
+from fastseq.backends.devices import on_device_of, to_cpu
+from fastseq.extras import require
+from fastseq.layers.activation import softmax
+from fastseq.layers.base import Layer, Like
+from fastseq.layers.protocol.scoring import note_terms
+
+TINY = 1e-30  # an area, so that two points have an overlap
+
+
+class Overlap(NamedTuple):
+    value: Array  # (...)
+    slopes: Array  # (..., 4), by the guess's numbers
+
+
+def generalised_overlap(guess: Array, truth: Array) -> Overlap:
+    """shared / union - (hull - union) / hull, of the areas of boxes (..., 4). The hull is the least box around both."""
+    guess, truth = np.broadcast_arrays(guess, truth)
+    sides = guess[..., 2:]
+    low = guess[..., :2] - sides / 2
+    high = guess[..., :2] + sides / 2
+    true_low = truth[..., :2] - truth[..., 2:] / 2
+    true_high = truth[..., :2] + truth[..., 2:] / 2
+    shared_sides = np.maximum(np.minimum(high, true_high) - np.maximum(low, true_low), 0)
+    hull_sides = np.maximum(high, true_high) - np.minimum(low, true_low)
+
+    def area(of_sides: Array) -> Array:
+        return of_sides.prod(axis=-1, keepdims=True)
+
+    shared = area(shared_sides)
+    union = area(sides) + area(truth[..., 2:]) - shared + TINY
+    hull = area(hull_sides) + TINY
+
+    # An area changes with one side at the rate of the other side.
+    dunion = 1 / hull - shared / union**2
+    dshared_sides = (1 / union - dunion) * shared_sides[..., ::-1] * (shared_sides > 0)
+    dhull_sides = -union / hull**2 * hull_sides[..., ::-1]
+    dhigh = np.where(high < true_high, dshared_sides, dhull_sides)
+    dlow = -np.where(low > true_low, dshared_sides, dhull_sides)
+    slopes = np.concatenate([dlow + dhigh, (dhigh - dlow) / 2 + dunion * sides[..., ::-1]], axis=-1)
+    return Overlap((shared / union + union / hull - 1)[..., 0], slopes)
+
+
+class Matches(NamedTuple):
+    """One entry for each true object."""
+
+    pictures: Array
+    guesses: Array
+    objects: Array
+
+
+class MatchingPass(NamedTuple):
+    dscores: Array
+    dboxes: Array
+    scores: Like
+
+
+class MatchingLoss(Layer):
+    """Pairs each true object with one guess, at the least total cost. The other guesses should say "no object".
+
+        cost = -class_cost * probability + box_cost * distance - overlap_cost * overlap
+        loss = cross-entropy + the mean over the objects of box_weight * distance + overlap_weight * (1 - overlap)
+
+    The distance is the sum of four absolute differences, and the overlap is the generalised IoU. In the cross-entropy's
+    mean, a guess with no object counts `no_object_weight`. The pairing needs SciPy.
+    """
+
+    def __init__(
+        self,
+        no_object_weight: float = 0.1,
+        box_weight: float = 5.0,
+        overlap_weight: float = 2.0,
+        class_cost: float = 1.0,
+        box_cost: float = 5.0,
+        overlap_cost: float = 2.0,
+    ) -> None:
+        super().__init__()
+        self.no_object_weight = checks.number("no_object_weight", no_object_weight, 0)
+        self.box_weight = checks.number("box_weight", box_weight, 0)
+        self.overlap_weight = checks.number("overlap_weight", overlap_weight, 0)
+        self.class_cost = checks.number("class_cost", class_cost, 0)
+        self.box_cost = checks.number("box_cost", box_cost, 0)
+        self.overlap_cost = checks.number("overlap_cost", overlap_cost, 0)
+
+    def _matches(self, probabilities: Array, boxes: Array, labels: Array, true_boxes: Array) -> Matches:
+        pair_up = require("scipy.optimize").linear_sum_assignment
+        found = [np.zeros((3, 0), np.int64)]
+        for n in range(len(labels)):
+            objects = np.flatnonzero(labels[n] >= 0)
+            guess = boxes[n][:, None]  # (Q, 1, 4), against (objects, 4)
+            truth = true_boxes[n, objects]
+            costs = self.box_cost * np.abs(guess - truth).sum(axis=2)
+            costs -= self.class_cost * probabilities[n][:, labels[n, objects]]
+            costs -= self.overlap_cost * generalised_overlap(guess, truth).value
+            guesses, chosen = pair_up(np.where(np.isfinite(costs), costs, 0))  # the loss shows any NaN
+            found.append(np.stack([np.full(len(chosen), n), guesses, objects[chosen]]))
+        return Matches(*np.concatenate(found, axis=1))
+
+    def forward(self, scores: ArrayLike, boxes: ArrayLike, labels: ArrayLike, true_boxes: ArrayLike) -> np.float64:
+        """Guesses: scores (N, Q, classes + 1), of which the last is "no object", and boxes (N, Q, 4).
+
+        Truth: labels (N, K), with -1 for padding, and true_boxes (N, K, 4). A box is its centre's x and y, its width
+        and its height, as shares of the picture's.
+        """
+        scores = checks.floats("scores", scores, ("N", "Q", "classes + 1"))
+        N, Q, V = scores.shape
+        if V == 0:
+            raise ValueError(f"scores has shape {scores.shape}, but needs a last class for no object")
+        boxes = to_cpu(checks.floats("boxes", boxes, (N, Q, 4), scores)).astype(np.float64)
+        labels = checks.host_ids("labels", labels, V - 1, (N, "K"), low=-1, noun="label")
+        true_boxes = to_cpu(checks.floats("true_boxes", true_boxes, (*labels.shape, 4))).astype(np.float64)
+        _check_truth(labels, true_boxes, Q)
+        log_probs = to_cpu(scores).astype(np.float64)
+        probabilities = to_cpu(softmax(scores)).astype(np.float64)
+        # By way of the likeliest class, whose probability cannot underflow.
+        log_probs += np.log(probabilities.max(axis=2, keepdims=True)) - log_probs.max(axis=2, keepdims=True)
+        pictures, guesses, objects = self._matches(probabilities, boxes, labels, true_boxes)
+
+        wanted = np.full((N, Q, 1), V - 1)
+        wanted[pictures, guesses, 0] = labels[pictures, objects]
+        shares = np.where(wanted == V - 1, self.no_object_weight, 1.0)
+        shares /= shares.sum() or 1
+        loss = -(shares * np.take_along_axis(log_probs, wanted, axis=2)).sum()
+        dscores = shares * (probabilities - (wanted == np.arange(V)))
+
+        guess = boxes[pictures, guesses]
+        truth = true_boxes[pictures, objects]
+        overlap = generalised_overlap(guess, truth)
+        count = max(len(guess), 1)
+        loss += (
+            self.box_weight * np.abs(guess - truth).sum() + self.overlap_weight * (1 - overlap.value).sum()
+        ) / count
+        dboxes = np.zeros_like(boxes)
+        dboxes[pictures, guesses] = self.box_weight * np.sign(guess - truth) - self.overlap_weight * overlap.slopes
+        self._keep(MatchingPass(dscores, dboxes / count, Like.of(scores)))
+        note_terms(N)
+        return np.float64(loss)
+
+    def backward(self, dout: float = 1) -> tuple[Array, Array]:
+        """-> dscores and dboxes"""
+        last: MatchingPass = self._recall()
+        dout = checks.number("dout", dout)
+        like = last.scores.sample
+        dscores = on_device_of(like, (dout * last.dscores).astype(like.dtype))
+        return dscores, on_device_of(like, (dout * last.dboxes).astype(like.dtype))
+
+
+def _check_truth(labels: Array, true_boxes: Array, guesses: int) -> None:
+    real = true_boxes[labels >= 0]
+    if (bad := real[~((real >= 0) & (real <= 1 + 1e-3))]).size:
+        raise ValueError(
+            f"true_boxes holds {bad[0]:g}, but a box is its centre, width and height as shares of the picture, 0 to 1"
+        )
+    if (most := np.count_nonzero(labels >= 0, axis=1).max(initial=0)) > guesses:
+        raise ValueError(f"labels has {most} objects in one picture, but there are only {guesses} guesses")

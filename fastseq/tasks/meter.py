@@ -1,0 +1,20 @@
+"""Progress through long work other than training."""
+
+import time
+from collections.abc import Callable
+
+SECONDS_BETWEEN = 3
+
+
+class Meter:
+    """Says how far the work has come, now and then. Work that is soon over says nothing."""
+
+    def __init__(self, total: float, unit: str, say: Callable[[str], None]) -> None:
+        self._ending = f"of {total:,.0f} {unit}"
+        self._say = say
+        self._said = time.monotonic()
+
+    def at(self, done: float) -> None:
+        if time.monotonic() - self._said >= SECONDS_BETWEEN:
+            self._say(f"{done:,.0f} {self._ending}")
+            self._said = time.monotonic()
