@@ -5,6 +5,8 @@ import shutil
 import tomllib
 
 import pytest
+import soundfile
+from PIL import Image
 
 import fastseq
 from fastseq.tasks.language import presets
@@ -12,8 +14,10 @@ from fastseq.tasks.translation import settings
 from fastseq.training.settings import resolve
 from tests.cuda.conftest import chosen_cupy, cupy  # noqa: F401
 from tests.helpers import FIXTURES, MINILM, ROOT, SMOLLM, from_hub, run_python, slow
+from tests.tasks.test_speech import RATE, folder, spoken  # noqa: F401
 
 PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
+MEDIA_PAGE = "docs/pictures_and_speech.md"
 GIVEN = """
 import numpy as np, fastseq
 batches = held_out = [(np.ones((2, 3), int), np.ones((2, 3), int))]
@@ -28,7 +32,8 @@ def blocks(page, language):
 
 @pytest.fixture
 def fragments():
-    tune, chat, bert, gpu, mpi = (code for page in PAGES for code in blocks(page, "py"))  # a new one needs a test
+    pages = [page for page in PAGES if page != MEDIA_PAGE]
+    tune, chat, bert, gpu, mpi = (code for page in pages for code in blocks(page, "py"))  # a new one needs a test
     return {"tune": tune, "chat": chat, "bert": bert, "gpu": gpu, "mpi": mpi}
 
 
@@ -61,6 +66,21 @@ def test_the_bert_fragment_fills_its_mask(fragments, capsys):
     from_hub("google-bert/bert-base-uncased")
     exec(fragments["bert"], {"fastseq": fastseq})
     assert capsys.readouterr().out.strip() == "capital"
+
+
+def test_the_fragments_for_pictures_and_speech_run(folder, capsys, tmp_path, monkeypatch, compiled):  # noqa: F811
+    """On tiny checkpoints, in folders that have the real ones' names."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(FIXTURES / "pretrained/vit", "google/vit-base-patch16-224")
+    shutil.copytree(FIXTURES / "pretrained/detr", "facebook/detr-resnet-50")
+    shutil.copytree(folder, "openai/whisper-tiny")
+    for name in "cat.jpg", "street.jpg":
+        Image.new("RGB", (9, 9)).save(name)
+    soundfile.write("talk.wav", spoken(["low"]), RATE)
+    for code in blocks(MEDIA_PAGE, "py"):
+        exec(code, {"fastseq": fastseq})
+    assert "en low" in capsys.readouterr().out and (tmp_path / "boxes.png").exists()
+    assert fastseq.Transcriber.load("my-whisper").languages == ["en", "de"]
 
 
 def test_the_gpu_fragment_moves_its_model_and_layer(fragments, cupy):  # noqa: F811

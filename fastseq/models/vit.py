@@ -48,6 +48,13 @@ BLOCK_PARTS = {
     "intermediate.dense": "feed_forward.up",
     "output.dense": "feed_forward.down",
 }
+RENAMED = {
+    r"encoder\.layer\.": "layers.",
+    r"attention\.attention\.([qkv])[a-z]+": r"attention.\1_proj",
+    r"attention\.output\.dense": "attention.o_proj",
+    r"intermediate\.dense": "mlp.fc1",
+    r"output\.dense": "mlp.fc2",
+}
 UNNEEDED = r"(pooler|classifier|decoder)\..+|embeddings\.mask_token"
 
 
@@ -64,6 +71,7 @@ class ViT(ChainedModel, PretrainedModel):
     """
 
     input_kind = "image"
+    renamed_on_loading = RENAMED
     labels: list[str] | None = None  # the names of the classes
     unused_pooler: Mapping[str, Array] = {}  # that transformers expects of a model with no head
 
@@ -115,8 +123,11 @@ class ViT(ChainedModel, PretrainedModel):
     def head(self) -> Head:
         return "none" if self.output_layer is None else "image"
 
+    def _embedding(self) -> list[Any]:
+        return [self.patches, self.class_token, self.positions, self.input_dropout]
+
     def _encoder(self) -> Sequential:
-        return self._chained(self.patches, self.class_token, self.positions, self.input_dropout, self.stack)
+        return self._chained(*self._embedding(), self.stack)
 
     def _head(self) -> Sequential:
         if self.output_layer is None:
@@ -148,7 +159,18 @@ class ViT(ChainedModel, PretrainedModel):
     def predict(self, pixels: ArrayLike) -> Array:
         """pixels (N, C, H, W) -> the scores (N, classes), without dropout"""
         with fastseq.no_backward(), fastseq.no_dropout(self):
-            return self._head().forward(self._states(self._encoder(), pixels)[:, 0])
+            head = self._head()
+            if not _ends_plainly(self.stack):
+                return head.forward(self._states(self._encoder(), pixels)[:, 0])
+            # Only the class token is scored, so the last block needs no other query.
+            *others, last = self.stack.blocks
+            xs = self._states(self._chained(*self._embedding()), pixels)
+            seq = fastseq.Sequences.of(xs)
+            hs = seq.unpack(self._chained(*others).forward(seq.pack(xs), seq=seq))
+            normed = last.norms[0].forward(hs)
+            first = hs[:, :1] + last.attention.forward(normed[:, :1], normed)
+            first += last.feed_forward.forward(last.norms[1].forward(first))
+            return head.forward(self.stack.final_norm.forward(first)[:, 0])
 
     def forward(self, pixels: ArrayLike, ts: ArrayLike, train_flg: bool = True) -> np.float64:
         """The mean loss of the labels ts (N,). A label of -1 is not scored."""
@@ -242,3 +264,20 @@ class ViT(ChainedModel, PretrainedModel):
 
     def __repr__(self) -> str:
         return self._describe(self.patches, self.stack, f"head={self.head!r}")
+
+
+def _ends_plainly(stack: Any) -> bool:
+    """Whether its last block is still of the kinds that `ViT` made it from."""
+
+    def is_a(kind: type, *parts: Any) -> bool:
+        return all(type(part) is kind and "forward" not in vars(part) for part in parts)
+
+    if not (is_a(EncoderStack, stack) and is_a(EncoderBlock, last := stack.blocks[-1]) and last.pre_norm):
+        return False
+    attention = last.attention
+    return (
+        is_a(fastseq.LayerNorm, *last.norms, stack.final_norm)
+        and is_a(fastseq.FeedForward, last.feed_forward)
+        and is_a(fastseq.MultiHeadAttention, attention)
+        and not (attention.causal or attention.rotary or attention.score_bias)
+    )

@@ -146,13 +146,16 @@ def save_adapter(model: Any, folder: StrPath) -> None:
         "r": rank,
         "lora_alpha": round(rank * _one_value("scale", [layer.scale for layer in layers.values()]), 10),
         "lora_dropout": _one_value("dropout", [layer.dropout_ratio for layer in layers.values()]),
-        "target_modules": list(modules),
-        "modules_to_save": list(whole_modules) or None,
+        "target_modules": [lora.loaded_name(model, name) for name in modules],
+        "modules_to_save": [lora.loaded_name(model, name) for name in whole_modules] or None,
         "fan_in_fan_out": any(module.is_transposed for module in modules.values()),
         "bias": "none",
         "inference_mode": True,
     }
-    plain = {PREFIX + name: np.ascontiguousarray(to_cpu(x), np.float32) for name, x in tensors.items()}
+    plain = {
+        PREFIX + lora.loaded_name(model, name): np.ascontiguousarray(to_cpu(x), np.float32)
+        for name, x in tensors.items()
+    }
     path = Path(folder)
     with writing_to(path):
         if (path / hub.CONFIG).exists() or (path / "log.jsonl").exists():
@@ -232,14 +235,14 @@ class Adapter:
         read_with(partial(np.copyto, casting="unsafe"), [self._tensors[name] for name in arrays], arrays.values())
         return arrays
 
-    def _place_of(self, name: str, places: Mapping[str, Any]) -> str:
+    def _place_of(self, name: str, places: Mapping[str, str]) -> str:
         """A model with a head has a prefix, such as "bert.", that one without lacks."""
         if name in places:
-            return name
+            return places[name]
         found = [own for own in places if name.partition(".")[2] == own or own.partition(".")[2] == name]
         if len(found) != 1:
             raise ValueError(f"{self.name} adapts {name}, for which this model has no place")
-        return found[0]
+        return places[found[0]]
 
     def add_to(self, model: Any, is_its_base: bool = False) -> None:
         """Nothing changes unless all of it fits. A model that was loaded as its base must not have changed since."""
@@ -247,16 +250,18 @@ class Adapter:
         weights = named_params(model)
         views = lora.views_of(model, weights)
         known = lora.modules_of(model)
+        module_names = lora.by_either_name(model, known)
+        view_names = lora.by_either_name(model, views)
         modules: dict[str, lora.Module] = {}
         whole: dict[str, str] = {}  # from its names to the views'
         shapes: dict[str, tuple[int, ...]] = {}
         for name in self._tensors:
             if match := MATRIX.fullmatch(name):
-                module = modules[match[1]] = known[self._place_of(match[1], known)]
+                module = modules[match[1]] = known[self._place_of(match[1], module_names)]
                 shapes[f"{match[1]}.lora_A.weight"] = self.rank, len(weights[f"{module.path}.W"])
                 shapes[f"{match[1]}.lora_B.weight"] = len(module.columns), self.rank
             else:
-                whole[name] = self._place_of(name, views)
+                whole[name] = self._place_of(name, view_names)
                 if not views[whole[name]].flags.writeable:
                     raise ValueError(f"{self.name} replaces {name}, which is quantised in this model")
                 shapes[name] = views[whole[name]].shape

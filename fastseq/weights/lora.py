@@ -1,6 +1,7 @@
 """Puts `LoRA` layers into a model, and folds them back into its weights."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,6 +54,18 @@ def views_of(model: Any, arrays: Mapping[str, Array]) -> dict[str, Array]:
     return {name[:-1] + "weight" if name.endswith(".W") else name: x.T for name, x in arrays.items()}
 
 
+def loaded_name(model: Any, name: str) -> str:
+    """What `transformers` calls a checkpoint's module or tensor, once it has loaded it."""
+    for pattern, replacement in getattr(model, "renamed_on_loading", {}).items():
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def by_either_name(model: Any, names: Iterable[str]) -> dict[str, str]:
+    """From a checkpoint's names, and from their loaded ones, to the former."""
+    return {known: name for name in names for known in (name, loaded_name(model, name))}
+
+
 def modules_of(model: Any) -> dict[str, Module]:
     """Found by sending each column's number through the family's table of names."""
     weights = without_lora(model, named_params(model))
@@ -79,14 +92,15 @@ def _in_blocks(model: Any, modules: Mapping[str, Module]) -> list[str]:
     return [name for name, module in modules.items() if id(layers[module.path]) in inside]
 
 
-def _targeted(targets: Sequence[str], modules: Mapping[str, Module]) -> list[str]:
+def _targeted(targets: Sequence[str], names: Mapping[str, str]) -> list[str]:
     if isinstance(targets, str) or not isinstance(targets, Sequence):
         raise TypeError(f"targets must be a list of names, such as ['q_proj', 'v_proj'], not {type(targets).__name__}")
     for target in targets:
-        if not any(f".{name}".endswith(f".{target}") for name in modules):
-            endings = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in modules))
+        if not any(f".{name}".endswith(f".{target}") for name in names):
+            endings = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in names))
             raise ValueError(f"the target {target!r} ends no product's name; they end in {endings}")
-    return [name for name in modules if f".{name}".endswith(tuple(f".{target}" for target in targets))]
+    ends = tuple(f".{target}" for target in targets)
+    return list(dict.fromkeys(own for name, own in names.items() if f".{name}".endswith(ends)))
 
 
 def refuse_adapted(model: Any) -> None:
@@ -121,7 +135,7 @@ def add_lora(
     rank = checks.whole_number("rank", rank, 1, LARGEST_RANK)
     refuse_adapted(model)
     modules = modules_of(model)
-    chosen = _in_blocks(model, modules) if targets is None else _targeted(targets, modules)
+    chosen = _in_blocks(model, modules) if targets is None else _targeted(targets, by_either_name(model, modules))
     if not chosen:
         raise ValueError(f"this {type(model).__name__} has no Affine in a block; name some in targets")
     adapt(model, [modules[name] for name in chosen], rank, checks.positive("alpha", alpha) / rank, dropout)

@@ -33,6 +33,8 @@ class PretrainedModel(BaseModel):
     generation: Mapping[str, Any] | None = None  # for a language model: the options of `sample` that suit it
     input_kind = "text"  # or "image", or "audio"
     preprocessing: Mapping[str, Any] | None = None  # for those two: a checkpoint's `preprocessor_config.json`
+    # Patterns, and their replacements, by which transformers renames a checkpoint's modules. Adapters have those names.
+    renamed_on_loading: Mapping[str, str] = {}
     _carried: Mapping[str, Any] = {}
     _carried_generation: Mapping[str, Any] = {}
 

@@ -10,7 +10,7 @@ import fastseq
 from fastseq.models.detr import tables
 from fastseq.models.detr.resnet import Design
 from fastseq.optim.frozen import is_frozen
-from tests.helpers import assert_close, assert_same_bits
+from tests.helpers import assert_close, assert_same_bits, lively, normal
 from tests.models.test_pretrained import SAVED, assert_recorded_gradients, edited  # noqa: F401
 
 NAMES = "vit", "whisper", "detr", "detr_basic"
@@ -131,6 +131,43 @@ def test_lora_trains_and_its_adapter_loads(name, inputs, tmp_path, compiled):
     assert_close(scores(fastseq.from_pretrained(tmp_path), name), scores(model, name))
 
 
+@pytest.mark.parametrize("name", NAMES[:3])
+def test_peft_reads_an_adapter(name, tmp_path, compiled):
+    peft = pytest.importorskip("peft")
+    import torch
+    import transformers
+
+    model = fastseq.from_pretrained(SAVED / name)
+    fastseq.add_lora(model, 2)
+    for param in model.trainable().params:
+        param += 0.1 * normal(*param.shape)
+    fastseq.save_adapter(model, tmp_path)
+    (kind,) = model.checkpoint_config()["architectures"]
+    other = peft.PeftModel.from_pretrained(getattr(transformers, kind).from_pretrained(SAVED / name), tmp_path)
+    r = recorded(name)
+    inputs = (
+        {"input_features": r["features"], "decoder_input_ids": r["targets"]}
+        if name == "whisper"
+        else {"pixel_values": r["pixels"]}
+    )
+    found = other(**{key: torch.from_numpy(x[:1]) for key, x in inputs.items()}).logits
+    assert_close(found.detach().numpy(), scores(model, name)[:1])
+
+
+def test_an_adapter_of_a_vit_may_have_a_checkpoints_names(tmp_path, compiled):
+    model = fastseq.from_pretrained(SAVED / "vit")
+    fastseq.add_lora(model, 2, targets=["query", "fc2"])
+    lively(model.trainable())
+    model.renamed_on_loading = {}
+    fastseq.save_adapter(model, tmp_path / "old")
+    del model.renamed_on_loading
+    fastseq.save_adapter(model, tmp_path / "new")
+    names = load_file(tmp_path / "new/adapter_model.safetensors")
+    assert "base_model.model.vit.layers.1.attention.q_proj.lora_A.weight" in names and len(names) == 8
+    old, new = (fastseq.from_pretrained(tmp_path / name) for name in ("old", "new"))
+    assert_same_bits([scores(old, "vit")], [scores(new, "vit")])
+
+
 @pytest.mark.parametrize("name", ["vit", "detr"])
 def test_other_classes_get_a_new_head(name, compiled):
     model = fastseq.from_pretrained(SAVED / name, n_classes=6)
@@ -172,3 +209,20 @@ def test_a_vit_with_no_head_encodes_and_takes_a_gradient(tmp_path, compiled):
 def test_what_would_change_the_arithmetic_is_refused(name, config, message, edited):  # noqa: F811
     with pytest.raises(ValueError, match=message):
         edited(name, **config)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda block: None,
+        lambda block: setattr(block, "pre_norm", False),
+        lambda block: setattr(block.attention, "causal", True),
+        lambda block: setattr(block.attention, "score_bias", fastseq.ALiBi(2)),
+        lambda block: setattr(block, "feed_forward", fastseq.Fresh(8).attention(2)),
+    ],
+)
+def test_vit_predicts_from_what_it_encodes_whatever_its_last_block(change, compiled):
+    model = fastseq.from_pretrained(SAVED / "vit")
+    change(model.stack.blocks[-1])
+    pixels = recorded("vit")["pixels"]
+    assert_close(model.predict(pixels), model.output_layer.forward(model.encode(pixels)[:, 0]))

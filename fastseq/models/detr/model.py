@@ -49,6 +49,7 @@ class DETR(ChainedModel, PretrainedModel):
 
     input_kind = "image"
     head = "detection"
+    renamed_on_loading = tables.RENAMED
     labels: list[str] | None = None  # the names of the classes
 
     def __init__(

@@ -58,6 +58,7 @@ PLAIN_RESNET = {
     "downsample_in_first_stage": False,
     "downsample_in_bottleneck": False,
 }
+RENAMED = {r"\.conv_encoder\.": ".", r"\.out_proj": ".o_proj", r"\.fc([12])": r".mlp.fc\1"}
 BACKBONE = "model.backbone.conv_encoder.model"
 NORM_EPS = 1e-5
 

@@ -5,6 +5,7 @@ from itertools import islice
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fastseq import checks
 from fastseq.backends.contract import Array
@@ -86,6 +87,10 @@ class Transcriber:
         """Their codes, such as "en"."""
         return list(self._marks.languages) or ["en"]
 
+    def features(self, samples: ArrayLike) -> Array:
+        """What the model is given for a piece at 16 kHz, (n_mels, n_frames)."""
+        return log_mel(samples, self.model.n_mels, self.model.n_frames)
+
     def target(self, text: str, language: str = "en", *, translate: bool = False) -> list[int]:
         """The ids that the model should give for a piece with this text, as a row of its `ts`."""
         self._marks.check(checks.choice("language", language, self.languages), translate)
@@ -102,7 +107,7 @@ class Transcriber:
     def _hear(self, pieces: list[Piece], language: str | None, translate: bool) -> list[Heard]:
         """The likeliest token at each step. Pieces that have ended leave the batch."""
         marks = self._marks
-        features = np.stack([log_mel(piece.samples, self.model.n_mels, self.model.n_frames) for piece in pieces])
+        features = np.stack([self.features(piece.samples) for piece in pieces])
         decoding = self.model.start_decoding(features)
         scores = to_cpu(decoding.step(np.full(len(pieces), marks.start)))
         check_scores(scores.max(axis=1))
