@@ -163,7 +163,7 @@ def test_an_adapter_of_a_vit_may_have_a_checkpoints_names(tmp_path, compiled):
     del model.renamed_on_loading
     fastseq.save_adapter(model, tmp_path / "new")
     names = load_file(tmp_path / "new/adapter_model.safetensors")
-    assert "base_model.model.vit.layers.1.attention.q_proj.lora_A.weight" in names and len(names) == 8
+    assert "base_model.model.vit.layers.1.attention.q_proj.lora_A.weight" in names and len(names) == 8 + 2  # the head
     old, new = (fastseq.from_pretrained(tmp_path / name) for name in ("old", "new"))
     assert_same_bits([scores(old, "vit")], [scores(new, "vit")])
 
