@@ -35,10 +35,12 @@ def epochs(last: int, length: int) -> Timing:
 
 SCRIPTS = {
     "ch01/train.py": epochs(300, 10),
+    "ch01/train_custom_loop.py": epochs(300, 10),
     "ch02/count_method_big.py": Timing(r"^1\.0% done", r"^6\.0% done", 5, "1% of ppmi"),
     "ch03/train.py": epochs(1000, 2),
     "ch04/train.py": iterations(21, 221),
     "ch05/train.py": epochs(100, 19),
+    "ch05/train_custom_loop.py": epochs(100, 19),
     "ch06/train_rnnlm.py": iterations(21, 121),
     "ch06/train_better_rnnlm.py": iterations(1, 21),
     "ch07/train_seq2seq.py": Timing("iter 1 /", "val acc", 1, "epoch"),

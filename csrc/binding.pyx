@@ -7,9 +7,14 @@ The layers give users their errors. The checks here are the last guard before ra
 import sys
 from _thread import get_ident
 
+cdef object empty, ndarray
+from numpy import empty, ndarray
+
 from cpython.buffer cimport (
-    PyBUF_RECORDS, PyBUF_RECORDS_RO, PyBuffer_FillInfo, PyBuffer_IsContiguous, PyBuffer_Release, PyObject_GetBuffer,
+    PyBUF_RECORDS, PyBUF_RECORDS_RO, PyBUF_STRIDES, PyBuffer_FillInfo, PyBuffer_IsContiguous, PyBuffer_Release,
+    PyObject_GetBuffer,
 )
+from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Malloc
 from libc.stdint cimport int8_t, int64_t, uint8_t, uint32_t
 from libc.string cimport memset, strchr
 
@@ -125,3 +130,4 @@ include "binding/recurrence.pxi"
 include "binding/rotary.pxi"
 include "binding/attention.pxi"
 include "binding/update.pxi"
+include "binding/small.pxi"

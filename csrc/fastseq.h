@@ -127,7 +127,7 @@ typedef struct {
 
 /* Places count through (batch, down, across). Each has a row of the pixels under it, with zeros for padding. */
 void fs_unfold(const fs_windows *windows, const float *x, int64_t first_place, int64_t count, float *rows);
-void fs_fold(const fs_windows *windows, const float *rows, float *x); /* adds up each pixel's entries in all rows */
+void fs_fold(const fs_windows *windows, const float *rows, float *x);    /* adds up each pixel's entries in all rows */
 void fs_max_pool(const fs_windows *windows, const float *x, float *out); /* out is (places, channels) */
 
 /* ---- Embedding ---- */
@@ -372,7 +372,7 @@ typedef struct {
 
 fs_status fs_attend_to_cache(const fs_cached_attention *attention, fs_rows out); /* out is like q */
 
-/* ---- Updates, on flat arrays ---- */
+/* ---- Updates, on lists of flat arrays ---- */
 
 typedef struct {
     float rate;                   /* with the bias correction folded in */
@@ -391,11 +391,35 @@ typedef struct {
     float rate, decay, gain, epsilon;
 } fs_rms;
 
-void fs_add_scaled(float *y, const float *x, float factor, int64_t count); /* y += factor * x */
-void fs_scale(float *x, float factor, int64_t count);
-fs_status fs_sum_squares(const float *x, int64_t count, double *sum); /* never overflows */
-void fs_adam_step(const fs_adam *adam, float *param, const float *grad, float *mean, float *square, int64_t count);
-void fs_momentum_step(const fs_momentum *rule, float *param, const float *grad, float *velocity, int64_t count);
-void fs_rms_step(const fs_rms *rule, float *param, const float *grad, float *square, int64_t count);
+typedef enum { FS_DECAY, FS_DESCENT, FS_MOMENTUM, FS_RMS, FS_ADAM } fs_rule_kind;
+
+/* The param is multiplied by `kept`. The three numbers are those after the rate in its kind's struct. */
+typedef struct {
+    fs_rule_kind kind;
+    float kept, rate, first, second, third;
+} fs_rule;
+
+typedef struct {
+    fs_rule rule;
+    float *param, *mean, *square; /* as many as the rule needs, of `count` floats each */
+    const float *grad;
+    int64_t count;
+    const int64_t *rows; /* or NULL for all: distinct rows of `width`, to which the step is kept */
+    int64_t row_count, width;
+    int64_t first_chunk; /* which these functions set */
+} fs_weight;
+
+void fs_update(fs_weight *weights, int64_t count);                    /* as if in turn, even where two params overlap */
+fs_status fs_norms(fs_weight *weights, int64_t count, double *norms); /* of whole params; they never overflow */
+
+/* ---- Tiny arrays of float64, C-ordered: x (R, D), W (D, H), b (H,) or NULL, and scores (R, V) ---- */
+
+void fs_doubles_affine(const double *x, const double *W, const double *b, double *y, int64_t R, int64_t D, int64_t H);
+void fs_doubles_affine_backward(const double *x, const double *W, const double *dy, double *dx, double *dW, double *db,
+                                int64_t R, int64_t D, int64_t H);
+void fs_doubles_sigmoid(const double *x, double *y, int64_t count);
+/* -> the mean cross-entropy of the rows whose label is not -1; `slopes` gets its gradient */
+double fs_doubles_loss(const double *scores, const int64_t *labels, double *slopes, int64_t R, int64_t V);
+void fs_doubles_descend(double *param, const double *grad, double kept, double rate, int64_t count);
 
 #endif

@@ -133,6 +133,7 @@ __all__ = [
     "Memory",
     "Momentum",
     "MultiHeadAttention",
+    "Muon",
     "NegativeSamplingLoss",
     "Nesterov",
     "Optimizer",
@@ -261,6 +262,7 @@ __all__ = [
     "to_gpu",
     "train_lm",
     "train_translation",
+    "use_sparse_updates",
 ]
 
 if _typing.TYPE_CHECKING:

@@ -33,7 +33,8 @@ __all__ = [
 Shape = Sequence[int | str]
 Option = TypeVar("Option")
 
-_READY = np.dtype(np.float32), np.dtype(np.float64)  # in native byte order
+_FLOAT32 = np.dtype(np.float32)  # in native byte order
+_FLOAT64 = np.dtype(np.float64)
 _FEW = 48  # up to here, Python finds the extremes sooner than NumPy starts to
 
 
@@ -112,10 +113,12 @@ def reals(name: str, value: Any, wanted: Shape | None = None) -> Array:
 def floats(name: str, value: Any, wanted: Shape | None = None, like: Array | None = None) -> Array:
     """Converts to the float type of `like`. With none, floats keep their type and integers become float64."""
     model = value if like is None else like
-    if type(value) is type(model) is np.ndarray and value.dtype is model.dtype and value.dtype in _READY:
-        if wanted is not None:
-            shape(name, value, wanted)
-        return value
+    if type(value) is type(model) is np.ndarray and ((dtype := model.dtype) is _FLOAT32 or dtype is _FLOAT64):
+        is_ready = value.dtype is dtype
+        if is_ready or value.dtype.kind in "fiub":
+            if wanted is not None and value.shape != wanted:
+                shape(name, value, wanted)
+            return value if is_ready else value.astype(dtype, copy=False)
     x = reals(name, value, wanted)
     if like is None:
         return x.astype(x.dtype.type if x.dtype.kind == "f" else np.float64, copy=False)
@@ -176,7 +179,7 @@ def float_type(name: str, value: Any) -> np.dtype[Any]:
         dtype = np.dtype(value)
     except TypeError:
         dtype = None
-    if value is None or dtype is None or dtype not in _READY:
+    if value is None or dtype is None or dtype not in (_FLOAT32, _FLOAT64):
         raise ValueError(f"{name} must be np.float32 or np.float64, not {value!r}")
     return dtype
 

@@ -59,6 +59,7 @@ from fastseq.models.transformer_xl import TransformerXL as TransformerXL
 from fastseq.models.vit import ViT as ViT
 from fastseq.models.whisper import Whisper as Whisper
 from fastseq.models.xlnet import XLNet as XLNet
+from fastseq.optim.muon import Muon as Muon
 from fastseq.plots import plot_attention as plot_attention
 from fastseq.plots import plot_learning_curves as plot_learning_curves
 from fastseq.tasks.classification.classifier import Classifier as Classifier
@@ -74,3 +75,4 @@ from fastseq.tasks.vision.classifier import ImageClassifier as ImageClassifier
 from fastseq.tasks.vision.detector import Detector as Detector
 from fastseq.training.loop import fit as fit
 from fastseq.training.plan import TrainingPlan as TrainingPlan
+from fastseq.weights.sparse_updates import use_sparse_updates as use_sparse_updates

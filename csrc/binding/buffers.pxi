@@ -94,6 +94,20 @@ cdef inline int64_t stride(Py_buffer *view, int axis) noexcept:
     return view.strides[axis] // view.itemsize if view.shape[axis] > 1 and view.len else 1
 
 
+cdef inline bint is_flat(Py_buffer *view, char code, char order) noexcept:
+    """Whether it is one aligned run of that native type."""
+    cdef const char *given = view.format + (view.format[0] in (c"@", c"=", NATIVE_ORDER))
+    cdef bint is_aligned = view.len == 0 or <size_t>view.buf % view.itemsize == 0
+    return given[0] == code and not given[1] and is_aligned and PyBuffer_IsContiguous(view, order)
+
+
+cdef inline bint have_one_shape(Py_buffer *one, Py_buffer *other) noexcept:
+    cdef bint same = one.ndim == other.ndim
+    for axis in range(one.ndim if same else 0):
+        same &= one.shape[axis] == other.shape[axis]
+    return same
+
+
 cdef int check_range(Py_buffer *view, int64_t low, int64_t end) except -1:
     cdef const int64_t *values = <int64_t *>view.buf
     for i in range(view.len // 8):

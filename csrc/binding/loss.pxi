@@ -9,12 +9,17 @@ cdef fs_loss describe_loss(Call call, scores, Access access, labels, float smoot
 
 
 def loss_forward(scores, labels, float smoothing, stats, losses):
+    """-> how many of the labels count"""
     cdef Call call = Call()
     cdef fs_loss loss = describe_loss(call, scores, READ, labels, smoothing)
     loss.stats = <fs_softmax_stats *>call.floats(stats, WRITE, (loss.rows, 2))
     cdef double *out = <double *>call.dense(losses, WRITE, b"d", 8, (loss.rows,))
     with nogil:
         fs_loss_forward(&loss, out)
+    cdef int64_t counted = 0
+    for row in range(loss.rows):
+        counted += loss.labels[row] >= 0
+    return counted
 
 
 def loss_backward(scores, labels, float smoothing, stats, float weight, gradient):

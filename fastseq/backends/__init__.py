@@ -3,15 +3,16 @@
 import importlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, cast
 
 import numpy as np
 
-from fastseq.backends import cpu, reference
+from fastseq.backends import cpu, doubles, reference
 from fastseq.backends.contract import Array, Backend
+from fastseq.backends.cpu import _fastseq_kernels as kernels
 from fastseq.environment import bad_variable
 
 _choice = os.environ.get("FASTSEQ_BACKEND", "")
@@ -22,6 +23,7 @@ _reference_only = _choice == "reference"
 # These modules gather their ops as they load, so it is a test, not the type checker, that holds them to the contract.
 _reference = cast(Backend, reference)
 _cpu = cast(Backend, cpu)
+_doubles = cast(Backend, doubles)
 
 
 @cache
@@ -37,9 +39,29 @@ def cuda_for(x: Any) -> Any:
 
 
 def backend_for(x: Array) -> Backend:
-    if x.dtype.type is not np.float32 or _reference_only:
+    kind = x.dtype.type
+    if _reference_only:
         return _reference
-    return _cpu if isinstance(x, np.ndarray) else cuda_for(x)
+    if kind is np.float32:
+        return _cpu if isinstance(x, np.ndarray) else cuda_for(x)
+    return _doubles if kind is np.float64 and type(x) is np.ndarray else _reference
+
+
+def shared_backend(arrays: Sequence[Array]) -> Backend | None:
+    """None unless there are some, and one backend runs them all."""
+    if not arrays:
+        return None
+    first = arrays[0]
+    dtype = first.dtype
+    for x in arrays:
+        if (x.dtype is not dtype or type(x) is not np.ndarray) and backend_for(x) is not backend_for(first):
+            return None
+    return backend_for(first)
+
+
+def start_apart(arrays: Sequence[Array]) -> bool:
+    """Whether they are plain arrays of the host, of which no two begin at one address."""
+    return kernels.start_apart(arrays)
 
 
 def reference_only() -> bool:

@@ -56,6 +56,60 @@ class Norm(NamedTuple):
     centred: bool = True
 
 
+# The rules of updating. Each first multiplies the param by `kept`. KIND is its number in the kernels.
+
+
+class Decay(NamedTuple):
+    kept: float
+    KIND = 0  # type: ignore[misc]
+
+
+class Descent(NamedTuple):
+    """param -= rate * grad"""
+
+    kept: float
+    rate: float
+    KIND = 1  # type: ignore[misc]
+
+
+class MomentumStep(NamedTuple):
+    """v = momentum * v - rate * grad, then param += v_gain * v + grad_gain * grad"""
+
+    kept: float
+    rate: float
+    momentum: float
+    v_gain: float
+    grad_gain: float
+    KIND = 2  # type: ignore[misc]
+
+
+class RmsStep(NamedTuple):
+    """h = decay * h + gain * grad^2, then param -= rate * grad / (sqrt(h) + epsilon)"""
+
+    kept: float
+    rate: float
+    decay: float
+    gain: float
+    epsilon: float
+    KIND = 3  # type: ignore[misc]
+
+
+class AdamStep(NamedTuple):
+    """The running means m and v move, then param -= rate * m / (sqrt(v) + epsilon). `rate` has the bias correction."""
+
+    kept: float
+    rate: float
+    beta1: float
+    beta2: float
+    epsilon: float
+    KIND = 4  # type: ignore[misc]
+
+
+Rule = Decay | Descent | MomentumStep | RmsStep | AdamStep
+States = Sequence[Sequence[Array]]  # for each kind of state, an array for each weight
+Rows = Sequence[Array | None] | None
+
+
 class Slide(NamedTuple):
     """How a window moves along one axis. The padding is on both ends."""
 
@@ -316,29 +370,13 @@ class Backend(Protocol):
     def norms(self, arrays: Sequence[Array]) -> Array:
         """The Euclidean norm of each, in float64. It is finite even where the squares overflow the array's type."""
 
-    def adam_step(
-        self,
-        param: Array,
-        grad: Array,
-        m: Array,
-        v: Array,
-        rate: float,
-        beta1: float,
-        beta2: float,
-        epsilon: float,
-        kept: float = 1.0,
+    def update(
+        self, rules: Sequence[Rule], params: Sequence[Array], grads: Sequence[Array], states: States, rows: Rows = None
     ) -> None:
-        """Updates the running averages m and v, then `kept` * param. `rate` includes the bias correction."""
+        """Changes each param, and its entry in each list of state, by its rule, as if in turn. The rules are of one kind.
 
-    def momentum_step(
-        self, param: Array, grad: Array, v: Array, rate: float, momentum: float, v_gain: float, grad_gain: float
-    ) -> None:
-        """v = momentum * v - rate * grad, then param += v_gain * v + grad_gain * grad"""
-
-    def rms_step(
-        self, param: Array, grad: Array, h: Array, rate: float, decay: float, gain: float, epsilon: float
-    ) -> None:
-        """h = decay * h + gain * grad^2, then param -= rate * grad / (sqrt(h) + epsilon)"""
+        `Decay` is one factor for all, and has no grads. A matrix that has `rows`, which are distinct, changes only there.
+        """
 
 
 OPS = tuple(name for name in vars(Backend) if not name.startswith("_"))

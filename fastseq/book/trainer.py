@@ -31,7 +31,10 @@ def train_step(
     check_something_trains(model, params)
     if check is not None:
         check(params)
-    loss = fetched(loss)[0] if max_grad is None else clip_and_read(grads, max_grad, loss)
+    if max_grad is not None:
+        loss = clip_and_read(grads, max_grad, loss)
+    elif not isinstance(loss, float):
+        (loss,) = fetched(loss)
     update_in_place(optimizer, params, grads)
     return float(loss)
 
@@ -66,6 +69,8 @@ class BaseTrainer:
         """An optimizer in the book's style keeps state by position in the list that it is given, which would shift."""
         before = self._given
         optimizer = self.optimizer
+        if before == (optimizer, params.places, params.total):
+            return
         is_same_model = before.optimizer is optimizer and before.total == params.total
         if is_same_model and before.places != params.places and not follows_freezing(optimizer):
             kind = type(optimizer).__name__
@@ -131,9 +136,12 @@ class Trainer(BaseTrainer):
         self._check_options(max_epoch, max_grad, eval_interval)
         order, batches = np.arange(size), size // batch_size
 
+        take_x = _taker(x)
+        take_t = _taker(t)
+
         def epoch() -> Iterable[tuple[Array, Array]]:
             order[:] = order[np.random.permutation(size)]  # the book shuffles what it shuffled before
-            return ((x[rows], t[rows]) for rows in order[: batches * batch_size].reshape(batches, batch_size))
+            return ((take_x(rows), take_t(rows)) for rows in order[: batches * batch_size].reshape(batches, batch_size))
 
         def record(loss: float) -> tuple[str, float]:
             self.loss_list.append(loss)
@@ -145,6 +153,13 @@ class Trainer(BaseTrainer):
     def plot(self, ylim: tuple[float, float] | None = None) -> None:
         """Shows the losses of every fit so far. Needs matplotlib."""
         self._plot(self.loss_list, phrases().loss, ylim)
+
+
+def _taker(examples: Any) -> Callable[[Array], Any]:
+    """`take` is some times quicker than indexing, but first copies an array that is not contiguous."""
+    if type(examples) is np.ndarray and examples.flags.c_contiguous:
+        return lambda rows: examples.take(rows, 0)
+    return examples.__getitem__
 
 
 def _examples(name: str, value: Any) -> Any:

@@ -138,7 +138,8 @@ class Sigmoid(OutputKeepingLayer):
 
     def forward(self, x: ArrayLike, *, seq: Sequences | None = None) -> Array:
         """Any shape -> the same: 1 / (1 + exp(-x))"""
-        return self._give(checks.array("x", sigmoid(x)))
+        x = checks.floats("x", x)
+        return self._give(backend_for(x).sigmoid(x.ravel()).reshape(x.shape))
 
     def backward(self, dout: ArrayLike) -> Array:
         out = self._recall()

@@ -7,19 +7,22 @@ from numpy.typing import ArrayLike
 
 from fastseq import checks
 from fastseq.backends import backend_for
-from fastseq.backends.contract import Activation, Array, Backend, Saved
+from fastseq.backends.contract import Activation, Array, Saved
 from fastseq.layers.base import Layer, Remake, as_rows, as_weight, list_entry
 from fastseq.layers.protocol.calling import fusable, is_stock
+from fastseq.layers.protocol.clock import tick
 from fastseq.layers.protocol.modes import saves_for_backward
 from fastseq.layers.sequences import Sequences
 from fastseq.optim.frozen import is_frozen
 
 
 class Product(NamedTuple):
-    backend: Backend
     x: Array
     weights: list[Array]
     remake: Remake | None = None  # if x is only a stand-in of the same shape
+
+
+_new_tuple = tuple.__new__  # in half the time of a named tuple's own constructor
 
 
 class Activated(NamedTuple):
@@ -54,11 +57,14 @@ class ProductLayer(Layer):
         """Checks the input, and keeps it for backward."""
         W = weights[0]
         x = checks.floats(self._input_name, x, None, W)
-        if over_time or x.shape[-1:] != W.shape[:1]:
+        if over_time or not x.ndim or x.shape[-1] != len(W):
             checks.shape(self._input_name, x, ("N", "T", len(W)) if over_time else (*x.shape[:-1], len(W)))
-        saving = saves_for_backward()
-        self.x = x if saving else None
-        self._keep(Product(backend_for(W), x, weights) if saving else None)
+        self.ran_at = tick()
+        if saves_for_backward():
+            self.x = x
+            self._saved = _new_tuple(Product, (x, weights, None))
+        else:
+            self.x = self._saved = None
         return x
 
     def _taped_parts(self) -> list[Any] | None:
@@ -78,8 +84,11 @@ class ProductLayer(Layer):
         """(..., D) -> (..., H): x W + b"""
         weights = self._weights()
         x = self._take(x, weights, self._needs_steps and seq is None)
-        y = backend_for(x).affine_forward(as_rows(x), weights[0], bias_of(weights))
-        return y if x.ndim == 2 else y.reshape(*x.shape[:-1], y.shape[1])
+        b = weights[1] if len(weights) > 1 else None
+        if x.ndim == 2:
+            return backend_for(x).affine_forward(x, weights[0], b)
+        y = backend_for(x).affine_forward(as_rows(x), weights[0], b)
+        return y.reshape(*x.shape[:-1], y.shape[1])
 
     def _activated(self, x: ArrayLike, activation: Activation) -> Activated:
         """`forward`, with an activation applied to each part of the result while that is in cache."""
@@ -96,13 +105,16 @@ class ProductLayer(Layer):
 
     def _backward_through(self, dout: ArrayLike, slopes: Saved) -> Array:
         """`backward`, and on through the activation that gave the input, if its slopes are given."""
-        saved: Product = self._recall()
-        W = saved.weights[0]
-        dout = checks.floats("dout", dout, (*saved.x.shape[:-1], W.shape[1]), W)
-        dW, db = self._gradients(saved.weights, 2)
-        x = saved.x if dW is None or saved.remake is None else saved.remake()
-        dx = saved.backend.affine_backward(as_rows(x), W, as_rows(dout), dW, db, slopes)
-        return dx.reshape(saved.x.shape)
+        x, weights, remake = self._saved or self._recall()
+        W = weights[0]
+        shape = x.shape
+        dout = checks.floats("dout", dout, shape[:-1] + W.shape[1:], W)
+        dW, db = self._gradients(weights, 2)
+        if dW is not None and remake is not None:
+            x = remake()
+        if len(shape) == 2:
+            return backend_for(W).affine_backward(x, W, dout, dW, db, slopes)
+        return backend_for(W).affine_backward(as_rows(x), W, as_rows(dout), dW, db, slopes).reshape(shape)
 
     def __repr__(self) -> str:
         return "{}({} -> {})".format(type(self).__name__, *self._weights()[0].shape)

@@ -153,12 +153,18 @@ class Layer(WeightOwner):
 
     def _gradients(self, own_weights: list[Array], count: int = 0) -> list[Any]:
         """Where to write the gradient of each: None if it is frozen. More Nones, for absent biases, make up `count`."""
-        targets: list[Array | None] = [None] * max(count, len(own_weights))
-        for i, weight in enumerate(own_weights):
-            grad = self._own_grads[i]
-            if not is_frozen(grad):
-                checks.target(f"grads[{i}]", grad, weight.shape, weight)
-                targets[i] = grad
+        targets: list[Array | None] = []
+        for weight in own_weights:
+            grad = self._own_grads[len(targets)]
+            is_plain = type(grad) is type(weight) is np.ndarray and grad.dtype is weight.dtype
+            if not (is_plain and grad.shape == weight.shape and grad.flags.writeable):
+                if is_frozen(grad):
+                    targets.append(None)
+                    continue
+                checks.target(f"grads[{len(targets)}]", grad, weight.shape, weight)
+            targets.append(grad)
+        while len(targets) < count:
+            targets.append(None)
         return targets
 
     def __getstate__(self) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from fastseq.backends.contract import Array, Backend
 from fastseq.backends.devices import array_module, on_device_of
 from fastseq.layers.base import Layer, as_rows, as_weight, list_entry
 from fastseq.layers.sequences import Sequences, checked_seq
+from fastseq.optim.sparse import SparseGradient
 
 
 def check_rows(name: str, ids: Array, W: Array) -> None:
@@ -54,7 +55,9 @@ class Bags(NamedTuple):
     def scatter(self, layer: Layer, weights: Array, x: Array) -> None:
         """Writes the layer's gradient: each row gathers its weight times its bag's x."""
         (dW,) = layer._gradients([self.W])
-        if dW is not None:
+        if isinstance(dW, SparseGradient):
+            self.backend.bag_scatter(self.ids, weights, x, dW.cleared_for(self.ids), True)
+        elif dW is not None:
             self.backend.bag_scatter(self.ids, weights, x, dW)
 
 
@@ -83,7 +86,10 @@ class LookupLayer(TableLayer):
         # The gradient goes to the ids as forward saw them, but a corrupted batch is still reported.
         check_rows(f"{last.name}, changed since forward,", last.ids, last.W)
         (dW,) = self._gradients([last.W])
-        if dW is not None:
+        if isinstance(dW, SparseGradient):
+            ones = np.ones((len(last.rows), 1), dout.dtype)
+            last.backend.bag_scatter(last.rows[:, None], ones, as_rows(dout), dW.cleared_for(last.rows), True)
+        elif dW is not None:
             last.backend.embedding_backward(last.rows, as_rows(dout), dW)
 
 

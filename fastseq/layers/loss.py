@@ -26,6 +26,8 @@ def class_labels(
     ts = checks.array(name, value)
     if ts.shape == (*shape, classes) and ts.dtype.kind in "fiub":
         ts = ts.argmax(axis=-1)
+        if ignore_label is None and type(ts) is type(like) is np.ndarray:  # then there is nothing to check
+            return ts.astype(np.int64, copy=False).ravel()
     elif ts.shape == (*shape, 1):
         ts = ts[..., 0]
     ts = checks.integers(name, ts, shape)
@@ -50,7 +52,8 @@ def _scores_and_labels(name: str, scores: Array, t: ArrayLike) -> tuple[Array, A
     t = checks.array("t", t)
     if scores.ndim == 1:
         scores, t = scores[None], t.reshape(1, -1)
-    checks.shape(name, scores, ("N", "V"))
+    if scores.ndim != 2:
+        checks.shape(name, scores, ("N", "V"))
     return scores, class_labels("t", t, scores.shape[:1], scores.shape[1], scores)
 
 
@@ -105,7 +108,8 @@ class ScoreLossLayer(Layer):
         dloss = checks.number("dout", dout)
         if isinstance(last, FusedScores):
             last = last.unfused()
-        return last.backend.loss_backward(last.saved, dloss).reshape(last.scores.shape)
+        dscores = last.backend.loss_backward(last.saved, dloss)
+        return dscores if last.scores.ndim == 2 else dscores.reshape(last.scores.shape)
 
 
 class SoftmaxWithLoss(ScoreLossLayer):

@@ -6,7 +6,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fastseq import DecoderStack, EncoderStack, SinusoidalPositions, TimeSoftmaxWithLoss, TokenTable, checks
+from fastseq import (
+    DecoderStack,
+    EncoderStack,
+    Fresh,
+    GatedFeedForward,
+    RotaryPositions,
+    SinusoidalPositions,
+    TimeSoftmaxWithLoss,
+    TokenTable,
+    checks,
+)
 from fastseq.models.bases.encoder_decoder import EncoderDecoderModel
 from fastseq.models.bases.hints import Activation
 from fastseq.models.bases.model import check_sizes, dropout_layer, rows_of, stack_options
@@ -17,6 +27,7 @@ class Transformer(EncoderDecoderModel):
 
     With one vocabulary, one matrix is both embeddings and the output layer; with `tgt_vocab_size`, the source has its
     own. `pad_id` is taken out of a sentence wherever it stands, so padding costs no work and has no effect.
+    `rotary` adds rotary positions to each self-attention, and `gated` gives the feed-forward layers gates.
     """
 
     def __init__(
@@ -35,6 +46,8 @@ class Transformer(EncoderDecoderModel):
         pad_id: int = -1,
         n_decoder_layers: int | None = None,
         attention_dropout: float = 0.0,
+        rotary: bool = False,
+        gated: bool = False,
         dtype: DTypeLike = np.float32,
     ) -> None:
         n_decoder_layers = n_layers if n_decoder_layers is None else n_decoder_layers
@@ -64,6 +77,11 @@ class Transformer(EncoderDecoderModel):
         self.target_positions = SinusoidalPositions()
         self.target_dropout = dropout_layer("dropout", dropout)
         self.decoder = DecoderStack.create(n_decoder_layers, d_model, n_heads, d_ff, **options)
+        for block in *self.encoder.blocks, *self.decoder.blocks:
+            if checks.flag("rotary", rotary):
+                block.attention.rotary = RotaryPositions(block.attention.head_width)
+            if checks.flag("gated", gated):
+                block.feed_forward = Fresh(d_model, dtype=dtype).gated_feed_forward(d_ff, activation)
 
     def _encoder_layers(self) -> list[Any]:
         return [self.source_positions, self.source_dropout, self.encoder]
@@ -77,6 +95,9 @@ class Transformer(EncoderDecoderModel):
         if self.source_table is not None:
             options |= {"vocab_size": rows_of(self.source_table), "tgt_vocab_size": self.vocab_size}
         options["n_decoder_layers"] = len(self.decoder.blocks)
+        block = self.encoder.blocks[0]
+        options["rotary"] = getattr(block.attention, "rotary", None) is not None
+        options["gated"] = isinstance(block.feed_forward, GatedFeedForward)
         return options | {"pre_norm": self.encoder.pre_norm, "label_smoothing": self.label_smoothing}
 
     @property

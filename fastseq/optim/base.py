@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from fastseq import checks
-from fastseq.backends import backend_for
-from fastseq.backends.contract import Array
+from fastseq.backends import backend_for, shared_backend
+from fastseq.backends.contract import Array, Rows, Rule, States
 from fastseq.backends.devices import array_module, on_device_of, report_bad_ids
 from fastseq.optim.frozen import is_frozen
-from fastseq.optim.gradients import Selection, check_lengths
+from fastseq.optim.gradients import Selection, are_ready, check_lengths
+from fastseq.optim.sparse import rows_of
 from fastseq.optim.ties import find_ties
 
 _LIMITS: dict[str, dict[str, Any]] = {
@@ -22,26 +23,49 @@ _LIMITS: dict[str, dict[str, Any]] = {
 }
 
 
-class Pair(NamedTuple):
-    param: Array
-    grad: Array
+class Chosen(NamedTuple):
+    """The weights that are not frozen."""
+
+    params: Sequence[Array]
+    grads: Sequence[Array]
+    places: Sequence[int]  # in the whole list
+    total: int  # its length
+    rows: Rows  # of the sparse gradients
 
 
-def _checked_pairs(params: Selection, grads: Sequence[Array]) -> dict[int, Pair]:
-    """Those that are not frozen, by their places in the whole list."""
+class Pace(NamedTuple):
+    """Of one weight, in one update."""
+
+    lr: float
+    step: int
+    kept: float  # the share of it that decay leaves
+
+
+def _chosen(params: Sequence[Array], grads: Sequence[Array]) -> Chosen:
+    count = len(params)
+    is_selection = isinstance(params, Selection) and count == len(params.places)  # unless it was added to or cut
+    places = params.places if is_selection else range(count)  # type: ignore[attr-defined]
+    total = params.total if is_selection else count  # type: ignore[attr-defined]
+    if are_ready(params, grads):
+        return Chosen(params, grads, places, total, None)
+
     check_lengths(params, grads)
     if any(map(is_frozen, grads)):  # then so is any other use of such a weight
         ties = find_ties([checks.array("params", param) for param in params])
         frozen = {tie.first: grad for tie, grad in zip(ties, grads, strict=True) if is_frozen(grad)}
         grads = [frozen.get(tie.first, grad) for tie, grad in zip(ties, grads, strict=True)]
-    pairs = {}
-    for i, (place, param, grad) in enumerate(zip(params.places, params, grads, strict=True)):
-        if not is_frozen(grad):
-            checks.target(f"params[{i}]", param)
-            pairs[place] = Pair(param, checks.floats(f"grads[{i}]", grad, param.shape, param))
-    if pairs:
-        report_bad_ids(next(iter(pairs.values())).param)
-    return pairs
+    trained = [i for i, grad in enumerate(grads) if not is_frozen(grad)]
+    checked = []
+    for i in trained:
+        checks.target(f"params[{i}]", params[i])
+        checked.append(checks.floats(f"grads[{i}]", grads[i], params[i].shape, params[i]))
+    if trained:
+        report_bad_ids(params[trained[0]])
+    rows = [rows_of(grads[i]) for i in trained]
+    is_dense = all(own is None for own in rows)
+    return Chosen(
+        [params[i] for i in trained], checked, [places[i] for i in trained], total, None if is_dense else rows
+    )
 
 
 def _fresh_state(param: Array) -> Array:
@@ -80,27 +104,39 @@ class Optimizer:
     def update(self, params: Sequence[Array], grads: Sequence[Array]) -> None:
         """Everything is checked first, so that a bad gradient cannot leave a model half updated."""
         self._check_settings()
-        chosen = Selection.of(params)
-        pairs = _checked_pairs(chosen, grads)
-        scales = self._for_each_weight("lr_scales", chosen.total)
-        decays = self._for_each_weight("weight_decays", chosen.total)
-        self._check_state(pairs, chosen.total)
+        chosen = _chosen(params, grads)
+        scales = None if self.lr_scales is None else self._for_each_weight("lr_scales", chosen.total)
+        decays = None if self.weight_decays is None else self._for_each_weight("weight_decays", chosen.total)
+        states = self._settled_states(chosen)
+        if states is None:
+            self._check_state(chosen)
 
         count = self._count_update()
-        states = [self._state_for(name, pairs, chosen.total, count) for name in self.state_names]
+        if states is None:
+            states = [self._state_for(name, chosen, count) for name in self.state_names]
         lr = self._setting("lr")
-        for place, pair in pairs.items():
-            rate = lr * scales.get(place, 1.0)
-            decay = decays[place] if place in decays else self._usual_decay(pair.param)
-            step = max(count - self._updates_missed.get(place, 0), 1)
-            self._decay_and_update(pair, [state[place] for state in states], rate, step, 1 - rate * decay)
+        if scales or decays or self._updates_missed or self._usual_decay():
+            self._update_all(chosen, states, self._paces(chosen, Pace(lr, count, 1.0), scales or {}, decays or {}))
+        else:
+            self._update_all(chosen, states, [Pace(lr, count, 1.0)] * len(chosen.params))
 
-    def _decay_and_update(self, pair: Pair, state: Sequence[Array], lr: float, step: int, kept: float) -> None:
-        if kept != 1:
-            backend_for(pair.param).scale(pair.param, kept)
-        self.update_weight(pair.param, pair.grad, state, lr, step)
+    def _paces(self, chosen: Chosen, usual: Pace, scales: dict[int, float], decays: dict[int, float]) -> list[Pace]:
+        paces = []
+        usual_decay = self._usual_decay()
+        for place, param in zip(chosen.places, chosen.params, strict=True):
+            lr = usual.lr * scales.get(place, 1.0)
+            decay = decays.get(place, usual_decay if param.ndim > 1 else 0.0)
+            paces.append(Pace(lr, max(usual.step - self._updates_missed.get(place, 0), 1), 1 - lr * decay))
+        return paces
 
-    def _usual_decay(self, param: Array) -> float:
+    def _update_all(self, chosen: Chosen, states: States, paces: list[Pace]) -> None:
+        for i, (param, pace) in enumerate(zip(chosen.params, paces, strict=True)):
+            if pace.kept != 1:
+                backend_for(param).scale(param, pace.kept)
+            self.update_weight(param, chosen.grads[i], [state[i] for state in states], pace.lr, pace.step)
+
+    def _usual_decay(self) -> float:
+        """Of the arrays with two or more axes."""
         return 0.0
 
     def _count_update(self) -> int:
@@ -108,58 +144,89 @@ class Optimizer:
         return self._updates
 
     def _setting(self, name: str) -> float:
-        """As a float. It is read for every weight, and `update` has checked its range."""
+        """As a float. `update` has checked its range."""
         value = getattr(self, name)
         return value if type(value) is float else checks.number(name, value)
 
     def _check_settings(self) -> None:
         for name in self._setting_names:
-            checks.number(name, getattr(self, name), **_LIMITS[name])
+            value = getattr(self, name)
+            if not (type(value) is float and 1e-30 < value < 1):  # which is within all the limits
+                checks.number(name, value, **_LIMITS[name])
 
     def _for_each_weight(self, name: str, total: int) -> dict[int, float]:
         values = getattr(self, name)
-        if values is None:
-            return {}
         if isinstance(values, Mapping) or not hasattr(values, "__len__"):
             raise TypeError(f"{name} must be a list with a number for each weight, not {type(values).__name__}")
         if len(values) != total:
             raise ValueError(f"{name} has {len(values)} entries, but there are {total} weights, frozen ones included")
         return {i: checks.number(f"{name}[{i}]", value, 0) for i, value in enumerate(values) if value is not None}
 
-    def _check_state(self, pairs: Mapping[int, Pair], total: int) -> None:
+    def _settled_states(self, chosen: Chosen) -> States | None:
+        """Its lists as they are, if no weight is frozen and each has its state, as in most updates."""
+        states = []
+        for name in self.state_names:
+            state = getattr(self, name, None)
+            if type(state) is not list or len(state) != chosen.total or not are_ready(state, chosen.params):
+                return None
+            states.append(state)
+        return states
+
+    def _check_state(self, chosen: Chosen) -> None:
         for name in self.state_names:
             state = getattr(self, name, None)
             if state is None:
                 continue
-            if len(state) != total or any(
-                state[place] is not None and state[place].shape != pair.param.shape for place, pair in pairs.items()
+            if len(state) != chosen.total or any(
+                state[place] is not None and state[place].shape != param.shape
+                for place, param in zip(chosen.places, chosen.params, strict=True)
             ):
                 kind = type(self).__name__
                 raise ValueError(f"params no longer has the shapes that {name} was made for; use a new {kind}")
 
-    def _state_for(self, name: str, pairs: Mapping[int, Pair], total: int, count: int) -> list[Any]:
-        """Brings one list of state up to date: a weight's starts at zero, and goes when the weight is frozen."""
+    def _state_for(self, name: str, chosen: Chosen, count: int) -> list[Any]:
+        """Brings one list up to date -> the chosen weights' entries. Each starts at zero, and goes when it is frozen."""
         state = getattr(self, name, None)
         is_new = state is None
         if state is None:
-            state = [None] * total
+            state = [None] * chosen.total
             self._updates_missed = {}
         elif not isinstance(state, list):
             state = list(state)
+        params = dict(zip(chosen.places, chosen.params, strict=True))
         for place, kept in enumerate(state):
-            if place not in pairs:
+            param = params.get(place)
+            if param is None:
                 state[place] = None
-                continue
-            param = pairs[place].param
-            if kept is None:
+            elif kept is None:
                 state[place] = _fresh_state(param)
                 if not is_new:
                     self._updates_missed = {**self._updates_missed, place: count - 1}
             elif type(kept) is not type(param):  # the model has been moved
                 state[place] = on_device_of(param, kept)
         setattr(self, name, state)
-        return state
+        return [state[place] for place in chosen.places]
 
     def __repr__(self) -> str:
         settings = [f"{name}={getattr(self, name)}" for name in self._setting_names if hasattr(self, name)]
         return f"{type(self).__name__}({', '.join(settings)})"
+
+
+class RuleOptimizer(Optimizer):
+    """Its step is one of the backends' rules. So one call does all the weights, unless a subclass steps in."""
+
+    def _rule(self, pace: Pace) -> Rule:
+        raise NotImplementedError
+
+    def update_weight(self, param: Array, grad: Array, state: Sequence[Array], lr: float, step: int) -> None:
+        backend_for(param).update([self._rule(Pace(lr, step, 1.0))], [param], [grad], [[x] for x in state])
+
+    def _update_all(self, chosen: Chosen, states: States, paces: list[Pace]) -> None:
+        backend = shared_backend(chosen.params)
+        if backend is None or getattr(self.update_weight, "__func__", None) is not RuleOptimizer.update_weight:
+            super()._update_all(chosen, states, paces)
+        elif paces[0] is paces[-1]:  # then all are that one
+            backend.update([self._rule(paces[0])] * len(paces), chosen.params, chosen.grads, states, chosen.rows)
+        else:
+            rules = {pace: self._rule(pace) for pace in set(paces)}
+            backend.update([rules[pace] for pace in paces], chosen.params, chosen.grads, states, chosen.rows)

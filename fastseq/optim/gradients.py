@@ -2,13 +2,20 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
 
 from fastseq import checks
-from fastseq.backends import backend_for, reference
-from fastseq.backends.contract import Array, Scalar
+from fastseq.backends import backend_for, reference, shared_backend, start_apart
+from fastseq.backends.contract import Array, Decay, Scalar
 from fastseq.backends.devices import fetched
-from fastseq.optim.frozen import frozen_gradient, is_frozen
+from fastseq.optim.frozen import FrozenGradient, frozen_gradient, is_frozen
+from fastseq.optim.sparse import forget_rows, plain
 from fastseq.optim.ties import find_ties, same_elements
+
+_FLOAT32 = np.dtype(np.float32)
+_FLOAT64 = np.dtype(np.float64)
 
 
 class Selection(list[Array]):
@@ -19,12 +26,21 @@ class Selection(list[Array]):
         self.places = places
         self.total = total  # the length of the whole list
 
-    @classmethod
-    def of(cls, params: Sequence[Array]) -> "Selection":
-        """Any other list, and a selection that has been added to or cut, is a whole one."""
-        if isinstance(params, Selection) and len(params) == len(params.places):
-            return params
-        return cls(params, range(len(params)), len(params))
+
+def are_ready(params: Sequence[Array], grads: Sequence[Array]) -> bool:
+    """A short cut past the checks: whether each pair is plain arrays of one shape and float type, and can be updated."""
+    if len(params) != len(grads):
+        return False
+    for param, grad in zip(params, grads):  # noqa: B905  (strict would double the time of a short list)
+        if not (
+            type(param) is type(grad) is np.ndarray
+            and (dtype := param.dtype) is grad.dtype
+            and (dtype is _FLOAT32 or dtype is _FLOAT64)
+            and param.shape == grad.shape
+            and param.flags.writeable
+        ):
+            return False
+    return True
 
 
 def check_lengths(params: Sequence[Array], grads: Sequence[Array]) -> None:
@@ -43,33 +59,46 @@ def remove_duplicate(params: Sequence[Array], grads: Sequence[Array]) -> tuple[l
 
 def merge_ties(params: Sequence[Array], grads: Sequence[Array], clear_merged: bool) -> tuple[list[Array], list[Array]]:
     """`remove_duplicate`. If the gradients that were added in are cleared, a second call adds nothing."""
-    check_lengths(params, grads)
-    for i, param in enumerate(params):
-        checks.weight(f"params[{i}]", param)
-        if not is_frozen(grads[i]):
-            checks.weight(f"grads[{i}]", grads[i], param.shape, param)
+    ready = are_ready(params, grads)
+    if not ready:
+        check_lengths(params, grads)
+        for i, param in enumerate(params):
+            checks.weight(f"params[{i}]", param)
+            if not is_frozen(grads[i]):
+                checks.weight(f"grads[{i}]", grads[i], param.shape, param)
+    if start_apart(params):
+        return list(params), list(grads)
 
-    uses: dict[int, list[Array]] = {}  # by a weight's first position: its distinct gradients, all turned alike
-    for i, tie in enumerate(find_ties(params)):
-        grad = grads[i].T if tie.transposed else grads[i]
-        if tie.first == i:
-            uses[i] = [grad]
-        elif is_frozen(grad) or is_frozen(uses[tie.first][0]):
-            uses[tie.first] = [frozen_gradient(grad.shape, grad.dtype)]
-        elif not any(same_elements(grad, earlier) for earlier in uses[tie.first]):
-            checks.target(f"grads[{tie.first}]", grads[tie.first])
-            uses[tie.first].append(grad)
+    totals: dict[int, Array] = {}  # by a weight's first position
+    others: dict[int, list[Array]] = {}  # its further distinct gradients, all turned alike
+    for i, (first, transposed) in enumerate(find_ties(params)):
+        grad = grads[i].T if transposed else grads[i]
+        if first == i:
+            totals[i] = grad
+        elif not ready and (is_frozen(grad) or is_frozen(totals[first])):
+            totals[first] = frozen_gradient(grad.shape, grad.dtype)
+            others.pop(first, None)
+        elif not same_elements(grad, totals[first]):
+            earlier = others.setdefault(first, [])
+            if not (earlier and any(same_elements(grad, x) for x in earlier)):
+                earlier.append(grad)
 
-    for total, *others in uses.values():
-        for grad in others:
-            backend_for(total).add_scaled(total, checks.floats("grads", grad, like=total), 1.0)
+    for first in others:
+        checks.target(f"grads[{first}]", totals[first])
+    for first, added in others.items():
+        total = totals[first]
+        forget_rows(total)
+        for grad in added:
+            backend_for(total).add_scaled(total, checks.floats("grads", grad, None, total), 1.0)
             if clear_merged:
                 grad[...] = 0
-    return [params[i] for i in uses], [found[0] for found in uses.values()]
+    return [params[i] for i in totals], list(totals.values())
 
 
 def without_frozen(params: Sequence[Array], grads: Sequence[Array]) -> tuple[Selection, list[Array]]:
     check_lengths(params, grads)
+    if FrozenGradient not in map(type, grads):
+        return Selection(params, list(range(len(params))), len(params)), list(grads)
     places = [i for i, grad in enumerate(grads) if not is_frozen(grad)]
     return Selection([params[i] for i in places], places, len(params)), [grads[i] for i in places]
 
@@ -86,19 +115,20 @@ def clip_grads(grads: Sequence[Array], max_norm: float) -> None:
 def clip_and_read(grads: Sequence[Array], max_norm: float, loss: Scalar) -> float:
     """`clip_grads`, which has to wait for a GPU, and gives the loss from the same wait."""
     max_norm = checked_max_norm("max_norm", max_norm)
-    by_place = {i: grad for i, grad in enumerate(grads) if not is_frozen(grad)}
-    grads = list(by_place.values())
-    for i, grad in by_place.items():
-        checks.target(f"grads[{i}]", grad, like=grads[0])
-    backends = list(map(backend_for, grads))
-    shared_backend = backends[0] if len(set(backends)) == 1 else reference
-    loss, found = fetched(loss, shared_backend.norms(grads))
+    grads = list(grads)
+    places: Iterable[int] = range(len(grads))
+    if not are_ready(grads, grads):
+        places = [i for i, grad in enumerate(grads) if not is_frozen(grad)]
+        grads = [plain(grads[i]) for i in places]  # scaling leaves zeros as they are
+        for i, grad in zip(places, grads, strict=True):
+            checks.target(f"grads[{i}]", grad, like=grads[0])
+    backend: Any = shared_backend(grads) or reference
+    loss, found = fetched(loss, backend.norms(grads))
     norms = found.tolist()
-    for i, norm in zip(by_place, norms, strict=True):
+    for i, norm in zip(places, norms, strict=True):
         if not math.isfinite(norm):
             raise FloatingPointError(f"grads[{i}] holds NaN or inf, so it cannot be clipped; has training diverged?")
     rate = max_norm / (math.hypot(*norms) + 1e-6)
     if rate < 1:
-        for backend, grad in zip(backends, grads, strict=True):
-            backend.scale(grad, rate)
+        backend.update([Decay(rate)] * len(grads), grads, (), ())
     return float(loss)

@@ -1,27 +1,25 @@
 """The book's optimizers, and AdamW."""
 
 import math
-from collections.abc import Sequence
 from typing import ClassVar
 
-from fastseq.backends import backend_for
-from fastseq.backends.contract import Array
-from fastseq.optim.base import Optimizer, Pair
+from fastseq.backends.contract import AdamStep, Array, Descent, MomentumStep, RmsStep, Rule
+from fastseq.optim.base import Pace, RuleOptimizer
 
 EPSILON = 1e-7
 
 
-class SGD(Optimizer):
+class SGD(RuleOptimizer):
     """param -= lr * grad"""
 
     def __init__(self, lr: float = 0.01) -> None:
         super().__init__(lr)
 
-    def update_weight(self, param: Array, grad: Array, state: Sequence[Array], lr: float, step: int) -> None:
-        backend_for(param).add_scaled(param, grad, -lr)
+    def _rule(self, pace: Pace) -> Rule:
+        return Descent(pace.kept, pace.lr)
 
 
-class VelocityOptimizer(Optimizer):
+class VelocityOptimizer(RuleOptimizer):
     state_names = ("v",)
     _setting_names = ("lr", "momentum")
 
@@ -35,21 +33,19 @@ class VelocityOptimizer(Optimizer):
 class Momentum(VelocityOptimizer):
     """v = momentum * v - lr * grad; param += v"""
 
-    def update_weight(self, param: Array, grad: Array, state: Sequence[Array], lr: float, step: int) -> None:
-        (v,) = state
-        backend_for(param).momentum_step(param, grad, v, lr, self._setting("momentum"), 1.0, 0.0)
+    def _rule(self, pace: Pace) -> Rule:
+        return MomentumStep(pace.kept, pace.lr, self._setting("momentum"), 1.0, 0.0)
 
 
 class Nesterov(VelocityOptimizer):
     """In the book's form: v = momentum * v - lr * grad; param += momentum^2 * v - (1 + momentum) * lr * grad"""
 
-    def update_weight(self, param: Array, grad: Array, state: Sequence[Array], lr: float, step: int) -> None:
-        (v,) = state
+    def _rule(self, pace: Pace) -> Rule:
         momentum = self._setting("momentum")
-        backend_for(param).momentum_step(param, grad, v, lr, momentum, momentum**2, -(1 + momentum) * lr)
+        return MomentumStep(pace.kept, pace.lr, momentum, momentum**2, -(1 + momentum) * pace.lr)
 
 
-class AdaGrad(Optimizer):
+class AdaGrad(RuleOptimizer):
     """h += grad^2; param -= lr * grad / (sqrt(h) + 1e-7)"""
 
     state_names = ("h",)
@@ -58,12 +54,11 @@ class AdaGrad(Optimizer):
         super().__init__(lr)
         self.h: list[Array] | None = None
 
-    def update_weight(self, param: Array, grad: Array, state: Sequence[Array], lr: float, step: int) -> None:
-        (h,) = state
-        backend_for(param).rms_step(param, grad, h, lr, 1.0, 1.0, EPSILON)
+    def _rule(self, pace: Pace) -> Rule:
+        return RmsStep(pace.kept, pace.lr, 1.0, 1.0, EPSILON)
 
 
-class RMSprop(Optimizer):
+class RMSprop(RuleOptimizer):
     """h = decay_rate * h + (1 - decay_rate) * grad^2; param -= lr * grad / (sqrt(h) + 1e-7)"""
 
     state_names = ("h",)
@@ -75,13 +70,12 @@ class RMSprop(Optimizer):
         self._check_settings()
         self.h: list[Array] | None = None
 
-    def update_weight(self, param: Array, grad: Array, state: Sequence[Array], lr: float, step: int) -> None:
-        (h,) = state
+    def _rule(self, pace: Pace) -> Rule:
         decay = self._setting("decay_rate")
-        backend_for(param).rms_step(param, grad, h, lr, decay, 1 - decay, EPSILON)
+        return RmsStep(pace.kept, pace.lr, decay, 1 - decay, EPSILON)
 
 
-class MomentOptimizer(Optimizer):
+class MomentOptimizer(RuleOptimizer):
     """Keeps running means of the gradient, `m`, and of its square, `v`. `iter` counts the updates."""
 
     state_names = ("m", "v")
@@ -104,12 +98,11 @@ class MomentOptimizer(Optimizer):
 class Adam(MomentOptimizer):
     """Adam as the book has it: dense, with the bias correction folded into the rate and 1e-7 outside the root."""
 
-    def update_weight(self, param: Array, grad: Array, state: Sequence[Array], lr: float, step: int) -> None:
-        m, v = state
+    def _rule(self, pace: Pace) -> Rule:
         beta1 = self._setting("beta1")
         beta2 = self._setting("beta2")
-        rate = lr * math.sqrt(1 - beta2**step) / (1 - beta1**step)
-        backend_for(param).adam_step(param, grad, m, v, rate, beta1, beta2, EPSILON)
+        rate = pace.lr * math.sqrt(1 - beta2**pace.step) / (1 - beta1**pace.step)
+        return AdamStep(pace.kept, rate, beta1, beta2, EPSILON)
 
 
 class AdamW(MomentOptimizer):
@@ -127,23 +120,11 @@ class AdamW(MomentOptimizer):
         self.eps = eps
         super().__init__(lr, beta1, beta2)
 
-    def update_weight(self, param: Array, grad: Array, state: Sequence[Array], lr: float, step: int) -> None:
-        self._fused_update(Pair(param, grad), state, lr, step, 1.0)
+    def _usual_decay(self) -> float:
+        return self._setting("weight_decay")
 
-    def _usual_decay(self, param: Array) -> float:
-        return self._setting("weight_decay") if param.ndim > 1 else 0.0
-
-    def _decay_and_update(self, pair: Pair, state: Sequence[Array], lr: float, step: int, kept: float) -> None:
-        if type(self).update_weight is AdamW.update_weight:  # then one pass over the weight does both
-            self._fused_update(pair, state, lr, step, kept)
-        else:
-            super()._decay_and_update(pair, state, lr, step, kept)
-
-    def _fused_update(self, pair: Pair, state: Sequence[Array], lr: float, step: int, kept: float) -> None:
-        m, v = state
+    def _rule(self, pace: Pace) -> Rule:
         beta1 = self._setting("beta1")
         beta2 = self._setting("beta2")
-        root = math.sqrt(1 - beta2**step)
-        rate = lr * root / (1 - beta1**step)
-        eps = self._setting("eps") * root
-        backend_for(pair.param).adam_step(pair.param, pair.grad, m, v, rate, beta1, beta2, eps, kept)
+        root = math.sqrt(1 - beta2**pace.step)
+        return AdamStep(pace.kept, pace.lr * root / (1 - beta1**pace.step), beta1, beta2, self._setting("eps") * root)

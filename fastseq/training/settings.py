@@ -6,7 +6,10 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fastseq import checks
 from fastseq.files import LARGEST_SETTINGS, StrPath, read_at_most
+from fastseq.optim.muon import Muon
+from fastseq.optim.optimizers import AdamW
 from fastseq.training.plan import SHORTEST_RUN, TrainingPlan
 
 Settings = dict[str, dict[str, Any]]  # by section
@@ -61,6 +64,15 @@ def resolve(preset: Settings, changes: Mapping[str, Any]) -> Settings:
     if training["max_steps"] is not None and "warmup_steps" not in given:
         training["warmup_steps"] = min(training["warmup_steps"], training["max_steps"] // SHORTEST_RUN)
     return settings
+
+
+def optimizer_maker(section: Mapping[str, Any]) -> Callable[[Any], AdamW]:
+    """Checks the [optimizer] section now -> a function from the model to its optimizer"""
+    options = dict(section)
+    kind = checks.choice("kind", options.pop("kind"), ["adamw", "muon"])
+    plain = AdamW(**options)
+    checks.positive("lr", plain.lr)
+    return lambda model: Muon(model, **options) if kind == "muon" else plain
 
 
 def inherited(settings: Settings, initial: Settings, changes: Mapping[str, Any]) -> Settings:

@@ -48,6 +48,9 @@ def check_optimizer(optimizer: Any, plan: TrainingPlan) -> None:
 
 def update_in_place(optimizer: Any, params: Selection, grads: list[Array]) -> None:
     """If the optimizer puts new arrays into the list that it is given, their values go into the weights."""
+    if has_stock_update(optimizer):  # which does not
+        optimizer.update(params, grads)
+        return
     given = Selection(params, params.places, params.total)
     optimizer.update(given, list(grads))
     name = f"{type(optimizer).__name__}.update"

@@ -13,10 +13,15 @@ import numpy as np
 from fastseq.backends.contract import (
     LEFT_TO_REFERENCE,
     Activation,
+    AdamStep,
     AttentionProblem,
+    Decay,
+    Descent,
     DropoutDraw,
     Elementwise,
+    MomentumStep,
     Norm,
+    RmsStep,
     Slide,
     Window,
 )
@@ -276,18 +281,32 @@ def relative_attention(ops, new, Tq, Tk, N=2, heads=3, d=20, **options):
     return out, *ops.relative_attention_backward(saved, new.normal(*out.shape), *grads), *grads
 
 
-def updates(ops, new, shape, order="C", grad_order="C"):
-    y, scaled, param, m, v = (new.normal(*shape, order=order) for _ in range(5))
-    grad = new.normal(*shape, order=grad_order)
-    v *= v
-    ops.add_scaled(y, grad, -0.3)
+RULES = {  # and how many arrays of state each has
+    Decay(0.7): 0,
+    Descent(0.9, 0.3): 0,
+    MomentumStep(1.0, 0.1, 0.9, 0.8, -0.2): 1,
+    RmsStep(0.9, 0.1, 0.9, 0.3, 1e-7): 1,
+    AdamStep(0.95, 0.1, 0.9, 0.999, 1e-7): 2,
+}
+
+
+def updates(ops, new, shape, order="C", grad_order="C", tied=False):
+    """A small weight and an empty one stand on each side of the one that has this shape."""
+    y, scaled = (new.normal(*shape, order=order) for _ in range(2))
+    grads = [new.normal(3), new.normal(*shape, order=grad_order), new.normal(0), new.normal(*shape)]
+    ops.add_scaled(y, grads[1], -0.3)
     ops.scale(scaled, 0.7)
-    ops.adam_step(param, grad, m, v, 0.1, 0.9, 0.999, 1e-7, 0.95)
-    moved, velocity, adapted, squares = (new.normal(*shape, order=order) for _ in range(4))
-    squares *= squares
-    ops.momentum_step(moved, grad, velocity, 0.1, 0.9, 0.8, -0.2)
-    ops.rms_step(adapted, grad, squares, 0.1, 0.9, 0.3, 1e-7)
-    return y, scaled, param, m, v, moved, velocity, adapted, squares, float(ops.norms([y, grad])[1])
+    results = [y, scaled, *map(float, ops.norms([y, *grads]))]
+    for rule, count in RULES.items():
+        params, *states = ([new.normal(*x.shape, order=order) for x in grads] for _ in range(1 + count))
+        for x in states[-1] if states else ():
+            x *= x
+        if tied:
+            params[3] = params[1]
+        rules = [rule] * 4 if type(rule) is Decay else [rule._replace(rate=0.1 * i) for i in range(1, 5)]
+        ops.update(rules, params, () if type(rule) is Decay else grads, states)
+        results += itertools.chain(params, *states)
+    return results
 
 
 def empty(ops, new, shape):
@@ -407,6 +426,7 @@ def basic_cases():
 
     for shape in [(), (0,), (4095,), (4097,), (300001,)]:
         yield partial(updates, shape=shape)
+        yield partial(updates, shape=shape, tied=True)
     for order, grad_order in itertools.product("CF", "CF"):
         yield partial(updates, shape=(37, 130), order=order, grad_order=grad_order)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fastseq.backends import cpu
-from fastseq.backends.contract import AttentionProblem
+from fastseq.backends.contract import AdamStep, AttentionProblem, Decay, Descent
 from fastseq.backends.cpu import _fastseq_kernels as kernels
 
 
@@ -21,17 +21,18 @@ def attend_to_cache(table_width, distance_bias=None):
     cpu.cached_attention(ones(1, 6), ones(2, table_width), np.array([[0, 1]]), 3, 1.0, distance_bias)
 
 
+ADAM = AdamStep(1, 1, 0.9, 0.9, 1)
 BAD_CALLS = {
     "inner size": lambda: kernels.matmul(ones(2, 3), ones(4, 2), ones(2, 2)),
     "output size": lambda: kernels.matmul(ones(2, 3), ones(3, 2), ones(1, 2)),
     "bias size": lambda: kernels.matmul(ones(2, 3), ones(3, 2), ones(2, 2), ones(1)),
     "axes": lambda: kernels.matmul(ones(3), ones(3, 2), ones(1, 2)),
-    "type": lambda: kernels.scale(np.ones(3), 2),
-    "byte order": lambda: kernels.scale(np.ones(3, np.dtype("f").newbyteorder()), 2),
-    "alignment": lambda: kernels.scale(np.ndarray(3, "f", bytearray(13), 1), 2),
+    "type": lambda: kernels.matmul(np.ones((1, 1)), ones(1, 1), ones(1, 1)),
+    "byte order": lambda: kernels.matmul(np.ones((1, 1), np.dtype("f").newbyteorder()), ones(1, 1), ones(1, 1)),
+    "alignment": lambda: kernels.matmul(np.ndarray((1, 3), "f", bytearray(13), 1), ones(3, 1), ones(1, 1)),
     "strides": lambda: kernels.matmul(ones(4, 6)[::2, ::2], ones(3, 2), ones(2, 2)),
-    "read-only": lambda: kernels.scale(np.frombuffer(bytes(8), "f"), 2),
-    "none": lambda: kernels.scale(None, 2),
+    "read-only": lambda: kernels.update([Decay(2)], [np.frombuffer(bytes(8), "f")], (), ()),
+    "none": lambda: kernels.update([Decay(2)], [None], (), ()),
     "gathered id": lambda: kernels.gather(ones(3, 2), np.array([[3]]), ones(1, 2)),
     "id late in a bag": lambda: kernels.bag_dots(ones(3, 2), np.array([[0, 3]]), ones(1, 2), ones(1, 2)),
     "bag weights": lambda: kernels.bag_sums(ones(3, 2), np.array([[0, 1]]), ones(1, 1), ones(1, 2)),
@@ -43,7 +44,10 @@ BAD_CALLS = {
     "last state": lambda: kernels.recurrence_forward(
         ("tanh", ones(1, 1), ones(1, 2, 1), ones(1, 2, 1), None), [None], ones(1, 2, 1), [None]
     ),
-    "optimizer state": lambda: kernels.adam_step(ones(3), ones(2), ones(3), ones(3), 1, 0.9, 0.9, 1),
+    "optimizer state": lambda: kernels.update([ADAM], [ones(3)], [ones(3)], [[ones(2)], [ones(3)]]),
+    "absent state": lambda: kernels.update([ADAM], [ones(3)], [ones(3)], [[ones(3)]]),
+    "updated row": lambda: kernels.update([Descent(1, 1)], [ones(3, 2)], [ones(3, 2)], (), [np.array([3])]),
+    "small label": lambda: kernels.small_loss(np.ones((1, 2)), np.array([2])),
     "falling offsets": lambda: attend(query_offsets=np.array([0, 3, 2, 4]), key_offsets=np.array([0, 1, 2, 4])),
     "short offsets": lambda: attend(query_offsets=np.array([0, 3]), key_offsets=np.array([0, 4])),
     "mask size": lambda: attend(mask=np.ones((1, 1, 4, 3), bool)),

@@ -4,13 +4,16 @@ import numpy as np
 import pytest
 
 import fastseq
-from fastseq.backends import cpu, reference
+from fastseq.backends import cpu, doubles, reference
+from fastseq.backends.assembly import own_ops
 from fastseq.backends.contract import OPS, Backend
 from fastseq.backends.cpu import _fastseq_kernels as kernels
 from fastseq.backends.cpu import affine_loss as cpu_loss
 from fastseq.backends.cpu import isa
 from tests.backends.op_cases import CASES, Arrays, affine_loss, empty, is_left_to_reference, packed_attention
 from tests.helpers import assert_close, assert_same_bits
+
+IN_DOUBLES = "affine", "loss", "activations", "updates"
 
 
 def assert_all_close(results, expected):
@@ -23,16 +26,19 @@ def assert_all_close(results, expected):
 def test_every_instruction_set_matches_float64_with_the_same_bits_at_any_thread_count(case):
     expected = case(reference, Arrays(np.float64))
     assert_all_close(case(reference, Arrays(np.float32)), expected)
+    if case.func.__name__ in IN_DOUBLES:
+        for result, wanted in zip(case(doubles, Arrays(np.float64)), expected, strict=True):
+            assert_close(result, wanted, 1e-12)
     for name in isa.available():
         isa.select(name)
         runs, calls = [], kernels.call_count()
-        for threads in 1, 2, 5:
+        for threads in (1, 2, 5, 16, 64) if name == isa.available()[-1] else (1, 2, 5):
             fastseq.set_num_threads(threads)
             runs.append(case(cpu, Arrays(np.float32)))
         assert kernels.call_count() > calls or case.func is empty or is_left_to_reference(case, "cpu")
         assert_all_close(runs[0], expected)
-        assert_same_bits(runs[1], runs[0])
-        assert_same_bits(runs[2], runs[0])
+        for run in runs[1:]:
+            assert_same_bits(run, runs[0])
 
 
 @pytest.mark.parametrize("options", [{}, {"kv_heads": 2, "L": 200}])
@@ -40,6 +46,18 @@ def test_attention_large_enough_to_prefetch_its_next_block(compiled, options):
     lengths = {"query_lengths": [3, 0, 200, 1, 70, 0], "key_lengths": [3, 2, 140, 9, 0, 5], "N": 5, "heads": 4, "d": 70}
     results = packed_attention(cpu, Arrays(np.float32), **lengths, **options)
     assert_all_close(results, packed_attention(reference, Arrays(np.float64), **lengths, **options))
+
+
+def test_tiny_arrays_of_float64_do_not_reach_the_reference(monkeypatch):
+    assert set(IN_DOUBLES) <= {case.func.__name__ for case in CASES.values()}
+    for name in own_ops(doubles.__name__):
+        monkeypatch.delattr(reference, name)
+    model = fastseq.Sequential(fastseq.Affine(np.ones((2, 3)), np.zeros(3)), fastseq.Sigmoid())
+    loss = fastseq.SoftmaxWithLoss()
+    assert loss.forward(model.forward(np.ones((4, 2))), [0, 0, 0, 1]) == pytest.approx(np.log(3))
+    model.backward(loss.backward())
+    fastseq.SGD(1).update(model.params, model.grads)
+    assert model.params[1].argsort().tolist() == [2, 1, 0]
 
 
 def test_the_table_reaches_every_op():

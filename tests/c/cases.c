@@ -85,7 +85,8 @@ static void product(const int64_t *sizes) {
         fs_product p = {.rows = R, .cols = H, .depth = D, .alpha = 0.5f, .accumulate = variant == 3};
         p.a = matrix(R, D, variant & 1), p.b = matrix(D, H, variant & 2), p.c = rows(R, H);
         if (variant == 1) p.b_sums = floats(H, 1);
-        if (variant % 2 == 0) p.bias = floats(H, 1), p.epilogue = (fs_epilogue){sizes[3], false, rows(R, H), rows(R, H)};
+        if (variant % 2 == 0)
+            p.bias = floats(H, 1), p.epilogue = (fs_epilogue){sizes[3], false, rows(R, H), rows(R, H)};
         succeed(fs_matmul(&p));
         report(p.c.data, R * H);
         if (p.b_sums) report(p.b_sums, H);
@@ -293,18 +294,50 @@ static void cached_attention(const int64_t *sizes) {
 static void updates(const int64_t *sizes) {
     const int64_t count = sizes[0];
     float *param = floats(count, 1), *grad = floats(count, 1), *mean = floats(count, 0), *square = floats(count, 0);
-    double sum;
-    fs_adam_step(&(fs_adam){0.1f, 0.1f, 0.01f, 1e-3f, 0.99f}, param, grad, mean, square, count);
-    fs_momentum_step(&(fs_momentum){0.1f, 0.9f, 1, 0.5f}, param, grad, mean, count);
-    fs_rms_step(&(fs_rms){0.1f, 0.9f, 0.1f, 1e-3f}, param, grad, square, count);
-    fs_add_scaled(param, grad, 0.5f, count), fs_scale(param, 3, count);
-    succeed(fs_sum_squares(param, count, &sum));
-    report(param, count), report(mean, count), report(square, count), report_doubles(&sum, 1);
+    const int64_t cut = count / 3, chosen[] = {0, 2};
+    fs_weight parts[] = {
+        {.param = param,
+         .grad = grad,
+         .mean = mean,
+         .square = square,
+         .count = cut,
+         .rows = chosen,
+         .row_count = 2,
+         .width = cut / 3},
+        {.param = param + cut, .grad = grad + cut, .mean = mean + cut, .square = square + cut, .count = count - cut},
+    };
+    const fs_rule rules[] = {{FS_ADAM, 0.99f, 0.1f, 0.1f, 0.01f, 1e-3f},
+                             {FS_RMS, 1, 0.1f, 0.9f, 0.1f, 1e-3f},
+                             {FS_MOMENTUM, 0.9f, 0.1f, 0.9f, 1, 0.5f},
+                             {FS_DESCENT, 1, 0.5f, 0, 0, 0},
+                             {FS_DECAY, 3, 0, 0, 0, 0}};
+    for (int i = 0; i < 5; i++) {
+        parts[0].rule = parts[1].rule = rules[i];
+        if (rules[i].kind == FS_RMS) parts[0].mean = square, parts[1].mean = square + cut;
+        fs_update(parts, 2);
+    }
+    parts[0] = parts[1]; /* a tie */
+    fs_update(parts, 2);
+    double norms[2];
+    succeed(fs_norms(parts, 2, norms));
+    report(param, count), report(mean, count), report(square, count), report_doubles(norms, 2);
+}
+
+static void doubles(const int64_t *sizes) {
+    const double x[] = {1, -2, 0.5, 3, 0, -1}, W[] = {0.3, -0.1, 0.2, 0.7, -0.4, 0.6}, b[] = {0.1, 0.2, 0.3};
+    const int64_t labels[] = {2, -1, 0}, R = sizes[0];
+    double y[9], slopes[9], dx[6], dW[6], db[3];
+    fs_doubles_affine(x, W, b, y, R, 2, 3);
+    const double loss = fs_doubles_loss(y, labels, slopes, R, 3);
+    fs_doubles_affine_backward(x, W, slopes, dx, dW, db, R, 2, 3);
+    fs_doubles_descend(dW, W, 0.9, 0.1, 6);
+    fs_doubles_sigmoid(dx, y, 2 * R);
+    report_doubles(&loss, 1), report_doubles(y, 2 * R), report_doubles(dW, 6), report_doubles(db, 3);
 }
 
 #define CASE(body, ...)                                   \
     {                                                     \
-        #body "(" #__VA_ARGS__ ")", body, { __VA_ARGS__ } \
+#body "(" #__VA_ARGS__ ")", body, { __VA_ARGS__ } \
     }
 static const struct {
     const char *name;
@@ -358,7 +391,9 @@ static const struct {
     CASE(quantized_product, 131, 1100, 5, 4),
     CASE(windows, 2, 1, 3, 1),
     CASE(windows, 41, 19, 3, 2),
+    CASE(doubles, 3),
     CASE(updates, 3),
+    CASE(doubles, 3),
     CASE(updates, 150001),
 };
 

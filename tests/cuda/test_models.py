@@ -238,3 +238,20 @@ def test_text_batches_take_ids_on_the_device(cupy):
     ids = np.arange(20)
     expected = fastseq.TextBatches(ids, 2, 3)()[0].inputs
     assert np.array_equal(fastseq.TextBatches(to_gpu(ids), 2, 3)()[0].inputs, expected)
+
+
+def test_muon_trains_there_too(cupy, launched):
+    host, device = pair("llama")
+    losses = [trained(model, FAMILIES["llama"].batch().inputs, fastseq.Muon(model, 0.01)) for model in (device, host)]
+    assert_close(*losses, 1e-3)
+
+
+def test_clipping_and_an_update_are_three_launches_for_any_number_of_weights(launched):
+    model = pair("transformer")[1]
+    optimizer = fastseq.AdamW()
+    model.forward(XS, TS)
+    model.backward()
+    launched.clear()
+    fastseq.clip_grads(model.grads, 1e-3)
+    optimizer.update(model.params, model.grads)
+    assert len(model.params) > 50 and list(launched) == ["sum_squares", "update_all", "update_all"]

@@ -22,6 +22,8 @@ class Epilogue(NamedTuple):
 
 
 def affine_forward(x: Array, W: Array, b: Array | None) -> Array:
+    if (y := kernels.small_affine(x, W, b, False)) is not None:
+        return y
     if type(W) is Quantized:
         return quantized.multiplied(x, W, b)
     y = new(len(x), W.shape[1])
@@ -49,6 +51,8 @@ def activated_affine(
 
 
 def affine_backward(x: Array, W: Array, dy: Array, dW: Array | None, db: Array | None, slopes: Saved = None) -> Array:
+    if slopes is None and (dx := kernels.small_affine_backward(x, W, dy, dW, db, False)) is not None:
+        return dx
     dy = matrix(dy)
     dx = new(*x.shape)
     if type(W) is Quantized:

@@ -6,10 +6,11 @@ from fastseq.backends.cpu.arrays import new, rows
 
 
 def loss_forward(scores: Array, labels: Array, smoothing: float) -> tuple[Scalar, Saved]:
-    scores, stats, losses = rows(scores), new(len(labels), 2), np.empty(len(labels))
-    count = max(int(np.count_nonzero(labels >= 0)), 1)
-    kernels.loss_forward(scores, labels, smoothing, stats, losses)
-    return float(losses.sum()) / count, (scores, labels, smoothing, stats, count)
+    scores = rows(scores)
+    stats = new(len(labels), 2)
+    losses = np.empty(len(labels))
+    count = kernels.loss_forward(scores, labels, smoothing, stats, losses) or 1
+    return float(np.add.reduce(losses)) / count, (scores, labels, smoothing, stats, count)
 
 
 def loss_backward(saved: Saved, dloss: float) -> Array:

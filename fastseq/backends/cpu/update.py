@@ -1,73 +1,57 @@
+"""Steps and norms. The kernels take a whole list of arrays at once, if each is one run of memory."""
+
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from fastseq.backends.contract import Array
+from fastseq.backends.contract import Array, Decay, Descent, Rows, Rule, States
 from fastseq.backends.cpu import _fastseq_kernels as kernels
-from fastseq.backends.cpu.arrays import FLOAT32, dense
+from fastseq.backends.cpu.arrays import dense
+
+SMALLEST_FACTOR = 1e-30  # that float32 does not come near flushing to zero
 
 
-def in_memory_order(*arrays: Array) -> tuple[Array, ...]:
-    """Transposes all the arrays if that makes the first one C-ordered, as for a tied weight."""
-    return arrays if arrays[0].flags.c_contiguous or not arrays[0].flags.f_contiguous else tuple(x.T for x in arrays)
+def _update_copies(rule: Rule, param: Array, grads: Sequence[Array], state: list[Array], rows: Array | None) -> None:
+    """For one weight, whose arrays the kernels cannot address as they are. `grads` has its gradient, if any."""
+    changed = [param, *state]
+    if rows is None and param.flags.f_contiguous:  # as a tied weight is
+        changed = [x.T for x in changed]
+        grads = [x.T for x in grads]
+    copies = list(map(dense, changed))
+    kernels.update([rule], copies[:1], list(map(dense, grads)), [[x] for x in copies[1:]], [rows])
+    for x, copy in zip(changed, copies, strict=True):
+        if copy is not x:
+            x[...] = copy
 
 
-def flat(x: Array) -> Array:
-    return np.asarray(x).ravel()  # np.matrix would stay 2-D
-
-
-def update_flat(
-    kernel: Callable[..., None], targets: tuple[Array, ...], sources: tuple[Array, ...], *numbers: float
+def update(
+    rules: Sequence[Rule], params: Sequence[Array], grads: Sequence[Array], states: States, rows: Rows = None
 ) -> None:
-    """Runs kernel(*targets, *sources, *numbers) on flat views, or on flat copies that are then written back."""
-    arrays = *targets, *sources
-    if all([type(x) is np.ndarray and x.dtype is FLOAT32 and x.flags.carray for x in arrays]):  # as nearly all are
-        kernel(*[x.ravel() for x in arrays], *numbers)
-        return
-    arrays = in_memory_order(*arrays)
-    addressable = [dense(x) for x in arrays]
-    kernel(*(flat(x) for x in addressable), *numbers)
-    for target, result in zip(arrays[: len(targets)], addressable, strict=False):
-        if result is not target:
-            target[...] = result
+    if rules and type(rules[0]) is Decay and 0 < abs(factor := rules[0].kept) < SMALLEST_FACTOR:
+        root = math.sqrt(abs(factor))
+        for part in root, math.copysign(root, factor):
+            _update([Decay(part)] * len(rules), params, grads, states, rows)
+    else:
+        _update(rules, params, grads, states, rows)
+
+
+def _update(rules: Sequence[Rule], params: Sequence[Array], grads: Sequence[Array], states: States, rows: Rows) -> None:
+    if not kernels.update(rules, params, grads, states, rows):
+        for i, rule in enumerate(rules):
+            _update_copies(rule, params[i], grads[i : i + 1], [state[i] for state in states], rows[i] if rows else None)
 
 
 def add_scaled(y: Array, x: Array, factor: float) -> None:
-    update_flat(kernels.add_scaled, (y,), (x,), factor)
+    _update([Descent(1.0, -factor)], [y], [x], (), None)
 
 
 def scale(x: Array, factor: float) -> None:
-    if abs(factor) < 1e-30:  # in two steps, since float32 would flush the factor to zero
-        root = math.sqrt(abs(factor))
-        update_flat(kernels.scale, (x,), (), root)
-        factor = math.copysign(root, factor)
-    update_flat(kernels.scale, (x,), (), factor)
+    update([Decay(factor)], [x], (), ())
 
 
 def norms(arrays: Sequence[Array]) -> Array:
-    return np.sqrt([kernels.sum_squares(flat(dense(*in_memory_order(x)))) for x in arrays])
-
-
-def adam_step(
-    param: Array,
-    grad: Array,
-    m: Array,
-    v: Array,
-    rate: float,
-    beta1: float,
-    beta2: float,
-    epsilon: float,
-    kept: float = 1.0,
-) -> None:
-    update_flat(kernels.adam_step, (param, m, v), (grad,), rate, beta1, beta2, epsilon, kept)
-
-
-def momentum_step(
-    param: Array, grad: Array, v: Array, rate: float, momentum: float, v_gain: float, grad_gain: float
-) -> None:
-    update_flat(kernels.momentum_step, (param, v), (grad,), rate, momentum, v_gain, grad_gain)
-
-
-def rms_step(param: Array, grad: Array, h: Array, rate: float, decay: float, gain: float, epsilon: float) -> None:
-    update_flat(kernels.rms_step, (param, h), (grad,), rate, decay, gain, epsilon)
+    found = np.empty(len(arrays))
+    if not kernels.norms(arrays, found):
+        kernels.norms([dense(x.T if x.flags.f_contiguous else x) for x in arrays], found)
+    return found

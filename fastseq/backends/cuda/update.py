@@ -1,58 +1,88 @@
+"""Steps and norms. One launch does a whole list of arrays, which it finds in a table of their addresses."""
+
 from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
 
 import cupy
 import numpy as np
 
-from fastseq.backends.contract import Array
+from fastseq.backends.contract import AdamStep, Array, Decay, Rows, Rule, States
 from fastseq.backends.cuda.arrays import dense, is_dense
 from fastseq.backends.cuda.launcher import launch
 
+CHUNK = 4096  # elements for a block
+ADDRESSES = 4  # in a row of the table: the param's, the gradient's, and two of state
+NUMBERS = 5  # in a rule
 
-def _apply(kernel: str, changed: Sequence[Array], read: Sequence[Array], *numbers: float) -> None:
-    """Goes through all the arrays in the memory order of the first."""
-    if not is_dense(changed[0]) and is_dense(changed[0].T):
-        changed, read = [x.T for x in changed], [x.T for x in read]
-    copies = [dense(x) for x in changed]
-    launch(kernel, copies[0].size, *copies, *map(dense, read), *numbers)
-    for x, copy in zip(changed, copies, strict=True):
-        if copy is not x:
-            x[...] = copy
+
+class Flat(NamedTuple):
+    """One weight's arrays, in the memory order of the first, and as the kernels can address them."""
+
+    given: list[Array]
+    dense: list[Array]
+
+    @classmethod
+    def of(cls, *arrays: Array) -> "Flat":
+        turned = not is_dense(arrays[0]) and is_dense(arrays[0].T)
+        given = [x.T if turned else x for x in arrays]
+        return cls(given, list(map(dense, given)))
+
+    def write_back(self, has_grad: bool) -> None:
+        for i, (x, copy) in enumerate(zip(self.given, self.dense, strict=True)):
+            if copy is not x and not (has_grad and i == 1):
+                x[...] = copy
+
+
+def _launch_over(kernel: str, weights: list[Flat], *others: object) -> None:
+    """A row of the table has a weight's first chunk, its size and its addresses."""
+    table = np.zeros((len(weights), 2 + ADDRESSES), np.int64)
+    for row, weight in zip(table, weights, strict=True):
+        row[1 : 2 + len(weight.dense)] = [weight.dense[0].size, *(x.data.ptr for x in weight.dense)]
+    chunks = -(-table[:, 1] // CHUNK)
+    table[:, 0] = chunks.cumsum() - chunks
+    launch(kernel, int(chunks.sum()), CHUNK, cupy.asarray(table), len(weights), *others)
+
+
+def _are_apart(params: Sequence[Array]) -> bool:
+    """They are not if a tied weight is listed twice."""
+    ordered = sorted(params, key=lambda x: x.data.ptr)
+    are_runs = all(is_dense(x) or is_dense(x.T) for x in params)
+    return are_runs and all(x.data.ptr + 4 * x.size <= after.data.ptr for x, after in pairwise(ordered))
+
+
+def _numbers(rule: Rule) -> list[float]:
+    if isinstance(rule, AdamStep):  # in double, since these are near 1
+        rule = rule._replace(beta1=1 - rule.beta1, beta2=1 - rule.beta2)
+    return [*rule, *[0.0] * (NUMBERS - len(rule))]
+
+
+def update(
+    rules: Sequence[Rule], params: Sequence[Array], grads: Sequence[Array], states: States, rows: Rows = None
+) -> None:
+    assert rows is None  # only a gradient on the host knows its rows
+    places = range(len(params))
+    for together in [places] if params and _are_apart(params) else [[i] for i in places]:
+        weights = [Flat.of(params[i], *grads[i : i + 1], *(state[i] for state in states)) for i in together]
+        numbers = cupy.asarray(np.array([_numbers(rules[i]) for i in together], np.float32))
+        _launch_over("update_all", weights, numbers, rules[0].KIND)
+        for weight in weights:
+            weight.write_back(has_grad=not isinstance(rules[0], Decay))
 
 
 def add_scaled(y: Array, x: Array, factor: float) -> None:
-    _apply("add_scaled", [y], [x], factor)
+    weight = Flat.of(y, x)
+    launch("add_scaled", y.size, *weight.dense, factor)
+    weight.write_back(has_grad=True)
 
 
 def scale(x: Array, factor: float) -> None:
-    _apply("scale", [x], [], factor)
+    weight = Flat.of(x)
+    launch("scale", x.size, *weight.dense, factor)
+    weight.write_back(has_grad=False)
 
 
 def norms(arrays: Sequence[Array]) -> Array:
     sums = cupy.zeros(len(arrays), np.float64)
-    for slot, x in enumerate(arrays):
-        launch("sum_squares", x.size, x.T if x.flags.f_contiguous else dense(x), sums, slot)
+    _launch_over("sum_squares", list(map(Flat.of, arrays)), sums)
     return cupy.sqrt(sums)
-
-
-def adam_step(
-    param: Array,
-    grad: Array,
-    m: Array,
-    v: Array,
-    rate: float,
-    beta1: float,
-    beta2: float,
-    epsilon: float,
-    kept: float = 1.0,
-) -> None:
-    _apply("adam_step", [param, m, v], [grad], rate, 1 - beta1, 1 - beta2, epsilon, kept)
-
-
-def momentum_step(
-    param: Array, grad: Array, v: Array, rate: float, momentum: float, v_gain: float, grad_gain: float
-) -> None:
-    _apply("momentum_step", [param, v], [grad], rate, momentum, v_gain, grad_gain)
-
-
-def rms_step(param: Array, grad: Array, h: Array, rate: float, decay: float, gain: float, epsilon: float) -> None:
-    _apply("rms_step", [param, h], [grad], rate, decay, gain, epsilon)

@@ -3,7 +3,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fastseq.backends.contract import Array
+from fastseq.backends.contract import AdamStep, Array, Decay, Descent, MomentumStep, RmsStep, Rows, Rule, States
 from fastseq.backends.devices import array_module
 
 
@@ -26,30 +26,36 @@ def norms(arrays: Sequence[Array]) -> Array:
     return np.array([_norm(x) for x in arrays])
 
 
-def adam_step(
-    param: Array,
-    grad: Array,
-    m: Array,
-    v: Array,
-    rate: float,
-    beta1: float,
-    beta2: float,
-    epsilon: float,
-    kept: float = 1.0,
+def _step(rule: Rule, param: Array, grad: Array, *state: Array) -> None:
+    if rule.kept != 1:
+        param *= rule.kept
+    if isinstance(rule, Descent):
+        param -= rule.rate * grad
+    elif isinstance(rule, MomentumStep):
+        (v,) = state
+        v[...] = rule.momentum * v - rule.rate * grad
+        param += rule.v_gain * v + rule.grad_gain * grad
+    elif isinstance(rule, RmsStep):
+        (h,) = state
+        h[...] = rule.decay * h + rule.gain * grad * grad
+        param -= rule.rate * grad / (array_module(h).sqrt(h) + rule.epsilon)
+    elif isinstance(rule, AdamStep):
+        m, v = state
+        m += (1 - rule.beta1) * (grad - m)
+        v += (1 - rule.beta2) * (grad * grad - v)
+        param -= rule.rate * m / (array_module(v).sqrt(v) + rule.epsilon)
+
+
+def update(
+    rules: Sequence[Rule], params: Sequence[Array], grads: Sequence[Array], states: States, rows: Rows = None
 ) -> None:
-    m += (1 - beta1) * (grad - m)
-    v += (1 - beta2) * (grad * grad - v)
-    param *= kept
-    param -= rate * m / (array_module(v).sqrt(v) + epsilon)
-
-
-def momentum_step(
-    param: Array, grad: Array, v: Array, rate: float, momentum: float, v_gain: float, grad_gain: float
-) -> None:
-    v[...] = momentum * v - rate * grad
-    param += v_gain * v + grad_gain * grad
-
-
-def rms_step(param: Array, grad: Array, h: Array, rate: float, decay: float, gain: float, epsilon: float) -> None:
-    h[...] = decay * h + gain * grad * grad
-    param -= rate * grad / (array_module(h).sqrt(h) + epsilon)
+    for i, (rule, param) in enumerate(zip(rules, params, strict=True)):
+        grad = param if isinstance(rule, Decay) else grads[i]
+        changed = [param, *(state[i] for state in states)]
+        if rows is None or (chosen := rows[i]) is None:
+            _step(rule, param, grad, *changed[1:])
+            continue
+        parts = [x[chosen] for x in changed]
+        _step(rule, parts[0], grad[chosen], *parts[1:])
+        for x, part in zip(changed, parts, strict=True):
+            x[chosen] = part

@@ -31,7 +31,7 @@ LAPTOP: Settings = {
         "mlp_bias": False,
         "model_type": "llama",
     },
-    "optimizer": {"lr": 0.002, "beta1": 0.9, "beta2": 0.99, "weight_decay": 0.1, "eps": 1e-8},
+    "optimizer": {"kind": "adamw", "lr": 0.002, "beta1": 0.9, "beta2": 0.99, "weight_decay": 0.1, "eps": 1e-8},
     "training": PLAN
     | {
         "max_steps": 2000,
@@ -44,7 +44,7 @@ LAPTOP: Settings = {
     },
 }
 # A key that is added to LAPTOP goes here too, with the value that keeps the behaviour of runs saved without it.
-ADDED: Settings = {"text": {"special": False}, "model": {"pre_norm": True}}
+ADDED: Settings = {"text": {"special": False}, "model": {"pre_norm": True}, "optimizer": {"kind": "adamw"}}
 # As changes to LAPTOP.
 PRESETS: dict[str, Settings] = {
     "laptop": {},
@@ -53,6 +53,26 @@ PRESETS: dict[str, Settings] = {
         "model": {"d_model": 128, "d_ff": 512, "dropout": 0.0, "mem_len": 64},
         "optimizer": {"lr": 0.003},
         "training": {"checkpoint_every": 500, "average": 1},
+    },
+    "fast": {
+        "text": {"tokenizer": "char", "vocab_size": 20000, "batch_size": 12, "time_size": 64},
+        "model": {
+            "arch": "llama",
+            "model_type": "qwen3",
+            "d_model": 128,
+            "n_layers": 2,
+            "d_ff": 344,
+            "dropout": 0.0,
+            "mem_len": 64,
+        },
+        "optimizer": {"kind": "muon", "lr": 0.008},
+        "training": {
+            "max_steps": 1300,
+            "schedule": "linear",
+            "warmup_steps": 30,
+            "checkpoint_every": 650,
+            "average": 1,
+        },
     },
     "word": {
         "text": {"tokenizer": "word", "vocab_size": 20000, "batch_size": 32, "time_size": 64},

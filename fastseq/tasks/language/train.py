@@ -19,7 +19,6 @@ from fastseq.data.untrained import END, MERGES_SAMPLE, START
 from fastseq.data.vocabularies import KINDS, train_on_running_text
 from fastseq.files import StrPath
 from fastseq.models.bases.state import is_stateful
-from fastseq.optim.optimizers import AdamW
 from fastseq.optim.ties import untied
 from fastseq.tasks.language.architectures import ARCHITECTURES, TASK, batch_shape, build_model
 from fastseq.tasks.language.folders import allow_drawing, generation_of, open_model, restore_generation
@@ -31,7 +30,7 @@ from fastseq.training.loop import fit
 from fastseq.training.plan import TrainingPlan
 from fastseq.training.report import speaker
 from fastseq.training.run_start import Request, check_free, own_folder, run_to_resume
-from fastseq.training.settings import Preset, Settings, resolve, resumed, saved_settings
+from fastseq.training.settings import Preset, Settings, optimizer_maker, resolve, resumed, saved_settings
 from fastseq.training.team import working_together
 from fastseq.weights.moving import Device
 
@@ -104,8 +103,8 @@ def train_lm(
         else:
             chosen = saved.settings
             preset = saved.config.get("preset")
-        plan, optimizer = TrainingPlan(**chosen["training"]), AdamW(**chosen["optimizer"])
-        checks.positive("lr", optimizer.lr)
+        plan = TrainingPlan(**chosen["training"])
+        optimizer_for = optimizer_maker(chosen["optimizer"])
         if saved is not None:
             tokenizer = team.from_leader(partial(load_tokenizer, out, saved.config, with_weights=False))
             vocab_size = saved.config.get("vocab_size")
@@ -118,6 +117,7 @@ def train_lm(
             assign(model.params, initial.model.params)
         restore_generation(model, saved.config if saved else generation_of(initial and initial.model))
         del initial
+        optimizer = optimizer_for(model)
         move(model)
         batch_size, time_size = batch_shape(chosen["text"], model)
 

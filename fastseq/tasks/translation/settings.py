@@ -25,8 +25,10 @@ LAPTOP: Settings = {
         "label_smoothing": 0.1,
         "activation": "relu",
         "pre_norm": True,
+        "rotary": False,
+        "gated": False,
     },
-    "optimizer": {"lr": 0.003, "beta1": 0.9, "beta2": 0.98, "weight_decay": 0.1, "eps": 1e-8},
+    "optimizer": {"kind": "adamw", "lr": 0.003, "beta1": 0.9, "beta2": 0.98, "weight_decay": 0.1, "eps": 1e-8},
     "training": PLAN
     | {
         "max_steps": 3800,
@@ -39,10 +41,21 @@ LAPTOP: Settings = {
     },
 }
 # A key that is added to LAPTOP goes here too, with the value that keeps the behaviour of runs saved without it.
-ADDED: Settings = {}
+ADDED: Settings = {"model": {"rotary": False, "gated": False}, "optimizer": {"kind": "adamw"}}
 # As changes to LAPTOP.
 PRESETS: dict[str, Settings] = {
     "laptop": {},
+    "fast": {
+        "model": {"d_ff": 352, "activation": "swish", "rotary": True, "gated": True},
+        "optimizer": {"kind": "muon", "lr": 0.005},
+        "training": {
+            "max_steps": 1500,
+            "schedule": "linear",
+            "warmup_steps": 100,
+            "checkpoint_every": 250,
+            "average": 1,
+        },
+    },
     "tiny": {
         "text": {"vocab_size": 1000, "batch_tokens": 1000},
         "model": {"d_model": 64, "n_layers": 2, "d_ff": 128},
@@ -102,5 +115,6 @@ def build_model(
     encoders, decoders = (
         checks.whole_number(name, options.get(name), 1, MOST_LAYERS) for name in ("n_layers", "n_decoder_layers")
     )
-    weights = vocab_size * D + (encoders + decoders) * (4 * D * D + 2 * D * F) + decoders * 4 * D * D
+    products = 3 if options.get("gated") else 2
+    weights = vocab_size * D + (encoders + decoders) * (4 * D * D + products * D * F) + decoders * 4 * D * D
     return seeded_model(partial(Transformer, vocab_size, **options), seed, weights, most_weights)

@@ -7,7 +7,6 @@ from fastseq import checks
 from fastseq.data.untrained import KINDS
 from fastseq.data.vocabularies import train_on_sentences
 from fastseq.files import StrPath
-from fastseq.optim.optimizers import AdamW
 from fastseq.tasks.translation.pairs import Pairs, Parallel
 from fastseq.tasks.translation.settings import ADDED, LAPTOP, TASK, build_model, checked_max_length, preset_settings
 from fastseq.tasks.translation.translator import Translator
@@ -17,7 +16,7 @@ from fastseq.training.loop import fit
 from fastseq.training.plan import TrainingPlan
 from fastseq.training.report import speaker
 from fastseq.training.run_start import Request, check_free, own_folder, run_to_resume
-from fastseq.training.settings import Preset, Settings, resolve, resumed, saved_settings
+from fastseq.training.settings import Preset, Settings, optimizer_maker, resolve, resumed, saved_settings
 from fastseq.training.team import working_together
 from fastseq.weights.moving import Device
 
@@ -82,8 +81,9 @@ def train_translation(
         else:
             chosen = saved.settings
             preset = saved.config.get("preset")
-        text, plan, optimizer = chosen["text"], TrainingPlan(**chosen["training"]), AdamW(**chosen["optimizer"])
-        checks.positive("lr", optimizer.lr)
+        text = chosen["text"]
+        plan = TrainingPlan(**chosen["training"])
+        optimizer_for = optimizer_maker(chosen["optimizer"])
         max_length, max_tokens = checked_max_length(text), checks.whole_number("batch_tokens", text["batch_tokens"], 1)
         facts = {"preset": preset, "init": None if init is None else str(init), "data": checksums(chosen)}
         for pairs in corpora:
@@ -103,6 +103,7 @@ def train_translation(
         model = build_model(len(tokenizer), chosen["model"], plan.seed)
         if initial is not None:
             assign(model.params, initial.model.params)
+        optimizer = optimizer_for(model)
         move(model)
         if valid is None:
             corpora.append(corpora[0].hold_out())

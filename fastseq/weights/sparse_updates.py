@@ -1,0 +1,25 @@
+"""Opting in to updates of only those rows of an embedding that a step has read."""
+
+from typing import Any
+
+import numpy as np
+
+from fastseq import checks
+from fastseq.layers.embedding import TableLayer
+from fastseq.layers.protocol.arrays_within import swap_arrays
+from fastseq.layers.protocol.parts import all_layers
+from fastseq.optim.sparse import SparseGradient, sparse_copy
+
+
+def use_sparse_updates(model: Any) -> None:
+    """From now on, our optimizers leave a row of its embeddings, and that row's state, alone in a step that skips it.
+
+    For SGD and AdaGrad that changes nothing but the time. A row's momentum no longer moves it between its steps.
+    """
+    checks.layer("model", model)
+    grads = [layer.grads[0] for layer in all_layers(model) if isinstance(layer, TableLayer)]
+    if not any(type(grad) in (np.ndarray, SparseGradient) for grad in grads):
+        raise ValueError(
+            f"this {type(model).__name__} has no Embedding, or other table of rows, that trains on the host"
+        )
+    swap_arrays(model, {id(grad): sparse_copy(grad) for grad in grads if type(grad) is np.ndarray})
