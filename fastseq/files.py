@@ -107,8 +107,8 @@ def writing_to(folder: Path) -> Iterator[None]:
                     path.rmdir()
 
 
-def files_in(folder: StrPath, suffixes: Sequence[str]) -> list[Path]:
-    """Those with one of the suffixes, at any depth and in order. Hidden ones are left out. There must be some."""
+def files_in(folder: StrPath, suffixes: Sequence[str], others: Sequence[str] = ()) -> list[Path]:
+    """Those with one of the suffixes or the `others`, in order and at any depth, but not hidden. There must be some."""
     found: list[Path] = []
     seen: set[Path] = set()  # since links are followed
 
@@ -118,7 +118,7 @@ def files_in(folder: StrPath, suffixes: Sequence[str]) -> list[Path]:
     for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
         seen.add(Path(parent).resolve())
         folders[:] = sorted(x for x in folders if not x.startswith(".") and Path(parent, x).resolve() not in seen)
-        found += [Path(parent, x) for x in names if not x.startswith(".") and x.lower().endswith(tuple(suffixes))]
+        found += [Path(parent, x) for x in names if not x.startswith(".") and x.lower().endswith((*suffixes, *others))]
     if not found:
         raise ValueError(f"{folder} is a folder, and holds no file that ends in {', '.join(suffixes)}")
     return sorted(found)

@@ -74,8 +74,9 @@ def _quantize(options: argparse.Namespace) -> None:
 def _parsed(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> argparse.Namespace:
     """argparse takes a list of files in one run, but people put options among them."""
     options, others = parser.parse_known_args(argv)
-    if hasattr(options, "files") and not any(word.startswith("-") for word in others):
-        options.files += others
+    last_option = others.index("--") if "--" in others else len(others)
+    if hasattr(options, "files") and not any(word.startswith("-") for word in others[:last_option]):
+        options.files += others[:last_option] + others[last_option + 1 :]
     elif others:
         parser.error(f"unrecognized arguments: {' '.join(others)}")
     return options

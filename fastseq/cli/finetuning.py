@@ -188,12 +188,18 @@ def add_evaluate(parser: argparse.ArgumentParser) -> None:
     _add_row_options(group)
 
 
+def _refuse_others(options: argparse.Namespace, names: list[str]) -> None:
+    if others := set(given(options, *ROW_OPTIONS, "special", "prefix")) - {"test", *names}:
+        raise ValueError(f"--{min(others).replace('_', '-')} is not for scoring this kind of model")
+
+
 def evaluate(options: argparse.Namespace) -> None:
     """The rows are read as the model's own run read them, unless the options say otherwise."""
     if not options.test or given(options, "text", "data", "src", "tgt", "mem_len", "time_size", "beam"):
         raise ValueError("a fine-tuned model is scored on --test, with no option for running text or for a translator")
     files = hub.ModelFiles(options.model, options.revision)
-    if family_of(files) is ViT and set(given(options, *ROW_OPTIONS, "special", "prefix")) == {"test"}:
+    if family_of(files) is ViT:
+        _refuse_others(options, [])
         media.evaluate(options)
         return
     check_reads_text(files)
@@ -201,8 +207,7 @@ def evaluate(options: argparse.Namespace) -> None:
     trained = record.read(found.parent).get("data", {}) if found else {}
     names = ["text_column", "label_column"] if is_encoder(files) else ["chat", "special", "max_length"]
     names = ["special", "max_length", "prefix"] if is_text_to_text(files) else names
-    if others := set(given(options, *ROW_OPTIONS, "special", "prefix")) - {"test", *names}:
-        raise ValueError(f"--{min(others).replace('_', '-')} is not for scoring this kind of model")
+    _refuse_others(options, names)
     reading = {name: trained[name] for name in names if name in trained} | given(options, *names)
     if is_encoder(files):
         found_names = read_records(options.test, options.encoding)[0].fields

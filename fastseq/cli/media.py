@@ -3,16 +3,20 @@
 import argparse
 import io
 import itertools
+import os
+import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from fastseq import checks
 from fastseq.cli.language import add_revision
 from fastseq.cli.options import Faults, add_device, add_weights, write
 from fastseq.data import audio, images
+from fastseq.extras import require
 from fastseq.files import files_in, write_atomically
 from fastseq.tasks.meter import Meter
 from fastseq.tasks.speech.transcriber import Transcriber
@@ -22,6 +26,9 @@ from fastseq.training.report import tell
 from fastseq.weights.packing import packed
 
 DRAWN_FORMATS = {".jpg": "JPEG", ".jpeg": "JPEG", ".png": "PNG"}
+DRAWN_NAME = re.compile(r"\.boxes\d*\.jpg$")
+SOFTWARE_TAG = 0x0131  # of EXIF
+DRAWN_BY = "fastseq detect"
 WORTH_PACKING = 8  # pictures
 
 
@@ -45,11 +52,16 @@ def _row(*fields: object) -> str:
     return "\t".join(cleaned) + "\n"
 
 
-def _expanded(names: Sequence[str], suffixes: Sequence[str], faults: Faults) -> list[str]:
+def _expanded(names: Sequence[str], kind: ModuleType, faults: Faults) -> list[str]:
+    """`kind` is the module that reads them."""
     paths = []
     for name in names:
         try:
-            paths += list(map(str, files_in(name, suffixes))) if name and Path(name).is_dir() else [name]
+            paths += (
+                list(map(str, files_in(name, kind.SUFFIXES, kind.UNREADABLE)))
+                if name and Path(name).is_dir()
+                else [name]
+            )
         except (OSError, ValueError) as error:
             faults.note(error)
     return paths
@@ -79,7 +91,7 @@ def classify(options: argparse.Namespace) -> None:
         raise ValueError(f"{options.model} labels pictures; name their files, or folders of them")
     checks.whole_number("top", options.top, 1)
     faults = Faults()
-    paths = _expanded(options.files, images.SUFFIXES, faults)
+    paths = _expanded(options.files, images, faults)
     classifier = _load(ImageClassifier, options)
 
     def rows_of(path: str) -> Iterator[str]:
@@ -105,27 +117,43 @@ def add_detect(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(action=_detect)
 
 
+def _may_replace(path: Path) -> bool:
+    """Only a picture that was drawn here may be written over."""
+    try:
+        with require("PIL.Image").open(path, formats=["JPEG", "PNG"]) as image:
+            return image.getexif().get(SOFTWARE_TAG) == DRAWN_BY
+    except Exception:  # each decoder has its own kinds
+        return not os.path.lexists(path)
+
+
 def _drawn_names(paths: Sequence[str], out: Path) -> dict[str, Path]:
     """None is that of an input, or of another result."""
-    taken = {str(Path(path).resolve()).casefold() for path in paths}
+    taken = {os.path.realpath(path).casefold() for path in paths}
+
+    def take(name: Path) -> bool:
+        key = os.path.realpath(name).casefold()
+        is_free = key not in taken and _may_replace(name)
+        taken.add(key)
+        return is_free
+
     if out.suffix.lower() in images.SUFFIXES and not out.is_dir():
-        if len(paths) > 1 or out.suffix.lower() not in DRAWN_FORMATS or str(out.resolve()).casefold() in taken:
-            raise ValueError(f"--out must be a folder, or for one picture another .png or .jpg, not {out}")
+        if len(paths) > 1 or out.suffix.lower() not in DRAWN_FORMATS:
+            raise ValueError(f"--out must be a folder, or for one picture a .png or a .jpg, not {out}")
+        if not take(out):
+            raise FileExistsError(f"{out} is a file of your own, and would be lost; choose another --out")
         return dict.fromkeys(paths, out)
     names = {}
     for path in dict.fromkeys(paths):
-        for count in itertools.count(1):
-            names[path] = out / f"{Path(path).stem}.boxes{count if count > 1 else ''}.jpg"
-            if (key := str(names[path].resolve()).casefold()) not in taken:
-                taken.add(key)
-                break
+        choices = (out / f"{Path(path).stem}.boxes{count if count > 1 else ''}.jpg" for count in itertools.count(1))
+        names[path] = next(filter(take, choices))
     return names
 
 
 def _detect(options: argparse.Namespace) -> None:
     checks.number("threshold", options.threshold, 0, 1)
     faults = Faults()
-    paths = _expanded(options.files, images.SUFFIXES, faults)
+    paths = _expanded(options.files, images, faults)
+    paths = [path for path in paths if path in options.files or not DRAWN_NAME.search(path)]
     drawn_names = {} if options.out is None else _drawn_names(paths, Path(options.out))
     detector = _load(Detector, options)
     for folder in {name.parent for name in drawn_names.values()}:
@@ -140,8 +168,11 @@ def _detect(options: argparse.Namespace) -> None:
             tell(_row(f"{path}: no object is likelier than {options.threshold:g}").rstrip())
         if name := drawn_names.get(path):
             content = io.BytesIO()
-            detector.draw(image, found).save(content, DRAWN_FORMATS[name.suffix.lower()], quality=90)
+            exif = require("PIL.Image").Exif()
+            exif[SOFTWARE_TAG] = DRAWN_BY
+            detector.draw(image, found).save(content, DRAWN_FORMATS[name.suffix.lower()], quality=90, exif=exif)
             write_atomically(name, content.getvalue())
+            tell(_row(f"{path}: wrote {name}").rstrip())
 
     with _for_many(detector.model, paths):
         _write_each(paths, rows_of, faults)
@@ -151,13 +182,13 @@ def add_transcribe(parser: argparse.ArgumentParser) -> None:
     _add_files(parser, "Whisper", "recordings")
     parser.add_argument("--language", metavar="CODE", help="that is spoken, such as en or ja (default: detected)")
     parser.add_argument("--translate", action="store_true", help="write English, whatever is spoken")
-    parser.add_argument("--times", action="store_true", help="begin each line with its start and end, in seconds")
+    parser.add_argument("--times", action="store_true", help="begin each line with the seconds between which it lies")
     parser.set_defaults(action=_transcribe)
 
 
 def _transcribe(options: argparse.Namespace) -> None:
     faults = Faults()
-    paths = _expanded(options.files, audio.SUFFIXES, faults)
+    paths = _expanded(options.files, audio, faults)
     transcriber = _load(Transcriber, options)
     asked = {"language": options.language, "translate": options.translate}
     transcriber.stream([0.0], rate=audio.SPEECH_RATE, **asked)  # checks them, or each file would take the blame

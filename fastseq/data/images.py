@@ -15,7 +15,8 @@ from fastseq.files import StrPath, files_in
 
 MOST_PIXELS = 170_000_000
 FORMATS = "JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM"  # Pillow hands some others to outside programs
-SUFFIXES = ".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".gif", ".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".heic"
+SUFFIXES = ".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".gif", ".bmp", ".tif", ".tiff", ".ppm", ".pgm"
+UNREADABLE = (".heic",)  # and so named in an error, not passed over
 Picture = Any  # a file's name, an image of Pillow's, or bytes (H, W) or (H, W, channels)
 
 
@@ -36,17 +37,19 @@ def _as_shown(image: Any) -> Any:
 
 def _opened(path: StrPath) -> Any:
     pillow = require("PIL.Image")
+    pillow.init()
+    formats = [name for name in FORMATS if name in pillow.OPEN]  # AVIF came with Pillow 11.2
     too_large = f"it has more than {MOST_PIXELS:,} pixels"
     with Path(path).open("rb") as file, warnings.catch_warnings(action="ignore"):  # of odd metadata, and of size
         try:
-            image = pillow.open(file, formats=FORMATS)
+            image = pillow.open(file, formats=formats)
             if image.width * image.height <= MOST_PIXELS:
                 return _as_shown(image)
             cause = too_large
         except pillow.DecompressionBombError:
             cause = too_large
         except pillow.UnidentifiedImageError:
-            cause = f"it is none of {', '.join(FORMATS)}"
+            cause = f"it is none of {', '.join(formats)}; convert it to one" if file.seek(0, 2) else "it is empty"
         except Exception as error:  # each decoder has its own kinds
             cause = str(error) or type(error).__name__
     raise ValueError(f"{path} cannot be read as a picture: {cause}")
@@ -58,6 +61,8 @@ def as_image(picture: Picture) -> Any:
         return _opened(picture)
     pillow = require("PIL.Image")
     if not isinstance(picture, pillow.Image):
+        if isinstance(picture, list | tuple):
+            raise TypeError("a picture is a file's name, an image of Pillow's or an array, not a list")
         values = checks.array("a picture", picture)
         if values.dtype != np.uint8 or values.ndim < 2 or values.shape[2:] not in ((), (1,), (3,), (4,)):
             raise ValueError(
@@ -77,7 +82,7 @@ def read_image(path: StrPath) -> Array:
 def labelled_pictures(folder: StrPath) -> list[Record]:
     """From a folder with a folder for each class. A record's place is its file."""
     records = []
-    for path in files_in(folder, SUFFIXES):
+    for path in files_in(folder, SUFFIXES, UNREADABLE):
         name = path.relative_to(folder)
         if len(name.parts) < 2:
             raise ValueError(f"{path} has no class: each picture must be in a folder that is named after its class")

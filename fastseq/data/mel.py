@@ -42,7 +42,7 @@ def log_mel(samples: ArrayLike, n_mels: int = 80, n_frames: int = 3000) -> Array
             f"samples lasts {len(samples) / SPEECH_RATE:.2f} s, but {n_frames:,} frames hold {room / SPEECH_RATE:g} s"
         )
     if not (np.abs(samples) <= LOUDEST).all():
-        raise ValueError("samples holds NaN, or values far past full scale")
+        raise ValueError("samples holds NaN, or values far outside -1 to 1")
     padded = np.pad(np.pad(samples, (0, room - len(samples))), WINDOW // 2, "reflect")
     heard = min((len(samples) + WINDOW // 2) // HOP + 1, n_frames)  # the later frames are all zeros
     frames = sliding_window_view(padded, WINDOW)[::HOP][:heard] * np.hanning(WINDOW + 1)[:-1]

@@ -55,6 +55,7 @@ RENAMED = {
     r"intermediate\.dense": "mlp.fc1",
     r"output\.dense": "mlp.fc2",
 }
+NEW_HEAD_STD = 0.01
 UNNEEDED = r"(pooler|classifier|decoder)\..+|embeddings\.mask_token"
 
 
@@ -229,7 +230,8 @@ class ViT(ChainedModel, PretrainedModel):
         views = model.checkpoint_views(model.named_params()) | dict(model.unused_pooler)
         if n_classes == saved_classes:
             model.labels = labels_in(checkpoint, n_classes)
-        elif n_classes is not None:  # a new head starts at zero, as in the paper
+        elif n_classes is not None:
+            model.output_layer = Fresh(1, NEW_HEAD_STD).affine(options["d_model"], n_classes)
             del views["classifier.weight"], views["classifier.bias"]
         checkpoint.fill(views, unneeded=UNNEEDED)
         return model

@@ -1,5 +1,6 @@
 """Progress through long work other than training."""
 
+import math
 import time
 from collections.abc import Callable
 
@@ -10,7 +11,7 @@ class Meter:
     """Says how far the work has come, now and then. Work that is soon over says nothing."""
 
     def __init__(self, total: float, unit: str, say: Callable[[str], None]) -> None:
-        self._ending = f"of {total:,.0f} {unit}"
+        self._ending = f"of {total:,.0f} {unit}" if math.isfinite(total) else unit
         self._say = say
         self._said = time.monotonic()
 

@@ -40,7 +40,7 @@ def is_text_to_text(files: hub.ModelFiles) -> bool:
 
 
 def reads_text(files: hub.ModelFiles) -> bool:
-    return family_of(files).__name__ not in USES
+    return getattr(family_of(files), "input_kind", "text") == "text"
 
 
 def check_reads_text(files: hub.ModelFiles) -> None:

@@ -27,8 +27,8 @@ PREFIX = "base_model.model."
 VERSION = "1"  # of what fastseq adds, in the metadata of WEIGHTS
 MATRIX = re.compile(r"(.+)\.lora_([AB])\.weight")
 TASKS = {"sequence": "SEQ_CLS", "token": "TOKEN_CLS"}  # by head
-CLASS_HEADS = *TASKS, "image"
-CLASS_BIASES = "classifier.out_proj.bias", "classifier.bias", "logits_proj.bias"
+CLASS_HEADS = *TASKS, "image", "detection"
+CLASS_BIASES = "classifier.out_proj.bias", "classifier.bias", "logits_proj.bias", "class_labels_classifier.bias"
 HEAD_PARTS = "head_layer.", "output_layer."
 # Each of these changes the arithmetic if it is set.
 UNSUPPORTED = (
@@ -213,7 +213,9 @@ class Adapter:
     @property
     def n_classes(self) -> int | None:
         found = next(filter(None, map(self._tensors.get, CLASS_BIASES)), None)
-        return found.shape[0] if self.head in CLASS_HEADS and found and found.shape else None
+        if self.head not in CLASS_HEADS or not (found and found.shape):
+            return None
+        return found.shape[0] - (self.head == "detection")  # whose last score is for no object
 
     def _labels(self) -> list[str] | None:
         facts = metadata_of(self._path)

@@ -88,7 +88,7 @@ class PretrainedModel(BaseModel):
         ids = {key: checkpoint.config.get(key) for key in CARRIED}
         vocab_size = getattr(model, "vocab_size", 0)
         model._carried = {key: i for key, i in ids.items() if type(i) is int and 0 <= i < vocab_size}
-        if model.input_kind != "text":
+        if model.input_kind in ("image", "audio"):
             model.preprocessing = checkpoint._preprocessing()
         if model.generation is not None:
             model._carried_generation = checkpoint._unread_generation()
@@ -124,8 +124,10 @@ class PretrainedModel(BaseModel):
                 ids = {key: config.get(key) for key in (*CARRIED, "decoder_start_token_id")}
                 whole = ids | dict(self._carried_generation) | rules
                 write_json(path / generation_config.FILE, {key: x for key, x in whole.items() if x is not None})
-            if self.preprocessing is not None:
-                write_json(path / hub.PREPROCESSING, dict(self.preprocessing))
+            if self.input_kind in ("image", "audio") and self.preprocessing is None:
+                (path / hub.PREPROCESSING).unlink(missing_ok=True)
+            elif self.input_kind in ("image", "audio"):
+                write_json(path / hub.PREPROCESSING, dict(self.preprocessing or {}))
             write_json(path / hub.CONFIG, config)
 
 

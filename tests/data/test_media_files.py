@@ -84,3 +84,14 @@ def test_log_mel_gives_the_recorded_features(compiled):
     assert features.shape == (80, 3000) and (features[:, 15:] == features.min()).all()
     with pytest.raises(ValueError, match=r"12 frames hold 0\.12 s"):
         fastseq.log_mel(r["samples"], 80, 12)
+
+
+def test_sound_that_libsndfile_would_pass_over_is_an_error(tmp_path):
+    noise = np.random.uniform(-0.5, 0.5, 48_000)
+    for name in "a.mp3", "a.ogg", "a.wav":
+        soundfile.write(path := tmp_path / name, noise, 16_000)
+        assert len(fastseq.read_audio(path)) == len(noise)
+        whole = path.read_bytes()
+        path.write_bytes(whole[:4] + bytes(4) + whole[8:40] + bytes(4) + whole[44:] if name == "a.wav" else 2 * whole)
+        with pytest.raises(ValueError, match=r"only the first [03] s"):
+            fastseq.read_audio(path)

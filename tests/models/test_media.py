@@ -102,6 +102,9 @@ def test_a_checkpoint_goes_out_and_comes_back(name, tmp_path):
     assert (again.architecture(), again.preprocessing) == (model.architecture(), model.preprocessing)
     assert getattr(again.loss_layer, "overlap_weight", 3) == 3
     assert set(load_file(tmp_path / "model.safetensors")) == set(load_file(SAVED / name / "model.safetensors"))
+    model.preprocessing = None
+    model.save_pretrained(tmp_path)
+    assert fastseq.from_pretrained(tmp_path).preprocessing is None
 
 
 @pytest.mark.parametrize("name", NAMES[:3])
@@ -169,10 +172,15 @@ def test_an_adapter_of_a_vit_may_have_a_checkpoints_names(tmp_path, compiled):
 
 
 @pytest.mark.parametrize("name", ["vit", "detr"])
-def test_other_classes_get_a_new_head(name, compiled):
+def test_other_classes_get_a_new_head_which_an_adapter_keeps(name, tmp_path, compiled):
     model = fastseq.from_pretrained(SAVED / name, n_classes=6)
     assert model.labels is None and model.architecture()["n_classes"] == 6
-    assert not scores(model, name).any()
+    model.labels = list("abcdef")
+    fastseq.add_lora(model, 2)
+    fastseq.save_adapter(model, tmp_path)
+    again = fastseq.from_pretrained(tmp_path)
+    assert again.labels == model.labels and 0 < np.abs(scores(model, name)).max() < 0.5
+    assert_close(scores(again, name), scores(model, name))
 
 
 def test_a_vit_with_no_head_encodes_and_takes_a_gradient(tmp_path, compiled):

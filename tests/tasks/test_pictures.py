@@ -88,8 +88,11 @@ def test_detect_draws_each_picture_and_writes_over_none(folder, capsys, compiled
     status, rows, _ = run(capsys, "detect", DETR, *files, "--threshold", 0, "--out", folder)
     assert status == 0 and np.shape(rows) == (15, 7) and files[2].read_bytes() == before
     assert len(list(folder.glob("*.jpg"))) == 4
-    assert run(capsys, "detect", DETR, files[0], "--out", files[0])[0] == 1
-    assert run(capsys, "detect", DETR, files[0], "--out", folder / "one.png")[0] == 0
+    for out, status in (files[0], 1), (files[1], 1), (folder / "one.png", 0), (folder / "one.png", 0):
+        assert run(capsys, "detect", DETR, files[0], "--out", out)[0] == status
+    for _ in range(2):
+        run(capsys, "detect", DETR, folder / "red", "--out", folder / "red")
+    assert len(list(folder.glob("red/*.jpg"))) == 8
     assert fastseq.read_image(folder / "one.png").shape == (9, 12, 3)
 
 
@@ -116,7 +119,14 @@ def test_finetune_learns_a_folder_and_its_result_is_scored_and_exported(
 
 def test_each_command_says_what_a_model_of_another_kind_is_for(folder, tmp_path, capsys):
     out = "--out", tmp_path / "out"
+    for split in "train", "val":
+        shutil.copytree(folder, tmp_path / "splits" / split)
+    (folder / "phone").mkdir()
+    (folder / "phone/a.HEIC").write_text("unread")
     for words, message in [
+        (["finetune", VIT, "--train", tmp_path / "splits", *out], "are not classes"),
+        (["finetune", VIT, "--train", folder, *out], "no picture of the class 'phone'"),
+        (["classify", VIT, "--top", 2, "--", "-a.png"], "-a.png: No such file"),
         (["generate", VIT, "--prompt", "a"], "fastseq classify"),
         (["classify", DETR, folder], "fastseq detect"),
         (["detect", SAVED / "whisper", folder], "fastseq transcribe"),

@@ -7,6 +7,7 @@ import tokenizers
 
 import fastseq
 from fastseq import Transcriber
+from fastseq.data import audio
 from fastseq.tasks.speech import transcriber as transcribing
 from fastseq.tasks.speech.pieces import pieces_of
 from tests.tasks.test_pictures import run
@@ -73,6 +74,16 @@ def test_a_long_stereo_file_loses_no_word(folder, tmp_path, compiled):
     found = Transcriber.load(folder).transcribe(tmp_path / "a.flac")
     assert (found.text, found.language) == (" ".join(words), "en")
     assert len(found.segments) >= 20 and found.segments[-1].end == pytest.approx(11.2, abs=0.2)
+
+
+def test_a_damaged_file_gives_its_text_so_far_and_then_an_error(folder, tmp_path, monkeypatch, compiled):
+    monkeypatch.setattr(audio, "BLOCK_VALUES", 4096)
+    soundfile.write(path := tmp_path / "a.flac", spoken(["low"] * 8), RATE)
+    path.write_bytes(path.read_bytes()[:-2000])
+    segments = Transcriber.load(folder).stream(path)
+    assert next(segments).text.startswith("low")
+    with pytest.raises(ValueError, match="is damaged after"):
+        list(segments)
 
 
 def test_the_language_is_detected_or_given(folder, compiled):

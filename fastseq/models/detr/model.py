@@ -197,7 +197,8 @@ class DETR(ChainedModel, PretrainedModel):
         )
         if n_classes == saved_classes:
             model.labels = labels_in(checkpoint, n_classes)
-        else:  # a new head starts at zero
+        else:
+            model.output_layer = Fresh(1, 0.01).affine(options["d_model"], n_classes + 1)
             del views["class_labels_classifier.weight"], views["class_labels_classifier.bias"]
         unneeded = r".+\.num_batches_tracked|class_labels_classifier\..+"
         checkpoint.fill(views, unneeded=unneeded, at_once=f"{re.escape(tables.BACKBONE)}.+")

@@ -83,7 +83,8 @@ def design_in(checkpoint: Checkpoint) -> Design:
     stem_width = config.get("embedding_size", usual.stem_width)
     widths = config.get("hidden_sizes", usual.widths)
     design = Design.checked(stem_width, widths, config.get("depths", usual.depths), kind == "bottleneck")
-    if (config.get("out_features") or [_last_stage(design)])[-1] != _last_stage(design):
+    given_out = config.get("out_features") or [_last_stage(design)]
+    if not isinstance(given_out, list) or given_out[-1] != _last_stage(design):
         raise checkpoint.refusal("backbone_config")
     return design
 

@@ -123,6 +123,9 @@ def finetune(
         saved = team.from_leader(partial(record.saved_run, out, resume))
         if resume and not saved:
             say(f"{out} holds no checkpoint to resume from, so a new run begins")
+        sources = [train] if valid is None else [train, valid]
+        if any(map(_is_folder, sources)):  # a model that takes none is told so before they are searched
+            _job_for(_base_of(model, revision, out, saved), sources)
         valid_records = None if valid is None else _records(valid, encoding, "valid")
         files = Files(_records(train, encoding, "train"), valid_records, on_error)
         named = {"train": files.train, "valid": files.valid}
@@ -131,7 +134,7 @@ def finetune(
             raise ValueError(f"the run in {out} was trained or validated on other rows, so these cannot resume it")
 
         base = _base_of(model, revision, out, saved)
-        kind = _job_for(base, [train] if valid is None else [train, valid])
+        kind = _job_for(base, sources)
         if saved:
             chosen = record.resumed_settings(out, saved, kind.defaults, changes)
         else:

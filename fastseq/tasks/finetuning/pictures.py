@@ -23,6 +23,7 @@ from fastseq.training.settings import Settings
 from fastseq.weights import hub
 from fastseq.weights.checkpoint import Checkpoint
 
+SPLITS = {"train", "training", "val", "valid", "validation", "test"}
 MOST_HELD_OUT = 500
 MOST_ROWS = 16  # in a batch, by default
 MOST_KEPT_BYTES = 1 << 30  # of resized pictures. Any others are read again when they are needed.
@@ -39,6 +40,12 @@ class PictureJob:
         labels = labels_of(list(map(labelled, files.train)))
         if len(labels) < 2:
             raise ValueError(f"every picture is in the folder {labels[0]!r}, but a classifier needs two at least")
+        if {label.lower() for label in labels} <= SPLITS and all(
+            x.fields["picture"].count("/") > 1 for x in files.train
+        ):
+            raise ValueError(
+                f"the folders {', '.join(labels)} are not classes; give one as --train, and one as --valid"
+            )
         class_ids(list(map(labelled, files.valid or ())), labels)
         self.model: Any = ViT.from_pretrained(
             Checkpoint(base, weights=settings["model"]["weights"]), "image", len(labels)
@@ -63,6 +70,8 @@ class PictureJob:
 
     def data(self, say: Say) -> Data:
         rows = self._read(self._files.train, say)
+        if unseen := set(self.model.labels) - {row.label for row in rows}:
+            raise ValueError(f"no picture of the class {min(unseen)!r} can be read; convert them, or remove its folder")
         if self._files.valid is None:
             rows, valid_rows = hold_out(rows, MOST_HELD_OUT, [row.label for row in rows])
             say(f"no validation folder was given, so {count_of(len(valid_rows), 'picture')} will be held out")

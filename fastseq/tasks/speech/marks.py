@@ -31,6 +31,8 @@ class Marks:
         self.not_first = [self.end, *tokenizer.encode(" ")[:1]]
 
     def check(self, language: str | None, translate: bool) -> None:
+        if not isinstance(language, str | None):
+            raise TypeError(f"language must be a code such as 'en', not {language!r}; a rate is given as rate=")
         if not self.languages and (translate or language not in (None, "en")):
             raise ValueError("this model knows only English, so it takes no other language and does not translate")
         if self.languages and language not in (None, *self.languages):

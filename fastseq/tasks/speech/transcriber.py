@@ -174,14 +174,25 @@ class Transcriber:
         return self._stream(opening, language, translate, progress)
 
     def _stream(self, opening: Any, language: str | None, translate: bool, progress: bool) -> Iterator[Segment]:
+        faults = []
+
+        def until_a_fault(blocks: Iterator[Array]) -> Iterator[Array]:
+            """What came before it is still heard."""
+            try:
+                yield from blocks
+            except ValueError as error:
+                faults.append(error)
+
         with opening as recording:
             meter = Meter(recording.seconds, "seconds", speaker(progress))
-            pieces = pieces_of(recording.blocks, self.model.n_frames * HOP)
+            pieces = pieces_of(until_a_fault(recording.blocks), self.model.n_frames * HOP)
             while batch := list(islice(pieces, PIECES_AT_ONCE)):
                 meter.at(batch[0].start / SPEECH_RATE)
                 for segment in self._segments(batch, language, translate):
                     language = segment.language
                     yield segment
+        if faults:
+            raise faults[0]
 
     def transcribe(
         self,
