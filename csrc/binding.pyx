@@ -70,6 +70,10 @@ def get_threads():
     return fs_get_threads()
 
 
+def set_cache_bytes(int64_t size):
+    fs_set_cache_bytes(size)
+
+
 def idle_memory():
     return fs_idle_memory()
 
@@ -131,3 +135,17 @@ include "binding/rotary.pxi"
 include "binding/attention.pxi"
 include "binding/update.pxi"
 include "binding/small.pxi"
+
+
+def trace(function, log):
+    """Calls it, while no other thread uses the kernels -> how much of the float64 array `log` its jobs filled"""
+    cdef Call call = Call()
+    cdef double *numbers = <double *>call.dense(log, WRITE, b"d", 8, (ANY,))
+    fs_begin_trace(numbers, call.shape[0])
+    try:
+        function()
+    finally:
+        used = fs_end_trace()
+    if used > call.shape[0]:
+        raise ValueError(f"the trace needs a log of {used:,} numbers")
+    return used

@@ -46,6 +46,12 @@ bool fs_uses_bf16(void);
 
 void fs_set_threads(int threads); /* 1 to FS_MAX_THREADS, the caller included */
 int fs_get_threads(void);
+void fs_set_cache_bytes(int64_t bytes); /* one core's share of level 2, where the system knows better than CPUID */
+
+/* Between these two, one thread alone may call the ops. Each job adds to the log its kind, its estimated cycles, its
+ * threads, its number of tasks, and the seconds of each. The end gives how many numbers that made, with or without room. */
+void fs_begin_trace(double *log, int64_t room);
+int64_t fs_end_trace(void);
 
 /* Blocks aligned to a cache line. Freed ones are kept for reuse, up to FS_IDLE_MEMORY_CAP bytes. */
 void *fs_alloc(size_t bytes);

@@ -12,6 +12,8 @@ static int usable_count;
 static atomic_count selected, bf16_wanted;
 static int64_t cache_bytes = 512 << 10; /* where the processor does not say */
 
+void fs_set_cache_bytes(int64_t bytes) { cache_bytes = fs_min(fs_max(bytes, 256 << 10), 2 << 20); }
+
 static void add_bf16_to_last(void (*multiply)(const fs_block *block)) {
     fs_kernels *kernels = &paired[usable_count - 1];
     *kernels = *usable[usable_count - 1];
@@ -78,7 +80,7 @@ static void detect(void) {
     const uint32_t AVX512VL = 1u << 31;
 
     int64_t reported = level2_bytes();
-    if (reported) cache_bytes = fs_min(fs_max(reported, 256 << 10), 2 << 20);
+    if (reported) fs_set_cache_bytes(reported);
 
     if (cpuid(0, 0, EAX) < 7 || !has_all(cpuid(1, 0, ECX), FMA | OSXSAVE | AVX)) return;
     uint32_t features = cpuid(7, 0, EBX);

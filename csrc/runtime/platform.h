@@ -37,11 +37,11 @@ static inline bool os_start_thread(LPTHREAD_START_ROUTINE body, void *argument) 
 static inline int os_current_core(void) { return -1; }
 static inline void os_leave_core(int core) { (void)core; }
 
-static inline int64_t os_microseconds(void) {
+static inline int64_t os_nanoseconds(void) {
     LARGE_INTEGER ticks, rate;
     QueryPerformanceCounter(&ticks);
     QueryPerformanceFrequency(&rate);
-    return (int64_t)(1e6 * (double)ticks.QuadPart / (double)rate.QuadPart);
+    return (int64_t)(1e9 * (double)ticks.QuadPart / (double)rate.QuadPart);
 }
 
 static inline void os_on_fork(void (*before)(void), void (*parent)(void), void (*child)(void)) {
@@ -112,10 +112,10 @@ static inline int os_current_core(void) { return -1; }
 static inline void os_leave_core(int core) { (void)core; }
 #endif
 
-static inline int64_t os_microseconds(void) {
+static inline int64_t os_nanoseconds(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
-    return (int64_t)now.tv_sec * 1000000 + now.tv_nsec / 1000;
+    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
 static inline void os_on_fork(void (*before)(void), void (*parent)(void), void (*child)(void)) {
@@ -153,4 +153,7 @@ static inline void os_deallocate(void *block, size_t bytes) {
 }
 
 #endif
+
+static inline int64_t os_microseconds(void) { return os_nanoseconds() / 1000; }
+
 #endif

@@ -139,15 +139,31 @@ static void run_on_pool(int64_t count) {
     for (int i = 1; i < pool.threads; i++) dismiss(&seats[i]);
 }
 
+typedef struct {
+    fs_range_task task;
+    const void *job;
+    int64_t count, ranges;
+} range_job;
+
+static void run_range(const void *job, int64_t index, void *scratch) {
+    const range_job *r = job;
+    (void)scratch;
+    r->task(r->job, fs_part_start(r->count, r->ranges, index), fs_part_start(r->count, r->ranges, index + 1));
+}
+
 fs_status fs_parallel(fs_task task, const void *job, int64_t count, int threads, size_t scratch_bytes) {
     if (count <= 0) return FS_OK;
+    const int wanted = threads;
     threads = (int)fs_min(threads, count);
     scratch_bytes = (size_t)fs_round_up((int64_t)scratch_bytes, 2 * FS_LINE_BYTES);
     char *scratch = NULL;
     if (scratch_bytes && !(scratch = fs_alloc(threads * scratch_bytes))) return FS_NO_MEMORY;
 
     float_mode callers_mode = flush_subnormals();
-    if (threads > 1 && count_swap(&pool.taken, 0, 1)) {
+    if (fs_is_tracing()) {
+        const uintptr_t kind = task == run_range ? (uintptr_t)((const range_job *)job)->task : (uintptr_t)task;
+        fs_trace_job(task, job, count, wanted, scratch, kind);
+    } else if (threads > 1 && count_swap(&pool.taken, 0, 1)) {
         pool.task = task;
         pool.job = job;
         pool.threads = start_workers(threads);
@@ -163,18 +179,6 @@ fs_status fs_parallel(fs_task task, const void *job, int64_t count, int threads,
     return FS_OK;
 }
 
-typedef struct {
-    fs_range_task task;
-    const void *job;
-    int64_t count, ranges;
-} range_job;
-
-static void run_range(const void *job, int64_t index, void *scratch) {
-    const range_job *r = job;
-    (void)scratch;
-    r->task(r->job, fs_part_start(r->count, r->ranges, index), fs_part_start(r->count, r->ranges, index + 1));
-}
-
 void fs_parallel_ranges(fs_range_task task, const void *job, int64_t count, double item_cycles) {
     int threads = fs_threads_for((double)count * item_cycles);
     range_job ranges = {task, job, count, fs_min(count, threads > 1 ? threads * RANGES_PER_THREAD : 1)};
@@ -182,6 +186,7 @@ void fs_parallel_ranges(fs_range_task task, const void *job, int64_t count, doub
 }
 
 int fs_threads_for(double cycles) {
+    if (fs_is_tracing()) fs_trace_estimate(cycles);
     int limit = fs_get_threads();
     double useful = cycles / CYCLES_PER_THREAD;
     return useful >= limit ? limit : useful >= 1 ? (int)useful : 1;

@@ -11,7 +11,7 @@ const fs_kernels *fs_current_kernels(void);
 /* The same, but `multiply` takes pairs of bfloat16. NULL unless those are in use. */
 const fs_kernels *fs_paired_kernels(void);
 
-/* The size of one core's level 2 cache. It may steer how work is cut, never the order of a sum. */
+/* One core's share of the level 2 cache. It may steer how work is cut, never the order of a sum. */
 int64_t fs_cache_bytes(void);
 
 /* How many threads are worth using on a job that would take one thread about `cycles`. */
@@ -26,6 +26,11 @@ fs_status fs_parallel(fs_task task, const void *job, int64_t count, int threads,
 /* Runs task(job, first, end) over runs that together cover `count` items of `item_cycles` each. */
 typedef void (*fs_range_task)(const void *job, int64_t first, int64_t end);
 void fs_parallel_ranges(fs_range_task task, const void *job, int64_t count, double item_cycles);
+
+/* trace.c, for the pool. `kind` tells one function's jobs from another's. */
+bool fs_is_tracing(void);
+void fs_trace_estimate(double cycles);
+void fs_trace_job(fs_task task, const void *job, int64_t count, int threads, void *scratch, uintptr_t kind);
 
 void fs_pool_init(void);
 void fs_memory_init(void);

@@ -9,7 +9,7 @@ MEMBERSHIP = Path("/proc/self/cgroup")
 ROOT = Path("/sys/fs/cgroup")
 
 
-def _words(path: Path) -> list[str]:
+def words_of(path: Path) -> list[str]:
     try:
         return path.read_text().split()
     except OSError:  # no such controller, or not Linux
@@ -18,13 +18,13 @@ def _words(path: Path) -> list[str]:
 
 def _limits(controller: str, old_files: list[str], new_file: str, membership: Path, root: Path) -> Iterator[list[int]]:
     """The numbers of each limit that is set, on this process's control group or any above it."""
-    for line in _words(membership):  # "id:controllers:/group"; version 2 names no controllers
+    for line in words_of(membership):  # "id:controllers:/group"; version 2 names no controllers
         controllers, _, name = line.partition(":")[2].partition(":")
         if controllers and controller not in controllers.split(","):
             continue
         group = Path(name.lstrip("/"))
         for folder in (root / controllers / path for path in (group, *group.parents)):
-            words = [word for file in (old_files if controllers else [new_file]) for word in _words(folder / file)]
+            words = [word for file in (old_files if controllers else [new_file]) for word in words_of(folder / file)]
             if len(words) == len(old_files) and words[0].isdecimal():  # "max" and -1 mean none
                 yield list(map(int, words))
 
