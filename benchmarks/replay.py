@@ -1,8 +1,8 @@
 """Simulated speed-ups on more cores than this machine has.
 
-A step is planned for P threads and run on one, with each task timed. Those times are dealt out to P virtual cores as the
-pool would deal them, and the time outside jobs is added. Meeting, waking and shared bandwidth are left out, and a task
-finds the cache as the one before it left it. So the figures are ceilings, not measurements.
+A step is planned for P threads and run on one, with each task timed. Those times are dealt out to P virtual cores as
+the pool would deal them, and the time outside jobs is added. Meeting, waking and shared bandwidth are left out, and a
+task finds the cache as the one before it left it. So the figures are ceilings, not measurements.
 
 python -m benchmarks.replay [--jobs] [WORKLOAD ...]
 """
@@ -85,7 +85,7 @@ def alike(jobs: list[Job]) -> list[list[Job]]:
 
 
 def dealt(job: Job) -> float:
-    """Its seconds, if each thread begins on its own run of the tasks and then takes from the following threads' runs."""
+    """Its seconds, if each thread begins on its own run of the tasks and then takes from the following ones."""
     threads = min(job.threads, len(job.seconds))
     runs = [list(run[::-1]) for run in np.array_split(job.seconds, threads)]
     free_at = [(0.0, seat) for seat in range(threads)]
@@ -119,7 +119,8 @@ def main() -> None:
         for group in sorted(alike(shared[-1].jobs), key=lambda jobs: -sum(map(dealt, jobs)))[: 8 * options.jobs]:
             cut = f"{len(group):4} x {len(group[0].seconds):4} tasks on {group[0].threads:2} threads"
             work = sum(job.seconds.sum() for job in group) / whole
-            print(f"    {group[0].kind:8x} {cut}: {work:5.1%} of the work, {sum(map(dealt, group)) / times[-1]:5.1%} of the time")
+            wait = sum(map(dealt, group)) / times[-1]
+            print(f"    {group[0].kind:8x} {cut}: {work:5.1%} of the work, {wait:5.1%} of the time")
 
 
 if __name__ == "__main__":

@@ -38,7 +38,9 @@ def require(library, workload, device):
         pytest.skip("BOOK_DIR does not name a checkout of the book's code")
     if library == "book" and WORKLOADS[workload] in ("attention", "transformer"):
         pytest.skip("the book has no such layer")
-    if library == "jax" and workload in ("attention_seq2seq", "cbow"):
+    if workload == "sparse_cbow" and (library in ("book", "torch.compile") or device == "cuda"):
+        pytest.skip("it has no sparse update")
+    if library == "jax" and WORKLOADS[workload] in ("attention_seq2seq", "cbow"):
         pytest.skip("it is not written in JAX")
     if library.endswith("bf16") and not (
         has_bf16() and device == "cpu" and workload in ("better_rnnlm", "transformer")

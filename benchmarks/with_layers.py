@@ -1,9 +1,10 @@
 """The workloads on fastseq, or on the book's own code, which has the same interface."""
 
 import importlib
+import itertools
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -115,15 +116,16 @@ def language_model(
     return step
 
 
-def adam_training(model: Any, values: list[np.ndarray], batch: tuple[np.ndarray, ...], max_norm: float | None) -> Step:
+def adam_training(model: Any, values: list[np.ndarray], batches: Iterable[Any], max_norm: float | None) -> Step:
     """The results are the loss and the first gradient. Adam's first update is little more than that one's sign."""
-    model, batch = placed(model), as_the_library_wants(*batch)
+    model = placed(model)
+    in_turn = itertools.cycle([as_the_library_wants(*batch) for batch in batches])
     for param, value in zip(library.remove_duplicate(model.params, model.grads)[0], values, strict=True):
         param[...] = placed(value)
     optimizer = library.Adam()
 
     def step() -> list[Any]:
-        loss = model.forward(*batch)
+        loss = model.forward(*next(in_turn))
         model.backward()
         params, grads = library.remove_duplicate(model.params, model.grads)
         if max_norm is not None:
@@ -135,19 +137,26 @@ def adam_training(model: Any, values: list[np.ndarray], batch: tuple[np.ndarray,
 
 
 def attention_seq2seq(params: list[np.ndarray], xs: np.ndarray, ts: np.ndarray) -> Step:
-    return adam_training(library.AttentionSeq2seq(*params[0].shape, len(params[2])), params, (xs, ts), MAX_NORM)
+    return adam_training(library.AttentionSeq2seq(*params[0].shape, len(params[2])), params, [(xs, ts)], MAX_NORM)
 
 
 def cbow(
-    params: list[np.ndarray], corpus: np.ndarray, contexts: np.ndarray, target: np.ndarray, negatives: np.ndarray | None
+    params: list[np.ndarray],
+    corpus: np.ndarray,
+    contexts: np.ndarray,
+    targets: np.ndarray,
+    negatives: np.ndarray | None,
+    sparse: bool = False,
 ) -> Step:
-    model = library.CBOW(*params[0].shape, contexts.shape[1] // 2, corpus)
+    model = library.CBOW(*params[0].shape, contexts.shape[-1] // 2, corpus)
+    if sparse:
+        fastseq.use_sparse_updates(model)
     if negatives is not None:
         model.ns_loss.sampler.get_negative_sample = lambda target: negatives
-    return adam_training(model, params, (contexts, target), None)
+    return adam_training(model, params, zip(contexts, targets, strict=True), None)
 
 
 def transformer(
     params: list[np.ndarray], xs: np.ndarray, ts: np.ndarray, sizes: dict[str, int], dropout: float
 ) -> Step:
-    return adam_training(fastseq.Transformer(len(params[0]), **sizes, dropout=dropout), params, (xs, ts), MAX_NORM)
+    return adam_training(fastseq.Transformer(len(params[0]), **sizes, dropout=dropout), params, [(xs, ts)], MAX_NORM)

@@ -1,6 +1,7 @@
 """The workloads on PyTorch, eager or compiled."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ def leaves(*arrays: np.ndarray) -> list[torch.Tensor]:
     return [torch.tensor(x, requires_grad=True) for x in arrays]
 
 
-def prepared(function: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
+def prepared(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     return torch.compile(function) if compiled else function
 
 
@@ -119,12 +120,20 @@ def language_model(
     return step
 
 
-def adam_training(params: list[torch.Tensor], forward: Callable[[], torch.Tensor], max_norm: float | None) -> Step:
-    optimizer, forward = torch.optim.Adam(params, fused=True), prepared(forward)
+def adam_training(
+    params: list[torch.Tensor],
+    forward: Callable[..., torch.Tensor],
+    max_norm: float | None,
+    batches: Iterable[Any] = ((),),
+    sparse: bool = False,
+) -> Step:
+    optimizer = torch.optim.SparseAdam(params) if sparse else torch.optim.Adam(params, fused=True)
+    forward = prepared(forward)
+    in_turn = itertools.cycle(list(batches))
 
     def step() -> list[Any]:
         optimizer.zero_grad()
-        loss = forward()
+        loss = forward(*next(in_turn))
         loss.backward()
         if max_norm is not None:
             torch.nn.utils.clip_grad_norm_(params, max_norm)
@@ -151,21 +160,31 @@ def attention_seq2seq(params: list[np.ndarray], xs: np.ndarray, ts: np.ndarray) 
 
 
 def cbow(
-    params: list[np.ndarray], corpus: np.ndarray, contexts: np.ndarray, target: np.ndarray, negatives: np.ndarray | None
+    params: list[np.ndarray],
+    corpus: np.ndarray,
+    contexts: np.ndarray,
+    targets: np.ndarray,
+    negatives: np.ndarray | None,
+    sparse: bool = False,
 ) -> Step:
     """Its negatives are drawn with replacement, which is cheaper than the book's way."""
     inputs, outputs = tables = leaves(*params)
-    bags, positives, N = torch.tensor(contexts), torch.tensor(target)[:, None], len(target)
+    N = targets.shape[1]
     weights, labels = torch.tensor(np.bincount(corpus) ** 0.75).float(), torch.eye(1, 6).expand(N, 6)
     given = None if negatives is None else torch.tensor(negatives)
 
-    def forward() -> torch.Tensor:
+    def forward(bags: torch.Tensor, positives: torch.Tensor) -> torch.Tensor:
         drawn = torch.multinomial(weights, 5 * N, True).view(N, 5) if given is None else given
-        rows = functional.embedding(torch.cat([positives, drawn], 1), outputs)
-        scores = (rows * functional.embedding_bag(bags, inputs)[:, None]).sum(2)
+        rows = functional.embedding(torch.cat([positives, drawn], 1), outputs, sparse=sparse)
+        scores = (rows * functional.embedding_bag(bags, inputs, sparse=sparse)[:, None]).sum(2)
         return functional.binary_cross_entropy_with_logits(scores, labels, reduction="sum") / N
 
-    return adam_training(tables, forward, None)
+    batches = zip(torch.tensor(contexts), torch.tensor(targets[..., None]), strict=True)
+    return adam_training(tables, forward, None, batches, sparse)
+
+
+def cbow_results(found: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [x.to_dense() for x in found]
 
 
 def transformer(

@@ -67,7 +67,7 @@ def results(module: ModuleType, workload: str) -> list[np.ndarray]:
     if runner == "transformer":
         inputs["dropout"] = 0.0
     if runner == "cbow":
-        inputs["negatives"] = Data().words(len(inputs["target"]), 5)
+        inputs["negatives"] = Data().words(inputs["targets"].shape[1], 5)
     found = getattr(module, runner)(**inputs)()
     return [on_host(x) for x in getattr(module, f"{runner}_results", list)(found)]
 

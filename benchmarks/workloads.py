@@ -75,10 +75,13 @@ class Data:
         return {
             "params": [self.floats(WORDS, 100, scale=0.1) for _ in range(2)],
             "corpus": np.r_[:WORDS, self.words(50000)],
-            "contexts": self.words(100, 10),
-            "target": self.words(100),
+            "contexts": self.words(256, 100, 10),  # batches, taken in turn, so that their rows are not all in cache
+            "targets": self.words(256, 100),
             "negatives": None,  # drawn at each step, unless they are given
         }
+
+    def sparse_cbow(self) -> dict[str, Any]:
+        return self.cbow() | {"sparse": True}
 
     def transformer(self) -> dict[str, Any]:
         V, D, F, L = 8000, 256, 1024, 3
@@ -105,6 +108,7 @@ WORKLOADS = {
     "better_rnnlm": "language_model",
     "attention_seq2seq": "attention_seq2seq",
     "cbow": "cbow",
+    "sparse_cbow": "cbow",
     "transformer": "transformer",
 }
 

@@ -49,7 +49,8 @@ int fs_get_threads(void);
 void fs_set_cache_bytes(int64_t bytes); /* one core's share of level 2, where the system knows better than CPUID */
 
 /* Between these two, one thread alone may call the ops. Each job adds to the log its kind, its estimated cycles, its
- * threads, its number of tasks, and the seconds of each. The end gives how many numbers that made, with or without room. */
+ * threads, its number of tasks, and the seconds of each. The end gives how many numbers that made, with or without
+ * room. */
 void fs_begin_trace(double *log, int64_t room);
 int64_t fs_end_trace(void);
 

@@ -51,7 +51,7 @@ cdef class Lists:
 
 
 cdef fs_rule describe_rule(rule) except *:
-    cdef fs_rule r = fs_rule(rule.KIND, rule[0], 0, 0, 0, 0)
+    cdef fs_rule r = fs_rule(rule.kind, rule[0], 0, 0, 0, 0)
     if not FS_DECAY <= r.kind <= FS_ADAM:
         raise ValueError("a kernel got an unknown rule")
     if r.kind >= FS_DESCENT:

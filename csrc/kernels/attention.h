@@ -11,6 +11,7 @@ typedef struct {
     fs_rows q_lanes, dq_lanes; /* (key_width, queries) */
     fs_rows out_lanes;         /* (value_width, queries); in backward, of dout */
     fs_rows q, dout;           /* (queries, width), padded */
+    fs_rows k, v;              /* (FS_KEY_TILE, width), padded */
     float max[FS_QUERY_BLOCK], inverse_sum[FS_QUERY_BLOCK];
     uint32_t seed_low[FS_QUERY_BLOCK], seed_high[FS_QUERY_BLOCK];
 } workspace;
@@ -32,6 +33,8 @@ static void open_workspace(workspace *w, const fs_query_block *b, float *scratch
     w->dq_lanes = carve(&scratch, a->key_width, lanes);
     w->q = carve(&scratch, b->queries, fs_spread_row(a->key_width));
     w->dout = carve(&scratch, b->queries, fs_spread_row(a->value_width));
+    w->k = carve(&scratch, fs_min(b->keys, FS_KEY_TILE), fs_spread_row(a->key_width));
+    w->v = carve(&scratch, fs_min(b->keys, FS_KEY_TILE), fs_spread_row(a->value_width));
 
     if (!a->dropout.threshold) return;
     int64_t first_row = (b->batch * a->heads + b->head) * a->queries + b->first_query;
@@ -70,6 +73,16 @@ static void save_rest(const fs_query_block *b, fs_rows x, int64_t rows) {
 
 FS_INLINE void load_queries(const workspace *w, const fs_query_block *b) {
     transpose(w->q_lanes, query_rows(b, b->attention->q), b->queries, b->attention->key_width, true);
+}
+
+/* A head of a wide projection has rows that lie far apart and fall into a few sets of the cache, where they evict each
+ * other. So a tile that many queries will read is copied side by side first. */
+FS_INLINE fs_rows close_together(const fs_query_block *b, const key_tile *t, fs_heads x, int64_t width, fs_rows copy) {
+    enum { FEWEST_KEYS = 33, FEWEST_QUERIES = 32 };
+    const fs_rows rows = key_rows(b, t, x);
+    if (rows.row <= copy.row || t->keys < FEWEST_KEYS || b->queries < FEWEST_QUERIES) return rows;
+    pack_plain(copy, fs_as_matrix(rows), t->keys, width);
+    return copy;
 }
 
 /* The first keys of the next block, if they are not this one's. */
@@ -166,13 +179,13 @@ static void attend(const fs_query_block *b, fs_heads out, float *scratch) {
     t.queue = &queue;
     bool started = false;
     for (int64_t cursor = 0; next_tile(b, &cursor, &t); started = true) {
-        tile_scores(b, &t, w.q_lanes, w.scores);
+        tile_scores(b, &t, key_rows(b, &t, a->k), w.q_lanes, w.scores);
         for (int64_t i = 0; i < b->queries; i += LANES)
             fold_scores(fs_rows_from(w.scores, 0, i), t.keys, w.max + i, sum + i, fs_rows_from(out_lanes, 0, i),
                         started ? width : 0);
         if (saves_weights(b)) save_rest(b, w.scores, t.keys);
         drop_tile(b, &t, &w, w.scores);
-        sum_over_keys(b, &t, w.scores, key_rows(b, &t, a->v), width, 1, out_lanes, started);
+        sum_over_keys(b, &t, w.scores, close_together(b, &t, a->v, width, w.v), width, 1, out_lanes, started);
     }
     if (!started) clear_lanes(out_lanes, width);
 
@@ -200,10 +213,10 @@ static void recall_forward(workspace *w, const fs_query_block *b) {
 }
 
 /* w->scores = the tile's softmax weights, before dropout. */
-static void tile_weights(const fs_query_block *b, const key_tile *t, const workspace *w) {
+static void tile_weights(const fs_query_block *b, const key_tile *t, fs_rows k, const workspace *w) {
     const int64_t keys = t->keys, queries = b->queries;
     const bool partial = t->partial, kept = saves_weights(b);
-    if (!kept) tile_scores(b, t, w->q_lanes, w->scores);
+    if (!kept) tile_scores(b, t, k, w->q_lanes, w->scores);
     for (int64_t i = 0; i < queries; i += LANES) {
         const vec max = v_load(w->max + i), inverse_sum = v_load(w->inverse_sum + i);
         const fs_rows scores = fs_rows_from(w->scores, 0, i), exps = fs_rows_from(saved_rows(b, SAVED_REST), 0, i);
@@ -222,7 +235,7 @@ static void attention_weights(const fs_query_block *b, fs_heads weights, float *
     key_tile t;
     t.queue = NULL;
     for (int64_t cursor = 0; next_tile(b, &cursor, &t);) {
-        tile_weights(b, &t, &w);
+        tile_weights(b, &t, key_rows(b, &t, b->attention->k), &w);
         transpose(fs_rows_from(query_rows(b, weights), 0, t.first_key), w.scores, t.keys, b->queries, false);
     }
 }
@@ -281,7 +294,8 @@ static void attend_backward(const fs_query_block *b, const fs_attention_grads *g
     bool started = false;
     for (int64_t cursor = 0; next_tile(b, &cursor, &t); started = true) {
         const int64_t key = t.first_key - b->first_key;
-        tile_weights(b, &t, &w);
+        const fs_rows k = close_together(b, &t, a->k, a->key_width, w.k);
+        tile_weights(b, &t, k, &w);
         sum_over_width(b, &t, key_rows(b, &t, a->v), w.out_lanes, a->value_width, 1, w.dscores, false);
         drop_tile(b, &t, &w, w.dscores);
         tile_score_gradient(b, &t, &w, saves_weights(b) ? NULL : means);
@@ -289,7 +303,7 @@ static void attend_backward(const fs_query_block *b, const fs_attention_grads *g
 
         sum_over_queries(b, &t, w.scores, w.dout, a->value_width, 1, fs_rows_from(dv, key, 0));
         sum_over_queries(b, &t, w.dscores, w.q, a->key_width, a->scale, fs_rows_from(dk, key, 0));
-        sum_over_keys(b, &t, w.dscores, key_rows(b, &t, a->k), a->key_width, a->scale, w.dq_lanes, started);
+        sum_over_keys(b, &t, w.dscores, k, a->key_width, a->scale, w.dq_lanes, started);
         if (by_distance) sum_by_distance(b, &t, w.dscores, by_distance + b->keys - 1);
         if (grads->dbias.data)
             transpose(fs_rows_from(query_rows(b, grads->dbias), 0, t.first_key), w.dscores, t.keys, b->queries, false);

@@ -2,7 +2,7 @@
  * the mask.
  *
  * A tile is (keys, queries), with the queries along the lanes. Keys and values are then only ever
- * broadcast, so they are read where they lie, never packed.
+ * broadcast, so they need no packing.
  */
 
 typedef struct {
@@ -174,7 +174,7 @@ static void lone_scores(const fs_query_block *b, const key_tile *t, float scores
 }
 
 /* scores = scale * k q^T + both biases, and -inf where masked. */
-static void tile_scores(const fs_query_block *b, const key_tile *t, fs_rows q_lanes, fs_rows scores) {
+static void tile_scores(const fs_query_block *b, const key_tile *t, fs_rows k, fs_rows q_lanes, fs_rows scores) {
     const fs_attention *a = b->attention;
     if (b->queries == 1) { /* the same bits as in attend_alone, whose maximum they are measured from */
         float lone[FS_KEY_TILE];
@@ -185,7 +185,7 @@ static void tile_scores(const fs_query_block *b, const key_tile *t, fs_rows q_la
     const int64_t lanes = fs_round_up(b->queries, LANES);
     if (a->bias.data)
         transpose(scores, fs_rows_from(query_rows(b, a->bias), 0, t->first_key), b->queries, t->keys, true);
-    sum_over_width(b, t, key_rows(b, t, a->k), q_lanes, a->key_width, a->scale, scores, a->bias.data != NULL);
+    sum_over_width(b, t, k, q_lanes, a->key_width, a->scale, scores, a->bias.data != NULL);
     if (a->distance_bias.table.data) add_distance_bias(b, t, scores);
     if (!t->partial) return;
     for (int64_t i = 0; i < lanes; i += LANES)

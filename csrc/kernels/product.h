@@ -32,6 +32,10 @@ typedef struct {
     int64_t next_c_rows;
 } tile;
 
+/* Always as long as the largest tile needs: a loop of one turn makes Clang 14 keep its array on the stack. */
+#define EACH_ROW(i) FS_UNROLLED (i, TILE_ROWS) if (i < rows)
+#define EACH_VECTOR(j) FS_UNROLLED (j, TILE_VECTORS) if (j < vectors)
+
 /* A few lines at a time, because a burst would stall the multiply-adds behind it. */
 FS_INLINE void fetch_ahead(tile *t) {
     uintptr_t line = t->next_operand.first;
@@ -45,14 +49,14 @@ FS_INLINE void fetch_ahead(tile *t) {
 FS_INLINE void multiply_step(vec sums[][TILE_VECTORS], const float *a, int64_t a_row, const float *b, const int rows,
                              const int vectors, const bool fetching) {
     vec b_row[TILE_VECTORS];
-    FS_UNROLLED (j, vectors) {
+    EACH_VECTOR (j) {
         b_row[j] = v_load(b + j * LANES);
         if (fetching && j * LANES % FS_LINE_FLOATS == 0)
             prefetch_soon(address_of(b, B_STEPS_AHEAD * STRIP_WIDTH + j * LANES));
     }
-    FS_UNROLLED (i, rows) {
+    EACH_ROW (i) {
         vec a_element = v_set(a[i * a_row]);
-        FS_UNROLLED (j, vectors) sums[i][j] = v_product_step(a_element, b_row[j], sums[i][j]);
+        EACH_VECTOR (j) sums[i][j] = v_product_step(a_element, b_row[j], sums[i][j]);
     }
 }
 
@@ -60,9 +64,9 @@ FS_INLINE void multiply_tile(const fs_block *block, tile *t, const int rows, con
     const int64_t a_row = block->a.row, a_step = block->a.col, b_step = block->b.row, c_row = block->c.row;
     const float *a = t->a, *b = t->b;
 
-    vec sums[FS_TILE_ROWS][TILE_VECTORS];
-    FS_UNROLLED (i, rows)
-        FS_UNROLLED (j, vectors) sums[i][j] = v_set(0);
+    vec sums[TILE_ROWS][TILE_VECTORS];
+    EACH_ROW (i)
+        EACH_VECTOR (j) sums[i][j] = v_set(0);
 
     /* The loops are unrolled because a core that runs two threads has few instructions to spare. */
     int64_t left = block->depth;
@@ -80,8 +84,8 @@ FS_INLINE void multiply_tile(const fs_block *block, tile *t, const int rows, con
     const int64_t last_cols = t->last_cols, addend_row = block->addend.row;
     const float *addend = t->addend;
     float *c = t->c;
-    FS_UNROLLED (i, rows)
-        FS_UNROLLED (j, vectors) {
+    EACH_ROW (i)
+        EACH_VECTOR (j) {
             int64_t cols = j == vectors - 1 ? last_cols : LANES;
             vec base = addend ? v_get(addend + i * addend_row + j * LANES, cols) : v_set(0);
             v_put(c + i * c_row + j * LANES, v_fma(alpha, sums[i][j], base), cols);
@@ -89,9 +93,10 @@ FS_INLINE void multiply_tile(const fs_block *block, tile *t, const int rows, con
 }
 
 /* One function for each tile shape, so that each gets the registers to itself. */
-#define DEFINE_TILE(rows, vectors)                                                                      \
-    static void tile_##rows##_##vectors(const fs_block *block, tile *t) {                               \
-        if (vectors <= TILE_VECTORS) multiply_tile(block, t, rows, (int)fs_min(vectors, TILE_VECTORS)); \
+#define DEFINE_TILE(rows, vectors)                                                                     \
+    static void tile_##rows##_##vectors(const fs_block *block, tile *t) {                              \
+        if (rows <= TILE_ROWS && vectors <= TILE_VECTORS)                                              \
+            multiply_tile(block, t, (int)fs_min(rows, TILE_ROWS), (int)fs_min(vectors, TILE_VECTORS)); \
     }
 #define DEFINE_TILES(rows) \
     DEFINE_TILE(rows, 1)   \
@@ -115,7 +120,7 @@ FS_INLINE lookahead next_rows_of_a(const fs_block *block, uintptr_t rows, int64_
     return (lookahead){.first = rows + bytes_of(strip * share * block->a.row),
                        .stride = bytes_of(block->a.row),
                        .advance = FS_LINE_BYTES,
-                       .count = fs_min(share, FS_TILE_ROWS - strip * share)};
+                       .count = fs_min(share, TILE_ROWS - strip * share)};
 }
 
 /* Spread evenly over all the tiles of this block. */
@@ -147,11 +152,11 @@ FS_INLINE void fetch_next_rows(const fs_block *block, fetch_position *next) {
 static void multiply(const fs_block *block) {
     if (block->rows == 0 || block->cols == 0) return;
     /* Equal heights: 20 rows run faster as four tiles of 5 than as 6, 6, 6 and 2. */
-    const int64_t row_tiles = fs_ceil_div(block->rows, FS_TILE_ROWS);
+    const int64_t row_tiles = fs_ceil_div(block->rows, TILE_ROWS);
     const int64_t low_height = block->rows / row_tiles, tall_tiles = block->rows % row_tiles;
 
     const int64_t strips = fs_ceil_div(block->cols, STRIP_WIDTH);
-    const int64_t a_rows_per_strip = block->cold ? fs_ceil_div(FS_TILE_ROWS, strips) : 0;
+    const int64_t a_rows_per_strip = block->cold ? fs_ceil_div(TILE_ROWS, strips) : 0;
 
     fetch_position next_b = {.row = block->depth};
     if (block->b_goes_on)
@@ -176,7 +181,7 @@ static void multiply(const fs_block *block) {
             if (block->cold) {
                 t.next_operand = next_rows_of_a(block, address_of(t.a, height * block->a.row), strip, a_rows_per_strip);
                 t.next_c = address_of(t.c, strip + 1 < strips ? STRIP_WIDTH : height * block->c.row - j);
-                t.next_c_rows = FS_TILE_ROWS;
+                t.next_c_rows = TILE_ROWS;
             }
             if (block->b_goes_on) fetch_next_rows(block, &next_b);
             if (block->queue) fs_fetch_some(block->queue, QUEUED_LINES);

@@ -6,7 +6,7 @@
 #include "kernels/fetch_queue.h"
 #include "runtime/compiler.h"
 
-enum { FS_TILE_ROWS = 6 }; /* the height of the product's register tile */
+enum { FS_TILE_ROWS = 6 }; /* the greatest height of the product's register tile */
 
 enum { FS_COLUMN_RUN = 12 }; /* scores that a ranking passes over together when their maximum cannot make its list */
 
@@ -86,7 +86,7 @@ typedef struct fs_query_block {
 
 FS_INLINE int64_t fs_attention_scratch_floats(const fs_attention *attention) {
     const int64_t widths = fs_spread_row(attention->key_width) + fs_spread_row(attention->value_width);
-    return FS_QUERY_BLOCK * (2 * FS_KEY_TILE + 3 * widths);
+    return FS_QUERY_BLOCK * (2 * FS_KEY_TILE + 3 * widths) + FS_KEY_TILE * widths;
 }
 
 /* The rows of one head, from `row` on. */

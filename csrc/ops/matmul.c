@@ -244,11 +244,15 @@ static void choose_parts(plan *p, int threads) {
     const fs_product *m = &p->product;
     p->col_parts = fs_ceil_div(m->cols, p->block_cols);
     p->row_parts = 1;
+    if (p->access == ROWS) { /* a cut across its rows breaks up the stream, so there are no more than are needed */
+        p->col_parts = fs_max(p->col_parts, fs_min(fs_ceil_div(fs_fewest_tasks(threads), p->slices), strips(p)));
+        return;
+    }
     while (threads > 1) {
         int64_t parts = p->row_parts * p->col_parts * p->slices, rows = m->rows / p->row_parts,
                 cols = m->cols / p->col_parts;
         bool small = fs_max(rows, cols) < 2 * AMPLE_SIDE, even = parts % threads == 0 || parts >= 4 * threads;
-        if (parts >= TASKS_PER_THREAD * threads || (small && even)) return;
+        if (parts >= TASKS_PER_THREAD * threads || (small && even && parts >= fs_fewest_tasks(threads))) return;
         bool rows_divide = rows >= 2 * FS_TILE_ROWS, cols_divide = p->col_parts < strips(p);
         if (cols_divide && (cols >= rows || !rows_divide)) p->col_parts++;
         else if (rows_divide) p->row_parts++;
@@ -262,7 +266,7 @@ static fs_status plan_and_run(const fs_product *m, const fs_kernels *kernels) {
     const double vectors = (double)m->cols * (double)m->depth / (double)p.kernels->lanes;
     const int threads = fs_threads_for(vectors * (0.5 * (double)m->rows + 4));
     choose_block(&p);
-    choose_parts(&p, p.access == ROWS ? 1 : threads);
+    choose_parts(&p, threads);
     if (p.access == ROWS) p.product.epilogue = (fs_epilogue){0}; /* until the slices are added up */
 
     const int64_t packed_strips = p.access == PACKED ? fs_ceil_div(strips(&p), p.col_parts) : p.access == IN_PLACE;

@@ -71,7 +71,7 @@ void fs_likeliest(fs_rows scores, int64_t rows, int64_t classes, int64_t count, 
  * vocabularies begin with their common words, so little else then enters.
  */
 
-enum { TILE = 10 * FS_COLUMN_RUN, BLOCK_ROWS = 128, MOST_PARTS = 17, SMALLEST_PART = 4 * TILE };
+enum { TILE = 10 * FS_COLUMN_RUN, BLOCK_ROWS = 128, MOST_PARTS = 49, SMALLEST_PART = 4 * TILE };
 _Static_assert((int)SMALLEST_PART >= (int)FS_MOST_RANKED, "part 0 must fill its lists");
 
 typedef struct {

@@ -290,20 +290,25 @@ static bool pack_stage(stage *s, fs_range_task pack, const fs_kernels *for_pairs
 static fs_status run_turns(loop *l, int64_t floats) {
     enum { AMPLE_ROWS = 8 * FS_TILE_ROWS };
     const int64_t batch = l->recurrence->batch;
+    int64_t weights = 0; /* without the panels' padding, which is not multiplied */
+    for (const stage *s = l->stages; s < l->stages + l->stage_count; s++) weights += s->depth * s->outputs;
     const double turn_cycles =
-        (double)(floats / l->stage_count / l->stages->kernels->lanes) * (0.5 * (double)batch + 2);
+        (double)(weights / l->stage_count / l->stages->kernels->lanes) * (0.5 * (double)batch + 2);
     fs_status status = FS_OK;
     l->streamed = floats * (int64_t)sizeof(float) > fs_cache_bytes() / 2;
     if (!l->streamed || batch >= AMPLE_ROWS * fs_get_threads()) {
         int threads = fs_threads_for(turn_cycles * (double)l->turns);
-        l->row_parts = fs_min(fs_round_up(fs_ceil_div(batch, MOST_ROWS), threads), batch);
+        if (threads > 2 && threads < batch && batch < 2 * threads) /* some take two sequences anyway */
+            threads = (int)fs_ceil_div(batch, 2);
+        const int64_t parts = fs_max(fs_ceil_div(batch, MOST_ROWS), fs_fewest_tasks(threads));
+        l->row_parts = fs_min(fs_round_up(parts, threads), batch);
         status = fs_parallel(run_sequences, l, l->row_parts, threads, PRODUCT_BYTES);
     } else {
         int threads = fs_threads_for(turn_cycles);
         for (l->turn = 0; l->turn < l->turns && status == FS_OK; l->turn++) {
             const int64_t panels = stage_of(l, l->turn)->panels;
-            l->row_parts = fs_max(fs_ceil_div(batch, MOST_ROWS),
-                                  fs_min(fs_ceil_div(threads, panels), fs_ceil_div(batch, FS_TILE_ROWS)));
+            l->row_parts = fs_max(fs_ceil_div(batch, MOST_ROWS), fs_min(fs_ceil_div(fs_fewest_tasks(threads), panels),
+                                                                        fs_ceil_div(batch, FS_TILE_ROWS)));
             round_input(l, l->turn, 0, batch);
             status = fs_parallel(run_panel, l, panels * l->row_parts, threads, PRODUCT_BYTES);
         }

@@ -3,8 +3,8 @@
  * Forward exponentiates each tile of classes against its own row maxima while the tile is in cache,
  * then works out the factor that makes it part of the whole softmax. Backward reads each tile once
  * and feeds both products from it. A task's tiles add into a dx of its own, and those are summed in
- * order, so the runs of tiles depend on the shape alone. With more threads than runs, each product of
- * a run is a task of its own.
+ * order, so the runs of tiles depend on the shape alone. Where the runs are too few for the threads, the
+ * products go apart: a task has one tile's gradient of the weights, or one run's dx for some rows.
  */
 #include <math.h>
 #include <string.h>
@@ -29,7 +29,7 @@ typedef struct {
     float *dbias;
     fs_rows x_transposed; /* (D + 1, R); the last row is ones, and yields dbias */
     int64_t tasks;
-    bool apart; /* the two products */
+    int64_t row_blocks; /* of BACKWARD_ROWS */
 } job;
 
 static int64_t tile_cols(const job *j, int64_t tile) { return fs_min(TILE, j->loss->classes - tile * TILE); }
@@ -45,8 +45,8 @@ static void enqueue_tile(fs_fetch_queue *queue, const job *j, fs_matrix x, int64
     else fs_enqueue(queue, (fs_rows){x.data, x.col}, 0, tile_cols(j, tile), j->loss->width);
 }
 
-static int threads_for(const job *j) {
-    return fs_threads_for((double)j->loss->rows * (double)j->loss->classes * (double)(j->loss->width + 16) /
+static int threads_for(const job *j, int products) {
+    return fs_threads_for(products * (double)j->loss->rows * (double)j->loss->classes * (double)(j->loss->width + 16) /
                           (double)(2 * j->kernels->lanes));
 }
 
@@ -118,7 +118,7 @@ fs_status fs_tiled_loss_forward(const fs_tiled_loss *loss, const float *bias, do
     if (!(j.sums = fs_alloc((size_t)(2 * j.tiles * loss->rows) * sizeof(float)))) return FS_NO_MEMORY;
     j.spreads = j.sums + j.tiles * loss->rows;
     fs_status status =
-        fs_parallel(forward_tile, &j, j.tiles, threads_for(&j), (size_t)loss->width * TILE * sizeof(float));
+        fs_parallel(forward_tile, &j, j.tiles, threads_for(&j, 1), (size_t)loss->width * TILE * sizeof(float));
     if (status == FS_OK) fs_parallel_ranges(finish_rows, &j, loss->rows, 30.0 * (double)j.tiles);
     fs_free(j.sums);
     return status;
@@ -169,8 +169,15 @@ static void deliver_dweights(const job *j, int64_t tile, fs_rows dweights, float
 
 enum { FOR_WEIGHTS = 1, FOR_X = 2 };
 
-static void backward_tile(const job *j, int64_t tile, int products, fs_rows dx, bool dx_started, float *scratch) {
+typedef struct {
+    int products;
+    int64_t first_row, end_row; /* all of them, for the weights */
+    fs_rows dx;
+} share;
+
+static void backward_tile(const job *j, int64_t tile, share own, bool dx_started, float *scratch) {
     const fs_tiled_loss *loss = j->loss;
+    int products = own.products;
     const int64_t D = loss->width, cols = tile_cols(j, tile), strip = j->kernels->strip_width;
     const fs_rows dscores = {scratch, TILE}, dweights = fs_rows_from(dscores, BACKWARD_ROWS, 0);
     const fs_rows packed = {fs_at(dweights, D + 1, 0), strip};
@@ -181,16 +188,17 @@ static void backward_tile(const job *j, int64_t tile, int products, fs_rows dx, 
         j->kernels->pack(packed, strip, strip * cols, fs_transposed(fs_matrix_from(loss->weights, 0, tile * TILE)),
                          cols, D);
 
-    for (int64_t first = 0; first < loss->rows; first += BACKWARD_ROWS) {
+    for (int64_t first = own.first_row; first < own.end_row; first += BACKWARD_ROWS) {
         const int64_t rows = fs_min(BACKWARD_ROWS, loss->rows - first);
         fs_fetch_queue queue;
         fs_empty_queue(&queue);
-        fs_enqueue(&queue, tile_exps(j, tile), first + rows, fs_min(BACKWARD_ROWS, loss->rows), TILE);
-        if (first + rows == loss->rows) {
+        const int64_t next_row = first + rows < own.end_row ? first + rows : loss->rows + own.first_row; /* next tile */
+        fs_enqueue(&queue, tile_exps(j, tile), next_row, fs_min(BACKWARD_ROWS, loss->rows), TILE);
+        if (first + rows == own.end_row) {
             if (products & FOR_WEIGHTS) enqueue_tile(&queue, j, j->dweights, tile);
             if (products & FOR_X) enqueue_tile(&queue, j, loss->weights, tile + 1);
         }
-        const fs_rows dx_rows = fs_rows_from(dx, first, 0);
+        const fs_rows dx_rows = fs_rows_from(own.dx, first, 0);
         score_gradient(j, tile, first, rows, dscores);
         const fs_block into_weights = {
             .rows = end_wanted - first_wanted,
@@ -223,13 +231,23 @@ static void backward_tile(const job *j, int64_t tile, int products, fs_rows dx, 
     if (products & FOR_WEIGHTS) deliver_dweights(j, tile, dweights, packed.data);
 }
 
-static void backward_tiles(const void *context, int64_t index, void *scratch) {
-    const job *j = context;
-    const int64_t task = index % j->tasks;
-    const int products = !j->apart ? FOR_WEIGHTS | FOR_X : index < j->tasks ? FOR_WEIGHTS : FOR_X;
+static void backward_run(const job *j, int64_t task, share own, float *scratch) {
     const int64_t first = fs_part_start(j->tiles, j->tasks, task), end = fs_part_start(j->tiles, j->tasks, task + 1);
-    for (int64_t tile = first; tile < end; tile++)
-        backward_tile(j, tile, products, task_dx(j, task), tile > first, scratch);
+    for (int64_t tile = first; tile < end; tile++) backward_tile(j, tile, own, tile > first, scratch);
+}
+
+static void backward_together(const void *context, int64_t task, void *scratch) {
+    const job *j = context;
+    backward_run(j, task, (share){FOR_WEIGHTS | FOR_X, 0, j->loss->rows, task_dx(j, task)}, scratch);
+}
+
+static void backward_apart(const void *context, int64_t index, void *scratch) {
+    const job *j = context;
+    const int64_t task = index / j->row_blocks, first_row = index % j->row_blocks * BACKWARD_ROWS, R = j->loss->rows;
+    if (task < j->tasks)
+        backward_run(j, task, (share){FOR_X, first_row, fs_min(first_row + BACKWARD_ROWS, R), task_dx(j, task)},
+                     scratch);
+    else backward_tile(j, index - j->tasks * j->row_blocks, (share){FOR_WEIGHTS, 0, R, j->dx}, false, scratch);
 }
 
 static void add_partial_dx(const void *context, int64_t first, int64_t end) {
@@ -251,7 +269,7 @@ fs_status fs_tiled_loss_backward(const fs_tiled_loss *loss, float weight, bool a
              .dweights = dweights,
              .dbias = dbias};
     j.tasks = fs_min(fs_ceil_div(j.tiles, TILES_PER_TASK), MOST_TASKS);
-    j.apart = dweights.data && threads_for(&j) >= 2 * j.tasks;
+    j.row_blocks = fs_ceil_div(R, BACKWARD_ROWS);
     j.x_transposed.row = fs_spread_row(R);
     j.partial_dx.row = fs_round_up(D, FS_LINE_FLOATS);
     const int64_t floats = (D + 1) * j.x_transposed.row + (j.tasks - 1) * R * j.partial_dx.row;
@@ -261,7 +279,10 @@ fs_status fs_tiled_loss_backward(const fs_tiled_loss *loss, float weight, bool a
     if (dweights.data) fs_copy_to_rows(j.x_transposed, fs_transposed(fs_as_matrix(loss->x)), D, R);
     for (int64_t row = 0; row < R; row++) *fs_at(j.x_transposed, D, row) = 1;
     const size_t scratch_bytes = (size_t)(BACKWARD_ROWS + D + 1 + padded_width(&j)) * TILE * sizeof(float);
-    fs_status status = fs_parallel(backward_tiles, &j, j.apart ? 2 * j.tasks : j.tasks, threads_for(&j), scratch_bytes);
+    const int threads = threads_for(&j, 2);
+    const bool apart = j.tasks < fs_fewest_tasks(threads);
+    const int64_t count = apart ? j.tasks * j.row_blocks + (dweights.data || dbias ? j.tiles : 0) : j.tasks;
+    fs_status status = fs_parallel(apart ? backward_apart : backward_together, &j, count, threads, scratch_bytes);
     if (status == FS_OK) fs_parallel_ranges(add_partial_dx, &j, R, 0.5 * (double)(j.tasks * D));
     fs_free(j.x_transposed.data);
     return status;

@@ -32,7 +32,11 @@
 /* Counts i from 0 to a small constant, fully unrolled, so that arrays indexed by i live in registers. */
 #if defined(__clang__)
 #define FS_UNROLL_HINT _Pragma("clang loop unroll(full)")
+#ifdef __aarch64__ /* where older versions load the next steps so early that they spill */
+#define FS_UNROLL_PARTLY _Pragma("clang loop unroll(disable)")
+#else
 #define FS_UNROLL_PARTLY _Pragma("clang loop unroll_count(4)")
+#endif
 #define FS_NO_UNROLL_HINT
 #elif defined(__GNUC__)
 #define FS_UNROLL_HINT _Pragma("GCC unroll 16")

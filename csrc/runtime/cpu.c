@@ -98,7 +98,11 @@ static void detect(void) {
 #endif
 #if FS_AVX512_BF16
     enum { AVX512_BF16 = 1 << 5 }; /* leaf 7, subleaf 1 */
-    if (cpuid(7, 0, EAX) >= 1 && has_all(cpuid(7, 1, EAX), AVX512_BF16)) add_bf16_to_last(fs_avx512_multiply_pairs);
+    /* Zen does a dot product of pairs as quickly as a multiply-add. Intel's is reported to take twice as long or more,
+     * which leaves only the cost of rounding. */
+    const bool is_amd = cpuid(0, 0, EBX) == 0x68747541; /* "Auth" */
+    if (is_amd && cpuid(7, 0, EAX) >= 1 && has_all(cpuid(7, 1, EAX), AVX512_BF16))
+        add_bf16_to_last(fs_avx512_multiply_pairs);
 #endif
 }
 

@@ -4,6 +4,9 @@
  * the tasks, so that repeated jobs find their data in the same core's cache, and a thread that
  * finishes its run takes from the others' counters. When none is left the caller withdraws the
  * invitations that were not taken up, so it never waits for a worker that has not started.
+ *
+ * Waking a sleeper is a call to the system, so that is shared out: whoever starts in seat i wakes
+ * those in seats 2i + 1 and 2i + 2.
  */
 #include "runtime/platform.h"
 
@@ -56,6 +59,7 @@ static void run_tasks(int own) {
     void *scratch = pool.scratch ? pool.scratch + own * pool.scratch_bytes : NULL;
     for (int i = 0; i < pool.threads; i++) {
         seat *from = &seats[(own + i) % pool.threads];
+        if (count_load(&from->next_task) >= from->end_task) continue; /* which leaves its cache line shared */
         for (int64_t index; (index = count_take(&from->next_task)) < from->end_task;)
             pool.task(pool.job, index, scratch);
     }
@@ -78,13 +82,18 @@ static void await_state(seat *s, int64_t state, sleeper *self, int64_t spin_micr
     os_release(&self->lock);
 }
 
-static void announce_state(seat *s, int64_t state, sleeper *other) {
-    count_store(&s->state, state);
+/* After the state that it awaits has been stored. */
+static void wake(sleeper *other) {
     if (!count_load(&other->asleep)) return;
     /* Passing through the lock ensures that the other thread has reached its wait. */
     os_acquire(&other->lock);
     os_release(&other->lock);
     os_notify(&other->wake);
+}
+
+static void join_in(int own) {
+    for (int next = 2 * own + 1; next <= 2 * own + 2 && next < pool.threads; next++) wake(&seats[next].worker);
+    run_tasks(own);
 }
 
 static OS_THREAD(work, argument) {
@@ -98,8 +107,9 @@ static OS_THREAD(work, argument) {
         int core = os_current_core();
         if (core == count_load(&pool.callers_core)) os_leave_core(core);
         if (!count_swap(&s->state, INVITED, WORKING)) continue; /* withdrawn: spin for the next one */
-        run_tasks((int)(s - seats));
-        announce_state(s, IDLE, &s->caller);
+        join_in((int)(s - seats));
+        count_store(&s->state, IDLE);
+        wake(&s->caller);
     }
     return 0;
 }
@@ -134,8 +144,8 @@ static void run_on_pool(int64_t count) {
         count_store(&seats[i].next_task, fs_part_start(count, pool.threads, i));
         seats[i].end_task = fs_part_start(count, pool.threads, i + 1);
     }
-    for (int i = 1; i < pool.threads; i++) announce_state(&seats[i], INVITED, &seats[i].worker);
-    run_tasks(0);
+    for (int i = pool.threads - 1; i > 0; i--) count_store(&seats[i].state, INVITED); /* each before its waker */
+    join_in(0);
     for (int i = 1; i < pool.threads; i++) dismiss(&seats[i]);
 }
 

@@ -17,6 +17,10 @@ int64_t fs_cache_bytes(void);
 /* How many threads are worth using on a job that would take one thread about `cycles`. */
 int fs_threads_for(double cycles);
 
+/* The fewest tasks to cut a job into. Two equal halves suit two threads. Among more, one is soon late or slow, and the
+ * others need something left to take over. */
+FS_INLINE int64_t fs_fewest_tasks(int threads) { return threads > 2 ? 2 * threads : threads; }
+
 /* Runs task(job, index, scratch) for each index below count, on up to `threads` threads, with
  * subnormals flushed. Each thread has its own scratch of scratch_bytes; with none, this cannot
  * fail. A task must give the same bits whichever thread runs it. */

@@ -3,7 +3,7 @@
 
 #include "runtime/compiler.h"
 
-enum { LANES = 8, TILE_VECTORS = 2 };
+enum { LANES = 8, TILE_VECTORS = 2, TILE_ROWS = 6 };
 
 typedef __m256 vec;
 typedef __m256i uvec;

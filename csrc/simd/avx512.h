@@ -3,7 +3,7 @@
 
 #include "runtime/compiler.h"
 
-enum { LANES = 16, TILE_VECTORS = 4 };
+enum { LANES = 16, TILE_VECTORS = 4, TILE_ROWS = 6 };
 
 typedef __m512 vec;
 typedef __m512i uvec;

@@ -3,7 +3,9 @@
 
 #include "runtime/compiler.h"
 
-enum { LANES = 4, TILE_VECTORS = 4 };
+/* Arm has no broadcast from memory in a multiply-add, so each row needs a register: six rows would want 34 of the 32.
+ */
+enum { LANES = 4, TILE_VECTORS = 4, TILE_ROWS = 5 };
 
 typedef float32x4_t vec;
 typedef uint32x4_t uvec;

@@ -5,7 +5,7 @@
 
 #include "runtime/compiler.h"
 
-enum { LANES = 1, TILE_VECTORS = 2 }; /* TILE_VECTORS: the width of the product's register tile */
+enum { LANES = 1, TILE_VECTORS = 2, TILE_ROWS = 6 }; /* the last two are the product's register tile */
 #define HAS_ONE_LANE
 
 typedef float vec;

@@ -56,12 +56,12 @@ class Norm(NamedTuple):
     centred: bool = True
 
 
-# The rules of updating. Each first multiplies the param by `kept`. KIND is its number in the kernels.
+# The rules of updating. Each first multiplies the param by `kept`. `kind` is its fixed number in the kernels.
 
 
 class Decay(NamedTuple):
     kept: float
-    KIND = 0  # type: ignore[misc]
+    kind: int = 0
 
 
 class Descent(NamedTuple):
@@ -69,7 +69,7 @@ class Descent(NamedTuple):
 
     kept: float
     rate: float
-    KIND = 1  # type: ignore[misc]
+    kind: int = 1
 
 
 class MomentumStep(NamedTuple):
@@ -80,7 +80,7 @@ class MomentumStep(NamedTuple):
     momentum: float
     v_gain: float
     grad_gain: float
-    KIND = 2  # type: ignore[misc]
+    kind: int = 2
 
 
 class RmsStep(NamedTuple):
@@ -91,7 +91,7 @@ class RmsStep(NamedTuple):
     decay: float
     gain: float
     epsilon: float
-    KIND = 3  # type: ignore[misc]
+    kind: int = 3
 
 
 class AdamStep(NamedTuple):
@@ -102,7 +102,7 @@ class AdamStep(NamedTuple):
     beta1: float
     beta2: float
     epsilon: float
-    KIND = 4  # type: ignore[misc]
+    kind: int = 4
 
 
 Rule = Decay | Descent | MomentumStep | RmsStep | AdamStep
@@ -373,9 +373,10 @@ class Backend(Protocol):
     def update(
         self, rules: Sequence[Rule], params: Sequence[Array], grads: Sequence[Array], states: States, rows: Rows = None
     ) -> None:
-        """Changes each param, and its entry in each list of state, by its rule, as if in turn. The rules are of one kind.
+        """Changes each param, and its entry in each list of state, by its rule, as if in turn.
 
-        `Decay` is one factor for all, and has no grads. A matrix that has `rows`, which are distinct, changes only there.
+        The rules are of one kind. `Decay` is one factor for all, and has no grads. A matrix that has `rows`, which are
+        distinct, changes only there.
         """
 
 

@@ -185,7 +185,7 @@ class Optimizer:
                 raise ValueError(f"params no longer has the shapes that {name} was made for; use a new {kind}")
 
     def _state_for(self, name: str, chosen: Chosen, count: int) -> list[Any]:
-        """Brings one list up to date -> the chosen weights' entries. Each starts at zero, and goes when it is frozen."""
+        """Brings one list up to date -> the chosen weights' entries. Each starts at zero, and goes if it is frozen."""
         state = getattr(self, name, None)
         is_new = state is None
         if state is None:

@@ -28,7 +28,7 @@ class Selection(list[Array]):
 
 
 def are_ready(params: Sequence[Array], grads: Sequence[Array]) -> bool:
-    """A short cut past the checks: whether each pair is plain arrays of one shape and float type, and can be updated."""
+    """A short cut past the checks: whether each pair is plain, writable arrays of one shape and float type."""
     if len(params) != len(grads):
         return False
     for param, grad in zip(params, grads):  # noqa: B905  (strict would double the time of a short list)

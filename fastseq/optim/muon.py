@@ -56,8 +56,13 @@ def _wide(x: Array) -> Array:
 
 
 def _some(chosen: Chosen, indices: list[int]) -> Chosen:
-    params, grads, places, rows = (x and [x[i] for i in indices] for x in (*chosen[:3], chosen.rows))
-    return Chosen(params or [], grads or [], places or [], chosen.total, rows)
+    return Chosen(
+        params=[chosen.params[i] for i in indices],
+        grads=[chosen.grads[i] for i in indices],
+        places=[chosen.places[i] for i in indices],
+        total=chosen.total,
+        rows=None if chosen.rows is None else [chosen.rows[i] for i in indices],
+    )
 
 
 class Muon(AdamW):

@@ -8,7 +8,7 @@ from fastseq.backends.contract import Array
 
 
 class SparseGradient(np.ndarray):
-    """An ordinary gradient, which also knows that it is zero outside its `rows`. So only those need clearing or updating.
+    """A gradient that knows that it is zero outside its `rows`. So only those need clearing or updating.
 
     It forgets them, until the next backward, as soon as it sees anything else write to it.
     """

@@ -108,7 +108,8 @@ class Report:
         at = self._progress
         loss = self._summed_loss / self._tokens
         speed = self._tokens / (now - self._since)
-        line = f"step {at.step}, epoch {at.epoch + 1}, loss {as_text(loss, 3)}, {speed:,.{0 if speed >= 10 else 1}f} tokens/s"
+        decimals = 0 if speed >= 10 else 1
+        line = f"step {at.step}, epoch {at.epoch + 1}, loss {as_text(loss, 3)}, {speed:,.{decimals}f} tokens/s"
         left = self._seconds_left(now)
         return line if left == math.inf else f"{line}, {self._bar.format_interval(left)} left"
 

@@ -7,7 +7,7 @@
 
 #include "runtime/runtime.h"
 
-enum { CALLERS = 4, JOBS = 600, MOST_TASKS = 40, MOST_THREADS = 5, SCRATCH_BYTES = 64, NAP_MICROSECONDS = 500 };
+enum { CALLERS = 4, JOBS = 600, MOST_TASKS = 40, MOST_THREADS = 9, SCRATCH_BYTES = 64, NAP_MICROSECONDS = 500 };
 
 typedef struct {
     int64_t stamp;

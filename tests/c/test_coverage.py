@@ -3,6 +3,7 @@ import re
 from tests.helpers import ROOT
 
 NOT_OPS = {"fs_has_bf16", "fs_uses_bf16", "fs_want_bf16", "fs_idle_memory"}
+NOT_OPS |= {"fs_set_cache_bytes", "fs_begin_trace", "fs_end_trace"}
 
 
 def called_or_declared(pattern):

@@ -39,7 +39,8 @@ def test_a_later_setting_takes_its_old_value_and_not_the_presets(monkeypatch):
     monkeypatch.setitem(settings.PLAN, "jitter", 0)
     like = translation.LAPTOP | {"lora": {"rank": 8}}
     like |= {"text": like["text"] | {"lowercase": True}, "training": like["training"] | {"jitter": 5}}
-    config, added = first_config("translator_v1"), {"text": {"lowercase": False}, "lora": {"rank": None}}
+    config = first_config("translator_v1")
+    added = translation.ADDED | {"text": {"lowercase": False}, "lora": {"rank": None}}
     found = saved_settings(CONFIG, config, like, added)
     assert (found["text"]["lowercase"], found["lora"]["rank"], found["training"]["jitter"]) == (False, None, 0)
     config["text"]["lowercase"] = True
@@ -57,7 +58,7 @@ def test_a_later_setting_takes_its_old_value_and_not_the_presets(monkeypatch):
 def test_other_differences_are_refused(damage, message):
     damage(config := first_config("translator_v1"))
     with pytest.raises(ValueError, match=message):
-        saved_settings(CONFIG, config, translation.LAPTOP, {})
+        saved_settings(CONFIG, config, translation.LAPTOP, translation.ADDED)
 
 
 @pytest.mark.parametrize("knows_its_preset", [True, False])

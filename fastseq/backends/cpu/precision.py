@@ -22,7 +22,7 @@ def has_bf16() -> bool:
 def set_precision(precision: Precision) -> None:
     """With "bf16", large products on the CPU round their operands. Sums, weights and all else stay float32.
 
-    A processor without AVX-512 BF16 stays in float32, with a warning.
+    A processor on which that is no faster stays in float32, with a warning: any but an AMD with AVX-512 BF16.
     """
     if not isinstance(precision, str) or precision not in get_args(Precision):
         raise ValueError(f"precision must be 'float32' or 'bf16', not {precision!r}")
@@ -30,7 +30,7 @@ def set_precision(precision: Precision) -> None:
     _chosen = precision
     kernels.use_bf16(precision == "bf16" and has_bf16())
     if precision != get_precision():
-        needs = "bf16 needs AVX-512 BF16 in the CPU and the build, and no narrower FASTSEQ_ISA"
+        needs = "bf16 needs AVX-512 BF16 in an AMD CPU and in the build, and no narrower FASTSEQ_ISA"
         warnings.warn(f"{needs}; the kernels are {isa.current()}, and fastseq stays in float32", stacklevel=2)
 
 

@@ -6,6 +6,7 @@ from numbers import Integral
 
 from fastseq.backends.cpu import _fastseq_kernels as kernels
 from fastseq.backends.cpu.allowance import cgroup_cores
+from fastseq.backends.cpu.topology import cache_share, physical_cores
 from fastseq.environment import bad_variable
 
 
@@ -28,7 +29,10 @@ def allowed_cores() -> set[int]:
 
 
 def usable_cores() -> int:
-    return math.ceil(min(len(allowed_cores()), cgroup_cores(), kernels.MAX_THREADS))
+    """Physical ones. Two threads of one core still count as two, since a virtual machine may only be shown them so."""
+    allowed = allowed_cores()
+    cores = max(len(physical_cores(allowed)), min(len(allowed), 2))
+    return math.ceil(min(cores, cgroup_cores(), kernels.MAX_THREADS))
 
 
 def _initial_threads() -> int:
@@ -42,3 +46,5 @@ def _initial_threads() -> int:
 
 
 set_num_threads(_initial_threads())
+if _share := cache_share(physical_cores(allowed_cores())):
+    kernels.set_cache_bytes(_share)

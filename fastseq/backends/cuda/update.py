@@ -34,11 +34,15 @@ class Flat(NamedTuple):
                 x[...] = copy
 
 
+def _address(x: cupy.ndarray) -> int:
+    return x.data.ptr
+
+
 def _launch_over(kernel: str, weights: list[Flat], *others: object) -> None:
     """A row of the table has a weight's first chunk, its size and its addresses."""
     table = np.zeros((len(weights), 2 + ADDRESSES), np.int64)
     for row, weight in zip(table, weights, strict=True):
-        row[1 : 2 + len(weight.dense)] = [weight.dense[0].size, *(x.data.ptr for x in weight.dense)]
+        row[1 : 2 + len(weight.dense)] = [weight.dense[0].size, *map(_address, weight.dense)]
     chunks = -(-table[:, 1] // CHUNK)
     table[:, 0] = chunks.cumsum() - chunks
     launch(kernel, int(chunks.sum()), CHUNK, cupy.asarray(table), len(weights), *others)
@@ -46,15 +50,16 @@ def _launch_over(kernel: str, weights: list[Flat], *others: object) -> None:
 
 def _are_apart(params: Sequence[Array]) -> bool:
     """They are not if a tied weight is listed twice."""
-    ordered = sorted(params, key=lambda x: x.data.ptr)
+    ordered = sorted(params, key=_address)
     are_runs = all(is_dense(x) or is_dense(x.T) for x in params)
-    return are_runs and all(x.data.ptr + 4 * x.size <= after.data.ptr for x, after in pairwise(ordered))
+    return are_runs and all(_address(x) + 4 * x.size <= _address(after) for x, after in pairwise(ordered))
 
 
 def _numbers(rule: Rule) -> list[float]:
     if isinstance(rule, AdamStep):  # in double, since these are near 1
         rule = rule._replace(beta1=1 - rule.beta1, beta2=1 - rule.beta2)
-    return [*rule, *[0.0] * (NUMBERS - len(rule))]
+    *numbers, _kind = rule
+    return [*numbers, *[0.0] * (NUMBERS - len(numbers))]
 
 
 def update(
@@ -65,7 +70,7 @@ def update(
     for together in [places] if params and _are_apart(params) else [[i] for i in places]:
         weights = [Flat.of(params[i], *grads[i : i + 1], *(state[i] for state in states)) for i in together]
         numbers = cupy.asarray(np.array([_numbers(rules[i]) for i in together], np.float32))
-        _launch_over("update_all", weights, numbers, rules[0].KIND)
+        _launch_over("update_all", weights, numbers, rules[0].kind)
         for weight in weights:
             weight.write_back(has_grad=not isinstance(rules[0], Decay))
 
