@@ -1,4 +1,4 @@
-"""Times the translator's training on one rank and on two, each with one thread, and estimates how far it scales.
+"""Times the translator's training on one rank and on two, each with one thread.
 
 python -m benchmarks.ranks    # needs mpiexec, and Multi30k
 """
@@ -15,7 +15,6 @@ from fastseq.config import processor_name
 from fastseq.training.report import read_log
 
 STEPS, ROUNDS = 30, 2
-GIGABITS, RANKS = (1, 10, 100), (2, 8, 32)
 
 
 def measure(ranks: int) -> tuple[float, float, int]:
@@ -36,19 +35,12 @@ def measure(ranks: int) -> tuple[float, float, int]:
         return statistics.median(record["tokens_per_second"] for record in records), seconds, size
 
 
-def speed_up(ranks: int, seconds: float, size: int, gigabits: float) -> float:
-    """A ring all-reduce sends 2 (n - 1) / n times the gradients over each link, after backward has ended."""
-    return ranks * seconds / (seconds + 2 * (ranks - 1) / ranks * 8 * size / (gigabits * 1e9))
-
-
 def main() -> None:
     print(processor_name())
     rounds = [(measure(1), measure(2)) for _ in range(ROUNDS)]
     (alone, seconds, size), (together, *_) = (max(runs) for runs in zip(*rounds, strict=True))
     print(f"one rank {alone:,.0f} tokens/s, two {together:,.0f}: {together / alone:.2f}x")
-    print(f"estimated speed-ups, from {seconds:.3f} s a step and {size / 1e6:.1f} MB of gradients:")
-    for gigabits in GIGABITS:
-        print(f"{gigabits:4} Gbit/s:", *(f"{speed_up(n, seconds, size, gigabits):5.1f}x on {n}" for n in RANKS))
+    print(f"{seconds:.3f} s a step alone, and {size / 1e6:.1f} MB of gradients")
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from cpython.buffer cimport (
     PyObject_GetBuffer,
 )
 from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Malloc
+from libc.math cimport isfinite
 from libc.stdint cimport int8_t, int64_t, uint8_t, uint32_t
 from libc.string cimport memset, strchr
 

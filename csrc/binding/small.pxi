@@ -46,6 +46,14 @@ cdef inline Small small_call(char code):
     return call
 
 
+cdef bint are_finite(void *doubles, int64_t count) noexcept:
+    """If they are not, NumPy does the work again, so that it warns or raises as it has been told to."""
+    for i in range(count):
+        if not isfinite((<double *>doubles)[i]):
+            return False
+    return True
+
+
 cdef struct Operands:
     void *x
     void *W
@@ -86,8 +94,8 @@ def small_affine(x, W, b, bint doubles):
         return None
     if doubles:
         fs_doubles_affine(<double *>o.x, <double *>o.W, <double *>bias, <double *>out, o.R, o.D, o.H)
-    else:
-        small_product(fs_matrix(<float *>o.x, o.D, 1), fs_matrix(<float *>o.W, o.H, 1), out, o.R, o.D, o.H, bias, NULL)
+        return y if are_finite(out, o.R * o.H) else None
+    small_product(fs_matrix(<float *>o.x, o.D, 1), fs_matrix(<float *>o.W, o.H, 1), out, o.R, o.D, o.H, bias, NULL)
     return y
 
 
@@ -109,9 +117,9 @@ def small_affine_backward(x, W, dy, dW, db, bint doubles):
         fs_doubles_affine_backward(
             <double *>o.x, <double *>o.W, <double *>given, <double *>into_x, <double *>into_W, <double *>into_b, o.R, o.D, o.H
         )
-    else:
-        small_product(slopes, fs_matrix(<float *>o.W, 1, o.H), into_x, o.R, o.H, o.D, NULL, NULL)
-        small_product(fs_matrix(<float *>o.x, 1, o.D), slopes, into_W, o.D, o.R, o.H, NULL, into_b)
+        return dx if are_finite(into_x, o.R * o.D) and are_finite(into_W, o.D * o.H) else None
+    small_product(slopes, fs_matrix(<float *>o.W, 1, o.H), into_x, o.R, o.H, o.D, NULL, NULL)
+    small_product(fs_matrix(<float *>o.x, 1, o.D), slopes, into_W, o.D, o.R, o.H, NULL, into_b)
     return dx
 
 
@@ -149,11 +157,15 @@ def small_descents(rules, params, grads):
     cdef Small call
     cdef double *param
     cdef double *grad
+    cdef int64_t count
     for i in range(len(params)):
         call = small_call(c"d")
         param = <double *>call.take(params[i], WRITE, ANY)
         grad = <double *>call.take(grads[i], READ, ANY)
         if not (call.fit and have_one_shape(&call.views[0], &call.views[1])):
             return i
-        fs_doubles_descend(param, grad, rules[i][0], rules[i][1], call.views[0].len // 8)
+        count = call.views[0].len // 8
+        if grad < param + count and param < grad + count:  # they overlap
+            return i
+        fs_doubles_descend(param, grad, rules[i][0], rules[i][1], count)
     return len(params)

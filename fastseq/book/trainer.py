@@ -69,7 +69,7 @@ class BaseTrainer:
         """An optimizer in the book's style keeps state by position in the list that it is given, which would shift."""
         before = self._given
         optimizer = self.optimizer
-        if before == (optimizer, params.places, params.total):
+        if before.optimizer is optimizer and before.places == params.places and before.total == params.total:
             return
         is_same_model = before.optimizer is optimizer and before.total == params.total
         if is_same_model and before.places != params.places and not follows_freezing(optimizer):

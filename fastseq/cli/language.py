@@ -40,7 +40,7 @@ def add_train(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--text", action=OneFile, metavar="F", help="a text file of any size")
     parser.add_argument("--valid", action=OneFile, metavar="F", help="held-out text (default: the end of --text)")
     parser.add_argument("--data", choices=["ptb", "shakespeare"], help="in place of the files")
-    parser.add_argument("--arch", choices=list(ARCHITECTURES), help="(default: gpt)")
+    parser.add_argument("--arch", choices=list(ARCHITECTURES), help="(default: gpt, or llama with the preset fast)")
     add_special(parser, "the text")
     add_presets(parser, PRESETS)
     add_run(parser)

@@ -16,6 +16,7 @@ from fastseq.layers.protocol import arrays_within, clock, modes, parts, replacin
 from fastseq.layers.protocol.modes import saves_for_backward
 from fastseq.layers.protocol.weight_lists import WeightOwner
 from fastseq.optim.frozen import is_frozen
+from fastseq.optim.sparse import plain
 
 
 class Layer(WeightOwner):
@@ -161,7 +162,7 @@ class Layer(WeightOwner):
                 if is_frozen(grad):
                     targets.append(None)
                     continue
-                checks.target(f"grads[{len(targets)}]", grad, weight.shape, weight)
+                checks.target(f"grads[{len(targets)}]", plain(grad), weight.shape, weight)
             targets.append(grad)
         while len(targets) < count:
             targets.append(None)

@@ -149,7 +149,10 @@ class RotaryPositions(PositionLayer):
     def __init__(self, head_width: int, base: float = 10000.0, *, frequencies: ArrayLike | None = None) -> None:
         super().__init__()
         if checks.whole_number("head_width", head_width, 2) % 2:
-            raise ValueError(f"head_width is {head_width}, but must be even, since columns turn in pairs")
+            raise ValueError(
+                f"head_width is {head_width}, but must be even, since rotary positions turn columns in pairs; "
+                "in a model it is usually d_model / n_heads"
+            )
         if frequencies is None:
             frequencies = checks.positive("base", base) ** (-np.arange(0, head_width, 2) / head_width)
         self._frequencies = to_cpu(checks.floats("frequencies", frequencies, (head_width // 2,))).tolist()

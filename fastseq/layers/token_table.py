@@ -19,6 +19,7 @@ from fastseq.layers.protocol.calling import fusable, is_stock, run
 from fastseq.layers.protocol.modes import saves_for_backward
 from fastseq.layers.sequences import Sequences
 from fastseq.optim.frozen import is_frozen
+from fastseq.optim.sparse import opened
 
 
 class Lookup(NamedTuple):
@@ -93,7 +94,7 @@ class TiedOutput(ProductLayer):
         return [W.T, *bias]
 
     def _gradients(self, own_weights: list[Array], count: int = 0) -> list[Any]:
-        grads = [None if is_frozen(grad) else grad for grad in self.table.grads]
+        grads = [None if is_frozen(grad) else opened(grad) for grad in self.table.grads]
         for i, weight in enumerate(own_weights):
             if grads[i] is not None:
                 checks.target(f"grads[{i}]", grads[i], weight.shape[::-1], weight)

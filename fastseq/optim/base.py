@@ -46,10 +46,12 @@ def _chosen(params: Sequence[Array], grads: Sequence[Array]) -> Chosen:
     is_selection = isinstance(params, Selection) and count == len(params.places)  # unless it was added to or cut
     places = params.places if is_selection else range(count)  # type: ignore[attr-defined]
     total = params.total if is_selection else count  # type: ignore[attr-defined]
-    if are_ready(params, grads):
+    if isinstance(params, list) and isinstance(grads, list) and are_ready(params, grads):
         return Chosen(params, grads, places, total, None)
 
     check_lengths(params, grads)
+    params = list(params)
+    grads = list(grads)
     if any(map(is_frozen, grads)):  # then so is any other use of such a weight
         ties = find_ties([checks.array("params", param) for param in params])
         frozen = {tie.first: grad for tie, grad in zip(ties, grads, strict=True) if is_frozen(grad)}
@@ -215,18 +217,20 @@ class Optimizer:
 class RuleOptimizer(Optimizer):
     """Its step is one of the backends' rules. So one call does all the weights, unless a subclass steps in."""
 
-    def _rule(self, pace: Pace) -> Rule:
+    def _backend_rule(self, pace: Pace) -> Rule:
         raise NotImplementedError
 
     def update_weight(self, param: Array, grad: Array, state: Sequence[Array], lr: float, step: int) -> None:
-        backend_for(param).update([self._rule(Pace(lr, step, 1.0))], [param], [grad], [[x] for x in state])
+        backend_for(param).update([self._backend_rule(Pace(lr, step, 1.0))], [param], [grad], [[x] for x in state])
 
     def _update_all(self, chosen: Chosen, states: States, paces: list[Pace]) -> None:
         backend = shared_backend(chosen.params)
         if backend is None or getattr(self.update_weight, "__func__", None) is not RuleOptimizer.update_weight:
             super()._update_all(chosen, states, paces)
-        elif paces[0] is paces[-1]:  # then all are that one
-            backend.update([self._rule(paces[0])] * len(paces), chosen.params, chosen.grads, states, chosen.rows)
+        elif paces.count(paces[0]) == len(paces):
+            backend.update(
+                [self._backend_rule(paces[0])] * len(paces), chosen.params, chosen.grads, states, chosen.rows
+            )
         else:
-            rules = {pace: self._rule(pace) for pace in set(paces)}
+            rules = {pace: self._backend_rule(pace) for pace in set(paces)}
             backend.update([rules[pace] for pace in paces], chosen.params, chosen.grads, states, chosen.rows)

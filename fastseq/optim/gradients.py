@@ -11,7 +11,7 @@ from fastseq.backends import backend_for, reference, shared_backend, start_apart
 from fastseq.backends.contract import Array, Decay, Scalar
 from fastseq.backends.devices import fetched
 from fastseq.optim.frozen import FrozenGradient, frozen_gradient, is_frozen
-from fastseq.optim.sparse import forget_rows, plain
+from fastseq.optim.sparse import opened, plain
 from fastseq.optim.ties import find_ties, same_elements
 
 _FLOAT32 = np.dtype(np.float32)
@@ -84,10 +84,9 @@ def merge_ties(params: Sequence[Array], grads: Sequence[Array], clear_merged: bo
                 earlier.append(grad)
 
     for first in others:
-        checks.target(f"grads[{first}]", totals[first])
+        checks.target(f"grads[{first}]", plain(totals[first]))
     for first, added in others.items():
-        total = totals[first]
-        forget_rows(total)
+        total = opened(totals[first])
         for grad in added:
             backend_for(total).add_scaled(total, checks.floats("grads", grad, None, total), 1.0)
             if clear_merged:

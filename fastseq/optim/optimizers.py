@@ -15,7 +15,7 @@ class SGD(RuleOptimizer):
     def __init__(self, lr: float = 0.01) -> None:
         super().__init__(lr)
 
-    def _rule(self, pace: Pace) -> Rule:
+    def _backend_rule(self, pace: Pace) -> Rule:
         return Descent(pace.kept, pace.lr)
 
 
@@ -33,14 +33,14 @@ class VelocityOptimizer(RuleOptimizer):
 class Momentum(VelocityOptimizer):
     """v = momentum * v - lr * grad; param += v"""
 
-    def _rule(self, pace: Pace) -> Rule:
+    def _backend_rule(self, pace: Pace) -> Rule:
         return MomentumStep(pace.kept, pace.lr, self._setting("momentum"), 1.0, 0.0)
 
 
 class Nesterov(VelocityOptimizer):
     """In the book's form: v = momentum * v - lr * grad; param += momentum^2 * v - (1 + momentum) * lr * grad"""
 
-    def _rule(self, pace: Pace) -> Rule:
+    def _backend_rule(self, pace: Pace) -> Rule:
         momentum = self._setting("momentum")
         return MomentumStep(pace.kept, pace.lr, momentum, momentum**2, -(1 + momentum) * pace.lr)
 
@@ -54,7 +54,7 @@ class AdaGrad(RuleOptimizer):
         super().__init__(lr)
         self.h: list[Array] | None = None
 
-    def _rule(self, pace: Pace) -> Rule:
+    def _backend_rule(self, pace: Pace) -> Rule:
         return RmsStep(pace.kept, pace.lr, 1.0, 1.0, EPSILON)
 
 
@@ -70,7 +70,7 @@ class RMSprop(RuleOptimizer):
         self._check_settings()
         self.h: list[Array] | None = None
 
-    def _rule(self, pace: Pace) -> Rule:
+    def _backend_rule(self, pace: Pace) -> Rule:
         decay = self._setting("decay_rate")
         return RmsStep(pace.kept, pace.lr, decay, 1 - decay, EPSILON)
 
@@ -98,7 +98,7 @@ class MomentOptimizer(RuleOptimizer):
 class Adam(MomentOptimizer):
     """Adam as the book has it: dense, with the bias correction folded into the rate and 1e-7 outside the root."""
 
-    def _rule(self, pace: Pace) -> Rule:
+    def _backend_rule(self, pace: Pace) -> Rule:
         beta1 = self._setting("beta1")
         beta2 = self._setting("beta2")
         rate = pace.lr * math.sqrt(1 - beta2**pace.step) / (1 - beta1**pace.step)
@@ -123,7 +123,7 @@ class AdamW(MomentOptimizer):
     def _usual_decay(self) -> float:
         return self._setting("weight_decay")
 
-    def _rule(self, pace: Pace) -> Rule:
+    def _backend_rule(self, pace: Pace) -> Rule:
         beta1 = self._setting("beta1")
         beta2 = self._setting("beta2")
         root = math.sqrt(1 - beta2**pace.step)

@@ -10,30 +10,37 @@ from fastseq.backends.contract import Array
 class SparseGradient(np.ndarray):
     """A gradient that knows that it is zero outside its `rows`. So only those need clearing or updating.
 
-    It forgets them, until the next backward, as soon as it sees anything else write to it.
+    An assignment, `fill`, `copyto` or a ufunc may write to it, and it then forgets them until the next backward. To
+    everything else it is read-only, since a write that it did not see would never be cleared.
     """
 
     rows: Array | None = None  # rising
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        forget_rows(self)
-        super().__setitem__(key, value)
+        opened(self)[key] = value
 
     def fill(self, value: Any) -> None:
         self[...] = value
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         targets = options.get("out", ())
-        for target in inputs[:1] if method == "at" else targets:
-            forget_rows(target)
+        if method == "at":
+            opened(inputs[0])
         if targets:
-            options["out"] = tuple(map(plain, targets))
+            options["out"] = tuple(map(opened, targets))
         result = getattr(ufunc, method)(*map(plain, inputs), **options)
         return targets[0] if len(targets) == 1 else result
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
-        forget_rows(args[0] if function is np.copyto else options.get("out"))
+        if function is np.copyto and args:
+            return np.copyto(opened(args[0]), *map(plain, args[1:]), **options)
         return super().__array_function__(function, types, args, options)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return as_sparse, (np.array(self),)
+
+    def __deepcopy__(self, memo: Any) -> "SparseGradient":
+        return as_sparse(np.array(self))
 
     def cleared_for(self, ids: Array) -> Array:
         """Ids that count from 0 -> a plain view of it, all zeros, into which those rows are about to be added"""
@@ -45,21 +52,35 @@ class SparseGradient(np.ndarray):
         return table
 
 
-def sparse_copy(grad: Array) -> SparseGradient:
-    copy = SparseGradient(grad.shape, grad.dtype)
-    copy[...] = grad
-    return copy
+def as_sparse(grad: Array, rows: Array | None = None) -> SparseGradient:
+    """A view of a plain gradient."""
+    sparse = np.require(grad, requirements="W").view(SparseGradient)
+    sparse.flags.writeable = False
+    sparse.rows = rows
+    return sparse
 
 
-def plain(value: Any) -> Any:
-    return value.view(np.ndarray) if type(value) is SparseGradient else value
+def with_nonzero_rows(grad: Array) -> SparseGradient:
+    return as_sparse(grad, np.flatnonzero(grad.any(axis=1)).astype(np.int64, copy=False))
 
 
 def rows_of(grad: Any) -> Array | None:
     return grad.rows if type(grad) is SparseGradient else None
 
 
-def forget_rows(grad: Any) -> None:
-    while type(grad) is SparseGradient:  # it may be a view
-        grad.rows = None
-        grad = grad.base
+def plain(value: Any) -> Any:
+    """For reading it, or for a write that leaves zeros as they are."""
+    if type(value) is not SparseGradient:
+        return value
+    view = value.view(np.ndarray)
+    view.flags.writeable = True
+    return view
+
+
+def opened(value: Any) -> Any:
+    """For any write."""
+    owner = value
+    while type(owner) is SparseGradient:  # it may be a view
+        owner.rows = None
+        owner = owner.base
+    return plain(value)

@@ -15,6 +15,7 @@ from fastseq.data.batches import Batch
 from fastseq.layers.protocol.modes import no_backward, no_dropout
 from fastseq.layers.protocol.scoring import Terms, noting_terms
 from fastseq.models.bases.state import is_stateful
+from fastseq.optim.sparse import SparseGradient, with_nonzero_rows
 from fastseq.training.run_weights import RunWeights
 from fastseq.training.signatures import accepts
 from fastseq.training.team import Team
@@ -141,6 +142,16 @@ class Gradients:
         self._model.backward()
         return StepResult(loss, self._weights.gradients(), tokens)
 
+    def _with_their_rows(self) -> list[Array]:
+        """The totals. That of a table with sparse updates has the rows that any batch of any rank has read."""
+        grads = getattr(self._model, "grads", None) or []
+        if SparseGradient not in map(type, grads):
+            return self._totals
+        pairs = zip(self._weights.listed, grads, strict=True)
+        tables = {id(param) for param, grad in pairs if type(grad) is SparseGradient}
+        totals = zip(self._weights.trained, self._totals, strict=True)
+        return [with_nonzero_rows(total) if id(param) in tables else total for param, total in totals]
+
     def compute(self, batches: Sequence[Batch]) -> StepResult:
         """From this rank's batches -> its share of the loss, and the gradients and the tokens of all ranks"""
         if len(batches) == self._team.size == 1:
@@ -165,4 +176,4 @@ class Gradients:
             self._team.add_up(flat)
             if correction != 1:
                 backend_for(flat).scale(flat, correction)
-        return StepResult(own_loss * correction, self._totals, tokens)
+        return StepResult(own_loss * correction, self._with_their_rows(), tokens)

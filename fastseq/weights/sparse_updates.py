@@ -8,7 +8,7 @@ from fastseq import checks
 from fastseq.layers.embedding import TableLayer
 from fastseq.layers.protocol.arrays_within import swap_arrays
 from fastseq.layers.protocol.parts import all_layers
-from fastseq.optim.sparse import SparseGradient, sparse_copy
+from fastseq.optim.sparse import SparseGradient, as_sparse
 
 
 def use_sparse_updates(model: Any) -> None:
@@ -20,6 +20,7 @@ def use_sparse_updates(model: Any) -> None:
     grads = [layer.grads[0] for layer in all_layers(model) if isinstance(layer, TableLayer)]
     if not any(type(grad) in (np.ndarray, SparseGradient) for grad in grads):
         raise ValueError(
-            f"this {type(model).__name__} has no Embedding, or other table of rows, that trains on the host"
+            f"this {type(model).__name__} has no Embedding, TimeEmbedding or word2vec table that trains on the CPU; "
+            "a Transformer's TokenTable is always updated whole"
         )
-    swap_arrays(model, {id(grad): sparse_copy(grad) for grad in grads if type(grad) is np.ndarray})
+    swap_arrays(model, {id(grad): as_sparse(grad.copy()) for grad in grads if type(grad) is np.ndarray})

@@ -79,6 +79,44 @@ def test_what_else_is_written_to_it_is_applied_and_then_cleared(write, compiled)
     assert_same_bits(models[1].params + models[1].grads, models[0].params + models[0].grads)
 
 
+@pytest.mark.parametrize("copied", [lambda x: x, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_write_that_it_could_not_notice_is_refused(copied, compiled):
+    _, (grad, _) = passes(copied(pair(fastseq.CBOW)[1]), 0)
+    for write in lambda: np.asarray(grad).fill(1), lambda: np.put(grad, 0, 1), lambda: np.fill_diagonal(grad, 1):
+        with pytest.raises(ValueError, match="read-only"):
+            write()
+
+
+def test_an_output_over_the_table_writes_all_of_its_rows_and_a_lookup_clears_them(compiled):
+    table = fastseq.Embedding(normal(9, 2))
+    output = fastseq.TiedOutput(table)
+    fastseq.use_sparse_updates(table)
+    moved = []
+    for layer, x in (table, [4]), (output, normal(1, 2)), (table, [4]):
+        layer.backward(np.ones_like(layer.forward(x)))
+        before = table.W.copy()
+        fastseq.SGD(1).update(table.params, table.grads)
+        moved.append(((before != table.W).any(axis=1).sum(), table.grads[0].any(axis=1).sum()))
+    assert moved == [(1, 1), (9, 9), (1, 1)]
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_fit_moves_only_the_rows_that_were_read_and_resumes(accumulate, tmp_path, compiled):
+    def table_after(*stops, out):
+        for steps in stops:
+            np.random.seed(0)
+            model = fastseq.Rnnlm(50, 8, 8)
+            fastseq.use_sparse_updates(model)
+            first = model.params[0].copy()
+            plan = fastseq.TrainingPlan(max_steps=steps, accumulate=accumulate, max_grad=0.1)
+            fastseq.fit(model, fastseq.AdamW(), batches, plan, out=tmp_path / out, resume=True, progress=False)
+        assert (first != model.params[0]).any(axis=1).nonzero()[0].tolist() == list(range(8))
+        return [model.params[0]]
+
+    batches = [(ids, ids) for ids in np.arange(8).reshape(2, 2, 2)]
+    assert_same_bits(table_after(2, 4, out="stopped"), table_after(4, out="whole"))
+
+
 def test_a_tied_table_gets_all_of_its_gradient(compiled):
     models = [fastseq.BetterRnnlm(9, 4, 4, 0.0)]
     models.append(copy.deepcopy(models[0]))

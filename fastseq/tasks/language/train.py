@@ -105,6 +105,8 @@ def train_lm(
             preset = saved.config.get("preset")
         plan = TrainingPlan(**chosen["training"])
         optimizer_for = optimizer_maker(chosen["optimizer"])
+        if chosen["model"]["arch"] == "lstm" and chosen["optimizer"]["kind"] == "muon":
+            raise ValueError("Muon, the optimizer of the preset 'fast', is not for an lstm; try the preset 'char'")
         if saved is not None:
             tokenizer = team.from_leader(partial(load_tokenizer, out, saved.config, with_weights=False))
             vocab_size = saved.config.get("vocab_size")
