@@ -11,7 +11,12 @@ from fastseq.backends.devices import fetched
 from fastseq.book.batches import batch_positions, count_batches
 from fastseq.book.phrases import phrases
 from fastseq.extras import require
-from fastseq.optim.gradients import Selection, checked_max_norm, clip_and_read, remove_duplicate, without_frozen
+from fastseq.optim.gradients import (
+    Selection,
+    TrainedWeights,
+    checked_max_norm,
+    clip_and_read,
+)
 from fastseq.training.run_weights import check_something_trains
 from fastseq.training.updates import follows_freezing, update_in_place
 
@@ -23,11 +28,15 @@ def train_step(
     ts: Array,
     max_grad: float | None,
     check: Callable[[Selection], None] | None = None,
+    trained: TrainedWeights | None = None,
 ) -> float:
     """One update of the weights that are not frozen, which `check` sees first; returns the loss before it."""
     loss = model.forward(xs, ts)
     model.backward()
-    params, grads = without_frozen(*remove_duplicate(model.params, model.grads))
+    trained = trained or TrainedWeights()
+    trained.gather(model.params, model.grads)
+    params = trained.params
+    grads = trained.grads
     check_something_trains(model, params)
     if check is not None:
         check(params)
@@ -87,9 +96,10 @@ class BaseTrainer:
     ) -> None:
         """`record` takes the mean loss since the last report, and gives the name and the figure to print."""
         total, count, started, interval = 0.0, 0, time.perf_counter(), self.eval_interval
+        trained = TrainedWeights()
         for _ in range(max_epoch):
             for batch, (xs, ts) in enumerate(epoch()):
-                total += train_step(self.model, self.optimizer, xs, ts, max_grad, self._check_same_frozen)
+                total += train_step(self.model, self.optimizer, xs, ts, max_grad, self._check_same_frozen, trained)
                 count += 1
                 if interval is not None and batch % interval == 0:
                     position = self.current_epoch + 1, batch + 1, batches, int(time.perf_counter() - started)
@@ -140,7 +150,7 @@ class Trainer(BaseTrainer):
         take_t = _taker(t)
 
         def epoch() -> Iterable[tuple[Array, Array]]:
-            order[:] = order[np.random.permutation(size)]  # the book shuffles what it shuffled before
+            np.random.shuffle(order)  # the book shuffles what it shuffled before
             return ((take_x(rows), take_t(rows)) for rows in order[: batches * batch_size].reshape(batches, batch_size))
 
         def record(loss: float) -> tuple[str, float]:

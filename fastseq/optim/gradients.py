@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from operator import is_
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -57,8 +58,19 @@ def remove_duplicate(params: Sequence[Array], grads: Sequence[Array]) -> tuple[l
     return merge_ties(params, grads, clear_merged=False)
 
 
-def merge_ties(params: Sequence[Array], grads: Sequence[Array], clear_merged: bool) -> tuple[list[Array], list[Array]]:
-    """`remove_duplicate`. If the gradients that were added in are cleared, a second call adds nothing."""
+class Addition(NamedTuple):
+    total: Array  # the gradient of a weight's first use
+    grad: Array  # that of another, turned alike
+
+
+class Merge(NamedTuple):
+    params: list[Array]  # each tied weight once
+    grads: list[Array]
+    additions: list[Addition]  # which make those whole
+
+
+def _plan_merge(params: Sequence[Array], grads: Sequence[Array]) -> Merge:
+    """It checks, and changes nothing."""
     ready = are_ready(params, grads)
     if not ready:
         check_lengths(params, grads)
@@ -67,10 +79,10 @@ def merge_ties(params: Sequence[Array], grads: Sequence[Array], clear_merged: bo
             if not is_frozen(grads[i]):
                 checks.weight(f"grads[{i}]", grads[i], param.shape, param)
     if start_apart(params):
-        return list(params), list(grads)
+        return Merge(list(params), list(grads), [])
 
     totals: dict[int, Array] = {}  # by a weight's first position
-    others: dict[int, list[Array]] = {}  # its further distinct gradients, all turned alike
+    others: dict[int, list[Array]] = {}  # its further distinct gradients
     for i, (first, transposed) in enumerate(find_ties(params)):
         grad = grads[i].T if transposed else grads[i]
         if first == i:
@@ -85,13 +97,42 @@ def merge_ties(params: Sequence[Array], grads: Sequence[Array], clear_merged: bo
 
     for first in others:
         checks.target(f"grads[{first}]", plain(totals[first]))
-    for first, added in others.items():
-        total = opened(totals[first])
-        for grad in added:
-            backend_for(total).add_scaled(total, checks.floats("grads", grad, None, total), 1.0)
-            if clear_merged:
-                grad[...] = 0
-    return [params[i] for i in totals], list(totals.values())
+    additions = [Addition(totals[first], grad) for first, added in others.items() for grad in added]
+    return Merge([params[i] for i in totals], list(totals.values()), additions)
+
+
+def _add_up(additions: list[Addition]) -> None:
+    for total, grad in additions:
+        total = opened(total)
+        backend_for(total).add_scaled(total, checks.floats("grads", grad, None, total), 1.0)
+
+
+def merge_ties(params: Sequence[Array], grads: Sequence[Array], clear_merged: bool) -> tuple[list[Array], list[Array]]:
+    """`remove_duplicate`. If the gradients that were added in are cleared, a second call adds nothing."""
+    merge = _plan_merge(params, grads)
+    _add_up(merge.additions)
+    if clear_merged:
+        for addition in merge.additions:
+            addition.grad[...] = 0
+    return merge.params, merge.grads
+
+
+class TrainedWeights:
+    """`remove_duplicate` and `without_frozen` for a loop. They are worked out again only when an array is another."""
+
+    params: Selection
+    grads: list[Array]
+    _given: list[Array] | None = None  # the params and then the grads
+
+    def gather(self, params: Sequence[Array], grads: Sequence[Array]) -> None:
+        """After each backward."""
+        given = [*params, *grads]
+        if self._given is None or len(given) != len(self._given) or not all(map(is_, given, self._given)):
+            merge = _plan_merge(params, grads)
+            self.params, self.grads = without_frozen(merge.params, merge.grads)
+            self._additions = merge.additions
+            self._given = given
+        _add_up(self._additions)
 
 
 def without_frozen(params: Sequence[Array], grads: Sequence[Array]) -> tuple[Selection, list[Array]]:
