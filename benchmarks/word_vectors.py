@@ -1,4 +1,6 @@
-"""Trains the book's chapter 4 on Penn Treebank with dense and with sparse updates, and asks both its queries.
+"""Trains the book's chapter 4 on Penn Treebank with dense and with sparse updates, and asks each its queries.
+
+The book's few queries are noisy, so it also counts how often a word has its own form in -s among its ten nearest.
 
 python -m benchmarks.word_vectors [SEED]
 """
@@ -13,6 +15,15 @@ import fastseq
 
 WIDTH, WINDOW, BATCH, EPOCHS = 100, 5, 100, 10
 QUERIES = "you", "year", "car", "toyota"
+FEWEST_USES, NEIGHBOURS = 10, 10
+
+
+class Run(NamedTuple):
+    sparse: bool
+    lr: float
+
+
+RUNS = Run(False, 0.001), Run(True, 0.001), Run(True, 0.003)
 
 
 class Analogy(NamedTuple):
@@ -32,12 +43,12 @@ ANALOGIES = [
 ]
 
 
-def trained_vectors(corpus: np.ndarray, sparse: bool) -> np.ndarray:
+def trained_vectors(corpus: np.ndarray, run: Run) -> np.ndarray:
     model = fastseq.CBOW(corpus.max() + 1, WIDTH, WINDOW, corpus)
-    if sparse:
+    if run.sparse:
         fastseq.use_sparse_updates(model)
     contexts, target = fastseq.create_contexts_target(corpus, WINDOW)
-    fastseq.Trainer(model, fastseq.Adam()).fit(contexts, target, EPOCHS, BATCH, eval_interval=None)
+    fastseq.Trainer(model, fastseq.Adam(run.lr)).fit(contexts, target, EPOCHS, BATCH, eval_interval=None)
     return fastseq.normalize(model.word_vecs.copy())
 
 
@@ -52,15 +63,24 @@ def answer(vectors: dict[str, np.ndarray]) -> None:
         print(f"  {a}:{b} = {c}:{wanted} is in place {found.index(wanted) + 1}:", *found[:5])
 
 
+def share_with_own_form_near(vectors: np.ndarray, ids: dict[str, int], uses: np.ndarray) -> float:
+    common = {word for word, i in ids.items() if uses[i] >= FEWEST_USES}
+    stems = [word for word in common if len(word) > 3 and f"{word}s" in common]
+    cosines = vectors[[ids[word] for word in stems]] @ vectors.T  # (stems, V)
+    own = cosines[np.arange(len(stems)), [ids[f"{word}s"] for word in stems]]
+    return ((cosines > own[:, None]).sum(axis=1) <= NEIGHBOURS).mean()
+
+
 def main(seed: str = "0") -> None:
     text = fastseq.datasets.ptb("train").read_text(encoding="utf-8").replace("\n", "<eos>").split()
     ids = {word: i for i, word in enumerate(dict.fromkeys(text))}
     corpus = np.array([ids[word] for word in text])
-    for sparse in False, True:
+    for run in RUNS:
         np.random.seed(int(seed))
         began = time.perf_counter()
-        vectors = trained_vectors(corpus, sparse)
-        print(f"{'sparse' if sparse else 'dense'}: {time.perf_counter() - began:.0f} s", flush=True)
+        vectors = trained_vectors(corpus, run)
+        print(f"{run}: {time.perf_counter() - began:.0f} s", flush=True)
+        print(f"  the form in -s is near for {share_with_own_form_near(vectors, ids, np.bincount(corpus)):.1%}")
         answer(dict(zip(ids, vectors, strict=True)))
 
 
