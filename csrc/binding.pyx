@@ -16,7 +16,7 @@ from cpython.buffer cimport (
 )
 from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Malloc
 from libc.math cimport isfinite
-from libc.stdint cimport int8_t, int64_t, uint8_t, uint32_t
+from libc.stdint cimport int8_t, int32_t, int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memset, strchr
 
 from c_api cimport *  # fastseq.h, as declarations.py restates it
@@ -135,6 +135,7 @@ include "binding/recurrence.pxi"
 include "binding/rotary.pxi"
 include "binding/attention.pxi"
 include "binding/update.pxi"
+include "binding/sampling.pxi"
 include "binding/small.pxi"
 
 

@@ -155,6 +155,9 @@ void fs_bag_dots(const fs_bags *bags, fs_rows x, float *dots);            /* x[n
 /* table = 0 unless `accumulate`, then table[ids[n, k]] += weights[n, k] * x[n], in order. NULL weights are ones. */
 void fs_scatter(const fs_bags *bags, const float *weights, fs_rows x, bool accumulate);
 
+/* The same without `accumulate`, for a table that is already zero outside its `stale` rows. */
+void fs_sparse_scatter(const fs_bags *bags, const float *weights, fs_rows x, const int64_t *stale, int64_t stale_count);
+
 /* Each bag's summed sigmoid cross-entropy of those dots, where the first `positives` have label 1 and
  * the rest 0. losses is (N), and ddots is its gradient. */
 void fs_sampled_loss(const fs_bags *bags, fs_rows x, int64_t positives, float *ddots, double *losses);

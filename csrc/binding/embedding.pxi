@@ -50,3 +50,14 @@ def scatter(table, ids, weights, x, bint accumulate=False):
     cdef fs_rows source = call.rows(x, READ, (bags.count, bags.width))
     with nogil:
         fs_scatter(&bags, factors, source, accumulate)
+
+
+def sparse_scatter(table, ids, weights, x, written):
+    cdef Call call = Call()
+    cdef fs_bags bags = describe_bags(call, table, WRITE, ids)
+    cdef const float *factors = call.floats(weights, READ, (bags.count, bags.size))
+    cdef fs_rows source = call.rows(x, READ, (bags.count, bags.width))
+    cdef const int64_t *stale = call.integers(written, (ANY,), 0, bags.table_rows)
+    cdef int64_t stale_count = call.shape[0]
+    with nogil:
+        fs_sparse_scatter(&bags, factors, source, stale, stale_count)

@@ -12,7 +12,9 @@ typedef struct {
     float *weights;  /* (N, size) */
     int64_t positives;
     double *losses;
-    bool accumulate;
+    bool clears_all;
+    const int64_t *stale; /* otherwise, the rows to clear */
+    int64_t stale_count;
 } lookup;
 
 static void run_bags(fs_range_task task, lookup l) {
@@ -79,23 +81,36 @@ void fs_sampled_loss(const fs_bags *bags, fs_rows x, int64_t positives, float *d
              (lookup){.bags = *bags, .vectors = x, .weights = ddots, .positives = positives, .losses = losses});
 }
 
+FS_INLINE bool is_within(int64_t row, int64_t first, int64_t end) {
+    return (uint64_t)(row - first) < (uint64_t)(end - first);
+}
+
 /* A task owns rows of the table and scans all the ids for them, so no two threads add to one row. */
 static void scatter_range(const void *job, int64_t first, int64_t end) {
+    static const float ONE = 1;
     const lookup *l = job;
     const fs_bags b = l->bags;
-    if (!l->accumulate) fs_clear_rows(fs_rows_from(b.table, first, 0), end - first, b.width);
+    if (l->clears_all) fs_clear_rows(fs_rows_from(b.table, first, 0), end - first, b.width);
+    for (int64_t i = 0; i < l->stale_count; i++)
+        if (is_within(l->stale[i], first, end)) fs_clear_rows(fs_rows_from(b.table, l->stale[i], 0), 1, b.width);
     for (int64_t i = 0; i < b.count * b.size; i++)
-        if ((uint64_t)(b.ids[i] - first) < (uint64_t)(end - first))
-            l->kernels->add_scaled(fs_at(b.table, b.ids[i], 0), fs_at(l->vectors, i / b.size, 0),
-                                   l->weights ? l->weights[i] : 1, b.width);
+        if (is_within(b.ids[i], first, end)) /* add_scaled would prefetch what lies past the row */
+            l->kernels->add_rows(fs_at(b.table, b.ids[i], 0), l->weights ? l->weights + i : &ONE,
+                                 fs_rows_from(l->vectors, i / b.size, 0), NULL, 1, b.width);
+}
+
+static void run_scatter(lookup l) {
+    l.kernels = fs_current_kernels();
+    const double uses_per_row = (double)(l.bags.count * l.bags.size) / (double)fs_max(l.bags.table_rows, 1);
+    fs_parallel_ranges(scatter_range, &l, l.bags.table_rows, (double)l.bags.width * (0.2 + 0.5 * uses_per_row));
 }
 
 void fs_scatter(const fs_bags *bags, const float *weights, fs_rows x, bool accumulate) {
-    const lookup l = {.kernels = fs_current_kernels(),
-                      .accumulate = accumulate,
-                      .bags = *bags,
-                      .vectors = x,
-                      .weights = (float *)weights};
-    const double uses_per_row = (double)(bags->count * bags->size) / (double)fs_max(bags->table_rows, 1);
-    fs_parallel_ranges(scatter_range, &l, bags->table_rows, (double)bags->width * (0.2 + 0.5 * uses_per_row));
+    run_scatter((lookup){.bags = *bags, .vectors = x, .weights = (float *)weights, .clears_all = !accumulate});
+}
+
+void fs_sparse_scatter(const fs_bags *bags, const float *weights, fs_rows x, const int64_t *stale,
+                       int64_t stale_count) {
+    run_scatter(
+        (lookup){.bags = *bags, .vectors = x, .weights = (float *)weights, .stale = stale, .stale_count = stale_count});
 }

@@ -13,6 +13,7 @@ import numpy as np
 from fastseq.backends import cpu, doubles, reference
 from fastseq.backends.contract import Array, Backend
 from fastseq.backends.cpu import _fastseq_kernels as kernels
+from fastseq.backends.reference import sampling
 from fastseq.environment import bad_variable
 
 _choice = os.environ.get("FASTSEQ_BACKEND", "")
@@ -62,6 +63,12 @@ def shared_backend(arrays: Sequence[Array]) -> Backend | None:
 def start_apart(arrays: Sequence[Array]) -> bool:
     """Whether they are plain arrays of the host, of which no two begin at one address."""
     return kernels.start_apart(arrays)
+
+
+def distinct_draws(points: Array, shares: Array, choices: Array, avoided: Array, sample: Array) -> bool:
+    """It is no op of the contract, since it runs on the host whatever the model's device and float type."""
+    runner = sampling if _reference_only else kernels
+    return runner.distinct_draws(points, shares, choices, avoided, sample)
 
 
 def reference_only() -> bool:

@@ -30,7 +30,7 @@ Elementwise = Literal["relu", "gelu", "gelu_tanh", "swish", "tanh"]
 # test reads this, so that a slow path is always somebody's decision.
 LEFT_TO_REFERENCE: dict[str, set[str]] = {
     "cpu": {"max_pool_backward"},
-    "cuda": {"rotate", "unfold", "fold", "convolve", "max_pool", "max_pool_backward"},
+    "cuda": {"sparse_scatter", "rotate", "unfold", "fold", "convolve", "max_pool", "max_pool_backward"},
 }
 
 DROPOUT_BITS = 24
@@ -243,6 +243,9 @@ class Backend(Protocol):
 
     def bag_scatter(self, ids: Array, weights: Array, x: Array, dW: Array, accumulate: bool = False) -> None:
         """dW[ids[n, k]] gathers weights[n, k] * x[n]. It is the gradient of W for both ops above."""
+
+    def sparse_scatter(self, ids: Array, weights: Array, x: Array, dW: Array, stale: Array) -> None:
+        """`bag_scatter` into a dW that is already zero outside the rows `stale`, so that only those need clearing."""
 
     def sampled_loss(self, W: Array, ids: Array, x: Array, positives: int) -> tuple[Scalar, Array]:
         """The summed sigmoid cross-entropy of `bag_dots`, and its gradient (N, K).

@@ -56,7 +56,7 @@ class Bags(NamedTuple):
         """Writes the layer's gradient: each row gathers its weight times its bag's x."""
         (dW,) = layer._gradients([self.W])
         if isinstance(dW, SparseGradient):
-            self.backend.bag_scatter(self.ids, weights, x, dW.cleared_for(self.ids), True)
+            dW.scatter(self.backend, self.ids, weights, x)
         elif dW is not None:
             self.backend.bag_scatter(self.ids, weights, x, dW)
 
@@ -88,7 +88,7 @@ class LookupLayer(TableLayer):
         (dW,) = self._gradients([last.W])
         if isinstance(dW, SparseGradient):
             ones = np.ones((len(last.rows), 1), dout.dtype)
-            last.backend.bag_scatter(last.rows[:, None], ones, as_rows(dout), dW.cleared_for(last.rows), True)
+            dW.scatter(last.backend, last.rows[:, None], ones, as_rows(dout))
         elif dW is not None:
             last.backend.embedding_backward(last.rows, as_rows(dout), dW)
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fastseq.backends.contract import Array
+from fastseq.backends.contract import Array, Backend
 
 
 class SparseGradient(np.ndarray):
@@ -42,14 +42,17 @@ class SparseGradient(np.ndarray):
     def __deepcopy__(self, memo: Any) -> "SparseGradient":
         return as_sparse(np.array(self))
 
-    def cleared_for(self, ids: Array) -> Array:
-        """Ids that count from 0 -> a plain view of it, all zeros, into which those rows are about to be added"""
-        table = plain(self)
-        table[slice(None) if self.rows is None else self.rows] = 0
+    def scatter(self, backend: Backend, ids: Array, weights: Array, x: Array) -> None:
+        """Overwrites it as `bag_scatter` does. The ids count from 0."""
+        stale = self.rows
+        table = opened(self)
+        if stale is None:
+            backend.bag_scatter(ids, weights, x, table)
+        else:
+            backend.sparse_scatter(ids, weights, x, table, stale)
         is_read = np.zeros(len(self), bool)
         is_read[ids] = True
         self.rows = is_read.nonzero()[0].astype(np.int64, copy=False)
-        return table
 
 
 def as_sparse(grad: Array, rows: Array | None = None) -> SparseGradient:

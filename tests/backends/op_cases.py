@@ -129,7 +129,16 @@ def bags(ops, new, N, K, V, D, order="C"):
     ids, weights, x = new.ids(V, N * K).reshape(N, K), new.normal(N, K), new.normal(N, D)
     ops.bag_scatter(ids, weights, x, dW)
     ops.bag_scatter(ids[::-1], weights, x, dW, accumulate=True)
-    return ops.bag_sums(W, ids, weights), ops.bag_dots(W, ids, x), dW, *ops.sampled_loss(W, ids, x, (K + 2) // 3)
+    sparse = new.output(V, D, order=order)
+    ops.bag_scatter(ids // 2, weights, x, sparse)
+    ops.sparse_scatter(ids, weights, x, sparse, ids.ravel() // 2)
+    return (
+        ops.bag_sums(W, ids, weights),
+        ops.bag_dots(W, ids, x),
+        dW,
+        sparse,
+        *ops.sampled_loss(W, ids, x, (K + 2) // 3),
+    )
 
 
 def activations(ops, new, R, V):

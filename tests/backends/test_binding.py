@@ -21,6 +21,10 @@ def attend_to_cache(table_width, distance_bias=None):
     cpu.cached_attention(ones(1, 6), ones(2, table_width), np.array([[0, 1]]), 3, 1.0, distance_bias)
 
 
+def draw(point, choices):
+    kernels.distinct_draws(np.array([[point]]), np.ones(1), np.array(choices), np.array([1]), np.ones((1, 1), np.int32))
+
+
 ADAM = AdamStep(1, 1, 0.9, 0.9, 1)
 BAD_CALLS = {
     "inner size": lambda: kernels.matmul(ones(2, 3), ones(4, 2), ones(2, 2)),
@@ -37,6 +41,10 @@ BAD_CALLS = {
     "id late in a bag": lambda: kernels.bag_dots(ones(3, 2), np.array([[0, 3]]), ones(1, 2), ones(1, 2)),
     "bag weights": lambda: kernels.bag_sums(ones(3, 2), np.array([[0, 1]]), ones(1, 1), ones(1, 2)),
     "scattered id": lambda: kernels.scatter(ones(3, 2), np.array([[-1]]), None, ones(1, 2)),
+    "stale row": lambda: kernels.sparse_scatter(ones(3, 2), np.array([[0]]), ones(1, 1), ones(1, 2), np.array([3])),
+    "point past the table": lambda: draw(1.0, [0, 0]),
+    "point of NaN": lambda: draw(np.nan, [0, 0]),
+    "too few choices": lambda: draw(0.5, [0]),
     "label": lambda: kernels.loss_in_place(ones(1, 2), np.array([2]), 0, np.ones(1)),
     "cell memory": lambda: kernels.recurrence_forward(
         ("lstm", ones(1, 4), ones(1, 2, 4), ones(1, 2, 1), None), [None] * 2, ones(1, 2, 1), [ones(1, 1)] * 2

@@ -130,6 +130,7 @@ static void bags(const int64_t *sizes) {
     fs_sampled_loss(&b, x, 1, weights, losses), report(weights, N * K), report_doubles(losses, N);
     fs_bag_sums(&b, weights, x), report(x.data, N * D);
     fs_scatter(&b, weights, x, false), report(b.table.data, V * D);
+    fs_sparse_scatter(&b, weights, x, b.ids, N * K / 2), report(b.table.data, V * D);
     b.size = 1;
     fs_gather(&b, x), report(x.data, N * D);
 }

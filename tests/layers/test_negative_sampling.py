@@ -44,6 +44,18 @@ def test_draws_follow_the_global_seed():
     assert samples[0] == samples[1] != samples[2]
 
 
+def test_a_seed_gives_the_draws_that_it_gave_in_released_versions(either_backend):
+    np.random.seed(0)
+    sampler = UnigramSampler(np.r_[:12, [0] * 30, [1] * 9], 1, 4)
+    assert sampler.get_negative_sample([0, 1, 5]).tolist() == [[7, 5, 1, 10], [0, 11, 7, 10], [0, 1, 7, 6]]
+
+
+def test_hundreds_of_draws_are_all_different(either_backend):
+    targets = np.arange(20)
+    sample = UnigramSampler(np.arange(3000), 1, 700).get_negative_sample(targets)
+    assert sample.min() >= 0 and all(len({target, *row}) == 701 for target, row in zip(targets, sample, strict=True))
+
+
 def test_word_p_is_changed_by_assignment_only():
     sampler = UnigramSampler(np.arange(6), 0.75, 1)
     with pytest.raises(ValueError, match="read-only"):

@@ -43,6 +43,13 @@ def bag_scatter(ids: Array, weights: Array, x: Array, dW: Array, accumulate: boo
         kernels.scatter(table, np.ascontiguousarray(ids), dense(weights), rows(x), accumulate)
 
 
+def sparse_scatter(ids: Array, weights: Array, x: Array, dW: Array, stale: Array) -> None:
+    if has_rows(dW):
+        kernels.sparse_scatter(dW, np.ascontiguousarray(ids), dense(weights), rows(x), np.ascontiguousarray(stale))
+    else:
+        bag_scatter(ids, weights, x, dW)
+
+
 def sampled_loss(W: Array, ids: Array, x: Array, positives: int) -> tuple[Scalar, Array]:
     ddots, losses = new(*ids.shape), np.empty(len(ids))
     kernels.sampled_loss(*looked_up(W, ids), rows(x), positives, ddots, losses)

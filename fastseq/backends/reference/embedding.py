@@ -26,6 +26,11 @@ def bag_scatter(ids: Array, weights: Array, x: Array, dW: Array, accumulate: boo
     array_module(dW).add.at(dW, ids, weights[:, :, None] * x[:, None])
 
 
+def sparse_scatter(ids: Array, weights: Array, x: Array, dW: Array, stale: Array) -> None:
+    dW[stale] = 0
+    bag_scatter(ids, weights, x, dW, accumulate=True)
+
+
 def sampled_loss(W: Array, ids: Array, x: Array, positives: int) -> tuple[Scalar, Array]:
     xp = array_module(x)
     signs = xp.where(xp.arange(ids.shape[1]) < positives, -1, 1).astype(x.dtype)

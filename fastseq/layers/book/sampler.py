@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastseq import checks
+from fastseq.backends import distinct_draws
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import array_module, on_device_of, to_cpu
 
@@ -22,17 +23,6 @@ def alias_table(p: Array) -> tuple[Array, Array]:
         if shares[donor] < 1:
             under.append(over.pop())
     return np.array(shares), np.array(aliases)  # a slot that rounding left over is its own alias
-
-
-def _first_occurrences(draws: Array) -> Array:
-    """Whether each entry is the first of its value in its row."""
-    keys = draws << 32 | np.arange(draws.size).reshape(draws.shape)  # each value above its own place
-    keys.sort()
-    values = keys >> 32
-    repeats = keys[:, 1:][values[:, 1:] == values[:, :-1]]
-    first = np.ones(draws.shape, bool)
-    first.put(repeats & 0xFFFFFFFF, False)
-    return first
 
 
 class UnigramSampler:
@@ -78,7 +68,7 @@ class UnigramSampler:
         if xp is np or wanted >= len(self._words):
             return on_device_of(target, self._drawn(to_cpu(target), wanted))
         # Reading the targets would mean waiting. Drawing one word more and passing over the target comes to the same.
-        spare = xp.asarray(self._drawn(np.full(len(target), -1), wanted + 1))
+        spare = xp.asarray(self._drawn(np.full(len(target), -1, np.int64), wanted + 1))
         return xp.where((spare[:, :-1] == target[:, None]).cumsum(axis=1) > 0, spare[:, 1:], spare[:, :-1])
 
     def _drawn(self, target: Array, wanted: int) -> Array:
@@ -88,20 +78,12 @@ class UnigramSampler:
                 raise ValueError(f"sample_size is {wanted}, but the corpus has only {others} words besides the target")
 
         # Skipping the repeats among independent draws is the same as drawing without replacement.
-        points = np.random.random((len(target), wanted + 3 + wanted // 4)) * len(self._words)
-        slots = points.astype(np.intp)
-        takes_alias = points - slots >= self._shares.take(slots)
-        draws = self._choices.take(2 * slots + takes_alias)
-        fresh = _first_occurrences(draws) & (draws != target[:, None])
-        ranks = fresh.cumsum(axis=1)
-        chosen = draws[fresh & (ranks <= wanted)].astype(np.int32)
-        if len(chosen) == len(target) * wanted:  # the spare draws were enough in every row
-            return chosen.reshape(len(target), wanted)
+        points = np.random.random((len(target), wanted + 3 + wanted // 4))
+        sample = np.empty((len(target), wanted), np.int32)
+        if distinct_draws(points, self._shares, self._choices, target, sample):  # the spare draws were enough
+            return sample
 
-        counts = ranks[:, -1]
-        sample = np.full((len(target), wanted), -1, np.int32)
-        sample[np.arange(wanted) < counts[:, None]] = chosen
-        short = np.flatnonzero(counts < wanted)
+        short = np.flatnonzero(sample[:, -1] < 0)
         at_once = max(_KEYS_AT_ONCE // len(self._words), 1)
         for start in range(0, len(short), at_once):
             rows = short[start : start + at_once]
