@@ -58,13 +58,9 @@ from fastseq.optim.gradients import clip_grads, remove_duplicate
 from fastseq.optim.optimizers import SGD, AdaGrad, Adam, AdamW, Momentum, Nesterov, RMSprop
 from fastseq.optim.schedules import cosine_schedule, inverse_sqrt_schedule, linear_schedule
 from fastseq.version import __version__
-from fastseq.weights.adapters import load_adapter, save_adapter
 from fastseq.weights.base_model import BaseModel
-from fastseq.weights.checkpoint import Checkpoint
-from fastseq.weights.lora import add_lora, merge_lora
 from fastseq.weights.moving import to_cpu, to_gpu
 from fastseq.weights.packing import packed
-from fastseq.weights.pretrained_model import PretrainedModel
 from fastseq.weights.quantizing import quantize
 
 __all__ = [
@@ -268,6 +264,7 @@ __all__ = [
 if _typing.TYPE_CHECKING:
     from fastseq.deferred import *
     from fastseq.layers.deferred import *
+    from fastseq.weights.deferred import *
 else:
 
     def __getattr__(name: str) -> object:
@@ -277,8 +274,10 @@ else:
 
         if name == "datasets":  # not by way of the rest, some of which import it
             return import_module("fastseq.datasets")
-        module = import_module("fastseq.layers.deferred")  # likewise
-        module = module if hasattr(module, name) else import_module("fastseq.deferred")
+        for package in "fastseq.layers", "fastseq.weights", "fastseq":  # likewise: the last imports the others' names
+            module = import_module(f"{package}.deferred")
+            if hasattr(module, name):
+                break
         return globals().setdefault(name, getattr(module, name))
 
     def __dir__() -> list[str]:

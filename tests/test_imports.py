@@ -128,6 +128,7 @@ def test_importing_leaves_out_what_layers_do_not_need():
     assert not loaded & {
         "fastseq.deferred",
         "fastseq.layers.deferred",
+        "fastseq.weights.deferred",
         "numpy.random",
         "safetensors",
         "tomllib",

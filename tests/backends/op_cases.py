@@ -129,16 +129,15 @@ def bags(ops, new, N, K, V, D, order="C"):
     ids, weights, x = new.ids(V, N * K).reshape(N, K), new.normal(N, K), new.normal(N, D)
     ops.bag_scatter(ids, weights, x, dW)
     ops.bag_scatter(ids[::-1], weights, x, dW, accumulate=True)
-    sparse = new.output(V, D, order=order)
-    ops.bag_scatter(ids // 2, weights, x, sparse)
-    ops.sparse_scatter(ids, weights, x, sparse, ids.ravel() // 2)
-    return (
-        ops.bag_sums(W, ids, weights),
-        ops.bag_dots(W, ids, x),
-        dW,
-        sparse,
-        *ops.sampled_loss(W, ids, x, (K + 2) // 3),
-    )
+    return ops.bag_sums(W, ids, weights), ops.bag_dots(W, ids, x), dW, *ops.sampled_loss(W, ids, x, (K + 2) // 3)
+
+
+def sparse_scatter(ops, new, N, K, V, D, order="C"):
+    dW = new.output(V, D, order=order)
+    ids, weights, x = new.ids(V, N * K).reshape(N, K), new.normal(N, K), new.normal(N, D)
+    ops.bag_scatter(ids // 2, weights, x, dW)
+    ops.sparse_scatter(ids, weights, x, dW, ids.ravel() // 2)
+    return (dW,)
 
 
 def activations(ops, new, R, V):
@@ -351,6 +350,7 @@ def basic_cases():
         for cell, T in itertools.product(CELLS, [1, 3]):
             yield partial(recurrent, cell=cell, N=width % 7 + 1, T=T, D=5, H=width)
         yield partial(bags, N=3, K=width % 10, V=6, D=width)
+        yield partial(sparse_scatter, N=3, K=width % 10, V=6, D=width)
         yield partial(activations, R=3, V=width)
         yield partial(likeliest, R=3, V=width, count=min(width, 1 + width % 9))
         yield partial(affine_likeliest, R=width, D=130 - width, V=3 * width, count=1 + width // 8)
@@ -366,7 +366,9 @@ def basic_cases():
     for R, V, D in [(0, 4, 3), (4, 4, 0), (3000, 7, 65), (700, 3000, 130), (1, 100000, 2)]:
         yield partial(embedding, R=R, V=V, D=D)
         yield partial(bags, N=R, K=6, V=V, D=D)
+        yield partial(sparse_scatter, N=R, K=6, V=V, D=D)
     yield partial(bags, N=4, K=3, V=30, D=20, order="F")
+    yield partial(sparse_scatter, N=4, K=3, V=30, D=20, order="F")
     for R, V in [(0, 3), (2, 20001), (900, 70)]:
         yield partial(activations, R=R, V=V)
         yield partial(likeliest, R=R, V=V, count=min(V, 70))

@@ -112,7 +112,7 @@ static void quantized_product(const int64_t *sizes) {
     for (int64_t i = 0; i < words; i++) codes[i] = draw() << 16;
     for (int64_t i = 0; i < words; i++) codes[i] |= draw() & 0xffff;
     b.codes = codes, b.scales = floats(b.groups * H, 0.002f);
-    fs_quantized_product p = {.rows = R, .b = b, .epilogue = {FS_GELU, false, {0}}};
+    fs_quantized_product p = {.rows = R, .b = b, .epilogue = {.activation = FS_GELU}};
     p.a = rows(R, D), p.c = rows(R, H), p.bias = floats(H, 1);
     succeed(fs_matmul_quantized(&p)), report(p.c.data, R * H);
     const fs_rows matrix_of_floats = rows(D, H);

@@ -39,7 +39,7 @@ class KnownBoxes(fastseq.MatchingLoss):
     """The true ones get no gradient, and cannot be any floats."""
 
     def forward(self, scores, boxes, labels):
-        shape = np.shape(labels) if isinstance(labels, list) else getattr(labels, "shape", ())
+        shape = (len(labels), len(labels[0])) if isinstance(labels, list) else getattr(labels, "shape", ())
         return super().forward(scores, boxes, labels, np.random.default_rng(0).uniform(0.2, 0.6, (*shape, 4)))
 
 
