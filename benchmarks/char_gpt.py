@@ -21,6 +21,7 @@ from fastseq.data.running_text import mapped_ids, read_chunks
 from fastseq.data.vocabularies import train_on_running_text
 from fastseq.tasks.language.architectures import build_model
 from fastseq.tasks.language.presets import preset_settings
+from fastseq.training.settings import optimizer_maker
 
 LIBRARIES = "fastseq", "torch", "torch.compile"
 RECIPE = preset_settings("char", {})
@@ -28,7 +29,7 @@ Trainer = tuple[Callable[[Any, Any, float], None], Callable[[Any, Any], float]] 
 
 
 def with_fastseq(model: Any) -> Trainer:
-    optimizer = fastseq.AdamW(**RECIPE["optimizer"])
+    optimizer = optimizer_maker(RECIPE["optimizer"])(model)
 
     def step(xs: Any, ts: Any, lr: float) -> None:
         model.forward(xs, ts)

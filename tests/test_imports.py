@@ -129,6 +129,7 @@ def test_importing_leaves_out_what_layers_do_not_need():
         "fastseq.deferred",
         "fastseq.layers.deferred",
         "fastseq.weights.deferred",
+        "logging",
         "numpy.random",
         "safetensors",
         "tomllib",

@@ -1,6 +1,5 @@
 """From a float matrix to the codes that are nearest to it."""
 
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -70,6 +69,8 @@ def quantized(name: str, W: Array, kind: Kind, shelf: Shelf | None = None) -> Qu
         rounded = (_to_8_bits if bits == 8 else _to_4_bits)(columns.reshape(-1, group))
         codes.words[start : start + count] = as_words(rounded.codes.reshape(count, STRIP, groups, group), bits)
         codes.scales[start : start + count] = rounded.scales.reshape(count, STRIP, groups).swapaxes(1, 2)
+
+    from concurrent.futures import ThreadPoolExecutor  # it brings `logging`, which would slow `import fastseq`
 
     with ThreadPoolExecutor(get_num_threads()) as pool:
         list(pool.map(round_strips, range(0, strips, step)))
