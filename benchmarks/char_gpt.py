@@ -18,9 +18,9 @@ import numpy as np
 
 import fastseq
 from fastseq.data.running_text import mapped_ids, read_chunks
-from fastseq.data.vocabularies import train_on_running_text
 from fastseq.tasks.language.architectures import build_model
 from fastseq.tasks.language.presets import preset_settings
+from fastseq.tokenizer.vocabularies import train_on_running_text
 from fastseq.training.settings import optimizer_maker
 
 LIBRARIES = "fastseq", "torch", "torch.compile"

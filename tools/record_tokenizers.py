@@ -12,7 +12,7 @@ import tokenizers as lib
 import transformers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from tests.data.tokenizer_cases import FOLDER, theirs
+from tests.tokenizer.tokenizer_cases import FOLDER, theirs
 
 TEXT = ["Hello world, the cat sat on the mat.", "Naïve café! It is  12 or 345.\n", "user system assistant <s>/ []"] * 3
 CHATML = (

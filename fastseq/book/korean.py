@@ -2,10 +2,10 @@
 
 from fastseq.backends.contract import Array
 from fastseq.book import corpus, evaluation, similarity, trainer
+from fastseq.book.layers import recurrent_step
 from fastseq.book.phrases import in_korean
 from fastseq.layers import recurrent
 from fastseq.layers.base import list_entry
-from fastseq.layers.book import recurrent_step
 
 ppmi = in_korean(corpus.ppmi)
 eval_perplexity = in_korean(evaluation.eval_perplexity)

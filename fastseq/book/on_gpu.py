@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fastseq.models.book import rnnlm, rnnlm_gen, word2vec
+from fastseq.book.models import rnnlm, rnnlm_gen, word2vec
 from fastseq.weights.moving import to_gpu
 
 

@@ -22,6 +22,7 @@ from fastseq.cli.options import (
 )
 from fastseq.data.lines import read_lines
 from fastseq.data.records import parallel_records, read_records
+from fastseq.io import hub
 from fastseq.models.vit import ViT
 from fastseq.tasks.classification.classifier import Classifier
 from fastseq.tasks.finetuning import record
@@ -33,7 +34,6 @@ from fastseq.tasks.opening import check_reads_text, family_of, is_encoder, is_te
 from fastseq.tasks.translation.answering import score_rows
 from fastseq.tasks.translation.translator import Translator
 from fastseq.training.report import tell
-from fastseq.weights import hub
 from fastseq.weights.quantizing import WEIGHT_KINDS
 
 # The flags that stand for settings, by section.

@@ -17,6 +17,7 @@ from fastseq.cli.options import (
     training_run,
     write,
 )
+from fastseq.io import hub
 from fastseq.tasks.language.architectures import ARCHITECTURES
 from fastseq.tasks.language.generator import DEFAULT_TOKENS, TextGenerator
 from fastseq.tasks.language.presets import PRESETS
@@ -24,7 +25,6 @@ from fastseq.tasks.language.train import train_lm
 from fastseq.tasks.opening import is_text_to_text
 from fastseq.tasks.translation.answering import answer_stream
 from fastseq.tasks.translation.translator import Translator
-from fastseq.weights import hub
 
 
 def add_special(parser: Any, place: str) -> None:

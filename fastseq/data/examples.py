@@ -9,7 +9,7 @@ from fastseq.backends.contract import Array
 from fastseq.data.batches import Batch
 from fastseq.data.lines import SURROGATE
 from fastseq.data.records import Record
-from fastseq.data.tokenizer import Tokenizer
+from fastseq.tokenizer.tokenizer import Tokenizer
 
 ROLES = "system", "developer", "user", "assistant", "tool", "ipython"
 MERGED_TOKENS = 2  # at the end of a prompt, which may join with the start of its answer

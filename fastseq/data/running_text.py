@@ -17,8 +17,8 @@ from fastseq.backends.contract import Array
 from fastseq.backends.devices import to_cpu
 from fastseq.data.batches import Batch
 from fastseq.data.lines import decoded
-from fastseq.data.tokenizer import Tokenizer
 from fastseq.files import StrPath
+from fastseq.tokenizer.tokenizer import Tokenizer
 
 CHUNK = 16_384  # bytes
 CHUNKS_AT_ONCE = 16

@@ -12,14 +12,14 @@ from fastseq.backends.contract import Activation, Array
 from fastseq.backends.pages import paged_zeros
 from fastseq.layers.activation import activation_layer
 from fastseq.layers.affine import Affine
+from fastseq.layers.attention.heads import checked_head_width
+from fastseq.layers.attention.multi_head import MultiHeadAttention
+from fastseq.layers.attention.relative import RelativeAttention
+from fastseq.layers.attention.two_way import TwoWayAttention
 from fastseq.layers.base import Layer
 from fastseq.layers.feed_forward import FeedForward, GatedFeedForward
-from fastseq.layers.heads import checked_head_width
-from fastseq.layers.multi_head_attention import MultiHeadAttention
 from fastseq.layers.normalization import LayerNorm, RMSNorm
-from fastseq.layers.relative_attention import RelativeAttention
 from fastseq.layers.token_table import TokenTable
-from fastseq.layers.two_way_attention import TwoWayAttention
 
 
 class Fresh:

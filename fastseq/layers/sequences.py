@@ -13,7 +13,7 @@ from fastseq.backends.devices import on_device_of, to_cpu
 from fastseq.layers.base import as_rows, copied
 
 if TYPE_CHECKING:
-    from fastseq.layers.cache import Cache
+    from fastseq.layers.attention.kv_cache import Cache
 
 _HOST = np.empty(0)
 

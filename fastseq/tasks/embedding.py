@@ -10,14 +10,14 @@ from fastseq.backends.contract import Array
 from fastseq.backends.devices import to_cpu
 from fastseq.data.batches import cuts
 from fastseq.data.lines import checked_lines
-from fastseq.data.tokenizer import Tokenizer
 from fastseq.files import StrPath
+from fastseq.io import hub
+from fastseq.io.checkpoint import Checkpoint
 from fastseq.models.registry import FAMILIES
 from fastseq.tasks.classification.classifier import TOKENS_AT_ONCE, encoded_rows
 from fastseq.tasks.opening import check_reads_text, is_encoder
+from fastseq.tokenizer.tokenizer import Tokenizer
 from fastseq.training.steps import inferring
-from fastseq.weights import hub
-from fastseq.weights.checkpoint import Checkpoint
 from fastseq.weights.moving import Device, mover
 from fastseq.weights.quantizing import Weights
 

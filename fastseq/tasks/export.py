@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from fastseq.data.tokenizer import Tokenizer
 from fastseq.files import StrPath
+from fastseq.io import hub
 from fastseq.models.registry import from_pretrained
 from fastseq.models.whisper import Whisper
 from fastseq.tasks.language.generator import TextGenerator
@@ -11,9 +11,9 @@ from fastseq.tasks.opening import family_of, is_encoder, is_text_to_text, reads_
 from fastseq.tasks.speech.transcriber import Transcriber
 from fastseq.tasks.translation.settings import TASK as TRANSLATION
 from fastseq.tasks.translation.translator import Translator
+from fastseq.tokenizer.tokenizer import Tokenizer
 from fastseq.training.checkpoints import WEIGHTS
 from fastseq.training.folder import TOKENIZER
-from fastseq.weights import hub
 from fastseq.weights.quantizing import Weights
 
 

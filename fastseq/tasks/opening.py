@@ -3,12 +3,12 @@
 from typing import Any
 
 from fastseq.files import StrPath
+from fastseq.io import hub
+from fastseq.io.adapters import Adapter
+from fastseq.io.checkpoint import Checkpoint
 from fastseq.models.bases.encoder import EncoderModel
 from fastseq.models.bases.encoder_decoder import EncoderDecoderModel
 from fastseq.models.registry import FAMILIES
-from fastseq.weights import hub
-from fastseq.weights.adapters import Adapter
-from fastseq.weights.checkpoint import Checkpoint
 from fastseq.weights.moving import Device, mover
 from fastseq.weights.quantizing import Weights
 

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import to_cpu
-from fastseq.models.bases.state import map_state
+from fastseq.io.tensor_files import TensorFormat
+from fastseq.layers.state import map_state
 from fastseq.training.optimizer_state import OptimizerState
 from fastseq.training.progress import Progress
-from fastseq.weights.tensor_files import TensorFormat
 
 FORMAT = TensorFormat("fastseq-checkpoint", "2", "fit", other_versions=("1",))
 

@@ -15,13 +15,13 @@ from fastseq.backends.contract import Array
 from fastseq.backends.devices import on_device_of, to_cpu
 from fastseq.backends.quantized import floats_of
 from fastseq.files import remove_partial_files, staging_for, write_atomically
-from fastseq.models.bases.state import map_state
+from fastseq.io import weight_files
+from fastseq.layers.state import map_state
 from fastseq.training import checkpoint_format, optimizer_state
 from fastseq.training.checkpoint_format import Checkpoint, FrozenWeight
 from fastseq.training.progress import Progress
 from fastseq.training.run_weights import RunWeights, some_of
 from fastseq.training.updates import has_stock_update
-from fastseq.weights import weight_files
 
 WEIGHTS, LOG, CHECKPOINTS = "model.safetensors", "log.jsonl", "checkpoints"
 LAST = "last.safetensors"

@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from fastseq.backends.devices import to_cpu
-from fastseq.data.tokenizer import Tokenizer
 from fastseq.files import staging_for, write_json, writing_to
+from fastseq.io import weight_files
+from fastseq.io.hub import CONFIG as CONFIG
+from fastseq.io.hub import OWN_FORMAT, read_json
 from fastseq.layers.protocol.comparing import weights_by_path
+from fastseq.tokenizer.tokenizer import Tokenizer
 from fastseq.training.checkpoints import CHECKPOINTS, WEIGHTS
-from fastseq.weights import weight_files
-from fastseq.weights.hub import CONFIG as CONFIG
-from fastseq.weights.hub import OWN_FORMAT, read_json
 
 VERSION = 1
 TOKENIZER = "tokenizer.json"

@@ -16,7 +16,7 @@ import numpy as np
 from fastseq.backends.cpu.precision import get_precision, unless_chosen
 from fastseq.backends.devices import to_cpu
 from fastseq.files import StrPath, writing_to
-from fastseq.models.bases.state import is_stateful, map_state, own_state
+from fastseq.layers.state import is_stateful, map_state, own_state
 from fastseq.optim.gradients import clip_and_read
 from fastseq.training import optimizer_state, resuming
 from fastseq.training.checkpoints import LOG, Publisher, RunFolder, check_folder, check_no_weights

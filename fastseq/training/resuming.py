@@ -7,7 +7,7 @@ import numpy as np
 
 from fastseq.backends.devices import on_device_of
 from fastseq.backends.quantized import Quantized
-from fastseq.models.bases.state import is_stateful, map_state
+from fastseq.layers.state import is_stateful, map_state
 from fastseq.training import optimizer_state
 from fastseq.training.checkpoints import LOG, RunFolder
 from fastseq.training.progress import Progress

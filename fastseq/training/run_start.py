@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastseq.files import StrPath, writing_to
+from fastseq.io.hub import OWN_FORMAT, read_json
 from fastseq.training.checkpoints import CHECKPOINTS, LOG, WEIGHTS, check_folder, has_checkpoint
 from fastseq.training.folder import CONFIG, TOKENIZER, read_config
 from fastseq.training.settings import Settings
 from fastseq.training.team import Team
-from fastseq.weights.hub import OWN_FORMAT, read_json
 
 Config = dict[str, Any]
 

@@ -14,7 +14,7 @@ from fastseq.backends.devices import array_module, fetched, is_array, on_gpu, to
 from fastseq.data.batches import Batch
 from fastseq.layers.protocol.modes import no_backward, no_dropout
 from fastseq.layers.protocol.scoring import Terms, noting_terms
-from fastseq.models.bases.state import is_stateful
+from fastseq.layers.state import is_stateful
 from fastseq.optim.sparse import SparseGradient, with_nonzero_rows
 from fastseq.training.run_weights import RunWeights
 from fastseq.training.signatures import accepts

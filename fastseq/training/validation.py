@@ -12,7 +12,7 @@ from fastseq.backends.devices import fetched, is_array
 from fastseq.data.batches import Batch, TokenBatches
 from fastseq.data.running_text import TextBatches
 from fastseq.layers.protocol.modes import no_dropout
-from fastseq.models.bases.state import is_stateful, own_state
+from fastseq.layers.state import is_stateful, own_state
 from fastseq.training.feed import check_batches, is_list
 from fastseq.training.plan import TrainingPlan
 from fastseq.training.signatures import accepts, check_function

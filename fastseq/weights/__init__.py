@@ -1,1 +1,1 @@
-"""Weights in files and on devices: our formats, published checkpoints, and moving to a GPU."""
+"""Changes to the weights of a whole model: LoRA, quantisation, packing, and moves between devices."""

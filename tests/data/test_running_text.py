@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from fastseq import TextBatches
 from fastseq.data import running_text
 from fastseq.data.running_text import mapped_ids, read_chunks
-from fastseq.data.text_stream import TextStream
-from fastseq.data.tokenizer import Tokenizer
-from fastseq.data.vocabularies import train_on_running_text
+from fastseq.tokenizer.text_stream import TextStream
+from fastseq.tokenizer.tokenizer import Tokenizer
+from fastseq.tokenizer.vocabularies import train_on_running_text
 
 TEXT = "吾輩は猫である。\n\n  名前は <unk> まだ無い </s> <0x41> 🐈\n"
 BYTES = train_on_running_text([TEXT], "bpe", 300)

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastseq import CBOW, NegativeSamplingLoss, SkipGram, UnigramSampler
-from fastseq.layers.book.sampler import alias_table
+from fastseq.book.layers.sampler import alias_table
 from tests.helpers import assert_close, f32, normal
 
 

@@ -8,7 +8,7 @@ import pytest
 from safetensors import safe_open
 
 import fastseq
-from fastseq.weights import shards
+from fastseq.io import shards
 from tests.helpers import FIXTURES, assert_close, assert_same_bits, lively, normal
 from tests.layers.own_parts import Linear
 from tests.models.catalog import FAMILIES, SIZES, XS, V

@@ -6,8 +6,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from tests.data.tokenizer_cases import FOLDER
 from tests.helpers import FIXTURES, run_python
+from tests.tokenizer.tokenizer_cases import FOLDER
 
 pytest.importorskip("huggingface_hub")
 

@@ -5,8 +5,8 @@ import pytest
 
 import fastseq
 from fastseq import Bert, TextGenerator, Tokenizer
-from tests.data.tokenizer_cases import ours, theirs
 from tests.helpers import DISTILGPT2, MINILM, SMOLLM, from_hub, slow
+from tests.tokenizer.tokenizer_cases import ours, theirs
 
 LINES = ["The quick brown fox jumps over the lazy dog, twice a day.", "Naïve café!", "吾輩は猫である。 Hello"]
 ROBERTA = "FacebookAI/roberta-base"

@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 import fastseq
 from fastseq import GPT, Bert, Llama
-from fastseq.weights import checkpoint, shards
+from fastseq.io import checkpoint, shards
 from tests.helpers import FIXTURES, assert_close, assert_same_bits
 
 SAVED = FIXTURES / "pretrained"

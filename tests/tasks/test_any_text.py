@@ -12,11 +12,12 @@ import pytest
 
 import fastseq
 from fastseq import Tokenizer, Translator
-from fastseq.data import running_text, vocabularies
+from fastseq.data import running_text
 from fastseq.data.running_text import mapped_ids, read_chunks
-from tests.data.tokenizer_cases import FOLDER
+from fastseq.tokenizer import vocabularies
 from tests.helpers import FIXTURES
 from tests.tasks.translation.test_translator import SOURCES, TARGETS
+from tests.tokenizer.tokenizer_cases import FOLDER
 
 TINY = {"model": {"d_model": 16, "n_layers": 1, "n_decoder_layers": 1, "d_ff": 16}, "training": {"max_steps": 2}}
 
@@ -54,7 +55,7 @@ def test_a_sample_of_a_large_corpus_has_every_character(monkeypatch):
 @pytest.mark.skipif(sys.platform == "win32", reason="it has no such signal")
 def test_ctrl_c_is_heard_while_a_vocabulary_is_learned():
     code = """
-import threading, fastseq.data.untrained as untrained
+import threading, fastseq.tokenizer.untrained as untrained
 class Endless:
     def train_from_iterator(self, texts, trainer):
         import signal; signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # as deaf as the package is

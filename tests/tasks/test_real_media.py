@@ -66,7 +66,7 @@ def test_vit_gives_the_same_top_five(photos, compiled):
 
 def detr_without_timm(folder):
     """The published weights, batch norms and all, in transformers' own ResNet."""
-    files = fastseq.weights.hub.ModelFiles(DETR)
+    files = fastseq.io.hub.ModelFiles(DETR)
     config = json.loads(files.get("config.json").read_text())
     config |= {"backbone": None, "backbone_config": {"model_type": "resnet", "out_features": ["stage4"]}}
     (folder / "config.json").write_text(json.dumps(config | {"use_timm_backbone": False}))

@@ -7,8 +7,8 @@ import pytest
 from safetensors import safe_open
 
 import fastseq
+from fastseq.io import weight_files
 from fastseq.training import checkpoint_format
-from fastseq.weights import weight_files
 from tests.cuda.conftest import chosen_cupy, cupy  # noqa: F401
 from tests.helpers import FIXTURES, assert_close, assert_same_bits
 from tests.training.small import BATCHES, BookMomentum, Dense, Net, stop_at, train, trained, wave

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastseq import Memory, OutputLoss, Sequences, Sequential, TiedLookup, checks, no_backward, no_dropout, to_cpu
-from fastseq.models.bases.decoding import CachedDecoding, as_generated, fixed_length_greedy
+from fastseq.generation.decoding import CachedDecoding, as_generated, fixed_length_greedy
 from fastseq.models.bases.hints import Array, Generated
 from fastseq.models.bases.language_model import Tokens
 from fastseq.models.bases.model import TokenModel, dropout_if, rows_of

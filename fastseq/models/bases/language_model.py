@@ -17,7 +17,7 @@ from fastseq import (
     no_dropout,
     to_cpu,
 )
-from fastseq.models.bases.decoding import CachedDecoding
+from fastseq.generation.decoding import CachedDecoding
 from fastseq.models.bases.hints import Array
 from fastseq.models.bases.model import TokenModel, derived, dropout_if
 

@@ -10,14 +10,14 @@ from fastseq.data.batches import Ragged, cuts
 from fastseq.data.labelled import choose_columns, class_ids, labelled_rows
 from fastseq.data.lines import checked_lines
 from fastseq.data.records import Rows, read_records
-from fastseq.data.tokenizer import Tokenizer
 from fastseq.files import StrPath
+from fastseq.io import hub
+from fastseq.io.checkpoint import Checkpoint
 from fastseq.models.registry import FAMILIES
 from fastseq.tasks.opening import check_reads_text, is_encoder
+from fastseq.tokenizer.tokenizer import Tokenizer
 from fastseq.training.report import as_text
 from fastseq.training.steps import inferring
-from fastseq.weights import hub
-from fastseq.weights.checkpoint import Checkpoint
 from fastseq.weights.moving import Device, mover
 from fastseq.weights.quantizing import Weights
 

@@ -12,7 +12,8 @@ from fastseq.data.examples import Example, batch_of
 from fastseq.data.labelled import LABEL_NAMES
 from fastseq.data.records import Record
 from fastseq.files import write_json
-from fastseq.models.bases.state import is_stateful
+from fastseq.io import generation_config, hub
+from fastseq.layers.state import is_stateful
 from fastseq.tasks.finetuning.batches import RowBatches, hold_out
 from fastseq.tasks.finetuning.jobs import Data, Files, Say, count_of, printable, say_unknown
 from fastseq.tasks.finetuning.settings import FOR_DECODERS, choose_batch_size, choose_for_model
@@ -20,7 +21,6 @@ from fastseq.tasks.language.folders import allow_drawing, open_model
 from fastseq.tasks.language.generator import TextGenerator
 from fastseq.tasks.language.rows import Fitted, fitted_rows, maker_for
 from fastseq.training.settings import Settings
-from fastseq.weights import generation_config, hub
 from fastseq.weights.quantizing import with_weights
 
 MOST_HELD_OUT = 200

@@ -8,15 +8,15 @@ import numpy as np
 
 from fastseq.data.batches import Batch, Ragged
 from fastseq.data.labelled import Labelled, choose_columns, class_ids, labelled_rows, labels_of
-from fastseq.data.tokenizer import Tokenizer
+from fastseq.io import hub
+from fastseq.io.checkpoint import Checkpoint
 from fastseq.models.registry import FAMILIES
 from fastseq.tasks.classification.classifier import Classifier, class_score, encoded_rows, log_probabilities
 from fastseq.tasks.finetuning.batches import RowBatches, hold_out
 from fastseq.tasks.finetuning.jobs import Data, Files, Say, count_of, printable, say_unknown
 from fastseq.tasks.finetuning.settings import FOR_ENCODERS, choose_batch_size, choose_for_model
+from fastseq.tokenizer.tokenizer import Tokenizer
 from fastseq.training.settings import Settings
-from fastseq.weights import hub
-from fastseq.weights.checkpoint import Checkpoint
 
 MOST_HELD_OUT = 1000
 MOST_ROWS = 32  # in a batch, by default

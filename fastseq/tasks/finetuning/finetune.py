@@ -8,6 +8,8 @@ from fastseq import checks
 from fastseq.data.images import labelled_pictures
 from fastseq.data.records import Record, Rows, read_records
 from fastseq.files import StrPath
+from fastseq.io import hub
+from fastseq.io.adapters import Adapter, save_adapter
 from fastseq.layers.residual import BlockChain
 from fastseq.models.vit import ViT
 from fastseq.optim.optimizers import AdamW
@@ -29,8 +31,6 @@ from fastseq.training.run_start import own_folder
 from fastseq.training.settings import Settings
 from fastseq.training.team import working_together
 from fastseq.training.validation import Validation
-from fastseq.weights import hub
-from fastseq.weights.adapters import Adapter, save_adapter
 from fastseq.weights.lora import add_lora, merge_lora
 from fastseq.weights.moving import Device
 from fastseq.weights.quantizing import is_quantized

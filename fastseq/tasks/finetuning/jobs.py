@@ -8,10 +8,10 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 from fastseq.backends.contract import Array
 from fastseq.data.records import Record
 from fastseq.data.running_text import unknown_share
-from fastseq.data.tokenizer import Tokenizer
+from fastseq.io import hub
 from fastseq.tasks.finetuning.batches import Batches, RowBatches
+from fastseq.tokenizer.tokenizer import Tokenizer
 from fastseq.training.settings import Settings
-from fastseq.weights import hub
 
 Say = Callable[[str], None]
 LONGEST_SHOWN = 400  # characters, of each stretch of an example

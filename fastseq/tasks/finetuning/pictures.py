@@ -12,6 +12,8 @@ from fastseq.data.batches import Batch
 from fastseq.data.images import as_image
 from fastseq.data.labelled import Labelled, class_ids, labels_of
 from fastseq.data.records import Record
+from fastseq.io import hub
+from fastseq.io.checkpoint import Checkpoint
 from fastseq.models.vit import ViT
 from fastseq.tasks.classification.classifier import class_score
 from fastseq.tasks.finetuning.batches import RowBatches, hold_out
@@ -20,8 +22,6 @@ from fastseq.tasks.finetuning.settings import FOR_PICTURES, choose_batch_size, c
 from fastseq.tasks.vision.classifier import ImageClassifier, labelled, readable
 from fastseq.tasks.vision.preparation import Square
 from fastseq.training.settings import Settings
-from fastseq.weights import hub
-from fastseq.weights.checkpoint import Checkpoint
 
 SPLITS = {"train", "training", "val", "valid", "validation", "test"}
 MOST_HELD_OUT = 500

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from fastseq.data.records import Record
 from fastseq.files import write_json
+from fastseq.io import adapters, hub
 from fastseq.training.checkpoints import check_folder, has_checkpoint
 from fastseq.training.folder import TOKENIZER
 from fastseq.training.settings import Settings, resumed, saved_settings
-from fastseq.weights import adapters, hub
 
 FILE = "finetune.json"
 FORMAT = "fastseq-finetune"

@@ -8,13 +8,13 @@ import numpy as np
 
 from fastseq import checks
 from fastseq.data.records import Record
+from fastseq.io import hub
 from fastseq.tasks.finetuning.batches import RowBatches, hold_out
 from fastseq.tasks.finetuning.jobs import Data, Files, Say, count_of, printable, say_unknown
 from fastseq.tasks.finetuning.settings import FOR_TEXT_TO_TEXT, LONGEST_BY_DEFAULT, choose_batch_size, choose_for_model
 from fastseq.tasks.translation.answering import Pair, batch_of_pairs, fitted_pairs
 from fastseq.tasks.translation.translator import Translator
 from fastseq.training.settings import Settings
-from fastseq.weights import hub
 
 MOST_HELD_OUT = 500
 MOST_ROWS = 32  # in a batch, by default

@@ -6,13 +6,13 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from fastseq import checks
+from fastseq.book.models.rnnlm import BetterRnnlm
+from fastseq.io.hub import MOST_LAYERS
 from fastseq.models.bases.model import block_weights
-from fastseq.models.book.rnnlm import BetterRnnlm
 from fastseq.models.gpt import GPT
 from fastseq.models.llama import Llama
 from fastseq.models.transformer_xl import TransformerXL
 from fastseq.training.folder import MOST_WEIGHTS, seeded_model
-from fastseq.weights.hub import MOST_LAYERS
 
 TASK = "language modelling"
 LONGEST_CONTEXT, MOST_BATCH_TOKENS = 100_000, 10_000_000

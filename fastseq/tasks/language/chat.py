@@ -7,10 +7,10 @@ from numpy.typing import ArrayLike
 
 from fastseq import checks
 from fastseq.backends.contract import Array
-from fastseq.data.text_stream import TextStream
-from fastseq.decoding.sampling import sample_stream
+from fastseq.generation.sampling import sample_stream
+from fastseq.io.generation_config import WHEN_SAMPLING
 from fastseq.tasks.language.generator import TextGenerator
-from fastseq.weights.generation_config import WHEN_SAMPLING
+from fastseq.tokenizer.text_stream import TextStream
 
 DEFAULT_TOKENS = 512
 

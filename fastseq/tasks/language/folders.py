@@ -3,19 +3,19 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fastseq.data.tokenizer import Tokenizer
 from fastseq.files import StrPath
+from fastseq.io import generation_config, hub
+from fastseq.io.adapters import Adapter
+from fastseq.io.checkpoint import Checkpoint
 from fastseq.layers.protocol.comparing import stock_options
 from fastseq.models.registry import FAMILIES
 from fastseq.tasks.language.architectures import ARCHITECTURES, TASK, Model, batch_shape, build_model, model_settings
 from fastseq.tasks.language.presets import ADDED
 from fastseq.tasks.opening import check_reads_text, is_encoder, is_text_to_text
+from fastseq.tokenizer.tokenizer import Tokenizer
 from fastseq.training.checkpoints import WEIGHTS
 from fastseq.training.folder import CANNOT_DESCRIBE, load_tokenizer, read_config, save_model, trusting_config
 from fastseq.training.settings import Settings, with_added
-from fastseq.weights import generation_config, hub
-from fastseq.weights.adapters import Adapter
-from fastseq.weights.checkpoint import Checkpoint
 from fastseq.weights.lora import merge_lora
 from fastseq.weights.quantizing import Weights, is_quantized, with_weights
 

@@ -10,14 +10,14 @@ from fastseq.data.examples import batch_of
 from fastseq.data.lines import checked_lines
 from fastseq.data.records import Rows, read_records
 from fastseq.data.running_text import TextBatches, mapped_ids, read_chunks, unknown_share
-from fastseq.data.text_stream import TextStream
-from fastseq.data.tokenizer import LEARNED, Tokenizer
-from fastseq.decoding.sampling import sample_stream
 from fastseq.files import StrPath
-from fastseq.models.bases.state import is_stateful, own_state
+from fastseq.generation.sampling import sample_stream
+from fastseq.layers.state import is_stateful, own_state
 from fastseq.tasks.language.architectures import Model
 from fastseq.tasks.language.folders import LONGEST_WINDOW, open_model, save_folder
 from fastseq.tasks.language.rows import fitted_rows, maker_for
+from fastseq.tokenizer.text_stream import TextStream
+from fastseq.tokenizer.tokenizer import LEARNED, Tokenizer
 from fastseq.training.report import as_text
 from fastseq.training.steps import finite, inferring, summed_loss
 from fastseq.weights.moving import Device, mover

@@ -14,16 +14,16 @@ from fastseq.data.running_text import (
     read_chunks_by_lines,
     unknown_share,
 )
-from fastseq.data.tokenizer import Tokenizer
-from fastseq.data.untrained import END, MERGES_SAMPLE, START
-from fastseq.data.vocabularies import KINDS, train_on_running_text
 from fastseq.files import StrPath
-from fastseq.models.bases.state import is_stateful
+from fastseq.layers.state import is_stateful
 from fastseq.optim.ties import untied
 from fastseq.tasks.language.architectures import ARCHITECTURES, TASK, batch_shape, build_model
 from fastseq.tasks.language.folders import allow_drawing, generation_of, open_model, restore_generation
 from fastseq.tasks.language.generator import TextGenerator, scoring_batches
 from fastseq.tasks.language.presets import ADDED, LAPTOP, preset_settings
+from fastseq.tokenizer.tokenizer import Tokenizer
+from fastseq.tokenizer.untrained import END, MERGES_SAMPLE, START
+from fastseq.tokenizer.vocabularies import KINDS, train_on_running_text
 from fastseq.training.checkpoints import assign
 from fastseq.training.folder import CONFIG, describe_run, load_tokenizer
 from fastseq.training.loop import fit

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fastseq.data.tokenizer import Tokenizer
+from fastseq.tokenizer.tokenizer import Tokenizer
 
 ENGLISH_ONLY_VOCABULARY = 51864  # such a model has the languages' marks, but was not trained with them
 

@@ -12,17 +12,17 @@ from fastseq.backends.contract import Array
 from fastseq.backends.devices import to_cpu
 from fastseq.data.audio import SPEECH_RATE, opened_recording, recording_of
 from fastseq.data.mel import HOP, WINDOW, log_mel
-from fastseq.data.tokenizer import Tokenizer
 from fastseq.files import StrPath
+from fastseq.generation.decoding import check_scores
+from fastseq.io import hub
 from fastseq.layers.activation import softmax
-from fastseq.models.bases.decoding import check_scores
 from fastseq.models.whisper import Whisper
 from fastseq.tasks.meter import Meter
 from fastseq.tasks.opening import open_family
 from fastseq.tasks.speech.marks import Marks
 from fastseq.tasks.speech.pieces import Piece, pieces_of
+from fastseq.tokenizer.tokenizer import Tokenizer
 from fastseq.training.report import speaker
-from fastseq.weights import hub
 from fastseq.weights.moving import Device
 from fastseq.weights.quantizing import Weights
 

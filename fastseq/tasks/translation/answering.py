@@ -11,10 +11,10 @@ from fastseq.data.batches import Batch, Ragged, cuts
 from fastseq.data.examples import text_field
 from fastseq.data.lines import checked_lines
 from fastseq.data.records import Record
-from fastseq.data.text_stream import TextStream
-from fastseq.decoding.sampling import sample_stream
+from fastseq.generation.sampling import sample_stream
 from fastseq.tasks.language.generator import SCORED_AT_ONCE, RowScore
 from fastseq.tasks.translation.translator import Translator, tidied
+from fastseq.tokenizer.text_stream import TextStream
 from fastseq.training.steps import finite, summed_loss
 
 LONGEST_PROMPT = 16384  # tokens

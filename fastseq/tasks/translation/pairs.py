@@ -8,8 +8,8 @@ import numpy as np
 from fastseq.data.batches import Ragged, TokenBatches
 from fastseq.data.lines import checked_pairs
 from fastseq.data.running_text import unknown_share
-from fastseq.data.tokenizer import LINES_AT_ONCE, Tokenizer
 from fastseq.tasks.translation.translator import tidied
+from fastseq.tokenizer.tokenizer import LINES_AT_ONCE, Tokenizer
 
 HELD_OUT, MOST_HELD_OUT = 0.05, 1000  # the share of the pairs, and their number, when there are no validation files
 Parallel = tuple[Iterable[str], Iterable[str]]

@@ -5,10 +5,10 @@ from functools import partial
 from typing import Any
 
 from fastseq import checks
+from fastseq.io.hub import MOST_LAYERS
 from fastseq.models.transformer import Transformer
 from fastseq.training.folder import MOST_WEIGHTS, seeded_model
 from fastseq.training.settings import PLAN, Settings, changed, inherited
-from fastseq.weights.hub import MOST_LAYERS
 
 TASK, LONGEST_SENTENCE = "translation", 10_000
 

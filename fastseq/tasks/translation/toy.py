@@ -8,7 +8,7 @@ import numpy as np
 
 from fastseq import backends
 from fastseq.data.batches import Ragged, TokenBatches
-from fastseq.decoding.beam import beam_search
+from fastseq.generation.beam import beam_search
 from fastseq.models.transformer import Transformer
 from fastseq.optim.optimizers import AdamW
 from fastseq.training.loop import fit

@@ -4,12 +4,12 @@ from pathlib import Path
 from typing import Any
 
 from fastseq import checks
-from fastseq.data.untrained import KINDS
-from fastseq.data.vocabularies import train_on_sentences
 from fastseq.files import StrPath
 from fastseq.tasks.translation.pairs import Pairs, Parallel
 from fastseq.tasks.translation.settings import ADDED, LAPTOP, TASK, build_model, checked_max_length, preset_settings
 from fastseq.tasks.translation.translator import Translator
+from fastseq.tokenizer.untrained import KINDS
+from fastseq.tokenizer.vocabularies import train_on_sentences
 from fastseq.training.checkpoints import assign
 from fastseq.training.folder import CONFIG, describe_run, load_tokenizer, read_config
 from fastseq.training.loop import fit

@@ -11,26 +11,26 @@ from fastseq.backends.devices import to_cpu
 from fastseq.data.batches import Ragged, cuts
 from fastseq.data.lines import checked_lines, checked_pairs
 from fastseq.data.metrics import UNSPACED, Score, bleu, chrf
-from fastseq.data.tokenizer import BROKEN, Tokenizer
-from fastseq.decoding.beam import STRONGEST_PENALTY, WIDEST_BEAM, beam_search
-from fastseq.decoding.search import greedy_search
 from fastseq.extras import require
 from fastseq.files import StrPath, write_json
+from fastseq.generation.beam import STRONGEST_PENALTY, WIDEST_BEAM, beam_search
+from fastseq.generation.search import greedy_search
+from fastseq.io import hub
+from fastseq.io.adapters import Adapter
+from fastseq.io.checkpoint import Checkpoint
 from fastseq.layers.protocol.comparing import stock_options
 from fastseq.layers.protocol.modes import no_dropout
+from fastseq.models.bases.pretrained import PretrainedModel
 from fastseq.models.t5 import T5
 from fastseq.models.transformer import Transformer
 from fastseq.tasks.opening import is_text_to_text
 from fastseq.tasks.translation.settings import ADDED, TASK, build_model, checked_max_length
+from fastseq.tokenizer.tokenizer import BROKEN, Tokenizer
 from fastseq.training.checkpoints import WEIGHTS
 from fastseq.training.folder import CANNOT_DESCRIBE, load_tokenizer, read_config, save_model, trusting_config
 from fastseq.training.settings import with_added
 from fastseq.training.steps import inferring
-from fastseq.weights import hub
-from fastseq.weights.adapters import Adapter
-from fastseq.weights.checkpoint import Checkpoint
 from fastseq.weights.moving import Device, mover
-from fastseq.weights.pretrained_model import PretrainedModel
 from fastseq.weights.quantizing import Weights, with_weights
 
 DEFAULT_BEAM = 5

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import fastseq
-from tests.data.tokenizer_cases import FOLDER
+from tests.tokenizer.tokenizer_cases import FOLDER
 
 SIZES = {"d_model": 32, "n_heads": 2, "n_layers": 2, "d_ff": 64, "max_len": 256, "init_std": 0.2}
 ANSWERS = {"cat": "mat", "world": "Hello"}

@@ -13,9 +13,9 @@ from fastseq.data.labelled import choose_columns, labelled_rows
 from fastseq.data.records import Record, read_records
 from fastseq.tasks.finetuning.batches import RowBatches, hold_out
 from fastseq.tasks.language.rows import fitted_rows
-from tests.data.tokenizer_cases import FOLDER
 from tests.helpers import assert_close
 from tests.tasks.finetuning.conftest import chat, write_rows
+from tests.tokenizer.tokenizer_cases import FOLDER
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"

@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 
 import fastseq
-from tests.data.tokenizer_cases import FOLDER
 from tests.helpers import FIXTURES
 from tests.tasks.finetuning.conftest import ANSWERS, write_rows
+from tests.tokenizer.tokenizer_cases import FOLDER
 
 FILES = "--src in.txt --tgt out.txt"
 

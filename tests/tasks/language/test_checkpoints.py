@@ -9,10 +9,10 @@ import pytest
 
 import fastseq
 from fastseq import TextGenerator, Tokenizer, Translator
-from tests.data.tokenizer_cases import FOLDER, ours
 from tests.helpers import FIXTURES, assert_close, lively
 from tests.models.catalog import SIZES
 from tests.tasks.language.test_commands import SENTENCES, perplexity, train, workplace  # noqa: F401
+from tests.tokenizer.tokenizer_cases import FOLDER, ours
 
 
 def checkpoint(tokenizer_name, kind=fastseq.Llama, **options):

@@ -1,0 +1,43 @@
+"""Decoding for the language models that carry a state from one `predict` to the next."""
+
+from collections.abc import Callable
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from fastseq import no_backward, no_dropout
+from fastseq.generation.decoding import Continuation
+from fastseq.layers.state import map_state, own_state
+from fastseq.models.bases.hints import Array
+
+MOST_AT_ONCE = 2048  # tokens
+MOST_SCORES = 1 << 23  # at once, if every step has to be scored
+
+
+class StatefulContinuation(Continuation):
+    """The model's own state is left alone. Without `last_scores`, it uses `predict`, which scores every step."""
+
+    def __init__(
+        self, model: Any, xs: ArrayLike, lengths: ArrayLike | None, last_scores: Callable[[Array], Array] | None
+    ) -> None:
+        super().__init__(model.vocab_size, xs, lengths)
+        self._model = model
+        self._predict = last_scores or model.predict
+        self._tokens_at_once = MOST_AT_ONCE if last_scores else min(MOST_AT_ONCE, MOST_SCORES // self.vocab_size)
+        self._turn = no_dropout(model)  # which also keeps other threads out while the model holds this run's state
+        self._state: Any = None
+
+    @no_backward()
+    def step(self, ids: ArrayLike) -> Array:
+        """Feeds each row its next id (R,), or several (R, T) -> fresh scores (R, V) of the one after"""
+        self._append(ids)
+        steps = max(self._tokens_at_once // max(len(self._ids), 1), 1)
+        with self._turn, own_state(self._model, self._state):
+            while self._ids.shape[1]:
+                scores = self._predict(self._ids[:, :steps])
+                self._ids = self._ids[:, steps:]
+            self._state = self._model.get_state()
+        return scores[:, -1]
+
+    def _select_state(self, rows: Array) -> None:
+        self._state = map_state(lambda x: x[rows], self._state)

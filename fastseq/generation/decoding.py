@@ -1,0 +1,211 @@
+"""A model's side of decoding. Sampling and the searches know it only by `step` and `select`."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fastseq import Cache, Memory, OutputLoss, Sequences, Sequential, checks, no_backward, no_dropout, to_cpu
+from fastseq.layers.state import own_state
+from fastseq.models.bases.hints import Array, Generated
+
+LONGEST = 1_000_000  # tokens in one output
+
+
+class Continuation:
+    """Texts of one length that grow together."""
+
+    def __init__(self, vocab_size: int, xs: ArrayLike, lengths: ArrayLike | None = None) -> None:
+        self.vocab_size = vocab_size
+        self._ids = checks.host_ids("xs", xs, vocab_size, ("N", "T"))  # the unread ones come last
+        if Sequences.of(self._ids, lengths).padded:
+            raise ValueError("a language model's prefixes must have one length here; `sample` takes any")
+
+    def _append(self, ids: ArrayLike) -> None:
+        ids = checks.host_ids("ids", ids, self.vocab_size)
+        ids = ids[:, None] if ids.ndim == 1 else ids
+        checks.shape("ids", ids, (len(self._ids), "T" if ids.size else 1))
+        self._ids = np.concatenate([self._ids, ids], axis=1)
+
+    def _select_state(self, rows: Array) -> None:
+        raise NotImplementedError
+
+    def select(self, rows: ArrayLike) -> None:
+        """Goes on with these rows. They may repeat."""
+        rows = checks.host_ids("rows", rows, len(self._ids), ("R",), noun="row")
+        self._ids = self._ids[rows]
+        self._select_state(rows)
+
+
+class CachedDecoding(Continuation):
+    """Runs a `reader`, from ids to states, on just the newest steps. If a part cannot use a cache, it reads them all.
+
+    When the text outgrows `max_len`, the older half is dropped and the rest read again. That window depends on the
+    text's length alone, so it is the same whatever else is in the batch.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        reader: Sequential,
+        output: Any,
+        xs: ArrayLike,
+        lengths: ArrayLike | None = None,
+        memory: Memory | None = None,
+    ) -> None:
+        super().__init__(model.vocab_size, xs, lengths)
+        self._model = model
+        self._max_len = getattr(model, "max_len", None)
+        self._reader = reader
+        self._output = OutputLoss(output, train_flg=False)
+        self._without_dropout = no_dropout(model)
+        self._memory = memory
+        self._sources = np.arange(len(self._ids))  # each row's sequence of the memory
+        self.cache = self._new_cache() if reader.can_use_cache() else None
+
+    def _new_cache(self) -> Cache:
+        if self._memory is None:
+            return Cache(len(self._sources))
+        cache = Cache(len(self._memory.seq.lengths), self._memory)
+        cache.select(self._sources)
+        return cache
+
+    def _chosen_memory(self) -> Memory | None:
+        if self._memory is None:
+            return None
+        keys = Sequences(self._memory.seq.lengths[self._sources])
+        rows = self._memory.seq.offsets[self._sources].repeat(keys.lengths) + keys.positions
+        return Memory(self._memory.rows[rows], keys)
+
+    def _last_states(self) -> Array:
+        """-> the states (R, D) after the last of `_ids`"""
+        self._model.save_for_backward(None)
+        if self._max_len is not None and (excess := self._ids.shape[1] - self._max_len) > 0:
+            hop = max(self._max_len // 2, 1)
+            self._ids = self._ids[:, -(-excess // hop) * hop :]
+            self.cache = self.cache and self._new_cache()
+        if self.cache is None:
+            new = self._ids
+            seq = Sequences.of(new)
+            seq.memory = self._chosen_memory()
+            with own_state(self._model):
+                hs = self._reader.forward(new.ravel(), seq=seq)
+        else:
+            new = self._ids[:, self.cache.length :]
+            hs = self._reader.forward(new.ravel(), seq=self.cache.advance(new.shape[1]))
+        return hs[new.shape[1] - 1 :: new.shape[1]]
+
+    @no_backward()
+    def step(self, ids: ArrayLike) -> Array:
+        """Feeds each row its next id (R,), or several (R, T) -> fresh scores (R, V) of the one after"""
+        self._append(ids)
+        with self._without_dropout:
+            return self._output.scores(self._last_states())
+
+    @no_backward()
+    def likeliest(self, ids: ArrayLike, count: int) -> tuple[Array, Array]:
+        """`step`, with only the `count` best of each row -> their log-probabilities, and their ids"""
+        self._append(ids)
+        with self._without_dropout:
+            return self._output.likeliest(self._last_states(), count)
+
+    def _can_read_prompts(self, longest_text: int) -> bool:
+        """Whether `_read_prompts` may begin texts that will grow to that many tokens."""
+        fits = self._max_len is None or longest_text <= self._max_len
+        return fits and self.cache is not None and self._memory is None and self._reader.can_use_cache(ragged=True)
+
+    @no_backward()
+    def _read_prompts(self, prompts: Sequence[ArrayLike]) -> Array:
+        """A first `step`, on a prompt of any length for each row, in one packed pass."""
+        texts = [checks.host_ids(f"prompts[{i}]", ids, self.vocab_size, ("T",)) for i, ids in enumerate(prompts)]
+        assert self.cache is not None and not self._ids.shape[1]
+        seq = self.cache.advance(list(map(len, texts)))
+        self._ids = np.full((len(texts), self.cache.length), -1)  # only their number counts, and they match no text
+        with self._without_dropout:
+            self._model.save_for_backward(None)
+            return self._output.scores(self._reader.forward(np.concatenate(texts), seq=seq)[seq.offsets[1:] - 1])
+
+    def step_to(self, xs: ArrayLike) -> Array:
+        """`step`, given each row's whole text (R, T). It reads on from where they first differ from those so far."""
+        xs = checks.host_ids("xs", xs, self.vocab_size, (len(self._ids), "T"))
+        shared = max(min(xs.shape[1] - 1, self.cache.length if self.cache else 0), 0)
+        same = (xs[:, :shared] == self._ids[:, :shared]).all(axis=0)
+        kept = shared if same.all() else int(same.argmin())
+        if self.cache is not None and self.cache.states and kept < self.cache.length:
+            self.cache = self._new_cache()
+        elif self.cache is not None:
+            self.cache.rewind(kept)
+        self._ids = xs[:, :kept]
+        return self.step(xs[:, kept:])
+
+    def _select_state(self, rows: Array) -> None:
+        self._sources = self._sources[rows]
+        if self.cache is not None:
+            longest = self.cache.length
+            self.cache.select(rows)
+            self._ids = self._ids[:, longest - self.cache.length :]  # if the longest of unequal texts has gone
+
+
+def is_unchanged(decoding: Any) -> bool:
+    """Whether it is a `CachedDecoding` whose scores nobody has replaced."""
+    return type(decoding) is CachedDecoding and "step" not in vars(decoding)
+
+
+def for_each_source(name: str, value: ArrayLike, count: int) -> Array:
+    """One integer or `count` of them -> (count,)"""
+    x = to_cpu(checks.integers(name, value))
+    if x.size != 1:
+        checks.shape(name, x, (count,))
+    return np.broadcast_to(x.ravel(), (count,)).astype(np.int64)
+
+
+def check_scores(best: Array) -> None:
+    """Each row's best score."""
+    if not np.isfinite(best).all():
+        raise FloatingPointError("the model's scores hold NaN or inf, or skip_ids leaves no word to choose")
+
+
+def fixed_length_greedy(decoding: Any, count: int, start_id: ArrayLike, sample_size: int) -> Array:
+    """The book's `generate`, which knows no end mark -> (count, sample_size)"""
+    ids = np.empty((1 + checks.whole_number("sample_size", sample_size, 0, LONGEST), count), np.int64)
+    ids[0] = for_each_source("start_id", start_id, count)
+    for t in range(sample_size):
+        scores = to_cpu(decoding.step(ids[t]))
+        ids[t + 1] = scores.argmax(axis=1)  # a NaN, if there is one
+        check_scores(scores[np.arange(count), ids[t + 1]])
+    return ids[1:].T.copy()
+
+
+def as_generated(ids: Array) -> Generated:
+    return (ids[0] if len(ids) == 1 else ids).tolist()
+
+
+def check_decoding(model: Any, xs: ArrayLike) -> None:
+    """Raises an AssertionError unless a language model scores the ids xs (N, T) alike in steps and in one `predict`.
+
+    That catches a part that looks ahead, or that says `uses_cache` and does not. It works on a copy.
+    """
+    if any(hasattr(param, "codes") for param in model.params):
+        raise ValueError("check the model before it is quantised: 8 bits can turn a last digit into a larger change")
+    model = copy.deepcopy(model)
+    model.reset_state()
+    ids = checks.host_ids("xs", xs, model.vocab_size, ("N", "T"))
+    with no_backward():
+        expected = to_cpu(model.predict(ids))
+    allowed = 1e-4 * np.abs(expected).max(initial=1)
+    decoding = model.start_decoding(ids[:, :0])
+    prompt = max(ids.shape[1] // 3, 1)
+    rows = np.arange(len(ids))
+    for end in range(prompt, ids.shape[1] + 1):
+        scores = to_cpu(decoding.step(ids[rows, 0 if end == prompt else end - 1 : end]))
+        if not (error := np.abs(scores - expected[rows, end - 1]).max(initial=0)) <= allowed:
+            raise AssertionError(
+                f"decoding's scores after step {end - 1} are off by {error:.3g} from those of predict: "
+                "a part looks at later steps, or sets uses_cache but does not keep what it needs in seq.cache.states, "
+                "or has a mem_len that is shorter than xs"
+            )
+        shuffle = np.roll(np.arange(len(ids)), 1)  # as a beam search would
+        decoding.select(shuffle)
+        rows = rows[shuffle]

@@ -1,0 +1,209 @@
+"""Checkpoints in the layout of Hugging Face `transformers`, read without it."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastseq import checks
+from fastseq.backends.contract import Activation, Array
+from fastseq.backends.cpu.allowance import usable_memory
+from fastseq.backends.devices import memory_of
+from fastseq.files import StrPath
+from fastseq.io import generation_config, hub
+from fastseq.io.adapters import Adapter
+from fastseq.io.shards import FLOATS, Tensor, list_tensors, read_with
+from fastseq.weights.quantizing import BYTES_A_WEIGHT, WEIGHT_KINDS, Weights
+
+# Where several names mean one function, the first is the one that is written.
+ACTIVATIONS: dict[str, Activation] = {
+    "relu": "relu",
+    "gelu": "gelu",
+    "gelu_python": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "silu": "swish",
+    "swish": "swish",
+}
+# The values that fastseq can honour, of keys that any architecture may have.
+FOR_ALL: dict[str, Sequence[Any]] = {
+    "add_cross_attention": [False],
+    "pruned_heads": [{}],
+    "per_layer_config": [{}],
+    "quantization_config": [],
+    "auto_map": [],  # the checkpoint's own code
+}
+PROCESSOR_SECTIONS = "feature_extractor", "image_processor"
+SLACK = 100_000  # weights
+
+
+class Reading(NamedTuple):
+    tensor: Tensor
+    view: Array  # that it goes into
+    twin: Tensor | None  # that has to equal it
+
+
+class Checkpoint:
+    """A published model, by its Hugging Face name or its folder. Its weights are fetched when first asked about."""
+
+    def __init__(
+        self, name_or_folder: StrPath | hub.ModelFiles, *, revision: str | None = None, weights: Weights | None = None
+    ) -> None:
+        self._weights = checks.choice("weights", "float32" if weights is None else weights, WEIGHT_KINDS)
+        self._unread: dict[int, list[Reading]] = {}  # by the id of the matrix that each goes into
+        self._files = hub.files_of(name_or_folder, revision)
+        self._adapter = Adapter.in_place_of_model(self._files)
+        if self._adapter is not None:
+            self._files = self._adapter.base_files()
+        self._prefix = ""
+        self.name = self._files.name
+        self.config = hub.read_json(self._files.get(hub.CONFIG))
+        if self.config.get("format") == hub.OWN_FORMAT:
+            raise ValueError(f"{self.name} is one of fastseq's own folders; open it with TextGenerator or Translator")
+
+    def model_type(self, known: Sequence[str]) -> Any:
+        """It is refused unless it is one of these."""
+        if (found := self.config.get("model_type")) not in known:
+            supported = ", ".join(map(repr, known))
+            raise ValueError(f"{self.name} has the architecture {found!r}, but those supported here are {supported}")
+        return found
+
+    def expect(self, supported: Mapping[str, Sequence[Any]], *, prefix: str = "") -> None:
+        """Refuses a key whose value is set, and is not listed. Tensors are then found with or without the `prefix`."""
+        self._prefix = prefix
+        for key, allowed in {**FOR_ALL, **supported}.items():
+            if self.config.get(key) not in (None, *allowed):
+                raise self.refusal(key)
+
+    def refusal(self, key: str) -> ValueError:
+        return ValueError(f"{self.name} has {key} = {self.config[key]!r}, which fastseq does not support")
+
+    def options(self, keys: Mapping[str, str], **defaults: Any) -> dict[str, Any]:
+        """A constructor's arguments. `keys` goes from the config's names to ours; of two, the last wins."""
+        found = {option: key for key, option in keys.items() if self.config.get(key) is not None}
+        return defaults | {option: self._checked(key, option, defaults.get(option)) for option, key in found.items()}
+
+    def _checked(self, key: str, option: str, default: Any) -> Any:
+        value = self.config[key]
+        name = f"{key} of {self.name}"
+        if option == "activation":
+            if str(value) not in ACTIVATIONS:
+                raise self.refusal(key)
+            return ACTIVATIONS[value]
+        if isinstance(default, bool):
+            return checks.flag(name, value)
+        if option.endswith(("dropout", "eps", "std")):
+            return checks.number(name, value, 0, 1, below_high=True)
+        limit = hub.MOST_LAYERS if option.endswith("_layers") else 1 << 50
+        return checks.whole_number(name, value, 0 if option.endswith("_id") else 1, limit)
+
+    @staticmethod
+    def config_for(keys: Mapping[str, str], options: Mapping[str, Any]) -> dict[str, Any]:
+        """The reverse of `options`."""
+        names = {ours: theirs for theirs, ours in reversed(ACTIVATIONS.items())}
+        if options["activation"] not in list(names):
+            raise ValueError(f"transformers has no name for the activation {type(options['activation']).__name__}")
+        return {key: names[options[ours]] if ours == "activation" else options[ours] for key, ours in keys.items()}
+
+    def generation(self, vocab_size: int) -> dict[str, Any]:
+        """The options of `sample` that it asks for."""
+        own = {} if self._adapter is None else self._adapter.files.json(generation_config.FILE)
+        config = own or self._files.json(generation_config.FILE)
+        older = {
+            key: self.config[key] for key in generation_config.READ if self.config.get(key)
+        }  # where they once were
+        config = {"eos_token_id": older.get("eos_token_id")} | config if config else older
+        return generation_config.sampling_options(config, vocab_size, str(self.name))
+
+    def _unread_generation(self) -> dict[str, Any]:
+        config = self._files.json(generation_config.FILE)
+        return {key: x for key, x in config.items() if key not in generation_config.READ and not key.startswith("_")}
+
+    def _preprocessing(self) -> dict[str, Any] | None:
+        """A processor that was saved whole keeps it as a section of another file."""
+        if own := self._files.json(hub.PREPROCESSING):
+            return own
+        whole = self._files.json("processor_config.json")
+        return next((whole[key] for key in PROCESSOR_SECTIONS if isinstance(whole.get(key), dict)), None)
+
+    def check_size(self, weights: int) -> None:
+        """Before a model of about that many is made: they must fit in memory, and then the files must hold as many."""
+        if (size := BYTES_A_WEIGHT[self._weights] * weights) > (room := usable_memory()):
+            raise ValueError(
+                f"{self.name} is too large for this machine's memory of {room / 1e9:,.1f} GB: "
+                f"its config implies {size / 1e9:,.1f} GB of {self._weights}"
+            )
+        held = sum(math.prod(tensor.shape) for tensor in self._tensors.values())
+        if weights > 2 * held + SLACK:  # `fill` names the tensor behind a smaller gap
+            raise ValueError(f"{self.name} holds {held:,} weights, but its config implies {weights:,}")
+
+    def _short(self, name: str) -> str:
+        name = name.removeprefix(self._prefix)
+        return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
+
+    @cached_property
+    def _tensors(self) -> dict[str, Tensor]:
+        found: dict[str, Tensor] = {}
+        for tensor in list_tensors(self._files):
+            if found.setdefault(self._short(tensor.key), tensor) is not tensor:
+                raise ValueError(f"{self.name} holds the tensor {tensor.key} twice")
+        return found
+
+    def __contains__(self, name: str) -> bool:
+        return self._short(name) in self._tensors
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        if name not in self:
+            raise ValueError(f"{self.name} lacks the tensor {self._short(name)}")
+        return self._tensors[self._short(name)].shape
+
+    def _tensor_for(self, name: str, view: Array) -> Tensor:
+        if (shape := self.shape(name)) != view.shape:
+            raise ValueError(f"{name} of {self.name} has shape {shape}, but its config implies {view.shape}")
+        tensor = self._tensors[self._short(name)]
+        if tensor.kind not in FLOATS:
+            raise ValueError(f"{name} of {self.name} holds {tensor.kind}, but only {', '.join(FLOATS)} are supported")
+        return tensor
+
+    def fill(
+        self, views: Mapping[str, Array], *, ties: Mapping[str, str] = {}, unneeded: str = "", at_once: str = ""
+    ) -> None:
+        """Copies each named tensor into its array, a piece at a time.
+
+        `ties` gives the second names of some views: a file may have either, or both if they are equal. Any other tensor
+        is refused, unless its name matches the regular expression `unneeded`. Where quantised `weights` are
+        wanted, the matrices are read later, one at a time, unless their names match `at_once`.
+        """
+        names = {name: name for name in views}
+        seconds = {second: name for second, name in ties.items() if name in views and second in self}
+        for second, name in list(seconds.items()):
+            if name not in self:
+                names[name] = second
+                del seconds[second]
+        sources = {name: self._tensor_for(names[name], view) for name, view in views.items()}
+        twins = {name: self._tensor_for(second, views[name]) for second, name in seconds.items()}
+        used = {tensor.key for tensor in (*sources.values(), *twins.values())}
+        for name, tensor in self._tensors.items():
+            if tensor.key not in used and not re.fullmatch(unneeded, name):
+                raise ValueError(f"{self.name} holds the tensor {name}, which has no place in this architecture")
+
+        now = []
+        for name, view in views.items():
+            reading = Reading(sources[name], view, twins.get(name))
+            if self._weights == "float32" or view.ndim < 2 or re.fullmatch(at_once, name):
+                now.append(reading)
+            else:
+                self._unread.setdefault(id(memory_of(view)), []).append(reading)
+        self._read(now)
+
+    def _read(self, readings: list[Reading]) -> None:
+        read_with(partial(np.copyto, casting="unsafe"), [x.tensor for x in readings], [x.view for x in readings])
+        for _, view, twin in readings:
+            if twin and not all(
+                read_with(lambda own, read: np.array_equal(own, read.astype(own.dtype)), [twin], [view])
+            ):
+                raise ValueError(f"{twin.key} of {self.name} differs from the tensor that it should be tied to")

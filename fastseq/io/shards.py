@@ -1,0 +1,152 @@
+"""A checkpoint's tensors, in `model.safetensors` or in the shards that an index names."""
+
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastseq import checks
+from fastseq.backends.contract import Array
+from fastseq.backends.cpu.threads import get_num_threads
+from fastseq.backends.devices import to_cpu
+from fastseq.extras import require
+from fastseq.files import write_atomically, write_json
+from fastseq.io.hub import ModelFiles, read_json
+
+WHOLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+FLOATS = "BF16", "F16", "F32", "F64"
+PIECE = 1 << 17  # elements, which stay in cache while they are transposed
+READ_AT_ONCE = 1 << 22  # elements, by each reader
+MOST_READERS = 4
+LARGEST_SHARD = 1 << 28  # elements. A shard is put together in memory.
+HOW_TO_CONVERT = (
+    ". Pickled weights, such as pytorch_model.bin, are refused, since reading them can run code. If you trust them, "
+    "load the model in transformers and call its save_pretrained(FOLDER), which writes safetensors"
+)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, "numpy") as file:
+            yield file
+    except SafetensorError as error:
+        raise ValueError(f"{path} is damaged: {error}") from None
+
+
+class Tensor(NamedTuple):
+    path: Path
+    key: str
+    shape: tuple[int, ...]
+    kind: str  # such as "F32"
+
+
+class Piece(NamedTuple):
+    tensor: Tensor
+    rows: slice
+    target: Array  # of the same shape as those rows
+
+
+def _batches(tensors: Iterable[Tensor], targets: Iterable[Array]) -> list[list[Piece]]:
+    """Each is from one file, and is of about READ_AT_ONCE."""
+    batches: list[list[Piece]] = []
+    size = 0
+    for tensor, target in zip(tensors, targets, strict=True):
+        step = max(PIECE // math.prod(tensor.shape[1:]), 1)
+        for start in range(0, len(target), step):
+            if not batches or size >= READ_AT_ONCE or batches[-1][0].tensor.path != tensor.path:
+                batches.append([])
+                size = 0
+            rows = slice(start, min(start + step, len(target)))
+            batches[-1].append(Piece(tensor, rows, target[rows]))
+            size += batches[-1][-1].target.size
+    return batches
+
+
+def _values(file: Any, piece: Piece) -> Array:
+    tensor = piece.tensor
+    values = file.get_slice(tensor.key)[piece.rows]
+    is_wide = tensor.kind == "F64"
+    return checks.narrowed(f"{tensor.key} of {tensor.path}", values, piece.target.dtype) if is_wide else values
+
+
+def read_with(use: Callable[[Array, Array], Any], tensors: Collection[Tensor], targets: Iterable[Array]) -> list[Any]:
+    """use(rows of a target, those rows of its tensor), for all rows, on several threads -> the results"""
+    if any(tensor.kind == "BF16" for tensor in tensors):
+        require("ml_dtypes")  # which teaches NumPy that type
+
+    def read(batch: list[Piece]) -> list[Any]:
+        with _opened(batch[0].tensor.path) as file:  # anew, since the pages of an open file count as memory in use
+            return [use(piece.target, _values(file, piece)) for piece in batch]
+
+    with ThreadPoolExecutor(min(get_num_threads(), MOST_READERS)) as pool:
+        return [result for results in pool.map(read, _batches(tensors, targets)) for result in results]
+
+
+def _paths(files: ModelFiles) -> list[Path]:
+    if (whole := files.find(WHOLE)) is not None:
+        return [whole]
+    if (index := files.find(INDEX)) is None:
+        raise files.lacks(WHOLE, HOW_TO_CONVERT)
+    shards = read_json(index).get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(x, str) and Path(x).name == x for x in shards.values()):
+        raise ValueError(f"{index} is damaged: its weight_map must name a file beside it for each tensor")
+    return [files.get(name) for name in sorted(set(shards.values()))]
+
+
+def tensors_in(path: Path) -> Iterator[Tensor]:
+    with _opened(path) as file:
+        for key in file.keys():  # noqa: SIM118 (not a dict)
+            header = file.get_slice(key)
+            yield Tensor(path, key, tuple(header.get_shape()), header.get_dtype())
+
+
+def metadata_of(path: Path) -> dict[str, str]:
+    with _opened(path) as file:
+        return file.metadata() or {}
+
+
+def list_tensors(files: ModelFiles) -> Iterator[Tensor]:
+    for path in _paths(files):
+        yield from tensors_in(path)
+
+
+def _shared_out(views: Mapping[str, Array]) -> list[list[str]]:
+    shards: list[list[str]] = [[]]
+    size = 0
+    for name, view in views.items():
+        if size and size + view.size > LARGEST_SHARD:
+            shards.append([])
+            size = 0
+        shards[-1].append(name)
+        size += view.size
+    return shards
+
+
+def write_tensors(folder: Path, views: Mapping[str, Array]) -> None:
+    """In float32. The weight files of an earlier save go once the new ones are whole."""
+    from safetensors.numpy import save
+
+    shards = _shared_out(views)
+    file_of: dict[str, str] = {}
+    for number, names in enumerate(shards, 1):
+        file_name = WHOLE if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
+        # safetensors writes an array's memory as it lies, whatever its strides.
+        tensors = {name: np.ascontiguousarray(checks.narrowed(name, to_cpu(views[name]), np.float32)) for name in names}
+        write_atomically(folder / file_name, save(tensors, {"format": "pt"}))
+        file_of |= dict.fromkeys(names, file_name)
+    written = set(file_of.values())
+    if len(shards) > 1:
+        size = 4 * sum(view.size for view in views.values())
+        write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": file_of})
+        written.add(INDEX)
+    for path in folder / WHOLE, folder / INDEX, *folder.glob("model-?????-of-?????.safetensors"):
+        if path.name not in written:
+            path.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""The attention layers, RoPE, score biases and the KV cache."""

@@ -1,0 +1,111 @@
+"""What the attention layers with projections share: the heads, and the layers `qkv` and `out_proj` around them."""
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from numpy.typing import ArrayLike
+
+from fastseq import checks
+from fastseq.backends.contract import Array
+from fastseq.layers.affine import Affine, ProductLayer
+from fastseq.layers.attention.projection import SplitProjection
+from fastseq.layers.base import Remake, default_attribute, offer_remake
+from fastseq.layers.dropout import DropoutLayer
+from fastseq.layers.protocol.calling import result_of, run
+from fastseq.layers.sequences import Sequences, steps_or_rows
+
+
+class Heads(NamedTuple):
+    """How the columns of a projection are shared out: all queries, then all keys, then all values."""
+
+    queries: int
+    keys: int
+    width: int
+    query_columns: int
+    key_columns: int
+    columns: int
+
+    @classmethod
+    @lru_cache(256)
+    def of(cls, queries: int, keys: int, width: int) -> "Heads":
+        return cls(queries, keys, width, queries * width, keys * width, (queries + 2 * keys) * width)
+
+    def split(self, xs: Array) -> Array:
+        """(N, T, some heads side by side) -> a view (N, heads, T, width)"""
+        N, T, columns = xs.shape
+        return xs.reshape(N, T, columns // self.width, self.width).swapaxes(1, 2)
+
+
+def checked_head_width(head_width: int | None, d_model: int, n_heads: int) -> int:
+    """By default the heads share the model's width out."""
+    if head_width is not None:
+        return checks.whole_number("head_width", head_width, 1)
+    if d_model % n_heads or d_model == 0:
+        raise ValueError(f"the width {d_model} cannot be divided equally among n_heads={n_heads}")
+    return d_model // n_heads
+
+
+class HeadedLayer(DropoutLayer):
+    uses_cache = True
+    _needs_steps = True
+    qkv: Any
+    out_proj: Any
+
+    def __init__(
+        self,
+        Wqkv: Array,
+        bqkv: Array | None,
+        n_heads: int,
+        n_kv_heads: int | None,
+        head_width: int | None,
+        dropout: float,
+        seed: int | None,
+    ) -> None:
+        super().__init__("dropout", dropout, seed)
+        checks.weight("Wqkv", Wqkv, ("D", "3 D"))
+        self.n_heads = checks.whole_number("n_heads", n_heads, 1)
+        self._group = 1  # query heads for each key head
+        if n_kv_heads is not None:
+            if n_heads % checks.whole_number("n_kv_heads", n_kv_heads, 1):
+                raise ValueError(f"n_heads={n_heads} cannot be divided equally among n_kv_heads={n_kv_heads}")
+            self._group = n_heads // n_kv_heads
+        self._query_columns = n_heads * checked_head_width(head_width, len(Wqkv), n_heads)
+        checks.shape("Wqkv", Wqkv, (len(Wqkv), self._heads().columns))
+        if bqkv is not None:
+            checks.weight("bqkv", bqkv, Wqkv.shape[1:], Wqkv)
+        self.qkv = Affine(Wqkv, bqkv)
+
+    @default_attribute
+    def n_kv_heads(self) -> int:
+        return self.n_heads // self._group
+
+    @default_attribute
+    def head_width(self) -> int:
+        return self._query_columns // self.n_heads
+
+    def _heads(self) -> Heads:
+        return Heads.of(self.n_heads, self.n_heads // self._group, self._query_columns // self.n_heads)
+
+    def _output_layer(self, Wo: Array, bo: Array | None) -> Affine:
+        Wqkv = self.qkv._own_params[0]
+        checks.weight("Wo", Wo, (self._query_columns, len(Wqkv)), Wqkv)
+        if bo is not None:
+            checks.weight("bo", bo, (len(Wqkv),), Wqkv)
+        return Affine(Wo, bo)
+
+    def _input(self, xs: ArrayLike, seq: Sequences | None) -> Array:
+        """Checked against the weights of `qkv`, where their meaning is known."""
+        if not isinstance(self.qkv, ProductLayer):
+            return steps_or_rows("xs", xs, seq, "D", None)
+        W = self.qkv._weights()[0]
+        return steps_or_rows("xs", xs, seq, len(W), W)
+
+    def _let_go(self, x: Array, remake: Remake) -> None:
+        offer_remake(self.qkv, x, remake)
+
+    def _split_projection(self, heads: Heads) -> SplitProjection:
+        return SplitProjection(self.qkv, heads.query_columns, heads.columns, self.train_flg)
+
+    def _project_out(self, mixed: Array, seq: Sequences) -> Array:
+        out = run(self.out_proj, mixed, seq, self.train_flg)
+        return result_of(self.out_proj, "forward", out, (len(mixed), *getattr(out, "shape", ("D",))[-1:]), mixed)

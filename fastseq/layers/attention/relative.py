@@ -1,0 +1,185 @@
+import math
+from typing import Any, NamedTuple
+
+from numpy.typing import ArrayLike
+
+from fastseq import checks
+from fastseq.backends import backend_for
+from fastseq.backends.contract import Array, AttentionProblem, Backend, Saved
+from fastseq.backends.devices import array_module
+from fastseq.layers.affine import Affine
+from fastseq.layers.attention.heads import HeadedLayer, Heads
+from fastseq.layers.attention.projection import Pair, SplitProjection
+from fastseq.layers.base import Layer, Like, as_rows, as_weight
+from fastseq.layers.positions import first_rows, sinusoids
+from fastseq.layers.protocol.calling import result_of, run
+from fastseq.layers.sequences import Sequences
+
+
+class QueryBiases(Layer):
+    """Holds u and v, which are added to a query before it meets the keys and the distances."""
+
+    def _check_weights(self) -> list[Array]:
+        u = as_weight("u", self._own_params[0], ("D",))
+        return [u, as_weight("v", self._own_params[1], u.shape, u)]
+
+
+class RelativePass(NamedTuple):
+    backend: Backend
+    saved: Saved
+    heads: Heads
+    projection: SplitProjection
+    batch: int
+    steps: int
+    keys: int  # the steps, and the memory before them
+    out: Like | None = None  # as the caller got it
+
+
+class RelativeAttention(HeadedLayer):
+    """The causal attention of Transformer-XL (Dai et al., 2019), of xs (N, T, D) to `memory` and to itself.
+
+        q = xs Wq;  keys, values = [memory, xs] Wk, [memory, xs] Wv;  r[s] = sinusoid(s) Wr
+        score of step i for step j = ((q[i] + u) . keys[j] + (q[i] + v) . r[i - j]) / sqrt(D / n_heads)
+
+    Wqkv (D, 3 D) is Wq, Wk and Wv side by side; Wr and Wo are (D, D); u, v and bo are (D,). `memory` holds the last
+    `mem_len` inputs from one forward to the next, and gets no gradient. `mem_len` may change at any time.
+    The three products are the parts `qkv`, `distance` and `out`.
+    """
+
+    def __init__(
+        self,
+        Wqkv: Array,
+        Wr: Array,
+        u: Array,
+        v: Array,
+        Wo: Array,
+        bo: Array | None,
+        n_heads: int,
+        mem_len: int = 0,
+        dropout: float = 0.0,
+        *,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__(Wqkv, None, n_heads, None, None, dropout, seed)
+        D = len(Wqkv)
+        checks.weight("Wr", Wr, (D, D), Wqkv)
+        checks.weight("u", u, (D,), Wqkv)
+        checks.weight("v", v, (D,), Wqkv)
+        self.distance: Any = Affine(Wr)
+        self.biases = QueryBiases(u=u, v=v)
+        self.out_proj = self._output_layer(Wo, bo)
+        self.mem_len = checks.whole_number("mem_len", mem_len, 0)
+        self.memory: Array | None = None
+
+    def _parts(self) -> list[Any]:
+        return [self.qkv, self.distance, self.biases, self.out_proj]
+
+    def forward(self, xs: ArrayLike, *, seq: Sequences | None = None) -> Array:
+        """(N, T, D), or the rows of `seq` -> the same. From a cache, a step attends to just the `mem_len` before it."""
+        given = self._input(xs, seq)
+        if seq is not None and seq.padded:
+            raise ValueError("RelativeAttention takes no lengths, since padding would stay in its memory")
+        xs = given if seq is None else seq.unpack(given)
+        if seq is not None and seq.cache is not None:
+            return as_rows(self._from_cache(xs, seq.cache.states))
+        context = self._after_memory(self.memory, xs)
+        self._saved = None  # frees its arrays for reuse
+        self.memory = self._last_steps(context)
+        out, last = self._attend(xs, context)
+        out = out if seq is None else as_rows(out)
+        self._keep(last._replace(out=Like.of(out)), self._parts())
+        return out
+
+    def _from_cache(self, xs: Array, states: dict[Any, Any]) -> Array:
+        """Steps are read together only as far as none of them would then see further back than it would alone."""
+        outs = []
+        while xs.shape[1]:
+            memory = states.get(self)
+            count = max(self.mem_len + 1 - (0 if memory is None else memory.shape[1]), 1)
+            context = self._after_memory(memory, xs[:, :count])
+            states[self] = self._last_steps(context)
+            outs.append(self._attend(xs[:, :count], context)[0])
+            xs = xs[:, count:]
+        self._keep(None)
+        return outs[0] if len(outs) == 1 else array_module(xs).concatenate(outs, axis=1)
+
+    def _last_steps(self, context: Array) -> Array:
+        return context[:, max(context.shape[1] - self.mem_len, 0) :]
+
+    def _after_memory(self, memory: Array | None, xs: Array) -> Array:
+        """-> the memory and then xs, (N, K, D)"""
+        N, T, D = xs.shape
+        memory = xs[:, :0] if memory is None else checks.floats("the memory", memory, ("N", "M", D), xs)
+        if len(memory) != N and memory.shape[1]:
+            raise ValueError(
+                f"xs has batch size {N}, but the memory has {len(memory)}; "
+                "call reset_state() before changing the batch size"
+            )
+        M = min(memory.shape[1], checks.whole_number("mem_len", self.mem_len, 0))
+        context = backend_for(xs).empty((N, M + T, D), xs)
+        if M:
+            context[:, :M] = memory[:, -M:]
+        context[:, M:] = xs
+        return context
+
+    def _attend(self, xs: Array, context: Array) -> tuple[Array, RelativePass]:
+        N, T, D = xs.shape
+        K = context.shape[1]
+        heads = self._heads()
+        backend = backend_for(xs)
+        u, v = (checks.floats("u and v", bias, (D,), xs) for bias in self.biases._weights())
+        projection = self._split_projection(heads)
+        projected = projection.forward(Pair(as_rows(xs), as_rows(context)))
+        distances = first_rows(self, sinusoids, K, D, xs)[:K][::-1]
+        r = result_of(self.distance, "forward", run(self.distance, distances, None, self.train_flg), (K, D), xs)
+
+        q = heads.split((projected.queries + u).reshape(N, T, D))
+        kv = heads.split(projected.keys.reshape(N, K, 2 * D))
+        scale = 1 / math.sqrt(heads.width)
+        problem = AttentionProblem(q, kv[:, : heads.keys], kv[:, heads.keys :], scale, True, dropout=self._draw())
+        mixed = backend.empty(xs.shape, xs)
+        saved = backend.relative_attention_forward(problem, projected.queries + v, r, heads.split(mixed))
+        out = self._project_out(as_rows(mixed), Sequences.of(xs))
+        return out.reshape(N, T, out.shape[1]), RelativePass(backend, saved, heads, projection, N, T, K)
+
+    def backward(self, dout: ArrayLike) -> Array:
+        last: RelativePass = self._recall(parts_now=self._parts())
+        assert last.out is not None
+        dout = last.out.checked("dout", dout)
+        heads = last.heads
+        shape = N, T, D = last.batch, last.steps, heads.query_columns
+        dmixed = result_of(self.out_proj, "backward", self.out_proj.backward(as_rows(dout)), (N * T, D), dout)
+        dq = last.backend.empty(shape, dout)
+        dkv = last.backend.empty((N, last.keys, 2 * D), dout)
+        dk = heads.split(dkv)[:, : heads.keys]
+        dv = heads.split(dkv)[:, heads.keys :]
+        dprobes, dr = last.backend.relative_attention_backward(
+            last.saved, heads.split(dmixed.reshape(shape)), heads.split(dq), dk, dv
+        )
+        self.distance.backward(dr)
+        for dbias, dqueries in zip(self.biases._gradients(self.biases._weights()), (dq, dprobes), strict=True):
+            if dbias is not None:
+                dbias[...] = as_rows(dqueries).sum(axis=0)
+        last.backend.add_scaled(dprobes, as_rows(dq), 1.0)
+        drows = last.projection.backward(Pair(dprobes, as_rows(dkv)))
+        dxs = drows.queries.reshape(shape)
+        dxs += drows.keys.reshape(N, last.keys, D)[:, last.keys - T :]
+        return dxs.reshape(*dout.shape[:-1], D)
+
+    def get_state(self) -> tuple[Array | None]:
+        """The arguments of `set_state` that bring this state back."""
+        return (self.memory,)
+
+    def set_state(self, memory: Array | None) -> None:
+        self.memory = memory
+
+    def reset_state(self) -> None:
+        self.memory = None
+
+    @property
+    def uses_cache(self) -> bool:  # type: ignore[override]
+        """With no memory, a step from the cache would see only itself."""
+        return self.mem_len > 0
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._query_columns}, n_heads={self.n_heads}, mem_len={self.mem_len})"

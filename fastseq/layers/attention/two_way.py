@@ -1,0 +1,274 @@
+"""XLNet's attention. N sequences each have Q queries, and K keys: M of memory, and then their T tokens."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fastseq import checks
+from fastseq.backends import backend_for
+from fastseq.backends.contract import Array, AttentionProblem, Saved
+from fastseq.backends.devices import array_module, on_device_of, to_cpu
+from fastseq.layers.affine import Affine
+from fastseq.layers.attention.heads import HeadedLayer, Heads
+from fastseq.layers.attention.projection import Pair, SplitProjection
+from fastseq.layers.attention.two_streams import TwoStreams
+from fastseq.layers.base import Layer, Like, as_rows, as_weight, copied
+from fastseq.layers.protocol.calling import result_of, run
+from fastseq.layers.sequences import Sequences
+
+MOST_SCORES = 1 << 31  # of one pass, since all are held at once
+
+
+class TwoWayBiases(Layer):
+    """Holds u, v and s, which are added to a query before it meets keys, distances and `segments` (2, D)."""
+
+    def _check_weights(self) -> list[Array]:
+        u = as_weight("u", self._own_params[0], ("D",))
+        v, s = (as_weight(name, x, u.shape, u) for name, x in zip("vs", self._own_params[1:3], strict=True))
+        return [u, v, s, as_weight("segments", self._own_params[3], (2, len(u)), u)]
+
+
+class Past(NamedTuple):
+    inputs: Array  # (N, M, D)
+    real: Array  # (N, M), on the host
+
+
+class Geometry(NamedTuple):
+    """What holds for each pair of a query and a key, (N, Q, K)."""
+
+    visible: Array
+    apart: Array  # whether their segments differ
+    places: Array  # flat: where their score lies among those of each query for each distance
+    distances: Array  # (K + T,), on the host: a query's step less its key's
+
+
+class TwoWayPass(NamedTuple):
+    saved: Saved
+    heads: Heads
+    projection: SplitProjection
+    streams: TwoStreams
+    geometry: Geometry
+    q: Array  # (N Q, D)
+    r: Array  # (K + T, D)
+    out: Like
+
+
+def _geometry(streams: TwoStreams, past: Past) -> Geometry:
+    N, Q, T = streams.visible.shape
+    M = past.real.shape[1]
+    distances = np.arange(-T, M + T)
+    visible = np.concatenate([np.broadcast_to(past.real[:, None], (N, Q, M)), streams.visible], axis=2)
+    key_segments = np.pad(streams.segments[:, :T], [(0, 0), (M, 0)])  # the memory counts as segment 0
+    apart = streams.segments[..., None] != key_segments[:, None]
+    starts = len(distances) * np.arange(N * Q).reshape(N, Q)
+    places = (starts + T + M + streams.steps)[..., None] - np.arange(M + T)
+    visible, apart, places = (on_device_of(past.inputs, x) for x in (visible, apart, places.ravel()))
+    return Geometry(visible, apart, places, distances)
+
+
+def _columns_of(heads: Heads) -> list[slice]:
+    return [slice(i * heads.width, (i + 1) * heads.width) for i in range(heads.queries)]
+
+
+class TwoWayAttention(HeadedLayer):
+    """Relative attention in both directions (Yang et al., 2019), of xs (N, T, D) to its memory and to itself.
+
+        q = xs Wq;  keys, values = [memory, xs] Wk, [memory, xs] Wv;  r[d] = [sines, cosines](d) Wr
+        score of step i for step j = ((q[i] + u) . keys[j] + (q[i] + v) . r[i - j] + (q[i] + s) . segments[e]) * scale
+
+    e is 1 if their segments differ, and the scale is 1 / sqrt(D / n_heads). Wqkv is (D, 3 D), Wr and Wo are (D, D), u,
+    v and s are (D,), and `segments` is (2, D). A `TwoStreams` as `seq` gives the segments, and who may see whom.
+    Distances stop growing at `max_distance`. The memory holds the last `mem_len` inputs, and gets no gradient.
+    """
+
+    uses_cache = False
+
+    def __init__(
+        self,
+        Wqkv: Array,
+        Wr: Array,
+        u: Array,
+        v: Array,
+        s: Array,
+        segments: Array,
+        Wo: Array,
+        n_heads: int,
+        mem_len: int = 0,
+        dropout: float = 0.0,
+        *,
+        max_distance: int | None = None,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__(Wqkv, None, n_heads, None, None, dropout, seed)
+        D = len(Wqkv)
+        if D % 2:
+            raise ValueError(f"the width {D} must be even, to hold as many sines as cosines")
+        checks.weight("Wr", Wr, (D, D), Wqkv)
+        checks.weight("u", u, (D,), Wqkv)
+        self.distance: Any = Affine(Wr)
+        self.biases = TwoWayBiases(u=u, v=v, s=s, segments=segments)
+        self.out_proj = self._output_layer(Wo, None)
+        self.mem_len = checks.whole_number("mem_len", mem_len, 0)
+        self.max_distance = None if max_distance is None else checks.whole_number("max_distance", max_distance, 1)
+        self.reset_state()
+
+    def _parts(self) -> list[Any]:
+        return [self.qkv, self.distance, self.biases, self.out_proj]
+
+    def forward(self, xs: ArrayLike, *, seq: Sequences | None = None) -> Array:
+        """(N, T, D), or the rows of `seq` -> the same"""
+        given = self._input(xs, seq)
+        if seq is not None and seq.cache is not None:
+            raise ValueError("TwoWayAttention sees later steps, so it cannot use a cache")
+        streams = TwoStreams._from(Sequences.of(given) if seq is None else seq)
+        xs = streams.unpack(as_rows(given))
+        N, Q, D = xs.shape
+        T = streams.targets.shape[1]
+        heads = self._heads()
+        backend = backend_for(xs)
+        past = self._past(xs)
+        K = past.real.shape[1] + T
+        if (scores := N * heads.queries * Q * K) > MOST_SCORES:
+            raise ValueError(f"this batch has {scores:,} attention scores, but {MOST_SCORES:,} is the limit")
+        self._keep(None)
+        geometry = _geometry(streams, past)
+        context = array_module(xs).concatenate([past.inputs, xs[:, :T]], axis=1)
+
+        projection = self._split_projection(heads)
+        q, kv = projection.forward(Pair(as_rows(xs), as_rows(context)))
+        r = self._projected_distances(geometry.distances, q)
+        u = self._biases(q)[0]
+        kv = heads.split(kv.reshape(N, K, 2 * D))
+        problem = AttentionProblem(
+            heads.split((q + u).reshape(N, Q, D)),
+            kv[:, : heads.keys],
+            kv[:, heads.keys :],
+            1 / math.sqrt(heads.width),
+            mask=array_module(xs).broadcast_to(geometry.visible[:, None], (N, heads.queries, Q, K)),
+            bias=self._added_scores(q, r, geometry).swapaxes(0, 1),
+            dropout=self._draw(),
+        )
+        mixed = backend.empty(xs.shape, xs)
+        saved = backend.attention_forward(problem, heads.split(mixed))
+        out = self._project_out(streams.pack(mixed), streams)
+        out = out.reshape(*given.shape[:-1], out.shape[1])
+        self._remember(Past(context, np.hstack([past.real, streams.real[:, :T]])))
+        self._keep(TwoWayPass(saved, heads, projection, streams, geometry, q, r, Like.of(out)), self._parts())
+        return out
+
+    def _biases(self, like: Array) -> list[Array]:
+        return [checks.floats("a bias", bias, like=like) for bias in self.biases._weights()]
+
+    def _projected_distances(self, distances: Array, like: Array) -> Array:
+        D = like.shape[1]
+        if self.max_distance is not None:
+            distances = distances.clip(-self.max_distance, self.max_distance)
+        angles = np.outer(distances, 10000.0 ** (-np.arange(0, D, 2) / D))
+        waves = on_device_of(like, np.hstack([np.sin(angles), np.cos(angles)]).astype(like.dtype))
+        return result_of(self.distance, "forward", run(self.distance, waves, None, self.train_flg), waves.shape, like)
+
+    def _added_scores(self, q: Array, r: Array, geometry: Geometry) -> Array:
+        """(heads, N, Q, K). Softmax ignores what is added to all keys, so only the segments' difference counts."""
+        heads = self._heads()
+        backend = backend_for(q)
+        scale = 1 / math.sqrt(heads.width)
+        _, v, s, segments = self._biases(q)
+        N, Q, _ = geometry.apart.shape
+        probes = q + v
+        if_apart = (scale * (q + s) * (segments[1] - segments[0])).reshape(N, Q, heads.queries, heads.width).sum(axis=3)
+        added = backend.empty((heads.queries, *geometry.apart.shape), q)
+        by_distance = backend.empty((len(q), len(r)), q)
+        for head, columns in enumerate(_columns_of(heads)):
+            backend.product(probes[:, columns], r[:, columns].T, by_distance, scale, False)
+            added[head] = by_distance.reshape(-1)[geometry.places].reshape(geometry.apart.shape)
+            added[head] += geometry.apart * if_apart[:, :, head, None]
+        return added
+
+    def backward(self, dout: ArrayLike) -> Array:
+        last: TwoWayPass = self._recall(parts_now=self._parts())
+        dout = last.out.checked("dout", dout)
+        backend = backend_for(dout)
+        heads = last.heads
+        streams = last.streams
+        N, Q, K = last.geometry.apart.shape
+        T = streams.targets.shape[1]
+        D = heads.query_columns
+        dmixed = result_of(self.out_proj, "backward", self.out_proj.backward(as_rows(dout)), (streams.rows, D), dout)
+        dq = backend.empty((N, Q, D), dout)
+        dkv = backend.empty((N, K, 2 * D), dout)
+        dadded = backend.empty((heads.queries, N, Q, K), dout)
+        dk = heads.split(dkv)[:, : heads.keys]
+        dv = heads.split(dkv)[:, heads.keys :]
+        dheads = heads.split(streams.unpack(dmixed))
+        backend.attention_backward(last.saved, dheads, heads.split(dq), dk, dv, dadded.swapaxes(0, 1))
+
+        dqueries = self._backward_to_biases(last, as_rows(dq), dadded)
+        drows = last.projection.backward(Pair(dqueries, as_rows(dkv)))
+        dxs = drows.queries.reshape(N, Q, D)
+        dxs[:, :T] += drows.keys.reshape(N, K, D)[:, K - T :]
+        return streams.pack(dxs).reshape(*dout.shape[:-1], D)
+
+    def _backward_to_biases(self, last: TwoWayPass, dq_of_keys: Array, dadded: Array) -> Array:
+        """Writes the gradients of `biases` and `distance` -> the whole of that of q"""
+        q = last.q
+        backend = backend_for(q)
+        scale = 1 / math.sqrt(last.heads.width)
+        _, v, s, segments = self._biases(q)
+        probes = q + v
+        dq_of_distances = backend.empty(q.shape, q)
+        dif_apart = backend.empty(q.shape, q)  # a head's, in each of its columns
+        dr = backend.empty(last.r.shape, q)
+        dby_distance = array_module(q).zeros((len(q), len(last.r)), q.dtype)
+        for head, columns in enumerate(_columns_of(last.heads)):
+            dby_distance.reshape(-1)[last.geometry.places] = dadded[head].reshape(-1)
+            backend.product(dby_distance, last.r[:, columns], dq_of_distances[:, columns], scale, False)
+            backend.product(dby_distance.T, probes[:, columns], dr[:, columns], scale, False)
+            dif_apart[:, columns] = scale * (dadded[head] * last.geometry.apart).sum(axis=2).reshape(-1, 1)
+        self.distance.backward(dr)
+
+        parts = [dq_of_keys, dq_of_distances, dif_apart * (segments[1] - segments[0])]
+        *dbiases, dsegments = self.biases._gradients(self.biases._weights())
+        for dbias, part in zip(dbiases, parts, strict=True):
+            if dbias is not None:
+                dbias[...] = part.sum(axis=0)
+        if dsegments is not None:
+            dsegments[1] = (dif_apart * (q + s)).sum(axis=0)
+            dsegments[0] = -dsegments[1]
+        return parts[0] + parts[1] + parts[2]
+
+    def _past(self, xs: Array) -> Past:
+        N, _, D = xs.shape
+        if self.memory is None or not checks.whole_number("mem_len", self.mem_len, 0):
+            return Past(xs[:, :0], np.zeros((N, 0), bool))
+        inputs = checks.floats("the memory", self.memory, ("N", "M", D), xs)
+        if len(inputs) != N:
+            raise ValueError(
+                f"xs has batch size {N}, but the memory has {len(inputs)}; call reset_state() before changing it"
+            )
+        real = np.ones(inputs.shape[:2], bool) if self._real is None else np.asarray(self._real) > 0
+        return Past(inputs[:, -self.mem_len :], real[:, -self.mem_len :])
+
+    def _remember(self, past: Past) -> None:
+        if self.mem_len:
+            self.set_state(copied(past.inputs[:, -self.mem_len :]), past.real[:, -self.mem_len :])
+        else:
+            self.reset_state()
+
+    def get_state(self) -> tuple[Array | None, Array | None]:
+        """The arguments of `set_state` that bring this state back."""
+        return self.memory, self._real
+
+    def set_state(self, memory: Array | None, mask: Array | None = None) -> None:
+        """The memory (N, M, D), and which of its steps are real, (N, M)."""
+        if memory is not None and mask is not None:
+            checks.shape("mask", checks.array("mask", mask), checks.array("memory", memory).shape[:2])
+        self.memory = memory
+        self._real = None if mask is None else to_cpu(mask)
+
+    def reset_state(self) -> None:
+        self.set_state(None)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._query_columns}, n_heads={self.n_heads}, mem_len={self.mem_len})"

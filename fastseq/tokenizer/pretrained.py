@@ -1,0 +1,238 @@
+"""A checkpoint's tokenizer, put together from its files as `transformers` 5 does.
+
+The class that the config names has the last word over `tokenizer.json`: it sets casing, cutting and the template.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from fastseq.data.lines import decoded, split_lines
+from fastseq.extras import require
+from fastseq.files import LARGEST_SETTINGS, LARGEST_VOCABULARY_FILE, read_at_most
+from fastseq.io import hub
+
+VOCABULARY = "tokenizer.json"
+CONFIG = "tokenizer_config.json"
+CHAT_TEMPLATE = "chat_template.jinja"
+MARK_KEYS = "bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"
+OTHER_KEYS = "model_max_length", "model_input_names", "truncation_side"  # which go out again as they came in
+WITH_TYPES = ["input_ids", "token_type_ids", "attention_mask"]
+TOKEN_FLAGS = "single_word", "lstrip", "rstrip", "normalized", "special"
+Config = dict[str, Any]
+
+
+class Parts(NamedTuple):
+    inner: Any  # a tokenizer of the `tokenizers` package
+    config: Config  # the text of each mark that it has, any "chat_template", and OTHER_KEYS
+
+
+def _kind_of(part: Any) -> str:
+    return type(part).__name__
+
+
+def _mark(inner: Any, config: Config, key: str) -> tuple[str, int]:
+    """As the package's templates want it."""
+    if key not in config:
+        raise ValueError(f"its vocabulary lacks the {key}")
+    return config[key], inner.token_to_id(config[key])
+
+
+def _as_bert(lib: Any, inner: Any, config: Config) -> None:
+    if _kind_of(inner.model) == "WordPiece" and "cls_token" in config:
+        inner.normalizer = lib.normalizers.BertNormalizer(
+            handle_chinese_chars=config.get("tokenize_chinese_chars", True),
+            strip_accents=config.get("strip_accents"),
+            lowercase=config.get("do_lower_case", True),
+        )
+        sep = _mark(inner, config, "sep_token")
+        inner.post_processor = lib.processors.BertProcessing(sep, _mark(inner, config, "cls_token"))
+
+
+def _as_gpt2(lib: Any, inner: Any, config: Config) -> None:
+    if _kind_of(inner.decoder) == "ByteLevel":
+        inner.normalizer = None
+        inner.pre_tokenizer = lib.pre_tokenizers.ByteLevel(add_prefix_space=bool(config.get("add_prefix_space")))
+
+
+def _as_roberta(lib: Any, inner: Any, config: Config) -> None:
+    if _kind_of(inner.decoder) == "ByteLevel":
+        _as_gpt2(lib, inner, config)
+        marks = _mark(inner, config, "sep_token"), _mark(inner, config, "cls_token")
+        spacing = config.get("trim_offsets", True), bool(config.get("add_prefix_space"))
+        inner.post_processor = lib.processors.RobertaProcessing(*marks, *spacing)
+
+
+def _as_xlm_roberta(lib: Any, inner: Any, config: Config) -> None:
+    if _kind_of(inner.model) == "Unigram":
+        cutters = lib.pre_tokenizers
+        spaces = cutters.Metaspace(prepend_scheme="always" if config.get("add_prefix_space", True) else "never")
+        inner.pre_tokenizer = cutters.Sequence([cutters.WhitespaceSplit(), spaces])
+        marks = _mark(inner, config, "eos_token"), _mark(inner, config, "bos_token")
+        inner.post_processor = lib.processors.RobertaProcessing(*marks, trim_offsets=False)
+
+
+def _as_t5(lib: Any, inner: Any, config: Config) -> None:
+    if _kind_of(inner.model) == "Unigram":
+        cutters = lib.pre_tokenizers
+        inner.pre_tokenizer = cutters.Sequence([cutters.WhitespaceSplit(), cutters.Metaspace()])
+
+
+def _as_llama(lib: Any, inner: Any, config: Config) -> None:
+    if getattr(inner.model, "byte_fallback", False) and inner.token_to_id("▁") is not None:
+        scheme = "never" if config.get("add_prefix_space") is False else "always" if config.get("legacy") else "first"
+        inner.normalizer = None
+        inner.pre_tokenizer = lib.pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+
+
+class TokenizerClass(NamedTuple):
+    marks: dict[str, str]  # those that its config need not name
+    adjust: Callable[[Any, Any, Config], None] | None = None
+    old_files: str = ""  # the vocabulary that can stand in for tokenizer.json
+    wraps_text: bool = False  # in marks of its own, whatever add_bos_token says
+
+
+_BRACKETED = {f"{name}_token": f"[{name.upper()}]" for name in ("unk", "sep", "pad", "cls", "mask")}
+_ANGLED = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+_OF_ROBERTA = _ANGLED | {"cls_token": "<s>", "sep_token": "</s>", "pad_token": "<pad>", "mask_token": "<mask>"}
+_END = "<|endoftext|>"
+# By the class's name in lower case, which is also the model type that has it by default.
+CLASSES = {
+    "bert": TokenizerClass(_BRACKETED, _as_bert, "vocab.txt", True),
+    "distilbert": TokenizerClass(_BRACKETED, _as_bert, "vocab.txt", True),
+    "gpt2": TokenizerClass(dict.fromkeys(("bos_token", "eos_token", "unk_token"), _END), _as_gpt2, "merges.txt"),
+    "roberta": TokenizerClass(_OF_ROBERTA, _as_roberta, "merges.txt", True),
+    "xlmroberta": TokenizerClass(_OF_ROBERTA, _as_xlm_roberta, "", True),
+    "t5": TokenizerClass({"eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}, _as_t5, "", True),
+    "llama": TokenizerClass(_ANGLED, _as_llama),
+    "qwen2": TokenizerClass(dict.fromkeys(("eos_token", "unk_token", "pad_token"), _END)),
+}
+
+
+def _class_name(files: hub.ModelFiles, config: Config, model_config: Config) -> str:
+    if declared := config.get("tokenizer_class") or model_config.get("tokenizer_class"):
+        return str(declared).removesuffix("Fast").removesuffix("Tokenizer").lower()
+    if model_type := model_config.get("model_type"):
+        return "" if model_type == "llama" else str(model_type).replace("-", "").replace("qwen3", "qwen2")
+    if files.find(VOCABULARY) is not None:
+        return ""
+    return "bert" if files.find("vocab.txt") else "gpt2"
+
+
+def _from_old_files(lib: Any, files: hub.ModelFiles, kind: TokenizerClass, config: Config) -> Any:
+    if not kind.old_files and "tokenizer_class" in config and not files.unreachable:
+        raise ValueError(
+            f"{files.name} has no {VOCABULARY}, without which its {config['tokenizer_class']} is unsupported"
+        )
+    if not kind.old_files or (path := files.find(kind.old_files)) is None:
+        raise files.lacks(" or ".join(filter(None, [VOCABULARY, kind.old_files])))
+    lines = [line.rstrip() for line in split_lines(read_at_most(path, LARGEST_VOCABULARY_FILE), "utf-8", str(path))]
+    while lines and not lines[-1]:
+        lines.pop()
+    ids = hub.read_json(files.get("vocab.json")) if path.name == "merges.txt" else {x: i for i, x in enumerate(lines)}
+    try:
+        if path.name == "merges.txt":
+            merges = [tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")]
+            inner = lib.Tokenizer(lib.models.BPE(ids, merges))
+            inner.decoder = lib.decoders.ByteLevel()
+            return inner
+        inner = lib.Tokenizer(lib.models.WordPiece(ids, unk_token=_text_of(config["unk_token"])))
+    except Exception as error:  # the package raises the base class
+        raise ValueError(f"{path} cannot be loaded as a vocabulary: {error}") from None
+    inner.normalizer = lib.normalizers.BertNormalizer()
+    inner.pre_tokenizer = lib.pre_tokenizers.BertPreTokenizer()
+    inner.decoder = lib.decoders.WordPiece()
+    return inner
+
+
+def _text_of(token: Any) -> Any:
+    return token.get("content") if isinstance(token, dict) else token
+
+
+def _added(lib: Any, token: Any, **flags: bool) -> Any:
+    given = {flag: token[flag] for flag in TOKEN_FLAGS if flag in token} if isinstance(token, dict) else {}
+    return lib.AddedToken(_text_of(token), **given | flags)
+
+
+def _add_tokens(lib: Any, inner: Any, config: Config, old_added: Mapping[str, Any]) -> None:
+    """Those that the config lists. Then each of its marks becomes special, or is dropped if it has no id."""
+    listed = sorted(config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
+    present = {token.content for token in inner.get_added_tokens_decoder().values()}
+    tokens = [token for _, token in listed] + sorted(old_added, key=old_added.__getitem__)
+    inner.add_tokens([_added(lib, token) for token in tokens if _text_of(token) not in present])
+
+    others = config.get("additional_special_tokens") or config.get("extra_special_tokens") or []
+    marks = [config.get(key) for key in MARK_KEYS] + list(others.values() if isinstance(others, dict) else others)
+    special = {token.content for token in inner.get_added_tokens_decoder().values() if token.special}
+    known = [mark for mark in marks if mark and inner.token_to_id(_text_of(mark)) is not None]
+    inner.add_special_tokens([_added(lib, mark, special=True) for mark in known if _text_of(mark) not in special])
+    for key in MARK_KEYS:
+        if (mark := config.pop(key, None)) in known:
+            config[key] = _text_of(mark)
+
+
+def _honour_added_marks(lib: Any, inner: Any, config: Config) -> None:
+    """`add_bos_token` and `add_eos_token`, where the template says otherwise."""
+    start, end = (inner.token_to_id(config.get(key, "")) for key in ("bos_token", "eos_token"))
+    around = inner.encode("").ids
+    has_start = around[:1] == [start]
+    has = [has_start, around[has_start:] == [end]]
+    wanted = [bool(config.get(key, now)) for key, now in zip(("add_bos_token", "add_eos_token"), has, strict=True)]
+    if wanted != has:
+        marks = [_mark(inner, config, key) for key, added in zip(MARK_KEYS, wanted, strict=False) if added]
+        pieces = ["start"] * wanted[0] + ["$A"] + ["end"] * wanted[1]
+        names = [piece for piece in pieces if piece != "$A"]
+        inner.post_processor = lib.processors.TemplateProcessing(
+            single=pieces,
+            pair=pieces + [f"{piece.replace('$A', '$B')}:1" for piece in pieces],
+            special_tokens=[{"id": x, "ids": [i], "tokens": [text]} for x, (text, i) in zip(names, marks, strict=True)],
+        )
+
+
+def _chat_template(files: hub.ModelFiles, config: Config) -> Any:
+    if (path := files.find(CHAT_TEMPLATE)) is not None:
+        return "".join(decoded([read_at_most(path, LARGEST_SETTINGS)], "utf-8", str(path)))
+    template = config.get("chat_template")
+    if isinstance(template, list):  # of several, with names
+        return next((x.get("template") for x in template if isinstance(x, dict) and x.get("name") == "default"), None)
+    return template
+
+
+def parsed(data: bytes, path: Any) -> Any:
+    lib = require("tokenizers")
+    try:
+        return lib.Tokenizer.from_str(data.decode("utf-8-sig"))
+    except Exception as error:  # the package raises the base class
+        raise ValueError(f"{path} cannot be loaded as a tokenizer: {error}") from None
+
+
+def read_parts(files: hub.ModelFiles) -> Parts:
+    lib = require("tokenizers")
+    model_config = files.json(hub.CONFIG)
+    config = files.json(CONFIG)
+    if config.get("auto_map"):
+        raise ValueError(f"{files.name} has a tokenizer of its own code (auto_map), which fastseq does not run")
+    is_old = "added_tokens_decoder" not in config
+    config |= files.json("special_tokens_map.json") if is_old else {}
+    class_name = _class_name(files, config, model_config)
+    kind = CLASSES.get(class_name, TokenizerClass({}))
+    config = kind.marks | config
+    config["chat_template"] = _chat_template(files, config)
+    if class_name == "bert" and model_config.get("model_type") != "distilbert":
+        config.setdefault("model_input_names", WITH_TYPES)
+    config.setdefault("model_max_length", config.get("max_len"))  # its old name
+
+    if (path := files.find(VOCABULARY)) is None:
+        inner = _from_old_files(lib, files, kind, config)
+    else:
+        inner = parsed(read_at_most(path, LARGEST_VOCABULARY_FILE), path)
+    old_added = files.json("added_tokens.json") if is_old and path is None else {}
+    inner.no_padding()
+    try:
+        _add_tokens(lib, inner, config, old_added)
+        if kind.adjust is not None:
+            kind.adjust(lib, inner, config)
+        if not kind.wraps_text:
+            _honour_added_marks(lib, inner, config)
+    except Exception as error:  # the package raises the base class
+        raise ValueError(f"the tokenizer of {files.name} is damaged: {error}") from None
+    return Parts(inner, {key: config[key] for key in (*MARK_KEYS, *OTHER_KEYS, "chat_template") if config.get(key)})

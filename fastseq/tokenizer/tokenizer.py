@@ -1,0 +1,396 @@
+"""Vocabularies, trained and applied by the `tokenizers` package."""
+
+import copy
+import hashlib
+import re
+import sys
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import groupby
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fastseq import checks
+from fastseq.backends.contract import Array
+from fastseq.data.lines import checked_lines
+from fastseq.extras import require
+from fastseq.files import StrPath
+from fastseq.io import hub
+from fastseq.io.adapters import Adapter
+from fastseq.tokenizer import chat, tokenizer_files
+from fastseq.tokenizer.pretrained import MARK_KEYS, VOCABULARY, WITH_TYPES, read_parts
+from fastseq.tokenizer.template import FIRST_TEXT, Aligned, Slot, Text, laid_out, slots_of
+from fastseq.tokenizer.untrained import END, KINDS, LARGEST_VOCABULARY, START, Kind, train, untrained
+
+# The start and end marks that are looked for, where no config names them.
+USUAL_MARKS = ("<|endoftext|>", "<|endoftext|>"), ("[CLS]", "[SEP]"), (START, END)
+LEARNED = "learned"  # in the config of a vocabulary that is no checkpoint's
+LINES_AT_ONCE = 2000  # the package keeps far more than ids for each line
+BROKEN = "\ufffd"  # what part of a character decodes to
+MOST_HELD = 16  # tokens that may pass before a character ends with one
+MARK_IDS = {"start_id": "bos_token", "end_id": "eos_token", "pad_id": "pad_token", "mask_id": "mask_token"}
+Lines = Iterable[str] | Iterable[Sequence[str]]  # texts, or lists of their words
+
+
+class Tokenizer:
+    """Text to ids and back. Make one with `train`, `load` or `from_pretrained`.
+
+    A mark, such as `end_id`, never comes out of a text that spells it, unless `special` asks for that.
+    """
+
+    def __init__(self, inner: Any, config: Mapping[str, Any] | None = None) -> None:
+        """`config` is what a checkpoint says of its marks. A vocabulary that was learned here has none."""
+        inner = tokenizer_files.with_plain_bytes(inner)
+        inner.no_truncation()  # some checkpoints ask for both
+        inner.no_padding()
+        self._inner = inner
+        self._config: dict[str, Any] = {LEARNED: True} if config is None else dict(config)
+        self._lock = threading.RLock()
+        self._size = inner.get_vocab_size()
+        has_gaps = None in map(inner.id_to_token, range(self._size))  # sooner found than the greatest id
+        if has_gaps and (last := max(inner.get_vocab().values())) >= self._size:
+            raise ValueError(f"the vocabulary has {self._size:,} tokens, but an id of {last:,}")
+        self.chat_template: str | None = self._config.get("chat_template")
+        self._find_marks()
+
+    def _find_marks(self) -> None:
+        added = self._inner.get_added_tokens_decoder()
+        self._marks: dict[str, int] = {token.content: i for i, token in added.items() if token.special}
+        named = {key: self._inner.token_to_id(text) for key, text in self._config.items() if key in MARK_KEYS}
+        ends = [(named.get("bos_token"), named.get("eos_token")), (named.get("cls_token"), named.get("sep_token"))]
+        if list(ends[1]) == self._inner.encode("").ids:  # an encoder's, which may name the others too
+            ends.reverse()
+        ends += [(self._marks[start], self._marks.get(end)) for start, end in USUAL_MARKS if start in self._marks]
+        start, end = next((pair for pair in ends if pair[1] is not None), (None, None))
+        if end is None:
+            raise ValueError(f"the vocabulary lacks {START} or {END}, and no config names another end mark that it has")
+        self.end_id: int = end
+        self.start_id: int = end if start is None else start
+        self.pad_id: int | None = named.get("pad_token")
+        self.mask_id: int | None = named.get("mask_token", self._marks.get("[MASK]", self._marks.get("<mask>")))
+        self._found_ids = {name: getattr(self, name) for name in MARK_IDS}
+        self._is_unigram = type(self._inner.model).__name__ == "Unigram"
+        unknown = "<unk>" if self._is_unigram else getattr(self._inner.model, "unk_token", None)
+        self._unknown_id = self._inner.token_to_id(unknown or "")
+
+    @classmethod
+    def train(cls, lines: Iterable[str], kind: Kind = "bpe", vocab_size: int = 8000) -> Self:
+        """Up to `vocab_size` tokens, though "bpe" always has its 256 bytes and "wordpiece" every character.
+
+        "bpe" gives back any text exactly. The others have one id for what they have not seen.
+        """
+        size = checks.whole_number("vocab_size", vocab_size, 4, LARGEST_VOCABULARY)
+        inner, trainer = untrained(checks.choice("kind", kind, KINDS), size)
+        train(inner, trainer, checked_lines("lines", lines))
+        _give_template(inner, inner.token_to_id(START), inner.token_to_id(END))
+        return cls(inner)
+
+    @classmethod
+    def load(cls, path: StrPath) -> Self:
+        return cls._checked_from(path, *tokenizer_files.read(path))
+
+    @classmethod
+    def _checked_from(cls, source: StrPath, inner: Any, config: Any) -> Self:
+        try:
+            return cls(inner) if config is None else cls(inner, config)
+        except Exception as error:  # the package raises the base class
+            raise ValueError(f"{source} cannot be loaded as a tokenizer: {error}") from None
+
+    @classmethod
+    def from_pretrained(cls, name_or_folder: StrPath | hub.ModelFiles, *, revision: str | None = None) -> Self:
+        """That of a checkpoint, by its Hugging Face name or from a folder."""
+        files = hub.files_of(name_or_folder, revision)
+        if files.find(VOCABULARY) is None and (adapter := Adapter.in_place_of_model(files)) is not None:
+            files = adapter.base_files()
+        if tokenizer_files.stands_alone(files):
+            return cls.load(files.get(VOCABULARY))
+        return cls._checked_from(files.name, *read_parts(files))
+
+    def _whole_config(self) -> dict[str, Any]:
+        marks = {"bos_token": self.start_id, "eos_token": self.end_id, "mask_token": self.mask_id}
+        found = {key: self._inner.id_to_token(i) for key, i in marks.items() if i is not None}
+        named = {"eos_token", "sep_token"} & set(self._config)
+        return ({} if named else found) | self._assigned_config()
+
+    def _assigned_config(self) -> dict[str, Any]:
+        """With any marks and template that have been assigned since."""
+        config = self._config | {"chat_template": self.chat_template}
+        for name, key in MARK_IDS.items():
+            if (i := getattr(self, name)) != self._found_ids[name]:
+                config[key] = (
+                    i if i is None else self._inner.id_to_token(checks.whole_number(name, i, 0, len(self) - 1))
+                )
+        if self.start_id != self.end_id and ("bos_token" in config) != ("eos_token" in config):
+            config["bos_token"] = self._inner.id_to_token(self.start_id)
+            config["eos_token"] = self._inner.id_to_token(self.end_id)
+        return {key: value for key, value in config.items() if value is not None}
+
+    def save(self, path: StrPath) -> None:
+        """In the JSON format of the `tokenizers` package."""
+        is_plain = self._assigned_config() == {LEARNED: True}
+        with self._lock:
+            tokenizer_files.write(Path(path), self._inner, None if is_plain else self._whole_config())
+
+    def save_pretrained(self, folder: StrPath) -> None:
+        """Writes the files from which `transformers` and `from_pretrained` give the same ids."""
+        with self._lock:
+            inner = self._inner
+            config = self._whole_config()
+            if config.pop(LEARNED, False):  # what `encode_padded` does for it has to be spelled out
+                config.setdefault("pad_token", inner.id_to_token(0))
+                if inner.post_processor is None:
+                    inner = copy.deepcopy(inner)
+                    _give_template(inner, self.start_id, self.end_id)
+                if self._slots(2)[-1].id < FIRST_TEXT:
+                    config["model_input_names"] = WITH_TYPES
+            tokenizer_files.export(folder, inner, config)
+
+    def add_tokens(self, tokens: Iterable[str], *, special: bool = False) -> list[int]:
+        """-> their ids. Each is found in text from now on; or if `special`, it is a mark. Grow the model to match."""
+        tokens = checked_lines("tokens", tokens)
+        if "" in tokens:
+            raise ValueError("tokens holds an empty string")
+        with self._lock:
+            self._config = self._assigned_config()
+            if checks.flag("special", special):
+                self._inner.add_special_tokens(tokens)
+            else:
+                self._inner.add_tokens([token for token in tokens if token not in self._marks])
+            self._size = self._inner.get_vocab_size()
+            self._find_marks()
+            return list(map(self._inner.token_to_id, tokens))
+
+    @contextmanager
+    def _encoder(self, special: bool, cutter: Any = None) -> Iterator[Any]:
+        """The package's tokenizer, set for one call. `cutter` stands in for its pre-tokenizer."""
+        checks.flag("special", special)
+        with self._lock:
+            inner = self._inner
+            usual = inner.pre_tokenizer
+            if self._is_unigram and not special:
+                cutter = _also_cutting_inside(self._marks, cutter or usual)
+            inner.encode_special_tokens = not special
+            try:
+                if cutter is not None:
+                    inner.pre_tokenizer = cutter
+                yield inner
+            except Exception as error:  # the package raises the base class
+                raise ValueError(f"the tokenizer is damaged: {error}") from None
+            finally:
+                if cutter is not None:
+                    inner.pre_tokenizer = usual
+
+    def encode(self, text: str, *, special: bool = False) -> list[int]:
+        """It adds no mark."""
+        if not isinstance(text, str):
+            raise TypeError(f"text must be a string, not {type(text).__name__}; encode_batch takes a list")
+        return self._encoded([text], special)[0]
+
+    def encode_batch(self, lines: Iterable[str], *, special: bool = False) -> list[list[int]]:
+        return [text.ids for text in self._texts(checked_lines("lines", lines), special, aligned=False)]
+
+    def _encoded(self, lines: list[str], special: bool) -> list[list[int]]:
+        """A subclass's `encode_batch` need not know of `special`."""
+        return self.encode_batch(lines) if special is False else self.encode_batch(lines, special=special)
+
+    def _continued(self, texts: list[str], special: bool, after_mark: bool = False) -> list[list[int]]:
+        """The ids of later parts of one text. Some vocabularies put a space before its first part alone."""
+        with self._lock:
+            usual = self._inner.pre_tokenizer
+            if type(self._inner.normalizer).__name__ == "Prepend":
+                texts = [text.removeprefix(" ") if text != " " else text for text in texts]
+            scheme = getattr(usual, "prepend_scheme", None)
+            if scheme != "first" and (scheme != "always" or usual.split or after_mark):
+                return self._encoded(texts, special)
+            with self._encoder(special, type(usual)(usual.replacement, "never", usual.split)) as inner:
+                return [found.ids for found in inner.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def _spaces_before(self, lines: list[list[str]], special: bool) -> list[list[int]]:
+        """Where the space before a word belongs to its first token, a word that comes alone is given one."""
+        needs_spaces = self.encode("a a") != 2 * self.encode("a")
+        added = self._inner.get_added_tokens_decoder().values()
+        whole = tuple(token.content for token in added if special or not token.special)
+        return [[int(needs_spaces and bool(word) and not word.startswith(whole)) for word in words] for words in lines]
+
+    def _texts(self, lines: list[Any], special: bool, aligned: bool) -> list[Text]:
+        are_words = bool(lines) and not isinstance(lines[0], str)
+        spaces = self._spaces_before(lines, special) if are_words else None
+        if spaces:
+            lines = [[" " * n + word for n, word in zip(*row, strict=True)] for row in zip(spaces, lines, strict=True)]
+        texts: list[Text] = []
+        with self._encoder(special) as inner:
+            encode = inner.encode_batch if aligned else inner.encode_batch_fast
+            for start in range(0, len(lines), LINES_AT_ONCE):
+                for found in encode(lines[start : start + LINES_AT_ONCE], are_words, add_special_tokens=False):
+                    texts.append(
+                        _aligned(found, spaces[len(texts)] if spaces else None) if aligned else Text(found.ids)
+                    )
+        return texts
+
+    def _slots(self, texts: int) -> list[Slot]:
+        with self._encoder(False) as inner:
+            if LEARNED not in self._config or inner.post_processor is not None:
+                return slots_of(inner, texts)
+        pair = [Slot(FIRST_TEXT + 1, 1), Slot(self.end_id, 1)] if texts > 1 else []
+        return [Slot(self.start_id, 0), Slot(FIRST_TEXT, 0), Slot(self.end_id, 0), *pair]
+
+    def _batch(
+        self, lines: Lines, pairs: Lines | None, max_length: int | None, special: bool, aligned: bool
+    ) -> Aligned:
+        sides = [_checked_texts("lines", lines), *([] if pairs is None else [_checked_texts("pairs", pairs)])]
+        if len(sides[0]) != len(sides[-1]):
+            raise ValueError(f"there are {len(sides[0]):,} lines but {len(sides[-1]):,} pairs")
+        slots = self._slots(len(sides))
+        marks = len(slots) - len(sides)
+        longest = sys.maxsize if max_length is None else checks.whole_number("max_length", max_length, marks)
+        rows = list(zip(*(self._texts(side, special, aligned) for side in sides), strict=True))
+        cut_start = self._config.get("truncation_side") == "left"
+        return laid_out(rows, slots, longest - marks, self.pad_id or 0, cut_start)
+
+    def encode_padded(
+        self, lines: Lines, pairs: Lines | None = None, max_length: int | None = None, *, special: bool = False
+    ) -> tuple[Array, Array, Array]:
+        """The ids, mask and type ids that `Bert` takes, each (N, T), with the marks of the checkpoint's template.
+
+        A line may also be a list of words. Past `max_length` tokens, the longer of the two texts is cut.
+        """
+        batch = self._batch(lines, pairs, max_length, special, aligned=False)
+        return batch.ids, batch.mask, batch.type_ids
+
+    def encode_aligned(
+        self, lines: Lines, pairs: Lines | None = None, max_length: int | None = None, *, special: bool = False
+    ) -> Aligned:
+        """`encode_padded`, and where each token came from, for tagging."""
+        return self._batch(lines, pairs, max_length, special, aligned=True)
+
+    def format_chat(self, messages: chat.Messages, *, add_generation_prompt: bool = False, **variables: Any) -> str:
+        """The messages as the chat template writes them. `add_generation_prompt` also begins the model's answer."""
+        marks = {key: text for key, text in self._whole_config().items() if key in MARK_KEYS}
+        given = {"messages": chat.checked_messages(messages), "add_generation_prompt": add_generation_prompt}
+        if variables.get("continue_final_message"):
+            raise ValueError("continue_final_message is not supported; add the answer's start to the prompt's ids")
+        return chat.render(self.chat_template, marks | variables | given)
+
+    def encode_chat(
+        self, messages: chat.Messages, *, add_generation_prompt: bool = False, special: bool = False, **variables: Any
+    ) -> list[int]:
+        """The ids of `format_chat`. The template's marks are marks, and any that a message spells are text."""
+        given = {"messages": chat.checked_messages(messages), **variables}
+        given, guard = chat.guarded(given, () if special else self._marks, self.chat_template)
+        text = self.format_chat(add_generation_prompt=add_generation_prompt, **given)
+        text = chat.with_plain_guard(text, guard)
+        if guard not in text:
+            return self.encode(text, special=True)
+        (whole,) = self._texts(checked_lines("messages", [text]), special=True, aligned=True)
+        assert whole.offsets is not None
+        is_mark = np.isin(whole.ids, [i for i in self._marks.values() if i != self._unknown_id])
+        ids = []
+        for are_marks, group in groupby(range(len(whole.ids)), is_mark.__getitem__):
+            first, *_, last = 2 * list(group)
+            start = whole.offsets[first - 1][1] if first else 0
+            between = text[start : whole.offsets[last + 1][0] if last + 1 < len(whole.ids) else None]
+            if guard in between and not are_marks:
+                plain = [between.replace(guard, "")]
+                ids += (self._continued(plain, False, after_mark=True) if first else self._encoded(plain, False))[0]
+            else:
+                ids += whole.ids[first : last + 1]
+        return ids
+
+    def _fingerprint(self) -> str:
+        """Of its tokens and their ids, however its file is laid out."""
+        return hashlib.sha256(ascii(sorted(self._inner.get_vocab().items())).encode()).hexdigest()
+
+    def _unused_marks(self) -> list[int]:
+        """Those that running text never holds, if the vocabulary was learned here."""
+        return [self.start_id, self.end_id] if LEARNED in self._config and self.start_id != self.end_id else []
+
+    def _prompt_marks(self) -> list[int]:
+        """What the template puts before a text, unless it also closes the text as an encoder's does."""
+        *before, last = self._slots(1)
+        return [slot.id for slot in before] if last.id == FIRST_TEXT else []
+
+    def _for_prompts(self) -> "Tokenizer":
+        """Itself, or a copy without a template that no prompt gets."""
+        if self._slots(1)[-1].id == FIRST_TEXT:
+            return self
+        twin = copy.deepcopy(self)
+        twin._inner.post_processor = None
+        twin._config.pop(LEARNED, None)
+        return twin
+
+    def _checked(self, ids: ArrayLike) -> list[int]:
+        ids = checks.integers("ids", ids, ("T",))
+        if (bad := checks.outlier(ids, 0, len(self))) is not None:
+            raise IndexError(f"ids holds {bad}, but the vocabulary has {len(self)} tokens")
+        return ids.tolist()
+
+    def decode(self, ids: ArrayLike) -> str:
+        """The text, without start and end marks."""
+        kept = [i for i in self._checked(ids) if i not in (self.start_id, self.end_id)]
+        return self._inner.decode(kept, skip_special_tokens=False)
+
+    def _with_marks(self, ids: ArrayLike) -> str:
+        return self._inner.decode(self._checked(ids), skip_special_tokens=False)
+
+    def pieces(self, ids: ArrayLike) -> list[str]:
+        """A readable label for each id. Tokens that hold parts of a character are labelled as "猫 1/3" and so on."""
+        labels: list[str] = []
+        held: list[int] = []
+        for token in self._checked(ids):
+            held.append(token)
+            if BROKEN not in (text := self._inner.decode(held, skip_special_tokens=False)):
+                labels += [text] if len(held) == 1 else [f"{text} {i + 1}/{len(held)}" for i in range(len(held))]
+                held = []
+            elif not text.endswith(BROKEN) or len(held) > MOST_HELD:  # it will never be whole
+                labels += map(self._inner.id_to_token, held)
+                held = []
+        return labels + list(map(self._inner.id_to_token, held))
+
+    def _without_broken(self, text: str) -> str:
+        """A vocabulary of characters may have bytes for those it lacks. A model's stray ones stand for nothing."""
+        spells_in_bytes = getattr(self._inner.model, "byte_fallback", False)
+        return text.replace(BROKEN, "") if spells_in_bytes and self._inner.token_to_id(BROKEN) is None else text
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        config = self._assigned_config()
+        return type(self), (self._inner,) if config == {LEARNED: True} else (self._inner, config)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({type(self._inner.model).__name__}, {len(self)} tokens)"
+
+
+def _give_template(inner: Any, start_id: int, end_id: int) -> None:
+    marks = [(inner.id_to_token(i), i) for i in (end_id, start_id)]
+    inner.post_processor = require("tokenizers").processors.BertProcessing(*marks)
+
+
+def _also_cutting_inside(marks: Iterable[str], cutter: Any) -> Any:
+    """In a unigram vocabulary a mark is a piece like any other, unless the text is cut after its first character."""
+    lib = require("tokenizers")
+    starts = "|".join(f"{re.escape(mark[0])}(?={re.escape(mark[1:])})" for mark in marks)
+    inside = lib.pre_tokenizers.Split(lib.Regex(starts), "merged_with_previous")
+    return lib.pre_tokenizers.Sequence([inside] if cutter is None else [cutter, inside])
+
+
+def _checked_texts(name: str, lines: Lines) -> list[Any]:
+    given: Any = list(lines) if isinstance(lines, Iterable) and not isinstance(lines, str | bytes) else lines
+    if isinstance(given, list) and given and isinstance(given[0], list | tuple):
+        if isinstance(given[0], tuple):  # which transformers takes for a pair
+            raise TypeError(f"{name}[0] is a tuple; give words as a list, and the second text of each pair in `pairs`")
+        return [checked_lines(f"{name}[{i}]", words) for i, words in enumerate(given)]
+    return checked_lines(name, given)
+
+
+def _aligned(found: Any, spaces: list[int] | None) -> Text:
+    """`spaces` counts the characters that were put in front of each word."""
+    word_ids = [-1 if word is None else word for word in found.word_ids]
+    shifts = [spaces[word] if spaces else 0 for word in word_ids]
+    offsets = [(max(start - n, 0), max(end - n, 0)) for (start, end), n in zip(found.offsets, shifts, strict=True)]
+    return Text(found.ids, offsets, word_ids)

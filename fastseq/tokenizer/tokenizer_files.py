@@ -1,0 +1,80 @@
+"""A tokenizer's own file, and the files that `transformers` reads."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fastseq.files import LARGEST_VOCABULARY_FILE, StrPath, read_at_most, write_atomically, write_json
+from fastseq.io import hub
+from fastseq.models.bases.pretrained import exporting_to
+from fastseq.tokenizer.pretrained import CHAT_TEMPLATE, CONFIG, TOKEN_FLAGS, VOCABULARY, parsed
+
+# A checkpoint's marks and chat template go under this key of "model", where the package passes over what it does not
+# know. It refuses a key beside "model".
+OWN_KEY = "fastseq_config"
+VERSION = 1
+BYTE = re.compile(r"<0x[0-9A-F]{2}>")
+
+
+class Saved(NamedTuple):
+    inner: Any
+    config: Any
+
+
+def with_plain_bytes(inner: Any) -> Any:
+    """Training can add the tokens for bytes only as marks, which text could spell and `transformers` would drop."""
+    if not any(token.content == "<0x00>" for token in inner.get_added_tokens_decoder().values()):
+        return inner
+    content = json.loads(inner.to_str())
+    is_byte = [
+        BYTE.fullmatch(x["content"]) and x["content"] in content["model"]["vocab"] for x in content["added_tokens"]
+    ]
+    content["added_tokens"] = [x for x, drop in zip(content["added_tokens"], is_byte, strict=True) if not drop]
+    return type(inner).from_str(json.dumps(content))
+
+
+def read(path: StrPath) -> Saved:
+    data = read_at_most(path, LARGEST_VOCABULARY_FILE)
+    inner = parsed(data, path)
+    config = json.loads(data)["model"].get(OWN_KEY) if OWN_KEY.encode() in data else None
+    if config is not None and not (isinstance(config, dict) and config.pop("version", None) == VERSION):
+        raise ValueError(f"{path} is damaged, or needs a newer fastseq: its {OWN_KEY} is not of version {VERSION}")
+    return Saved(inner, config)
+
+
+def stands_alone(files: hub.ModelFiles) -> bool:
+    """Whether a model's `tokenizer.json` is all there is to go by."""
+    model_config = files.json(hub.CONFIG)
+    if model_config.get("format") == hub.OWN_FORMAT:
+        return True
+    if files.find(CONFIG) is not None or (path := files.find(VOCABULARY)) is None:
+        return False
+    # Without the hub, the config that would set the casing may just not be in the cache.
+    return (
+        not model_config or bool(files.unreachable) or OWN_KEY.encode() in read_at_most(path, LARGEST_VOCABULARY_FILE)
+    )
+
+
+def write(path: Path, inner: Any, config: Mapping[str, Any] | None) -> None:
+    text = inner.to_str()
+    if config is not None:
+        content = json.loads(text)
+        content["model"][OWN_KEY] = {"version": VERSION, **config}
+        text = json.dumps(content, ensure_ascii=False)
+    write_atomically(path, text.encode())
+
+
+def export(folder: StrPath, inner: Any, config: Mapping[str, Any]) -> None:
+    """It names the class that takes `tokenizer.json` as it is."""
+    added = {
+        i: {"content": token.content} | {flag: getattr(token, flag) for flag in TOKEN_FLAGS}
+        for i, token in sorted(inner.get_added_tokens_decoder().items())
+    }
+    whole = {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": ["input_ids", "attention_mask"]}
+    whole |= {key: value for key, value in config.items() if value is not None}
+    with exporting_to(folder) as path:
+        write(path / VOCABULARY, inner, None)
+        write_json(path / CONFIG, whole | {"clean_up_tokenization_spaces": False, "added_tokens_decoder": added})
+        (path / CHAT_TEMPLATE).unlink(missing_ok=True)  # that of an earlier save would overrule the config's
