@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import fastseq
-from fastseq.tasks.speech.pieces import pieces_of
+from fastseq.tasks.speech.chunks import split_into_chunks
 
 WHISPER = "openai/whisper-tiny"
 DETR = "facebook/detr-resnet-50"
@@ -60,7 +60,7 @@ def transcription(library: str, row: Row, folder: Path) -> Callable[[], str]:
 
     import transformers
 
-    features = np.stack([fastseq.log_mel(piece.samples) for piece in pieces_of([samples], 30 * RATE)])
+    features = np.stack([fastseq.log_mel(piece.samples) for piece in split_into_chunks([samples], 30 * RATE)])
     tokenizer = transformers.AutoTokenizer.from_pretrained(WHISPER)
     if library == "transformers":
         import torch

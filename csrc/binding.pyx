@@ -1,7 +1,7 @@
 # cython: language_level=3, boundscheck=False, wraparound=False, cdivision=True, auto_pickle=False
 """Turns buffers into pointers, checks their sizes, and calls the C API without the GIL.
 
-The layers give users their errors. The checks here are the last guard before raw memory.
+The layers raise the errors that users see. The checks here are the last guard before raw memory.
 """
 
 import sys
@@ -80,15 +80,15 @@ def idle_memory():
 
 
 def call_count():
-    """How many kernel calls were made, so that tests can tell that the compiled path ran."""
+    """Returns the number of kernel calls so far, so that tests can tell that the compiled path ran."""
     return calls_made
 
 
-cdef dict tapes = {}  # by thread: a list of the calls that it has made, each a function and its arguments
+cdef dict tapes = {}  # for each thread, the list of calls that it has made, each a function and its arguments
 
 
 def swap_tape(list calls):
-    """The kernels of a decoding step add their calls from this thread to that list, if any -> the list before"""
+    """Records this thread's decoding kernel calls in `calls`, or stops if it is None. Returns the previous list."""
     if not tapes and calls is None:
         return None
     before = tapes.pop(get_ident(), None)
@@ -97,12 +97,8 @@ def swap_tape(list calls):
     return before
 
 
-def is_taping():
-    return bool(tapes) and get_ident() in tapes
-
-
 cdef class Block:
-    """Memory for an array, recycled when the last view of it dies."""
+    """Memory for an array, recycled when the last view of it is freed."""
 
     cdef void *data
     cdef Py_ssize_t size
@@ -124,7 +120,7 @@ include "binding/buffers.pxi"
 include "binding/repeatable.pxi"
 
 # The ops. fastseq.h has the shapes.
-include "binding/product.pxi"
+include "binding/matmul.pxi"
 include "binding/quantized.pxi"
 include "binding/windows.pxi"
 include "binding/embedding.pxi"
@@ -140,7 +136,7 @@ include "binding/small.pxi"
 
 
 def trace(function, log):
-    """Calls it, while no other thread uses the kernels -> how much of the float64 array `log` its jobs filled"""
+    """Calls the function and returns how much of the float64 `log` it filled. No other thread may use the kernels."""
     cdef Call call = Call()
     cdef double *numbers = <double *>call.dense(log, WRITE, b"d", 8, (ANY,))
     fs_begin_trace(numbers, call.shape[0])

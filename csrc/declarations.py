@@ -1,7 +1,4 @@
-"""Restates fastseq.h for Cython, so that each signature is written once. setup.py runs this.
-
-It knows only the forms that the header uses: enums, flat structs and prototypes. It refuses anything else.
-"""
+"""It accepts only the forms that the header uses: enums, flat structs and prototypes."""
 
 import re
 from collections.abc import Iterator
@@ -16,7 +13,7 @@ INDENT = "    "
 
 
 def statements(header: str) -> list[str]:
-    """Each top-level statement on one line, without comments or directives, in Cython's words."""
+    """Returns each top-level statement on one line, without comments or directives, in Cython's spelling."""
     code = re.sub(r"/\*.*?\*/", "", header, flags=re.DOTALL)
     code = re.sub(r"^#.*", "", code, flags=re.MULTILINE)
     code = re.sub(r"\bbool\b", "bint", code).replace("(void)", "()")
@@ -24,7 +21,7 @@ def statements(header: str) -> list[str]:
 
 
 def fields(body: str) -> Iterator[str]:
-    """One for each name, since Cython frowns on `float *a, *b`."""
+    """Yields one declaration for each name, since Cython warns about `float *a, *b`."""
     for declaration in body.split(";")[:-1]:
         first, *others = declaration.split(",")
         kind, name = first.strip().rsplit(" ", 1)

@@ -4,7 +4,7 @@
  * Functions that return fs_status fail only for lack of memory.
  *
  *   N batch    T steps     D input width    H hidden width    G gates
- *   R rows     V classes, or rows of a table
+ *   R rows     V classes, or embeddings
  */
 #ifndef FASTSEQ_H
 #define FASTSEQ_H
@@ -34,60 +34,60 @@ enum { FS_MAX_THREADS = 256, FS_IDLE_MEMORY_CAP = 256 << 20 };
 /* Call once, before anything else. Picks the widest instruction set; starts no thread. */
 void fs_init(void);
 
-/* The instruction sets that this build and this CPU both have, widest last; NULL past the end. */
+/* Names the instruction sets that both this build and this CPU support, widest last. Returns NULL past the end. */
 const char *fs_isa_name(int index);
 void fs_select_isa(int index);
 const char *fs_current_isa(void);
 
-/* Large products round their operands to bfloat16 while that is wanted and the current instruction set has it. */
+/* Large matmuls round their operands to bfloat16 if that is requested and the current instruction set supports it. */
 bool fs_has_bf16(void);
 void fs_want_bf16(bool wanted);
 bool fs_uses_bf16(void);
 
 void fs_set_threads(int threads); /* 1 to FS_MAX_THREADS, the caller included */
 int fs_get_threads(void);
-void fs_set_cache_bytes(int64_t bytes); /* one core's share of level 2, where the system knows better than CPUID */
+void fs_set_cache_bytes(int64_t bytes); /* one core's share of L2 cache, if the OS knows better than CPUID */
 
-/* Between these two, one thread alone may call the ops. Each job adds to the log its kind, its estimated cycles, its
- * threads, its number of tasks, and the seconds of each. The end gives how many numbers that made, with or without
- * room. */
+/* Between these two calls, only one thread may call the ops. Each job logs its kind, its estimated cycles, its thread
+ * count, its task count and each task's seconds. fs_end_trace returns how many numbers that made, even if they did not
+ * all fit. */
 void fs_begin_trace(double *log, int64_t room);
 int64_t fs_end_trace(void);
 
-/* Blocks aligned to a cache line. Freed ones are kept for reuse, up to FS_IDLE_MEMORY_CAP bytes. */
+/* Allocates blocks aligned to a cache line. Freed blocks are kept for reuse, up to FS_IDLE_MEMORY_CAP bytes. */
 void *fs_alloc(size_t bytes);
 void fs_free(void *block);
 size_t fs_idle_memory(void);
 
-/* ---- Matrix product: c = alpha * a b + (bias, or c itself, or nothing) ---- */
+/* ---- Matrix multiplication: c = alpha * a b + (bias, or c itself, or nothing) ---- */
 
 typedef enum { FS_NO_ACTIVATION, FS_RELU, FS_GELU, FS_GELU_TANH, FS_SWISH } fs_activation;
 
-/* What happens to a finished c. Forward applies the activation and writes its slopes; backward multiplies by
- * them. ReLU writes none, and backward takes its output for them. */
+/* The epilogue is applied to a finished c. Forward applies the activation and writes its slopes (derivatives), and
+ * backward multiplies by them. ReLU writes no slopes, since backward can derive them from its output. */
 typedef struct {
     fs_activation activation;
     bool backward;
     fs_rows slopes;   /* (rows, cols); in forward its data may be NULL */
-    fs_rows shortcut; /* likewise; it is added before the activation, if there is one */
+    fs_rows shortcut; /* (rows, cols) or data NULL; it is added before the activation, if there is one */
 } fs_epilogue;
 
 typedef struct {
     int64_t rows, cols, depth;
     fs_matrix a; /* (rows, depth); one of its strides is 1 */
-    fs_matrix b; /* (depth, cols); likewise */
+    fs_matrix b; /* (depth, cols); one of its strides is 1 */
     fs_rows c;   /* (rows, cols) */
     float alpha;
     bool accumulate;   /* add to c and b_sums instead of overwriting them */
     const float *bias; /* (cols) or NULL; not with accumulate */
     float *b_sums;     /* (cols) or NULL: alpha times the column sums of b, a bias gradient */
     fs_epilogue epilogue;
-    const float *packed_b; /* or NULL: what fs_pack made of b, to be read in its place where that suits */
-} fs_product;
+    const float *packed_b; /* or NULL: b as packed by fs_pack, which is read instead of b where that helps */
+} fs_matmul_args;
 
-fs_status fs_matmul(const fs_product *product);
+fs_status fs_matmul(const fs_matmul_args *args);
 
-/* b -> (its strips, depth, fs_strip_width()), for the current instruction set. */
+/* Packs b into (strips, depth, fs_strip_width()), the layout for the current instruction set. */
 int64_t fs_strip_width(void);
 void fs_pack(fs_matrix b, int64_t depth, int64_t cols, float *strips);
 
@@ -95,10 +95,10 @@ void fs_pack(fs_matrix b, int64_t depth, int64_t cols, float *strips);
 
 enum { FS_STRIP = 16, FS_GROUP_OF_8_BITS = 64, FS_GROUP_OF_4_BITS = 32, FS_INPUT_GROUP = 32 };
 
-/* (depth, strips * FS_STRIP). A weight is an integer times the scale of its group, which is a run of one column.
+/* A matrix (depth, strips * FS_STRIP). A weight is an integer times the scale of its group, a run of one column.
  *
- * A word has the codes of four depths, in bytes 0, 2, 1 and 3. With 4 bits, those are the low halves of the bytes, and
- * the next four depths are the high halves. */
+ * A 32-bit word holds the codes of four consecutive depths, in bytes 0, 2, 1 and 3. With 4 bits, those codes are the
+ * low halves of the bytes, and the next four depths are the high halves. */
 typedef struct {
     int bits; /* 8 or 4 */
     int64_t depth, groups, strips;
@@ -107,24 +107,24 @@ typedef struct {
     const int8_t *levels;  /* (16): the integer for each code of 4 bits */
 } fs_quantized;
 
-/* c = a b + bias, where each FS_INPUT_GROUP of a row of a is first rounded to 8 bits, the largest to 127. */
+/* c = a b + bias. Each FS_INPUT_GROUP values in a row of a are first rounded to 8 bits, with the largest as 127. */
 typedef struct {
     int64_t rows;
     fs_rows a; /* (rows, depth) */
     fs_quantized b;
     fs_rows c;         /* (rows, strips * FS_STRIP) */
-    const float *bias; /* as wide, or NULL */
+    const float *bias; /* as wide as c, or NULL */
     fs_epilogue epilogue;
-} fs_quantized_product;
+} fs_quantized_matmul_args;
 
-fs_status fs_matmul_quantized(const fs_quantized_product *product);
+fs_status fs_matmul_quantized(const fs_quantized_matmul_args *args);
 fs_status fs_dequantize(const fs_quantized *matrix, fs_rows out);
 
-/* ---- A window that slides over pictures (batch, down.length, across.length, channels) ---- */
+/* ---- A window that slides over images (batch, down.length, across.length, channels) ---- */
 
 typedef struct {
     int64_t length, size, stride, padding;
-    int64_t places; /* (length + 2 padding - size) / stride + 1 */
+    int64_t positions; /* (length + 2 padding - size) / stride + 1 */
 } fs_slide;
 
 typedef struct {
@@ -132,17 +132,17 @@ typedef struct {
     fs_slide down, across;
 } fs_windows;
 
-/* Places count through (batch, down, across). Each has a row of the pixels under it, with zeros for padding. */
-void fs_unfold(const fs_windows *windows, const float *x, int64_t first_place, int64_t count, float *rows);
+/* Window positions run over (batch, down, across). Each gets a row of the pixels under it, with zeros for padding. */
+void fs_unfold(const fs_windows *windows, const float *x, int64_t first_position, int64_t count, float *rows);
 void fs_fold(const fs_windows *windows, const float *rows, float *x);    /* adds up each pixel's entries in all rows */
-void fs_max_pool(const fs_windows *windows, const float *x, float *out); /* out is (places, channels) */
+void fs_max_pool(const fs_windows *windows, const float *x, float *out); /* out is (positions, channels) */
 
 /* ---- Embedding ---- */
 
-/* N bags, each of `size` rows of a table. */
+/* N bags, each of `size` rows of an embedding matrix. */
 typedef struct {
-    int64_t count, size, width, table_rows;
-    fs_rows table;      /* (V, width) */
+    int64_t count, size, width, matrix_rows;
+    fs_rows matrix;     /* (V, width) */
     const int64_t *ids; /* (N, size) */
 } fs_bags;
 
@@ -152,19 +152,20 @@ void fs_gather(const fs_bags *bags, fs_rows out);                         /* siz
 void fs_bag_sums(const fs_bags *bags, const float *weights, fs_rows out); /* each bag's weighted sum */
 void fs_bag_dots(const fs_bags *bags, fs_rows x, float *dots);            /* x[n] . each row of bag n */
 
-/* table = 0 unless `accumulate`, then table[ids[n, k]] += weights[n, k] * x[n], in order. NULL weights are ones. */
+/* Zeroes the matrix unless `accumulate`, then adds weights[n, k] * x[n] to row ids[n, k], in order. NULL weights mean
+ * all ones. */
 void fs_scatter(const fs_bags *bags, const float *weights, fs_rows x, bool accumulate);
 
-/* The same without `accumulate`, for a table that is already zero outside its `stale` rows. */
+/* The same without `accumulate`, for a matrix that is already zero outside its `stale` rows. */
 void fs_sparse_scatter(const fs_bags *bags, const float *weights, fs_rows x, const int64_t *stale, int64_t stale_count);
 
-/* Each bag's summed sigmoid cross-entropy of those dots, where the first `positives` have label 1 and
+/* Computes each bag's summed sigmoid cross-entropy of those dots, where the first `positives` have label 1 and
  * the rest 0. losses is (N), and ddots is its gradient. */
 void fs_sampled_loss(const fs_bags *bags, fs_rows x, int64_t positives, float *ddots, double *losses);
 
 /* ---- Activations ---- */
 
-/* The elementwise functions, numbered from 0; NULL past the end. */
+/* Names the elementwise functions, numbered from 0. Returns NULL past the end. */
 const char *fs_function_name(int index);
 
 /* out = function(x) * factors. Every array is (rows, cols). */
@@ -182,9 +183,9 @@ void fs_activate_backward(const fs_elementwise *problem, fs_rows dout, fs_rows d
 void fs_sigmoid(const float *x, int64_t count, float *out);
 void fs_softmax(fs_rows x, int64_t rows, int64_t cols, fs_rows out);
 
-/* The `count` greatest of each row's log softmax, falling, and their ids; both are (rows, count). 1 <= count <=
- * classes. */
-void fs_likeliest(fs_rows scores, int64_t rows, int64_t classes, int64_t count, float *log_probs, int64_t *ids);
+/* Finds each row's `count` largest log-probabilities, in descending order, and their ids. Both outputs are (rows,
+ * count), and 1 <= count <= classes. */
+void fs_likeliest(fs_rows logits, int64_t rows, int64_t classes, int64_t count, float *log_probs, int64_t *ids);
 
 typedef struct {
     int64_t rows, width, classes;
@@ -195,7 +196,7 @@ typedef struct {
 
 enum { FS_MOST_RANKED = 120 };
 
-/* The same for the scores x W + b, with count <= FS_MOST_RANKED too. */
+/* The same for the logits x W + b, with count <= FS_MOST_RANKED too. */
 fs_status fs_likeliest_outputs(const fs_output_layer *layer, int64_t count, float *log_probs, int64_t *ids);
 
 /* ---- Softmax cross-entropy ---- */
@@ -206,7 +207,7 @@ typedef struct {
 
 typedef struct {
     int64_t rows, classes;
-    fs_rows scores;        /* (R, V) */
+    fs_rows logits;        /* (R, V) */
     const int64_t *labels; /* (R); a negative label ignores the row */
     float smoothing;
     fs_softmax_stats *stats; /* (R): written by forward, read by backward */
@@ -215,10 +216,10 @@ typedef struct {
 /* losses is (R). */
 void fs_loss_forward(const fs_loss *loss, double *losses);
 
-/* gradient (R, V) = weight * d losses / d scores */
+/* gradient (R, V) = weight * d losses / d logits */
 void fs_loss_backward(const fs_loss *loss, float weight, fs_rows gradient);
 
-/* Both passes on each row while it is in cache. The scores become their gradient; stats is unused. */
+/* Runs both passes on each row while it is in cache. The gradient overwrites the logits, and stats is unused. */
 void fs_loss_in_place(const fs_loss *loss, double *losses);
 
 /* ---- The same loss of x W + b for a narrow x, a tile of classes at a time ---- */
@@ -255,7 +256,7 @@ typedef struct {
     float *gates;      /* (N, T, G H): x Wx + b going into forward, the activated gates after it */
     /* (N, T, H), written by forward and read by backward. */
     float *h_before; /* the h that each step started from */
-    float *memory;   /* the LSTM's c, likewise; the GRU's r h; NULL for tanh */
+    float *memory;   /* the c that each LSTM step started from; the GRU's r h; NULL for tanh */
 } fs_recurrence;
 
 /* Each is (N, H). c is NULL unless the cell is an LSTM. */
@@ -265,7 +266,7 @@ typedef struct {
 
 int fs_cell_gates(fs_cell cell);
 
-/* hs is (N, T, H). A NULL in `first` stands for zeros. */
+/* hs is (N, T, H). A NULL in `first` means zeros. */
 fs_status fs_recurrence_forward(const fs_recurrence *recurrence, fs_state first, float *hs, fs_state last);
 
 /* dhs is (N, T, H), dc_last (N, H) or NULL, and dgates (N, T, G H), before the activations. */
@@ -274,11 +275,11 @@ fs_status fs_recurrence_backward(const fs_recurrence *recurrence, const float *d
 
 /* ---- Dropout ---- */
 
-/* Element (row, col) is kept if 24 bits hashed from (key, row, col) reach the threshold. */
+/* Element (row, col) is kept if 24 bits hashed from (key, row, col) are at least the threshold. */
 typedef struct {
     uint64_t key;
     uint32_t threshold; /* 0 keeps everything */
-    float scale;        /* multiplies what is kept */
+    float scale;        /* multiplies the elements that are kept */
 } fs_dropout;
 
 void fs_apply_dropout(const fs_dropout *dropout, fs_rows x, int64_t rows, int64_t cols, fs_rows out);
@@ -302,12 +303,12 @@ void fs_add_norm_forward(const fs_add_norm *norm, fs_rows x, fs_rows branch, fs_
 fs_status fs_add_norm_backward(const fs_add_norm *norm, fs_rows dout, fs_rows dtotal, fs_rows dx, fs_rows dbranch,
                                float *dgamma, float *dbeta);
 
-/* ---- Rotary positions: each head's halves (a, b) become (a cos - b sin, b cos + a sin) ---- */
+/* ---- RoPE: each head's halves (a, b) become (a cos - b sin, b cos + a sin) ---- */
 
 typedef struct {
     int64_t rows, heads, half_width;
-    fs_rows turns;            /* (P, 2 half_width): cosines, then sines */
-    const int64_t *positions; /* (R): rows of turns */
+    fs_rows cos_sin;          /* (P, 2 half_width): cosines, then sines */
+    const int64_t *positions; /* (R): rows of cos_sin */
     bool inverse;             /* negates the sines */
 } fs_rotation;
 
@@ -316,8 +317,8 @@ void fs_rotate(const fs_rotation *rotation, fs_rows x, fs_rows out);
 
 /* ---- Attention: dropout(softmax(scale * q k^T + bias + distance bias, over visible keys)) v ---- */
 
-/* A key that lies delta places after its query adds table[head][reach - 1 + delta] to the score. A sequence's last
- * query is aligned with its last key, and it has at most `reach` of either. */
+/* A key delta positions after its query adds table[head][reach - 1 + delta] to the score. A sequence's last query is
+ * aligned with its last key, and it has at most `reach` queries and `reach` keys. */
 typedef struct {
     fs_rows table; /* (heads, 2 reach - 1), or data NULL */
     int64_t reach;
@@ -343,14 +344,14 @@ typedef struct {
     fs_mask mask;      /* likewise */
     fs_distance_bias distance_bias;
     /* Sequences packed end to end: queries query_offsets[s] up to query_offsets[s + 1] see only
-     * the same range of key_offsets. Both rise from 0 to their total; unpacked is one sequence. */
+     * the same range of key_offsets. Both rise from 0 to their total; an unpacked input is one sequence. */
     int64_t sequences;
     const int64_t *query_offsets, *key_offsets;
     float scale;
     bool causal; /* each sequence's last query is aligned with its last key */
     fs_dropout dropout;
     /* (N, heads, queries, saved_width), written by forward. The width is FS_ATTENTION_STATS, plus value_width or more.
-     * Backward has one product less for a sequence of at most FS_KEY_TILE keys, if there is a place for each. */
+     * If a sequence has at most FS_KEY_TILE keys and the width has room for each, backward saves one matmul. */
     float *saved;
     int64_t saved_width;
 } fs_attention;
@@ -369,12 +370,12 @@ fs_status fs_attention_backward(const fs_attention *attention, const fs_attentio
 /* The softmax before dropout. weights is (N, heads, queries, keys), zeros on entry. */
 fs_status fs_attention_weights(const fs_attention *attention, fs_heads weights);
 
-/* One query for each row and head, against rows of a table. */
+/* Attention of one query for each row and head, over the slots of a KV cache. */
 typedef struct {
     int64_t rows, heads, width, steps;
-    fs_rows q;             /* (R, heads width) */
-    fs_rows table;         /* (V, 2 key_heads width): keys beside values */
-    const int64_t *places; /* (R, steps): rows of the table, up to the first that is negative */
+    fs_rows q;            /* (R, heads width) */
+    fs_rows cache;        /* (V, 2 key_heads width): keys beside values */
+    const int64_t *slots; /* (R, steps): rows of the cache, up to the first that is negative */
     float scale;
     int64_t key_heads;              /* as in fs_attention */
     fs_distance_bias distance_bias; /* its reach is at least `steps` */
@@ -385,28 +386,28 @@ fs_status fs_attend_to_cache(const fs_cached_attention *attention, fs_rows out);
 /* ---- Updates, on lists of flat arrays ---- */
 
 typedef struct {
-    float rate;                   /* with the bias correction folded in */
+    float lr;                     /* the learning rate, with the bias correction folded in */
     float mean_gain, square_gain; /* 1 - beta1, 1 - beta2 */
     float epsilon;
-    float kept; /* the share of the param that weight decay leaves */
+    float kept; /* the fraction of the param that weight decay leaves */
 } fs_adam;
 
-/* velocity = momentum * velocity - rate * grad; param += velocity_gain * velocity + grad_gain * grad */
+/* velocity = momentum * velocity - lr * grad; param += velocity_gain * velocity + grad_gain * grad */
 typedef struct {
-    float rate, momentum, velocity_gain, grad_gain;
+    float lr, momentum, velocity_gain, grad_gain;
 } fs_momentum;
 
-/* square = decay * square + gain * grad^2; param -= rate * grad / (sqrt(square) + epsilon) */
+/* square = decay * square + gain * grad^2; param -= lr * grad / (sqrt(square) + epsilon) */
 typedef struct {
-    float rate, decay, gain, epsilon;
+    float lr, decay, gain, epsilon;
 } fs_rms;
 
 typedef enum { FS_DECAY, FS_DESCENT, FS_MOMENTUM, FS_RMS, FS_ADAM } fs_rule_kind;
 
-/* The param is multiplied by `kept`. The three numbers are those after the rate in its kind's struct. */
+/* The param is first multiplied by `kept`. first, second and third are the fields after lr in the rule's own struct. */
 typedef struct {
     fs_rule_kind kind;
-    float kept, rate, first, second, third;
+    float kept, lr, first, second, third;
 } fs_rule;
 
 typedef struct {
@@ -414,22 +415,22 @@ typedef struct {
     float *param, *mean, *square; /* as many as the rule needs, of `count` floats each */
     const float *grad;
     int64_t count;
-    const int64_t *rows; /* or NULL for all: distinct rows of `width`, to which the step is kept */
+    const int64_t *rows; /* or NULL for all: the distinct rows, each `width` long, that the step updates */
     int64_t row_count, width;
-    int64_t first_chunk; /* which these functions set */
+    int64_t first_chunk; /* set by the functions below */
 } fs_weight;
 
-void fs_update(fs_weight *weights, int64_t count);                    /* as if in turn, even where two params overlap */
-fs_status fs_norms(fs_weight *weights, int64_t count, double *norms); /* of whole params; they never overflow */
+void fs_update(fs_weight *weights, int64_t count);                    /* as if one by one, even if two params overlap */
+fs_status fs_norms(fs_weight *weights, int64_t count, double *norms); /* norms of whole params, without overflow */
 
-/* ---- Tiny arrays of float64, C-ordered: x (R, D), W (D, H), b (H,) or NULL, and scores (R, V) ---- */
+/* ---- Tiny arrays of float64, C-ordered: x (R, D), W (D, H), b (H,) or NULL, and logits (R, V) ---- */
 
 void fs_doubles_affine(const double *x, const double *W, const double *b, double *y, int64_t R, int64_t D, int64_t H);
 void fs_doubles_affine_backward(const double *x, const double *W, const double *dy, double *dx, double *dW, double *db,
                                 int64_t R, int64_t D, int64_t H);
 void fs_doubles_sigmoid(const double *x, double *y, int64_t count);
-/* -> the mean cross-entropy of the rows whose label is not -1; `slopes` gets its gradient */
-double fs_doubles_loss(const double *scores, const int64_t *labels, double *slopes, int64_t R, int64_t V);
-void fs_doubles_descend(double *param, const double *grad, double kept, double rate, int64_t count);
+/* Returns the mean cross-entropy of the rows whose label is not -1, and writes its gradient to `slopes`. */
+double fs_doubles_loss(const double *logits, const int64_t *labels, double *slopes, int64_t R, int64_t V);
+void fs_doubles_descend(double *param, const double *grad, double kept, double lr, int64_t count);
 
 #endif

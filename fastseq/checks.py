@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from fastseq.backends import cuda_for
+from fastseq.backends.compressed import CompressedWeight
 from fastseq.backends.contract import Array
-from fastseq.backends.devices import device_of, is_array, on_device_of, to_cpu
+from fastseq.backends.devices import ON_HOST, device_of, is_array, on_device_of, to_cpu
 
 __all__ = [
     "array",
@@ -64,7 +65,7 @@ def weight(name: str, x: Any, wanted: Shape | None = None, like: Array | None = 
     """An array that is kept, or changed in place, and so cannot be converted."""
     if type(x) is type(like) is np.ndarray and x.dtype.kind == "f" and x.shape == wanted:
         return
-    if not is_array(x):
+    if not (is_array(x) or isinstance(x, CompressedWeight)):
         raise TypeError(f"{name} must be an array, not {type(x).__name__}")
     if x.dtype.kind != "f":
         raise TypeError(f"{name} must hold floats, not {x.dtype}; use .astype(np.float32)")
@@ -77,7 +78,7 @@ def weight(name: str, x: Any, wanted: Shape | None = None, like: Array | None = 
 def target(name: str, x: Any, wanted: Shape | None = None, like: Array | None = None) -> None:
     """An array that is about to be written."""
     weight(name, x, wanted, like)
-    if isinstance(x, np.ndarray) and not x.flags.writeable:
+    if isinstance(x, CompressedWeight) or (isinstance(x, np.ndarray) and not x.flags.writeable):
         raise ValueError(f"{name} is read-only, but has to be changed in place")
 
 
@@ -113,7 +114,11 @@ def reals(name: str, value: Any, wanted: Shape | None = None) -> Array:
 def floats(name: str, value: Any, wanted: Shape | None = None, like: Array | None = None) -> Array:
     """Converts to the float type of `like`. With none, floats keep their type and integers become float64."""
     model = value if like is None else like
-    if type(value) is type(model) is np.ndarray and ((dtype := model.dtype) is _FLOAT32 or dtype is _FLOAT64):
+    if (
+        type(value) is np.ndarray
+        and type(model) in ON_HOST
+        and ((dtype := model.dtype) is _FLOAT32 or dtype is _FLOAT64)
+    ):
         is_ready = value.dtype is dtype
         if is_ready or value.dtype.kind in "fiub":
             if wanted is not None and value.shape != wanted:
@@ -254,7 +259,7 @@ def layer(name: str, part: Any) -> None:
 
 
 def seed(value: Any) -> int:
-    """The caller's seed, or else one from NumPy's global stream."""
+    """The caller's seed, or else one from NumPy's global RNG."""
     return int.from_bytes(np.random.bytes(8)) if value is None else whole_number("seed", value, 0)
 
 

@@ -1,4 +1,4 @@
-"""What is in use: the backend, the instruction set, the threads."""
+"""Reports the backend, instruction set and thread count in use."""
 
 import platform
 from pathlib import Path

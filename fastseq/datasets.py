@@ -1,6 +1,6 @@
-"""Public corpora, from the folder in FASTSEQ_DATA or else downloaded once from pinned addresses.
+"""Public corpora, read from the folder in FASTSEQ_DATA or else downloaded once from pinned URLs.
 
-Each function gives the paths of plain UTF-8 files. docs/translation.md has their terms and credits.
+Each function returns the paths of plain UTF-8 files. docs/translation.md has their terms and credits.
 """
 
 import gzip
@@ -15,8 +15,8 @@ from fastseq.extras import require
 __all__ = ["multi30k", "ptb", "tiny_shakespeare"]
 
 _HOST = "https://raw.githubusercontent.com"
-# For each folder: the address of a file called {}, and the SHA-256 of each file once it is unpacked.
-_ADDRESSES = {
+# The URL pattern of each folder, where {} is the file name, and the SHA-256 of each file after unpacking.
+_URLS = {
     "multi30k": "multi30k/dataset/a3d2e0d26b56f3846f66a952536ffed4e401d05a/data/task1/raw/{}.gz",
     "ptb": "tomsercu/lstm/3b312e3601f5af0d9eb46e99e65e1ddd587a8a05/data/{}",
     "text": "karpathy/char-rnn/6f9487a6fe5b420b7ca9afb0d7c078e37c1d1b4e/data/tinyshakespeare/input.txt",
@@ -36,10 +36,10 @@ _CHECKSUMS = {
 _SPLITS = "train", "valid", "test"
 
 
-def _download(address: str, destination: str, _: Any) -> None:
+def _download(url: str, destination: str, _: Any) -> None:
     body = io.BytesIO()
-    require("pooch").HTTPDownloader()(address, body, None)
-    Path(destination).write_bytes(gzip.decompress(body.getvalue()) if address.endswith(".gz") else body.getvalue())
+    require("pooch").HTTPDownloader()(url, body, None)
+    Path(destination).write_bytes(gzip.decompress(body.getvalue()) if url.endswith(".gz") else body.getvalue())
 
 
 def _path(folder: str, name: str) -> Path:
@@ -47,25 +47,25 @@ def _path(folder: str, name: str) -> Path:
         if not (path := Path(local, folder, name)).is_file():
             raise FileNotFoundError(f"FASTSEQ_DATA is set, but {path} is not there; unset it to download the file")
         return path
-    pooch, address = require("pooch"), f"{_HOST}/{_ADDRESSES[folder].format(name)}"
+    pooch, url = require("pooch"), f"{_HOST}/{_URLS[folder].format(name)}"
     try:
         return Path(
-            pooch.retrieve(address, _CHECKSUMS[name], name, pooch.os_cache("fastseq") / folder, downloader=_download)
+            pooch.retrieve(url, _CHECKSUMS[name], name, pooch.os_cache("fastseq") / folder, downloader=_download)
         )
     except (OSError, ValueError, EOFError) as error:
         raise OSError(
-            f"cannot download {address} ({error}); a copy can be {folder}/{name} under FASTSEQ_DATA"
+            f"cannot download {url} ({error}); you can put a copy at {folder}/{name} under FASTSEQ_DATA"
         ) from error
 
 
 def multi30k(split: str = "train") -> tuple[Path, Path]:
-    """The English and the German side of "train", "valid" or "test" (2016)."""
+    """Returns the English and the German file of "train", "valid" or "test" (2016)."""
     stem = {"train": "train", "valid": "val", "test": "test_2016_flickr"}[checks.choice("split", split, _SPLITS)]
     return _path("multi30k", f"{stem}.en"), _path("multi30k", f"{stem}.de")
 
 
 def ptb(split: str = "train") -> Path:
-    """Mikolov's form of the Penn Treebank: "train", "valid" or "test"."""
+    """Returns the "train", "valid" or "test" file of Mikolov's version of the Penn Treebank."""
     return _path("ptb", f"ptb.{checks.choice('split', split, _SPLITS)}.txt")
 
 

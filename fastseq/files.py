@@ -1,4 +1,4 @@
-"""Files that stay whole and of a sane size."""
+"""Atomic writes, size-limited reads and folder locks."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from pathlib import Path
 
 StrPath = str | os.PathLike[str]
-PARTIAL_FILES = ".*.partial"  # what a kill can leave behind
+PARTIAL_FILES = ".*.partial"  # temporary files that a killed process can leave behind
 LARGEST_SETTINGS, LARGEST_VOCABULARY_FILE = 16 << 20, 512 << 20  # bytes
 _held: ContextVar[tuple[Path, ...]] = ContextVar("held", default=())
 
@@ -23,8 +23,8 @@ def read_at_most(path: StrPath, limit: int) -> bytes:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """A kill or a full disk leaves the old file whole."""
-    target = path.resolve()  # through a link, not over it
+    """Replaces a file atomically, so that a kill or a full disk leaves the old file intact."""
+    target = path.resolve()  # follow a symlink instead of replacing it
     partial = target.with_name(PARTIAL_FILES.replace("*", os.urandom(6).hex()))
     try:
         with partial.open("xb") as file:
@@ -44,7 +44,7 @@ def write_json(path: Path, content: object) -> None:
 
 @contextmanager
 def staging_for(folder: Path) -> Iterator[Path]:
-    """Gives an empty folder. The files that are written there move into this one once all of them are whole."""
+    """Yields an empty staging folder. The files written there move into `folder` once all of them are complete."""
     prefix, suffix = PARTIAL_FILES.split("*")
     with tempfile.TemporaryDirectory(suffix, prefix, folder) as staging:
         yield Path(staging)
@@ -64,7 +64,7 @@ def remove_partial_files(folder: Path) -> None:
 
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
-    """Keeps a second writer out of a folder, where the system can lock one. The claim dies with the process."""
+    """Locks a folder against other writers, if the system supports it. The lock ends with the process."""
     if sys.platform == "win32":
         yield
         return
@@ -76,7 +76,7 @@ def claimed(folder: Path) -> Iterator[None]:
         try:
             fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
             cleanup.callback(fcntl.flock, handle, fcntl.LOCK_UN)  # a forked worker may hold the handle too
-            is_taken = not os.path.samestat(os.fstat(handle), folder.stat())  # its last holder may have removed it
+            is_taken = not os.path.samestat(os.fstat(handle), folder.stat())  # the last holder may have removed it
         except (BlockingIOError, FileNotFoundError):
             is_taken = True
         except OSError:  # some network file systems have no locks
@@ -88,7 +88,7 @@ def claimed(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def writing_to(folder: Path) -> Iterator[None]:
-    """Makes a folder and claims it, unless the caller holds it already. A new one that stays empty is removed."""
+    """Creates and locks a folder, unless the caller already holds the lock. A new folder left empty is removed."""
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file, but a folder is needed")
     if folder.resolve() in _held.get():
@@ -102,15 +102,15 @@ def writing_to(folder: Path) -> Iterator[None]:
             yield
         finally:
             _held.reset(token)
-            with suppress(OSError):  # it is not empty
+            with suppress(OSError):  # raised if the folder is not empty
                 for path in new:
                     path.rmdir()
 
 
 def files_in(folder: StrPath, suffixes: Sequence[str], others: Sequence[str] = ()) -> list[Path]:
-    """Those with one of the suffixes or the `others`, in order and at any depth, but not hidden. There must be some."""
+    """Returns the sorted, non-hidden files at any depth that end in `suffixes` or `others`. Raises if none do."""
     found: list[Path] = []
-    seen: set[Path] = set()  # since links are followed
+    seen: set[Path] = set()  # guards against cycles, since symlinks are followed
 
     def fail(error: OSError) -> None:
         raise error

@@ -15,8 +15,8 @@ from fastseq.files import StrPath
 from fastseq.training.checkpoints import LOG
 from fastseq.training.report import Record, read_log
 
-MOST_LABELS, MOST_HEADS, PANELS_IN_A_ROW = 300, 64, 4
-MOST_METRICS = 63
+MAX_LABELS, MAX_HEADS, PANELS_PER_ROW = 300, 64, 4
+MAX_METRICS = 63
 
 
 def _figure(path: StrPath | None, size: tuple[float, float]) -> Any:
@@ -24,7 +24,7 @@ def _figure(path: StrPath | None, size: tuple[float, float]) -> Any:
     return make(figsize=size, layout="constrained")
 
 
-def _deliver(figure: Any, path: StrPath | None) -> Any:
+def _show_or_save(figure: Any, path: StrPath | None) -> Any:
     if path is None:
         require("matplotlib.pyplot").show()
     else:
@@ -33,25 +33,25 @@ def _deliver(figure: Any, path: StrPath | None) -> Any:
 
 
 def _metric_curves(records: Sequence[Record]) -> dict[str, dict[int, float]]:
-    """By name, and then by step. A score that was not finite leaves a gap."""
+    """Returns the metric values by name and then by step. A value that was not finite leaves a gap in the curve."""
     curves: dict[str, dict[int, float]] = {}
     for record in records:
-        for name, score in record.get("metrics", {}).items():
-            curves.setdefault(name, {})[record["step"]] = math.nan if score is None else score
+        for name, value in record.get("metrics", {}).items():
+            curves.setdefault(name, {})[record["step"]] = math.nan if value is None else value
     return curves
 
 
 def plot_learning_curves(log: StrPath | Sequence[Record], path: StrPath | None = None) -> Any:
-    """The losses, and a panel for each metric, from a run's folder, its `log.jsonl` or a `TrainingResult.log`."""
+    """Plots the losses, and a panel for each metric, from a run's folder, `log.jsonl` or `TrainingResult.log`."""
     records = read_log(Path(log) / LOG if Path(log).is_dir() else log) if isinstance(log, str | PathLike) else log
     losses = {key: [(each["step"], each[key]) for each in records if key in each] for key in ("loss", "valid_loss")}
     metrics = _metric_curves(records)
     if not any(losses.values()) and not metrics:
         raise ValueError("the log holds no losses yet")
-    if len(metrics) > MOST_METRICS:
-        raise ValueError(f"the log holds {len(metrics)} metrics; up to {MOST_METRICS} can be drawn")
+    if len(metrics) > MAX_METRICS:
+        raise ValueError(f"the log holds {len(metrics)} metrics; up to {MAX_METRICS} can be drawn")
     panels = 1 + len(metrics)
-    columns = min(panels, PANELS_IN_A_ROW)
+    columns = min(panels, PANELS_PER_ROW)
     rows = math.ceil(panels / columns)
     figure = _figure(path, (6 * columns, 4 * rows))
 
@@ -64,26 +64,26 @@ def plot_learning_curves(log: StrPath | Sequence[Record], path: StrPath | None =
     for panel, (name, curve) in enumerate(metrics.items(), 2):
         axes = figure.add_subplot(rows, columns, panel, xlabel="step")
         axes.plot(list(curve), list(curve.values()), "o-", color="C1")
-        axes.set_ylabel(name, parse_math=False, usetex=False)  # "cost in $ per $" is no formula
-    return _deliver(figure, path)
+        axes.set_ylabel(name, parse_math=False, usetex=False)  # "cost in $ per $" is not a formula
+    return _show_or_save(figure, path)
 
 
 def plot_attention(
     weights: ArrayLike, source: Sequence[str], target: Sequence[str], path: StrPath | None = None
 ) -> Any:
-    """weights (T, S), or (heads, T, S) for a panel each, labelled with the S source and T target tokens."""
+    """Plots weights (T, S), or (heads, T, S) with a panel per head, labelled with S source and T target tokens."""
     weights = to_cpu(checks.reals("weights", weights))
     checks.shape("weights", weights, ("heads", len(target), len(source))[weights.ndim != 3 :])
     maps = weights if weights.ndim == 3 else weights[None]
-    if not maps.size or len(maps) > MOST_HEADS or max(maps.shape[1:]) > MOST_LABELS:
+    if not maps.size or len(maps) > MAX_HEADS or max(maps.shape[1:]) > MAX_LABELS:
         raise ValueError(
-            f"weights has shape {weights.shape}; 1 to {MOST_HEADS} heads of 1 to {MOST_LABELS} tokens can be drawn"
+            f"weights has shape {weights.shape}; 1 to {MAX_HEADS} heads of 1 to {MAX_LABELS} tokens can be drawn"
         )
-    columns, rows = min(len(maps), PANELS_IN_A_ROW), math.ceil(len(maps) / PANELS_IN_A_ROW)
+    columns, rows = min(len(maps), PANELS_PER_ROW), math.ceil(len(maps) / PANELS_PER_ROW)
     figure = _figure(path, (columns * (1.5 + 0.25 * len(source)), rows * (1.5 + 0.25 * len(target))))
     for head, values in enumerate(maps):
         axes = figure.add_subplot(rows, columns, head + 1, title=f"head {head}" if weights.ndim == 3 else "")
         axes.imshow(values, cmap="Blues", vmin=0)
-        axes.set_xticks(range(len(source)), source, rotation=90, parse_math=False)  # "$5 or $6" is no formula
+        axes.set_xticks(range(len(source)), source, rotation=90, parse_math=False)  # "$5 or $6" is not a formula
         axes.set_yticks(range(len(target)), target, parse_math=False)
-    return _deliver(figure, path)
+    return _show_or_save(figure, path)

@@ -4,7 +4,6 @@ import ast
 import re
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import fastseq
@@ -13,14 +12,17 @@ from tests.helpers import ROOT, run_python
 # A part may import only from the rows below its own.
 ORDER = [
     "__init__ __main__",
-    "deferred",
     "cli",
-    "book tasks plots",
+    "tasks plots",
+    "book",
     "training",
-    "decoding data",
+    "data datasets config",
+    "tokenizer",
     "models",
+    "generation",
+    "io",
     "weights",
-    "layers datasets config",
+    "layers",
     "optim",
     "checks",
     "backends",
@@ -42,13 +44,14 @@ def imported(path):
 def test_imports_run_one_way():
     for path in PACKAGE.rglob("*.py"):
         own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        if own == "models":
-            continue  # held to the public names, below
         for part, inner, *_ in ([*name, ""] for name in imported(path)):
-            if part == "__init__" and path.parent.name == "runner":
-                continue  # it hands out the public names, and is loaded after them
+            if part not in RANKS or part == "__init__":
+                assert own in ("models", "book"), f"{path} imports a public name, and not from its module"
+                continue
+            if (own, part, inner) == ("tokenizer", "data", "lines"):  # which imports nothing from the tokenizer
+                continue
             assert part == own or RANKS[part] > RANKS[own], f"{path} imports {part}"
-            if own in ("layers", "optim", "decoding"):
+            if own in ("layers", "optim", "generation"):
                 assert inner not in ("cpu", "cuda"), f"{path} names a device"
 
 
@@ -80,18 +83,21 @@ def is_private(name):
     return bool(re.fullmatch(r"_[a-zA-Z]\w*", name)) and name not in ("_replace", "_asdict")  # which named tuples offer
 
 
-def layers_private_names():
-    layer = fastseq.Affine(np.ones((1, 1)))
-    return {name for name in {*dir(fastseq.BaseModel), *vars(layer)} if is_private(name)}
+FAMILY_FILES = [
+    path for path in PACKAGE.glob("models/**/*.py") if path.parent.name != "bases" and path.stem != "registry"
+]
 
 
-@pytest.mark.parametrize("path", sorted(PACKAGE.glob("models/**/*.py")), ids=lambda path: path.stem)
-def test_models_are_built_from_public_names(path):
-    source = path.read_text("utf-8")
-    shared = ("fastseq.models.bases", f"fastseq.models.{path.parent.name}")  # and no other family
-    assert private_doors(source, ("fastseq.models",) if path.stem == "registry" else shared) == []
-    assert source.count("\n") <= 300
-    assert set(re.findall(r"(?<=\.)_\w+", source)) & layers_private_names() == set()
+@pytest.mark.parametrize("path", sorted(FAMILY_FILES), ids=lambda path: path.stem)
+def test_a_family_needs_no_other_family_and_no_private_member(path):
+    own = f"fastseq.models.{path.parent.name}"
+    allowed = own, "fastseq.models.bases", "fastseq.layers", "fastseq.backends.contract", "fastseq.backends.devices"
+    assert private_doors(path.read_text("utf-8"), (*allowed, "fastseq.extras")) == []
+
+
+def test_inference_does_not_import_training():
+    code = "import sys, fastseq; fastseq.from_pretrained, fastseq.sample, fastseq.Tokenizer; print(*sys.modules)"
+    assert "fastseq.training" not in run_python(code).stdout.split()
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
@@ -108,7 +114,7 @@ def test_so_are_the_examples_and_they_are_short(path):
         "import fastseq.layers.base",
         "fastseq.layers",
         "checks.target('x', x)",
-        "self.stack._links(True)",
+        "self.stack._weights()",
         "getattr(layer, '_saved')",
     ],
 )
@@ -122,13 +128,12 @@ def test_every_public_name_is_in_the_docs():
 
 
 def test_importing_leaves_out_what_layers_do_not_need():
-    code = "import sys, numpy; before = set(sys.modules); import fastseq; print(*set(sys.modules) - before)"
+    code = "import sys, numpy; before = set(sys.modules); from fastseq import Affine; print(*set(sys.modules) - before)"
     loaded = set(run_python(code).stdout.split())
-    assert "fastseq.layers" in loaded
+    assert "fastseq.backends" in loaded
     assert not loaded & {
-        "fastseq.deferred",
-        "fastseq.layers.deferred",
-        "fastseq.weights.deferred",
+        "fastseq.models",
+        "fastseq.training",
         "logging",
         "numpy.random",
         "safetensors",

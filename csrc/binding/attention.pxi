@@ -11,7 +11,7 @@ cdef const int64_t *sequence_offsets(Call call, array, int64_t count, int64_t to
 
 cdef int check_groups(int64_t heads, int64_t key_heads) except -1:
     if key_heads != heads and (not 0 < key_heads < heads or heads % key_heads):
-        raise ValueError(f"a kernel got {key_heads} heads of keys, which do not divide {heads} of queries")
+        raise ValueError(f"a kernel got {key_heads} key heads, which do not divide {heads} query heads")
     return 0
 
 
@@ -55,7 +55,7 @@ cdef fs_attention describe_attention(Call call, problem, saved, Access access) e
     a.saved = call.floats(saved, access, (a.batch, a.heads, a.queries, ANY))
     a.saved_width = call.shape[3]
     if a.saved_width < a.value_width + FS_ATTENTION_STATS:
-        raise ValueError(f"a kernel got room to save {a.saved_width} floats a query, which is too little")
+        raise ValueError(f"a kernel got room to save only {a.saved_width} floats per query, which is too little")
     return a
 
 
@@ -104,17 +104,17 @@ cdef class CachedAttention(Repeatable):
         return fs_attend_to_cache(&self.attention, self.out)
 
 
-def attend_to_cache(q, table, places, int64_t heads, float scale, distance_bias, out):
+def attend_to_cache(q, cache, slots, int64_t heads, float scale, distance_bias, out):
     cdef CachedAttention call = CachedAttention.__new__(CachedAttention)
     cdef fs_cached_attention *a = &call.attention
     a.q = call.rows(q, READ, (ANY, ANY))
     if heads < 1 or call.shape[1] % heads:
         raise ValueError(f"a kernel got width {call.shape[1]}, which {heads} heads do not divide")
     a.rows, a.heads, a.width, a.scale = call.shape[0], heads, call.shape[1] // heads, scale
-    a.key_heads = table.shape[1] // (2 * a.width) if a.width else heads
+    a.key_heads = cache.shape[1] // (2 * a.width) if a.width else heads
     check_groups(heads, a.key_heads)
-    a.table = call.rows(table, READ, (ANY, 2 * a.key_heads * a.width))
-    a.places = call.integers(places, (a.rows, ANY), -1, call.shape[0])
+    a.cache = call.rows(cache, READ, (ANY, 2 * a.key_heads * a.width))
+    a.slots = call.integers(slots, (a.rows, ANY), -1, call.shape[0])
     a.steps = call.shape[1]
     a.distance_bias = fs_distance_bias(fs_rows(NULL, 0), 0)
     if distance_bias is not None:

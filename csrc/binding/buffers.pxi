@@ -1,4 +1,4 @@
-# Buffers to pointers.
+# Converts Python buffers to C pointers.
 
 cdef enum:
     MOST_BUFFERS = 16
@@ -90,12 +90,12 @@ cdef class Call:
 
 
 cdef inline int64_t stride(Py_buffer *view, int axis) noexcept:
-    """In elements. A stride that is never stepped over may be anything, and is reported as 1."""
+    """Returns the stride in elements. A stride that is never used may be anything, and is reported as 1."""
     return view.strides[axis] // view.itemsize if view.shape[axis] > 1 and view.len else 1
 
 
 cdef inline bint is_flat(Py_buffer *view, char code, char order) noexcept:
-    """Whether it is one aligned run of that native type."""
+    """Returns whether the buffer is aligned, contiguous in that order and of that native type."""
     cdef const char *given = view.format + (view.format[0] in (c"@", c"=", NATIVE_ORDER))
     cdef bint is_aligned = view.len == 0 or <size_t>view.buf % view.itemsize == 0
     return given[0] == code and not given[1] and is_aligned and PyBuffer_IsContiguous(view, order)

@@ -1,10 +1,10 @@
-cdef fs_dropout describe_dropout(draw) except *:
-    return fs_dropout(0, 0, 1) if draw is None else fs_dropout(draw.key, draw.threshold, draw.scale)
+cdef fs_dropout describe_dropout(mask) except *:
+    return fs_dropout(0, 0, 1) if mask is None else fs_dropout(mask.key, mask.threshold, mask.scale)
 
 
-def dropout(x, draw, out):
+def dropout(x, mask, out):
     cdef Call call = Call()
-    cdef fs_dropout d = describe_dropout(draw)
+    cdef fs_dropout d = describe_dropout(mask)
     cdef fs_rows source = call.rows(x, READ, (ANY, ANY))
     cdef int64_t rows = call.shape[0], cols = call.shape[1]
     cdef fs_rows target = call.rows(out, WRITE, (rows, cols))
@@ -75,9 +75,9 @@ def softmax(x, out):
         fs_softmax(source, rows, cols, target)
 
 
-def likeliest(scores, log_probs, ids):
+def likeliest(logits, log_probs, ids):
     cdef Call call = Call()
-    cdef fs_rows source = call.rows(scores, READ, (ANY, ANY))
+    cdef fs_rows source = call.rows(logits, READ, (ANY, ANY))
     cdef int64_t rows = call.shape[0], classes = call.shape[1]
     cdef float *best = call.floats(log_probs, WRITE, (rows, ANY))
     cdef int64_t count = call.shape[1]

@@ -1,6 +1,6 @@
-cdef fs_loss describe_loss(Call call, scores, Access access, labels, float smoothing) except *:
+cdef fs_loss describe_loss(Call call, logits, Access access, labels, float smoothing) except *:
     cdef fs_loss loss
-    loss.scores = call.rows(scores, access, (ANY, ANY))
+    loss.logits = call.rows(logits, access, (ANY, ANY))
     loss.rows, loss.classes = call.shape[0], call.shape[1]
     loss.labels = call.integers(labels, (loss.rows,), -1, loss.classes)
     loss.smoothing = smoothing
@@ -8,10 +8,10 @@ cdef fs_loss describe_loss(Call call, scores, Access access, labels, float smoot
     return loss
 
 
-def loss_forward(scores, labels, float smoothing, stats, losses):
-    """-> how many of the labels count"""
+def loss_forward(logits, labels, float smoothing, stats, losses):
+    """Returns the number of labels that are not ignored."""
     cdef Call call = Call()
-    cdef fs_loss loss = describe_loss(call, scores, READ, labels, smoothing)
+    cdef fs_loss loss = describe_loss(call, logits, READ, labels, smoothing)
     loss.stats = <fs_softmax_stats *>call.floats(stats, WRITE, (loss.rows, 2))
     cdef double *out = <double *>call.dense(losses, WRITE, b"d", 8, (loss.rows,))
     with nogil:
@@ -22,18 +22,18 @@ def loss_forward(scores, labels, float smoothing, stats, losses):
     return counted
 
 
-def loss_backward(scores, labels, float smoothing, stats, float weight, gradient):
+def loss_backward(logits, labels, float smoothing, stats, float weight, gradient):
     cdef Call call = Call()
-    cdef fs_loss loss = describe_loss(call, scores, READ, labels, smoothing)
+    cdef fs_loss loss = describe_loss(call, logits, READ, labels, smoothing)
     loss.stats = <fs_softmax_stats *>call.floats(stats, READ, (loss.rows, 2))
     cdef fs_rows out = call.rows(gradient, WRITE, (loss.rows, loss.classes))
     with nogil:
         fs_loss_backward(&loss, weight, out)
 
 
-def loss_in_place(scores, labels, float smoothing, losses):
+def loss_in_place(logits, labels, float smoothing, losses):
     cdef Call call = Call()
-    cdef fs_loss loss = describe_loss(call, scores, WRITE, labels, smoothing)
+    cdef fs_loss loss = describe_loss(call, logits, WRITE, labels, smoothing)
     cdef double *out = <double *>call.dense(losses, WRITE, b"d", 8, (loss.rows,))
     with nogil:
         fs_loss_in_place(&loss, out)

@@ -28,7 +28,7 @@ def add_norm_forward(norm, x, branch, total, out):
     call.norm = describe_norm(call, norm, x, WRITE)
     cdef tuple shape = (call.norm.rows, call.norm.width)
     if (norm.gamma is None) != (out is None) or (out is None and total is None) or (branch is None and total is not None):
-        raise ValueError("add_norm got outputs that do not go with its inputs")
+        raise ValueError("add_norm got outputs that do not match its inputs")
     call.x = call.rows(x, READ, shape)
     call.branch = call.optional_rows(branch, READ, shape)
     call.total = call.optional_rows(total, WRITE, shape)
@@ -39,7 +39,7 @@ def add_norm_forward(norm, x, branch, total, out):
 def add_norm_backward(norm, dout, dtotal, dx, dbranch, dgamma, dbeta):
     cdef Call call = Call()
     if norm.gamma is None or norm.normal is None:
-        raise ValueError("add_norm has no backward kernel without a norm and what forward saved")
+        raise ValueError("add_norm_backward needs a norm and the values that forward saved")
     cdef fs_add_norm n = describe_norm(call, norm, dout, READ)
     cdef tuple shape = (n.rows, n.width)
     cdef fs_rows above = call.rows(dout, READ, shape), around = call.optional_rows(dtotal, READ, shape)

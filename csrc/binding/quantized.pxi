@@ -13,16 +13,16 @@ cdef fs_quantized describe_quantized(Call call, codes) except *:
     return q
 
 
-cdef class QuantizedProduct(Repeatable):
-    cdef fs_quantized_product product
+cdef class QuantizedMatmul(Repeatable):
+    cdef fs_quantized_matmul_args args
 
     cdef fs_status kernel(self) noexcept nogil:
-        return fs_matmul_quantized(&self.product)
+        return fs_matmul_quantized(&self.args)
 
 
 def matmul_quantized(a, b, c, bias=None, epilogue=None):
-    cdef QuantizedProduct call = QuantizedProduct.__new__(QuantizedProduct)
-    cdef fs_quantized_product *p = &call.product
+    cdef QuantizedMatmul call = QuantizedMatmul.__new__(QuantizedMatmul)
+    cdef fs_quantized_matmul_args *p = &call.args
     p.b = describe_quantized(call, b)
     p.a = call.rows(a, READ, (ANY, p.b.depth))
     p.rows = call.shape[0]

@@ -1,7 +1,7 @@
-# The calls of a decoding step, which a tape can make again without describing their arrays again.
+# The kernel calls of a decoding step, which a tape can replay without parsing their arrays again.
 
 cdef class Repeatable(Call):
-    """A subclass keeps its kernel's arguments. Calling it runs the kernel on what its buffers hold by then."""
+    """A subclass stores its kernel's arguments. Calling it runs the kernel on the buffers' current contents."""
 
     cdef Py_buffer *indices  # or NULL: the one array whose values say where the kernel reads
     cdef int64_t low, end

@@ -7,12 +7,12 @@ cdef class Rotation(Repeatable):
         return FS_OK
 
 
-def rotate(x, turns, positions, bint inverse, out):
+def rotate(x, cos_sin, positions, bint inverse, out):
     cdef Rotation call = Rotation.__new__(Rotation)
     cdef fs_rotation *r = &call.rotation
     call.x = call.rows(x, READ, (ANY, ANY))
     cdef int64_t rows = call.shape[0], cols = call.shape[1]
-    r.turns = call.rows(turns, READ, (ANY, ANY))
+    r.cos_sin = call.rows(cos_sin, READ, (ANY, ANY))
     cdef int64_t known_positions = call.shape[0], width = call.shape[1]
     if width % 2 or (cols % width if width else cols):
         raise ValueError(f"a kernel got heads of width {width}, which must be even and divide {cols}")

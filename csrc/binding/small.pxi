@@ -1,16 +1,16 @@
-# Small calls, whose time would go on the Python around them. Each looks at its own arrays and makes its own result, or
-# else does nothing and gives None, which sends the caller the general way.
+# Fast paths for small calls, where Python overhead would dominate. Each checks its own arrays and allocates its own
+# result, or else does nothing and returns None, and the caller then takes the general path.
 
 cdef enum:
     SMALL_ARRAY = 4096  # elements
-    SMALL_DOUBLE_PRODUCT = 4096  # multiplications; BLAS is quicker for more
+    SMALL_DOUBLE_MATMUL = 4096  # multiplications; BLAS is quicker for more
     SMALL_DOUBLE_FUNCTION = 1024  # exponentials
 
 cdef object FLOAT32 = empty(0, "float32").dtype
 
 
 cdef class Small:
-    """Holds the buffers of one call. It is `fit` for as long as all were small, C-ordered and of its float type."""
+    """Holds the buffers of one call. `fit` stays true while all of them are small, C-ordered and of its float type."""
 
     cdef Py_buffer views[6]
     cdef int held
@@ -47,7 +47,7 @@ cdef inline Small small_call(char code):
 
 
 cdef bint are_finite(void *doubles, int64_t count) noexcept:
-    """If they are not, NumPy does the work again, so that it warns or raises as it has been told to."""
+    """If a value is not finite, NumPy redoes the work, so that it warns or raises according to its errstate."""
     for i in range(count):
         if not isfinite((<double *>doubles)[i]):
             return False
@@ -67,13 +67,13 @@ cdef bint take_operands(Small call, x, W, Operands *found) except -1:
         found.x = call.take(x, READ, 2, ANY, found.D)
     if call.fit:
         found.R = call.shape[0]
-        call.fit = found.R * found.H < SMALL_ARRAY and (call.code == c"f" or found.R * found.D * found.H < SMALL_DOUBLE_PRODUCT)
+        call.fit = found.R * found.H < SMALL_ARRAY and (call.code == c"f" or found.R * found.D * found.H < SMALL_DOUBLE_MATMUL)
     return call.fit
 
 
-cdef int small_product(fs_matrix a, fs_matrix b, void *c, int64_t rows, int64_t depth, int64_t cols, void *bias, void *b_sums) except -1:
+cdef int small_matmul(fs_matrix a, fs_matrix b, void *c, int64_t rows, int64_t depth, int64_t cols, void *bias, void *b_sums) except -1:
     global calls_made
-    cdef fs_product p
+    cdef fs_matmul_args p
     memset(&p, 0, sizeof(p))
     p.a, p.b, p.c, p.alpha = a, b, fs_rows(<float *>c, cols), 1
     p.rows, p.depth, p.cols, p.bias, p.b_sums = rows, depth, cols, <float *>bias, <float *>b_sums
@@ -82,7 +82,7 @@ cdef int small_product(fs_matrix a, fs_matrix b, void *c, int64_t rows, int64_t 
 
 
 def small_affine(x, W, b, bint doubles):
-    """-> x W + b"""
+    """Returns x W + b."""
     cdef Small call = small_call(c"d" if doubles else c"f")
     cdef Operands o
     if tapes or not take_operands(call, x, W, &o):
@@ -95,12 +95,12 @@ def small_affine(x, W, b, bint doubles):
     if doubles:
         fs_doubles_affine(<double *>o.x, <double *>o.W, <double *>bias, <double *>out, o.R, o.D, o.H)
         return y if are_finite(out, o.R * o.H) else None
-    small_product(fs_matrix(<float *>o.x, o.D, 1), fs_matrix(<float *>o.W, o.H, 1), out, o.R, o.D, o.H, bias, NULL)
+    small_matmul(fs_matrix(<float *>o.x, o.D, 1), fs_matrix(<float *>o.W, o.H, 1), out, o.R, o.D, o.H, bias, NULL)
     return y
 
 
 def small_affine_backward(x, W, dy, dW, db, bint doubles):
-    """-> dx"""
+    """Returns dx."""
     cdef Small call = small_call(c"d" if doubles else c"f")
     cdef Operands o
     if dW is None or not take_operands(call, x, W, &o):
@@ -118,13 +118,13 @@ def small_affine_backward(x, W, dy, dW, db, bint doubles):
             <double *>o.x, <double *>o.W, <double *>given, <double *>into_x, <double *>into_W, <double *>into_b, o.R, o.D, o.H
         )
         return dx if are_finite(into_x, o.R * o.D) and are_finite(into_W, o.D * o.H) else None
-    small_product(slopes, fs_matrix(<float *>o.W, 1, o.H), into_x, o.R, o.H, o.D, NULL, NULL)
-    small_product(fs_matrix(<float *>o.x, 1, o.D), slopes, into_W, o.D, o.R, o.H, NULL, into_b)
+    small_matmul(slopes, fs_matrix(<float *>o.W, 1, o.H), into_x, o.R, o.H, o.D, NULL, NULL)
+    small_matmul(fs_matrix(<float *>o.x, 1, o.D), slopes, into_W, o.D, o.R, o.H, NULL, into_b)
     return dx
 
 
 def small_sigmoid(x):
-    """Of a flat array of float64."""
+    """Returns the sigmoid of a flat float64 array."""
     cdef Small call = small_call(c"d")
     cdef double *given = <double *>call.take(x, READ, 1)
     if not call.fit or call.shape[0] > SMALL_DOUBLE_FUNCTION:
@@ -135,10 +135,10 @@ def small_sigmoid(x):
     return y
 
 
-def small_loss(scores, labels):
-    """Of float64 -> the mean cross-entropy, and its gradient"""
+def small_loss(logits, labels):
+    """Returns the mean cross-entropy of float64 logits, and its gradient."""
     cdef Small call = small_call(c"d")
-    cdef double *given = <double *>call.take(scores, READ, 2)
+    cdef double *given = <double *>call.take(logits, READ, 2)
     if not call.fit or call.shape[0] * call.shape[1] > SMALL_DOUBLE_FUNCTION:
         return None
     cdef int64_t R = call.shape[0], V = call.shape[1]
@@ -153,7 +153,7 @@ def small_loss(scores, labels):
 
 
 def small_descents(rules, params, grads):
-    """Of float64, for as many of the first weights as it can -> how many that was"""
+    """Runs SGD on float64 weights until it meets one that it cannot handle. Returns how many it updated."""
     cdef Small call
     cdef double *param
     cdef double *grad

@@ -1,4 +1,4 @@
-# Lists of arrays, as one call. Each array is read as the flat run of its memory.
+# Ops that take a list of arrays in one call. Each array is read as flat, contiguous memory.
 
 cdef class Lists:
     """Holds the buffers of a call's weights until it ends."""
@@ -27,14 +27,14 @@ cdef class Lists:
         return &self.views[self.held - 1]
 
     cdef bint take_param(self, array, Access access, fs_weight *weight) except -1:
-        """-> whether a kernel can address it"""
+        """Returns whether a kernel can address the array."""
         self.param = self.take(array, access)
         self.order = c"C" if PyBuffer_IsContiguous(self.param, c"C") else c"F"
         weight.param, weight.count = <float *>self.param.buf, self.param.len // 4
         return is_flat(self.param, c"f", self.order)
 
     cdef bint take_beside(self, array, Access access, float **pointer) except -1:
-        """The same, for an array that goes with the last param."""
+        """Like `take_param`, for an array that belongs to the last param."""
         cdef Py_buffer *view = self.take(array, access)
         if not have_one_shape(view, self.param):
             raise ValueError("a kernel got an array that does not have its weight's shape")
@@ -55,16 +55,16 @@ cdef fs_rule describe_rule(rule) except *:
     if not FS_DECAY <= r.kind <= FS_ADAM:
         raise ValueError("a kernel got an unknown rule")
     if r.kind >= FS_DESCENT:
-        r.rate = rule[1]
+        r.lr = rule[1]
     if r.kind >= FS_MOMENTUM:
         r.first, r.second, r.third = rule[2], rule[3], rule[4]
-    if r.kind == FS_ADAM:  # in double, since these are near 1
+    if r.kind == FS_ADAM:  # subtract in double, since the betas are near 1
         r.first, r.second = 1 - <double>rule[2], 1 - <double>rule[3]
     return r
 
 
 def update(rules, params, grads, states, rows=None):
-    """-> False, with nothing changed, unless each weight's arrays are float32 and contiguous in one order"""
+    """Returns False, and changes nothing, unless each weight's arrays are float32 and contiguous in one order."""
     global calls_made
     cdef Py_ssize_t count = len(params)
     cdef Lists lists = Lists.__new__(Lists, count)
@@ -92,7 +92,7 @@ def update(rules, params, grads, states, rows=None):
 
 
 def norms(arrays, out):
-    """-> False unless each is float32 and contiguous"""
+    """Returns False unless every array is float32 and contiguous."""
     cdef Py_ssize_t count = len(arrays)
     cdef Lists lists = Lists.__new__(Lists, count)
     for i in range(count):
@@ -107,7 +107,7 @@ def norms(arrays, out):
 
 
 def start_apart(arrays):
-    """NumPy takes far longer to give an array's address."""
+    """Returns whether the arrays start at distinct addresses. NumPy is far slower at giving an address."""
     cdef Py_buffer view
     cdef set starts = set()
     for array in arrays:

@@ -4,5 +4,5 @@
 #include "simd/avx2_vnni.h"
 
 #define USE_BYTES_SYMBOL fs_use_avx2_vnni
-#include "kernels/byte_product.h"
+#include "kernels/byte_matmul.h"
 #endif

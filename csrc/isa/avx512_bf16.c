@@ -4,5 +4,5 @@
 #include "simd/avx512_bf16.h"
 
 #define MULTIPLY_SYMBOL fs_avx512_multiply_pairs
-#include "kernels/paired_product.h"
+#include "kernels/paired_matmul.h"
 #endif

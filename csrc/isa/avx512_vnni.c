@@ -4,5 +4,5 @@
 #include "simd/avx512_vnni.h"
 
 #define USE_BYTES_SYMBOL fs_use_avx512_vnni
-#include "kernels/byte_product.h"
+#include "kernels/byte_matmul.h"
 #endif

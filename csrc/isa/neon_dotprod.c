@@ -4,5 +4,5 @@
 #include "simd/neon_dotprod.h"
 
 #define USE_BYTES_SYMBOL fs_use_neon_dotprod
-#include "kernels/byte_product.h"
+#include "kernels/byte_matmul.h"
 #endif

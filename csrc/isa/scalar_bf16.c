@@ -1,5 +1,5 @@
-/* Slower than float32, so users are not offered it. It lets any machine test the rest of the bfloat16 path. */
+/* This is slower than float32, so users cannot select it. It lets any machine test the rest of the bfloat16 path. */
 #include "simd/scalar.h"
 
 #define MULTIPLY_SYMBOL fs_scalar_multiply_pairs
-#include "kernels/paired_product.h"
+#include "kernels/paired_matmul.h"

@@ -1,17 +1,17 @@
-/* The sigmoid, and the activations as a product's epilogue applies them. */
+/* The sigmoid, and the activations as a matmul's epilogue applies them. */
 
 static inline void sigmoid_row(float *out, const float *x, int64_t count) {
     FOR_VECTORS(i, left, count, { v_put(out + i, v_sigmoid(v_get(x + i, left)), left); });
 }
 
-/* x s, where s = sigmoid(u), and its slope, given du/dx. */
+/* Returns x s, where s = sigmoid(u), and its slope, given du/dx. */
 FS_INLINE vec sigmoid_gated(vec x, vec u, vec x_du, vec *slope) {
     vec s = v_sigmoid(u);
     *slope = v_fma(v_mul(s, v_sub(v_set(1), s)), x_du, s);
     return v_mul(x, s);
 }
 
-/* (1 + tanh z) / 2 is sigmoid(2 z). Past 20 it is 0 or 1, and the cube could overflow. */
+/* (1 + tanh z) / 2 is sigmoid(2 z). Beyond 20 it is 0 or 1, and the cube could overflow. */
 FS_INLINE vec gelu_tanh(vec x, vec *slope) {
     const float linear = 1.59576912f, cubic = 0.044715f * linear;
     vec near = v_max(v_set(-20), v_min(v_set(20), x)), square = v_mul(near, near);

@@ -1,17 +1,17 @@
-/* Compiles every kernel over the vocabulary that the including file chose, and exports the table. */
+/* Compiles every kernel with the SIMD primitives that the including file chose, and exports the dispatch table. */
 #include <float.h>
 #include <math.h>
 #include <string.h>
 
-#include "kernels/table.h"
+#include "kernels/dispatch.h"
 #include "simd/control.h"
 #include "simd/math.h"
 
 #include "kernels/activation.h"
 #include "kernels/pack.h"
-#include "kernels/product.h"
-#include "kernels/quantized_product.h"
-#include "kernels/streamed_product.h"
+#include "kernels/matmul.h"
+#include "kernels/quantized_matmul.h"
+#include "kernels/streamed_matmul.h"
 
 #include "kernels/cells.h"
 #include "kernels/dequantize.h"

@@ -2,8 +2,8 @@
  *
  * Forward keeps a running maximum and sum for each query, and saves them. Backward needs the weights,
  * and the weighted mean of their gradients. If the keys are a single tile, forward saves its weights and
- * the mean follows from them. Otherwise backward rebuilds each tile's, and takes the mean as dout . out,
- * for which forward saves its own copy of the output, since the caller may edit theirs.
+ * the mean follows from them. Otherwise backward recomputes each tile's weights, and takes the mean as dout . out. For
+ * that, forward saves its own copy of the output, since the caller may modify the original.
  */
 
 typedef struct {
@@ -22,7 +22,7 @@ FS_INLINE fs_rows carve(float **scratch, int64_t rows, int64_t row_length) {
     return piece;
 }
 
-/* Lays out fs_attention_scratch_floats, and draws the queries' dropout seeds. */
+/* Lays out fs_attention_scratch_floats, and generates the queries' dropout seeds. */
 static void open_workspace(workspace *w, const fs_query_block *b, float *scratch) {
     const fs_attention *a = b->attention;
     const int64_t lanes = fs_round_up(b->queries, FS_LINE_FLOATS);
@@ -54,7 +54,7 @@ FS_INLINE fs_rows saved_rows(const fs_query_block *b, int64_t first) {
     return fs_rows_from((fs_rows){a->saved + first_row * a->saved_width, b->queries}, first, 0);
 }
 
-/* Whether the rest is the tile's exp(score - max), rather than the output. */
+/* Returns whether the remaining saved rows hold the tile's exp(score - max), rather than the output. */
 FS_INLINE bool saves_weights(const fs_query_block *b) {
     return b->keys <= fs_min(FS_KEY_TILE, b->attention->saved_width - SAVED_REST);
 }
@@ -75,8 +75,8 @@ FS_INLINE void load_queries(const workspace *w, const fs_query_block *b) {
     transpose(w->q_lanes, query_rows(b, b->attention->q), b->queries, b->attention->key_width, true);
 }
 
-/* A head of a wide projection has rows that lie far apart and fall into a few sets of the cache, where they evict each
- * other. So a tile that many queries will read is copied side by side first. */
+/* In a wide projection, a head's rows lie far apart and map to a few cache sets, where they evict each other. So a tile
+ * that many queries will read is first copied into contiguous memory. */
 FS_INLINE fs_rows close_together(const fs_query_block *b, const key_tile *t, fs_heads x, int64_t width, fs_rows copy) {
     enum { FEWEST_KEYS = 33, FEWEST_QUERIES = 32 };
     const fs_rows rows = key_rows(b, t, x);
@@ -85,7 +85,7 @@ FS_INLINE fs_rows close_together(const fs_query_block *b, const key_tile *t, fs_
     return copy;
 }
 
-/* The first keys of the next block, if they are not this one's. */
+/* Queues the next block's first keys for prefetching, unless this block has the same keys. */
 FS_INLINE void enqueue_next_keys(fs_fetch_queue *queue, const fs_query_block *b, fs_heads x, int64_t width) {
     const fs_query_block *n = b->next;
     if (n->batch == b->batch && n->key_head == b->key_head && n->first_key == b->first_key) return;
@@ -103,8 +103,7 @@ static void drop_tile(const fs_query_block *b, const key_tile *t, const workspac
     }
 }
 
-/* Turns the scores of LANES queries into exp(score - max), and brings their running maximum, sum
- * and output up to date. */
+/* Turns the scores of LANES queries into exp(score - max), and updates their running maximum, sum and output. */
 FS_INLINE void fold_scores(fs_rows scores, int64_t keys, float *max, float *sum, fs_rows out, int64_t out_rows) {
     const vec old_max = v_load(max);
     vec even = old_max, odd = v_load(fs_at(scores, keys - 1, 0));
@@ -124,7 +123,7 @@ FS_INLINE void fold_scores(fs_rows scores, int64_t keys, float *max, float *sum,
     for (int64_t d = 0; d < out_rows; d++) v_store(fs_at(out, d, 0), v_mul(v_load(fs_at(out, d, 0)), shrink));
 }
 
-/* One query, as in decoding, would fill one lane. So the lanes run along the keys and the width instead. */
+/* A single query, as in decoding, would fill only one lane. So the lanes run along the keys and the width instead. */
 static void attend_alone(const fs_query_block *b, fs_heads out) {
     const fs_attention *a = b->attention;
     const int64_t width = a->value_width;
@@ -202,7 +201,7 @@ static void attend(const fs_query_block *b, fs_heads out, float *scratch) {
     transpose(query_rows(b, out), out_lanes, width, b->queries, false);
 }
 
-/* What tile_weights needs. */
+/* Loads the values from forward that tile_weights needs. */
 static void recall_forward(workspace *w, const fs_query_block *b) {
     const fs_rows saved = saved_rows(b, 0);
     for (int64_t i = 0; i < b->queries; i += LANES) {

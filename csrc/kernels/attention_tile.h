@@ -1,4 +1,4 @@
-/* One tile of attention: which of its pairs are visible, its scores, and products that respect
+/* One tile of attention: which of its pairs are visible, its scores, and matmuls that respect
  * the mask.
  *
  * A tile is (keys, queries), with the queries along the lanes. Keys and values are then only ever
@@ -10,9 +10,9 @@ typedef struct {
     uint64_t visible[FS_KEY_TILE]; /* bit i: query i of the block may see this key */
     bool partial;                  /* some pair is masked */
     /* Keys from here on are hidden from the first HALF_BLOCK queries, as on a causal diagonal, and
-     * the products leave that corner out. */
+     * the matmuls leave that corner out. */
     int64_t corner;
-    fs_fetch_queue *queue; /* for the tile's products to fetch */
+    fs_fetch_queue *queue; /* memory for the tile's matmuls to prefetch */
 } key_tile;
 
 enum { HALF_BLOCK = FS_QUERY_BLOCK / 2, SMALLEST_CORNER = 16 };
@@ -44,7 +44,7 @@ FS_INLINE lane_mask visible_lanes(const key_tile *t, int64_t key, int64_t query)
 static void apply_mask(const fs_query_block *b, int64_t first_key, int64_t keys, uint64_t *visible) {
     const fs_mask m = b->attention->mask;
     const uint8_t *mask = m.data + b->batch * m.batch + b->head * m.head + b->first_query * m.row + first_key * m.col;
-    if (m.row == 0) { /* padding: one answer for all queries */
+    if (m.row == 0) { /* a padding mask, which is the same for all queries */
         for (int64_t j = 0; j < keys; j++) visible[j] = mask[j * m.col] ? visible[j] : 0;
         return;
     }
@@ -118,7 +118,7 @@ static void sum_over_width(const fs_query_block *b, const key_tile *t, fs_rows x
     }
 }
 
-/* How many places the tile's key lies after the block's query. */
+/* Returns how many positions the tile's key lies after the block's query. */
 FS_INLINE int64_t delta_of(const fs_query_block *b, const key_tile *t, int64_t key, int64_t query) {
     return t->first_key - b->first_key + key - (b->diagonal + query);
 }
@@ -147,7 +147,7 @@ static void add_distance_bias(const fs_query_block *b, const key_tile *t, fs_row
     }
 }
 
-/* The gradient of that. It adds each diagonal of dscores to by_delta[its delta]. */
+/* The gradient of the distance bias. It adds each diagonal of dscores to by_delta[its delta]. */
 static void sum_by_distance(const fs_query_block *b, const key_tile *t, fs_rows dscores, float *by_delta) {
     const int64_t keys = t->keys, queries = b->queries;
     float diagonals[MOST_DIAGONALS] = {0};
@@ -176,7 +176,7 @@ static void lone_scores(const fs_query_block *b, const key_tile *t, float scores
 /* scores = scale * k q^T + both biases, and -inf where masked. */
 static void tile_scores(const fs_query_block *b, const key_tile *t, fs_rows k, fs_rows q_lanes, fs_rows scores) {
     const fs_attention *a = b->attention;
-    if (b->queries == 1) { /* the same bits as in attend_alone, whose maximum they are measured from */
+    if (b->queries == 1) { /* the same bits as in attend_alone, whose maximum is subtracted from them */
         float lone[FS_KEY_TILE];
         lone_scores(b, t, lone);
         for (int64_t j = 0; j < t->keys; j++) v_store(fs_at(scores, j, 0), v_set(lone[j]));
@@ -206,7 +206,7 @@ static bool all_finite(fs_rows x, int64_t rows, int64_t cols) {
 
 FS_INLINE void clear_lanes(fs_rows x, int64_t rows) { memset(x.data, 0, (size_t)(rows * x.row) * sizeof(float)); }
 
-/* The two products below sum over a tile whose masked pairs are zero. That is exact unless the
+/* The two matmuls below sum over a tile whose masked pairs are zero. That is exact unless the
  * other operand holds an inf or a NaN; then they take a slow path that skips those pairs. */
 
 /* sums (width, queries) = alpha * x^T weights, or that added to it, where x is (keys, width) */

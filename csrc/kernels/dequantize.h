@@ -1,4 +1,4 @@
-/* From the codes of quantized_product.h back to floats. */
+/* Converts the codes of quantized_matmul.h back to floats. */
 
 static void dequantize_strip(fs_rows to, const fs_quantized *b, int64_t strip, uint32_t *scratch) {
     widen_strip(scratch, b, strip);

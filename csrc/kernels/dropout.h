@@ -1,4 +1,4 @@
-/* Dropout's counter-based generator. backends/reference/noise.py draws the same bits. */
+/* Dropout's counter-based random number generator. backends/reference/dropout_mask.py generates the same bits. */
 
 /* SplitMix64's output at position `row` of the stream that `key` seeds. */
 FS_INLINE uint64_t row_seed(uint64_t key, int64_t row) {
@@ -8,7 +8,7 @@ FS_INLINE uint64_t row_seed(uint64_t key, int64_t row) {
     return x ^ x >> 31;
 }
 
-/* x times the scale, or zero. The seed's halves enter before and between two rounds of a 32-bit
+/* Returns x times the scale, or zero. The seed's halves enter before and between two rounds of a 32-bit
  * xorshift-multiply hash, so that no row is a shifted copy of another. */
 FS_INLINE vec drop(const fs_dropout *dropout, vec x, uvec seed_low, uvec seed_high, uvec col) {
     uvec bits = u_add(col, seed_low);

@@ -1,6 +1,6 @@
-/* Rectangles of memory that are needed after some products, which prefetch them a few lines before each tile.
+/* A queue of memory rectangles that are needed after some matmuls, which prefetch a few lines before each tile.
  *
- * Hundreds of prefetches at once hide little of the wait. Spread out, they hide it behind the arithmetic.
+ * Hundreds of prefetches at once hide little latency. Spread out, they hide it behind the arithmetic.
  */
 #ifndef FS_KERNELS_FETCH_QUEUE_H
 #define FS_KERNELS_FETCH_QUEUE_H
@@ -22,14 +22,14 @@ typedef struct {
 
 FS_INLINE void fs_empty_queue(fs_fetch_queue *queue) { queue->fetched = queue->count = 0; }
 
-/* `rows` rows of x from row `first` on. They may lie outside any buffer, and a full queue drops them. */
+/* Queues `rows` rows of x from row `first` on. They may lie outside any buffer, and a full queue drops them. */
 FS_INLINE void fs_enqueue(fs_fetch_queue *queue, fs_rows x, int64_t first, int64_t rows, int64_t cols) {
     if (queue->count == FS_MOST_QUEUED || rows <= 0 || cols <= 0) return;
     queue->rectangles[queue->count++] =
         (fs_rectangle){address_of(x.data, first * x.row), bytes_of(x.row), rows, fs_ceil_div(cols, FS_LINE_FLOATS)};
 }
 
-/* Whole rows, until they make at least `lines`. */
+/* Prefetches whole rows until at least `lines` cache lines are covered. */
 FS_INLINE void fs_fetch_some(fs_fetch_queue *queue, int64_t lines) {
     while (lines > 0 && queue->fetched < queue->count) {
         fs_rectangle *next = &queue->rectangles[queue->fetched];

@@ -4,7 +4,7 @@
 
 #define FUNCTIONS(F) F(relu) F(gelu) F(gelu_tanh) F(swish) F(tanh)
 
-/* This far from zero, each smooth relative of ReLU is ReLU. Their formulas would make NaN of an infinity. */
+/* This far from zero, every smooth variant of ReLU equals ReLU. Their formulas would turn an infinity into NaN. */
 enum { SATURATED = 100 };
 
 FS_INLINE vec bounded(vec x) { return v_max(v_set(-SATURATED), v_min(v_set(SATURATED), x)); }

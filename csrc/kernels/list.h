@@ -1,33 +1,33 @@
 /* The kernels that the ops may call, each as KERNEL(result, name, (parameters)).
  *
- * There is no include guard: table.h makes a field of each entry, and all.h fills it with the function of that name.
+ * There is no include guard: dispatch.h makes a field of each entry, and all.h fills it with the function of that name.
  */
 /* clang-format off */
 
-/* Each word of out gets an element of first, and one of second or, if that is NULL, a zero; both as bfloat16. */
+/* Packs two bfloat16 into each word of out: an element of first, and one of second, or zero if second is NULL. */
 KERNEL(void, pair_row, (float *out, const float *first, const float *second, int64_t count))
 
 /* Copies a matrix, one of whose strides is 1, into strips of `width` columns that lie `strip`
  * apart. The last vector of each row is padded with zeros. */
 KERNEL(void, pack, (fs_rows to, int64_t width, int64_t strip, fs_matrix from, int64_t rows, int64_t cols))
 KERNEL(void, multiply, (const fs_block *block))
-/* The same product where each row of a and each column of b is contiguous; b.row steps from
+/* The same matmul where each row of a and each column of b is contiguous; b.row steps from
  * one column to the next, and nothing is padded. */
 KERNEL(void, multiply_by_dots, (const fs_block *block))
 
-/* And where b is neither packed nor padded. Neither of these two applies the epilogue. */
+/* The same where b is neither packed nor padded. Neither of these two applies the epilogue. */
 KERNEL(void, multiply_by_rows, (const fs_block *block))
 
-/* A row of a, to be multiplied by b. */
+/* Quantises a row of a for multiplication by b. */
 KERNEL(void, round_row, (uint32_t *to, const float *x, const fs_quantized *b))
 /* These need scratch for two strips, at two bytes a weight. */
 KERNEL(void, multiply_quantized, (const fs_quantized_block *block, uint32_t *scratch))
 KERNEL(void, dequantize_strip, (fs_rows to, const fs_quantized *b, int64_t strip, uint32_t *scratch))
 
-/* One vector against `count` rows of a table: those of ids or, if it is NULL, the first ones. */
-KERNEL(void, dot_rows, (float *out, const float *x, fs_rows table, const int64_t *ids, int64_t count, int64_t width))
+/* These combine one vector with `count` rows of a matrix: the rows in ids or, if ids is NULL, the first ones. */
+KERNEL(void, dot_rows, (float *out, const float *x, fs_rows matrix, const int64_t *ids, int64_t count, int64_t width))
 KERNEL(void, add_rows,
-       (float *out, const float *weights, fs_rows table, const int64_t *ids, int64_t count, int64_t width))
+       (float *out, const float *weights, fs_rows matrix, const int64_t *ids, int64_t count, int64_t width))
 
 KERNEL(void, keep_greater, (float *greatest, const float *x, int64_t count))
 
@@ -51,10 +51,10 @@ KERNEL(void, add_norm_row_backward,
        (const fs_add_norm *norm, int64_t row, const float *dout, const float *dtotal, float *dx, float *dgamma,
         float *dbeta))
 
-KERNEL(void, rotate_row, (const fs_rotation *rotation, const float *turn, const float *x, float *out))
+KERNEL(void, rotate_row, (const fs_rotation *rotation, const float *cos_sin, const float *x, float *out))
 
 KERNEL(void, attend, (const fs_query_block *block, fs_heads out, float *scratch))
-/* Adds to dk and dv, which start at the sequence's first key, and to by_distance unless it is NULL. That has an
+/* Adds to dk and dv, which start at the sequence's first key, and to by_distance unless it is NULL. by_distance has an
  * element for each delta of the sequence, from 1 - keys up. */
 KERNEL(void, attend_backward,
        (const fs_query_block *block, const fs_attention_grads *grads, fs_rows dk, fs_rows dv, float *by_distance,

@@ -1,8 +1,8 @@
 /* One row of dropout, residual and norm. Its few passes all run within the level 1 cache. */
 
-/* Writes x less its mean, and returns the sum of the squares of that. */
+/* Writes x minus its mean, and returns the sum of the squares of the result. */
 FS_INLINE float centre(float *out, const float *x, int64_t width) {
-    /* Measured from the first element, so that a large offset costs no digits and a constant row gives zeros. */
+    /* The first element is subtracted, so that a large offset costs no precision and a constant row gives zeros. */
     const vec origin = v_set(x[0]);
     vec sum = v_set(0), squares = v_set(0);
     FOR_VECTORS(i, left, width, { sum = v_add(sum, v_fill_tail(v_sub(v_get(x + i, left), origin), left, 0)); });
@@ -55,7 +55,7 @@ static void add_norm_row_backward(const fs_add_norm *n, int64_t row, const float
     const vec slope = v_set(-v_sum_lanes(along) / (float)width);
     const vec scale = v_set(n->scales[row]);
     FOR_VECTORS(i, left, width, {
-        /* Rounded as it was in the sum, or a large scale would magnify what fails to cancel. */
+        /* This must be rounded as it was in the sum, or a large scale would magnify the difference. */
         vec dnormal = v_mul(v_get(dout + i, left), v_get(gamma + i, left));
         vec d = v_add(dnormal, v_fma(slope, v_get(normal + i, left), offset));
         v_put(dx + i, v_fma(scale, d, dtotal ? v_get(dtotal + i, left) : v_set(0)), left);

@@ -1,4 +1,4 @@
-/* Copies and transposes that put operands into the layout that the product reads. */
+/* Copies and transposes that put operands into the layout that the matmul reads. */
 
 /* to (cols, rows) = from (rows, cols) transposed, for a block of at most LANES each way. Each
  * written row has `stored` elements, zeros past `rows`. */
@@ -25,7 +25,7 @@ static void transpose(fs_rows to, fs_rows from, int64_t rows, int64_t cols, bool
 
 enum { ROWS_AT_ONCE = 8 }; /* few enough for the hardware prefetcher to follow each */
 
-/* One vector from each of up to ROWS_AT_ONCE rows. */
+/* Copies one vector from each of up to ROWS_AT_ONCE rows. */
 FS_INLINE void copy_vectors(fs_rows to, fs_rows from, int64_t rows, int64_t left) {
     FS_UNROLLED (i, ROWS_AT_ONCE) {
         if (i >= rows) break;

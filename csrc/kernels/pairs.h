@@ -1,6 +1,6 @@
 /* Rounding to bfloat16, two values to a 32-bit word. */
 
-/* To nearest, ties to even, in the upper half. A NaN is replaced first, since a carry could run out of it. */
+/* Rounds to nearest, ties to even, into the upper half. A NaN is replaced first, since a carry could overflow it. */
 FS_INLINE uvec rounded_to_bf16(vec x) {
     const uvec bits = u_bits_of(v_select(v_equal(x, x), x, v_set(NAN))), odd = u_and(u_shift_right(bits, 16), u_set(1));
     return u_and(u_add(u_add(bits, u_set(0x7fff)), odd), u_set(0xffff0000));

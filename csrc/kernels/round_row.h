@@ -1,15 +1,16 @@
-/* A row of floats, as the integers that quantized_product.h multiplies. Compilers make vectors of these loops.
+/* Quantises a row of floats to the integers that quantized_matmul.h multiplies. Compilers vectorise these loops.
  *
- * Each group has a factor of its own, so a language model's few huge activations cost only their neighbours' digits.
+ * Each group has its own scale, so a language model's few huge activations reduce only their neighbours' precision.
  */
 
-/* -> FS_GROUP_HEAD words, then the integers */
+/* Writes FS_GROUP_HEAD words, and then the integers. */
 FS_INLINE void round_group(uint32_t *to, const float *x) {
     const float ROUNDER = 0x1.8p23f;                         /* adding it leaves the nearest integer in the low bits */
     int32_t bits[FS_INPUT_GROUP], largest_bits = 0x0d800000; /* 2^-100, so that it has an inverse */
     memcpy(bits, x, sizeof bits);
     FS_NOT_UNROLLED (i, FS_INPUT_GROUP) {
-        const int32_t size = bits[i] & INT32_MAX; /* as integers, sizes keep their order, and NaN is the greatest */
+        const int32_t size =
+            bits[i] & INT32_MAX; /* as integers, magnitudes keep their order, and NaN is the greatest */
         largest_bits = size > largest_bits ? size : largest_bits;
     }
     float largest;
@@ -24,7 +25,7 @@ FS_INLINE void round_group(uint32_t *to, const float *x) {
         uint32_t low_bits;
         memcpy(&low_bits, &rounded, sizeof low_bits);
         bytes[i] = (int8_t)low_bits;
-        sum += low_bits - 0x4b400000; /* ROUNDER's own */
+        sum += low_bits - 0x4b400000; /* the bits of ROUNDER */
     }
     to[FS_GROUP_START] = (0 - sum) * BYTE_BIAS;
 

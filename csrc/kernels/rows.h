@@ -1,18 +1,18 @@
-/* One vector against some rows of a table: picked by ids or, if ids is NULL, the first ones. */
+/* Combines one vector with some rows of a matrix: the rows in ids or, if ids is NULL, the first ones. */
 
 enum { DOTS_AT_ONCE = 4 };
 
-FS_INLINE const float *picked_row(fs_rows table, const int64_t *ids, int64_t i) {
-    return fs_at(table, ids ? ids[i] : i, 0);
+FS_INLINE const float *picked_row(fs_rows matrix, const int64_t *ids, int64_t i) {
+    return fs_at(matrix, ids ? ids[i] : i, 0);
 }
 
 /* out[i] = x . row i */
-static void dot_rows(float *out, const float *x, fs_rows table, const int64_t *ids, int64_t count, int64_t width) {
+static void dot_rows(float *out, const float *x, fs_rows matrix, const int64_t *ids, int64_t count, int64_t width) {
     for (int64_t first = 0; first < count; first += DOTS_AT_ONCE) {
-        const float *rows[DOTS_AT_ONCE]; /* past the end, the last one again */
+        const float *rows[DOTS_AT_ONCE]; /* past the end, the last row is repeated */
         vec sums[DOTS_AT_ONCE];
         FS_UNROLLED (j, DOTS_AT_ONCE) {
-            rows[j] = picked_row(table, ids, fs_min(first + j, count - 1));
+            rows[j] = picked_row(matrix, ids, fs_min(first + j, count - 1));
             sums[j] = v_set(0);
         }
         for (int64_t p = 0; p < width; p += LANES) {
@@ -25,7 +25,7 @@ static void dot_rows(float *out, const float *x, fs_rows table, const int64_t *i
 }
 
 /* out += the sum of weights[i] * row i */
-static void add_rows(float *out, const float *weights, fs_rows table, const int64_t *ids, int64_t count,
+static void add_rows(float *out, const float *weights, fs_rows matrix, const int64_t *ids, int64_t count,
                      int64_t width) {
     enum { VECTORS = 4 };
     int64_t p = 0;
@@ -33,7 +33,7 @@ static void add_rows(float *out, const float *weights, fs_rows table, const int6
         vec sums[VECTORS];
         FS_UNROLLED (j, VECTORS) sums[j] = v_load(out + p + j * LANES);
         for (int64_t i = 0; i < count; i++) {
-            const float *row = picked_row(table, ids, i) + p;
+            const float *row = picked_row(matrix, ids, i) + p;
             FS_UNROLLED (j, VECTORS) sums[j] = v_fma(v_set(weights[i]), v_load(row + j * LANES), sums[j]);
         }
         FS_UNROLLED (j, VECTORS) v_store(out + p + j * LANES, sums[j]);
@@ -41,12 +41,12 @@ static void add_rows(float *out, const float *weights, fs_rows table, const int6
     for (; p < width; p += LANES) {
         vec sum = v_get(out + p, width - p);
         for (int64_t i = 0; i < count; i++)
-            sum = v_fma(v_set(weights[i]), v_get(picked_row(table, ids, i) + p, width - p), sum);
+            sum = v_fma(v_set(weights[i]), v_get(picked_row(matrix, ids, i) + p, width - p), sum);
         v_put(out + p, sum, width - p);
     }
 }
 
-/* For each element. A NaN in either stays. */
+/* Takes the elementwise maximum. A NaN in either input propagates. */
 static void keep_greater(float *greatest, const float *x, int64_t count) {
     FOR_VECTORS(i, left, count, {
         const vec before = v_get(greatest + i, left);

@@ -1,6 +1,6 @@
-/* Passes over one row of scores. */
+/* Passes over one row of logits or attention scores. */
 
-/* Long sums are gathered in double, a run at a time, so their error does not grow with the row. */
+/* Long sums are accumulated in double, a run at a time, so their error does not grow with the row. */
 enum { SUM_RUN = 128 * LANES, MAX_CHAINS = 4 };
 
 static inline float row_max(const float *x, int64_t count) {
@@ -13,7 +13,7 @@ static inline float row_max(const float *x, int64_t count) {
     return v_max_lanes(chains[0]);
 }
 
-/* The sum of exp(x - max), whose terms also go to exps, which may be x or NULL. */
+/* Returns the sum of exp(x - max). The terms are also written to exps, which may be x or NULL. */
 static inline float sum_exps(const float *x, int64_t count, float max, float *exps, uintptr_t next) {
     double total = 0;
     for (int64_t run = 0; run < count; run += SUM_RUN) {
@@ -39,7 +39,7 @@ static void softmax_gradient(float *out, const float *x, int64_t count, float ma
     });
 }
 
-/* The sum of max - x. */
+/* Returns the sum of max - x. */
 static double sum_below(const float *x, int64_t count, float max) {
     double total = 0;
     for (int64_t run = 0; run < count; run += SUM_RUN) {
@@ -63,8 +63,8 @@ static void exponentiate_rows(fs_rows x, int64_t rows, int64_t cols, float *maxi
     }
 }
 
-/* Adds bias[j] to row j of x, whose rows end in whole vectors. Each FS_COLUMN_RUN rows give a row of run_maxima. Brings
- * each column's running maximum, and its running sum of exp(x - max), up to date. */
+/* Adds bias[j] to row j of x, whose rows end in whole vectors. Each FS_COLUMN_RUN rows give a row of run_maxima.
+ * Updates each column's running maximum, and its running sum of exp(x - max). */
 static void fold_columns(fs_rows x, int64_t rows, int64_t cols, const float *bias, fs_rows run_maxima, float *maxima,
                          float *sums) {
     for (int64_t i = 0; i < cols; i += LANES) {

@@ -16,7 +16,7 @@ static void scale_and_shift(float *out, const float *x, float factor, float offs
     });
 }
 
-/* One chain is enough: the loads, not the multiply-adds, set the pace. */
+/* One accumulator is enough, since the loads limit the speed, not the multiply-adds. */
 static float sum_squares(const float *x, int64_t count) {
     vec sum = v_set(0);
     FOR_VECTORS(i, left, count, {
@@ -29,7 +29,7 @@ static float sum_squares(const float *x, int64_t count) {
 
 static void adam_step(const fs_adam *adam, float *param, const float *grad, float *mean, float *square, int64_t count) {
     const vec mean_gain = v_set(adam->mean_gain), square_gain = v_set(adam->square_gain);
-    const vec descent = v_set(-adam->rate), epsilon = v_set(adam->epsilon), kept = v_set(adam->kept);
+    const vec descent = v_set(-adam->lr), epsilon = v_set(adam->epsilon), kept = v_set(adam->kept);
     FOR_VECTORS(i, left, count, {
         vec g = v_get(grad + i, left), m = v_get(mean + i, left), v = v_get(square + i, left);
         m = v_fma(mean_gain, v_sub(g, m), m);
@@ -42,7 +42,7 @@ static void adam_step(const fs_adam *adam, float *param, const float *grad, floa
 }
 
 static void momentum_step(const fs_momentum *rule, float *param, const float *grad, float *velocity, int64_t count) {
-    const vec descent = v_set(-rule->rate), momentum = v_set(rule->momentum);
+    const vec descent = v_set(-rule->lr), momentum = v_set(rule->momentum);
     const vec velocity_gain = v_set(rule->velocity_gain), grad_gain = v_set(rule->grad_gain);
     FOR_VECTORS(i, left, count, {
         vec g = v_get(grad + i, left), v = v_fma(momentum, v_get(velocity + i, left), v_mul(descent, g));
@@ -52,7 +52,7 @@ static void momentum_step(const fs_momentum *rule, float *param, const float *gr
 }
 
 static void rms_step(const fs_rms *rule, float *param, const float *grad, float *square, int64_t count) {
-    const vec descent = v_set(-rule->rate), decay = v_set(rule->decay);
+    const vec descent = v_set(-rule->lr), decay = v_set(rule->decay);
     const vec gain = v_set(rule->gain), epsilon = v_set(rule->epsilon);
     FOR_VECTORS(i, left, count, {
         vec g = v_get(grad + i, left), h = v_fma(v_mul(gain, g), g, v_mul(decay, v_get(square + i, left)));

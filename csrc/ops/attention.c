@@ -1,9 +1,9 @@
 /* Attention, split by sequences, heads and blocks of queries.
  *
  * A task takes every `shares`-th block of one group of heads, which spreads causal work evenly. In forward a group is
- * one head. In backward it is all those that read one head of keys, since their blocks add into the same dk and dv.
- * Each share has a copy of those, and its own sums for the distance bias, and they are added up in order. The number of
- * shares therefore depends on the shape alone.
+ * one head. In backward it is all the query heads of one key head, since their blocks add into the same dk and dv. Each
+ * share has its own dk, dv and sums for the distance bias, and the shares are added up in order. To keep that order
+ * fixed, the number of shares depends only on the shape.
  */
 #include "ops/shared.h"
 
@@ -12,21 +12,21 @@ enum { FORWARD_TASKS = 256, BACKWARD_TASKS = 16, BLOCKS_PER_BACKWARD_SHARE = 2, 
 typedef struct {
     const fs_kernels *kernels;
     const fs_attention *attention;
-    int64_t groups, members; /* the heads are cut into groups of so many members */
+    int64_t groups, members; /* the heads are split into `groups` groups of `members` heads */
     int64_t heads_per_key;   /* heads / key_heads */
     int64_t shares;
     void (*kernel)(const fs_query_block *block, fs_heads out, float *scratch);
     fs_heads out;
     const fs_attention_grads *grads;
     float *copies;      /* (shares - 1, N, key_heads, keys, key_width + value_width) */
-    float *by_distance; /* (shares, N, heads, queries + keys), in which each sequence has its own stretch; or NULL */
+    float *by_distance; /* (shares, N, heads, queries + keys), in which each sequence has its own range; or NULL */
 } attention_job;
 
 static int64_t group_count(const attention_job *job) {
     return job->attention->batch * job->groups * job->attention->sequences;
 }
 
-/* Enough shares to make `tasks`, as far as an average sequence has blocks to give them. */
+/* Returns enough shares to make `tasks` tasks, as far as an average sequence has blocks for them. */
 static int64_t choose_shares(const attention_job *job, int64_t tasks, int64_t blocks_per_share) {
     const fs_attention *a = job->attention;
     int64_t blocks = job->members * fs_ceil_div(a->queries, a->sequences * FS_QUERY_BLOCK);
@@ -51,7 +51,7 @@ static fs_query_block whole_sequence(const attention_job *job, int64_t task) {
     return all;
 }
 
-/* A group's blocks count through (runs of FS_QUERY_BLOCK queries, members). */
+/* A group's blocks run over (runs of FS_QUERY_BLOCK queries, members). */
 static int64_t block_count(const attention_job *job, const fs_query_block *all) {
     return fs_ceil_div(all->queries, FS_QUERY_BLOCK) * job->members;
 }
@@ -65,7 +65,7 @@ static fs_query_block block_from(const attention_job *job, fs_query_block all, i
     return all;
 }
 
-/* In so small a problem, prefetching the next block costs more than it saves. */
+/* In a problem this small, problem, prefetching the next block costs more than it saves. */
 static bool stays_in_cache(const fs_attention *a) {
     enum { CACHED_FLOATS = 1 << 20 };
     const double rows = (double)(a->batch * a->heads) * (double)(a->queries + a->keys);
@@ -122,7 +122,7 @@ static fs_status run_forward(const fs_attention *a, bool weights, fs_heads out) 
 fs_status fs_attention_forward(const fs_attention *a, fs_heads out) { return run_forward(a, false, out); }
 fs_status fs_attention_weights(const fs_attention *a, fs_heads weights) { return run_forward(a, true, weights); }
 
-/* Where a share adds to dk and dv, from the given key of a key head on. Share 0 has the real ones. */
+/* Finds where a share adds to dk and dv, starting at the given key of a key head. Share 0 uses the real arrays. */
 static void key_gradients(const attention_job *job, int64_t share, int64_t batch, int64_t head, int64_t key,
                           fs_rows *dk, fs_rows *dv) {
     const fs_attention *a = job->attention;
@@ -136,7 +136,7 @@ static void key_gradients(const attention_job *job, int64_t share, int64_t batch
     *dv = fs_rows_from(*dk, 0, a->key_width);
 }
 
-/* Where a share sums the gradient of the distance bias, for the sequence that starts at this query and this key. */
+/* Finds where a share sums the distance bias's gradient, for the sequence that starts at this query and key. */
 static float *distance_sums(const attention_job *job, int64_t share, int64_t batch, int64_t head, int64_t query,
                             int64_t key) {
     const fs_attention *a = job->attention;
@@ -160,7 +160,7 @@ static void backward_share(const void *context, int64_t task, void *scratch) {
     }
 }
 
-/* Rows count through (N, key_heads, keys). */
+/* The rows run over (N, key_heads, keys). */
 static void merge_shares(const void *context, int64_t first, int64_t end) {
     const attention_job *job = context;
     const fs_attention *a = job->attention;

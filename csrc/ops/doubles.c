@@ -1,4 +1,4 @@
-/* Plain loops in float64, for arrays so small that NumPy would spend its time on starting. All are C-ordered. */
+/* Plain loops in float64, for arrays so small that NumPy would spend its time on overhead. All are C-ordered. */
 #include <math.h>
 
 #include "runtime/runtime.h"
@@ -40,25 +40,25 @@ void fs_doubles_sigmoid(const double *x, double *y, int64_t count) {
     }
 }
 
-double fs_doubles_loss(const double *scores, const int64_t *labels, double *slopes, int64_t R, int64_t V) {
+double fs_doubles_loss(const double *logits, const int64_t *labels, double *slopes, int64_t R, int64_t V) {
     int64_t counted = 0;
     for (int64_t r = 0; r < R; r++) counted += labels[r] >= 0;
     const double share = 1 / (double)fs_max(counted, 1);
     double loss = 0;
-    for (int64_t r = 0; r < R; r++, scores += V, slopes += V) {
+    for (int64_t r = 0; r < R; r++, logits += V, slopes += V) {
         if (labels[r] < 0) {
             for (int64_t v = 0; v < V; v++) slopes[v] = 0;
             continue;
         }
-        double top = scores[0], total = 0;
-        for (int64_t v = 1; v < V; v++) top = scores[v] > top ? scores[v] : top;
-        for (int64_t v = 0; v < V; v++) total += slopes[v] = exp(scores[v] - top);
+        double top = logits[0], total = 0;
+        for (int64_t v = 1; v < V; v++) top = logits[v] > top ? logits[v] : top;
+        for (int64_t v = 0; v < V; v++) total += slopes[v] = exp(logits[v] - top);
         for (int64_t v = 0; v < V; v++) slopes[v] = share * (slopes[v] / total - (v == labels[r]));
-        loss += log(total) - (scores[labels[r]] - top);
+        loss += log(total) - (logits[labels[r]] - top);
     }
     return share * loss;
 }
 
-void fs_doubles_descend(double *param, const double *grad, double kept, double rate, int64_t count) {
-    for (int64_t i = 0; i < count; i++) param[i] = kept * param[i] - rate * grad[i];
+void fs_doubles_descend(double *param, const double *grad, double kept, double lr, int64_t count) {
+    for (int64_t i = 0; i < count; i++) param[i] = kept * param[i] - lr * grad[i];
 }

@@ -1,4 +1,4 @@
-/* The elementwise functions, split by elements, so that one long row is shared out as well as many short ones. */
+/* The elementwise functions, split by elements, so that one long row is parallelised as well as many short ones. */
 #include "runtime/runtime.h"
 
 typedef struct {
@@ -11,7 +11,7 @@ typedef struct {
 
 const char *fs_function_name(int index) { return fs_current_kernels()->functions[index].name; }
 
-/* Elements count through (rows, cols). */
+/* The elements run over (rows, cols). */
 static void run_range(const void *context, int64_t first, int64_t end) {
     const elementwise_job *job = context;
     const fs_elementwise *p = job->problem;

@@ -22,17 +22,17 @@ static void run(fs_range_task task, loss_job job) {
     fs_parallel_ranges(task, &job, job.loss->rows, 100 + 12.0 * (double)job.loss->classes / (double)job.kernels->lanes);
 }
 
-/* The row's loss. exps receives exp(x - max), and may be the row itself or NULL. */
+/* Returns the row's loss. exps receives exp(x - max), and may be the row itself or NULL. */
 static double row_loss(const loss_job *job, int64_t row, float *exps, fs_softmax_stats *stats) {
     const fs_loss *loss = job->loss;
-    const float *x = fs_at(loss->scores, row, 0);
-    const double label_score = x[loss->labels[row]], s = loss->smoothing;
+    const float *x = fs_at(loss->logits, row, 0);
+    const double label_logit = x[loss->labels[row]], s = loss->smoothing;
     const float max = job->kernels->row_max(x, loss->classes);
-    /* Without smoothing the mean is never formed: a score of -inf would make it infinite. */
+    /* Without smoothing the mean is never formed: a logit of -inf would make it infinite. */
     const double spread = s ? job->kernels->sum_below(x, loss->classes, max) : 0;
     *stats =
-        (fs_softmax_stats){max, job->kernels->sum_exps(x, loss->classes, max, exps, address_of(x, loss->scores.row))};
-    return log(stats->sum) + (1 - s) * (max - label_score) + s * spread / (double)loss->classes;
+        (fs_softmax_stats){max, job->kernels->sum_exps(x, loss->classes, max, exps, address_of(x, loss->logits.row))};
+    return log(stats->sum) + (1 - s) * (max - label_logit) + s * spread / (double)loss->classes;
 }
 
 static float uniform_target(const loss_job *job) {
@@ -55,7 +55,7 @@ static void backward_range(const void *context, int64_t first, int64_t end) {
             memset(gradient, 0, (size_t)loss->classes * sizeof(float));
             continue;
         }
-        job->kernels->softmax_gradient(gradient, fs_at(loss->scores, row, 0), loss->classes, loss->stats[row].max,
+        job->kernels->softmax_gradient(gradient, fs_at(loss->logits, row, 0), loss->classes, loss->stats[row].max,
                                        job->weight / loss->stats[row].sum, -uniform_target(job));
         gradient[loss->labels[row]] -= label_target(job);
     }
@@ -65,7 +65,7 @@ static void in_place_range(const void *context, int64_t first, int64_t end) {
     const loss_job *job = context;
     const fs_loss *loss = job->loss;
     for (int64_t row = first; row < end; row++) {
-        float *x = fs_at(loss->scores, row, 0);
+        float *x = fs_at(loss->logits, row, 0);
         if (loss->labels[row] < 0) {
             job->losses[row] = 0;
             memset(x, 0, (size_t)loss->classes * sizeof(float));

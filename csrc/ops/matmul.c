@@ -1,17 +1,16 @@
-/* The matrix product.
+/* Matrix multiplication.
  *
- * A task owns a rectangle of c. It packs one block of b at a time into its own cache and sweeps its
- * rows of a across it, so tasks share nothing and never wait. Only
- * the rectangles depend on the thread count. The depth is cut by the shape alone, which fixes the
- * order of every sum.
+ * A task owns a rectangle of c. It packs one block of b at a time into its own cache and sweeps its rows of a across
+ * it, so tasks share nothing and never wait. Only the rectangles depend on the thread count. How the depth is split
+ * depends only on the shape, which fixes the order of every sum.
  */
 #include "ops/shared.h"
 
 enum {
-    DEPTH = 768,                     /* of a packed block of b, at most */
+    DEPTH = 768,                     /* the greatest depth of a packed block of b */
     DEPTH_TRANSPOSED = 256,          /* a transposed a is packed again for each block, so those are wider instead */
     CACHE_PERCENT = 55,              /* of the level 2 cache for that block; a and c stream through the rest */
-    PACKED_ROWS = 20 * FS_TILE_ROWS, /* of a transposed a, at a time */
+    PACKED_ROWS = 20 * FS_TILE_ROWS, /* rows of a transposed a that are packed at a time */
 
     WIDE = 1024,               /* from this many columns on, a transposed a is packed once for all the tasks, */
     SHARED_A_FLOATS = 4 << 20, /* if it is no larger than this */
@@ -35,7 +34,7 @@ enum {
 typedef enum { PACKED, PREPACKED, IN_PLACE, DOTS, ROWS } b_access;
 
 typedef struct {
-    fs_product product;
+    fs_matmul_args matmul;
     const fs_kernels *kernels;
     b_access access;
     int64_t depth_step, block_cols; /* the largest block of b */
@@ -44,12 +43,12 @@ typedef struct {
     fs_rows partial_sums; /* (slices - 1, rows + 1, cols): c, then b_sums */
 } plan;
 
-static bool packs_a(const plan *p) { return p->access == PACKED && p->product.a.col != 1; }
-static int64_t strips(const plan *p) { return fs_ceil_div(p->product.cols, p->kernels->strip_width); }
+static bool packs_a(const plan *p) { return p->access == PACKED && p->matmul.a.col != 1; }
+static int64_t strips(const plan *p) { return fs_ceil_div(p->matmul.cols, p->kernels->strip_width); }
 
-/* ---- Products cut from products ---- */
+/* ---- Splitting a matmul into smaller ones ---- */
 
-static fs_product some_rows(fs_product m, int64_t first, int64_t end) {
+static fs_matmul_args some_rows(fs_matmul_args m, int64_t first, int64_t end) {
     m.rows = end - first;
     m.a = fs_matrix_from(m.a, first, 0);
     m.c = fs_rows_from(m.c, first, 0);
@@ -58,7 +57,7 @@ static fs_product some_rows(fs_product m, int64_t first, int64_t end) {
     return m;
 }
 
-static fs_product some_cols(fs_product m, int64_t first, int64_t end) {
+static fs_matmul_args some_cols(fs_matmul_args m, int64_t first, int64_t end) {
     m.cols = fs_min(end, m.cols) - first;
     m.b = fs_matrix_from(m.b, 0, first);
     m.c = fs_rows_from(m.c, 0, first);
@@ -68,7 +67,7 @@ static fs_product some_cols(fs_product m, int64_t first, int64_t end) {
     return m;
 }
 
-static fs_product some_depth(fs_product m, int64_t first, int64_t end) {
+static fs_matmul_args some_depth(fs_matmul_args m, int64_t first, int64_t end) {
     if (end < m.depth) m.epilogue = (fs_epilogue){0};
     m.depth = fs_min(end, m.depth) - first;
     m.a = fs_matrix_from(m.a, 0, first);
@@ -78,15 +77,15 @@ static fs_product some_depth(fs_product m, int64_t first, int64_t end) {
 }
 
 static fs_rows slice_sums(const plan *p, int64_t slice) {
-    return fs_rows_from(p->partial_sums, (slice - 1) * (p->product.rows + 1), 0);
+    return fs_rows_from(p->partial_sums, (slice - 1) * (p->matmul.rows + 1), 0);
 }
 
-static fs_product task_product(const plan *p, int64_t index) {
+static fs_matmul_args task_matmul(const plan *p, int64_t index) {
     const int64_t row_part = index % p->row_parts, col_part = index / p->row_parts % p->col_parts;
     const int64_t slice = index / p->row_parts / p->col_parts, width = p->kernels->strip_width;
-    const int64_t steps = fs_ceil_div(p->product.depth, p->depth_step);
-    fs_product m = some_depth(p->product, p->depth_step * fs_part_start(steps, p->slices, slice),
-                              p->depth_step * fs_part_start(steps, p->slices, slice + 1));
+    const int64_t steps = fs_ceil_div(p->matmul.depth, p->depth_step);
+    fs_matmul_args m = some_depth(p->matmul, p->depth_step * fs_part_start(steps, p->slices, slice),
+                                  p->depth_step * fs_part_start(steps, p->slices, slice + 1));
     if (slice > 0) {
         m.accumulate = false;
         m.c = slice_sums(p, slice);
@@ -100,7 +99,7 @@ static fs_product task_product(const plan *p, int64_t index) {
 
 /* ---- One task ---- */
 
-static fs_block block_of(const fs_product *m, fs_rows b, int64_t b_strip) {
+static fs_block block_of(const fs_matmul_args *m, fs_rows b, int64_t b_strip) {
     return (fs_block){.rows = m->rows,
                       .cols = m->cols,
                       .depth = m->depth,
@@ -113,8 +112,8 @@ static fs_block block_of(const fs_product *m, fs_rows b, int64_t b_strip) {
                       .epilogue = m->epilogue};
 }
 
-/* A row of ones times the block, while it is in cache. */
-static void sum_columns(const plan *p, fs_product m, fs_rows b, int64_t b_strip) {
+/* Sums the block's columns by multiplying a row of ones by it, while it is in cache. */
+static void sum_columns(const plan *p, fs_matmul_args m, fs_rows b, int64_t b_strip) {
     float one = p->kernels->one;
     if (!m.b_sums) return;
     m.rows = 1, m.a = (fs_matrix){&one, 0, 0}, m.c = (fs_rows){m.b_sums, 0}, m.bias = NULL;
@@ -123,7 +122,7 @@ static void sum_columns(const plan *p, fs_product m, fs_rows b, int64_t b_strip)
     p->kernels->multiply(&block);
 }
 
-static void multiply_packed(const plan *p, const fs_product *m, float *scratch) {
+static void multiply_packed(const plan *p, const fs_matmul_args *m, float *scratch) {
     const fs_rows b = {scratch, p->kernels->strip_width},
                   a = {scratch + p->packed_b_floats, fs_spread_row(p->depth_step)};
     const int64_t b_strip = b.row * m->depth, parts = packs_a(p) ? fs_ceil_div(m->rows, PACKED_ROWS) : 1;
@@ -131,7 +130,8 @@ static void multiply_packed(const plan *p, const fs_product *m, float *scratch) 
     sum_columns(p, *m, b, b_strip);
 
     for (int64_t i = 0; i < parts; i++) {
-        const fs_product part = some_rows(*m, fs_part_start(m->rows, parts, i), fs_part_start(m->rows, parts, i + 1));
+        const fs_matmul_args part =
+            some_rows(*m, fs_part_start(m->rows, parts, i), fs_part_start(m->rows, parts, i + 1));
         fs_block block = block_of(&part, b, b_strip);
         block.cold = true;
         if (packs_a(p)) {
@@ -142,14 +142,13 @@ static void multiply_packed(const plan *p, const fs_product *m, float *scratch) 
     }
 }
 
-/* `strips` is where this block of b begins. With few rows the time goes on reading it, so each strip fetches the next.
- */
-static void multiply_prepacked(const plan *p, const fs_product *m, const float *strips) {
-    const int64_t width = p->kernels->strip_width, b_strip = width * p->product.depth;
-    const bool by_strips = p->product.rows <= STRIP_ROWS;
+/* This block of b begins at `strips`. With few rows, reading b dominates, so each strip prefetches the next. */
+static void multiply_prepacked(const plan *p, const fs_matmul_args *m, const float *strips) {
+    const int64_t width = p->kernels->strip_width, b_strip = width * p->matmul.depth;
+    const bool by_strips = p->matmul.rows <= STRIP_ROWS;
     const int64_t step = by_strips ? width : m->cols;
     for (int64_t col = 0; col < m->cols; col += step) {
-        const fs_product part = some_cols(*m, col, col + step);
+        const fs_matmul_args part = some_cols(*m, col, col + step);
         fs_block block = block_of(&part, (fs_rows){(float *)strips + col / width * b_strip, width}, b_strip);
         block.cold = !by_strips;
         block.upcoming_is_cold = by_strips;
@@ -158,11 +157,11 @@ static void multiply_prepacked(const plan *p, const fs_product *m, const float *
     }
 }
 
-static void multiply_in_place(const plan *p, const fs_product *m, float *scratch) {
+static void multiply_in_place(const plan *p, const fs_matmul_args *m, float *scratch) {
     const int64_t whole = m->cols - m->cols % p->kernels->lanes;
-    const fs_product body = some_cols(*m, 0, whole), tail = some_cols(*m, whole, m->cols);
+    const fs_matmul_args body = some_cols(*m, 0, whole), tail = some_cols(*m, whole, m->cols);
     fs_block block = block_of(&body, (fs_rows){m->b.data, m->b.row}, p->kernels->strip_width);
-    block.b_goes_on = p->product.depth * p->product.cols >= LARGE_B;
+    block.b_goes_on = p->matmul.depth * p->matmul.cols >= LARGE_B;
     p->kernels->multiply(&block);
     sum_columns(p, body, block.b, block.b_strip);
     if (tail.cols) multiply_packed(p, &tail, scratch); /* a whole vector would read past the end */
@@ -170,11 +169,11 @@ static void multiply_in_place(const plan *p, const fs_product *m, float *scratch
 
 static void run_task(const void *job, int64_t index, void *scratch) {
     const plan *p = job;
-    const fs_product task = task_product(p, index);
+    const fs_matmul_args task = task_matmul(p, index);
     int64_t first = 0;
     do { /* once even for an empty depth, which leaves the bias or zeros */
         const int64_t end = first + p->depth_step;
-        const fs_product m = some_depth(task, first, end);
+        const fs_matmul_args m = some_depth(task, first, end);
         if (p->access == DOTS) {
             const fs_block block = block_of(&m, (fs_rows){m.b.data, m.b.col}, 0);
             p->kernels->multiply_by_dots(&block);
@@ -193,10 +192,10 @@ static void run_task(const void *job, int64_t index, void *scratch) {
     } while (first < task.depth);
 }
 
-/* Rows count through c, then b_sums. */
+/* The rows run over c, then b_sums. */
 static void add_slices(const void *job, int64_t first, int64_t end) {
     const plan *p = job;
-    const fs_product *m = &p->product;
+    const fs_matmul_args *m = &p->matmul;
     for (int64_t slice = 1; slice < p->slices; slice++)
         for (int64_t i = first; i < end; i++)
             p->kernels->add_scaled(i < m->rows ? fs_at(m->c, i, 0) : m->b_sums, fs_at(slice_sums(p, slice), i, 0), 1,
@@ -206,7 +205,7 @@ static void add_slices(const void *job, int64_t first, int64_t end) {
 /* ---- The plan ---- */
 
 static void choose_block(plan *p) {
-    const fs_product *m = &p->product;
+    const fs_matmul_args *m = &p->matmul;
     const int64_t width = p->kernels->strip_width, depth = fs_max(m->depth, 1);
     const bool few_rows = m->rows <= FEW_ROWS && !m->b_sums;
     const int64_t unpacked_rows = depth * m->cols >= LARGE_B && m->a.col == 1 ? SEVERAL_ROWS : FS_TILE_ROWS;
@@ -217,7 +216,7 @@ static void choose_block(plan *p) {
     else if (m->b.row == 1 && m->a.col == 1 && few_rows) p->access = DOTS;
     else p->access = PACKED;
 
-    if (p->access == ROWS) { /* cut by depth, so that each task reads one stretch of memory */
+    if (p->access == ROWS) { /* split by depth, so that each task reads contiguous memory */
         p->depth_step = fs_ceil_div(depth, fs_min(2 * pairs_of_parts, MOST_SLICES));
         p->slices = fs_ceil_div(depth, p->depth_step);
         p->block_cols = UNPACKED_RUN;
@@ -233,18 +232,18 @@ static void choose_block(plan *p) {
     const int64_t floats = fs_cache_bytes() * CACHE_PERCENT / 100 / (int64_t)sizeof(float);
     p->block_cols = in_blocks ? fs_max(floats / p->depth_step / width, 1) * width : UNPACKED_RUN;
 
-    /* A small c under a long depth offers little else to share out. */
+    /* With a small c and a long depth, there is little else to divide among the threads. */
     bool sliced = p->access != DOTS && !m->packed_b && !m->epilogue.activation && m->rows * m->cols <= SLICED_OUTPUT;
     p->slices = sliced ? fs_max(fs_min(depth / SLICE_DEPTH, MOST_SLICES), 1) : 1;
 }
 
-/* Cuts c into a grid. Every cut makes someone read an operand again, so cuts go across the longer
- * side, and stop once the parts are plenty, or are small and give the threads equal shares. */
+/* Splits c into a grid. Every split makes some task read an operand again, so the longer side is split first. It stops
+ * once there are plenty of parts, or the parts are small and divide evenly among the threads. */
 static void choose_parts(plan *p, int threads) {
-    const fs_product *m = &p->product;
+    const fs_matmul_args *m = &p->matmul;
     p->col_parts = fs_ceil_div(m->cols, p->block_cols);
     p->row_parts = 1;
-    if (p->access == ROWS) { /* a cut across its rows breaks up the stream, so there are no more than are needed */
+    if (p->access == ROWS) { /* splitting b's rows breaks the stream, so do it as little as possible */
         p->col_parts = fs_max(p->col_parts, fs_min(fs_ceil_div(fs_fewest_tasks(threads), p->slices), strips(p)));
         return;
     }
@@ -260,14 +259,14 @@ static void choose_parts(plan *p, int threads) {
     }
 }
 
-static fs_status plan_and_run(const fs_product *m, const fs_kernels *kernels) {
-    plan p = {.product = *m, .kernels = kernels};
-    /* A product with few rows still has to read all of b. */
+static fs_status plan_and_run(const fs_matmul_args *m, const fs_kernels *kernels) {
+    plan p = {.matmul = *m, .kernels = kernels};
+    /* A matmul with few rows still has to read all of b. */
     const double vectors = (double)m->cols * (double)m->depth / (double)p.kernels->lanes;
     const int threads = fs_threads_for(vectors * (0.5 * (double)m->rows + 4));
     choose_block(&p);
     choose_parts(&p, threads);
-    if (p.access == ROWS) p.product.epilogue = (fs_epilogue){0}; /* until the slices are added up */
+    if (p.access == ROWS) p.matmul.epilogue = (fs_epilogue){0}; /* until the slices are added up */
 
     const int64_t packed_strips = p.access == PACKED ? fs_ceil_div(strips(&p), p.col_parts) : p.access == IN_PLACE;
     p.packed_b_floats = fs_round_up(packed_strips * p.kernels->strip_width * p.depth_step, FS_LINE_FLOATS);
@@ -322,13 +321,13 @@ void fs_pack(fs_matrix b, int64_t depth, int64_t cols, float *strips) {
 
 typedef struct {
     const fs_kernels *kernels;
-    const fs_product *product;
+    const fs_matmul_args *matmul;
     fs_rows transposed; /* of a b */
 } turn_job;
 
-static void turn_back(const void *context, int64_t first, int64_t end) {
+static void transpose_back(const void *context, int64_t first, int64_t end) {
     const turn_job *job = context;
-    const fs_product m = some_cols(*job->product, first, end);
+    const fs_matmul_args m = some_cols(*job->matmul, first, end);
     for (int64_t i = 0; i < m.rows; i++) {
         float *c = fs_at(m.c, i, 0);
         const float *addend = m.accumulate ? c : m.bias;
@@ -337,26 +336,26 @@ static void turn_back(const void *context, int64_t first, int64_t end) {
     if (m.epilogue.activation) job->kernels->finish(&m.epilogue, m.c, m.rows, m.cols);
 }
 
-/* c transposed is (b transposed) (a transposed), in which a b with contiguous columns is read where it lies. */
-static fs_status multiply_turned(const fs_product *m, const fs_kernels *kernels) {
+/* Computes c^T = b^T a^T, so that a matrix b with contiguous columns is read in place, without packing. */
+static fs_status multiply_transposed(const fs_matmul_args *m, const fs_kernels *kernels) {
     const turn_job job = {kernels, m, {fs_alloc((size_t)(m->cols * m->rows) * sizeof(float)), m->rows}};
     if (!job.transposed.data) return FS_NO_MEMORY;
-    const fs_product turned = {.rows = m->cols,
-                               .cols = m->rows,
-                               .depth = m->depth,
-                               .a = fs_transposed(m->b),
-                               .b = fs_transposed(m->a),
-                               .c = job.transposed,
-                               .alpha = m->alpha};
-    const fs_status status = plan_and_run(&turned, kernels);
-    if (status == FS_OK) fs_parallel_ranges(turn_back, &job, m->cols, 2.0 * (double)m->rows);
+    const fs_matmul_args swapped = {.rows = m->cols,
+                                    .cols = m->rows,
+                                    .depth = m->depth,
+                                    .a = fs_transposed(m->b),
+                                    .b = fs_transposed(m->a),
+                                    .c = job.transposed,
+                                    .alpha = m->alpha};
+    const fs_status status = plan_and_run(&swapped, kernels);
+    if (status == FS_OK) fs_parallel_ranges(transpose_back, &job, m->cols, 2.0 * (double)m->rows);
     fs_free(job.transposed.data);
     return status;
 }
 
-static fs_status multiply_with(fs_product m, const fs_kernels *kernels) {
+static fs_status multiply_with(fs_matmul_args m, const fs_kernels *kernels) {
     const bool several_rows = m.rows > FEW_ROWS && m.rows <= SEVERAL_ROWS && !m.b_sums && !m.packed_b;
-    if (several_rows && m.b.col != 1 && m.depth * m.cols >= LARGE_B) return multiply_turned(&m, kernels);
+    if (several_rows && m.b.col != 1 && m.depth * m.cols >= LARGE_B) return multiply_transposed(&m, kernels);
     if (m.a.col == 1 || m.cols < WIDE || m.rows * m.depth > SHARED_A_FLOATS) return plan_and_run(&m, kernels);
 
     fs_rows a = {.row = fs_spread_row(m.depth)};
@@ -368,8 +367,8 @@ static fs_status multiply_with(fs_product m, const fs_kernels *kernels) {
     return status;
 }
 
-fs_status fs_matmul(const fs_product *product) {
-    fs_product m = *product;
+fs_status fs_matmul(const fs_matmul_args *matmul) {
+    fs_matmul_args m = *matmul;
     if (m.cols == 0) return FS_OK;
     const fs_kernels *for_pairs = fs_kernels_for_pairs(m.rows, m.cols, m.depth);
     if (for_pairs || m.b_sums || m.a.col != 1) m.packed_b = NULL;

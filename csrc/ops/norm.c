@@ -1,7 +1,7 @@
 /* Dropout, residual and norm, split by rows.
  *
- * In backward, each run of rows sums its own dgamma and dbeta, and the runs are added in order. Their number
- * therefore depends on the shape alone.
+ * In backward, each run of rows sums its own dgamma and dbeta, and the runs are added in order. To keep that order
+ * fixed, the number of runs depends only on the shape.
  */
 #include <string.h>
 

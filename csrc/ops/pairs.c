@@ -1,8 +1,8 @@
-/* Operands for bfloat16 products.
+/* Operands for bfloat16 matmuls.
  *
- * Place p of the depth shares a word with place p + half, and the last of an odd depth with a zero.
- * The result is a matrix of half the depth that lies as the original does, so whatever packs and
- * tiles floats serves it unchanged.
+ * Index p of the depth shares a word with index p + half. If the depth is odd, the unpaired index shares with a zero.
+ * The result is a matrix of half the depth with the original's layout, so the code that packs and tiles floats works on
+ * it unchanged.
  */
 #include "ops/shared.h"
 

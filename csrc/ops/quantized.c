@@ -1,4 +1,4 @@
-/* Products with quantised matrices. A task has a run of strips, and as many rows as stay in its cache. */
+/* Multiplication by quantised matrices. A task takes a run of strips, and as many rows as fit in its cache. */
 #include "ops/shared.h"
 
 enum {
@@ -10,7 +10,7 @@ enum {
 
 typedef struct {
     const fs_kernels *kernels;
-    const fs_quantized_product *product;
+    const fs_quantized_matmul_args *matmul;
     int64_t a_row, panels, row_parts, strip_parts;
     uint32_t *rounded; /* (rows, a_row) */
 } job;
@@ -21,13 +21,13 @@ static size_t widened_bytes(const fs_quantized *b) {
 
 static void round_rows(const void *context, int64_t first, int64_t end) {
     const job *j = context;
-    const fs_quantized_product *p = j->product;
+    const fs_quantized_matmul_args *p = j->matmul;
     for (int64_t i = first; i < end; i++) j->kernels->round_row(j->rounded + i * j->a_row, fs_at(p->a, i, 0), &p->b);
 }
 
 static void multiply_part(const void *context, int64_t task, void *scratch) {
     const job *j = context;
-    const fs_quantized_product *p = j->product;
+    const fs_quantized_matmul_args *p = j->matmul;
     const int64_t row_part = task / j->strip_parts, strip_part = task % j->strip_parts;
     const int64_t first_row = fs_part_start(p->rows, j->row_parts, row_part);
     const int64_t end_strip = PANEL * fs_part_start(j->panels, j->strip_parts, strip_part + 1);
@@ -46,9 +46,9 @@ static void multiply_part(const void *context, int64_t task, void *scratch) {
     j->kernels->finish(&epilogue, fs_rows_from(block.c, 0, col), block.rows, block.end_strip * FS_STRIP - col);
 }
 
-fs_status fs_matmul_quantized(const fs_quantized_product *p) {
+fs_status fs_matmul_quantized(const fs_quantized_matmul_args *p) {
     if (p->rows == 0 || p->b.strips == 0) return FS_OK;
-    job j = {.kernels = fs_current_kernels(), .product = p};
+    job j = {.kernels = fs_current_kernels(), .matmul = p};
     j.a_row = fs_input_groups(&p->b) * (FS_GROUP_HEAD + FS_INPUT_GROUP / j.kernels->depths_in_word);
     const int64_t row_bytes = j.a_row * (int64_t)sizeof *j.rounded, lanes = j.kernels->lanes;
     if (!(j.rounded = fs_alloc((size_t)(p->rows * row_bytes)))) return FS_NO_MEMORY;

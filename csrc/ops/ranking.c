@@ -1,10 +1,10 @@
-/* The likeliest few classes of each row, for the searches. */
+/* Finds the top-k classes of each row, for the search algorithms. */
 #include <float.h>
 #include <math.h>
 
 #include "runtime/runtime.h"
 
-/* The greatest values so far, falling. Among equals, the one offered first stays ahead. */
+/* The largest values so far, in descending order. In a tie, the value that was offered first stays ahead. */
 typedef struct {
     float *values;
     int64_t *ids, count;
@@ -17,29 +17,29 @@ FS_INLINE bool could_enter(shortlist s, int64_t offered, float value) {
 /* `offered` counts the values before this one. */
 FS_INLINE void offer(shortlist s, int64_t offered, float value, int64_t id) {
     if (!could_enter(s, offered, value)) return;
-    int64_t place = fs_min(offered, s.count - 1);
-    for (; place > 0 && value > s.values[place - 1]; place--)
-        s.values[place] = s.values[place - 1], s.ids[place] = s.ids[place - 1];
-    s.values[place] = value, s.ids[place] = id;
+    int64_t rank = fs_min(offered, s.count - 1);
+    for (; rank > 0 && value > s.values[rank - 1]; rank--)
+        s.values[rank] = s.values[rank - 1], s.ids[rank] = s.ids[rank - 1];
+    s.values[rank] = value, s.ids[rank] = id;
 }
 
 FS_INLINE shortlist list_at(shortlist first, int64_t index) {
     return (shortlist){first.values + index * first.count, first.ids + index * first.count, first.count};
 }
 
-/* sum is that of exp(score - max) over all the classes. */
+/* sum is that of exp(logit - max) over all the classes. */
 static void to_log_softmax(shortlist s, float max, float sum) {
     const float log_sum = logf(sum);
     for (int64_t i = 0; i < s.count; i++) s.values[i] = s.values[i] - max - log_sum;
 }
 
-/* ---- Of scores that exist ---- */
+/* ---- Top-k of logits that are already in memory ---- */
 
-enum { RUN = 64 }; /* scores that are passed over together when their maximum cannot make the list */
+enum { RUN = 64 }; /* this many logits are skipped at once if their maximum cannot make the list */
 
 typedef struct {
     const fs_kernels *kernels;
-    fs_rows scores;
+    fs_rows logits;
     int64_t classes;
     shortlist lists;
 } ranking;
@@ -47,7 +47,7 @@ typedef struct {
 static void rank_rows(const void *job, int64_t first, int64_t end) {
     const ranking *r = job;
     for (int64_t row = first; row < end; row++) {
-        const float *x = fs_at(r->scores, row, 0);
+        const float *x = fs_at(r->logits, row, 0);
         const shortlist list = list_at(r->lists, row);
         for (int64_t start = 0; start < r->classes; start += RUN) {
             const int64_t size = fs_min(RUN, r->classes - start);
@@ -59,16 +59,16 @@ static void rank_rows(const void *job, int64_t first, int64_t end) {
     }
 }
 
-void fs_likeliest(fs_rows scores, int64_t rows, int64_t classes, int64_t count, float *log_probs, int64_t *ids) {
-    const ranking r = {fs_current_kernels(), scores, classes, {log_probs, ids, count}};
+void fs_likeliest(fs_rows logits, int64_t rows, int64_t classes, int64_t count, float *log_probs, int64_t *ids) {
+    const ranking r = {fs_current_kernels(), logits, classes, {log_probs, ids, count}};
     fs_parallel_ranges(rank_rows, &r, rows, 1000 + 15.0 * (double)(classes / r.kernels->lanes));
 }
 
-/* ---- Of x W + b, which never leaves the cache ----
+/* ---- Top-k of x W + b, which never leaves the cache ----
  *
- * A tile of scores is (classes, rows), so W is read where it lies and the softmax never sums across lanes. A task has
+ * A tile of logits is (classes, rows), so W is read in place and the softmax never sums across lanes. A task has
  * one block of rows and one part of the classes. Part 0 runs first, and the others start from a copy of its lists:
- * vocabularies begin with their common words, so little else then enters.
+ * vocabularies begin with their common words, so few later classes enter the lists.
  */
 
 enum { TILE = 10 * FS_COLUMN_RUN, BLOCK_ROWS = 128, MOST_PARTS = 49, SMALLEST_PART = 4 * TILE };
@@ -91,11 +91,11 @@ static shortlist part_list(const fused_ranking *f, int64_t part, int64_t row) {
 }
 
 /* Offers one column of a tile, whose first class is `first`. */
-FS_INLINE void offer_column(shortlist list, fs_rows scores, fs_rows run_maxima, int64_t first, int64_t classes) {
+FS_INLINE void offer_column(shortlist list, fs_rows logits, fs_rows run_maxima, int64_t first, int64_t classes) {
     for (int64_t run = 0, j = 0; j < classes; run++, j += FS_COLUMN_RUN) {
         if (!could_enter(list, first + j, *fs_at(run_maxima, run, 0))) continue;
         for (int64_t k = j; k < fs_min(j + FS_COLUMN_RUN, classes); k++)
-            offer(list, first + k, *fs_at(scores, k, 0), first + k);
+            offer(list, first + k, *fs_at(logits, k, 0), first + k);
     }
 }
 
@@ -104,7 +104,7 @@ static void rank_part(const void *job, int64_t task, void *scratch) {
     const fs_output_layer *l = f->layer;
     const int64_t part = f->first_part + task / f->blocks, first_row = task % f->blocks * BLOCK_ROWS;
     const int64_t rows = fs_min(BLOCK_ROWS, l->rows - first_row), strip = f->kernels->strip_width;
-    const fs_rows scores = {scratch, fs_spread_row(rows)}, run_maxima = fs_rows_from(scores, TILE, 0);
+    const fs_rows logits = {scratch, fs_spread_row(rows)}, run_maxima = fs_rows_from(logits, TILE, 0);
     const fs_rows x = {fs_at(run_maxima, TILE / FS_COLUMN_RUN, 0), strip};
     const fs_matrix x_transposed = fs_transposed(fs_as_matrix(fs_rows_from(l->x, first_row, 0)));
     f->kernels->pack(x, strip, strip * l->width, x_transposed, l->width, rows);
@@ -121,13 +121,13 @@ static void rank_part(const void *job, int64_t task, void *scratch) {
                                 .a = fs_transposed(fs_matrix_from(l->weights, 0, first)),
                                 .b = x,
                                 .b_strip = strip * l->width,
-                                .c = scores,
+                                .c = logits,
                                 .alpha = 1,
                                 .cold = true};
         f->kernels->multiply(&block);
-        f->kernels->fold_columns(scores, block.rows, rows, l->bias + first, run_maxima, maxima, sums);
+        f->kernels->fold_columns(logits, block.rows, rows, l->bias + first, run_maxima, maxima, sums);
         for (int64_t i = 0; i < rows; i++)
-            offer_column(list_at(lists, i), fs_rows_from(scores, 0, i), fs_rows_from(run_maxima, 0, i), first,
+            offer_column(list_at(lists, i), fs_rows_from(logits, 0, i), fs_rows_from(run_maxima, 0, i), first,
                          block.rows);
     }
     for (int64_t i = 0, at = part * l->rows + first_row; i < rows; i++, at++)

@@ -4,20 +4,20 @@
  * units need. A panel is stored as contiguous strips of the micro-kernel's width. One piece of work
  * multiplies by one panel and runs the cell on the result at once.
  *
- * A step has one stage for each product that must be whole before the next can start. The GRU has
- * two, since its reset gate acts before the candidate's product. A turn is one stage of one step.
+ * A step has one stage for each matmul that must finish before the next can start. The GRU has two, since its reset
+ * gate acts before the candidate's matmul. A phase is one stage of one step.
  *
- * If the panels fit in a core's cache, or the batch is large enough to repay fetching them, each
- * thread takes some sequences through all their turns and never waits. Otherwise the threads divide
- * the panels, and meet after each turn. The bits are the same either way.
+ * If the panels fit in a core's cache, or the batch is large enough to repay fetching them, each thread takes some
+ * sequences through all their phases and never waits. Otherwise the threads divide the panels, and synchronise after
+ * each phase. The results are bit-identical either way.
  */
 #include "ops/shared.h"
 #include "simd/control.h"
 
 enum {
-    BLOCK_FLOATS = 352 * FS_PANEL, /* of a panel, that are used while the next ones are fetched */
-    MOST_ROWS = 16 * FS_TILE_ROWS, /* of the batch, in one piece of work */
-    PRODUCT_BYTES = MOST_ROWS * FS_PANEL * sizeof(float), /* a thread's scratch */
+    BLOCK_FLOATS = 352 * FS_PANEL, /* floats of a panel that are used while the next ones are prefetched */
+    MOST_ROWS = 16 * FS_TILE_ROWS, /* the most rows of the batch in one piece of work */
+    RESULT_BYTES = MOST_ROWS * FS_PANEL * sizeof(float), /* a thread's scratch */
 };
 
 /* Stage s has the gates from first_gate[s] up to first_gate[s + 1]. */
@@ -38,7 +38,7 @@ typedef struct {
     float *packed;     /* (panels, strips, depth, strip_width) */
     int64_t inputs, outputs, panels;
     int64_t depth; /* the inputs, or their pairs in bfloat16 */
-    int64_t units; /* hidden units a panel */
+    int64_t units; /* hidden units per panel */
     void (*cell)(const fs_cell_step *step);
 } stage;
 
@@ -49,12 +49,12 @@ struct loop {
     int stage_count;
     stage stages[FS_MOST_STAGES];
 
-    fs_rows (*input)(const loop *l, int64_t turn); /* (N, inputs) to multiply, or data NULL where that is zero */
-    fs_rows pairs;                                 /* in bfloat16, the turn's input once it is rounded */
-    void (*advance)(const loop *l, int64_t turn, int64_t panel, int64_t first_row, int64_t rows, float *product);
-    int64_t turns, turn;
+    fs_rows (*input)(const loop *l, int64_t phase); /* (N, inputs) to multiply, or data NULL where that is zero */
+    fs_rows pairs;                                  /* in bfloat16, the phase's input once it is rounded */
+    void (*advance)(const loop *l, int64_t phase, int64_t panel, int64_t first_row, int64_t rows, float *result);
+    int64_t phases, phase;
     int64_t row_parts;
-    bool from_zero; /* the first h is zero, and so is the first step's product */
+    bool from_zero; /* the first h is zero, and so is the first step's matmul */
     bool streamed;  /* the panels do not stay in cache */
 
     float *hs;    /* in backward, its gradient */
@@ -81,7 +81,7 @@ static loop describe_loop(const fs_recurrence *r, bool backward) {
     return l;
 }
 
-static const stage *stage_of(const loop *l, int64_t turn) { return &l->stages[turn % l->stage_count]; }
+static const stage *stage_of(const loop *l, int64_t phase) { return &l->stages[phase % l->stage_count]; }
 static int64_t panel_units(const stage *s, int64_t panel) { return fs_min(s->units, s->width - panel * s->units); }
 
 /* The strip of a panel that holds a column, from that column on. */
@@ -95,22 +95,22 @@ static fs_rows at_step(float *x, int64_t steps, int64_t width, int64_t t, int64_
     return (fs_rows){x ? x + (row * steps + t) * width + col : NULL, steps * width};
 }
 
-/* Once a turn, ahead of all its panels. */
-static void round_input(const loop *l, int64_t turn, int64_t first_row, int64_t rows) {
-    const stage *s = stage_of(l, turn);
-    const fs_rows input = l->input(l, turn);
+/* Rounds the input once per phase, before any of its panels. */
+static void round_input(const loop *l, int64_t phase, int64_t first_row, int64_t rows) {
+    const stage *s = stage_of(l, phase);
+    const fs_rows input = l->input(l, phase);
     if (!l->pairs.data || !input.data) return;
     fs_pair_along_rows(s->kernels, fs_rows_from(l->pairs, first_row, 0), fs_rows_from(input, first_row, 0), rows,
                        s->inputs);
 }
 
-/* product (rows, cols) = those rows of the turn's input times the panel, or that added to it */
-static void multiply_panel(const loop *l, int64_t turn, int64_t panel, int64_t first_row, int64_t rows, int64_t cols,
-                           fs_rows product, bool accumulate, fs_fetch_queue *queue) {
-    const stage *s = stage_of(l, turn);
-    const fs_rows input = l->input(l, turn);
+/* result (rows, cols) = those rows of the phase's input times the panel, or that added to it */
+static void multiply_panel(const loop *l, int64_t phase, int64_t panel, int64_t first_row, int64_t rows, int64_t cols,
+                           fs_rows result, bool accumulate, fs_fetch_queue *queue) {
+    const stage *s = stage_of(l, phase);
+    const fs_rows input = l->input(l, phase);
     if (!input.data) {
-        fs_clear_rows(product, rows, FS_PANEL);
+        fs_clear_rows(result, rows, FS_PANEL);
         return;
     }
     const fs_rows a = fs_rows_from(l->pairs.data ? l->pairs : input, first_row, 0);
@@ -123,7 +123,7 @@ static void multiply_panel(const loop *l, int64_t turn, int64_t panel, int64_t f
                 .depth = fs_min(step, s->depth - first),
                 .a = fs_as_matrix(fs_rows_from(a, 0, first)),
                 .b = fs_rows_from(panel_strip(s, panel, col), first, 0),
-                .c = fs_rows_from(product, 0, col),
+                .c = fs_rows_from(result, 0, col),
                 .alpha = 1,
                 .queue = queue,
             };
@@ -135,16 +135,16 @@ static void multiply_panel(const loop *l, int64_t turn, int64_t panel, int64_t f
     }
 }
 
-/* What both passes share. */
+/* Fills in the fields that forward and backward share. */
 static fs_cell_step cell_step(const loop *l, const stage *s, int64_t t, int64_t panel, int64_t first_row, int64_t rows,
-                              fs_rows product) {
+                              fs_rows result) {
     const fs_recurrence *r = l->recurrence;
     const int64_t T = r->steps, H = r->width, unit = panel * s->units;
     return (fs_cell_step){
         .rows = rows,
         .units = panel_units(s, panel),
         .gate_stride = H,
-        .recurrent = product,
+        .recurrent = result,
         .gates = at_step(r->gates, T, l->gate_columns, t, first_row, unit),
         .h_before = at_step(r->h_before, T, H, t, first_row, unit),
         .memory = at_step(r->memory, T, H, t, first_row, unit),
@@ -173,7 +173,7 @@ static void pack_forward(const void *job, int64_t first, int64_t end) {
     const int64_t width = s->kernels->strip_width, panel_floats = s->depth * FS_PANEL;
     if (panel_units(s, end - 1) < s->units)
         memset(panel_strip(s, end - 1, 0).data, 0, (size_t)panel_floats * sizeof(float));
-    /* One call fills evenly spaced pieces: a gate's place in every panel, or its several strips in one. */
+    /* One call fills evenly spaced pieces: a gate's columns in every panel, or its several strips in one. */
     const bool narrow = s->units <= width;
     for (int64_t panel = first, count = narrow ? end - first : 1; panel < end; panel += count)
         for (int64_t gate = 0, unit = panel * s->units; gate < s->gates; gate++)
@@ -183,19 +183,19 @@ static void pack_forward(const void *job, int64_t first, int64_t end) {
                              fs_min(count * s->units, s->width - unit));
 }
 
-/* What a stage multiplies: h, or in the GRU's second stage r h. */
-static fs_rows forward_input(const loop *l, int64_t turn) {
+/* Returns a stage's input: h, or in the GRU's second stage r h. */
+static fs_rows forward_input(const loop *l, int64_t phase) {
     const fs_recurrence *r = l->recurrence;
-    const int64_t t = turn / l->stage_count;
-    float *input = t == 0 && l->from_zero ? NULL : turn % l->stage_count ? r->memory : r->h_before;
+    const int64_t t = phase / l->stage_count;
+    float *input = t == 0 && l->from_zero ? NULL : phase % l->stage_count ? r->memory : r->h_before;
     return at_step(input, r->steps, r->width, t, 0, 0);
 }
 
 static fs_cell_step forward_step(const loop *l, const stage *s, int64_t t, int64_t panel, int64_t first_row,
-                                 int64_t rows, fs_rows product) {
+                                 int64_t rows, fs_rows result) {
     const fs_recurrence *r = l->recurrence;
     const int64_t T = r->steps, H = r->width, unit = panel * s->units;
-    fs_cell_step step = cell_step(l, s, t, panel, first_row, rows, product);
+    fs_cell_step step = cell_step(l, s, t, panel, first_row, rows, result);
     if (t + 1 < T) {
         step.h_after = at_step(r->h_before, T, H, t + 1, first_row, unit);
         step.c_after = at_step(r->memory, T, H, t + 1, first_row, unit);
@@ -206,15 +206,16 @@ static fs_cell_step forward_step(const loop *l, const stage *s, int64_t t, int64
     return step;
 }
 
-static void turn_forward(const loop *l, int64_t turn, int64_t panel, int64_t first_row, int64_t rows, float *scratch) {
-    const stage *s = stage_of(l, turn);
-    const int64_t t = turn / l->stage_count;
+static void phase_forward(const loop *l, int64_t phase, int64_t panel, int64_t first_row, int64_t rows,
+                          float *scratch) {
+    const stage *s = stage_of(l, phase);
+    const int64_t t = phase / l->stage_count;
     const int64_t cols = fs_round_up((s->gates - 1) * s->units + panel_units(s, panel), s->kernels->lanes);
-    const fs_rows product = {scratch, FS_PANEL};
-    const fs_cell_step step = forward_step(l, s, t, panel, first_row, rows, product);
+    const fs_rows result = {scratch, FS_PANEL};
+    const fs_cell_step step = forward_step(l, s, t, panel, first_row, rows, result);
     fs_fetch_queue queue;
     enqueue_cell(&queue, l, &step);
-    multiply_panel(l, turn, panel, first_row, rows, cols, product, false, &queue);
+    multiply_panel(l, phase, panel, first_row, rows, cols, result, false, &queue);
     s->cell(&step);
 }
 
@@ -228,49 +229,50 @@ static void pack_backward(const void *job, int64_t first, int64_t end) {
 }
 
 /* The first stage brings dh back from step t + 1. */
-static fs_rows backward_input(const loop *l, int64_t turn) {
-    const stage *s = stage_of(l, turn);
-    const int64_t T = l->recurrence->steps, t = T - 1 - turn / l->stage_count;
-    return at_step(turn ? l->dgates : NULL, T, l->gate_columns, t + (s == l->stages), 0, s->first_column);
+static fs_rows backward_input(const loop *l, int64_t phase) {
+    const stage *s = stage_of(l, phase);
+    const int64_t T = l->recurrence->steps, t = T - 1 - phase / l->stage_count;
+    return at_step(phase ? l->dgates : NULL, T, l->gate_columns, t + (s == l->stages), 0, s->first_column);
 }
 
-/* One extra turn, at t = -1, brings dh into the first state. */
-static void turn_backward(const loop *l, int64_t turn, int64_t panel, int64_t first_row, int64_t rows, float *scratch) {
+/* One extra phase, at t = -1, brings dh into the first state. */
+static void phase_backward(const loop *l, int64_t phase, int64_t panel, int64_t first_row, int64_t rows,
+                           float *scratch) {
     const fs_recurrence *r = l->recurrence;
-    const stage *s = stage_of(l, turn);
-    const int64_t T = r->steps, H = r->width, t = T - 1 - turn / l->stage_count, unit = panel * FS_PANEL;
+    const stage *s = stage_of(l, phase);
+    const int64_t T = r->steps, H = r->width, t = T - 1 - phase / l->stage_count, unit = panel * FS_PANEL;
     const bool carries_h = r->cell == FS_CELL_GRU;
-    const fs_rows product = t < 0 ? at_step(l->end.h, 1, H, 0, first_row, unit) : (fs_rows){scratch, FS_PANEL};
+    const fs_rows result = t < 0 ? at_step(l->end.h, 1, H, 0, first_row, unit) : (fs_rows){scratch, FS_PANEL};
     if (t < 0) {
-        multiply_panel(l, turn, panel, first_row, rows, panel_units(s, panel), product, carries_h, NULL);
+        multiply_panel(l, phase, panel, first_row, rows, panel_units(s, panel), result, carries_h, NULL);
         return;
     }
-    fs_cell_step step = cell_step(l, s, t, panel, first_row, rows, product);
+    fs_cell_step step = cell_step(l, s, t, panel, first_row, rows, result);
     step.dgates = at_step(l->dgates, T, l->gate_columns, t, first_row, unit);
     step.carried = at_step(carries_h ? l->end.h : l->end.c, 1, H, 0, first_row, unit);
     fs_fetch_queue queue;
     enqueue_cell(&queue, l, &step);
-    multiply_panel(l, turn, panel, first_row, rows, step.units, product, false, &queue);
+    multiply_panel(l, phase, panel, first_row, rows, step.units, result, false, &queue);
     s->cell(&step);
 }
 
-/* ---- The two ways to share out the work ---- */
+/* ---- The two ways to divide the work ---- */
 
 static void run_sequences(const void *job, int64_t index, void *scratch) {
     const loop *l = job;
     const int64_t first = fs_part_start(l->recurrence->batch, l->row_parts, index);
     const int64_t rows = fs_part_start(l->recurrence->batch, l->row_parts, index + 1) - first;
-    for (int64_t turn = 0; turn < l->turns; turn++) {
-        round_input(l, turn, first, rows);
-        for (int64_t panel = 0; panel < stage_of(l, turn)->panels; panel++)
-            l->advance(l, turn, panel, first, rows, scratch);
+    for (int64_t phase = 0; phase < l->phases; phase++) {
+        round_input(l, phase, first, rows);
+        for (int64_t panel = 0; panel < stage_of(l, phase)->panels; panel++)
+            l->advance(l, phase, panel, first, rows, scratch);
     }
 }
 
 static void run_panel(const void *job, int64_t index, void *scratch) {
     const loop *l = job;
     const int64_t part = index % l->row_parts, first = fs_part_start(l->recurrence->batch, l->row_parts, part);
-    l->advance(l, l->turn, index / l->row_parts, first,
+    l->advance(l, l->phase, index / l->row_parts, first,
                fs_part_start(l->recurrence->batch, l->row_parts, part + 1) - first, scratch);
 }
 
@@ -287,30 +289,30 @@ static bool pack_stage(stage *s, fs_range_task pack, const fs_kernels *for_pairs
     return s->packed != NULL;
 }
 
-static fs_status run_turns(loop *l, int64_t floats) {
+static fs_status run_phases(loop *l, int64_t floats) {
     enum { AMPLE_ROWS = 8 * FS_TILE_ROWS };
     const int64_t batch = l->recurrence->batch;
     int64_t weights = 0; /* without the panels' padding, which is not multiplied */
     for (const stage *s = l->stages; s < l->stages + l->stage_count; s++) weights += s->depth * s->outputs;
-    const double turn_cycles =
+    const double phase_cycles =
         (double)(weights / l->stage_count / l->stages->kernels->lanes) * (0.5 * (double)batch + 2);
     fs_status status = FS_OK;
     l->streamed = floats * (int64_t)sizeof(float) > fs_cache_bytes() / 2;
     if (!l->streamed || batch >= AMPLE_ROWS * fs_get_threads()) {
-        int threads = fs_threads_for(turn_cycles * (double)l->turns);
+        int threads = fs_threads_for(phase_cycles * (double)l->phases);
         if (threads > 2 && threads < batch && batch < 2 * threads) /* some take two sequences anyway */
             threads = (int)fs_ceil_div(batch, 2);
         const int64_t parts = fs_max(fs_ceil_div(batch, MOST_ROWS), fs_fewest_tasks(threads));
         l->row_parts = fs_min(fs_round_up(parts, threads), batch);
-        status = fs_parallel(run_sequences, l, l->row_parts, threads, PRODUCT_BYTES);
+        status = fs_parallel(run_sequences, l, l->row_parts, threads, RESULT_BYTES);
     } else {
-        int threads = fs_threads_for(turn_cycles);
-        for (l->turn = 0; l->turn < l->turns && status == FS_OK; l->turn++) {
-            const int64_t panels = stage_of(l, l->turn)->panels;
+        int threads = fs_threads_for(phase_cycles);
+        for (l->phase = 0; l->phase < l->phases && status == FS_OK; l->phase++) {
+            const int64_t panels = stage_of(l, l->phase)->panels;
             l->row_parts = fs_max(fs_ceil_div(batch, MOST_ROWS), fs_min(fs_ceil_div(fs_fewest_tasks(threads), panels),
                                                                         fs_ceil_div(batch, FS_TILE_ROWS)));
-            round_input(l, l->turn, 0, batch);
-            status = fs_parallel(run_panel, l, panels * l->row_parts, threads, PRODUCT_BYTES);
+            round_input(l, l->phase, 0, batch);
+            status = fs_parallel(run_panel, l, panels * l->row_parts, threads, RESULT_BYTES);
         }
     }
     return status;
@@ -329,7 +331,7 @@ static fs_status run_loop(loop *l, fs_range_task pack) {
         packed = pack_stage(s, pack, for_pairs);
         floats += packed_floats(s);
     }
-    const fs_status status = packed ? run_turns(l, floats) : FS_NO_MEMORY;
+    const fs_status status = packed ? run_phases(l, floats) : FS_NO_MEMORY;
     fs_free(l->pairs.data);
     for (int i = 0; i < l->stage_count; i++) fs_free(l->stages[i].packed);
     return status;
@@ -338,9 +340,9 @@ static fs_status run_loop(loop *l, fs_range_task pack) {
 /* ---- One step forward, as in decoding: panels that are used once do not repay their packing ---- */
 
 static void finish_rows(const void *job, int64_t first, int64_t end) {
-    static float nothing[FS_PANEL]; /* the product is already in the gates */
+    static float nothing[FS_PANEL]; /* h Wh is already in the gates */
     const loop *l = job;
-    const stage *s = stage_of(l, l->turn);
+    const stage *s = stage_of(l, l->phase);
     for (int64_t row = first; row < end; row++)
         for (int64_t panel = 0; panel < s->panels; panel++) {
             const fs_cell_step step = forward_step(l, s, 0, panel, row, 1, (fs_rows){nothing, 0});
@@ -350,18 +352,18 @@ static void finish_rows(const void *job, int64_t first, int64_t end) {
 
 static fs_status run_one_step(loop *l) {
     const fs_recurrence *r = l->recurrence;
-    for (l->turn = 0; l->turn < l->stage_count; l->turn++) {
-        const stage *s = stage_of(l, l->turn);
-        const fs_product product = {.rows = r->batch,
-                                    .cols = s->gates * r->width,
-                                    .depth = r->width,
-                                    .a = fs_as_matrix(forward_input(l, l->turn)),
-                                    .b = s->weights,
-                                    .c = {r->gates + s->first_column, l->gate_columns},
-                                    .alpha = 1,
-                                    .accumulate = true};
-        if (!l->from_zero && fs_matmul(&product) != FS_OK) return FS_NO_MEMORY;
-        fs_parallel_ranges(finish_rows, l, r->batch, 30.0 * (double)(product.cols / s->kernels->lanes));
+    for (l->phase = 0; l->phase < l->stage_count; l->phase++) {
+        const stage *s = stage_of(l, l->phase);
+        const fs_matmul_args matmul = {.rows = r->batch,
+                                       .cols = s->gates * r->width,
+                                       .depth = r->width,
+                                       .a = fs_as_matrix(forward_input(l, l->phase)),
+                                       .b = s->weights,
+                                       .c = {r->gates + s->first_column, l->gate_columns},
+                                       .alpha = 1,
+                                       .accumulate = true};
+        if (!l->from_zero && fs_matmul(&matmul) != FS_OK) return FS_NO_MEMORY;
+        fs_parallel_ranges(finish_rows, l, r->batch, 30.0 * (double)(matmul.cols / s->kernels->lanes));
     }
     return FS_OK;
 }
@@ -385,8 +387,8 @@ fs_status fs_recurrence_forward(const fs_recurrence *r, fs_state first, float *h
     if (T == 0) return FS_OK;
 
     loop l = describe_loop(r, false);
-    l.input = forward_input, l.advance = turn_forward;
-    l.turns = T * l.stage_count, l.hs = hs, l.end = last, l.from_zero = !first.h;
+    l.input = forward_input, l.advance = phase_forward;
+    l.phases = T * l.stage_count, l.hs = hs, l.end = last, l.from_zero = !first.h;
     return T == 1 ? run_one_step(&l) : run_loop(&l, pack_forward);
 }
 
@@ -398,8 +400,8 @@ fs_status fs_recurrence_backward(const fs_recurrence *r, const float *dhs, const
     if (r->steps == 0) return FS_OK;
 
     loop l = describe_loop(r, true);
-    l.input = backward_input, l.advance = turn_backward;
-    l.turns = r->steps * l.stage_count + 1, l.hs = (float *)dhs, l.end = dfirst;
+    l.input = backward_input, l.advance = phase_backward;
+    l.phases = r->steps * l.stage_count + 1, l.hs = (float *)dhs, l.end = dfirst;
     l.dgates = dgates;
     return run_loop(&l, pack_backward);
 }

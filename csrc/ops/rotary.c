@@ -1,4 +1,4 @@
-/* Rotary positions, split by rows. */
+/* Rotary position embeddings (RoPE), split by rows. */
 #include "runtime/runtime.h"
 
 typedef struct {
@@ -11,7 +11,7 @@ static void rotate_range(const void *context, int64_t first, int64_t end) {
     const rotary_job *job = context;
     const fs_rotation *r = job->rotation;
     for (int64_t row = first; row < end; row++)
-        job->kernels->rotate_row(r, fs_at(r->turns, r->positions[row], 0), fs_at(job->x, row, 0),
+        job->kernels->rotate_row(r, fs_at(r->cos_sin, r->positions[row], 0), fs_at(job->x, row, 0),
                                  fs_at(job->out, row, 0));
 }
 

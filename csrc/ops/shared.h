@@ -1,4 +1,4 @@
-/* What one op lends to another. */
+/* Helpers that several ops share. */
 #ifndef FS_OPS_SHARED_H
 #define FS_OPS_SHARED_H
 
@@ -16,7 +16,7 @@ void fs_copy_to_rows(fs_rows to, fs_matrix from, int64_t rows, int64_t cols);
 
 /* ---- bfloat16; pairs.c has the layout ---- */
 
-/* The kernels for pairs, if they are in use and a product of this shape repays the rounding. Otherwise NULL. */
+/* Returns the bfloat16 kernels if they are in use and a matmul of this shape repays the rounding, or else NULL. */
 FS_INLINE const fs_kernels *fs_kernels_for_pairs(int64_t rows, int64_t cols, int64_t depth) {
     enum { SHORTEST_SIDE = 48 };
     return fs_min(fs_min(rows, cols), depth) >= SHORTEST_SIDE ? fs_paired_kernels() : NULL;
@@ -24,7 +24,7 @@ FS_INLINE const fs_kernels *fs_kernels_for_pairs(int64_t rows, int64_t cols, int
 
 FS_INLINE int64_t fs_paired_depth(int64_t depth) { return fs_ceil_div(depth, 2); }
 
-/* A new matrix for fs_free, made on the pool from x (rows, depth). Its data is NULL for lack of memory. */
+/* Pairs x (rows, depth) into a new matrix, on the pool. Free it with fs_free. Its data is NULL if memory ran out. */
 fs_matrix fs_paired(fs_matrix x, int64_t rows, int64_t depth);
 void fs_pair_along_rows(const fs_kernels *kernels, fs_rows to, fs_rows from, int64_t rows, int64_t depth);
 

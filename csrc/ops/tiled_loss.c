@@ -1,10 +1,10 @@
-/* The loss of x W + b for a narrow x, where moving the scores costs as much as computing them.
+/* The loss of x W + b for a narrow x, where moving the logits costs as much as computing them.
  *
  * Forward exponentiates each tile of classes against its own row maxima while the tile is in cache,
  * then works out the factor that makes it part of the whole softmax. Backward reads each tile once
- * and feeds both products from it. A task's tiles add into a dx of its own, and those are summed in
- * order, so the runs of tiles depend on the shape alone. Where the runs are too few for the threads, the
- * products go apart: a task has one tile's gradient of the weights, or one run's dx for some rows.
+ * and feeds both matmuls from it. A task's tiles add into a dx of its own, and those are summed in
+ * order, so the runs of tiles depend on the shape alone. If there are too few runs for the threads, the two matmuls are
+ * separated: a task computes one tile's gradient of the weights, or one run's dx for some rows.
  */
 #include <math.h>
 #include <string.h>
@@ -19,7 +19,7 @@ typedef struct {
     int64_t tiles;
 
     const float *bias;
-    float *sums, *spreads; /* (tiles, R): of the exps, and of max - score if smoothing needs it */
+    float *sums, *spreads; /* (tiles, R): of the exps, and of max - logit if smoothing needs it */
     double *losses;
 
     float weight;
@@ -37,7 +37,7 @@ static fs_rows tile_exps(const job *j, int64_t tile) {
     return (fs_rows){j->loss->exps + tile * j->loss->rows * TILE, TILE};
 }
 
-/* A tile of the weights, or of their gradient, if there is such a tile. */
+/* Queues a prefetch for a tile of the weights, or of their gradient, if there is such a tile. */
 static void enqueue_tile(fs_fetch_queue *queue, const job *j, fs_matrix x, int64_t tile) {
     if (tile == j->tiles || !x.data) return;
     x = fs_matrix_from(x, 0, tile * TILE);
@@ -45,12 +45,12 @@ static void enqueue_tile(fs_fetch_queue *queue, const job *j, fs_matrix x, int64
     else fs_enqueue(queue, (fs_rows){x.data, x.col}, 0, tile_cols(j, tile), j->loss->width);
 }
 
-static int threads_for(const job *j, int products) {
-    return fs_threads_for(products * (double)j->loss->rows * (double)j->loss->classes * (double)(j->loss->width + 16) /
+static int threads_for(const job *j, int matmuls) {
+    return fs_threads_for(matmuls * (double)j->loss->rows * (double)j->loss->classes * (double)(j->loss->width + 16) /
                           (double)(2 * j->kernels->lanes));
 }
 
-/* ---- Forward. Until finish_rows, `factors` holds the maxima and `losses` the labels' scores. ---- */
+/* ---- Forward. Until finish_rows, `factors` holds the maxima and `losses` the labels' logits. ---- */
 
 static void forward_tile(const void *context, int64_t tile, void *scratch) {
     const job *j = context;
@@ -131,14 +131,14 @@ static fs_rows task_dx(const job *j, int64_t task) {
     return task ? fs_rows_from(j->partial_dx, (task - 1) * j->loss->rows, 0) : j->dx;
 }
 
-/* dscores (rows, TILE) = weight * (softmax - target) */
-static void score_gradient(const job *j, int64_t tile, int64_t first, int64_t rows, fs_rows dscores) {
+/* dlogits (rows, TILE) = weight * (softmax - target) */
+static void logit_gradient(const job *j, int64_t tile, int64_t first, int64_t rows, fs_rows dlogits) {
     const fs_tiled_loss *loss = j->loss;
     const int64_t cols = tile_cols(j, tile);
     const float uniform = j->weight * loss->smoothing / (float)loss->classes;
     for (int64_t i = 0; i < rows; i++) {
         const int64_t row = first + i, label = loss->labels[row] - tile * TILE;
-        float *out = fs_at(dscores, i, 0);
+        float *out = fs_at(dlogits, i, 0);
         j->kernels->scale_and_shift(out, fs_at(tile_exps(j, tile), row, 0),
                                     j->weight * loss->factors[tile * loss->rows + row], -uniform, cols);
         if (label >= 0 && label < cols) out[label] -= j->weight * (1 - loss->smoothing);
@@ -161,30 +161,30 @@ static void deliver_dweights(const job *j, int64_t tile, fs_rows dweights, float
     if (target.col == 1) {
         deliver(j, (fs_rows){target.data, target.row}, dweights, D, cols);
     } else { /* a tied weight's gradient is Fortran-ordered */
-        const fs_rows turned = {scratch, padded_width(j)};
-        j->kernels->pack(turned, D, 0, fs_transposed(fs_as_matrix(dweights)), cols, D);
-        deliver(j, (fs_rows){target.data, target.col}, turned, cols, D);
+        const fs_rows swapped = {scratch, padded_width(j)};
+        j->kernels->pack(swapped, D, 0, fs_transposed(fs_as_matrix(dweights)), cols, D);
+        deliver(j, (fs_rows){target.data, target.col}, swapped, cols, D);
     }
 }
 
 enum { FOR_WEIGHTS = 1, FOR_X = 2 };
 
 typedef struct {
-    int products;
+    int matmuls;
     int64_t first_row, end_row; /* all of them, for the weights */
     fs_rows dx;
 } share;
 
 static void backward_tile(const job *j, int64_t tile, share own, bool dx_started, float *scratch) {
     const fs_tiled_loss *loss = j->loss;
-    int products = own.products;
+    int matmuls = own.matmuls;
     const int64_t D = loss->width, cols = tile_cols(j, tile), strip = j->kernels->strip_width;
-    const fs_rows dscores = {scratch, TILE}, dweights = fs_rows_from(dscores, BACKWARD_ROWS, 0);
+    const fs_rows dlogits = {scratch, TILE}, dweights = fs_rows_from(dlogits, BACKWARD_ROWS, 0);
     const fs_rows packed = {fs_at(dweights, D + 1, 0), strip};
     const int64_t first_wanted = j->dweights.data ? 0 : D, end_wanted = j->dbias ? D + 1 : D; /* rows of dweights */
     const fs_rows wanted = fs_rows_from(dweights, first_wanted, 0);
-    if (first_wanted == end_wanted) products &= FOR_X;
-    if (products & FOR_X)
+    if (first_wanted == end_wanted) matmuls &= FOR_X;
+    if (matmuls & FOR_X)
         j->kernels->pack(packed, strip, strip * cols, fs_transposed(fs_matrix_from(loss->weights, 0, tile * TILE)),
                          cols, D);
 
@@ -195,17 +195,17 @@ static void backward_tile(const job *j, int64_t tile, share own, bool dx_started
         const int64_t next_row = first + rows < own.end_row ? first + rows : loss->rows + own.first_row; /* next tile */
         fs_enqueue(&queue, tile_exps(j, tile), next_row, fs_min(BACKWARD_ROWS, loss->rows), TILE);
         if (first + rows == own.end_row) {
-            if (products & FOR_WEIGHTS) enqueue_tile(&queue, j, j->dweights, tile);
-            if (products & FOR_X) enqueue_tile(&queue, j, loss->weights, tile + 1);
+            if (matmuls & FOR_WEIGHTS) enqueue_tile(&queue, j, j->dweights, tile);
+            if (matmuls & FOR_X) enqueue_tile(&queue, j, loss->weights, tile + 1);
         }
         const fs_rows dx_rows = fs_rows_from(own.dx, first, 0);
-        score_gradient(j, tile, first, rows, dscores);
+        logit_gradient(j, tile, first, rows, dlogits);
         const fs_block into_weights = {
             .rows = end_wanted - first_wanted,
             .cols = cols,
             .depth = rows,
             .a = fs_as_matrix(fs_rows_from(j->x_transposed, first_wanted, first)),
-            .b = dscores,
+            .b = dlogits,
             .b_strip = strip,
             .c = wanted,
             .alpha = 1,
@@ -216,7 +216,7 @@ static void backward_tile(const job *j, int64_t tile, share own, bool dx_started
             .rows = rows,
             .cols = D,
             .depth = cols,
-            .a = fs_as_matrix(dscores),
+            .a = fs_as_matrix(dlogits),
             .b = packed,
             .b_strip = strip * cols,
             .c = dx_rows,
@@ -225,10 +225,10 @@ static void backward_tile(const job *j, int64_t tile, share own, bool dx_started
             .cold = true,
             .queue = &queue,
         };
-        if (products & FOR_WEIGHTS) j->kernels->multiply(&into_weights);
-        if (products & FOR_X) j->kernels->multiply(&into_x);
+        if (matmuls & FOR_WEIGHTS) j->kernels->multiply(&into_weights);
+        if (matmuls & FOR_X) j->kernels->multiply(&into_x);
     }
-    if (products & FOR_WEIGHTS) deliver_dweights(j, tile, dweights, packed.data);
+    if (matmuls & FOR_WEIGHTS) deliver_dweights(j, tile, dweights, packed.data);
 }
 
 static void backward_run(const job *j, int64_t task, share own, float *scratch) {

@@ -18,7 +18,7 @@ typedef struct {
 
 static int64_t rows_in_chunk(const fs_weight *w) { return fs_max(CHUNK / fs_max(w->width, 1), 1); }
 
-/* Gives each weight its first_chunk -> how many there are in all */
+/* Sets each weight's first_chunk, and returns the total number of chunks. */
 static int64_t number_chunks(fs_weight *weights, int64_t count) {
     int64_t chunks = 0;
     for (fs_weight *w = weights; w < weights + count; w++) {
@@ -44,14 +44,14 @@ static void step(const fs_kernels *k, const fs_weight *w, int64_t at, int64_t co
     const fs_rule *r = &w->rule;
     float *param = w->param + at;
     if (r->kind != FS_ADAM && r->kept != 1) k->scale_and_shift(param, param, r->kept, 0, count);
-    if (r->kind == FS_DESCENT) k->add_scaled(param, w->grad + at, -r->rate, count);
+    if (r->kind == FS_DESCENT) k->add_scaled(param, w->grad + at, -r->lr, count);
     if (r->kind == FS_MOMENTUM)
-        k->momentum_step(&(fs_momentum){r->rate, r->first, r->second, r->third}, param, w->grad + at, w->mean + at,
+        k->momentum_step(&(fs_momentum){r->lr, r->first, r->second, r->third}, param, w->grad + at, w->mean + at,
                          count);
     if (r->kind == FS_RMS)
-        k->rms_step(&(fs_rms){r->rate, r->first, r->second, r->third}, param, w->grad + at, w->mean + at, count);
+        k->rms_step(&(fs_rms){r->lr, r->first, r->second, r->third}, param, w->grad + at, w->mean + at, count);
     if (r->kind == FS_ADAM)
-        k->adam_step(&(fs_adam){r->rate, r->first, r->second, r->third, r->kept}, param, w->grad + at, w->mean + at,
+        k->adam_step(&(fs_adam){r->lr, r->first, r->second, r->third, r->kept}, param, w->grad + at, w->mean + at,
                      w->square + at, count);
 }
 
@@ -91,7 +91,7 @@ static int by_address(const void *x, const void *y) {
     return (a->first > b->first) - (a->first < b->first);
 }
 
-/* As when a tied weight is listed twice. */
+/* Params can overlap, as when a tied weight is listed twice. */
 static bool may_overlap(const fs_weight *weights, int64_t count) {
     extent *extents = fs_alloc((size_t)count * sizeof *extents);
     if (!extents) return true;
@@ -120,7 +120,7 @@ static void sum_squares_range(const void *context, int64_t first, int64_t end) {
         const int64_t at = (chunk - w->first_chunk) * CHUNK, count = fs_min(CHUNK, w->count - at);
         const float *x = w->param + at;
         double sum = job->kernels->sum_squares(x, count);
-        if (isinf(sum)) { /* too large for float32, which is just when clipping matters */
+        if (isinf(sum)) { /* too large for float32, which is exactly when clipping matters */
             sum = 0;
             for (int64_t i = 0; i < count; i++) sum += (double)x[i] * x[i];
         }

@@ -48,7 +48,7 @@
 #define FS_NO_UNROLL_HINT
 #endif
 #define FS_UNROLLED(i, count) FS_UNROLL_HINT for (int i = 0; i < (count); i++)
-/* The same for a loop that should become vectors, which GCC would unroll first. */
+/* The same for a loop that should be vectorised, which GCC would unroll first. */
 #define FS_NOT_UNROLLED(i, count) FS_NO_UNROLL_HINT for (int i = 0; i < (count); i++)
 
 enum { FS_LINE_BYTES = 64, FS_LINE_FLOATS = 16 };
@@ -58,7 +58,7 @@ FS_INLINE int64_t fs_max(int64_t a, int64_t b) { return a > b ? a : b; }
 FS_INLINE int64_t fs_ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 FS_INLINE int64_t fs_round_up(int64_t a, int64_t b) { return fs_ceil_div(a, b) * b; }
 
-/* Where part `index` starts when `total` items are cut into `parts` nearly equal runs. */
+/* Returns where part `index` starts when `total` items are cut into `parts` nearly equal runs. */
 FS_INLINE int64_t fs_part_start(int64_t total, int64_t parts, int64_t index) {
     return index * (total / parts) + fs_min(index, total % parts);
 }

@@ -1,4 +1,4 @@
-/* Finds what the processor and the operating system support, and picks a kernel table. */
+/* Finds what the processor and the operating system support, and picks a dispatch table of kernels. */
 #include "runtime/platform.h"
 
 #include "runtime/runtime.h"
@@ -18,14 +18,14 @@ static void add_bf16_to_last(void (*multiply)(const fs_block *block)) {
     fs_kernels *kernels = &paired[usable_count - 1];
     *kernels = *usable[usable_count - 1];
     kernels->multiply = multiply;
-    kernels->multiply_by_dots = kernels->multiply_by_rows = NULL; /* so few rows are never paired */
+    kernels->multiply_by_dots = kernels->multiply_by_rows = NULL; /* matmuls with so few rows never use bf16 */
     kernels->one = 0x1.007fp0f;                                   /* whose two halves are each a bfloat16 one */
 }
 
 void fs_use_avx2_vnni(fs_kernels *), fs_use_avx512_vnni(fs_kernels *), fs_use_neon_dotprod(fs_kernels *);
 
 #if FS_AVX512_VNNI || FS_NEON_DOTPROD
-static void add_byte_products_to_last(void (*use)(fs_kernels *)) {
+static void add_byte_matmul_to_last(void (*use)(fs_kernels *)) {
     static fs_kernels with_bytes[3];
     fs_kernels *kernels = &with_bytes[usable_count - 1];
     *kernels = *usable[usable_count - 1];
@@ -88,18 +88,18 @@ static void detect(void) {
     usable[usable_count++] = &fs_avx2_kernels;
 #if FS_AVX_VNNI
     enum { AVX_VNNI = 1 << 4 }; /* leaf 7, subleaf 1 */
-    if (cpuid(7, 0, EAX) >= 1 && has_all(cpuid(7, 1, EAX), AVX_VNNI)) add_byte_products_to_last(fs_use_avx2_vnni);
+    if (cpuid(7, 0, EAX) >= 1 && has_all(cpuid(7, 1, EAX), AVX_VNNI)) add_byte_matmul_to_last(fs_use_avx2_vnni);
 #endif
     if (!has_all(features, AVX512F | AVX512DQ | AVX512BW | AVX512VL) || !has_all(saved_registers(), ZMM_STATE)) return;
     usable[usable_count++] = &fs_avx512_kernels;
 #if FS_AVX512_VNNI
     enum { AVX512_VNNI = 1 << 11 }; /* leaf 7 */
-    if (has_all(cpuid(7, 0, ECX), AVX512_VNNI)) add_byte_products_to_last(fs_use_avx512_vnni);
+    if (has_all(cpuid(7, 0, ECX), AVX512_VNNI)) add_byte_matmul_to_last(fs_use_avx512_vnni);
 #endif
 #if FS_AVX512_BF16
     enum { AVX512_BF16 = 1 << 5 }; /* leaf 7, subleaf 1 */
-    /* Zen does a dot product of pairs as quickly as a multiply-add. Intel's is reported to take twice as long or more,
-     * which leaves only the cost of rounding. */
+    /* AMD's Zen does a dot product of pairs as quickly as a multiply-add. Intel's is reported to take twice as long or
+     * more, which leaves only the cost of rounding. */
     const bool is_amd = cpuid(0, 0, EBX) == 0x68747541; /* "Auth" */
     if (is_amd && cpuid(7, 0, EAX) >= 1 && has_all(cpuid(7, 1, EAX), AVX512_BF16))
         add_bf16_to_last(fs_avx512_multiply_pairs);
@@ -115,10 +115,10 @@ static void detect(void) {
 static void detect(void) {
     usable[usable_count++] = &fs_neon_kernels; /* part of every AArch64 */
 #if defined(__ARM_FEATURE_DOTPROD)
-    add_byte_products_to_last(fs_use_neon_dotprod); /* the whole build assumes it, as on a Mac */
+    add_byte_matmul_to_last(fs_use_neon_dotprod); /* the whole build assumes it, as on a Mac */
 #elif FS_NEON_DOTPROD
     enum { DOTPROD = 1 << 20 };
-    if (getauxval(AT_HWCAP) & DOTPROD) add_byte_products_to_last(fs_use_neon_dotprod);
+    if (getauxval(AT_HWCAP) & DOTPROD) add_byte_matmul_to_last(fs_use_neon_dotprod);
 #endif
 }
 

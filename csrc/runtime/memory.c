@@ -1,7 +1,7 @@
 /* Recycled memory for outputs and scratch.
  *
- * Fresh pages cost a fault and a clearing each, which is more than most kernels spend filling
- * them. Training asks for the same sizes on every step, so freed blocks wait here, newest last.
+ * Each fresh page costs a page fault and zeroing, which takes longer than most kernels spend filling it. Training asks
+ * for the same sizes on every step, so freed blocks are kept here, newest last.
  */
 #include "runtime/platform.h"
 
@@ -9,7 +9,7 @@
 
 #include "runtime/runtime.h"
 
-/* AddressSanitizer would take a block's slack, and a block that waits here, for memory in use. */
+/* AddressSanitizer would otherwise treat a block's slack, and an idle block, as memory in use. */
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/asan_interface.h>
 #else
@@ -21,7 +21,7 @@ enum { IDLE_SLOTS = 256, SIZES_PER_DOUBLING = 8, SMALLEST_STEP = 4096 };
 
 /* The cache line before each block. */
 typedef struct {
-    _Alignas(FS_LINE_BYTES) size_t bytes; /* the header's included */
+    _Alignas(FS_LINE_BYTES) size_t bytes; /* including the header */
 } header;
 
 static os_lock lock;
@@ -52,7 +52,7 @@ static void release(header *block) {
     os_deallocate(block, block->bytes);
 }
 
-/* The slot of the smallest block that is large enough and wastes little, the newest of equals; or -1. */
+/* Returns the slot of the smallest block that is large enough and wastes little (the newest, in a tie), or -1. */
 static int best_fit(size_t bytes) {
     int best = -1;
     size_t too_large = bytes + bytes / 2;
@@ -104,5 +104,5 @@ static void drop_lock(void) { os_release(&lock); }
 
 void fs_memory_init(void) {
     os_lock_init(&lock);
-    os_on_fork(hold_lock, drop_lock, drop_lock); /* a child must not inherit half an update */
+    os_on_fork(hold_lock, drop_lock, drop_lock); /* a child must not inherit a half-finished update */
 }

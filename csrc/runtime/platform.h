@@ -38,10 +38,10 @@ static inline int os_current_core(void) { return -1; }
 static inline void os_leave_core(int core) { (void)core; }
 
 static inline int64_t os_nanoseconds(void) {
-    LARGE_INTEGER ticks, rate;
+    LARGE_INTEGER ticks, lr;
     QueryPerformanceCounter(&ticks);
-    QueryPerformanceFrequency(&rate);
-    return (int64_t)(1e9 * (double)ticks.QuadPart / (double)rate.QuadPart);
+    QueryPerformanceFrequency(&lr);
+    return (int64_t)(1e9 * (double)ticks.QuadPart / (double)lr.QuadPart);
 }
 
 static inline void os_on_fork(void (*before)(void), void (*parent)(void), void (*child)(void)) {
@@ -123,7 +123,7 @@ static inline void os_on_fork(void (*before)(void), void (*parent)(void), void (
 }
 
 /* Large blocks are mapped, so that freeing returns them to the system, and ask for huge pages:
- * a product walks down matrix columns, one small page a row. */
+ * a matmul walks down matrix columns, touching one small page per row. */
 enum { OS_MAPPED_BYTES = 1 << 20, OS_HUGE_PAGE = 2 << 20, OS_LARGEST_SMALL_PAGE = 64 << 10 };
 
 static inline size_t os_mapped_size(size_t bytes) {

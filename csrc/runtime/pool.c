@@ -1,12 +1,11 @@
 /* The thread pool.
  *
- * The caller sits in seat 0 and invites a worker to each further seat. Every seat owns a run of
- * the tasks, so that repeated jobs find their data in the same core's cache, and a thread that
- * finishes its run takes from the others' counters. When none is left the caller withdraws the
- * invitations that were not taken up, so it never waits for a worker that has not started.
+ * Each thread of a job has a seat. The caller takes seat 0 and invites a worker to each further seat. Every seat owns a
+ * run of the tasks, so that repeated jobs find their data in the same core's cache, and a thread that finishes its run
+ * steals tasks from the others. When no task is left, the caller withdraws the invitations that were not accepted, so
+ * it never waits for a worker that has not started.
  *
- * Waking a sleeper is a call to the system, so that is shared out: whoever starts in seat i wakes
- * those in seats 2i + 1 and 2i + 2.
+ * Waking a thread takes a system call, so the threads share that work: seat i wakes seats 2i + 1 and 2i + 2.
  */
 #include "runtime/platform.h"
 
@@ -14,10 +13,10 @@
 #include "simd/control.h"
 
 enum {
-    /* Enough to span the Python between two kernels, without holding a core that another library's
-     * threads want. That Python is slower when a large model has emptied the caches, so a worker
-     * whose last wait was short allows for it. The caller has nothing else to do, so it outlasts an
-     * ordinary task. */
+    /* A worker spins long enough to span the Python code between two kernels, without holding a core that another
+     * library's threads want. That code is slower when a large model has emptied the caches, so a worker whose last
+     * wait was short spins longer. The caller has nothing else to do, so it spins for longer than an ordinary task
+     * takes. */
     WORKER_SPIN_MICROSECONDS = 60,
     HOPEFUL_SPIN_MICROSECONDS = 250,
     CALLER_SPIN_MICROSECONDS = 400,
@@ -44,7 +43,7 @@ typedef struct {
 static seat seats[FS_MAX_THREADS];
 static atomic_count thread_limit = 1;
 
-/* Whoever swaps `taken` to 1 owns the rest. Other callers run their jobs alone. */
+/* The thread that swaps `taken` to 1 owns the other fields. Other callers run their jobs single-threaded. */
 static struct {
     atomic_count taken, callers_core;
     int workers;
@@ -59,7 +58,7 @@ static void run_tasks(int own) {
     void *scratch = pool.scratch ? pool.scratch + own * pool.scratch_bytes : NULL;
     for (int i = 0; i < pool.threads; i++) {
         seat *from = &seats[(own + i) % pool.threads];
-        if (count_load(&from->next_task) >= from->end_task) continue; /* which leaves its cache line shared */
+        if (count_load(&from->next_task) >= from->end_task) continue; /* only reading keeps the cache line shared */
         for (int64_t index; (index = count_take(&from->next_task)) < from->end_task;)
             pool.task(pool.job, index, scratch);
     }
@@ -82,7 +81,7 @@ static void await_state(seat *s, int64_t state, sleeper *self, int64_t spin_micr
     os_release(&self->lock);
 }
 
-/* After the state that it awaits has been stored. */
+/* Call this after storing the state that the other thread is waiting for. */
 static void wake(sleeper *other) {
     if (!count_load(&other->asleep)) return;
     /* Passing through the lock ensures that the other thread has reached its wait. */
@@ -103,10 +102,10 @@ static OS_THREAD(work, argument) {
         const int64_t began = os_microseconds();
         await_state(s, INVITED, &s->worker, hopeful ? HOPEFUL_SPIN_MICROSECONDS : WORKER_SPIN_MICROSECONDS);
         hopeful = os_microseconds() - began < HOPEFUL_SPIN_MICROSECONDS;
-        /* When a BLAS thread spins on every other core, the scheduler wakes this one on the caller's. */
+        /* When a BLAS thread spins on every other core, the scheduler wakes this one on the caller's core. */
         int core = os_current_core();
         if (core == count_load(&pool.callers_core)) os_leave_core(core);
-        if (!count_swap(&s->state, INVITED, WORKING)) continue; /* withdrawn: spin for the next one */
+        if (!count_swap(&s->state, INVITED, WORKING)) continue; /* withdrawn, so wait for the next invitation */
         join_in((int)(s - seats));
         count_store(&s->state, IDLE);
         wake(&s->caller);

@@ -1,9 +1,9 @@
-/* What the ops need from the runtime: the kernel table and the thread pool. */
+/* What the ops need from the runtime: the dispatch table of kernels and the thread pool. */
 #ifndef FS_RUNTIME_H
 #define FS_RUNTIME_H
 
 #include "fastseq.h"
-#include "kernels/table.h"
+#include "kernels/dispatch.h"
 #include "runtime/compiler.h"
 
 const fs_kernels *fs_current_kernels(void);
@@ -11,14 +11,14 @@ const fs_kernels *fs_current_kernels(void);
 /* The same, but `multiply` takes pairs of bfloat16. NULL unless those are in use. */
 const fs_kernels *fs_paired_kernels(void);
 
-/* One core's share of the level 2 cache. It may steer how work is cut, never the order of a sum. */
+/* One core's share of the level 2 cache. It may affect how work is split, but never the order of a sum. */
 int64_t fs_cache_bytes(void);
 
-/* How many threads are worth using on a job that would take one thread about `cycles`. */
+/* Returns how many threads are worth using on a job that would take one thread about `cycles`. */
 int fs_threads_for(double cycles);
 
-/* The fewest tasks to cut a job into. Two equal halves suit two threads. Among more, one is soon late or slow, and the
- * others need something left to take over. */
+/* Returns the fewest tasks to split a job into. Two equal halves suit two threads. With more threads, one is often late
+ * or slow, and the others need spare tasks to steal. */
 FS_INLINE int64_t fs_fewest_tasks(int threads) { return threads > 2 ? 2 * threads : threads; }
 
 /* Runs task(job, index, scratch) for each index below count, on up to `threads` threads, with
@@ -31,7 +31,7 @@ fs_status fs_parallel(fs_task task, const void *job, int64_t count, int threads,
 typedef void (*fs_range_task)(const void *job, int64_t first, int64_t end);
 void fs_parallel_ranges(fs_range_task task, const void *job, int64_t count, double item_cycles);
 
-/* trace.c, for the pool. `kind` tells one function's jobs from another's. */
+/* trace.c provides these for the pool. `kind` tells one function's jobs from another's. */
 bool fs_is_tracing(void);
 void fs_trace_estimate(double cycles);
 void fs_trace_job(fs_task task, const void *job, int64_t count, int threads, void *scratch, uintptr_t kind);

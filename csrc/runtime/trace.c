@@ -1,4 +1,4 @@
-/* For the benchmarks and tests that ask how work is cut. While a trace is on, every job runs on the caller alone. */
+/* Shows benchmarks and tests how work is split. While a trace is on, every job runs on the calling thread. */
 #include "runtime/platform.h"
 
 #include "runtime/runtime.h"

@@ -1,4 +1,4 @@
-/* The vocabulary of scalar.h for AVX2 with FMA. */
+/* The SIMD primitives of scalar.h for AVX2 with FMA. */
 #include <immintrin.h>
 
 #include "runtime/compiler.h"
@@ -7,7 +7,7 @@ enum { LANES = 8, TILE_VECTORS = 2, TILE_ROWS = 6 };
 
 typedef __m256 vec;
 typedef __m256i uvec;
-typedef __m256 lane_mask; /* the sign bits count */
+typedef __m256 lane_mask; /* only the sign bits matter */
 
 FS_INLINE uvec u_set(uint32_t x) { return _mm256_set1_epi32((int)x); }
 FS_INLINE uvec u_load(const uint32_t *p) { return _mm256_loadu_si256((const uvec *)p); }
@@ -87,7 +87,7 @@ FS_INLINE vec v_from_integers(uvec x) { return _mm256_cvtepi32_ps(x); }
 FS_INLINE uvec u_even_bytes(uvec x) { return _mm256_srai_epi16(_mm256_slli_epi16(x, 8), 8); }
 FS_INLINE uvec u_odd_bytes(uvec x) { return _mm256_srai_epi16(x, 8); }
 FS_INLINE uvec u_dot_halves(uvec a, uvec b, uvec c) {
-#ifdef __GNUC__ /* which would put off the additions, or copy each sum, and run out of registers */
+#ifdef __GNUC__ /* GCC would otherwise delay the additions, or copy each sum, and run out of registers */
     __asm__("vpaddd %1, %0, %0" : "+x"(c) : "x"(_mm256_madd_epi16(a, b)));
     return c;
 #else

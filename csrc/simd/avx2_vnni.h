@@ -1,4 +1,4 @@
-/* The word of avx512_vnni.h for AVX-VNNI. */
+/* The primitive of avx512_vnni.h for AVX-VNNI. */
 #include "simd/avx2.h"
 
 enum { BYTE_BIAS = 128 };

@@ -1,4 +1,4 @@
-/* The vocabulary of scalar.h for AVX-512. */
+/* The SIMD primitives of scalar.h for AVX-512. */
 #include <immintrin.h>
 
 #include "runtime/compiler.h"

@@ -29,7 +29,7 @@ FS_INLINE void prefetch_later(uintptr_t address) { __prefetch((const void *)addr
 
 enum {
     STREAM_AHEAD = 512, /* floats to prefetch ahead: the hardware stops at each page */
-    SPARSE_FETCH = 64,  /* floats between prefetches that only have to set the hardware going */
+    SPARSE_FETCH = 64,  /* floats between prefetches that only start the hardware prefetcher */
 };
 
 typedef uint64_t float_mode;

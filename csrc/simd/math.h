@@ -1,4 +1,4 @@
-/* Tails and elementary functions, written once over the vocabulary. Errors were measured against
+/* Loop tails and elementary functions, written once with the SIMD primitives. Errors were measured against
  * float64. NaN passes through. */
 
 /* Runs a body for each vector of a row, with `i` its start and `left` its length. The body is written

@@ -1,10 +1,9 @@
-/* The vocabulary of scalar.h for AArch64 NEON. */
+/* The SIMD primitives of scalar.h for AArch64 NEON. */
 #include <arm_neon.h>
 
 #include "runtime/compiler.h"
 
-/* Arm has no broadcast from memory in a multiply-add, so each row needs a register: six rows would want 34 of the 32.
- */
+/* Arm's multiply-add cannot broadcast from memory, so each row needs a register. Six rows would need 34 of the 32. */
 enum { LANES = 4, TILE_VECTORS = 4, TILE_ROWS = 5 };
 
 typedef float32x4_t vec;

@@ -1,4 +1,4 @@
-/* The word of avx512_vnni.h for Arm's dotprod, whose bytes are all signed. */
+/* The primitive of avx512_vnni.h for Arm's dotprod, whose bytes are all signed. */
 #include "simd/neon.h"
 
 enum { BYTE_BIAS = 0 };

@@ -1,11 +1,11 @@
-/* The vector vocabulary with one lane. This file defines what each word means. */
+/* The SIMD primitives with one lane. This file defines what each primitive means. */
 #include <math.h>
 #include <stdbool.h>
 #include <string.h>
 
 #include "runtime/compiler.h"
 
-enum { LANES = 1, TILE_VECTORS = 2, TILE_ROWS = 6 }; /* the last two are the product's register tile */
+enum { LANES = 1, TILE_VECTORS = 2, TILE_ROWS = 6 }; /* the last two are the matmul's register tile */
 #define HAS_ONE_LANE
 
 typedef float vec;
@@ -62,7 +62,7 @@ FS_INLINE vec v_from_bits(uvec bits) {
 /* The float whose exponent field is the low bits of x's mantissa. */
 FS_INLINE vec v_mantissa_to_exponent(vec x) { return v_from_bits(u_bits_of(x) << 23); }
 
-/* Each lane of a and b holds two bfloat16. Adds both products to c. Only some instruction sets have this word. */
+/* Each lane of a and b holds two bfloat16. Adds both products to c. Only some instruction sets have this primitive. */
 FS_INLINE vec v_dot_pairs(vec a, vec b, vec c) {
     const uvec x = u_bits_of(a), y = u_bits_of(b);
     return c + v_from_bits(x & 0xffff0000) * v_from_bits(y & 0xffff0000) + v_from_bits(x << 16) * v_from_bits(y << 16);

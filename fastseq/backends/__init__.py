@@ -1,4 +1,4 @@
-"""Chooses who runs an op: the compiled kernels for float32, on the host or a GPU, else the reference."""
+"""Chooses the backend for an op: the compiled CPU or GPU kernels for float32, and otherwise the reference."""
 
 import importlib
 import os
@@ -13,6 +13,7 @@ import numpy as np
 from fastseq.backends import cpu, doubles, reference
 from fastseq.backends.contract import Array, Backend
 from fastseq.backends.cpu import _fastseq_kernels as kernels
+from fastseq.backends.devices import ON_HOST
 from fastseq.backends.reference import sampling
 from fastseq.environment import bad_variable
 
@@ -21,7 +22,7 @@ if _choice not in ("", "reference"):
     raise bad_variable(f"FASTSEQ_BACKEND={_choice!r} is not a backend; set it to 'reference', or unset it")
 _reference_only = _choice == "reference"
 
-# These modules gather their ops as they load, so it is a test, not the type checker, that holds them to the contract.
+# These modules collect their ops at import, so a test checks them against the contract. The type checker cannot.
 _reference = cast(Backend, reference)
 _cpu = cast(Backend, cpu)
 _doubles = cast(Backend, doubles)
@@ -33,7 +34,7 @@ def _cuda() -> Any:
 
 
 def cuda_for(x: Any) -> Any:
-    """The CUDA backend. Its kernels run on the current GPU, so x has to be there."""
+    """Returns the CUDA backend. Its kernels run on the current GPU, so x must be on that GPU."""
     if (own := x.device.id) != (current := sys.modules["cupy"].cuda.runtime.getDevice()):
         raise ValueError(f"an array is on cuda:{own}, but cuda:{current} is current; use cupy.cuda.Device({own})")
     return _cuda()
@@ -44,12 +45,16 @@ def backend_for(x: Array) -> Backend:
     if _reference_only:
         return _reference
     if kind is np.float32:
-        return _cpu if isinstance(x, np.ndarray) else cuda_for(x)
+        return _cpu if isinstance(x, ON_HOST) else cuda_for(x)
     return _doubles if kind is np.float64 and type(x) is np.ndarray else _reference
 
 
+def runs_on_cpu_kernels(x: Array) -> bool:
+    return backend_for(x) is _cpu
+
+
 def shared_backend(arrays: Sequence[Array]) -> Backend | None:
-    """None unless there are some, and one backend runs them all."""
+    """Returns the backend that runs all the arrays, or None if there are no arrays or their backends differ."""
     if not arrays:
         return None
     first = arrays[0]
@@ -61,14 +66,14 @@ def shared_backend(arrays: Sequence[Array]) -> Backend | None:
 
 
 def start_apart(arrays: Sequence[Array]) -> bool:
-    """Whether they are plain arrays of the host, of which no two begin at one address."""
+    """Returns whether all are plain NumPy arrays and no two of them start at the same address."""
     return kernels.start_apart(arrays)
 
 
-def distinct_draws(points: Array, shares: Array, choices: Array, avoided: Array, sample: Array) -> bool:
-    """It is no op of the contract, since it runs on the host whatever the model's device and float type."""
+def distinct_draws(uniforms: Array, thresholds: Array, choices: Array, avoided: Array, sample: Array) -> bool:
+    """Samples distinct ids. This is not in the contract, since it runs on the CPU for any device and float type."""
     runner = sampling if _reference_only else kernels
-    return runner.distinct_draws(points, shares, choices, avoided, sample)
+    return runner.distinct_draws(uniforms, thresholds, choices, avoided, sample)
 
 
 def reference_only() -> bool:
@@ -77,7 +82,7 @@ def reference_only() -> bool:
 
 @contextmanager
 def using_reference(enabled: bool = True) -> Iterator[None]:
-    """Overrides FASTSEQ_BACKEND for a while, in every thread. For comparisons."""
+    """Temporarily overrides FASTSEQ_BACKEND in every thread, so that backends can be compared."""
     global _reference_only
     previous, _reference_only = _reference_only, enabled
     try:

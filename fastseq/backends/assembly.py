@@ -1,4 +1,4 @@
-"""Puts a backend together from the modules of its package, so that nobody keeps a list of its ops."""
+"""Assembles a backend from the modules of its package, so that it needs no list of its ops."""
 
 import importlib
 import pkgutil
@@ -12,7 +12,7 @@ Op = Callable[..., Any]
 
 
 def own_ops(package: str) -> dict[str, Op]:
-    """The functions that the package's modules define under the names of the contract's ops."""
+    """Returns the functions that the package's modules define under the names of the contract's ops."""
     found: dict[str, Op] = {}
     for entry in pkgutil.iter_modules(importlib.import_module(package).__path__):
         if entry.name.startswith("_"):  # the extension's functions have signatures of their own
@@ -20,7 +20,7 @@ def own_ops(package: str) -> dict[str, Op]:
         module = importlib.import_module(f"{package}.{entry.name}")
         for name in OPS:
             op = getattr(module, name, None)
-            if op is None or op.__module__ != module.__name__:  # absent, or only imported
+            if op is None or op.__module__ != module.__name__:  # the op is absent, or only imported
                 continue
             if name in found:
                 raise ImportError(f"{name} is defined in both {found[name].__module__} and {module.__name__}")
@@ -29,5 +29,5 @@ def own_ops(package: str) -> dict[str, Op]:
 
 
 def all_ops(package: str, fallback: ModuleType) -> dict[str, Op]:
-    """The package's own ops, and the fallback's in place of those that it lacks."""
+    """Returns the package's own ops, with the fallback's ops for any that the package lacks."""
     return {name: getattr(fallback, name) for name in OPS} | own_ops(package)

@@ -1,17 +1,18 @@
 """The ops that a backend provides. `reference/` states what each one computes.
 
 Arguments are already checked: shapes agree, ids are in range, and float inputs share one type and
-device. Any array may have any strides, byte order or alignment. Inputs are left alone and results
+device. Any array may have any strides, byte order or alignment. Inputs are not modified and results
 are fresh arrays. Arguments named `out` or `d...` after the incoming gradient are overwritten, whatever
-they held and whatever their float type. `saved` means something only to the backend that made it; it
-may refer to float inputs but not to results, and backward leaves it as it was. A weight's gradient that
-is None belongs to a frozen or absent weight, and is not computed.
+they held and whatever their float type. `saved` is private to the backend that made it. It may refer to float inputs
+but not to results, and backward does not modify it. If a weight's gradient is None, the weight is frozen or absent, and
+that gradient is not computed.
 
-The W of `affine_forward`, `affine_backward`, `activated_affine` and the fused loss may be `Quantized`, on the host. Its
-gradient is then None, and forward first rounds x to 8 bits, in groups of 32.
+The W of `affine_forward`, `affine_backward`, `activated_affine` and the fused loss may be a `CompressedWeight`, on the
+CPU, and so may that of `embedding_forward` and `bag_sums`. Its gradient is then None, and a forward matmul first
+rounds x to 8 bits, in groups of 32.
 
     N batch    T steps     D input width    H hidden width    G gates
-    R rows     V classes, or rows of a table        K rows in a bag      F inner width
+    R rows     V classes, or embeddings        K rows in a bag      F inner width
 """
 
 from collections.abc import Sequence
@@ -21,13 +22,13 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 Saved = Any
-Scalar = Any  # a float, or on a GPU an array with no axis, so that nothing has to wait for it
+Scalar = Any  # a float, or on a GPU a 0-d array, so that the host need not wait for it
 Cell = Literal["tanh", "lstm", "gru"]
-Activation = Literal["relu", "gelu", "gelu_tanh", "swish"]  # those that a product or a gate can apply
+Activation = Literal["relu", "gelu", "gelu_tanh", "swish"]  # those that a matmul or a gate can apply
 Elementwise = Literal["relu", "gelu", "gelu_tanh", "swish", "tanh"]
 
-# The ops and elementwise functions for which a backend has no code of its own, and runs the reference's. Nothing but a
-# test reads this, so that a slow path is always somebody's decision.
+# The ops and elementwise functions for which a backend has no code of its own and falls back to the reference. Only a
+# test reads this list. It ensures that every slow path is a deliberate choice.
 LEFT_TO_REFERENCE: dict[str, set[str]] = {
     "cpu": {"max_pool_backward"},
     "cuda": {"sparse_scatter", "rotate", "unfold", "fold", "convolve", "max_pool", "max_pool_backward"},
@@ -36,18 +37,18 @@ LEFT_TO_REFERENCE: dict[str, set[str]] = {
 DROPOUT_BITS = 24
 
 
-class DropoutDraw(NamedTuple):
-    """One dropout mask. Element (row, col) is kept if the bits hashed from (key, row, col) reach `threshold`."""
+class DropoutMask(NamedTuple):
+    """A dropout mask. Element (row, col) is kept if the hash of (key, row, col) is at least `threshold`."""
 
     key: int  # 64 bits
-    threshold: int  # the ratio times 2**DROPOUT_BITS
-    scale: float  # multiplies what is kept
+    threshold: int  # the dropout probability times 2**DROPOUT_BITS
+    scale: float  # multiplies the elements that are kept
 
 
 class Norm(NamedTuple):
     """gamma * (x - mean) / sqrt(variance + epsilon) + beta, along each row.
 
-    Unless it is `centred`, the mean is taken to be zero, which is RMSNorm.
+    If `centred` is false, the mean is taken to be zero, which gives RMSNorm.
     """
 
     gamma: Array
@@ -56,7 +57,8 @@ class Norm(NamedTuple):
     centred: bool = True
 
 
-# The rules of updating. Each first multiplies the param by `kept`. `kind` is its fixed number in the kernels.
+# The optimizers' update rules. Each first multiplies the param by `kept`, which applies weight decay. `rate` is the
+# learning rate, and `kind` is the fixed number by which the kernels know the rule.
 
 
 class Decay(NamedTuple):
@@ -95,7 +97,7 @@ class RmsStep(NamedTuple):
 
 
 class AdamStep(NamedTuple):
-    """The running means m and v move, then param -= rate * m / (sqrt(v) + epsilon). `rate` has the bias correction."""
+    """Updates the moments m and v, then param -= rate * m / (sqrt(v) + epsilon). `rate` has the bias correction."""
 
     kept: float
     rate: float
@@ -111,7 +113,7 @@ Rows = Sequence[Array | None] | None
 
 
 class Slide(NamedTuple):
-    """How a window moves along one axis. The padding is on both ends."""
+    """Describes how a window moves along one axis. The padding is added at both ends."""
 
     size: int
     stride: int = 1
@@ -122,7 +124,7 @@ class Slide(NamedTuple):
 
 
 class Window(NamedTuple):
-    """It fits in the pictures (N, H, W, C) that it goes with, once they are padded."""
+    """A 2-D sliding window. It must fit inside the padded images (N, H, W, C) that it is used with."""
 
     down: Slide
     across: Slide
@@ -132,7 +134,7 @@ class Window(NamedTuple):
         return self.down.size * self.across.size
 
     def grid(self, shape: tuple[int, ...]) -> tuple[int, int, int]:
-        """-> N, and its places along each axis, H' and W'"""
+        """Returns N, and the number of window positions along each axis, H' and W'."""
         return shape[0], self.down.places(shape[1]), self.across.places(shape[2])
 
 
@@ -153,20 +155,20 @@ class AttentionProblem(NamedTuple):
     scale: float
     causal: bool = False  # a sequence's last query is aligned with its last key
     mask: Array | None = None  # (N, heads, Tq, Tk), boolean, True = may attend; may be a broadcast view
-    bias: Array | None = None  # (N, heads, Tq, Tk); likewise
-    dropout: DropoutDraw | None = None  # rows count through (N, heads, Tq)
+    bias: Array | None = None  # (N, heads, Tq, Tk); may be a broadcast view
+    dropout: DropoutMask | None = None  # the mask's rows run over (N, heads, Tq)
     # Sequences packed end to end, as host int64 arrays that rise from 0 to Tq and to Tk. Queries
-    # query_offsets[s]:query_offsets[s + 1] see only the same range of key_offsets. Both or neither.
+    # query_offsets[s]:query_offsets[s + 1] see only the same range of key_offsets. Give both or neither.
     query_offsets: Array | None = None
     key_offsets: Array | None = None
     # (heads, 2 L - 1), where no sequence has more than L queries or L keys. With a sequence's last query aligned with
-    # its last key, a key that lies delta places after the query adds distance_bias[head, L - 1 + delta] to the score.
+    # its last key, a key delta positions after the query adds distance_bias[head, L - 1 + delta] to the score.
     distance_bias: Array | None = None
 
 
 class Backend(Protocol):
     def empty(self, shape: tuple[int, ...], like: Array) -> Array:
-        """An uninitialised, C-ordered array with the float type and device of `like`."""
+        """Returns an uninitialised, C-ordered array with the float type and device of `like`."""
 
     def affine_forward(self, x: Array, W: Array, b: Array | None) -> Array:
         """x (R, D), W (D, H), b (H,) -> (R, H)"""
@@ -174,66 +176,57 @@ class Backend(Protocol):
     def affine_backward(
         self, x: Array, W: Array, dy: Array, dW: Array | None, db: Array | None, slopes: Saved = None
     ) -> Array:
-        """-> dx. If x came from `activated_affine`, its slopes take dx back through that activation too."""
+        """Returns dx. If x came from `activated_affine`, pass its slopes to backpropagate through the activation."""
 
-    def product(self, a: Array, b: Array, out: Array, factor: float, accumulate: bool) -> None:
-        """out (R, H) = factor * a b, for a (R, D) and b (D, H). With `accumulate`, that is added to out."""
+    def matmul(self, a: Array, b: Array, out: Array, factor: float, accumulate: bool) -> None:
+        """out (R, H) = factor * a b, for a (R, D) and b (D, H). With `accumulate`, the result is added to out."""
 
     def activated_affine(
         self, x: Array, W: Array, b: Array | None, activation: Activation, for_backward: bool = True
     ) -> tuple[Array, Saved]:
-        """-> y = activation(x W + b), and the activation's slopes there, or None unless `for_backward`
+        """Returns y = activation(x W + b), and the activation's slopes (derivatives) if `for_backward`, else None.
 
-        The slopes may refer to y, which must then stay as it is until backward.
+        The slopes may refer to y, so y must not change until backward.
         """
 
     def unfold(self, x: Array, window: Window) -> Array:
-        """x (N, H, W, C) -> (N H' W', cells C): for each place, the pixels under the window, with zeros for padding"""
+        """im2col: x (N, H, W, C) -> (N H' W', cells C). A row holds the pixels under one window; padding is zero."""
 
     def fold(self, rows: Array, shape: tuple[int, ...], window: Window) -> Array:
-        """The gradient of `unfold`: each pixel of pictures of that shape gets the sum of its entries in the rows."""
+        """The gradient of `unfold`. Each pixel of the images of `shape` gets the sum of its entries in `rows`."""
 
     def convolve(
         self, x: Array, W: Array, b: Array | None, window: Window, activation: Activation | None, shortcut: Array | None
     ) -> Array:
-        """activation(unfold(x) W + b + shortcut), with no backward to follow. shortcut is (N H' W', F), as that is."""
+        """Returns activation(unfold(x) W + b + shortcut), for inference only. It and shortcut are (N H' W', F)."""
 
     def max_pool(self, x: Array, window: Window) -> Array:
         """x (N, H, W, C) -> (N, H', W', C). The padding is -inf."""
 
     def max_pool_backward(self, x: Array, dy: Array, window: Window) -> Array:
-        """-> dx. Of equal pixels in a window, the first gets the gradient."""
+        """Returns dx. If several pixels tie for a window's maximum, the first gets the gradient."""
 
-    def add_dropped(self, x: Array, branch: Array, draw: DropoutDraw | None) -> Array:
+    def add_dropped(self, x: Array, branch: Array, mask: DropoutMask | None) -> Array:
         """x + dropout(branch), each (R, D)"""
 
     def add_norm_forward(
-        self,
-        x: Array,
-        branch: Array | None,
-        draw: DropoutDraw | None,
-        norm: Norm,
-        want_total: bool = False,
-        for_backward: bool = True,
-    ) -> tuple[Array, Array | None, Saved]:
-        """-> the norm of that total, or of x if there is no branch; the total, if any and if wanted; saved
-
-        saved is None unless `for_backward`.
-        """
+        self, x: Array, branch: Array | None, mask: DropoutMask | None, norm: Norm, for_backward: bool = True
+    ) -> tuple[Array, Saved]:
+        """Returns norm(total), where total is x + dropout(branch) or else x, and what is saved `for_backward`."""
 
     def add_norm_backward(
         self, saved: Saved, dout: Array, dtotal: Array | None, dgamma: Array | None, dbeta: Array | None
     ) -> tuple[Array, Array | None]:
-        """-> dx, dbranch. dtotal, an input, is the gradient that reached the total around the norm."""
+        """Returns dx and dbranch. The input dtotal is the gradient that reached the total without passing the norm."""
 
     def normed_again(self, saved: Saved, norm: Norm) -> Array:
-        """The result of that `add_norm_forward`, but for rounding."""
+        """Recomputes the output of the `add_norm_forward` that made `saved`, up to rounding."""
 
     def embedding_forward(self, W: Array, ids: Array) -> Array:
         """W (V, D), ids (R,) int64 from 0 to V - 1 -> (R, D)"""
 
     def embedding_backward(self, ids: Array, dy: Array, dW: Array) -> None:
-        """Repeated ids add up."""
+        """The gradients of repeated ids are summed."""
 
     def bag_sums(self, W: Array, ids: Array, weights: Array) -> Array:
         """ids and weights (N, K) -> (N, D), the weighted sum of each bag's rows of W"""
@@ -242,15 +235,15 @@ class Backend(Protocol):
         """x (N, D) -> (N, K), x[n] . W[ids[n, k]]"""
 
     def bag_scatter(self, ids: Array, weights: Array, x: Array, dW: Array, accumulate: bool = False) -> None:
-        """dW[ids[n, k]] gathers weights[n, k] * x[n]. It is the gradient of W for both ops above."""
+        """Sums weights[n, k] * x[n] into dW[ids[n, k]]. This is the gradient of W for both ops above."""
 
     def sparse_scatter(self, ids: Array, weights: Array, x: Array, dW: Array, stale: Array) -> None:
-        """`bag_scatter` into a dW that is already zero outside the rows `stale`, so that only those need clearing."""
+        """Like `bag_scatter`, but dW is already zero outside the rows `stale`, so only those rows are cleared."""
 
     def sampled_loss(self, W: Array, ids: Array, x: Array, positives: int) -> tuple[Scalar, Array]:
-        """The summed sigmoid cross-entropy of `bag_dots`, and its gradient (N, K).
+        """Returns the summed sigmoid cross-entropy of `bag_dots`, and its gradient (N, K).
 
-        The first `positives` of each bag have label 1, and the rest 0.
+        The first `positives` ids of each bag have label 1, and the rest 0.
         """
 
     def activate(self, x: Array, function: Elementwise) -> Array:
@@ -265,11 +258,11 @@ class Backend(Protocol):
     def gate_backward(self, x: Array, dy: Array, activation: Activation) -> Array:
         """-> dx (R, 2 F)"""
 
-    def rotate(self, x: Array, turns: Array, positions: Array, inverse: bool, out: Array) -> None:
-        """Rotary positions: each head's halves (a, b) become (a cos - b sin, b cos + a sin).
+    def rotate(self, x: Array, cos_sin: Array, positions: Array, inverse: bool, out: Array) -> None:
+        """Applies RoPE: each head's halves (a, b) become (a cos - b sin, b cos + a sin).
 
-        x and out are (R, heads d), and out may be x itself. Row p of turns (P, d) holds d / 2 cosines and then as many
-        sines. positions (R,) is int64, from 0 to P - 1. `inverse` negates the sines, which is the backward pass.
+        x and out are (R, heads d), and out may be x itself. Row p of cos_sin (P, d) holds d / 2 cosines and then as
+        many sines. positions (R,) is int64, from 0 to P - 1. `inverse` negates the sines, which is the backward pass.
         """
 
     def sigmoid(self, x: Array) -> Array:
@@ -278,22 +271,22 @@ class Backend(Protocol):
     def softmax(self, x: Array) -> Array:
         """x (R, V), with V at least 1"""
 
-    def likeliest(self, scores: Array, count: int) -> tuple[Array, Array]:
-        """The `count` greatest of each row's log softmax, from 1 to V of them, and their int64 ids. Ties go by id."""
+    def likeliest(self, logits: Array, count: int) -> tuple[Array, Array]:
+        """Returns each row's `count` (1 to V) largest log-probabilities and their int64 ids. Lower ids win ties."""
 
     def affine_likeliest(self, x: Array, W: Array, b: Array, count: int) -> tuple[Array, Array]:
-        """`likeliest` of x W + b. b may hold -inf."""
+        """Returns `likeliest` of the logits x W + b. b may hold -inf."""
 
-    def loss_forward(self, scores: Array, labels: Array, smoothing: float) -> tuple[Scalar, Saved]:
-        """Mean softmax cross-entropy of scores (R, V) over the rows whose int64 label is not -1; 0 if none."""
+    def loss_forward(self, logits: Array, labels: Array, smoothing: float) -> tuple[Scalar, Saved]:
+        """Mean softmax cross-entropy of logits (R, V) over the rows whose int64 label is not -1; 0 if none."""
 
     def loss_backward(self, saved: Saved, dloss: float) -> Array:
-        """-> dscores"""
+        """-> dlogits"""
 
     def affine_loss_forward(
         self, x: Array, W: Array, b: Array | None, labels: Array, smoothing: float, for_dx_alone: bool = False
     ) -> tuple[Scalar, Saved]:
-        """The loss of x W + b. An ignored row of x has no effect. `for_dx_alone` is a hint that W and b are frozen."""
+        """The loss of the logits x W + b. Ignored rows have no effect. `for_dx_alone` hints that W and b are frozen."""
 
     def affine_loss_backward(self, saved: Saved, dloss: float, dW: Array | None, db: Array | None) -> Array:
         """-> dx"""
@@ -310,20 +303,20 @@ class Backend(Protocol):
     ) -> tuple[Array, Sequence[Array], Saved]:
         """xs (N, T, D), Wx (D, G H), Wh (H, G H), b (G H,), state [h] or [h, c] -> hs (N, T, H), last state, saved
 
-        None in the state stands for zeros. Past a sequence's int64 length, its input has no effect, its output
-        is zero and its state stands still.
+        None in the state means zeros. Past a sequence's int64 length, its input has no effect, its output is zero and
+        its state does not change.
         """
 
     def recurrent_backward(
         self, saved: Saved, dhs: Array, dWx: Array | None, dWh: Array | None, db: Array | None, dc: Array | None = None
     ) -> tuple[Array, Sequence[Array]]:
-        """-> dxs, and the gradient of the first state. dc, an input, is that of the last c; not with lengths."""
+        """Returns dxs and the initial state's gradient. The input dc is the last c's gradient; not with `lengths`."""
 
-    def dropout(self, x: Array, draw: DropoutDraw) -> Array:
+    def dropout(self, x: Array, mask: DropoutMask) -> Array:
         """x (R, D). The same call on a gradient is the backward pass."""
 
     def attention_forward(self, problem: AttentionProblem, out: Array) -> Saved:
-        """out is (N, heads, Tq, dv). The caller allocates, so that heads can land side by side."""
+        """out is (N, heads, Tq, dv). The caller allocates it, so that the heads can be written side by side."""
 
     def attention_backward(
         self,
@@ -335,7 +328,7 @@ class Backend(Protocol):
         dbias: Array | None = None,
         ddistance_bias: Array | None = None,
     ) -> None:
-        """dbias has the full shape (N, heads, Tq, Tk). Where v is k, dv may be None, and dk then gets the sum.
+        """dbias has the full shape (N, heads, Tq, Tk). If v is k, dv may be None, and dk then gets the sum.
 
         dk and dv have the shapes of k and v, and sum over each group of query heads.
         """
@@ -344,13 +337,13 @@ class Backend(Protocol):
         """-> (N, heads, Tq, Tk), before dropout"""
 
     def cached_attention(
-        self, q: Array, table: Array, places: Array, heads: int, scale: float, distance_bias: Array | None = None
+        self, q: Array, cache: Array, slots: Array, heads: int, scale: float, distance_bias: Array | None = None
     ) -> Array:
-        """Each row of q (R, heads d) attends to its `places` (R, S) in a table (V, 2 kv_heads d) -> (R, heads d)
+        """Each row of q (R, heads d) attends to its `slots` (R, S) in a KV cache (V, 2 kv_heads d) -> (R, heads d)
 
-        The table has keys beside values, and the heads lie side by side. Places are int64, and any -1s come last in
-        their row and stand for no key. distance_bias is as in `AttentionProblem`, with L >= S and each query aligned
-        with its own last key.
+        A row of the cache holds the keys and then the values, with the heads side by side. Slots are int64. A slot of
+        -1 means no key, and comes last in its row. distance_bias is as in `AttentionProblem`, with L >= S and each
+        query aligned with its own last key.
         """
 
     def relative_attention_forward(self, problem: AttentionProblem, probes: Array, r: Array, out: Array) -> Saved:
@@ -371,15 +364,15 @@ class Backend(Protocol):
         """x *= factor"""
 
     def norms(self, arrays: Sequence[Array]) -> Array:
-        """The Euclidean norm of each, in float64. It is finite even where the squares overflow the array's type."""
+        """Returns each array's L2 norm in float64. It is finite even if the squares overflow the array's type."""
 
     def update(
         self, rules: Sequence[Rule], params: Sequence[Array], grads: Sequence[Array], states: States, rows: Rows = None
     ) -> None:
-        """Changes each param, and its entry in each list of state, by its rule, as if in turn.
+        """Updates each param, and its entry in each list of state, by its rule, as if one param after another.
 
-        The rules are of one kind. `Decay` is one factor for all, and has no grads. A matrix that has `rows`, which are
-        distinct, changes only there.
+        All rules are of one kind. `Decay` has one factor for all params, and takes no grads. If a matrix has an entry
+        in `rows`, only those rows change. They must be distinct.
         """
 
 

@@ -5,8 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from fastseq.backends.compressed import CompressedWeight
 from fastseq.backends.faults import fetch
 from fastseq.extras import require
+
+ON_HOST = np.ndarray, CompressedWeight
 
 
 def on_gpu(value: Any) -> bool:
@@ -18,12 +21,12 @@ def is_array(value: Any) -> bool:
 
 
 def device_of(x: Any) -> str:
-    return "cpu" if isinstance(x, np.ndarray) else f"cuda:{x.device.id}"
+    return "cpu" if isinstance(x, ON_HOST) else f"cuda:{x.device.id}"
 
 
 def array_module(x: Any) -> Any:
     """NumPy or CuPy, whichever made x."""
-    return np if isinstance(x, np.ndarray) else sys.modules["cupy"]
+    return np if isinstance(x, ON_HOST) else sys.modules["cupy"]
 
 
 def address_of(x: Any) -> int:
@@ -32,11 +35,11 @@ def address_of(x: Any) -> int:
 
 def memory_of(x: Any) -> Any:
     """The array that a view is of."""
-    return x.base if isinstance(x.base, np.ndarray) else x
+    return x.base if isinstance(getattr(x, "base", None), np.ndarray) else x
 
 
 def on_device_of(like: Any, x: Any) -> Any:
-    return to_cpu(x) if isinstance(like, np.ndarray) else sys.modules["cupy"].asarray(x)
+    return to_cpu(x) if isinstance(like, ON_HOST) else sys.modules["cupy"].asarray(x)
 
 
 def usable_cupy() -> Any:
@@ -52,7 +55,7 @@ def usable_cupy() -> Any:
 
 def report_bad_ids(like: Any) -> None:
     """If ids were checked on this array's GPU since the last wait, waits, and raises for a bad one."""
-    if not isinstance(like, np.ndarray):
+    if not isinstance(like, ON_HOST):
         fetch([], like.device.id)
 
 

@@ -1,4 +1,4 @@
-"""Large arrays in pages of their own."""
+"""Allocates large arrays in their own memory pages."""
 
 import math
 import mmap
@@ -14,7 +14,10 @@ SMALLEST_MAPPED = 1 << 20  # bytes
 
 
 def paged_zeros(shape: tuple[int, ...], dtype: Any, order: Literal["C", "F"] = "C") -> Array:
-    """They take no memory until they are written, and give it all back. Huge pages are read up to a fifth faster."""
+    """Returns zeros that take no memory until written and release it all when freed.
+
+    They use huge pages where possible, which are read up to a fifth faster.
+    """
     size = math.prod(shape) * np.dtype(dtype).itemsize
     if size < SMALLEST_MAPPED:
         return np.zeros(shape, dtype, order)
@@ -23,6 +26,6 @@ def paged_zeros(shape: tuple[int, ...], dtype: Any, order: Literal["C", "F"] = "
     except (OSError, OverflowError):
         raise MemoryError(f"cannot allocate {size:,} bytes for an array of shape {shape}") from None
     start = -np.frombuffer(memory, np.uint8).ctypes.data % HUGE_PAGE
-    with suppress(AttributeError, OSError):  # only Linux has them
+    with suppress(AttributeError, OSError):  # only Linux has huge pages
         memory.madvise(mmap.MADV_HUGEPAGE, start, size)
     return np.ndarray(shape, dtype, memory, start, order=order)

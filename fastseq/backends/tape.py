@@ -1,30 +1,22 @@
-"""Notes the kernel calls that some code makes, with their arrays, so that they can be made again without that code."""
+"""Records the kernel calls that some code makes, with their arrays, so that they can run again without that code."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from fastseq.backends import backend_for, cpu
 from fastseq.backends.contract import Array
 from fastseq.backends.cpu import _fastseq_kernels as kernels
 
 
 class Tape:
-    """The code must compute only by the ops of a decoding step, or else inside `each_time`."""
+    """The code must compute only through the ops of a decoding step, or else inside `each_step`."""
 
     def __init__(self) -> None:
-        self._calls: list[tuple[Callable[..., Any], tuple[Any, ...]]] = []  # each function, and its arguments
-
-    @staticmethod
-    def suits(x: Array) -> bool:
-        backend: Any = backend_for(x)
-        return backend is cpu
-
-    is_recording = staticmethod(kernels.is_taping)
+        self._calls: list[tuple[Callable[..., object], tuple[object, ...]]] = []  # each function, and its arguments
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        """In this thread."""
+        """Records this thread's calls."""
         kernels.swap_tape(self._calls)
         try:
             yield
@@ -36,8 +28,11 @@ class Tape:
             function(*arguments)
 
 
-def each_time(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Calls it. A tape that is being recorded will call it again, and put any result where this one is."""
+def each_step(function: Callable[..., Any], *arguments: object) -> Any:
+    """Returns `function(*arguments)`, an array or None. Replay calls it again at every step, on the same arrays.
+
+    A `replayable` layer puts its NumPy code here. The function must take all that changes as its arguments.
+    """
     calls = kernels.swap_tape(None)
     if calls is None:
         return function(*arguments)
@@ -49,5 +44,5 @@ def each_time(function: Callable[..., Any], *arguments: Any) -> Any:
     return result
 
 
-def _call_into(result: Array, function: Callable[..., Array], arguments: tuple[Any, ...]) -> None:
+def _call_into(result: Array, function: Callable[..., Array], arguments: tuple[object, ...]) -> None:
     result[...] = function(*arguments)

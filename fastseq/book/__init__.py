@@ -1,1 +1,1 @@
-"""What exists only for the book: its trainers and chapter utilities, with their printed output, and the runner."""
+"""Code that exists only for the book: its trainers and chapter utilities, with their printed output, and the runner."""

@@ -1,4 +1,4 @@
-"""How the book cuts a corpus: `batch_size` evenly spaced readers that each advance `time_size` words a step."""
+"""The book's batching: `batch_size` evenly spaced offsets into a corpus each advance `time_size` words per step."""
 
 import numpy as np
 
@@ -17,6 +17,6 @@ def count_batches(name: str, targets: int, batch_size: int, time_size: int) -> i
 
 
 def batch_positions(targets: int, start: int, batch_size: int, time_size: int) -> Array:
-    """(batch_size, time_size) positions, wrapping at the end of the corpus."""
-    readers = np.arange(batch_size)[:, None] * (targets // batch_size)
-    return (readers + np.arange(start, start + time_size)) % targets
+    """Returns (batch_size, time_size) positions, which wrap around at the end of the corpus."""
+    offsets = np.arange(batch_size)[:, None] * (targets // batch_size)
+    return (offsets + np.arange(start, start + time_size)) % targets

@@ -1,4 +1,4 @@
-"""From text to ids, and from ids to counts and training pairs."""
+"""Converts text to word ids, and word ids to co-occurrence counts and training pairs."""
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,7 +13,7 @@ _CELLS_AT_ONCE = 1 << 20
 
 
 def preprocess(text: str) -> tuple[Array, dict[str, int], dict[int, str]]:
-    """Lower-cases, splits at each space and before each full stop -> corpus, word_to_id, id_to_word."""
+    """Lower-cases, splits at each space and before each full stop, and returns corpus, word_to_id and id_to_word."""
     if not isinstance(text, str):
         raise TypeError(f"text must be a str, not {type(text).__name__}")
     words = text.lower().replace(".", " .").split(" ")
@@ -29,16 +29,16 @@ def _word_ids(corpus: ArrayLike, vocab_size: int, shape: checks.Shape | None = N
 
 
 def convert_one_hot(corpus: ArrayLike, vocab_size: int) -> Array:
-    """Ids of any shape gain an int32 axis of `vocab_size`, which is 1 at the id and 0 elsewhere."""
+    """Adds an int32 one-hot axis of length `vocab_size` to ids of any shape."""
     ids = _word_ids(corpus, vocab_size)
     xp = array_module(ids)
-    rows = xp.zeros((ids.size, vocab_size), np.int32)
-    rows[xp.arange(ids.size), ids.ravel()] = 1
-    return rows.reshape(*ids.shape, vocab_size)
+    one_hot = xp.zeros((ids.size, vocab_size), np.int32)
+    one_hot[xp.arange(ids.size), ids.ravel()] = 1
+    return one_hot.reshape(*ids.shape, vocab_size)
 
 
 def create_co_matrix(corpus: ArrayLike, vocab_size: int, window_size: int = 1) -> Array:
-    """(V, V) int32: how often two words stand within `window_size` of each other."""
+    """Returns int32 (V, V) counts of how often two words occur within `window_size` of each other."""
     ids = _word_ids(corpus, vocab_size, ("words",))
     if vocab_size > LARGEST_CO_MATRIX:
         raise ValueError(f"vocab_size is {vocab_size:,}, but a dense matrix is limited to {LARGEST_CO_MATRIX:,} words")
@@ -51,7 +51,7 @@ def create_co_matrix(corpus: ArrayLike, vocab_size: int, window_size: int = 1) -
 
 
 def ppmi(C: ArrayLike, verbose: bool = False, eps: float = 1e-8) -> Array:
-    """max(0, log2(C[i, j] N / (S[i] S[j]) + eps)) in float32, where S holds C's column sums and N is their sum.
+    """Returns max(0, log2(C[i, j] N / (S[i] S[j]) + eps)) in float32, where S holds C's column sums and N is their sum.
 
     A word that never occurs gets zeros. `verbose` prints the progress.
     """
@@ -63,7 +63,7 @@ def ppmi(C: ArrayLike, verbose: bool = False, eps: float = 1e-8) -> Array:
     total, at_once = sums.sum(), _CELLS_AT_ONCE // max(len(C), 1) + 1
     for start in range(0, len(C), at_once):
         block = counts[start : start + at_once]
-        rows, columns = np.nonzero(block != 0)  # the others come to log2(eps), which is not above 0
+        rows, columns = np.nonzero(block != 0)  # a zero count gives log2(eps), which is clipped to 0
         rows += start
         with np.errstate(divide="ignore", invalid="ignore"):
             ratios = counts[rows, columns] * total / (sums[rows] * sums[columns])
@@ -75,7 +75,7 @@ def ppmi(C: ArrayLike, verbose: bool = False, eps: float = 1e-8) -> Array:
 
 
 def create_contexts_target(corpus: ArrayLike, window_size: int = 1) -> tuple[Array, Array]:
-    """For each word with a whole window: its neighbours (words, 2 window_size), and itself (words,)."""
+    """Returns the contexts (words, 2 window_size) and targets (words,) of every word that has a full window."""
     corpus = checks.integers("corpus", corpus, ("words",))
     width = 2 * checks.whole_number("window_size", window_size, 1)
     xp, count = array_module(corpus), max(len(corpus) - width, 0)

@@ -13,7 +13,7 @@ from fastseq.training.steps import evaluation_options, inferring
 
 
 def eval_perplexity(model: Any, corpus: ArrayLike, batch_size: int = 10, time_size: int = 35) -> np.float64:
-    """The model's perplexity on a corpus of ids, with dropout off. Call `model.reset_state()` first."""
+    """Returns the model's perplexity on a corpus of ids, with dropout off. Call `model.reset_state()` first."""
     corpus = checks.integers("corpus", corpus, ("words",))
     targets = max(len(corpus) - 1, 0)
     batches = count_batches("corpus", targets, batch_size, time_size)
@@ -47,9 +47,9 @@ def eval_seq2seq(
     *,
     verbos: bool = False,
 ) -> int:
-    """1 if the model's answer to one question (1, S) is right, else 0. `correct` begins with the start id.
+    """Returns 1 if the model answers one question (1, S) correctly, else 0. `correct` begins with the start id.
 
-    `verbose`, which the Korean edition spells `verbos`, prints the question, turned back if `is_reverse`.
+    `verbose`, which the Korean edition spells `verbos`, prints the question, un-reversed if `is_reverse` is set.
     """
     question = checks.integers("question", question, (1, "S"))
     correct = checks.integers("correct", correct).ravel().tolist()
@@ -62,6 +62,6 @@ def eval_seq2seq(
     if verbose or verbos:
         asked = _text(question[0], id_to_char)
         wrong, right = ("X", "O") if os.name == "nt" else ("\033[91m☒\033[0m", "\033[92m☑\033[0m")
-        mark = right if guessed == wanted else wrong
-        print(f"Q {asked[::-1] if is_reverse else asked}\nT {wanted}\n{mark} {guessed}\n---")
+        symbol = right if guessed == wanted else wrong
+        print(f"Q {asked[::-1] if is_reverse else asked}\nT {wanted}\n{symbol} {guessed}\n---")
     return int(guessed == wanted)

@@ -5,7 +5,7 @@ from fastseq.book import corpus, evaluation, similarity, trainer
 from fastseq.book.layers import recurrent_step
 from fastseq.book.phrases import in_korean
 from fastseq.layers import recurrent
-from fastseq.layers.base import list_entry
+from fastseq.layers.helpers import list_entry
 
 ppmi = in_korean(corpus.ppmi)
 eval_perplexity = in_korean(evaluation.eval_perplexity)

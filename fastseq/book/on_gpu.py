@@ -1,4 +1,4 @@
-"""The book's models as `config.GPU = True` has them: made on the GPU."""
+"""The book's models for `config.GPU = True`, which move to the GPU when they are created."""
 
 from typing import Any
 

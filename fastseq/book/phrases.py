@@ -1,4 +1,4 @@
-"""What the book's utilities print is a script's output, so it follows the reader's edition."""
+"""The phrases that the book's utilities print. They are part of a script's output, so they match the user's edition."""
 
 import functools
 from collections.abc import Callable

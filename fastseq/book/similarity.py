@@ -1,4 +1,4 @@
-"""Comparing word vectors. The arithmetic stays in the vectors' own float type, so the figures are the book's."""
+"""Compares word vectors. The arithmetic uses the vectors' own float type, so the results match the book's."""
 
 from collections.abc import Collection, Mapping
 from itertools import islice
@@ -13,28 +13,28 @@ from fastseq.backends.devices import array_module, to_cpu
 from fastseq.book.phrases import phrases
 
 
-def _lengths(x: Array) -> Array:
+def _norms(x: Array) -> Array:
     return array_module(x).sqrt((x * x).sum(axis=-1, keepdims=True))
 
 
 def normalize(x: Array) -> Array:
     """Scales x in place to length 1 along its last axis, and returns it."""
     checks.target("x", x)
-    x /= _lengths(np.asarray(x) if isinstance(x, np.ndarray) else x)
+    x /= _norms(np.asarray(x) if isinstance(x, np.ndarray) else x)
     return x
 
 
-def _cosines(rows: Array, y: Array, eps: float = 1e-8) -> Any:
-    return (rows / (_lengths(rows) + eps)) @ (y / (_lengths(y) + eps))
+def _cosines(vectors: Array, y: Array, eps: float = 1e-8) -> Any:
+    return (vectors / (_norms(vectors) + eps)) @ (y / (_norms(y) + eps))
 
 
 def cos_similarity(x: ArrayLike, y: ArrayLike, eps: float = 1e-8) -> Any:
-    """The cosine of the angle between two vectors; `eps` is added to each one's length."""
+    """Returns the cosine of the angle between two vectors. `eps` is added to the norm of each."""
     x = checks.floats("x", x, ("D",))
     return _cosines(x, checks.floats("y", y, x.shape), checks.number("eps", eps, 0))
 
 
-def _knows(word_to_id: Mapping[str, int], *words: str) -> bool:
+def _has_words(word_to_id: Mapping[str, int], *words: str) -> bool:
     for word in words:
         if word not in word_to_id:
             print(phrases().not_found.format(word))
@@ -49,8 +49,8 @@ def _vectors(word_matrix: ArrayLike, id_to_word: Mapping[int, str]) -> Array:
     return vectors[: len(id_to_word)]
 
 
-def _print_best(scores: Array, id_to_word: Mapping[int, str], leaving_out: Collection[str], top: int) -> None:
-    ranking = (i for i in (-scores).argsort() if id_to_word[i] not in leaving_out and not np.isnan(scores[i]))
+def _print_best(scores: Array, id_to_word: Mapping[int, str], excluded: Collection[str], top: int) -> None:
+    ranking = (i for i in (-scores).argsort() if id_to_word[i] not in excluded and not np.isnan(scores[i]))
     for i in islice(ranking, top):
         print(f" {id_to_word[i]}: {scores[i]}")
 
@@ -58,9 +58,9 @@ def _print_best(scores: Array, id_to_word: Mapping[int, str], leaving_out: Colle
 def most_similar(
     query: str, word_to_id: Mapping[str, int], id_to_word: Mapping[int, str], word_matrix: ArrayLike, top: int = 5
 ) -> None:
-    """Prints the `top` words whose rows of `word_matrix` have the greatest cosine with the query's."""
+    """Prints the `top` words whose vectors in `word_matrix` have the highest cosine similarity to the query's."""
     vectors, top = _vectors(word_matrix, id_to_word), checks.whole_number("top", top, 0)
-    if _knows(word_to_id, query):
+    if _has_words(word_to_id, query):
         print(f"\n[query] {query}")
         _print_best(_cosines(vectors, vectors[word_to_id[query]]).astype(np.float64), id_to_word, [query], top)
 
@@ -75,9 +75,9 @@ def analogy(
     top: int = 5,
     answer: str | None = None,
 ) -> None:
-    """Prints the `top` words that reach furthest along b - a + c, and the score of `answer` if it is given."""
+    """Prints the `top` words with the largest dot product with b - a + c, and the score of `answer` if it is given."""
     vectors, top = _vectors(word_matrix, id_to_word), checks.whole_number("top", top, 0)
-    if not _knows(word_to_id, a, b, c, *([] if answer is None else [answer])):
+    if not _has_words(word_to_id, a, b, c, *([] if answer is None else [answer])):
         return
     print(f"\n[analogy] {a}:{b} = {c}:?")
     scores = vectors @ normalize(vectors[word_to_id[b]] - vectors[word_to_id[a]] + vectors[word_to_id[c]])

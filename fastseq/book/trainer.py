@@ -17,7 +17,7 @@ from fastseq.optim.gradients import (
     checked_max_norm,
     clip_and_read,
 )
-from fastseq.training.run_weights import check_something_trains
+from fastseq.training.run_weights import Stepper, check_something_trains, current_grads
 from fastseq.training.updates import follows_freezing, update_in_place
 
 
@@ -29,12 +29,15 @@ def train_step(
     max_grad: float | None,
     check: Callable[[Selection], None] | None = None,
     trained: TrainedWeights | None = None,
+    stepper: Stepper | None = None,
 ) -> float:
-    """One update of the weights that are not frozen, which `check` sees first; returns the loss before it."""
+    """Updates the unfrozen weights once, after passing them to `check`. Returns the loss before the update."""
+    stepper = stepper or Stepper(model)
+    stepper.begin()
     loss = model.forward(xs, ts)
-    model.backward()
+    stepper.backward()
     trained = trained or TrainedWeights()
-    trained.gather(model.params, model.grads)
+    trained.gather(model.params, current_grads(model) if stepper.has_frozen else model.grads)
     params = trained.params
     grads = trained.grads
     check_something_trains(model, params)
@@ -48,18 +51,18 @@ def train_step(
     return float(loss)
 
 
-class Given(NamedTuple):
-    """What an optimizer was last asked to update."""
+class LastUpdate(NamedTuple):
+    """Records which parameters an optimizer was last asked to update."""
 
     optimizer: Any
-    places: Sequence[int]
+    positions: Sequence[int]
     total: int
 
 
 class BaseTrainer:
-    """The loop, the reports and the plot that the two trainers share."""
+    """The training loop, the progress reports and the plot that the two trainers share."""
 
-    _given = Given(None, (), 0)
+    _last_update = LastUpdate(None, (), 0)
 
     def __init__(self, model: Any, optimizer: Any) -> None:
         self.model, self.optimizer = model, optimizer
@@ -75,16 +78,16 @@ class BaseTrainer:
             checks.whole_number("eval_interval", eval_interval, 1)
 
     def _check_same_frozen(self, params: Selection) -> None:
-        """An optimizer in the book's style keeps state by position in the list that it is given, which would shift."""
-        before = self._given
+        """Rejects a change of frozen weights, since a book-style optimizer keeps its state by list position."""
+        before = self._last_update
         optimizer = self.optimizer
-        if before.optimizer is optimizer and before.places == params.places and before.total == params.total:
+        if before.optimizer is optimizer and before.positions == params.positions and before.total == params.total:
             return
         is_same_model = before.optimizer is optimizer and before.total == params.total
-        if is_same_model and before.places != params.places and not follows_freezing(optimizer):
+        if is_same_model and before.positions != params.positions and not follows_freezing(optimizer):
             kind = type(optimizer).__name__
             raise ValueError(f"other weights are frozen than when {kind} made its state; use a new {kind}")
-        self._given = Given(optimizer, params.places, params.total)
+        self._last_update = LastUpdate(optimizer, params.positions, params.total)
 
     def _train(
         self,
@@ -94,12 +97,15 @@ class BaseTrainer:
         max_grad: float | None,
         record: Callable[[float], tuple[str, float]],
     ) -> None:
-        """`record` takes the mean loss since the last report, and gives the name and the figure to print."""
+        """`record` takes the mean loss since the last report, and returns the name and the value to print."""
         total, count, started, interval = 0.0, 0, time.perf_counter(), self.eval_interval
         trained = TrainedWeights()
+        stepper = Stepper(self.model)
         for _ in range(max_epoch):
             for batch, (xs, ts) in enumerate(epoch()):
-                total += train_step(self.model, self.optimizer, xs, ts, max_grad, self._check_same_frozen, trained)
+                total += train_step(
+                    self.model, self.optimizer, xs, ts, max_grad, self._check_same_frozen, trained, stepper
+                )
                 count += 1
                 if interval is not None and batch % interval == 0:
                     position = self.current_epoch + 1, batch + 1, batches, int(time.perf_counter() - started)
@@ -107,10 +113,10 @@ class BaseTrainer:
                     total, count = 0.0, 0
             self.current_epoch += 1
 
-    def _plot(self, figures: list[float], name: str, ylim: tuple[float, float] | None) -> None:
+    def _plot(self, values: list[float], name: str, ylim: tuple[float, float] | None) -> None:
         pyplot = require("matplotlib.pyplot")
         axes = pyplot.gca()
-        axes.plot(figures, label="train")
+        axes.plot(values, label="train")
         axes.set(xlabel=phrases().iterations.format(self.eval_interval), ylabel=name)
         if ylim is not None:
             axes.set_ylim(*ylim)
@@ -133,7 +139,7 @@ class Trainer(BaseTrainer):
         max_grad: float | None = None,
         eval_interval: int | None = 20,
     ) -> None:
-        """Trains on the rows of x and their labels t. Rows past the last whole batch sit that epoch out.
+        """Trains on the examples x and their labels t. Each epoch skips the examples after its last full batch.
 
         Every `eval_interval` steps, the mean loss since the last report is printed and added to `loss_list`.
         """
@@ -150,8 +156,11 @@ class Trainer(BaseTrainer):
         take_t = _taker(t)
 
         def epoch() -> Iterable[tuple[Array, Array]]:
-            np.random.shuffle(order)  # the book shuffles what it shuffled before
-            return ((take_x(rows), take_t(rows)) for rows in order[: batches * batch_size].reshape(batches, batch_size))
+            np.random.shuffle(order)  # as in the book, each epoch reshuffles the previous order
+            return (
+                (take_x(indices), take_t(indices))
+                for indices in order[: batches * batch_size].reshape(batches, batch_size)
+            )
 
         def record(loss: float) -> tuple[str, float]:
             self.loss_list.append(loss)
@@ -166,18 +175,18 @@ class Trainer(BaseTrainer):
 
 
 def _taker(examples: Any) -> Callable[[Array], Any]:
-    """`take` is some times quicker than indexing, but first copies an array that is not contiguous."""
+    """`take` is several times faster than indexing, but it first copies an array that is not contiguous."""
     if type(examples) is np.ndarray and examples.flags.c_contiguous:
-        return lambda rows: examples.take(rows, 0)
+        return lambda indices: examples.take(indices, 0)
     return examples.__getitem__
 
 
 def _examples(name: str, value: Any) -> Any:
-    """Anything with a shape is left as it is, for the model to understand."""
-    rows = value if hasattr(value, "shape") else checks.array(name, value)
-    if not rows.shape:
+    """Converts the value to an array, unless it has a shape, in which case the model receives it unchanged."""
+    array = value if hasattr(value, "shape") else checks.array(name, value)
+    if not array.shape:
         raise TypeError(f"{name} must be an array of examples, not {type(value).__name__}")
-    return rows
+    return array
 
 
 class RnnlmTrainer(BaseTrainer):
@@ -189,7 +198,7 @@ class RnnlmTrainer(BaseTrainer):
         self.ppl_list: list[float] = []
 
     def get_batch(self, x: ArrayLike, t: ArrayLike, batch_size: int, time_size: int) -> tuple[Array, Array]:
-        """The next (batch_size, time_size) inputs and labels. Each row continues the same row of the last batch."""
+        """Returns the next (batch_size, time_size) inputs and labels. Each sequence continues from the last batch."""
         x = checks.integers("x", x, ("words",))
         t = checks.integers("t", t, x.shape)
         if not len(x):

@@ -16,7 +16,7 @@ from fastseq.training.interrupts import Terminated
 from fastseq.training.report import tell
 from fastseq.version import __version__
 
-# How the library reports bad input and faults around it.
+# The library raises these for bad input and system failures. They are printed without a traceback.
 REPORTED = OSError, ValueError, TypeError, IndexError, OverflowError, ImportError, FloatingPointError, MemoryError
 
 
@@ -26,7 +26,9 @@ def _command(commands: Any, name: str, summary: str) -> argparse.ArgumentParser:
 
 def _add_evaluate(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a folder, or the Hugging Face name of a model")
-    parser.add_argument("--data", choices=["multi30k", "ptb"], help="its test set, in place of files")
+    parser.add_argument(
+        "--data", choices=["multi30k", "ptb"], help="evaluate on this dataset's test split instead of files"
+    )
     add_encoding(parser)
     add_weights(parser)
     add_device(parser)
@@ -37,18 +39,18 @@ def _add_evaluate(parser: argparse.ArgumentParser) -> None:
 
 
 def _evaluate(options: argparse.Namespace) -> None:
-    if given(options, *finetuning.ROW_OPTIONS):
+    if given(options, *finetuning.EXAMPLE_OPTIONS):
         finetuning.evaluate(options)
     elif options.data == "ptb" or given(options, "text", "mem_len", "time_size", "special"):
         language.evaluate(options)
     elif options.src or options.tgt or options.data:
         translation.evaluate(options)
     else:
-        raise ValueError("give --test for rows, --text for running text, --src and --tgt for a translator, or --data")
+        raise ValueError("give --test for examples, --text for plain text, --src and --tgt for a translator, or --data")
 
 
 def _add_export(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", metavar="FOLDER", help="one that finetune wrote, or a gpt or a llama from train lm")
+    parser.add_argument("folder", metavar="FOLDER", help="the output of finetune, or a gpt or llama from train lm")
     parser.add_argument("--out", required=True, metavar="DIR", help="the folder to write")
     parser.set_defaults(action=_export)
 
@@ -72,7 +74,7 @@ def _quantize(options: argparse.Namespace) -> None:
 
 
 def _parsed(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> argparse.Namespace:
-    """argparse takes a list of files in one run, but people put options among them."""
+    """Parses the arguments, and allows options in the middle of a list of files, which argparse does not."""
     options, others = parser.parse_known_args(argv)
     last_option = others.index("--") if "--" in others else len(others)
     if hasattr(options, "files") and not any(word.startswith("-") for word in others[:last_option]):
@@ -95,51 +97,51 @@ def main(argv: Sequence[str] | None = None) -> int:
     run_parser = _command(commands, "run", "run one of the book's scripts, unedited, on fastseq's layers")
     run.add_arguments(run_parser)
     tasks = _command(commands, "train", "train a model on your text").add_subparsers(dest="task", required=True)
-    translation.add_train(_command(tasks, "translation", "train a Transformer on files that translate each other"))
+    translation.add_train(_command(tasks, "translation", "train a Transformer on parallel text files"))
     language.add_train(_command(tasks, "lm", "train a language model on a text file"))
     translation.add_translate(_command(commands, "translate", "translate standard input, line for line, into UTF-8"))
-    language.add_generate(_command(commands, "generate", "go on from a prompt, or with a T5 answer it"))
+    language.add_generate(_command(commands, "generate", "continue a prompt, or answer it with a T5"))
     finetuning.add_finetune(
-        _command(commands, "finetune", "train a pretrained model on chats, pairs, labels or pictures")
+        _command(commands, "finetune", "train a pretrained model on chats, pairs, labels or images")
     )
     finetuning.add_chat(_command(commands, "chat", "talk with a language model, a line at a time"))
-    finetuning.add_classify(_command(commands, "classify", "give each line of text, or each picture, a label"))
-    media.add_detect(_command(commands, "detect", "find the objects in pictures, and draw their boxes"))
-    media.add_transcribe(_command(commands, "transcribe", "write down the speech in recordings"))
-    embedding.add_embed(_command(commands, "embed", "give each line a vector, with an encoder"))
-    _add_evaluate(_command(commands, "evaluate", "score a translator, a language model or a classifier"))
+    finetuning.add_classify(_command(commands, "classify", "label each line of text, or each image"))
+    media.add_detect(_command(commands, "detect", "detect the objects in images, and draw their boxes"))
+    media.add_transcribe(_command(commands, "transcribe", "transcribe the speech in audio files"))
+    embedding.add_embed(_command(commands, "embed", "embed each line of text with an encoder"))
+    _add_evaluate(_command(commands, "evaluate", "evaluate a translator, a language model or a classifier"))
     _add_quantize(_command(commands, "quantize", "write a language model or a translator in int8 or int4"))
     _add_export(_command(commands, "export", "write a trained model and its tokenizer for transformers"))
 
     options = _parsed(parser, argv)
     apply_precision(options)
-    if options.command == "run":  # how it ends, even by Ctrl-C, is up to the script
+    if options.command == "run":  # the script handles its own exit, including Ctrl-C
         run.run_script(options, run_parser)
         return 0
-    # The tokenizers package has a pool of its own, which reads only this.
+    # The tokenizers package has its own thread pool, whose size is set only by this variable.
     os.environ.setdefault("RAYON_NUM_THREADS", str(get_num_threads()))
     try:
         if sys.stdout is None and options.command not in ("train", "finetune", "embed", "quantize", "export"):
             raise OSError("standard output is closed, so the result would be lost")
         options.action(options)
         if sys.stdout is not None:
-            sys.stdout.flush()  # here, where a full disk can be reported
+            sys.stdout.flush()  # flush now, while a full disk can still be reported
     except KeyboardInterrupt:
         return 130
     except Terminated as stop:
         return stop.status
-    except BrokenPipeError:  # as after `| head`
+    except BrokenPipeError:  # for example, after `| head`
         return 141
     except REPORTED as error:
         tell(f"fastseq: error: {one_line(error)}")
         return 1
     finally:
-        _drop_what_cannot_be_written()
+        _discard_unwritable_output()
     return 0
 
 
-def _drop_what_cannot_be_written() -> None:
-    """Or Python would complain again on flushing at exit, and change the exit status."""
+def _discard_unwritable_output() -> None:
+    """Discards output that cannot be flushed. Otherwise Python would fail again at exit and change the status."""
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
             stream.flush()

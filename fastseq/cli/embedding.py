@@ -1,4 +1,4 @@
-"""`embed`."""
+"""The `embed` command."""
 
 import argparse
 import io
@@ -13,13 +13,13 @@ from fastseq.files import write_atomically
 from fastseq.tasks.embedding import Embedder
 from fastseq.training.report import tell
 
-LINES_AT_ONCE = 10_000  # between two lines of progress
+LINES_AT_ONCE = 10_000  # input lines between two progress messages
 
 
 def add_embed(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a folder, or the Hugging Face name of an encoder")
-    parser.add_argument("text", nargs="?", metavar="F", help="one text a line (default: standard input)")
-    parser.add_argument("--out", required=True, metavar="F.npy", help="a row for each line, blank ones too")
+    parser.add_argument("text", nargs="?", metavar="F", help="one text per line (default: standard input)")
+    parser.add_argument("--out", required=True, metavar="F.npy", help="one vector per line, blank lines included")
     add_weights(parser)
     add_revision(parser)
     add_encoding(parser)
@@ -33,7 +33,7 @@ def _embed(options: argparse.Namespace) -> None:
         raise ValueError(f"--out must be a name that ends in .npy, in a folder that exists, not {out}")
     embedder = Embedder.load(options.model, options.device, revision=options.revision, weights=options.weights)
     if options.text is None:
-        lines = [line for some in input_lines(options.encoding) for line in some]
+        lines = [line for chunk in input_lines(options.encoding) for line in chunk]
     else:
         lines = read_lines(options.text, options.encoding)
     parts = []

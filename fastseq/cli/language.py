@@ -1,4 +1,4 @@
-"""`train lm`, `generate`, and `evaluate` for a language model."""
+"""The `train lm` and `generate` commands, and `evaluate` for a language model."""
 
 import argparse
 import math
@@ -22,24 +22,24 @@ from fastseq.tasks.language.architectures import ARCHITECTURES
 from fastseq.tasks.language.generator import DEFAULT_TOKENS, TextGenerator
 from fastseq.tasks.language.presets import PRESETS
 from fastseq.tasks.language.train import train_lm
-from fastseq.tasks.opening import is_text_to_text
+from fastseq.tasks.model_kinds import is_text_to_text
 from fastseq.tasks.translation.answering import answer_stream
 from fastseq.tasks.translation.translator import Translator
 
 
-def add_special(parser: Any, place: str) -> None:
-    summary = f"read a mark in {place}, such as <|endoftext|>, as that mark and not as text"
+def add_special(parser: Any, source: str) -> None:
+    summary = f"parse special tokens in {source}, such as <|endoftext|>, instead of treating them as plain text"
     parser.add_argument("--special", action="store_const", const=True, help=summary)
 
 
 def add_revision(parser: Any) -> None:
-    parser.add_argument("--revision", metavar="R", help="of a Hugging Face model: a branch, a tag or a commit")
+    parser.add_argument("--revision", metavar="R", help="the branch, tag or commit of a Hugging Face model")
 
 
 def add_train(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--text", action=OneFile, metavar="F", help="a text file of any size")
-    parser.add_argument("--valid", action=OneFile, metavar="F", help="held-out text (default: the end of --text)")
-    parser.add_argument("--data", choices=["ptb", "shakespeare"], help="in place of the files")
+    parser.add_argument("--valid", action=OneFile, metavar="F", help="validation text (default: the end of --text)")
+    parser.add_argument("--data", choices=["ptb", "shakespeare"], help="a built-in dataset to use instead of files")
     parser.add_argument("--arch", choices=list(ARCHITECTURES), help="(default: gpt, or llama with the preset fast)")
     add_special(parser, "the text")
     add_presets(parser, PRESETS)
@@ -48,7 +48,7 @@ def add_train(parser: argparse.ArgumentParser) -> None:
 
 
 def train(options: argparse.Namespace) -> None:
-    with training_run(options) as run:  # first, so that a rank that fails below ends the job
+    with training_run(options) as run:  # entered first, so that a rank that fails below ends the job
         text, valid, encoding = options.text, options.valid, options.encoding
         if (text or valid) if options.data else not text:
             raise ValueError("give either --data or --text")
@@ -63,28 +63,26 @@ def train(options: argparse.Namespace) -> None:
 
 def add_generate(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a folder, or the Hugging Face name of a language model")
-    parser.add_argument("--prompt", default="", metavar="TEXT", help="the text to go on from")
+    parser.add_argument("--prompt", default="", metavar="TEXT", help="the text to continue")
     add_prefix(parser)
-    add_drawing(parser, DEFAULT_TOKENS, "the prompt")
+    add_sampling(parser, DEFAULT_TOKENS, "the prompt")
     parser.set_defaults(action=generate)
 
 
-def add_drawing(parser: argparse.ArgumentParser, max_tokens: int, place: str) -> None:
+def add_sampling(parser: argparse.ArgumentParser, max_tokens: int, source: str) -> None:
     parser.add_argument("--max-tokens", type=int, default=max_tokens, metavar="N", help="(default: %(default)s)")
     parser.add_argument("--temperature", type=float, metavar="T", help="0 is greedy (default: the model's own)")
-    parser.add_argument("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
-    parser.add_argument(
-        "--top-p", type=float, metavar="P", help="draw from the likeliest that make up this probability"
-    )
+    parser.add_argument("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
+    parser.add_argument("--top-p", type=float, metavar="P", help="sample from the top tokens with total probability P")
     parser.add_argument("--repetition-penalty", type=float, metavar="R", help="above 1 discourages repeats")
     parser.add_argument("--seed", type=int, metavar="S", help="(default: a new text each time)")
-    add_special(parser, place)
+    add_special(parser, source)
     add_revision(parser)
     add_weights(parser)
     add_device(parser)
 
 
-def drawing_options(options: argparse.Namespace) -> dict[str, Any]:
+def sampling_options(options: argparse.Namespace) -> dict[str, Any]:
     return given(options, "temperature", "top_k", "top_p", "repetition_penalty", "seed", "special")
 
 
@@ -95,22 +93,22 @@ def generate(options: argparse.Namespace) -> None:
             raise ValueError("a T5 answers a text, so give one with --prompt")
         translator = Translator.load(files, options.device, weights=options.weights, prefix=options.prefix)
         for piece in chain(
-            answer_stream(translator, options.prompt, options.max_tokens, **drawing_options(options)), "\n"
+            answer_stream(translator, options.prompt, options.max_tokens, **sampling_options(options)), "\n"
         ):
             write(piece)
         return
     if options.prefix is not None:
         raise ValueError("--prefix is for a T5; put that text in --prompt")
     generator = TextGenerator.load(options.model, options.device, revision=options.revision, weights=options.weights)
-    pieces = generator.stream(options.prompt, options.max_tokens, **drawing_options(options))
+    pieces = generator.stream(options.prompt, options.max_tokens, **sampling_options(options))
     for piece in chain([options.prompt], pieces, ["\n"]):
         write(piece)
 
 
 def add_evaluate(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("for a language model")
-    group.add_argument("--text", action=OneFile, metavar="F", help="the text to score")
-    group.add_argument("--mem-len", type=int, metavar="N", help="a Transformer-XL's memory (default: as trained)")
+    group.add_argument("--text", action=OneFile, metavar="F", help="the text to evaluate on")
+    group.add_argument("--mem-len", type=int, metavar="N", help="Transformer-XL memory length (default: as trained)")
     group.add_argument("--time-size", type=int, metavar="N", help="tokens read at a time (default: as trained)")
     add_special(group, "the text")
     add_revision(group)
@@ -120,7 +118,7 @@ def evaluate(options: argparse.Namespace) -> None:
     for_translators = given(options, "src", "tgt", "beam", "length_penalty", "tokenize", "prefix")
     if for_translators or bool(options.text) == bool(options.data):
         raise ValueError(
-            "a language model is scored on either --text or --data ptb; its options, such as --special, "
+            "a language model is evaluated on either --text or --data ptb; its options, such as --special, "
             "do not go with a translator's"
         )
     text, encoding = (options.text, options.encoding) if options.text else (datasets.ptb("test"), "utf-8")

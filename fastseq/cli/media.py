@@ -1,4 +1,4 @@
-"""The commands for pictures and recordings: `classify` with a ViT, `detect` and `transcribe`."""
+"""The commands for images and audio: `classify` with a ViT, `detect` and `transcribe`."""
 
 import argparse
 import io
@@ -14,22 +14,22 @@ from typing import Any
 
 from fastseq import checks
 from fastseq.cli.language import add_revision
-from fastseq.cli.options import Faults, add_device, add_weights, write
+from fastseq.cli.options import FileErrors, add_device, add_weights, write
 from fastseq.data import audio, images
 from fastseq.extras import require
 from fastseq.files import files_in, write_atomically
 from fastseq.tasks.meter import Meter
 from fastseq.tasks.speech.transcriber import Transcriber
 from fastseq.tasks.vision.classifier import ImageClassifier
-from fastseq.tasks.vision.detector import USUAL_THRESHOLD, Detector
+from fastseq.tasks.vision.detector import DEFAULT_THRESHOLD, Detector
 from fastseq.training.report import tell
 from fastseq.weights.packing import packed
 
 DRAWN_FORMATS = {".jpg": "JPEG", ".jpeg": "JPEG", ".png": "PNG"}
 DRAWN_NAME = re.compile(r"\.boxes\d*\.jpg$")
-SOFTWARE_TAG = 0x0131  # of EXIF
+SOFTWARE_TAG = 0x0131  # the EXIF tag that names the program which wrote a file
 DRAWN_BY = "fastseq detect"
-WORTH_PACKING = 8  # pictures
+MIN_IMAGES_TO_PACK = 8  # packing the weights pays off from this many images
 
 
 def _add_files(parser: argparse.ArgumentParser, family: str, files: str) -> None:
@@ -44,16 +44,16 @@ def _load(kind: Any, options: argparse.Namespace) -> Any:
     return kind.load(options.model, options.device, revision=options.revision, weights=options.weights)
 
 
-def _row(*fields: object) -> str:
-    """A name or a label stays in its column, whatever it holds."""
+def _tsv_line(*fields: object) -> str:
+    """Formats a tab-separated line. Control characters are escaped, so that each field stays in its column."""
     cleaned = (
         "".join(ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cs") else c for c in str(x)) for x in fields
     )
     return "\t".join(cleaned) + "\n"
 
 
-def _expanded(names: Sequence[str], kind: ModuleType, faults: Faults) -> list[str]:
-    """`kind` is the module that reads them."""
+def _expanded(names: Sequence[str], kind: ModuleType, errors: FileErrors) -> list[str]:
+    """Replaces each folder with the files in it. `kind` is the module that reads them, `images` or `audio`."""
     paths = []
     for name in names:
         try:
@@ -63,71 +63,71 @@ def _expanded(names: Sequence[str], kind: ModuleType, faults: Faults) -> list[st
                 else [name]
             )
         except (OSError, ValueError) as error:
-            faults.note(error)
+            errors.note(error)
     return paths
 
 
-def _write_each(paths: Sequence[str], rows_of: Callable[[str], Iterable[str]], faults: Faults) -> None:
-    def rows(path: str) -> Iterator[str]:
+def _write_each(paths: Sequence[str], lines_of: Callable[[str], Iterable[str]], errors: FileErrors) -> None:
+    def lines(path: str) -> Iterator[str]:
         try:
-            yield from rows_of(path)  # a fault in writing a row does not come through here
+            yield from lines_of(path)  # errors in writing a line are not caught here
         except (OSError, ValueError) as error:
-            faults.note(error)
+            errors.note(error)
 
     meter = Meter(len(paths), "files", tell)
     for done, path in enumerate(paths):
         meter.at(done)
-        for row in rows(path):
-            write(row)
-    faults.fail_if_any()
+        for line in lines(path):
+            write(line)
+    errors.fail_if_any()
 
 
-def _for_many(model: Any, paths: Sequence[str]) -> AbstractContextManager[None]:
-    return packed(model) if len(paths) >= WORTH_PACKING else nullcontext()
+def _packed_if_many(model: Any, paths: Sequence[str]) -> AbstractContextManager[None]:
+    return packed(model) if len(paths) >= MIN_IMAGES_TO_PACK else nullcontext()
 
 
 def classify(options: argparse.Namespace) -> None:
     if not options.files:
-        raise ValueError(f"{options.model} labels pictures; name their files, or folders of them")
+        raise ValueError(f"{options.model} labels images; name their files, or folders of them")
     checks.whole_number("top", options.top, 1)
-    faults = Faults()
-    paths = _expanded(options.files, images, faults)
+    errors = FileErrors()
+    paths = _expanded(options.files, images, errors)
     classifier = _load(ImageClassifier, options)
 
-    def rows_of(path: str) -> Iterator[str]:
+    def lines_of(path: str) -> Iterator[str]:
         (best,) = classifier.rank([path], options.top)
-        yield _row(path, *(field for x in best for field in (x.label, f"{x.probability:.4f}")))
+        yield _tsv_line(path, *(field for x in best for field in (x.label, f"{x.probability:.4f}")))
 
-    with _for_many(classifier.model, paths):
-        _write_each(paths, rows_of, faults)
+    with _packed_if_many(classifier.model, paths):
+        _write_each(paths, lines_of, errors)
 
 
 def evaluate(options: argparse.Namespace) -> None:
-    faults = Faults()
-    print(_load(ImageClassifier, options).evaluate(options.test, on_error=faults.note, progress=True))
-    faults.fail_if_any()
+    errors = FileErrors()
+    print(_load(ImageClassifier, options).evaluate(options.test, on_error=errors.note, progress=True))
+    errors.fail_if_any()
 
 
 def add_detect(parser: argparse.ArgumentParser) -> None:
-    _add_files(parser, "DETR", "pictures")
-    summary = f"the probability that an object must pass (default: {USUAL_THRESHOLD})"
-    parser.add_argument("--threshold", type=float, default=USUAL_THRESHOLD, metavar="P", help=summary)
-    summary = "a folder for the pictures with their boxes drawn; or for one picture, a .png or a .jpg"
+    _add_files(parser, "DETR", "images")
+    summary = f"report objects whose probability is above P (default: {DEFAULT_THRESHOLD})"
+    parser.add_argument("--threshold", type=float, default=DEFAULT_THRESHOLD, metavar="P", help=summary)
+    summary = "a folder for the images with their boxes drawn; or for one image, a .png or a .jpg"
     parser.add_argument("--out", metavar="DIR", help=summary)
     parser.set_defaults(action=_detect)
 
 
 def _may_replace(path: Path) -> bool:
-    """Only a picture that was drawn here may be written over."""
+    """Returns whether the path is free, or holds an image written by `detect`. Nothing else may be overwritten."""
     try:
         with require("PIL.Image").open(path, formats=["JPEG", "PNG"]) as image:
             return image.getexif().get(SOFTWARE_TAG) == DRAWN_BY
-    except Exception:  # each decoder has its own kinds
+    except Exception:  # each decoder raises its own exception types
         return not os.path.lexists(path)
 
 
 def _drawn_names(paths: Sequence[str], out: Path) -> dict[str, Path]:
-    """None is that of an input, or of another result."""
+    """Chooses an output path for each image that differs from every input and from every other output."""
     taken = {os.path.realpath(path).casefold() for path in paths}
 
     def take(name: Path) -> bool:
@@ -138,7 +138,7 @@ def _drawn_names(paths: Sequence[str], out: Path) -> dict[str, Path]:
 
     if out.suffix.lower() in images.SUFFIXES and not out.is_dir():
         if len(paths) > 1 or out.suffix.lower() not in DRAWN_FORMATS:
-            raise ValueError(f"--out must be a folder, or for one picture a .png or a .jpg, not {out}")
+            raise ValueError(f"--out must be a folder, or for one image a .png or a .jpg, not {out}")
         if not take(out):
             raise FileExistsError(f"{out} is a file of your own, and would be lost; choose another --out")
         return dict.fromkeys(paths, out)
@@ -151,58 +151,58 @@ def _drawn_names(paths: Sequence[str], out: Path) -> dict[str, Path]:
 
 def _detect(options: argparse.Namespace) -> None:
     checks.number("threshold", options.threshold, 0, 1)
-    faults = Faults()
-    paths = _expanded(options.files, images, faults)
+    errors = FileErrors()
+    paths = _expanded(options.files, images, errors)
     paths = [path for path in paths if path in options.files or not DRAWN_NAME.search(path)]
     drawn_names = {} if options.out is None else _drawn_names(paths, Path(options.out))
     detector = _load(Detector, options)
     for folder in {name.parent for name in drawn_names.values()}:
         folder.mkdir(parents=True, exist_ok=True)
 
-    def rows_of(path: str) -> Iterator[str]:
+    def lines_of(path: str) -> Iterator[str]:
         image = images.as_image(path)
         found = detector.detect(image, options.threshold)
         for label, probability, box in found:
-            yield _row(path, label, f"{probability:.4f}", *(f"{edge:.1f}" for edge in box))
+            yield _tsv_line(path, label, f"{probability:.4f}", *(f"{edge:.1f}" for edge in box))
         if not found:
-            tell(_row(f"{path}: no object is likelier than {options.threshold:g}").rstrip())
+            tell(_tsv_line(f"{path}: no object is likelier than {options.threshold:g}").rstrip())
         if name := drawn_names.get(path):
             content = io.BytesIO()
             exif = require("PIL.Image").Exif()
             exif[SOFTWARE_TAG] = DRAWN_BY
             detector.draw(image, found).save(content, DRAWN_FORMATS[name.suffix.lower()], quality=90, exif=exif)
             write_atomically(name, content.getvalue())
-            tell(_row(f"{path}: wrote {name}").rstrip())
+            tell(_tsv_line(f"{path}: wrote {name}").rstrip())
 
-    with _for_many(detector.model, paths):
-        _write_each(paths, rows_of, faults)
+    with _packed_if_many(detector.model, paths):
+        _write_each(paths, lines_of, errors)
 
 
 def add_transcribe(parser: argparse.ArgumentParser) -> None:
-    _add_files(parser, "Whisper", "recordings")
-    parser.add_argument("--language", metavar="CODE", help="that is spoken, such as en or ja (default: detected)")
-    parser.add_argument("--translate", action="store_true", help="write English, whatever is spoken")
-    parser.add_argument("--times", action="store_true", help="begin each line with the seconds between which it lies")
+    _add_files(parser, "Whisper", "audio files")
+    parser.add_argument("--language", metavar="CODE", help="the spoken language, such as en or ja (default: detected)")
+    parser.add_argument("--translate", action="store_true", help="translate the speech into English")
+    parser.add_argument("--times", action="store_true", help="prefix each line with its start and end in seconds")
     parser.set_defaults(action=_transcribe)
 
 
 def _transcribe(options: argparse.Namespace) -> None:
-    faults = Faults()
-    paths = _expanded(options.files, audio, faults)
+    errors = FileErrors()
+    paths = _expanded(options.files, audio, errors)
     transcriber = _load(Transcriber, options)
-    asked = {"language": options.language, "translate": options.translate}
-    transcriber.stream([0.0], rate=audio.SPEECH_RATE, **asked)  # checks them, or each file would take the blame
+    decoding = {"language": options.language, "translate": options.translate}
+    transcriber.stream([0.0], rate=audio.SPEECH_RATE, **decoding)  # validate the options once, not for every file
     is_named = len(options.files) > 1 or paths != options.files
 
-    def rows_of(path: str) -> Iterator[str]:
+    def lines_of(path: str) -> Iterator[str]:
         language = None
-        for segment in transcriber.stream(path, progress=True, **asked):
+        for segment in transcriber.stream(path, progress=True, **decoding):
             if language is options.language is None:
-                tell(_row(f"{path}: the language is {segment.language}").rstrip())
+                tell(_tsv_line(f"{path}: the language is {segment.language}").rstrip())
             language = segment.language
             times = [f"{segment.start:.2f}", f"{segment.end:.2f}"] if options.times else []
-            yield _row(*([path] if is_named else []), *times, segment.text)
+            yield _tsv_line(*([path] if is_named else []), *times, segment.text)
         if language is None:
-            tell(_row(f"{path}: no speech").rstrip())
+            tell(_tsv_line(f"{path}: no speech").rstrip())
 
-    _write_each(paths, rows_of, faults)
+    _write_each(paths, lines_of, errors)

@@ -1,4 +1,4 @@
-"""The options that several commands have."""
+"""Options and helpers that several commands share."""
 
 import argparse
 import os
@@ -12,9 +12,9 @@ from typing import Any, get_args
 from fastseq.backends.cpu.precision import Precision, set_precision
 from fastseq.data.lines import stream_lines
 from fastseq.training.interrupts import Terminated
+from fastseq.training.process_group import launched_comm, open_process_group
 from fastseq.training.report import speaker, tell
 from fastseq.training.settings import read_settings
-from fastseq.training.team import launched_comm, working_together
 from fastseq.weights.moving import Device
 from fastseq.weights.quantizing import WEIGHT_KINDS
 
@@ -23,7 +23,7 @@ BYTES_AT_ONCE = 1 << 20
 
 
 class OneFile(argparse.Action):
-    """argparse would silently keep the last of several."""
+    """Rejects a repeated file option, where argparse would silently keep the last value."""
 
     def __call__(self, parser: Any, options: Any, value: Any, flag: str | None = None) -> None:
         if getattr(options, self.dest) is not None:
@@ -37,8 +37,8 @@ def one_line(error: BaseException) -> str:
     return " ".join(str(error).splitlines()) or type(error).__name__
 
 
-class Faults:
-    """Of files that a command leaves out. Each is told at once, and the command fails when the rest are done."""
+class FileErrors:
+    """Counts the files that a command skips. Each error is printed at once, and the command fails at the end."""
 
     def __init__(self) -> None:
         self._count = 0
@@ -54,7 +54,7 @@ class Faults:
 
 def add_encoding(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--encoding", default="utf-8", metavar="E", help="of the input; cp932 reads Shift_JIS (default: utf-8)"
+        "--encoding", default="utf-8", metavar="E", help="input encoding; cp932 reads Shift_JIS (default: utf-8)"
     )
 
 
@@ -72,16 +72,16 @@ def add_precision(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--precision",
         choices=get_args(Precision),
-        help="of large products on the CPU (default: float32, or a resumed run's own)",
+        help="precision of large matmuls on the CPU (default: float32, or that of a resumed run)",
     )
 
 
 def apply_precision(options: argparse.Namespace) -> None:
-    with warnings.catch_warnings(record=True, action="always") as complaints:
+    with warnings.catch_warnings(record=True, action="always") as caught:
         if wanted := getattr(options, "precision", None):
             set_precision(wanted)
-    for complaint in complaints:
-        tell(str(complaint.message))
+    for warning in caught:
+        tell(str(warning.message))
 
 
 def add_presets(parser: argparse.ArgumentParser, presets: Iterable[str]) -> None:
@@ -95,11 +95,11 @@ def add_run(parser: argparse.ArgumentParser) -> None:
     add_encoding(parser)
     add_device(parser)
     parser.add_argument("--out", required=True, metavar="DIR", help="the model folder to write")
-    parser.add_argument("--config", metavar="F.toml", help="changes to the settings")
-    parser.add_argument("--max-steps", type=int, metavar="N", help="updates to make, in place of the usual number")
+    parser.add_argument("--config", metavar="F.toml", help="a TOML file that overrides settings")
+    parser.add_argument("--max-steps", type=int, metavar="N", help="training steps to run, instead of the default")
     parser.add_argument("--max-minutes", type=float, metavar="M", help="finish sooner if training takes this long")
     parser.add_argument("--seed", type=int, metavar="S", help="(default: 0)")
-    parser.add_argument("--resume", action="store_true", help="go on with the run in --out")
+    parser.add_argument("--resume", action="store_true", help="continue the run in --out")
 
 
 def given(options: argparse.Namespace, *names: str) -> dict[str, Any]:
@@ -108,41 +108,41 @@ def given(options: argparse.Namespace, *names: str) -> dict[str, Any]:
 
 @contextmanager
 def training_run(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    """Gives the arguments for what `add_run` added, and says how the run ended."""
-    with working_together(comm := launched_comm()) as team:
+    """Yields the training arguments for the options that `add_run` added, and prints how the run ended."""
+    with open_process_group(comm := launched_comm()) as group:
         settings: dict[str, Any] = {} if options.config is None else read_settings(options.config)
         if isinstance(settings.setdefault("training", {}), dict):
             settings["training"] |= given(options, "max_steps", "max_minutes", "seed")
-        say = speaker(team.leads)
+        say = speaker(group.is_rank_zero)
         try:
             yield given(options, "out", "preset", "init", "resume", "device") | {"settings": settings, "comm": comm}
         except (KeyboardInterrupt, Terminated):
-            say("fastseq: to go on, repeat the command with --resume")
+            say("fastseq: to continue, repeat the command with --resume")
             raise
         say(f"wrote {options.out}")
 
 
-def _wait_for(stream: Any) -> None:
-    """A parent may have left it non-blocking, and a pause would then pass for its end."""
-    with suppress(OSError, AttributeError):  # it is no file, or this system has no such mode
+def _set_blocking(stream: Any) -> None:
+    """Makes a stream blocking. A parent process may have left it non-blocking, and a pause would look like EOF."""
+    with suppress(OSError, AttributeError):  # it is not a file, or this system has no such mode
         os.set_blocking(stream.fileno(), True)
 
 
 def input_lines(encoding: str) -> Iterator[list[str]]:
-    """Whatever whole lines have come, so that one line is answered and a long input is still batched."""
+    """Yields the complete lines available so far, so that one line gets an answer and long input is still batched."""
     if sys.stdin is None:
         raise OSError("standard input is closed; give the lines there")
-    _wait_for(sys.stdin)
+    _set_blocking(sys.stdin)
     stream: Any = sys.stdin.buffer
     for lines in stream_lines(iter(partial(stream.read1, BYTES_AT_ONCE), b""), encoding, "the input"):
         yield from (lines[start : start + LINES_AT_ONCE] for start in range(0, len(lines), LINES_AT_ONCE))
 
 
 def write(text: str) -> None:
-    """At once, and in UTF-8 whatever the locale."""
-    _wait_for(sys.stdout)
+    """Writes to standard output in UTF-8, whatever the locale, and flushes it."""
+    _set_blocking(sys.stdout)
     data = memoryview(text.encode())
-    while data:  # without a buffer, a write may take only some of it
+    while data:  # an unbuffered write may be partial
         data = data[sys.stdout.buffer.write(data) :]
     sys.stdout.buffer.flush()
 

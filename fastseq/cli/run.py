@@ -11,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--keep", action="append", default=[], metavar="NAME", help="never replace NAME; repeatable")
     parser.add_argument("--profile", action="store_true", help="print the time spent in each layer at the end")
     add_precision(parser)
-    parser.add_argument("script", nargs=argparse.REMAINDER, help="a Python file; all that follows it is its own")
+    parser.add_argument("script", nargs=argparse.REMAINDER, help="a Python file, followed by its own arguments")
 
 
 def run_script(options: argparse.Namespace, parser: argparse.ArgumentParser) -> None:

@@ -1,4 +1,4 @@
-"""`train translation`, `translate` and `evaluate`."""
+"""The `train translation` and `translate` commands, and `evaluate` for a translator."""
 
 import argparse
 from typing import Any
@@ -28,13 +28,13 @@ from fastseq.training.report import tell
 
 def _add_files(parser: Any, files: dict[str, str]) -> None:
     for flag, meaning in files.items():
-        parser.add_argument(flag, action=OneFile, metavar="F", help=f"{meaning}, one sentence a line")
+        parser.add_argument(flag, action=OneFile, metavar="F", help=f"{meaning}, one sentence per line")
     parser.set_defaults(file_flags=list(files))
 
 
 def _add_search(parser: Any) -> None:
     add_prefix(parser)
-    parser.add_argument("--beam", type=int, metavar="K", help=f"1 is greedy (default: {DEFAULT_BEAM})")
+    parser.add_argument("--beam", type=int, metavar="K", help=f"beam size; 1 is greedy (default: {DEFAULT_BEAM})")
     parser.add_argument("--length-penalty", type=float, metavar="A", help="higher favours longer output (default: 1)")
 
 
@@ -43,7 +43,7 @@ def _search(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def _corpora(options: argparse.Namespace, splits: list[str]) -> list[Any]:
-    """Each is (sources, targets), or after the first, None if its files are not given."""
+    """Returns (sources, targets) for each split. A split after the first is None if its files are not given."""
     flags = options.file_flags
     paths = [getattr(options, flag[2:].replace("-", "_")) for flag in flags]
     if any(paths) if options.data else not all(paths[:2]):
@@ -60,11 +60,11 @@ def add_train(parser: argparse.ArgumentParser) -> None:
     files = {
         "--src": "sources",
         "--tgt": "their translations",
-        "--valid-src": "held-out sources (default: some of the pairs)",
+        "--valid-src": "validation sources (default: some of the pairs)",
         "--valid-tgt": "their translations",
     }
     _add_files(parser, files)
-    parser.add_argument("--data", choices=["multi30k"], help="in place of the files: English to German")
+    parser.add_argument("--data", choices=["multi30k"], help="a built-in English-German dataset, instead of files")
     add_presets(parser, PRESETS)
     add_run(parser)
     parser.set_defaults(action=train)
@@ -95,7 +95,7 @@ def _translator(options: argparse.Namespace) -> Translator:
 
 def translate(options: argparse.Namespace) -> None:
     translator = _translator(options)
-    translator.translate([], **_search(options))  # checks them before waiting for input
+    translator.translate([], **_search(options))  # validate the options before reading input
     for lines in input_lines(options.encoding):
         write("".join(f"{line}\n" for line in translator.translate(lines, **_search(options))))
 

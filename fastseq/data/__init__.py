@@ -1,1 +1,1 @@
-"""Text files, tokenizers, batches and metrics."""
+"""Reading text, images and audio, building batches, and computing metrics."""

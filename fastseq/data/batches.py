@@ -1,4 +1,4 @@
-"""Sentences of like length, in batches of about the same number of tokens."""
+"""Groups sequences of similar length into batches with about the same number of tokens."""
 
 from collections.abc import Iterable, Sequence
 from itertools import chain, pairwise
@@ -13,51 +13,51 @@ from fastseq.backends.contract import Array
 
 class Batch(NamedTuple):
     inputs: tuple[Array, ...]  # the arguments of the model's forward
-    tokens: int  # how many terms its loss is the mean of
+    tokens: int  # how many tokens the loss is averaged over
 
 
 class Ragged:
-    """Rows of ids of any lengths, at four bytes an id."""
+    """Sequences of token ids with different lengths, stored at four bytes per id."""
 
-    def __init__(self, name: str, rows: Iterable[Sequence[int]]) -> None:
+    def __init__(self, name: str, sequences: Iterable[Sequence[int]]) -> None:
         lengths: list[int] = []
 
-        def counted(row: Sequence[int]) -> Sequence[int]:
-            lengths.append(len(row))
-            return row
+        def counted(sequence: Sequence[int]) -> Sequence[int]:
+            lengths.append(len(sequence))
+            return sequence
 
         try:
-            self.ids = np.fromiter(map(index, chain.from_iterable(map(counted, rows))), np.int32)
+            self.ids = np.fromiter(map(index, chain.from_iterable(map(counted, sequences))), np.int32)
         except (TypeError, OverflowError) as error:
             raise TypeError(f"{name} must be lists of ids: {error}") from None
         self.lengths = np.array(lengths, np.int64)
         self.starts = self.lengths.cumsum() - self.lengths
 
-    def __getitem__(self, row: int) -> list[int]:
-        return self.ids[self.starts[row] : self.starts[row] + self.lengths[row]].tolist()
+    def __getitem__(self, i: int) -> list[int]:
+        return self.ids[self.starts[i] : self.starts[i] + self.lengths[i]].tolist()
 
-    def padded(self, chosen: Array, pad_id: int = -1) -> Array:
-        steps = np.arange(self.lengths[chosen].max(initial=0))
-        real = steps < self.lengths[chosen, None]
-        rows = np.full(real.shape, pad_id, np.int64)
-        rows[real] = self.ids[(self.starts[chosen, None] + steps)[real]]
-        return rows
+    def padded(self, indices: Array, pad_id: int = -1) -> Array:
+        steps = np.arange(self.lengths[indices].max(initial=0))
+        real = steps < self.lengths[indices, None]
+        sequences = np.full(real.shape, pad_id, np.int64)
+        sequences[real] = self.ids[(self.starts[indices, None] + steps)[real]]
+        return sequences
 
 
-def cuts(rising_lengths: Array, max_tokens: int) -> list[slice]:
-    """Runs whose count times longest length is at most `max_tokens`. A longer sentence stands alone."""
+def cuts(sorted_lengths: Array, max_tokens: int) -> list[slice]:
+    """Splits sorted lengths into batches of at most `max_tokens` padded tokens. A longer sequence gets its own."""
     starts = [0]
-    for i, length in enumerate(rising_lengths.tolist()):
+    for i, length in enumerate(sorted_lengths.tolist()):
         if (i + 1 - starts[-1]) * length > max_tokens and i > starts[-1]:
             starts.append(i)
-    return [slice(start, end) for start, end in pairwise([*starts, len(rising_lengths)]) if end > start]
+    return [slice(start, end) for start, end in pairwise([*starts, len(sorted_lengths)]) if end > start]
 
 
 class TokenBatches:
-    """Pairs of id lists as padded batches (xs, ts) for a sequence-to-sequence model. Targets begin with the start id.
+    """Makes padded batches (xs, ts) from pairs of id lists, for a sequence-to-sequence model. Targets begin with BOS.
 
-    A batch holds pairs of like length, with at most `max_tokens` on each side, padding included. Calling this with an
-    epoch's number gives that epoch's batches, whose members and order depend only on it and `seed`.
+    A batch holds pairs of similar length, with at most `max_tokens` on each side, padding included. Calling this with
+    an epoch's number returns that epoch's batches, whose contents and order depend only on the epoch and `seed`.
     """
 
     def __init__(
@@ -81,7 +81,7 @@ class TokenBatches:
         self._cuts = cuts(np.sort(self._lengths), checks.whole_number("max_tokens", max_tokens, 1))
 
     def __len__(self) -> int:
-        """Batches in an epoch."""
+        """Returns the number of batches in an epoch."""
         return len(self._cuts)
 
     def __call__(self, epoch: int = 0) -> "Epoch":
@@ -92,7 +92,7 @@ class TokenBatches:
 
 
 class Epoch:
-    """A list of batches that are made on request."""
+    """One epoch's list of batches, each built when it is indexed."""
 
     def __init__(self, data: TokenBatches, members: list[Array]) -> None:
         self._data, self._members = data, members
@@ -101,6 +101,6 @@ class Epoch:
         return len(self._members)
 
     def __getitem__(self, position: int) -> Batch:
-        data, chosen = self._data, self._members[index(position)]
-        inputs = data._sources.padded(chosen, data._pad_id), data._targets.padded(chosen, data._pad_id)
-        return Batch(inputs, int(data._targets.lengths[chosen].sum()) - len(chosen))
+        data, indices = self._data, self._members[index(position)]
+        inputs = data._sources.padded(indices, data._pad_id), data._targets.padded(indices, data._pad_id)
+        return Batch(inputs, int(data._targets.lengths[indices].sum()) - len(indices))

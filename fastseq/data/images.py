@@ -1,4 +1,4 @@
-"""Picture files as people have them, by way of Pillow."""
+"""Reads image files with Pillow."""
 
 import os
 import warnings
@@ -13,18 +13,18 @@ from fastseq.data.records import Record
 from fastseq.extras import require
 from fastseq.files import StrPath, files_in
 
-MOST_PIXELS = 170_000_000
-FORMATS = "JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM"  # Pillow hands some others to outside programs
+MAX_PIXELS = 170_000_000
+FORMATS = "JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM"  # Pillow runs external programs for some others
 SUFFIXES = ".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".gif", ".bmp", ".tif", ".tiff", ".ppm", ".pgm"
-UNREADABLE = (".heic",)  # and so named in an error, not passed over
-Picture = Any  # a file's name, an image of Pillow's, or bytes (H, W) or (H, W, channels)
+UNREADABLE = (".heic",)  # these get an error message instead of being skipped
+ImageInput = Any  # a file name, a Pillow image, or a uint8 array (H, W) or (H, W, channels)
 
 
-def _as_shown(image: Any) -> Any:
-    """Upright, in RGB, and over white where it is transparent."""
+def _as_displayed(image: Any) -> Any:
+    """Applies the EXIF orientation, converts to RGB, and fills transparent areas with white."""
     pillow = require("PIL.Image")
     image = require("PIL.ImageOps").exif_transpose(image)
-    if image.mode.startswith("I") or image.mode == "F":  # which `convert` would clip at 255
+    if image.mode.startswith("I") or image.mode == "F":  # `convert` would clip these modes at 255
         values = np.asarray(image)
         white = 1 if image.mode == "F" else 65535
         if not 0 <= values.min() <= values.max() <= white:
@@ -35,57 +35,57 @@ def _as_shown(image: Any) -> Any:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _opened(path: StrPath) -> Any:
+def _open_image(path: StrPath) -> Any:
     pillow = require("PIL.Image")
     pillow.init()
     formats = [name for name in FORMATS if name in pillow.OPEN]  # AVIF came with Pillow 11.2
-    too_large = f"it has more than {MOST_PIXELS:,} pixels"
-    with Path(path).open("rb") as file, warnings.catch_warnings(action="ignore"):  # of odd metadata, and of size
+    too_large = f"it has more than {MAX_PIXELS:,} pixels"
+    with Path(path).open("rb") as file, warnings.catch_warnings(action="ignore"):  # ignore metadata and size warnings
         try:
             image = pillow.open(file, formats=formats)
-            if image.width * image.height <= MOST_PIXELS:
-                return _as_shown(image)
+            if image.width * image.height <= MAX_PIXELS:
+                return _as_displayed(image)
             cause = too_large
         except pillow.DecompressionBombError:
             cause = too_large
         except pillow.UnidentifiedImageError:
             cause = f"it is none of {', '.join(formats)}; convert it to one" if file.seek(0, 2) else "it is empty"
-        except Exception as error:  # each decoder has its own kinds
+        except Exception as error:  # each decoder raises its own exception types
             cause = str(error) or type(error).__name__
-    raise ValueError(f"{path} cannot be read as a picture: {cause}")
+    raise ValueError(f"{path} cannot be read as an image: {cause}")
 
 
-def as_image(picture: Picture) -> Any:
-    """-> an image of Pillow's, in RGB"""
-    if isinstance(picture, str | os.PathLike):
-        return _opened(picture)
+def as_image(image: ImageInput) -> Any:
+    """Returns a Pillow image in RGB."""
+    if isinstance(image, str | os.PathLike):
+        return _open_image(image)
     pillow = require("PIL.Image")
-    if not isinstance(picture, pillow.Image):
-        if isinstance(picture, list | tuple):
-            raise TypeError("a picture is a file's name, an image of Pillow's or an array, not a list")
-        values = checks.array("a picture", picture)
+    if not isinstance(image, pillow.Image):
+        if isinstance(image, list | tuple):
+            raise TypeError("an image must be a file name, a Pillow image or an array, not a list")
+        values = checks.array("an image", image)
         if values.dtype != np.uint8 or values.ndim < 2 or values.shape[2:] not in ((), (1,), (3,), (4,)):
             raise ValueError(
-                f"a picture's array must be uint8, (H, W) or (H, W, channels), not {values.dtype} {values.shape}"
+                f"an image's array must be uint8, (H, W) or (H, W, channels), not {values.dtype} {values.shape}"
             )
-        picture = pillow.fromarray(values[:, :, 0] if values.shape[2:] == (1,) else values)
-    if not picture.width * picture.height:
-        raise ValueError("a picture has no pixels")
-    return _as_shown(picture)
+        image = pillow.fromarray(values[:, :, 0] if values.shape[2:] == (1,) else values)
+    if not image.width * image.height:
+        raise ValueError("an image has no pixels")
+    return _as_displayed(image)
 
 
 def read_image(path: StrPath) -> Array:
-    """A picture file as a viewer shows it: upright, and over white where it is transparent -> uint8 (H, W, 3)"""
-    return np.array(_opened(path))
+    """Reads an image file as a viewer shows it: upright, with transparency over white. Returns uint8 (H, W, 3)."""
+    return np.array(_open_image(path))
 
 
-def labelled_pictures(folder: StrPath) -> list[Record]:
-    """From a folder with a folder for each class. A record's place is its file."""
+def labelled_images(folder: StrPath) -> list[Record]:
+    """Lists the images of a folder that has one subfolder for each class. A record's `place` is its file's path."""
     records = []
     for path in files_in(folder, SUFFIXES, UNREADABLE):
         name = path.relative_to(folder)
         if len(name.parts) < 2:
-            raise ValueError(f"{path} has no class: each picture must be in a folder that is named after its class")
+            raise ValueError(f"{path} has no class: each image must be in a folder that is named after its class")
         size = path.stat().st_size if path.exists() else None
         records.append(Record(str(path), {"picture": name.as_posix(), "label": name.parts[0], "bytes": size}))
     return records

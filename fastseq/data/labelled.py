@@ -1,4 +1,4 @@
-"""Rows that each have a text and its label."""
+"""Classification examples, each of which has a text and a label."""
 
 import json
 import re
@@ -23,8 +23,8 @@ class Labelled(NamedTuple):
     place: str
 
 
-def _likely(names: Sequence[str], usual: Sequence[str]) -> str | None:
-    """The first usual name settles it. Any other does only if it has no rival."""
+def _guess_column(names: Sequence[str], usual: Sequence[str]) -> str | None:
+    """Guesses a column. The first of the `usual` names wins; any other wins only if it is the sole match."""
     found = [name for name in names if str(name).lower() == usual[0]] or [x for x in names if str(x).lower() in usual]
     return found[0] if len(found) == 1 else None
 
@@ -35,8 +35,8 @@ def choose_columns(first: Record, text: str | None, label: str | None) -> Column
     for name in text, label:
         if name is not None and name not in names:
             raise first.fault(f"it has no column {name!r}, only {shown}; see --text-column and --label-column")
-    text = text or _likely([name for name in names if name != label], TEXT_NAMES)
-    label = label or _likely([name for name in names if name != text], LABEL_NAMES)
+    text = text or _guess_column([name for name in names if name != label], TEXT_NAMES)
+    label = label or _guess_column([name for name in names if name != text], LABEL_NAMES)
     others = [name for name in names if name not in (text, label)]
     if len(others) == 1 and (text is None) != (label is None):
         return Columns(text or others[0], label or others[0])
@@ -56,32 +56,35 @@ def _label_of(record: Record, column: str) -> str:
         return json.dumps(value)
     if isinstance(value, list | float):
         raise record.fault(f"its {column!r} is a {type(value).__name__}, but a row has one label: a name or an integer")
-    if not (label := " ".join(text_field(record, column).split())):  # so that one fits on a line
+    # Collapse whitespace, so that a label fits on a line.
+    if not (label := " ".join(text_field(record, column).split())):
         raise record.fault(f"its {column!r} is empty")
-    return re.sub(r"\A(-?\d+)\.0+\Z", r"\1", label)  # as pandas writes an integer
+    return re.sub(r"\A(-?\d+)\.0+\Z", r"\1", label)  # pandas may write the integer 1 as 1.0
 
 
 def labelled_rows(records: Sequence[Record], columns: Columns) -> list[Labelled]:
-    rows = []
+    examples = []
     for record in records:
         if not (text := text_field(record, columns.text).strip()):
             raise record.fault(f"its {columns.text!r} is empty")
-        rows.append(Labelled(text, _label_of(record, columns.label), record.place))
-    return rows
+        examples.append(Labelled(text, _label_of(record, columns.label), record.place))
+    return examples
 
 
-def labels_of(rows: Sequence[Labelled]) -> list[str]:
-    """In order, which for numbers is by value."""
-    labels = sorted({row.label for row in rows})
+def labels_of(examples: Sequence[Labelled]) -> list[str]:
+    """Returns the distinct labels in sorted order, which is numeric if all of them are integers."""
+    labels = sorted({example.label for example in examples})
     return sorted(labels, key=int) if all(label.removeprefix("-").isdecimal() for label in labels) else labels
 
 
-def class_ids(rows: Sequence[Labelled], labels: Sequence[str]) -> list[int]:
-    """Where no label is a number, a number stands for the class in that place."""
+def class_ids(examples: Sequence[Labelled], labels: Sequence[str]) -> list[int]:
+    """Returns each example's class id. If no class has a numeric name, a number is read as a class index."""
     ids = {} if any(map(str.isdecimal, labels)) else {str(i): i for i in range(len(labels))}
     ids |= {label: i for i, label in enumerate(labels)}
-    for row in rows:
-        if row.label not in ids:
+    for example in examples:
+        if example.label not in ids:
             known = ", ".join(map(repr, labels[:5])) + (" and others" if len(labels) > 5 else "")
-            raise ValueError(f"{row.place}: its label {row.label!r} is not one of the model's, which are {known}")
-    return [ids[row.label] for row in rows]
+            raise ValueError(
+                f"{example.place}: its label {example.label!r} is not one of the model's, which are {known}"
+            )
+    return [ids[example.label] for example in examples]

@@ -1,4 +1,4 @@
-"""Text files as lists of lines. A line feed ends a line, or in a text that has none, a carriage return."""
+"""Reads text files as lists of lines. Lines end with LF, or with CR in a text that has no LF."""
 
 import codecs
 import itertools
@@ -10,8 +10,8 @@ from pathlib import Path
 from fastseq.files import StrPath
 
 SURROGATE = re.compile("[\ud800-\udfff]")
-UTF16_MARKS = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, b"\xff", b"\xfe"  # or their first halves
-MOST_NULS = 0.05  # of a text's characters
+UTF16_BOMS = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, b"\xff", b"\xfe"  # the two BOMs, and their first bytes
+MAX_NUL_FRACTION = 0.05  # as a fraction of a text's characters
 OTHER_CAUSES = "If it is compressed, as a .gz or a .zip is, unpack it first"
 
 
@@ -27,7 +27,7 @@ def _decoding_errors(name: str, encoding: str, lines_before: int = 0, bytes_read
             line = lines_before + error.object.count(b"\n", 0, error.start) + 1
             place = f" (line {line:,}, byte {bytes_read - len(error.object) + error.start:,})"
         advice = (
-            "mend it there, or name its encoding, such as --encoding cp1252, cp932 for Shift_JIS, utf-16 or utf-16-le"
+            "fix it there, or name its encoding, such as --encoding cp1252, cp932 for Shift_JIS, utf-16 or utf-16-le"
         )
         if not encoding.lower().startswith(("utf-8", "utf8")):
             advice = "leave --encoding out for UTF-8; one encoding has to serve all the files"
@@ -35,21 +35,21 @@ def _decoding_errors(name: str, encoding: str, lines_before: int = 0, bytes_read
 
 
 def decoded(pieces: Iterable[bytes], encoding: str, name: str) -> Iterator[str]:
-    """The text of each piece of a stream, without a byte-order mark."""
+    """Decodes a byte stream piece by piece, and drops the byte-order mark."""
     with _decoding_errors(name, encoding):
-        b"\0\0\0\0".decode(encoding, "replace")  # which, unlike the next line, refuses codecs such as base64
+        b"\0\0\0\0".decode(encoding, "replace")  # unlike the next line, this rejects codecs such as base64
         decoder = codecs.getincrementaldecoder(encoding)()
     lines = characters = nuls = size = 0
     for piece in itertools.chain(pieces, [None]):
-        if not size and codecs.lookup(encoding).name == "utf-16" and (piece or b"")[:2] not in UTF16_MARKS:
-            decoder = codecs.getincrementaldecoder("utf-16-le")()  # as bytes.decode would take it
+        if not size and codecs.lookup(encoding).name == "utf-16" and (piece or b"")[:2] not in UTF16_BOMS:
+            decoder = codecs.getincrementaldecoder("utf-16-le")()  # the same default as bytes.decode
         size += len(piece or b"")
         with _decoding_errors(name, encoding, lines, size):
             text = decoder.decode(piece or b"", final=piece is None)
         characters += len(text)
         lines += text.count("\n")
         nuls += text.count("\0")
-        if nuls > 1 and nuls > MOST_NULS * characters:
+        if nuls > 1 and nuls > MAX_NUL_FRACTION * characters:
             raise ValueError(
                 f"{name} is full of NUL characters, so it is hardly {encoding} text. If it is UTF-16 without a "
                 f"byte-order mark, give --encoding utf-16-le or utf-16-be. {OTHER_CAUSES}"
@@ -58,22 +58,22 @@ def decoded(pieces: Iterable[bytes], encoding: str, name: str) -> Iterator[str]:
 
 
 def stream_lines(pieces: Iterable[bytes], encoding: str, name: str) -> Iterator[list[str]]:
-    """The lines that each piece completes, without their ends."""
-    begun: list[str] = []
-    has_feeds = False
+    """Yields the lines that each piece completes, without their line endings."""
+    pending: list[str] = []
+    has_line_feeds = False
     for text in decoded(pieces, encoding, name):
         *lines, rest = text.split("\n")
         if lines:
-            lines[0] = "".join([*begun, lines[0]])
-            if not has_feeds and lines[0].rstrip("\r").count("\r") > 1:
+            lines[0] = "".join([*pending, lines[0]])
+            if not has_line_feeds and lines[0].rstrip("\r").count("\r") > 1:
                 raise ValueError(f"{name} ends some lines with a carriage return alone, and others with a line feed")
-            has_feeds = True
-            begun.clear()
+            has_line_feeds = True
+            pending.clear()
             yield [line.removesuffix("\r") for line in lines]
-        begun.append(rest)
-    if last := "".join(begun):
+        pending.append(rest)
+    if last := "".join(pending):
         last = last.removesuffix("\r")
-        yield [last] if has_feeds else last.split("\r")
+        yield [last] if has_line_feeds else last.split("\r")
 
 
 def split_lines(data: bytes, encoding: str, name: str) -> list[str]:
@@ -81,12 +81,12 @@ def split_lines(data: bytes, encoding: str, name: str) -> list[str]:
 
 
 def read_lines(path: StrPath, encoding: str = "utf-8") -> list[str]:
-    """The file's lines, blank ones included, without a byte-order mark or line ends."""
+    """Returns the file's lines, blank ones included, without a byte-order mark or line endings."""
     return split_lines(Path(path).read_bytes(), encoding, str(path))
 
 
 def read_parallel(source: StrPath, target: StrPath, encoding: str = "utf-8") -> tuple[list[str], list[str]]:
-    """The lines of two files that translate each other. One may have more blank lines at its end."""
+    """Returns the lines of two parallel files. One of them may have extra blank lines at its end."""
     sources, targets = read_lines(source, encoding), read_lines(target, encoding)
     count = min(len(sources), len(targets))
     if any(line.strip() for line in sources[count:] + targets[count:]):

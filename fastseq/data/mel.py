@@ -1,4 +1,4 @@
-"""Whisper's features: the loudness in bands that are spaced as the ear hears them, a hundred times a second."""
+"""Whisper's input features: a log-mel spectrogram with 100 frames per second."""
 
 from functools import lru_cache
 
@@ -9,21 +9,21 @@ from numpy.typing import ArrayLike
 from fastseq import checks
 from fastseq.backends import backend_for
 from fastseq.backends.contract import Array
-from fastseq.data.audio import LOUDEST, SPEECH_RATE
+from fastseq.data.audio import MAX_AMPLITUDE, SPEECH_RATE
 
 WINDOW = 400  # samples in a frame
-HOP = 160  # from one frame to the next
-QUIETEST = 1e-10
-DECADES = 8  # of power that are kept, below the loudest
-# Slaney's scale is a line up to the knee, and a logarithm after it.
+HOP = 160  # samples from one frame to the next
+MIN_POWER = 1e-10
+LOG_RANGE = 8  # the dynamic range that is kept below the peak power, in factors of 10
+# Slaney's mel scale is linear up to the knee, and logarithmic above it.
 KNEE_HERTZ = 1000
 KNEE_MEL = 15
 LOG_STEP = np.log(6.4) / 27
 
 
 @lru_cache(4)
-def _bands(n_mels: int) -> Array:
-    """(frequencies, n_mels): triangles of equal area"""
+def _mel_filters(n_mels: int) -> Array:
+    """Returns the mel filterbank, (frequencies, n_mels), whose triangular filters have equal areas."""
     mels = np.linspace(0, KNEE_MEL + np.log(SPEECH_RATE / 2 / KNEE_HERTZ) / LOG_STEP, n_mels + 2)
     corners = KNEE_HERTZ * np.where(mels < KNEE_MEL, mels / KNEE_MEL, np.exp(LOG_STEP * (mels - KNEE_MEL)))
     hertz = np.fft.rfftfreq(WINDOW, 1 / SPEECH_RATE)[:, None]
@@ -33,21 +33,21 @@ def _bands(n_mels: int) -> Array:
 
 
 def log_mel(samples: ArrayLike, n_mels: int = 80, n_frames: int = 3000) -> Array:
-    """Samples at 16 kHz -> (n_mels, n_frames), from about -1 to 1. Silence fills the frames that are left over."""
+    """Converts 16 kHz audio to (n_mels, n_frames) features, from about -1 to 1. Short audio is padded with silence."""
     samples = checks.floats("samples", samples, ("samples",))
-    bands = _bands(checks.whole_number("n_mels", n_mels, 1, 1024))
-    room = HOP * checks.whole_number("n_frames", n_frames, 1, 1_000_000)
-    if len(samples) > room:
+    filters = _mel_filters(checks.whole_number("n_mels", n_mels, 1, 1024))
+    limit = HOP * checks.whole_number("n_frames", n_frames, 1, 1_000_000)
+    if len(samples) > limit:
         raise ValueError(
-            f"samples lasts {len(samples) / SPEECH_RATE:.2f} s, but {n_frames:,} frames hold {room / SPEECH_RATE:g} s"
+            f"samples lasts {len(samples) / SPEECH_RATE:.2f} s, but {n_frames:,} frames hold {limit / SPEECH_RATE:g} s"
         )
-    if not (np.abs(samples) <= LOUDEST).all():
+    if not (np.abs(samples) <= MAX_AMPLITUDE).all():
         raise ValueError("samples holds NaN, or values far outside -1 to 1")
-    padded = np.pad(np.pad(samples, (0, room - len(samples))), WINDOW // 2, "reflect")
-    heard = min((len(samples) + WINDOW // 2) // HOP + 1, n_frames)  # the later frames are all zeros
-    frames = sliding_window_view(padded, WINDOW)[::HOP][:heard] * np.hanning(WINDOW + 1)[:-1]
+    padded = np.pad(np.pad(samples, (0, limit - len(samples))), WINDOW // 2, "reflect")
+    used_frames = min((len(samples) + WINDOW // 2) // HOP + 1, n_frames)  # the later frames are all zeros
+    frames = sliding_window_view(padded, WINDOW)[::HOP][:used_frames] * np.hanning(WINDOW + 1)[:-1]
     spectrum = np.fft.rfft(frames)
     power = (spectrum.real**2 + spectrum.imag**2).astype(np.float32)
-    decades = np.full((n_mels, n_frames), np.log10(QUIETEST), np.float32)
-    decades[:, :heard] = np.log10(backend_for(power).affine_forward(power, bands, None).clip(min=QUIETEST)).T
-    return decades.clip(min=decades.max() - DECADES) / 4 + 1
+    log_power = np.full((n_mels, n_frames), np.log10(MIN_POWER), np.float32)
+    log_power[:, :used_frames] = np.log10(backend_for(power).affine_forward(power, filters, None).clip(min=MIN_POWER)).T
+    return log_power.clip(min=log_power.max() - LOG_RANGE) / 4 + 1

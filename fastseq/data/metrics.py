@@ -1,4 +1,4 @@
-"""Corpus scores, by sacreBLEU."""
+"""Corpus-level BLEU and chrF, computed by sacreBLEU."""
 
 import re
 from collections.abc import Iterable
@@ -8,8 +8,8 @@ from fastseq.data.lines import checked_pairs
 from fastseq.extras import require
 
 UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uff66-\uff9f]")
-UNSPACED_SHARE = 0.2  # of the characters; past it, the text counts as written without spaces
-LONGEST_WORDS = 20  # characters on average, past which it does in any other script too
+UNSPACED_FRACTION = 0.2  # above this fraction of such characters, a text counts as written without spaces
+MAX_MEAN_WORD_LENGTH = 20  # so does a text in any script whose words average more characters than this
 
 
 class Score(NamedTuple):
@@ -39,8 +39,8 @@ def bleu(hypotheses: Iterable[str], references: Iterable[str], tokenize: str | N
     if tokenize is None:
         unspaced = sum(len(UNSPACED.findall(line)) for line in references)
         characters = sum(map(len, references))
-        has_long_words = characters > LONGEST_WORDS * sum(len(line.split()) for line in references)
-        tokenize = "char" if has_long_words or unspaced > UNSPACED_SHARE * characters else "13a"
+        has_long_words = characters > MAX_MEAN_WORD_LENGTH * sum(len(line.split()) for line in references)
+        tokenize = "char" if has_long_words or unspaced > UNSPACED_FRACTION * characters else "13a"
     return _score(require("sacrebleu").BLEU(tokenize=tokenize, force=True), hypotheses, references)
 
 

@@ -1,4 +1,4 @@
-"""Files of rows with named fields: JSON Lines, CSV and TSV."""
+"""Reads records with named fields from JSON Lines, CSV and TSV files."""
 
 import csv
 import json
@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from fastseq.data.lines import read_lines, read_parallel
 from fastseq.files import StrPath
 
-LARGEST_FILE = 2 << 30  # bytes, since the rows are held in memory
-LONGEST_FIELD = 1 << 24  # characters
+MAX_FILE_BYTES = 2 << 30  # bytes, since the rows are held in memory
+MAX_FIELD_LENGTH = 1 << 24  # characters
 DELIMITERS = ",", "\t", ";"
 Rows = StrPath | Iterable[Mapping[str, Any]]  # a file, or dicts
 
@@ -24,7 +24,7 @@ class Record(NamedTuple):
 
 
 def read_records(rows: Rows, encoding: str = "utf-8", name: str = "rows") -> list[Record]:
-    """Blank lines are passed over. A file is a table unless it is named as JSON or begins like it."""
+    """Skips blank lines. A file is read as CSV or TSV unless its suffix or first character shows that it is JSON."""
     if not isinstance(rows, str | Path):
         if isinstance(rows, Mapping | bytes) or not isinstance(rows, Iterable):
             raise TypeError(f"{name} must be a file's name or a list of dicts, not {type(rows).__name__}")
@@ -38,7 +38,7 @@ def read_records(rows: Rows, encoding: str = "utf-8", name: str = "rows") -> lis
 
 
 def parallel_records(sources: StrPath, targets: StrPath, encoding: str = "utf-8") -> list[Record]:
-    """Each pair of lines as a prompt and its completion. A pair that is blank on both sides is passed over."""
+    """Reads each pair of lines as a prompt and its completion. A pair that is blank on both sides is skipped."""
     records = []
     for number, (source, target) in enumerate(zip(*read_parallel(sources, targets, encoding), strict=True), 1):
         if source.strip() and target.strip():
@@ -62,8 +62,8 @@ def _record(place: str, fields: Any) -> Record:
 
 
 def _from_file(path: Path, encoding: str) -> Iterator[Record]:
-    if (size := path.stat().st_size) > LARGEST_FILE:
-        raise ValueError(f"{path} has {size:,} bytes, but a file of rows may have {LARGEST_FILE:,}; take a sample")
+    if (size := path.stat().st_size) > MAX_FILE_BYTES:
+        raise ValueError(f"{path} has {size:,} bytes, but a file of rows may have {MAX_FILE_BYTES:,}; take a sample")
     if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet"):
         raise ValueError(f"{path} is not a text file; save it as CSV in UTF-8, or as JSONL")
     lines = read_lines(path, encoding)
@@ -87,7 +87,7 @@ def _parsed(text: str, path: Path, first_line: int) -> Any:
 
 def _from_json_lines(path: Path, lines: list[str]) -> Iterator[Record]:
     for number, line in enumerate(lines, 1):
-        if line := line.removeprefix("\ufeff").strip():  # files that were joined have a mark each
+        if line := line.removeprefix("\ufeff").strip():  # concatenated files may each have a BOM
             yield _record(f"{path}, line {number:,}", _parsed(line, path, number))
 
 
@@ -99,22 +99,22 @@ def _from_json_array(path: Path, lines: list[str]) -> Iterator[Record]:
 def _from_table(path: Path, lines: list[str]) -> Iterator[Record]:
     header = next((line for line in lines if line.strip()), "")
     delimiter = "\t" if path.suffix.lower() == ".tsv" and "\t" in header else max(DELIMITERS, key=header.count)
-    if header.strip().lower() in ("sep=,", "sep=;"):  # as some programs write for Excel
+    if header.strip().lower() in ("sep=,", "sep=;"):  # some programs write this line for Excel
         delimiter = header.strip()[-1]
         lines[lines.index(header)] = ""
-    elif delimiter not in header and any(mark in line for line in lines[:5] for mark in "\t;"):
+    elif delimiter not in header and any(other in line for line in lines[:5] for other in "\t;"):
         raise ValueError(f"the first line of {path} must name its columns, but it is {header[:40]!r}")
-    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_FIELD))
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_FIELD_LENGTH))
     filled = [line for line in lines if line.strip()]
-    has_a_row_a_line = delimiter == "\t" and len({line.count("\t") for line in filled}) == 1
+    one_row_per_line = delimiter == "\t" and len({line.count("\t") for line in filled}) == 1
     try:
         records = list(_rows_of_table(path, lines, delimiter, csv.QUOTE_MINIMAL))
-        if not (has_a_row_a_line and any("\n" in field for record in records for field in record.fields.values())):
+        if not (one_row_per_line and any("\n" in field for record in records for field in record.fields.values())):
             return iter(records)
     except ValueError:
         if delimiter != "\t":
             raise
-    # A spreadsheet quotes the fields of a TSV file, but in most others a quotation mark is text.
+    # Spreadsheets quote the fields of a TSV file, but in most other TSV files a quotation mark is ordinary text.
     return _rows_of_table(path, lines, delimiter, csv.QUOTE_NONE)
 
 
@@ -143,5 +143,5 @@ def _rows_of_table(path: Path, lines: list[str], delimiter: str, quoting: Any) -
                 f"{place}: it has {len(row)} fields, but the first line names {len(names)} columns; "
                 f"remove any title above them, and quote a field that holds {delimiter!r}"
             )
-        elif [field.strip() for field in row] != names:  # files that were joined have a header each
+        elif [field.strip() for field in row] != names:  # concatenated files each have a header
             yield Record(place, {name: field for name, field in zip(names, row, strict=False) if name})

@@ -1,4 +1,4 @@
-"""A long text as a stream: read in chunks, turned into ids on disk, and cut into batches."""
+"""Streams a long text: reads it in chunks, tokenizes it into a file of ids, and splits those into batches."""
 
 import hashlib
 import re
@@ -23,28 +23,28 @@ from fastseq.tokenizer.tokenizer import Tokenizer
 CHUNK = 16_384  # bytes
 CHUNKS_AT_ONCE = 16
 LONGEST_WORD = 65_536  # characters. A longer run without whitespace is cut between characters.
-# Where a cut leaves the tokens as they would be: before a lone space, or else before any whitespace.
-CUTS = re.compile(r"(?s).*\S(?= \S)"), re.compile(r"(?s).*\S(?=\s)")
+# Split points that do not change the tokenization: before a single space, or else before any whitespace.
+SPLIT_POINTS = re.compile(r"(?s).*\S(?= \S)"), re.compile(r"(?s).*\S(?=\s)")
 
 
 def _with_line_feeds(path: StrPath, encoding: str) -> Iterator[str]:
-    """Without blank lines at the end, and with every line ended by one line feed."""
+    """Yields the text with every line ending turned into one LF, and without blank lines at the end."""
     newlines = IncrementalNewlineDecoder(None, translate=True)
-    feeds = 0  # held back until more text follows
+    newline_count = 0  # held back until more text follows
     with Path(path).open("rb") as file:
         for piece in map(newlines.decode, decoded(iter(partial(file.read, CHUNK), b""), encoding, str(path))):
             if text := piece.rstrip("\n"):
-                yield "\n" * feeds + text
-            feeds = len(piece) - len(text) + (0 if text else feeds)
+                yield "\n" * newline_count + text
+            newline_count = len(piece) - len(text) + (0 if text else newline_count)
     yield "\n"
 
 
 def read_chunks(path: StrPath, encoding: str = "utf-8") -> Iterator[str]:
-    """The text in pieces, which are cut between words."""
+    """Yields the text in chunks that are split between words."""
     rest = ""
     for text in _with_line_feeds(path, encoding):
         rest += text
-        found = CUTS[0].match(rest) or CUTS[1].match(rest)
+        found = SPLIT_POINTS[0].match(rest) or SPLIT_POINTS[1].match(rest)
         if cut := found.end() if found else len(rest) * (len(rest) > LONGEST_WORD):
             yield rest[:cut]
             rest = rest[cut:]
@@ -52,20 +52,20 @@ def read_chunks(path: StrPath, encoding: str = "utf-8") -> Iterator[str]:
 
 
 def read_chunks_by_lines(path: StrPath, encoding: str) -> Iterator[str]:
-    """As the first release cut them, for its runs to resume on the same tokens."""
-    feeds = 0
+    """Yields the chunks that the first release used, so that its runs resume on the same tokens."""
+    newline_count = 0
     with Path(path).open(encoding=encoding) as file:
         chunk = file.read(1).removeprefix("\ufeff")
         while chunk := chunk + file.read(CHUNK - len(chunk)) + file.readline(CHUNK):
             if text := chunk.rstrip("\n"):
-                yield "\n" * feeds + text
-            feeds = len(chunk) - len(text) + (0 if text else feeds)
+                yield "\n" * newline_count + text
+            newline_count = len(chunk) - len(text) + (0 if text else newline_count)
             chunk = ""
     yield "\n"
 
 
 def checksum(path: StrPath, encoding: str) -> str:
-    """Of the text, however it was saved. An empty one is refused, as is a pipe, since it has to be read again."""
+    """Hashes the text, ignoring its encoding and line endings. The file must be rereadable, and not empty."""
     if Path(path).exists() and not Path(path).is_file():
         raise ValueError(f"{path} is not a plain file")
     digest, blank = hashlib.sha256(), True
@@ -78,28 +78,28 @@ def checksum(path: StrPath, encoding: str) -> str:
 
 
 def mapped_ids(chunks: Iterable[str], tokenizer: Tokenizer, folder: Path | None = None, special: bool = False) -> Array:
-    """The text's ids, mapped from a nameless file in `folder`, which vanishes with them."""
-    kind, chunks = np.uint16 if len(tokenizer) <= 1 << 16 else np.uint32, iter(chunks)
+    """Returns the text's token ids, memory-mapped from a temporary file in `folder` that is deleted with them."""
+    dtype, chunks = np.uint16 if len(tokenizer) <= 1 << 16 else np.uint32, iter(chunks)
     with tempfile.TemporaryFile(dir=folder) as file:
-        file.write(np.array(tokenizer._encoded([next(chunks, "")], special)[0], kind).tobytes())
-        while some := list(islice(chunks, CHUNKS_AT_ONCE)):
-            for ids in tokenizer._continued(some, special):
-                file.write(np.array(ids, kind).tobytes())
+        file.write(np.array(tokenizer._encoded([next(chunks, "")], special)[0], dtype).tobytes())
+        while group := list(islice(chunks, CHUNKS_AT_ONCE)):
+            for ids in tokenizer._continued(group, special):
+                file.write(np.array(ids, dtype).tobytes())
         file.flush()
-        return np.memmap(file, kind, "r") if file.tell() else np.empty(0, kind)
+        return np.memmap(file, dtype, "r") if file.tell() else np.empty(0, dtype)
 
 
-def unknown_share(ids: Array, tokenizer: Tokenizer) -> float:
-    """Judged from an even sample of a long text."""
+def unknown_fraction(ids: Array, tokenizer: Tokenizer) -> float:
+    """Returns the fraction of unknown tokens, estimated from an evenly spaced sample if the text is long."""
     return float(np.mean(ids[:: 1 + len(ids) // 1_000_000] == tokenizer._unknown_id))
 
 
 class TextBatches:
-    """One long run of ids as batches (xs, ts) for a language model, each of `batch_size` x `time_size`.
+    """Splits one long sequence of ids into language-model batches (xs, ts), each of `batch_size` x `time_size`.
 
-    The text is cut into `batch_size` lanes, and a batch takes the next ids of each, so a state can be carried along.
-    Calling this with an epoch's number gives that epoch's batches: the text is a ring, which each epoch enters at a
-    place that depends only on its number and `seed`. `shuffle` is for models with no state. Host `ids` are not copied.
+    The text is split into `batch_size` streams, and a batch takes the next ids of each, so a state can be carried
+    along. Calling this with an epoch's number returns that epoch's batches. The text wraps around, and each epoch
+    starts at an offset set only by its number and `seed`. `shuffle` is for stateless models. CPU `ids` are not copied.
     """
 
     def __init__(self, ids: Array, batch_size: int, time_size: int, *, shuffle: bool = False, seed: int = 0) -> None:
@@ -107,12 +107,12 @@ class TextBatches:
         if len(self._ids) < 2:
             raise ValueError(f"the text has {len(self._ids)} tokens, but needs 2 at least")
         self._steps = checks.whole_number("time_size", time_size, 1)
-        self._lanes = checks.whole_number("batch_size", batch_size, 1)
+        self._streams = checks.whole_number("batch_size", batch_size, 1)
         self._shuffle, self._seed = checks.flag("shuffle", shuffle), checks.whole_number("seed", seed, 0)
 
     def __len__(self) -> int:
-        """Batches in an epoch."""
-        return -(-(len(self._ids) - 1) // (self._lanes * self._steps))
+        """Returns the number of batches in an epoch."""
+        return -(-(len(self._ids) - 1) // (self._streams * self._steps))
 
     def __call__(self, epoch: int = 0) -> "Windows":
         random = np.random.default_rng([self._seed, checks.whole_number("epoch", epoch, 0)])
@@ -120,27 +120,29 @@ class TextBatches:
         return Windows(self, order, int(random.integers(len(self._ids) - 1)))
 
     def once(self) -> "Windows":
-        """Batches that score every id but the first exactly once, for validation. The last ones are padded with -1."""
+        """Returns validation batches that predict every id but the first exactly once. The last are padded with -1."""
         return Windows(self, np.arange(len(self)), None)
 
 
 class Windows:
-    """A list of batches that are made on request."""
+    """One epoch's list of batches, each built when it is indexed."""
 
-    def __init__(self, data: TextBatches, order: Array, entry: int | None) -> None:
-        self._data, self._order, self._entry = data, order, entry
+    def __init__(self, data: TextBatches, order: Array, offset: int | None) -> None:
+        self._data, self._order, self._offset = data, order, offset
 
     def __len__(self) -> int:
         return len(self._order)
 
     def __getitem__(self, position: int) -> Batch:
         data, targets = self._data, len(self._data._ids) - 1
-        starts = (np.arange(data._lanes) * len(self) + self._order[index(position)]) * data._steps
-        if self._entry is None:
-            places = starts[np.arange(data._lanes) * len(self) * data._steps < targets, None] + np.arange(data._steps)
-            scored = places < targets
+        starts = (np.arange(data._streams) * len(self) + self._order[index(position)]) * data._steps
+        if self._offset is None:
+            positions = starts[np.arange(data._streams) * len(self) * data._steps < targets, None] + np.arange(
+                data._steps
+            )
+            loss_mask = positions < targets
         else:
-            places = starts[:, None] + np.arange(data._steps) + self._entry
-            scored = np.ones(places.shape, bool)
-        xs, ts = (np.asarray(data._ids[places % targets + shift], np.int64) for shift in (0, 1))
-        return Batch((xs, np.where(scored, ts, -1)), int(scored.sum()))
+            positions = starts[:, None] + np.arange(data._steps) + self._offset
+            loss_mask = np.ones(positions.shape, bool)
+        xs, ts = (np.asarray(data._ids[positions % targets + shift], np.int64) for shift in (0, 1))
+        return Batch((xs, np.where(loss_mask, ts, -1)), int(loss_mask.sum()))

@@ -5,17 +5,17 @@ from numpy.typing import ArrayLike
 
 from fastseq import checks
 from fastseq.backends.contract import Array
-from fastseq.generation.search import AllScores, Hypothesis, Ranking, Search, by_columns
+from fastseq.generation.search import AllLogits, Hypothesis, Ranking, Search, by_columns
 
 WIDEST_BEAM = 1000
-WIDE_BEAM = 24  # from here on, candidates are ranked by source and not by row
-FIRST_FEW = 8
+WIDE_BEAM = 24  # from this beam size on, candidates are ranked per source instead of per hypothesis
+THRESHOLD_TOP_K = 8
 STRONGEST_PENALTY = 10.0
-SHORTEST_REACH = 8  # steps that any horizon allows, since a short hypothesis says little about its end
+MIN_LOOKAHEAD = 8  # every horizon allows this many more steps, since a short hypothesis says little about its end
 
 
 class Finished:
-    """The `n_best` hypotheses so far of each source."""
+    """The `n_best` best finished hypotheses so far for each source."""
 
     def __init__(self, sources: int, n_best: int) -> None:
         self.n_best, self.to_beat = n_best, np.full(sources, -np.inf)
@@ -30,15 +30,15 @@ class Finished:
 
 
 class Candidates(NamedTuple):
-    """Ways to go on, best first. Each is (S, K)."""
+    """The candidate next tokens of each source, best first. Each array is (S, K)."""
 
-    totals: Array  # -inf where there is none
+    totals: Array  # cumulative log-probabilities, with -inf where there is no candidate
     ids: Array
-    rows: Array  # that they go on from
+    rows: Array  # the batch row of the hypothesis that each candidate extends
 
 
-def _best_of_each_row(ranking: Ranking, totals: Array) -> Candidates:
-    """totals is (S, B). Those that are above -inf have a row."""
+def _rank_per_hypothesis(ranking: Ranking, totals: Array) -> Candidates:
+    """Merges the top tokens of each source's hypotheses. In totals (S, B), each entry above -inf has a batch row."""
     rows = (totals > -np.inf).cumsum() - 1
     S = len(totals)
     sums = (totals.reshape(-1, 1) + ranking.log_probs[rows]).reshape(S, -1)
@@ -46,23 +46,23 @@ def _best_of_each_row(ranking: Ranking, totals: Array) -> Candidates:
     return Candidates(*by_columns(np.argsort(-sums, axis=1, kind="stable"), *columns))
 
 
-def _best_of_each_source(found: AllScores, totals: Array, count: int) -> Candidates:
-    """Ranking a wide beam's worth in every row would take time in its square. The best few of each row give a floor
-    instead, which few other scores pass."""
-    first = _best_of_each_row(found.likeliest(FIRST_FEW), totals).totals
-    floors = first[:, count - 1] if first.shape[1] >= count else np.full(len(first), -np.inf)
-    owners, places = (totals > -np.inf).nonzero()
-    offsets = totals[owners, places] - found.log_totals[:, 0]  # (R,): from a score to a total
-    needed = np.nextafter((floors[owners] - offsets).astype(found.scores.dtype), -np.inf)
-    rows, ids = np.divmod(np.flatnonzero(found.scores >= needed[:, None]), found.scores.shape[1])
-    sums = found.scores[rows, ids] + offsets[rows]
+def _rank_per_source(found: AllLogits, totals: Array, count: int) -> Candidates:
+    """Finds each source's `count` best candidates. Ranking that many per hypothesis would take time quadratic in the
+    beam size. Instead, the top few tokens of each hypothesis give a threshold that few other logits pass."""
+    first = _rank_per_hypothesis(found.likeliest(THRESHOLD_TOP_K), totals).totals
+    thresholds = first[:, count - 1] if first.shape[1] >= count else np.full(len(first), -np.inf)
+    owners, slots = (totals > -np.inf).nonzero()
+    offsets = totals[owners, slots] - found.log_normalizers[:, 0]  # (R,): added to a logit, this gives a total
+    needed = np.nextafter((thresholds[owners] - offsets).astype(found.logits.dtype), -np.inf)
+    rows, ids = np.divmod(np.flatnonzero(found.logits >= needed[:, None]), found.logits.shape[1])
+    sums = found.logits[rows, ids] + offsets[rows]
     order = np.lexsort((-sums, owners[rows]))
     sources = owners[rows[order]]
     ranks = np.arange(len(order)) - sources.searchsorted(sources)
     best = Candidates(np.full((len(totals), count), -np.inf), *np.zeros((2, len(totals), count), np.int64))
     kept = ranks < count
-    for table, values in zip(best, (sums, ids, rows), strict=True):
-        table[sources[kept], ranks[kept]] = values[order[kept]]
+    for array, values in zip(best, (sums, ids, rows), strict=True):
+        array[sources[kept], ranks[kept]] = values[order[kept]]
     return best
 
 
@@ -81,14 +81,15 @@ def beam_search(
     lengths: ArrayLike | None = None,
     skip_ids: ArrayLike | None = None,
 ) -> list[list[Hypothesis]]:
-    """For each source, its `n_best` hypotheses, best first. The other arguments are those of `greedy_search`.
+    """Returns each source's `n_best` hypotheses, best first. The other arguments are those of `greedy_search`.
 
-    A hypothesis scores its log-probability over len(ids) ** length_penalty. One is dropped once it cannot beat the
-    finished ones of its source, however it goes on, so stopping never changes the result. With a `horizon`, it is
-    dropped once it could not win by growing for nothing to that many times its length, or by 8 steps if that is more.
+    A hypothesis's score is its log-probability divided by len(ids) ** length_penalty. A hypothesis is pruned once no
+    continuation can beat the finished ones of its source, so stopping never changes the result. With a `horizon`, it is
+    pruned once it could not win even by growing at no cost to `horizon` times its length, or by 8 steps if that is
+    more.
 
-    With the `ending` "transformers", a source stops as it does there: once `beam_size` hypotheses have finished, and
-    none that goes on would beat the worst of them if it ended now. That can miss a better one.
+    With the `ending` "transformers", a source stops as in that library: once `beam_size` hypotheses have finished, and
+    no unfinished one would beat the worst of them if it ended now. That rule can miss a better hypothesis.
     """
     beam_size = checks.whole_number("beam_size", beam_size, 1, WIDEST_BEAM)
     penalty = checks.number("length_penalty", length_penalty, 0, STRONGEST_PENALTY)
@@ -100,16 +101,16 @@ def beam_search(
         raise ValueError("horizon is for the ending 'exact', not for 'transformers'")
     search = Search(model, xs, start_id, end_id, max_length, lengths, skip_ids)
 
-    # S sources are left, each with B places. Those whose total is above -inf have a row, in `paths` and in the model.
+    # S sources remain, each with B slots. A slot whose total is above -inf has a row in `paths` and in the model.
     sources = np.arange(len(search.start_ids))
     finished = Finished(len(sources), n_best if is_exact else beam_size)
     totals, paths = np.zeros((len(sources), 1)), search.start_ids[:, None]  # (S, B), (rows, 1 + length)
     while len(sources):
         length, limits = paths.shape[1], search.limits[sources]
-        if beam_size < WIDE_BEAM:  # each row's end may be among its best, and then as many others have to go on
-            totals, ids, rows = _best_of_each_row(search.likeliest(paths[:, -1], beam_size + 1), totals)
+        if beam_size < WIDE_BEAM:  # one extra token, so that beam_size can continue even if EOS is among the best
+            totals, ids, rows = _rank_per_hypothesis(search.likeliest(paths[:, -1], beam_size + 1), totals)
         else:
-            totals, ids, rows = _best_of_each_source(search.all_scores(paths[:, -1]), totals, 2 * beam_size)
+            totals, ids, rows = _rank_per_source(search.all_logits(paths[:, -1]), totals, 2 * beam_size)
 
         ended = (ids == end_id) | (length == limits)[:, None]
         for s, rank in zip(*ended[:, :beam_size].nonzero(), strict=True):
@@ -119,13 +120,13 @@ def beam_search(
         totals, ids, rows = by_columns(np.argsort(ended, axis=1, kind="stable")[:, :beam_size], totals, ids, rows)
 
         to_beat = finished.to_beat[sources, None]
-        if is_exact:  # totals only fall, so the best that can come of one is to last as long as it may for nothing
-            reach = np.minimum(limits, max(growth * length, length + SHORTEST_REACH))
-            hopeful = totals / reach[:, None] ** penalty > to_beat
+        if is_exact:  # totals only fall, so at best a hypothesis reaches its longest allowed length at no cost
+            reach = np.minimum(limits, max(growth * length, length + MIN_LOOKAHEAD))
+            can_win = totals / reach[:, None] ** penalty > to_beat
         else:
-            hopeful = (totals > -np.inf) & (totals[:, :1] / length**penalty > to_beat)
-        sources, totals = sources[hopeful[:, 0]], np.where(hopeful, totals, -np.inf)[hopeful[:, 0]]
-        paths = np.column_stack([paths[rows[hopeful]], ids[hopeful]])
+            can_win = (totals > -np.inf) & (totals[:, :1] / length**penalty > to_beat)
+        sources, totals = sources[can_win[:, 0]], np.where(can_win, totals, -np.inf)[can_win[:, 0]]
+        paths = np.column_stack([paths[rows[can_win]], ids[can_win]])
         if len(sources):
-            search.decoding.select(rows[hopeful])
+            search.decoding.select(rows[can_win])
     return [found[:n_best] for found in finished.best]

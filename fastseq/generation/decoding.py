@@ -7,15 +7,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastseq import Cache, Memory, OutputLoss, Sequences, Sequential, checks, no_backward, no_dropout, to_cpu
+from fastseq import checks
+from fastseq.backends.compressed import CompressedWeight
+from fastseq.backends.contract import Array
+from fastseq.backends.devices import to_cpu
+from fastseq.generation.replay import Replay
+from fastseq.layers.attention.kv_cache import Cache, CachedStep
+from fastseq.layers.declarations import can_use_cache, declares
+from fastseq.layers.modes import no_backward, no_dropout
+from fastseq.layers.sequences import Memory, Sequences
 from fastseq.layers.state import own_state
-from fastseq.models.bases.hints import Array, Generated
 
 LONGEST = 1_000_000  # tokens in one output
+Generated = list[int] | list[list[int]]  # flat for a batch of one, as in the book
 
 
 class Continuation:
-    """Texts of one length that grow together."""
+    """Sequences of one length that grow together."""
 
     def __init__(self, vocab_size: int, xs: ArrayLike, lengths: ArrayLike | None = None) -> None:
         self.vocab_size = vocab_size
@@ -33,37 +41,35 @@ class Continuation:
         raise NotImplementedError
 
     def select(self, rows: ArrayLike) -> None:
-        """Goes on with these rows. They may repeat."""
+        """Keeps the sequences at these batch indices, which may repeat."""
         rows = checks.host_ids("rows", rows, len(self._ids), ("R",), noun="row")
         self._ids = self._ids[rows]
         self._select_state(rows)
 
 
 class CachedDecoding(Continuation):
-    """Runs a `reader`, from ids to states, on just the newest steps. If a part cannot use a cache, it reads them all.
+    """Runs a model's decoder on only the newest tokens, with a KV cache. If a layer cannot use one, it reads them all.
 
     When the text outgrows `max_len`, the older half is dropped and the rest read again. That window depends on the
     text's length alone, so it is the same whatever else is in the batch.
     """
 
     def __init__(
-        self,
-        model: Any,
-        reader: Sequential,
-        output: Any,
-        xs: ArrayLike,
-        lengths: ArrayLike | None = None,
-        memory: Memory | None = None,
+        self, model: Any, xs: ArrayLike, lengths: ArrayLike | None = None, memory: Memory | None = None
     ) -> None:
         super().__init__(model.vocab_size, xs, lengths)
         self._model = model
         self._max_len = getattr(model, "max_len", None)
-        self._reader = reader
-        self._output = OutputLoss(output, train_flg=False)
+        self._replay = Replay(model)
         self._without_dropout = no_dropout(model)
         self._memory = memory
-        self._sources = np.arange(len(self._ids))  # each row's sequence of the memory
-        self.cache = self._new_cache() if reader.can_use_cache() else None
+        self._sources = np.arange(len(self._ids))  # for each sequence, which sequence of the memory it attends to
+        self.cache = self._new_cache() if self._can_use_cache() else None
+
+    def _can_use_cache(self, ragged: bool = False) -> bool:
+        model = self._model
+        is_declared = declares(model, "uses_cache") and (not ragged or declares(model, "replayable"))
+        return is_declared and can_use_cache([model.table, *model.decoder_layers()], ragged)
 
     def _new_cache(self) -> Cache:
         if self._memory is None:
@@ -80,8 +86,7 @@ class CachedDecoding(Continuation):
         return Memory(self._memory.rows[rows], keys)
 
     def _last_states(self) -> Array:
-        """-> the states (R, D) after the last of `_ids`"""
-        self._model.save_for_backward(None)
+        """-> the hidden states (R, D) of the last of `_ids`"""
         if self._max_len is not None and (excess := self._ids.shape[1] - self._max_len) > 0:
             hop = max(self._max_len // 2, 1)
             self._ids = self._ids[:, -(-excess // hop) * hop :]
@@ -91,44 +96,50 @@ class CachedDecoding(Continuation):
             seq = Sequences.of(new)
             seq.memory = self._chosen_memory()
             with own_state(self._model):
-                hs = self._reader.forward(new.ravel(), seq=seq)
+                hs = self._hidden_states(new.ravel(), seq)
         else:
             new = self._ids[:, self.cache.length :]
-            hs = self._reader.forward(new.ravel(), seq=self.cache.advance(new.shape[1]))
+            hs = self._hidden_states(new.ravel(), self.cache.advance(new.shape[1]))
         return hs[new.shape[1] - 1 :: new.shape[1]]
+
+    def _hidden_states(self, ids: Array, seq: Sequences) -> Array:
+        """Packed ids (R,) -> (R, D)"""
+        self._model.save_for_backward(None)
+        x = self._model.call(self._model.table, ids, seq=seq, needs_dx=False)
+        return self._replay(x, seq) if isinstance(seq, CachedStep) else self._model.decoder_forward(x, seq, False)
 
     @no_backward()
     def step(self, ids: ArrayLike) -> Array:
-        """Feeds each row its next id (R,), or several (R, T) -> fresh scores (R, V) of the one after"""
+        """Feeds each sequence its next id (R,), or several (R, T) -> a new array of next-token logits (R, V)"""
         self._append(ids)
         with self._without_dropout:
-            return self._output.scores(self._last_states())
+            return self._model._output_loss().scores(self._last_states())
 
     @no_backward()
     def likeliest(self, ids: ArrayLike, count: int) -> tuple[Array, Array]:
-        """`step`, with only the `count` best of each row -> their log-probabilities, and their ids"""
+        """`step`, with only the `count` best of each sequence -> their log-probabilities, and their ids"""
         self._append(ids)
         with self._without_dropout:
-            return self._output.likeliest(self._last_states(), count)
+            return self._model._output_loss().likeliest(self._last_states(), count)
 
     def _can_read_prompts(self, longest_text: int) -> bool:
         """Whether `_read_prompts` may begin texts that will grow to that many tokens."""
         fits = self._max_len is None or longest_text <= self._max_len
-        return fits and self.cache is not None and self._memory is None and self._reader.can_use_cache(ragged=True)
+        return fits and self.cache is not None and self._memory is None and self._can_use_cache(ragged=True)
 
     @no_backward()
     def _read_prompts(self, prompts: Sequence[ArrayLike]) -> Array:
-        """A first `step`, on a prompt of any length for each row, in one packed pass."""
+        """The prefill: a first `step` on prompts of any lengths, in one packed pass."""
         texts = [checks.host_ids(f"prompts[{i}]", ids, self.vocab_size, ("T",)) for i, ids in enumerate(prompts)]
         assert self.cache is not None and not self._ids.shape[1]
         seq = self.cache.advance(list(map(len, texts)))
         self._ids = np.full((len(texts), self.cache.length), -1)  # only their number counts, and they match no text
         with self._without_dropout:
-            self._model.save_for_backward(None)
-            return self._output.scores(self._reader.forward(np.concatenate(texts), seq=seq)[seq.offsets[1:] - 1])
+            hs = self._hidden_states(np.concatenate(texts), seq)
+            return self._model._output_loss().scores(hs[seq.offsets[1:] - 1])
 
     def step_to(self, xs: ArrayLike) -> Array:
-        """`step`, given each row's whole text (R, T). It reads on from where they first differ from those so far."""
+        """`step`, given each sequence's whole text (R, T). It keeps the cache up to the first token that differs."""
         xs = checks.host_ids("xs", xs, self.vocab_size, (len(self._ids), "T"))
         shared = max(min(xs.shape[1] - 1, self.cache.length if self.cache else 0), 0)
         same = (xs[:, :shared] == self._ids[:, :shared]).all(axis=0)
@@ -149,7 +160,7 @@ class CachedDecoding(Continuation):
 
 
 def is_unchanged(decoding: Any) -> bool:
-    """Whether it is a `CachedDecoding` whose scores nobody has replaced."""
+    """Whether it is a `CachedDecoding` whose `step` nobody has replaced."""
     return type(decoding) is CachedDecoding and "step" not in vars(decoding)
 
 
@@ -161,20 +172,20 @@ def for_each_source(name: str, value: ArrayLike, count: int) -> Array:
     return np.broadcast_to(x.ravel(), (count,)).astype(np.int64)
 
 
-def check_scores(best: Array) -> None:
-    """Each row's best score."""
+def check_logits(best: Array) -> None:
+    """Takes each sequence's best logit."""
     if not np.isfinite(best).all():
-        raise FloatingPointError("the model's scores hold NaN or inf, or skip_ids leaves no word to choose")
+        raise FloatingPointError("the model's logits hold NaN or inf, or skip_ids leaves no token to choose")
 
 
 def fixed_length_greedy(decoding: Any, count: int, start_id: ArrayLike, sample_size: int) -> Array:
-    """The book's `generate`, which knows no end mark -> (count, sample_size)"""
+    """The book's `generate`, which does not stop at EOS -> (count, sample_size)"""
     ids = np.empty((1 + checks.whole_number("sample_size", sample_size, 0, LONGEST), count), np.int64)
     ids[0] = for_each_source("start_id", start_id, count)
     for t in range(sample_size):
-        scores = to_cpu(decoding.step(ids[t]))
-        ids[t + 1] = scores.argmax(axis=1)  # a NaN, if there is one
-        check_scores(scores[np.arange(count), ids[t + 1]])
+        logits = to_cpu(decoding.step(ids[t]))
+        ids[t + 1] = logits.argmax(axis=1)  # a NaN, if there is one
+        check_logits(logits[np.arange(count), ids[t + 1]])
     return ids[1:].T.copy()
 
 
@@ -183,11 +194,11 @@ def as_generated(ids: Array) -> Generated:
 
 
 def check_decoding(model: Any, xs: ArrayLike) -> None:
-    """Raises an AssertionError unless a language model scores the ids xs (N, T) alike in steps and in one `predict`.
+    """Raises an AssertionError unless a language model gives xs (N, T) the same logits in steps as in `predict`.
 
-    That catches a part that looks ahead, or that says `uses_cache` and does not. It works on a copy.
+    That catches a layer that looks ahead, or that says `uses_cache` and does not. It works on a copy.
     """
-    if any(hasattr(param, "codes") for param in model.params):
+    if any(isinstance(param, CompressedWeight) for param in model.params):
         raise ValueError("check the model before it is quantised: 8 bits can turn a last digit into a larger change")
     model = copy.deepcopy(model)
     model.reset_state()
@@ -199,11 +210,11 @@ def check_decoding(model: Any, xs: ArrayLike) -> None:
     prompt = max(ids.shape[1] // 3, 1)
     rows = np.arange(len(ids))
     for end in range(prompt, ids.shape[1] + 1):
-        scores = to_cpu(decoding.step(ids[rows, 0 if end == prompt else end - 1 : end]))
-        if not (error := np.abs(scores - expected[rows, end - 1]).max(initial=0)) <= allowed:
+        logits = to_cpu(decoding.step(ids[rows, 0 if end == prompt else end - 1 : end]))
+        if not (error := np.abs(logits - expected[rows, end - 1]).max(initial=0)) <= allowed:
             raise AssertionError(
-                f"decoding's scores after step {end - 1} are off by {error:.3g} from those of predict: "
-                "a part looks at later steps, or sets uses_cache but does not keep what it needs in seq.cache.states, "
+                f"decoding's logits after step {end - 1} are off by {error:.3g} from those of predict: "
+                "a layer looks at later steps, or sets uses_cache but does not keep what it needs in seq.cache.states, "
                 "or has a mem_len that is shorter than xs"
             )
         shuffle = np.roll(np.arange(len(ids)), 1)  # as a beam search would

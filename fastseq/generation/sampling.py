@@ -1,4 +1,4 @@
-"""Drawing continuations from any language model."""
+"""Samples continuations from any language model."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,15 +10,15 @@ from numpy.typing import ArrayLike
 from fastseq import checks
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import to_cpu
-from fastseq.generation.decoding import LONGEST, check_scores, is_unchanged
+from fastseq.generation.decoding import LONGEST, check_logits, is_unchanged
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rule:
-    """How one id is chosen from its scores. The fields apply in this order."""
+class SamplingRule:
+    """How one id is chosen from its logits. The fields apply in this order."""
 
-    repetition_penalty: float = 1.0  # divides the positive scores of ids in the text so far, and multiplies the others
-    temperature: float = 1.0  # divides all scores; 0 takes the likeliest id
+    repetition_penalty: float = 1.0  # divides the positive logits of ids in the text so far, and multiplies the others
+    temperature: float = 1.0  # divides all logits; 0 takes the likeliest id
     top_k: int | None = None  # keeps this many of the likeliest ids, and any that tie with the last
     top_p: float = 1.0  # keeps the fewest of the likeliest whose probabilities reach this, likewise
 
@@ -29,28 +29,28 @@ class Rule:
         if self.top_k is not None:
             checks.whole_number("top_k", self.top_k, 1)
 
-    def choose(self, scores: Array, text: Sequence[int], random: np.random.Generator) -> int:
-        """Overwrites the scores (V,)."""
+    def choose(self, logits: Array, text: Sequence[int], rng: np.random.Generator) -> int:
+        """Overwrites the logits (V,)."""
         if self.repetition_penalty != 1:
-            seen = scores[text]
-            scores[text] = np.where(seen > 0, seen / self.repetition_penalty, seen * self.repetition_penalty)
-        best = int(scores.argmax())  # a NaN, if there is one
-        check_scores(scores[best])
+            seen = logits[text]
+            logits[text] = np.where(seen > 0, seen / self.repetition_penalty, seen * self.repetition_penalty)
+        best = int(logits.argmax())  # a NaN, if there is one
+        check_logits(logits[best])
         if self.temperature == 0:
             return best
         ids = None
-        if self.top_k is not None and self.top_k < len(scores):
-            ids = np.flatnonzero(scores >= np.partition(scores, -self.top_k)[-self.top_k])
+        if self.top_k is not None and self.top_k < len(logits):
+            ids = np.flatnonzero(logits >= np.partition(logits, -self.top_k)[-self.top_k])
         with np.errstate(over="ignore"):
-            gaps = (scores if ids is None else scores[ids]).astype(np.float64) - scores[best]
+            gaps = (logits if ids is None else logits[ids]).astype(np.float64) - logits[best]
             weights = np.exp(gaps / self.temperature)
         if self.top_p < 1:
             falling = np.sort(weights)[::-1]
             sums = falling.cumsum()
             weights[weights < falling[sums.searchsorted(self.top_p * sums[-1])]] = 0
         sums = weights.cumsum()
-        drawn = int(sums.searchsorted((1 - random.random()) * sums[-1]))  # never at a weight of zero
-        return drawn if ids is None else int(ids[drawn])
+        sampled = int(sums.searchsorted((1 - rng.random()) * sums[-1]))  # never at a weight of zero
+        return sampled if ids is None else int(ids[sampled])
 
 
 def _checked_prompts(prompts: Iterable[ArrayLike], vocab_size: int) -> list[list[int]]:
@@ -59,7 +59,7 @@ def _checked_prompts(prompts: Iterable[ArrayLike], vocab_size: int) -> list[list
     texts = [checks.host_ids(f"prompts[{i}]", prompt, vocab_size, ("T",)) for i, prompt in enumerate(prompts)]
     for i, text in enumerate(texts):
         if len(text) == 0:
-            raise ValueError(f"prompts[{i}] is empty, but a model needs one id at least to go on from")
+            raise ValueError(f"prompts[{i}] is empty, but a model needs at least one id to continue")
     return [text.tolist() for text in texts]
 
 
@@ -76,14 +76,14 @@ def sample_stream(
     end_id: ArrayLike | None = None,
     skip_ids: ArrayLike | None = None,
 ) -> Iterator[tuple[int, int]]:
-    """Yields (a prompt's position, its next id) as each is drawn, until `max_tokens` of them or an `end_id`.
+    """Yields (a prompt's position, its next id) as each is sampled, until `max_tokens` of them or an `end_id`.
 
-    Each prompt has a random stream of its own, from `seed` and its position. With no seed, one is drawn from NumPy's
-    global stream. `skip_ids` are never chosen.
+    Each prompt has its own random stream, from `seed` and its position. With no seed, one is taken from NumPy's
+    global RNG. `skip_ids` are never chosen.
     """
     if not (hasattr(model, "start_decoding") and hasattr(model, "reset_state")):
         raise TypeError(f"model must be a language model with start_decoding, not {type(model).__name__}")
-    rule = Rule(repetition_penalty=repetition_penalty, temperature=temperature, top_k=top_k, top_p=top_p)
+    rule = SamplingRule(repetition_penalty=repetition_penalty, temperature=temperature, top_k=top_k, top_p=top_p)
     vocab_size = model.vocab_size if hasattr(model, "vocab_size") else len(model.params[0])  # the book's convention
     max_tokens = checks.whole_number("max_tokens", max_tokens, 0, LONGEST)
     texts = _checked_prompts(prompts, vocab_size)
@@ -92,9 +92,9 @@ def sample_stream(
     end_ids = {checks.whole_number("end_id", i, 0, vocab_size - 1) for i in given_ends}
     seed = checks.seed(seed)
 
-    def drawn() -> Iterator[tuple[int, int]]:
-        """Prompts are read in one pass if the model can. If not, a longer one is fed in while the other rows draw."""
-        randoms = [np.random.default_rng([seed, i]) for i in range(len(texts))]
+    def sampled() -> Iterator[tuple[int, int]]:
+        """The prefill is one pass if the model allows. If not, a longer one is fed in as the others are sampled."""
+        rngs = [np.random.default_rng([seed, i]) for i in range(len(texts))]
         ends = [len(text) + max_tokens for text in texts]
         live = list(range(len(texts) if max_tokens else 0))
         read = [0] * len(texts)  # how many ids of each the model has had
@@ -102,16 +102,16 @@ def sample_stream(
         is_ragged = len(set(ends)) > 1 and is_unchanged(decoding) and decoding._can_read_prompts(max(ends) - 1)
         while live:
             if is_ragged and not read[live[0]]:
-                scores = to_cpu(decoding._read_prompts(texts))
+                logits = to_cpu(decoding._read_prompts(texts))
                 read = list(map(len, texts))
             else:
                 count = min(len(texts[i]) - read[i] for i in live)
-                scores = to_cpu(decoding.step([texts[i][read[i] : read[i] + count] for i in live]))
+                logits = to_cpu(decoding.step([texts[i][read[i] : read[i] + count] for i in live]))
                 read = [known + count for known in read]
-            scores[:, skipped] = -np.inf
+            logits[:, skipped] = -np.inf
             for row, i in enumerate(live):
                 if len(texts[i]) == read[i]:
-                    texts[i].append(chosen := rule.choose(scores[row], texts[i], randoms[i]))
+                    texts[i].append(chosen := rule.choose(logits[row], texts[i], rngs[i]))
                     ends[i] = 0 if chosen in end_ids else ends[i]
                     yield i, chosen
             going_on = [row for row, i in enumerate(live) if len(texts[i]) < ends[i]]
@@ -119,11 +119,11 @@ def sample_stream(
                 decoding.select(going_on)
             live = [live[row] for row in going_on]
 
-    return drawn()  # the checks above are made at once, not at the first id
+    return sampled()  # the checks above are made at once, not at the first id
 
 
 def sample(model: Any, prompts: Iterable[ArrayLike], max_tokens: int, **options: Any) -> list[list[int]]:
-    """For each prompt, the ids that `sample_stream` draws after it with these options."""
+    """For each prompt, the ids that `sample_stream` gives after it with these options."""
     prompts = list(prompts) if isinstance(prompts, Iterator) else prompts
     stream = sample_stream(model, prompts, max_tokens, **options)
     outputs: list[list[int]] = [[] for _ in prompts]

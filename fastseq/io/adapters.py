@@ -17,8 +17,8 @@ from fastseq.backends.devices import on_device_of, to_cpu
 from fastseq.files import StrPath, write_atomically, write_json, writing_to
 from fastseq.io import hub
 from fastseq.io.shards import FLOATS, HOW_TO_CONVERT, Tensor, metadata_of, read_with, tensors_in
+from fastseq.layers.base import Layer, set_frozen
 from fastseq.layers.lora import LoRA
-from fastseq.layers.protocol.weights import named_grads, named_params, set_frozen
 from fastseq.optim.frozen import is_frozen
 from fastseq.weights import lora
 
@@ -47,7 +47,14 @@ UNSUPPORTED = (
     "kasa_config",
     "monteclora_config",
 )
-PLAIN_STARTS = None, True, False, "gaussian", "orthogonal", "eva"  # the others also change the base model's weights
+PLAIN_INITIALISATIONS = (
+    None,
+    True,
+    False,
+    "gaussian",
+    "orthogonal",
+    "eva",
+)  # the others also change the base model's weights
 
 
 class Matrices(NamedTuple):
@@ -58,8 +65,8 @@ class Matrices(NamedTuple):
 
 
 def _matrices(layer: LoRA, columns: range) -> Matrices:
-    pair = layer._pairs[layer.columns.index(columns)]
-    return Matrices(layer.A[:, pair.of_A].T, layer.B[:, pair.of_B].T)
+    A, B = layer.matrices(columns)
+    return Matrices(A.T, B.T)
 
 
 def _one_value(what: str, values: list[Any]) -> Any:
@@ -70,8 +77,8 @@ def _one_value(what: str, values: list[Any]) -> Any:
 
 def _whole_tensors(model: Any) -> dict[str, Array]:
     """Those beside the LoRA layers that train, and a classifier's head, which the base model may lack."""
-    weights = lora.without_lora(model, named_params(model))
-    grads = lora.without_lora(model, named_grads(model))
+    weights = lora.without_lora(model, Layer.named_params(model))
+    grads = lora.without_lora(model, Layer.named_grads(model))
     head_parts = HEAD_PARTS if getattr(model, "head", None) in CLASS_HEADS else ()
     wanted = {
         name: np.broadcast_to(not is_frozen(grads[name]) or name.startswith(head_parts), weight.shape)
@@ -86,7 +93,7 @@ def _refuse_tied_table(model: Any, view_names: Collection[str]) -> None:
     """PEFT would change the embedding and leave the output, which here are one matrix."""
     is_tied = getattr(model, "output_layer", True) is None and getattr(model, "head", "masked") == "masked"
     if is_tied and hasattr(model, "checkpoint_views"):
-        weights = lora.without_lora(model, named_params(model))
+        weights = lora.without_lora(model, Layer.named_params(model))
         flags = {name: np.broadcast_to(name == "table.W", weight.shape) for name, weight in weights.items()}
         if found := [name for name, view in lora.views_of(model, flags).items() if view.flat[0] and name in view_names]:
             raise ValueError(f"an adapter cannot hold {found[0]}, which is tied to the output; merge it instead")
@@ -94,7 +101,8 @@ def _refuse_tied_table(model: Any, view_names: Collection[str]) -> None:
 
 def _base_checksum(model: Any, replaced: Collection[str]) -> str:
     """Of the norms and biases, which any further training changes and quantising does not."""
-    views = lora.views_of(model, lora.without_lora(model, named_params(model)))
+    weights = lora.without_lora(model, Layer.named_params(model))
+    views = lora.views_of(model, weights, with_unnamed=not hasattr(model, "checkpoint_views"))
     vectors = [to_cpu(view) for name, view in views.items() if view.ndim == 1 and name not in replaced]
     return str(zlib.crc32(b"".join(np.asarray(vector, np.float32).tobytes() for vector in vectors)))
 
@@ -128,8 +136,8 @@ def save_adapter(model: Any, folder: StrPath) -> None:
         )
     tensors = _whole_tensors(model)
     _refuse_tied_table(model, tensors)
-    facts = {"format": "pt", "fastseq_version": VERSION, "base_crc32": _base_checksum(model, tensors)}
-    facts |= {key: json.dumps(getattr(model, key, None)) for key in ("labels", "head")}
+    metadata = {"format": "pt", "fastseq_version": VERSION, "base_crc32": _base_checksum(model, tensors)}
+    metadata |= {key: json.dumps(getattr(model, key, None)) for key in ("labels", "head")}
     whole_modules = dict.fromkeys(re.sub(r"^classifier\..*", "classifier", x.rpartition(".")[0]) for x in tensors)
     if both := [name for name in whole_modules if name in modules]:
         raise ValueError(f"an adapter cannot hold both a LoRA layer for {both[0]} and its own weights, which train")
@@ -161,7 +169,7 @@ def save_adapter(model: Any, folder: StrPath) -> None:
     with writing_to(path):
         if (path / hub.CONFIG).exists() or (path / "log.jsonl").exists():
             raise FileExistsError(f"{path} holds a model or a run; give the adapter a folder of its own")
-        write_atomically(path / WEIGHTS, save(plain, facts))
+        write_atomically(path / WEIGHTS, save(plain, metadata))
         write_json(path / CONFIG, config)
 
 
@@ -172,7 +180,7 @@ class Adapter:
         self.config = hub.read_json(files.get(CONFIG))
         refused = [key for key in UNSUPPORTED if self.config.get(key)]
         refused += ["peft_type"] * (self.config.get("peft_type") != "LORA")
-        refused += ["init_lora_weights"] * (self.config.get("init_lora_weights") not in PLAIN_STARTS)
+        refused += ["init_lora_weights"] * (self.config.get("init_lora_weights") not in PLAIN_INITIALISATIONS)
         if refused:
             value = self.config.get(refused[0])
             raise ValueError(f"{self.name} has {refused[0]} = {value!r}, which fastseq does not support")
@@ -216,13 +224,15 @@ class Adapter:
         found = next(filter(None, map(self._tensors.get, CLASS_BIASES)), None)
         if self.head not in CLASS_HEADS or not (found and found.shape):
             return None
-        return found.shape[0] - (self.head == "detection")  # whose last score is for no object
+        return found.shape[0] - (self.head == "detection")  # whose last logit is for no object
 
     def _labels(self) -> list[str] | None:
-        facts = metadata_of(self._path)
-        if facts.get("fastseq_version", VERSION) != VERSION:
-            raise ValueError(f"{self._path} has format version {facts['fastseq_version']}, which needs a newer fastseq")
-        labels = json.loads(facts.get("labels", "null"))
+        metadata = metadata_of(self._path)
+        if metadata.get("fastseq_version", VERSION) != VERSION:
+            raise ValueError(
+                f"{self._path} has format version {metadata['fastseq_version']}, which needs a newer fastseq"
+            )
+        labels = json.loads(metadata.get("labels", "null"))
         return list(map(str, labels)) if isinstance(labels, list) and len(labels) == self.n_classes else None
 
     def _read(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Array]:
@@ -238,19 +248,19 @@ class Adapter:
         read_with(partial(np.copyto, casting="unsafe"), [self._tensors[name] for name in arrays], arrays.values())
         return arrays
 
-    def _place_of(self, name: str, places: Mapping[str, str]) -> str:
+    def _own_name(self, name: str, own_names: Mapping[str, str]) -> str:
         """A model with a head has a prefix, such as "bert.", that one without lacks."""
-        if name in places:
-            return places[name]
-        found = [own for own in places if name.partition(".")[2] == own or own.partition(".")[2] == name]
+        if name in own_names:
+            return own_names[name]
+        found = [own for own in own_names if name.partition(".")[2] == own or own.partition(".")[2] == name]
         if len(found) != 1:
-            raise ValueError(f"{self.name} adapts {name}, for which this model has no place")
-        return places[found[0]]
+            raise ValueError(f"{self.name} adapts {name}, which this model does not have")
+        return own_names[found[0]]
 
     def add_to(self, model: Any, is_its_base: bool = False) -> None:
         """Nothing changes unless all of it fits. A model that was loaded as its base must not have changed since."""
         lora.refuse_adapted(model)
-        weights = named_params(model)
+        weights = Layer.named_params(model)
         views = lora.views_of(model, weights)
         known = lora.modules_of(model)
         module_names = lora.by_either_name(model, known)
@@ -260,12 +270,12 @@ class Adapter:
         shapes: dict[str, tuple[int, ...]] = {}
         for name in self._tensors:
             if match := MATRIX.fullmatch(name):
-                module = modules[match[1]] = known[self._place_of(match[1], module_names)]
+                module = modules[match[1]] = known[self._own_name(match[1], module_names)]
                 shapes[f"{match[1]}.lora_A.weight"] = self.rank, len(weights[f"{module.path}.W"])
                 shapes[f"{match[1]}.lora_B.weight"] = len(module.columns), self.rank
             else:
-                whole[name] = self._place_of(name, view_names)
-                if not views[whole[name]].flags.writeable:
+                whole[name] = self._own_name(name, view_names)
+                if not getattr(views[whole[name]].flags, "writeable", True):  # CuPy has no such flag
                     raise ValueError(f"{self.name} replaces {name}, which is quantised in this model")
                 shapes[name] = views[whole[name]].shape
         if not modules:
@@ -284,17 +294,16 @@ class Adapter:
                 view[...] = on_device_of(view, arrays[f"{name}.lora_{letter}.weight"])
         for name, own in whole.items():
             views[own][...] = on_device_of(views[own], arrays[name])
-        _unfreeze_behind(model, list(whole.values()))
+        _unfreeze_tensors(model, list(whole.values()))
         if labels is not None:
             model.labels = labels
 
 
-def _unfreeze_behind(model: Any, view_names: list[str]) -> None:
-    names = {id(weight): name for name, weight in named_params(model).items()}
-    weights = lora.without_lora(model, named_params(model))
+def _unfreeze_tensors(model: Any, view_names: list[str]) -> None:
+    names = {id(weight): name for name, weight in Layer.named_params(model).items()}
+    weights = lora.without_lora(model, Layer.named_params(model))
     owners = lora.views_of(model, {name: np.broadcast_to(id(x), x.shape) for name, x in weights.items()})
-    for owner in {int(owners[name].flat[0]) for name in view_names}:
-        set_frozen(model, names[owner], False)
+    set_frozen(model, [names[int(owners[name].flat[0])] for name in view_names], False)
 
 
 def load_adapter(model: Any, name_or_folder: StrPath, *, revision: str | None = None) -> None:

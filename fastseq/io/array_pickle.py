@@ -1,7 +1,7 @@
-"""Reads a pickled list of float arrays without running anything that the file names.
+"""Reads a pickled list of float arrays without running any code that the file names.
 
-NumPy's own rebuilding functions trust their arguments enough to be made to crash, so the pickle gets
-inert stand-ins, and the arrays are made from their bytes afterwards.
+NumPy's own unpickling functions trust their arguments, so a crafted file could crash them. The pickle gets inert
+stand-ins instead, and the arrays are built from their bytes afterwards.
 """
 
 import io
@@ -58,12 +58,12 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) not in _STAND_INS:
             raise ValueError(f"it refers to {module}.{name}, and only arrays are loaded")
-        # A fresh wrapper, since a pickle can set attributes on whatever it is handed.
+        # Return a new wrapper each time, since a pickle can set attributes on any object that it is given.
         return lambda *arguments: _STAND_INS[module, name](*arguments)  # type: ignore[operator]
 
 
 def loads(data: bytes) -> list[Array]:
-    # The unpickler sizes its memo by the largest index, so a damaged one could claim gigabytes.
+    # The unpickler sizes its memo by the largest index, so a damaged index could allocate gigabytes.
     if any(op.name.endswith("PUT") and int(index or 0) > len(data) for op, index, _ in pickletools.genops(data)):
         raise ValueError("it is damaged")
     items = _Unpickler(io.BytesIO(data)).load()

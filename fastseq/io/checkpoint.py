@@ -16,7 +16,7 @@ from fastseq.files import StrPath
 from fastseq.io import generation_config, hub
 from fastseq.io.adapters import Adapter
 from fastseq.io.shards import FLOATS, Tensor, list_tensors, read_with
-from fastseq.weights.quantizing import BYTES_A_WEIGHT, WEIGHT_KINDS, Weights
+from fastseq.weights.quantizing import BYTES_PER_WEIGHT, WEIGHT_KINDS, Weights
 
 # Where several names mean one function, the first is the one that is written.
 ACTIVATIONS: dict[str, Activation] = {
@@ -43,8 +43,8 @@ SLACK = 100_000  # weights
 
 class Reading(NamedTuple):
     tensor: Tensor
-    view: Array  # that it goes into
-    twin: Tensor | None  # that has to equal it
+    view: Array  # the array that it is read into
+    twin: Tensor | None  # a tied tensor, which has to equal it
 
 
 class Checkpoint:
@@ -55,6 +55,7 @@ class Checkpoint:
     ) -> None:
         self._weights = checks.choice("weights", "float32" if weights is None else weights, WEIGHT_KINDS)
         self._unread: dict[int, list[Reading]] = {}  # by the id of the matrix that each goes into
+        self._filled: set[int] = set()  # the ids of the arrays that `fill` was given
         self._files = hub.files_of(name_or_folder, revision)
         self._adapter = Adapter.in_place_of_model(self._files)
         if self._adapter is not None:
@@ -66,7 +67,7 @@ class Checkpoint:
             raise ValueError(f"{self.name} is one of fastseq's own folders; open it with TextGenerator or Translator")
 
     def model_type(self, known: Sequence[str]) -> Any:
-        """It is refused unless it is one of these."""
+        """Returns its `model_type`, or refuses one that is not known."""
         if (found := self.config.get("model_type")) not in known:
             supported = ", ".join(map(repr, known))
             raise ValueError(f"{self.name} has the architecture {found!r}, but those supported here are {supported}")
@@ -98,6 +99,10 @@ class Checkpoint:
             return checks.flag(name, value)
         if option.endswith(("dropout", "eps", "std")):
             return checks.number(name, value, 0, 1, below_high=True)
+        if isinstance(default, float):
+            return checks.number(name, value)
+        if isinstance(default, str | list | tuple | dict):  # the family checks it
+            return value
         limit = hub.MOST_LAYERS if option.endswith("_layers") else 1 << 50
         return checks.whole_number(name, value, 0 if option.endswith("_id") else 1, limit)
 
@@ -105,7 +110,7 @@ class Checkpoint:
     def config_for(keys: Mapping[str, str], options: Mapping[str, Any]) -> dict[str, Any]:
         """The reverse of `options`."""
         names = {ours: theirs for theirs, ours in reversed(ACTIVATIONS.items())}
-        if options["activation"] not in list(names):
+        if "activation" in keys.values() and options["activation"] not in list(names):
             raise ValueError(f"transformers has no name for the activation {type(options['activation']).__name__}")
         return {key: names[options[ours]] if ours == "activation" else options[ours] for key, ours in keys.items()}
 
@@ -113,9 +118,8 @@ class Checkpoint:
         """The options of `sample` that it asks for."""
         own = {} if self._adapter is None else self._adapter.files.json(generation_config.FILE)
         config = own or self._files.json(generation_config.FILE)
-        older = {
-            key: self.config[key] for key in generation_config.READ if self.config.get(key)
-        }  # where they once were
+        # Older checkpoints keep these keys in config.json.
+        older = {key: self.config[key] for key in generation_config.READ if self.config.get(key)}
         config = {"eos_token_id": older.get("eos_token_id")} | config if config else older
         return generation_config.sampling_options(config, vocab_size, str(self.name))
 
@@ -131,8 +135,8 @@ class Checkpoint:
         return next((whole[key] for key in PROCESSOR_SECTIONS if isinstance(whole.get(key), dict)), None)
 
     def check_size(self, weights: int) -> None:
-        """Before a model of about that many is made: they must fit in memory, and then the files must hold as many."""
-        if (size := BYTES_A_WEIGHT[self._weights] * weights) > (room := usable_memory()):
+        """Call it before building a model with about that many weights. They must fit in memory and in the files."""
+        if (size := BYTES_PER_WEIGHT[self._weights] * weights) > (room := usable_memory()):
             raise ValueError(
                 f"{self.name} is too large for this machine's memory of {room / 1e9:,.1f} GB: "
                 f"its config implies {size / 1e9:,.1f} GB of {self._weights}"
@@ -191,6 +195,7 @@ class Checkpoint:
             if tensor.key not in used and not re.fullmatch(unneeded, name):
                 raise ValueError(f"{self.name} holds the tensor {name}, which has no place in this architecture")
 
+        self._filled.update(id(memory_of(view)) for view in views.values())
         now = []
         for name, view in views.items():
             reading = Reading(sources[name], view, twins.get(name))

@@ -1,4 +1,4 @@
-"""Between a checkpoint's `generation_config.json` and the options of `sample`."""
+"""Converts between a checkpoint's `generation_config.json` and the options of `sample`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +10,7 @@ ID_LISTS = {"eos_token_id": "end_id", "suppress_tokens": "skip_ids"}
 WHEN_SAMPLING = "temperature", "top_k", "top_p"
 NUMBERS = "repetition_penalty", *WHEN_SAMPLING
 READ = *ID_LISTS, *NUMBERS, "do_sample"
-USUAL_TOP_K = 50  # of transformers, where 0 keeps every id
+DEFAULT_TOP_K = 50  # the default in transformers, where 0 keeps every id
 
 
 def _checked(key: str, value: Any, name: str) -> Any:
@@ -24,9 +24,9 @@ def sampling_options(config: Mapping[str, Any], vocab_size: int, name: str) -> d
     for key, option in ID_LISTS.items():
         if (value := config.get(key)) is not None:
             ids = [checks.whole_number(f"{key} of {name}", x) for x in (value if isinstance(value, list) else [value])]
-            options[option] = [i for i in ids if 0 <= i < vocab_size]  # a default of transformers may lie outside
+            options[option] = [i for i in ids if 0 <= i < vocab_size]  # transformers' default may be out of range
     for key in NUMBERS if config.get("do_sample") else NUMBERS[:1]:
-        if value := config.get(key, USUAL_TOP_K if key == "top_k" else None):
+        if value := config.get(key, DEFAULT_TOP_K if key == "top_k" else None):
             options[key] = _checked(key, value, name)
     if config.get("do_sample") is False:
         options["temperature"] = 0

@@ -1,4 +1,4 @@
-"""The files of a pretrained model, in a folder or on the Hugging Face hub."""
+"""Finds the files of a pretrained model, in a folder or on the Hugging Face hub."""
 
 import json
 import re
@@ -11,8 +11,8 @@ from fastseq.files import LARGEST_SETTINGS, StrPath, read_at_most
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 CONFIG = "config.json"
 PREPROCESSING = "preprocessor_config.json"
-OWN_FORMAT = "fastseq-model"  # in the config of a folder that fastseq wrote
-MOST_LAYERS = 1000  # that any config may ask for
+OWN_FORMAT = "fastseq-model"  # the "format" in the config of a folder that fastseq wrote
+MOST_LAYERS = 1000  # the most layers that a config may ask for
 
 
 def read_json(path: Path, kind: type = dict) -> Any:
@@ -27,14 +27,14 @@ def read_json(path: Path, kind: type = dict) -> Any:
 
 
 class Origin(NamedTuple):
-    """Where a model can be had again."""
+    """The name and revision from which a model can be loaded again."""
 
     name: str | None
     revision: str | None
 
 
 class ModelFiles:
-    """A folder comes before a hub model of its name. All the files of a hub model come from one commit."""
+    """A local folder takes precedence over a hub model of the same name. All hub files come from one commit."""
 
     def __init__(self, name_or_folder: StrPath, revision: str | None = None) -> None:
         if not isinstance(revision, str | None):
@@ -44,7 +44,7 @@ class ModelFiles:
         self._folder = Path(name_or_folder)
         self._is_local = self._folder.is_dir()
         self._is_pinned = False
-        self.unreachable = ""  # why the hub could not be asked, if it could not
+        self.unreachable = ""  # why the hub could not be reached, or "" if it could
         if self._is_local and revision is not None:
             raise ValueError(f"{self.name} is a folder, so it has no revision {revision!r}")
         is_hub_name = isinstance(self.name, str) and HUB_NAME.fullmatch(self.name) and not self._folder.exists()
@@ -55,7 +55,7 @@ class ModelFiles:
         return Origin(str(self._folder.resolve() if self._is_local else self.name), self._revision)
 
     def find(self, file_name: str) -> Path | None:
-        """None if the model has no such file. Without the hub, a model that is in the cache has just what is there."""
+        """Returns the file's path, or None if the model lacks it. Offline, a cached model has only its cached files."""
         if self._is_local:
             path = self._folder / file_name
             return path if path.is_file() else None
@@ -68,7 +68,7 @@ class ModelFiles:
         return downloaded
 
     def _cached(self, file_name: str) -> Any:
-        """Its path, or a note that the hub lacks it, or None."""
+        """Returns the cached path, a sentinel if the hub is known to lack the file, or None if nothing is cached."""
         return require("huggingface_hub").try_to_load_from_cache(self.name, file_name, revision=self._revision)
 
     def _download(self, file_name: str) -> Path | None:
@@ -90,7 +90,7 @@ class ModelFiles:
                 f"{self.name} is not a folder, and Hugging Face shows no such model; "
                 "if it is private, run `hf auth login` or set HF_TOKEN"
             ) from error
-        except Exception as error:  # its HTTP client has classes of its own
+        except Exception as error:  # the hub's HTTP client has its own exception classes
             self.unreachable = str(error).strip().partition("\n")[0]
             is_known = self._is_pinned or self._cached(CONFIG) or self._cached("tokenizer.json")
             if isinstance(error, errors.LocalEntryNotFoundError) and is_known:
@@ -100,7 +100,7 @@ class ModelFiles:
     def lacks(self, what: str, advice: str = "") -> OSError:
         if self.unreachable:
             return OSError(
-                f"{self.name} is not a folder, and its {what} cannot be had from Hugging Face: {self.unreachable}"
+                f"{self.name} is not a folder, and its {what} cannot be fetched from Hugging Face: {self.unreachable}"
             )
         return FileNotFoundError(f"{self.name} has no {what}{advice}")
 
@@ -110,7 +110,7 @@ class ModelFiles:
         return path
 
     def json(self, file_name: str) -> dict[str, Any]:
-        """Empty if the model has no such file."""
+        """Reads a JSON file, or returns an empty dict if the model has no such file."""
         path = self.find(file_name)
         return {} if path is None else read_json(path)
 

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors, in `model.safetensors` or in the shards that an index names."""
+"""Reads and writes a checkpoint's tensors, in `model.safetensors` or in the shards that an index lists."""
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -20,10 +20,10 @@ from fastseq.io.hub import ModelFiles, read_json
 WHOLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 FLOATS = "BF16", "F16", "F32", "F64"
-PIECE = 1 << 17  # elements, which stay in cache while they are transposed
-READ_AT_ONCE = 1 << 22  # elements, by each reader
-MOST_READERS = 4
-LARGEST_SHARD = 1 << 28  # elements. A shard is put together in memory.
+CHUNK_SIZE = 1 << 17  # elements per chunk, few enough to stay in the CPU cache while they are transposed
+READ_AT_ONCE = 1 << 22  # elements that each thread reads per opening of a file
+MAX_READERS = 4
+LARGEST_SHARD = 1 << 28  # elements. A shard is assembled in memory before it is written.
 HOW_TO_CONVERT = (
     ". Pickled weights, such as pytorch_model.bin, are refused, since reading them can run code. If you trust them, "
     "load the model in transformers and call its save_pretrained(FOLDER), which writes safetensors"
@@ -48,45 +48,46 @@ class Tensor(NamedTuple):
     kind: str  # such as "F32"
 
 
-class Piece(NamedTuple):
+class Chunk(NamedTuple):
     tensor: Tensor
     rows: slice
-    target: Array  # of the same shape as those rows
+    target: Array  # has the same shape as those rows of the tensor
 
 
-def _batches(tensors: Iterable[Tensor], targets: Iterable[Array]) -> list[list[Piece]]:
-    """Each is from one file, and is of about READ_AT_ONCE."""
-    batches: list[list[Piece]] = []
+def _batches(tensors: Iterable[Tensor], targets: Iterable[Array]) -> list[list[Chunk]]:
+    """Groups chunks into batches, each of which has about READ_AT_ONCE elements from a single file."""
+    batches: list[list[Chunk]] = []
     size = 0
     for tensor, target in zip(tensors, targets, strict=True):
-        step = max(PIECE // math.prod(tensor.shape[1:]), 1)
+        step = max(CHUNK_SIZE // math.prod(tensor.shape[1:]), 1)
         for start in range(0, len(target), step):
             if not batches or size >= READ_AT_ONCE or batches[-1][0].tensor.path != tensor.path:
                 batches.append([])
                 size = 0
             rows = slice(start, min(start + step, len(target)))
-            batches[-1].append(Piece(tensor, rows, target[rows]))
+            batches[-1].append(Chunk(tensor, rows, target[rows]))
             size += batches[-1][-1].target.size
     return batches
 
 
-def _values(file: Any, piece: Piece) -> Array:
-    tensor = piece.tensor
-    values = file.get_slice(tensor.key)[piece.rows]
+def _values(file: Any, chunk: Chunk) -> Array:
+    tensor = chunk.tensor
+    values = file.get_slice(tensor.key)[chunk.rows]
     is_wide = tensor.kind == "F64"
-    return checks.narrowed(f"{tensor.key} of {tensor.path}", values, piece.target.dtype) if is_wide else values
+    return checks.narrowed(f"{tensor.key} of {tensor.path}", values, chunk.target.dtype) if is_wide else values
 
 
 def read_with(use: Callable[[Array, Array], Any], tensors: Collection[Tensor], targets: Iterable[Array]) -> list[Any]:
-    """use(rows of a target, those rows of its tensor), for all rows, on several threads -> the results"""
+    """Calls use(target rows, tensor rows) on every chunk of rows, on several threads, and returns the results."""
     if any(tensor.kind == "BF16" for tensor in tensors):
-        require("ml_dtypes")  # which teaches NumPy that type
+        require("ml_dtypes")  # adds bfloat16 to NumPy
 
-    def read(batch: list[Piece]) -> list[Any]:
-        with _opened(batch[0].tensor.path) as file:  # anew, since the pages of an open file count as memory in use
-            return [use(piece.target, _values(file, piece)) for piece in batch]
+    def read(batch: list[Chunk]) -> list[Any]:
+        # Reopened each time, since an open file's pages count as used memory.
+        with _opened(batch[0].tensor.path) as file:
+            return [use(chunk.target, _values(file, chunk)) for chunk in batch]
 
-    with ThreadPoolExecutor(min(get_num_threads(), MOST_READERS)) as pool:
+    with ThreadPoolExecutor(min(get_num_threads(), MAX_READERS)) as pool:
         return [result for results in pool.map(read, _batches(tensors, targets)) for result in results]
 
 
@@ -118,7 +119,7 @@ def list_tensors(files: ModelFiles) -> Iterator[Tensor]:
         yield from tensors_in(path)
 
 
-def _shared_out(views: Mapping[str, Array]) -> list[list[str]]:
+def _split_into_shards(views: Mapping[str, Array]) -> list[list[str]]:
     shards: list[list[str]] = [[]]
     size = 0
     for name, view in views.items():
@@ -131,14 +132,14 @@ def _shared_out(views: Mapping[str, Array]) -> list[list[str]]:
 
 
 def write_tensors(folder: Path, views: Mapping[str, Array]) -> None:
-    """In float32. The weight files of an earlier save go once the new ones are whole."""
+    """Writes the tensors in float32. Weight files of an earlier save are deleted once the new ones are complete."""
     from safetensors.numpy import save
 
-    shards = _shared_out(views)
+    shards = _split_into_shards(views)
     file_of: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
         file_name = WHOLE if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
-        # safetensors writes an array's memory as it lies, whatever its strides.
+        # safetensors writes an array's raw memory and ignores its strides.
         tensors = {name: np.ascontiguousarray(checks.narrowed(name, to_cpu(views[name]), np.float32)) for name in names}
         write_atomically(folder / file_name, save(tensors, {"format": "pt"}))
         file_of |= dict.fromkeys(names, file_name)

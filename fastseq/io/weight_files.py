@@ -1,23 +1,29 @@
-"""The two files that hold a model's `params`. docs/reference.md describes both."""
+"""The two kinds of weight file: safetensors by name, and the book's pickle. docs/reference.md describes both."""
 
 import io
 import json
 import pickle
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastseq import checks
+from fastseq.backends.compressed import GROUP_DEPTHS, STRIP, Arena, Codes, CompressedWeight
 from fastseq.backends.contract import Array
-from fastseq.backends.quantized import GROUP_DEPTHS, STRIP, Codes, Quantized, Shelf
+from fastseq.backends.devices import to_cpu
 from fastseq.files import write_atomically
 from fastseq.io.tensor_files import TensorFormat
 from fastseq.optim.ties import find_ties
 
-FORMAT = TensorFormat("fastseq-params", "1", "save_params", other_versions=("2",))
-WITH_CODES = FORMAT._replace(version="2")  # only for a model that is quantised
+# Versions 1 and 2 name each array by its position in `params`. Version 2 added quantised matrices.
+FORMAT = TensorFormat("fastseq-params", "3", "save_params", other_versions=("1", "2"))
+
+
+class SavedWeights(NamedTuple):
+    arrays: list[Array]
+    names: list[str] | None  # None if the file goes by position
 
 
 def _is_safetensors(path: Path) -> bool:
@@ -25,7 +31,7 @@ def _is_safetensors(path: Path) -> bool:
 
 
 def _to_pickle(params: Sequence[Array]) -> bytes:
-    if any(isinstance(param, Quantized) for param in params):
+    if any(isinstance(param, CompressedWeight) for param in params):
         raise ValueError(
             "the book's format cannot hold quantised weights; save to a name that ends in .safetensors instead"
         )
@@ -46,24 +52,24 @@ def _from_pickle(path: Path) -> list[Array]:
     return array_pickle.loads(path.read_bytes())
 
 
-def _to_safetensors(params: Sequence[Array]) -> bytes:
-    ties = find_ties(params)
+def _to_safetensors(weights: Mapping[str, Array]) -> bytes:
+    """A tied weight is stored once. The entry "params" gives each name its tensor, and says if that is transposed."""
+    names = list(weights)
+    ties = find_ties(list(weights.values()))
     tensors: dict[str, Array] = {}
-    layouts = {}
-    for name, param in {str(tie.first): params[tie.first] for tie in ties}.items():
-        if isinstance(param, Quantized) and param.first:
-            tensors[name] = param.astype(np.float32)  # some columns of a wider matrix
-        elif isinstance(param, Quantized):
-            tensors |= {f"{name}.{part}": getattr(param.codes, part) for part in ("words", "scales", "levels")}
+    layouts: dict[str, object] = {}
+    for name in dict.fromkeys(names[tie.first] for tie in ties):
+        param = weights[name]
+        if isinstance(param, CompressedWeight) and not param.first:
+            tensors |= {f"{name}.{part}": array for part, array in param.codes.arrays.items()}
             layouts[name] = {"bits": param.codes.bits, "shape": param.shape, "transposed": param.is_transposed}
         else:
-            tensors[name] = param
-    if not layouts:
-        return FORMAT.encoded(tensors, {"params": json.dumps(ties)})
-    return WITH_CODES.encoded(tensors, {"params": json.dumps(ties), "quantized": json.dumps(layouts)})
+            tensors[name] = np.asarray(param)
+    entries = {name: [names[tie.first], tie.transposed] for name, tie in zip(names, ties, strict=True)}
+    return FORMAT.encoded(tensors, {"params": json.dumps(entries), "quantized": json.dumps(layouts)})
 
 
-def _quantized(name: str, layout: dict[str, Any], tensors: dict[str, Array]) -> Quantized:
+def _quantized(name: str, layout: dict[str, Any], tensors: dict[str, Array]) -> CompressedWeight:
     depth, width = layout["shape"][:: -1 if layout["transposed"] else 1]
     codes = Codes(layout["bits"], depth, *(tensors[f"{name}.{part}"] for part in ("words", "scales", "levels")))
     group = GROUP_DEPTHS[codes.bits]
@@ -71,37 +77,35 @@ def _quantized(name: str, layout: dict[str, Any], tensors: dict[str, Array]) -> 
     found = [(x.dtype.name, x.shape) for x in (codes.words, codes.scales, codes.levels)]
     if found != [("uint32", (*sizes, group * codes.bits // 32, STRIP)), ("float32", (*sizes, STRIP)), ("int8", (16,))]:
         raise ValueError(f"the codes of array {name} do not fit its shape")
-    aligned = Shelf(Shelf.lines_for(depth, width, codes.bits)).empty_codes(depth, width, codes.bits)
+    aligned = Arena(Arena.lines_for(depth, width, codes.bits)).empty_codes(depth, width, codes.bits)
     aligned.words[...] = tensors.pop(f"{name}.words")
     aligned.scales[...] = tensors.pop(f"{name}.scales")
-    return Quantized(aligned._replace(levels=codes.levels), width, is_transposed=bool(layout["transposed"]))
+    return CompressedWeight(aligned._replace(levels=codes.levels), width, is_transposed=bool(layout["transposed"]))
 
 
-def _from_safetensors(path: Path) -> list[Array]:
-    tensors, facts = FORMAT.read(path)
-    tensors |= {name: _quantized(name, x, tensors) for name, x in json.loads(facts.get("quantized", "{}")).items()}
-    return [tensors[str(i)].T if transposed else tensors[str(i)] for i, transposed in json.loads(facts["params"])]
+def _from_safetensors(path: Path) -> SavedWeights:
+    tensors, metadata = FORMAT.read(path)
+    layouts = json.loads(metadata.get("quantized", "{}"))
+    tensors |= {name: _quantized(name, layout, tensors) for name, layout in layouts.items()}
+    entries = json.loads(metadata["params"])
+    names = list(entries) if isinstance(entries, dict) else None
+    pairs = entries if names is None else entries.values()
+    return SavedWeights([tensors[str(key)].T if transposed else tensors[str(key)] for key, transposed in pairs], names)
 
 
-def save(path: Path, params: Sequence[Array]) -> None:
-    write_atomically(path, _to_safetensors(params) if _is_safetensors(path) else _to_pickle(params))
+def save(path: Path, weights: Mapping[str, Array]) -> None:
+    on_host = {name: x if isinstance(x, CompressedWeight) else to_cpu(x) for name, x in weights.items()}
+    write_atomically(path, _to_safetensors(on_host) if _is_safetensors(path) else _to_pickle(list(on_host.values())))
 
 
-def load(path: Path, params: Sequence[Array]) -> list[Array]:
-    """The saved arrays, once they are known to fit `params`."""
-    arrays = read(path, params)
-    check_fit(path, arrays, params)
-    return arrays
-
-
-def read(path: Path, params: Sequence[Array]) -> list[Array]:
+def read(path: Path, params: Sequence[Array]) -> SavedWeights:
     """The saved arrays, unless the file is far too large for `params`."""
     with path.open("rb") as file:  # unlike safetensors, this names the path and the cause if it fails
         size, limit = file.seek(0, io.SEEK_END), 16 * sum(param.size for param in params) + (64 << 20)
     if size > limit:
         raise ValueError(f"{path} has {size:,} bytes, but weights for this model cannot take more than {limit:,}")
     try:
-        return _from_safetensors(path) if _is_safetensors(path) else _from_pickle(path)
+        return _from_safetensors(path) if _is_safetensors(path) else SavedWeights(_from_pickle(path), None)
     except OSError:
         raise
     except Exception as error:  # a damaged pickle can raise nearly anything
@@ -110,14 +114,27 @@ def read(path: Path, params: Sequence[Array]) -> list[Array]:
         raise ValueError(f"{path} cannot be loaded as weights (read as {kind}): {reason}") from error
 
 
-def check_fit(path: Path, arrays: Sequence[Array], params: Sequence[Array]) -> None:
-    if len(arrays) != len(params):
-        raise ValueError(f"{path} holds {len(arrays)} arrays, but the model has {len(params)}")
-    for i, (array, param) in enumerate(zip(arrays, params, strict=True)):
-        if array.shape != param.shape:
-            raise ValueError(f"array {i} of {path} has shape {array.shape}, but params[{i}] has {param.shape}")
-        if array.itemsize > param.dtype.itemsize:
-            checks.narrowed(f"array {i} of {path}", array, param.dtype)
-    for i, (first, transposed) in enumerate(find_ties(params)):
-        if first != i and not np.array_equal(arrays[i].T if transposed else arrays[i], arrays[first], equal_nan=True):
-            raise ValueError(f"the model ties params[{first}] and params[{i}], but they differ in {path}")
+def matched(path: Path, saved: SavedWeights, weights: Mapping[str, Array]) -> dict[str, Array]:
+    """The saved array for each of the weights, once all are known to fit."""
+    if saved.names is None and len(saved.arrays) != len(weights):
+        raise ValueError(f"{path} holds {len(saved.arrays)} arrays, but the model has {len(weights)}")
+    arrays = dict(zip(saved.names or weights, saved.arrays, strict=True))
+    if unknown := [name for name in arrays if name not in weights]:
+        raise ValueError(f"{path} holds {len(unknown)} weights that the model does not have, such as {unknown[0]}")
+    if missing := [name for name in weights if name not in arrays]:
+        raise ValueError(f"{path} lacks {len(missing)} of the model's weights, such as {missing[0]}")
+    names = list(weights)
+    for name, (first, transposed) in zip(names, find_ties(list(weights.values())), strict=True):
+        array = arrays[name]
+        if array.shape != weights[name].shape:
+            raise ValueError(f"{name} has shape {array.shape} in {path}, but {weights[name].shape} in the model")
+        if array.dtype.itemsize > weights[name].dtype.itemsize:
+            checks.narrowed(f"{name} of {path}", array, weights[name].dtype)
+        tied = arrays[names[first]]
+        if array is not tied and not np.array_equal(array.T if transposed else array, tied, equal_nan=True):
+            raise ValueError(f"the model ties {names[first]} and {name}, but they differ in {path}")
+    return arrays
+
+
+def load(path: Path, weights: Mapping[str, Array]) -> dict[str, Array]:
+    return matched(path, read(path, list(weights.values())), weights)

@@ -8,11 +8,12 @@ from fastseq import checks
 from fastseq.backends import backend_for
 from fastseq.backends.contract import Activation, Array, Elementwise
 from fastseq.backends.devices import array_module
-from fastseq.layers.base import Layer, Like, as_rows
-from fastseq.layers.protocol.calling import fusable
+from fastseq.backends.tape import each_step
+from fastseq.layers.base import Layer
+from fastseq.layers.helpers import Like, as_rows, copied
 from fastseq.layers.sequences import Sequences
 
-ACTIVATIONS: tuple[Activation, ...] = get_args(Activation)  # those that a product can apply
+ACTIVATIONS: tuple[Activation, ...] = get_args(Activation)  # those that can be fused into a matmul
 
 
 def sigmoid(x: ArrayLike) -> Array:
@@ -31,7 +32,7 @@ def softmax(x: ArrayLike) -> Array:
     """exp(x) over its sum along the last axis."""
     x = checks.floats("x", x)
     if x.ndim == 0:
-        raise ValueError("x is a single number, but the softmax needs an axis of scores")
+        raise ValueError("x is a single number, but the softmax needs an axis of logits")
     return backend_for(x).softmax(as_rows(x)).reshape(x.shape) if x.shape[-1] else x.copy()
 
 
@@ -43,49 +44,45 @@ class ElementwiseLayer(Layer):
     """A function of each element, on any shape."""
 
     uses_cache = True
-    _function: Elementwise
+    replayable = True
+    function: Elementwise
 
-    def __init__(self) -> None:
-        super().__init__()
-
-    @fusable
     def forward(self, x: ArrayLike, *, seq: Sequences | None = None) -> Array:
         """Any shape -> the same"""
         x = checks.floats("x", x)
-        self._keep(x)
-        return backend_for(x).activate(x.reshape(-1), self._function).reshape(x.shape)
+        self.save_for_backward(x)
+        flat = (x if x.flags.c_contiguous else copied(x)).reshape(-1)
+        return backend_for(x).activate(flat, self.function).reshape(x.shape)
 
-    @fusable
     def backward(self, dout: ArrayLike) -> Array:
-        x = self._recall()
+        x = self.saved_for_backward()
         dout = checks.floats("dout", dout, x.shape, x)
-        return backend_for(x).activate_backward(x.reshape(-1), dout.reshape(-1), self._function).reshape(x.shape)
+        return backend_for(x).activate_backward(x.reshape(-1), dout.reshape(-1), self.function).reshape(x.shape)
 
 
 class ReLU(ElementwiseLayer):
     """max(0, x)"""
 
-    _function = "relu"
+    function = "relu"
 
 
 class GELU(ElementwiseLayer):
-    """x times the chance that a standard normal lies below x: by erf, or if `approximate` by tanh, as in GPT-2."""
+    """x times the standard normal CDF of x: by erf, or if `approximate` by tanh, as in GPT-2."""
 
     def __init__(self, approximate: bool = False) -> None:
-        super().__init__()
-        self._function = "gelu_tanh" if checks.flag("approximate", approximate) else "gelu"
+        self.function = "gelu_tanh" if checks.flag("approximate", approximate) else "gelu"
 
 
 class SiLU(ElementwiseLayer):
     """x sigmoid(x), which is also called swish."""
 
-    _function = "swish"
+    function = "swish"
 
 
 class Tanh(ElementwiseLayer):
     """tanh(x)"""
 
-    _function = "tanh"
+    function = "tanh"
 
 
 def activation_layer(name: str) -> ElementwiseLayer:
@@ -97,62 +94,56 @@ def activation_layer(name: str) -> ElementwiseLayer:
 class Scale(Layer):
     """x times a constant `factor`."""
 
+    replayable = True
+
     def __init__(self, factor: float) -> None:
-        super().__init__()
         self.factor = checks.number("factor", factor)
 
     def forward(self, x: ArrayLike) -> Array:
         """Any shape -> the same: factor * x"""
         x = checks.floats("x", x)
-        self._keep(Like.of(x))
-        return self._scaled(x)
-
-    def _scaled(self, x: Array) -> Array:
-        backend = backend_for(x)
-        out = backend.empty((1, x.size), x)
-        out.fill(0)
-        backend.add_scaled(out, x.reshape(1, -1), checks.number("factor", self.factor))
-        return out.reshape(x.shape)
+        self.save_for_backward(Like.of(x))
+        return each_step(self._scaled, x)
 
     def backward(self, dout: ArrayLike) -> Array:
-        return self._scaled(self._recall().checked("dout", dout))
+        return self._scaled(self.saved_for_backward().checked("dout", dout))
+
+    def _scaled(self, x: Array) -> Array:
+        out = copied(x)
+        backend_for(x).scale(out.reshape(1, -1), checks.number("factor", self.factor))
+        return out
 
 
-class OutputKeepingLayer(Layer):
-    """An activation whose gradient follows from its result. `out` is the last one; the caller got a copy."""
+class Sigmoid(Layer):
+    """`sigmoid`, on any shape. `out` is the last result, of which the caller got a copy."""
 
     uses_cache = True
     out: Array | None = None
 
-    def __init__(self) -> None:
-        super().__init__()
-
-    def _give(self, out: Array) -> Array:
-        self.out = out
-        self._keep(out)
-        return out.copy()
-
-
-class Sigmoid(OutputKeepingLayer):
-    """`sigmoid`, on any shape."""
-
     def forward(self, x: ArrayLike, *, seq: Sequences | None = None) -> Array:
         """Any shape -> the same: 1 / (1 + exp(-x))"""
         x = checks.floats("x", x)
-        return self._give(backend_for(x).sigmoid(x.ravel()).reshape(x.shape))
+        out = self.out = backend_for(x).sigmoid(x.ravel()).reshape(x.shape)
+        self.save_for_backward(out)
+        return out.copy()
 
     def backward(self, dout: ArrayLike) -> Array:
-        out = self._recall()
+        out = self.saved_for_backward()
         return checks.floats("dout", dout, out.shape, out) * (1 - out) * out
 
 
-class Softmax(OutputKeepingLayer):
-    """`softmax`, over the last axis."""
+class Softmax(Layer):
+    """`softmax`, over the last axis. `out` is the last result, of which the caller got a copy."""
+
+    uses_cache = True
+    out: Array | None = None
 
     def forward(self, x: ArrayLike, *, seq: Sequences | None = None) -> Array:
         """(..., V) -> the same: exp(x) over its sum"""
-        return self._give(softmax(x))
+        out = self.out = softmax(x)
+        self.save_for_backward(out)
+        return out.copy()
 
     def backward(self, dout: ArrayLike) -> Array:
-        out = self._recall()
+        out = self.saved_for_backward()
         return softmax_gradient(out, checks.floats("dout", dout, out.shape, out))

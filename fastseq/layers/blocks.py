@@ -1,77 +1,95 @@
-"""The usual Transformer blocks, and stacks of them. Any layer may stand in for any of their parts."""
+"""The usual Transformer blocks, and stacks of them. Any layer may replace any of their children."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from fastseq import checks
-from fastseq.backends.contract import Activation
-from fastseq.layers.chain import PartList
+from fastseq.backends.contract import Activation, Array
+from fastseq.layers.declarations import fuses, keywords_of
 from fastseq.layers.fresh import Fresh
-from fastseq.layers.links import Branch
-from fastseq.layers.protocol.calling import keywords_of
-from fastseq.layers.residual import BlockChain, BranchingChain, DecoderChain, EncoderChain, Stack
+from fastseq.layers.over_time import CrossAttention
+from fastseq.layers.residual import ResidualLayer
+from fastseq.layers.reuse import refuse_repeats
+from fastseq.layers.sequences import Sequences, pack_batch, pack_batch_and_memory
+from fastseq.layers.sequential import BlockStack, Stack
+from fastseq.layers.tree import AnyLayer, layers_in
 
 
-class Block(BranchingChain):
-    _layer_names: ClassVar[tuple[str, ...]]
-
-    def _hold(self, layers: Sequence[Any], norms: Sequence[Any]) -> None:
-        for name, layer in zip(self._layer_names, layers, strict=True):
+class Block(ResidualLayer):
+    def _hold(self, norms: Sequence[AnyLayer | None], **layers: AnyLayer) -> None:
+        if not isinstance(norms, list | tuple) or len(norms) != len(layers):
+            wanted = f"{len(layers)} LayerNorms or other layers"
+            raise ValueError(f"norms must be a list of {wanted}, one for each of {', '.join(layers)}")
+        for i, (name, layer) in enumerate(layers.items()):
             checks.layer(name, layer)
-            setattr(self, name, layer)
-        self.norms = PartList(self._checked_norms(norms))
-        for i, norm in enumerate(norms):
-            if norm is not None:
-                checks.layer(f"norms[{i}]", norm)
-        self._check_parts()
-        self.train_flg = True  # it rules that of its parts
-
-    def _checked_norms(self, norms: Any) -> Sequence[Any]:
-        if not isinstance(norms, list | tuple) or len(norms) != len(self._layer_names):
-            wanted = f"{len(self._layer_names)} LayerNorms or other layers"
-            raise ValueError(f"norms must be a list of {wanted}, one for each of {', '.join(self._layer_names)}")
-        return norms
-
-    def _branches(self) -> list[Branch]:
-        return [
-            Branch(getattr(self, name), norm, self, name == "cross_attention")
-            for name, norm in zip(self._layer_names, self._checked_norms(self.norms), strict=True)
-        ]
-
-    def _part_order(self) -> list[str]:
-        """Each layer and then its norm, which is the order of the weight files."""
-        return [name for i, layer in enumerate(self._layer_names) for name in (layer, f"norms.{i}")]
-
-    def __repr__(self) -> str:
-        layers = ", ".join(repr(getattr(self, name)) for name in self._layer_names)
-        return f"{type(self).__name__}({layers}, pre_norm={self.pre_norm})"
+            if norms[i] is not None:
+                checks.layer(f"norms[{i}]", norms[i])
+        refuse_repeats([*layers.values(), *norms])
+        vars(self).update(layers)
+        self.norms: list[Any] = list(norms)
+        self.train_flg = True  # which also sets it in the children
 
 
-class EncoderBlock(Block, EncoderChain):
+class EncoderBlock(Block):
     """Self-attention and then a feed-forward layer, each as norm(x + dropout(layer(x))).
 
     With `pre_norm`, each is x + dropout(layer(norm(x))) instead. Dropout acts while `train_flg` is set.
     """
 
-    _layer_names = "attention", "feed_forward"
+    uses_cache = True
+    replayable = True
+    fuses = frozenset({"first_tokens"})
+    _child_order = "attention", "norms.0", "feed_forward", "norms.1"  # the order of `params`, and of older weight files
     attention: Any
     feed_forward: Any
 
     def __init__(
         self,
-        attention: Any,
-        feed_forward: Any,
-        norms: Sequence[Any],
+        attention: AnyLayer,
+        feed_forward: AnyLayer,
+        norms: Sequence[AnyLayer | None],
         dropout: float = 0.0,
         pre_norm: bool = False,
         *,
         seed: int | None = None,
     ) -> None:
         super().__init__(dropout, pre_norm, seed)
-        self._hold([attention, feed_forward], norms)
+        self._hold(norms, attention=attention, feed_forward=feed_forward)
+
+    def forward(
+        self, xs: ArrayLike, lengths: ArrayLike | None = None, *, seq: Sequences | None = None, needs_dx: bool = True
+    ) -> Array:
+        """(N, T, D) -> (N, T, D), or with `seq` (R, D) -> (R, D). Padding costs no work, and gives zeros."""
+        attention_norm, feed_forward_norm = self.norms
+        refuse_repeats([self.attention, self.feed_forward, *self.norms])
+        x, packing = pack_batch(xs, lengths, seq)
+        self.save_for_backward(None)
+        x, attention = self.residual(self.attention, attention_norm, x, packing.seq)
+        x, feed_forward = self.residual(self.feed_forward, feed_forward_norm, x, packing.seq)
+        self.save_for_backward((attention, feed_forward, packing, needs_dx))
+        return packing.unpack(x)
+
+    def backward(self, dout: ArrayLike) -> Any:
+        attention, feed_forward, packing, needs_dx = self.saved_for_backward()
+        dx = packing.pack_gradient(dout)
+        dx = self.residual_backward(feed_forward, dx)
+        dx = self.residual_backward(attention, dx)
+        return packing.unpack_gradient(dx if needs_dx else None)
+
+    def first_tokens(self, xs: Array) -> Array:
+        """(N, T, D) -> (N, D), the same as `forward(xs)[:, 0]` without dropout. Only that token needs a query."""
+        attention = self.attention
+        # Only attention, linear and feed-forward layers fuse "remake", and of those only attention mixes tokens.
+        layers = layers_in(attention, self.feed_forward)
+        is_plain = all(fuses(layer, "remake") and fuses(layer, "memory") == (layer is attention) for layer in layers)
+        if not (is_plain and self.pre_norm and all(fuses(norm, "residual") for norm in self.norms)) or attention.causal:
+            return self.forward(xs)[:, 0]
+        normed = self.norms[0].forward(xs)
+        first = xs[:, 0] + attention.forward(normed[:, :1], normed)[:, 0]
+        return self.residual(self.feed_forward, self.norms[1], first, None)[0]
 
     @classmethod
     def create(
@@ -94,31 +112,62 @@ class EncoderBlock(Block, EncoderChain):
         return cls(attention, feed_forward, [fresh.norm(), fresh.norm()], dropout, pre_norm)
 
 
-class DecoderBlock(Block, DecoderChain):
+class DecoderBlock(Block):
     """An `EncoderBlock` with attention to `memory` between its two layers. Its own attention is usually causal."""
 
-    _layer_names = "attention", "cross_attention", "feed_forward"
+    _child_order = "attention", "norms.0", "cross_attention", "norms.1", "feed_forward", "norms.2"
     attention: Any
     cross_attention: Any
     feed_forward: Any
 
     def __init__(
         self,
-        attention: Any,
-        cross_attention: Any,
-        feed_forward: Any,
-        norms: Sequence[Any],
+        attention: AnyLayer,
+        cross_attention: AnyLayer,
+        feed_forward: AnyLayer,
+        norms: Sequence[AnyLayer | None],
         dropout: float = 0.0,
         pre_norm: bool = False,
         *,
         seed: int | None = None,
     ) -> None:
         super().__init__(dropout, pre_norm, seed)
-        self._hold([attention, cross_attention, feed_forward], norms)
+        self._hold(norms, attention=attention, cross_attention=cross_attention, feed_forward=feed_forward)
 
     @property
     def uses_cache(self) -> bool:  # type: ignore[override]
         return "seq" in keywords_of(self.cross_attention)
+
+    def forward(
+        self,
+        xs: ArrayLike,
+        memory: ArrayLike | None = None,
+        lengths: ArrayLike | None = None,
+        memory_lengths: ArrayLike | None = None,
+        *,
+        seq: Sequences | None = None,
+        needs_dx: bool = True,
+    ) -> Array:
+        """xs (N, T, D) and memory (N, S, D) -> (N, T, D). With `seq`, xs is (R, D) and the memory is `seq.memory`."""
+        attention_norm, cross_attention_norm, feed_forward_norm = self.norms
+        refuse_repeats([self.attention, self.cross_attention, self.feed_forward, *self.norms])
+        to_memory = CrossAttention(self.cross_attention, self.train_flg)
+        x, packing = pack_batch_and_memory(xs, memory, lengths, memory_lengths, seq)
+        self.save_for_backward(None)
+        x, attention = self.residual(self.attention, attention_norm, x, packing.seq)
+        x, cross_attention = self.residual(to_memory, cross_attention_norm, x, packing.seq)
+        x, feed_forward = self.residual(self.feed_forward, feed_forward_norm, x, packing.seq)
+        self.save_for_backward((attention, cross_attention, feed_forward, packing, needs_dx))
+        return packing.unpack(x)
+
+    def backward(self, dout: ArrayLike) -> Any:
+        """-> dxs and dmemory. After a forward with `seq`, only dx: `seq.memory` has gathered its own gradient."""
+        attention, cross_attention, feed_forward, packing, needs_dx = self.saved_for_backward()
+        dx = packing.pack_gradient(dout)
+        dx = self.residual_backward(feed_forward, dx)
+        dx = self.residual_backward(cross_attention, dx)
+        dx = self.residual_backward(attention, dx)
+        return packing.unpack_gradient(dx if needs_dx else None)
 
     @classmethod
     def create(
@@ -142,34 +191,44 @@ class DecoderBlock(Block, DecoderChain):
         return cls(attention, cross_attention, feed_forward, [fresh.norm() for _ in range(3)], dropout, pre_norm)
 
 
-class UsualStack(BlockChain):
-    _block_kind: ClassVar[Any]
+class TransformerStack(BlockStack):
+    _block_class: ClassVar[type[EncoderBlock] | type[DecoderBlock]]
 
-    def __init__(self, blocks: Sequence[Any], final_norm: Any = None) -> None:
+    def __init__(self, blocks: Sequence[AnyLayer], final_norm: AnyLayer | None = None) -> None:
         super().__init__(blocks, final_norm)
-        self.train_flg = True  # it rules that of its blocks
-
-    @property
-    def pre_norm(self) -> bool:
-        """That of its first block."""
-        return getattr(self.blocks[0], "pre_norm", False)
+        self.train_flg = True  # which also sets it in the blocks
 
     @classmethod
     def create(cls, n_layers: int, d_model: int, n_heads: int, d_ff: int, **options: Any) -> Self:
         """`n_layers` fresh blocks, given the options of their `create`. Pre-norm ones get a final norm."""
         count = checks.whole_number("n_layers", n_layers, 1)
-        blocks = [cls._block_kind.create(d_model, n_heads, d_ff, **options) for _ in range(count)]
+        blocks = [cls._block_class.create(d_model, n_heads, d_ff, **options) for _ in range(count)]
         fresh = Fresh(d_model, dtype=options.get("dtype", np.float32))
         return cls(blocks, fresh.norm() if blocks[0].pre_norm else None)
 
 
-class EncoderStack(UsualStack, Stack):
+class EncoderStack(TransformerStack, Stack):
     """A `Stack` that can `create` its `EncoderBlock`s."""
 
-    _block_kind = EncoderBlock
+    _block_class = EncoderBlock
 
 
-class DecoderStack(UsualStack, DecoderChain):
-    """The same for `DecoderBlock`s, or any others. Its forward also takes the memory."""
+class DecoderStack(TransformerStack):
+    """A stack of `DecoderBlock`s, or of any other layers. Its forward also takes the memory."""
 
-    _block_kind = DecoderBlock
+    uses_cache = True
+    _block_class = DecoderBlock
+
+    def forward(
+        self,
+        xs: ArrayLike,
+        memory: ArrayLike | None = None,
+        lengths: ArrayLike | None = None,
+        memory_lengths: ArrayLike | None = None,
+        *,
+        seq: Sequences | None = None,
+        needs_dx: bool = True,
+    ) -> Array:
+        """The arguments are those of `DecoderBlock.forward`."""
+        x, packing = pack_batch_and_memory(xs, memory, lengths, memory_lengths, seq)
+        return self._forward_packed(x, packing, needs_dx)

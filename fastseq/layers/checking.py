@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextvars import copy_context
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,12 +11,13 @@ import numpy as np
 from fastseq import checks
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import is_array, to_cpu
-from fastseq.layers.chain import Sequential
-from fastseq.layers.protocol.arrays_within import convert
-from fastseq.layers.protocol.calling import keywords_of, run, watcher
-from fastseq.layers.protocol.parts import all_layers, held_twice, is_ours, named_layers
-from fastseq.layers.protocol.weights import named_params, stored_params
+from fastseq.layers.arrays import convert
+from fastseq.layers.base import Layer, packed_calls
+from fastseq.layers.declarations import keywords_of
 from fastseq.layers.sequences import Sequences
+from fastseq.layers.sequential import Sequential
+from fastseq.layers.tree import layers_in
+from fastseq.layers.weight_lists import weights_of
 from fastseq.optim.frozen import is_frozen
 from fastseq.optim.gradients import remove_duplicate
 
@@ -26,35 +27,29 @@ ROUNDING = 1e-14  # of the outputs, which the difference of two passes cannot re
 
 
 class Claim(NamedTuple):
-    """What backward says about an array."""
+    """The gradient that backward gives for an array."""
 
     name: str
     array: Array
     gradient: Any
 
 
-class RowUse(NamedTuple):
-    part: Any
-    x: Array
-    seq: Sequences
-
-
 def check_gradients(layer: Any, *inputs: Any, **options: Any) -> None:
     """Raises an AssertionError that names the weight or the input whose gradient is off, in any layer or model.
 
-    The inputs and options go to `forward`; given `lengths`, a layer with no use for them gets rows. It works
-    on a float64 copy, so the layer is left as it was. It also catches a part that mixes packed rows which do not belong
-    together; give it two sequences or more for that.
+    The inputs and options go to `forward`; given `lengths`, a layer that does not take them gets packed tokens. It
+    works on a float64 copy, so the layer is left as it was. It also catches a layer that mixes packed
+    tokens which do not belong together; give it two or more sequences for that.
     """
     checks.layer("layer", layer)
     template = copy.deepcopy(layer)
     convert(template, lambda x: to_cpu(x).astype(np.float64))
     arguments = list(map(_in_float64, inputs))
-    if _wants_rows(layer, arguments, options):
+    if _wants_packed(layer, arguments, options):
         seq = Sequences.of(arguments[0], options.pop("lengths", None))
         arguments[0] = seq.pack(arguments[0]).copy()
         options["seq"] = seq
-        template = Sequential(template)  # which passes seq on if it is named, and watches what becomes of the rows
+        template = Sequential(template)  # which passes seq on if it is named, and reports the call
     state = np.random.get_state()
     try:
         Check(template, arguments, options).run()
@@ -62,13 +57,14 @@ def check_gradients(layer: Any, *inputs: Any, **options: Any) -> None:
         np.random.set_state(state)
 
 
-def _wants_rows(layer: Any, inputs: list[Any], options: dict[str, Any]) -> bool:
-    """Whether it was given a batch that it can take only as rows and their `seq`."""
+def _wants_packed(layer: Any, inputs: list[Any], options: dict[str, Any]) -> bool:
+    """Whether it was given a batch that it can take only as packed tokens and their `seq`."""
     keywords = keywords_of(layer)
     if not inputs or "seq" in options or "lengths" in keywords:
         return False
-    seq = inspect.signature(layer.forward).parameters.get("seq")
-    needs_seq = seq is not None and (seq.default is seq.empty or not all(map(is_ours, all_layers(layer))))
+    inner = [each for each in layers_in(layer) if "seq" in keywords and hasattr(each, "forward")]
+    seqs = [inspect.signature(each.forward).parameters.get("seq") for each in inner]
+    needs_seq = any(seq is not None and seq.default is seq.empty for seq in seqs)
     return "lengths" in options or (needs_seq and np.ndim(inputs[0]) == 3)
 
 
@@ -108,8 +104,10 @@ class Check:
 
     def run(self) -> None:
         layer = _twin(self._template)
-        with _row_uses() as uses:
-            outputs = self._forward(layer)
+        context = copy_context()
+        calls: list[tuple[Any, Array, Sequences]] = []
+        context.run(packed_calls.set, calls)
+        outputs = context.run(self._forward, layer)
         if not all(np.isfinite(out).all() for out in outputs):
             raise AssertionError(f"{type(layer).__name__}.forward gave NaN or inf, so it has no gradient to check")
         self._is_loss = len(outputs) == 1 and outputs[0].ndim == 0
@@ -118,9 +116,10 @@ class Check:
 
         self._backward(layer)
         _check_listed(layer)
-        names = {id(part): name for name, part in named_layers(layer).items()}
-        for use in uses:
-            _check_rows(names.get(id(use.part), "a part"), use)
+        names = {id(child): name for name, child in Layer.named_layers(layer).items()}
+        for child, x, seq in calls:  # the innermost layers come first
+            if id(child) in names and is_array(x) and x.dtype.kind == "f" and x.shape[:-1] == (seq.rows,):
+                _check_mixing(names[id(child)], child, x, seq)
         for claim in self._claims():  # from a second pass, which shows a backward that adds to the first
             self._check(claim, outputs)
 
@@ -138,7 +137,7 @@ class Check:
         for i, gradient in zip(floats, returned, strict=False):
             yield Claim(f"input {i}", self._inputs[i], gradient)
 
-        names = {id(param): name for name, param in reversed(named_params(layer).items())}
+        names = {id(param): name for name, param in reversed(Layer.named_params(layer).items())}
         merged = remove_duplicate(getattr(layer, "params", []), getattr(layer, "grads", []))
         # From the top down, so that the first to be named is the nearest to the fault.
         for param, grad in reversed(list(zip(*merged, strict=True))):
@@ -164,8 +163,6 @@ class Check:
     def _hint(self, outputs: list[Array]) -> str:
         if any(out.dtype == np.float32 for out in outputs):
             return "forward gives float32 from float64, which is too coarse to check"
-        if shared := held_twice(self._template):
-            return f"one {type(shared[0]).__name__} stands in two places, but a layer remembers only one forward"
         return (
             "the fault is there or in a later layer: look for a wrong dx, a += where grads should be overwritten, "
             "or a layer that runs twice in one pass"
@@ -182,48 +179,32 @@ class Check:
         return float(sum(changes)) / (2 * step)
 
 
-@contextmanager
-def _row_uses() -> Iterator[list[RowUse]]:
-    """Collects a copy of what each of the user's own parts is given as packed rows."""
-    uses: list[RowUse] = []
-
-    def note(part: Any, x: Array, seq: Sequences) -> None:
-        if is_array(x) and x.dtype.kind == "f" and x.ndim == 2 and len(x) == seq.rows:
-            uses.append(RowUse(part, x.copy(), seq))
-
-    token = watcher.set(note)
-    try:
-        yield uses
-    finally:
-        watcher.reset(token)
-
-
 def _check_listed(layer: Any) -> None:
-    """A list that was made by hand may lack a part, which then neither trains nor is saved."""
-    listed = set(map(id, stored_params(layer)))
-    for name, part in named_layers(layer).items():
-        for param, grad in zip(getattr(part, "params", ()), getattr(part, "grads", ()), strict=False):
+    """A list that was made by hand may lack a layer, which then neither trains nor is saved."""
+    listed = {id(weight.param) for weight in weights_of(layer)}
+    for name, child in Layer.named_layers(layer).items():
+        for param, grad in zip(getattr(child, "params", ()), getattr(child, "grads", ()), strict=False):
             if id(param) not in listed and np.any(grad):
-                raise AssertionError(f"the weights of {name} ({type(part).__name__}) are used, but are not in params")
+                raise AssertionError(f"the weights of {name} ({type(child).__name__}) are used, but are not in params")
 
 
-def _check_rows(name: str, use: RowUse) -> None:
-    """Changes one row, or for a part that takes `seq` one sequence, and looks for a change in the others."""
-    takes_seq = "seq" in keywords_of(use.part)
-    before = run(_twin(use.part), use.x.copy(), use.seq)
-    if len(before) != len(use.x):  # it pools
+def _check_mixing(name: str, layer: Any, x: Array, seq: Sequences) -> None:
+    """Changes one token, or for a layer that takes `seq` one sequence, and looks for a change in the others."""
+    takes_seq = "seq" in keywords_of(layer)
+    before = Layer().call(_twin(layer), x.copy(), seq=seq)
+    if len(before) != len(x):  # it pools
         return
-    count = len(use.seq.lengths) if takes_seq else len(use.x)
+    count = len(seq.lengths) if takes_seq else len(x)
     for chosen in {0, count // 2, count - 1} if count else ():
-        rows = use.seq.span(chosen) if takes_seq else slice(chosen, chosen + 1)
-        x = use.x.copy()
-        x[rows] += np.random.default_rng(0).standard_normal(x[rows].shape)
-        changed = ~np.isclose(run(_twin(use.part), x, use.seq), before, rtol=1e-9, atol=1e-12)
+        rows = seq.span(chosen) if takes_seq else slice(chosen, chosen + 1)
+        nudged = x.copy()
+        nudged[rows] += np.random.default_rng(0).standard_normal(x[rows].shape)
+        changed = ~np.isclose(Layer().call(_twin(layer), nudged, seq=seq), before, rtol=1e-9, atol=1e-12)
         changed[rows] = False
         if changed.any():
             fault = (
                 "mixes sequences; seq.offsets says where each one starts"
                 if takes_seq
-                else "mixes rows, but takes no seq, so it gets all the sequences end to end; wrap it in OverTime"
+                else "mixes tokens, but takes no seq, so it gets all the sequences end to end; wrap it in OverTime"
             )
-            raise AssertionError(f"{name} ({type(use.part).__name__}) {fault}")
+            raise AssertionError(f"{name} ({type(layer).__name__}) {fault}")

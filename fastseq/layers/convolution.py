@@ -7,13 +7,14 @@ from numpy.typing import ArrayLike
 
 from fastseq import checks
 from fastseq.backends import backend_for
+from fastseq.backends.compressed import CompressedWeight
 from fastseq.backends.contract import POINT, Activation, Array, Slide, Window
-from fastseq.backends.quantized import Quantized
 from fastseq.layers.activation import ACTIVATIONS
-from fastseq.layers.affine import Affine, ProductLayer, bias_of, check_affine
-from fastseq.layers.base import Layer, Like, as_rows, copied
-from fastseq.layers.protocol.calling import is_stock, result_of, run
-from fastseq.layers.protocol.modes import saves_for_backward
+from fastseq.layers.affine import Affine, Linear, check_affine
+from fastseq.layers.base import Layer
+from fastseq.layers.declarations import fuses
+from fastseq.layers.helpers import Like, as_rows, bias_of, checked_result, copied
+from fastseq.layers.modes import saves_for_backward
 
 LARGEST_WINDOW = 4096  # in size, stride or padding
 
@@ -38,13 +39,10 @@ class SlidingLayer(Layer):
         if min(x.shape[1:-1]) < least:
             raise ValueError(f"x has shape {x.shape}, but the window needs {least} at least along each middle axis")
 
-    def _settings(self) -> str:
-        return f"size={self.size}, stride={self.stride}, padding={self.padding}"
-
 
 class ConvolutionPass(NamedTuple):
     window: Window
-    pictures: tuple[int, ...]  # the input's shape, as (N, H, W, C)
+    images: tuple[int, ...]  # the input's shape, as (N, H, W, C)
     x: Like
     out: Like
     total: Array | None  # what the activation was applied to, as rows
@@ -53,9 +51,11 @@ class ConvolutionPass(NamedTuple):
 
 
 class Convolution(SlidingLayer):
-    """Its `product` is an `Affine`, which gets a row for each place of the window. It may be swapped for any layer."""
+    """Its `product` is an `Affine`, which gets one row for each position of the window. Any layer may replace it."""
 
     _axes: tuple[str, ...]  # of an input, before its channels
+    _gathers_weights = True
+    kept_layers = ("product",)
     product: Any
 
     def __init__(
@@ -67,7 +67,6 @@ class Convolution(SlidingLayer):
         padding: int = 0,
         activation: Activation | None = None,
     ) -> None:
-        super().__init__()
         self._set_slide(size, stride, padding)
         check_affine("W", W, "b", b, ("cells * C", "F"))
         cells = self._window().cells
@@ -78,63 +77,60 @@ class Convolution(SlidingLayer):
         self.train_flg = True
 
     def _input(self, x: ArrayLike, window: Window) -> Array:
-        W = self.product._weights()[0] if isinstance(self.product, ProductLayer) else None
+        W = self.product._weights()[0] if isinstance(self.product, Linear) else None
         x = checks.floats("x", x, (*self._axes, "C" if W is None else len(W) // window.cells), W)
         self._check_room(x)
         return x
 
     def _can_fuse(self) -> bool:
-        """Then the rows are never held whole."""
-        is_plain = is_stock(self.product, ProductLayer) and type(self.product._weights()[0]) is not Quantized
+        """If so, the unfolded windows are never held in memory all at once."""
+        is_plain = fuses(self.product, "activation") and type(self.product._weights()[0]) is not CompressedWeight
         return is_plain and not saves_for_backward()
 
     def forward(self, x: ArrayLike, shortcut: ArrayLike | None = None) -> Array:
         """-> activation(each window W + b + shortcut). A `shortcut`, as in a ResNet, has the shape of the result."""
         window = self._window()
         x = self._input(x, window)
-        pictures = x if x.ndim == 4 else x[:, None]
-        grid = window.grid(pictures.shape)
-        places = grid if x.ndim == 4 else grid[::2]
+        images = x if x.ndim == 4 else x[:, None]
+        grid = window.grid(images.shape)
+        grid_shape = grid if x.ndim == 4 else grid[::2]
         if shortcut is not None:
-            width = self.product._weights()[0].shape[1] if isinstance(self.product, ProductLayer) else "F"
-            shortcut = as_rows(checks.floats("shortcut", shortcut, (*places, width), x))
+            width = self.product._weights()[0].shape[1] if isinstance(self.product, Linear) else "F"
+            shortcut = as_rows(checks.floats("shortcut", shortcut, (*grid_shape, width), x))
         activation = None if self.activation is None else checks.choice("activation", self.activation, ACTIVATIONS)
         backend = backend_for(x)
         if self._can_fuse():
             weights = self.product._weights()
-            self._keep(None)
-            y = backend.convolve(pictures, weights[0], bias_of(weights), window, activation, shortcut)
-            return y.reshape(*places, y.shape[1])
+            self.save_for_backward(None)
+            y = backend.convolve(images, weights[0], bias_of(weights), window, activation, shortcut)
+            return y.reshape(*grid_shape, y.shape[1])
 
-        rows = as_rows(pictures) if window == POINT else backend.unfold(pictures, window)
-        total = result_of(self.product, "forward", run(self.product, rows, None, self.train_flg), (len(rows), "F"), x)
+        rows = as_rows(images) if window == POINT else backend.unfold(images, window)
+        total = checked_result(self.product, "forward", self.call(self.product, rows), (len(rows), "F"), x)
         if shortcut is not None:
             total = backend.add_dropped(total, checks.floats("shortcut", shortcut, total.shape), None)
         y = total if activation is None else backend.activate(total.reshape(-1), activation)
-        y = y.reshape(*places, total.shape[1])
+        y = y.reshape(*grid_shape, total.shape[1])
         kept = None if activation is None else total
-        last = ConvolutionPass(window, pictures.shape, Like.of(x), Like.of(y), kept, activation, shortcut is not None)
-        self._keep(last, [self.product])
+        last = ConvolutionPass(window, images.shape, Like.of(x), Like.of(y), kept, activation, shortcut is not None)
+        self.save_for_backward(last)
         return y
 
     def backward(self, dout: ArrayLike) -> Any:
         """-> dx, or dx and dshortcut if there was a shortcut"""
-        last: ConvolutionPass = self._recall(parts_now=[self.product])
+        last: ConvolutionPass = self.saved_for_backward()
         dtotal = last.out.checked("dout", dout)
         backend = backend_for(dtotal)
         if last.total is not None and last.activation is not None:
             dflat = backend.activate_backward(last.total.reshape(-1), dtotal.reshape(-1), last.activation)
             dtotal = dflat.reshape(dtotal.shape)
-        shape = math.prod(dtotal.shape[:-1]), last.window.cells * last.pictures[3]
-        drows = result_of(self.product, "backward", self.product.backward(as_rows(dtotal)), shape, dtotal)
-        dx = drows if last.window == POINT else backend.fold(drows, last.pictures, last.window)
+        shape = math.prod(dtotal.shape[:-1]), last.window.cells * last.images[3]
+        drows = checked_result(self.product, "backward", self.product.backward(as_rows(dtotal)), shape, dtotal)
+        dx = drows if last.window == POINT else backend.fold(drows, last.images, last.window)
         dx = dx.reshape(last.x.shape)
         if not last.has_shortcut:
             return dx
         return dx, copied(dtotal) if last.total is None else dtotal
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.product}, {self._settings()}, activation={self.activation})"
 
 
 class Convolution1D(Convolution):
@@ -168,7 +164,6 @@ class MaxPooling2D(SlidingLayer):
     """The greatest of each channel in each window. The stride is the size by default, and padding never wins."""
 
     def __init__(self, size: int, stride: int | None = None, padding: int = 0) -> None:
-        super().__init__()
         self._set_slide(size, size if stride is None else stride, padding)
 
     def forward(self, x: ArrayLike) -> Array:
@@ -176,14 +171,11 @@ class MaxPooling2D(SlidingLayer):
         window = self._window()
         x = checks.floats("x", x, ("N", "H", "W", "C"))
         self._check_room(x)
-        self._keep(PoolingPass(x, window))
+        self.save_for_backward(PoolingPass(x, window))
         return backend_for(x).max_pool(x, window)
 
     def backward(self, dout: ArrayLike) -> Array:
         """Of equal pixels, the first gets the gradient."""
-        last: PoolingPass = self._recall()
+        last: PoolingPass = self.saved_for_backward()
         dout = checks.floats("dout", dout, (*last.window.grid(last.x.shape), last.x.shape[3]), last.x)
         return backend_for(dout).max_pool_backward(last.x, dout, last.window)
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self._settings()})"

@@ -1,4 +1,5 @@
-import math
+"""Dropout. A mask is a hash of a random key and each element's position, so backward recomputes it from the key."""
+
 from typing import NamedTuple
 
 import numpy as np
@@ -6,21 +7,28 @@ from numpy.typing import ArrayLike
 
 from fastseq import checks
 from fastseq.backends import backend_for
-from fastseq.backends.contract import DROPOUT_BITS, Array, DropoutDraw
+from fastseq.backends.contract import DROPOUT_BITS, Array, DropoutMask
 from fastseq.backends.devices import array_module
-from fastseq.layers.base import Layer, Like, copied
-from fastseq.layers.protocol.calling import fusable
+from fastseq.layers.base import Layer
+from fastseq.layers.helpers import Like, as_rows, copied
 from fastseq.layers.sequences import Sequences
 
 
-class DropoutLayer(Layer):
-    """Draws dropout masks while `train_flg` is set, from its own seed or else from NumPy's global stream."""
+def dropped(x: Array, mask: DropoutMask | None) -> Array:
+    """x with the mask applied. It is a new array, even without a mask."""
+    if mask is None:
+        return copied(x)
+    return backend_for(x).dropout(as_rows(x), mask).reshape(x.shape)
 
-    train_flg: bool
+
+class DropoutLayer(Layer):
+    """Samples dropout masks while `train_flg` is set, from its own seed or else from NumPy's global RNG."""
+
+    train_flg = True
     _generator: "np.random.Generator | None" = None  # quoted, since numpy.random is slow to import
 
-    def __init__(self, ratio_name: str, ratio: float, seed: int | None) -> None:
-        super().__init__()
+    def __init__(self, ratio_name: str, ratio: float, seed: int | None, /, **own_weights: Array) -> None:
+        super().__init__(**own_weights)
         self.dropout_ratio = self._checked_ratio(ratio_name, ratio)
         self.train_flg = True
         if seed is not None:
@@ -29,62 +37,62 @@ class DropoutLayer(Layer):
     def _checked_ratio(self, name: str, ratio: float) -> float:
         return checks.number(name, ratio, 0, 1, below_high=True)
 
-    def _new_mask(self, ratio: float, scale: float) -> DropoutDraw | None:
+    def _sample_mask(self, ratio: float, scale: float) -> DropoutMask | None:
         threshold = int(ratio * 2**DROPOUT_BITS)
         if threshold == 0:
             return None
         key = np.random.bytes(8) if self._generator is None else self._generator.bytes(8)
-        return DropoutDraw(int.from_bytes(key, "little"), threshold, scale)
+        return DropoutMask(int.from_bytes(key, "little"), threshold, scale)
 
-    def _draw(self) -> DropoutDraw | None:
-        """A mask that scales up what it keeps; none outside training."""
-        if not self.train_flg:
+    def _new_mask(self) -> DropoutMask | None:
+        """A mask that scales up what it keeps, or None outside training."""
+        if not self.train_flg or self.dropout_ratio == 0:
             return None
         ratio = self._checked_ratio("dropout_ratio", self.dropout_ratio)
-        return self._new_mask(ratio, 1 / (1 - ratio))
+        return self._sample_mask(ratio, 1 / (1 - ratio))
 
 
-class Masking(NamedTuple):
-    draw: DropoutDraw | None
+class MaskPass(NamedTuple):
+    mask: DropoutMask | None
     x: Like
 
 
 class MaskingLayer(DropoutLayer):
-    uses_cache = True
-
     def __init__(self, dropout_ratio: float = 0.5, *, seed: int | None = None) -> None:
         super().__init__("dropout_ratio", dropout_ratio, seed)
 
     @property
     def mask(self) -> Array | None:
         """What the last forward multiplied by, computed on request."""
-        saved: Masking | None = self._saved
-        return None if saved is None else self.backward(array_module(saved.x.sample).ones(saved.x.shape))
+        last: MaskPass | None = self._saved
+        if last is None:
+            return None
+        return dropped(array_module(last.x.sample).ones(last.x.shape, last.x.sample.dtype), last.mask)
 
-    def _multiply(self, x: Array, draw: DropoutDraw | None) -> Array:
-        self._keep(Masking(draw, Like.of(x)))
-        return dropped(x, draw)
+    def _apply(self, x: Array, mask: DropoutMask | None) -> Array:
+        self.save_for_backward(MaskPass(mask, Like.of(x)))
+        return dropped(x, mask)
 
-    @fusable
     def backward(self, dout: ArrayLike) -> Array:
-        saved: Masking = self._recall()
-        return dropped(saved.x.checked("dout", dout), saved.draw)
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.dropout_ratio})"
+        last: MaskPass = self.saved_for_backward()
+        return dropped(last.x.checked("dout", dout), last.mask)
 
 
 class TimeDropout(MaskingLayer):
     """While `train_flg` is set, zeroes each element with probability `dropout_ratio` and scales up the rest."""
 
-    @fusable
+    uses_cache = True
+    replayable = True
+
     def forward(self, xs: ArrayLike, *, seq: Sequences | None = None) -> Array:
         """Any shape -> the same"""
-        return self._multiply(checks.floats("xs", xs), self._draw())
+        return self._apply(checks.floats("xs", xs), self._new_mask())
 
 
 class Dropout(MaskingLayer):
     """In training, zeroes each element with probability `dropout_ratio`. Otherwise scales by 1 - `dropout_ratio`."""
+
+    uses_cache = True
 
     def _checked_ratio(self, name: str, ratio: float) -> float:
         return checks.number(name, ratio, 0, 1)
@@ -94,12 +102,4 @@ class Dropout(MaskingLayer):
         x = checks.floats("x", x)
         ratio = self._checked_ratio("dropout_ratio", self.dropout_ratio)
         training = train_flg and self.train_flg
-        return self._multiply(x, self._new_mask(ratio, 1.0) if training else DropoutDraw(0, 0, 1 - ratio))
-
-
-def dropped(x: Array, draw: DropoutDraw | None) -> Array:
-    """A new array, even if nothing is drawn."""
-    if draw is None:
-        return copied(x)
-    rows = x.reshape(math.prod(x.shape[:-1]), math.prod(x.shape[-1:]))
-    return backend_for(x).dropout(rows, draw).reshape(x.shape)
+        return self._apply(x, self._sample_mask(ratio, 1.0) if training else DropoutMask(0, 0, 1 - ratio))

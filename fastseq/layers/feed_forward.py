@@ -1,7 +1,7 @@
-"""Two products with an activation between them, applied to each row alone."""
+"""Feed-forward layers: two linear layers with an activation between them, applied to each token alone."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, cast
 
 from numpy.typing import ArrayLike
 
@@ -9,25 +9,25 @@ from fastseq import checks
 from fastseq.backends import backend_for
 from fastseq.backends.contract import Activation, Array
 from fastseq.backends.devices import array_module
+from fastseq.backends.tape import each_step
 from fastseq.layers.activation import ACTIVATIONS, activation_layer
-from fastseq.layers.affine import Activated, Affine, check_affine
-from fastseq.layers.base import Layer, Remake, as_rows, offer_remake
-from fastseq.layers.chain import Sequential
-from fastseq.layers.links import can_pair, fusable_activation
-from fastseq.layers.protocol.calling import fusable, result_of, run
+from fastseq.layers.affine import Affine, check_affine
+from fastseq.layers.base import Layer, Remake
+from fastseq.layers.declarations import fuses
+from fastseq.layers.helpers import as_rows, checked_result
+from fastseq.layers.reuse import refuse_repeats
 from fastseq.layers.sequences import Sequences
 
 
-class TwoProducts(Layer):
-    """`up` and `down` are `Affine` layers. They may be swapped for any others, as may `activation`."""
+class FeedForwardLayer(Layer):
+    """`up` and `down` are `Affine` layers, and `activation` is a name. Any layer may replace any of the three."""
 
-    uses_cache = True
-    up: Any
-    activation: Any
-    down: Any
+    train_flg = True
+    _gathers_weights = True
 
-    def _hold(self, W1: Array, b1: Array | None, W2: Array, b2: Array | None, activation: Any, halves: int) -> None:
-        super().__init__()
+    def __init__(
+        self, W1: Array, b1: Array | None, W2: Array, b2: Array | None, activation: Activation | Layer, halves: int
+    ) -> None:
         check_affine("W1", W1, "b1", b1, ("D", "F" if halves == 1 else "2 F"))
         if W1.shape[1] % halves:
             raise ValueError(f"W1 has shape {W1.shape}, but needs an even number of columns: the gate's, and the rest")
@@ -38,155 +38,100 @@ class TwoProducts(Layer):
         else:
             checks.choice("activation", activation, ACTIVATIONS)
         self.up = Affine(W1, b1)
-        self.activation = activation
+        self.activation: Any = activation
         self.down = Affine(W2, b2)
-        self.train_flg = True
-
-    def _named_activation(self) -> Activation | None:
-        """Its name, if the kernels have it."""
-        if self.activation in ACTIVATIONS:
-            return self.activation
-        if hasattr(self.activation, "forward"):
-            return fusable_activation(self.activation)
-        return checks.choice("activation", self.activation, ACTIVATIONS)  # which refuses it
-
-    def _parts(self) -> list[Any]:
-        return [self.up, self.activation, self.down]
-
-    def _call_in_turn(self, middle: Any, x: ArrayLike, seq: Sequences | None) -> Array:
-        chain = Sequential(self.up, middle, self.down, train_flg=self.train_flg)
-        out = chain.forward(x, seq=seq)
-        self._keep(chain, self._parts())
-        return out
-
-    def _taped_parts(self) -> list[Any] | None:
-        return [self.up, self.down] if self._named_activation() and self._runs_as_ops() else None
-
-    def _runs_as_ops(self) -> bool:
-        return True
-
-    def _let_go(self, x: Array, remake: Remake) -> None:
-        offer_remake(self.up, x, remake)
-
-    @fusable
-    def backward(self, dout: ArrayLike) -> Array:
-        last = self._recall(parts_now=self._parts())
-        if isinstance(last, Activated):
-            return self.up.backward(self.down._backward_through(dout, last.slopes))
-        return last.backward(dout)
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.up}, {self.activation}, {self.down})"
 
 
-class FeedForward(TwoProducts):
+class FeedForward(FeedForwardLayer):
     """activation(x W1 + b1) W2 + b2, over the last axis of x. W1 is (D, F) and W2 is (F, H). A bias may be None.
 
     The activation is "relu", "gelu" (with erf), "gelu_tanh" (its usual approximation), "swish", or any layer.
     """
 
+    uses_cache = True
+    replayable = True
+    fuses = frozenset({"remake"})
+
     def __init__(
         self, W1: Array, b1: Array | None, W2: Array, b2: Array | None, activation: Activation | Layer = "relu"
     ) -> None:
-        self._hold(W1, b1, W2, b2, activation, halves=1)
+        super().__init__(W1, b1, W2, b2, activation, halves=1)
 
-    def _runs_as_ops(self) -> bool:
-        return can_pair(self.up, self.down)
+    def _can_fuse(self) -> bool:
+        """Whether `up` can apply the activation, and `down` its slopes in backward."""
+        if not (isinstance(self.activation, str) and fuses(self.up, "activation") and fuses(self.down, "activation")):
+            return False
+        return self.up._weights()[0].dtype == self.down._weights()[0].dtype
 
-    @fusable
-    def forward(self, x: ArrayLike, *, seq: Sequences | None = None) -> Array:
+    def forward(self, x: ArrayLike, *, seq: Sequences | None = None, remake: Remake | None = None) -> Array:
         """(..., D) -> (..., H): down(activation(up(x)))"""
-        name = self._named_activation()
-        if name is None or not can_pair(self.up, self.down):
-            return self._call_in_turn(self.activation if name is None else activation_layer(name), x, seq)
-        hidden = self.up._activated(x, name)
-        out = self.down.forward(hidden.y, seq=seq)
-        self._keep(hidden, self._parts())
+        self.save_for_backward(None)
+        if self._can_fuse():
+            activation = None
+            hidden = self.up.forward(x, seq=seq, activation=self.activation, remake=remake)
+        else:
+            activation = activation_layer(self.activation) if isinstance(self.activation, str) else self.activation
+            refuse_repeats([self.up, activation, self.down])
+            hidden = self.call(self.up, x, seq=seq, remake=remake)
+            hidden = self.call(activation, hidden, seq=seq)
+        out = self.call(self.down, hidden, seq=seq)
+        self.save_for_backward([activation])
         return out
 
+    def backward(self, dout: ArrayLike) -> Array:
+        (activation,) = self.saved_for_backward()
+        if activation is None:
+            return self.up.backward(self.down.backward(dout, slopes=self.up.slopes), has_slopes=True)
+        return self.up.backward(activation.backward(self.down.backward(dout)))
 
-class GatedFeedForward(TwoProducts):
+
+class GatedFeedForward(FeedForwardLayer):
     """(activation(x Wg + bg) * (x Wu + bu)) W2 + b2, as in Llama. W1 (D, 2 F) is Wg and Wu side by side.
 
     W2 is (F, H), and a bias may be None. The activations are those of `FeedForward`.
     """
 
+    uses_cache = True
+    replayable = True
+    fuses = frozenset({"remake"})
+
     def __init__(
         self, W1: Array, b1: Array | None, W2: Array, b2: Array | None, activation: Activation | Layer = "swish"
     ) -> None:
-        self._hold(W1, b1, W2, b2, activation, halves=2)
+        super().__init__(W1, b1, W2, b2, activation, halves=2)
 
-    @fusable
-    def forward(self, x: ArrayLike, *, seq: Sequences | None = None) -> Array:
+    def forward(self, x: ArrayLike, *, seq: Sequences | None = None, remake: Remake | None = None) -> Array:
         """(..., D) -> (..., H): down(activation(first half of up(x)) * second half of up(x))"""
-        name = self._named_activation()
-        if name is None:
-            return self._call_in_turn(CustomGate(self.activation, self.train_flg), x, seq)
-        gate = Gate(name)
-        out = self._call_in_turn(gate, x, seq)
-        gate.offer_result_to(self.down)
+        self.save_for_backward(None)
+        halves = checks.floats("the result of up", self.call(self.up, x, seq=seq, remake=remake))  # (..., 2 F)
+        if halves.ndim == 0 or halves.shape[-1] % 2:
+            raise ValueError(f"the result of up has shape {halves.shape}, but needs an even width")
+        if isinstance(self.activation, str):
+            gate: Any = checks.choice("activation", self.activation, ACTIVATIONS)
+            gated = partial(_gated, halves, gate)
+            out = self.call(self.down, gated(), seq=seq, remake=gated)
+        else:
+            first, second = array_module(halves).split(halves, 2, axis=-1)
+            gate = self.call(self.activation, first, seq=seq)
+            gate = checked_result(self.activation, "forward", gate, first.shape, halves)
+            out = self.call(self.down, each_step(gate.__mul__, second), seq=seq)
+        self.save_for_backward((halves, gate))
         return out
 
+    def backward(self, dout: ArrayLike) -> Array:
+        halves, gate = self.saved_for_backward()  # the gate is the activation's name, or else its result
+        shape = *halves.shape[:-1], halves.shape[-1] // 2
+        dgated = checked_result(self.down, "backward", self.down.backward(dout), shape, halves)
+        if isinstance(gate, str):
+            dhalves = backend_for(halves).gate_backward(as_rows(halves), as_rows(dgated), cast(Activation, gate))
+        else:
+            dfirst = self.activation.backward(dgated * halves[..., shape[-1] :])
+            dfirst = checked_result(self.activation, "backward", dfirst, shape, halves)
+            dhalves = array_module(halves).concatenate([dfirst, dgated * gate], axis=-1)
+        return self.up.backward(dhalves.reshape(halves.shape))
 
-class Gate(Layer):
+
+def _gated(halves: Array, activation: Activation) -> Array:
     """(..., 2 F) -> (..., F): activation(first half) * second half"""
-
-    def __init__(self, activation: Activation) -> None:
-        self.activation = activation
-
-    @fusable
-    def forward(self, x: ArrayLike, *, seq: Sequences | None = None) -> Array:
-        x = _two_halves(x)
-        self._keep(x)
-        self._result = _gated(x, self.activation)
-        return self._result
-
-    def offer_result_to(self, reader: Any) -> None:
-        result = vars(self).pop("_result")
-        if self._saved is not None:
-            offer_remake(reader, result, partial(_gated, self._saved, self.activation))
-
-    @fusable
-    def backward(self, dout: Array) -> Array:
-        x = self._recall()
-        dout = checks.floats("dout", dout, (*x.shape[:-1], x.shape[-1] // 2), x)
-        return backend_for(x).gate_backward(as_rows(x), as_rows(dout), self.activation).reshape(x.shape)
-
-
-def _gated(x: Array, activation: Activation) -> Array:
-    rows = backend_for(x).gate(as_rows(x), activation)
-    return rows if x.ndim == 2 else rows.reshape(*x.shape[:-1], x.shape[-1] // 2)
-
-
-class Gating(NamedTuple):
-    gate: Array
-    values: Array
-
-
-class CustomGate(Layer):
-    """`Gate`, for an activation that the kernels lack."""
-
-    def __init__(self, activation: Any, train_flg: bool) -> None:
-        self.activation = activation
-        self.train_flg = train_flg
-
-    @fusable
-    def forward(self, x: ArrayLike, *, seq: Sequences | None = None) -> Array:
-        x = _two_halves(x)
-        first, values = array_module(x).split(x, 2, axis=-1)
-        gate = result_of(self.activation, "forward", run(self.activation, first, seq, self.train_flg), first.shape, x)
-        self._keep(Gating(gate, values))
-        return gate * values
-
-    @fusable
-    def backward(self, dout: Array) -> Array:
-        last: Gating = self._recall()
-        dfirst = result_of(self.activation, "backward", self.activation.backward(dout * last.values), dout.shape, dout)
-        return array_module(dout).concatenate([dfirst, dout * last.gate], axis=-1)
-
-
-def _two_halves(x: ArrayLike) -> Array:
-    x = checks.floats("the result of up", x)
-    if x.ndim == 0 or x.shape[-1] % 2:
-        raise ValueError(f"the result of up has shape {x.shape}, but needs an even width")
-    return x
+    rows = backend_for(halves).gate(as_rows(halves), activation)
+    return rows.reshape(*halves.shape[:-1], rows.shape[1])

@@ -23,9 +23,9 @@ from fastseq.layers.token_table import TokenTable
 
 
 class Fresh:
-    """Makes layers of width `d_model`, with weights from NumPy's global stream.
+    """Makes layers of width `d_model`, with weights from NumPy's global RNG.
 
-    Matrices are Glorot-uniform, or normal if `std` is given. A `std` of 0 draws nothing, for weights that are about to
+    Matrices are Glorot-uniform, or normal if `std` is given. A `std` of 0 gives zeros, for weights that are about to
     be loaded. Biases are zero, or absent without `bias`. `eps` is that of the norms, or else each one's default.
     An `activation` that is a layer is copied, so that one can be given for every block.
     """
@@ -57,12 +57,12 @@ class Fresh:
     def _bias(self, width: int) -> Array | None:
         return np.zeros(width, self.dtype) if self.bias else None
 
-    def _product(self, inputs: int, outputs: int) -> tuple[Array, Array | None]:
+    def _linear(self, inputs: int, outputs: int) -> tuple[Array, Array | None]:
         """-> W and b"""
         return self.matrix(inputs, outputs), self._bias(outputs)
 
     def affine(self, inputs: int, outputs: int) -> Affine:
-        return Affine(*self._product(inputs, outputs))
+        return Affine(*self._linear(inputs, outputs))
 
     def table(self, vocab_size: int, *, scale: float = 1.0, output_bias: bool = False) -> TokenTable:
         W = self.matrix(checks.whole_number("vocab_size", vocab_size, 1), self.d_model)
@@ -73,8 +73,8 @@ class Fresh:
         checks.whole_number("n_heads", n_heads, 1)
         key_heads = checks.whole_number("n_kv_heads", options.get("n_kv_heads") or n_heads, 1)
         head_width = checked_head_width(options.get("head_width"), self.d_model, n_heads)
-        qkv = self._product(self.d_model, (n_heads + 2 * key_heads) * head_width)
-        out = self._product(n_heads * head_width, self.d_model)
+        qkv = self._linear(self.d_model, (n_heads + 2 * key_heads) * head_width)
+        out = self._linear(n_heads * head_width, self.d_model)
         return MultiHeadAttention(*qkv, *out, n_heads, causal, _ratio(dropout), **options)
 
     def relative_attention(self, n_heads: int, mem_len: int = 0, dropout: float = 0.0) -> RelativeAttention:
@@ -83,7 +83,7 @@ class Fresh:
         Wr = self.matrix(D, D)
         u = np.zeros(D, self.dtype)
         v = np.zeros(D, self.dtype)
-        return RelativeAttention(Wqkv, Wr, u, v, *self._product(D, D), n_heads, mem_len, _ratio(dropout))
+        return RelativeAttention(Wqkv, Wr, u, v, *self._linear(D, D), n_heads, mem_len, _ratio(dropout))
 
     def two_way_attention(
         self, n_heads: int, mem_len: int = 0, dropout: float = 0.0, **options: Any
@@ -98,12 +98,12 @@ class Fresh:
         return TwoWayAttention(Wqkv, Wr, u, v, s, segments, Wo, n_heads, mem_len, _ratio(dropout), **options)
 
     def feed_forward(self, d_ff: int, activation: Activation | Layer = "relu") -> FeedForward:
-        up = self._product(self.d_model, checks.whole_number("d_ff", d_ff, 1))
-        return FeedForward(*up, *self._product(d_ff, self.d_model), copy.deepcopy(activation))
+        up = self._linear(self.d_model, checks.whole_number("d_ff", d_ff, 1))
+        return FeedForward(*up, *self._linear(d_ff, self.d_model), copy.deepcopy(activation))
 
     def gated_feed_forward(self, d_ff: int, activation: Activation | Layer = "swish") -> GatedFeedForward:
-        up = self._product(self.d_model, 2 * checks.whole_number("d_ff", d_ff, 1))
-        return GatedFeedForward(*up, *self._product(d_ff, self.d_model), copy.deepcopy(activation))
+        up = self._linear(self.d_model, 2 * checks.whole_number("d_ff", d_ff, 1))
+        return GatedFeedForward(*up, *self._linear(d_ff, self.d_model), copy.deepcopy(activation))
 
     def activation(self, name: Activation) -> Layer:
         """The layer for one of `FeedForward`'s names."""

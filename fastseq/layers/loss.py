@@ -10,10 +10,9 @@ from fastseq.backends import backend_for
 from fastseq.backends.contract import Array, Backend, Saved
 from fastseq.backends.devices import array_module, on_device_of
 from fastseq.layers.activation import softmax
-from fastseq.layers.affine import bias_of
-from fastseq.layers.base import Layer, as_loss, as_rows
-from fastseq.layers.protocol.calling import fusable
-from fastseq.layers.protocol.scoring import Terms, note_terms
+from fastseq.layers.base import Layer
+from fastseq.layers.helpers import as_loss, as_rows, bias_of
+from fastseq.layers.loss_terms import Terms, note_terms
 from fastseq.layers.sequences import Sequences, steps_or_rows
 
 
@@ -22,7 +21,7 @@ def class_labels(
 ) -> Array:
     """Ids of the given shape, or one-hot rows -> a flat int64 copy with -1 where ignored."""
     if classes == 0:
-        raise ValueError("the scores have no classes: their last axis is empty")
+        raise ValueError("the logits have no classes: their last axis is empty")
     ts = checks.array(name, value)
     if ts.shape == (*shape, classes) and ts.dtype.kind in "fiub":
         ts = ts.argmax(axis=-1)
@@ -47,19 +46,19 @@ def class_labels(
     return on_device_of(like, labels)
 
 
-def _scores_and_labels(name: str, scores: Array, t: ArrayLike) -> tuple[Array, Array]:
-    """Scores (N, V), or (V,) for one example -> (N, V) and the labels (N,)."""
+def _logits_and_labels(name: str, logits: Array, t: ArrayLike) -> tuple[Array, Array]:
+    """Logits (N, V), or (V,) for one example -> (N, V) and the labels (N,)."""
     t = checks.array("t", t)
-    if scores.ndim == 1:
-        scores, t = scores[None], t.reshape(1, -1)
-    if scores.ndim != 2:
-        checks.shape(name, scores, ("N", "V"))
-    return scores, class_labels("t", t, scores.shape[:1], scores.shape[1], scores)
+    if logits.ndim == 1:
+        logits, t = logits[None], t.reshape(1, -1)
+    if logits.ndim != 2:
+        checks.shape(name, logits, ("N", "V"))
+    return logits, class_labels("t", t, logits.shape[:1], logits.shape[1], logits)
 
 
 def cross_entropy_error(y: ArrayLike, t: ArrayLike) -> np.float64:
     """The mean of -log(y[label] + 1e-7), for probabilities y (N, V) or (V,), and labels as ids or one-hot."""
-    y, labels = _scores_and_labels("y", checks.floats("y", y), t)
+    y, labels = _logits_and_labels("y", checks.floats("y", y), t)
     xp = array_module(y)
     chosen = y[xp.arange(len(y)), labels].astype(np.float64)
     return as_loss(-xp.log(chosen + 1e-7).sum() / max(len(y), 1))
@@ -67,18 +66,18 @@ def cross_entropy_error(y: ArrayLike, t: ArrayLike) -> np.float64:
 
 class Targets(NamedTuple):
     labels: Array  # flat, with -1 where ignored
-    terms: Terms  # their count, or the same labels where they were given, since asking a GPU means waiting
+    terms: Terms  # their count, or the labels themselves, since counting on a GPU means waiting
     smoothing: float = 0.0
 
 
-class Scored(NamedTuple):
+class LossPass(NamedTuple):
     backend: Backend
     saved: Saved
-    scores: Array
+    logits: Array
 
 
-class FusedScores(NamedTuple):
-    """What `OutputLoss` leaves in a loss layer, whose scores it never formed."""
+class FusedLogits(NamedTuple):
+    """What `OutputLoss` leaves in a loss layer, whose logits it never computed."""
 
     backend: Backend
     saved: Saved
@@ -86,73 +85,68 @@ class FusedScores(NamedTuple):
     weights: list[Array]
     targets: Targets
 
-    def unfused(self) -> Scored:
-        scores = self.backend.affine_forward(as_rows(self.xs), self.weights[0], bias_of(self.weights))
-        _, saved = self.backend.loss_forward(scores, self.targets.labels, self.targets.smoothing)
-        return Scored(self.backend, saved, scores.reshape(*self.xs.shape[:-1], scores.shape[1]))
+    def unfused(self) -> LossPass:
+        logits = self.backend.affine_forward(as_rows(self.xs), self.weights[0], bias_of(self.weights))
+        _, saved = self.backend.loss_forward(logits, self.targets.labels, self.targets.smoothing)
+        return LossPass(self.backend, saved, logits.reshape(*self.xs.shape[:-1], logits.shape[1]))
 
 
-class ScoreLossLayer(Layer):
-    """A softmax loss that is given its scores. `backward` reads them again, so leave them until then."""
+class SoftmaxLossLayer(Layer):
+    """A softmax loss that is given its logits. `backward` reads them again, so leave them until then."""
 
-    def _score(self, scores: Array, targets: Targets) -> np.float64:
-        backend = backend_for(scores)
-        loss, saved = backend.loss_forward(as_rows(scores), targets.labels, targets.smoothing)
-        self._keep(Scored(backend, saved, scores))
+    def _loss(self, logits: Array, targets: Targets) -> np.float64:
+        backend = backend_for(logits)
+        loss, saved = backend.loss_forward(as_rows(logits), targets.labels, targets.smoothing)
+        self.save_for_backward(LossPass(backend, saved, logits))
         note_terms(targets.terms)
         return as_loss(loss)
 
-    @fusable
     def backward(self, dout: float = 1) -> Array:
-        last = self._recall()
+        last = self.saved_for_backward()
         dloss = checks.number("dout", dout)
-        if isinstance(last, FusedScores):
+        if isinstance(last, FusedLogits):
             last = last.unfused()
-        dscores = last.backend.loss_backward(last.saved, dloss)
-        return dscores if last.scores.ndim == 2 else dscores.reshape(last.scores.shape)
+        dlogits = last.backend.loss_backward(last.saved, dloss)
+        return dlogits if last.logits.ndim == 2 else dlogits.reshape(last.logits.shape)
 
 
-class SoftmaxWithLoss(ScoreLossLayer):
-    """The mean softmax cross-entropy of scores (N, V). Labels are ids, (N,) or (N, 1), or one-hot (N, V)."""
+class SoftmaxWithLoss(SoftmaxLossLayer):
+    """The mean softmax cross-entropy of logits (N, V). Labels are ids, (N,) or (N, 1), or one-hot (N, V)."""
 
     t: Array | None = None  # the last labels, as ids
-    _scores: Array | None = None
-
-    def __init__(self) -> None:
-        super().__init__()
+    _logits: Array | None = None
 
     @property
     def y(self) -> Array | None:
         """The last probabilities, computed on request."""
-        return None if self._scores is None else softmax(self._scores)
+        return None if self._logits is None else softmax(self._logits)
 
     def forward(self, x: ArrayLike, t: ArrayLike) -> np.float64:
         """-> the mean of -log softmax(x)[t]"""
         x = checks.floats("x", x)
-        _, self.t = _scores_and_labels("x", x, t)
-        self._scores = x
-        return self._score(x, Targets(self.t, len(self.t)))
+        _, self.t = _logits_and_labels("x", x, t)
+        self._logits = x
+        return self._loss(x, Targets(self.t, len(self.t)))
 
 
-class Simple_TimeSoftmaxWithLoss(ScoreLossLayer):
+class Simple_TimeSoftmaxWithLoss(SoftmaxLossLayer):
     """`TimeSoftmaxWithLoss` with no label ignored."""
 
-    def __init__(self) -> None:
-        super().__init__()
-
     def forward(self, xs: ArrayLike, ts: ArrayLike) -> np.float64:
-        """Scores (N, T, V) and labels (N, T) -> the mean of -log softmax(xs)[ts]"""
+        """Logits (N, T, V) and labels (N, T) -> the mean of -log softmax(xs)[ts]"""
         xs = checks.floats("xs", xs, ("N", "T", "V"))
         labels = class_labels("ts", ts, xs.shape[:2], xs.shape[2], xs)
-        return self._score(xs, Targets(labels, len(labels)))
+        return self._loss(xs, Targets(labels, len(labels)))
 
 
-class TimeSoftmaxWithLoss(ScoreLossLayer):
-    """Softmax cross-entropy of scores (N, T, V), averaged over the steps whose label is not `ignore_label`.
+class TimeSoftmaxWithLoss(SoftmaxLossLayer):
+    """Softmax cross-entropy of logits (N, T, V), averaged over the steps whose label is not `ignore_label`.
 
     Labels are ids (N, T) or one-hot (N, T, V). The target is 1 - `label_smoothing` on the label, plus
-    `label_smoothing` spread over all V classes. `backward` reads the scores again, so leave them until then.
+    `label_smoothing` spread over all V classes. `backward` reads the logits again, so leave them until then.
     """
+
+    fuses = frozenset({"output"})  # `OutputLoss` may run it and a linear layer as one kernel
 
     def __init__(self, ignore_label: int = -1, label_smoothing: float = 0.0) -> None:
         super().__init__()
@@ -165,11 +159,7 @@ class TimeSoftmaxWithLoss(ScoreLossLayer):
         labels = class_labels("ts", ts, steps, classes, ts if isinstance(ts, np.ndarray) else like, ignored)
         return Targets(on_device_of(like, labels), labels, checks.number("label_smoothing", self.label_smoothing, 0, 1))
 
-    @fusable
     def forward(self, xs: ArrayLike, ts: ArrayLike, *, seq: Sequences | None = None) -> np.float64:
-        """Scores (N, T, V) and labels (N, T), or with `seq` (R, V) and (R,) -> the loss"""
+        """Logits (N, T, V) and labels (N, T), or with `seq` (R, V) and (R,) -> the loss"""
         xs = steps_or_rows("xs", xs, seq, "V", None)
-        return self._score(xs, self._targets(ts, xs.shape[:-1], xs.shape[-1], xs))
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}(ignore_label={self.ignore_label}, label_smoothing={self.label_smoothing})"
+        return self._loss(xs, self._targets(ts, xs.shape[:-1], xs.shape[-1], xs))

@@ -1,4 +1,4 @@
-"""From a state for each step to one for each sequence."""
+"""Pooling turns a hidden state for each token into one for each sequence."""
 
 from typing import NamedTuple
 
@@ -9,12 +9,13 @@ from fastseq import checks
 from fastseq.backends import backend_for
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import on_device_of
-from fastseq.layers.base import Layer, Like
+from fastseq.layers.base import Layer
+from fastseq.layers.helpers import Like
 from fastseq.layers.sequences import Sequences, only_one_layout, steps_or_rows
 
 
 class Pooled(NamedTuple):
-    owners: Array  # (R, 1): each row's sequence
+    owners: Array  # (R, 1): each token's sequence
     shares: Array  # (R, 1): one over that sequence's length
     batch: Sequences | None  # if the caller gave one, and not rows
     out: Like
@@ -22,11 +23,6 @@ class Pooled(NamedTuple):
 
 class MeanPooling(Layer):
     """The mean of each sequence's real steps. Padding has no effect, and an empty sequence gives zeros."""
-
-    _needs_steps = True
-
-    def __init__(self) -> None:
-        super().__init__()
 
     def forward(
         self,
@@ -36,7 +32,7 @@ class MeanPooling(Layer):
         *,
         seq: Sequences | None = None,
     ) -> Array:
-        """(N, T, D), or the rows of `seq` -> (N, D). Either `mask` (N, T) or `lengths` (N,) says what is real."""
+        """(N, T, D), or with `seq` (R, D) -> (N, D). Either `mask` (N, T) or `lengths` (N,) says what is real."""
         only_one_layout(seq, mask=mask, lengths=lengths)
         rows = steps_or_rows("xs", xs, seq, "D", None)
         batch = None
@@ -49,11 +45,11 @@ class MeanPooling(Layer):
         backend = backend_for(rows)
         means = backend.empty((len(seq.lengths), rows.shape[1]), rows)
         backend.bag_scatter(owners, shares, rows, means)
-        self._keep(Pooled(owners, shares, batch, Like.of(means)))
+        self.save_for_backward(Pooled(owners, shares, batch, Like.of(means)))
         return means
 
     def backward(self, dout: ArrayLike) -> Array:
-        last: Pooled = self._recall()
+        last: Pooled = self.saved_for_backward()
         dout = last.out.checked("dout", dout)
         drows = backend_for(dout).bag_sums(dout, last.owners, last.shares)
         return drows if last.batch is None else last.batch.unpack(drows)

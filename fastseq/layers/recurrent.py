@@ -9,22 +9,21 @@ from fastseq import checks
 from fastseq.backends import backend_for
 from fastseq.backends.contract import Array, Backend, Cell, Saved
 from fastseq.backends.devices import array_module
-from fastseq.layers.base import Layer, Like, as_weight
+from fastseq.layers.base import Layer
+from fastseq.layers.helpers import Like
 from fastseq.layers.sequences import Sequences, only_one_layout, steps_or_rows
 
 GATES = {"tanh": 1, "lstm": 4, "gru": 3}
 
 
-def cell_weights(params: Sequence[Array | None], gates: int, suffix: str = "") -> list[Array]:
-    """Wx, Wh, and b unless it is absent."""
-    Wx: Any = params[0]
-    Wh: Any = params[1]
+def check_cell(Wx: Array, Wh: Array, b: Array | None, gates: int, suffix: str = "") -> None:
     checks.weight(f"Wh{suffix}", Wh, ("H", "H" if gates == 1 else f"{gates}H"))
     width = gates * len(Wh)
     checks.shape(f"Wh{suffix}", Wh, (len(Wh), width))
-    Wx = as_weight(f"Wx{suffix}", Wx, ("D", width))
-    bias = [as_weight(f"b{suffix}", b, (width,), Wx) for b in params[2:3] if b is not None]
-    return [Wx, as_weight(f"Wh{suffix}", Wh, Wh.shape, Wx), *bias]
+    checks.weight(f"Wx{suffix}", Wx, ("D", width))
+    checks.same_device(f"Wh{suffix}", Wh, Wx)
+    if b is not None:
+        checks.weight(f"b{suffix}", b, (width,), Wx)
 
 
 class Recurred(NamedTuple):
@@ -39,7 +38,7 @@ class CellPass(NamedTuple):
     saved: Saved
     weights: list[Array]
     shape: tuple[int, ...]  # (N, T, H)
-    batch: Sequences | None  # if the caller gave rows
+    batch: Sequences | None  # if the caller gave packed tokens
 
 
 class CellLayer(Layer):
@@ -48,11 +47,8 @@ class CellLayer(Layer):
     _cell: ClassVar[Cell]
 
     def __init__(self, Wx: Array, Wh: Array, b: Array | None) -> None:
-        cell_weights([Wx, Wh, b], GATES[self._cell])
+        check_cell(Wx, Wh, b, GATES[self._cell])
         super().__init__(Wx=Wx, Wh=Wh, b=b)
-
-    def _check_weights(self) -> list[Array]:
-        return cell_weights(self._own_params, GATES[self._cell])
 
     def _run(
         self, xs: Array, state: Sequence[Array | None], lengths: Array | None = None, batch: Sequences | None = None
@@ -60,21 +56,18 @@ class CellLayer(Layer):
         weights = self._weights()
         Wx, Wh, *bias = weights
         backend = backend_for(Wx)
-        self._saved = None  # frees the last gates for reuse
+        self.save_for_backward(None)  # frees the last gates for reuse
         hs, last, saved = backend.recurrent_forward(self._cell, xs, Wx, Wh, bias[0] if bias else None, state, lengths)
-        self._keep(CellPass(backend, saved, weights, hs.shape, batch))
+        self.save_for_backward(CellPass(backend, saved, weights, hs.shape, batch))
         return Recurred(hs, last)
 
     def _run_backward(self, last: CellPass, dhs: Array, dc: Array | None = None) -> Recurred:
-        dWx, dWh, db = self._gradients(last.weights, 3)
+        dWx, dWh, db = self._gradients(3)
         return Recurred(*last.backend.recurrent_backward(last.saved, dhs, dWx, dWh, db, dc))
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({len(self._own_params[0])} -> {len(self._own_params[1])})"
 
 
 class Steps(NamedTuple):
-    """The input of a layer over time, unpacked if it came as rows."""
+    """The input of a layer over time, unpacked if it came as packed tokens."""
 
     xs: Array  # (N, T, D)
     lengths: Array | None  # on the device of xs
@@ -84,7 +77,7 @@ class Steps(NamedTuple):
     def checked(cls, xs: ArrayLike, lengths: ArrayLike | None, seq: Sequences | None, Wx: Array) -> "Steps":
         only_one_layout(seq, lengths=lengths)
         xs = steps_or_rows("xs", xs, seq, len(Wx), Wx)
-        batch = None if seq is None else seq._closed_up()
+        batch = None if seq is None else seq._left_aligned()
         if batch is not None:
             xs = batch.unpack(xs)
             lengths = batch.lengths if batch.padded else None
@@ -109,7 +102,6 @@ class RecurrentLayer(CellLayer):
     """
 
     uses_cache = True
-    _needs_steps = True
     _state_names: ClassVar[tuple[str, ...]] = ("h",)
 
     def __init__(self, Wx: Array, Wh: Array, b: Array | None, stateful: bool = False) -> None:
@@ -132,7 +124,7 @@ class RecurrentLayer(CellLayer):
         return state
 
     def forward(self, xs: ArrayLike, lengths: ArrayLike | None = None, *, seq: Sequences | None = None) -> Array:
-        """(N, T, D) -> (N, T, H), or the rows of `seq` -> rows. A cache holds the state in place of the layer.
+        """(N, T, D) -> (N, T, H), or with `seq` (R, D) -> (R, H). While decoding, the cache holds the state.
 
         Past a sequence's length, its input has no effect, its output is zero and its state stands still.
         """
@@ -141,7 +133,7 @@ class RecurrentLayer(CellLayer):
         if seq is not None and seq.cache is not None:
             result = self._run(steps.xs, seq.cache.states.get(self, [None] * len(self._state_names)))
             seq.cache.states[self] = result.state
-            self._keep(None)
+            self.save_for_backward(None)
         else:
             first = [self._first_state(name, len(steps.xs), Wh) for name in self._state_names]
             result = self._run(steps.xs, first, steps.lengths, steps.batch)
@@ -150,7 +142,7 @@ class RecurrentLayer(CellLayer):
         return _as_given(result.steps, steps.batch)
 
     def backward(self, dhs: ArrayLike) -> Array:
-        last: CellPass = self._recall()
+        last: CellPass = self.saved_for_backward()
         gradients = self._run_backward(last, _as_steps(dhs, last.shape, last.weights[0], last.batch))
         self.dh = gradients.state[0]
         return _as_given(gradients.steps, last.batch)
@@ -165,9 +157,6 @@ class RecurrentLayer(CellLayer):
     def reset_state(self) -> None:
         for name in self._state_names:
             setattr(self, name, None)
-
-    def __repr__(self) -> str:
-        return f"{super().__repr__()[:-1]}, stateful={self.stateful})"
 
 
 class TimeRNN(RecurrentLayer):
@@ -224,33 +213,32 @@ class BiLstmPass(NamedTuple):
 class TimeBiLSTM(Layer):
     """`forward_lstm` reads each sequence from its start and `backward_lstm` from its end."""
 
-    _needs_steps = True
+    _gathers_weights = True
 
     def __init__(
         self, Wx1: Array, Wh1: Array, b1: Array | None, Wx2: Array, Wh2: Array, b2: Array | None, stateful: bool = False
     ) -> None:
-        super().__init__()
-        cell_weights([Wx1, Wh1, b1], GATES["lstm"], "1")
-        cell_weights([Wx2, Wh2, b2], GATES["lstm"], "2")
+        check_cell(Wx1, Wh1, b1, GATES["lstm"], "1")
+        check_cell(Wx2, Wh2, b2, GATES["lstm"], "2")
         checks.weight("Wx2", Wx2, (len(Wx1), "4H"), Wx1)
         self.forward_lstm = TimeLSTM(Wx1, Wh1, b1, stateful)
         self.backward_lstm = TimeLSTM(Wx2, Wh2, b2, stateful)
 
     def forward(self, xs: ArrayLike, lengths: ArrayLike | None = None, *, seq: Sequences | None = None) -> Array:
-        """(N, T, D) -> (N, T, H1 + H2), the two outputs side by side; or the rows of `seq` -> rows"""
+        """(N, T, D) -> (N, T, H1 + H2), the two outputs side by side; or with `seq` (R, D) -> (R, H1 + H2)"""
         steps = Steps.checked(xs, lengths, seq, self.forward_lstm.params[0])
-        options: dict[str, Any] = {}  # a part put in by the caller may not take lengths
+        options: dict[str, Any] = {}  # an LSTM that the user put in may not take lengths
         if steps.lengths is not None:
             options["lengths"] = steps.lengths
-        ahead = self.forward_lstm.forward(steps.xs, **options)
-        back = self.backward_lstm.forward(_reversed_in_time(steps.xs, steps.lengths), **options)
+        ahead = self.call(self.forward_lstm, steps.xs, **options)
+        back = self.call(self.backward_lstm, _reversed_in_time(steps.xs, steps.lengths), **options)
         hs = array_module(ahead).concatenate([ahead, _reversed_in_time(back, steps.lengths)], axis=2)
         last = BiLstmPass(Like.of(hs), ahead.shape[2], steps.lengths, steps.batch)
-        self._keep(last, [self.forward_lstm, self.backward_lstm])
+        self.save_for_backward(last)
         return _as_given(hs, steps.batch)
 
     def backward(self, dhs: ArrayLike) -> Array:
-        last: BiLstmPass = self._recall(parts_now=[self.forward_lstm, self.backward_lstm])
+        last: BiLstmPass = self.saved_for_backward()
         dhs = _as_steps(dhs, last.hs.shape, last.hs.sample, last.batch)
         dxs = self.forward_lstm.backward(dhs[:, :, : last.split])
         dback = self.backward_lstm.backward(_reversed_in_time(dhs[:, :, last.split :], last.lengths))
@@ -260,6 +248,3 @@ class TimeBiLSTM(Layer):
     def reset_state(self) -> None:
         self.forward_lstm.reset_state()
         self.backward_lstm.reset_state()
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.forward_lstm}, {self.backward_lstm})"

@@ -7,15 +7,13 @@ from fastseq import checks
 from fastseq.backends import backend_for
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import on_device_of, on_gpu
-from fastseq.layers.base import Layer, as_loss, copied
-from fastseq.layers.protocol.scoring import note_terms
+from fastseq.layers.base import Layer
+from fastseq.layers.helpers import as_loss, copied
+from fastseq.layers.loss_terms import note_terms
 
 
 class MeanSquaredError(Layer):
     """The mean of (y - t)^2 over every element."""
-
-    def __init__(self) -> None:
-        super().__init__()
 
     def forward(self, y: ArrayLike, t: ArrayLike) -> np.float64:
         """Predictions, and targets of their shape -> the loss. A last axis of 1 may be left off the targets."""
@@ -27,12 +25,12 @@ class MeanSquaredError(Layer):
         backend = backend_for(y)
         errors = copied(y)
         backend.add_scaled(errors, t, -1.0)
-        self._keep(errors)
+        self.save_for_backward(errors)
         note_terms(y.size)
         return as_loss(backend.norms([errors])[0] ** 2 / max(y.size, 1))
 
     def backward(self, dout: float = 1) -> Array:
         """-> dy"""
-        dy = copied(self._recall())
+        dy = copied(self.saved_for_backward())
         backend_for(dy).scale(dy, 2 * checks.number("dout", dout) / max(dy.size, 1))
         return dy

@@ -1,172 +1,178 @@
 """One layer in several places of one pass, with its gradients summed."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from fastseq import checks
 from fastseq.backends.contract import Array
-from fastseq.layers.base import Layer, copied
-from fastseq.layers.over_time import for_rows
-from fastseq.layers.protocol import clock
-from fastseq.layers.protocol.calling import run
-from fastseq.layers.protocol.modes import is_recomputing, saves_for_backward
-from fastseq.layers.protocol.parts import all_layers, parts_of
-from fastseq.layers.protocol.weight_lists import own_list
+from fastseq.layers.base import LAST_FORWARD, Layer
+from fastseq.layers.declarations import keywords_of
+from fastseq.layers.helpers import copied
+from fastseq.layers.modes import saves_for_backward
+from fastseq.layers.recompute import recomputing
 from fastseq.layers.sequences import Sequences
+from fastseq.layers.tree import AnyLayer, attributes, layers_in
+from fastseq.layers.weight_lists import Weight, own_lists, tick, weights_of
 from fastseq.optim.frozen import is_frozen
 
-# Attributes that all uses have in common.
-COMMON = {"params", "grads", "_own_params", "_own_grads", "_frozen_grads", "_given_lists", "_vetted", "_uses"}
 
+@dataclass
+class GradientSum:
+    """Which uses a shared layer's `grads` hold. The uses find it in the layer's attributes."""
 
-class Uses:
-    """What the uses of one layer tell one another. It is kept on that layer, and on each layer inside it."""
+    uses: set[int] = field(default_factory=set)  # by the time of their forward
+    written_at: int = 0
+    dropped_at: int = 0  # when the previous pass's sum was last written
 
-    def __init__(self) -> None:
-        self._last_run: clock.PartRun | None = None  # through any use
-        self._written_at = 0
-        self._dropped_at = 0  # when the sum of the pass before was last written
-        self._summed: set[int] = set()  # the uses whose gradients are in `grads`, by the time of their forward
-
-    @classmethod
-    def of(cls, layer: Any) -> "Uses":
-        return vars(layer).setdefault("_uses", cls())
-
-    def note_forward(self, layer: Any) -> None:
-        (self._last_run,) = clock.runs_of([layer])
-
-    def check(self, layer: Any, began_at: int) -> None:
-        (now,) = clock.runs_of([layer])
-        last = self._last_run or now
+    def join(self, layer: object, forward_at: int) -> bool:
+        """For the backward of one use -> whether it must add to what other uses wrote"""
         name = type(layer).__name__
-        if (now.ran_at != last.ran_at or now.call is not last.call) and getattr(layer, "_saved", True) is not None:
+        if getattr(layer, "_backward_at", 0) > max(self.written_at, forward_at):
             raise RuntimeError(f"this {name} has also run outside a Reuse; each of its uses needs one")
-        if self._dropped_at > began_at:
+        if self.dropped_at > forward_at:
             raise RuntimeError(f"another pass has overwritten this {name}'s grads; make all forwards before a backward")
+        if self.written_at < forward_at:  # a new pass
+            self.dropped_at = self.written_at
+            self.uses.clear()
+        if forward_at in self.uses:  # the same pass goes backward again
+            self.uses.clear()
+        self.uses.add(forward_at)
+        return len(self.uses) > 1
 
-    def begin_backward(self, began_at: int) -> bool:
-        """-> whether it has to add to what other uses wrote"""
-        if self._written_at < began_at:
-            self._dropped_at = self._written_at
-            self._summed.clear()
-        if began_at in self._summed:  # the same pass goes back again
-            self._summed.clear()
-        adds = bool(self._summed)
-        self._summed.add(began_at)
-        self._written_at = clock.tick()
-        return adds
-
-    def __reduce__(self) -> Any:
-        return Uses, ()
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return GradientSum, ()
 
 
-class Remembered(NamedTuple):
-    """One layer's attributes, as a forward left them."""
+class Snapshot(NamedTuple):
+    """What one layer remembers of a forward."""
 
     layer: Any
     attributes: dict[str, Any]
+    bookkeeping: dict[str, Any]
 
     @classmethod
-    def of(cls, layer: Any) -> "Remembered":
-        others = COMMON | {name.partition(".")[0] for name in parts_of(layer)}
-        return cls(layer, {name: value for name, value in vars(layer).items() if name not in others})
+    def of(cls, layer: object) -> "Snapshot":
+        own = {name: value for name, value in attributes(layer).items() if name not in ("grads", "_frozen_grads")}
+        return cls(layer, own, {name: getattr(layer, name) for name in LAST_FORWARD if isinstance(layer, Layer)})
 
-
-class UsePass(NamedTuple):
-    layer: Any
-    called: Any  # that, or a wrapper that gives it (N, T, D)
-    memories: list[Remembered]
-
-
-class Earlier(NamedTuple):
-    """What other uses wrote into one of a layer's own grads."""
-
-    layer: Any
-    place: int
-    grad: Array
+    def restore(self, skipped: Iterable[str] = ()) -> None:
+        attributes(self.layer).update({name: x for name, x in self.attributes.items() if name not in skipped})
+        for name, value in self.bookkeeping.items():
+            setattr(self.layer, name, value)
 
 
 @contextmanager
-def _recalled(memories: list[Remembered]) -> Iterator[None]:
-    """Afterwards each layer has its latest attributes back, but for those that backward has set."""
-    latest = [Remembered.of(memory.layer) for memory in memories]
-    for memory in memories:
-        vars(memory.layer).update(memory.attributes)
+def _restored(snapshots: list[Snapshot]) -> Iterator[None]:
+    """Afterwards each layer has its latest attributes back, except for those that backward has set."""
+    latest = [Snapshot.of(snapshot.layer) for snapshot in snapshots]
+    for snapshot in snapshots:
+        snapshot.restore()
     try:
         yield
     finally:
-        for memory, newer in zip(memories, latest, strict=True):
-            now = vars(memory.layer)
-            untouched = [name for name, value in memory.attributes.items() if now.get(name) is value]
-            now.update({name: newer.attributes[name] for name in untouched if name in newer.attributes})
-            if isinstance(memory.layer, Layer):
-                now["_saved"] = None  # which was some use's, and so no direct call's
+        for old, new in zip(snapshots, latest, strict=True):
+            now = attributes(old.layer)
+            new.restore(skipped=[name for name, x in now.items() if x is not old.attributes.get(name, x)])
 
 
 class Reuse(Layer):
-    """One use of a `layer` that stands in several places, each of which has a `Reuse` of its own.
+    """One use of a `layer` that runs in several places, each of which has a `Reuse` of its own.
 
-    It remembers its own forward. The first of a pass's backwards overwrites the layer's grads, and the others add.
-    The layer must keep what it needs in new arrays or attributes, as the book's do, and not write over its old ones.
+    It remembers its own forward. The first backward of a pass overwrites the layer's grads, and the others add to them.
+    The layer must keep what it needs in new arrays, as the book's layers do, and not overwrite its old ones.
     """
 
     uses_cache = True  # as far as the layer does
-    _may_share = True
-    _began_at = 0
+    shares_children = True
+    _gathers_weights = True
+    _forward_at = 0
 
-    def __init__(self, layer: Any) -> None:
-        super().__init__()
+    def __init__(self, layer: AnyLayer) -> None:
         checks.layer("layer", layer)
-        self.layer = layer
+        self.layer: Any = layer
 
-    def _left_to_inner_uses(self) -> list[Any]:
-        inner_uses = [layer for layer in all_layers(self.layer) if isinstance(layer, Reuse)]
-        return [layer for use in inner_uses for layer in all_layers(use.layer)]
-
-    def _own_layers(self) -> list[Any]:
-        others = set(map(id, self._left_to_inner_uses()))
-        return [layer for layer in all_layers(self.layer) if id(layer) not in others]
-
-    def forward(self, x: Any, *, train_flg: bool = True, seq: Sequences | None = None, needs_dx: bool = True) -> Any:
-        """x -> what the layer gives for it"""
-        called = self.layer if seq is None else for_rows(self.layer, train_flg)
-        out = run(called, x, seq, train_flg, needs_dx)
-        layers = self._own_layers()
-        for layer in layers:
-            Uses.of(layer).note_forward(layer)
-        self._keep(UsePass(self.layer, called, list(map(Remembered.of, layers))) if saves_for_backward() else None)
-        if not is_recomputing():
-            self._began_at = self.ran_at
+    def forward(
+        self,
+        x: Any,
+        *inputs: Any,
+        train_flg: bool = True,
+        seq: Sequences | None = None,
+        needs_dx: bool = True,
+        **options: Any,
+    ) -> Any:
+        """The layer's `forward`, on the same arguments."""
+        if not train_flg and "train_flg" in keywords_of(self.layer):
+            options["train_flg"] = False
+        out = self.call(self.layer, x, *inputs, seq=seq, needs_dx=needs_dx, **options)
+        self._remember()
         return out
 
-    def backward(self, dout: Any) -> Any:
-        last: UsePass = self._recall()
-        if last.layer is not self.layer:
-            self._refuse_stale("backward", self.layer)
-        layers = [memory.layer for memory in last.memories]
-        for layer in layers:
-            Uses.of(layer).check(layer, self._began_at)
-        earlier = self._set_aside([layer for layer in layers if Uses.of(layer).begin_backward(self._began_at)])
+    def backward(self, dout: Any = 1, *more: Any) -> Any:
+        return self._backward_by(self.layer.backward, [dout, *more])
+
+    def encode(self, *inputs: Any, **options: Any) -> Array:
+        """The `encode` of a shared encoder, such as a `Bert`."""
+        out = self.layer.encode(*inputs, **options)
+        self._remember()
+        return out
+
+    def encode_backward(self, dhs: Array) -> None:
+        self._backward_by(self.layer.encode_backward, [dhs])
+
+    def _own_layers(self) -> list[Any]:
+        """The layers inside it, except those that an inner `Reuse` looks after."""
+        layers = layers_in(self.layer)
+        inner = set(map(id, layers_in(*(layer.layer for layer in layers if isinstance(layer, Reuse)))))
+        return [layer for layer in layers if id(layer) not in inner]
+
+    def _remember(self) -> None:
+        snapshots = None
+        if saves_for_backward():
+            snapshots = [Snapshot.of(layer) for layer in self._own_layers()]
+            for layer, _, bookkeeping in snapshots:
+                if bookkeeping:  # this forward is now ours, so a direct backward on the layer raises
+                    layer._went_backward = layer._lost_a_forward = True
+        self.save_for_backward(snapshots)
+        if not recomputing.get():
+            self._forward_at = self.ran_at
+
+    def _must_add(self, layer: object) -> bool:
+        return attributes(layer).setdefault("_gradient_sum", GradientSum()).join(layer, self._forward_at)
+
+    def _backward_by(self, backward: Callable[..., Any], douts: Iterable[Any], **options: bool) -> Any:
+        """A layer that is given `options` adds to its gradients by itself."""
+        snapshots: list[Snapshot] = self.saved_for_backward()
+        if snapshots[0].layer is not self.layer:
+            raise RuntimeError("Reuse.backward needs forward just before it, but its layer has since been changed")
+        layers = [snapshot.layer for snapshot in snapshots]
+        adds = {id(layer): self._must_add(layer) for layer in layers}
+        earlier: list[tuple[Weight, Array]] = []
+        for weight in () if options else weights_of(self.layer):
+            if id(weight.owner) in adds and not is_frozen(weight.grad):
+                if adds[id(weight.owner)]:
+                    earlier.append((weight, copied(weight.grad)))
+                weight.grad.fill(0)  # in case this use does not reach it
         try:
-            with _recalled(last.memories):
-                return last.called.backward(dout)
+            with _restored(snapshots):
+                return backward(*douts, **options)
         finally:
-            for layer, place, grad in earlier:
-                written = own_list(layer, "grads")[place]
+            for weight, grad in earlier:
+                written = own_lists(weight.owner)[1][weight.position]
                 written += grad
+            for layer in layers:
+                attributes(layer).get("_gradient_sum", GradientSum()).written_at = tick()
 
-    def _set_aside(self, layers: list[Any]) -> list[Earlier]:
-        """Their grads become zeros. A layer in the book's style also lists those of its parts, so parts come first."""
-        seen = {id(grad) for layer in self._left_to_inner_uses() for grad in own_list(layer, "grads") or ()}
-        earlier = []
-        for layer in reversed(layers):
-            for place, grad in enumerate(own_list(layer, "grads") or ()):
-                if id(grad) not in seen and not is_frozen(grad):
-                    seen.add(id(grad))
-                    earlier.append(Earlier(layer, place, copied(grad)))
-                    grad.fill(0)
-        return earlier
 
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.layer})"
+def refuse_repeats(layers: Iterable[AnyLayer | None]) -> None:
+    """Each layer may be given once, or else any number of times inside a `Reuse` for each."""
+    layers = [layer for layer in layers if layer is not None]
+    seen = {id(layer.layer) for layer in layers if type(layer) is Reuse}
+    for layer in layers:
+        if id(layer) in seen:
+            raise ValueError(
+                f"one {type(layer).__name__} is given twice, but a layer remembers only one forward; "
+                "give each use its own Reuse, or make two"
+            )
+        seen.add(id(layer))

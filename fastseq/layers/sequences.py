@@ -1,7 +1,7 @@
-"""Sequences laid end to end as rows, so that padding costs no work."""
+"""Packed tokens: the sequences of a batch laid end to end as (R, D), so that padding costs no work."""
 
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,7 +10,7 @@ from fastseq import checks
 from fastseq.backends import backend_for
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import on_device_of, to_cpu
-from fastseq.layers.base import as_rows, copied
+from fastseq.layers.helpers import as_rows, copied
 
 if TYPE_CHECKING:
     from fastseq.layers.attention.kv_cache import Cache
@@ -19,17 +19,17 @@ _HOST = np.empty(0)
 
 
 class Sequences:
-    """Says which of some rows (R, D) form a sequence. It is the `seq` of a `forward`.
+    """Says where each sequence lies among packed tokens (R, D). It is the `seq` of a `forward`.
 
     Sequence n has the rows `offsets[n]` to `offsets[n + 1]`. `shape` is the (N, T) of the batch that they came from,
     and `padded` is whether any of its steps was left out. All its arrays are on the host.
     """
 
-    cache: "Cache | None" = None  # while decoding, when the rows are only the newest steps
+    cache: "Cache | None" = None  # while decoding, when the rows are only the newest tokens
     memory: "Memory | None" = None  # what a decoder attends to
 
     def __init__(self, lengths: ArrayLike, steps: int | None = None, *, memory: "Memory | None" = None) -> None:
-        """Each sequence stands at the start of its `steps`, which are as many as the longest has by default."""
+        """`steps` is the T of the padded batch. By default it is the longest length."""
         lengths = to_cpu(checks.integers("lengths", lengths, ("N",)))
         steps = int(lengths.max(initial=0)) if steps is None else checks.whole_number("steps", steps, 0)
         self._lay_out(checks.lengths(lengths, len(lengths), steps, _HOST), steps)
@@ -67,20 +67,20 @@ class Sequences:
 
     @classmethod
     def masked(cls, mask: ArrayLike, *, keep_positions: bool = False) -> Self:
-        """For a batch whose real steps are where `mask` (N, T) is true. Their positions close up, unless kept."""
+        """For a batch whose real steps are where `mask` (N, T) is true. Positions skip the padding, unless kept."""
         flags = to_cpu(checks.array("mask", mask))
         checks.shape("mask", flags, ("N", "T"))
         if flags.size and (flags.dtype.kind not in "biu" or checks.outlier(flags, 0, 2) is not None):
             raise ValueError("mask must hold booleans, or the integers 0 and 1, with True or 1 at real tokens")
         seq = cls._unchecked(np.count_nonzero(flags, axis=1), flags.shape[1])
-        seq._places = np.flatnonzero(flags)
+        seq._indices = np.flatnonzero(flags)
         if keep_positions:
             seq.positions = flags.nonzero()[1]
         return seq
 
     @cached_property
     def positions(self) -> Array:
-        """Each row's step in its sequence, (R,). While decoding, it counts the cached steps too."""
+        """Each token's position in its sequence, (R,). While decoding, it counts the cached tokens too."""
         return self._steps
 
     @cached_property
@@ -88,13 +88,13 @@ class Sequences:
         return np.arange(self.rows) - self.offsets[:-1].repeat(self.lengths)
 
     @cached_property
-    def _places(self) -> Array:
-        """Where each row stands among the N T steps."""
+    def _indices(self) -> Array:
+        """Each token's index in the flattened batch (N T,)."""
         N, T = self.shape
         return self._steps + (np.arange(N) * T).repeat(self.lengths)
 
-    def _closed_up(self) -> "Sequences":
-        """The same sequences, each at the start of its steps."""
+    def _left_aligned(self) -> "Sequences":
+        """The same sequences, with all their padding at the end."""
         return Sequences._unchecked(self.lengths, self.shape[1]) if self.padded else self
 
     def span(self, n: int) -> slice:
@@ -109,8 +109,8 @@ class Sequences:
         if not self.padded:
             return steps
         if steps.ndim == 2 and steps.dtype.kind == "f":
-            return backend_for(steps).embedding_forward(steps, on_device_of(steps, self._places))
-        return steps[on_device_of(steps, self._places)]
+            return backend_for(steps).embedding_forward(steps, on_device_of(steps, self._indices))
+        return steps[on_device_of(steps, self._indices)]
 
     def unpack(self, rows: ArrayLike) -> Array:
         """(R, D) -> (N, T, D), with zeros for padding. It may be a view."""
@@ -120,7 +120,7 @@ class Sequences:
             return rows.reshape(shape)
         backend = backend_for(rows)
         xs = backend.empty(shape, rows)
-        backend.embedding_backward(on_device_of(rows, self._places), rows, as_rows(xs))
+        backend.embedding_backward(on_device_of(rows, self._indices), rows, as_rows(xs))
         return xs
 
     def __repr__(self) -> str:
@@ -128,7 +128,7 @@ class Sequences:
 
 
 class Memory:
-    """An encoder's output as rows (S, D), and their `seq`. The layers that attend to it add up its gradient here."""
+    """An encoder's packed output (S, D) and its `seq`. The layers that attend to it add up its gradient here."""
 
     def __init__(self, rows: ArrayLike, seq: Sequences, needs_gradient: bool = True) -> None:
         self.seq = checked_seq(seq)
@@ -146,12 +146,11 @@ class Memory:
         self._take_over_gradient(copied(checks.floats("drows", drows, self.rows.shape, self.rows)))
 
     def _take_over_gradient(self, drows: Array) -> None:
-        """For an array that nobody else holds."""
-        drows = checks.floats("drows", drows, self.rows.shape, self.rows)
+        """`add_gradient` without the copy, for an array that nobody else holds."""
         if self._gradient is None:
             self._gradient = drows
         else:
-            backend_for(drows).add_scaled(self._gradient, drows, 1.0)
+            backend_for(drows).add_scaled(self._gradient, drows.astype(self._gradient.dtype, copy=False), 1.0)
 
     def clear_gradient(self) -> None:
         self._gradient = None
@@ -166,7 +165,7 @@ class Memory:
         return gradient
 
 
-def checked_seq(seq: Any) -> Sequences:
+def checked_seq(seq: object) -> Sequences:
     if not isinstance(seq, Sequences):
         raise TypeError(f"seq must be a Sequences, not {type(seq).__name__}")
     return seq
@@ -179,13 +178,68 @@ def steps_or_rows(name: str, xs: ArrayLike, seq: Sequences | None, width: int | 
     xs = checks.floats(name, xs, like=like)
     if xs.ndim == 2:
         raise ValueError(
-            f"{name} has shape {xs.shape}, but (N, T, {width}) is needed; if these are packed rows, pass their seq"
+            f"{name} has shape {xs.shape}, but (N, T, {width}) is needed; if these are packed tokens, pass their seq"
         )
     checks.shape(name, xs, ("N", "T", width))
     return xs
 
 
-def only_one_layout(seq: Sequences | None, **others: Any) -> None:
+def only_one_layout(seq: Sequences | None, **others: object) -> None:
     for name, value in others.items():
         if seq is not None and value is not None:
             raise ValueError(f"{name} cannot be given with seq, which already says where the sequences are")
+
+
+class Packing(NamedTuple):
+    """How a block or a stack got its input. If that was a padded batch, its results are unpacked again."""
+
+    seq: Sequences | None
+    was_batch: bool = False
+
+    def unpack(self, x: Array) -> Array:
+        return self.seq.unpack(x) if self.seq is not None and self.was_batch else x
+
+    def pack_gradient(self, dout: ArrayLike) -> ArrayLike:
+        if self.seq is None or not self.was_batch:
+            return dout
+        if self.seq.memory is not None:
+            self.seq.memory.clear_gradient()  # a backward that failed may have left one
+        return self.seq.pack(checks.floats("dout", dout, (*self.seq.shape, "D")))
+
+    def unpack_gradient(self, dx: Array | None) -> Array | tuple[Array | None, Array] | None:
+        """-> dxs, and with a memory that came as an array also dmemory"""
+        dxs = None if dx is None else self.unpack(dx)
+        if self.seq is None or not self.was_batch or self.seq.memory is None:
+            return dxs
+        return dxs, self.seq.memory.seq.unpack(self.seq.memory.take_gradient())
+
+
+def pack_batch(xs: ArrayLike, lengths: ArrayLike | None, seq: Sequences | None) -> tuple[Array, Packing]:
+    """A padded batch (N, T, D) with its lengths, or tokens (R, D) that are packed already -> (R, D)"""
+    if seq is not None:
+        only_one_layout(seq, lengths=lengths)
+        return steps_or_rows("xs", xs, seq, "D", None), Packing(seq)
+    xs = checks.floats("xs", xs)
+    if xs.ndim == 2 and lengths is None:
+        return xs, Packing(None)
+    seq = Sequences.of(steps_or_rows("xs", xs, None, "D", None), lengths)
+    return seq.pack(xs), Packing(seq, was_batch=True)
+
+
+def pack_batch_and_memory(
+    xs: ArrayLike,
+    memory: ArrayLike | None,
+    lengths: ArrayLike | None,
+    memory_lengths: ArrayLike | None,
+    seq: Sequences | None,
+) -> tuple[Array, Packing]:
+    """`pack_batch` for a decoder. The memory (N, S, D) is packed too, and becomes `seq.memory`."""
+    if seq is not None:
+        only_one_layout(seq, memory=memory, memory_lengths=memory_lengths)
+        return pack_batch(xs, lengths, seq)
+    xs = steps_or_rows("xs", xs, None, "D", None)
+    states = checks.floats("memory", memory, (len(xs), "S", xs.shape[2]), xs)
+    keys = Sequences._of_batch(states, memory_lengths, "memory_lengths")
+    seq = Sequences.of(xs, lengths)
+    seq.memory = Memory(keys.pack(states), keys)
+    return seq.pack(xs), Packing(seq, was_batch=True)

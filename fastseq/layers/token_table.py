@@ -1,156 +1,129 @@
-"""One matrix as a model's embedding and its output layer, with one gradient for all its uses."""
+"""One embedding matrix as both a model's input and its output layer, with one gradient for all its uses."""
 
 from typing import Any, NamedTuple
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from fastseq import checks
 from fastseq.backends import backend_for
-from fastseq.backends.contract import Array, Saved
+from fastseq.backends.contract import Array
 from fastseq.backends.devices import array_module, on_device_of
-from fastseq.backends.quantized import Quantized
-from fastseq.layers.affine import ProductLayer
-from fastseq.layers.base import Layer, as_rows, as_weight, list_entry
-from fastseq.layers.embedding import Bags
-from fastseq.layers.over_time import for_rows
-from fastseq.layers.protocol import clock
-from fastseq.layers.protocol.calling import fusable, is_stock, run
-from fastseq.layers.protocol.modes import saves_for_backward
+from fastseq.layers.affine import Linear
+from fastseq.layers.base import Layer
+from fastseq.layers.declarations import fuses
+from fastseq.layers.helpers import as_rows, list_entry
+from fastseq.layers.reuse import Reuse
 from fastseq.layers.sequences import Sequences
+from fastseq.layers.tree import AnyLayer
+from fastseq.layers.weight_lists import tick, weights_of
 from fastseq.optim.frozen import is_frozen
 from fastseq.optim.sparse import opened
 
 
 class Lookup(NamedTuple):
-    bags: Bags
+    ids: Array  # (R, 1)
+    scales: Array  # (R, 1)
     shape: tuple[int, ...]  # of the result
 
 
 class TokenTable(Layer):
-    """An embedding W (V, D) whose rows are multiplied by `scale`. b (V,) is the bias of a `TiedOutput` over it."""
+    """An embedding matrix W (V, D), whose rows are multiplied by `scale`. b (V,) is the bias of a `TiedOutput`."""
 
     uses_cache = True
-    _takes_ids = True
-    _output_wrote_at = 0  # when a TiedOutput last wrote the gradient, which a lookup of the same pass then adds to
+    takes_ids = True
+    fuses = frozenset({"accumulate"})
+    _reads_compressed = True
+    _output_wrote_at = 0  # when a `TiedOutput` last wrote the gradient, which a lookup in the same pass then adds to
     W = list_entry("params", 0)
 
     def __init__(self, W: Array, b: Array | None = None, scale: float = 1.0) -> None:
-        checks.weight("W", W)
+        checks.weight("W", W, ("V", "D"))
+        if b is not None:
+            checks.weight("b", b, (len(W),), W)
         super().__init__(W=W, b=b)
         self.scale = checks.number("scale", scale)
 
-    def _check_weights(self) -> list[Array]:
-        W = as_weight("W", self._own_params[0], ("V", "D"))
-        return [W, *(as_weight("b", b, (len(W),), W) for b in self._own_params[1:2])]
-
-    def _look_up(self, ids: ArrayLike, user: Layer) -> Array:
+    def forward(self, ids: ArrayLike, *, seq: Sequences | None = None) -> Array:
+        """ids of any shape, from 0 to V - 1 -> (..., D): scale * W[ids]"""
         W = self._weights()[0]
         ids = checks.host_ids("ids", ids, len(W))
         scales = array_module(W).full((ids.size, 1), checks.number("scale", self.scale), W.dtype)
-        bags = Bags(backend_for(W), W, on_device_of(W, ids.reshape(-1, 1)), scales)
-        shape = *ids.shape, W.shape[1]
-        user._keep(Lookup(bags, shape))
-        if type(W) is Quantized:
-            return W[ids] * np.float32(self.scale)
-        return bags.backend.bag_sums(W, bags.ids, scales).reshape(shape)
+        last = Lookup(on_device_of(W, ids.reshape(-1, 1)), scales, (*ids.shape, W.shape[1]))
+        self.save_for_backward(last)
+        return backend_for(scales).bag_sums(W, last.ids, scales).reshape(last.shape)
 
-    def _scatter(self, last: Lookup, dout: ArrayLike, accumulate: bool) -> None:
-        bags = last.bags
-        dout = checks.floats("dout", dout, last.shape, bags.W)
-        dW, db = self._gradients(self._weights(), 2)
-        if dW is not None and bags.weights is not None:
-            bags.backend.bag_scatter(bags.ids, bags.weights, as_rows(dout), dW, accumulate)
+    def backward(self, dout: ArrayLike, *, accumulate: bool = False) -> None:
+        """With `accumulate`, it adds to the gradient that is there."""
+        last: Lookup = self.saved_for_backward()
+        dout = checks.floats("dout", dout, last.shape, last.scales)
+        accumulate = accumulate or self._output_wrote_at > self.ran_at
+        dW, db = self._gradients(2)
+        if dW is not None:
+            backend_for(dout).bag_scatter(last.ids, last.scales, as_rows(dout), dW, accumulate)
         if db is not None and not accumulate:
             db.fill(0)
 
-    @fusable
-    def forward(self, ids: ArrayLike, *, seq: Sequences | None = None) -> Array:
-        """ids of any shape, from 0 to V - 1 -> (..., D): scale * W[ids]"""
-        return self._look_up(ids, self)
-
-    @fusable
-    def backward(self, dout: ArrayLike) -> None:
-        self._scatter(self._recall(), dout, accumulate=self._output_wrote_at > self.ran_at)
+    def __getstate__(self) -> dict[str, object]:
+        return super().__getstate__() | {"_output_wrote_at": 0}  # another process has another clock
 
 
-class TiedOutput(ProductLayer):
-    """x W^T + b, with a table's W (V, D), and its b if it is a `TokenTable`. Backward overwrites the table's grads."""
+class TiedOutput(Linear):
+    """x W^T + b, with an embedding's W (V, D), and its b if it is a `TokenTable`. Backward overwrites their grads."""
 
-    def __init__(self, table: Any) -> None:
-        super().__init__()
+    shares_children = True
+    _gathers_weights = True
+
+    def __init__(self, table: AnyLayer) -> None:
         checks.layer("table", table)
-        self.table = table
-
-    def _shared(self) -> list[Array]:
-        if isinstance(self.table, TokenTable):
-            return self.table._weights()
-        if not getattr(self.table, "params", None):
-            raise TypeError(f"table must have a matrix to share, but this {type(self.table).__name__} has no params")
-        return [as_weight("the table's first weight", self.table.params[0], ("V", "D"))]
+        self.table: Any = table
 
     def _weights(self) -> list[Array]:
-        W, *bias = self._shared()
-        return [W.T, *bias]
+        if isinstance(self.table, TokenTable):
+            W, *bias = self.table._weights()
+            return [W.T, *bias]
+        if not getattr(self.table, "params", None):
+            raise TypeError(f"table must have a matrix to share, but this {type(self.table).__name__} has no params")
+        return [checks.floats("the first weight of table", self.table.params[0], ("V", "D")).T]
 
-    def _gradients(self, own_weights: list[Array], count: int = 0) -> list[Any]:
-        grads = [None if is_frozen(grad) else opened(grad) for grad in self.table.grads]
-        for i, weight in enumerate(own_weights):
-            if grads[i] is not None:
-                checks.target(f"grads[{i}]", grads[i], weight.shape[::-1], weight)
-        for unused in grads[len(own_weights) :]:
+    def _gradients(self, count: int) -> list[Any]:
+        weights = weights_of(self.table)
+        grads = [None if is_frozen(weight.grad) else opened(weight.grad) for weight in weights]
+        used = 2 if isinstance(self.table, TokenTable) else 1
+        for unused in grads[used:]:
             if unused is not None:
                 unused.fill(0)  # for the lookups to add to
+        for weight in weights:
+            if isinstance(weight.owner, Layer):
+                weight.owner._backward_at = tick()
         if isinstance(self.table, TokenTable):
-            self.table._output_wrote_at = clock.tick()
-        dW = None if grads[0] is None else grads[0].T
-        return [dW, grads[1] if len(own_weights) > 1 else None]
+            self.table._output_wrote_at = tick()
+        dW, db, *_ = *grads[:used], None
+        return [None if dW is None else dW.T, db]
 
 
-class Call(NamedTuple):
-    ids: Array
-    seq: Sequences | None
-    random_state: Saved
-
-
-class TiedLookup(Layer):
-    """One more use of a table as an embedding. Its backward adds to the table's grads, so a `TiedOutput`'s comes first.
-
-    Each use has one of these. A table that is no stock `TokenTable` remembers only one forward, so that is run again.
-    """
+class TiedLookup(Reuse):
+    """One use of a tied embedding as an input. Its backward adds to the grads, so a `TiedOutput`'s must come first."""
 
     uses_cache = True
-    _takes_ids = True
+    takes_ids = True
 
-    def __init__(self, table: Any) -> None:
-        super().__init__()
+    def __init__(self, table: AnyLayer) -> None:
         checks.layer("table", table)
-        self.table = table
+        self.table: Any = table
 
-    def forward(self, ids: ArrayLike, train_flg: bool = True, *, seq: Sequences | None = None) -> Array:
-        """ids -> what the table gives for them"""
-        if is_stock(self.table, TokenTable):
-            return self.table._look_up(ids, self)
-        self._saved_call = self.table if seq is None else for_rows(self.table, train_flg)
-        self._train_flg = train_flg
-        call = Call(checks.integers("ids", ids).copy(), seq, np.random.get_state() if saves_for_backward() else None)
-        out = run(self._saved_call, call.ids, seq, train_flg)
-        self._keep(call)
-        return out
+    @property
+    def layer(self) -> Any:
+        return self.table
 
-    def backward(self, dout: ArrayLike) -> None:
-        last = self._recall()
-        if isinstance(last, Lookup):
-            self.table._scatter(last, dout, accumulate=True)
-            return
-        earlier = [None if is_frozen(grad) else grad.copy() for grad in self.table.grads]
-        now = np.random.get_state()
-        np.random.set_state(last.random_state)  # so that any dropout falls as it did
-        try:
-            run(self._saved_call, last.ids, last.seq, self._train_flg)
-        finally:
-            np.random.set_state(now)
-        self._saved_call.backward(dout)
-        for grad, before in zip(self.table.grads, earlier, strict=True):
-            if before is not None:
-                grad += before
+    def forward(  # type: ignore[override]
+        self, ids: ArrayLike, train_flg: bool = True, *, seq: Sequences | None = None
+    ) -> Array:
+        """ids -> what the embedding gives for them"""
+        return super().forward(ids, train_flg=train_flg, seq=seq)
+
+    def _must_add(self, layer: object) -> bool:
+        return True
+
+    def backward(self, dout: ArrayLike) -> None:  # type: ignore[override]
+        options = {"accumulate": True} if fuses(self.table, "accumulate") else {}
+        self._backward_by(self.table.backward, [dout], **options)

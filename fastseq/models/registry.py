@@ -1,10 +1,10 @@
 """Which family loads each `model_type` of a checkpoint."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 from fastseq import Checkpoint, PretrainedModel
-from fastseq.models.bases.hints import StrPath
-from fastseq.models.bert import Bert
+from fastseq.files import StrPath
+from fastseq.models.bert.model import Bert
 from fastseq.models.detr.model import DETR
 from fastseq.models.gpt import GPT
 from fastseq.models.llama import Llama
@@ -13,21 +13,36 @@ from fastseq.models.vit import ViT
 from fastseq.models.whisper import Whisper
 from fastseq.models.xlnet import XLNet
 
-FAMILIES: dict[str, type[PretrainedModel]] = {
-    "gpt2": GPT,
-    "llama": Llama,
-    "qwen2": Llama,
-    "qwen3": Llama,
-    "bert": Bert,
-    "roberta": Bert,
-    "xlm-roberta": Bert,
-    "distilbert": Bert,
-    "xlnet": XLNet,
-    "t5": T5,
-    "vit": ViT,
-    "whisper": Whisper,
-    "detr": DETR,
-}
+ENTRY_POINTS = "fastseq.families"  # the group in which an installed package names a family for a model_type
+FAMILIES: dict[str, type[PretrainedModel]] = {}
+Family = TypeVar("Family", bound=type[PretrainedModel])
+
+
+def register_family(family: Family) -> Family:
+    """A class decorator. `from_pretrained` and the tasks then open the `model_types` of its config with this class."""
+    is_family = isinstance(family, type) and issubclass(family, PretrainedModel) and hasattr(family, "config_class")
+    if not is_family or isinstance(family.config_class.model_types, str) or not family.config_class.model_types:
+        raise TypeError("a family must be a PretrainedModel whose config_class has a list of model_types")
+    FAMILIES.update(dict.fromkeys(family.config_class.model_types, family))
+    return family
+
+
+for built_in in GPT, Llama, Bert, XLNet, T5, ViT, Whisper, DETR:
+    register_family(built_in)
+
+
+def family_named(model_type: object) -> type[PretrainedModel] | None:
+    if str(model_type) not in FAMILIES:
+        from importlib.metadata import entry_points  # it is slow to import
+
+        for entry in entry_points(group=ENTRY_POINTS, name=str(model_type)):
+            register_family(entry.load())
+    return FAMILIES.get(str(model_type))
+
+
+def family_of(checkpoint: Checkpoint) -> type[PretrainedModel]:
+    """An unknown `model_type` is refused, with a list of the known ones."""
+    return family_named(checkpoint.config.get("model_type")) or FAMILIES[checkpoint.model_type(list(FAMILIES))]
 
 
 def from_pretrained(
@@ -44,4 +59,4 @@ def from_pretrained(
     `weights` may be "int8" or "int4", as for `quantize`.
     """
     checkpoint = Checkpoint(name_or_folder, revision=revision, weights=weights)
-    return FAMILIES[checkpoint.model_type(list(FAMILIES))].from_pretrained(checkpoint, head, n_classes)
+    return family_of(checkpoint).from_pretrained(checkpoint, head, n_classes)

@@ -1,161 +1,82 @@
 """The text-to-text encoder-decoder (Raffel et al., 2020), and its later versions such as Flan-T5."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-import fastseq
-from fastseq import Affine, BucketBias, Checkpoint, Fresh, PretrainedModel, Reuse, checks
+import fastseq as fs
+from fastseq import checks
+from fastseq.backends.contract import Activation, Array
+from fastseq.layers.tree import AnyLayer
+from fastseq.models.bases.config import ModelConfig, Ratio, Size, block_weights, setting
 from fastseq.models.bases.encoder_decoder import EncoderDecoderModel
-from fastseq.models.bases.hints import Activation, Array
-from fastseq.models.bases.language_model import refuse_heads
-from fastseq.models.bases.model import block_weights, check_sizes, dropout_layer, stack_options
+from fastseq.models.bases.views import joined_views, layer_views
 
-CLASS_NAME = "T5ForConditionalGeneration"
-SUPPORTED: dict[str, list[Any]] = {
-    "architectures": [[CLASS_NAME], ["T5WithLMHeadModel"], ["T5Model"]],
-    "is_encoder_decoder": [True],
-}
-CONFIG_KEYS = {
-    "vocab_size": "vocab_size",
-    "d_model": "d_model",
-    "num_heads": "n_heads",
-    "d_kv": "head_width",
-    "num_layers": "n_layers",
-    "num_decoder_layers": "n_decoder_layers",
-    "d_ff": "d_ff",
-    "relative_attention_num_buckets": "n_buckets",
-    "relative_attention_max_distance": "max_distance",
-    "dropout_rate": "dropout",
-    "dense_act_fn": "activation",
-    "is_gated_act": "gated",
-    "layer_norm_epsilon": "eps",
-    "decoder_start_token_id": "start_id",
-    "scale_decoder_outputs": "scaled",
-}
-DEFAULTS: dict[str, Any] = {"vocab_size": 32128, "d_model": 512, "n_heads": 8, "head_width": 64, "n_layers": 6}
-DEFAULTS |= {"d_ff": 2048}
 # Each name of a feed-forward layer ends in one of these. It begins with "gated-" if it has a gate.
 ACTIVATIONS: dict[str, Activation] = {"relu": "relu", "gelu": "gelu", "gelu_new": "gelu_tanh", "silu": "swish"}
 UNNEEDED = r"(en|de)coder\.embed_tokens\.weight|decoder\.block\.0\.layer\.1\.EncDecAttention\.relative_attention_bias.*"
 
 
-class T5(EncoderDecoderModel, PretrainedModel):
-    """Pre-norm blocks with RMS norms and no biases. A stack's blocks know positions by one shared `BucketBias`.
+@dataclass(kw_only=True)
+class T5Config(ModelConfig):
+    """The defaults are t5-small's."""
 
-    The defaults are t5-small's. A target begins with `start_id`. With `scaled`, the decoder's last states are divided
-    by sqrt(d_model). `pad_id` is taken out of a sentence wherever it stands, unless a `mask` (N, S) says what is real.
-    """
+    vocab_size: Size
+    d_model: Size = 512
+    n_heads: Size = 8
+    head_width: Size = 64
+    n_layers: Size = 6
+    n_decoder_layers: Size | None = None  # by default n_layers
+    d_ff: Size = 2048
+    n_buckets: Size = 32
+    max_distance: Size = 128
+    dropout: Ratio = 0.1
+    activation: Activation = "relu"
+    gated: bool = False
+    eps: float = 1e-6
+    tied: bool = True
+    scaled: bool = True  # whether the decoder's last hidden states are divided by sqrt(d_model)
+    start_id: int = 0  # which begins each target
+    pad_id: int = 0
 
-    def __init__(
-        self,
-        vocab_size: int,
-        *,
-        d_model: int = 512,
-        n_heads: int = 8,
-        head_width: int = 64,
-        n_layers: int = 6,
-        n_decoder_layers: int | None = None,
-        d_ff: int = 2048,
-        n_buckets: int = 32,
-        max_distance: int = 128,
-        dropout: float = 0.1,
-        activation: Activation = "relu",
-        gated: bool = False,
-        eps: float = 1e-6,
-        tied: bool = True,
-        scaled: bool = True,
-        start_id: int = 0,
-        pad_id: int = 0,
-        init_std: float = 1.0,
-        dtype: DTypeLike = np.float32,
-    ) -> None:
-        """`init_std` is the table's. A matrix's is that over the root of its inputs."""
-        n_decoder_layers = n_layers if n_decoder_layers is None else n_decoder_layers
-        check_sizes(vocab_size=vocab_size, d_model=d_model, n_layers=n_layers, n_decoder_layers=n_decoder_layers)
-        check_sizes(n_heads=n_heads, head_width=head_width, d_ff=d_ff, n_buckets=n_buckets)
-        self.start_id = checks.whole_number("start_id", start_id, 0, vocab_size - 1)
-        self.pad_id = checks.whole_number("pad_id", pad_id)
-        std = checks.number("init_std", init_std, 0)
-        fresh = Fresh(d_model, std * d_model**-0.5, eps=eps, bias=False, dtype=dtype)
+    model_types = ("t5",)
+    class_name = "T5ForConditionalGeneration"
+    keys = {
+        "vocab_size": "vocab_size",
+        "d_model": "d_model",
+        "num_heads": "n_heads",
+        "d_kv": "head_width",
+        "num_layers": "n_layers",
+        "num_decoder_layers": "n_decoder_layers",
+        "d_ff": "d_ff",
+        "relative_attention_num_buckets": "n_buckets",
+        "relative_attention_max_distance": "max_distance",
+        "dropout_rate": "dropout",
+        "dense_act_fn": "activation",
+        "is_gated_act": "gated",
+        "layer_norm_epsilon": "eps",
+        "decoder_start_token_id": "start_id",
+        "scale_decoder_outputs": "scaled",
+    }
+    aliases = {"pad_token_id": "pad_id"}
+    defaults = {"vocab_size": 32128}
+    supported = {
+        "architectures": [[class_name], ["T5WithLMHeadModel"], ["T5Model"]],
+        "is_encoder_decoder": [True],
+    }
 
-        def attention(causal: bool, bias: BucketBias | None) -> Any:
-            layer = fresh.attention(
-                n_heads, causal, dropout, head_width=head_width, scale=1, score_bias=bias and Reuse(bias)
-            )
-            if std:
-                layer.qkv.params[0][:, : n_heads * head_width] *= head_width**-0.5  # in place of the scores' scale
-            return layer
-
-        def feed_forward() -> Any:
-            layer = (fresh.gated_feed_forward if checks.flag("gated", gated) else fresh.feed_forward)(d_ff, activation)
-            if std:
-                layer.down.params[0] *= (d_model / d_ff) ** 0.5
-            return layer
-
-        def encoder_block() -> Any:
-            norms = [fresh.rms_norm() for _ in range(2)]
-            return fastseq.EncoderBlock(attention(False, self.encoder_bias), feed_forward(), norms, dropout, True)
-
-        def decoder_block() -> Any:
-            layers = attention(True, self.decoder_bias), attention(False, None), feed_forward()
-            return fastseq.DecoderBlock(*layers, [fresh.rms_norm() for _ in range(3)], dropout, True)
-
-        self.source_table = None
-        self.table = Fresh(d_model, std, dtype=dtype).table(vocab_size)
-        self.source_dropout = dropout_layer("dropout", dropout)
-        self.encoder_bias = BucketBias(fresh.matrix(n_buckets, n_heads), max_distance)
-        self.encoder = fastseq.EncoderStack([encoder_block() for _ in range(n_layers)], fresh.rms_norm())
-        self.memory_dropout = dropout_layer("dropout", dropout)
-        self.target_dropout = dropout_layer("dropout", dropout)
-        self.decoder_bias = BucketBias(fresh.matrix(n_buckets, n_heads), max_distance, two_way=False)
-        self.decoder = fastseq.DecoderStack([decoder_block() for _ in range(n_decoder_layers)], fresh.rms_norm())
-        self.output_dropout = dropout_layer("dropout", dropout)
-        self.output_scale = fastseq.Scale(d_model**-0.5) if checks.flag("scaled", scaled) else None
-        self.output_layer = None if checks.flag("tied", tied) else Affine(fresh.matrix(vocab_size, d_model).T, None)
-        self.loss_layer = fastseq.TimeSoftmaxWithLoss()
-
-    def _encoder_layers(self) -> list[Any]:
-        return [self.source_dropout, self.encoder, self.memory_dropout]
-
-    def _decoder_layers(self) -> list[Any]:
-        return [self.target_dropout, self.decoder, self.output_dropout, self.output_scale]
-
-    def forward(  # type: ignore[override]
-        self, xs: ArrayLike, ts: ArrayLike, mask: ArrayLike | None = None, train_flg: bool = True
-    ) -> np.float64:
-        """xs (N, S) and ts (N, T) -> the mean loss of the targets, but for the start id that begins each."""
-        return self._loss(self._sources(xs, mask=mask), ts, train_flg)
-
-    def predict(self, xs: ArrayLike, ts: ArrayLike, mask: ArrayLike | None = None) -> Array:
-        """The scores (N, T, V) of the token that follows each of ts, without dropout. Padding gets zeros."""
-        return self._scores(self._sources(xs, mask=mask), ts)
-
-    def architecture(self) -> dict[str, Any]:
-        block = self.encoder.blocks[0]
-        options = stack_options(self.encoder)
-        del options["attention_dropout"]
-        return options | {
-            "vocab_size": self.vocab_size,
-            "head_width": block.attention.head_width,
-            "n_decoder_layers": len(self.decoder.blocks),
-            "n_buckets": len(self.encoder_bias.W),
-            "max_distance": self.encoder_bias.max_distance,
-            "gated": isinstance(block.feed_forward, fastseq.GatedFeedForward),
-            "eps": block.norms[0].eps,
-            "tied": self.output_layer is None,
-            "scaled": self.output_scale is not None,
-            "start_id": self.start_id,
-            "pad_id": self.pad_id,
-        }
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.n_decoder_layers = self.n_decoder_layers or self.n_layers
+        self.start_id = checks.whole_number("start_id", self.start_id, 0, self.vocab_size - 1)
+        self.pad_id = checks.whole_number("pad_id", self.pad_id)
 
     @classmethod
-    def from_checkpoint(cls, checkpoint: Checkpoint, head: Any, n_classes: int | None) -> Self:
-        checkpoint.model_type(["t5"])
-        refuse_heads(checkpoint, head, n_classes)
-        checkpoint.expect(SUPPORTED)
+    def settings_in(cls, checkpoint: fs.Checkpoint) -> dict[str, Any]:
+        settings = super().settings_in(checkpoint)
         config = checkpoint.config
         kind = str(config.get("feed_forward_proj") or "relu")
         activation = "gelu_tanh" if kind == "gated-gelu" else ACTIVATIONS.get(kind.removeprefix("gated-"))
@@ -164,61 +85,137 @@ class T5(EncoderDecoderModel, PretrainedModel):
         # Older configs have one key for both tying and scaling. Newer ones call an unscaled output tied, even if not.
         is_plain = config.get("tie_word_embeddings") is not False
         implied = {"activation": activation, "gated": kind.startswith("gated-"), "scaled": is_plain}
-        options = checkpoint.options(CONFIG_KEYS | {"pad_token_id": "pad_id"}, **DEFAULTS | implied)
+        settings |= checkpoint.options(cls.keys, **implied)
         if config.get("pad_token_id", 0) is None:
-            options["pad_id"] = -1
-        options["tied"] = "lm_head.weight" not in checkpoint or (is_plain and options["scaled"])
-        layers = options["n_layers"] + options.get("n_decoder_layers", options["n_layers"])
-        tables = options["vocab_size"] * options["d_model"] * (1 if options["tied"] else 2)
-        checkpoint.check_size(tables + block_weights(options | {"n_layers": layers}, products=3))
-        model = cls(**options, init_std=0)
-        seconds = ["encoder.embed_tokens.weight", *["lm_head.weight"] * options["tied"]]
-        ties = dict.fromkeys(seconds, "shared.weight")
-        checkpoint.fill(model.checkpoint_views(model.named_params()), ties=ties, unneeded=UNNEEDED)
-        model.generation = checkpoint.generation(model.vocab_size)
-        return model
+            settings["pad_id"] = -1
+        return settings | {"tied": "lm_head.weight" not in checkpoint or (is_plain and settings["scaled"])}
 
-    def checkpoint_config(self) -> dict[str, Any]:
-        options = self.architecture()
-        config = Checkpoint.config_for(CONFIG_KEYS, options)
+    def to_json(self) -> dict[str, Any]:
+        config = super().to_json()
         return config | {
-            "model_type": "t5",
-            "architectures": [CLASS_NAME],
             "is_encoder_decoder": True,
-            "feed_forward_proj": "gated-" * options["gated"] + config["dense_act_fn"],
-            "tie_word_embeddings": options["tied"],
+            "feed_forward_proj": "gated-" * self.gated + config["dense_act_fn"],
+            "tie_word_embeddings": self.tied,
             "pad_token_id": self.pad_id if self.pad_id >= 0 else None,
         }
 
+    def weight_count(self) -> int:
+        return self.vocab_size * self.d_model * (1 if self.tied else 2) + block_weights(self.settings(), matrices=3)
+
+
+class T5(EncoderDecoderModel, fs.PretrainedModel):
+    """Pre-norm blocks with RMSNorm and no biases. A stack's blocks know positions by one shared `BucketBias`.
+
+    The settings are those of `T5Config`. `pad_id` is taken out of a sentence wherever it stands, unless a `mask` (N, S)
+    says which tokens are real.
+    """
+
+    config_class = T5Config
+    unneeded_tensors = UNNEEDED
+    uses_cache = True
+    _encoder_only = "source_dropout", "encoder_bias", "encoder", "memory_dropout"
+    _decoder_only = "target_dropout", "decoder_bias", "decoder", "output_dropout", "output_scale"
+    start_id = setting("start_id")
+    pad_id = setting("pad_id")
+
+    def __init__(
+        self, vocab_size: int, *, init_std: float = 1.0, dtype: DTypeLike = np.float32, **settings: Any
+    ) -> None:
+        """`init_std` is the embedding's. A matrix's is that divided by the square root of its inputs."""
+        self.config = config = T5Config(vocab_size=vocab_size, **settings)
+        D = config.d_model
+        std = checks.number("init_std", init_std, 0)
+        fresh = fs.Fresh(D, std * D**-0.5, eps=config.eps, bias=False, dtype=dtype)
+
+        def attention(causal: bool, bias: fs.BucketBias | None) -> AnyLayer:
+            width = config.head_width
+            shared = bias and fs.Reuse(bias)
+            layer = fresh.attention(
+                config.n_heads, causal, config.dropout, head_width=width, scale=1, score_bias=shared
+            )
+            if std:
+                layer.qkv.params[0][:, : config.n_heads * width] *= width**-0.5  # in place of scaling the scores
+            return layer
+
+        def feed_forward() -> AnyLayer:
+            layer = (fresh.gated_feed_forward if config.gated else fresh.feed_forward)(config.d_ff, config.activation)
+            if std:
+                layer.down.params[0] *= (D / config.d_ff) ** 0.5
+            return layer
+
+        def encoder_block() -> fs.EncoderBlock:
+            norms = [fresh.rms_norm() for _ in range(2)]
+            return fs.EncoderBlock(attention(False, self.encoder_bias), feed_forward(), norms, config.dropout, True)
+
+        def decoder_block() -> fs.DecoderBlock:
+            layers = attention(True, self.decoder_bias), attention(False, None), feed_forward()
+            return fs.DecoderBlock(*layers, [fresh.rms_norm() for _ in range(3)], config.dropout, True)
+
+        self.table = fs.Fresh(D, std, dtype=dtype).table(vocab_size)
+        self.source_dropout = fs.TimeDropout(config.dropout)
+        self.encoder_bias = fs.BucketBias(fresh.matrix(config.n_buckets, config.n_heads), config.max_distance)
+        self.encoder = fs.EncoderStack([encoder_block() for _ in range(config.n_layers)], fresh.rms_norm())
+        self.memory_dropout = fs.TimeDropout(config.dropout)
+        self.target_dropout = fs.TimeDropout(config.dropout)
+        self.decoder_bias = fs.BucketBias(
+            fresh.matrix(config.n_buckets, config.n_heads), config.max_distance, two_way=False
+        )
+        self.decoder = fs.DecoderStack([decoder_block() for _ in range(config.n_decoder_layers or 0)], fresh.rms_norm())
+        self.output_dropout = fs.TimeDropout(config.dropout)
+        self.output_scale = fs.Scale(D**-0.5) if config.scaled else None
+        self.output_layer = None if config.tied else fs.Affine(fresh.matrix(vocab_size, D).T, None)
+        self.loss_layer = fs.TimeSoftmaxWithLoss()
+
+    def encoder_forward(self, x: Array, seq: fs.Sequences, needs_dx: bool) -> Array:
+        x = self.call(self.source_dropout, x, seq=seq)
+        x = self.call(self.encoder, x, seq=seq, needs_dx=needs_dx or fs.needs_backward(self.source_dropout))
+        return self.call(self.memory_dropout, x, seq=seq)
+
+    def encoder_backward(self, dmemory: Array) -> Array | None:
+        return fs.backward_through(dmemory, self.memory_dropout, self.encoder, self.source_dropout)
+
+    def decoder_forward(self, x: Array, seq: fs.Sequences, needs_dx: bool) -> Array:
+        x = self.call(self.target_dropout, x, seq=seq)
+        x = self.call(self.decoder, x, seq=seq, needs_dx=needs_dx or fs.needs_backward(self.target_dropout))
+        x = self.call(self.output_dropout, x, seq=seq)
+        return self.call(self.output_scale, x, seq=seq)
+
+    def decoder_backward(self, dhs: Array) -> Array | None:
+        return fs.backward_through(dhs, self.output_scale, self.output_dropout, self.decoder, self.target_dropout)
+
+    def forward(  # type: ignore[override]
+        self, xs: ArrayLike, ts: ArrayLike, mask: ArrayLike | None = None, train_flg: bool = True
+    ) -> np.float64:
+        """xs (N, S) and ts (N, T) -> the mean loss of the targets, leaving out the start id that begins each."""
+        return self._loss(self._sources(xs, mask=mask), ts, train_flg)
+
+    def predict(self, xs: ArrayLike, ts: ArrayLike, mask: ArrayLike | None = None) -> Array:
+        """The logits (N, T, V) of the token that follows each of ts, without dropout. Padding gets zeros."""
+        return self._logits(self._sources(xs, mask=mask), ts)
+
+    def tied_tensors(self) -> Mapping[str, str]:
+        return dict.fromkeys(["encoder.embed_tokens.weight", *["lm_head.weight"] * self.config.tied], "shared.weight")
+
     def checkpoint_views(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
-        """Its matrices are (outputs, inputs)."""
-        views = {"shared.weight": arrays["table.W"]}
-        if self.output_layer is not None:
-            views["lm_head.weight"] = arrays["output_layer.W"].T
-        for side, stack in ("encoder", self.encoder), ("decoder", self.decoder):
-            views[f"{side}.final_layer_norm.weight"] = arrays[f"{side}.final_norm.gamma"]
-            views[f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"] = arrays[f"{side}_bias.W"]
-            for i, block in enumerate(stack.blocks):
-                for j, products in enumerate(_product_names(block)):
+        views = layer_views(arrays, {"shared.weight": "table.W", "lm_head": "output_layer"})
+        for side, count in ("encoder", self.config.n_layers), ("decoder", self.config.n_decoder_layers):
+            bias = f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
+            views |= layer_views(arrays, {f"{side}.final_layer_norm": f"{side}.final_norm", bias: f"{side}_bias.W"})
+            for i in range(count):
+                for j, linear_layers in enumerate(_linear_names(side, self.config.gated)):
                     layer = f"{side}.block.{i}.layer.{j}"
-                    views[f"{layer}.layer_norm.weight"] = arrays[f"{side}.blocks.{i}.norms.{j}.gamma"]
-                    for ours, names in products.items():
-                        parts = np.split(arrays[f"{side}.blocks.{i}.{ours}.W"].T, len(names))
-                        views |= {f"{layer}.{name}.weight": part for name, part in zip(names, parts, strict=True)}
+                    views |= layer_views(arrays, {f"{layer}.layer_norm": f"{side}.blocks.{i}.norms.{j}"})
+                    for ours, names in linear_layers.items():
+                        views |= joined_views(arrays, f"{side}.blocks.{i}.{ours}", [f"{layer}.{x}" for x in names])
         return views
 
-    def __repr__(self) -> str:
-        return self._describe(self.encoder, self.decoder)
 
-
-def _product_names(block: Any) -> list[dict[str, list[str]]]:
-    """For each of its layers, our name of each product, and a checkpoint's for its parts, which lie side by side."""
-    attentions = {"attention": "SelfAttention", "cross_attention": "EncDecAttention"}
-    layers = [
+def _linear_names(side: str, gated: bool) -> list[dict[str, list[str]]]:
+    """For each branch of a block, our name for each linear layer, and a checkpoint's for the matrices in it."""
+    attentions = {"attention": "SelfAttention"} | ({"cross_attention": "EncDecAttention"} if side == "decoder" else {})
+    branches = [
         {f"{ours}.qkv": [f"{theirs}.{x}" for x in "qkv"], f"{ours}.out_proj": [f"{theirs}.o"]}
         for ours, theirs in attentions.items()
-        if hasattr(block, ours)
     ]
-    first = ["wi_0", "wi_1"] if isinstance(block.feed_forward, fastseq.GatedFeedForward) else ["wi"]
-    up = [f"DenseReluDense.{name}" for name in first]
-    return [*layers, {"feed_forward.up": up, "feed_forward.down": ["DenseReluDense.wo"]}]
+    up = [f"DenseReluDense.{name}" for name in (["wi_0", "wi_1"] if gated else ["wi"])]
+    return [*branches, {"feed_forward.up": up, "feed_forward.down": ["DenseReluDense.wo"]}]

@@ -2,71 +2,72 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fastseq import EncoderBlock, EncoderStack, Fresh, TimeSoftmaxWithLoss, checks
-from fastseq.models.bases.hints import Activation, Array
+import fastseq as fs
+from fastseq import checks
+from fastseq.backends.contract import Activation, Array
+from fastseq.layers.state import HasMemory
+from fastseq.models.bases.config import ModelConfig, Ratio, Size
 from fastseq.models.bases.language_model import LanguageModel
-from fastseq.models.bases.model import check_sizes, dropout_layer, stack_options
 
 
-class TransformerXL(LanguageModel):
+@dataclass(kw_only=True)
+class TransformerXLConfig(ModelConfig):
+    vocab_size: Size
+    d_model: Size = 256
+    n_heads: Size = 4
+    n_layers: Size = 4
+    d_ff: Size = 1024
+    mem_len: int = 64
+    dropout: Ratio = 0.1
+    attention_dropout: Ratio = 0.0
+    activation: Activation = "relu"
+    pre_norm: bool = True
+
+
+class TransformerXL(LanguageModel, HasMemory):
     """A language model that reads a text in segments. Each layer also attends to its last `mem_len` inputs.
 
     Like an LSTM's state, that memory is carried from one call to the next, and gets no gradient. In decoding, a token
-    attends to the `mem_len` before it. The output layer is the embedding, with a bias. `init_std=0` draws no weights.
+    attends to the `mem_len` before it. The output layer is the embedding, with a bias.
+    The settings are those of `TransformerXLConfig`.
     """
 
+    uses_cache = True
+
     def __init__(
-        self,
-        vocab_size: int,
-        *,
-        d_model: int = 256,
-        n_heads: int = 4,
-        n_layers: int = 4,
-        d_ff: int = 1024,
-        mem_len: int = 64,
-        dropout: float = 0.1,
-        attention_dropout: float = 0.0,
-        activation: Activation = "relu",
-        pre_norm: bool = True,
-        init_std: float = 0.02,
-        dtype: DTypeLike = np.float32,
+        self, vocab_size: int, *, init_std: float = 0.02, dtype: DTypeLike = np.float32, **settings: Any
     ) -> None:
-        check_sizes(vocab_size=vocab_size, d_model=d_model, n_layers=n_layers)
-        fresh = Fresh(d_model, checks.number("init_std", init_std, 0), dtype=dtype)
+        self.config = config = TransformerXLConfig(vocab_size=vocab_size, **settings)
+        fresh = fs.Fresh(config.d_model, checks.number("init_std", init_std, 0), dtype=dtype)
 
-        def block() -> EncoderBlock:
-            attention = fresh.relative_attention(n_heads, mem_len, attention_dropout)
-            feed_forward = fresh.feed_forward(d_ff, activation)
-            return EncoderBlock(attention, feed_forward, [fresh.norm(), fresh.norm()], dropout, pre_norm)
+        def block() -> fs.EncoderBlock:
+            attention = fresh.relative_attention(config.n_heads, config.mem_len, config.attention_dropout)
+            feed_forward = fresh.feed_forward(config.d_ff, config.activation)
+            return fs.EncoderBlock(
+                attention, feed_forward, [fresh.norm(), fresh.norm()], config.dropout, config.pre_norm
+            )
 
-        self.table = fresh.table(vocab_size, scale=math.sqrt(d_model), output_bias=True)
-        self.input_dropout = dropout_layer("dropout", dropout)
-        self.stack = EncoderStack([block() for _ in range(n_layers)], fresh.norm() if pre_norm else None)
-        self.output_dropout = dropout_layer("dropout", dropout)
-        self.loss_layer = TimeSoftmaxWithLoss()
+        self.table = fresh.table(vocab_size, scale=math.sqrt(config.d_model), output_bias=True)
+        self.input_dropout = fs.TimeDropout(config.dropout)
+        self.stack = fs.EncoderStack(
+            [block() for _ in range(config.n_layers)], fresh.norm() if config.pre_norm else None
+        )
+        self.output_dropout = fs.TimeDropout(config.dropout)
+        self.loss_layer = fs.TimeSoftmaxWithLoss()
 
-    def _body_layers(self) -> list[Any]:
-        return [self.input_dropout, self.stack, self.output_dropout]
+    def decoder_forward(self, x: Array, seq: fs.Sequences, needs_dx: bool) -> Array:
+        x = self.call(self.input_dropout, x, seq=seq)
+        x = self.call(self.stack, x, seq=seq, needs_dx=needs_dx or fs.needs_backward(self.input_dropout))
+        return self.call(self.output_dropout, x, seq=seq)
 
-    def architecture(self) -> dict[str, Any]:
-        """The constructor's arguments that make a model like this one."""
-        own = {"vocab_size": self.vocab_size, "mem_len": self.mem_len, "pre_norm": self.stack.pre_norm}
-        return own | stack_options(self.stack)
-
-    @property
-    def mem_len(self) -> int:
-        """It may be set at any time, as for a longer memory in evaluation."""
-        return max((layer.mem_len for layer in self._layers_with("mem_len")), default=0)
-
-    @mem_len.setter
-    def mem_len(self, steps: int) -> None:
-        for layer in self._layers_with("mem_len"):
-            layer.mem_len = checks.whole_number("mem_len", steps, 0)
+    def decoder_backward(self, dhs: Array) -> Array | None:
+        return fs.backward_through(dhs, self.output_dropout, self.stack, self.input_dropout)
 
     def get_state(self) -> list[Array | None]:
         """Each layer's memory, (N, at most mem_len, D)."""
@@ -74,6 +75,3 @@ class TransformerXL(LanguageModel):
 
     def set_state(self, memories: Sequence[Any]) -> None:
         super().set_state([memory if isinstance(memory, list | tuple) else [memory] for memory in memories])
-
-    def __repr__(self) -> str:
-        return self._describe(self.stack)

@@ -1,1 +1,1 @@
-"""Optimizers, and what happens to gradients before them."""
+"""Optimizers, learning rate schedules, and the processing of gradients before an update."""

@@ -1,4 +1,4 @@
-"""`Optimizer`: what every rule of updating shares. It checks, skips what is frozen, and keeps the running state."""
+"""The `Optimizer` base class, which validates its inputs, skips frozen weights and keeps the optimizer state."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -8,7 +8,7 @@ from fastseq.backends import backend_for, shared_backend
 from fastseq.backends.contract import Array, Rows, Rule, States
 from fastseq.backends.devices import array_module, on_device_of, report_bad_ids
 from fastseq.optim.frozen import is_frozen
-from fastseq.optim.gradients import Selection, are_ready, check_lengths
+from fastseq.optim.gradients import Selection, are_ready, check_lengths, refresh
 from fastseq.optim.sparse import rows_of
 from fastseq.optim.ties import find_ties
 
@@ -23,36 +23,37 @@ _LIMITS: dict[str, dict[str, Any]] = {
 }
 
 
-class Chosen(NamedTuple):
+class Trainable(NamedTuple):
     """The weights that are not frozen."""
 
     params: Sequence[Array]
     grads: Sequence[Array]
-    places: Sequence[int]  # in the whole list
-    total: int  # its length
-    rows: Rows  # of the sparse gradients
+    positions: Sequence[int]  # their indices in the full parameter list
+    total: int  # the length of the full list
+    rows: Rows  # the nonzero rows of each sparse gradient
 
 
-class Pace(NamedTuple):
-    """Of one weight, in one update."""
+class Hyperparams(NamedTuple):
+    """The hyperparameters of one weight in one update."""
 
     lr: float
     step: int
-    kept: float  # the share of it that decay leaves
+    decay_factor: float  # weight decay multiplies the weight by this
 
 
-def _chosen(params: Sequence[Array], grads: Sequence[Array]) -> Chosen:
+def _select_trainable(params: Sequence[Array], grads: Sequence[Array]) -> Trainable:
+    refresh(params, grads)
     count = len(params)
-    is_selection = isinstance(params, Selection) and count == len(params.places)  # unless it was added to or cut
-    places = params.places if is_selection else range(count)  # type: ignore[attr-defined]
+    is_selection = isinstance(params, Selection) and count == len(params.positions)  # false if the list was resized
+    positions = params.positions if is_selection else range(count)  # type: ignore[attr-defined]
     total = params.total if is_selection else count  # type: ignore[attr-defined]
     if isinstance(params, list) and isinstance(grads, list) and are_ready(params, grads):
-        return Chosen(params, grads, places, total, None)
+        return Trainable(params, grads, positions, total, None)
 
     check_lengths(params, grads)
     params = list(params)
     grads = list(grads)
-    if any(map(is_frozen, grads)):  # then so is any other use of such a weight
+    if any(map(is_frozen, grads)):  # a weight that is tied to a frozen one is frozen too
         ties = find_ties([checks.array("params", param) for param in params])
         frozen = {tie.first: grad for tie, grad in zip(ties, grads, strict=True) if is_frozen(grad)}
         grads = [frozen.get(tie.first, grad) for tie, grad in zip(ties, grads, strict=True)]
@@ -65,13 +66,13 @@ def _chosen(params: Sequence[Array], grads: Sequence[Array]) -> Chosen:
         report_bad_ids(params[trained[0]])
     rows = [rows_of(grads[i]) for i in trained]
     is_dense = all(own is None for own in rows)
-    return Chosen(
-        [params[i] for i in trained], checked, [places[i] for i in trained], total, None if is_dense else rows
+    return Trainable(
+        [params[i] for i in trained], checked, [positions[i] for i in trained], total, None if is_dense else rows
     )
 
 
-def _fresh_state(param: Array) -> Array:
-    """Zeros in the weight's order. A backend's own arrays start at a cache line, so no vector straddles two."""
+def _zero_state(param: Array) -> Array:
+    """Returns zeros in the weight's memory order. Backend arrays are cache-line aligned, so no vector spans two."""
     if not param.flags.c_contiguous:
         return array_module(param).zeros_like(param, param.dtype.type)
     state = backend_for(param).empty(param.shape, param)
@@ -82,19 +83,19 @@ def _fresh_state(param: Array) -> Array:
 class Optimizer:
     """`update(params, grads)` changes the params in place. The settings are attributes, free to change between steps.
 
-    A subclass defines `update_weight`, and names its running state in `state_names`. Each of those names becomes an
-    attribute: a list with an array for each weight, or None for a frozen one. State goes by position, so pass every
-    update the same list, or what `trainable()` picks from it.
+    A subclass defines `update_weight`, and names its state in `state_names`. Each of those names becomes an attribute:
+    a list with an array for each weight, or None for a frozen one. State is matched to weights by position, so pass
+    every update the same list, or what `trainable()` picks from it.
     """
 
     lr: float
     state_names: ClassVar[tuple[str, ...]] = ()
-    lr_scales: Sequence[float | None] | None = None  # for each weight, a factor on lr
-    weight_decays: Sequence[float | None] | None = None  # for each weight; None leaves it the optimizer's usual one
+    lr_scales: Sequence[float | None] | None = None  # a learning rate multiplier for each weight
+    weight_decays: Sequence[float | None] | None = None  # one for each weight; None means the optimizer's default
 
     _setting_names: ClassVar[tuple[str, ...]] = ("lr",)
     _updates = 0
-    _updates_missed: Mapping[int, int] = {}  # by place, for the weights that were unfrozen late
+    _updates_missed: Mapping[int, int] = {}  # keyed by position, for weights that were unfrozen during training
 
     def __init__(self, lr: float) -> None:
         self.lr = checks.number("lr", lr)
@@ -106,39 +107,45 @@ class Optimizer:
     def update(self, params: Sequence[Array], grads: Sequence[Array]) -> None:
         """Everything is checked first, so that a bad gradient cannot leave a model half updated."""
         self._check_settings()
-        chosen = _chosen(params, grads)
-        scales = None if self.lr_scales is None else self._for_each_weight("lr_scales", chosen.total)
-        decays = None if self.weight_decays is None else self._for_each_weight("weight_decays", chosen.total)
-        states = self._settled_states(chosen)
+        active = _select_trainable(params, grads)
+        scales = None if self.lr_scales is None else self._for_each_weight("lr_scales", active.total)
+        decays = None if self.weight_decays is None else self._for_each_weight("weight_decays", active.total)
+        states = self._ready_states(active)
         if states is None:
-            self._check_state(chosen)
+            self._check_state(active)
 
         count = self._count_update()
         if states is None:
-            states = [self._state_for(name, chosen, count) for name in self.state_names]
+            states = [self._state_for(name, active, count) for name in self.state_names]
         lr = self._setting("lr")
-        if scales or decays or self._updates_missed or self._usual_decay():
-            self._update_all(chosen, states, self._paces(chosen, Pace(lr, count, 1.0), scales or {}, decays or {}))
+        if scales or decays or self._updates_missed or self._default_decay():
+            self._update_all(
+                active, states, self._hyperparams(active, Hyperparams(lr, count, 1.0), scales or {}, decays or {})
+            )
         else:
-            self._update_all(chosen, states, [Pace(lr, count, 1.0)] * len(chosen.params))
+            self._update_all(active, states, [Hyperparams(lr, count, 1.0)] * len(active.params))
 
-    def _paces(self, chosen: Chosen, usual: Pace, scales: dict[int, float], decays: dict[int, float]) -> list[Pace]:
-        paces = []
-        usual_decay = self._usual_decay()
-        for place, param in zip(chosen.places, chosen.params, strict=True):
-            lr = usual.lr * scales.get(place, 1.0)
-            decay = decays.get(place, usual_decay if param.ndim > 1 else 0.0)
-            paces.append(Pace(lr, max(usual.step - self._updates_missed.get(place, 0), 1), 1 - lr * decay))
-        return paces
+    def _hyperparams(
+        self, active: Trainable, default: Hyperparams, scales: dict[int, float], decays: dict[int, float]
+    ) -> list[Hyperparams]:
+        per_weight = []
+        default_decay = self._default_decay()
+        for position, param in zip(active.positions, active.params, strict=True):
+            lr = default.lr * scales.get(position, 1.0)
+            decay = decays.get(position, default_decay if param.ndim > 1 else 0.0)
+            per_weight.append(
+                Hyperparams(lr, max(default.step - self._updates_missed.get(position, 0), 1), 1 - lr * decay)
+            )
+        return per_weight
 
-    def _update_all(self, chosen: Chosen, states: States, paces: list[Pace]) -> None:
-        for i, (param, pace) in enumerate(zip(chosen.params, paces, strict=True)):
-            if pace.kept != 1:
-                backend_for(param).scale(param, pace.kept)
-            self.update_weight(param, chosen.grads[i], [state[i] for state in states], pace.lr, pace.step)
+    def _update_all(self, active: Trainable, states: States, per_weight: list[Hyperparams]) -> None:
+        for i, (param, settings) in enumerate(zip(active.params, per_weight, strict=True)):
+            if settings.decay_factor != 1:
+                backend_for(param).scale(param, settings.decay_factor)
+            self.update_weight(param, active.grads[i], [state[i] for state in states], settings.lr, settings.step)
 
-    def _usual_decay(self) -> float:
-        """Of the arrays with two or more axes."""
+    def _default_decay(self) -> float:
+        """Returns the default weight decay, which applies to arrays with two or more axes."""
         return 0.0
 
     def _count_update(self) -> int:
@@ -146,14 +153,14 @@ class Optimizer:
         return self._updates
 
     def _setting(self, name: str) -> float:
-        """As a float. `update` has checked its range."""
+        """Returns a hyperparameter as a float. `update` has already checked its range."""
         value = getattr(self, name)
         return value if type(value) is float else checks.number(name, value)
 
     def _check_settings(self) -> None:
         for name in self._setting_names:
             value = getattr(self, name)
-            if not (type(value) is float and 1e-30 < value < 1):  # which is within all the limits
+            if not (type(value) is float and 1e-30 < value < 1):  # such a float is within every limit
                 checks.number(name, value, **_LIMITS[name])
 
     def _for_each_weight(self, name: str, total: int) -> dict[int, float]:
@@ -164,50 +171,50 @@ class Optimizer:
             raise ValueError(f"{name} has {len(values)} entries, but there are {total} weights, frozen ones included")
         return {i: checks.number(f"{name}[{i}]", value, 0) for i, value in enumerate(values) if value is not None}
 
-    def _settled_states(self, chosen: Chosen) -> States | None:
-        """Its lists as they are, if no weight is frozen and each has its state, as in most updates."""
+    def _ready_states(self, active: Trainable) -> States | None:
+        """Fast path: returns the state lists unchanged if no weight is frozen and each has its state, or else None."""
         states = []
         for name in self.state_names:
             state = getattr(self, name, None)
-            if type(state) is not list or len(state) != chosen.total or not are_ready(state, chosen.params):
+            if type(state) is not list or len(state) != active.total or not are_ready(state, active.params):
                 return None
             states.append(state)
         return states
 
-    def _check_state(self, chosen: Chosen) -> None:
+    def _check_state(self, active: Trainable) -> None:
         for name in self.state_names:
             state = getattr(self, name, None)
             if state is None:
                 continue
-            if len(state) != chosen.total or any(
-                state[place] is not None and state[place].shape != param.shape
-                for place, param in zip(chosen.places, chosen.params, strict=True)
+            if len(state) != active.total or any(
+                state[position] is not None and state[position].shape != param.shape
+                for position, param in zip(active.positions, active.params, strict=True)
             ):
                 kind = type(self).__name__
                 raise ValueError(f"params no longer has the shapes that {name} was made for; use a new {kind}")
 
-    def _state_for(self, name: str, chosen: Chosen, count: int) -> list[Any]:
-        """Brings one list up to date -> the chosen weights' entries. Each starts at zero, and goes if it is frozen."""
+    def _state_for(self, name: str, active: Trainable, count: int) -> list[Any]:
+        """Returns a state list's entries for the trainable weights. New ones start at zero; frozen ones are dropped."""
         state = getattr(self, name, None)
         is_new = state is None
         if state is None:
-            state = [None] * chosen.total
+            state = [None] * active.total
             self._updates_missed = {}
         elif not isinstance(state, list):
             state = list(state)
-        params = dict(zip(chosen.places, chosen.params, strict=True))
-        for place, kept in enumerate(state):
-            param = params.get(place)
+        params = dict(zip(active.positions, active.params, strict=True))
+        for position, existing in enumerate(state):
+            param = params.get(position)
             if param is None:
-                state[place] = None
-            elif kept is None:
-                state[place] = _fresh_state(param)
+                state[position] = None
+            elif existing is None:
+                state[position] = _zero_state(param)
                 if not is_new:
-                    self._updates_missed = {**self._updates_missed, place: count - 1}
-            elif type(kept) is not type(param):  # the model has been moved
-                state[place] = on_device_of(param, kept)
+                    self._updates_missed = {**self._updates_missed, position: count - 1}
+            elif type(existing) is not type(param):  # the model has moved to another device
+                state[position] = on_device_of(param, existing)
         setattr(self, name, state)
-        return [state[place] for place in chosen.places]
+        return [state[position] for position in active.positions]
 
     def __repr__(self) -> str:
         settings = [f"{name}={getattr(self, name)}" for name in self._setting_names if hasattr(self, name)]
@@ -215,22 +222,26 @@ class Optimizer:
 
 
 class RuleOptimizer(Optimizer):
-    """Its step is one of the backends' rules. So one call does all the weights, unless a subclass steps in."""
+    """An optimizer whose step is a backend rule. One call updates all weights, unless `update_weight` is overridden."""
 
-    def _backend_rule(self, pace: Pace) -> Rule:
+    def _backend_rule(self, settings: Hyperparams) -> Rule:
         raise NotImplementedError
 
     def update_weight(self, param: Array, grad: Array, state: Sequence[Array], lr: float, step: int) -> None:
-        backend_for(param).update([self._backend_rule(Pace(lr, step, 1.0))], [param], [grad], [[x] for x in state])
+        backend_for(param).update(
+            [self._backend_rule(Hyperparams(lr, step, 1.0))], [param], [grad], [[x] for x in state]
+        )
 
-    def _update_all(self, chosen: Chosen, states: States, paces: list[Pace]) -> None:
-        backend = shared_backend(chosen.params)
+    def _update_all(self, active: Trainable, states: States, per_weight: list[Hyperparams]) -> None:
+        backend = shared_backend(active.params)
         if backend is None or getattr(self.update_weight, "__func__", None) is not RuleOptimizer.update_weight:
-            super()._update_all(chosen, states, paces)
-        elif paces.count(paces[0]) == len(paces):
+            super()._update_all(active, states, per_weight)
+        elif per_weight.count(per_weight[0]) == len(per_weight):
             backend.update(
-                [self._backend_rule(paces[0])] * len(paces), chosen.params, chosen.grads, states, chosen.rows
+                [self._backend_rule(per_weight[0])] * len(per_weight), active.params, active.grads, states, active.rows
             )
         else:
-            rules = {pace: self._backend_rule(pace) for pace in set(paces)}
-            backend.update([rules[pace] for pace in paces], chosen.params, chosen.grads, states, chosen.rows)
+            rules = {settings: self._backend_rule(settings) for settings in set(per_weight)}
+            backend.update(
+                [rules[settings] for settings in per_weight], active.params, active.grads, states, active.rows
+            )

@@ -1,4 +1,4 @@
-"""What stands in `grads` for a frozen weight."""
+"""The placeholder that `grads` holds for a frozen weight."""
 
 from typing import Any
 
@@ -10,10 +10,10 @@ _ZERO = bytes(32)  # one element of any float type
 
 
 class FrozenGradient(np.ndarray):
-    """Reads as zeros, takes no memory, and lets what is written to it fall away.
+    """A gradient that reads as zeros, takes no memory, and ignores writes.
 
-    So a layer, a clipping or an optimizer that knows nothing of freezing goes on working. It is on the host wherever
-    its weight is. A copy of it is an ordinary array.
+    Layers, gradient clipping and optimizers therefore work without knowing about freezing. It is always on the CPU,
+    wherever its weight is. A copy of it is an ordinary array.
     """
 
     def __setitem__(self, key: Any, value: Any) -> None:

@@ -20,16 +20,23 @@ _FLOAT64 = np.dtype(np.float64)
 
 
 class Selection(list[Array]):
-    """Some of a list of weights, and their places in it, by which an optimizer finds each one's state."""
+    """A subset of a parameter list, with each weight's position in it, which an optimizer uses to find its state."""
 
-    def __init__(self, arrays: Iterable[Array], places: Sequence[int], total: int) -> None:
+    def __init__(self, arrays: Iterable[Array], positions: Sequence[int], total: int) -> None:
         super().__init__(arrays)
-        self.places = places
+        self.positions = positions
         self.total = total  # the length of the whole list
 
 
+def refresh(*lists: Sequence[Array]) -> None:
+    """A model's `params` and `grads` may have been read once, before the loop. They are brought up to date here."""
+    for arrays in lists:
+        if hasattr(arrays, "refresh"):
+            arrays.refresh()
+
+
 def are_ready(params: Sequence[Array], grads: Sequence[Array]) -> bool:
-    """A short cut past the checks: whether each pair is plain, writable arrays of one shape and float type."""
+    """Fast check that every pair is two plain NumPy arrays of one shape and float type, with a writable weight."""
     if len(params) != len(grads):
         return False
     for param, grad in zip(params, grads):  # noqa: B905  (strict would double the time of a short list)
@@ -52,25 +59,26 @@ def check_lengths(params: Sequence[Array], grads: Sequence[Array]) -> None:
 def remove_duplicate(params: Sequence[Array], grads: Sequence[Array]) -> tuple[list[Array], list[Array]]:
     """Lists each tied weight once, and adds its other gradients into its first one.
 
-    Weights are tied if they are the same memory, or its transpose; equal values are no tie. A gradient that is
-    listed twice counts once. A weight is frozen if any of its uses is.
+    Weights are tied if they are the same memory, or its transpose; equal values do not tie them. A gradient that
+    is listed twice counts once. A weight is frozen if any of its uses is.
     """
     return merge_ties(params, grads, clear_merged=False)
 
 
 class Addition(NamedTuple):
     total: Array  # the gradient of a weight's first use
-    grad: Array  # that of another, turned alike
+    grad: Array  # the gradient of another use, transposed to match if needed
 
 
 class Merge(NamedTuple):
     params: list[Array]  # each tied weight once
     grads: list[Array]
-    additions: list[Addition]  # which make those whole
+    additions: list[Addition]  # the additions that complete `grads`
 
 
 def _plan_merge(params: Sequence[Array], grads: Sequence[Array]) -> Merge:
-    """It checks, and changes nothing."""
+    """Validates the lists and works out the merge, without changing any array."""
+    refresh(params, grads)
     ready = are_ready(params, grads)
     if not ready:
         check_lengths(params, grads)
@@ -81,8 +89,8 @@ def _plan_merge(params: Sequence[Array], grads: Sequence[Array]) -> Merge:
     if start_apart(params):
         return Merge(list(params), list(grads), [])
 
-    totals: dict[int, Array] = {}  # by a weight's first position
-    others: dict[int, list[Array]] = {}  # its further distinct gradients
+    totals: dict[int, Array] = {}  # keyed by a weight's first position
+    others: dict[int, list[Array]] = {}  # the weight's other distinct gradients
     for i, (first, transposed) in enumerate(find_ties(params)):
         grad = grads[i].T if transposed else grads[i]
         if first == i:
@@ -101,16 +109,16 @@ def _plan_merge(params: Sequence[Array], grads: Sequence[Array]) -> Merge:
     return Merge([params[i] for i in totals], list(totals.values()), additions)
 
 
-def _add_up(additions: list[Addition]) -> None:
+def _accumulate(additions: list[Addition]) -> None:
     for total, grad in additions:
         total = opened(total)
         backend_for(total).add_scaled(total, checks.floats("grads", grad, None, total), 1.0)
 
 
 def merge_ties(params: Sequence[Array], grads: Sequence[Array], clear_merged: bool) -> tuple[list[Array], list[Array]]:
-    """`remove_duplicate`. If the gradients that were added in are cleared, a second call adds nothing."""
+    """Implements `remove_duplicate`. `clear_merged` zeroes the merged gradients, so a second call adds nothing."""
     merge = _plan_merge(params, grads)
-    _add_up(merge.additions)
+    _accumulate(merge.additions)
     if clear_merged:
         for addition in merge.additions:
             addition.grad[...] = 0
@@ -118,29 +126,29 @@ def merge_ties(params: Sequence[Array], grads: Sequence[Array], clear_merged: bo
 
 
 class TrainedWeights:
-    """`remove_duplicate` and `without_frozen` for a loop. They are worked out again only when an array is another."""
+    """Caches `remove_duplicate` and `without_frozen` in a training loop, until an array is replaced."""
 
     params: Selection
     grads: list[Array]
     _given: list[Array] | None = None  # the params and then the grads
 
     def gather(self, params: Sequence[Array], grads: Sequence[Array]) -> None:
-        """After each backward."""
+        """Merges the tied gradients. Call it after each `backward`."""
         given = [*params, *grads]
         if self._given is None or len(given) != len(self._given) or not all(map(is_, given, self._given)):
             merge = _plan_merge(params, grads)
             self.params, self.grads = without_frozen(merge.params, merge.grads)
             self._additions = merge.additions
             self._given = given
-        _add_up(self._additions)
+        _accumulate(self._additions)
 
 
 def without_frozen(params: Sequence[Array], grads: Sequence[Array]) -> tuple[Selection, list[Array]]:
     check_lengths(params, grads)
     if FrozenGradient not in map(type, grads):
         return Selection(params, list(range(len(params))), len(params)), list(grads)
-    places = [i for i, grad in enumerate(grads) if not is_frozen(grad)]
-    return Selection([params[i] for i in places], places, len(params)), [grads[i] for i in places]
+    positions = [i for i, grad in enumerate(grads) if not is_frozen(grad)]
+    return Selection([params[i] for i in positions], positions, len(params)), [grads[i] for i in positions]
 
 
 def checked_max_norm(name: str, value: float) -> float:
@@ -148,27 +156,28 @@ def checked_max_norm(name: str, value: float) -> float:
 
 
 def clip_grads(grads: Sequence[Array], max_norm: float) -> None:
-    """Scales the gradients in place, if need be, so that their joint Euclidean norm is at most `max_norm`."""
+    """Scales the gradients in place, if needed, so that their global L2 norm is at most `max_norm`."""
     clip_and_read(grads, max_norm, 0.0)
 
 
 def clip_and_read(grads: Sequence[Array], max_norm: float, loss: Scalar) -> float:
-    """`clip_grads`, which has to wait for a GPU, and gives the loss from the same wait."""
+    """Runs `clip_grads` and returns the loss as a float, so that both share one GPU synchronisation."""
     max_norm = checked_max_norm("max_norm", max_norm)
+    refresh(grads)
     grads = list(grads)
-    places: Iterable[int] = range(len(grads))
+    positions: Iterable[int] = range(len(grads))
     if not are_ready(grads, grads):
-        places = [i for i, grad in enumerate(grads) if not is_frozen(grad)]
-        grads = [plain(grads[i]) for i in places]  # scaling leaves zeros as they are
-        for i, grad in zip(places, grads, strict=True):
+        positions = [i for i, grad in enumerate(grads) if not is_frozen(grad)]
+        grads = [plain(grads[i]) for i in positions]  # scaling leaves zeros as they are
+        for i, grad in zip(positions, grads, strict=True):
             checks.target(f"grads[{i}]", grad, like=grads[0])
     backend: Any = shared_backend(grads) or reference
     loss, found = fetched(loss, backend.norms(grads))
     norms = found.tolist()
-    for i, norm in zip(places, norms, strict=True):
+    for i, norm in zip(positions, norms, strict=True):
         if not math.isfinite(norm):
             raise FloatingPointError(f"grads[{i}] holds NaN or inf, so it cannot be clipped; has training diverged?")
-    rate = max_norm / (math.hypot(*norms) + 1e-6)
-    if rate < 1:
-        backend.update([Decay(rate)] * len(grads), grads, (), ())
+    scale = max_norm / (math.hypot(*norms) + 1e-6)
+    if scale < 1:
+        backend.update([Decay(scale)] * len(grads), grads, (), ())
     return float(loss)

@@ -1,4 +1,4 @@
-"""Muon (Jordan et al., 2024): each matrix of the blocks moves by its momentum, with the singular values made equal."""
+"""Muon (Jordan et al., 2024) updates each block matrix with its momentum, orthogonalised by Newton-Schulz steps."""
 
 import math
 from fnmatch import fnmatchcase
@@ -8,67 +8,68 @@ from fastseq import checks
 from fastseq.backends import backend_for, reference, shared_backend
 from fastseq.backends.contract import Array, MomentumStep, States
 from fastseq.backends.devices import fetched
-from fastseq.optim.base import Chosen, Pace
+from fastseq.optim.base import Hyperparams, Trainable
 from fastseq.optim.optimizers import AdamW
 from fastseq.optim.ties import untied
 
 
 class Quintic(NamedTuple):
-    """s -> linear s + cubic s^3 + quintic s^5, of each singular value s"""
+    """The coefficients of one step, which maps each singular value s to linear s + cubic s^3 + quintic s^5."""
 
     linear: float
     cubic: float
     quintic: float
 
 
-# Each is the one that strays least from 1 over what the last one left. Together they take 0.03 to 1 to within 4% of 1.
-ROUNDS = Quintic(7.2995, -20.1714, 14.4543), Quintic(2.9069, -2.1368, 0.4562), Quintic(2.0434, -1.4111, 0.3811)
-ADAMS_SIZE = 0.2  # the root mean square of a usual step of Adam's, at a rate of 1. So the two can share a rate.
-LEAST_NORM = 1e-16  # of X X^T. Not far below it, the squares underflow.
+# Each step deviates least from 1 on the range left by the previous one. Together they map [0.03, 1] to 1 +/- 4%.
+STEPS = Quintic(7.2995, -20.1714, 14.4543), Quintic(2.9069, -2.1368, 0.4562), Quintic(2.0434, -1.4111, 0.3811)
+ADAM_UPDATE_RMS = 0.2  # the RMS of a typical Adam step at lr = 1, so Muon and Adam can share a learning rate
+MIN_NORM = 1e-16  # the smallest norm of X X^T; not far below it, the squares underflow
 
 
-def _product(a: Array, b: Array, factor: float = 1.0) -> Array:
+def _matmul(a: Array, b: Array, factor: float = 1.0) -> Array:
     backend = backend_for(a)
     out = backend.empty((len(a), b.shape[1]), a)
-    backend.product(a, b, out, factor, False)
+    backend.matmul(a, b, out, factor, False)
     return out
 
 
 def _add_orthogonalised(W: Array, X: Array, gram: Array, norm: float, factor: float) -> None:
-    """W += factor * U V^T, nearly, for X = U S V^T. X is no taller than wide, and `gram` is X X^T, of that `norm`."""
+    """W += factor * U V^T, approximately, where X = U S V^T is not tall. `gram` is X X^T, and `norm` is its norm."""
     backend = backend_for(X)
-    scale = (norm + LEAST_NORM) ** -0.5  # which brings every singular value to 1 or less
+    scale = (norm + MIN_NORM) ** -0.5  # this brings every singular value to 1 or less
     backend.scale(gram, scale**2)
-    for quintic in ROUNDS:
-        polynomial = _product(gram, gram, quintic.quintic)
+    for quintic in STEPS:
+        polynomial = _matmul(gram, gram, quintic.quintic)
         backend.add_scaled(polynomial, gram, quintic.cubic)
         polynomial.reshape(-1)[:: len(X) + 1] += quintic.linear  # its diagonal
-        if quintic is ROUNDS[-1]:
-            backend.product(polynomial, X, W, factor, True)
+        if quintic is STEPS[-1]:
+            backend.matmul(polynomial, X, W, factor, True)
         else:
-            X = _product(polynomial, X, scale)
+            X = _matmul(polynomial, X, scale)
             scale = 1.0
-            gram = _product(X, X.T)
+            gram = _matmul(X, X.T)
 
 
 def _wide(x: Array) -> Array:
     return x.T if len(x) > x.shape[1] else x
 
 
-def _some(chosen: Chosen, indices: list[int]) -> Chosen:
-    return Chosen(
-        params=[chosen.params[i] for i in indices],
-        grads=[chosen.grads[i] for i in indices],
-        places=[chosen.places[i] for i in indices],
-        total=chosen.total,
-        rows=None if chosen.rows is None else [chosen.rows[i] for i in indices],
+def _subset(active: Trainable, indices: list[int]) -> Trainable:
+    return Trainable(
+        params=[active.params[i] for i in indices],
+        grads=[active.grads[i] for i in indices],
+        positions=[active.positions[i] for i in indices],
+        total=active.total,
+        rows=None if active.rows is None else [active.rows[i] for i in indices],
     )
 
 
 class Muon(AdamW):
-    """For the model's matrices whose names match `pattern`; its other weights get `AdamW`. `beta1` is the momentum.
+    """Applies Muon to the matrices whose names match `pattern`, and `AdamW` to the rest. `beta1` is the momentum.
 
-    It knows them by their places, so give `update` what `trainable` or `remove_duplicate` gives, as the trainers do.
+    Weights are identified by position, so pass `update` the output of `trainable` or `remove_duplicate`, as `fit` and
+    the book's trainers do.
     """
 
     def __init__(
@@ -92,31 +93,39 @@ class Muon(AdamW):
         if not any(self._is_matrix):
             raise ValueError(f"Muon has no work: no matrix of this {type(model).__name__} has a name like {pattern!r}")
 
-    def _settled_states(self, chosen: Chosen) -> States | None:
-        """It is the last check before anything changes."""
-        if chosen.total != len(self._is_matrix):
+    def _ready_states(self, active: Trainable) -> States | None:
+        """Also checks the weights against the model, since this is the last call before anything changes."""
+        if active.total != len(self._is_matrix):
             raise ValueError(
-                f"params has {chosen.total} weights, but Muon's model had {len(self._is_matrix)}; make it after any "
+                f"params has {active.total} weights, but Muon's model had {len(self._is_matrix)}; make it after any "
                 "add_lora, and give it what trainable() gives"
             )
-        for place, param in zip(chosen.places, chosen.params, strict=True):
-            if self._is_matrix[place]:
-                checks.shape(f"params[{place}]", param, ("inputs", "outputs"))
-        return super()._settled_states(chosen)
+        for position, param in zip(active.positions, active.params, strict=True):
+            if self._is_matrix[position]:
+                checks.shape(f"params[{position}]", param, ("inputs", "outputs"))
+        return super()._ready_states(active)
 
-    def _update_all(self, chosen: Chosen, states: States, paces: list[Pace]) -> None:
+    def _update_all(self, active: Trainable, states: States, per_weight: list[Hyperparams]) -> None:
         for wanted, update in (False, super()._update_all), (True, self._update_matrices):
-            if indices := [i for i, place in enumerate(chosen.places) if self._is_matrix[place] == wanted]:
-                update(_some(chosen, indices), [[x[i] for i in indices] for x in states], [paces[i] for i in indices])
+            if indices := [i for i, position in enumerate(active.positions) if self._is_matrix[position] == wanted]:
+                update(
+                    _subset(active, indices),
+                    [[x[i] for i in indices] for x in states],
+                    [per_weight[i] for i in indices],
+                )
 
-    def _update_matrices(self, chosen: Chosen, states: States, paces: list[Pace]) -> None:
-        """m = beta1 m + grad. The direction is Nesterov's, grad + beta1 m, and has the place of Adam's v."""
+    def _update_matrices(self, active: Trainable, states: States, per_weight: list[Hyperparams]) -> None:
+        """m = beta1 m + grad. The Nesterov direction, grad + beta1 m, is stored where Adam keeps v."""
         sums, directions = states
-        backend: Any = shared_backend(chosen.params) or reference
+        backend: Any = shared_backend(active.params) or reference
         rule = MomentumStep(0.0, -1.0, self._setting("beta1"), self._setting("beta1"), 1.0)
-        backend.update([rule] * len(sums), directions, chosen.grads, [sums])
-        grams = [_product(X, X.T) for X in map(_wide, directions)]
-        (norms,) = fetched(backend.norms(grams))  # in one wait, on a GPU
-        for W, X, gram, norm, pace in zip(chosen.params, directions, grams, norms.tolist(), paces, strict=True):
-            backend.scale(W, pace.kept)
-            _add_orthogonalised(_wide(W), _wide(X), gram, norm, -pace.lr * ADAMS_SIZE * math.sqrt(max(W.shape)))
+        backend.update([rule] * len(sums), directions, active.grads, [sums])
+        grams = [_matmul(X, X.T) for X in map(_wide, directions)]
+        (norms,) = fetched(backend.norms(grams))  # one GPU synchronisation for all the norms
+        for W, X, gram, norm, settings in zip(
+            active.params, directions, grams, norms.tolist(), per_weight, strict=True
+        ):
+            backend.scale(W, settings.decay_factor)
+            _add_orthogonalised(
+                _wide(W), _wide(X), gram, norm, -settings.lr * ADAM_UPDATE_RMS * math.sqrt(max(W.shape))
+            )

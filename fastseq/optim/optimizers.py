@@ -4,7 +4,7 @@ import math
 from typing import ClassVar
 
 from fastseq.backends.contract import AdamStep, Array, Descent, MomentumStep, RmsStep, Rule
-from fastseq.optim.base import Pace, RuleOptimizer
+from fastseq.optim.base import Hyperparams, RuleOptimizer
 
 EPSILON = 1e-7
 
@@ -15,8 +15,8 @@ class SGD(RuleOptimizer):
     def __init__(self, lr: float = 0.01) -> None:
         super().__init__(lr)
 
-    def _backend_rule(self, pace: Pace) -> Rule:
-        return Descent(pace.kept, pace.lr)
+    def _backend_rule(self, settings: Hyperparams) -> Rule:
+        return Descent(settings.decay_factor, settings.lr)
 
 
 class VelocityOptimizer(RuleOptimizer):
@@ -33,16 +33,16 @@ class VelocityOptimizer(RuleOptimizer):
 class Momentum(VelocityOptimizer):
     """v = momentum * v - lr * grad; param += v"""
 
-    def _backend_rule(self, pace: Pace) -> Rule:
-        return MomentumStep(pace.kept, pace.lr, self._setting("momentum"), 1.0, 0.0)
+    def _backend_rule(self, settings: Hyperparams) -> Rule:
+        return MomentumStep(settings.decay_factor, settings.lr, self._setting("momentum"), 1.0, 0.0)
 
 
 class Nesterov(VelocityOptimizer):
     """In the book's form: v = momentum * v - lr * grad; param += momentum^2 * v - (1 + momentum) * lr * grad"""
 
-    def _backend_rule(self, pace: Pace) -> Rule:
+    def _backend_rule(self, settings: Hyperparams) -> Rule:
         momentum = self._setting("momentum")
-        return MomentumStep(pace.kept, pace.lr, momentum, momentum**2, -(1 + momentum) * pace.lr)
+        return MomentumStep(settings.decay_factor, settings.lr, momentum, momentum**2, -(1 + momentum) * settings.lr)
 
 
 class AdaGrad(RuleOptimizer):
@@ -54,8 +54,8 @@ class AdaGrad(RuleOptimizer):
         super().__init__(lr)
         self.h: list[Array] | None = None
 
-    def _backend_rule(self, pace: Pace) -> Rule:
-        return RmsStep(pace.kept, pace.lr, 1.0, 1.0, EPSILON)
+    def _backend_rule(self, settings: Hyperparams) -> Rule:
+        return RmsStep(settings.decay_factor, settings.lr, 1.0, 1.0, EPSILON)
 
 
 class RMSprop(RuleOptimizer):
@@ -70,9 +70,9 @@ class RMSprop(RuleOptimizer):
         self._check_settings()
         self.h: list[Array] | None = None
 
-    def _backend_rule(self, pace: Pace) -> Rule:
+    def _backend_rule(self, settings: Hyperparams) -> Rule:
         decay = self._setting("decay_rate")
-        return RmsStep(pace.kept, pace.lr, decay, 1 - decay, EPSILON)
+        return RmsStep(settings.decay_factor, settings.lr, decay, 1 - decay, EPSILON)
 
 
 class MomentOptimizer(RuleOptimizer):
@@ -96,13 +96,13 @@ class MomentOptimizer(RuleOptimizer):
 
 
 class Adam(MomentOptimizer):
-    """Adam as the book has it: dense, with the bias correction folded into the rate and 1e-7 outside the root."""
+    """The book's Adam: dense, with the bias correction folded into the learning rate and 1e-7 outside the root."""
 
-    def _backend_rule(self, pace: Pace) -> Rule:
+    def _backend_rule(self, settings: Hyperparams) -> Rule:
         beta1 = self._setting("beta1")
         beta2 = self._setting("beta2")
-        rate = pace.lr * math.sqrt(1 - beta2**pace.step) / (1 - beta1**pace.step)
-        return AdamStep(pace.kept, rate, beta1, beta2, EPSILON)
+        lr = settings.lr * math.sqrt(1 - beta2**settings.step) / (1 - beta1**settings.step)
+        return AdamStep(settings.decay_factor, lr, beta1, beta2, EPSILON)
 
 
 class AdamW(MomentOptimizer):
@@ -120,11 +120,17 @@ class AdamW(MomentOptimizer):
         self.eps = eps
         super().__init__(lr, beta1, beta2)
 
-    def _usual_decay(self) -> float:
+    def _default_decay(self) -> float:
         return self._setting("weight_decay")
 
-    def _backend_rule(self, pace: Pace) -> Rule:
+    def _backend_rule(self, settings: Hyperparams) -> Rule:
         beta1 = self._setting("beta1")
         beta2 = self._setting("beta2")
-        root = math.sqrt(1 - beta2**pace.step)
-        return AdamStep(pace.kept, pace.lr * root / (1 - beta1**pace.step), beta1, beta2, self._setting("eps") * root)
+        root = math.sqrt(1 - beta2**settings.step)
+        return AdamStep(
+            settings.decay_factor,
+            settings.lr * root / (1 - beta1**settings.step),
+            beta1,
+            beta2,
+            self._setting("eps") * root,
+        )

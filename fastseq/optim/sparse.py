@@ -1,4 +1,4 @@
-"""What stands in `grads` for a table of which a step reads only a few rows."""
+"""The gradient of an embedding matrix of which each step reads only a few rows."""
 
 from typing import Any
 
@@ -8,13 +8,13 @@ from fastseq.backends.contract import Array, Backend
 
 
 class SparseGradient(np.ndarray):
-    """A gradient that knows that it is zero outside its `rows`. So only those need clearing or updating.
+    """A gradient that is known to be zero outside its `rows`, so that only those rows need clearing or updating.
 
-    An assignment, `fill`, `copyto` or a ufunc may write to it, and it then forgets them until the next backward. To
-    everything else it is read-only, since a write that it did not see would never be cleared.
+    An assignment, `fill`, `copyto` or a ufunc may write to it, and it then forgets `rows` until the next backward. It
+    is read-only to everything else, because a write that it did not see would never be cleared.
     """
 
-    rows: Array | None = None  # rising
+    rows: Array | None = None  # in ascending order
 
     def __setitem__(self, key: Any, value: Any) -> None:
         opened(self)[key] = value
@@ -43,20 +43,20 @@ class SparseGradient(np.ndarray):
         return as_sparse(np.array(self))
 
     def scatter(self, backend: Backend, ids: Array, weights: Array, x: Array) -> None:
-        """Overwrites it as `bag_scatter` does. The ids count from 0."""
+        """Overwrites the gradient as `bag_scatter` does. The ids count from 0."""
         stale = self.rows
-        table = opened(self)
+        dense = opened(self)
         if stale is None:
-            backend.bag_scatter(ids, weights, x, table)
+            backend.bag_scatter(ids, weights, x, dense)
         else:
-            backend.sparse_scatter(ids, weights, x, table, stale)
+            backend.sparse_scatter(ids, weights, x, dense, stale)
         is_read = np.zeros(len(self), bool)
         is_read[ids] = True
         self.rows = is_read.nonzero()[0].astype(np.int64, copy=False)
 
 
 def as_sparse(grad: Array, rows: Array | None = None) -> SparseGradient:
-    """A view of a plain gradient."""
+    """Returns a sparse view of a dense gradient."""
     sparse = np.require(grad, requirements="W").view(SparseGradient)
     sparse.flags.writeable = False
     sparse.rows = rows
@@ -72,7 +72,7 @@ def rows_of(grad: Any) -> Array | None:
 
 
 def plain(value: Any) -> Any:
-    """For reading it, or for a write that leaves zeros as they are."""
+    """Returns a dense view for reading, or for a write that leaves zeros as they are."""
     if type(value) is not SparseGradient:
         return value
     view = value.view(np.ndarray)
@@ -81,7 +81,7 @@ def plain(value: Any) -> Any:
 
 
 def opened(value: Any) -> Any:
-    """For any write."""
+    """Returns a dense view for arbitrary writes, and forgets which rows are nonzero."""
     owner = value
     while type(owner) is SparseGradient:  # it may be a view
         owner.rows = None

@@ -1,1 +1,1 @@
-"""One folder for each job that a command does."""
+"""The tasks behind the commands, such as translation and speech recognition, each in its own package."""

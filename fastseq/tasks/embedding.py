@@ -1,4 +1,4 @@
-"""One vector for each text, from an encoder, pooled as its files for sentence-transformers say."""
+"""Text embeddings from an encoder, pooled as the checkpoint's sentence-transformers files specify."""
 
 from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple, Self, get_args
@@ -11,11 +11,12 @@ from fastseq.backends.devices import to_cpu
 from fastseq.data.batches import cuts
 from fastseq.data.lines import checked_lines
 from fastseq.files import StrPath
+from fastseq.generation.decoding import LONGEST
 from fastseq.io import hub
 from fastseq.io.checkpoint import Checkpoint
-from fastseq.models.registry import FAMILIES
-from fastseq.tasks.classification.classifier import TOKENS_AT_ONCE, encoded_rows
-from fastseq.tasks.opening import check_reads_text, is_encoder
+from fastseq.models.registry import family_of
+from fastseq.tasks.classification.classifier import TOKENS_PER_BATCH, encode_sequences
+from fastseq.tasks.model_kinds import check_reads_text, is_encoder
 from fastseq.tokenizer.tokenizer import Tokenizer
 from fastseq.training.steps import inferring
 from fastseq.weights.moving import Device, mover
@@ -25,7 +26,7 @@ Pooling = Literal["mean", "cls", "max", "last"]
 POOLING_KEYS: dict[str, Pooling] = {"mean_tokens": "mean", "cls_token": "cls", "max_tokens": "max", "lasttoken": "last"}
 
 
-class Recipe(NamedTuple):
+class EmbeddingOptions(NamedTuple):
     pooling: Pooling = "mean"
     normalize: bool = False
     max_length: int | None = None
@@ -42,10 +43,10 @@ def _pooling_of(files: hub.ModelFiles, folder: str) -> Pooling:
     return found
 
 
-def recipe_of(files: hub.ModelFiles) -> Recipe:
-    """A checkpoint that says nothing gets the mean, as it does in sentence-transformers."""
+def read_embedding_options(files: hub.ModelFiles) -> EmbeddingOptions:
+    """Reads the checkpoint's embedding options. The default is mean pooling, as in sentence-transformers."""
     options = files.json("sentence_bert_config.json")
-    recipe = Recipe(max_length=options.get("max_seq_length"), lower_case=bool(options.get("do_lower_case")))
+    recipe = EmbeddingOptions(max_length=options.get("max_seq_length"), lower_case=bool(options.get("do_lower_case")))
     path = files.find("modules.json")
     for module in [] if path is None else hub.read_json(path, list):
         kind = str(module.get("type")).rpartition(".")[2] if isinstance(module, dict) else None
@@ -59,7 +60,7 @@ def recipe_of(files: hub.ModelFiles) -> Recipe:
 
 
 def _pooled(hs: Array, lengths: Array, pooling: Pooling) -> Array:
-    """hs (N, T, D), with zeros for padding -> (N, D)"""
+    """Pools hidden states hs (N, T, D), which are zero at padding, into vectors (N, D)."""
     if pooling == "mean":
         return hs.sum(axis=1) / lengths[:, None].astype(hs.dtype)
     if pooling == "max":
@@ -68,7 +69,7 @@ def _pooled(hs: Array, lengths: Array, pooling: Pooling) -> Array:
 
 
 class Embedder:
-    """An encoder and its `Tokenizer`. It reads the first `max_length` tokens of a text."""
+    """An encoder and its `Tokenizer`. Texts are truncated to `max_length` tokens."""
 
     def __init__(
         self,
@@ -83,7 +84,8 @@ class Embedder:
         self.tokenizer = tokenizer
         self.pooling = checks.choice("pooling", pooling, get_args(Pooling))
         self.normalize = checks.flag("normalize", normalize)
-        self.max_length = min(checks.whole_number("max_length", max_length or model.max_len, 2), model.max_len)
+        limit = model.max_len or LONGEST
+        self.max_length = min(checks.whole_number("max_length", max_length or limit, 2), limit)
         self.lower_case = checks.flag("lower_case", lower_case)
 
     @classmethod
@@ -95,30 +97,32 @@ class Embedder:
         revision: str | None = None,
         weights: Weights | None = None,
     ) -> Self:
-        """Opens a checkpoint by its folder or Hugging Face name, with its own pooling and normalising."""
+        """Loads a checkpoint by its folder or Hugging Face name, with its own pooling and normalisation."""
         move = mover(device)
         files = hub.ModelFiles(name_or_folder, revision)
         check_reads_text(files)
         if not is_encoder(files):
-            raise ValueError(f"{files.name} is not an encoder, so it gives no vectors")
-        recipe = recipe_of(files)
+            raise ValueError(f"{files.name} is not an encoder, so it cannot embed texts")
+        recipe = read_embedding_options(files)
         checkpoint = Checkpoint(files, weights=weights)
         head = "none" if checkpoint._adapter is None else None
-        model = FAMILIES[checkpoint.model_type(list(FAMILIES))].from_pretrained(checkpoint, head)
+        model = family_of(checkpoint).from_pretrained(checkpoint, head)
         return cls(move(model), Tokenizer.from_pretrained(files), *recipe)
 
     def embed(self, lines: Iterable[str]) -> Array:
-        """-> float32 (N, D), in the order of the lines. Those of like length are run together."""
+        """Returns float32 (N, D) in the order of the lines. Lines of similar length are batched together."""
         lines = [line.strip().lower() if self.lower_case else line.strip() for line in checked_lines("lines", lines)]
-        rows = encoded_rows(self.tokenizer, lines, self.max_length)
-        order = np.argsort(rows.lengths, kind="stable")
+        sequences = encode_sequences(self.tokenizer, lines, self.max_length)
+        order = np.argsort(sequences.lengths, kind="stable")
         vectors = np.empty((len(lines), self.model.table.W.shape[1]), np.float32)
         with inferring(self.model):
-            for chosen in (order[cut] for cut in cuts(rows.lengths[order], TOKENS_AT_ONCE)):
-                ids = rows.padded(chosen)
-                vectors[chosen] = _pooled(to_cpu(self.model.encode(ids, ids >= 0)), rows.lengths[chosen], self.pooling)
+            for chosen in (order[cut] for cut in cuts(sequences.lengths[order], TOKENS_PER_BATCH)):
+                ids = sequences.padded(chosen)
+                vectors[chosen] = _pooled(
+                    to_cpu(self.model.encode(ids, ids >= 0)), sequences.lengths[chosen], self.pooling
+                )
         if not np.isfinite(vectors).all():
-            raise FloatingPointError("the model's states hold NaN or inf")
+            raise FloatingPointError("the model's hidden states contain NaN or inf")
         if self.normalize:
             vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
         return vectors

@@ -1,4 +1,4 @@
-"""From a trained folder to one that `transformers` loads, or to a quantised one."""
+"""Exports a trained model to a folder that `transformers` loads, or to a quantised folder."""
 
 from pathlib import Path
 
@@ -7,7 +7,7 @@ from fastseq.io import hub
 from fastseq.models.registry import from_pretrained
 from fastseq.models.whisper import Whisper
 from fastseq.tasks.language.generator import TextGenerator
-from fastseq.tasks.opening import family_of, is_encoder, is_text_to_text, reads_text
+from fastseq.tasks.model_kinds import family_of, is_encoder, is_text_to_text, reads_text
 from fastseq.tasks.speech.transcriber import Transcriber
 from fastseq.tasks.translation.settings import TASK as TRANSLATION
 from fastseq.tasks.translation.translator import Translator
@@ -27,7 +27,7 @@ def write_quantized(name_or_folder: StrPath, out: StrPath, weights: Weights, rev
     files = hub.ModelFiles(name_or_folder, revision)
     if is_encoder(files) or is_text_to_text(files) or not reads_text(files):
         kind = "an encoder" if is_encoder(files) else f"a {family_of(files).__name__}"
-        raise ValueError(f"{files.name} is {kind}, which has no folder of ours; give --weights where you run it")
+        raise ValueError(f"{files.name} is {kind}, which has no fastseq folder format; run it with --weights")
     if files.json(hub.CONFIG).get("task") == TRANSLATION:
         Translator.load(name_or_folder, weights=weights).save(out)
     else:
@@ -35,7 +35,7 @@ def write_quantized(name_or_folder: StrPath, out: StrPath, weights: Weights, rev
 
 
 def export(folder: StrPath, out: StrPath) -> None:
-    """An adapter is merged into its base model's float weights."""
+    """Writes a folder for `transformers`. An adapter is merged into its base model's float weights."""
     _check_free(out)
     files = hub.ModelFiles(folder)
     if files.json(hub.CONFIG).get("task") == TRANSLATION:

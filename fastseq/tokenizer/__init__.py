@@ -1,1 +1,1 @@
-"""Everything between text and token ids, chat templates included."""
+"""Conversion between text and token ids, including chat templates."""

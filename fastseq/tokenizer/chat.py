@@ -1,4 +1,4 @@
-"""A chat template is a checkpoint's code, so it runs in Jinja2's sandbox, with what transformers gives it."""
+"""Renders chat templates. They are a checkpoint's code, so they run in Jinja2's sandbox, set up as in transformers."""
 
 import json
 import re
@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from fastseq.extras import require
 
 Messages = Sequence[Mapping[str, Any]]
-PRIVATE_CHARACTERS = 0xF0000  # the first of some that Unicode leaves to programs
-GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")  # which only labels the answers
+PRIVATE_CHARACTERS = 0xF0000  # the start of a Unicode private use area
+GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")  # this tag only labels the answers
 
 
 def _raise(message: str) -> None:
@@ -20,7 +20,7 @@ def _raise(message: str) -> None:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja2's own escapes HTML."""
+    """Replaces Jinja2's `tojson` filter, which escapes HTML."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
@@ -59,33 +59,33 @@ def render(template: Any, variables: Mapping[str, Any]) -> str:
 
 class Guarded(NamedTuple):
     value: Any
-    guard: str  # a character that stands nowhere else
+    guard: str  # a character that occurs nowhere else in the messages or the template
 
 
-def guarded(value: Any, marks: Collection[str], template: Any) -> Guarded:
-    """Puts a guard inside each mark that the value's strings spell, so that only the template's own marks are whole."""
+def guarded(value: Any, special_tokens: Collection[str], template: Any) -> Guarded:
+    """Inserts a guard character into each special token in the value's strings, so only the template's stay whole."""
     strings = [str(template)]
     _each_string(value, strings.append)
     taken = set("".join(strings))
     guard = next(chr(code) for code in count(PRIVATE_CHARACTERS) if chr(code) not in taken)
 
-    beginnings = {mark[:end] for mark in marks for end in range(1, len(mark)) if not mark[0].isalnum()}
-    longest = max(map(len, marks), default=0)
+    prefixes = {token[:end] for token in special_tokens for end in range(1, len(token)) if not token[0].isalnum()}
+    longest = max(map(len, special_tokens), default=0)
 
-    def broken(text: str) -> str:
-        for mark in marks:
-            text = text.replace(mark, mark[:1] + guard + mark[1:])
+    def with_guards(text: str) -> str:
+        for token in special_tokens:
+            text = text.replace(token, token[:1] + guard + token[1:])
         end = len(text.rstrip())
         for start in range(max(end - longest, 0), end):
-            if text[start:end] in beginnings:  # the string that the template writes next could finish it
+            if text[start:end] in prefixes:  # the template's next string could complete this special token
                 return text[: start + 1] + guard + text[start + 1 :]
         return text
 
-    return Guarded(_each_string(value, broken), guard)
+    return Guarded(_each_string(value, with_guards), guard)
 
 
 def with_plain_guard(text: str, guard: str) -> str:
-    """A template may have escaped it."""
+    """Restores the guard character wherever the template has escaped it."""
     return text.replace(json.dumps(guard)[1:-1], guard).replace(repr(guard)[1:-1], guard)
 
 

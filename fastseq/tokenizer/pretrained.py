@@ -1,6 +1,6 @@
-"""A checkpoint's tokenizer, put together from its files as `transformers` 5 does.
+"""Builds a checkpoint's tokenizer from its files, as `transformers` 5 does.
 
-The class that the config names has the last word over `tokenizer.json`: it sets casing, cutting and the template.
+The class that the config names overrides `tokenizer.json`: it sets the casing, the pre-tokenizer and the template.
 """
 
 from collections.abc import Callable, Mapping
@@ -14,8 +14,8 @@ from fastseq.io import hub
 VOCABULARY = "tokenizer.json"
 CONFIG = "tokenizer_config.json"
 CHAT_TEMPLATE = "chat_template.jinja"
-MARK_KEYS = "bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"
-OTHER_KEYS = "model_max_length", "model_input_names", "truncation_side"  # which go out again as they came in
+SPECIAL_TOKEN_KEYS = "bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"
+OTHER_KEYS = "model_max_length", "model_input_names", "truncation_side"  # these are saved again unchanged
 WITH_TYPES = ["input_ids", "token_type_ids", "attention_mask"]
 TOKEN_FLAGS = "single_word", "lstrip", "rstrip", "normalized", "special"
 Config = dict[str, Any]
@@ -23,15 +23,15 @@ Config = dict[str, Any]
 
 class Parts(NamedTuple):
     inner: Any  # a tokenizer of the `tokenizers` package
-    config: Config  # the text of each mark that it has, any "chat_template", and OTHER_KEYS
+    config: Config  # the text of each special token, any "chat_template", and OTHER_KEYS
 
 
 def _kind_of(part: Any) -> str:
     return type(part).__name__
 
 
-def _mark(inner: Any, config: Config, key: str) -> tuple[str, int]:
-    """As the package's templates want it."""
+def _special_token(inner: Any, config: Config, key: str) -> tuple[str, int]:
+    """Returns a special token's text and id, the form that the templates of `tokenizers` take."""
     if key not in config:
         raise ValueError(f"its vocabulary lacks the {key}")
     return config[key], inner.token_to_id(config[key])
@@ -44,8 +44,8 @@ def _as_bert(lib: Any, inner: Any, config: Config) -> None:
             strip_accents=config.get("strip_accents"),
             lowercase=config.get("do_lower_case", True),
         )
-        sep = _mark(inner, config, "sep_token")
-        inner.post_processor = lib.processors.BertProcessing(sep, _mark(inner, config, "cls_token"))
+        sep = _special_token(inner, config, "sep_token")
+        inner.post_processor = lib.processors.BertProcessing(sep, _special_token(inner, config, "cls_token"))
 
 
 def _as_gpt2(lib: Any, inner: Any, config: Config) -> None:
@@ -57,24 +57,24 @@ def _as_gpt2(lib: Any, inner: Any, config: Config) -> None:
 def _as_roberta(lib: Any, inner: Any, config: Config) -> None:
     if _kind_of(inner.decoder) == "ByteLevel":
         _as_gpt2(lib, inner, config)
-        marks = _mark(inner, config, "sep_token"), _mark(inner, config, "cls_token")
+        special_tokens = _special_token(inner, config, "sep_token"), _special_token(inner, config, "cls_token")
         spacing = config.get("trim_offsets", True), bool(config.get("add_prefix_space"))
-        inner.post_processor = lib.processors.RobertaProcessing(*marks, *spacing)
+        inner.post_processor = lib.processors.RobertaProcessing(*special_tokens, *spacing)
 
 
 def _as_xlm_roberta(lib: Any, inner: Any, config: Config) -> None:
     if _kind_of(inner.model) == "Unigram":
-        cutters = lib.pre_tokenizers
-        spaces = cutters.Metaspace(prepend_scheme="always" if config.get("add_prefix_space", True) else "never")
-        inner.pre_tokenizer = cutters.Sequence([cutters.WhitespaceSplit(), spaces])
-        marks = _mark(inner, config, "eos_token"), _mark(inner, config, "bos_token")
-        inner.post_processor = lib.processors.RobertaProcessing(*marks, trim_offsets=False)
+        pre_tokenizers = lib.pre_tokenizers
+        spaces = pre_tokenizers.Metaspace(prepend_scheme="always" if config.get("add_prefix_space", True) else "never")
+        inner.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), spaces])
+        special_tokens = _special_token(inner, config, "eos_token"), _special_token(inner, config, "bos_token")
+        inner.post_processor = lib.processors.RobertaProcessing(*special_tokens, trim_offsets=False)
 
 
 def _as_t5(lib: Any, inner: Any, config: Config) -> None:
     if _kind_of(inner.model) == "Unigram":
-        cutters = lib.pre_tokenizers
-        inner.pre_tokenizer = cutters.Sequence([cutters.WhitespaceSplit(), cutters.Metaspace()])
+        pre_tokenizers = lib.pre_tokenizers
+        inner.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()])
 
 
 def _as_llama(lib: Any, inner: Any, config: Config) -> None:
@@ -85,17 +85,17 @@ def _as_llama(lib: Any, inner: Any, config: Config) -> None:
 
 
 class TokenizerClass(NamedTuple):
-    marks: dict[str, str]  # those that its config need not name
+    special_tokens: dict[str, str]  # defaults, which the config need not name
     adjust: Callable[[Any, Any, Config], None] | None = None
-    old_files: str = ""  # the vocabulary that can stand in for tokenizer.json
-    wraps_text: bool = False  # in marks of its own, whatever add_bos_token says
+    old_files: str = ""  # the legacy vocabulary file that can replace tokenizer.json
+    wraps_text: bool = False  # whether it adds its own special tokens, whatever add_bos_token says
 
 
 _BRACKETED = {f"{name}_token": f"[{name.upper()}]" for name in ("unk", "sep", "pad", "cls", "mask")}
 _ANGLED = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 _OF_ROBERTA = _ANGLED | {"cls_token": "<s>", "sep_token": "</s>", "pad_token": "<pad>", "mask_token": "<mask>"}
 _END = "<|endoftext|>"
-# By the class's name in lower case, which is also the model type that has it by default.
+# Each key is a class name in lower case, which is also the model type that uses the class by default.
 CLASSES = {
     "bert": TokenizerClass(_BRACKETED, _as_bert, "vocab.txt", True),
     "distilbert": TokenizerClass(_BRACKETED, _as_bert, "vocab.txt", True),
@@ -136,7 +136,7 @@ def _from_old_files(lib: Any, files: hub.ModelFiles, kind: TokenizerClass, confi
             inner.decoder = lib.decoders.ByteLevel()
             return inner
         inner = lib.Tokenizer(lib.models.WordPiece(ids, unk_token=_text_of(config["unk_token"])))
-    except Exception as error:  # the package raises the base class
+    except Exception as error:  # `tokenizers` raises plain Exception
         raise ValueError(f"{path} cannot be loaded as a vocabulary: {error}") from None
     inner.normalizer = lib.normalizers.BertNormalizer()
     inner.pre_tokenizer = lib.pre_tokenizers.BertPreTokenizer()
@@ -154,37 +154,43 @@ def _added(lib: Any, token: Any, **flags: bool) -> Any:
 
 
 def _add_tokens(lib: Any, inner: Any, config: Config, old_added: Mapping[str, Any]) -> None:
-    """Those that the config lists. Then each of its marks becomes special, or is dropped if it has no id."""
+    """Adds the tokens that the config lists. Then registers its special tokens, and drops any that have no id."""
     listed = sorted(config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
     present = {token.content for token in inner.get_added_tokens_decoder().values()}
     tokens = [token for _, token in listed] + sorted(old_added, key=old_added.__getitem__)
     inner.add_tokens([_added(lib, token) for token in tokens if _text_of(token) not in present])
 
     others = config.get("additional_special_tokens") or config.get("extra_special_tokens") or []
-    marks = [config.get(key) for key in MARK_KEYS] + list(others.values() if isinstance(others, dict) else others)
+    special_tokens = [config.get(key) for key in SPECIAL_TOKEN_KEYS] + list(
+        others.values() if isinstance(others, dict) else others
+    )
     special = {token.content for token in inner.get_added_tokens_decoder().values() if token.special}
-    known = [mark for mark in marks if mark and inner.token_to_id(_text_of(mark)) is not None]
-    inner.add_special_tokens([_added(lib, mark, special=True) for mark in known if _text_of(mark) not in special])
-    for key in MARK_KEYS:
-        if (mark := config.pop(key, None)) in known:
-            config[key] = _text_of(mark)
+    known = [token for token in special_tokens if token and inner.token_to_id(_text_of(token)) is not None]
+    inner.add_special_tokens([_added(lib, token, special=True) for token in known if _text_of(token) not in special])
+    for key in SPECIAL_TOKEN_KEYS:
+        if (token := config.pop(key, None)) in known:
+            config[key] = _text_of(token)
 
 
-def _honour_added_marks(lib: Any, inner: Any, config: Config) -> None:
-    """`add_bos_token` and `add_eos_token`, where the template says otherwise."""
+def _apply_add_bos_eos(lib: Any, inner: Any, config: Config) -> None:
+    """Applies `add_bos_token` and `add_eos_token` where the template disagrees with them."""
     start, end = (inner.token_to_id(config.get(key, "")) for key in ("bos_token", "eos_token"))
     around = inner.encode("").ids
     has_start = around[:1] == [start]
     has = [has_start, around[has_start:] == [end]]
     wanted = [bool(config.get(key, now)) for key, now in zip(("add_bos_token", "add_eos_token"), has, strict=True)]
     if wanted != has:
-        marks = [_mark(inner, config, key) for key, added in zip(MARK_KEYS, wanted, strict=False) if added]
+        special_tokens = [
+            _special_token(inner, config, key) for key, added in zip(SPECIAL_TOKEN_KEYS, wanted, strict=False) if added
+        ]
         pieces = ["start"] * wanted[0] + ["$A"] + ["end"] * wanted[1]
         names = [piece for piece in pieces if piece != "$A"]
         inner.post_processor = lib.processors.TemplateProcessing(
             single=pieces,
             pair=pieces + [f"{piece.replace('$A', '$B')}:1" for piece in pieces],
-            special_tokens=[{"id": x, "ids": [i], "tokens": [text]} for x, (text, i) in zip(names, marks, strict=True)],
+            special_tokens=[
+                {"id": x, "ids": [i], "tokens": [text]} for x, (text, i) in zip(names, special_tokens, strict=True)
+            ],
         )
 
 
@@ -192,7 +198,7 @@ def _chat_template(files: hub.ModelFiles, config: Config) -> Any:
     if (path := files.find(CHAT_TEMPLATE)) is not None:
         return "".join(decoded([read_at_most(path, LARGEST_SETTINGS)], "utf-8", str(path)))
     template = config.get("chat_template")
-    if isinstance(template, list):  # of several, with names
+    if isinstance(template, list):  # a list of named templates
         return next((x.get("template") for x in template if isinstance(x, dict) and x.get("name") == "default"), None)
     return template
 
@@ -201,7 +207,7 @@ def parsed(data: bytes, path: Any) -> Any:
     lib = require("tokenizers")
     try:
         return lib.Tokenizer.from_str(data.decode("utf-8-sig"))
-    except Exception as error:  # the package raises the base class
+    except Exception as error:  # `tokenizers` raises plain Exception
         raise ValueError(f"{path} cannot be loaded as a tokenizer: {error}") from None
 
 
@@ -210,16 +216,16 @@ def read_parts(files: hub.ModelFiles) -> Parts:
     model_config = files.json(hub.CONFIG)
     config = files.json(CONFIG)
     if config.get("auto_map"):
-        raise ValueError(f"{files.name} has a tokenizer of its own code (auto_map), which fastseq does not run")
+        raise ValueError(f"{files.name} has a tokenizer with custom code (auto_map), which fastseq does not run")
     is_old = "added_tokens_decoder" not in config
     config |= files.json("special_tokens_map.json") if is_old else {}
     class_name = _class_name(files, config, model_config)
     kind = CLASSES.get(class_name, TokenizerClass({}))
-    config = kind.marks | config
+    config = kind.special_tokens | config
     config["chat_template"] = _chat_template(files, config)
     if class_name == "bert" and model_config.get("model_type") != "distilbert":
         config.setdefault("model_input_names", WITH_TYPES)
-    config.setdefault("model_max_length", config.get("max_len"))  # its old name
+    config.setdefault("model_max_length", config.get("max_len"))  # max_len is the legacy name
 
     if (path := files.find(VOCABULARY)) is None:
         inner = _from_old_files(lib, files, kind, config)
@@ -232,7 +238,9 @@ def read_parts(files: hub.ModelFiles) -> Parts:
         if kind.adjust is not None:
             kind.adjust(lib, inner, config)
         if not kind.wraps_text:
-            _honour_added_marks(lib, inner, config)
-    except Exception as error:  # the package raises the base class
+            _apply_add_bos_eos(lib, inner, config)
+    except Exception as error:  # `tokenizers` raises plain Exception
         raise ValueError(f"the tokenizer of {files.name} is damaged: {error}") from None
-    return Parts(inner, {key: config[key] for key in (*MARK_KEYS, *OTHER_KEYS, "chat_template") if config.get(key)})
+    return Parts(
+        inner, {key: config[key] for key in (*SPECIAL_TOKEN_KEYS, *OTHER_KEYS, "chat_template") if config.get(key)}
+    )

@@ -1,4 +1,4 @@
-"""The marks that a model expects around a text or a pair, and the arrays of a batch that has them."""
+"""Adds the special tokens that a model expects around a text or a pair, and pads the results into a batch."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,7 +7,7 @@ import numpy as np
 
 from fastseq.backends.contract import Array
 
-FIRST_TEXT = 2**32 - 2  # stands for the first text among the ids of a template, and one more for the second
+FIRST_TEXT = 2**32 - 2  # the placeholder id of the first text in a template; the second text is FIRST_TEXT + 1
 
 
 class Slot(NamedTuple):
@@ -16,7 +16,7 @@ class Slot(NamedTuple):
 
 
 class Text(NamedTuple):
-    """The tokens of one text. The last two are None unless they were asked for."""
+    """The tokens of one text. `offsets` and `word_ids` are None unless they were requested."""
 
     ids: list[int]
     offsets: list[tuple[int, int]] | None = None
@@ -24,16 +24,16 @@ class Text(NamedTuple):
 
 
 class Aligned(NamedTuple):
-    ids: Array  # (N, T), as are the next two
+    ids: Array  # (N, T), as are mask and type_ids
     mask: Array
     type_ids: Array
-    offsets: Array  # (N, T, 2): where each token starts and ends in its text, or in its word; zeros for a mark
-    word_ids: Array  # (N, T): its word's position in its text, or -1 for a mark or padding
-    text_ids: Array  # (N, T): 0 in a line and 1 in its pair, or -1 likewise
+    offsets: Array  # (N, T, 2): each token's start and end in its text, or in its word; zeros for a special token
+    word_ids: Array  # (N, T): the index of each token's word in its text, or -1 for a special token or padding
+    text_ids: Array  # (N, T): 0 for the first text and 1 for the second, or -1 for a special token or padding
 
 
 def slots_of(inner: Any, texts: int) -> list[Slot]:
-    """Found by running the tokenizer's own template on texts of one token."""
+    """Finds the template's layout by running the tokenizer's post-processor on one-token texts."""
     probes = [inner.encode("", add_special_tokens=False) for _ in range(texts)]
     for i, probe in enumerate(probes):
         probe.truncate(0)
@@ -43,7 +43,7 @@ def slots_of(inner: Any, texts: int) -> list[Slot]:
 
 
 def kept_lengths(lengths: Sequence[int], room: int) -> Sequence[int]:
-    """The longer of two texts loses tokens first."""
+    """Returns the lengths after truncation to `room` tokens. The longer of two texts loses tokens first."""
     if sum(lengths) <= room:
         return lengths
     if len(lengths) == 1:
@@ -53,15 +53,17 @@ def kept_lengths(lengths: Sequence[int], room: int) -> Sequence[int]:
     return [first, room - first]
 
 
-def laid_out(rows: Sequence[Sequence[Text]], slots: list[Slot], room: int, pad_id: int, cut_start: bool) -> Aligned:
-    """Each row has one text or two, which may have `room` tokens together."""
-    lengths = [kept_lengths([len(text.ids) for text in row], room) for row in rows]
-    marks = sum(slot.id < FIRST_TEXT for slot in slots)
-    shape = len(rows), max((marks + sum(kept) for kept in lengths), default=0)
+def build_batch(
+    examples: Sequence[Sequence[Text]], slots: list[Slot], room: int, pad_id: int, cut_start: bool
+) -> Aligned:
+    """Builds a padded batch. Each example has one or two texts, which are truncated to `room` tokens in total."""
+    lengths = [kept_lengths([len(text.ids) for text in example], room) for example in examples]
+    n_special = sum(slot.id < FIRST_TEXT for slot in slots)
+    shape = len(examples), max((n_special + sum(kept) for kept in lengths), default=0)
     ids = np.full(shape, pad_id, np.int64)
     type_ids = np.zeros(shape, np.int64)
     batch = Aligned(ids, np.zeros(shape, bool), type_ids, np.zeros((*shape, 2), np.int64), *np.full((2, *shape), -1))
-    for n, row in enumerate(rows):
+    for n, example in enumerate(examples):
         end = 0
         for slot in slots:
             side = slot.id - FIRST_TEXT
@@ -70,7 +72,7 @@ def laid_out(rows: Sequence[Sequence[Text]], slots: list[Slot], room: int, pad_i
             if side < 0:
                 ids[place] = slot.id
             elif count := lengths[n][side]:
-                text = row[side]
+                text = example[side]
                 kept = slice(-count, None) if cut_start else slice(count)
                 ids[place] = text.ids[kept]
                 if text.offsets is not None and text.word_ids is not None:

@@ -1,4 +1,4 @@
-"""Vocabularies, trained and applied by the `tokenizers` package."""
+"""The `Tokenizer` class, which wraps the `tokenizers` package."""
 
 import copy
 import hashlib
@@ -22,71 +22,79 @@ from fastseq.files import StrPath
 from fastseq.io import hub
 from fastseq.io.adapters import Adapter
 from fastseq.tokenizer import chat, tokenizer_files
-from fastseq.tokenizer.pretrained import MARK_KEYS, VOCABULARY, WITH_TYPES, read_parts
-from fastseq.tokenizer.template import FIRST_TEXT, Aligned, Slot, Text, laid_out, slots_of
+from fastseq.tokenizer.pretrained import SPECIAL_TOKEN_KEYS, VOCABULARY, WITH_TYPES, read_parts
+from fastseq.tokenizer.template import FIRST_TEXT, Aligned, Slot, Text, build_batch, slots_of
 from fastseq.tokenizer.untrained import END, KINDS, LARGEST_VOCABULARY, START, Kind, train, untrained
 
-# The start and end marks that are looked for, where no config names them.
-USUAL_MARKS = ("<|endoftext|>", "<|endoftext|>"), ("[CLS]", "[SEP]"), (START, END)
-LEARNED = "learned"  # in the config of a vocabulary that is no checkpoint's
-LINES_AT_ONCE = 2000  # the package keeps far more than ids for each line
-BROKEN = "\ufffd"  # what part of a character decodes to
-MOST_HELD = 16  # tokens that may pass before a character ends with one
-MARK_IDS = {"start_id": "bos_token", "end_id": "eos_token", "pad_id": "pad_token", "mask_id": "mask_token"}
+# The BOS and EOS tokens to look for when no config names them.
+DEFAULT_BOS_EOS = ("<|endoftext|>", "<|endoftext|>"), ("[CLS]", "[SEP]"), (START, END)
+LEARNED = "learned"  # this config key means that the vocabulary was trained by fastseq, not taken from a checkpoint
+LINES_AT_ONCE = 2000  # `tokenizers` keeps much more than the ids for each line, so lines are encoded in batches
+REPLACEMENT_CHAR = "\ufffd"  # what an incomplete character decodes to
+MAX_PENDING_TOKENS = 16  # the most tokens to wait for one that ends on a character boundary
+SPECIAL_ID_KEYS = {"start_id": "bos_token", "end_id": "eos_token", "pad_id": "pad_token", "mask_id": "mask_token"}
 Lines = Iterable[str] | Iterable[Sequence[str]]  # texts, or lists of their words
 
 
 class Tokenizer:
-    """Text to ids and back. Make one with `train`, `load` or `from_pretrained`.
+    """Converts text to token ids and back. Create one with `train`, `load` or `from_pretrained`.
 
-    A mark, such as `end_id`, never comes out of a text that spells it, unless `special` asks for that.
+    Text that spells a special token, such as EOS (`end_id`), is encoded as ordinary text unless `special` is set.
     """
 
     def __init__(self, inner: Any, config: Mapping[str, Any] | None = None) -> None:
-        """`config` is what a checkpoint says of its marks. A vocabulary that was learned here has none."""
+        """`config` names a checkpoint's special tokens. A vocabulary that fastseq trained has no config."""
         inner = tokenizer_files.with_plain_bytes(inner)
-        inner.no_truncation()  # some checkpoints ask for both
+        inner.no_truncation()  # some checkpoints turn on truncation and padding
         inner.no_padding()
         self._inner = inner
         self._config: dict[str, Any] = {LEARNED: True} if config is None else dict(config)
         self._lock = threading.RLock()
         self._size = inner.get_vocab_size()
-        has_gaps = None in map(inner.id_to_token, range(self._size))  # sooner found than the greatest id
+        has_gaps = None in map(inner.id_to_token, range(self._size))  # faster than finding the largest id
         if has_gaps and (last := max(inner.get_vocab().values())) >= self._size:
             raise ValueError(f"the vocabulary has {self._size:,} tokens, but an id of {last:,}")
         self.chat_template: str | None = self._config.get("chat_template")
-        self._find_marks()
+        self._find_special_tokens()
 
-    def _find_marks(self) -> None:
+    def _find_special_tokens(self) -> None:
         added = self._inner.get_added_tokens_decoder()
-        self._marks: dict[str, int] = {token.content: i for i, token in added.items() if token.special}
-        named = {key: self._inner.token_to_id(text) for key, text in self._config.items() if key in MARK_KEYS}
+        self._special_tokens: dict[str, int] = {token.content: i for i, token in added.items() if token.special}
+        named = {key: self._inner.token_to_id(text) for key, text in self._config.items() if key in SPECIAL_TOKEN_KEYS}
         ends = [(named.get("bos_token"), named.get("eos_token")), (named.get("cls_token"), named.get("sep_token"))]
-        if list(ends[1]) == self._inner.encode("").ids:  # an encoder's, which may name the others too
+        if list(ends[1]) == self._inner.encode("").ids:  # an encoder uses CLS and SEP, even if it names BOS and EOS
             ends.reverse()
-        ends += [(self._marks[start], self._marks.get(end)) for start, end in USUAL_MARKS if start in self._marks]
+        ends += [
+            (self._special_tokens[start], self._special_tokens.get(end))
+            for start, end in DEFAULT_BOS_EOS
+            if start in self._special_tokens
+        ]
         start, end = next((pair for pair in ends if pair[1] is not None), (None, None))
         if end is None:
-            raise ValueError(f"the vocabulary lacks {START} or {END}, and no config names another end mark that it has")
+            raise ValueError(
+                f"the vocabulary lacks {START} or {END}, and no config names another EOS token that it has"
+            )
         self.end_id: int = end
         self.start_id: int = end if start is None else start
         self.pad_id: int | None = named.get("pad_token")
-        self.mask_id: int | None = named.get("mask_token", self._marks.get("[MASK]", self._marks.get("<mask>")))
-        self._found_ids = {name: getattr(self, name) for name in MARK_IDS}
+        self.mask_id: int | None = named.get(
+            "mask_token", self._special_tokens.get("[MASK]", self._special_tokens.get("<mask>"))
+        )
+        self._found_ids = {name: getattr(self, name) for name in SPECIAL_ID_KEYS}
         self._is_unigram = type(self._inner.model).__name__ == "Unigram"
         unknown = "<unk>" if self._is_unigram else getattr(self._inner.model, "unk_token", None)
         self._unknown_id = self._inner.token_to_id(unknown or "")
 
     @classmethod
     def train(cls, lines: Iterable[str], kind: Kind = "bpe", vocab_size: int = 8000) -> Self:
-        """Up to `vocab_size` tokens, though "bpe" always has its 256 bytes and "wordpiece" every character.
+        """Trains up to `vocab_size` tokens, though "bpe" always has its 256 bytes and "wordpiece" every character.
 
-        "bpe" gives back any text exactly. The others have one id for what they have not seen.
+        "bpe" round-trips any text exactly. The other kinds have one unknown token for whatever they have not seen.
         """
         size = checks.whole_number("vocab_size", vocab_size, 4, LARGEST_VOCABULARY)
         inner, trainer = untrained(checks.choice("kind", kind, KINDS), size)
         train(inner, trainer, checked_lines("lines", lines))
-        _give_template(inner, inner.token_to_id(START), inner.token_to_id(END))
+        _set_template(inner, inner.token_to_id(START), inner.token_to_id(END))
         return cls(inner)
 
     @classmethod
@@ -97,12 +105,12 @@ class Tokenizer:
     def _checked_from(cls, source: StrPath, inner: Any, config: Any) -> Self:
         try:
             return cls(inner) if config is None else cls(inner, config)
-        except Exception as error:  # the package raises the base class
+        except Exception as error:  # `tokenizers` raises plain Exception
             raise ValueError(f"{source} cannot be loaded as a tokenizer: {error}") from None
 
     @classmethod
     def from_pretrained(cls, name_or_folder: StrPath | hub.ModelFiles, *, revision: str | None = None) -> Self:
-        """That of a checkpoint, by its Hugging Face name or from a folder."""
+        """Loads a checkpoint's tokenizer by its Hugging Face name or from a folder."""
         files = hub.files_of(name_or_folder, revision)
         if files.find(VOCABULARY) is None and (adapter := Adapter.in_place_of_model(files)) is not None:
             files = adapter.base_files()
@@ -111,15 +119,15 @@ class Tokenizer:
         return cls._checked_from(files.name, *read_parts(files))
 
     def _whole_config(self) -> dict[str, Any]:
-        marks = {"bos_token": self.start_id, "eos_token": self.end_id, "mask_token": self.mask_id}
-        found = {key: self._inner.id_to_token(i) for key, i in marks.items() if i is not None}
+        special_tokens = {"bos_token": self.start_id, "eos_token": self.end_id, "mask_token": self.mask_id}
+        found = {key: self._inner.id_to_token(i) for key, i in special_tokens.items() if i is not None}
         named = {"eos_token", "sep_token"} & set(self._config)
         return ({} if named else found) | self._assigned_config()
 
     def _assigned_config(self) -> dict[str, Any]:
-        """With any marks and template that have been assigned since."""
+        """Returns the config, updated with any special token ids and chat template assigned since loading."""
         config = self._config | {"chat_template": self.chat_template}
-        for name, key in MARK_IDS.items():
+        for name, key in SPECIAL_ID_KEYS.items():
             if (i := getattr(self, name)) != self._found_ids[name]:
                 config[key] = (
                     i if i is None else self._inner.id_to_token(checks.whole_number(name, i, 0, len(self) - 1))
@@ -130,7 +138,7 @@ class Tokenizer:
         return {key: value for key, value in config.items() if value is not None}
 
     def save(self, path: StrPath) -> None:
-        """In the JSON format of the `tokenizers` package."""
+        """Saves the tokenizer in the JSON format of the `tokenizers` package."""
         is_plain = self._assigned_config() == {LEARNED: True}
         with self._lock:
             tokenizer_files.write(Path(path), self._inner, None if is_plain else self._whole_config())
@@ -140,17 +148,18 @@ class Tokenizer:
         with self._lock:
             inner = self._inner
             config = self._whole_config()
-            if config.pop(LEARNED, False):  # what `encode_padded` does for it has to be spelled out
+            if config.pop(LEARNED, False):  # write out the padding and template that `encode_padded` assumes
                 config.setdefault("pad_token", inner.id_to_token(0))
                 if inner.post_processor is None:
                     inner = copy.deepcopy(inner)
-                    _give_template(inner, self.start_id, self.end_id)
+                    _set_template(inner, self.start_id, self.end_id)
                 if self._slots(2)[-1].id < FIRST_TEXT:
                     config["model_input_names"] = WITH_TYPES
             tokenizer_files.export(folder, inner, config)
 
     def add_tokens(self, tokens: Iterable[str], *, special: bool = False) -> list[int]:
-        """-> their ids. Each is found in text from now on; or if `special`, it is a mark. Grow the model to match."""
+        """Adds tokens that are matched in text from now on, or special tokens if `special` is set, and returns their
+        ids. Grow the model's vocabulary to match."""
         tokens = checked_lines("tokens", tokens)
         if "" in tokens:
             raise ValueError("tokens holds an empty string")
@@ -159,33 +168,33 @@ class Tokenizer:
             if checks.flag("special", special):
                 self._inner.add_special_tokens(tokens)
             else:
-                self._inner.add_tokens([token for token in tokens if token not in self._marks])
+                self._inner.add_tokens([token for token in tokens if token not in self._special_tokens])
             self._size = self._inner.get_vocab_size()
-            self._find_marks()
+            self._find_special_tokens()
             return list(map(self._inner.token_to_id, tokens))
 
     @contextmanager
-    def _encoder(self, special: bool, cutter: Any = None) -> Iterator[Any]:
-        """The package's tokenizer, set for one call. `cutter` stands in for its pre-tokenizer."""
+    def _encoder(self, special: bool, pre_tokenizer: Any = None) -> Iterator[Any]:
+        """Yields the inner tokenizer, configured for one call. `pre_tokenizer` temporarily replaces its own."""
         checks.flag("special", special)
         with self._lock:
             inner = self._inner
-            usual = inner.pre_tokenizer
+            original = inner.pre_tokenizer
             if self._is_unigram and not special:
-                cutter = _also_cutting_inside(self._marks, cutter or usual)
+                pre_tokenizer = _splitting_special_tokens(self._special_tokens, pre_tokenizer or original)
             inner.encode_special_tokens = not special
             try:
-                if cutter is not None:
-                    inner.pre_tokenizer = cutter
+                if pre_tokenizer is not None:
+                    inner.pre_tokenizer = pre_tokenizer
                 yield inner
-            except Exception as error:  # the package raises the base class
+            except Exception as error:  # `tokenizers` raises plain Exception
                 raise ValueError(f"the tokenizer is damaged: {error}") from None
             finally:
-                if cutter is not None:
-                    inner.pre_tokenizer = usual
+                if pre_tokenizer is not None:
+                    inner.pre_tokenizer = original
 
     def encode(self, text: str, *, special: bool = False) -> list[int]:
-        """It adds no mark."""
+        """Returns the ids of the text, without adding special tokens."""
         if not isinstance(text, str):
             raise TypeError(f"text must be a string, not {type(text).__name__}; encode_batch takes a list")
         return self._encoded([text], special)[0]
@@ -194,23 +203,23 @@ class Tokenizer:
         return [text.ids for text in self._texts(checked_lines("lines", lines), special, aligned=False)]
 
     def _encoded(self, lines: list[str], special: bool) -> list[list[int]]:
-        """A subclass's `encode_batch` need not know of `special`."""
+        """Passes `special` only when it is set, since a subclass's `encode_batch` may not accept it."""
         return self.encode_batch(lines) if special is False else self.encode_batch(lines, special=special)
 
-    def _continued(self, texts: list[str], special: bool, after_mark: bool = False) -> list[list[int]]:
-        """The ids of later parts of one text. Some vocabularies put a space before its first part alone."""
+    def _continued(self, texts: list[str], special: bool, after_special: bool = False) -> list[list[int]]:
+        """Encodes texts that continue an earlier one. Some vocabularies add a space only at the very start."""
         with self._lock:
-            usual = self._inner.pre_tokenizer
+            original = self._inner.pre_tokenizer
             if type(self._inner.normalizer).__name__ == "Prepend":
                 texts = [text.removeprefix(" ") if text != " " else text for text in texts]
-            scheme = getattr(usual, "prepend_scheme", None)
-            if scheme != "first" and (scheme != "always" or usual.split or after_mark):
+            scheme = getattr(original, "prepend_scheme", None)
+            if scheme != "first" and (scheme != "always" or original.split or after_special):
                 return self._encoded(texts, special)
-            with self._encoder(special, type(usual)(usual.replacement, "never", usual.split)) as inner:
+            with self._encoder(special, type(original)(original.replacement, "never", original.split)) as inner:
                 return [found.ids for found in inner.encode_batch_fast(texts, add_special_tokens=False)]
 
     def _spaces_before(self, lines: list[list[str]], special: bool) -> list[list[int]]:
-        """Where the space before a word belongs to its first token, a word that comes alone is given one."""
+        """Returns 1 for each pre-split word that needs a leading space, as when tokens include that space, else 0."""
         needs_spaces = self.encode("a a") != 2 * self.encode("a")
         added = self._inner.get_added_tokens_decoder().values()
         whole = tuple(token.content for token in added if special or not token.special)
@@ -220,7 +229,9 @@ class Tokenizer:
         are_words = bool(lines) and not isinstance(lines[0], str)
         spaces = self._spaces_before(lines, special) if are_words else None
         if spaces:
-            lines = [[" " * n + word for n, word in zip(*row, strict=True)] for row in zip(spaces, lines, strict=True)]
+            lines = [
+                [" " * n + word for n, word in zip(*line, strict=True)] for line in zip(spaces, lines, strict=True)
+            ]
         texts: list[Text] = []
         with self._encoder(special) as inner:
             encode = inner.encode_batch if aligned else inner.encode_batch_fast
@@ -245,18 +256,18 @@ class Tokenizer:
         if len(sides[0]) != len(sides[-1]):
             raise ValueError(f"there are {len(sides[0]):,} lines but {len(sides[-1]):,} pairs")
         slots = self._slots(len(sides))
-        marks = len(slots) - len(sides)
-        longest = sys.maxsize if max_length is None else checks.whole_number("max_length", max_length, marks)
-        rows = list(zip(*(self._texts(side, special, aligned) for side in sides), strict=True))
+        n_special = len(slots) - len(sides)
+        longest = sys.maxsize if max_length is None else checks.whole_number("max_length", max_length, n_special)
+        examples = list(zip(*(self._texts(side, special, aligned) for side in sides), strict=True))
         cut_start = self._config.get("truncation_side") == "left"
-        return laid_out(rows, slots, longest - marks, self.pad_id or 0, cut_start)
+        return build_batch(examples, slots, longest - n_special, self.pad_id or 0, cut_start)
 
     def encode_padded(
         self, lines: Lines, pairs: Lines | None = None, max_length: int | None = None, *, special: bool = False
     ) -> tuple[Array, Array, Array]:
-        """The ids, mask and type ids that `Bert` takes, each (N, T), with the marks of the checkpoint's template.
+        """Returns the ids, mask and type ids that `Bert` takes, each (N, T), with the template's special tokens.
 
-        A line may also be a list of words. Past `max_length` tokens, the longer of the two texts is cut.
+        A line may also be a list of words. Beyond `max_length` tokens, the longer of the two texts is truncated.
         """
         batch = self._batch(lines, pairs, max_length, special, aligned=False)
         return batch.ids, batch.mask, batch.type_ids
@@ -264,63 +275,63 @@ class Tokenizer:
     def encode_aligned(
         self, lines: Lines, pairs: Lines | None = None, max_length: int | None = None, *, special: bool = False
     ) -> Aligned:
-        """`encode_padded`, and where each token came from, for tagging."""
+        """Like `encode_padded`, but also returns where each token came from in the text, for tagging."""
         return self._batch(lines, pairs, max_length, special, aligned=True)
 
     def format_chat(self, messages: chat.Messages, *, add_generation_prompt: bool = False, **variables: Any) -> str:
-        """The messages as the chat template writes them. `add_generation_prompt` also begins the model's answer."""
-        marks = {key: text for key, text in self._whole_config().items() if key in MARK_KEYS}
+        """Renders the messages with the chat template. `add_generation_prompt` also begins the model's answer."""
+        special_tokens = {key: text for key, text in self._whole_config().items() if key in SPECIAL_TOKEN_KEYS}
         given = {"messages": chat.checked_messages(messages), "add_generation_prompt": add_generation_prompt}
         if variables.get("continue_final_message"):
             raise ValueError("continue_final_message is not supported; add the answer's start to the prompt's ids")
-        return chat.render(self.chat_template, marks | variables | given)
+        return chat.render(self.chat_template, special_tokens | variables | given)
 
     def encode_chat(
         self, messages: chat.Messages, *, add_generation_prompt: bool = False, special: bool = False, **variables: Any
     ) -> list[int]:
-        """The ids of `format_chat`. The template's marks are marks, and any that a message spells are text."""
+        """Encodes `format_chat`. The template's special tokens stay special, and any in a message are plain text."""
         given = {"messages": chat.checked_messages(messages), **variables}
-        given, guard = chat.guarded(given, () if special else self._marks, self.chat_template)
+        given, guard = chat.guarded(given, () if special else self._special_tokens, self.chat_template)
         text = self.format_chat(add_generation_prompt=add_generation_prompt, **given)
         text = chat.with_plain_guard(text, guard)
         if guard not in text:
             return self.encode(text, special=True)
         (whole,) = self._texts(checked_lines("messages", [text]), special=True, aligned=True)
         assert whole.offsets is not None
-        is_mark = np.isin(whole.ids, [i for i in self._marks.values() if i != self._unknown_id])
+        is_special = np.isin(whole.ids, [i for i in self._special_tokens.values() if i != self._unknown_id])
         ids = []
-        for are_marks, group in groupby(range(len(whole.ids)), is_mark.__getitem__):
+        for are_special, group in groupby(range(len(whole.ids)), is_special.__getitem__):
             first, *_, last = 2 * list(group)
             start = whole.offsets[first - 1][1] if first else 0
             between = text[start : whole.offsets[last + 1][0] if last + 1 < len(whole.ids) else None]
-            if guard in between and not are_marks:
+            if guard in between and not are_special:
                 plain = [between.replace(guard, "")]
-                ids += (self._continued(plain, False, after_mark=True) if first else self._encoded(plain, False))[0]
+                ids += (self._continued(plain, False, after_special=True) if first else self._encoded(plain, False))[0]
             else:
                 ids += whole.ids[first : last + 1]
         return ids
 
     def _fingerprint(self) -> str:
-        """Of its tokens and their ids, however its file is laid out."""
+        """Returns a hash of the tokens and their ids, which does not depend on the file's layout."""
         return hashlib.sha256(ascii(sorted(self._inner.get_vocab().items())).encode()).hexdigest()
 
-    def _unused_marks(self) -> list[int]:
-        """Those that running text never holds, if the vocabulary was learned here."""
+    def _unseen_special_ids(self) -> list[int]:
+        """Returns BOS and EOS if fastseq trained the vocabulary, since plain training text never contains them."""
         return [self.start_id, self.end_id] if LEARNED in self._config and self.start_id != self.end_id else []
 
-    def _prompt_marks(self) -> list[int]:
-        """What the template puts before a text, unless it also closes the text as an encoder's does."""
+    def _prompt_prefix_ids(self) -> list[int]:
+        """Returns the ids that the template puts before a text, or [] if it also appends some, as an encoder's does."""
         *before, last = self._slots(1)
         return [slot.id for slot in before] if last.id == FIRST_TEXT else []
 
     def _for_prompts(self) -> "Tokenizer":
-        """Itself, or a copy without a template that no prompt gets."""
+        """Returns this tokenizer, or a copy without the template if that template is never applied to prompts."""
         if self._slots(1)[-1].id == FIRST_TEXT:
             return self
-        twin = copy.deepcopy(self)
-        twin._inner.post_processor = None
-        twin._config.pop(LEARNED, None)
-        return twin
+        clone = copy.deepcopy(self)
+        clone._inner.post_processor = None
+        clone._config.pop(LEARNED, None)
+        return clone
 
     def _checked(self, ids: ArrayLike) -> list[int]:
         ids = checks.integers("ids", ids, ("T",))
@@ -329,31 +340,37 @@ class Tokenizer:
         return ids.tolist()
 
     def decode(self, ids: ArrayLike) -> str:
-        """The text, without start and end marks."""
+        """Returns the text of the ids, without BOS and EOS."""
         kept = [i for i in self._checked(ids) if i not in (self.start_id, self.end_id)]
         return self._inner.decode(kept, skip_special_tokens=False)
 
-    def _with_marks(self, ids: ArrayLike) -> str:
+    def _decode_with_special(self, ids: ArrayLike) -> str:
         return self._inner.decode(self._checked(ids), skip_special_tokens=False)
 
     def pieces(self, ids: ArrayLike) -> list[str]:
-        """A readable label for each id. Tokens that hold parts of a character are labelled as "猫 1/3" and so on."""
+        """Returns a readable label for each id. Tokens that hold parts of a character get "猫 1/3" and so on."""
         labels: list[str] = []
         held: list[int] = []
         for token in self._checked(ids):
             held.append(token)
-            if BROKEN not in (text := self._inner.decode(held, skip_special_tokens=False)):
+            if REPLACEMENT_CHAR not in (text := self._inner.decode(held, skip_special_tokens=False)):
                 labels += [text] if len(held) == 1 else [f"{text} {i + 1}/{len(held)}" for i in range(len(held))]
                 held = []
-            elif not text.endswith(BROKEN) or len(held) > MOST_HELD:  # it will never be whole
+            elif (
+                not text.endswith(REPLACEMENT_CHAR) or len(held) > MAX_PENDING_TOKENS
+            ):  # the character will never be completed
                 labels += map(self._inner.id_to_token, held)
                 held = []
         return labels + list(map(self._inner.id_to_token, held))
 
-    def _without_broken(self, text: str) -> str:
-        """A vocabulary of characters may have bytes for those it lacks. A model's stray ones stand for nothing."""
+    def _without_stray_bytes(self, text: str) -> str:
+        """Drops stray bytes that a model generated, if the vocabulary uses bytes only for characters that it lacks."""
         spells_in_bytes = getattr(self._inner.model, "byte_fallback", False)
-        return text.replace(BROKEN, "") if spells_in_bytes and self._inner.token_to_id(BROKEN) is None else text
+        return (
+            text.replace(REPLACEMENT_CHAR, "")
+            if spells_in_bytes and self._inner.token_to_id(REPLACEMENT_CHAR) is None
+            else text
+        )
 
     def __len__(self) -> int:
         return self._size
@@ -366,30 +383,30 @@ class Tokenizer:
         return f"{type(self).__name__}({type(self._inner.model).__name__}, {len(self)} tokens)"
 
 
-def _give_template(inner: Any, start_id: int, end_id: int) -> None:
-    marks = [(inner.id_to_token(i), i) for i in (end_id, start_id)]
-    inner.post_processor = require("tokenizers").processors.BertProcessing(*marks)
+def _set_template(inner: Any, start_id: int, end_id: int) -> None:
+    special_tokens = [(inner.id_to_token(i), i) for i in (end_id, start_id)]
+    inner.post_processor = require("tokenizers").processors.BertProcessing(*special_tokens)
 
 
-def _also_cutting_inside(marks: Iterable[str], cutter: Any) -> Any:
-    """In a unigram vocabulary a mark is a piece like any other, unless the text is cut after its first character."""
+def _splitting_special_tokens(special_tokens: Iterable[str], pre_tokenizer: Any) -> Any:
+    """Splits text after each special token's first character, or a unigram model would match it like any token."""
     lib = require("tokenizers")
-    starts = "|".join(f"{re.escape(mark[0])}(?={re.escape(mark[1:])})" for mark in marks)
+    starts = "|".join(f"{re.escape(token[0])}(?={re.escape(token[1:])})" for token in special_tokens)
     inside = lib.pre_tokenizers.Split(lib.Regex(starts), "merged_with_previous")
-    return lib.pre_tokenizers.Sequence([inside] if cutter is None else [cutter, inside])
+    return lib.pre_tokenizers.Sequence([inside] if pre_tokenizer is None else [pre_tokenizer, inside])
 
 
 def _checked_texts(name: str, lines: Lines) -> list[Any]:
     given: Any = list(lines) if isinstance(lines, Iterable) and not isinstance(lines, str | bytes) else lines
     if isinstance(given, list) and given and isinstance(given[0], list | tuple):
-        if isinstance(given[0], tuple):  # which transformers takes for a pair
+        if isinstance(given[0], tuple):  # transformers would read a tuple as a pair
             raise TypeError(f"{name}[0] is a tuple; give words as a list, and the second text of each pair in `pairs`")
         return [checked_lines(f"{name}[{i}]", words) for i, words in enumerate(given)]
     return checked_lines(name, given)
 
 
 def _aligned(found: Any, spaces: list[int] | None) -> Text:
-    """`spaces` counts the characters that were put in front of each word."""
+    """Extracts the offsets and word ids. `spaces` counts the characters that were added before each word."""
     word_ids = [-1 if word is None else word for word in found.word_ids]
     shifts = [spaces[word] if spaces else 0 for word in word_ids]
     offsets = [(max(start - n, 0), max(end - n, 0)) for (start, end), n in zip(found.offsets, shifts, strict=True)]

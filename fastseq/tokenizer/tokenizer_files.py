@@ -1,4 +1,4 @@
-"""A tokenizer's own file, and the files that `transformers` reads."""
+"""Reads and writes fastseq's tokenizer file, and writes the files that `transformers` reads."""
 
 import json
 import re
@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from fastseq.files import LARGEST_VOCABULARY_FILE, StrPath, read_at_most, write_atomically, write_json
 from fastseq.io import hub
-from fastseq.models.bases.pretrained import exporting_to
+from fastseq.io.exporting import exporting_to
 from fastseq.tokenizer.pretrained import CHAT_TEMPLATE, CONFIG, TOKEN_FLAGS, VOCABULARY, parsed
 
-# A checkpoint's marks and chat template go under this key of "model", where the package passes over what it does not
-# know. It refuses a key beside "model".
+# A checkpoint's special tokens and chat template are stored under this key inside "model", where `tokenizers` ignores
+# unknown keys. It rejects an unknown key at the top level.
 OWN_KEY = "fastseq_config"
 VERSION = 1
 BYTE = re.compile(r"<0x[0-9A-F]{2}>")
@@ -24,7 +24,8 @@ class Saved(NamedTuple):
 
 
 def with_plain_bytes(inner: Any) -> Any:
-    """Training can add the tokens for bytes only as marks, which text could spell and `transformers` would drop."""
+    """Makes byte tokens ordinary. Training can add them only as special tokens, which text could spell and
+    `transformers` would drop."""
     if not any(token.content == "<0x00>" for token in inner.get_added_tokens_decoder().values()):
         return inner
     content = json.loads(inner.to_str())
@@ -45,13 +46,13 @@ def read(path: StrPath) -> Saved:
 
 
 def stands_alone(files: hub.ModelFiles) -> bool:
-    """Whether a model's `tokenizer.json` is all there is to go by."""
+    """Whether a model's `tokenizer.json` is the only file that defines its tokenizer."""
     model_config = files.json(hub.CONFIG)
     if model_config.get("format") == hub.OWN_FORMAT:
         return True
     if files.find(CONFIG) is not None or (path := files.find(VOCABULARY)) is None:
         return False
-    # Without the hub, the config that would set the casing may just not be in the cache.
+    # When the hub is unreachable, the config that would set the casing may simply be missing from the cache.
     return (
         not model_config or bool(files.unreachable) or OWN_KEY.encode() in read_at_most(path, LARGEST_VOCABULARY_FILE)
     )
@@ -67,7 +68,7 @@ def write(path: Path, inner: Any, config: Mapping[str, Any] | None) -> None:
 
 
 def export(folder: StrPath, inner: Any, config: Mapping[str, Any]) -> None:
-    """It names the class that takes `tokenizer.json` as it is."""
+    """Writes the files for `transformers`. The config names the class that uses `tokenizer.json` unchanged."""
     added = {
         i: {"content": token.content} | {flag: getattr(token, flag) for flag in TOKEN_FLAGS}
         for i, token in sorted(inner.get_added_tokens_decoder().items())
@@ -77,4 +78,4 @@ def export(folder: StrPath, inner: Any, config: Mapping[str, Any]) -> None:
     with exporting_to(folder) as path:
         write(path / VOCABULARY, inner, None)
         write_json(path / CONFIG, whole | {"clean_up_tokenization_spaces": False, "added_tokens_decoder": added})
-        (path / CHAT_TEMPLATE).unlink(missing_ok=True)  # that of an earlier save would overrule the config's
+        (path / CHAT_TEMPLATE).unlink(missing_ok=True)  # a file from an earlier save would override the config

@@ -1,4 +1,4 @@
-"""The vocabularies that the commands learn: for running text, and for a translator's sentences."""
+"""Trains the commands' vocabularies: on a language model's continuous text, or on a translator's sentences."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -16,29 +16,29 @@ from fastseq.tokenizer.untrained import (
     untrained,
 )
 
-KINDS: tuple[Kind, ...] = "bpe", "word", "char"  # for running text
+KINDS: tuple[Kind, ...] = "bpe", "word", "char"  # the kinds that work on continuous text
 
 
 def train_on_running_text(chunks: Iterable[str], kind: Kind, vocab_size: int) -> Tokenizer:
-    """No space is put before the text, and a line feed is a token.
+    """Trains a tokenizer that adds no space before the text, and that treats a newline as a token.
 
-    A "word" is whatever stands between whitespace, and <unk> is the unknown one, as in prepared corpora.
+    A "word" is anything between whitespace, and <unk> is the unknown word, as in preprocessed corpora.
     """
     lib, size = require("tokenizers"), checks.whole_number("vocab_size", vocab_size, 4, LARGEST_VOCABULARY)
     inner, trainer = character_bpe(size, for_sentences=False) if kind == "bpe" else untrained(kind, size)
     if kind == "word":
-        cutters, decoders = lib.pre_tokenizers, lib.decoders
-        words = cutters.Split(lib.Regex(r"\n|\S+"), "removed", invert=True)
-        inner.pre_tokenizer = cutters.Sequence([words, cutters.Metaspace(split=False)])
+        pre_tokenizers, decoders = lib.pre_tokenizers, lib.decoders
+        words = pre_tokenizers.Split(lib.Regex(r"\n|\S+"), "removed", invert=True)
+        inner.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.Metaspace(split=False)])
         tidy_lines = decoders.Replace(lib.Regex(" ?\n ?"), "\n")
         inner.decoder = decoders.Sequence([decoders.Metaspace(), decoders.Fuse(), tidy_lines])
-        chunks = (re.sub(rf"(?<!\S)▁?{UNKNOWN}(?!\S)", "", chunk) for chunk in chunks)  # or it would get two ids
+        chunks = (re.sub(rf"(?<!\S)▁?{UNKNOWN}(?!\S)", "", chunk) for chunk in chunks)  # otherwise <unk> gets two ids
     train(inner, trainer, chunks)
     return Tokenizer(inner)
 
 
 def _sample(lines: Sequence[str]) -> list[str]:
-    """An even one, and every other line that brings a new character."""
+    """Returns evenly spaced lines, plus each line that contains a character not seen so far."""
     stride = -(-sum(len(line.encode()) for line in lines) // MERGES_SAMPLE)
     seen: set[str] = set()
     sample = []

@@ -1,7 +1,7 @@
-"""A run's files. docs/training.md describes them.
+"""Saving and restoring the files of a training run, which docs/training.md describes.
 
-`last.safetensors` is the one record of where a run stands. What it names is written before it, and what it no longer
-names is deleted after it, so a run can stop at any moment.
+`last.safetensors` is the only record of a run's progress. The files that it refers to are written before it, and files
+that it no longer refers to are deleted after it, so a run can safely stop at any moment.
 """
 
 import os
@@ -11,21 +11,21 @@ from typing import Any
 
 import numpy as np
 
+from fastseq.backends.compressed import floats_of
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import on_device_of, to_cpu
-from fastseq.backends.quantized import floats_of
 from fastseq.files import remove_partial_files, staging_for, write_atomically
 from fastseq.io import weight_files
 from fastseq.layers.state import map_state
 from fastseq.training import checkpoint_format, optimizer_state
 from fastseq.training.checkpoint_format import Checkpoint, FrozenWeight
 from fastseq.training.progress import Progress
-from fastseq.training.run_weights import RunWeights, some_of
-from fastseq.training.updates import has_stock_update
+from fastseq.training.run_weights import RunWeights, abbreviate_names
+from fastseq.training.updates import has_builtin_update
 
 WEIGHTS, LOG, CHECKPOINTS = "model.safetensors", "log.jsonl", "checkpoints"
 LAST = "last.safetensors"
-CHOSEN = "chosen.safetensors"  # stands in for WEIGHTS, where the caller writes the model in a form of its own
+CHOSEN = "chosen.safetensors"  # replaces WEIGHTS when the caller saves the model in a custom format
 Publisher = Callable[[Path], object]
 
 
@@ -35,27 +35,27 @@ def assign(params: Sequence[Array], values: Sequence[Array]) -> None:
 
 
 class RunFolder:
-    """A folder that is not `lasting` goes when the run ends, so it gets only the weights to choose from."""
+    """A run's folder. Unless `persistent`, it is deleted after the run and holds only the candidate final weights."""
 
     def __init__(
-        self, path: Path, weights: RunWeights, optimizer: Any, lasting: bool, publisher: Publisher | None = None
+        self, path: Path, weights: RunWeights, optimizer: Any, persistent: bool, publisher: Publisher | None = None
     ) -> None:
         self.path = path
-        self.lasting = lasting
-        self.states: list[Any] = []  # each rank's, on the host: what `save` writes, and what `open` found
-        self.unsaved: list[str] = []  # the optimizer's attributes that the checkpoint which `open` found lacks
+        self.persistent = persistent
+        self.states: list[Any] = []  # each rank's recurrent state, on the CPU; `save` writes it and `open` reads it
+        self.unsaved: list[str] = []  # the optimizer attributes missing from the checkpoint that `open` read
         self._weights = weights
         self._optimizer = optimizer
         self._last = path / CHECKPOINTS / LAST
         self._publisher = publisher
         self.published = path / WEIGHTS if publisher is None else self._last.with_name(CHOSEN)
-        self._identity: os.stat_result | None = None  # of the folder, on the rank that opened it
+        self._identity: os.stat_result | None = None  # the folder's stat, set on the rank that opened it
 
-    def check_in_place(self) -> None:
-        """Another run may have taken the name of a folder that was moved."""
+    def check_not_moved(self) -> None:
+        """Raises if the folder was moved or removed, because another run may have taken its path since."""
         if self._identity and not (self.path.exists() and os.path.samestat(self._identity, self.path.stat())):
             raise FileNotFoundError(
-                f"{self.path} was moved or removed while its run went on; resume it where it is now"
+                f"{self.path} was moved or removed during training; resume the run from its new location"
             )
 
     def open(self) -> Progress:
@@ -71,7 +71,7 @@ class RunFolder:
         return progress
 
     def _can_read(self, step: int) -> bool:
-        """It may have been deleted for space, or damaged, and that should not show only when the run ends."""
+        """Detects a deleted or damaged step file now, rather than when the run ends and needs it."""
         try:
             self.weights_at(step)
         except (OSError, ValueError):
@@ -81,40 +81,40 @@ class RunFolder:
     def _snapshot(self, step: int) -> Path:
         return self._last.with_name(f"step-{step}.safetensors")
 
-    def weights_at(self, step: int) -> list[Array]:
-        """One for each of the run's `changing` weights."""
-        return weight_files.load(self._snapshot(step), self._weights.changing)
+    def weights_at(self, step: int) -> dict[str, Array]:
+        return self._load(self._snapshot(step))
 
-    def assign_published(self) -> None:
-        """Gives the weights that train their values in the folder's weight file."""
+    def _load(self, path: Path) -> dict[str, Array]:
+        """Returns those of the weights in the file that the run changes. It holds only those, or all the model's."""
         weights = self._weights
-        path = self.published
-        if self._publisher is not None:
-            assign(weights.changing, weight_files.load(path, weights.changing))
-            return
-        arrays = weight_files.read(path, weights.stored)
-        # The first release saved just what a slice had left of `params`.
-        params = weights.listed if len(arrays) == len(weights.listed) else weights.stored
-        weight_files.check_fit(path, arrays, params)
-        assign(weights.trained_among(params), weights.trained_among(arrays))
+        saved = weight_files.read(path, weights.params)
+        expected = weights.named if len(saved.arrays) == len(weights.named) else weights.changing(with_buffers=False)
+        expected = expected | {name: weights.named[name] for name in saved.names or () if name in weights.named}
+        arrays = weight_files.matched(path, saved, expected)
+        return {name: arrays[name] for name in weights.changing() if name in arrays}
+
+    def assign_from(self, step: int | None) -> None:
+        """Loads the weights of that step into the model, or with None those of the folder's weight file."""
+        arrays = self._load(self.published) if step is None else self.weights_at(step)
+        assign([self._weights.named[name] for name in arrays], list(arrays.values()))
 
     def publish(self) -> None:
-        self.check_in_place()
+        self.check_not_moved()
         if self._publisher is not None:
-            weight_files.save(self.published, _on_host(self._weights.changing))
+            weight_files.save(self.published, self._weights.changing())
             with staging_for(self.path) as staging:
                 self._publisher(staging)
-        elif self.lasting:
-            weight_files.save(self.published, _on_host(self._weights.stored))
+        elif self.persistent:
+            weight_files.save(self.published, self._weights.named)
 
     def save(self, progress: Progress) -> None:
-        self.check_in_place()
-        optimizer = optimizer_state.capture(self._optimizer, self._weights.stored)
+        self.check_not_moved()
+        optimizer = optimizer_state.capture(self._optimizer, self._weights.params)
         self._check_finite(optimizer, progress.step)
         self._last.parent.mkdir(exist_ok=True)
-        (self.path / LOG).touch()  # by which `check_folder` knows that the step files are a run's
+        (self.path / LOG).touch()  # the log tells `check_folder` that the step files belong to a run
         if progress.step in progress.recent_steps:
-            weight_files.save(self._snapshot(progress.step), _on_host(self._weights.changing))
+            weight_files.save(self._snapshot(progress.step), self._weights.changing())
         self.save_record(progress)
 
         earlier = progress.earlier_loss
@@ -126,16 +126,18 @@ class RunFolder:
             path.unlink()
 
     def save_record(self, progress: Progress) -> None:
-        """`last.safetensors` alone, which is enough for a step that has been saved before."""
-        if not self.lasting:
+        """Writes only `last.safetensors`, which is enough for a step that has been saved before."""
+        if not self.persistent:
             return
         weights = self._weights
         checkpoint = Checkpoint(
             progress=progress,
-            params=dict(zip(weights.trained.places, weights.trained, strict=True)),
-            frozen=[FrozenWeight(i, weights.names[i], crc32) for i, crc32 in weights.fixed_checksums().items()],
+            params=dict(zip(weights.trained.positions, weights.trained, strict=True)),
+            names=weights.names,
+            frozen=[FrozenWeight(i, weights.names[i], crc32) for i, crc32 in weights.checksums.items()],
+            buffers=weights.buffers,
             optimizer_kind=type(self._optimizer).__name__,
-            optimizer=optimizer_state.capture(self._optimizer, weights.stored),
+            optimizer=optimizer_state.capture(self._optimizer, weights.params),
             states=self.states,
         )
         write_atomically(self._last, checkpoint_format.encoded(checkpoint))
@@ -143,7 +145,7 @@ class RunFolder:
     def _check_finite(self, optimizer: optimizer_state.OptimizerState, step: int) -> None:
         arrays = list(self._weights.trained)
         map_state(arrays.append, self.states)
-        if has_stock_update(self._optimizer):  # another may have a use for inf
+        if has_builtin_update(self._optimizer):  # a custom optimizer may store inf on purpose
             arrays += optimizer.tensors.values()
         if not all(np.isfinite(to_cpu(x)).all() for x in arrays):
             raise FloatingPointError(f"the weights hold NaN or inf after step {step}")
@@ -154,9 +156,16 @@ class RunFolder:
             saved = checkpoint_format.read(self._last)
             self._check_same_run(saved)
             optimizer_state.restore(self._optimizer, saved.optimizer.layout, saved.optimizer.tensors, trained[0])
-        except Exception as error:  # safetensors has a class of its own
+        except Exception as error:  # safetensors raises its own exception class
             raise ValueError(f"{self._last} cannot be resumed: {error}") from error
-        assign(trained, [saved.params[place] for place in trained.places])
+        assign(trained, list(saved.params.values()))
+        self._weights.buffers = {index: self._weights.fixed[index] for index in saved.buffers}
+        assign(list(self._weights.buffers.values()), list(saved.buffers.values()))
+        # An older run may have listed fewer frozen weights, so the optimizer's state moves to today's positions.
+        for name in getattr(self._optimizer, "state_names", ()):
+            if (state := getattr(self._optimizer, name, None)) is not None and len(state) != trained.total:
+                moved = {new: state[old] for new, old in zip(trained.positions, saved.params, strict=True)}
+                setattr(self._optimizer, name, [moved.get(position) for position in range(trained.total)])
         self.states = saved.states
         self.unsaved = saved.optimizer.unsaved
         return saved.progress
@@ -165,24 +174,22 @@ class RunFolder:
         weights = self._weights
         if saved.optimizer_kind != type(self._optimizer).__name__:
             raise ValueError(f"it was trained with {saved.optimizer_kind}, not {type(self._optimizer).__name__}")
+        if saved.names is not None and saved.names != weights.names:
+            other = [name for i, name in enumerate(saved.names) if weights.names[i : i + 1] != [name]] or weights.names
+            raise ValueError(f"this model has other weights, or has them in another order: {abbreviate_names(other)}")
         was_frozen = {weight.position: weight for weight in saved.frozen}
-        if names := [weights.names[i] for i in weights.fixed if i not in was_frozen]:
-            raise ValueError(f"it trained {some_of(names)}, which this model has frozen")
         if names := [weight.name for weight in saved.frozen if weight.position not in weights.fixed]:
-            raise ValueError(f"it had {some_of(names)} frozen, which this model does not")
-        shapes = {place: x.shape for place, x in zip(weights.trained.places, weights.trained, strict=True)}
-        if {place: x.shape for place, x in saved.params.items()} != shapes:
+            raise ValueError(f"it had {abbreviate_names(names)} frozen, which this model does not")
+        if [x.shape for x in saved.params.values()] != [x.shape for x in weights.trained]:
+            if names := [weights.names[i] for i in weights.fixed if i not in was_frozen]:
+                raise ValueError(f"it trained {abbreviate_names(names)}, which this model has frozen")
             raise ValueError("its arrays do not have this model's shapes")
-        if names := [
-            weights.names[i] for i, crc32 in weights.fixed_checksums().items() if crc32 != was_frozen[i].crc32
-        ]:
+        changed = [i for i, weight in was_frozen.items() if weight.crc32 != weights.checksums[i]]
+        if names := [weights.names[i] for i in changed if i not in saved.buffers]:
             raise ValueError(
-                f"it was trained over other values of the frozen {some_of(names)}; load the weights that it began with"
+                f"it was trained over other values of the frozen {abbreviate_names(names)}; "
+                "load the weights that it began with"
             )
-
-
-def _on_host(params: Sequence[Array]) -> list[Array]:
-    return [to_cpu(param) for param in params]
 
 
 def has_checkpoint(path: Path) -> bool:
@@ -190,13 +197,13 @@ def has_checkpoint(path: Path) -> bool:
 
 
 def check_no_weights(path: Path) -> None:
-    """For a run whose caller writes files of its own choosing."""
+    """Refuses a folder that holds other weight files, which the caller's own `save` function could overwrite."""
     if not has_checkpoint(path) and (found := next(path.rglob("*.safetensors"), None)) and not (path / LOG).exists():
         raise FileExistsError(f"{found} could be overwritten; choose another folder")
 
 
 def check_folder(path: Path, resume: bool, other_files: Sequence[str] = ()) -> None:
-    """Refuses to go on if that would overwrite a run. One that ended before its first checkpoint is no loss."""
+    """Raises if training here would overwrite a run. A run that never saved a checkpoint may be overwritten."""
     others = not (path / LOG).exists() and any((path / CHECKPOINTS).glob("step-*"))
     if not resume and (
         others or has_checkpoint(path) or any((path / name).exists() for name in (WEIGHTS, *other_files))

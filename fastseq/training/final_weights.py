@@ -1,4 +1,4 @@
-"""Choosing the weights that a run ends with. Frozen ones are the same in every choice, and are not touched."""
+"""Chooses the final weights of a run. A frozen weight is touched only if the run has changed it."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -8,9 +8,9 @@ import numpy as np
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import to_cpu
 from fastseq.training.checkpoints import RunFolder, assign
+from fastseq.training.process_group import ProcessGroup
 from fastseq.training.progress import Progress
 from fastseq.training.run_weights import RunWeights
-from fastseq.training.team import Team
 from fastseq.training.validation import Validation
 
 
@@ -20,52 +20,57 @@ class Choice(NamedTuple):
 
 
 class FinalWeights:
-    def __init__(self, weights: RunWeights, folder: RunFolder, validation: Validation, team: Team) -> None:
+    def __init__(self, weights: RunWeights, folder: RunFolder, validation: Validation, group: ProcessGroup) -> None:
         self._weights = weights
         self._folder = folder
         self._validation = validation
-        self._team = team
+        self._group = group
 
-    def choose(self, at: Progress, average: int, last_loss: float | None) -> Choice:
-        """Leaves in the model those that validate best, or else the average. It holds the last ones to begin with."""
-        trained = self._weights.trained
+    def choose(self, progress: Progress, average: int, last_loss: float | None) -> Choice:
+        """Loads the candidate with the lowest validation loss, or the average if there is no validation loss.
+
+        The model must hold the last step's weights when this is called.
+        """
+        changing = list(self._weights.changing().values())
         chosen = Choice("last", last_loss)
         kept = self._copy()
-        candidates = self._candidates(at, average)
-        while name := self._team.from_leader(lambda: next(candidates, None)):
-            self._team.copy_leaders(trained)
+        candidates = self._candidates(progress, average)
+        while name := self._group.run_on_rank_zero(lambda: next(candidates, None)):
+            self._group.broadcast(changing)
             loss = self._validation.loss()
             if chosen.loss is None or loss is None or loss < chosen.loss:
                 chosen = Choice(name, loss)
                 kept = self._copy()
-        assign(trained, kept)
+        assign(changing, kept)
         return chosen
 
     def _copy(self) -> list[Array]:
-        return [to_cpu(param).copy() for param in self._weights.trained]
+        return [to_cpu(param).copy() for param in self._weights.changing().values()]
 
-    def _candidates(self, at: Progress, average: int) -> Iterator[str]:
-        """Puts each other choice into the model in turn."""
-        earlier_steps = [step for step in at.recent_steps if step != at.step]
+    def _candidates(self, progress: Progress, average: int) -> Iterator[str]:
+        """Loads each candidate other than "last" into the model in turn, and yields its name."""
+        earlier_steps = [step for step in progress.recent_steps if step != progress.step]
         if average > 1 and earlier_steps:
             self._average_with(earlier_steps[1 - average :])
             yield "average"
-        if at.best_step is not None and at.best_step != at.step:
-            assign(self._weights.changing, self._folder.weights_at(at.best_step))
+        if progress.best_step is not None and progress.best_step != progress.step:
+            self._folder.assign_from(progress.best_step)
             yield "best"
-        if at.earlier_loss is not None and self._validation.has_loss and self._folder.published.exists():
+        if progress.earlier_loss is not None and self._validation.has_loss and self._folder.published.exists():
             try:
-                self._folder.assign_published()
-            except ValueError:  # it is damaged, and about to be replaced
+                self._folder.assign_from(None)
+            except ValueError:  # the file is damaged, and is about to be replaced
                 return
             yield "earlier"
 
     def _average_with(self, steps: list[int]) -> None:
-        params = self._weights.changing
-        totals = [to_cpu(param).astype(np.float64) for param in params]
+        """The buffers keep their last values."""
+        params = self._weights.changing(with_buffers=False)
+        totals = {name: to_cpu(param).astype(np.float64) for name, param in params.items()}
         for step in steps:
-            for total, value in zip(totals, self._folder.weights_at(step), strict=True):
-                total += value
-        for total in totals:
+            saved = self._folder.weights_at(step)
+            for name, total in totals.items():
+                total += saved[name]
+        for total in totals.values():
             total /= len(steps) + 1
-        assign(params, totals)
+        assign(list(params.values()), list(totals.values()))

@@ -1,4 +1,4 @@
-"""Ctrl-C and requests to terminate, held back until a step is whole."""
+"""Defers Ctrl-C and termination signals until the current training step has finished."""
 
 import os
 import signal
@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-# Each signal, and the handler that it has unless the program has set its own. Open MPI makes SIGTERM of Ctrl-C.
-USUAL: dict[int, Any] = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
-if hasattr(signal, "SIGHUP"):  # the terminal has closed
-    USUAL[signal.SIGHUP] = signal.SIG_DFL
+# The default handler of each deferred signal. Open MPI turns Ctrl-C into SIGTERM.
+DEFAULT_HANDLERS: dict[int, Any] = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+if hasattr(signal, "SIGHUP"):  # sent when the terminal closes
+    DEFAULT_HANDLERS[signal.SIGHUP] = signal.SIG_DFL
 
 
 class Interrupted(KeyboardInterrupt):
@@ -18,38 +18,42 @@ class Interrupted(KeyboardInterrupt):
 
 
 class Terminated(SystemExit):
-    """The same for another signal than Ctrl-C. The status is the one that a shell gives for that signal."""
+    """Like `Interrupted`, for signals other than Ctrl-C. `status` is the shell's exit status for that signal."""
 
     def __init__(self, status: int) -> None:
         super().__init__(status)
         self.status = status
 
 
-def stop_for(number: int) -> BaseException:
+def exception_for_signal(number: int) -> BaseException:
     return Interrupted() if number == signal.SIGINT else Terminated(128 + number)
 
 
 @contextmanager
 def deferring_interrupts() -> Iterator[list[int]]:
-    """A signal only adds its number to the list, so that no update is left half done. A second Ctrl-C is raised."""
+    """Records signals in the yielded list, so that no update is left half done. A second Ctrl-C raises at once."""
     seen: list[int] = []
     is_main = threading.current_thread() is threading.main_thread()
-    taken = {number: usual for number, usual in USUAL.items() if is_main and signal.getsignal(number) is usual}
+    deferred = {
+        number: default
+        for number, default in DEFAULT_HANDLERS.items()
+        if is_main and signal.getsignal(number) is default
+    }
 
     owner = os.getpid()
 
-    def note(number: int, _: object) -> None:
-        if os.getpid() != owner:  # a forked worker, which its pool has to be able to stop
-            signal.signal(number, USUAL[number])
+    def record_signal(number: int, _: object) -> None:
+        if os.getpid() != owner:  # this is a forked worker, and its pool must be able to stop it
+            signal.signal(number, DEFAULT_HANDLERS[number])
             signal.raise_signal(number)
         seen.append(number)
         if number == signal.SIGINT:
-            signal.signal(number, USUAL[number])
+            signal.signal(number, DEFAULT_HANDLERS[number])
 
-    for number in taken:
-        signal.signal(number, note)
+    for number in deferred:
+        signal.signal(number, record_signal)
     try:
         yield seen
     finally:
-        for number, usual in taken.items():
-            signal.signal(number, usual)
+        for number, default in deferred.items():
+            signal.signal(number, default)

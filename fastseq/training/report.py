@@ -20,7 +20,7 @@ Record = dict[str, Any]
 
 
 def _record(line: bytes, path: StrPath) -> Record | None:
-    """None for one that a kill or a power cut has left unfinished. The first release could append a record to such."""
+    """Returns None for a line cut off by a kill or a power cut. The first release could append a record to one."""
     line = line.replace(b"\0", b"").strip()
     for start in 0, max(line.rfind(RECORD_START), 0):
         with suppress(ValueError, RecursionError):
@@ -31,7 +31,7 @@ def _record(line: bytes, path: StrPath) -> Record | None:
 
 
 def read_log(path: StrPath) -> list[Record]:
-    """The whole records of a `log.jsonl`."""
+    """Returns the complete records of a `log.jsonl`."""
     lines = Path(path).read_bytes().removeprefix(BOM_UTF8).splitlines()
     records = [record for line in lines if (record := _record(line, path)) is not None]
     if any(not isinstance(record, dict) or record.get("version") != LOG_VERSION for record in records):
@@ -40,39 +40,39 @@ def read_log(path: StrPath) -> list[Record]:
 
 
 def tell(line: str) -> None:
-    """On standard error. Nobody may be listening any more, which is no reason to stop or to lose a run."""
+    """Prints to standard error. A closed stream is ignored, so that it cannot stop a run."""
     if sys.stderr is not None:
         with suppress(OSError):
             print(line, file=sys.stderr)
 
 
 def speaker(shown: bool) -> Callable[[str], None]:
-    """Prints lines beside the progress, if that is shown."""
+    """Returns a function that prints status lines, or one that does nothing if progress is not shown."""
     return tell if shown else lambda line: None
 
 
 def as_text(loss: float, decimals: int) -> str:
-    """With three significant digits at least."""
+    """Formats a loss with at least three significant digits."""
     return f"{loss:.{decimals}f}" if abs(loss) >= 10 ** (2 - decimals) else f"{loss:#.3g}"
 
 
-def figures(loss: float | None, scores: Mapping[str, float | None]) -> Record:
-    """What a validation adds to a record. Metrics have a dict to themselves, so that any name will do."""
+def validation_fields(loss: float | None, metric_values: Mapping[str, float | None]) -> Record:
+    """Returns a validation's log fields. Metrics get their own dict, so that their names cannot clash with others."""
     found: Record = {} if loss is None else {"valid_loss": loss}
-    if scores:
-        found["metrics"] = dict(scores)
+    if metric_values:
+        found["metrics"] = dict(metric_values)
     return found
 
 
-def described(loss: float | None, scores: Mapping[str, float | None]) -> list[str]:
-    """A phrase for each figure of a validation."""
+def validation_phrases(loss: float | None, metric_values: Mapping[str, float | None]) -> list[str]:
+    """Returns a short phrase for the validation loss and for each metric."""
     phrases = [] if loss is None else [f"validation loss {as_text(loss, 4)}"]
-    return phrases + [f"{name} {math.nan if score is None else score:.4g}" for name, score in scores.items()]
+    return phrases + [f"{name} {math.nan if value is None else value:.4g}" for name, value in metric_values.items()]
 
 
 class Report:
     def __init__(self, path: Path | None, progress: Progress, max_minutes: float | None, shown: bool) -> None:
-        """Without a path, it keeps no log."""
+        """If `path` is None, no log is written."""
         from tqdm import tqdm
 
         self._path = path
@@ -80,8 +80,8 @@ class Report:
         self._seconds_allowed = 60 * (max_minutes or math.inf)
         self._shown = shown = shown and sys.stderr is not None
         if path is not None and path.exists():
-            read_log(path)  # refuses someone else's file
-            with path.open("r+b") as log:  # the later steps are about to be run again
+            read_log(path)  # raises if the file is not a training log
+            with path.open("r+b") as log:  # drop the records of the steps that will be run again
                 log.truncate(log.read(progress.log_bytes).rfind(b"\n") + 1)
         layout = "{percentage:3.0f}%|{bar}| {desc}"
         # Only a terminal gets the bar; anything else gets a line for each record.
@@ -90,26 +90,28 @@ class Report:
         self._began = self._drawn = time.perf_counter()
         self._total_steps: int | None = None
         self._lr: float | None = None
-        # Since the last record of the training loss:
+        # These cover the steps since the training loss was last logged.
         self._since = self._began
         self._summed_loss = 0.0
         self._tokens = 0
 
     def _seconds_left(self, now: float) -> float:
-        """Infinite if nothing tells where the run ends."""
-        at = self._progress
-        left = self._seconds_allowed - at.seconds
+        """Returns infinity if the end of the run is unknown."""
+        progress = self._progress
+        left = self._seconds_allowed - progress.seconds
         if self._total_steps is not None:
-            seconds_a_step = (now - self._began) / (at.step - self._first_step)
-            left = min(left, (self._total_steps - at.step) * seconds_a_step)
+            seconds_per_step = (now - self._began) / (progress.step - self._first_step)
+            left = min(left, (self._total_steps - progress.step) * seconds_per_step)
         return max(left, 0)
 
     def _status(self, now: float) -> str:
-        at = self._progress
+        progress = self._progress
         loss = self._summed_loss / self._tokens
         speed = self._tokens / (now - self._since)
         decimals = 0 if speed >= 10 else 1
-        line = f"step {at.step}, epoch {at.epoch + 1}, loss {as_text(loss, 3)}, {speed:,.{decimals}f} tokens/s"
+        line = (
+            f"step {progress.step}, epoch {progress.epoch + 1}, loss {as_text(loss, 3)}, {speed:,.{decimals}f} tokens/s"
+        )
         left = self._seconds_left(now)
         return line if left == math.inf else f"{line}, {self._bar.format_interval(left)} left"
 
@@ -125,36 +127,41 @@ class Report:
             self._bar.set_description_str(self._status(now))
 
     def record_steps(self) -> None:
-        """The mean loss of the steps since the last such record, if there were any."""
+        """Logs the mean loss of the steps since the last such record, if there were any."""
         if not self._tokens:
             return
         now = time.perf_counter()
         if self._bar.disable:
             self.say(self._status(now))
         speed = round(self._tokens / (now - self._since))
-        self.record(loss=self._summed_loss / self._tokens, **self.rate(), tokens_per_second=speed)
+        self.record(loss=self._summed_loss / self._tokens, **self.lr_record(), tokens_per_second=speed)
         self._since = now
         self._summed_loss = 0.0
         self._tokens = 0
 
-    def rate(self) -> Record:
-        """That of the last step, for a record. An optimizer may have none."""
+    def lr_record(self) -> Record:
+        """Returns the last step's learning rate as a log field, or no field if the optimizer has none."""
         return {} if self._lr is None else {"lr": self._lr}
 
     def position(self) -> Record:
-        at = self._progress
-        return {"version": LOG_VERSION, "step": at.step, "epoch": at.epoch + 1, "seconds": round(at.seconds, 2)}
+        progress = self._progress
+        return {
+            "version": LOG_VERSION,
+            "step": progress.step,
+            "epoch": progress.epoch + 1,
+            "seconds": round(progress.seconds, 2),
+        }
 
-    def record(self, **facts: Any) -> None:
+    def record(self, **fields: Any) -> None:
         if self._path is None:
             return
         with self._path.open("ab") as log:
-            log.write(json.dumps(self.position() | facts).encode() + b"\n")
+            log.write(json.dumps(self.position() | fields).encode() + b"\n")
             self._progress.log_bytes = log.tell()
 
     def say(self, line: str) -> None:
         if self._shown:
-            with suppress(OSError):  # as in `tell`
+            with suppress(OSError):  # a closed stream must not stop the run
                 self._bar.write(line, sys.stderr)
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""How a training command takes its folder, and whether it goes on with the run there or begins one."""
+"""Locks a training command's folder, and decides whether to resume the run in it or start a new one."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -9,28 +9,29 @@ from fastseq.files import StrPath, writing_to
 from fastseq.io.hub import OWN_FORMAT, read_json
 from fastseq.training.checkpoints import CHECKPOINTS, LOG, WEIGHTS, check_folder, has_checkpoint
 from fastseq.training.folder import CONFIG, TOKENIZER, read_config
+from fastseq.training.process_group import ProcessGroup
 from fastseq.training.settings import Settings
-from fastseq.training.team import Team
 
 Config = dict[str, Any]
 
 
 @contextmanager
-def own_folder(out: Path, team: Team) -> Iterator[None]:
-    """From before anything in it is read, so that two runs cannot both find it free."""
+def locked_folder(out: Path, group: ProcessGroup) -> Iterator[None]:
+    """Locks the folder before anything in it is read, so that two runs cannot both find it free."""
     with ExitStack() as cleanup:
-        team.from_leader(lambda: cleanup.enter_context(writing_to(out)))
+        group.run_on_rank_zero(lambda: cleanup.enter_context(writing_to(out)))
         try:
             yield
         except FloatingPointError:
-            if team.leads and _is_unstarted(out):  # its settings must not outlive it, into the corrected command
+            # A corrected command must not inherit the failed run's settings.
+            if group.is_rank_zero and _is_unstarted(out):
                 for name in LOG, TOKENIZER, CONFIG:
                     (out / name).unlink(missing_ok=True)
             raise
 
 
 def _is_unstarted(out: Path) -> bool:
-    """Whether it holds a run that has saved no weights."""
+    """Returns whether the folder holds a run that has not saved any weights."""
     if not (out / CONFIG).is_file() or has_checkpoint(out) or (out / WEIGHTS).exists():
         return False
     return read_json(out / CONFIG).get("format") == OWN_FORMAT
@@ -38,7 +39,7 @@ def _is_unstarted(out: Path) -> bool:
 
 class SavedRun(NamedTuple):
     config: Config
-    settings: Settings  # with any new limits
+    settings: Settings  # the saved settings, with any new limits
     has_checkpoint: bool
 
 
@@ -49,8 +50,8 @@ class Request(NamedTuple):
     task: str
     resume: bool
     init: StrPath | None
-    checksums: Callable[[Config], Mapping[str, str]]  # of its texts, as a saved run would have read them
-    settings_of: Callable[[Config], Settings]  # a saved run's, unless the command contradicts them
+    checksums: Callable[[Config], Mapping[str, str]]  # hashes the command's texts as a saved run would read them
+    settings_of: Callable[[Config], Settings]  # returns a saved run's settings; raises if the command conflicts
 
 
 def check_free(out: Path, resume: bool) -> None:
@@ -58,7 +59,7 @@ def check_free(out: Path, resume: bool) -> None:
 
 
 def run_to_resume(request: Request, say: Callable[[str], None]) -> SavedRun | None:
-    """None if a new one is to begin. A run with no checkpoint gives way to a command that differs from it."""
+    """Returns None if a new run should start. A run without a checkpoint is replaced if the command differs from it."""
     out = request.out
     if not request.resume:
         return None

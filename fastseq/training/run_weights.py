@@ -1,4 +1,4 @@
-"""Which of a model's weights a run trains, and which it leaves alone."""
+"""Tracks which of a model's weights are trainable in a run, and which are frozen."""
 
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,19 +7,22 @@ from typing import Any
 import numpy as np
 
 from fastseq import checks
+from fastseq.backends.compressed import CompressedWeight
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import is_array, to_cpu
-from fastseq.backends.quantized import Quantized
-from fastseq.layers.protocol.parts import all_layers, matching
-from fastseq.layers.protocol.weight_lists import gathered, own_list
+from fastseq.layers.base import Layer
+from fastseq.layers.tree import layers_in, matching, walk
+from fastseq.layers.weight_lists import clear_gradients_before, own_lists, tick, weights_of
+from fastseq.models.bases.base_model import BaseModel
 from fastseq.optim.frozen import is_frozen
 from fastseq.optim.gradients import Selection, remove_duplicate, without_frozen
-from fastseq.optim.ties import find_ties, same_elements, untied
+from fastseq.optim.ties import find_ties, same_elements
+from fastseq.training.process_group import ProcessGroup
 
 NAMES_SHOWN = 3
 
 
-def some_of(names: Iterable[str]) -> str:
+def abbreviate_names(names: Iterable[str]) -> str:
     names = list(names)
     more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
     return ", ".join(names[:NAMES_SHOWN]) + more
@@ -32,114 +35,152 @@ def check_something_trains(model: Any, trained: Selection) -> None:
 
 
 def _checksum(weight: Array) -> int:
-    if isinstance(weight, Quantized):
+    if isinstance(weight, CompressedWeight):
         return zlib.crc32(weight.codes.words.data, zlib.crc32(weight.codes.scales.data))
     return zlib.crc32(np.ascontiguousarray(to_cpu(weight)).data)
 
 
 def _frozen_positions(grads: Any) -> list[int]:
-    """A model may have no `grads` before its first `backward`."""
     return [] if grads is None else [i for i, grad in enumerate(grads) if is_frozen(grad)]
 
 
-def _named_weights(model: Any, listed: list[Array]) -> dict[str, Array]:
-    """All that a weight file holds. Where `params` is of a kind that cannot be traced, it is just those."""
-    named = gathered(model, "params", with_left_out=True) if hasattr(model, "__dict__") else {}
-    ties = find_ties([*named.values(), *listed])
-    if all(tie.first < len(named) for tie in ties):
-        return named
-    return {f"params.{i}": param for i, param in enumerate(listed)}
+def _sublayer_param_ids(model: Any) -> set[int]:
+    return {id(param) for layer in layers_in(model)[1:] for param in own_lists(layer)[0]}
 
 
-def _ids_in_parts(model: Any) -> set[int]:
-    lists = (own_list(part, "params") for part in all_layers(model)[1:])
-    return {id(param) for params in lists if isinstance(params, list | tuple) for param in params}
+class Stepper:
+    """Runs the passes of a trainer's steps, so that a layer which sits one out has a zero gradient in any model."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._layers = [layer for layer in layers_in(model) if isinstance(layer, Layer) and own_lists(layer)[0]]
+        # A layer that does not call `saved_for_backward`, as the book's do not, cannot tell whether it ran.
+        self._untracked = [weight for weight in weights_of(model) if weight.owner is not model]
+        self._start = 0
+        self.has_frozen = any(is_frozen(weight.grad) for weight in self._untracked)
+
+    def begin(self) -> None:
+        """Call it before `forward`."""
+        self._start = tick()
+        untracked = []
+        for weight in self._untracked:
+            _, grads, names = own_lists(weight.owner)
+            if names is None or not weight.owner._backward_at:
+                untracked.append(weight)
+                if weight.position < len(grads) and is_array(grads[weight.position]):
+                    grads[weight.position].fill(0)
+        self._untracked = untracked
+
+    def backward(self) -> None:
+        self._model.backward()
+        clear_gradients_before(self._start, self._layers)
+
+
+def current_grads(model: Any) -> Any:
+    """A plain class's list does not show that one of its layers has been frozen. It may have no `grads` yet."""
+    grads = getattr(model, "grads", None)
+    if isinstance(model, Layer) or grads is None or len(grads) != len(model.params):
+        return grads
+    return [weight.grad for weight in weights_of(model)]
 
 
 class RunWeights:
-    """The model's weights as they were when the run began. It refuses to go on once the model has others.
+    """The model's weights at the start of the run. Its checks raise if the model later has different arrays.
 
-    A weight's home is its first position in `stored`, which it shares with those that are tied to it.
+    A weight's index is its first position in `params`, so tied weights share one index.
     """
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        self.listed = list(model.params)
-        for i, param in enumerate(self.listed):
+        self.named = {weight.name: weight.param for weight in weights_of(model)}
+        self.names = list(self.named)
+        self.params = list(model.params)
+        for i, param in enumerate(self.params):
             checks.weight(f"params[{i}]", param)
-        named = _named_weights(model, self.listed)
-        self.names = list(named)
-        self.stored = list(named.values())  # what a weight file holds
-        self._frozen = _frozen_positions(getattr(model, "grads", None))
-        self._in_parts = _ids_in_parts(model)
+        self._frozen = _frozen_positions(current_grads(model))
+        self._sublayer_ids = _sublayer_param_ids(model)
+        self._indices = [tie.first for tie in find_ties(self.params)]
+        self._untied_indices = list(dict.fromkeys(self._indices))
+        self.fixed = {index: self.params[index] for index in sorted({self._indices[i] for i in self._frozen})}
 
-        homes = [tie.first for tie in find_ties(self.stored + self.listed)]
-        self._stored_homes = homes[: len(self.stored)]
-        self._listed_homes = homes[len(self.stored) :]
-        frozen_homes = {home for i, home in enumerate(self._listed_homes) if i in self._frozen}
-        self._trained_homes = set(self._listed_homes) - frozen_homes
-        self._untied_homes = list(dict.fromkeys(self._listed_homes))
-
-        distinct = untied(self.listed)
-        places = [i for i, home in enumerate(self._untied_homes) if home in self._trained_homes]
-        self.trained = Selection([distinct[i] for i in places], places, len(distinct))  # each tied weight once
-        self.changing = self.trained_among(self.listed)  # tied ones as often as `params` has them
-        self.fixed = {home: self.stored[home] for home in self._stored_homes if home not in self._trained_homes}
+        positions = [i for i, index in enumerate(self._untied_indices) if index not in self.fixed]
+        trained = [self.params[self._untied_indices[i]] for i in positions]
+        self.trained = Selection(trained, positions, len(self._untied_indices))  # each tied weight once
         check_something_trains(model, self.trained)
+        self.checksums = {index: _checksum(x) for index, x in self.fixed.items()}
+        self.buffers: dict[int, Array] = {}  # frozen weights that the run has changed, such as a running mean
 
-    def trained_among(self, arrays: Sequence[Array]) -> list[Array]:
-        """Picks those that train from a list like `listed`, or like `stored` if it is longer."""
-        homes = self._listed_homes if len(arrays) == len(self.listed) else self._stored_homes
-        return [array for array, home in zip(arrays, homes, strict=True) if home in self._trained_homes]
+    def find_buffers(self, group: ProcessGroup) -> None:
+        """Every rank gets those that rank 0 finds."""
 
-    def fixed_checksums(self) -> dict[int, int]:
-        """By home."""
-        return {home: _checksum(x) for home, x in self.fixed.items()}
+        def changed() -> list[int]:
+            floats = {index: x for index, x in self.fixed.items() if not isinstance(x, CompressedWeight)}
+            return [
+                index for index, x in floats.items() if index in self.buffers or _checksum(x) != self.checksums[index]
+            ]
+
+        self.buffers = {index: self.fixed[index] for index in group.run_on_rank_zero(changed)}
+
+    def changing(self, with_buffers: bool = True) -> dict[str, Array]:
+        """By name, the weights that train, and the buffers. A tied weight repeats, as in `params`."""
+        unchanged = self.fixed.keys() - (self.buffers if with_buffers else ())
+        return {name: x for (name, x), i in zip(self.named.items(), self._indices, strict=True) if i not in unchanged}
 
     def by_pattern(self, setting: str, values: Mapping[str, float]) -> list[float | None]:
-        """For each untied weight, the value of the last pattern that matches any of its names."""
+        """Returns, for each untied weight, the value of the last pattern that matches any of its names."""
         if not isinstance(values, Mapping):
             raise TypeError(f"{setting} must be a dict from name patterns to numbers, not {type(values).__name__}")
-        home_of = dict(zip(self.names, self._stored_homes, strict=True))
-        by_home = {}
+        index_of = dict(zip(self.names, self._indices, strict=True))
+        by_index = {}
         for pattern, value in values.items():
             for name in matching(self.names, pattern, f"weight, in {setting}"):
-                by_home[home_of[name]] = checks.number(f"{setting}[{pattern!r}]", value, 0)
-        return [by_home.get(home) for home in self._untied_homes]
+                by_index[index_of[name]] = checks.number(f"{setting}[{pattern!r}]", value, 0)
+        return [by_index.get(index) for index in self._untied_indices]
 
     def gradients(self) -> list[Array]:
-        """After a backward: one for each of `trained`."""
+        """Returns one gradient for each entry of `trained`. Call it after `backward`."""
         params = self._model.params
-        grads = self._model.grads
+        grads = current_grads(self._model)
         self._check_lists(params, grads)
         _, trained_grads = without_frozen(*remove_duplicate(params, grads))
         return trained_grads
 
+    def refuse_idle_models(self, grads: Sequence[Array]) -> None:
+        """Weight decay would shrink a model that is only kept inside this one, such as a teacher."""
+        grad_of = dict(zip(map(id, self.trained), grads, strict=True))
+        for name, inner in walk(self._model).items():
+            own = [grad_of[id(x)] for x in inner.params if id(x) in grad_of] if isinstance(inner, BaseModel) else []
+            if name and own and not any(grad.any() for grad in own):
+                raise ValueError(
+                    f"the model in {name} got no gradient in the first step, but weight decay would change it; "
+                    f"call freeze({name!r}), or set its decay by weight_decay={{{name!r}: ...}}"
+                )
+
     def check_unchanged(self) -> None:
-        """For after a user's function has had the model."""
-        self._check_lists(self._model.params, self._model.grads)
-        # A list that was made by hand, as in the book, goes on naming the weights of a part that has been swapped out.
-        gone = self._in_parts - _ids_in_parts(self._model)
-        if names := [name for name, x in zip(self.names, self.stored, strict=True) if id(x) in gone]:
-            raise self._changed(f"{some_of(names)} left the model")
+        """Raises if a user's function has replaced, removed, frozen or unfrozen any weight."""
+        self._check_lists(self._model.params, current_grads(self._model))
+        # A `params` list built by hand, as in the book, still holds the weights of a layer that has been replaced.
+        gone = self._sublayer_ids - _sublayer_param_ids(self._model)
+        if names := [name for name, x in zip(self.names, self.params, strict=True) if id(x) in gone]:
+            raise self._changed(f"{abbreviate_names(names)} left the model")
 
     def _check_lists(self, params: Sequence[Array], grads: Sequence[Array]) -> None:
-        if len(params) != len(self.listed):
-            raise self._changed(f"params went from {len(self.listed)} arrays to {len(params)}")
-        for i, (now, before) in enumerate(zip(params, self.listed, strict=True)):
+        if len(params) != len(self.params):
+            raise self._changed(f"params went from {len(self.params)} arrays to {len(params)}")
+        for i, (now, before) in enumerate(zip(params, self.params, strict=True)):
             if now is not before and not (is_array(now) and same_elements(now, before)):
                 raise self._changed(f"{self._name_at(i)} was replaced")
         frozen = _frozen_positions(grads)
         if frozen != self._frozen:
             switched = sorted(set(frozen) ^ set(self._frozen))
-            raise self._changed(f"freezing was changed for {some_of(map(self._name_at, switched))}")
+            raise self._changed(f"freezing was changed for {abbreviate_names(map(self._name_at, switched))}")
 
     def _name_at(self, position: int) -> str:
-        return self.names[self._listed_homes[position]]
+        return self.names[self._indices[position]]
 
     @staticmethod
     def _changed(what: str) -> RuntimeError:
         return RuntimeError(
             f"{what} during fit, which trains one set of arrays from start to end. Write new values in place; "
-            "to freeze, unfreeze or swap parts, stop the run, do it, and call fit again"
+            "to freeze, unfreeze or swap layers, stop the run, do it, and call fit again"
         )

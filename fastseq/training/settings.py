@@ -12,10 +12,10 @@ from fastseq.optim.muon import Muon
 from fastseq.optim.optimizers import AdamW
 from fastseq.training.plan import SHORTEST_RUN, TrainingPlan
 
-Settings = dict[str, dict[str, Any]]  # by section
-LIMITS = "max_steps", "max_epochs", "max_minutes", "patience"  # may change on resuming
+Settings = dict[str, dict[str, Any]]  # keyed by section
+LIMITS = "max_steps", "max_epochs", "max_minutes", "patience"  # these may change on resuming
 PLAN = {field.name: field.default for field in fields(TrainingPlan)}
-# Those that every run has saved. The default of any later field is how fit behaved before it.
+# Every run has saved these keys. The default of any later field matches how fit behaved before it was added.
 FIRST_PLAN_KEYS = (
     *LIMITS,
     *("schedule", "warmup_steps", "accumulate", "max_grad", "checkpoint_every", "average", "log_every", "seed"),
@@ -67,7 +67,7 @@ def resolve(preset: Settings, changes: Mapping[str, Any]) -> Settings:
 
 
 def optimizer_maker(section: Mapping[str, Any]) -> Callable[[Any], AdamW]:
-    """Checks the [optimizer] section now -> a function from the model to its optimizer"""
+    """Validates the [optimizer] section now, and returns a function that builds the optimizer for a model."""
     options = dict(section)
     kind = checks.choice("kind", options.pop("kind"), ["adamw", "muon"])
     plain = AdamW(**options)
@@ -76,7 +76,7 @@ def optimizer_maker(section: Mapping[str, Any]) -> Callable[[Any], AdamW]:
 
 
 def inherited(settings: Settings, initial: Settings, changes: Mapping[str, Any]) -> Settings:
-    """For a run that starts from a model, whose vocabulary and sizes no change may contradict."""
+    """Takes the vocabulary and sizes from the initial model of a run. Raises if `changes` contradicts them."""
     fixed = {"text": {key: initial["text"].get(key) for key in ("tokenizer", "vocab_size")}, "model": initial["model"]}
     settings = settings | {"text": settings["text"] | fixed["text"], "model": fixed["model"]}
     wanted = changed(settings, changes)
@@ -90,17 +90,17 @@ def inherited(settings: Settings, initial: Settings, changes: Mapping[str, Any])
 
 
 def with_added(config: Mapping[str, Any], added: Settings) -> dict[str, Any]:
-    """A config that was saved before some settings existed. `added` has, for each, the value that acts as then."""
+    """Fills in the settings that an older config lacks. `added` holds the values that give the old behaviour."""
     later_plan = {key: value for key, value in PLAN.items() if key not in FIRST_PLAN_KEYS}
     filled = dict(config)
     for section, values in (added | {"training": later_plan | added.get("training", {})}).items():
-        if isinstance(own := config.get(section, {}), dict):
-            filled[section] = values | own
+        if isinstance(stored := config.get(section, {}), dict):
+            filled[section] = values | stored
     return filled
 
 
 def saved_settings(path: Path, config: Mapping[str, Any], like: Settings, added: Settings) -> Settings:
-    """A run's own, with the sections and keys of `like`. None of its values is ever taken from a preset."""
+    """Returns a run's saved settings, with the sections and keys of `like`. No value ever comes from a preset."""
     filled = with_added(config, added)
     settings = {}
     for section, wanted in like.items():
@@ -116,12 +116,12 @@ def saved_settings(path: Path, config: Mapping[str, Any], like: Settings, added:
 
 class Difference(NamedTuple):
     key: str
-    own: Any
+    saved_value: Any
     wanted: Any
 
 
 def _difference(saved: Settings, wanted: Settings, changes: Mapping[str, Any]) -> Difference | None:
-    """The first, outside the limits and what follows from them."""
+    """Returns the first setting that differs, ignoring the limits and the settings derived from them."""
     for section, values in saved.items():
         for key, value in values.items():
             follows_limits = key in LIMITS or (key == "warmup_steps" and key not in changes.get("training", {}))
@@ -130,9 +130,9 @@ def _difference(saved: Settings, wanted: Settings, changes: Mapping[str, Any]) -
     return None
 
 
-def _refusal(difference: Difference) -> ValueError:
-    key, own, wanted = difference
-    return ValueError(f"the run has {key} = {own!r}, and cannot be resumed with {wanted!r}")
+def _conflict_error(difference: Difference) -> ValueError:
+    key, saved_value, wanted = difference
+    return ValueError(f"the run has {key} = {saved_value!r}, and cannot be resumed with {wanted!r}")
 
 
 def resumed(
@@ -142,16 +142,16 @@ def resumed(
     changes: Mapping[str, Any],
     say: Callable[[str], None],
 ) -> Settings:
-    """A run's own settings with new limits. Changes have to agree with them, and so does another preset than its own.
+    """Returns a run's saved settings with new limits. Other changes, and any different preset, must agree with them.
 
-    Its own preset may have become anything. A run that did not save its preset's name is trusted to be given its own.
+    The run's own preset may have changed since. If the run saved no preset name, the given one is taken as its own.
     """
     settings = changed(saved, changes)
     if difference := _difference(saved, settings, changes):
-        raise _refusal(difference)
+        raise _conflict_error(difference)
     if preset is not None and (difference := _difference(saved, resolve(preset.settings, changes), changes)):
         if saved_preset not in (None, preset.name):
-            raise _refusal(difference)
-        key, own, wanted = difference
-        say(f"the run keeps its own settings, such as {key} = {own!r} where the preset {preset.name} has {wanted!r}")
+            raise _conflict_error(difference)
+        key, kept, wanted = difference
+        say(f"the run keeps its own settings, such as {key} = {kept!r} where the preset {preset.name} has {wanted!r}")
     return settings

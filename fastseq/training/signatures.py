@@ -1,4 +1,4 @@
-"""What a user's function can be called with. Retrying on a TypeError instead would hide one raised inside it."""
+"""Checks which arguments a user's function accepts. Retrying on TypeError instead would hide errors raised in it."""
 
 import inspect
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from typing import Any
 
 
 def accepts(function: Callable[..., Any], arguments: int, *keywords: str) -> bool:
-    """A function that has no signature to read is trusted with arguments by position, but with no keyword."""
+    """A function without a readable signature is assumed to accept positional arguments, but no keywords."""
     try:
         signature = inspect.signature(function)
     except ValueError:

@@ -1,4 +1,4 @@
-"""The passes over batches, for gradients or for a loss alone, of any model with the book's interface."""
+"""Computes gradients, or just the loss, over batches, for any model with the book's interface."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,23 +12,23 @@ from fastseq.backends import backend_for
 from fastseq.backends.contract import Array, Scalar
 from fastseq.backends.devices import array_module, fetched, is_array, on_gpu, to_cpu
 from fastseq.data.batches import Batch
-from fastseq.layers.protocol.modes import no_backward, no_dropout
-from fastseq.layers.protocol.scoring import Terms, noting_terms
+from fastseq.layers.loss_terms import Terms, noting_terms
+from fastseq.layers.modes import no_backward, no_dropout
 from fastseq.layers.state import is_stateful
 from fastseq.optim.sparse import SparseGradient, with_nonzero_rows
-from fastseq.training.run_weights import RunWeights
+from fastseq.training.process_group import ProcessGroup
+from fastseq.training.run_weights import RunWeights, Stepper
 from fastseq.training.signatures import accepts
-from fastseq.training.team import Team
 
 
 class SummedLoss(NamedTuple):
-    loss: float  # over all the tokens
+    loss: float  # summed over all the tokens
     tokens: int
 
 
-class Scored(NamedTuple):
+class MeanLoss(NamedTuple):
     loss: Scalar
-    tokens: int  # that it is the mean over
+    tokens: int  # how many tokens the loss is averaged over
 
 
 class StepResult(NamedTuple):
@@ -39,7 +39,7 @@ class StepResult(NamedTuple):
 
 @contextmanager
 def inferring(model: Any) -> Iterator[None]:
-    """Dropout is off, and nothing is saved for backward."""
+    """Inference mode: dropout is off, and nothing is saved for backward."""
     with no_backward(), no_dropout(model):
         yield
 
@@ -48,23 +48,17 @@ def evaluation_options(model: Any, arguments: int = 2) -> dict[str, bool]:
     return {"train_flg": False} if accepts(model.forward, arguments, "train_flg") else {}
 
 
-class Guessed(Batch):
-    """Made from a plain tuple. Its `tokens` count only if none of our losses says better."""
+class EstimatedBatch(Batch):
+    """A batch made from a plain tuple. Its `tokens` counts examples, and is used unless a built-in loss reports."""
 
 
 def as_batch(batch: Any) -> Batch:
-    """The guess for a tuple is the size of its last array, less any labels of -1, unless they are signs."""
     if not isinstance(batch, tuple) or not batch:
         raise TypeError(f"a batch must be a tuple of the arguments of forward, or a Batch, not {type(batch).__name__}")
     if isinstance(batch, Batch):
         return batch._replace(tokens=checks.whole_number("a batch's tokens", batch.tokens, 0))
-    last = next((x for x in reversed(batch) if is_array(x) or isinstance(x, list | tuple)), batch[-1])
-    if on_gpu(last):
-        return Guessed(batch, last.size)
-    labels = np.asarray(last)
-    are_signs = labels.shape[1:] in ((), (1,)) and np.array_equal(np.unique(labels), [-1, 1])
-    are_ids = labels.dtype.kind == "i" and not are_signs
-    return Guessed(batch, int(np.count_nonzero(labels != -1)) if are_ids else labels.size)
+    shapes = ([len(x)] if isinstance(x, list | tuple) else getattr(x, "shape", ()) for x in batch)
+    return EstimatedBatch(batch, next((shape[0] for shape in shapes if shape), 1))
 
 
 def copied_batch(batch: Any) -> Batch:
@@ -75,23 +69,23 @@ def copied_batch(batch: Any) -> Batch:
 def _count(terms: Terms, exactly: bool) -> int:
     if isinstance(terms, int):
         return terms
-    if on_gpu(terms) and not exactly:  # it is not worth a wait
+    if on_gpu(terms) and not exactly:  # an exact count is not worth a GPU synchronisation
         return terms.size
     return int(np.count_nonzero(to_cpu(terms) >= 0))
 
 
-def scored(model: Any, batch: Batch, exactly: bool = True, **options: Any) -> Scored:
-    """The model's forward."""
-    if batch.tokens == 0 and not isinstance(batch, Guessed) and not is_stateful(model):
-        return Scored(0.0, 0)
+def forward_loss(model: Any, batch: Batch, exactly: bool = True, **options: Any) -> MeanLoss:
+    """Runs the forward pass, and returns the mean loss and the number of tokens that it covers."""
+    if batch.tokens == 0 and not isinstance(batch, EstimatedBatch) and not is_stateful(model):
+        return MeanLoss(0.0, 0)
     with noting_terms() as noted:
         loss = model.forward(*batch.inputs, **options)
-    if not isinstance(batch, Guessed):
-        return Scored(loss, batch.tokens)
+    if not isinstance(batch, EstimatedBatch):
+        return MeanLoss(loss, batch.tokens)
     tokens = sum(_count(terms, exactly) for terms in noted) if noted else batch.tokens
-    if not tokens and abs(float(*fetched(loss))) > 0:  # the mean of nothing is 0 or NaN, so it has terms of its own
-        tokens = max(np.size(batch.inputs[-1]), 1)
-    return Scored(loss, tokens)
+    if not tokens and abs(float(*fetched(loss))) > 0:  # an empty mean is 0 or NaN, so the model has a loss of its own
+        tokens = max(batch.tokens, 1)
+    return MeanLoss(loss, tokens)
 
 
 def finite(name: str, loss: Any) -> float:
@@ -106,21 +100,22 @@ def summed_loss(model: Any, batches: Iterable[Any]) -> SummedLoss:
     tokens = 0
     with inferring(model):
         for batch in map(as_batch, batches):
-            loss, count = scored(model, batch, **evaluation_options(model, len(batch.inputs)))
+            loss, count = forward_loss(model, batch, **evaluation_options(model, len(batch.inputs)))
             total += float(*fetched(loss)) * count if count else 0.0
             tokens += count
     return SummedLoss(total, tokens)
 
 
 class Gradients:
-    """Those of a step's batches taken as one, over all ranks, for each weight that trains."""
+    """Accumulates the gradient of each trainable weight over a step's batches and over all ranks."""
 
-    def __init__(self, model: Any, weights: RunWeights, team: Team) -> None:
+    def __init__(self, model: Any, weights: RunWeights, group: ProcessGroup) -> None:
         self._model = model
         self._weights = weights
-        self._team = team
-        self._buffers: list[Array] = []  # one for each float type
-        self._totals: list[Array] = []  # views of them
+        self._group = group
+        self._stepper = Stepper(model)
+        self._buffers: list[Array] = []  # one flat buffer for each float type
+        self._totals: list[Array] = []  # one view into the buffers for each weight
 
     def _make_buffers(self) -> None:
         trained = self._weights.trained
@@ -133,47 +128,48 @@ class Gradients:
             views |= {id(x): flat[end - x.size : end].reshape(x.shape) for x, end in zip(params, ends, strict=True)}
         self._totals = [views[id(x)] for x in trained]
 
-    def _of(self, batch: Batch, is_alone: bool) -> StepResult:
-        loss, tokens = scored(self._model, batch, exactly=not is_alone)
+    def _forward_backward(self, batch: Batch, is_alone: bool) -> StepResult:
+        self._stepper.begin()
+        loss, tokens = forward_loss(self._model, batch, exactly=not is_alone)
         if not tokens:
             return StepResult(0.0, [], 0)
-        if not on_gpu(loss):  # a GPU's is not waited for yet
+        if not on_gpu(loss):  # reading a loss on the GPU would synchronise, so it is checked later
             loss = finite("training loss", loss)
-        self._model.backward()
+        self._stepper.backward()
         return StepResult(loss, self._weights.gradients(), tokens)
 
-    def _with_their_rows(self) -> list[Array]:
-        """The totals. That of a table with sparse updates has the rows that any batch of any rank has read."""
+    def _totals_with_sparse_rows(self) -> list[Array]:
+        """Returns the totals. A sparsely updated embedding matrix gets the rows that any batch on any rank has read."""
         grads = getattr(self._model, "grads", None) or []
         if SparseGradient not in map(type, grads):
             return self._totals
-        pairs = zip(self._weights.listed, grads, strict=True)
-        tables = {id(param) for param, grad in pairs if type(grad) is SparseGradient}
+        pairs = zip(self._weights.params, grads, strict=True)
+        embeddings = {id(param) for param, grad in pairs if type(grad) is SparseGradient}
         totals = zip(self._weights.trained, self._totals, strict=True)
-        return [with_nonzero_rows(total) if id(param) in tables else total for param, total in totals]
+        return [with_nonzero_rows(total) if id(param) in embeddings else total for param, total in totals]
 
     def compute(self, batches: Sequence[Batch]) -> StepResult:
-        """From this rank's batches -> its share of the loss, and the gradients and the tokens of all ranks"""
-        if len(batches) == self._team.size == 1:
-            return self._of(batches[0], is_alone=True)
+        """Returns this rank's part of the loss, with the gradients and the token count of all ranks."""
+        if len(batches) == self._group.size == 1:
+            return self._forward_backward(batches[0], is_alone=True)
         if not self._buffers:
             self._make_buffers()
         for flat in self._buffers:
             flat.fill(0)
-        expected = max(sum(self._team.gather(sum(batch.tokens for batch in batches))), 1)
-        own_loss = 0.0
-        own_tokens = 0
+        expected = max(sum(self._group.all_gather(sum(batch.tokens for batch in batches))), 1)
+        local_loss = 0.0
+        local_tokens = 0
         for batch in batches:
-            result = self._of(batch, is_alone=False)
-            share = result.tokens / expected
-            own_loss = own_loss + result.loss * share
-            own_tokens += result.tokens
+            result = self._forward_backward(batch, is_alone=False)
+            fraction = result.tokens / expected
+            local_loss = local_loss + result.loss * fraction
+            local_tokens += result.tokens
             for total, grad in zip(self._totals, result.grads, strict=bool(result.tokens)):
-                backend_for(total).add_scaled(total, grad, share)
-        tokens = sum(self._team.gather(own_tokens))
-        correction = expected / max(tokens, 1)  # 1, unless a guess was off
+                backend_for(total).add_scaled(total, grad, fraction)
+        tokens = sum(self._group.all_gather(local_tokens))
+        correction = expected / max(tokens, 1)  # this is 1 unless a token estimate was wrong
         for flat in self._buffers:
-            self._team.add_up(flat)
+            self._group.all_reduce(flat)
             if correction != 1:
                 backend_for(flat).scale(flat, correction)
-        return StepResult(own_loss * correction, self._with_their_rows(), tokens)
+        return StepResult(local_loss * correction, self._totals_with_sparse_rows(), tokens)

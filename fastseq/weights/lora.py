@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastseq import checks
+from fastseq.backends.compressed import CompressedWeight
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import on_device_of
-from fastseq.backends.quantized import Quantized
-from fastseq.layers.affine import Affine, ProductLayer
+from fastseq.layers.base import Layer, set_frozen, swap_layers
+from fastseq.layers.declarations import fuses
 from fastseq.layers.lora import LoRA
-from fastseq.layers.protocol.calling import is_stock
-from fastseq.layers.protocol.parts import all_layers, named_layers
-from fastseq.layers.protocol.replacing import replace_each
-from fastseq.layers.protocol.weights import named_params, set_frozen
-from fastseq.layers.residual import BranchingChain
-from fastseq.optim.ties import untied
+from fastseq.layers.tree import walk
+from fastseq.layers.weight_lists import own_lists, weights_of
+from fastseq.optim.frozen import is_frozen
+from fastseq.optim.ties import find_ties
+from fastseq.weights.roles import declared_layers, inner_layers, linear_layers
 
 LARGEST_RANK = 4096
 CODE = 1 << 32  # more than any weight's columns
@@ -28,14 +28,14 @@ class Module(NamedTuple):
 
     path: str  # of our layer
     columns: range  # of its result
-    is_transposed: bool  # kept there as (inputs, outputs), as GPT-2's are
+    is_transposed: bool  # stored there as (inputs, outputs), as GPT-2's are
 
 
-def lora_layers(model: Any) -> dict[str, LoRA]:
-    return {path: layer for path, layer in named_layers(model).items() if isinstance(layer, LoRA)}
+def lora_layers(model: object) -> dict[str, LoRA]:
+    return {path: layer for path, layer in walk(model).items() if isinstance(layer, LoRA)}
 
 
-def without_lora(model: Any, arrays: Mapping[str, Array]) -> dict[str, Array]:
+def without_lora(model: object, arrays: Mapping[str, Array]) -> dict[str, Array]:
     """Its `named_params` or `named_grads` as they were before `add_lora`."""
     adapted = lora_layers(model)
     found = {}
@@ -46,12 +46,22 @@ def without_lora(model: Any, arrays: Mapping[str, Array]) -> dict[str, Array]:
     return found
 
 
-def views_of(model: Any, arrays: Mapping[str, Array]) -> dict[str, Array]:
-    """Under a checkpoint's names. A model that `transformers` lacks keeps its own, in that style."""
-    arrays = {name: np.asarray(x) if type(x) is Quantized else x for name, x in arrays.items()}  # just their shapes
+def views_of(model: Any, arrays: Mapping[str, Array], with_unnamed: bool = True) -> dict[str, Array]:
+    """Under a checkpoint's names. A weight that has no such name keeps its own, in that style.
+
+    A compressed weight gives a read-only stand-in of its shape.
+    """
+    arrays = {
+        name: np.broadcast_to(np.nan, x.shape) if isinstance(x, CompressedWeight) else x for name, x in arrays.items()
+    }
+    views = {}
+    unnamed = dict(enumerate(arrays))
     if hasattr(model, "checkpoint_views"):
-        return model.checkpoint_views(arrays)
-    return {name[:-1] + "weight" if name.endswith(".W") else name: x.T for name, x in arrays.items()}
+        views = model.checkpoint_views(arrays)
+        positions = {name: np.broadcast_to(i, arrays[name].shape) for i, name in unnamed.items()}
+        for view in model.checkpoint_views(positions).values():
+            unnamed.pop(int(view.flat[0]), None)
+    return views | {re.sub(r"\.W$", ".weight", name): arrays[name].T for name in unnamed.values() if with_unnamed}
 
 
 def loaded_name(model: Any, name: str) -> str:
@@ -67,29 +77,22 @@ def by_either_name(model: Any, names: Iterable[str]) -> dict[str, str]:
 
 
 def modules_of(model: Any) -> dict[str, Module]:
-    """Found by sending each column's number through the family's table of names."""
-    weights = without_lora(model, named_params(model))
+    """Found by passing each column's number through the family's `checkpoint_views`."""
+    weights = without_lora(model, Layer.named_params(model))
     codes = {
         name: np.broadcast_to(i * CODE + np.arange(weight.shape[-1] if weight.ndim else 1), weight.shape or 1)
         for i, (name, weight) in enumerate(weights.items())
     }
     names = list(weights)
-    layers = named_layers(model)
+    paths = {*linear_layers(model), *lora_layers(model)}
     modules = {}
     for name, view in views_of(model, codes).items():
         position, first = divmod(int(view.flat[0]), CODE)
         path = names[position].removesuffix(".W")
-        if isinstance(layers.get(path), Affine | LoRA) and view.ndim == 2:  # PEFT adapts only linear layers
+        if path in paths and view.ndim == 2:  # PEFT adapts only linear layers
             columns = range(first, int(view[-1, -1]) % CODE + 1)
             modules[name.removesuffix(".weight")] = Module(path, columns, bool(view[0, 0] != view[0, -1]))
     return modules
-
-
-def _in_blocks(model: Any, modules: Mapping[str, Module]) -> list[str]:
-    blocks = [layer for layer in all_layers(model) if isinstance(layer, BranchingChain)]
-    inside = {id(part) for block in blocks for part in all_layers(block)}
-    layers = named_layers(model)
-    return [name for name, module in modules.items() if id(layers[module.path]) in inside]
 
 
 def _targeted(targets: Sequence[str], names: Mapping[str, str]) -> list[str]:
@@ -98,7 +101,7 @@ def _targeted(targets: Sequence[str], names: Mapping[str, str]) -> list[str]:
     for target in targets:
         if not any(f".{name}".endswith(f".{target}") for name in names):
             endings = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in names))
-            raise ValueError(f"the target {target!r} ends no product's name; they end in {endings}")
+            raise ValueError(f"no linear layer matches the target {target!r}; their names end in {endings}")
     ends = tuple(f".{target}" for target in targets)
     return list(dict.fromkeys(own for name, own in names.items() if f".{name}".endswith(ends)))
 
@@ -108,40 +111,58 @@ def refuse_adapted(model: Any) -> None:
         raise ValueError(f"this {type(model).__name__} has LoRA layers already; call merge_lora first")
 
 
+def _new_heads(model: Any) -> list[str]:
+    """The weights of its heads that train, and that did not come from a checkpoint."""
+    heads = {id(layer) for layer in declared_layers(model, "head_layers").values() if not hasattr(layer, "_is_loaded")}
+    return [weight.name for weight in weights_of(model) if id(weight.owner) in heads and not is_frozen(weight.grad)]
+
+
 def adapt(model: Any, modules: Sequence[Module], rank: int, scale: float, dropout: float) -> None:
-    """With matrices of zeros, and all else frozen."""
-    layers = named_layers(model)
+    """Adds LoRA layers with matrices of zeros, and freezes everything else except a new head."""
+    layers = linear_layers(model)
     new = {}
     for path in dict.fromkeys(module.path for module in modules):
         columns = sorted((module.columns for module in modules if module.path == path), key=min)
         W = layers[path].params[0]
-        # A is Fortran-ordered, so that its gradient is a product with few rows, and x need not be transposed.
+        # A is Fortran-ordered, so that its gradient is a matmul with few rows, and x need not be transposed.
         A = on_device_of(W, np.zeros((len(columns) * rank, len(W)), W.dtype)).T
         B = on_device_of(W, np.zeros((rank, sum(map(len, columns))), W.dtype))
         new[path] = LoRA(layers[path], A, B, scale, dropout, columns=columns)
-    set_frozen(model, "*", True)
-    replace_each(model, new)
+    still_training = [name for name in _new_heads(model) if name.rpartition(".")[0] not in new]
+    Layer.freeze(model)
+    set_frozen(model, still_training, False)
+    swap_layers(model, [(layer.base, layer) for layer in new.values()])
 
 
 def add_lora(
     model: Any, rank: int = 8, alpha: float = 16, dropout: float = 0.0, *, targets: Sequence[str] | None = None
 ) -> None:
-    """Puts a `LoRA` over every `Affine` of its blocks, and freezes all else. The model's results do not change.
+    """Puts a `LoRA` over each linear layer except the heads, and freezes the rest. The model's results do not change.
 
-    As in PEFT, each matrix of a checkpoint gets its own pair, the scale is alpha / rank, and `targets` are the ends of
-    names, such as "q_proj", that stand in for that choice.
+    A head that did not come from a checkpoint goes on training. As in PEFT, each matrix of a checkpoint gets its own
+    pair, the scale is alpha / rank, and `targets` chooses layers by the ends of their names, such as "q_proj".
     """
     checks.layer("model", model)
     rank = checks.whole_number("rank", rank, 1, LARGEST_RANK)
     refuse_adapted(model)
     modules = modules_of(model)
-    chosen = _in_blocks(model, modules) if targets is None else _targeted(targets, by_either_name(model, modules))
+    if targets is None:
+        inner = inner_layers(model)
+        chosen = [name for name, module in modules.items() if module.path in inner]
+    else:
+        chosen = _targeted(targets, by_either_name(model, modules))
     if not chosen:
-        raise ValueError(f"this {type(model).__name__} has no Affine in a block; name some in targets")
+        raise ValueError(f"this {type(model).__name__} has no linear layer to adapt; a head must be named in targets")
     adapt(model, [modules[name] for name in chosen], rank, checks.positive("alpha", alpha) / rank, dropout)
     for layer in lora_layers(model).values():
         bound = len(layer.A) ** -0.5
         layer.A[...] = on_device_of(layer.A, np.random.uniform(-bound, bound, layer.A.shape))
+
+
+def remove_lora(model: Any) -> None:
+    """Takes out each `LoRA` without merging it, and unfreezes the model."""
+    swap_layers(model, [(layer, layer.base) for layer in lora_layers(model).values()])
+    Layer.unfreeze(model)
 
 
 def merge_lora(model: Any) -> None:
@@ -150,15 +171,17 @@ def merge_lora(model: Any) -> None:
     adapted = lora_layers(model)
     if not adapted:
         raise ValueError(f"this {type(model).__name__} has no LoRA layer to merge")
+    weights = weights_of(model)
+    ties = [tie.first for tie in find_ties([weight.param for weight in weights])]
+    tied = {id(weight.param) for weight, tie in zip(weights, ties, strict=True) if ties.count(tie) > 1}
     for path, layer in adapted.items():
-        if not is_stock(layer.base, ProductLayer) or type(layer.base.params[0]) is Quantized:
+        if not fuses(layer.base, "columns") or isinstance(layer.base.params[0], CompressedWeight):
             raise TypeError(
                 f"the base of {path} has no float matrix to add to; call save_adapter, and load that folder"
             )
-    if len(untied([layer.base.params[0] for layer in adapted.values()])) < len(adapted):
-        raise ValueError("two of its LoRA layers share the matrix below them, so they cannot be merged")
+        if id(layer.base.params[0]) in tied or not own_lists(layer.base)[0]:
+            raise ValueError(f"another layer shares the matrix below {path}, so its LoRA layer cannot be merged")
     vars(model).pop("_origin", None)  # it is no longer that checkpoint
     for layer in adapted.values():
         layer.add_to(layer.base.params[0])
-    replace_each(model, {path: layer.base for path, layer in adapted.items()})
-    set_frozen(model, "*", False)
+    remove_lora(model)

@@ -5,9 +5,11 @@ from typing import Any, Literal, get_args
 
 from fastseq import checks
 from fastseq.backends import devices
+from fastseq.backends.compressed import CompressedWeight
 from fastseq.backends.contract import Array
-from fastseq.backends.quantized import Quantized
-from fastseq.layers.protocol.arrays_within import convert
+from fastseq.layers.arrays import convert
+from fastseq.layers.base import discard_forward
+from fastseq.layers.tree import layers_in
 
 Device = Literal["cpu", "cuda"]
 
@@ -16,6 +18,7 @@ def _moved(x: Any, move: Callable[[Any], Array]) -> Any:
     if not hasattr(x, "params"):
         return move(x)
     convert(x, move)
+    discard_forward(*layers_in(x))
     return x
 
 
@@ -26,13 +29,13 @@ def to_cpu(x: Any) -> Any:
 
 def to_gpu(x: Any) -> Any:
     """An array as a CuPy array, or itself if it is one. A layer or a model is moved in place, and returned."""
-    if any(isinstance(array, Quantized) for array in getattr(x, "params", [x])):
+    if any(isinstance(array, CompressedWeight) for array in getattr(x, "params", [x])):
         raise ValueError("quantised weights run only on the CPU")
     return _moved(x, devices.usable_cupy().asarray)
 
 
 def mover(device: Device) -> Callable[[Any], Any]:
-    """For a model that is yet to be made on the host. A missing GPU is reported now, before that work."""
+    """Returns the function that moves a model there. A missing GPU is reported now, before the model is built."""
     if checks.choice("device", device, get_args(Device)) == "cpu":
         return lambda model: model
     devices.usable_cupy()

@@ -11,12 +11,16 @@ from fastseq import checks
 from fastseq.backends.contract import Array
 from fastseq.backends.cpu.packing import keeping_packed
 from fastseq.backends.devices import memory_of
-from fastseq.layers.protocol.modes import no_backward
-from fastseq.layers.protocol.weights import stored_params
+from fastseq.layers.modes import no_backward
 
 _lock = threading.Lock()
 _open_contexts: list[list[Array]] = []  # for each, in any thread: the weights, and the arrays that they are views of
 _locked: dict[int, Array] = {}  # by id: those that were writeable
+
+
+def _can_lock(W: Array) -> bool:
+    """NumPy refuses to make an array writeable again if its memory is a `bytes`, as after some unpickling."""
+    return not isinstance(memory_of(W).base, bytes)
 
 
 @contextmanager
@@ -41,11 +45,11 @@ def _read_only(weights: list[Array]) -> Iterator[None]:
 
 @contextmanager
 def packed(model: Any) -> Iterator[None]:
-    """`no_backward`, in which each large float32 matrix is laid out for the kernels once, and not for every product.
+    """`no_backward`, in which each large float32 matrix is laid out for the kernels once, and not for every matmul.
 
     Those copies take as much memory again. The weights are read-only until it ends, so that none goes stale.
     """
     checks.layer("model", model)
-    weights = [W for W in stored_params(model) if type(W) is np.ndarray]
+    weights = [W for W in model.params if type(W) is np.ndarray and _can_lock(W)]
     with _read_only(weights), no_backward(), keeping_packed(weights):
         yield

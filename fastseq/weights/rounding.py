@@ -1,15 +1,15 @@
-"""From a float matrix to the codes that are nearest to it."""
+"""Rounds a float matrix to the nearest int8 or int4 codes."""
 
 from typing import NamedTuple
 
 import numpy as np
 
+from fastseq.backends.compressed import BITS, GROUP_DEPTHS, LEVELS, STRIP, Arena, CompressedWeight, Kind, as_words
 from fastseq.backends.contract import Array
 from fastseq.backends.cpu.threads import get_num_threads
-from fastseq.backends.quantized import BITS, GROUP_DEPTHS, LEVELS, STRIP, Kind, Quantized, Shelf, as_words
 
 PIECE = 1 << 16  # weights, which stay in cache through all the trials
-# What a group's weight of the greatest size is stretched to, in each trial of 4 bits.
+# In each trial of 4 bits, a group is scaled so that its largest weight becomes this value.
 TRIALS = -115, -127, -139, -151, 104, 116
 REACH = 160  # past any of those
 NEAREST = np.abs(np.arange(-REACH, REACH + 1)[:, None] + 0.5 - LEVELS).argmin(axis=1).astype(np.uint8)
@@ -35,27 +35,27 @@ def _to_4_bits(groups: Array) -> Rounded:
     extremes = groups[np.arange(len(groups)), np.abs(groups).argmax(axis=1)]
     unit = groups * _inverse(extremes)[:, None]
 
-    def places(stretch: Array) -> Array:
+    def indices(stretch: Array) -> Array:
         return (unit * stretch + REACH).astype(np.intp)
 
     fits = np.empty((len(TRIALS), len(groups)), np.float32)
     explained = np.empty_like(fits)
     for i, trial in enumerate(TRIALS):
-        levels = NEAREST_LEVELS.take(places(np.array(trial, np.float32)))
+        levels = NEAREST_LEVELS.take(indices(np.array(trial, np.float32)))
         agreement = np.einsum("ij,ij->i", levels, unit)
         fits[i] = agreement / np.einsum("ij,ij->i", levels, levels)
         explained[i] = agreement * fits[i]
     best = explained.argmax(axis=0)
-    codes = NEAREST.take(places(np.array(TRIALS, np.float32)[best, None]))
+    codes = NEAREST.take(indices(np.array(TRIALS, np.float32)[best, None]))
     return Rounded(codes, fits[best, np.arange(len(groups))] * extremes)
 
 
-def quantized(name: str, W: Array, kind: Kind, shelf: Shelf | None = None) -> Quantized:
+def quantized(name: str, W: Array, kind: Kind, arena: Arena | None = None) -> CompressedWeight:
     """W is (depth, columns), on the host."""
     bits = BITS[kind]
     group = GROUP_DEPTHS[bits]
     depth, width = W.shape
-    codes = (shelf or Shelf(Shelf.lines_for(depth, width, bits))).empty_codes(depth, width, bits)
+    codes = (arena or Arena(Arena.lines_for(depth, width, bits))).empty_codes(depth, width, bits)
     strips, groups, _ = codes.scales.shape
     step = max(PIECE // (STRIP * groups * group), 1)
 
@@ -74,4 +74,4 @@ def quantized(name: str, W: Array, kind: Kind, shelf: Shelf | None = None) -> Qu
 
     with ThreadPoolExecutor(get_num_threads()) as pool:
         list(pool.map(round_strips, range(0, strips, step)))
-    return Quantized(codes, width)
+    return CompressedWeight(codes, width)

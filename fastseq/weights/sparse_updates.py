@@ -5,9 +5,8 @@ from typing import Any
 import numpy as np
 
 from fastseq import checks
-from fastseq.layers.embedding import TableLayer
-from fastseq.layers.protocol.arrays_within import swap_arrays
-from fastseq.layers.protocol.parts import all_layers
+from fastseq.layers.embedding import EmbeddingLayer
+from fastseq.layers.tree import layers_in, swap
 from fastseq.optim.sparse import SparseGradient, as_sparse
 
 
@@ -17,10 +16,10 @@ def use_sparse_updates(model: Any) -> None:
     For SGD and AdaGrad that changes nothing but the time. A row's momentum no longer moves it between its steps.
     """
     checks.layer("model", model)
-    grads = [layer.grads[0] for layer in all_layers(model) if isinstance(layer, TableLayer)]
+    grads = [layer.grads[0] for layer in layers_in(model) if isinstance(layer, EmbeddingLayer)]
     if not any(type(grad) in (np.ndarray, SparseGradient) for grad in grads):
         raise ValueError(
-            f"this {type(model).__name__} has no Embedding, TimeEmbedding or word2vec table that trains on the CPU; "
-            "a Transformer's TokenTable is always updated whole"
+            f"this {type(model).__name__} has no Embedding, TimeEmbedding or word2vec embedding that trains on the "
+            "CPU; a Transformer's TokenTable is always updated whole"
         )
-    swap_arrays(model, {id(grad): as_sparse(grad.copy()) for grad in grads if type(grad) is np.ndarray})
+    swap(model, {id(grad): as_sparse(grad.copy()) for grad in grads if type(grad) is np.ndarray})

@@ -10,6 +10,7 @@ from typing import get_args
 
 import numpy as np
 
+from fastseq.backends.compressed import CompressedWeight
 from fastseq.backends.contract import (
     LEFT_TO_REFERENCE,
     Activation,
@@ -17,7 +18,7 @@ from fastseq.backends.contract import (
     AttentionProblem,
     Decay,
     Descent,
-    DropoutDraw,
+    DropoutMask,
     Elementwise,
     MomentumStep,
     Norm,
@@ -25,7 +26,6 @@ from fastseq.backends.contract import (
     Slide,
     Window,
 )
-from fastseq.backends.quantized import Quantized
 from fastseq.weights.rounding import quantized
 from tests.backends.guarded import guarded
 
@@ -33,7 +33,7 @@ WIDTHS = [1, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 33, 47, 48, 49, 63, 64, 65, 127, 
 CELLS = ["tanh", "lstm", "gru"]
 ACTIVATIONS = get_args(Activation)
 FUNCTIONS = get_args(Elementwise)
-DRAW = DropoutDraw(0xFEDCBA9876543210, int(0.3 * 2**24), 1 / 0.7)
+DRAW = DropoutMask(0xFEDCBA9876543210, int(0.3 * 2**24), 1 / 0.7)
 
 
 class Arrays:
@@ -76,7 +76,8 @@ def affine(ops, new, R, D, H, x_order="C", W_order="C", frozen=""):
 
 def quantized_affine(ops, new, R, D, H, kind, first=0):
     W = quantized("W", new.normal(D, first + H, scale=D**-0.5), kind)
-    W = Quantized(W.codes._replace(words=guarded(W.codes.words), scales=guarded(W.codes.scales)), first + H)[:, first:]
+    codes = W.codes._replace(words=guarded(W.codes.words), scales=guarded(W.codes.scales))
+    W = CompressedWeight(codes, first + H)[:, first:]
     x, b, db = new.normal(R, D), new.normal(H), new.output(H)
     hidden, slopes = ops.activated_affine(x, W, b, "gelu")
     dx = ops.affine_backward(x, W, new.normal(R, H), None, db)
@@ -85,11 +86,11 @@ def quantized_affine(ops, new, R, D, H, kind, first=0):
     return ops.affine_forward(x, W, None), hidden, dx, db, through, loss, ops.affine_loss_backward(saved, R, None, None)
 
 
-def product(ops, new, R, D, H, x_order="C", W_order="C"):
+def matmul(ops, new, R, D, H, x_order="C", W_order="C"):
     a, b = new.normal(R, D, order=x_order), new.normal(D, H, order=W_order)
     fresh, added = new.output(R, H, order=W_order), new.normal(R, H + 2, order=x_order)
-    ops.product(a, b, fresh, -0.5, False)
-    ops.product(a, b, added[:, 1:-1], 2.0, True)
+    ops.matmul(a, b, fresh, -0.5, False)
+    ops.matmul(a, b, added[:, 1:-1], 2.0, True)
     return fresh, added
 
 
@@ -197,8 +198,8 @@ def feed_forward(ops, new, R, D, F, activation, order="C", bias=True):
 def add_norm(ops, new, R, D, branch=True, total=False, draw=None, centred=True, beta=True, frozen=""):
     x, added, grads = new.normal(R, D), new.normal(R, D), new.gradients(frozen, gamma=(D,), beta=(D,))
     norm = Norm(new.normal(D), new.normal(D) if beta else None, 1e-2, centred)
-    *results, saved = ops.add_norm_forward(x, added if branch else None, draw, norm, total)
-    *inferred, nothing = ops.add_norm_forward(x, added if branch else None, draw, norm, total, for_backward=False)
+    *results, saved = ops.add_norm_forward(x, added if branch else None, draw, norm)
+    *inferred, nothing = ops.add_norm_forward(x, added if branch else None, draw, norm, for_backward=False)
     assert nothing is None
     results.append(ops.normed_again(saved, norm))
     results += ops.add_norm_backward(saved, new.normal(R, D), new.normal(R, D) if total else None, *grads)
@@ -329,10 +330,10 @@ def basic_cases():
             yield partial(affine, R=1 + i % 14, D=WIDTHS[-1 - i], H=width, **layout)
         for R, D, H in [(0, 3, 5), (3, 0, 5), (3, 5, 0), (1, 4100, 70), (2, 70, 4200), (4, 300, 999), (6, 333, 1001)]:
             yield partial(affine, R=R, D=D, H=H, **layout)
-            yield partial(product, R=R, D=D, H=H, **layout)
+            yield partial(matmul, R=R, D=D, H=H, **layout)
         for R in 2, 3, 7, 16, 17:
             yield partial(affine, R=R, D=260, H=301, **layout)
-            yield partial(product, R=R, D=260, H=301, **layout)
+            yield partial(matmul, R=R, D=260, H=301, **layout)
         for R, D, H in [(97, 385, 130), (700, 5, 800), (1100, 40, 17), (13, 1030, 100), (200, 770, 450)]:
             yield partial(affine, R=R, D=D, H=H, **layout)
 

@@ -85,7 +85,7 @@ def test_signatures_agree_with_the_contract(backend, op):
 @pytest.mark.parametrize("V", [301, 2500])
 @pytest.mark.parametrize("frozen", ["", "W", "b"])
 def test_fused_loss_past_its_cap_works_in_blocks(monkeypatch, each_isa, order, rows_per_block, V, frozen):
-    monkeypatch.setattr(cpu_loss, "KEPT_SCORES_BYTES", 1000)
+    monkeypatch.setattr(cpu_loss, "KEPT_LOGITS_BYTES", 1000)
     monkeypatch.setattr(cpu_loss, "BLOCK_BYTES", rows_per_block * 4 * V)
     monkeypatch.setattr(cpu_loss, "TILED_FEWEST_ROWS", 1)
     sizes = {"R": 60, "D": 33, "V": V, "smoothing": 0.1, "ignored": 0.2, "order": order, "frozen": frozen}

@@ -54,7 +54,7 @@ def test_a_norm_that_is_not_centred_divides_by_the_root_mean_square():
     def by_formula(x):
         return gamma * x / np.sqrt((x**2).mean(axis=1, keepdims=True) + 0.1)
 
-    out, _, saved = reference.add_norm_forward(x, None, None, Norm(gamma, None, 0.1, centred=False))
+    out, saved = reference.add_norm_forward(x, None, None, Norm(gamma, None, 0.1, centred=False))
     assert_close(out, by_formula(x))
     assert_gradient(by_formula, x, dy, reference.add_norm_backward(saved, dy, None, None, None)[0])
 

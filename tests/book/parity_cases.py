@@ -13,7 +13,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from fastseq.book.runner.fingerprints import HOMES, MODULES
+from fastseq.book.runner.fingerprints import MODULE_OF, MODULES
 from tests.helpers import normal
 from tests.layers import catalog
 
@@ -131,7 +131,7 @@ def similarity(lib):
 
 def all_cases():
     groups = {
-        layer: [name for name in catalog.EXAMPLES if name in HOMES and name not in NOT_COMPARABLE],
+        layer: [name for name in catalog.EXAMPLES if name in MODULE_OF and name not in NOT_COMPARABLE],
         word2vec: ["CBOW", "SkipGram"],
         seq2seq: ["Seq2seq", "PeekySeq2seq", "AttentionSeq2seq"],
         sampling: ["RnnlmGen", "BetterRnnlmGen"],

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from fastseq import SGD, AdamW, Dropout, Rnnlm, RnnlmTrainer, Trainer, eval_perplexity, eval_seq2seq
-from fastseq.layers.protocol.modes import saves_for_backward
+from fastseq.layers.modes import saves_for_backward
 from tests.training.small import BATCHES, BookMomentum, Net
 
 CORPUS = np.arange(100) % 7

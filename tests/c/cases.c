@@ -79,10 +79,10 @@ static void report_doubles(const double *x, int64_t count) {
 
 /* ---- The cases. Each takes its sizes from the table below. ---- */
 
-static void product(const int64_t *sizes) {
+static void matmul(const int64_t *sizes) {
     const int64_t R = sizes[0], D = sizes[1], H = sizes[2];
     for (int variant = 0; variant < 4; variant++) {
-        fs_product p = {.rows = R, .cols = H, .depth = D, .alpha = 0.5f, .accumulate = variant == 3};
+        fs_matmul_args p = {.rows = R, .cols = H, .depth = D, .alpha = 0.5f, .accumulate = variant == 3};
         p.a = matrix(R, D, variant & 1), p.b = matrix(D, H, variant & 2), p.c = rows(R, H);
         if (variant == 1) p.b_sums = floats(H, 1);
         if (variant % 2 == 0)
@@ -101,7 +101,7 @@ static void product(const int64_t *sizes) {
     }
 }
 
-static void quantized_product(const int64_t *sizes) {
+static void quantized_matmul(const int64_t *sizes) {
     static const int8_t levels[16] = {-128, -90, -70, -50, -40, -20, -9, -1, 0, 7, 20, 33, 50, 80, 100, 127};
     const int64_t R = sizes[0], D = sizes[1], H = sizes[2] * FS_STRIP;
     fs_quantized b = {.bits = (int)sizes[3], .depth = D, .strips = sizes[2], .levels = levels};
@@ -112,7 +112,7 @@ static void quantized_product(const int64_t *sizes) {
     for (int64_t i = 0; i < words; i++) codes[i] = draw() << 16;
     for (int64_t i = 0; i < words; i++) codes[i] |= draw() & 0xffff;
     b.codes = codes, b.scales = floats(b.groups * H, 0.002f);
-    fs_quantized_product p = {.rows = R, .b = b, .epilogue = {.activation = FS_GELU}};
+    fs_quantized_matmul_args p = {.rows = R, .b = b, .epilogue = {.activation = FS_GELU}};
     p.a = rows(R, D), p.c = rows(R, H), p.bias = floats(H, 1);
     succeed(fs_matmul_quantized(&p)), report(p.c.data, R * H);
     const fs_rows matrix_of_floats = rows(D, H);
@@ -121,16 +121,16 @@ static void quantized_product(const int64_t *sizes) {
 
 static void bags(const int64_t *sizes) {
     const int64_t N = sizes[0], K = sizes[1], D = sizes[2], V = sizes[3];
-    fs_bags b = {.count = N, .size = K, .width = D, .table_rows = V};
-    b.table = rows(V, D), b.ids = ids(N * K, V);
+    fs_bags b = {.count = N, .size = K, .width = D, .matrix_rows = V};
+    b.matrix = rows(V, D), b.ids = ids(N * K, V);
     const fs_rows x = rows(N, D);
     float *weights = floats(N * K, 1);
     double *losses = zeros(N, sizeof *losses);
     fs_bag_dots(&b, x, weights), report(weights, N * K);
     fs_sampled_loss(&b, x, 1, weights, losses), report(weights, N * K), report_doubles(losses, N);
     fs_bag_sums(&b, weights, x), report(x.data, N * D);
-    fs_scatter(&b, weights, x, false), report(b.table.data, V * D);
-    fs_sparse_scatter(&b, weights, x, b.ids, N * K / 2), report(b.table.data, V * D);
+    fs_scatter(&b, weights, x, false), report(b.matrix.data, V * D);
+    fs_sparse_scatter(&b, weights, x, b.ids, N * K / 2), report(b.matrix.data, V * D);
     b.size = 1;
     fs_gather(&b, x), report(x.data, N * D);
 }
@@ -164,18 +164,18 @@ static void windows(const int64_t *sizes) {
     const int64_t length = sizes[0], size = sizes[2], stride = sizes[3], padding = size / 2;
     const fs_slide slide = {length, size, stride, padding, (length + 2 * padding - size) / stride + 1};
     const fs_windows w = {2, sizes[1], slide, slide};
-    const int64_t pixels = 2 * length * length * w.channels, places = 2 * slide.places * slide.places;
-    const int64_t unfolded = places * size * size * w.channels;
-    float *x = floats(pixels, 1), *all = floats(unfolded, 1), *out = floats(places * w.channels, 1);
-    fs_max_pool(&w, x, out), report(out, places * w.channels);
-    fs_unfold(&w, x, 0, places, all), report(all, unfolded);
+    const int64_t pixels = 2 * length * length * w.channels, positions = 2 * slide.positions * slide.positions;
+    const int64_t unfolded = positions * size * size * w.channels;
+    float *x = floats(pixels, 1), *all = floats(unfolded, 1), *out = floats(positions * w.channels, 1);
+    fs_max_pool(&w, x, out), report(out, positions * w.channels);
+    fs_unfold(&w, x, 0, positions, all), report(all, unfolded);
     fs_fold(&w, all, x), report(x, pixels);
 }
 
 static void rotation(const int64_t *sizes) {
     const int64_t R = sizes[0], D = sizes[1] * 2 * sizes[2];
     fs_rotation r = {.rows = R, .heads = sizes[1], .half_width = sizes[2]};
-    r.turns = rows(9, 2 * r.half_width), r.positions = ids(R, 9);
+    r.cos_sin = rows(9, 2 * r.half_width), r.positions = ids(R, 9);
     const fs_rows x = rows(R, D), out = rows(R, D);
     fs_rotate(&r, x, out), report(out.data, R * D);
     r.inverse = true;
@@ -192,12 +192,12 @@ static void likeliest_outputs(const int64_t *sizes) {
 static void loss(const int64_t *sizes) {
     const int64_t R = sizes[0], V = sizes[1];
     fs_loss l = {.rows = R, .classes = V, .smoothing = 0.1f, .stats = zeros(R, sizeof(fs_softmax_stats))};
-    l.scores = (fs_rows){floats(R * V, 8), V}, l.labels = ids(R, V);
+    l.logits = (fs_rows){floats(R * V, 8), V}, l.labels = ids(R, V);
     const fs_rows gradient = rows(R, V);
     double *losses = zeros(R, sizeof *losses);
     fs_loss_forward(&l, losses), report_doubles(losses, R);
     fs_loss_backward(&l, 2, gradient), report(gradient.data, R * V);
-    fs_loss_in_place(&l, losses), report_doubles(losses, R), report(l.scores.data, R * V);
+    fs_loss_in_place(&l, losses), report_doubles(losses, R), report(l.logits.data, R * V);
 }
 
 static void tiled_loss(const int64_t *sizes) {
@@ -282,10 +282,10 @@ static void attention(const int64_t *sizes) {
 
 static void cached_attention(const int64_t *sizes) {
     const int64_t R = sizes[0], S = sizes[1], D = HEADS * sizes[2];
-    int64_t *places = ids(R * S, 50);
-    places[R * S - 1] = -1;
-    fs_cached_attention a = {.rows = R, .heads = HEADS, .width = sizes[2], .steps = S, .places = places, .scale = 0.3f};
-    a.key_heads = sizes[3], a.q = rows(R, D), a.table = rows(50, 2 * a.key_heads * a.width);
+    int64_t *slots = ids(R * S, 50);
+    slots[R * S - 1] = -1;
+    fs_cached_attention a = {.rows = R, .heads = HEADS, .width = sizes[2], .steps = S, .slots = slots, .scale = 0.3f};
+    a.key_heads = sizes[3], a.q = rows(R, D), a.cache = rows(50, 2 * a.key_heads * a.width);
     const fs_rows out = rows(R, D);
     succeed(fs_attend_to_cache(&a, out)), report(out.data, R * D);
     a.distance_bias = (fs_distance_bias){rows(HEADS, 2 * S - 1), S};
@@ -345,12 +345,12 @@ static const struct {
     void (*body)(const int64_t *sizes);
     int64_t sizes[MOST_SIZES];
 } CASES[] = {
-    CASE(product, 1, 1, 1, FS_NO_ACTIVATION),
-    CASE(product, 1, 700, 601, FS_GELU),
-    CASE(product, 5, 33, 67, FS_RELU),
-    CASE(product, 70, 801, 131, FS_GELU_TANH),
-    CASE(product, 13, 2100, 9, FS_NO_ACTIVATION),
-    CASE(product, 19, 30, 1031, FS_SWISH),
+    CASE(matmul, 1, 1, 1, FS_NO_ACTIVATION),
+    CASE(matmul, 1, 700, 601, FS_GELU),
+    CASE(matmul, 5, 33, 67, FS_RELU),
+    CASE(matmul, 70, 801, 131, FS_GELU_TANH),
+    CASE(matmul, 13, 2100, 9, FS_NO_ACTIVATION),
+    CASE(matmul, 19, 30, 1031, FS_SWISH),
     CASE(bags, 3, 1, 1, 2),
     CASE(bags, 200, 6, 101, 300),
     CASE(activations, 2, 3),
@@ -383,13 +383,13 @@ static const struct {
     CASE(cached_attention, 2, 1, 3, HEADS),
     CASE(cached_attention, 100, 21, 35, HEADS),
     CASE(cached_attention, 100, 21, 35, 1),
-    CASE(product, 9, 260, 301, FS_GELU),
-    CASE(quantized_product, 1, 700, 40, 4),
-    CASE(quantized_product, 3, 33, 1, 4),
-    CASE(quantized_product, 4, 700, 40, 8),
-    CASE(quantized_product, 2, 65, 2, 8),
-    CASE(quantized_product, 5, 130, 3, 8),
-    CASE(quantized_product, 131, 1100, 5, 4),
+    CASE(matmul, 9, 260, 301, FS_GELU),
+    CASE(quantized_matmul, 1, 700, 40, 4),
+    CASE(quantized_matmul, 3, 33, 1, 4),
+    CASE(quantized_matmul, 4, 700, 40, 8),
+    CASE(quantized_matmul, 2, 65, 2, 8),
+    CASE(quantized_matmul, 5, 130, 3, 8),
+    CASE(quantized_matmul, 131, 1100, 5, 4),
     CASE(windows, 2, 1, 3, 1),
     CASE(windows, 41, 19, 3, 2),
     CASE(doubles, 3),

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from fastseq.backends.cpu import threads
-from fastseq.training import team
+from fastseq.training import process_group
 from tests.helpers import FIXTURES, run_python
 from tests.tasks.translation.test_translator import SOURCES, TARGETS
 
@@ -77,18 +77,18 @@ def test_the_threads_that_a_scheduler_allows(variables, count):
 def test_a_launcher_that_gives_a_rank_and_no_size(monkeypatch):
     world = SimpleNamespace(size=2)
     monkeypatch.setitem(sys.modules, "mpi4py.MPI", SimpleNamespace(COMM_WORLD=world))
-    assert team.launched_comm() is None
+    assert process_group.launched_comm() is None
     monkeypatch.setenv("PMIX_RANK", "1")
-    assert team.launched_comm() is world
+    assert process_group.launched_comm() is world
     world.size = 1
     with pytest.raises(OSError, match="uses another MPI library"):
-        team.launched_comm()
+        process_group.launched_comm()
     monkeypatch.setenv("PMIX_RANK", "0")
-    assert team.launched_comm() is None
+    assert process_group.launched_comm() is None
 
 
 def test_ranks_that_are_bound_to_one_core_are_told_so(monkeypatch):
-    pair = team.Team()
+    pair = process_group.ProcessGroup()
     pair.size = 2
     threads.set_num_threads(1)
     monkeypatch.setattr(threads, "allowed_cores", lambda: {0})

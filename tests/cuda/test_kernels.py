@@ -82,7 +82,7 @@ def check(cupy, case):
 
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.func is not op_cases.empty])
 def test_an_op_case(cupy, request, name):
-    needs_no_kernel = CASES[name].keywords.get("T") == 0 or CASES[name].func is op_cases.product  # that is all cuBLAS
+    needs_no_kernel = CASES[name].keywords.get("T") == 0 or CASES[name].func is op_cases.matmul  # that is all cuBLAS
     if not needs_no_kernel and not is_left_to_reference(CASES[name], "cuda"):
         request.getfixturevalue("launched")
     check(cupy, CASES[name])
@@ -128,7 +128,7 @@ def test_the_bias_of_a_hidden_distance_has_no_effect(cupy, launched):
 
 def test_large_work_goes_in_blocks_and_in_strides_over_the_grid(cupy, launcher, launched, monkeypatch):
     monkeypatch.setattr("fastseq.backends.cuda.attention.BLOCK_SCORES", 1000)
-    monkeypatch.setattr("fastseq.backends.cuda.loss.BLOCK_SCORES", 3000)
+    monkeypatch.setattr("fastseq.backends.cuda.loss.BLOCK_LOGITS", 3000)
     monkeypatch.setattr(launcher, "MOST_BLOCKS", 2)
     options = {"causal": True, "mask": "random", "bias": True, "dropout": DRAW}
     check(cupy, lambda *tools: op_cases.attention(*tools, 37, 40, **options))

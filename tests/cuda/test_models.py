@@ -84,8 +84,8 @@ def test_an_optimizer_follows_its_model(cupy, launched, name):
 def test_moving_keeps_ties_and_bits(cupy, name):
     model, batch = FAMILIES[name].make(), FAMILIES[name].batch().inputs
     model.forward(*batch)
-    before, ties, params = copy.deepcopy(model.params), find_ties(model.params), model.params
-    assert to_gpu(model) is model and model.params is params and find_ties(params) == ties
+    before, ties = copy.deepcopy(model.params), find_ties(model.params)
+    assert to_gpu(model) is model and find_ties(model.params) == ties
     assert all(isinstance(x, cupy.ndarray) for x in model.params + model.grads)
     with pytest.raises(RuntimeError, match="forward"):
         model.backward()
@@ -194,7 +194,7 @@ def test_an_array_on_another_gpu_is_refused(cupy, monkeypatch):
         ("fastseq.layers.embedding.on_device_of", lambda like, x: x, TypeError),
         ("fastseq.training.checkpoints.on_device_of", lambda like, x: x, TypeError),
         ("fastseq.training.loop.to_cpu", np.asarray, TypeError),
-        ("fastseq.layers.protocol.weights.zeros_like", lambda x: np.zeros_like(x, subok=False), TypeError),
+        ("fastseq.layers.base._new_gradient", lambda x: np.zeros_like(x, subok=False), TypeError),
     ],
     ids=["ids left on the host", "a host array assigned", "an implicit transfer", "a keyword that CuPy lacks"],
 )

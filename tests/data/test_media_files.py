@@ -46,9 +46,9 @@ def test_a_picture_that_cannot_be_read_is_named(tmp_path, monkeypatch):
     whole = path.read_bytes()
     for content in b"", b"%!PS-Adobe-3.0 EPSF-3.0\n", whole[:60]:
         path.write_bytes(content)
-        with pytest.raises(ValueError, match=r"a\.png cannot be read as a picture"):
+        with pytest.raises(ValueError, match=r"a\.png cannot be read as an image"):
             fastseq.read_image(path)
-    monkeypatch.setattr(images, "MOST_PIXELS", 34)
+    monkeypatch.setattr(images, "MAX_PIXELS", 34)
     with pytest.raises(ValueError, match="more than 34 pixels"):
         through_a_file(Image.fromarray(RGB), path)
 
@@ -67,9 +67,9 @@ def test_blocks_of_any_rate_join_as_the_whole_would(rate, block, tmp_path, monke
 def test_a_recording_that_cannot_be_read_is_named(tmp_path):
     path = tmp_path / "a.wav"
     path.write_bytes(b"RIFF nothing")
-    with pytest.raises(ValueError, match=r"a\.wav cannot be read as a recording"):
+    with pytest.raises(ValueError, match=r"a\.wav cannot be read as audio"):
         fastseq.read_audio(path)
-    for samples, rate, message in ([np.nan], 16_000, "NaN"), ([0.0], 1, "the rate of"):
+    for samples, rate, message in ([np.nan], 16_000, "NaN"), ([0.0], 1, "the sample rate of"):
         soundfile.write(path, samples, rate, "FLOAT")
         with pytest.raises(ValueError, match=message):
             fastseq.read_audio(path)

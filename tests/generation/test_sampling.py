@@ -3,7 +3,7 @@ import pytest
 
 import fastseq
 from fastseq import sample
-from fastseq.generation.sampling import Rule
+from fastseq.generation.sampling import SamplingRule
 from tests.helpers import assert_same_bits, lively
 
 SIZES = {"d_model": 16, "n_heads": 2, "n_layers": 2, "d_ff": 24}
@@ -89,7 +89,7 @@ def test_sampling_leaves_a_models_state_alone():
 )
 def test_draws_follow_the_rule(rule, weights):
     scores, random = np.array([0, np.log(8), np.log(4), -np.inf, np.log(3)], np.float32), np.random.default_rng(0)
-    counts = np.bincount([Rule(**rule).choose(scores.copy(), [1, 1], random) for _ in range(3000)], minlength=5)
+    counts = np.bincount([SamplingRule(**rule).choose(scores.copy(), [1, 1], random) for _ in range(3000)], minlength=5)
     assert counts / 3000 == pytest.approx(np.divide(weights, sum(weights)), abs=0.03)
     assert ((counts > 0) == np.greater(weights, 0)).all()
 

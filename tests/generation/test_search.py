@@ -157,7 +157,7 @@ def test_the_transformer_skips_ids_and_names_bad_scores(either_backend):
     assert greedy_search(model, xs, START, END, 3, skip_ids=[0, 1, 2, 3, 4, 6]) == [[5] * 3] * 6
     with pytest.raises(IndexError, match="skip_ids holds id 7"):
         greedy_search(model, xs, START, END, 3, skip_ids=[7])
-    with np.errstate(invalid="ignore"), pytest.raises(FloatingPointError, match="leaves no word"):
+    with np.errstate(invalid="ignore"), pytest.raises(FloatingPointError, match="leaves no token"):
         greedy_search(model, xs, START, END, 3, skip_ids=range(7))
     model.params[0][6] = np.nan
     with pytest.raises(FloatingPointError, match="hold NaN"):
@@ -174,7 +174,7 @@ def test_the_transformer_skips_ids_and_names_bad_scores(either_backend):
         ({"horizon": 0.5}, "horizon"),
         ({"max_length": 0}, "max_length must be from 1"),
         ({"end_id": 4}, "end_id holds id 4"),
-        ({"skip_ids": range(4)}, "leaves no word"),
+        ({"skip_ids": range(4)}, "leaves no token"),
         ({"model": fastseq.Sigmoid()}, "start_decoding"),
     ],
 )

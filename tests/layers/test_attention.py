@@ -116,7 +116,7 @@ def test_dropout_falls_on_the_weights_and_only_in_training(either_backend):
 
 
 def test_weights_before_forward():
-    with pytest.raises(RuntimeError, match="weights was called before forward"):
+    with pytest.raises(RuntimeError, match="weights needs forward"):
         ScaledDotProductAttention().weights()
 
 

@@ -110,7 +110,7 @@ class KeepsItsOwnPast(ForgetsThePast):
 
 @pytest.mark.parametrize("make", [ForgetsThePast, KeepsItsOwnPast, lambda: fastseq.Fresh(4).attention(2, causal=False)])
 def test_a_part_that_cannot_decode_is_caught(make):
-    with pytest.raises(AssertionError, match="decoding's scores after step"):
+    with pytest.raises(AssertionError, match="decoding's logits after step"):
         fastseq.check_decoding(language_model(make()), XS)
 
 

@@ -104,7 +104,7 @@ def time_layers():
         "gru": fastseq.TimeGRU(*cell(3)),
         "lstm": fastseq.TimeLSTM(*cell(4)),
         "affine": fastseq.TimeAffine(*cell(1)[1:]),
-        "subclass": Subclassed(*cell(3)),
+        "subclass": fastseq.OverTime(Subclassed(*cell(3))),
         "wrapped": fastseq.OverTime(RunningSum()),
         "two_way": fastseq.TimeBiLSTM(*cell(4, 2), *cell(4, 2)),
     }
@@ -162,7 +162,7 @@ def test_a_part_that_drifts_to_float64_leaves_the_block_on_the_kernels(compiled)
 @pytest.mark.parametrize(
     ("method", "fault", "message"),
     [
-        ("forward", lambda x: None, "SquaredReLU.forward is None.*lack a return"),
+        ("forward", lambda x: None, "SquaredReLU.forward returned None.*lack a return"),
         ("forward", lambda x: x[:, :1], r"SquaredReLU.forward has shape \(6, 1\), but \(6, 4\)"),
         ("backward", lambda dout: None, "SquaredReLU.backward is None"),
     ],
@@ -179,7 +179,7 @@ def test_a_layer_that_wants_steps_is_told_of_the_wrapper():
         def forward(self, xs):
             _, _, _ = xs.shape
 
-    with pytest.raises(ValueError, match="WantsSteps was given packed rows"):
+    with pytest.raises(ValueError, match="WantsSteps got packed tokens"):
         fastseq.Residual(WantsSteps()).forward(normal(2, 3, 4))
 
 
@@ -195,7 +195,7 @@ def test_cross_attention_that_never_reads_the_memory_is_refused():
     model = FAMILIES["transformer"].model()
     scores = model.predict(XS, XS)
     model.replace("*.cross_attention", fastseq.Sequential)
-    with pytest.raises(ValueError, match="never read it; wrap the attention inside it in CrossAttention"):
+    with pytest.raises(ValueError, match="never read the memory; wrap the attention inside it in CrossAttention"):
         model.predict(XS, XS)
     model.replace("*.cross_attention.layers.0", fastseq.CrossAttention)
     assert_close(model.predict(XS, XS), scores)

@@ -37,6 +37,7 @@ def test_the_state_is_replaced_and_aliases_nothing(make, either_backend):
     state = [x for x in (layer.h, getattr(layer, "c", None)) if x is not None]
     before = [x.copy() for x in state]
     assert (layer.h == hs[:, -1]).all()
+    layer.backward(hs)
     hs.fill(9)
     layer.forward(xs)
     assert_same_bits(state, before)

@@ -49,9 +49,12 @@ def test_uses_may_go_back_in_any_order_and_again():
 def test_a_use_without_one_is_refused():
     layer = fastseq.Affine(normal(4, 4))
     for model in Sequential(Reuse(layer), layer), Sequential(layer, Reuse(layer)):
-        model.forward(np.ones((2, 4)))
-        with pytest.raises(RuntimeError, match=r"outside a Reuse|needs forward"):
-            model.backward(np.ones((2, 4)))
+        with pytest.raises(ValueError, match="give each use its own Reuse"):
+            model.forward(np.ones((2, 4)))
+    use = Reuse(layer)
+    use.forward(layer.forward(np.ones((2, 4))))
+    with pytest.raises(RuntimeError, match="its own Reuse"):
+        layer.backward(use.backward(np.ones((2, 4))))
 
 
 def test_parts_may_be_shared_at_any_depth():

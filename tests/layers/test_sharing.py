@@ -1,13 +1,11 @@
 """A part or a weight that stands in two places gives the right gradient, or is refused."""
 
-import copy
-
 import numpy as np
 import pytest
 
 import fastseq
-from tests.helpers import assert_close, assert_same_bits, normal
-from tests.layers.own_parts import Linear, Relay, SquaredReLU
+from tests.helpers import assert_same_bits, normal
+from tests.layers.own_parts import Relay, SquaredReLU
 from tests.models.catalog import FAMILIES, SIZES, TS, XS, V
 
 
@@ -71,7 +69,7 @@ def test_two_outputs_cannot_share_one_pass_of_a_loss(compiled):
     first, second = (fastseq.OutputLoss(fastseq.Affine(normal(4, V)), loss) for _ in range(2))
     first.forward(normal(3, 5, 4), TS)
     second.forward(normal(3, 5, 4), TS)
-    with pytest.raises(RuntimeError, match="another output"):
+    with pytest.raises(RuntimeError, match="TimeSoftmaxWithLoss has since run again"):
         first.backward()
 
 
@@ -85,15 +83,10 @@ def test_a_weight_stays_still_if_one_of_its_uses_is_frozen(compiled):
 
 
 class WithOwnHead(fastseq.Bert):
-    """As programs for the first release wrote it."""
-
-    def __init__(self, listed):
+    def __init__(self):
         super().__init__(V, head="none", **SIZES)
         self.classifier = fastseq.Affine(normal(4, V), normal(V))
         self.loss = fastseq.TimeSoftmaxWithLoss()
-        if listed:
-            self.params += self.classifier.params
-            self.grads += self.classifier.grads
 
     def forward(self, ids, ts):
         return self.loss.forward(self.classifier.forward(self.encode(ids)), ts)
@@ -102,9 +95,8 @@ class WithOwnHead(fastseq.Bert):
         self.encode_backward(self.classifier.backward(self.loss.backward(dout)))
 
 
-@pytest.mark.parametrize("listed", [False, True])
-def test_a_subclass_may_run_its_own_parts_between_the_passes(listed, compiled):
-    model = WithOwnHead(listed)
+def test_a_subclass_may_run_its_own_parts_between_the_passes(compiled):
+    model = WithOwnHead()
     both_passes(model)
     both_passes(model)
     fastseq.check_gradients(model, XS, TS)
@@ -113,29 +105,10 @@ def test_a_subclass_may_run_its_own_parts_between_the_passes(listed, compiled):
 def test_a_file_from_before_a_subclasss_parts_were_listed_loads(tmp_path):
     plain = fastseq.Bert(V, head="none", **SIZES)
     plain.save_params(tmp_path / "old.safetensors")
-    model = WithOwnHead(listed=False)
-    with pytest.warns(UserWarning, match="no weights for the layers that were added"):
+    model = WithOwnHead()
+    with pytest.warns(UserWarning, match="no weights for the layers added to this model, such as classifier.W"):
         model.load_params(tmp_path / "old.safetensors")
     assert_same_bits(model.params[:-2], plain.params)
-
-
-def test_a_model_that_another_keeps_is_no_part_of_it():
-    model = FAMILIES["gpt"].model()
-    names = list(model.named_params())
-    model.best = copy.deepcopy(model)
-    assert list(model.named_params()) == names
-
-
-def test_a_list_that_drops_some_weights_and_adds_others_still_follows_the_parts(compiled):
-    model = FAMILIES["gpt"].model()
-    scores = model.predict(XS)
-    head = Linear(normal(4, 3), normal(3))
-    model.params = model.params[2:] + head.params
-    model.grads = model.grads[2:] + head.grads
-    assert_close(model.predict(XS), scores)
-    model.stack.final_norm = fastseq.Fresh(4).norm()
-    assert list(map(id, model.params[-4:])) == list(map(id, model.stack.final_norm.params + head.params))
-    assert list(map(id, model.grads[-4:])) == list(map(id, model.stack.final_norm.grads + head.grads))
 
 
 def test_a_subclass_may_use_the_names_that_the_first_release_left_free(compiled):

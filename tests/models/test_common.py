@@ -51,6 +51,8 @@ def test_the_catalog_has_every_public_model():
     assert models - {type(family.make()) for family in FAMILIES.values()} == {
         fastseq.BaseModel,
         fastseq.PretrainedModel,
+        fastseq.EncoderModel,
+        fastseq.EncoderDecoderModel,
     }
 
 
@@ -133,14 +135,17 @@ def test_weights_that_are_assigned_are_the_ones_that_train(family, compiled):
     assert find_ties(model.params) == find_ties(old)
 
 
-def test_a_slice_of_the_lists_changes_only_what_trains(family, compiled):
+def test_a_slice_of_the_lists_is_refused_and_freezing_does_its_job(family, compiled):
     model = family.model()
     batch = family.batch()
     sizes = [getattr(model, name, None) for name in ("vocab_size", "max_len")]
     loss = forward(model, batch)
     *others, last = model.params
     before = copy.deepcopy([*others, last])
-    model.params, model.grads = model.params[-1:], model.grads[-1:]
+    with pytest.raises(TypeError, match="call freeze"):
+        model.params = model.params[-1:]
+    model.freeze()
+    model.unfreeze(list(model.named_params())[-1])
     assert [getattr(model, name, None) for name in ("vocab_size", "max_len")] == sizes
     assert train(model, batch, 2)[0] == loss
     assert_same_bits(others, before[:-1])

@@ -64,7 +64,6 @@ def test_a_checkpoint_goes_out_as_it_came_in(name, tmp_path):
 @pytest.mark.parametrize("name", EXPORTED)
 def test_so_does_a_model_that_was_made_here(name, tmp_path, compiled):
     model = FAMILIES[name].model()
-    model.params, model.grads = model.params[3:], model.grads[3:]
     model.save_pretrained(tmp_path)
     again = fastseq.from_pretrained(tmp_path)
     if name == "whisper":  # whose keys' biases are left out
@@ -111,12 +110,12 @@ def test_a_large_model_goes_out_in_shards_and_leaves_no_stale_file(tmp_path, mon
     [
         (lambda block: setattr(block.attention, "qkv", Linear(normal(4, 8), normal(8))), r"qkv \(Linear\)"),
         (lambda block: setattr(block.attention, "score_bias", fastseq.ALiBi(2)), r"score_bias \(ALiBi\)"),
-        (lambda block: setattr(block.attention, "scale", 1.0), r"the scale of stack\.blocks\.1\.attention"),
+        (lambda block: setattr(block.attention, "scale", 1.0), r"another scale in stack\.blocks\.1\.attention"),
         (lambda block: setattr(block.attention, "rotary", fastseq.RotaryPositions(2, frequencies=[2])), "frequencies"),
         (lambda block: setattr(block.attention, "rotary", None), "rotary"),
-        (lambda block: setattr(block.feed_forward, "activation", "relu"), "the activation of"),
+        (lambda block: setattr(block.feed_forward, "activation", "relu"), "another activation in"),
         (lambda block: setattr(block.feed_forward, "up", fastseq.Affine(normal(4, 12), normal(12))), r"up\.b"),
-        (lambda block: setattr(block.norms[0], "eps", 0.5), "the eps of"),
+        (lambda block: setattr(block.norms[0], "eps", 0.5), "another eps in"),
         (lambda block: setattr(block, "forward", print), r"blocks\.1 \(EncoderBlock\)"),
     ],
 )

@@ -77,4 +77,4 @@ def test_a_snapshot_loads_offline_though_the_cache_does_not_say_what_the_hub_lac
     for note in tmp_path.rglob(".no_exist/*/*"):
         note.unlink()
     lines = printed("show('me/tiny'); show('me/other')", HF_HUB_OFFLINE="1")
-    assert lines[0] == online[0] and "cannot be had from Hugging Face" in lines[1]
+    assert lines[0] == online[0] and "cannot be fetched from Hugging Face" in lines[1]

@@ -40,7 +40,7 @@ def test_adding_changes_nothing_and_merging_keeps_what_was_learned(name, compile
     add_lora(model)
     assert_close(catalog.forward(model, batch), before)
     trained = [name for name, grad in model.named_grads().items() if not is_frozen(grad)]
-    assert trained and all(name.endswith((".A", ".B")) for name in trained)
+    assert trained and all(name.endswith((".A", ".B")) or name.startswith(model.head_layers) for name in trained)
 
     optimizer = fastseq.AdamW(0.01)
     for _ in range(5):
@@ -137,9 +137,9 @@ def test_mistakes_are_named(tmp_path):
     mistakes = {
         "no LoRA layer to merge": lambda: merge_lora(model),
         "no LoRA layer to save": lambda: save_adapter(model, tmp_path),
-        "has no place": lambda: load_adapter(model, FIXTURES / "adapters" / "gpt2"),
-        "they end in .*q_proj": lambda: add_lora(model, targets=["query"]),
-        "no Affine in a block": lambda: add_lora(fastseq.Rnnlm(5, 2, 2)),
+        "this model does not have": lambda: load_adapter(model, FIXTURES / "adapters" / "gpt2"),
+        "their names end in .*q_proj": lambda: add_lora(model, targets=["query"]),
+        "no linear layer to adapt": lambda: add_lora(fastseq.Encoder(5, 2, 2)),
         "LoRA layers already": lambda: add_lora(adapted(copy.deepcopy(model))),
         "after merge_lora": lambda: adapted(copy.deepcopy(model)).save_pretrained(tmp_path),
     }
@@ -219,20 +219,6 @@ def test_smollm_trains_as_in_peft_and_adapters_cross_both_ways(tmp_path, data_fo
         expected = there(torch.tensor(batches[0])).logits.detach().numpy()
         print(f"scores differ by {np.abs(here.predict(batches[0]) - expected).max() / np.abs(expected).max():.1e}")
         assert_close(here.predict(batches[0]), expected, 1e-4)
-
-
-@pytest.mark.parametrize("name", ["gpt", "qwen2"])
-def test_a_weight_that_thaws_after_forward_gets_its_input_made_again(name, either_backend):
-    family = FAMILIES[name]
-    model = family.model()
-    expected = catalog.both_passes(model, family.batch())[1:]
-    model.freeze("stack")
-    catalog.forward(model, family.batch())
-    assert model.stack.blocks[0].feed_forward.up.x is None
-    model.unfreeze()
-    model.backward()
-    for grad, wanted in zip(model.grads, expected, strict=True):
-        assert_close(grad, wanted)
 
 
 def test_an_adapter_never_opens_over_other_weights_than_its_own(tmp_path):

@@ -11,6 +11,7 @@ from fastseq.models.detr import tables
 from fastseq.models.detr.resnet import Design
 from fastseq.optim.frozen import is_frozen
 from tests.helpers import assert_close, assert_same_bits, lively, normal
+from tests.layers.own_parts import RunningSum
 from tests.models.test_pretrained import SAVED, assert_recorded_gradients, edited  # noqa: F401
 
 NAMES = "vit", "whisper", "detr", "detr_basic"
@@ -224,6 +225,7 @@ def test_what_would_change_the_arithmetic_is_refused(name, config, message, edit
     [
         lambda block: None,
         lambda block: setattr(block, "pre_norm", False),
+        lambda block: setattr(block.feed_forward, "activation", fastseq.OverTime(RunningSum())),
         lambda block: setattr(block.attention, "causal", True),
         lambda block: setattr(block.attention, "score_bias", fastseq.ALiBi(2)),
         lambda block: setattr(block, "feed_forward", fastseq.Fresh(8).attention(2)),

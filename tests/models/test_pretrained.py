@@ -91,7 +91,7 @@ def test_robertas_positions_pass_over_padding_on_the_left(compiled):
 def test_loading_draws_nothing_and_may_read_in_pieces(name, monkeypatch):
     whole = fastseq.from_pretrained(SAVED / name)
     assert np.random.random() == np.random.RandomState(0).random()
-    monkeypatch.setattr(shards, "PIECE", 25)
+    monkeypatch.setattr(shards, "CHUNK_SIZE", 25)
     monkeypatch.setattr(shards, "READ_AT_ONCE", 60)
     assert_same_bits(fastseq.from_pretrained(SAVED / name).params, whole.params)
 

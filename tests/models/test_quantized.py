@@ -8,7 +8,7 @@ import pytest
 
 import fastseq
 from fastseq import quantize
-from fastseq.backends.quantized import Quantized
+from fastseq.backends.compressed import CompressedWeight
 from fastseq.weights.rounding import quantized
 from tests.helpers import FIXTURES, MINILM, SMOLLM, assert_close, assert_same_bits, from_hub, normal, slow
 from tests.models import catalog
@@ -54,9 +54,9 @@ def test_a_model_computes_with_its_rounded_weights_and_trains_the_rest(name, kin
     loss, *grads = catalog.both_passes(model, batch)
     expected_loss, *expected = catalog.both_passes(twin, batch)
     assert_close(loss, expected_loss, ROUNDING)
-    assert sum(isinstance(param, Quantized) for param in model.params) > 4
+    assert sum(isinstance(param, CompressedWeight) for param in model.params) > 4
     for param, grad, wanted in zip(model.params, grads, expected, strict=True):
-        assert_close(grad, 0 * wanted if isinstance(param, Quantized) else wanted, ROUNDING)
+        assert_close(grad, 0 * wanted if isinstance(param, CompressedWeight) else wanted, ROUNDING)
 
 
 @pytest.mark.parametrize("name", ["gpt", "qwen3", "transformer"])
@@ -106,7 +106,7 @@ def test_it_is_stored_and_copied_whole(kind, tmp_path, compiled):
 def test_a_stored_file_of_version_2_opens(compiled):
     model = FAMILIES["gpt"].model(seed=1)
     model.load_params(FIXTURES / "params_v2_int4.safetensors")
-    assert {param.codes.bits for param in model.params if isinstance(param, Quantized)} == {4, 8}
+    assert {param.codes.bits for param in model.params if isinstance(param, CompressedWeight)} == {4, 8}
     assert_close(model.predict(XS), with_twin(FAMILIES["gpt"], "int4")[1].predict(XS), ROUNDING)
 
 
@@ -128,7 +128,8 @@ def test_what_cannot_be_done_is_named(tmp_path):
     mistakes = {
         "quantised already": lambda: quantize(model, "int4"),
         "table.W holds NaN": lambda: quantize(twin, "int8"),
-        "no TokenTable": lambda: quantize(fastseq.Rnnlm(5, 2, 2), "int8"),
+        "no TokenTable": lambda: quantize(fastseq.Encoder(5, 2, 2), "int8"),
+        "is tied to another weight": lambda: quantize(fastseq.BetterRnnlm(5, 2, 2), "int8"),
         "must be float32": lambda: quantize(FAMILIES["gpt"].model(dtype=np.float64), "int8"),
         "cannot hold quantised": lambda: model.save_params(tmp_path / "half.pkl"),
         "has float weights": lambda: model.load_params(tmp_path / "float.safetensors"),

@@ -169,7 +169,7 @@ def test_a_copy_trains_alike(clone, compiled):
         (lambda m: m.forward([[1]], [[0, -2]]), IndexError, "ts holds id -2"),
         (lambda m: m.forward([[1.0]], [[0, 1]]), TypeError, "xs must hold integers"),
         (lambda m: m.forward(XS, TS[:2]), ValueError, "ts has shape"),
-        (lambda m: m.forward(XS, TS[:, :1]), ValueError, "start id and one more"),
+        (lambda m: m.forward(XS, TS[:, :1]), ValueError, "start id and at least one more"),
         (lambda m: (m.forward(XS, TS), m.generate(XS, 6, 2), m.backward()), RuntimeError, "needs forward"),
         (lambda m: Transformer(11, d_model=10, n_heads=4), ValueError, "cannot be divided"),
         (lambda m: Transformer(11, d_model=8, activation="tanh"), ValueError, "activation must be one of"),

@@ -75,7 +75,7 @@ def test_every_pickle_protocol_opens(protocol, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("metadata", "message"), [(None, "not written by"), ({"format": "fastseq-params", "version": "3"}, "newer fastseq")]
+    ("metadata", "message"), [(None, "not written by"), ({"format": "fastseq-params", "version": "4"}, "newer fastseq")]
 )
 def test_another_safetensors_file_is_refused(metadata, message):
     safetensors.numpy.save_file({"0": f32([1])}, "w.safetensors", metadata)
@@ -91,7 +91,7 @@ def test_float16_overflow_points_to_safetensors(tmp_path):
 
 @pytest.mark.parametrize(
     ("shapes", "message"),
-    [([(2,), (1, 3)], r"has shape \(1, 3\), but params\[1\] has \(2, 3\)"), ([(2,)], "holds 1 arrays")],
+    [([(2,), (1, 3)], r"params.1 has shape \(1, 3\) in .*, but \(2, 3\)"), ([(2,)], "holds 1 arrays|lacks 1 of")],
 )
 def test_a_file_that_does_not_fit_leaves_the_model_alone(path, shapes, message):
     Bare(*map(np.ones, shapes)).save_params(path)
@@ -104,7 +104,7 @@ def test_a_file_that_does_not_fit_leaves_the_model_alone(path, shapes, message):
 def test_untied_weights_do_not_load_into_a_tie(path):
     W = np.zeros((2, 3))
     Bare(normal(2, 3), normal(3, 2)).save_params(path)
-    with pytest.raises(ValueError, match=r"ties params\[0\] and params\[1\]"):
+    with pytest.raises(ValueError, match=r"ties params.0 and params.1"):
         Bare(W, W.T).load_params(path)
 
 

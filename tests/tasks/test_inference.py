@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from fastseq import TextGenerator, Translator
-from fastseq.layers.protocol.modes import saves_for_backward
+from fastseq.layers.modes import saves_for_backward
 from tests.helpers import FIXTURES
 
 

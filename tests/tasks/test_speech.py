@@ -9,8 +9,8 @@ import fastseq
 from fastseq import Transcriber
 from fastseq.data import audio
 from fastseq.tasks.speech import transcriber as transcribing
-from fastseq.tasks.speech.pieces import pieces_of
-from tests.tasks.test_pictures import run
+from fastseq.tasks.speech.chunks import split_into_chunks
+from tests.tasks.test_images import run
 
 PITCHES = {"low": 300, "mid": 1200, "high": 4000}
 GERMAN = {"low": "tief", "mid": "mittel", "high": "hoch"}
@@ -62,7 +62,7 @@ def test_pieces_are_the_whole_and_are_cut_in_the_pauses():
     for second in pauses:
         samples[second * RATE :][: RATE // 2] /= 100
     samples[28 * RATE :][: RATE // 20] = 0  # as within a word
-    pieces = list(pieces_of(np.array_split(samples, 17), 30 * RATE))
+    pieces = list(split_into_chunks(np.array_split(samples, 17), 30 * RATE))
     assert np.array_equal(np.concatenate([piece.samples for piece in pieces]), samples)
     assert [round(piece.start / RATE - 0.25) for piece in pieces] == [0, *pauses]
 
@@ -105,15 +105,15 @@ def test_silence_gives_no_text(samples, folder):
 
 
 def test_what_the_model_takes_for_no_speech_gives_none_either(folder, monkeypatch, compiled):
-    monkeypatch.setattr(transcribing, "NO_SPEECH", 0)
+    monkeypatch.setattr(transcribing, "NO_SPEECH_THRESHOLD", 0)
     transcriber = Transcriber.load(folder)
     assert transcriber.transcribe(spoken(["low"]), rate=RATE).text == "low"  # since it is sure of the words
-    monkeypatch.setattr(transcribing, "DOUBTFUL", 0)
+    monkeypatch.setattr(transcribing, "LOG_PROB_THRESHOLD", 0)
     assert transcriber.transcribe(spoken(["low"]), rate=RATE).text == ""
 
 
 def test_a_piece_whose_text_does_not_end_is_heard_in_halves(folder, monkeypatch, compiled):
-    for name, value in {"FEWEST_TOKENS": 2, "TOKENS_A_SECOND": 0, "SHORTEST_HALVED": 100}.items():
+    for name, value in {"BASE_TOKEN_LIMIT": 2, "TOKENS_PER_SECOND": 0, "SHORTEST_HALVED": 100}.items():
         monkeypatch.setattr(transcribing, name, value)
     found = Transcriber.load(folder).transcribe(spoken(["mid", "low"])[:7000], rate=RATE)
     assert [segment.text for segment in found.segments] == ["mid", "low"]

@@ -34,7 +34,7 @@ def test_a_learned_vocabulary_keeps_its_template_and_its_unused_marks(tmp_path):
     tokenizer = train_on_running_text(LINES, "char", 100)
     tokenizer.chat_template = "{{ messages[0].content }}"
     *own, exported = copies(tokenizer, tmp_path)
-    assert all(other._unused_marks() == [0, 1] and other.chat_template for other in own)
+    assert all(other._unseen_special_ids() == [0, 1] and other.chat_template for other in own)
     expected = [x.tolist() for x in tokenizer.encode_padded(LINES, LINES[::-1])]
     for other in *own, exported:
         assert [x.tolist() for x in other.encode_padded(LINES, LINES[::-1])] == expected

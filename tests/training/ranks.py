@@ -10,7 +10,7 @@ import numpy as np
 
 import fastseq
 from fastseq.backends.cpu import _fastseq_kernels as kernels
-from fastseq.training.team import launched_comm
+from fastseq.training.process_group import launched_comm
 from tests.training import small
 from tests.training.test_fit import BATCHES, Model
 
@@ -29,7 +29,7 @@ def main(out, plan, dropout=0.0, stateful=False, fault=None, resume=False, gpu=F
             os.kill(os.getpid(), getattr(signal, fault))
 
     model, batches = (fastseq.BetterRnnlm(13, 8, 8, dropout), TEXT) if stateful else (Model(before, dropout), BATCHES)
-    model.params[0] += rank  # only the leader's weights count
+    model.params[0] += rank  # only rank 0's weights count
     with open(f"{out}.pids", "a") as file:
         print(os.getpid(), file=file)
     options = {"valid": batches, "out": out, "resume": resume, "comm": comm}
@@ -45,7 +45,7 @@ def open_fit(out, plan, stop=None, resume=False):
     comm = launched_comm()
     rank, last_rank = (comm.rank, comm.size - 1) if comm else (0, 0)
     model = small.Net("body.W")
-    model.params[0] += rank  # only the leader's weights count, frozen or not
+    model.params[0] += rank  # only rank 0's weights count, frozen or not
 
     def batches(epoch):
         return ((x + np.random.randn(*x.shape).astype("f"), t) for x, t in [*small.BATCHES, small.BATCHES[0]])

@@ -205,7 +205,7 @@ def test_a_folder_that_does_not_fit_is_refused_and_left_alone(tmp_path):
         run(Model(), tmp_path)
     with pytest.raises(ValueError, match="trained with AdamW, not SGD"):
         fit(Model(), fastseq.SGD(), BATCHES, plan, out=tmp_path, resume=True)
-    with pytest.raises(ValueError, match="this model's shapes"):
+    with pytest.raises(ValueError, match="other weights, or has them in another order"):
         fit(Line(), AdamW(), BATCHES, plan, out=tmp_path, resume=True)
     assert last.read_bytes() == before
     last.write_bytes(before[:-9])

@@ -45,9 +45,9 @@ def test_checkpoints_hold_what_trains_and_the_model_file_is_whole(tmp_path):
     train(model, out=tmp_path, valid=BATCHES)
     with safe_open(tmp_path / LAST, "numpy") as file:
         assert set(file.keys()) == {f"{name}.{i}" for name in ("param", "optimizer.m", "optimizer.v") for i in (2, 3)}
-        assert file.metadata()["version"] == "2"
+        assert file.metadata()["version"] == "3"
         assert [weight["name"] for weight in json.loads(file.metadata()["frozen"])] == ["body.W", "body.b"]
-    assert len(weight_files.read(tmp_path / "checkpoints/step-12.safetensors", model.params)) == 2
+    assert len(weight_files.read(tmp_path / "checkpoints/step-12.safetensors", model.params).arrays) == 2
     loaded.body.params[0][...] = 0
     loaded.load_params(tmp_path / "model.safetensors")
     assert_same_bits(loaded.params, model.params)
@@ -81,7 +81,7 @@ def other_values():
     [
         (other_values, r"other values of the frozen body\.b;"),
         (lambda: Net("body.W"), r"it had body\.b frozen"),
-        (lambda: Net("*.b"), r"it trained head\.b, which this model has frozen"),
+        (lambda: Net("*.b"), r"it had body\.W frozen"),
         (Net, r"it had body\.W, body\.b frozen"),
     ],
 )
@@ -94,7 +94,7 @@ def test_resuming_over_other_frozen_weights_is_refused_by_name(tmp_path, make, m
     assert_same_bits(model.params, make().params)
 
 
-@pytest.mark.parametrize(("version", "frozen"), [(1, None), (2, "body")])
+@pytest.mark.parametrize(("version", "frozen"), [(1, None), (2, "body"), (3, "body")])
 def test_a_stored_checkpoint_resumes(tmp_path, version, frozen):
     """Each is `trained(plan={"max_steps": 6}, valid=BATCHES, frozen=frozen, out=...)`."""
     out = shutil.copytree(FIXTURES / f"run_v{version}", tmp_path / "run")
@@ -109,21 +109,6 @@ def test_a_stored_checkpoint_resumes(tmp_path, version, frozen):
 def test_a_checkpoint_of_version_1_had_nothing_frozen(tmp_path):
     with pytest.raises(ValueError, match=r"it trained body\.W, body\.b"):
         trained(frozen="body", out=shutil.copytree(FIXTURES / "run_v1", tmp_path / "run"), resume=True)
-
-
-def test_weights_sliced_out_of_params_are_stored_and_checked(tmp_path):
-    def sliced():
-        model = Net()
-        model.params, model.grads = model.params[2:], model.grads[2:]
-        return model
-
-    loaded, other = Net(), sliced()
-    train(sliced(), out=tmp_path)
-    loaded.load_params(tmp_path / "model.safetensors")
-    assert_same_bits(loaded.params, trained(frozen="body"))
-    other.body.params[0][0, 0] = 9
-    with pytest.raises(ValueError, match=r"frozen body\.W;"):
-        train(other, out=tmp_path, resume=True)
 
 
 def test_tied_weights_freeze_and_resume(tmp_path):

@@ -55,7 +55,8 @@ class OwnLoss(Net):
 def test_so_are_those_of_a_model_with_its_own_loss():
     x, t = normal(48, 4), np.arange(48) % 3
     t[16:] = [2] + [-1] * 31
-    assert_like_one_batch(OwnLoss, [(x[:16], t[:16]), (x[16:32], t[16:32]), (x[32:], t[32:])], (x, t))
+    parts = [fastseq.Batch((x[i : i + 16], t[i : i + 16]), count) for i, count in ((0, 16), (16, 1), (32, 0))]
+    assert_like_one_batch(OwnLoss, parts, (x, t))
 
 
 def test_and_those_with_another_padding_id(compiled):
@@ -77,7 +78,7 @@ def test_a_batch_with_nothing_to_score_adds_nothing(wrap, compiled):
         assert fit(model, fastseq.AdamW(0.1, eps=1), batches, plan, valid=batches, progress=False).steps == 2
     for param, wanted in zip(beside.params, alone.params, strict=True):
         assert_close(param, wanted)
-    with pytest.raises(ValueError, match="no label that is scored"):
+    with pytest.raises(ValueError, match="no label that counts in the loss"):
         one_step(alone, [empty])
 
 
@@ -106,13 +107,13 @@ def test_a_forward_with_no_flag_is_validated_without_dropout(as_function, compil
 @pytest.mark.parametrize("total", [None, 100_000])
 def test_the_warm_up_shrinks_to_fit_the_clock(schedule, total):
     plan = TrainingPlan(max_minutes=1, warmup_steps=40_000, schedule=schedule)
-    rates = [plan._share_of_rate(1 + second, total, second) for second in range(60)]
+    rates = [plan._lr_factor(1 + second, total, second) for second in range(60)]
     assert rates[1] < 0.01 and np.argmax(rates) == 12 and max(rates) >= 0.8
 
 
 def test_a_run_that_keeps_its_pace_never_sees_the_clock():
     plan = TrainingPlan(max_minutes=1, warmup_steps=40, schedule="cosine")
-    rates = [plan._share_of_rate(step, 100, 0.6 * step) for step in range(1, 101)]
+    rates = [plan._lr_factor(step, 100, 0.6 * step) for step in range(1, 101)]
     assert_same_bits(rates, [fastseq.cosine_schedule(step, 40, 100) for step in range(1, 101)])
 
 

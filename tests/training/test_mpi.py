@@ -13,7 +13,7 @@ import pytest
 
 import fastseq
 from fastseq.backends.cpu import threads
-from fastseq.training.feed import own_places
+from fastseq.training.data_loader import shard_indices
 from tests.helpers import ROOT, assert_close, assert_same_bits
 from tests.tasks.language.test_commands import SENTENCES, SMALL
 from tests.tasks.translation.conftest import corpus  # noqa: F401
@@ -70,7 +70,7 @@ def test_an_epochs_batches_are_shared_out_once_each(stateful, count, size, accum
     taken = []
     for rank in range(size):
         for first in range(0, count, accumulate * size):
-            taken += own_places(first, count, accumulate * size, SimpleNamespace(rank=rank, size=size), stateful)
+            taken += shard_indices(first, count, accumulate * size, SimpleNamespace(rank=rank, size=size), stateful)
     assert (taken if stateful else sorted(taken)) == list(range(count))
 
 

@@ -150,7 +150,7 @@ def test_a_resumed_run_keeps_its_precision_unless_it_is_given_another(monkeypatc
     assert fastseq.get_precision() == "float32"
     fastseq.set_precision("float32")
     go_on_to(3)
-    assert seen == ["bf16", "bf16", "float32"] and "was in bf16, and goes on in float32" in capfd.readouterr().err
+    assert seen == ["bf16", "bf16", "float32"] and "was in bf16, and continues in float32" in capfd.readouterr().err
 
 
 def test_a_run_whose_folder_was_moved_writes_nothing_at_its_old_name():

@@ -107,7 +107,7 @@ def test_an_iterator_is_said_not_to_resume_exactly_and_is_read_from_where_it_sta
 
 
 def test_an_iterator_that_runs_dry_keeps_its_steps(tmp_path):
-    with pytest.raises(ValueError, match="is spent after step 4"):
+    with pytest.raises(ValueError, match="is an iterator, exhausted after step 4"):
         train(Net(), None, iter(BATCHES), out=tmp_path)
     assert checkpoint_format.read(tmp_path / "checkpoints/last.safetensors").progress.step == 4
 
@@ -121,7 +121,7 @@ def test_valid_may_be_any_of_them(make):
 
 
 def test_an_endless_valid_is_refused(monkeypatch):
-    monkeypatch.setattr(validation, "MOST_KEPT_BYTES", 10_000)
+    monkeypatch.setattr(validation, "MAX_CACHED_BYTES", 10_000)
     with pytest.raises(ValueError, match="has not ended after"):
         train(Net(), valid=itertools.cycle(BATCHES))
 
@@ -129,7 +129,7 @@ def test_an_endless_valid_is_refused(monkeypatch):
 @pytest.mark.parametrize(
     ("make", "plan", "message"),
     [
-        (lambda: iter([]), {}, "holds no batch for epoch 1. An iterator is spent"),
+        (lambda: iter([]), {}, "holds no batch for epoch 1. An iterator is exhausted"),
         (lambda: iter(BATCHES), EPOCHS, "max_epochs is 3, but batches is an iterator"),
         (Loader, EPOCHS | {"schedule": "linear"}, "linear schedule needs to know the last step"),
         (lambda: lambda epoch: None, {}, r"batches\(0\) must be a list or another iterable"),
@@ -143,5 +143,5 @@ def test_bad_batches_are_named_and_leave_the_folder_free(tmp_path, make, plan, m
 
 @pytest.mark.parametrize("argument", ["batches", "valid"])
 def test_an_iterable_that_hides_a_spent_iterator_is_named(argument):
-    with pytest.raises(ValueError, match=f"{argument} holds no batch.* iterator is spent"):
+    with pytest.raises(ValueError, match=f"{argument} holds no batch.* iterator is exhausted"):
         train(Net(), **{argument: Spent()})

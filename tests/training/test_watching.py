@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import fastseq
-from fastseq.layers.protocol.modes import saves_for_backward
+from fastseq.layers.modes import saves_for_backward
 from tests.helpers import assert_same_bits
 from tests.training.small import BATCHES, Net, stop_at, train, trained
 

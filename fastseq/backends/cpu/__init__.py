@@ -1,4 +1,4 @@
-"""The ops of the contract on the compiled kernels, for float32. Nothing here calls NumPy's BLAS."""
+"""Implements the contract for float32 with the compiled kernels. Nothing here calls NumPy's BLAS."""
 
 import importlib.util
 from typing import TYPE_CHECKING

@@ -5,7 +5,7 @@ from fastseq.backends.cpu import _fastseq_kernels as kernels
 from fastseq.backends.cpu.affine import affine_forward
 from fastseq.backends.cpu.arrays import dense, matrix, new, rows
 
-# Fewer rows would leave most lanes empty, and a wider x would not stay in cache.
+# Limits of the fused kernel: fewer rows would leave most SIMD lanes empty, and a wider x would not stay in cache.
 FUSED_FEWEST_ROWS, FUSED_WIDEST = 5, 1024
 
 
@@ -21,9 +21,9 @@ def softmax(x: Array) -> Array:
     return out
 
 
-def likeliest(scores: Array, count: int) -> tuple[Array, Array]:
-    log_probs, ids = new(len(scores), count), np.empty((len(scores), count), np.int64)
-    kernels.likeliest(rows(scores), log_probs, ids)
+def likeliest(logits: Array, count: int) -> tuple[Array, Array]:
+    log_probs, ids = new(len(logits), count), np.empty((len(logits), count), np.int64)
+    kernels.likeliest(rows(logits), log_probs, ids)
     return log_probs, ids
 
 

@@ -1,19 +1,19 @@
-"""Products. An activation, and its gradient, are applied to results that are still in cache."""
+"""Matrix multiplication. An activation, or its gradient, is applied while the results are still in cache."""
 
 from typing import NamedTuple
 
 import numpy as np
 
+from fastseq.backends.compressed import CompressedWeight
 from fastseq.backends.contract import Activation, Array, Saved
 from fastseq.backends.cpu import _fastseq_kernels as kernels
 from fastseq.backends.cpu import quantized
 from fastseq.backends.cpu.arrays import FLOAT32, dense, has_rows, is_dense, is_matrix, matrix, new, overwriting_if_given
 from fastseq.backends.cpu.packing import packed_copy
-from fastseq.backends.quantized import Quantized
 
 
 class Epilogue(NamedTuple):
-    """fs_epilogue, of fastseq.h"""
+    """Mirrors fs_epilogue in fastseq.h."""
 
     activation: Activation
     backward: bool
@@ -24,7 +24,7 @@ class Epilogue(NamedTuple):
 def affine_forward(x: Array, W: Array, b: Array | None) -> Array:
     if (y := kernels.small_affine(x, W, b, False)) is not None:
         return y
-    if type(W) is Quantized:
+    if isinstance(W, CompressedWeight):
         return quantized.multiplied(x, W, b)
     y = new(len(x), W.shape[1])
     kernels.matmul(matrix(x), matrix(W), y, b if b is None else dense(b), None, 1.0, False, None, packed_copy(W))
@@ -34,8 +34,8 @@ def affine_forward(x: Array, W: Array, b: Array | None) -> Array:
 def activated_affine(
     x: Array, W: Array, b: Array | None, activation: Activation, for_backward: bool = True
 ) -> tuple[Array, Saved]:
-    writes_slopes = for_backward and activation != "relu"  # ReLU's can be read from y
-    if type(W) is Quantized:
+    writes_slopes = for_backward and activation != "relu"  # ReLU's slopes can be read from y
+    if isinstance(W, CompressedWeight):
         slopes = new(len(x), quantized.padded_width(W)) if writes_slopes else None
         y = quantized.multiplied(x, W, b, Epilogue(activation, False, slopes))
         slopes = None if slopes is None else quantized.real_columns(slopes, W)
@@ -55,19 +55,19 @@ def affine_backward(x: Array, W: Array, dy: Array, dW: Array | None, db: Array |
         return dx
     dy = matrix(dy)
     dx = new(*x.shape)
-    if type(W) is Quantized:
+    if isinstance(W, CompressedWeight):
         write_weight_gradients(x, dy, None, db)
         quantized.multiply_transposed(dy, W, dx, slopes)
     elif slopes is None:
         kernels.matmul(dy, matrix(W).T, dx)
         write_weight_gradients(x, dy, dW, db)
-    else:  # dx goes straight into the products of the layer below, so it is written last and is still in cache
+    else:  # the layer below multiplies by dx next, so dx is written last to keep it in cache
         write_weight_gradients(x, dy, dW, db)
         kernels.matmul(dy, matrix(W).T, dx, epilogue=slopes)
     return dx
 
 
-def product(a: Array, b: Array, out: Array, factor: float, accumulate: bool) -> None:
+def matmul(a: Array, b: Array, out: Array, factor: float, accumulate: bool) -> None:
     if has_rows(out):
         kernels.matmul(matrix(a), matrix(b), out, None, None, factor, accumulate)
     elif has_rows(out.T):

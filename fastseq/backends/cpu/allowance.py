@@ -1,4 +1,4 @@
-"""How much of the machine this process may use, as a container or a scheduler has limited it."""
+"""Finds the CPU and memory limits that a container or a scheduler has set on this process."""
 
 import math
 import os
@@ -17,7 +17,7 @@ def words_of(path: Path) -> list[str]:
 
 
 def _limits(controller: str, old_files: list[str], new_file: str, membership: Path, root: Path) -> Iterator[list[int]]:
-    """The numbers of each limit that is set, on this process's control group or any above it."""
+    """Yields the numbers of each limit that is set on this process's cgroup or on any of its ancestors."""
     for line in words_of(membership):  # "id:controllers:/group"; version 2 names no controllers
         controllers, _, name = line.partition(":")[2].partition(":")
         if controllers and controller not in controllers.split(","):
@@ -25,18 +25,18 @@ def _limits(controller: str, old_files: list[str], new_file: str, membership: Pa
         group = Path(name.lstrip("/"))
         for folder in (root / controllers / path for path in (group, *group.parents)):
             words = [word for file in (old_files if controllers else [new_file]) for word in words_of(folder / file)]
-            if len(words) == len(old_files) and words[0].isdecimal():  # "max" and -1 mean none
+            if len(words) == len(old_files) and words[0].isdecimal():  # "max" and -1 mean no limit
                 yield list(map(int, words))
 
 
 def cgroup_cores(membership: Path = MEMBERSHIP, root: Path = ROOT) -> float:
-    """The tightest CPU quota, in cores."""
+    """Returns the tightest CPU quota, in cores."""
     quotas = _limits("cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"], "cpu.max", membership, root)
     return min((quota / period for quota, period in quotas), default=math.inf)
 
 
 def usable_memory(membership: Path = MEMBERSHIP, root: Path = ROOT) -> float:
-    """In bytes. Windows does not say, but refuses an allocation that it cannot back."""
+    """Returns the limit in bytes. Windows reports none, but refuses an allocation that it cannot back."""
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
     limits = _limits("memory", ["memory.limit_in_bytes"], "memory.max", membership, root)
     return min([physical, *(size for (size,) in limits)])

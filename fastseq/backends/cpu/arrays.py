@@ -8,6 +8,7 @@ import numpy as np
 
 from fastseq.backends.contract import Array
 from fastseq.backends.cpu import _fastseq_kernels as kernels
+from fastseq.backends.tape import each_step
 
 FLOAT32 = np.dtype(np.float32)
 SMALLEST_RECYCLED = 4096  # floats; NumPy's allocator reuses anything smaller by itself
@@ -26,7 +27,7 @@ def empty(shape: tuple[int, ...], like: Array) -> Array:
 
 def copied(x: Array) -> Array:
     result = new(*x.shape)
-    result[...] = x
+    each_step(result.__setitem__, ..., x)
     return result
 
 
@@ -35,12 +36,12 @@ def is_dense(x: Array) -> bool:
 
 
 def has_rows(x: Array) -> bool:
-    """Whether the last axis is contiguous. The others may have any stride."""
+    """Returns whether the last axis is contiguous. The others may have any stride."""
     return x.dtype == FLOAT32 and x.flags.aligned and (x.strides[-1] == 4 or x.shape[-1] <= 1)
 
 
 def is_matrix(x: Array) -> bool:
-    """The product also takes contiguous columns, as in a transposed or tied weight."""
+    """The matmul kernel also accepts contiguous columns, as in a transposed or tied weight."""
     return has_rows(x) or has_rows(x.T)
 
 
@@ -60,8 +61,8 @@ def matrix(x: Array) -> Array:
 
 
 def overwriting(target: Array, addressable: Callable[[Array], bool] = has_rows) -> AbstractContextManager[Array]:
-    """The target itself if a kernel can write it, or else a stand-in that is copied there afterwards."""
-    return nullcontext(target) if addressable(target) else _standing_in_for(target)
+    """Provides the target if a kernel can write to it, or else a temporary array that is copied to it afterwards."""
+    return nullcontext(target) if addressable(target) else _temporary_for(target)
 
 
 def overwriting_if_given(
@@ -71,7 +72,7 @@ def overwriting_if_given(
 
 
 @contextmanager
-def _standing_in_for(target: Array) -> Iterator[Array]:
-    stand_in = new(*target.shape)
-    yield stand_in
-    target[...] = stand_in
+def _temporary_for(target: Array) -> Iterator[Array]:
+    temporary = new(*target.shape)
+    yield temporary
+    target[...] = temporary

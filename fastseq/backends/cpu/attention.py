@@ -7,8 +7,8 @@ from fastseq.backends.cpu import _fastseq_kernels as kernels
 from fastseq.backends.cpu.arrays import new, overwriting, overwriting_if_given, rows
 
 
-class Attended(NamedTuple):
-    problem: AttentionProblem  # as the kernels take it
+class SavedAttention(NamedTuple):
+    problem: AttentionProblem  # in the layout that the kernels need
     stats: Array  # fs_attention's `saved`
 
 
@@ -28,7 +28,7 @@ def attention_forward(problem: AttentionProblem, out: Array) -> Saved:
     stats = new(*out.shape[:3], room + kernels.ATTENTION_STATS)
     with overwriting(out) as out:
         kernels.attention_forward(p, stats, out)
-    return Attended(p, stats)
+    return SavedAttention(p, stats)
 
 
 def attention_backward(
@@ -64,9 +64,9 @@ def attention_weights(saved: Saved) -> Array:
 
 
 def cached_attention(
-    q: Array, table: Array, places: Array, heads: int, scale: float, distance_bias: Array | None = None
+    q: Array, cache: Array, slots: Array, heads: int, scale: float, distance_bias: Array | None = None
 ) -> Array:
     distance_bias = None if distance_bias is None else rows(distance_bias)
     out = new(*q.shape)
-    kernels.attend_to_cache(rows(q), rows(table), np.ascontiguousarray(places), heads, scale, distance_bias, out)
+    kernels.attend_to_cache(rows(q), rows(cache), np.ascontiguousarray(slots), heads, scale, distance_bias, out)
     return out

@@ -1,11 +1,11 @@
-"""One kernel computes function(x) * factors. A gate is that on the two halves of its input."""
+"""One kernel computes function(x) * factors. A gate applies it to the two halves of its input."""
 
 from fastseq.backends import reference
 from fastseq.backends.contract import Activation, Array, Elementwise
 from fastseq.backends.cpu import _fastseq_kernels as kernels
 from fastseq.backends.cpu.arrays import dense, new, rows
 
-FUNCTIONS = frozenset(kernels.function_names())  # those of csrc/kernels/functions.h
+FUNCTIONS = frozenset(kernels.function_names())  # the functions in csrc/kernels/functions.h
 
 
 def activate(x: Array, function: Elementwise) -> Array:

@@ -1,4 +1,4 @@
-"""The instruction set in use: the widest that the CPU has, unless FASTSEQ_ISA says otherwise."""
+"""Selects the instruction set: the widest that the CPU supports, unless FASTSEQ_ISA names another."""
 
 import os
 

@@ -2,15 +2,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastseq.backends.contract import Array, DropoutDraw, Norm, Saved
+from fastseq.backends.contract import Array, DropoutMask, Norm, Saved
 from fastseq.backends.cpu import _fastseq_kernels as kernels
 from fastseq.backends.cpu.arrays import dense, is_dense, new, overwriting_if_given, rows
 
 
 class AddNorm(NamedTuple):
-    """fs_add_norm, of fastseq.h"""
+    """Mirrors fs_add_norm in fastseq.h."""
 
-    dropout: DropoutDraw | None
+    dropout: DropoutMask | None
     gamma: Array | None = None
     beta: Array | None = None
     epsilon: float = 0.0
@@ -19,33 +19,27 @@ class AddNorm(NamedTuple):
     scales: Array | None = None
 
 
-class Normalised(NamedTuple):
+class SavedNorm(NamedTuple):
     problem: AddNorm
     has_branch: bool
 
 
-def add_dropped(x: Array, branch: Array, draw: DropoutDraw | None) -> Array:
+def add_dropped(x: Array, branch: Array, mask: DropoutMask | None) -> Array:
     total = new(*x.shape)
-    kernels.add_norm_forward(AddNorm(draw), rows(x), rows(branch), total, None)
+    kernels.add_norm_forward(AddNorm(mask), rows(x), rows(branch), total, None)
     return total
 
 
 def add_norm_forward(
-    x: Array,
-    branch: Array | None,
-    draw: DropoutDraw | None,
-    norm: Norm,
-    want_total: bool = False,
-    for_backward: bool = True,
-) -> tuple[Array, Array | None, Saved]:
+    x: Array, branch: Array | None, mask: DropoutMask | None, norm: Norm, for_backward: bool = True
+) -> tuple[Array, Saved]:
     beta = None if norm.beta is None else dense(norm.beta)
     normal = new(*x.shape) if for_backward else None
     scales = new(len(x)) if for_backward else None
-    problem = AddNorm(draw, dense(norm.gamma), beta, norm.epsilon, norm.centred, normal, scales)
+    problem = AddNorm(mask, dense(norm.gamma), beta, norm.epsilon, norm.centred, normal, scales)
     out = new(*x.shape)
-    total = new(*x.shape) if want_total else None
-    kernels.add_norm_forward(problem, rows(x), branch if branch is None else rows(branch), total, out)
-    return out, total, Normalised(problem, branch is not None) if for_backward else None
+    kernels.add_norm_forward(problem, rows(x), branch if branch is None else rows(branch), None, out)
+    return out, SavedNorm(problem, branch is not None) if for_backward else None
 
 
 def add_norm_backward(

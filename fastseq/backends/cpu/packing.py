@@ -1,4 +1,4 @@
-"""Copies of weights in the order that the product reads them, kept for as long as the weights cannot change."""
+"""Caches copies of weights in the order that matmul reads them, for as long as the weights cannot change."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -21,13 +21,13 @@ class View(NamedTuple):
 
 
 class Fixed(NamedTuple):
-    """A weight's memory, and the copies of those views of it that have been multiplied by."""
+    """A weight's memory, and a packed copy of each view of it that a matmul has used."""
 
     memory: Array
     copies: dict[View, Array]
 
 
-_fixed: ContextVar[dict[int, Fixed] | None] = ContextVar("fixed", default=None)  # by the id of the memory
+_fixed: ContextVar[dict[int, Fixed] | None] = ContextVar("fixed", default=None)  # keyed by the id of the memory
 
 
 @contextmanager
@@ -41,7 +41,7 @@ def keeping_packed(weights: Sequence[Array]) -> Iterator[None]:
 
 
 def packed_copy(W: Array) -> Array | None:
-    """It is made at its first use. A weight that may change has none."""
+    """Returns W's packed copy, which is made on first use, or None if W is small or may change."""
     fixed = _fixed.get()
     if fixed is None or W.size < SMALLEST or id(memory_of(W)) not in fixed:
         return None

@@ -1,4 +1,4 @@
-"""Whether large matrix products round their operands to bfloat16."""
+"""Controls whether large matrix multiplications round their operands to bfloat16."""
 
 import os
 import warnings
@@ -11,18 +11,18 @@ from fastseq.backends.cpu import isa
 from fastseq.environment import bad_variable
 
 Precision = Literal["float32", "bf16"]
-_chosen: Precision | None = None  # by the user, whether or not the processor has it
+_chosen: Precision | None = None  # the user's choice, whether or not the processor supports it
 
 
 def has_bf16() -> bool:
-    """The scalar kernels can only imitate it, slowly."""
+    """The scalar kernels do not count, since they only emulate bf16, slowly."""
     return kernels.has_bf16() and isa.current() != "scalar"
 
 
 def set_precision(precision: Precision) -> None:
-    """With "bf16", large products on the CPU round their operands. Sums, weights and all else stay float32.
+    """With "bf16", large CPU matmuls round their operands. Sums, weights and everything else stay float32.
 
-    A processor on which that is no faster stays in float32, with a warning: any but an AMD with AVX-512 BF16.
+    Only AMD CPUs with AVX-512 BF16 gain from this. Any other processor stays in float32, with a warning.
     """
     if not isinstance(precision, str) or precision not in get_args(Precision):
         raise ValueError(f"precision must be 'float32' or 'bf16', not {precision!r}")
@@ -35,13 +35,13 @@ def set_precision(precision: Precision) -> None:
 
 
 def get_precision() -> Precision:
-    """That in which products run now."""
+    """Returns the precision in which matmuls currently run."""
     return "bf16" if kernels.uses_bf16() else "float32"
 
 
 @contextmanager
 def unless_chosen(precision: Precision | None) -> Iterator[None]:
-    """Uses a saved run's precision for a while, if the user has set none."""
+    """Temporarily uses a saved run's precision, unless the user has set one."""
     global _chosen
     if _chosen is not None or precision is None or precision == get_precision():
         yield

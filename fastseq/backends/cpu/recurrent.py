@@ -1,6 +1,6 @@
-"""Only h Wh has to wait for the step before. Every other product covers all the steps at once.
+"""Only h Wh depends on the previous step. Every other matmul covers all the steps at once.
 
-The kernel knows nothing of lengths. Padded steps run on zeros and get no gradient, which leaves the rest as it was.
+The kernel ignores sequence lengths. Padded steps run on zeros and get no gradient, so they do not affect the others.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""One product for each head scores every query against every distance. The attention kernel reads those by key."""
+"""One matmul per head scores every query against every distance. The attention kernel reads the scores by key."""
 
 from fastseq.backends.contract import Array, AttentionProblem, Saved
 from fastseq.backends.cpu import _fastseq_kernels as kernels
@@ -7,10 +7,10 @@ from fastseq.backends.cpu.attention import attention_backward, attention_forward
 
 
 def _two_views(problem: AttentionProblem) -> tuple[Array, Array]:
-    """Fresh memory, seen by distance as (heads, N Tq, Tk) and by key as (N, heads, Tq, Tk).
+    """Returns two views of one new buffer: by distance as (heads, N Tq, Tk), and by key as (N, heads, Tq, Tk).
 
-    Its rows are one longer than those of the second view, so each of these starts one distance further back, with no
-    copy. A row of the second runs over into the next only at future keys.
+    The buffer's rows are one element longer than the second view's, so each row of that view starts one distance
+    further back, with no copy. Such a row overlaps the buffer's next row only at future keys.
     """
     (N, heads, Tq, _), Tk = problem.q.shape, problem.k.shape[2]
     memory, first = new(heads, N, Tq * (Tk + 1)), max(Tq - 1, 0)

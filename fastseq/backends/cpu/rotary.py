@@ -5,6 +5,6 @@ from fastseq.backends.cpu import _fastseq_kernels as kernels
 from fastseq.backends.cpu.arrays import overwriting, rows
 
 
-def rotate(x: Array, turns: Array, positions: Array, inverse: bool, out: Array) -> None:
+def rotate(x: Array, cos_sin: Array, positions: Array, inverse: bool, out: Array) -> None:
     with overwriting(out) as out:
-        kernels.rotate(rows(x), rows(turns), np.ascontiguousarray(positions, np.int64), inverse, out)
+        kernels.rotate(rows(x), rows(cos_sin), np.ascontiguousarray(positions, np.int64), inverse, out)

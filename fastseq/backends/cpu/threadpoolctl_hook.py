@@ -1,4 +1,4 @@
-"""Lets threadpoolctl see and limit the pool, whichever of the two is imported first.
+"""Lets threadpoolctl see and limit the thread pool, whether it or fastseq is imported first.
 
 threadpoolctl has no plug-in discovery, and fastseq must not import an optional package. So if it
 is not loaded yet, a finder waits for that one import, registers the pool, and removes itself.
@@ -15,7 +15,7 @@ from fastseq.version import __version__
 
 
 def _register(threadpoolctl: Any) -> None:
-    if not hasattr(threadpoolctl, "register"):  # before 3.2
+    if not hasattr(threadpoolctl, "register"):  # threadpoolctl before 3.2
         return
 
     class FastseqController(threadpoolctl.LibController):  # type: ignore[misc]

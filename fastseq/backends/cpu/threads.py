@@ -1,4 +1,4 @@
-"""How many threads the kernels may use."""
+"""Controls how many threads the kernels may use."""
 
 import math
 import os
@@ -11,7 +11,7 @@ from fastseq.environment import bad_variable
 
 
 def set_num_threads(n: int) -> None:
-    """Sets how many threads the kernels use, the caller included. Results do not depend on it."""
+    """Sets how many threads the kernels use, including the calling thread. Results do not depend on it."""
     if not isinstance(n, Integral) or isinstance(n, bool):
         raise TypeError(f"n must be an integer, not {type(n).__name__}")
     if not 1 <= int(n) <= kernels.MAX_THREADS:
@@ -20,7 +20,7 @@ def set_num_threads(n: int) -> None:
 
 
 def get_num_threads() -> int:
-    """How many threads the kernels use, the caller included."""
+    """Returns how many threads the kernels use, including the calling thread."""
     return kernels.get_threads()
 
 
@@ -29,7 +29,7 @@ def allowed_cores() -> set[int]:
 
 
 def usable_cores() -> int:
-    """Physical ones. Two threads of one core still count as two, since a virtual machine may only be shown them so."""
+    """Counts physical cores. A lone core with two threads counts as two, since a VM may report two cores that way."""
     allowed = allowed_cores()
     cores = max(len(physical_cores(allowed)), min(len(allowed), 2))
     return math.ceil(min(cores, cgroup_cores(), kernels.MAX_THREADS))

@@ -1,4 +1,4 @@
-"""Which of the processors that Linux lists are one core, and which share a cache. Elsewhere nothing is known."""
+"""Finds which logical CPUs share a core, and which share a cache. Only Linux reports this."""
 
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -9,13 +9,13 @@ PROCESSORS = Path("/sys/devices/system/cpu")
 
 
 def _listed(path: Path) -> set[int]:
-    """From text such as "0-3,8"."""
+    """Parses a CPU list such as "0-3,8"."""
     runs = [part.partition("-") for word in words_of(path) for part in word.split(",")]
     return {number for first, _, last in runs for number in range(int(first), int(last or first) + 1)}
 
 
 def _groups(allowed: Collection[int], file: str, root: Path) -> Iterator[set[int]]:
-    """The allowed processors, as that file of each one groups them."""
+    """Yields the allowed CPUs in groups, as given by each CPU's `file`."""
     left = set(allowed)
     while left:
         first = min(left)
@@ -25,12 +25,12 @@ def _groups(allowed: Collection[int], file: str, root: Path) -> Iterator[set[int
 
 
 def physical_cores(allowed: Collection[int], root: Path = PROCESSORS) -> set[int]:
-    """One processor of each. A core's two threads share its multipliers, which one thread of ours keeps busy."""
+    """Returns one logical CPU per core. A core's two threads share its FMA units, and one of ours keeps those busy."""
     return set(map(min, _groups(allowed, "topology/thread_siblings_list", root)))
 
 
 def cache_share(cores: Collection[int], root: Path = PROCESSORS) -> int | None:
-    """The fewest bytes of level 2 cache that any of these has to itself. Efficient cores share one among several."""
+    """Returns the smallest share of L2 cache, in bytes, among these cores. Efficiency cores share one cache."""
     shares = []
     for group in _groups(cores, "cache/index2/shared_cpu_list", root):
         folder = root / f"cpu{min(group)}/cache/index2"

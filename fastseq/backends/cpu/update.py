@@ -1,4 +1,4 @@
-"""Steps and norms. The kernels take a whole list of arrays at once, if each is one run of memory."""
+"""Optimizer steps and norms. The kernels take a whole list of arrays at once, if each array is contiguous."""
 
 import math
 from collections.abc import Sequence
@@ -9,11 +9,11 @@ from fastseq.backends.contract import Array, Decay, Descent, Rows, Rule, States
 from fastseq.backends.cpu import _fastseq_kernels as kernels
 from fastseq.backends.cpu.arrays import dense
 
-SMALLEST_FACTOR = 1e-30  # that float32 does not come near flushing to zero
+SMALLEST_FACTOR = 1e-30  # the smallest factor that is safely above float32's flush to zero
 
 
 def _update_copies(rule: Rule, param: Array, grads: Sequence[Array], state: list[Array], rows: Array | None) -> None:
-    """For one weight, whose arrays the kernels cannot address as they are. `grads` has its gradient, if any."""
+    """Updates one weight through copies that the kernels can address. `grads` holds its gradient, if it has one."""
     changed = [param, *state]
     if rows is None and param.flags.f_contiguous:  # as a tied weight is
         changed = [x.T for x in changed]

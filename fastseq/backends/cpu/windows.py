@@ -1,4 +1,4 @@
-"""A convolution is the product, over rows that hold the pixels under each place of the window."""
+"""A convolution is a matmul whose input rows hold the pixels under each position of the window (im2col)."""
 
 import math
 
@@ -13,8 +13,8 @@ FEWEST_BAND_ROWS = 1024  # since each band packs the weights again
 
 
 def unfold(x: Array, window: Window) -> Array:
-    places = math.prod(window.grid(x.shape))
-    unfolded = new(places, window.cells * x.shape[3])
+    positions = math.prod(window.grid(x.shape))
+    unfolded = new(positions, window.cells * x.shape[3])
     kernels.unfold(dense(x), window, 0, unfolded)
     return unfolded
 
@@ -31,12 +31,12 @@ def convolve(
     x = dense(x)
     W = matrix(W)
     bias = None if b is None else dense(b)
-    places = math.prod(window.grid(x.shape))
-    y = new(places, W.shape[1])
-    bands = 1 if window == POINT else max(min(places * len(W) // BAND, places // FEWEST_BAND_ROWS), 1)
-    height = max(-(-places // bands), 1)
-    buffer = x.reshape(places, len(W)) if window == POINT else new(height, len(W))
-    for first in range(0, max(places, 1), height):
+    positions = math.prod(window.grid(x.shape))
+    y = new(positions, W.shape[1])
+    bands = 1 if window == POINT else max(min(positions * len(W) // BAND, positions // FEWEST_BAND_ROWS), 1)
+    height = max(-(-positions // bands), 1)
+    buffer = x.reshape(positions, len(W)) if window == POINT else new(height, len(W))
+    for first in range(0, max(positions, 1), height):
         band = slice(first, first + height)
         unfolded = buffer[: len(y[band])]
         if window != POINT:

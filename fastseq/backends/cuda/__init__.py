@@ -1,13 +1,13 @@
-"""The ops of the contract for float32 CuPy arrays: cuBLAS for the products, and `kernels/` around them.
+"""Implements the contract for float32 CuPy arrays, with cuBLAS for matmuls and `kernels/` for the rest.
 
-No op waits for the device. This package is imported when the first CuPy array is met.
+No op waits for the device. This package is imported when fastseq first sees a CuPy array.
 """
 
 from typing import TYPE_CHECKING
 
 from fastseq.backends import reference
 from fastseq.backends.assembly import Op, all_ops
-from fastseq.backends.cuda.vetting import vetted
+from fastseq.backends.cuda.id_checks import vetted
 
 globals().update(all_ops(__name__, fallback=reference))
 

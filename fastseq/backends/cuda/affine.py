@@ -1,4 +1,4 @@
-"""Products go to cuBLAS through `cupy.dot`, which takes a transposed matrix without copying it."""
+"""Matmuls go to cuBLAS through `cupy.dot`, which takes a transposed matrix without copying it."""
 
 import cupy
 
@@ -21,7 +21,7 @@ def dot(a: Array, b: Array, out: Array | None = None) -> Array:
     return out
 
 
-def product(a: Array, b: Array, out: Array, factor: float, accumulate: bool) -> None:
+def matmul(a: Array, b: Array, out: Array, factor: float, accumulate: bool) -> None:
     result = dot(a, b)
     result *= factor
     if accumulate:

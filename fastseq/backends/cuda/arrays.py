@@ -36,7 +36,7 @@ def dense_ids(ids: Array) -> Array:
 
 @contextmanager
 def changing(target: Array, addressable: bool | None = None) -> Iterator[Array]:
-    """The target itself if a kernel can write it, or else a copy that is written back afterwards."""
+    """Yields the target if a kernel can write to it, or else a copy that is written back afterwards."""
     if is_dense(target) if addressable is None else addressable:
         yield target
     else:

@@ -1,4 +1,4 @@
-"""Batched products around a masked softmax, a block of queries at a time. attention.cu has the layout."""
+"""Batched matmuls around a masked softmax, one block of queries at a time. attention.cu describes the layout."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -12,11 +12,11 @@ from fastseq.backends.cuda.launcher import launch
 from fastseq.backends.reference.attention import for_each_query_head
 from fastseq.backends.reference.relative_attention import relative_bias, relative_bias_backward
 
-BLOCK_SCORES = 32 << 20  # weights that fit in one block are kept for backward; otherwise they are formed again
+BLOCK_SCORES = 32 << 20  # weights that fit in one block are kept for backward; otherwise they are recomputed
 
 
 class Side:
-    """How the queries, or the keys, are cut into sequences."""
+    """Describes how the queries, or the keys, are split into sequences."""
 
     def __init__(self, x: Array, offsets: Array | None) -> None:
         N, heads, T, _ = x.shape
@@ -26,13 +26,13 @@ class Side:
         self.offsets = None if offsets is None else cupy.asarray(offsets)
 
     def pack(self, x: Array) -> tuple[Array, Array]:
-        """-> the matrices, and which of their rows are spoiled"""
-        packed, spoiled = new(self.matrices, self.longest, x.shape[3]), new(self.matrices * self.longest)
-        launch("pack_heads", len(spoiled), x.shape[3], *self.shape, self.offsets, self.longest, x, packed, spoiled)
-        return packed, spoiled
+        """Returns the padded matrices, and which of their rows held an inf or a NaN."""
+        packed, nonfinite = new(self.matrices, self.longest, x.shape[3]), new(self.matrices * self.longest)
+        launch("pack_heads", len(nonfinite), x.shape[3], *self.shape, self.offsets, self.longest, x, packed, nonfinite)
+        return packed, nonfinite
 
     def unpack(self, packed: Array, out: Array) -> None:
-        """Where `out` has fewer heads, each gets the sum of its group."""
+        """If `out` has fewer heads, each of them gets the sum of its group."""
         heads, sequences = self.shape
         N, out_heads, _, _ = out.shape
         if out_heads != heads:
@@ -41,7 +41,7 @@ class Side:
             launch("unpack_heads", packed.size, x.shape[3], out_heads, sequences, self.offsets, self.longest, packed, x)
 
 
-def _product(a: Array, b: Array) -> Array:
+def _matmul(a: Array, b: Array) -> Array:
     if a.size and b.size:
         return cupy.ascontiguousarray(cupy.matmul(a, b))
     return cupy.zeros((*a.shape[:2], b.shape[2]), np.float32)
@@ -51,46 +51,46 @@ def _joined(blocks: list[Array]) -> Array:
     return blocks[0] if len(blocks) == 1 else cupy.ascontiguousarray(cupy.concatenate(blocks, axis=1))
 
 
-def _distances(table: Array | None) -> tuple[Array | None, int]:
-    """A distance bias as the kernels take it: the table, and its number of columns."""
-    return dense(table), 0 if table is None else table.shape[1]
+def _distances(bias: Array | None) -> tuple[Array | None, int]:
+    """Returns a distance bias as the kernels take it: the array and its number of columns."""
+    return dense(bias), 0 if bias is None else bias.shape[1]
 
 
-class Attended:
+class SavedAttention:
     def __init__(self, problem: AttentionProblem) -> None:
         heads = problem.q.shape[1]
         p = problem._replace(k=for_each_query_head(problem.k, heads), v=for_each_query_head(problem.v, heads))
         self.problem = problem
         self.queries, self.keys = Side(p.q, p.query_offsets), Side(p.k, p.key_offsets)
         packed = self.queries.pack(p.q), self.keys.pack(p.k), self.keys.pack(p.v)
-        (self.q, self.k, self.v), self.spoiled = zip(*packed, strict=True)
+        (self.q, self.k, self.v), self.nonfinite = zip(*packed, strict=True)
         height = max(BLOCK_SCORES // max(self.keys.matrices * self.keys.longest, 1), 1)
         self.blocks = [slice(first, first + height) for first in range(0, max(self.queries.longest, 1), height)]
         self._kept: list[tuple[slice, Array, Array]] = []
         self._kept = list(self.weights()) if len(self.blocks) == 1 else []
 
-    def described(self, block: slice, scores: Array) -> tuple[Any, ...]:
-        """The kernels' BLOCK."""
+    def block_args(self, block: slice, scores: Array) -> tuple[Any, ...]:
+        """Returns the arguments for the kernels' BLOCK macro."""
         p, (matrices, height, width) = self.problem, scores.shape
-        place = height, block.start, self.queries.longest, p.q.shape[2], self.queries.offsets, self.keys.offsets
-        return matrices * height, width, *self.queries.shape, *place, p.causal, p.mask, p.dropout, p.scale
+        extent = height, block.start, self.queries.longest, p.q.shape[2], self.queries.offsets, self.keys.offsets
+        return matrices * height, width, *self.queries.shape, *extent, p.causal, p.mask, p.dropout, p.scale
 
     def weights(self, exported: Array | None = None) -> Iterator[tuple[slice, Array, Array]]:
-        """Each block's queries, and its weights before and after dropout."""
+        """Yields each block's slice of the queries, and its attention weights before and after dropout."""
         if self._kept and exported is None:
             yield from self._kept
             return
         for block in self.blocks:
-            x = _product(self.q[:, block], self.k.swapaxes(1, 2))
+            x = _matmul(self.q[:, block], self.k.swapaxes(1, 2))
             dropped = None if self.problem.dropout is None else new(*x.shape)
             biases = self.problem.bias, *_distances(self.problem.distance_bias)
-            launch("attention_softmax", *self.described(block, x), *biases, *self.spoiled, x, dropped, exported)
+            launch("attention_softmax", *self.block_args(block, x), *biases, *self.nonfinite, x, dropped, exported)
             yield block, x, x if dropped is None else dropped
 
 
 def attention_forward(problem: AttentionProblem, out: Array) -> Saved:
-    a = Attended(problem)
-    a.queries.unpack(_joined([_product(dropped, a.v) for *_, dropped in a.weights()]), out)
+    a = SavedAttention(problem)
+    a.queries.unpack(_joined([_matmul(dropped, a.v) for *_, dropped in a.weights()]), out)
     return a
 
 
@@ -103,20 +103,20 @@ def attention_backward(
     dbias: Array | None = None,
     ddistance_bias: Array | None = None,
 ) -> None:
-    a, (dout, spoiled), dqs = saved, saved.queries.pack(dout), []
+    a, (dout, nonfinite), dqs = saved, saved.queries.pack(dout), []
     by_pair = None if dbias is None else cupy.zeros(dbias.shape, np.float32)
     by_distance = None if ddistance_bias is None else cupy.zeros(ddistance_bias.shape, np.float32)
     totals: list[Array] = []
     for block, weights, dropped in a.weights():
-        d = _product(dout[:, block], a.v.swapaxes(1, 2))
+        d = _matmul(dout[:, block], a.v.swapaxes(1, 2))
         dscores = None if by_distance is None else new(*d.shape)
-        launch("attention_softmax_backward", *a.described(block, d), spoiled, weights, d, dscores, by_pair)
+        launch("attention_softmax_backward", *a.block_args(block, d), nonfinite, weights, d, dscores, by_pair)
         if by_distance is not None:
             launch(
-                "add_by_distance", by_distance.size, by_distance.shape[1], *a.described(block, d), dscores, by_distance
+                "add_by_distance", by_distance.size, by_distance.shape[1], *a.block_args(block, d), dscores, by_distance
             )
-        dqs.append(_product(d, a.k))
-        parts = [_product(d.swapaxes(1, 2), a.q[:, block]), _product(dropped.swapaxes(1, 2), dout[:, block])]
+        dqs.append(_matmul(d, a.k))
+        parts = [_matmul(d.swapaxes(1, 2), a.q[:, block]), _matmul(dropped.swapaxes(1, 2), dout[:, block])]
         totals = [total + part for total, part in zip(totals, parts, strict=True)] if totals else parts
     a.queries.unpack(_joined(dqs), dq)
     a.keys.unpack(totals[0] + totals[1] if dv is None else totals[0], dk)
@@ -136,13 +136,13 @@ def attention_weights(saved: Saved) -> Array:
 
 
 def cached_attention(
-    q: Array, table: Array, places: Array, heads: int, scale: float, distance_bias: Array | None = None
+    q: Array, cache: Array, slots: Array, heads: int, scale: float, distance_bias: Array | None = None
 ) -> Array:
-    R, S = places.shape
+    R, S = slots.shape
     d = q.shape[1] // heads
-    kv_heads = table.shape[1] // (2 * d) if d else heads
+    kv_heads = cache.shape[1] // (2 * d) if d else heads
     out = new(*q.shape)
-    inputs = dense(q), dense(table), dense_ids(places), *_distances(distance_bias)
+    inputs = dense(q), dense(cache), dense_ids(slots), *_distances(distance_bias)
     launch("cached_attention", R * heads, d, heads, kv_heads, S, scale, *inputs, new(R * heads, S), out)
     return out
 

@@ -3,7 +3,7 @@ from fastseq.backends.contract import Activation, Array, Elementwise
 from fastseq.backends.cuda.arrays import dense, new
 from fastseq.backends.cuda.launcher import launch
 
-# Their numbers in kernels/common.cuh.
+# These numbers match the enum in kernels/common.cuh.
 IDENTITY = 0
 FUNCTIONS = {"relu": 1, "gelu": 2, "gelu_tanh": 3, "swish": 4, "tanh": 5}
 

@@ -14,10 +14,10 @@ def _sums(W: Array, ids: Array, weights: Array | None) -> Array:
 
 def _scatter(ids: Array, weights: Array | None, x: Array, dW: Array, accumulate: bool) -> None:
     (V, D), bags = dW.shape, (dense_ids(ids), dense(weights), dense(x))
-    with changing(dW) as table:
+    with changing(dW) as target:
         if not accumulate:
-            table.fill(0)
-        launch("bag_scatter", ids.size * D, ids.shape[1], D, V, table, *bags)
+            target.fill(0)
+        launch("bag_scatter", ids.size * D, ids.shape[1], D, V, target, *bags)
 
 
 def embedding_forward(W: Array, ids: Array) -> Array:

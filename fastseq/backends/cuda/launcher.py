@@ -1,7 +1,7 @@
-"""The one way into the kernels. CuPy checks nothing about a raw kernel's arguments, so this does.
+"""Launches every kernel, and checks its arguments, since CuPy does not check those of a raw kernel.
 
 A kernel whose first parameter is `count` runs over that many elements. One that begins with `rows` and a width gets a
-block for each row. None is a null pointer.
+block for each row. None is passed as a null pointer.
 """
 
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from typing import Any
 import cupy
 import numpy as np
 
-from fastseq.backends.contract import Array, DropoutDraw
+from fastseq.backends.contract import Array, DropoutMask
 from fastseq.backends.cuda.signatures import OPTIONS, signatures, source
 
 WARP, MOST_THREADS, MOST_BLOCKS = 32, 256, 16384
@@ -35,12 +35,12 @@ def _strided(dtype: np.dtype[Any], x: Array | None) -> tuple[Any, ...]:
     return x, *(np.int64(stride // dtype.itemsize) for stride in x.strides)
 
 
-def _dropout(draw: DropoutDraw | None) -> tuple[Any, ...]:
-    key, threshold, scale = draw or (0, 0, 1)
+def _dropout(mask: DropoutMask | None) -> tuple[Any, ...]:
+    key, threshold, scale = mask or (0, 0, 1)
     return np.uint64(key), np.uint32(threshold), np.float32(scale)
 
 
-# From an argument to what the kernel gets, for each kind of parameter. A Python number would arrive in 64 bits.
+# Converts an argument for each kind of kernel parameter. An unconverted Python number would arrive as 64 bits.
 CONVERTERS: dict[str, Callable[[Any], tuple[Any, ...]]] = {
     "i64": lambda value: (np.int64(value),),
     "int": lambda value: (np.int32(value),),
@@ -56,7 +56,7 @@ CONVERTERS: dict[str, Callable[[Any], tuple[Any, ...]]] = {
 
 @cache
 def _module() -> tuple[Any, dict[str, list[tuple[str, str]]]]:
-    """CuPy compiles it at the first launch, and keeps the result on disk."""
+    """CuPy compiles the module at the first launch, and caches the result on disk."""
     return cupy.RawModule(code=source(), options=OPTIONS), signatures(source())
 
 

@@ -1,51 +1,45 @@
 from typing import NamedTuple
 
-from fastseq.backends.contract import Array, DropoutDraw, Norm, Saved
+from fastseq.backends.contract import Array, DropoutMask, Norm, Saved
 from fastseq.backends.cuda.affine import column_sums
 from fastseq.backends.cuda.arrays import dense, new
 from fastseq.backends.cuda.launcher import launch
 
 
-class Normalised(NamedTuple):
+class SavedNorm(NamedTuple):
     has_branch: bool
-    draw: DropoutDraw | None
+    mask: DropoutMask | None
     gamma: Array
     centred: bool
     normal: Array  # (R, D), before gamma and beta
     scales: Array  # (R,)
 
 
-def _dropped(x: Array | None, branch: Array, draw: DropoutDraw | None) -> Array:
+def _dropped(x: Array | None, branch: Array, mask: DropoutMask | None) -> Array:
     out = new(*branch.shape)
-    launch("add_dropped", out.size, out.shape[1], dense(x), dense(branch), draw, out)
+    launch("add_dropped", out.size, out.shape[1], dense(x), dense(branch), mask, out)
     return out
 
 
-def dropout(x: Array, draw: DropoutDraw) -> Array:
-    return _dropped(None, x, draw)
+def dropout(x: Array, mask: DropoutMask) -> Array:
+    return _dropped(None, x, mask)
 
 
-def add_dropped(x: Array, branch: Array, draw: DropoutDraw | None) -> Array:
-    return _dropped(x, branch, draw)
+def add_dropped(x: Array, branch: Array, mask: DropoutMask | None) -> Array:
+    return _dropped(x, branch, mask)
 
 
 def add_norm_forward(
-    x: Array,
-    branch: Array | None,
-    draw: DropoutDraw | None,
-    norm: Norm,
-    want_total: bool = False,
-    for_backward: bool = True,
-) -> tuple[Array, Array | None, Saved]:
+    x: Array, branch: Array | None, mask: DropoutMask | None, norm: Norm, for_backward: bool = True
+) -> tuple[Array, Saved]:
     gamma = dense(norm.gamma)
     out = new(*x.shape)
-    total = new(*x.shape) if want_total else None
     normal = new(*x.shape) if for_backward else out
     scales = new(len(x)) if for_backward else None
-    inputs = dense(x), dense(branch), draw, gamma, dense(norm.beta), norm.epsilon, norm.centred
-    launch("add_norm_forward", *x.shape, *inputs, total, normal, scales, out)
-    saved = None if scales is None else Normalised(branch is not None, draw, gamma, norm.centred, normal, scales)
-    return out, total, saved
+    inputs = dense(x), dense(branch), mask, gamma, dense(norm.beta), norm.epsilon, norm.centred
+    launch("add_norm_forward", *x.shape, *inputs, normal, scales, out)
+    saved = None if scales is None else SavedNorm(branch is not None, mask, gamma, norm.centred, normal, scales)
+    return out, saved
 
 
 def add_norm_backward(
@@ -54,7 +48,7 @@ def add_norm_backward(
     dout = dense(dout)
     dx = new(*dout.shape)
     dbranch = new(*dout.shape) if saved.has_branch else None
-    inputs = dout, dense(dtotal), saved.draw, saved.gamma, saved.centred, saved.normal, saved.scales
+    inputs = dout, dense(dtotal), saved.mask, saved.gamma, saved.centred, saved.normal, saved.scales
     launch("add_norm_backward", *dout.shape, *inputs, dx, dbranch)
     if dgamma is not None:
         column_sums(dout, saved.normal, dgamma)

@@ -8,7 +8,7 @@ from fastseq.backends.cuda.affine import affine_backward, affine_forward
 from fastseq.backends.cuda.arrays import dense, dense_ids, new
 from fastseq.backends.cuda.launcher import launch
 
-BLOCK_SCORES = 64 << 20  # the fused loss keeps this many for backward, and past that forms them twice, in blocks
+BLOCK_LOGITS = 64 << 20  # the fused loss keeps this many for backward, and recomputes any more in blocks
 
 
 def sigmoid(x: Array) -> Array:
@@ -23,9 +23,9 @@ def softmax(x: Array) -> Array:
     return out
 
 
-def likeliest(scores: Array, count: int) -> tuple[Array, Array]:
-    log_probs, ids = new(len(scores), count), cupy.empty((len(scores), count), np.int64)
-    launch("likeliest", *scores.shape, count, dense(scores), log_probs, ids)
+def likeliest(logits: Array, count: int) -> tuple[Array, Array]:
+    log_probs, ids = new(len(logits), count), cupy.empty((len(logits), count), np.int64)
+    launch("likeliest", *logits.shape, count, dense(logits), log_probs, ids)
     return log_probs, ids
 
 
@@ -33,19 +33,19 @@ def affine_likeliest(x: Array, W: Array, b: Array, count: int) -> tuple[Array, A
     return likeliest(affine_forward(x, W, b), count)
 
 
-class Rows:
-    """What the loss keeps for each row. How many are scored stays on the device, so nothing waits."""
+class RowLosses:
+    """The loss's state for each row. The count of labelled rows stays on the device, so the host never waits."""
 
     def __init__(self, labels: Array, smoothing: float) -> None:
         self.labels, self.smoothing, self.counted = dense_ids(labels), smoothing, labels >= 0
         self.stats, self.losses = new(len(labels), 2), cupy.empty(len(labels), np.float64)
         self.count = cupy.maximum(self.counted.sum(dtype=np.int64), 1)
 
-    def score(self, scores: Array, rows: slice = slice(None)) -> None:
+    def forward(self, logits: Array, rows: slice = slice(None)) -> None:
         launch(
             "loss_forward",
-            *scores.shape,
-            scores,
+            *logits.shape,
+            logits,
             self.labels[rows],
             self.smoothing,
             self.stats[rows],
@@ -55,51 +55,51 @@ class Rows:
     def mean(self) -> Scalar:
         return self.losses.sum() / self.count
 
-    def gradient(self, scores: Array, dloss: float, rows: slice = slice(None)) -> Array:
-        out, saved = new(*scores.shape), (self.labels[rows], self.smoothing, self.stats[rows])
-        launch("loss_backward", out.size, out.shape[1], scores, *saved, dloss, self.count, out)
+    def gradient(self, logits: Array, dloss: float, rows: slice = slice(None)) -> Array:
+        out, saved = new(*logits.shape), (self.labels[rows], self.smoothing, self.stats[rows])
+        launch("loss_backward", out.size, out.shape[1], logits, *saved, dloss, self.count, out)
         return out
 
 
-def loss_forward(scores: Array, labels: Array, smoothing: float) -> tuple[Scalar, Saved]:
-    scores, rows = dense(scores), Rows(labels, smoothing)
-    rows.score(scores)
-    return rows.mean(), (scores, rows)
+def loss_forward(logits: Array, labels: Array, smoothing: float) -> tuple[Scalar, Saved]:
+    logits, rows = dense(logits), RowLosses(labels, smoothing)
+    rows.forward(logits)
+    return rows.mean(), (logits, rows)
 
 
 def loss_backward(saved: Saved, dloss: float) -> Array:
-    scores, rows = saved
-    return rows.gradient(scores, dloss)
+    logits, rows = saved
+    return rows.gradient(logits, dloss)
 
 
-class Scored(NamedTuple):
+class SavedLoss(NamedTuple):
     x: Array
     W: Array
     b: Array | None
-    rows: Rows
+    rows: RowLosses
     blocks: list[slice]
-    last_scores: Array  # those of the last block
+    last_logits: Array  # the logits of the last block
 
 
 def affine_loss_forward(
     x: Array, W: Array, b: Array | None, labels: Array, smoothing: float, for_dx_alone: bool = False
 ) -> tuple[Scalar, Saved]:
-    rows, height = Rows(labels, smoothing), max(BLOCK_SCORES // W.shape[1], 1)
+    rows, height = RowLosses(labels, smoothing), max(BLOCK_LOGITS // W.shape[1], 1)
     x = cupy.where(rows.counted[:, None], x, np.float32(0))
     blocks = [slice(first, first + height) for first in range(0, max(len(x), 1), height)]
     for block in blocks:
-        rows.score(scores := affine_forward(x[block], W, b), block)
-    return rows.mean(), Scored(x, W, b, rows, blocks, scores)
+        rows.forward(logits := affine_forward(x[block], W, b), block)
+    return rows.mean(), SavedLoss(x, W, b, rows, blocks, logits)
 
 
 def affine_loss_backward(saved: Saved, dloss: float, dW: Array | None, db: Array | None) -> Array:
-    x, W, b, rows, (*earlier, last), last_scores = saved
-    dxs = [affine_backward(x[last], W, rows.gradient(last_scores, dloss, last), dW, db)]
+    x, W, b, rows, (*earlier, last), last_logits = saved
+    dxs = [affine_backward(x[last], W, rows.gradient(last_logits, dloss, last), dW, db)]
     for block in reversed(earlier):
-        dscores = rows.gradient(affine_forward(x[block], W, b), dloss, block)
+        dlogits = rows.gradient(affine_forward(x[block], W, b), dloss, block)
         more_W = None if dW is None else new(*W.shape)
         more_b = None if db is None else new(len(db))
-        dxs.insert(0, affine_backward(x[block], W, dscores, more_W, more_b))
+        dxs.insert(0, affine_backward(x[block], W, dlogits, more_W, more_b))
         if dW is not None:
             dW += more_W
         if db is not None:

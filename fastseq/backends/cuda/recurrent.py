@@ -1,4 +1,4 @@
-"""One product for all the inputs, and then a product and a kernel for each step. recurrent.cu has the layouts."""
+"""One matmul covers all the inputs, then each step runs a matmul and a kernel. recurrent.cu has the layouts."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""The kernels' source, and the parameters that each one declares."""
+"""Reads the kernels' source, and the parameters that each one declares."""
 
 import re
 from functools import cache
@@ -27,6 +27,6 @@ def _split(parameters: str, text: str) -> list[tuple[str, str]]:
 
 
 def signatures(text: str) -> dict[str, list[tuple[str, str]]]:
-    """For each kernel, the kind and the name of each parameter."""
+    """Returns, for each kernel, the kind and the name of each parameter."""
     text = text.replace("\\\n", " ")
     return {name: _split(found, text) for name, found in re.findall(r"^KERNEL (\w+)\(([^{]*)\) \{", text, re.MULTILINE)}

@@ -1,4 +1,4 @@
-"""Steps and norms. One launch does a whole list of arrays, which it finds in a table of their addresses."""
+"""Optimizer steps and norms. One launch processes a whole list of arrays, given a table of their addresses."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -11,21 +11,21 @@ from fastseq.backends.contract import AdamStep, Array, Decay, Rows, Rule, States
 from fastseq.backends.cuda.arrays import dense, is_dense
 from fastseq.backends.cuda.launcher import launch
 
-CHUNK = 4096  # elements for a block
-ADDRESSES = 4  # in a row of the table: the param's, the gradient's, and two of state
-NUMBERS = 5  # in a rule
+CHUNK = 4096  # elements per thread block
+ADDRESSES = 4  # per row of the table: the param, the gradient and two arrays of state
+NUMBERS = 5  # per rule
 
 
 class Flat(NamedTuple):
-    """One weight's arrays, in the memory order of the first, and as the kernels can address them."""
+    """One weight's arrays in the memory order of the first: as given, and in a form that the kernels can address."""
 
     given: list[Array]
     dense: list[Array]
 
     @classmethod
     def of(cls, *arrays: Array) -> "Flat":
-        turned = not is_dense(arrays[0]) and is_dense(arrays[0].T)
-        given = [x.T if turned else x for x in arrays]
+        transposed = not is_dense(arrays[0]) and is_dense(arrays[0].T)
+        given = [x.T if transposed else x for x in arrays]
         return cls(given, list(map(dense, given)))
 
     def write_back(self, has_grad: bool) -> None:
@@ -48,15 +48,15 @@ def _launch_over(kernel: str, weights: list[Flat], *others: object) -> None:
     launch(kernel, int(chunks.sum()), CHUNK, cupy.asarray(table), len(weights), *others)
 
 
-def _are_apart(params: Sequence[Array]) -> bool:
-    """They are not if a tied weight is listed twice."""
+def _are_disjoint(params: Sequence[Array]) -> bool:
+    """Returns whether the params are contiguous and do not overlap. A tied weight that is listed twice overlaps."""
     ordered = sorted(params, key=_address)
-    are_runs = all(is_dense(x) or is_dense(x.T) for x in params)
-    return are_runs and all(_address(x) + 4 * x.size <= _address(after) for x, after in pairwise(ordered))
+    are_contiguous = all(is_dense(x) or is_dense(x.T) for x in params)
+    return are_contiguous and all(_address(x) + 4 * x.size <= _address(after) for x, after in pairwise(ordered))
 
 
 def _numbers(rule: Rule) -> list[float]:
-    if isinstance(rule, AdamStep):  # in double, since these are near 1
+    if isinstance(rule, AdamStep):  # subtract in float64, since the betas are near 1
         rule = rule._replace(beta1=1 - rule.beta1, beta2=1 - rule.beta2)
     *numbers, _kind = rule
     return [*numbers, *[0.0] * (NUMBERS - len(numbers))]
@@ -65,9 +65,9 @@ def _numbers(rule: Rule) -> list[float]:
 def update(
     rules: Sequence[Rule], params: Sequence[Array], grads: Sequence[Array], states: States, rows: Rows = None
 ) -> None:
-    assert rows is None  # only a gradient on the host knows its rows
-    places = range(len(params))
-    for together in [places] if params and _are_apart(params) else [[i] for i in places]:
+    assert rows is None  # only CPU gradients track their nonzero rows
+    indices = range(len(params))
+    for together in [indices] if params and _are_disjoint(params) else [[i] for i in indices]:
         weights = [Flat.of(params[i], *grads[i : i + 1], *(state[i] for state in states)) for i in together]
         numbers = cupy.asarray(np.array([_numbers(rules[i]) for i in together], np.float32))
         _launch_over("update_all", weights, numbers, rules[0].kind)

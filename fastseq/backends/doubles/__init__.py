@@ -1,4 +1,4 @@
-"""float64 on the host. It is the reference, but for a few ops on tiny arrays, such as the book's first models have."""
+"""The float64 CPU backend. It is the reference, except for a few ops on tiny arrays, as in the book's first models."""
 
 from fastseq.backends import reference
 from fastseq.backends.assembly import all_ops

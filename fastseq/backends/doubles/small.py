@@ -1,4 +1,4 @@
-"""One compiled loop costs less than starting several of NumPy's. A kernel gives None for what is not tiny."""
+"""On tiny arrays, one compiled loop is faster than several NumPy calls. A kernel returns None for larger arrays."""
 
 from collections.abc import Sequence
 
@@ -22,10 +22,10 @@ def sigmoid(x: Array) -> Array:
     return reference.sigmoid(x) if y is None else y
 
 
-def loss_forward(scores: Array, labels: Array, smoothing: float) -> tuple[Scalar, Saved]:
+def loss_forward(logits: Array, labels: Array, smoothing: float) -> tuple[Scalar, Saved]:
     """The kernel saves the gradient itself."""
-    found = None if smoothing else kernels.small_loss(scores, labels)
-    return found or reference.loss_forward(scores, labels, smoothing)
+    found = None if smoothing else kernels.small_loss(logits, labels)
+    return found or reference.loss_forward(logits, labels, smoothing)
 
 
 def loss_backward(saved: Saved, dloss: float) -> Array:

@@ -8,10 +8,10 @@ def softmax(x: Array) -> Array:
     return exps / exps.sum(axis=1, keepdims=True)
 
 
-def likeliest(scores: Array, count: int) -> tuple[Array, Array]:
-    xp = array_module(scores)
-    ids = xp.argsort(-scores, axis=1, kind="stable")[:, :count].astype(xp.int64)
-    shifted = scores - scores.max(axis=1, keepdims=True)
+def likeliest(logits: Array, count: int) -> tuple[Array, Array]:
+    xp = array_module(logits)
+    ids = xp.argsort(-logits, axis=1, kind="stable")[:, :count].astype(xp.int64)
+    shifted = logits - logits.max(axis=1, keepdims=True)
     return xp.take_along_axis(shifted, ids, axis=1) - xp.log(xp.exp(shifted).sum(axis=1, keepdims=True)), ids
 
 

@@ -1,12 +1,12 @@
 import numpy as np
 
+from fastseq.backends.compressed import CompressedWeight, floats_of
 from fastseq.backends.contract import Activation, Array, Saved
-from fastseq.backends.quantized import Quantized, floats_of
 from fastseq.backends.reference.elementwise import FUNCTIONS
 
 
 def rounded_rows(x: Array, group: int = 32) -> Array:
-    """Each group of a row becomes integers up to 127, times a factor. Float32 arithmetic decides which integers."""
+    """Rounds each group of a row to integers up to 127 times a scale. The integers are chosen in float32."""
     R, D = x.shape
     count = -(-D // group)
     groups = np.pad(x.astype(np.float32), [(0, 0), (0, count * group - D)]).reshape(R, count, group)
@@ -17,7 +17,7 @@ def rounded_rows(x: Array, group: int = 32) -> Array:
 
 
 def affine_forward(x: Array, W: Array, b: Array | None) -> Array:
-    if isinstance(W, Quantized):
+    if isinstance(W, CompressedWeight):
         return affine_forward(rounded_rows(x), W.astype(x.dtype), b)
     return x @ W if b is None else x @ W + b
 
@@ -31,7 +31,7 @@ def affine_backward(x: Array, W: Array, dy: Array, dW: Array | None, db: Array |
     return dx if slopes is None else dx * slopes
 
 
-def product(a: Array, b: Array, out: Array, factor: float, accumulate: bool) -> None:
+def matmul(a: Array, b: Array, out: Array, factor: float, accumulate: bool) -> None:
     out[...] = factor * (a @ b) + (out if accumulate else 0)
 
 

@@ -6,17 +6,17 @@ import numpy as np
 
 from fastseq.backends.contract import Array, AttentionProblem, Saved
 from fastseq.backends.devices import array_module
-from fastseq.backends.reference.noise import dropout
+from fastseq.backends.reference.dropout_mask import dropout
 
 
-class Attended(NamedTuple):
-    problem: AttentionProblem  # with a head of keys and of values for each head of queries
+class SavedAttention(NamedTuple):
+    problem: AttentionProblem  # with one key head and one value head for each query head
     visible: Array  # (N, heads, Tq, Tk)
-    weights: Array  # likewise, before dropout
+    weights: Array  # the same shape, before dropout
 
 
 def sequence_blocks(p: AttentionProblem, pairs: Array) -> Iterator[Array]:
-    """Each sequence's own part of pairs (Tq, Tk), as a view."""
+    """Yields a view of each sequence's part of pairs (Tq, Tk)."""
     query_offsets = [0, pairs.shape[0]] if p.query_offsets is None else p.query_offsets.tolist()
     key_offsets = [0, pairs.shape[1]] if p.key_offsets is None else p.key_offsets.tolist()
     for s in range(len(query_offsets) - 1):
@@ -33,14 +33,14 @@ def visible_pairs(p: AttentionProblem) -> Array:
     return xp.broadcast_to(visible if p.mask is None else visible & p.mask, (*p.q.shape[:3], Tk))
 
 
-def distance_columns(p: AttentionProblem, table: Array) -> Array:
-    """(Tq, Tk): the column of a table (heads, 2 L - 1) that each pair reads. Pairs across sequences get 0."""
+def distance_columns(p: AttentionProblem, bias: Array) -> Array:
+    """(Tq, Tk): the column of a bias (heads, 2 L - 1) that each pair reads. Pairs across sequences get 0."""
     xp = array_module(p.q)
     columns = xp.zeros((p.q.shape[2], p.k.shape[2]), xp.int64)
     for block in sequence_blocks(p, columns):
         queries, keys = block.shape
         aligned = xp.arange(queries)[:, None] + keys - queries
-        block[...] = table.shape[1] // 2 + xp.arange(keys) - aligned
+        block[...] = bias.shape[1] // 2 + xp.arange(keys) - aligned
     return columns
 
 
@@ -50,12 +50,12 @@ def for_each_query_head(x: Array, heads: int) -> Array:
 
 
 def summed_over_groups(dx: Array, kv_heads: int) -> Array:
-    """The gradient of that: (N, heads, T, d) -> (N, kv_heads, T, d)"""
+    """The gradient of `for_each_query_head`: (N, heads, T, d) -> (N, kv_heads, T, d)"""
     N, heads, T, d = dx.shape
     return dx if heads == kv_heads else dx.reshape(N, kv_heads, heads // kv_heads, T, d).sum(axis=2)
 
 
-def masked_product(weights: Array, visible: Array, x: Array) -> Array:
+def masked_matmul(weights: Array, visible: Array, x: Array) -> Array:
     """weights @ x, where a masked weight stays out of the sum even if x holds inf or NaN."""
     xp = array_module(x)
     if xp.isfinite(x).all():
@@ -89,8 +89,8 @@ def attention_forward(problem: AttentionProblem, out: Array) -> Saved:
     exps = xp.exp(scores)
     total = exps.sum(axis=3, keepdims=True)
     weights = xp.where(visible & (total != 0), exps / total, 0)
-    out[...] = masked_product(drop(p, weights), visible, p.v)
-    return Attended(p, visible, weights)
+    out[...] = masked_matmul(drop(p, weights), visible, p.v)
+    return SavedAttention(p, visible, weights)
 
 
 @np.errstate(invalid="ignore", over="ignore")
@@ -107,9 +107,9 @@ def attention_backward(
     xp = array_module(dout)
     dweights = drop(p, xp.where(visible, dout @ p.v.swapaxes(2, 3), 0))
     dscores = xp.where(visible, weights * (dweights - (weights * dweights).sum(axis=3, keepdims=True)), 0)
-    dq[...] = p.scale * masked_product(dscores, visible, p.k)
-    from_scores = p.scale * masked_product(dscores.swapaxes(2, 3), visible.swapaxes(2, 3), p.q)
-    from_out = masked_product(drop(p, weights).swapaxes(2, 3), visible.swapaxes(2, 3), dout)
+    dq[...] = p.scale * masked_matmul(dscores, visible, p.k)
+    from_scores = p.scale * masked_matmul(dscores.swapaxes(2, 3), visible.swapaxes(2, 3), p.q)
+    from_out = masked_matmul(drop(p, weights).swapaxes(2, 3), visible.swapaxes(2, 3), dout)
     dk[...] = summed_over_groups(from_scores + from_out if dv is None else from_scores, dk.shape[1])
     if dv is not None:
         dv[...] = summed_over_groups(from_out, dv.shape[1])
@@ -126,14 +126,14 @@ def attention_weights(saved: Saved) -> Array:
 
 
 def cached_attention(
-    q: Array, table: Array, places: Array, heads: int, scale: float, distance_bias: Array | None = None
+    q: Array, cache: Array, slots: Array, heads: int, scale: float, distance_bias: Array | None = None
 ) -> Array:
     xp = array_module(q)
-    R, S = places.shape
+    R, S = slots.shape
     d = q.shape[1] // heads
-    kv_heads = table.shape[1] // (2 * d) if d else heads
-    k, v = table[xp.maximum(places, 0)].reshape(R, S, 2, kv_heads, d).transpose(2, 0, 3, 1, 4)
-    present = places >= 0
+    kv_heads = cache.shape[1] // (2 * d) if d else heads
+    k, v = cache[xp.maximum(slots, 0)].reshape(R, S, 2, kv_heads, d).transpose(2, 0, 3, 1, 4)
+    present = slots >= 0
     bias = None
     if distance_bias is not None:
         deltas = xp.arange(S) - (present.sum(axis=1, keepdims=True) - 1)  # (R, S); above 0 only where there is no key

@@ -1,4 +1,4 @@
-"""Functions of one number, each with its slope."""
+"""Elementwise functions, each with its slope (derivative)."""
 
 import math
 from collections.abc import Callable
@@ -10,10 +10,10 @@ from fastseq.backends.contract import Activation, Array, Elementwise
 from fastseq.backends.devices import array_module, on_device_of, to_cpu
 
 _erf = np.frompyfunc(math.erf, 1, 1)  # NumPy has none
-SATURATED = 1000  # this far from zero, each share below is exactly 0 or 1, even in float64
+SATURATED = 1000  # this far from zero, each factor below is exactly 0 or 1, even in float64
 
 
-class Tangent(NamedTuple):
+class ValueAndSlope(NamedTuple):
     """A function's value and slope at each x."""
 
     value: Array
@@ -26,54 +26,54 @@ def sigmoid(x: Array) -> Array:
     return xp.where(x > 0, 1, small) / (1 + small)
 
 
-def _x_times(share_of: Callable[[Array], Tangent], x: Array) -> Tangent:
-    """x times a share from 0 to 1. The bounds change no result, but keep out overflow and infinity times zero."""
+def _x_times(factor_of: Callable[[Array], ValueAndSlope], x: Array) -> ValueAndSlope:
+    """Returns x times a factor from 0 to 1. Clamping changes no result, but avoids overflow and inf * 0."""
     xp = array_module(x)
     floored = xp.maximum(x, -SATURATED)
     bounded = xp.minimum(floored, SATURATED)
-    share = share_of(bounded)
-    return Tangent(floored * share.value, share.value + bounded * share.slope)
+    factor = factor_of(bounded)
+    return ValueAndSlope(floored * factor.value, factor.value + bounded * factor.slope)
 
 
-def _normal_share(x: Array) -> Tangent:
+def _normal_cdf(x: Array) -> ValueAndSlope:
     erf = on_device_of(x, _erf(to_cpu(x) / math.sqrt(2)).astype(x.dtype))
-    return Tangent((1 + erf) / 2, array_module(x).exp(-x * x / 2) / math.sqrt(2 * math.pi))
+    return ValueAndSlope((1 + erf) / 2, array_module(x).exp(-x * x / 2) / math.sqrt(2 * math.pi))
 
 
-def _tanh_share(x: Array) -> Tangent:
-    factor = math.sqrt(2 / math.pi)
+def _tanh_cdf(x: Array) -> ValueAndSlope:
+    gain = math.sqrt(2 / math.pi)
     cubic = 0.044715
-    tanh = array_module(x).tanh(factor * (x + cubic * x**3))
-    return Tangent((1 + tanh) / 2, (1 - tanh * tanh) / 2 * factor * (1 + 3 * cubic * x * x))
+    tanh = array_module(x).tanh(gain * (x + cubic * x**3))
+    return ValueAndSlope((1 + tanh) / 2, (1 - tanh * tanh) / 2 * gain * (1 + 3 * cubic * x * x))
 
 
-def _sigmoid_share(x: Array) -> Tangent:
-    share = sigmoid(x)
-    return Tangent(share, share * sigmoid(-x))
+def _logistic_cdf(x: Array) -> ValueAndSlope:
+    factor = sigmoid(x)
+    return ValueAndSlope(factor, factor * sigmoid(-x))
 
 
-def relu(x: Array) -> Tangent:
-    return Tangent(array_module(x).maximum(x, 0), (x > 0).astype(x.dtype))
+def relu(x: Array) -> ValueAndSlope:
+    return ValueAndSlope(array_module(x).maximum(x, 0), (x > 0).astype(x.dtype))
 
 
-def gelu(x: Array) -> Tangent:
-    return _x_times(_normal_share, x)
+def gelu(x: Array) -> ValueAndSlope:
+    return _x_times(_normal_cdf, x)
 
 
-def gelu_tanh(x: Array) -> Tangent:
-    return _x_times(_tanh_share, x)
+def gelu_tanh(x: Array) -> ValueAndSlope:
+    return _x_times(_tanh_cdf, x)
 
 
-def swish(x: Array) -> Tangent:
-    return _x_times(_sigmoid_share, x)
+def swish(x: Array) -> ValueAndSlope:
+    return _x_times(_logistic_cdf, x)
 
 
-def tanh(x: Array) -> Tangent:
+def tanh(x: Array) -> ValueAndSlope:
     y = array_module(x).tanh(x)
-    return Tangent(y, 1 - y * y)
+    return ValueAndSlope(y, 1 - y * y)
 
 
-FUNCTIONS: dict[Elementwise, Callable[[Array], Tangent]] = {
+FUNCTIONS: dict[Elementwise, Callable[[Array], ValueAndSlope]] = {
     "relu": relu,
     "gelu": gelu,
     "gelu_tanh": gelu_tanh,
@@ -97,5 +97,5 @@ def gate(x: Array, activation: Activation) -> Array:
 
 def gate_backward(x: Array, dy: Array, activation: Activation) -> Array:
     F = x.shape[1] // 2
-    opening = FUNCTIONS[activation](x[:, :F])
-    return array_module(x).hstack([dy * opening.slope * x[:, F:], dy * opening.value])
+    activated = FUNCTIONS[activation](x[:, :F])
+    return array_module(x).hstack([dy * activated.slope * x[:, F:], dy * activated.value])

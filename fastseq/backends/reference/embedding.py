@@ -34,5 +34,5 @@ def sparse_scatter(ids: Array, weights: Array, x: Array, dW: Array, stale: Array
 def sampled_loss(W: Array, ids: Array, x: Array, positives: int) -> tuple[Scalar, Array]:
     xp = array_module(x)
     signs = xp.where(xp.arange(ids.shape[1]) < positives, -1, 1).astype(x.dtype)
-    wrongness = signs * bag_dots(W, ids, x)
-    return float(xp.logaddexp(0, wrongness).sum(dtype=xp.float64)), signs * sigmoid(wrongness)
+    wrong_logits = signs * bag_dots(W, ids, x)
+    return float(xp.logaddexp(0, wrong_logits).sum(dtype=xp.float64)), signs * sigmoid(wrong_logits)

@@ -1,46 +1,41 @@
 from typing import NamedTuple
 
-from fastseq.backends.contract import Array, DropoutDraw, Norm, Saved
+from fastseq.backends.contract import Array, DropoutMask, Norm, Saved
 from fastseq.backends.devices import array_module
-from fastseq.backends.reference.noise import dropout
+from fastseq.backends.reference.dropout_mask import dropout
 
 
-class Normalised(NamedTuple):
+class SavedNorm(NamedTuple):
     normal: Array  # (R, D), before gamma and beta
     scales: Array  # (R, 1)
     norm: Norm
     has_branch: bool
-    draw: DropoutDraw | None
+    mask: DropoutMask | None
 
 
-def _dropped(x: Array, draw: DropoutDraw | None) -> Array:
-    return x.copy() if draw is None else dropout(x, draw)
+def _dropped(x: Array, mask: DropoutMask | None) -> Array:
+    return x.copy() if mask is None else dropout(x, mask)
 
 
-def add_dropped(x: Array, branch: Array, draw: DropoutDraw | None) -> Array:
-    return x + _dropped(branch, draw)
+def add_dropped(x: Array, branch: Array, mask: DropoutMask | None) -> Array:
+    return x + _dropped(branch, mask)
 
 
 def add_norm_forward(
-    x: Array,
-    branch: Array | None,
-    draw: DropoutDraw | None,
-    norm: Norm,
-    want_total: bool = False,
-    for_backward: bool = True,
-) -> tuple[Array, Array | None, Saved]:
-    total = x if branch is None else add_dropped(x, branch, draw)
+    x: Array, branch: Array | None, mask: DropoutMask | None, norm: Norm, for_backward: bool = True
+) -> tuple[Array, Saved]:
+    total = x if branch is None else add_dropped(x, branch, mask)
     deviation = total
     if norm.centred:
-        deviation = total - total[:, :1]  # a large offset then costs no digits, and a constant row gives zeros
+        deviation = total - total[:, :1]  # a large offset then costs no precision, and a constant row gives zeros
         deviation -= deviation.mean(axis=1, keepdims=True)
     scales = 1 / array_module(x).sqrt((deviation * deviation).mean(axis=1, keepdims=True) + norm.epsilon)
     normal = deviation * scales
     out = normal * norm.gamma
     if norm.beta is not None:
         out += norm.beta
-    saved = Normalised(normal, scales, norm, branch is not None, draw) if for_backward else None
-    return out, total if want_total else None, saved
+    saved = SavedNorm(normal, scales, norm, branch is not None, mask) if for_backward else None
+    return out, saved
 
 
 def add_norm_backward(
@@ -57,7 +52,7 @@ def add_norm_backward(
     dx = saved.scales * (dnormal - through_mean - through_scale)
     if dtotal is not None:
         dx += dtotal
-    return dx, _dropped(dx, saved.draw) if saved.has_branch else None
+    return dx, _dropped(dx, saved.mask) if saved.has_branch else None
 
 
 def normed_again(saved: Saved, norm: Norm) -> Array:

@@ -3,16 +3,16 @@ from fastseq.backends.devices import array_module
 from fastseq.backends.reference.affine import affine_backward, affine_forward
 
 
-def loss_forward(scores: Array, labels: Array, smoothing: float) -> tuple[Scalar, Saved]:
-    xp = array_module(scores)
+def loss_forward(logits: Array, labels: Array, smoothing: float) -> tuple[Scalar, Saved]:
+    xp = array_module(logits)
     counted = labels >= 0
     labels = labels[counted]
-    log_p = scores[counted]
+    log_p = logits[counted]
     log_p -= log_p.max(axis=1, keepdims=True)
     log_p -= xp.log(xp.exp(log_p).sum(axis=1, keepdims=True))
 
     losses = -log_p[xp.arange(len(labels)), labels]
-    if smoothing and len(labels):  # never times zero: log_p may hold -inf
+    if smoothing and len(labels):  # avoids 0 * inf, since log_p may hold -inf
         losses = (1 - smoothing) * losses - smoothing * log_p.mean(axis=1)
     return float(losses.sum(dtype=xp.float64)) / max(len(labels), 1), (log_p, labels, counted, smoothing)
 
@@ -20,12 +20,12 @@ def loss_forward(scores: Array, labels: Array, smoothing: float) -> tuple[Scalar
 def loss_backward(saved: Saved, dloss: float) -> Array:
     log_p, labels, counted, smoothing = saved
     xp = array_module(log_p)
-    dscores = xp.zeros((len(counted), log_p.shape[1]), log_p.dtype)
+    dlogits = xp.zeros((len(counted), log_p.shape[1]), log_p.dtype)
     if len(labels):
         error = xp.exp(log_p) - smoothing / log_p.shape[1]  # softmax minus target
         error[xp.arange(len(labels)), labels] -= 1 - smoothing
-        dscores[counted] = error * (dloss / len(labels))
-    return dscores
+        dlogits[counted] = error * (dloss / len(labels))
+    return dlogits
 
 
 def affine_loss_forward(

@@ -7,7 +7,7 @@ from fastseq.backends.reference.elementwise import sigmoid
 
 State = Sequence[Array]
 
-# A step maps (x Wx + b, Wh, state) to the next state. Its backward gives the gradients of those three.
+# A step maps (x Wx + b, Wh, state) to the next state. Its backward returns the gradients of those three inputs.
 
 
 def tanh_step(from_x: Array, Wh: Array, state: State) -> tuple[State, Saved]:

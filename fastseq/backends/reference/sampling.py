@@ -3,15 +3,15 @@ import numpy as np
 from fastseq.backends.contract import Array
 
 
-def distinct_draws(points: Array, shares: Array, choices: Array, avoided: Array, sample: Array) -> bool:
-    """Fills each row of `sample` (N, K) with the first K different words that its `points` (N, M) land on.
+def distinct_draws(uniforms: Array, thresholds: Array, choices: Array, avoided: Array, sample: Array) -> bool:
+    """Fills each row of `sample` (N, K) with the first K distinct words that its `uniforms` (N, M) select.
 
-    A point in [0, 1) picks a slot of an alias table, and one of that slot's two `choices`. The row's `avoided` word is
-    passed over. A row that runs out of points ends in -1s. -> whether none did
+    A number in [0, 1) picks a slot of an alias table, and one of that slot's two `choices`. The row's `avoided` word is
+    skipped. A row that runs out of numbers ends in -1s. Returns whether every row was filled.
     """
-    spots = points * len(shares)
-    slots = spots.astype(np.intp)
-    takes_alias = spots - slots >= shares[slots]
+    scaled = uniforms * len(thresholds)
+    slots = scaled.astype(np.intp)
+    takes_alias = scaled - slots >= thresholds[slots]
     sample.fill(-1)
     for row, words in enumerate(choices[2 * slots + takes_alias].tolist()):
         distinct = dict.fromkeys(words)  # in order

@@ -1,4 +1,4 @@
-"""A window that slides over pictures (N, H, W, C)."""
+"""Ops on a window that slides over images (N, H, W, C)."""
 
 import itertools
 import math
@@ -10,7 +10,7 @@ from fastseq.backends.reference.elementwise import activate
 
 
 def _border(like: Array, shape: tuple[int, ...], window: Window, value: float) -> Array:
-    """Pictures of one value, with room for the padding."""
+    """Returns images filled with one value, with room for the padding."""
     N, H, W, C = shape
     padded = N, H + 2 * window.down.padding, W + 2 * window.across.padding, C
     return array_module(like).full(padded, value, like.dtype)
@@ -29,7 +29,7 @@ def _padded(x: Array, window: Window, value: float) -> Array:
 
 
 def _cells(padded: Array, window: Window) -> list[Array]:
-    """For each cell of the window, a view (N, H', W', C) of the pixels that it passes over."""
+    """Returns, for each cell of the window, a view (N, H', W', C) of the pixels that it passes over."""
     down, across = window
     rows = padded.shape[1] - down.size + 1
     cols = padded.shape[2] - across.size + 1
@@ -72,5 +72,5 @@ def max_pool_backward(x: Array, dy: Array, window: Window) -> Array:
     for cell, dcell in zip(_cells(_padded(x, window, -math.inf), window), _cells(dpadded, window), strict=True):
         share = array_module(x).where(cell == greatest, dy, 0)
         dcell += share
-        dy = dy - share  # of equal pixels, only the first gets it
+        dy = dy - share  # if pixels tie, only the first gets the gradient
     return _inside(dpadded, window).copy()

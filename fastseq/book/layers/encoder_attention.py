@@ -14,8 +14,9 @@ from fastseq.backends import backend_for
 from fastseq.backends.contract import Array, AttentionProblem, Backend, Saved
 from fastseq.backends.devices import array_module
 from fastseq.layers.activation import softmax, softmax_gradient
-from fastseq.layers.base import Layer, as_rows
-from fastseq.layers.protocol.modes import saves_for_backward
+from fastseq.layers.base import Layer
+from fastseq.layers.helpers import as_rows
+from fastseq.layers.modes import saves_for_backward
 
 SHORT_SOURCE = 128  # up to this length the CPU saves the weights; past it they are rebuilt from the inputs
 
@@ -37,9 +38,6 @@ class Weighed(NamedTuple):
 
 
 class EncoderAttentionLayer(Layer):
-    def __init__(self) -> None:
-        super().__init__()
-
     def _attend(self, source: Array, queries: Array, lengths: ArrayLike | None) -> tuple[Array, Attended]:
         """(N, S, H) and (N, T, H) -> the contexts (N, T, H), and what was saved"""
         N, T, H = queries.shape
@@ -51,11 +49,11 @@ class EncoderAttentionLayer(Layer):
             mask = xp.broadcast_to(real[:, None, None], (N, 1, T, S))
         backend = backend_for(source)
         keys = source[:, None]
-        self._saved = None  # frees its arrays for reuse
+        self.save_for_backward(None)  # frees its arrays for reuse
         out = backend.empty((N, 1, T, H), source)
         saved = backend.attention_forward(AttentionProblem(queries[:, None], keys, keys, 1.0, False, mask), out)
         attended = Attended(backend, saved, source, queries.shape)
-        self._keep(attended)
+        self.save_for_backward(attended)
         return out[:, 0], attended
 
     def _attend_backward(self, last: Attended, dout: Array) -> tuple[Array, Array]:
@@ -89,7 +87,7 @@ class TimeAttention(EncoderAttentionLayer):
 
     def backward(self, dout: ArrayLike) -> tuple[Array, Array]:
         """-> dhs_enc, dhs_dec"""
-        last: Attended = self._recall()
+        last: Attended = self.saved_for_backward()
         return self._attend_backward(last, checks.floats("dout", dout, last.shape, last.source))
 
 
@@ -107,7 +105,7 @@ class Attention(EncoderAttentionLayer):
 
     def backward(self, dout: ArrayLike) -> tuple[Array, Array]:
         """-> dhs, dh"""
-        last: Attended = self._recall()
+        last: Attended = self.saved_for_backward()
         dout = checks.floats("dout", dout, last.source.shape[::2], last.source)
         dhs, dh = self._attend_backward(last, dout[:, None])
         return dhs, dh[:, 0]
@@ -122,19 +120,16 @@ def _as_bags(hs: Array) -> tuple[Array, Array]:
 class AttentionWeight(Layer):
     """The first half of `Attention`: hs (N, S, H) and h (N, H) give weights (N, S)."""
 
-    def __init__(self) -> None:
-        super().__init__()
-
     def forward(self, hs: ArrayLike, h: ArrayLike) -> Array:
         hs = checks.floats("hs", hs, ("N", "S", "H"))
         h = checks.floats("h", h, hs.shape[::2], hs)
         weights = softmax(backend_for(hs).bag_dots(*_as_bags(hs), h))
-        self._keep(Weighed(hs, weights, h))
+        self.save_for_backward(Weighed(hs, weights, h))
         return weights.copy()
 
     def backward(self, da: ArrayLike) -> tuple[Array, Array]:
         """-> dhs, dh"""
-        hs, weights, h = self._recall()
+        hs, weights, h = self.saved_for_backward()
         dscores = softmax_gradient(weights, checks.floats("da", da, weights.shape, hs))
         return dscores[:, :, None] * h[:, None], backend_for(hs).bag_sums(*_as_bags(hs), dscores)
 
@@ -142,17 +137,14 @@ class AttentionWeight(Layer):
 class WeightSum(Layer):
     """The second half of `Attention`: hs (N, S, H) and weights (N, S) give a context (N, H)."""
 
-    def __init__(self) -> None:
-        super().__init__()
-
     def forward(self, hs: ArrayLike, a: ArrayLike) -> Array:
         hs = checks.floats("hs", hs, ("N", "S", "H"))
         a = checks.floats("a", a, hs.shape[:2], hs)
-        self._keep(Weighed(hs, a))
+        self.save_for_backward(Weighed(hs, a))
         return backend_for(hs).bag_sums(*_as_bags(hs), a)
 
     def backward(self, dc: ArrayLike) -> tuple[Array, Array]:
         """-> dhs, da"""
-        hs, a, _ = self._recall()
+        hs, a, _ = self.saved_for_backward()
         dc = checks.floats("dc", dc, hs.shape[::2], hs)
         return a[:, :, None] * dc[:, None], backend_for(hs).bag_dots(*_as_bags(hs), dc)

@@ -6,12 +6,12 @@ from fastseq.backends import backend_for
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import array_module, to_cpu
 from fastseq.book.layers.sampler import UnigramSampler
-from fastseq.layers.base import as_loss
-from fastseq.layers.embedding import Bags, TableLayer, check_rows, table_rows
-from fastseq.layers.protocol.scoring import note_terms
+from fastseq.layers.embedding import Bags, EmbeddingLayer, check_ids, checked_ids
+from fastseq.layers.helpers import as_loss
+from fastseq.layers.loss_terms import note_terms
 
 
-class NegativeSamplingLoss(TableLayer):
+class NegativeSamplingLoss(EmbeddingLayer):
     """Teaches h (N, D) to score high against its target's row of W (V, D), and low against `sample_size` others.
 
     The loss is the sum of those sigmoid cross-entropies, over N. Targets are ids (N,), or (N, C) for C
@@ -21,7 +21,7 @@ class NegativeSamplingLoss(TableLayer):
     def __init__(self, W: Array, corpus: ArrayLike, power: float = 0.75, sample_size: int = 5) -> None:
         super().__init__(W)
         corpus = to_cpu(checks.integers("corpus", corpus, ("words",)))
-        check_rows("corpus", corpus, W)
+        check_ids("corpus", corpus, W)
         self.sampler = UnigramSampler(corpus, power, sample_size)
 
     @property
@@ -37,21 +37,21 @@ class NegativeSamplingLoss(TableLayer):
         h = checks.floats("h", h, ("N", W.shape[1]), W)
         target, N = checks.integers("target", target), len(h)
         checks.shape("target", target, (N, "C") if target.ndim == 2 else (N,))
-        positives, C = table_rows("target", target, W), target.shape[1] if target.ndim == 2 else 1
+        positives, C = checked_ids("target", target, W), target.shape[1] if target.ndim == 2 else 1
 
         name = "the sampler's result"
         avoided = positives if type(positives) is type(target) else checks.index_copy(target) % len(W)  # where it was
-        drawn = checks.integers(name, self.sampler.get_negative_sample(avoided), (N * C, "sample_size"))
-        negatives = table_rows(name, drawn, W).reshape(N, C * drawn.shape[1])
+        sampled = checks.integers(name, self.sampler.get_negative_sample(avoided), (N * C, "sample_size"))
+        negatives = checked_ids(name, sampled, W).reshape(N, C * sampled.shape[1])
         bags = array_module(W).concatenate([positives.reshape(N, C), negatives], axis=1)
         backend = backend_for(W)
-        total, dscores = backend.sampled_loss(W, bags, h, C)
-        self._keep(Bags(backend, W, bags, dscores, h))
+        total, dlogits = backend.sampled_loss(W, bags, h, C)
+        self.save_for_backward(Bags(backend, W, bags, dlogits, h))
         note_terms(N)
         return as_loss(total / max(N, 1))
 
     def backward(self, dout: float = 1) -> Array:
-        bags = self._recall()
-        dscores = bags.weights * (checks.number("dout", dout) / max(len(bags.h), 1))
-        bags.scatter(self, dscores, bags.h)
-        return bags.backend.bag_sums(bags.W, bags.ids, dscores)
+        bags = self.saved_for_backward()
+        dlogits = bags.weights * (checks.number("dout", dout) / max(len(bags.h), 1))
+        bags.scatter(self, dlogits, bags.h)
+        return bags.backend.bag_sums(bags.W, bags.ids, dlogits)

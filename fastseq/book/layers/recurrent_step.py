@@ -20,7 +20,7 @@ class StepLayer(CellLayer):
 
     def _step_backward(self, **dstate: ArrayLike) -> Any:
         """-> dx, and the gradient of each part of the state before"""
-        last: CellPass = self._recall()
+        last: CellPass = self.saved_for_backward()
         like = last.weights[0]
         shape = last.shape[::2]  # (N, H)
         parts = []

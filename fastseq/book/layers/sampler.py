@@ -1,4 +1,4 @@
-"""Draws negative examples. It works on the host, from NumPy's global stream."""
+"""Samples negative examples, on the host, from NumPy's global RNG."""
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,7 +13,7 @@ _KEYS_AT_ONCE = 1 << 22
 
 
 def alias_table(p: Array) -> tuple[Array, Array]:
-    """Splits p into equal slots of two words each: slot i is word i with chance shares[i], else aliases[i]."""
+    """Splits p into equal slots of two words each: slot i is word i with probability shares[i], else aliases[i]."""
     shares, aliases = (p * len(p)).tolist(), list(range(len(p)))
     under, over = [i for i in aliases if shares[i] < 1], [i for i in aliases if shares[i] >= 1]
     while under and over:
@@ -26,16 +26,16 @@ def alias_table(p: Array) -> tuple[Array, Array]:
 
 
 class UnigramSampler:
-    """Draws `sample_size` different words for each target, never the target itself.
+    """Samples `sample_size` different words for each target, never the target itself.
 
-    A word's chance, `word_p`, goes with its count in `corpus` raised to `power`.
+    A word's probability, `word_p`, goes with its count in `corpus` raised to `power`.
     """
 
     def __init__(self, corpus: ArrayLike, power: float, sample_size: int) -> None:
         self.sample_size = checks.whole_number("sample_size", sample_size, 0)
         corpus = to_cpu(checks.integers("corpus", corpus, ("words",)))
         if not corpus.size:
-            raise ValueError("corpus is empty, so there are no words to draw")
+            raise ValueError("corpus is empty, so there are no words to sample")
         if (bad := checks.outlier(corpus, 0, LARGEST_ID + 1)) is not None:
             raise ValueError(f"corpus holds id {bad}, but ids must be from 0 to {LARGEST_ID:,}")
         counts = np.bincount(corpus.astype(np.int64))
@@ -66,21 +66,21 @@ class UnigramSampler:
         wanted, xp = checks.whole_number("sample_size", self.sample_size, 0), array_module(target)
         target = xp.where(target < 0, target + self.vocab_size, target)
         if xp is np or wanted >= len(self._words):
-            return on_device_of(target, self._drawn(to_cpu(target), wanted))
-        # Reading the targets would mean waiting. Drawing one word more and passing over the target comes to the same.
-        spare = xp.asarray(self._drawn(np.full(len(target), -1, np.int64), wanted + 1))
+            return on_device_of(target, self._sample(to_cpu(target), wanted))
+        # Reading the targets would mean waiting. Sampling one more word and skipping the target comes to the same.
+        spare = xp.asarray(self._sample(np.full(len(target), -1, np.int64), wanted + 1))
         return xp.where((spare[:, :-1] == target[:, None]).cumsum(axis=1) > 0, spare[:, 1:], spare[:, :-1])
 
-    def _drawn(self, target: Array, wanted: int) -> Array:
+    def _sample(self, target: Array, wanted: int) -> Array:
         if wanted >= len(self._words):
             others = len(self._words) - int(np.isin(target, self._words).any())
             if wanted > others:
                 raise ValueError(f"sample_size is {wanted}, but the corpus has only {others} words besides the target")
 
-        # Skipping the repeats among independent draws is the same as drawing without replacement.
+        # Skipping the repeats among independent samples is the same as sampling without replacement.
         points = np.random.random((len(target), wanted + 3 + wanted // 4))
         sample = np.empty((len(target), wanted), np.int32)
-        if distinct_draws(points, self._shares, self._choices, target, sample):  # the spare draws were enough
+        if distinct_draws(points, self._shares, self._choices, target, sample):  # the spare samples were enough
             return sample
 
         short = np.flatnonzero(sample[:, -1] < 0)
@@ -95,8 +95,10 @@ class UnigramSampler:
         times = np.log(np.random.standard_exponential((len(sample), len(self._words))) + 1e-300)
         times -= np.log(self._word_p[self._words])
         times[self._words == target[:, None]] = np.inf
-        rows, places = np.nonzero(sample >= 0)
-        times[rows, np.searchsorted(self._words, sample[rows, places])] = places - 1e9  # those drawn keep their places
+        rows, columns = np.nonzero(sample >= 0)
+        times[rows, np.searchsorted(self._words, sample[rows, columns])] = (
+            columns - 1e9
+        )  # those already sampled stay first
         return self._words[times.argsort(axis=1)[:, : sample.shape[1]]]
 
     def __repr__(self) -> str:

@@ -6,38 +6,40 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from fastseq import no_backward, no_dropout
+from fastseq.backends.contract import Array
 from fastseq.generation.decoding import Continuation
 from fastseq.layers.state import map_state, own_state
-from fastseq.models.bases.hints import Array
 
 MOST_AT_ONCE = 2048  # tokens
-MOST_SCORES = 1 << 23  # at once, if every step has to be scored
+MOST_LOGITS = 1 << 23  # at once, if every step needs logits
 
 
 class StatefulContinuation(Continuation):
-    """The model's own state is left alone. Without `last_scores`, it uses `predict`, which scores every step."""
+    """The model's own state is left alone. Without `last_logits`, it uses `predict`, on every step."""
 
     def __init__(
-        self, model: Any, xs: ArrayLike, lengths: ArrayLike | None, last_scores: Callable[[Array], Array] | None
+        self, model: Any, xs: ArrayLike, lengths: ArrayLike | None, last_logits: Callable[[Array], Array] | None
     ) -> None:
         super().__init__(model.vocab_size, xs, lengths)
         self._model = model
-        self._predict = last_scores or model.predict
-        self._tokens_at_once = MOST_AT_ONCE if last_scores else min(MOST_AT_ONCE, MOST_SCORES // self.vocab_size)
-        self._turn = no_dropout(model)  # which also keeps other threads out while the model holds this run's state
+        self._predict = last_logits or model.predict
+        self._tokens_at_once = MOST_AT_ONCE if last_logits else min(MOST_AT_ONCE, MOST_LOGITS // self.vocab_size)
+        self._without_dropout = no_dropout(
+            model
+        )  # which also keeps other threads out while the model holds this run's state
         self._state: Any = None
 
     @no_backward()
     def step(self, ids: ArrayLike) -> Array:
-        """Feeds each row its next id (R,), or several (R, T) -> fresh scores (R, V) of the one after"""
+        """Feeds each sequence its next id (R,), or several (R, T) -> a new array of next-token logits (R, V)"""
         self._append(ids)
         steps = max(self._tokens_at_once // max(len(self._ids), 1), 1)
-        with self._turn, own_state(self._model, self._state):
+        with self._without_dropout, own_state(self._model, self._state):
             while self._ids.shape[1]:
-                scores = self._predict(self._ids[:, :steps])
+                logits = self._predict(self._ids[:, :steps])
                 self._ids = self._ids[:, steps:]
             self._state = self._model.get_state()
-        return scores[:, -1]
+        return logits[:, -1]
 
     def _select_state(self, rows: Array) -> None:
         self._state = map_state(lambda x: x[rows], self._state)

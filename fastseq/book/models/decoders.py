@@ -1,4 +1,4 @@
-"""The decoders of chapters 7 and 8: from ids (N, T) and what an encoder gave, to scores (N, T, V)."""
+"""The decoders of chapters 7 and 8: from ids (N, T) and what an encoder gave, to logits (N, T, V)."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
@@ -7,12 +7,11 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from fastseq import Layer, Sequences, TimeAttention, TimeLSTM, checks, no_backward, no_dropout
-from fastseq.book.models.by_hand import given
+from fastseq.backends.contract import Array
 from fastseq.book.models.encoders import last_steps
-from fastseq.book.models.parts import Draws
-from fastseq.generation.decoding import as_generated, fixed_length_greedy
+from fastseq.book.models.parts import Initializer, given
+from fastseq.generation.decoding import Generated, as_generated, fixed_length_greedy
 from fastseq.layers.state import map_state
-from fastseq.models.bases.hints import Array, Generated
 from fastseq.models.bases.model import rows_of
 
 
@@ -27,25 +26,27 @@ class Source(NamedTuple):
 class RecurrentDecoding:
     """A run that holds its own state, so a decoder can have several going at once, in any threads."""
 
-    def __init__(self, decoder: "LstmDecoder", score: Callable[[Array, Source], Array], source: Source) -> None:
+    def __init__(self, decoder: "LstmDecoder", logits: Callable[[Array, Source], Array], source: Source) -> None:
         self._lstm = decoder.lstm
-        self._score = score
-        self._turn = no_dropout(decoder)  # which also keeps other threads out while the LSTM holds this run's state
+        self._logits = logits
+        self._without_dropout = no_dropout(
+            decoder
+        )  # which also keeps other threads out while the LSTM holds this run's state
         self._source = source
         self._state: Any = [source.h]
 
     @no_backward()
     def step(self, ids: ArrayLike) -> Array:
-        """Feeds each row its next id (R,) -> fresh scores (R, V) of the one after"""
+        """Feeds each sequence its next id (R,) -> a new array of next-token logits (R, V)"""
         ids = checks.integers("ids", ids, (len(self._source.h),))
-        with self._turn:
+        with self._without_dropout:
             self._lstm.set_state(*self._state)
-            scores = self._score(ids[:, None], self._source)
+            logits = self._logits(ids[:, None], self._source)
             self._state = [self._lstm.h, self._lstm.c] if hasattr(self._lstm, "c") else [self._lstm.h]
-        return scores[:, 0]
+        return logits[:, 0]
 
     def select(self, rows: ArrayLike) -> None:
-        """Goes on with these rows. They may repeat."""
+        """Keeps the sequences at these batch indices, which may repeat."""
         chosen = checks.host_ids("rows", rows, len(self._source.h), ("R",), noun="row")
         self._source = Source(*map_state(lambda x: x[chosen], self._source))
         self._state = map_state(lambda x: x[chosen], self._state)
@@ -54,48 +55,46 @@ class RecurrentDecoding:
 class LstmDecoder(Layer):
     """An embedding, a stateful LSTM and an output layer. A subclass says what else each one is fed."""
 
+    _gathers_weights = True
     # How many further inputs, each `hidden_size` wide, the two get.
     _into_lstm: ClassVar[int] = 0
     _into_output: ClassVar[int] = 0
 
     def __init__(self, vocab_size: int, wordvec_size: int, hidden_size: int, *, dtype: DTypeLike = np.float32) -> None:
-        draw = Draws(dtype)
-        self.embed = draw.embedding(vocab_size, wordvec_size, hidden_size)
-        self.lstm = TimeLSTM(*draw.cell(wordvec_size + self._into_lstm * hidden_size, hidden_size, 4), stateful=True)
-        self.affine = draw.output(draw.normal((1 + self._into_output) * hidden_size, vocab_size))
+        init = Initializer(dtype)
+        self.embed = init.embedding(vocab_size, wordvec_size, hidden_size)
+        self.lstm = TimeLSTM(*init.cell(wordvec_size + self._into_lstm * hidden_size, hidden_size, 4), stateful=True)
+        self.affine = init.output(init.normal((1 + self._into_output) * hidden_size, vocab_size))
 
     def _states(self, name: str, value: ArrayLike, *axes: str) -> Array:
         Wh = self.lstm.params[1]
         return checks.floats(name, value, (*axes, len(Wh)), Wh)
 
-    def _scores(self, xs: Array, source: Source) -> Array:
-        """The scores of the next steps, going on from the LSTM's state."""
+    def _logits(self, xs: Array, source: Source) -> Array:
+        """The logits of the next steps, going on from the LSTM's state."""
         return self.affine.forward(self.lstm.forward(self.embed.forward(xs)))
 
-    def _teach(self, xs: ArrayLike, source: Source) -> Array:
+    def _teacher_forced(self, xs: ArrayLike, source: Source) -> Array:
         xs = checks.integers("xs", xs, (len(source.h), "T"))
         self.lstm.set_state(source.h)
-        scores = self._scores(xs, source)
+        logits = self._logits(xs, source)
         self.save_for_backward(source)
-        return scores
+        return logits
 
     def _decoding(self, source: Source) -> RecurrentDecoding:
-        return RecurrentDecoding(self, self._scores, source)
+        return RecurrentDecoding(self, self._logits, source)
 
     def _greedy(self, source: Source, start_id: ArrayLike, sample_size: int) -> Generated:
         checks.ids("start_id", checks.integers("start_id", start_id), rows_of(self.embed))
         return as_generated(fixed_length_greedy(self._decoding(source), len(source.h), start_id, sample_size))
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.embed}, {self.lstm}, {self.affine})"
 
 
 class Decoder(LstmDecoder):
     """Starts its LSTM from h."""
 
     def forward(self, xs: ArrayLike, h: ArrayLike) -> Array:
-        """ids (N, T) and h (N, H) -> scores (N, T, V)"""
-        return self._teach(xs, Source(self._states("h", h, "N")))
+        """ids (N, T) and h (N, H) -> logits (N, T, V)"""
+        return self._teacher_forced(xs, Source(self._states("h", h, "N")))
 
     def backward(self, dscore: ArrayLike) -> Array:
         """-> dh"""
@@ -118,7 +117,7 @@ class PeekyDecoder(Decoder):
     _into_lstm = 1
     _into_output = 1
 
-    def _scores(self, xs: Array, source: Source) -> Array:
+    def _logits(self, xs: Array, source: Source) -> Array:
         peeked = source.h[:, None].repeat(xs.shape[1], axis=1)
         hs = self.lstm.forward(np.concatenate([peeked, self.embed.forward(xs)], axis=2))
         return self.affine.forward(np.concatenate([peeked, hs], axis=2))
@@ -145,15 +144,15 @@ class AttentionDecoder(LstmDecoder):
         lengths = None if lengths is None else Sequences.of(hs, lengths).lengths
         return Source(hs[last_steps(hs, lengths)], hs, lengths)
 
-    def _scores(self, xs: Array, source: Source) -> Array:
+    def _logits(self, xs: Array, source: Source) -> Array:
         assert source.hs is not None
         hs = self.lstm.forward(self.embed.forward(xs))
         contexts = self.attention.forward(source.hs, hs, **given(lengths=source.lengths))
         return self.affine.forward(np.concatenate([contexts, hs], axis=2))
 
     def forward(self, xs: ArrayLike, enc_hs: ArrayLike, lengths: ArrayLike | None = None) -> Array:
-        """ids (N, T) and enc_hs (N, S, H) -> scores (N, T, V). `lengths` are those of the source."""
-        return self._teach(xs, self._source(enc_hs, lengths))
+        """ids (N, T) and enc_hs (N, S, H) -> logits (N, T, V). `lengths` are those of the source."""
+        return self._teacher_forced(xs, self._source(enc_hs, lengths))
 
     def backward(self, dscore: ArrayLike) -> Array:
         """-> denc_hs"""

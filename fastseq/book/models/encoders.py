@@ -6,9 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from fastseq import Layer, Sequences, TimeLSTM, checks
-from fastseq.book.models.by_hand import given
-from fastseq.book.models.parts import Draws
-from fastseq.models.bases.hints import Array
+from fastseq.backends.contract import Array
+from fastseq.book.models.parts import Initializer, given
 
 
 def last_steps(hs: Array, lengths: ArrayLike | None) -> Any:
@@ -23,10 +22,12 @@ def last_steps(hs: Array, lengths: ArrayLike | None) -> Any:
 class Encoder(Layer):
     """Gives each sequence's last state. `hs` holds them all."""
 
+    _gathers_weights = True
+
     def __init__(self, vocab_size: int, wordvec_size: int, hidden_size: int, *, dtype: DTypeLike = np.float32) -> None:
-        draw = Draws(dtype)
-        self.embed = draw.embedding(vocab_size, wordvec_size, hidden_size)
-        self.lstm = TimeLSTM(*draw.cell(wordvec_size, hidden_size, 4))
+        init = Initializer(dtype)
+        self.embed = init.embedding(vocab_size, wordvec_size, hidden_size)
+        self.lstm = TimeLSTM(*init.cell(wordvec_size, hidden_size, 4))
         self.hs: Array | None = None
 
     def _states(self, xs: ArrayLike, lengths: ArrayLike | None) -> Array:
@@ -45,9 +46,6 @@ class Encoder(Layer):
         dhs = np.zeros_like(self.hs)
         dhs[last] = checks.floats("dh", dh, self.hs.shape[::2], self.hs)
         self.embed.backward(self.lstm.backward(dhs))
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.embed}, {self.lstm})"
 
 
 class AttentionEncoder(Encoder):

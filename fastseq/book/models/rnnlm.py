@@ -7,12 +7,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from fastseq import BaseModel, OutputLoss, TimeAffine, TimeDropout, TimeLSTM, TimeRNN, TimeSoftmaxWithLoss, checks
-from fastseq.book.models.by_hand import check_loss_came_last
+from fastseq import BaseModel, OutputLoss, TimeDropout, TimeLSTM, TimeRNN, TimeSoftmaxWithLoss, checks
+from fastseq.backends.contract import Array
 from fastseq.book.models.continuation import StatefulContinuation
-from fastseq.book.models.parts import Draws
-from fastseq.models.bases.hints import Array
-from fastseq.models.bases.model import derived, dropout_if, is_frozen, rows_of
+from fastseq.book.models.parts import Initializer, check_loss_came_last
+from fastseq.layers.base import needs_backward
+from fastseq.layers.declarations import fuses
+from fastseq.layers.helpers import derived
+from fastseq.layers.state import set_states
+from fastseq.models.bases.model import dropout_if, rows_of
 
 State = tuple[Array | None, Array | None]  # h and c
 
@@ -30,11 +33,11 @@ class layers_with:
     def __set_name__(self, kind: type, name: str) -> None:
         self._name = name
 
-    def _places(self, model: Any) -> list[int]:
-        places = [i for i, layer in enumerate(getattr(model, "layers", ())) if hasattr(layer, self._attribute)]
-        return places[:1] if self._only_first else places
+    def _indices(self, model: Any) -> list[int]:
+        indices = [i for i, layer in enumerate(getattr(model, "layers", ())) if hasattr(layer, self._attribute)]
+        return indices[:1] if self._only_first else indices
 
-    def _strangers(self, model: Any, value: Any) -> dict[int, Any]:
+    def _outsiders(self, model: Any, value: Any) -> dict[int, Any]:
         """Those of the value's layers that are not in `layers`, by their place in the value."""
         held = set(map(id, getattr(model, "layers", ())))
         return {i: layer for i, layer in enumerate([value] if self._only_first else value) if id(layer) not in held}
@@ -42,27 +45,28 @@ class layers_with:
     def __get__(self, model: Any, kind: Any = None) -> Any:
         if model is None:
             return self
-        found = [model.layers[i] for i in self._places(model)]
-        if self._name in vars(model) and not (found and self._strangers(model, vars(model)[self._name])):
+        found = [model.layers[i] for i in self._indices(model)]
+        if self._name in vars(model) and not (found and self._outsiders(model, vars(model)[self._name])):
             return vars(model)[self._name]
         if self._only_first and not found:
             raise AttributeError(f"{type(model).__name__} has no {self._name} in its layers")
         return found[0] if self._only_first else found
 
     def __set__(self, model: Any, value: Any) -> None:
-        places = self._places(model)
-        strangers = self._strangers(model, value)
-        if strangers and len(places) == (1 if self._only_first else len(value)):
+        indices = self._indices(model)
+        outsiders = self._outsiders(model, value)
+        if outsiders and len(indices) == (1 if self._only_first else len(value)):
             vars(model).pop(self._name, None)
-            for i, layer in strangers.items():
-                model.layers[places[i]] = layer
+            for i, layer in outsiders.items():
+                model.layers[indices[i]] = layer
         else:
             vars(model)[self._name] = value
 
 
 class RecurrentModel(BaseModel):
-    """A chain of `layers` from ids (N, T) to scores (N, T, V), and a `loss_layer`."""
+    """`layers` in turn, from ids (N, T) to logits (N, T, V), and a `loss_layer`."""
 
+    _gathers_weights = True
     layers: list[Any]
     loss_layer: Any
     max_len: int | None = None
@@ -72,7 +76,7 @@ class RecurrentModel(BaseModel):
         return rows_of(self.layers[0])
 
     def predict(self, xs: ArrayLike) -> Array:
-        """ids (N, T) -> the scores (N, T, V) of the next word, at every step"""
+        """ids (N, T) -> the logits (N, T, V) of the next word, at every step"""
         return _through(self.layers, xs)
 
     def forward(self, xs: ArrayLike, ts: ArrayLike, train_flg: bool = True) -> np.float64:
@@ -89,16 +93,21 @@ class RecurrentModel(BaseModel):
             output.check_labels(ts, xs.shape)  # bad labels stop here, with the state untouched
             loss = output.forward(_through(self.layers[:-1], xs), ts)
         else:
+            output = None
             loss = self.loss_layer.forward(self.predict(xs, *flags), ts)
-        self.save_for_backward(None)  # the layers hold it all; this only notes the time
+        self.save_for_backward(output)
         return loss
 
     def backward(self, dout: float = 1) -> None:
         if len(set(map(id, self.layers))) < len(self.layers):
             raise RuntimeError("one layer stands twice in layers, but it can remember only one forward")
         check_loss_came_last(self, self.layers, self.loss_layer)
-        dx = OutputLoss(self.layers[-1], self.loss_layer).backward(dout)
-        for layer in reversed(list(dropwhile(is_frozen, self.layers[:-1]))):  # it stops at the lowest that trains
+        if self._saved is not None and getattr(self.loss_layer, "ran_at", 0) < self.ran_at:
+            dx = self.saved_for_backward().backward(dout)
+        else:  # the program has run the layers itself
+            dx = self.layers[-1].backward(self.loss_layer.backward(dout))
+        from_lowest_that_trains = dropwhile(lambda layer: not needs_backward(layer), self.layers[:-1])
+        for layer in reversed(list(from_lowest_that_trains)):
             dx = layer.backward(dx)
 
     def reset_state(self) -> None:
@@ -108,18 +117,15 @@ class RecurrentModel(BaseModel):
 
     def start_decoding(self, xs: ArrayLike, lengths: ArrayLike | None = None) -> StatefulContinuation:
         """Reads the prefixes xs (N, T) from no state, for sampling and the searches."""
-        return StatefulContinuation(self, xs, lengths, self._last_scores if self._predicts_as_usual() else None)
+        return StatefulContinuation(self, xs, lengths, self._last_logits if self._predicts_as_usual() else None)
 
-    def _last_scores(self, xs: Array) -> Array:
-        """ids (N, T) -> (N, 1, V). Only a stock output layer is known to treat each step alone."""
+    def _last_logits(self, xs: Array) -> Array:
+        """ids (N, T) -> (N, 1, V). An output layer that fuses with the loss treats each step alone."""
         hs = _through(self.layers[:-1], xs)
-        return self.layers[-1].forward(hs[:, -1:] if type(self.layers[-1]) is TimeAffine else hs)
+        return self.layers[-1].forward(hs[:, -1:] if fuses(self.layers[-1], "loss") else hs)
 
     def _predicts_as_usual(self) -> bool:
-        return getattr(self.predict, "__func__", None) in _STOCK_PREDICTS
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(map(repr, self.layers))})"
+        return getattr(self.predict, "__func__", None) in _PLAIN_PREDICTS
 
 
 def _through(layers: Sequence[Any], xs: Any) -> Array:
@@ -139,11 +145,11 @@ class SimpleRnnlm(RecurrentModel):
     rnn_layer = layers_with("set_state", only_first=True)
 
     def __init__(self, vocab_size: int, wordvec_size: int, hidden_size: int, *, dtype: DTypeLike = np.float32) -> None:
-        draw = Draws(dtype)
+        init = Initializer(dtype)
         self.layers = [
-            draw.embedding(vocab_size, wordvec_size, hidden_size),
-            TimeRNN(*draw.cell(wordvec_size, hidden_size, 1), stateful=True),
-            draw.output(draw.normal(hidden_size, vocab_size)),
+            init.embedding(vocab_size, wordvec_size, hidden_size),
+            TimeRNN(*init.cell(wordvec_size, hidden_size, 1), stateful=True),
+            init.output(init.normal(hidden_size, vocab_size)),
         ]
         self.loss_layer = TimeSoftmaxWithLoss()
 
@@ -162,11 +168,11 @@ class Rnnlm(RecurrentModel):
     def __init__(
         self, vocab_size: int = 10000, wordvec_size: int = 100, hidden_size: int = 100, *, dtype: DTypeLike = np.float32
     ) -> None:
-        draw = Draws(dtype)
+        init = Initializer(dtype)
         self.layers = [
-            draw.embedding(vocab_size, wordvec_size, hidden_size),
-            TimeLSTM(*draw.cell(wordvec_size, hidden_size, 4), stateful=True),
-            draw.output(draw.normal(hidden_size, vocab_size)),
+            init.embedding(vocab_size, wordvec_size, hidden_size),
+            TimeLSTM(*init.cell(wordvec_size, hidden_size, 4), stateful=True),
+            init.output(init.normal(hidden_size, vocab_size)),
         ]
         self.loss_layer = TimeSoftmaxWithLoss()
 
@@ -198,17 +204,17 @@ class BetterRnnlm(RecurrentModel):
                 f"wordvec_size ({wordvec_size}) must equal hidden_size ({hidden_size}), "
                 "because the output layer shares the embedding"
             )
-        draw = Draws(dtype)
+        init = Initializer(dtype)
         first_dropout = TimeDropout(dropout_ratio)
-        embedding = draw.embedding(vocab_size, wordvec_size, hidden_size)
+        embedding = init.embedding(vocab_size, wordvec_size, hidden_size)
         self.layers = [
             embedding,
             first_dropout,
-            TimeLSTM(*draw.cell(hidden_size, hidden_size, 4), stateful=True),
+            TimeLSTM(*init.cell(hidden_size, hidden_size, 4), stateful=True),
             TimeDropout(dropout_ratio),
-            TimeLSTM(*draw.cell(hidden_size, hidden_size, 4), stateful=True),
+            TimeLSTM(*init.cell(hidden_size, hidden_size, 4), stateful=True),
             TimeDropout(dropout_ratio),
-            draw.output(embedding.W.T),
+            init.output(embedding.W.T),
         ]
         self.loss_layer = TimeSoftmaxWithLoss()
 
@@ -221,10 +227,7 @@ class BetterRnnlm(RecurrentModel):
         return [_state_of(lstm) for lstm in self.lstm_layers]
 
     def set_state(self, states: Sequence[Sequence[Any]]) -> None:
-        if len(states) != len(self.lstm_layers):
-            raise ValueError(f"states has {len(states)} entries, but the model has {len(self.lstm_layers)} LSTMs")
-        for lstm, state in zip(self.lstm_layers, states, strict=True):
-            lstm.set_state(*state)
+        set_states(self.lstm_layers, states)
 
     def _switch_dropout(self, train_flg: bool) -> None:
         """As in the book, the layers keep the flag of the last call."""
@@ -240,4 +243,4 @@ class BetterRnnlm(RecurrentModel):
         return self._loss(xs, ts, train_flg)
 
 
-_STOCK_PREDICTS = {RecurrentModel.predict, BetterRnnlm.predict}
+_PLAIN_PREDICTS = {RecurrentModel.predict, BetterRnnlm.predict}

@@ -6,9 +6,9 @@ import numpy as np
 
 from fastseq import checks, no_backward, softmax, to_cpu
 from fastseq.book.models.rnnlm import BetterRnnlm, RecurrentModel, Rnnlm
-from fastseq.generation.decoding import LONGEST, check_scores
+from fastseq.generation.decoding import LONGEST, check_logits
 
-_MOST_REDRAWS = 100  # then the skipped words are left out of the draw, so that generation always ends
+_MOST_RETRIES = 100  # then the skipped words are left out of the sampling, so that generation always ends
 
 
 class Sampling(RecurrentModel):
@@ -16,23 +16,23 @@ class Sampling(RecurrentModel):
     def generate(self, start_id: int, skip_ids: Iterable[int] | None = None, sample_size: int = 100) -> list[int]:
         """`sample_size` ids that begin with `start_id` and go on from the present state.
 
-        A draw that is in `skip_ids` is discarded, and the last word is fed again, as in the book.
+        A sample that is in `skip_ids` is discarded, and the last word is fed again, as in the book.
         """
         words = [checks.integers("start_id", start_id).item()]
         sample_size = checks.whole_number("sample_size", sample_size, 0, LONGEST)
         skipped = set() if skip_ids is None else set(checks.integers("skip_ids", list(skip_ids)).ravel().tolist())
-        redraws = 0
+        retries = 0
         while len(words) < sample_size:
-            scores = to_cpu(self.predict([words[-1:]])).ravel()
-            check_scores(scores.max())
-            if redraws >= _MOST_REDRAWS:
-                allowed = ~np.isin(np.arange(len(scores)), list(skipped))
+            logits = to_cpu(self.predict([words[-1:]])).ravel()
+            check_logits(logits.max())
+            if retries >= _MOST_RETRIES:
+                allowed = ~np.isin(np.arange(len(logits)), list(skipped))
                 if not allowed.any():
-                    raise ValueError("skip_ids holds every word, so none is left to draw")
-                scores = np.where(allowed, scores, -np.inf)
-            word = int(np.random.choice(len(scores), p=softmax(scores)))
-            redraws = redraws + 1 if word in skipped else 0
-            if not redraws:
+                    raise ValueError("skip_ids holds every word, so none is left to sample")
+                logits = np.where(allowed, logits, -np.inf)
+            word = int(np.random.choice(len(logits), p=softmax(logits)))
+            retries = retries + 1 if word in skipped else 0
+            if not retries:
                 words.append(word)
         return words
 

@@ -5,12 +5,16 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from fastseq import BaseModel, Sequences, Sequential, TimeSoftmaxWithLoss, checks, no_backward, no_dropout, to_cpu
-from fastseq.book.models.by_hand import check_loss_came_last, given
+from fastseq import BaseModel, Sequences, TimeSoftmaxWithLoss, checks, no_backward, no_dropout, to_cpu
+from fastseq.backends.contract import Array
 from fastseq.book.models.decoders import AttentionDecoder, Decoder, PeekyDecoder, RecurrentDecoding
 from fastseq.book.models.encoders import AttentionEncoder, Encoder
-from fastseq.models.bases.hints import Array, Generated
-from fastseq.models.bases.model import derived, is_frozen, rows_of
+from fastseq.book.models.parts import check_loss_came_last, given
+from fastseq.generation.decoding import Generated
+from fastseq.layers.base import needs_backward
+from fastseq.layers.helpers import derived
+from fastseq.layers.tree import layers_in
+from fastseq.models.bases.model import rows_of
 
 
 class Encoded(NamedTuple):
@@ -24,6 +28,7 @@ class Seq2seq(BaseModel):
     `lengths`, where it is given, says how many steps of each source are real. The -1s at either end of one are padding.
     """
 
+    _gathers_weights = True
     _encoder_kind: ClassVar[type] = Encoder
     _decoder_kind: ClassVar[type] = Decoder
     max_len: int | None = None
@@ -53,16 +58,15 @@ class Seq2seq(BaseModel):
         ts = checks.integers("ts", ts, (len(encoded.states), "T"))
         if ts.shape[1] < 2:
             raise ValueError(f"ts has shape {ts.shape}, but each target needs the start id and one more at least")
-        scores = self.decoder.forward(ts[:, :-1], encoded.states, **encoded.options)
-        loss = self.softmax.forward(scores, ts[:, 1:])
-        self.save_for_backward(None)  # the parts hold it all; this only notes the time
+        logits = self.decoder.forward(ts[:, :-1], encoded.states, **encoded.options)
+        loss = self.softmax.forward(logits, ts[:, 1:])
+        self.save_for_backward(None)  # the layers hold it all; this only notes the time
         return loss
 
     def backward(self, dout: float = 1) -> None:
-        parts = Sequential(self.encoder, self.decoder).named_layers().values()
-        check_loss_came_last(self, parts, self.softmax)
+        check_loss_came_last(self, layers_in(self.encoder, self.decoder), self.softmax)
         dstates = self.decoder.backward(self.softmax.backward(dout))
-        if not (getattr(self.encoder, "params", None) and is_frozen(self.encoder)):
+        if needs_backward(self.encoder) or not getattr(self.encoder, "params", None):
             self.encoder.backward(dstates)
 
     def generate(
@@ -86,9 +90,6 @@ class Seq2seq(BaseModel):
         with no_backward(), no_dropout(self):
             encoded = self._encode(xs, lengths)
             return self.decoder.start_decoding(encoded.states, **encoded.options)
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.encoder}, {self.decoder})"
 
 
 class PeekySeq2seq(Seq2seq):

@@ -6,10 +6,9 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from fastseq import BaseModel, Embedding, EmbeddingMean, NegativeSamplingLoss, checks
-from fastseq.book.models.by_hand import check_loss_came_last
-from fastseq.book.models.parts import Draws
-from fastseq.models.bases.hints import Array
-from fastseq.models.bases.model import check_sizes, derived
+from fastseq.backends.contract import Array
+from fastseq.book.models.parts import Initializer, check_loss_came_last, check_sizes
+from fastseq.layers.helpers import derived
 
 
 class Examples(NamedTuple):
@@ -18,18 +17,19 @@ class Examples(NamedTuple):
 
 
 class Word2vec(BaseModel):
-    """`params` is the input table, which is also `word_vecs`, and the output table."""
+    """`params` is the input embedding, which is also `word_vecs`, and the output embedding."""
 
+    _gathers_weights = True
     _input_kind: ClassVar[type]
 
     def __init__(
         self, vocab_size: int, hidden_size: int, window_size: int, corpus: ArrayLike, *, dtype: DTypeLike = np.float32
     ) -> None:
         check_sizes(vocab_size=vocab_size, hidden_size=hidden_size, window_size=window_size)
-        draw = Draws(dtype)
+        init = Initializer(dtype)
         self.window_size = window_size
-        self.in_layer: Any = self._input_kind(0.01 * draw.normal(vocab_size, hidden_size, 1))
-        self.ns_loss = NegativeSamplingLoss(0.01 * draw.normal(vocab_size, hidden_size, 1), corpus)
+        self.in_layer: Any = self._input_kind(0.01 * init.normal(vocab_size, hidden_size, 1))
+        self.ns_loss = NegativeSamplingLoss(0.01 * init.normal(vocab_size, hidden_size, 1), corpus)
 
     @derived
     def word_vecs(self) -> Array:
@@ -49,9 +49,6 @@ class Word2vec(BaseModel):
         check_loss_came_last(self, [self.in_layer], self.ns_loss)
         self.in_layer.backward(self.ns_loss.backward(dout))
 
-    def __repr__(self) -> str:
-        return "{}({} x {}, window_size={})".format(type(self).__name__, *self.word_vecs.shape, self.window_size)
-
 
 class CBOW(Word2vec):
     """Predicts the target from the mean of its context's vectors."""
@@ -70,6 +67,6 @@ class SkipGram(Word2vec):
 
     def forward(self, contexts: ArrayLike, target: ArrayLike) -> np.float64:
         contexts, target = self._checked(contexts, target)
-        for name, ids in ("contexts", contexts), ("target", target):  # the parts know them by other names
+        for name, ids in ("contexts", contexts), ("target", target):  # the layers know them by other names
             checks.ids(name, ids, self.vocab_size, limit=f"the model has {self.vocab_size} words")
         return self.ns_loss.forward(self.in_layer.forward(target), contexts)

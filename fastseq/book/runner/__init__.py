@@ -1,10 +1,10 @@
-"""Runs the reader's own copy of the book's code, with fastseq in place of each definition that is still the book's.
+"""Runs the user's copy of the book's code, with fastseq's version in place of each definition that is unedited.
 
-    fingerprints  what the book's definitions are      source    what a reader's file defines and relies on
-    session       what is replaced, and what is kept   importer  brings the reader's modules to the session
-    supplied      `common`, where there is none        script, profile  `fastseq run`
+`fingerprints` identifies the book's definitions, and `source` finds what a user's file defines and depends on.
+`session` decides what is replaced and what is kept, and `importer` passes the user's modules to it.
+`common_package` provides `common` for users who lack it. `script` and `profile` implement `fastseq run`.
 
-They are loaded at the first use, so that `import fastseq` stays quick.
+These modules are imported on first use, so that `import fastseq` stays fast.
 """
 
 import atexit
@@ -13,10 +13,10 @@ from typing import Any
 
 
 def install(*, force: bool = False, verbose: bool = False, keep: Iterable[str] = ()) -> None:
-    """From now on, replaces the book's definitions in the reader's modules, those already imported included.
+    """From now on, replaces the book's definitions in the user's modules, including those already imported.
 
-    Edited definitions are kept, with any that use them, unless `force` is set. So are those named in `keep`.
-    A line on stderr reports this as the program ends, and `verbose` adds the reasons.
+    Edited definitions, and any that use them, are kept unless `force` is set. Those named in `keep` are kept too. A
+    line on stderr reports the result when the program ends, and `verbose` adds the reasons.
     """
     from fastseq.book.runner import importer
 
@@ -26,7 +26,7 @@ def install(*, force: bool = False, verbose: bool = False, keep: Iterable[str] =
 
 
 def load_ipython_extension(shell: Any) -> None:
-    """`%load_ext fastseq`: `install`, with a report after any cell that changes what is replaced."""
+    """Implements `%load_ext fastseq`: like `install`, but reports after any cell that changes what is replaced."""
     from fastseq.book.runner import importer
 
     session = importer.start()

@@ -1,6 +1,6 @@
-"""The book's definitions that fastseq replaces: where each lives, and how to tell that it is unedited.
+"""The book's definitions that fastseq replaces: which module each is in, and how to tell that it is unedited.
 
-Models that are not listed gain nothing from being replaced, and run as written on the fast layers.
+Models that are not listed would gain nothing from being replaced, so they run as written on the fast layers.
 """
 
 import ast
@@ -25,20 +25,20 @@ MODULES = {
     "common.util": "preprocess cos_similarity most_similar analogy normalize convert_one_hot create_co_matrix ppmi "
     "create_contexts_target to_cpu to_gpu clip_grads eval_perplexity eval_seq2seq",
     "ch04.negative_sampling_layer": "EmbeddingDot UnigramSampler NegativeSamplingLoss",
-    "ch04.cbow": "CBOW",  # these two keep one gradient for each table
+    "ch04.cbow": "CBOW",  # these two keep one gradient for each embedding matrix
     "ch04.skip_gram": "SkipGram",
     "ch06.rnnlm": "Rnnlm",  # these two fuse the output layer with the loss
     "ch06.better_rnnlm": "BetterRnnlm",
-    "ch07.rnnlm_gen": "RnnlmGen BetterRnnlmGen",  # the book's fail on NumPy 2.4
+    "ch07.rnnlm_gen": "RnnlmGen BetterRnnlmGen",  # the book's versions fail on NumPy 2.4
     "ch08.attention_layer": "WeightSum AttentionWeight Attention TimeAttention",
 }
-HOMES = {name: module for module, names in MODULES.items() for name in names.split()}
+MODULE_OF = {name: module for module, names in MODULES.items() for name in names.split()}
 
-TABLE = Path(__file__).with_suffix(".json")  # written by tools/record_fingerprints.py
+FINGERPRINTS_FILE = Path(__file__).with_suffix(".json")  # written by tools/record_fingerprints.py
 
 
 def _outline(node: Any) -> Any:
-    """The tree as nested lists. Empty fields are left out, since each Python version adds some."""
+    """Returns the syntax tree as nested lists. Empty fields are left out, since each Python version adds some."""
     if isinstance(node, ast.Constant):
         return ascii(node.value)
     if isinstance(node, ast.AST):
@@ -50,18 +50,18 @@ def _outline(node: Any) -> Any:
 
 
 def fingerprint(definition: ast.AST) -> str:
-    """The same for any comments, docstrings and layout, on any version of Python."""
+    """Hashes a definition. The hash does not depend on comments, docstrings, layout or the Python version."""
     return hashlib.sha256(json.dumps(_outline(definition)).encode()).hexdigest()[:20]
 
 
 @functools.cache
 def recorded() -> dict[str, dict[str, str]]:
-    """For each name: its fingerprint in the "japanese" edition, and in the "korean" if that differs."""
-    return json.loads(TABLE.read_bytes())
+    """Returns each name's fingerprint in the "japanese" edition, and in the "korean" edition if that differs."""
+    return json.loads(FINGERPRINTS_FILE.read_bytes())
 
 
 def edition_of(name: str, found: str) -> str | None:
-    """None if the definition has been edited."""
+    """Returns the edition that has this fingerprint, or None if the definition has been edited."""
     return next((edition for edition, known in recorded()[name].items() if known == found), None)
 
 
@@ -71,9 +71,9 @@ def replacement(name: str, edition: str) -> Any:
     return getattr(korean if edition == "korean" and hasattr(korean, name) else fastseq, name)
 
 
-def is_at_home(name: str, path: Path) -> bool:
+def is_in_book_module(name: str, path: Path) -> bool:
     """Whether a definition of this name, in this file, is meant to be the book's."""
-    folder, stem = HOMES[name].split(".")
+    folder, stem = MODULE_OF[name].split(".")
     if folder == "common":
         return path.parent.name == folder
     return stem == path.stem or folder == path.parent.name

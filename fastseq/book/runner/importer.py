@@ -1,4 +1,4 @@
-"""Hooks into `import`, so that the session sees each of the reader's modules before and after it runs."""
+"""Hooks into `import`, so that the session sees each of the user's modules before and after it runs."""
 
 import ast
 import re
@@ -11,8 +11,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from fastseq.book.runner import source, supplied
-from fastseq.book.runner.fingerprints import HOMES
+from fastseq.book.runner import common_package, source
+from fastseq.book.runner.fingerprints import MODULE_OF
 from fastseq.book.runner.session import Session
 
 session = Session()
@@ -21,10 +21,10 @@ _LIBRARY_FOLDERS = [
     Path(folder).resolve()
     for folder in (sysconfig.get_path("stdlib"), site.getusersitepackages(), Path(__file__).parents[2])
 ]
-_ANY_BOOK_NAME = re.compile(rf"\b({'|'.join(HOMES)})\b".encode())
+_ANY_BOOK_NAME = re.compile(rf"\b({'|'.join(MODULE_OF)})\b".encode())
 
 
-def _is_the_readers(name: str, filename: str) -> bool:
+def _is_user_module(name: str, filename: str) -> bool:
     if re.match(r"(common|ch\d\d)\.", name):
         return True
     path = Path(filename).resolve()
@@ -33,7 +33,7 @@ def _is_the_readers(name: str, filename: str) -> bool:
 
 
 def _read(filename: str) -> ast.Module:
-    """Shows a file to the session. One that cannot be parsed counts as empty, and is left for Python to report."""
+    """Passes a file to the session. A file that cannot be parsed counts as empty, and Python reports its error."""
     try:
         code = Path(filename).read_bytes()
         tree = source.parse(code if _ANY_BOOK_NAME.search(code) else b"", filename)
@@ -56,7 +56,7 @@ def _adopt(module: ModuleType, tree: ast.Module) -> None:
         module.__class__ = WatchedModule
 
 
-class ReadersLoader(SourceFileLoader):
+class UserLoader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         tree = _read(self.path)
         try:
@@ -67,41 +67,41 @@ class ReadersLoader(SourceFileLoader):
         _adopt(module, tree)
 
 
-class ReadersFinder:
-    """Stands just before Python's own path finder, and finds what that would."""
+class UserFinder:
+    """Runs just before Python's own path finder, and finds the same modules."""
 
     @staticmethod
     def find_spec(name: str, path: Sequence[str] | None = None, target: Any = None) -> ModuleSpec | None:
         spec = PathFinder.find_spec(name, path, target)
-        if spec and spec.origin and type(spec.loader) is SourceFileLoader and _is_the_readers(name, spec.origin):
-            spec.loader = ReadersLoader(name, spec.origin)
+        if spec and spec.origin and type(spec.loader) is SourceFileLoader and _is_user_module(name, spec.origin):
+            spec.loader = UserLoader(name, spec.origin)
         return spec
 
 
 class LastResortFinder:
-    """Asked only for what no one else could find."""
+    """Runs last, so it is asked only for modules that no other finder could find."""
 
     @staticmethod
     def find_spec(name: str, path: Sequence[str] | None = None, target: Any = None) -> ModuleSpec | None:
-        if name == "seq2seq" and "ch07" in sys.modules:  # chapter 8 uses a file of chapter 7 that imports its neighbour
-            return ReadersFinder.find_spec(name, list(sys.modules["ch07"].__path__))
-        return supplied.find_spec(name, session)
+        if name == "seq2seq" and "ch07" in sys.modules:  # chapter 8 uses a chapter 7 file that imports its sibling
+            return UserFinder.find_spec(name, list(sys.modules["ch07"].__path__))
+        return common_package.find_spec(name, session)
 
 
 def start(force: bool = False, verbose: bool = False, keep: Iterable[str] = ()) -> Session:
-    """May be called again, to add options for what is imported later."""
+    """Installs the import hooks. Calling it again adds options for the modules that are imported later."""
     session.ask_to_keep(keep)
     session.force = session.force or force
     session.verbose = session.verbose or verbose
-    if ReadersFinder in sys.meta_path:
+    if UserFinder in sys.meta_path:
         return session
-    sys.meta_path.insert(sys.meta_path.index(PathFinder), ReadersFinder)
+    sys.meta_path.insert(sys.meta_path.index(PathFinder), UserFinder)
     sys.meta_path.append(LastResortFinder)
 
     # A module moves to the end of sys.modules when it has loaded, so each one comes after those it imports.
     loaded = [(name, module) for name, module in sys.modules.items() if type(module) is ModuleType]
     files = [(name, module, vars(module).get("__file__")) for name, module in loaded]
-    trees = [(module, _read(file)) for name, module, file in files if file and _is_the_readers(name, file)]
+    trees = [(module, _read(file)) for name, module, file in files if file and _is_user_module(name, file)]
     trees = [(module, tree) for module, tree in trees if module is not sys.modules["__main__"]]
     session.modules.update({module.__name__: module for module, _ in trees})
     for module, tree in trees:

@@ -1,4 +1,4 @@
-"""Time by layer, for fastseq's classes and the reader's alike."""
+"""Measures the time spent in each layer, for both fastseq's classes and the user's."""
 
 import sys
 import time
@@ -6,18 +6,17 @@ from collections import Counter, defaultdict
 from types import FrameType
 from typing import Any
 
-from fastseq.book.runner.fingerprints import HOMES
-from fastseq.layers.base import Layer
+from fastseq.book.runner.fingerprints import MODULE_OF
 from fastseq.layers.output_loss import OutputLoss
 from fastseq.optim.gradients import clip_and_read
 
 _PASSES = {"forward", "backward"}
 _METHODS = _PASSES | {"update", "generate", "get_negative_sample", "get_batch"}
-_FUNCTIONS = {name for name in HOMES if name.islower()} - {"to_cpu", "to_gpu"}
+_FUNCTIONS = {name for name in MODULE_OF if name.islower()} - {"to_cpu", "to_gpu"}
 
 
 class Profile:
-    """Charges each moment to the innermost layer method, optimizer or book function that is running."""
+    """Attributes elapsed time to the innermost layer method, optimizer or book function that is running."""
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = defaultdict(float)
@@ -28,23 +27,23 @@ class Profile:
     def start(self) -> None:
         sys.setprofile(self._observe)
 
-    def _charge(self) -> None:
+    def _record_elapsed(self) -> None:
         now = time.perf_counter()
         self.seconds[self._open[-1][1]] += now - self._since
         self._since = now
 
     def _observe(self, frame: FrameType, event: str, argument: Any) -> None:
         if event == "return" and frame is self._open[-1][0]:
-            self._charge()
+            self._record_elapsed()
             self._open.pop()
         elif event == "call" and (label := _label(frame)) and label != self._open[-1][1]:
-            self._charge()
+            self._record_elapsed()
             self._open.append((frame, label))
             self.calls[label] += 1
 
     def report(self) -> None:
         sys.setprofile(None)
-        self._charge()
+        self._record_elapsed()
         total = sum(self.seconds.values())
         lines = [f"{'fastseq: time by layer':44} {'calls':>10} {'seconds':>9} {'share':>6}"]
         for label, seconds in sorted(self.seconds.items(), key=lambda row: -row[1]):
@@ -54,7 +53,7 @@ class Profile:
 
 def _label(frame: FrameType) -> str | None:
     code = frame.f_code
-    if code is clip_and_read.__code__:  # the trainers' way to it
+    if code is clip_and_read.__code__:  # the trainers clip gradients through this function
         return "clip_grads"
     if code.co_qualname in _FUNCTIONS:
         module = frame.f_globals.get("__name__", "")
@@ -65,8 +64,6 @@ def _label(frame: FrameType) -> str | None:
     owner = frame.f_locals.get("self")
     if isinstance(owner, OutputLoss):
         return f"TimeAffineSoftmaxWithLoss.{code.co_name}"
-    if type(owner).__module__.startswith("fastseq.layers") and code.co_name in _PASSES and not isinstance(owner, Layer):
-        return None  # a step inside one of our layers
-    if owner is None or (code.co_name == "update" and "grads" not in code.co_varnames):  # not an optimizer's
+    if owner is None or (code.co_name == "update" and "grads" not in code.co_varnames):  # not an optimizer's update
         return None
     return f"{type(owner).__name__}.{code.co_name}"

@@ -1,4 +1,4 @@
-"""Runs a script as `python script.py` would. Its arguments, output, exit status and tracebacks stay its own."""
+"""Runs a script as `python script.py` would, with the same arguments, output, exit status and tracebacks."""
 
 import ast
 import builtins
@@ -11,12 +11,12 @@ from types import CodeType, ModuleType, TracebackType
 from fastseq.book.runner import importer, source
 from fastseq.book.runner.profile import Profile
 
-_launcher = sys.modules["__main__"]  # kept alive while the script has its name
+_launcher = sys.modules["__main__"]  # keeps this module alive while the script replaces it as __main__
 
 
 def _compile(code: bytes, filename: str) -> CodeType:
-    """With a report after the last top-level import, so that it comes before the training and not after."""
-    compile(code, filename, "exec", dont_inherit=True)  # for Python's own errors and warnings
+    """Compiles the script with a report after its last top-level import, so that the report comes before training."""
+    compile(code, filename, "exec", dont_inherit=True)  # lets Python give its own errors and warnings
     tree = source.parse(code, filename)
     importer.session.read(tree, filename)
     if imports := [i for i, node in enumerate(tree.body) if isinstance(node, ast.Import | ast.ImportFrom)]:
@@ -38,7 +38,7 @@ def _become_main(filename: str, argv: Sequence[str]) -> ModuleType:
 
 
 def _hint(error: BaseException) -> str | None:
-    """For a script that reached for something that only the book's class has."""
+    """Returns advice if the script accessed an attribute that only the book's version of a class has."""
     if not isinstance(error, AttributeError):
         return None
     for definition in importer.session.replaced():
@@ -48,7 +48,7 @@ def _hint(error: BaseException) -> str | None:
 
 
 def _hide_own_frames(error: BaseException, first: TracebackType | None) -> None:
-    """The error goes on up, so that Python sets the exit status, but is shown from the script's first frame."""
+    """Starts the traceback at the script's first frame. The error still propagates, so Python sets the exit status."""
     scripts_hook = sys.excepthook
 
     def show(kind: type[BaseException], value: BaseException, traceback: TracebackType | None) -> None:
@@ -61,7 +61,7 @@ def _hide_own_frames(error: BaseException, first: TracebackType | None) -> None:
 
 
 def run(code: bytes, argv: Sequence[str], profiled: bool) -> None:
-    """`code` is the content of the file argv[0]. The session has been started."""
+    """Runs `code`, the content of the file argv[0]. The session must already be started."""
     filename = os.path.join(os.getcwd(), argv[0])
     try:
         compiled = _compile(code, filename)

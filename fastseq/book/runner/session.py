@@ -1,4 +1,4 @@
-"""Decides which of the reader's definitions are replaced. An edit must never be silently lost.
+"""Decides which of the user's definitions are replaced. An edit must never be silently lost.
 
 A decision is made when a module has loaded, and undone if later code turns out to need the original.
 """
@@ -16,17 +16,18 @@ from typing import Any
 import numpy as np
 
 from fastseq.book.runner import source
-from fastseq.book.runner.fingerprints import HOMES, is_at_home, replacement
+from fastseq.book.runner.fingerprints import MODULE_OF, is_in_book_module, replacement
+from fastseq.layers.base import Bookkeeping
 
 
 @dataclass
 class Definition:
-    written: source.Written
+    written: source.SourceDefinition
     module: ModuleType
     original: Any
     replacement: Any
     kept_because: str | None
-    as_replaced: dict[str, Any] = field(default_factory=dict)  # the replacement's attributes then
+    as_replaced: dict[str, Any] = field(default_factory=dict)  # the replacement's attributes when it was installed
 
     @property
     def name(self) -> str:
@@ -45,34 +46,34 @@ class Session:
     def __init__(self) -> None:
         self.force = self.verbose = self.supplied_common = False
         self.definitions: list[Definition] = []
-        self.modules: dict[str, ModuleType] = {}  # the reader's
-        self._reliances: list[tuple[source.Reliance, str]] = []
+        self.modules: dict[str, ModuleType] = {}  # the user's modules
+        self._dependencies: list[tuple[source.Dependency, str]] = []
         self._asked_to_keep: set[str] = set()
         self._reported: tuple[str, list[str]] | None = None
 
-    # ---- What the session is told ----
+    # ---- Events ----
 
     def ask_to_keep(self, names: Iterable[str]) -> None:
         names = [names] if isinstance(names, str) else list(names)
-        if unknown := [name for name in names if name not in HOMES]:
+        if unknown := [name for name in names if name not in MODULE_OF]:
             raise ValueError(f"{unknown[0]!r} cannot be kept, since it is not a name that fastseq replaces")
         for name in names:
             self._asked_to_keep.add(name)
             self._restore(name, "you asked for it")
 
     def read(self, tree: ast.Module, filename: str) -> None:
-        """Takes in a reader's code before it runs."""
-        self._reliances += [(x, f"{_short(filename)}, line {x.line},") for x in source.reliances(tree)]
+        """Inspects the user's code before it runs."""
+        self._dependencies += [(x, f"{_short(filename)}, line {x.line},") for x in source.dependencies(tree)]
         for definition in self.replaced():
             if reason := self._relied_on(definition.written):
                 self._restore(definition.name, reason)
 
     def adopt(self, module: ModuleType, tree: ast.Module) -> None:
-        """Takes in a reader's module once it has run."""
+        """Registers one of the user's modules after it has run, and replaces its definitions where that is safe."""
         reloaded = {x.name for x in self.replaced() if x.module.__name__ == module.__name__}
         self.definitions = [x for x in self.definitions if x.module.__name__ != module.__name__]
         self.modules[module.__name__] = module
-        found = self._judge(module, source.definitions(tree))
+        found = self._decide(module, source.definitions(tree))
         self.definitions += found
         for definition in found:
             definition.as_replaced = dict(vars(definition.replacement))
@@ -83,7 +84,7 @@ class Session:
                 self._restore(definition.name, definition.kept_because)
 
     def notice_assignment(self, module: ModuleType, name: str) -> None:
-        """Takes in `module.name = ...` from outside, before it happens."""
+        """Handles an assignment `module.name = ...` from outside the module, before it takes effect."""
         if not self.force and any(x.module is module and name in {x.name, *x.written.uses} for x in self.replaced()):
             self._restore(name, f"{module.__name__}.{name} was assigned to")
 
@@ -92,25 +93,29 @@ class Session:
     def replaced(self) -> list[Definition]:
         return [x for x in self.definitions if not x.kept_because]
 
-    def _judge(self, module: ModuleType, written: list[source.Written]) -> list[Definition]:
+    def _decide(self, module: ModuleType, written: list[source.SourceDefinition]) -> list[Definition]:
         path, names = Path(module.__file__ or "").resolve(), vars(module)
         editions = [x.edition for x in written] + [x.written.edition for x in self.definitions]
         likely_edition = "korean" if "korean" in editions else "japanese"
         found = [
             Definition(
-                x, module, names[x.name], replacement(x.name, x.edition or likely_edition), self._fault(x, module)
+                x,
+                module,
+                names[x.name],
+                replacement(x.name, x.edition or likely_edition),
+                self._reason_to_keep(x, module),
             )
             for x in written
-            if x.name in names and (x.edition or is_at_home(x.name, path))
+            if x.name in names and (x.edition or is_in_book_module(x.name, path))
         ]
-        while True:  # until keeping one forces no other to be kept
-            going = {id(x.original): x.name for x in found if not x.kept_because}
+        while True:  # repeat until keeping one definition forces no other to be kept
+            to_replace = {id(x.original): x.name for x in found if not x.kept_because}
             for definition in found:
-                definition.kept_because = definition.kept_because or self._foreign_use(definition, going)
-            if len(going) == len({id(x.original) for x in found if not x.kept_because}):
+                definition.kept_because = definition.kept_because or self._foreign_use(definition, to_replace)
+            if len(to_replace) == len({id(x.original) for x in found if not x.kept_because}):
                 return found
 
-    def _fault(self, written: source.Written, module: ModuleType) -> str | None:
+    def _reason_to_keep(self, written: source.SourceDefinition, module: ModuleType) -> str | None:
         if written.name in self._asked_to_keep:
             return "you asked for it"
         if self.force:
@@ -121,23 +126,23 @@ class Session:
             return "it is changed after its definition"
         return self._relied_on(written)
 
-    def _relied_on(self, written: source.Written) -> str | None:
-        for reliance, place in [] if self.force else self._reliances:
-            if reliance.name not in (None, written.name):
+    def _relied_on(self, written: source.SourceDefinition) -> str | None:
+        for dependency, place in [] if self.force else self._dependencies:
+            if dependency.name not in (None, written.name):
                 continue
-            if reliance.attributes is None:
+            if dependency.attributes is None:
                 return f"{place} changes it"
-            if inner := reliance.attributes & written.inner_attributes:
+            if inner := dependency.attributes & written.inner_attributes:
                 return f"{place} needs its {', '.join(sorted(inner))}"
         return None
 
-    def _foreign_use(self, definition: Definition, going: dict[int, str]) -> str | None:
-        """Whether one of the global names that the definition uses means something else than in the book."""
+    def _foreign_use(self, definition: Definition, to_replace: dict[int, str]) -> str | None:
+        """Returns a reason to keep the definition if a global name that it uses differs from the book's."""
         names = vars(definition.module)
         for name in sorted(definition.written.uses & names.keys()):
             value = names[name]
-            if name in HOMES:
-                same = going.get(id(value)) == name or any(
+            if name in MODULE_OF:
+                same = to_replace.get(id(value)) == name or any(
                     value is replacement(name, x) for x in ("japanese", "korean")
                 )
             elif name in ("np", "numpy"):
@@ -145,7 +150,7 @@ class Session:
             else:
                 same = name == "GPU" or isinstance(value, ModuleType) or value is getattr(builtins, name, None)
             if not same and (not self.force or name in self._asked_to_keep or self._is_kept(value)):
-                return f"it uses {name}, which is " + ("kept" if name in HOMES else "not the book's")
+                return f"it uses {name}, which is " + ("kept" if name in MODULE_OF else "not the book's")
         return None
 
     def _is_kept(self, value: Any) -> bool:
@@ -153,33 +158,38 @@ class Session:
 
     # ---- Acting ----
 
-    def _readers_modules(self) -> list[ModuleType]:
+    def _user_modules(self) -> list[ModuleType]:
         return [*self.modules.values(), sys.modules["__main__"]]
 
     def _rebind(self, changes: dict[int, Any]) -> None:
-        """Points every global of the reader's that holds one of these ids at its new value."""
-        for module in self._readers_modules() if changes else []:
+        """Rebinds each global in the user's modules whose id() is a key of `changes` to the new value."""
+        for module in self._user_modules() if changes else []:
             names = vars(module)
             names.update({name: changes[id(value)] for name, value in list(names.items()) if id(value) in changes})
 
     def _put_back(self, definition: Definition) -> None:
         old, new = definition.replacement, definition.original
         self._rebind({id(old): new})
-        readers = {module.__name__ for module in self._readers_modules()}
-        heirs: list[type] = old.__subclasses__() if isinstance(old, type) and isinstance(new, type) else []
-        for heir in heirs:
-            if heir.__module__ in readers and not issubclass(new, heir):
-                heir.__bases__ = tuple(new if base is old else base for base in heir.__bases__)
+        user_modules = {module.__name__ for module in self._user_modules()}
+        subclasses: list[type] = old.__subclasses__() if isinstance(old, type) and isinstance(new, type) else []
+        for subclass in subclasses:
+            if subclass.__module__ in user_modules and not issubclass(new, subclass):
+                bases = [new if base is old else base for base in subclass.__bases__]
+                if issubclass(subclass, Bookkeeping) and not any(issubclass(base, Bookkeeping) for base in bases):
+                    bases.append(Bookkeeping)  # Python cannot change the memory layout of a class
+                subclass.__bases__ = tuple(bases)
 
     def _restore(self, name: str, reason: str) -> None:
-        """Undoes the replacement of a name, and of all that use it."""
+        """Undoes the replacement of a name, and of every definition that uses it."""
         for definition in self.replaced():
             if definition.name == name:
                 definition.kept_because = reason
                 self._put_back(definition)
         for definition in self.replaced():
             if name in definition.written.uses and not definition.kept_because:
-                self._restore(definition.name, f"it uses {name}, which is " + ("kept" if name in HOMES else "changed"))
+                self._restore(
+                    definition.name, f"it uses {name}, which is " + ("kept" if name in MODULE_OF else "changed")
+                )
 
     # ---- Reporting ----
 
@@ -196,7 +206,7 @@ class Session:
         return "; ".join(parts) or "found none of the book's definitions in the imported modules", kept
 
     def report(self, every_change: bool = False, even_if_empty: bool = False) -> None:
-        """Prints one line, and later another only if more is kept or, with `every_change`, if anything changed."""
+        """Prints one line. It prints again only if more is kept or, with `every_change`, if anything changed."""
         line, kept = summary = self._summary()
         if self._reported is None:
             due = even_if_empty or bool(self.definitions) or self.supplied_common
@@ -215,7 +225,7 @@ class Session:
 
     def finish(self) -> None:
         self.report(even_if_empty=True)
-        # The last net, for a class that was patched in a way that reading the source could not foresee.
+        # This last check catches a class that was patched in a way that reading the source could not detect.
         for name in dict.fromkeys(x.name for x in self.replaced() if _patched(x) and not self.force):
             print(
                 f"fastseq: {name} was patched after it was replaced, so other layers may have run without the "

@@ -1,4 +1,4 @@
-"""What a reader's file defines under the book's names, and how its code leans on the book's definitions."""
+"""Finds what a user's file defines under the book's names, and how its code depends on the book's definitions."""
 
 import ast
 import warnings
@@ -6,21 +6,21 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
-from fastseq.book.runner.fingerprints import HOMES, edition_of, fingerprint
+from fastseq.book.runner.fingerprints import MODULE_OF, edition_of, fingerprint
 
-# Attributes that mean the same in fastseq's classes as in the book's. So does a model's `layers`.
+# These attributes, and a model's `layers`, mean the same in fastseq's classes as in the book's.
 SHARED_ATTRIBUTES = frozenset(
     """params grads W h c dh stateful train_flg dropout_ratio ignore_label forward_lstm backward_lstm
     attention_weight attention_weights sampler sample_size ns_loss in_layer word_vecs loss_layer lstm_layer
     lstm_layers drop_layers lr momentum decay_rate beta1 beta2 iter m v model optimizer loss_list ppl_list
     eval_interval current_epoch time_idx""".split()  # noqa: SIM905 (a list of them would run for a page)
 )
-PATCHERS = "setattr", "delattr", "patch", "object", "multiple"  # the last two are `mock.patch`'s
-TELLING_LENGTH = 4  # a shorter attribute, such as x, could be anything's
+PATCHERS = "setattr", "delattr", "patch", "object", "multiple"  # the last two belong to `mock.patch`
+MIN_DISTINCTIVE_LENGTH = 4  # a shorter attribute name, such as x, could belong to any object
 
 
 def parse(source: bytes, filename: str) -> ast.Module:
-    with warnings.catch_warnings(action="ignore"):  # the compiler gives them, once
+    with warnings.catch_warnings(action="ignore"):  # the compiler reports these warnings, once
         return ast.parse(source, filename)
 
 
@@ -29,17 +29,17 @@ def compile_quietly(tree: ast.Module, filename: str) -> CodeType:
         return compile(tree, filename, "exec", dont_inherit=True)
 
 
-class Written(NamedTuple):
+class SourceDefinition(NamedTuple):
     """A top-level class or function with one of the book's names."""
 
     name: str
     edition: str | None  # None if it is edited
     lines: range
-    uses: frozenset[str]  # global names
-    inner_attributes: frozenset[str]  # those it sets on itself that its replacement does not share
+    uses: frozenset[str]  # the global names that it uses
+    inner_attributes: frozenset[str]  # attributes that it sets on self and its replacement does not share
 
     def made(self, value: Any, filename: str) -> bool:
-        """Whether value is what these lines made, and nothing has wrapped it or swapped a method since."""
+        """Whether these lines defined the value, and nothing has wrapped it or replaced a method since."""
         methods = [x for x in vars(value).values() if callable(x)] if isinstance(value, type) else [value]
         return bool(methods) and all(
             isinstance(x, FunctionType)
@@ -64,54 +64,56 @@ def _global_names(definition: ast.AST) -> frozenset[str]:
     return frozenset(x.id for x in nodes if isinstance(x, ast.Name)) - local
 
 
-def definitions(tree: ast.Module) -> list[Written]:
-    latest = {x.name: x for x in tree.body if isinstance(x, ast.ClassDef | ast.FunctionDef) and x.name in HOMES}
+def definitions(tree: ast.Module) -> list[SourceDefinition]:
+    latest = {x.name: x for x in tree.body if isinstance(x, ast.ClassDef | ast.FunctionDef) and x.name in MODULE_OF}
     found = []
     for name, node in latest.items():
         stored = {x.attr for x in _attributes(node) if _is_self(x.value) and isinstance(x.ctx, ast.Store)}
         inner = frozenset(stored) - SHARED_ATTRIBUTES - ({"layers"} if "loss_layer" in stored else set())
         lines = range(node.lineno, (node.end_lineno or node.lineno) + 1)
-        found.append(Written(name, edition_of(name, fingerprint(node)), lines, _global_names(node), inner))
+        found.append(SourceDefinition(name, edition_of(name, fingerprint(node)), lines, _global_names(node), inner))
     return found
 
 
-class Reliance(NamedTuple):
-    """Code of the reader's that needs the book's own version of a definition."""
+class Dependency(NamedTuple):
+    """A place in the user's code that needs the book's own version of a definition."""
 
-    name: str | None  # None for any that has those attributes
+    name: str | None  # None means any definition that has those attributes
     line: int
-    attributes: frozenset[str] | None  # the ones it reaches for; None if it changes the definition itself
+    attributes: frozenset[str] | None  # the attributes that it accesses; None if it changes the definition itself
 
 
-def reliances(tree: ast.Module) -> Iterator[Reliance]:
+def dependencies(tree: ast.Module) -> Iterator[Dependency]:
     aliases = {x.asname: x.name for x in ast.walk(tree) if isinstance(x, ast.alias) and x.asname}
 
     def book_names(*nodes: ast.AST) -> list[str]:
-        """What `LSTM`, `time_layers.LSTM` or an alias refers to. Instances are never capitalised."""
+        """Resolves `LSTM`, `time_layers.LSTM` or an alias to the book's name. Instances are never capitalised."""
         words = [aliases.get(x.id, x.id) if isinstance(x, ast.Name) else getattr(x, "attr", "") for x in nodes]
-        return [word for word in words if word in HOMES and word[0].isupper()]
+        return [word for word in words if word in MODULE_OF and word[0].isupper()]
 
-    ancestors: dict[str, list[str]] = {}  # the book's, of each class of the reader's
+    ancestors: dict[str, list[str]] = {}  # the book's classes from which each of the user's classes inherits
     for top in tree.body:
-        is_named = isinstance(top, ast.ClassDef | ast.FunctionDef) and top.name in HOMES
+        is_named = isinstance(top, ast.ClassDef | ast.FunctionDef) and top.name in MODULE_OF
         if is_named and edition_of(top.name, fingerprint(top)):  # type: ignore[attr-defined]
             continue
         for node in ast.walk(top):
             if isinstance(node, ast.Attribute) and not isinstance(node.ctx, ast.Load):
-                yield from (Reliance(name, node.lineno, None) for name in book_names(node.value))
-                if not _is_self(node.value) and node.attr in HOMES:
-                    yield Reliance(node.attr, node.lineno, None)
-                elif not _is_self(node.value) and len(node.attr) >= TELLING_LENGTH:
-                    yield Reliance(None, node.lineno, frozenset([node.attr]))
+                yield from (Dependency(name, node.lineno, None) for name in book_names(node.value))
+                if not _is_self(node.value) and node.attr in MODULE_OF:
+                    yield Dependency(node.attr, node.lineno, None)
+                elif not _is_self(node.value) and len(node.attr) >= MIN_DISTINCTIVE_LENGTH:
+                    yield Dependency(None, node.lineno, frozenset([node.attr]))
             elif isinstance(node, ast.Call) and getattr(node.func, "id", getattr(node.func, "attr", "")) in PATCHERS:
                 spelled = ".".join(str(x.value) for x in node.args[:2] if isinstance(x, ast.Constant)).split(".")
-                names = [*book_names(*node.args[:1]), *(word for word in spelled if word in HOMES)]
-                yield from (Reliance(name, node.lineno, None) for name in names)
+                names = [*book_names(*node.args[:1]), *(word for word in spelled if word in MODULE_OF)]
+                yield from (Dependency(name, node.lineno, None) for name in names)
             elif isinstance(node, ast.ClassDef):
                 touched = frozenset(x.attr for x in _attributes(node) if _is_self(x.value))
                 inherited = [name for base in node.bases for name in ancestors.get(getattr(base, "id", ""), [])]
                 ancestors[node.name] = book_names(*node.bases) + inherited
-                yield from (Reliance(name, node.lineno, touched) for name in ancestors[node.name])
-        # Such as an edited TimeLSTM that looks into its steps.
-        if peeks := [x for x in _attributes(top) if x.attr == "cache" and not _is_self(x.value)]:
-            yield from (Reliance(name, peeks[0].lineno, frozenset(["cache"])) for name in book_names(*ast.walk(top)))
+                yield from (Dependency(name, node.lineno, touched) for name in ancestors[node.name])
+        # This finds code that reads another layer's cache, such as an edited TimeLSTM that inspects its steps.
+        if cache_reads := [x for x in _attributes(top) if x.attr == "cache" and not _is_self(x.value)]:
+            yield from (
+                Dependency(name, cache_reads[0].lineno, frozenset(["cache"])) for name in book_names(*ast.walk(top))
+            )

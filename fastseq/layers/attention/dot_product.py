@@ -1,3 +1,5 @@
+"""Attention over queries, keys and values that the caller has already projected."""
+
 import math
 from typing import NamedTuple
 
@@ -37,6 +39,12 @@ def broadcast_mask(mask: ArrayLike, shape: tuple[int, ...], like: Array) -> Arra
     # Axes that the caller has already broadcast stay free.
     distinct = mask[(..., *(slice(None if stride else 1) for stride in mask.strides))]
     return array_module(like).broadcast_to(on_device_of(like, distinct.copy()), shape)
+
+
+def saved_for_weights(layer: DropoutLayer) -> Saved:
+    if layer._saved is None:
+        raise RuntimeError(f"{type(layer).__name__}.weights needs forward just before it, outside no_backward()")
+    return layer._saved
 
 
 class Attended(NamedTuple):
@@ -84,17 +92,17 @@ class ScaledDotProductAttention(DropoutLayer):
             bias_shape = bias.shape
             bias = array_module(q).broadcast_to(bias, pairs)
         scale = 1 / math.sqrt(max(d, 1)) if self.scale is None else checks.number("scale", self.scale)
-        problem = AttentionProblem(q, k, v, scale, bool(self.causal), mask, bias, self._draw())
+        problem = AttentionProblem(q, k, v, scale, bool(self.causal), mask, bias, self._new_mask())
 
         backend = backend_for(q)
-        self._saved = None  # frees its arrays for reuse
+        self.save_for_backward(None)  # frees its arrays for reuse
         out = backend.empty((N, heads, Tq, v.shape[3]), q)
-        self._keep(Attended(backend, backend.attention_forward(problem, out), problem, bias_shape))
+        self.save_for_backward(Attended(backend, backend.attention_forward(problem, out), problem, bias_shape))
         return out
 
     def backward(self, dout: ArrayLike) -> tuple[Array, ...]:
         """-> dq, dk and dv, and then dbias if there was a bias"""
-        last: Attended = self._recall()
+        last: Attended = self.saved_for_backward()
         p = last.problem
         dout = checks.floats("dout", dout, (*p.q.shape[:3], p.v.shape[3]), p.q)
         dq, dk, dv = (last.backend.empty(x.shape, p.q) for x in (p.q, p.k, p.v))
@@ -106,8 +114,5 @@ class ScaledDotProductAttention(DropoutLayer):
 
     def weights(self) -> Array:
         """The last forward's attention weights before dropout, (N, heads, Tq, Tk), computed on request."""
-        last: Attended = self._recall("weights")
+        last: Attended = saved_for_weights(self)
         return last.backend.attention_weights(last.saved)
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}(causal={self.causal}, dropout={self.dropout_ratio})"

@@ -7,16 +7,15 @@ from numpy.typing import ArrayLike
 
 from fastseq import checks
 from fastseq.backends.contract import Array
-from fastseq.layers.affine import Affine, ProductLayer
+from fastseq.layers.affine import Affine, Linear
 from fastseq.layers.attention.projection import SplitProjection
-from fastseq.layers.base import Remake, default_attribute, offer_remake
 from fastseq.layers.dropout import DropoutLayer
-from fastseq.layers.protocol.calling import result_of, run
+from fastseq.layers.helpers import checked_result, derived
 from fastseq.layers.sequences import Sequences, steps_or_rows
 
 
 class Heads(NamedTuple):
-    """How the columns of a projection are shared out: all queries, then all keys, then all values."""
+    """How the columns of a projection are divided: all queries, then all keys, then all values."""
 
     queries: int
     keys: int
@@ -37,7 +36,7 @@ class Heads(NamedTuple):
 
 
 def checked_head_width(head_width: int | None, d_model: int, n_heads: int) -> int:
-    """By default the heads share the model's width out."""
+    """By default the heads divide the model's width equally."""
     if head_width is not None:
         return checks.whole_number("head_width", head_width, 1)
     if d_model % n_heads or d_model == 0:
@@ -46,8 +45,7 @@ def checked_head_width(head_width: int | None, d_model: int, n_heads: int) -> in
 
 
 class HeadedLayer(DropoutLayer):
-    uses_cache = True
-    _needs_steps = True
+    _gathers_weights = True
     qkv: Any
     out_proj: Any
 
@@ -75,11 +73,11 @@ class HeadedLayer(DropoutLayer):
             checks.weight("bqkv", bqkv, Wqkv.shape[1:], Wqkv)
         self.qkv = Affine(Wqkv, bqkv)
 
-    @default_attribute
+    @derived
     def n_kv_heads(self) -> int:
         return self.n_heads // self._group
 
-    @default_attribute
+    @derived
     def head_width(self) -> int:
         return self._query_columns // self.n_heads
 
@@ -95,17 +93,14 @@ class HeadedLayer(DropoutLayer):
 
     def _input(self, xs: ArrayLike, seq: Sequences | None) -> Array:
         """Checked against the weights of `qkv`, where their meaning is known."""
-        if not isinstance(self.qkv, ProductLayer):
+        if not isinstance(self.qkv, Linear):
             return steps_or_rows("xs", xs, seq, "D", None)
         W = self.qkv._weights()[0]
         return steps_or_rows("xs", xs, seq, len(W), W)
 
-    def _let_go(self, x: Array, remake: Remake) -> None:
-        offer_remake(self.qkv, x, remake)
-
     def _split_projection(self, heads: Heads) -> SplitProjection:
-        return SplitProjection(self.qkv, heads.query_columns, heads.columns, self.train_flg)
+        return SplitProjection(self, self.qkv, heads.query_columns, heads.columns)
 
     def _project_out(self, mixed: Array, seq: Sequences) -> Array:
-        out = run(self.out_proj, mixed, seq, self.train_flg)
-        return result_of(self.out_proj, "forward", out, (len(mixed), *getattr(out, "shape", ("D",))[-1:]), mixed)
+        out = self.call(self.out_proj, mixed, seq=seq)
+        return checked_result(self.out_proj, "forward", out, (len(mixed), *getattr(out, "shape", ("D",))[-1:]), mixed)

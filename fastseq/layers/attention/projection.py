@@ -1,12 +1,14 @@
-"""An attention layer's `qkv`, when the queries come from some rows and the keys and values from others."""
+"""An attention layer's `qkv`, when the queries come from some tokens and the keys and values from others."""
 
+import weakref
 from typing import Any, NamedTuple
 
 from fastseq.backends import backend_for
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import array_module
-from fastseq.layers.affine import ProductLayer, bias_of
-from fastseq.layers.protocol.calling import is_stock, result_of, run
+from fastseq.layers.base import Layer
+from fastseq.layers.declarations import fuses
+from fastseq.layers.helpers import bias_of, checked_result
 
 
 class Pair(NamedTuple):
@@ -21,30 +23,30 @@ def _columns(x: Array | None, chosen: slice) -> Any:
 
 
 class SplitProjection:
-    """A stock layer multiplies each set of rows by just its own columns. Any other is called once, on both sets."""
+    """A linear layer multiplies each set of tokens by only the columns that it needs. Any other gets both sets."""
 
-    def __init__(self, layer: Any, query_width: int, width: int, train_flg: bool) -> None:
+    def __init__(self, attention: Layer, layer: Any, query_width: int, width: int) -> None:
         self._layer = layer
-        self._stock = is_stock(layer, ProductLayer)
+        self._is_fused = fuses(layer, "columns")
         self._width = width
-        self._train_flg = train_flg
+        self._attention = weakref.proxy(attention)  # which saves this object, and must not be kept alive by it
         self.query_columns = slice(0, query_width)
         self.key_columns = slice(query_width, width)
 
     def _called(self, x: Array) -> Array:
-        out = run(self._layer, x, None, self._train_flg)
-        return result_of(self._layer, "forward", out, (len(x), self._width), x)
+        out = self._attention.call(self._layer, x)
+        return checked_result(self._layer, "forward", out, (len(x), self._width), x)
 
     def only(self, x: Array, columns: slice) -> Array:
-        """With no backward to follow."""
-        if not self._stock:
+        """Some columns of the projection, with no backward to follow."""
+        if not self._is_fused:
             return self._called(x)[:, columns]
         weights = self._layer._weights()
-        self._layer._keep(None)
+        self._layer.save_for_backward(None)
         return backend_for(x).affine_forward(x, weights[0][:, columns], _columns(bias_of(weights), columns))
 
     def forward(self, rows: Pair) -> Pair:
-        if self._stock:
+        if self._is_fused:
             self._rows = rows
             self._weights = self._layer._weights()
             return Pair(self.only(rows.queries, self.query_columns), self.only(rows.keys, self.key_columns))
@@ -53,7 +55,7 @@ class SplitProjection:
         return Pair(out[:count, self.query_columns], out[count:, self.key_columns])
 
     def backward(self, gradients: Pair) -> Pair:
-        if self._stock:
+        if self._is_fused:
             return Pair(
                 self._backward_of(self._rows.queries, gradients.queries, self.query_columns),
                 self._backward_of(self._rows.keys, gradients.keys, self.key_columns),
@@ -62,10 +64,10 @@ class SplitProjection:
         dout = array_module(gradients.keys).zeros((count + len(gradients.keys), self._width), gradients.keys.dtype)
         dout[:count, self.query_columns] = gradients.queries
         dout[count:, self.key_columns] = gradients.keys
-        dx = result_of(self._layer, "backward", self._layer.backward(dout), (len(dout), "D"), dout)
+        dx = checked_result(self._layer, "backward", self._layer.backward(dout), (len(dout), "D"), dout)
         return Pair(dx[:count], dx[count:])
 
     def _backward_of(self, x: Array, dout: Array, columns: slice) -> Array:
-        dW, db = self._layer._gradients(self._weights, 2)
+        dW, db = self._layer._gradients(2)
         W = self._weights[0][:, columns]
         return backend_for(x).affine_backward(x, W, dout, _columns(dW, columns), _columns(db, columns))

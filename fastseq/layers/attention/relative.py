@@ -1,3 +1,5 @@
+"""Transformer-XL's attention, with relative positions and a memory of earlier segments."""
+
 import math
 from typing import Any, NamedTuple
 
@@ -10,18 +12,14 @@ from fastseq.backends.devices import array_module
 from fastseq.layers.affine import Affine
 from fastseq.layers.attention.heads import HeadedLayer, Heads
 from fastseq.layers.attention.projection import Pair, SplitProjection
-from fastseq.layers.base import Layer, Like, as_rows, as_weight
-from fastseq.layers.positions import first_rows, sinusoids
-from fastseq.layers.protocol.calling import result_of, run
+from fastseq.layers.base import Layer
+from fastseq.layers.helpers import Like, as_rows, checked_result
+from fastseq.layers.positions import position_table, sinusoids
 from fastseq.layers.sequences import Sequences
 
 
 class QueryBiases(Layer):
     """Holds u and v, which are added to a query before it meets the keys and the distances."""
-
-    def _check_weights(self) -> list[Array]:
-        u = as_weight("u", self._own_params[0], ("D",))
-        return [u, as_weight("v", self._own_params[1], u.shape, u)]
 
 
 class RelativePass(NamedTuple):
@@ -43,7 +41,7 @@ class RelativeAttention(HeadedLayer):
 
     Wqkv (D, 3 D) is Wq, Wk and Wv side by side; Wr and Wo are (D, D); u, v and bo are (D,). `memory` holds the last
     `mem_len` inputs from one forward to the next, and gets no gradient. `mem_len` may change at any time.
-    The three products are the parts `qkv`, `distance` and `out`.
+    Its linear layers are `qkv`, `distance` and `out_proj`.
     """
 
     def __init__(
@@ -71,11 +69,8 @@ class RelativeAttention(HeadedLayer):
         self.mem_len = checks.whole_number("mem_len", mem_len, 0)
         self.memory: Array | None = None
 
-    def _parts(self) -> list[Any]:
-        return [self.qkv, self.distance, self.biases, self.out_proj]
-
     def forward(self, xs: ArrayLike, *, seq: Sequences | None = None) -> Array:
-        """(N, T, D), or the rows of `seq` -> the same. From a cache, a step attends to just the `mem_len` before it."""
+        """(N, T, D), or with `seq` (R, D) -> the same. From a cache, a step attends to just the `mem_len` before it."""
         given = self._input(xs, seq)
         if seq is not None and seq.padded:
             raise ValueError("RelativeAttention takes no lengths, since padding would stay in its memory")
@@ -83,11 +78,11 @@ class RelativeAttention(HeadedLayer):
         if seq is not None and seq.cache is not None:
             return as_rows(self._from_cache(xs, seq.cache.states))
         context = self._after_memory(self.memory, xs)
-        self._saved = None  # frees its arrays for reuse
+        self.save_for_backward(None)  # frees its arrays for reuse
         self.memory = self._last_steps(context)
         out, last = self._attend(xs, context)
         out = out if seq is None else as_rows(out)
-        self._keep(last._replace(out=Like.of(out)), self._parts())
+        self.save_for_backward(last._replace(out=Like.of(out)))
         return out
 
     def _from_cache(self, xs: Array, states: dict[Any, Any]) -> Array:
@@ -100,7 +95,7 @@ class RelativeAttention(HeadedLayer):
             states[self] = self._last_steps(context)
             outs.append(self._attend(xs[:, :count], context)[0])
             xs = xs[:, count:]
-        self._keep(None)
+        self.save_for_backward(None)
         return outs[0] if len(outs) == 1 else array_module(xs).concatenate(outs, axis=1)
 
     def _last_steps(self, context: Array) -> Array:
@@ -130,25 +125,25 @@ class RelativeAttention(HeadedLayer):
         u, v = (checks.floats("u and v", bias, (D,), xs) for bias in self.biases._weights())
         projection = self._split_projection(heads)
         projected = projection.forward(Pair(as_rows(xs), as_rows(context)))
-        distances = first_rows(self, sinusoids, K, D, xs)[:K][::-1]
-        r = result_of(self.distance, "forward", run(self.distance, distances, None, self.train_flg), (K, D), xs)
+        distances = position_table(sinusoids, D, K, xs)[:K][::-1]
+        r = checked_result(self.distance, "forward", self.call(self.distance, distances), (K, D), xs)
 
         q = heads.split((projected.queries + u).reshape(N, T, D))
         kv = heads.split(projected.keys.reshape(N, K, 2 * D))
         scale = 1 / math.sqrt(heads.width)
-        problem = AttentionProblem(q, kv[:, : heads.keys], kv[:, heads.keys :], scale, True, dropout=self._draw())
+        problem = AttentionProblem(q, kv[:, : heads.keys], kv[:, heads.keys :], scale, True, dropout=self._new_mask())
         mixed = backend.empty(xs.shape, xs)
         saved = backend.relative_attention_forward(problem, projected.queries + v, r, heads.split(mixed))
         out = self._project_out(as_rows(mixed), Sequences.of(xs))
         return out.reshape(N, T, out.shape[1]), RelativePass(backend, saved, heads, projection, N, T, K)
 
     def backward(self, dout: ArrayLike) -> Array:
-        last: RelativePass = self._recall(parts_now=self._parts())
+        last: RelativePass = self.saved_for_backward()
         assert last.out is not None
         dout = last.out.checked("dout", dout)
         heads = last.heads
         shape = N, T, D = last.batch, last.steps, heads.query_columns
-        dmixed = result_of(self.out_proj, "backward", self.out_proj.backward(as_rows(dout)), (N * T, D), dout)
+        dmixed = checked_result(self.out_proj, "backward", self.out_proj.backward(as_rows(dout)), (N * T, D), dout)
         dq = last.backend.empty(shape, dout)
         dkv = last.backend.empty((N, last.keys, 2 * D), dout)
         dk = heads.split(dkv)[:, : heads.keys]
@@ -157,7 +152,7 @@ class RelativeAttention(HeadedLayer):
             last.saved, heads.split(dmixed.reshape(shape)), heads.split(dq), dk, dv
         )
         self.distance.backward(dr)
-        for dbias, dqueries in zip(self.biases._gradients(self.biases._weights()), (dq, dprobes), strict=True):
+        for dbias, dqueries in zip(self.biases._gradients(2), (dq, dprobes), strict=True):
             if dbias is not None:
                 dbias[...] = as_rows(dqueries).sum(axis=0)
         last.backend.add_scaled(dprobes, as_rows(dq), 1.0)
@@ -180,6 +175,3 @@ class RelativeAttention(HeadedLayer):
     def uses_cache(self) -> bool:  # type: ignore[override]
         """With no memory, a step from the cache would see only itself."""
         return self.mem_len > 0
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self._query_columns}, n_heads={self.n_heads}, mem_len={self.mem_len})"

@@ -1,4 +1,4 @@
-"""XLNet's two streams as one set of rows, which go through the blocks together."""
+"""XLNet's two streams as one set of packed tokens, which go through the blocks together."""
 
 from typing import Any, NamedTuple
 
@@ -8,7 +8,8 @@ from numpy.typing import ArrayLike
 from fastseq import checks
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import on_device_of, to_cpu
-from fastseq.layers.base import Layer, as_weight, copied, list_entry
+from fastseq.layers.base import Layer
+from fastseq.layers.helpers import copied, list_entry
 from fastseq.layers.sequences import Sequences, checked_seq, steps_or_rows
 
 
@@ -37,7 +38,7 @@ class TwoStreams(Sequences):
         reach = self.spread(ranks) - (np.arange(T + P) >= T)
         self.visible = real[:, None] & (ranks[:, None] <= reach[..., None])  # (N, T + P, T)
         self._lay_out(self.real.sum(axis=1), T + P)
-        self._places = np.flatnonzero(self.real)
+        self._indices = np.flatnonzero(self.real)
         self.positions = self.pack(self.steps)
         self.is_query = self.real.nonzero()[1] >= T  # (R,)
 
@@ -50,7 +51,7 @@ class TwoStreams(Sequences):
         if isinstance(seq, TwoStreams):
             return seq
         real = np.zeros(seq.shape, bool)
-        real.flat[seq._places] = True
+        real.flat[seq._indices] = True
         return cls(real)
 
 
@@ -70,11 +71,8 @@ class QueryStart(Layer):
     w = list_entry("params", 0)
 
     def __init__(self, w: Array) -> None:
-        checks.weight("w", w)
+        checks.weight("w", w, ("D",))
         super().__init__(w=w)
-
-    def _check_weights(self) -> list[Array]:
-        return [as_weight("w", self._own_params[0], ("D",))]
 
     def forward(self, xs: ArrayLike, *, seq: Sequences | None = None) -> Array:
         """The rows of `seq`, or (N, T, D), which has no queries -> the same"""
@@ -83,14 +81,14 @@ class QueryStart(Layer):
         is_query = getattr(seq and checked_seq(seq), "is_query", [])
         queries = on_device_of(w, np.flatnonzero(is_query))
         out[queries] = w
-        self._keep(QueryPass(queries, out.shape))
+        self.save_for_backward(QueryPass(queries, out.shape))
         return out
 
     def backward(self, dout: ArrayLike) -> Array:
-        last: QueryPass = self._recall()
+        last: QueryPass = self.saved_for_backward()
         (w,) = self._weights()
         dx = copied(checks.floats("dout", dout, last.shape, w))
-        (dw,) = self._gradients([w])
+        (dw,) = self._gradients(1)
         if dw is not None:
             dw[...] = dx[last.queries].reshape(-1, len(w)).sum(axis=0)
         dx[last.queries] = 0

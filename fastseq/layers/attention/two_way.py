@@ -14,8 +14,8 @@ from fastseq.layers.affine import Affine
 from fastseq.layers.attention.heads import HeadedLayer, Heads
 from fastseq.layers.attention.projection import Pair, SplitProjection
 from fastseq.layers.attention.two_streams import TwoStreams
-from fastseq.layers.base import Layer, Like, as_rows, as_weight, copied
-from fastseq.layers.protocol.calling import result_of, run
+from fastseq.layers.base import Layer
+from fastseq.layers.helpers import Like, as_rows, checked_result, copied
 from fastseq.layers.sequences import Sequences
 
 MOST_SCORES = 1 << 31  # of one pass, since all are held at once
@@ -23,11 +23,6 @@ MOST_SCORES = 1 << 31  # of one pass, since all are held at once
 
 class TwoWayBiases(Layer):
     """Holds u, v and s, which are added to a query before it meets keys, distances and `segments` (2, D)."""
-
-    def _check_weights(self) -> list[Array]:
-        u = as_weight("u", self._own_params[0], ("D",))
-        v, s = (as_weight(name, x, u.shape, u) for name, x in zip("vs", self._own_params[1:3], strict=True))
-        return [u, v, s, as_weight("segments", self._own_params[3], (2, len(u)), u)]
 
 
 class Past(NamedTuple):
@@ -40,7 +35,7 @@ class Geometry(NamedTuple):
 
     visible: Array
     apart: Array  # whether their segments differ
-    places: Array  # flat: where their score lies among those of each query for each distance
+    indices: Array  # flat: where their score lies among those of each query for each distance
     distances: Array  # (K + T,), on the host: a query's step less its key's
 
 
@@ -63,9 +58,9 @@ def _geometry(streams: TwoStreams, past: Past) -> Geometry:
     key_segments = np.pad(streams.segments[:, :T], [(0, 0), (M, 0)])  # the memory counts as segment 0
     apart = streams.segments[..., None] != key_segments[:, None]
     starts = len(distances) * np.arange(N * Q).reshape(N, Q)
-    places = (starts + T + M + streams.steps)[..., None] - np.arange(M + T)
-    visible, apart, places = (on_device_of(past.inputs, x) for x in (visible, apart, places.ravel()))
-    return Geometry(visible, apart, places, distances)
+    indices = (starts + T + M + streams.steps)[..., None] - np.arange(M + T)
+    visible, apart, indices = (on_device_of(past.inputs, x) for x in (visible, apart, indices.ravel()))
+    return Geometry(visible, apart, indices, distances)
 
 
 def _columns_of(heads: Heads) -> list[slice]:
@@ -82,8 +77,6 @@ class TwoWayAttention(HeadedLayer):
     v and s are (D,), and `segments` is (2, D). A `TwoStreams` as `seq` gives the segments, and who may see whom.
     Distances stop growing at `max_distance`. The memory holds the last `mem_len` inputs, and gets no gradient.
     """
-
-    uses_cache = False
 
     def __init__(
         self,
@@ -106,7 +99,9 @@ class TwoWayAttention(HeadedLayer):
         if D % 2:
             raise ValueError(f"the width {D} must be even, to hold as many sines as cosines")
         checks.weight("Wr", Wr, (D, D), Wqkv)
-        checks.weight("u", u, (D,), Wqkv)
+        for name, bias in {"u": u, "v": v, "s": s}.items():
+            checks.weight(name, bias, (D,), Wqkv)
+        checks.weight("segments", segments, (2, D), Wqkv)
         self.distance: Any = Affine(Wr)
         self.biases = TwoWayBiases(u=u, v=v, s=s, segments=segments)
         self.out_proj = self._output_layer(Wo, None)
@@ -114,11 +109,8 @@ class TwoWayAttention(HeadedLayer):
         self.max_distance = None if max_distance is None else checks.whole_number("max_distance", max_distance, 1)
         self.reset_state()
 
-    def _parts(self) -> list[Any]:
-        return [self.qkv, self.distance, self.biases, self.out_proj]
-
     def forward(self, xs: ArrayLike, *, seq: Sequences | None = None) -> Array:
-        """(N, T, D), or the rows of `seq` -> the same"""
+        """(N, T, D), or with `seq` (R, D) -> the same"""
         given = self._input(xs, seq)
         if seq is not None and seq.cache is not None:
             raise ValueError("TwoWayAttention sees later steps, so it cannot use a cache")
@@ -132,7 +124,7 @@ class TwoWayAttention(HeadedLayer):
         K = past.real.shape[1] + T
         if (scores := N * heads.queries * Q * K) > MOST_SCORES:
             raise ValueError(f"this batch has {scores:,} attention scores, but {MOST_SCORES:,} is the limit")
-        self._keep(None)
+        self.save_for_backward(None)
         geometry = _geometry(streams, past)
         context = array_module(xs).concatenate([past.inputs, xs[:, :T]], axis=1)
 
@@ -148,14 +140,14 @@ class TwoWayAttention(HeadedLayer):
             1 / math.sqrt(heads.width),
             mask=array_module(xs).broadcast_to(geometry.visible[:, None], (N, heads.queries, Q, K)),
             bias=self._added_scores(q, r, geometry).swapaxes(0, 1),
-            dropout=self._draw(),
+            dropout=self._new_mask(),
         )
         mixed = backend.empty(xs.shape, xs)
         saved = backend.attention_forward(problem, heads.split(mixed))
         out = self._project_out(streams.pack(mixed), streams)
         out = out.reshape(*given.shape[:-1], out.shape[1])
         self._remember(Past(context, np.hstack([past.real, streams.real[:, :T]])))
-        self._keep(TwoWayPass(saved, heads, projection, streams, geometry, q, r, Like.of(out)), self._parts())
+        self.save_for_backward(TwoWayPass(saved, heads, projection, streams, geometry, q, r, Like.of(out)))
         return out
 
     def _biases(self, like: Array) -> list[Array]:
@@ -166,8 +158,8 @@ class TwoWayAttention(HeadedLayer):
         if self.max_distance is not None:
             distances = distances.clip(-self.max_distance, self.max_distance)
         angles = np.outer(distances, 10000.0 ** (-np.arange(0, D, 2) / D))
-        waves = on_device_of(like, np.hstack([np.sin(angles), np.cos(angles)]).astype(like.dtype))
-        return result_of(self.distance, "forward", run(self.distance, waves, None, self.train_flg), waves.shape, like)
+        sinusoids = on_device_of(like, np.hstack([np.sin(angles), np.cos(angles)]).astype(like.dtype))
+        return checked_result(self.distance, "forward", self.call(self.distance, sinusoids), sinusoids.shape, like)
 
     def _added_scores(self, q: Array, r: Array, geometry: Geometry) -> Array:
         """(heads, N, Q, K). Softmax ignores what is added to all keys, so only the segments' difference counts."""
@@ -181,13 +173,13 @@ class TwoWayAttention(HeadedLayer):
         added = backend.empty((heads.queries, *geometry.apart.shape), q)
         by_distance = backend.empty((len(q), len(r)), q)
         for head, columns in enumerate(_columns_of(heads)):
-            backend.product(probes[:, columns], r[:, columns].T, by_distance, scale, False)
-            added[head] = by_distance.reshape(-1)[geometry.places].reshape(geometry.apart.shape)
+            backend.matmul(probes[:, columns], r[:, columns].T, by_distance, scale, False)
+            added[head] = by_distance.reshape(-1)[geometry.indices].reshape(geometry.apart.shape)
             added[head] += geometry.apart * if_apart[:, :, head, None]
         return added
 
     def backward(self, dout: ArrayLike) -> Array:
-        last: TwoWayPass = self._recall(parts_now=self._parts())
+        last: TwoWayPass = self.saved_for_backward()
         dout = last.out.checked("dout", dout)
         backend = backend_for(dout)
         heads = last.heads
@@ -195,7 +187,9 @@ class TwoWayAttention(HeadedLayer):
         N, Q, K = last.geometry.apart.shape
         T = streams.targets.shape[1]
         D = heads.query_columns
-        dmixed = result_of(self.out_proj, "backward", self.out_proj.backward(as_rows(dout)), (streams.rows, D), dout)
+        dmixed = checked_result(
+            self.out_proj, "backward", self.out_proj.backward(as_rows(dout)), (streams.rows, D), dout
+        )
         dq = backend.empty((N, Q, D), dout)
         dkv = backend.empty((N, K, 2 * D), dout)
         dadded = backend.empty((heads.queries, N, Q, K), dout)
@@ -222,14 +216,14 @@ class TwoWayAttention(HeadedLayer):
         dr = backend.empty(last.r.shape, q)
         dby_distance = array_module(q).zeros((len(q), len(last.r)), q.dtype)
         for head, columns in enumerate(_columns_of(last.heads)):
-            dby_distance.reshape(-1)[last.geometry.places] = dadded[head].reshape(-1)
-            backend.product(dby_distance, last.r[:, columns], dq_of_distances[:, columns], scale, False)
-            backend.product(dby_distance.T, probes[:, columns], dr[:, columns], scale, False)
+            dby_distance.reshape(-1)[last.geometry.indices] = dadded[head].reshape(-1)
+            backend.matmul(dby_distance, last.r[:, columns], dq_of_distances[:, columns], scale, False)
+            backend.matmul(dby_distance.T, probes[:, columns], dr[:, columns], scale, False)
             dif_apart[:, columns] = scale * (dadded[head] * last.geometry.apart).sum(axis=2).reshape(-1, 1)
         self.distance.backward(dr)
 
         parts = [dq_of_keys, dq_of_distances, dif_apart * (segments[1] - segments[0])]
-        *dbiases, dsegments = self.biases._gradients(self.biases._weights())
+        *dbiases, dsegments = self.biases._gradients(4)
         for dbias, part in zip(dbiases, parts, strict=True):
             if dbias is not None:
                 dbias[...] = part.sum(axis=0)
@@ -269,6 +263,3 @@ class TwoWayAttention(HeadedLayer):
 
     def reset_state(self) -> None:
         self.set_state(None)
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self._query_columns}, n_heads={self.n_heads}, mem_len={self.mem_len})"

@@ -1,20 +1,21 @@
-import os
+"""`BaseModel`, which saves and loads its weights."""
+
 import warnings
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from fastseq import checks
-from fastseq.backends.devices import array_module, to_cpu
-from fastseq.backends.quantized import Quantized
+from fastseq.backends.compressed import CompressedWeight
+from fastseq.backends.contract import Array
+from fastseq.backends.devices import on_device_of
+from fastseq.files import StrPath
 from fastseq.io import weight_files
-from fastseq.layers.base import Layer
-from fastseq.layers.protocol.parts import all_layers, named_layers, parts_of
-from fastseq.layers.protocol.weights import stored_params
+from fastseq.layers.base import Layer, discard_forward
+from fastseq.layers.tree import children, layers_in
+from fastseq.layers.weight_lists import weights_of
+from fastseq.optim.frozen import is_frozen
 from fastseq.weights.quantizing import large_layers, put_in_place
-
-FileName = str | os.PathLike[str] | None
 
 
 class BaseModel(Layer):
@@ -24,68 +25,71 @@ class BaseModel(Layer):
     lists, as the book's do, has just what it assigned.
     """
 
-    _assigned_list_is = "whole"
-    _is_stock_model = False  # or a subclass of one
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        cls._is_stock_model = cls._is_stock_model or cls.__module__.startswith("fastseq.models.")
-
-    def _path(self, file_name: FileName) -> Path:
+    def _path(self, file_name: StrPath | None) -> Path:
         return Path(f"{type(self).__name__}.pkl" if file_name is None else file_name)
 
-    def save_params(self, file_name: FileName = None) -> None:
+    def save_params(self, file_name: StrPath | None = None) -> None:
         """Writes the book's float16 pickle, by default `ClassName.pkl`, or a lossless `.safetensors` file.
 
         An existing file is replaced only once the new one is whole.
         """
-        params = stored_params(self)
-        if not params:
+        weights = Layer.named_params(self)
+        if not weights:
             raise ValueError(f"{type(self).__name__}.params is empty, so there is nothing to save")
-        for i, param in enumerate(params):
-            checks.weight(f"params[{i}]", param)
+        for name, param in weights.items():
+            checks.weight(name, param)
         path = self._path(file_name)
-        weight_files.save(path, [to_cpu(param) for param in params])
+        weight_files.save(path, weights)
         if path.suffix.lower() not in ("", ".pkl", ".pickle", ".safetensors"):
             advice = "a name that ends in .safetensors keeps the weights exactly"
             warnings.warn(f"{path} is the book's pickle of float16 arrays, whatever its name; {advice}", stacklevel=2)
 
-    def _count_before_additions(self) -> int:
-        """The weights up to its loss layer, which each stock model makes last."""
-        parts = list(parts_of(self).values())
-        losses = [i for i, part in enumerate(parts) if type(part).__name__.endswith("Loss")]
-        return sum(len(stored_params(part)) for part in parts[: losses[0] + 1]) if losses else 0
-
-    def load_params(self, file_name: FileName = None) -> None:
+    def load_params(self, file_name: StrPath | None = None) -> None:
         """Copies a saved file into `params`. If it does not fit the model, nothing changes.
 
         Quantised matrices in the file take the place of the model's.
         """
         path = self._path(file_name)
-        params = stored_params(self)
-        for i, param in enumerate(params):
-            (checks.weight if isinstance(param, Quantized) else checks.target)(f"params[{i}]", param)
-        arrays = weight_files.read(path, params)
-        if len(arrays) == len(self.params) < len(params):  # the first release saved just what a slice had left
-            params = self.params
-        elif self._is_stock_model and len(arrays) == self._count_before_additions() < len(params):  # nor listed these
-            params = params[: len(arrays)]
-            warnings.warn(f"{path} has no weights for the layers that were added to this model", stacklevel=2)
-        weight_files.check_fit(path, arrays, params)
-        pairs = list(zip(params, arrays, strict=True))
-        matrices = {id(param): value for param, value in pairs if isinstance(value, Quantized)}
-        if any(isinstance(param, Quantized) and id(param) not in matrices for param in params):
+        weights = Layer.named_params(self)
+        for name, param in weights.items():
+            (checks.weight if isinstance(param, CompressedWeight) else checks.target)(name, param)
+        saved = weight_files.read(path, list(weights.values()))
+        if len(saved.arrays) < len(weights):
+            weights = _weights_in_smaller_file(self, len(saved.arrays))
+        arrays = weight_files.matched(path, saved, weights)
+        if missing := [name for name in Layer.named_params(self) if name not in weights]:
+            warnings.warn(
+                f"{path} has no weights for the layers added to this model, such as {missing[0]}", stacklevel=2
+            )
+
+        compressed = [name for name in weights if isinstance(arrays[name], CompressedWeight)]
+        if any(isinstance(param, CompressedWeight) and name not in compressed for name, param in weights.items()):
             raise ValueError(f"{path} has float weights where the model's are quantised; load it into a float model")
-        if matrices:
-            layers = named_layers(self)
-            if set(matrices) - {id(layers[name].params[0]) for name in large_layers(self, "int8")}:
+        if compressed:
+            if not set(compressed) <= {f"{name}.W" for name in large_layers(self, "int8")}:
                 raise ValueError(f"{path} has quantised weights for layers that cannot take them")
-            if any(not isinstance(param, np.ndarray) or param.dtype != np.float32 for param in params):
+            if any(not isinstance(x, np.ndarray | CompressedWeight) or x.dtype != np.float32 for x in weights.values()):
                 raise ValueError(f"{path} has quantised weights, which need a float32 model on the CPU")
-            put_in_place(self, matrices)
-        for layer in all_layers(self):
-            if isinstance(layer, Layer) and layer._saved is not None:  # by a forward on other weights
-                layer._keep(None)
-        for param, value in pairs:
-            if id(param) not in matrices:
-                param[...] = array_module(param).asarray(value)
+            put_in_place(self, [weights[name] for name in compressed], [arrays[name] for name in compressed])
+        discard_forward(*layers_in(self))
+        for name in weights.keys() - compressed:
+            weights[name][...] = on_device_of(weights[name], arrays[name])
+
+
+def _weights_in_smaller_file(model: BaseModel, count: int) -> dict[str, Array]:
+    """Which weights a file with only that many holds. If it is none of these cases, all, and so the file is refused."""
+    weights = weights_of(model)
+    parts = list(children(model).values())
+    losses = [i for i, part in enumerate(parts) if type(part).__name__.endswith("Loss")]
+    is_built_in = model._gathers_weights and bool(losses)
+    added = parts[losses[0] + 1 :] if is_built_in else []  # a built-in model makes its loss layer last
+    # Files of versions 1 and 2 leave out the models in a model's attributes.
+    inner_models = [layer for layer in layers_in(model)[1:] if isinstance(layer, BaseModel)]
+    candidates = []
+    for absent in added, inner_models:
+        owners = set(map(id, layers_in(*absent)))
+        candidates.append([weight for weight in weights if id(weight.owner) not in owners])
+    # Version 1 could be saved from a slice of `params`, which is how weights were frozen then.
+    candidates.append([weight for weight in weights if not is_frozen(weight.grad)])
+    kept = next((candidate for candidate in candidates if len(candidate) == count), weights)
+    return {weight.name: weight.param for weight in kept}

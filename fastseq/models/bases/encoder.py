@@ -5,51 +5,49 @@ from typing import Any, Literal, NamedTuple, get_args
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastseq import Affine, OutputLoss, Sequences, Sequential, checks, no_dropout, to_cpu
-from fastseq.models.bases.hints import Array
-from fastseq.models.bases.model import TokenModel, derived, dropout_if, rows_of
+from fastseq import checks
+from fastseq.backends.contract import Array
+from fastseq.backends.devices import to_cpu
+from fastseq.layers.affine import Affine
+from fastseq.layers.base import backward_through, needs_backward
+from fastseq.layers.helpers import derived
+from fastseq.layers.loss_terms import AuxiliaryLosses
+from fastseq.layers.modes import no_dropout
+from fastseq.layers.sequences import Sequences
+from fastseq.layers.tree import AnyLayer
+from fastseq.models.bases.model import TokenModel, dropout_if, rows_of
 
 Head = Literal["masked", "sequence", "token", "none"]
 HEADS: tuple[Head, ...] = get_args(Head)
 
 
 class Tokens(NamedTuple):
-    ids: Array  # (R,): the real ones
+    ids: Array  # (R,): the real ones, packed
     types: Array  # (R,)
     seq: Sequences
 
 
-class EncoderPass(NamedTuple):
-    words: Sequential
-    types: Sequential
-    blocks: Sequential
-    seq: Sequences
-
-    def inputs_are_frozen(self) -> bool:
-        return self.words.is_frozen() and self.types.is_frozen()
-
-
-class HeadPass(NamedTuple):
-    encoder: EncoderPass
-    scored: Sequences  # which of the encoder's rows the head read
-    head: Sequential
-    loss: OutputLoss
-
-
 class EncoderModel(TokenModel):
-    """A `stack` over the sum of the `table`, the `positions` and any `types`, after `input_norm` and `input_dropout`.
+    """An encoder over the embeddings of its `table`. A subclass writes `encoder_forward` and `encoder_backward`.
 
-    Its `head` is `head_layer` and then `output_layer`; for "masked", the table scores the output.
+    Its `head` is `head_layer` and then `output_layer`. For "masked", the table gives the logits.
     """
 
-    head: Head
-    positions: Any
-    types: Any
-    input_norm: Any
-    input_dropout: Any
-    stack: Any
+    head_layers = "head_layer", "output_layer"
+    kept_layers = ("types",)
+    head: Head = "none"
+    positions: Any = None
+    types: Any = None  # the embedding of the type ids
     head_layer: Any = None
-    loss_layer: Any
+    labels: list[str] | None = None  # the names of the classes
+
+    def encoder_forward(self, x: Array, type_ids: Array, seq: Sequences, needs_dx: bool) -> Array:
+        """The packed embeddings (R, D) and their type ids (R,) -> the last hidden states (R, D)"""
+        raise NotImplementedError(f"{type(self).__name__} does not define encoder_forward")
+
+    def encoder_backward(self, dhs: Array) -> Array | None:
+        """-> dx, which may be None unless it `needs_dx`"""
+        raise NotImplementedError(f"{type(self).__name__} does not define encoder_backward")
 
     @derived
     def max_len(self) -> int | None:
@@ -76,26 +74,11 @@ class EncoderModel(TokenModel):
             types = checks.host_ids("type_ids", types, rows_of(self.types), noun="type")
         return Tokens(ids, types, seq)
 
-    def _encoder(self, lookup: Any, seq: Sequences) -> EncoderPass:
-        blocks = self._chained(self.input_norm, self.input_dropout, self.stack)
-        return EncoderPass(self._chained(lookup, self.positions), self._chained(self.types), blocks, seq)
-
-    def _encode(self, encoder: EncoderPass, tokens: Tokens) -> Array:
-        """-> rows (R, D)"""
+    def _encode(self, lookup: AnyLayer, tokens: Tokens) -> Array:
+        """-> the packed hidden states (R, D)"""
         self.save_for_backward(None)  # which frees the last pass's arrays
-        x = encoder.words.forward(tokens.ids, seq=tokens.seq, needs_dx=False)
-        if encoder.types.layers:
-            x = x + encoder.types.forward(tokens.types, seq=tokens.seq, needs_dx=False)
-        return encoder.blocks.forward(x, seq=tokens.seq, needs_dx=not encoder.inputs_are_frozen())
-
-    def _encode_backward(self, encoder: EncoderPass, drows: Array) -> None:
-        dx = encoder.blocks.backward(drows)
-        if dx is not None:
-            if encoder.types.layers:
-                encoder.types.backward(dx)
-            encoder.words.backward(dx)
-        elif not encoder.inputs_are_frozen():
-            raise RuntimeError(f"{type(self).__name__}.backward needs forward again, since weights have been unfrozen")
+        x = self.call(lookup, tokens.ids, seq=tokens.seq, needs_dx=False)
+        return self.encoder_forward(x, tokens.types, tokens.seq, needs_backward(self.table))
 
     def encode(
         self, ids: ArrayLike, mask: ArrayLike | None = None, type_ids: ArrayLike | None = None, train_flg: bool = False
@@ -103,23 +86,20 @@ class EncoderModel(TokenModel):
         """ids (N, T) -> the last block's output (N, T, D). Padding gets zeros."""
         tokens = self._tokens(ids, mask, type_ids)
         with dropout_if(train_flg, self):
-            encoder = self._encoder(self.table, tokens.seq)
-            hs = tokens.seq.unpack(self._encode(encoder, tokens))
-            self.save_for_backward(encoder)
-        return hs
+            hs = self._encode(self.table, tokens)
+            self.save_for_backward(tokens.seq)
+        return tokens.seq.unpack(hs)
 
     def encode_backward(self, dhs: ArrayLike) -> None:
-        """Fills `grads` from the gradient of `encode`'s result, for a loss of your own. The head's are zero."""
-        encoder = self.saved_for_backward() if self.ran_at else None
-        if not isinstance(encoder, EncoderPass):
+        """Fills the encoder's `grads` from the gradient of `encode`'s result, for a loss of your own."""
+        seq = self.saved_for_backward() if self.ran_at else None
+        if not isinstance(seq, Sequences):
             raise RuntimeError(f"{type(self).__name__}.encode_backward needs encode just before it")
-        dhs = checks.floats("dhs", dhs, (*encoder.seq.shape, "D"))
-        self._encode_backward(encoder, encoder.seq.pack(dhs))
-        for grad in self._chained(self.head_layer, self.output_layer).grads:
-            grad[...] = 0
+        dhs = checks.floats("dhs", dhs, (*seq.shape, "D"))
+        backward_through(self.encoder_backward(seq.pack(dhs)), self.table)
 
     def _rows_read(self, seq: Sequences) -> Array:
-        """Whether the head reads each row, (R,)."""
+        """Whether the head reads each token, (R,)."""
         if self.head == "none":
             name = type(self).__name__
             raise ValueError(
@@ -132,20 +112,27 @@ class EncoderModel(TokenModel):
         return np.isin(np.arange(seq.rows), self._summary_rows(seq))
 
     def _summary_rows(self, seq: Sequences) -> Array:
-        """The row by which each sequence is classified."""
+        """The token by which each sequence is classified."""
         return seq.offsets[:-1]
 
-    def _scores(self, tokens: Tokens, is_read: Array) -> Array:
-        read = Sequences.masked(is_read[None])
+    def _head_seq(self, seq: Sequences, is_read: Array) -> Sequences:
+        """The `seq` of the tokens that the head reads."""
+        real = np.zeros(seq.shape, bool)
+        real.flat[seq._indices[is_read]] = True
+        return Sequences.masked(real.any(axis=1, keepdims=True) if self.head == "sequence" else real)
+
+    def _logits(self, tokens: Tokens, is_read: Array) -> Array:
+        seq = self._head_seq(tokens.seq, is_read)
         with no_dropout(self):
-            hs = self._encode(self._encoder(self.table, tokens.seq), tokens)
-            return self._chained(self.head_layer, self._output()).forward(read.pack(hs[None]), seq=read)
+            hs = Sequences.masked(is_read[None]).pack(self._encode(self.table, tokens)[None])
+            hs = self.call(self.head_layer, hs, seq=seq)
+            return self.call(self._output(), hs, seq=seq)
 
     def predict(self, ids: ArrayLike, mask: ArrayLike | None = None, type_ids: ArrayLike | None = None) -> Array:
-        """The head's scores, without dropout: (N, classes) for "sequence", else (N, T, classes). Padding gets zeros."""
+        """The head's logits, without dropout: (N, classes) for "sequence", else (N, T, classes). Padding gets zeros."""
         tokens = self._tokens(ids, mask, type_ids)
-        scores = self._scores(tokens, self._rows_read(tokens.seq))
-        return scores if self.head == "sequence" else tokens.seq.unpack(scores)
+        logits = self._logits(tokens, self._rows_read(tokens.seq))
+        return logits if self.head == "sequence" else tokens.seq.unpack(logits)
 
     def forward(
         self,
@@ -155,34 +142,34 @@ class EncoderModel(TokenModel):
         type_ids: ArrayLike | None = None,
         train_flg: bool = True,
     ) -> np.float64:
-        """The mean loss of the labels ts: (N,) for "sequence", else (N, T). A label of -1 is not scored."""
+        """The mean loss of the labels ts: (N,) for "sequence", else (N, T). A label of -1 is ignored."""
         return self._loss(self._tokens(ids, mask, type_ids), ts, train_flg)
 
     def _loss(self, tokens: Tokens, ts: ArrayLike, train_flg: bool) -> np.float64:
         seq = tokens.seq
         read = self._rows_read(seq)
         if isinstance(self.output_layer, Affine) and self.output_layer.params[0].shape[1] == 1:
-            raise ValueError("a head with one score has no classes to learn; train it through encode_backward")
+            raise ValueError("a head with one logit has no classes to learn; train it through encode_backward")
         labels = to_cpu(checks.integers("ts", ts, seq.shape[:1] if self.head == "sequence" else seq.shape))
         labels = labels if self.head == "sequence" else seq.pack(labels)
         counted = labels != getattr(self.loss_layer, "ignore_label", -1)
         read[read] = counted  # the head costs nothing where there is no label
-        scored = Sequences.masked(read[None])
-        with dropout_if(train_flg, self):
-            loss_step = OutputLoss(self._output(), self.loss_layer, train_flg=self.train_flg)
-            loss_step.check_labels(labels, labels.shape)
-            step = HeadPass(self._encoder(self._lookup(), seq), scored, self._chained(self.head_layer), loss_step)
-            hs = scored.pack(self._encode(step.encoder, tokens)[None])
-            loss = loss_step.forward(step.head.forward(hs, seq=scored), labels[counted], seq=scored)
-            self.save_for_backward(step)
-        return loss
+        labelled = Sequences.masked(read[None])  # among all the packed tokens
+        head_seq = self._head_seq(seq, read)
+        with dropout_if(train_flg, self), AuxiliaryLosses(train_flg) as auxiliary:
+            lookup = self._lookup()
+            output = self._output_loss()
+            output.check_labels(labels, labels.shape)
+            hs = labelled.pack(self._encode(lookup, tokens)[None])
+            hs = self.call(self.head_layer, hs, seq=head_seq)
+            loss = output.forward(hs, labels[counted], seq=head_seq)
+            self.save_for_backward((lookup, labelled, output, auxiliary))
+        return loss + auxiliary.total
 
     def backward(self, dout: float = 1) -> None:
-        step = self.saved_for_backward()
-        if not isinstance(step, HeadPass):
+        if isinstance(saved := self.saved_for_backward(), Sequences):
             raise RuntimeError(f"{type(self).__name__}.backward needs forward just before it, not encode")
-        dhs = step.head.backward(step.loss.backward(checks.number("dout", dout)))
-        self._encode_backward(step.encoder, step.scored.unpack(dhs)[0])
-
-    def __repr__(self) -> str:
-        return self._describe(self.stack, f"head={self.head!r}")
+        lookup, labelled, output, auxiliary = saved
+        auxiliary.dout = checks.number("dout", dout)
+        dhs = backward_through(output.backward(dout), self.head_layer)
+        backward_through(self.encoder_backward(labelled.unpack(dhs)[0]), lookup)

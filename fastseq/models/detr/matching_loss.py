@@ -1,4 +1,4 @@
-"""The loss of a set of guesses at the objects in a picture (Carion et al., 2020). It is small, and runs on the host."""
+"""The loss of a set of predicted objects in an image (Carion et al., 2020). It is small, and runs on the host."""
 
 from typing import NamedTuple
 
@@ -10,23 +10,24 @@ from fastseq.backends.contract import Array
 from fastseq.backends.devices import on_device_of, to_cpu
 from fastseq.extras import require
 from fastseq.layers.activation import softmax
-from fastseq.layers.base import Layer, Like
-from fastseq.layers.protocol.scoring import note_terms
+from fastseq.layers.base import Layer
+from fastseq.layers.helpers import Like
+from fastseq.layers.loss_terms import note_terms
 
 TINY = 1e-30  # an area, so that two points have an overlap
 
 
 class Overlap(NamedTuple):
     value: Array  # (...)
-    slopes: Array  # (..., 4), by the guess's numbers
+    slopes: Array  # (..., 4), by the predicted box's numbers
 
 
-def generalised_overlap(guess: Array, truth: Array) -> Overlap:
+def generalised_overlap(predicted: Array, truth: Array) -> Overlap:
     """shared / union - (hull - union) / hull, of the areas of boxes (..., 4). The hull is the least box around both."""
-    guess, truth = np.broadcast_arrays(guess, truth)
-    sides = guess[..., 2:]
-    low = guess[..., :2] - sides / 2
-    high = guess[..., :2] + sides / 2
+    predicted, truth = np.broadcast_arrays(predicted, truth)
+    sides = predicted[..., 2:]
+    low = predicted[..., :2] - sides / 2
+    high = predicted[..., :2] + sides / 2
     true_low = truth[..., :2] - truth[..., 2:] / 2
     true_high = truth[..., :2] + truth[..., 2:] / 2
     shared_sides = np.maximum(np.minimum(high, true_high) - np.maximum(low, true_low), 0)
@@ -52,25 +53,25 @@ def generalised_overlap(guess: Array, truth: Array) -> Overlap:
 class Matches(NamedTuple):
     """One entry for each true object."""
 
-    pictures: Array
-    guesses: Array
+    images: Array
+    predictions: Array
     objects: Array
 
 
 class MatchingPass(NamedTuple):
-    dscores: Array
+    dlogits: Array
     dboxes: Array
     scores: Like
 
 
 class MatchingLoss(Layer):
-    """Pairs each true object with one guess, at the least total cost. The other guesses should say "no object".
+    """Pairs each true object with one prediction, at the least total cost. The others should say "no object".
 
         cost = -class_cost * probability + box_cost * distance - overlap_cost * overlap
         loss = cross-entropy + the mean over the objects of box_weight * distance + overlap_weight * (1 - overlap)
 
     The distance is the sum of four absolute differences, and the overlap is the generalised IoU. In the cross-entropy's
-    mean, a guess with no object counts `no_object_weight`. The pairing needs SciPy.
+    mean, a prediction with no object counts `no_object_weight`. The pairing needs SciPy.
     """
 
     def __init__(
@@ -82,7 +83,6 @@ class MatchingLoss(Layer):
         box_cost: float = 5.0,
         overlap_cost: float = 2.0,
     ) -> None:
-        super().__init__()
         self.no_object_weight = checks.number("no_object_weight", no_object_weight, 0)
         self.box_weight = checks.number("box_weight", box_weight, 0)
         self.overlap_weight = checks.number("overlap_weight", overlap_weight, 0)
@@ -95,20 +95,20 @@ class MatchingLoss(Layer):
         found = [np.zeros((3, 0), np.int64)]
         for n in range(len(labels)):
             objects = np.flatnonzero(labels[n] >= 0)
-            guess = boxes[n][:, None]  # (Q, 1, 4), against (objects, 4)
+            predicted = boxes[n][:, None]  # (Q, 1, 4), against (objects, 4)
             truth = true_boxes[n, objects]
-            costs = self.box_cost * np.abs(guess - truth).sum(axis=2)
+            costs = self.box_cost * np.abs(predicted - truth).sum(axis=2)
             costs -= self.class_cost * probabilities[n][:, labels[n, objects]]
-            costs -= self.overlap_cost * generalised_overlap(guess, truth).value
-            guesses, chosen = pair_up(np.where(np.isfinite(costs), costs, 0))  # the loss shows any NaN
-            found.append(np.stack([np.full(len(chosen), n), guesses, objects[chosen]]))
+            costs -= self.overlap_cost * generalised_overlap(predicted, truth).value
+            predictions, chosen = pair_up(np.where(np.isfinite(costs), costs, 0))  # the loss shows any NaN
+            found.append(np.stack([np.full(len(chosen), n), predictions, objects[chosen]]))
         return Matches(*np.concatenate(found, axis=1))
 
     def forward(self, scores: ArrayLike, boxes: ArrayLike, labels: ArrayLike, true_boxes: ArrayLike) -> np.float64:
-        """Guesses: scores (N, Q, classes + 1), of which the last is "no object", and boxes (N, Q, 4).
+        """Predictions: the logits `scores` (N, Q, classes + 1), of which the last is "no object", and boxes (N, Q, 4).
 
         Truth: labels (N, K), with -1 for padding, and true_boxes (N, K, 4). A box is its centre's x and y, its width
-        and its height, as shares of the picture's.
+        and its height, as fractions of the image's.
         """
         scores = checks.floats("scores", scores, ("N", "Q", "classes + 1"))
         N, Q, V = scores.shape
@@ -122,42 +122,44 @@ class MatchingLoss(Layer):
         probabilities = to_cpu(softmax(scores)).astype(np.float64)
         # By way of the likeliest class, whose probability cannot underflow.
         log_probs += np.log(probabilities.max(axis=2, keepdims=True)) - log_probs.max(axis=2, keepdims=True)
-        pictures, guesses, objects = self._matches(probabilities, boxes, labels, true_boxes)
+        images, predictions, objects = self._matches(probabilities, boxes, labels, true_boxes)
 
         wanted = np.full((N, Q, 1), V - 1)
-        wanted[pictures, guesses, 0] = labels[pictures, objects]
-        shares = np.where(wanted == V - 1, self.no_object_weight, 1.0)
-        shares /= shares.sum() or 1
-        loss = -(shares * np.take_along_axis(log_probs, wanted, axis=2)).sum()
-        dscores = shares * (probabilities - (wanted == np.arange(V)))
+        wanted[images, predictions, 0] = labels[images, objects]
+        fractions = np.where(wanted == V - 1, self.no_object_weight, 1.0)
+        fractions /= fractions.sum() or 1
+        loss = -(fractions * np.take_along_axis(log_probs, wanted, axis=2)).sum()
+        dlogits = fractions * (probabilities - (wanted == np.arange(V)))
 
-        guess = boxes[pictures, guesses]
-        truth = true_boxes[pictures, objects]
-        overlap = generalised_overlap(guess, truth)
-        count = max(len(guess), 1)
+        predicted = boxes[images, predictions]
+        truth = true_boxes[images, objects]
+        overlap = generalised_overlap(predicted, truth)
+        count = max(len(predicted), 1)
         loss += (
-            self.box_weight * np.abs(guess - truth).sum() + self.overlap_weight * (1 - overlap.value).sum()
+            self.box_weight * np.abs(predicted - truth).sum() + self.overlap_weight * (1 - overlap.value).sum()
         ) / count
         dboxes = np.zeros_like(boxes)
-        dboxes[pictures, guesses] = self.box_weight * np.sign(guess - truth) - self.overlap_weight * overlap.slopes
-        self._keep(MatchingPass(dscores, dboxes / count, Like.of(scores)))
+        dboxes[images, predictions] = (
+            self.box_weight * np.sign(predicted - truth) - self.overlap_weight * overlap.slopes
+        )
+        self.save_for_backward(MatchingPass(dlogits, dboxes / count, Like.of(scores)))
         note_terms(N)
         return np.float64(loss)
 
     def backward(self, dout: float = 1) -> tuple[Array, Array]:
-        """-> dscores and dboxes"""
-        last: MatchingPass = self._recall()
+        """-> dlogits and dboxes"""
+        last: MatchingPass = self.saved_for_backward()
         dout = checks.number("dout", dout)
         like = last.scores.sample
-        dscores = on_device_of(like, (dout * last.dscores).astype(like.dtype))
-        return dscores, on_device_of(like, (dout * last.dboxes).astype(like.dtype))
+        dlogits = on_device_of(like, (dout * last.dlogits).astype(like.dtype))
+        return dlogits, on_device_of(like, (dout * last.dboxes).astype(like.dtype))
 
 
-def _check_truth(labels: Array, true_boxes: Array, guesses: int) -> None:
+def _check_truth(labels: Array, true_boxes: Array, predictions: int) -> None:
     real = true_boxes[labels >= 0]
     if (bad := real[~((real >= 0) & (real <= 1 + 1e-3))]).size:
         raise ValueError(
-            f"true_boxes holds {bad[0]:g}, but a box is its centre, width and height as shares of the picture, 0 to 1"
+            f"true_boxes holds {bad[0]:g}, but a box is its centre, width and height as fractions of the image, 0 to 1"
         )
-    if (most := np.count_nonzero(labels >= 0, axis=1).max(initial=0)) > guesses:
-        raise ValueError(f"labels has {most} objects in one picture, but there are only {guesses} guesses")
+    if (most := np.count_nonzero(labels >= 0, axis=1).max(initial=0)) > predictions:
+        raise ValueError(f"labels has {most} objects in one image, but there are only {predictions} predictions")

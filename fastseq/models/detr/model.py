@@ -1,137 +1,186 @@
-"""From a picture to a set of guesses at its objects."""
+"""`DETR` and its config: from an image to a set of predicted objects."""
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-import fastseq
-from fastseq import Checkpoint, Fresh, MatchingLoss, Memory, PretrainedModel, ReLU, Sequences, Sequential, checks
-from fastseq.models.bases.hints import Activation, Array
-from fastseq.models.bases.labels import labels_config, labels_in
-from fastseq.models.bases.model import (
-    ChainedModel,
-    beside,
-    block_weights,
-    check_sizes,
-    dropout_if,
-    dropout_layer,
-    stack_options,
-)
+import fastseq as fs
+from fastseq import checks
+from fastseq.backends.contract import Activation, Array
+from fastseq.layers.tree import AnyLayer
+from fastseq.models.bases.config import ModelConfig, Ratio, Size, block_weights
+from fastseq.models.bases.heads import labels_in, saved_classes
+from fastseq.models.bases.model import beside, dropout_if
 from fastseq.models.detr import tables
-from fastseq.models.detr.attention import Placed, PlacedAttention, grid_waves
+from fastseq.models.detr.attention import Positioned, PositionedAttention, grid_sinusoids
 from fastseq.models.detr.resnet import Design, ResNet
 
 
 class Guesses(NamedTuple):
-    scores: Array  # (N, Q, classes + 1), of which the last is "no object"
-    boxes: Array  # (N, Q, 4): the centre's x and y, the width and the height, as shares of the picture's
+    scores: Array  # the logits (N, Q, classes + 1), of which the last is "no object"
+    boxes: Array  # (N, Q, 4): the centre's x and y, the width and the height, as fractions of the image's
 
 
 class DetectionPass(NamedTuple):
-    looking: Sequential
-    features: tuple[int, ...]  # the shape of its result
-    encoder: Sequential
-    memory: Memory
-    decoder: Sequential
-    queries: Placed
-    guesses: Guesses
+    features: tuple[int, ...]  # the shape of the backbone's projected result
+    memory: fs.Memory
+    queries: Positioned
+    predictions: Guesses
 
 
-class DETR(ChainedModel, PretrainedModel):
-    """A ResNet `backbone`, and post-norm blocks in which `n_queries` learned queries each guess at one object.
+@dataclass(kw_only=True)
+class DETRConfig(ModelConfig):
+    """The defaults are detr-resnet-50's."""
 
-    The defaults are detr-resnet-50's. Pictures of unlike sizes are padded below and to the right; `mask` (N, H, W) is
-    then True at real pixels. A checkpoint's backbone starts frozen.
+    n_classes: Size
+    n_queries: Size = 100
+    d_model: Size = 256
+    n_heads: Size = 8
+    n_layers: Size = 6
+    n_decoder_layers: Size | None = None  # by default n_layers
+    d_ff: Size = 2048
+    dropout: Ratio = 0.1
+    attention_dropout: Ratio = 0.0
+    activation: Activation = "relu"
+    stem_width: int = 64
+    widths: Sequence[int] = (256, 512, 1024, 2048)  # the channels of each stage of the ResNet
+    depths: Sequence[int] = (3, 4, 6, 3)  # and its blocks
+    bottleneck: bool = True
+
+    model_types = ("detr",)
+    class_name = "DetrForObjectDetection"
+    keys = {
+        "num_queries": "n_queries",
+        "d_model": "d_model",
+        "encoder_attention_heads": "n_heads",
+        "encoder_layers": "n_layers",
+        "decoder_layers": "n_decoder_layers",
+        "encoder_ffn_dim": "d_ff",
+        "dropout": "dropout",
+        "attention_dropout": "attention_dropout",
+        "activation_function": "activation",
+    }
+    defaults = {"n_decoder_layers": 6}
+    supported = {
+        "architectures": [[class_name]],
+        "position_embedding_type": ["sine"],
+        "num_channels": [3],
+        "dilation": [False],
+        "auxiliary_loss": [False],
+        "scale_embedding": [False],
+        "activation_dropout": [0],
+        "encoder_layerdrop": [0],
+        "decoder_layerdrop": [0],
+    }
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.n_decoder_layers = self.n_decoder_layers or self.n_layers
+        self.stem_width, self.widths, self.depths, _ = self.design
+        if self.d_model % 4:
+            raise ValueError(f"d_model is {self.d_model}, but must be a multiple of 4: sines and cosines, for two axes")
+
+    @property
+    def design(self) -> Design:
+        return Design.checked(self.stem_width, self.widths, self.depths, self.bottleneck)
+
+    @classmethod
+    def settings_in(cls, checkpoint: fs.Checkpoint) -> dict[str, Any]:
+        settings = super().settings_in(checkpoint)
+        checkpoint.expect({key: [settings[name]] for key, name in tables.DECODER_KEYS.items()})
+        return settings | tables.design_in(checkpoint)._asdict()
+
+    def to_json(self) -> dict[str, Any]:
+        decoder = fs.Checkpoint.config_for(tables.DECODER_KEYS, self.settings())
+        return super().to_json() | decoder | tables.design_config(self.design)
+
+    def weight_count(self) -> int:
+        return (
+            self.design.weights() + (self.n_queries + self.widths[-1]) * self.d_model + block_weights(self.settings())
+        )
+
+
+class DETR(fs.PretrainedModel):
+    """A ResNet `backbone`, and post-norm blocks in which `n_queries` learned queries each predict one object.
+
+    The settings are those of `DETRConfig`. Images of different sizes are padded below and to the right, and `mask`
+    (N, H, W) is then True at real pixels. A checkpoint's backbone starts frozen.
     """
 
+    config_class = DETRConfig
     input_kind = "image"
     head = "detection"
     renamed_on_loading = tables.RENAMED
-    labels: list[str] | None = None  # the names of the classes
+    head_layers = "output_layer", "box_layer"
+    kept_layers = ("projection",)
 
     def __init__(
-        self,
-        n_classes: int,
-        *,
-        n_queries: int = 100,
-        d_model: int = 256,
-        n_heads: int = 8,
-        n_layers: int = 6,
-        n_decoder_layers: int | None = None,
-        d_ff: int = 2048,
-        dropout: float = 0.1,
-        attention_dropout: float = 0.0,
-        activation: Activation = "relu",
-        stem_width: int = 64,
-        widths: Sequence[int] = (256, 512, 1024, 2048),
-        depths: Sequence[int] = (3, 4, 6, 3),
-        bottleneck: bool = True,
-        init_std: float | None = None,
-        dtype: DTypeLike = np.float32,
+        self, n_classes: int, *, init_std: float | None = None, dtype: DTypeLike = np.float32, **settings: Any
     ) -> None:
-        """`widths` and `depths` have the channels and the blocks of each stage. `init_std` is as in `Fresh`."""
-        n_decoder_layers = n_layers if n_decoder_layers is None else n_decoder_layers
-        check_sizes(n_classes=n_classes, n_queries=n_queries, d_model=d_model)
-        check_sizes(n_layers=n_layers, n_decoder_layers=n_decoder_layers)
-        if d_model % 4:
-            raise ValueError(f"d_model is {d_model}, but must be a multiple of 4: sines and cosines, for two axes")
-        design = Design.checked(stem_width, widths, depths, bottleneck)
-        fresh = Fresh(d_model, init_std, dtype=dtype)
+        """`init_std` is the `std` of `Fresh`."""
+        self.config = config = DETRConfig(n_classes=n_classes, **settings)
+        D = config.d_model
+        fresh = fs.Fresh(D, init_std, dtype=dtype)
 
-        def block(kind: Any, n_attentions: int) -> Any:
-            attentions = [PlacedAttention(fresh, n_heads, attention_dropout) for _ in range(n_attentions)]
+        def block(kind: Any, n_attentions: int) -> AnyLayer:
+            attentions = [
+                PositionedAttention(fresh, config.n_heads, config.attention_dropout) for _ in range(n_attentions)
+            ]
             norms = [fresh.norm() for _ in range(n_attentions + 1)]
-            return kind(*attentions, fresh.feed_forward(d_ff, activation), norms, dropout)
+            return kind(*attentions, fresh.feed_forward(config.d_ff, config.activation), norms, config.dropout)
 
-        self.backbone = ResNet(design, init_std != 0, dtype)
-        self.projection = fresh.affine(design.widths[-1], d_model)
-        self.input_dropout = dropout_layer("dropout", dropout)
-        self.encoder = fastseq.EncoderStack([block(fastseq.EncoderBlock, 1) for _ in range(n_layers)])
-        far_apart = Fresh(d_model, 0 if init_std == 0 else 1, dtype=dtype)
-        self.queries = fastseq.LearnedPositions(far_apart.matrix(n_queries, d_model))
-        blocks = [block(fastseq.DecoderBlock, 2) for _ in range(n_decoder_layers)]
-        self.decoder = fastseq.DecoderStack(blocks, fresh.norm())
-        self.output_layer = fresh.affine(d_model, n_classes + 1)
-        hidden = [fresh.affine(d_model, d_model), ReLU(), fresh.affine(d_model, d_model), ReLU()]
-        self.box_layer = Sequential(*hidden, fresh.affine(d_model, 4), fastseq.Sigmoid())
-        self.loss_layer = MatchingLoss()
+        self.backbone = ResNet(config.design, init_std != 0, dtype)
+        self.projection = fresh.affine(config.widths[-1], D)
+        self.input_dropout = fs.TimeDropout(config.dropout)
+        self.encoder = fs.EncoderStack([block(fs.EncoderBlock, 1) for _ in range(config.n_layers)])
+        far_apart = fs.Fresh(D, 0 if init_std == 0 else 1, dtype=dtype)
+        self.queries = fs.LearnedPositions(far_apart.matrix(config.n_queries, D))
+        self.decoder = fs.DecoderStack(
+            [block(fs.DecoderBlock, 2) for _ in range(config.n_decoder_layers or 0)], fresh.norm()
+        )
+        self.output_layer = fresh.affine(D, n_classes + 1)
+        hidden = [fresh.affine(D, D), fs.ReLU(), fresh.affine(D, D), fs.ReLU()]
+        self.box_layer = fs.Sequential(*hidden, fresh.affine(D, 4), fs.Sigmoid())
+        self.loss_layer = fs.MatchingLoss()
 
-    def _cells(self, features: Array, real: Array | None) -> Placed:
+    def _cells(self, features: Array, real: Array | None) -> Positioned:
         """A cell is real if its first pixel is."""
         N, H, W, D = features.shape
         if real is None:
             real = np.ones((N, H, W), bool)
         else:
             real = real[:, _first_pixels(real.shape[1], H)][:, :, _first_pixels(real.shape[2], W)]
-        waves = grid_waves(real, D).astype(features.dtype).reshape(N, H * W, D)
-        return Placed.at(real.reshape(N, H * W), beside(features, waves), learned=False)
+        waves = grid_sinusoids(real, D).astype(features.dtype).reshape(N, H * W, D)
+        return Positioned.at(real.reshape(N, H * W), beside(features, waves), learned=False)
 
-    def _guess(self, pixels: ArrayLike, mask: ArrayLike | None) -> DetectionPass:
+    def _detect(self, pixels: ArrayLike, mask: ArrayLike | None) -> DetectionPass:
         pixels = checks.floats("pixels", pixels, ("N", 3, "H", "W"))
         real = None if mask is None else _checked_mask(mask, pixels)
         self.save_for_backward(None)  # which frees the last pass's arrays
-        looking = self._chained(self.backbone, self.projection)
-        features = looking.forward(beside(self.params[0], pixels).transpose(0, 2, 3, 1), needs_dx=False)
+        features = self.call(self.backbone, beside(self.params[0], pixels).transpose(0, 2, 3, 1), needs_dx=False)
+        features = self.call(self.projection, features)
         N, H, W, D = features.shape
         cells = self._cells(features, real)
-        encoder = self._chained(self.input_dropout, self.encoder)
-        memory = Memory(encoder.forward(cells.pack(features.reshape(N, H * W, D)), seq=cells), cells)
+        x = self.call(self.input_dropout, cells.pack(features.reshape(N, H * W, D)), seq=cells)
+        memory = fs.Memory(self.call(self.encoder, x, seq=cells), cells)
 
-        nothing = np.zeros_like(features, shape=(N, self.queries.max_len, D))  # so only the queries tell rows apart
-        queries = Placed.at(np.ones(nothing.shape[:2], bool), self.queries.forward(nothing), learned=True)
+        nothing = np.zeros_like(
+            features, shape=(N, self.queries.max_len, D)
+        )  # so only the queries tell the steps apart
+        queries = Positioned.at(np.ones(nothing.shape[:2], bool), self.queries.forward(nothing), learned=True)
         queries.memory = memory
-        decoder = self._chained(self.decoder)
-        hs = queries.unpack(decoder.forward(queries.pack(nothing), seq=queries))
-        guesses = Guesses(self.output_layer.forward(hs), self.box_layer.forward(hs))
-        return DetectionPass(looking, features.shape, encoder, memory, decoder, queries, guesses)
+        hs = queries.unpack(self.call(self.decoder, queries.pack(nothing), seq=queries))
+        predictions = Guesses(self.call(self.output_layer, hs), self.call(self.box_layer, hs))
+        return DetectionPass(features.shape, memory, queries, predictions)
 
     def predict(self, pixels: ArrayLike, mask: ArrayLike | None = None) -> Guesses:
-        """pixels (N, 3, H, W) -> scores and boxes, without dropout"""
-        with fastseq.no_backward(), fastseq.no_dropout(self):
-            return self._guess(pixels, mask).guesses
+        """pixels (N, 3, H, W) -> logits and boxes, without dropout"""
+        with fs.no_backward(), fs.no_dropout(self):
+            return self._detect(pixels, mask).predictions
 
     def forward(
         self,
@@ -142,63 +191,42 @@ class DETR(ChainedModel, PretrainedModel):
         train_flg: bool = True,
     ) -> np.float64:
         """The `MatchingLoss` of the true objects: labels (N, K), with -1 for padding, and boxes (N, K, 4)."""
-        with dropout_if(train_flg, self):
-            step = self._guess(pixels, mask)
-            loss = self.loss_layer.forward(*step.guesses, labels, boxes)
-            self.save_for_backward(step)
-        return loss
+        with dropout_if(train_flg, self), fs.AuxiliaryLosses(train_flg) as auxiliary:
+            step = self._detect(pixels, mask)
+            loss = self.loss_layer.forward(*step.predictions, labels, boxes)
+            self.save_for_backward((step, auxiliary))
+        return loss + auxiliary.total
 
     def backward(self, dout: float = 1) -> None:
-        step: DetectionPass = self.saved_for_backward()
-        dscores, dboxes = self.loss_layer.backward(checks.number("dout", dout))
-        dhs = self.output_layer.backward(dscores) + self.box_layer.backward(dboxes)
-        step.memory.clear_gradient()  # of whatever a backward that failed had left
-        step.queries.places.clear_gradient()
-        step.decoder.backward(step.queries.pack(dhs))
-        self.queries.backward(step.queries.unpack(step.queries.places.take_gradient()))
-        dcells = step.encoder.backward(step.memory.take_gradient())
-        step.looking.backward(step.memory.seq.unpack(dcells).reshape(step.features))
-
-    def architecture(self) -> dict[str, Any]:
-        return {
-            **stack_options(self.encoder),
-            **self.backbone.design._asdict(),
-            "n_classes": self.output_layer.params[0].shape[1] - 1,
-            "n_queries": self.queries.max_len,
-            "n_decoder_layers": len(self.decoder.blocks),
-        }
+        step, auxiliary = self.saved_for_backward()
+        auxiliary.dout = checks.number("dout", dout)
+        dlogits, dboxes = self.loss_layer.backward(dout)
+        dhs = self.output_layer.backward(dlogits) + self.box_layer.backward(dboxes)
+        step.memory.clear_gradient()  # a backward that failed may have left one
+        step.queries.embeddings.clear_gradient()
+        self.decoder.backward(step.queries.pack(dhs))
+        self.queries.backward(step.queries.unpack(step.queries.embeddings.take_gradient()))
+        dcells = fs.backward_through(step.memory.take_gradient(), self.encoder, self.input_dropout)
+        fs.backward_through(step.memory.seq.unpack(dcells).reshape(step.features), self.projection, self.backbone)
 
     @classmethod
-    def from_checkpoint(cls, checkpoint: Checkpoint, head: Any, n_classes: int | None) -> Self:
-        checkpoint.model_type(["detr"])
+    def from_checkpoint(cls, checkpoint: fs.Checkpoint, head: Any, n_classes: int | None) -> Self:
+        DETRConfig.from_checkpoint(checkpoint, n_classes=1)  # which refuses another architecture first
+        saved = saved_classes(checkpoint, "class_labels_classifier") - 1
         checks.choice("head", head or cls.head, [cls.head])
-        checkpoint.expect(tables.SUPPORTED)
-        options = checkpoint.options(tables.CONFIG_KEYS, **tables.DEFAULTS)
-        checkpoint.expect({key: [options[option]] for key, option in tables.DECODER_KEYS.items()})
-        design = tables.design_in(checkpoint)
-        layers = options["n_layers"] + options["n_decoder_layers"]
-        rows = options["n_queries"] + design.widths[-1]
-        checkpoint.check_size(
-            design.weights() + rows * options["d_model"] + block_weights(options | {"n_layers": layers})
-        )
-
-        saved_classes = (*checkpoint.shape("class_labels_classifier.bias"), 1)[0] - 1
-        n_classes = saved_classes if n_classes is None else n_classes
-        model = cls(n_classes, **options, **design._asdict(), init_std=0)
+        n_classes = saved if n_classes is None else n_classes
+        model = cls.blank(checkpoint, n_classes=n_classes)
         given = {ours: checkpoint.config.get(key) for key, ours in tables.LOSS_KEYS.items()}
-        model.loss_layer = MatchingLoss(**{name: value for name, value in given.items() if value is not None})
+        model.loss_layer = fs.MatchingLoss(**{name: value for name, value in given.items() if value is not None})
         arrays = model.named_params()
         normed = tables.normed_convolutions(model.backbone, timm=f"{tables.BACKBONE}.conv1.weight" in checkpoint)
-        norms = tables.idle_norms(normed)
-        views = (
-            tables.backbone_views(arrays, normed)
-            | norms
-            | tables.transformer_views(arrays, model.encoder, model.decoder)
-        )
-        if n_classes == saved_classes:
+        norms = tables.identity_norms(normed)
+        blocks = tables.transformer_views(arrays, model.config.n_layers, model.config.n_decoder_layers)
+        views = tables.backbone_views(arrays, normed) | norms | blocks
+        if n_classes == saved:
             model.labels = labels_in(checkpoint, n_classes)
         else:
-            model.output_layer = Fresh(1, 0.01).affine(options["d_model"], n_classes + 1)
+            model.output_layer = fs.Fresh(1, 0.01).affine(model.config.d_model, n_classes + 1)
             del views["class_labels_classifier.weight"], views["class_labels_classifier.bias"]
         unneeded = r".+\.num_batches_tracked|class_labels_classifier\..+"
         checkpoint.fill(views, unneeded=unneeded, at_once=f"{re.escape(tables.BACKBONE)}.+")
@@ -207,23 +235,17 @@ class DETR(ChainedModel, PretrainedModel):
         return model
 
     def checkpoint_config(self) -> dict[str, Any]:
-        options = self.architecture()
-        config = {"model_type": "detr", "architectures": [tables.CLASS_NAME]}
-        config |= Checkpoint.config_for(tables.CONFIG_KEYS | tables.DECODER_KEYS, options)
-        if isinstance(self.loss_layer, MatchingLoss):
-            config |= tables.loss_config(self.loss_layer)
-        return config | tables.design_config(self.backbone.design) | labels_config(self.labels, options["n_classes"])
+        loss = tables.loss_config(self.loss_layer) if isinstance(self.loss_layer, fs.MatchingLoss) else {}
+        return super().checkpoint_config() | loss
 
     def checkpoint_views(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
-        """The backbone goes out under transformers' own names, which need no timm."""
+        """The backbone is exported under transformers' own names, which need no timm."""
         normed = tables.normed_convolutions(self.backbone)
-        return tables.backbone_views(arrays, normed) | tables.transformer_views(arrays, self.encoder, self.decoder)
+        blocks = tables.transformer_views(arrays, self.config.n_layers, self.config.n_decoder_layers)
+        return tables.backbone_views(arrays, normed) | blocks
 
     def unused_tensors(self) -> Mapping[str, Array]:
-        return tables.idle_norms(tables.normed_convolutions(self.backbone))
-
-    def __repr__(self) -> str:
-        return self._describe(self.backbone, self.encoder, self.decoder)
+        return tables.identity_norms(tables.normed_convolutions(self.backbone))
 
 
 def _first_pixels(pixels: int, cells: int) -> Array:
@@ -232,8 +254,8 @@ def _first_pixels(pixels: int, cells: int) -> Array:
 
 
 def _checked_mask(mask: ArrayLike, pixels: Array) -> Array:
-    real = fastseq.to_cpu(checks.array("mask", mask))
+    real = fs.to_cpu(checks.array("mask", mask))
     N, _, H, W = pixels.shape
     checks.shape("mask", real, (N, H, W))
-    Sequences.masked(real.reshape(N, H * W))  # which checks its values
+    fs.Sequences.masked(real.reshape(N, H * W))  # which checks its values
     return real.astype(bool)

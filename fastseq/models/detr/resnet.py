@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from fastseq import Convolution2D, Fresh, Layer, MaxPooling2D, Sequential, checks
-from fastseq.models.bases.hints import Activation, Array
+from fastseq.backends.contract import Activation, Array
+from fastseq.layers.sequential import InTurn
 
 NARROWING = 4  # of a bottleneck's middle
 
@@ -41,7 +42,6 @@ class ResidualBlock(Layer):
     """Convolutions in turn. The last adds x, or `shortcut` of x if their shapes differ, before its activation."""
 
     def __init__(self, convolutions: Sequence[Any], shortcut: Any) -> None:
-        super().__init__()
         self.convolutions = list(convolutions)
         self.shortcut = shortcut
 
@@ -60,19 +60,19 @@ class ResidualBlock(Layer):
         return dh + (dshortcut if self.shortcut is None else self.shortcut.backward(dshortcut))
 
 
-class ResNet(Layer):
+class ResNet(InTurn):
     """(N, H, W, 3) -> (N, H', W', its last width). The stem quarters each side, and each later stage halves it."""
 
-    def __init__(self, design: Design, draws: bool = True, dtype: DTypeLike = np.float32) -> None:
-        """Unless it `draws` them, its weights are zero."""
-        super().__init__()
+    def __init__(self, design: Design, initialised: bool = True, dtype: DTypeLike = np.float32) -> None:
+        """Its weights are random if `initialised`, and otherwise zero."""
+        self.train_flg = True
         self.design = design
 
         def convolution(
             inputs: int, outputs: int, size: int, stride: int = 1, activation: Activation | None = "relu"
         ) -> Convolution2D:
             rows = size * size * inputs
-            std = ((2 if activation else 1) / rows) ** 0.5 if draws else 0
+            std = ((2 if activation else 1) / rows) ** 0.5 if initialised else 0
             W = Fresh(1, std, dtype=dtype).matrix(rows, outputs)
             return Convolution2D(W, np.zeros(outputs, W.dtype), size, stride, size // 2, activation)
 
@@ -83,7 +83,7 @@ class ResNet(Layer):
                 layers.append(convolution(middle, outputs, 1))
             else:
                 layers = [convolution(inputs, outputs, 3, stride), convolution(outputs, outputs, 3)]
-            if draws:  # or the sums would grow with every block
+            if initialised:  # or the sums would grow with every block
                 layers[-1].params[0][...] /= sum(design.depths) ** 0.5
             keeps_shape = inputs == outputs and stride == 1
             return ResidualBlock(layers, None if keeps_shape else convolution(inputs, outputs, 1, stride, None))
@@ -99,13 +99,9 @@ class ResNet(Layer):
 
     def forward(self, x: Array, *, needs_dx: bool = True) -> Array:
         """`needs_dx` is as in `Sequential`."""
-        chain = Sequential(self.stem, self.pooling, *self.stages)
-        out = chain.forward(x, needs_dx=needs_dx)
-        self.save_for_backward(chain)
+        out, last = self._forward_in_turn([self.stem, self.pooling, *self.stages], x, None, needs_dx)
+        self.save_for_backward(last)
         return out
 
     def backward(self, dout: Array) -> Array | None:
-        return self.saved_for_backward().backward(dout)
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}(widths={self.design.widths}, depths={self.design.depths})"
+        return self._backward_in_turn(self.saved_for_backward(), dout)

@@ -6,36 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastseq import Checkpoint, MatchingLoss
-from fastseq.models.bases.hints import Array
-from fastseq.models.bases.views import kernel_view, layer_views
+from fastseq.backends.contract import Array
+from fastseq.models.bases.views import convolution_views, layer_views
 from fastseq.models.detr.resnet import Design, ResNet
 
-CLASS_NAME = "DetrForObjectDetection"
-SUPPORTED: dict[str, list[Any]] = {
-    "architectures": [[CLASS_NAME]],
-    "position_embedding_type": ["sine"],
-    "num_channels": [3],
-    "dilation": [False],
-    "auxiliary_loss": [False],
-    "scale_embedding": [False],
-    "activation_dropout": [0],
-    "encoder_layerdrop": [0],
-    "decoder_layerdrop": [0],
-}
-CONFIG_KEYS = {
-    "num_queries": "n_queries",
-    "d_model": "d_model",
-    "encoder_attention_heads": "n_heads",
-    "encoder_layers": "n_layers",
-    "decoder_layers": "n_decoder_layers",
-    "encoder_ffn_dim": "d_ff",
-    "dropout": "dropout",
-    "attention_dropout": "attention_dropout",
-    "activation_function": "activation",
-}
 DECODER_KEYS = {"decoder_attention_heads": "n_heads", "decoder_ffn_dim": "d_ff"}  # which must be the encoder's
-DEFAULTS: dict[str, Any] = {"n_queries": 100, "d_model": 256, "n_heads": 8, "d_ff": 2048}
-DEFAULTS |= {"n_layers": 6, "n_decoder_layers": 6}
 LOSS_KEYS = {
     "eos_coefficient": "no_object_weight",
     "bbox_loss_coefficient": "box_weight",
@@ -58,7 +33,7 @@ PLAIN_RESNET = {
     "downsample_in_first_stage": False,
     "downsample_in_bottleneck": False,
 }
-RENAMED = {r"\.conv_encoder\.": ".", r"\.out_proj": ".o_proj", r"\.fc([12])": r".mlp.fc\1"}
+RENAMED: dict[str, str] = {r"\.conv_encoder\.": ".", r"\.out_proj": ".o_proj", r"\.fc([12])": r".mlp.fc\1"}
 BACKBONE = "model.backbone.conv_encoder.model"
 NORM_EPS = 1e-5
 
@@ -151,14 +126,14 @@ def normed_convolutions(backbone: ResNet, timm: bool = False) -> list[Normed]:
 
 
 def backbone_views(arrays: Mapping[str, Array], layers: list[Normed]) -> dict[str, Array]:
-    views = {}
+    views: dict[str, Array] = {}
     for layer in layers:
-        views[f"{layer.convolution}.weight"] = kernel_view(arrays[f"{layer.path}.W"], layer.size, layer.size)
-        views[f"{layer.norm}.bias"] = arrays[f"{layer.path}.b"]
+        views |= convolution_views(arrays, layer.convolution, layer.path, layer.size, layer.size)
+        views[f"{layer.norm}.bias"] = views.pop(f"{layer.convolution}.bias")
     return views
 
 
-def idle_norms(layers: list[Normed]) -> dict[str, Array]:
+def identity_norms(layers: list[Normed]) -> dict[str, Array]:
     """The other tensors of batch norms that do nothing but add their bias."""
     values = {"weight": 1, "running_mean": 0, "running_var": 1 - NORM_EPS}
     return {
@@ -175,20 +150,17 @@ def fold_norms(arrays: Mapping[str, Array], layers: list[Normed], norms: Mapping
         arrays[f"{layer.path}.b"][...] -= scale * norms[f"{layer.norm}.running_mean"]
 
 
-def transformer_views(arrays: Mapping[str, Array], encoder: Any, decoder: Any) -> dict[str, Array]:
+def transformer_views(arrays: Mapping[str, Array], n_layers: int, n_decoder_layers: int) -> dict[str, Array]:
     """All but the backbone's."""
     layers = {"model.decoder.layernorm": "decoder.final_norm", "class_labels_classifier": "output_layer"}
     layers |= {f"bbox_predictor.layers.{i}": f"box_layer.layers.{2 * i}" for i in range(3)}
-    for side, stack in {"encoder": encoder, "decoder": decoder}.items():
+    for side, count in {"encoder": n_layers, "decoder": n_decoder_layers}.items():
         attentions = {"self_attn": "attention"} | ({"encoder_attn": "cross_attention"} if side == "decoder" else {})
         parts = {"fc1": "feed_forward.up", "fc2": "feed_forward.down", "final_layer_norm": f"norms.{len(attentions)}"}
         for j, (theirs, ours) in enumerate(attentions.items()):
             parts |= {f"{theirs}.{x}_proj": f"{ours}.{x}_proj" for x in ("q", "k", "v", "out")}
             parts[f"{theirs}_layer_norm"] = f"norms.{j}"
-        for i in range(len(stack.blocks)):
+        for i in range(count):
             layers |= {f"model.{side}.layers.{i}.{name}": f"{side}.blocks.{i}.{part}" for name, part in parts.items()}
-    return layer_views(arrays, layers) | {
-        "model.input_projection.weight": kernel_view(arrays["projection.W"], 1, 1),
-        "model.input_projection.bias": arrays["projection.b"],
-        "model.query_position_embeddings.weight": arrays["queries.W"],
-    }
+    views = layer_views(arrays, layers) | convolution_views(arrays, "model.input_projection", "projection", 1, 1)
+    return views | layer_views(arrays, {"model.query_position_embeddings.weight": "queries.W"})

@@ -1,1 +1,1 @@
-"""Giving texts labels, with an encoder."""
+"""Text classification with an encoder."""

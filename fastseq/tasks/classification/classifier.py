@@ -11,18 +11,19 @@ from fastseq.data.labelled import choose_columns, class_ids, labelled_rows
 from fastseq.data.lines import checked_lines
 from fastseq.data.records import Rows, read_records
 from fastseq.files import StrPath
+from fastseq.generation.decoding import LONGEST
 from fastseq.io import hub
 from fastseq.io.checkpoint import Checkpoint
-from fastseq.models.registry import FAMILIES
-from fastseq.tasks.opening import check_reads_text, is_encoder
+from fastseq.models.registry import family_of
+from fastseq.tasks.model_kinds import check_reads_text, is_encoder
 from fastseq.tokenizer.tokenizer import Tokenizer
 from fastseq.training.report import as_text
 from fastseq.training.steps import inferring
 from fastseq.weights.moving import Device, mover
 from fastseq.weights.quantizing import Weights
 
-TOKENS_AT_ONCE = 2048
-LINES_AT_ONCE = 500  # which are padded to the longest of them while they are encoded
+TOKENS_PER_BATCH = 2048
+LINES_AT_ONCE = 500  # lines that are tokenized together, and padded to the longest of them
 
 
 class Prediction(NamedTuple):
@@ -33,7 +34,7 @@ class Prediction(NamedTuple):
 class ClassScore(NamedTuple):
     loss: float
     accuracy: float
-    macro_f1: float  # the mean over the labels that are true or predicted somewhere
+    macro_f1: float  # the mean F1 over the labels that occur as a true or a predicted label
     rows: int
 
     def __str__(self) -> str:
@@ -41,38 +42,39 @@ class ClassScore(NamedTuple):
         return f"loss {as_text(self.loss, 4)}, {scores}, over {self.rows:,} rows"
 
 
-def encoded_rows(tokenizer: Tokenizer, lines: Sequence[str], max_length: int | None) -> Ragged:
-    """With the marks of its template."""
+def encode_sequences(tokenizer: Tokenizer, lines: Sequence[str], max_length: int | None) -> Ragged:
+    """Tokenizes the lines, and adds the special tokens of the tokenizer's template."""
 
-    def rows() -> Iterable[list[int]]:
+    def sequences() -> Iterable[list[int]]:
         for start in range(0, len(lines), LINES_AT_ONCE):
             ids, mask, _ = tokenizer.encode_padded(lines[start : start + LINES_AT_ONCE], None, max_length)
-            yield from (row[real].tolist() for row, real in zip(ids, mask, strict=True))
+            yield from (sequence[real].tolist() for sequence, real in zip(ids, mask, strict=True))
 
-    return Ragged("lines", rows())
+    return Ragged("lines", sequences())
 
 
-def log_probabilities(model: Any, rows: Ragged) -> Array:
-    """-> (N, classes). Rows of like length go together."""
-    order = np.argsort(rows.lengths, kind="stable")
-    scores = np.empty((len(order), model.output_layer.params[0].shape[1]))
+def log_probabilities(model: Any, sequences: Ragged) -> Array:
+    """Returns the log-probabilities (N, classes). Sequences of similar length are batched together."""
+    order = np.argsort(sequences.lengths, kind="stable")
+    logits = np.empty((len(order), model.output_layer.params[0].shape[1]))
     with inferring(model):
-        for cut in cuts(rows.lengths[order], TOKENS_AT_ONCE):
-            ids = rows.padded(order[cut])
-            scores[order[cut]] = to_cpu(model.predict(ids, ids >= 0))
-    return normalized(scores)
+        for cut in cuts(sequences.lengths[order], TOKENS_PER_BATCH):
+            ids = sequences.padded(order[cut])
+            logits[order[cut]] = to_cpu(model.predict(ids, ids >= 0))
+    return log_softmax(logits)
 
 
-def normalized(scores: Array) -> Array:
-    """(N, classes) -> their log-probabilities"""
-    if not np.isfinite(scores).all():
-        raise FloatingPointError("the model's scores hold NaN or inf")
-    return scores - np.logaddexp.reduce(scores, axis=1, keepdims=True)
+def log_softmax(logits: Array) -> Array:
+    """Converts logits (N, classes) to log-probabilities."""
+    if not np.isfinite(logits).all():
+        raise FloatingPointError("the model's logits contain NaN or inf")
+    return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
 
 
 def ranked(probabilities: Array, labels: Sequence[str], top: int) -> list[list[Prediction]]:
     return [
-        [Prediction(labels[i], float(row[i])) for i in np.argsort(-row, kind="stable")[:top]] for row in probabilities
+        [Prediction(labels[i], float(probs[i])) for i in np.argsort(-probs, kind="stable")[:top]]
+        for probs in probabilities
     ]
 
 
@@ -80,24 +82,24 @@ def class_score(log_probs: Array, true: Sequence[int]) -> ClassScore:
     count, classes = log_probs.shape
     predicted = log_probs.argmax(axis=1)
     hits = np.bincount(predicted[predicted == true], minlength=classes)
-    claims = np.bincount(predicted, minlength=classes) + np.bincount(true, minlength=classes)
-    f1 = 2 * hits[claims > 0] / claims[claims > 0]
+    occurrences = np.bincount(predicted, minlength=classes) + np.bincount(true, minlength=classes)
+    f1 = 2 * hits[occurrences > 0] / occurrences[occurrences > 0]
     return ClassScore(
         float(-log_probs[np.arange(count), true].mean()), float(hits.sum() / count), float(f1.mean()), count
     )
 
 
 class Classifier:
-    """An encoder with a "sequence" head, and its `Tokenizer`. It reads the first `max_length` tokens of a text."""
+    """An encoder with a "sequence" head, and its `Tokenizer`. Texts are truncated to `max_length` tokens."""
 
     def __init__(self, model: Any, tokenizer: Tokenizer) -> None:
         if getattr(model, "head", None) != "sequence" or model.output_layer.params[0].shape[1] < 2:
             raise ValueError(
-                f"this {type(model).__name__} has no head that labels a text; `fastseq finetune` trains one"
+                f"this {type(model).__name__} has no text classification head; `fastseq finetune` trains one"
             )
         self.model = model
         self.tokenizer = tokenizer
-        self.max_length = int(min(model.max_len, tokenizer._config.get("model_max_length") or model.max_len))
+        self.max_length = int(min(model.max_len or LONGEST, tokenizer._config.get("model_max_length") or LONGEST))
 
     @classmethod
     def load(
@@ -108,14 +110,14 @@ class Classifier:
         revision: str | None = None,
         weights: Weights | None = None,
     ) -> Self:
-        """Opens what `finetune` wrote, or a checkpoint by its folder or Hugging Face name."""
+        """Loads a folder that `finetune` wrote, or a checkpoint by its folder or Hugging Face name."""
         move = mover(device)
         files = hub.ModelFiles(name_or_folder, revision)
         check_reads_text(files)
         if not is_encoder(files):
-            raise ValueError(f"{files.name} is not an encoder, so it gives no labels")
+            raise ValueError(f"{files.name} is not an encoder, so it cannot classify texts")
         checkpoint = Checkpoint(files, weights=weights)
-        model = FAMILIES[checkpoint.model_type(list(FAMILIES))].from_pretrained(checkpoint)
+        model = family_of(checkpoint).from_pretrained(checkpoint)
         return cls(move(model), Tokenizer.from_pretrained(files))
 
     @property
@@ -123,15 +125,15 @@ class Classifier:
         return self.model.labels or [f"LABEL_{i}" for i in range(self.model.output_layer.params[0].shape[1])]
 
     def _log_probabilities(self, lines: Iterable[str]) -> Array:
-        rows = encoded_rows(self.tokenizer, checked_lines("lines", lines), self.max_length)
-        return log_probabilities(self.model, rows)
+        sequences = encode_sequences(self.tokenizer, checked_lines("lines", lines), self.max_length)
+        return log_probabilities(self.model, sequences)
 
     def probabilities(self, lines: Iterable[str]) -> Array:
-        """-> (N, classes), in the order of `labels`"""
+        """Returns the probabilities (N, classes), with the classes in the order of `labels`."""
         return np.exp(self._log_probabilities(lines))
 
     def rank(self, lines: Iterable[str], top: int) -> list[list[Prediction]]:
-        """For each line, its `top` likeliest labels, best first."""
+        """Returns the `top` most likely labels of each line, best first."""
         top = checks.whole_number("top", top, 1)
         return ranked(self.probabilities(lines), self.labels, top)
 
@@ -141,11 +143,11 @@ class Classifier:
     def evaluate(
         self, rows: Rows, encoding: str = "utf-8", *, text_column: str | None = None, label_column: str | None = None
     ) -> ClassScore:
-        """On a file, or on dicts, as `finetune` takes them."""
+        """Evaluates the classifier on a file or on dicts, in the formats that `finetune` takes."""
         records = read_records(rows, encoding)
         labelled = labelled_rows(records, choose_columns(records[0], text_column, label_column))
         true = class_ids(labelled, self.labels)
-        return class_score(self._log_probabilities(row.text for row in labelled), true)
+        return class_score(self._log_probabilities(example.text for example in labelled), true)
 
     def save_pretrained(self, folder: StrPath) -> None:
         """Writes a folder that `load` and `transformers` open."""

@@ -1,1 +1,1 @@
-"""Fine-tuning a pretrained model on rows of chats, completions or labelled texts."""
+"""Fine-tuning a pretrained model on chats, completions, labelled texts or labelled images."""

@@ -14,17 +14,17 @@ from fastseq.data.records import Record
 from fastseq.files import write_json
 from fastseq.io import generation_config, hub
 from fastseq.layers.state import is_stateful
-from fastseq.tasks.finetuning.batches import RowBatches, hold_out
-from fastseq.tasks.finetuning.jobs import Data, Files, Say, count_of, printable, say_unknown
+from fastseq.tasks.finetuning.batches import ExampleBatches, hold_out
+from fastseq.tasks.finetuning.jobs import Data, Files, Say, count_of, printable, report_unknown_tokens
 from fastseq.tasks.finetuning.settings import FOR_DECODERS, choose_batch_size, choose_for_model
-from fastseq.tasks.language.folders import allow_drawing, open_model
+from fastseq.tasks.language.examples import Fitted, fit_to_context, maker_for
+from fastseq.tasks.language.folders import allow_sampling, open_model
 from fastseq.tasks.language.generator import TextGenerator
-from fastseq.tasks.language.rows import Fitted, fitted_rows, maker_for
 from fastseq.training.settings import Settings
 from fastseq.weights.quantizing import with_weights
 
-MOST_HELD_OUT = 200
-MOST_ROWS = 16  # in a batch, by default
+MAX_HELD_OUT = 200
+MAX_BATCH_SIZE = 16  # the largest batch size that is chosen automatically
 
 
 class DecoderJob:
@@ -33,12 +33,13 @@ class DecoderJob:
 
     def __init__(self, base: hub.ModelFiles, files: Files, settings: Settings) -> None:
         weights = settings["model"]["weights"]
-        is_our_folder = "format" in base.json(hub.CONFIG)  # which must still have the floats that export merges into
+        # Such a folder must hold float weights, for export to merge into.
+        is_our_folder = "format" in base.json(hub.CONFIG)
         opened = open_model(base, weights="float32" if is_our_folder else weights)
         with_weights(opened.model, weights, base.name)
         if is_stateful(opened.model):
             kind = type(opened.model).__name__
-            raise ValueError(f"a {kind} carries a state from row to row; train it on with `fastseq train lm --init`")
+            raise ValueError(f"a {kind} carries a state between sequences; train it with `fastseq train lm --init`")
         self.model = opened.model
         self._generator = TextGenerator(opened.model, opened.tokenizer)
         self._files = files
@@ -48,70 +49,67 @@ class DecoderJob:
     def _fitted(self, records: Sequence[Record], say: Say) -> Fitted:
         data = self._settings["data"]
         maker = maker_for(self._generator, checks.flag("chat", data["chat"]), checks.flag("special", data["special"]))
-        fitted = fitted_rows(records, maker, data["max_length"])
+        fitted = fit_to_context(records, maker, data["max_length"])
         for note in fitted.notes:
             say(note)
         return fitted
 
     def data(self, say: Say) -> Data:
         fitted = self._fitted(self._files.train, say)
-        rows = fitted.rows
+        groups = fitted.groups
         if self._files.valid is None:
-            rows, valid_rows = hold_out(rows, MOST_HELD_OUT)
-            say(f"no validation file was given, so {count_of(len(valid_rows), 'row')} will be held out")
+            groups, valid_groups = hold_out(groups, MAX_HELD_OUT)
+            say(f"no validation file was given, so {count_of(len(valid_groups), 'example')} will be held out")
         else:
-            valid_rows = self._fitted(self._files.valid, say).rows
-        train = [example for row in rows for example in row]
+            valid_groups = self._fitted(self._files.valid, say).groups
+        train = [example for group in groups for example in group]
         tokens = sum(len(example.ids) - 1 for example in train)
-        scored = sum(int(example.scored.sum()) for example in train)
-        say(f"{count_of(len(rows), 'row')} to train on, with {tokens:,} tokens, of which {scored:,} are scored")
+        scored = sum(int(example.loss_mask.sum()) for example in train)
+        say(f"{count_of(len(groups), 'example')} to train on, with {tokens:,} tokens, of which {scored:,} are scored")
         if not fitted.has_answers and (labels := set(self._files.train[0].fields) & set(LABEL_NAMES)):
             say(f"a language model ignores {min(labels)!r}; to learn labels, start from an encoder such as MiniLM")
         if "system" in self._files.train[0].fields:
             say("the key 'system' is ignored; make it a first message, with the role 'system'")
-        say_unknown(np.concatenate([example.ids for example in train]), self._generator.tokenizer, say)
+        report_unknown_tokens(np.concatenate([example.ids for example in train]), self._generator.tokenizer, say)
         say(f"{train[0].place}, as the model sees it, with what is scored between [[ and ]]:\n{self._shown(train[0])}")
-        self._choose_drawing(fitted.has_answers)
-        choose_batch_size(self._settings, len(train), MOST_ROWS)
-        valid = self._batches([example for row in valid_rows for example in row], train_flg=False)
+        self._choose_sampling(fitted.has_answers)
+        choose_batch_size(self._settings, len(train), MAX_BATCH_SIZE)
+        valid = self._batches([example for group in valid_groups for example in group], train_flg=False)
         return Data(self._batches(train), valid(0), {})
 
-    def _choose_drawing(self, has_answers: bool) -> None:
-        """It has now seen the end mark. Answers are drawn greedily, unless the checkpoint says how to sample."""
+    def _choose_sampling(self, has_answers: bool) -> None:
+        """Allows BOS and EOS, since training includes EOS. Answers are greedy unless the checkpoint sets sampling."""
         tokenizer = self._generator.tokenizer
-        allow_drawing(self.model, tokenizer, [tokenizer.start_id, tokenizer.end_id])
+        allow_sampling(self.model, tokenizer, [tokenizer.start_id, tokenizer.end_id])
         options = dict(self.model.generation or {})
         if has_answers and not set(options) & set(generation_config.WHEN_SAMPLING):
             self.model.generation = options | {"temperature": 0}
 
-    def _batches(self, examples: list[Example], train_flg: bool = True) -> RowBatches:
+    def _batches(self, examples: list[Example], train_flg: bool = True) -> ExampleBatches:
         data = self._settings["data"]
-        return RowBatches(
+        return ExampleBatches(
             [len(example.ids) - 1 for example in examples],
-            lambda rows: batch_of([examples[i] for i in rows]),
+            lambda indices: batch_of([examples[i] for i in indices]),
             data["batch_size"] if train_flg else len(examples),
             data["batch_tokens"],
             self._settings["training"]["seed"],
         )
 
     def _shown(self, example: Example) -> str:
-        decode = self._generator.tokenizer._with_marks
+        decode = self._generator.tokenizer._decode_with_special
         text = ""
-        for scored, group in groupby(np.arange(len(example.ids)), example.scored.__getitem__):
-            places = list(group)
-            stretch = printable(decode(example.ids[: places[-1] + 1])[len(decode(example.ids[: places[0]])) :])
-            text += f"[[{stretch}]]" if scored else stretch
+        for scored, group in groupby(np.arange(len(example.ids)), example.loss_mask.__getitem__):
+            positions = list(group)
+            span = printable(decode(example.ids[: positions[-1] + 1])[len(decode(example.ids[: positions[0]])) :])
+            text += f"[[{span}]]" if scored else span
         return text
-
-    def unfreeze_new_parts(self) -> None:
-        """It has none."""
 
     def save(self, folder: Path) -> None:
         self._generator.save_pretrained(folder)
 
     def save_beside_adapter(self, folder: Path) -> None:
         self._generator.tokenizer._for_prompts().save_pretrained(folder)
-        config = generation_config.config_for(self._generator._usual_options(), self.model.vocab_size)
+        config = generation_config.config_for(self._generator._default_options(), self.model.vocab_size)
         write_json(folder / generation_config.FILE, config)
 
     def result(self) -> TextGenerator:

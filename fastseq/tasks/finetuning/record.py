@@ -1,4 +1,4 @@
-"""`finetune.json`, which says what a run began from. A folder of PEFT's or transformers' leaves `config.json` taken."""
+"""`finetune.json` records how a run started, since `config.json` is taken in a PEFT or transformers folder."""
 
 import hashlib
 import json
@@ -17,13 +17,13 @@ FILE = "finetune.json"
 FORMAT = "fastseq-finetune"
 VERSION = 1
 MODEL_FILES = hub.CONFIG, TOKENIZER, adapters.CONFIG, adapters.WEIGHTS
-# A key that is added to the settings goes here too, with the value that keeps the behaviour of runs saved without it.
+# When you add a setting, add it here too, with the value that preserves the behaviour of runs saved without it.
 ADDED: Settings = {}
 
 
 class RunRecord(NamedTuple):
     base: hub.Origin
-    checksums: dict[str, str]  # of each file's rows
+    checksums: dict[str, str]  # one checksum for the examples of each file
     settings: Settings
 
 
@@ -40,7 +40,7 @@ def write(folder: Path, run: RunRecord) -> None:
 
 
 def read(folder: Path) -> dict[str, Any]:
-    """Empty if there is none."""
+    """Returns the folder's run record, or an empty dict if it has none."""
     path = folder / FILE
     if not path.is_file():
         return {}
@@ -53,7 +53,7 @@ def read(folder: Path) -> dict[str, Any]:
 
 
 def saved_run(folder: Path, resume: bool) -> dict[str, Any]:
-    """The record of the run to go on with, or nothing if a new one is to begin. Whatever would be lost is refused."""
+    """Returns the record of the run to resume, or {} for a new run. Raises if anything would be overwritten."""
     if not (resume and has_checkpoint(folder)):
         check_folder(folder, False, MODEL_FILES)
         return {}
@@ -63,7 +63,7 @@ def saved_run(folder: Path, resume: bool) -> dict[str, Any]:
 
 
 def resumed_settings(folder: Path, saved: Mapping[str, Any], like: Settings, changes: Mapping[str, Any]) -> Settings:
-    """Its limits may change, and so may `recompute`, which changes no result."""
+    """Returns a resumed run's settings. Its limits may change, and so may `recompute`, which affects no result."""
     before = saved_settings(folder / FILE, saved, like, ADDED)
     model_changes = changes.get("model", {})
     if isinstance(model_changes, Mapping) and "recompute" in model_changes:

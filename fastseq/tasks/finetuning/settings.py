@@ -1,15 +1,16 @@
-"""The settings of a fine-tuning run, and the choice of those that are left to the model's and the data's size."""
+"""The settings of a fine-tuning run, and the defaults that depend on the size of the model and the data."""
 
 import math
 from collections.abc import Mapping
 from typing import Any, Literal, get_args
 
 from fastseq import checks
+from fastseq.generation.decoding import LONGEST
 from fastseq.training.settings import PLAN, Settings, changed
 
 Method = Literal["lora", "full"]
 METHODS: tuple[Method, ...] = get_args(Method)
-# None is chosen for the run.
+# A value of None is chosen automatically for each run.
 FOR_DECODERS: Settings = {
     "data": {"max_length": None, "batch_size": None, "batch_tokens": 1024, "chat": False, "special": False},
     "model": {"method": "lora", "rank": 8, "alpha": None, "dropout": 0.0, "recompute": False, "weights": "float32"},
@@ -31,14 +32,15 @@ FOR_ENCODERS: Settings = FOR_DECODERS | {
 FOR_TEXT_TO_TEXT: Settings = FOR_DECODERS | {
     "data": {"max_length": 512, "batch_size": None, "batch_tokens": 1024, "prefix": None, "special": False},
 }
-FOR_PICTURES: Settings = FOR_DECODERS | {"data": {"batch_size": None}}
-LONGEST_BY_DEFAULT = 2048  # tokens in a row
-FEWEST_BATCHES = 16  # in an epoch, where the rows allow
-FEWEST_STEPS, MOST_EPOCHS = 150, 12  # a small file is gone through more often
+FOR_IMAGES: Settings = FOR_DECODERS | {"data": {"batch_size": None}}
+DEFAULT_MAX_LENGTH = 2048  # tokens per example
+MIN_BATCHES = 16  # per epoch, if there are enough examples
+MIN_STEPS, MAX_EPOCHS = 150, 12  # a small dataset is trained for more epochs
 WARMUP_SHARE = 0.06
-# Rates fall with a model's size. In full, 3e-4 for MiniLM and 5e-5 for BERT; with LoRA, 1e-3 for SmolLM2-135M.
-HIGHEST_FULL_RATE, ITS_WIDTH_TIMES_DEPTH, FALL = 3e-4, 384 * 6, 1.3
-LORA_RATE_BY_WIDTH, HIGHEST_LORA_RATE = 0.576, 2e-3
+# Larger models get lower learning rates. Full fine-tuning uses 3e-4 for MiniLM and 5e-5 for BERT, and LoRA uses 1e-3
+# for SmolLM2-135M.
+MAX_FULL_LR, BASE_WIDTH_TIMES_DEPTH, LR_EXPONENT = 3e-4, 384 * 6, 1.3
+LORA_LR_TIMES_WIDTH, MAX_LORA_LR = 0.576, 2e-3
 
 
 def given_settings(defaults: Settings, changes: Mapping[str, Any]) -> Settings:
@@ -58,36 +60,37 @@ def _choose(section: dict[str, Any], **values: Any) -> None:
     section |= {key: value for key, value in values.items() if section[key] is None}
 
 
-def choose_rate(settings: Settings, architecture: Mapping[str, Any]) -> None:
-    width = architecture["d_model"]
+def choose_learning_rate(settings: Settings, architecture: Mapping[str, Any]) -> None:
+    width = checks.whole_number("the d_model of the model's config", architecture.get("d_model"), 1)
     if settings["model"]["method"] == "lora":
-        rate = min(LORA_RATE_BY_WIDTH / width, HIGHEST_LORA_RATE)
+        lr = min(LORA_LR_TIMES_WIDTH / width, MAX_LORA_LR)
     else:
-        rate = HIGHEST_FULL_RATE * min(ITS_WIDTH_TIMES_DEPTH / (width * architecture["n_layers"]), 1) ** FALL
-    _choose(settings["optimizer"], lr=float(f"{rate:.2g}"))
+        lr = MAX_FULL_LR * min(BASE_WIDTH_TIMES_DEPTH / (width * architecture.get("n_layers", 1)), 1) ** LR_EXPONENT
+    _choose(settings["optimizer"], lr=float(f"{lr:.2g}"))
     _choose(settings["model"], alpha=2 * checks.whole_number("rank", settings["model"]["rank"], 1))
 
 
-def choose_for_model(settings: Settings, architecture: Mapping[str, Any], max_len: int) -> None:
-    choose_rate(settings, architecture)
-    _choose(settings["data"], max_length=min(max_len, LONGEST_BY_DEFAULT))
+def choose_for_model(settings: Settings, architecture: Mapping[str, Any], max_len: int | None) -> None:
+    max_len = max_len or LONGEST  # a model may have no limit
+    choose_learning_rate(settings, architecture)
+    _choose(settings["data"], max_length=min(max_len, DEFAULT_MAX_LENGTH))
     checks.whole_number("max_length", settings["data"]["max_length"], 4, max_len)
 
 
-def choose_batch_size(settings: Settings, rows: int, most: int) -> None:
-    _choose(settings["data"], batch_size=min(max(rows // FEWEST_BATCHES, 4), most))
+def choose_batch_size(settings: Settings, examples: int, limit: int) -> None:
+    _choose(settings["data"], batch_size=min(max(examples // MIN_BATCHES, 4), limit))
 
 
 def choose_plan(settings: Settings, batches: int, valid_batches: int, epochs: int, ranks: int) -> None:
     training = settings["training"]
     steps_in_epoch = math.ceil(batches / (checks.whole_number("accumulate", training["accumulate"], 1) * ranks))
     if training["max_epochs"] is None:
-        epochs = min(max(epochs, math.ceil(FEWEST_STEPS / steps_in_epoch)), MOST_EPOCHS)
+        epochs = min(max(epochs, math.ceil(MIN_STEPS / steps_in_epoch)), MAX_EPOCHS)
         _choose(training, max_steps=epochs * steps_in_epoch)
     if training["max_steps"] is None:
         steps = checks.whole_number("max_epochs", training["max_epochs"], 1) * steps_in_epoch
     else:
         steps = checks.whole_number("max_steps", training["max_steps"], 1)
-    # A validation batch costs under half of a step, so validation takes a tenth of the time at most.
+    # A validation batch costs less than half a step, so validation takes at most a tenth of the time.
     every = max(math.ceil(steps_in_epoch / math.ceil(steps_in_epoch / 200)), 4 * valid_batches // ranks)
     _choose(training, warmup_steps=min(round(WARMUP_SHARE * steps), 200), checkpoint_every=every)

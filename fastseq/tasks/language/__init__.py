@@ -1,1 +1,1 @@
-"""Language models over raw text: their training, their folders, and writing with them."""
+"""Language models on raw text: training them, saving and loading them, and generating text."""

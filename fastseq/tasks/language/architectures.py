@@ -1,4 +1,4 @@
-"""From the `[model]` settings to a model, and back."""
+"""Builds a model from the `[model]` settings, and derives those settings from a model."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 from fastseq import checks
 from fastseq.book.models.rnnlm import BetterRnnlm
 from fastseq.io.hub import MOST_LAYERS
-from fastseq.models.bases.model import block_weights
+from fastseq.models.bases.config import block_weights
 from fastseq.models.gpt import GPT
 from fastseq.models.llama import Llama
 from fastseq.models.transformer_xl import TransformerXL
-from fastseq.training.folder import MOST_WEIGHTS, seeded_model
+from fastseq.training.folder import MAX_WEIGHTS, seeded_model
 
 TASK = "language modelling"
-LONGEST_CONTEXT, MOST_BATCH_TOKENS = 100_000, 10_000_000
+LONGEST_CONTEXT, MAX_BATCH_TOKENS = 100_000, 10_000_000
 Model = Any
 Options = Mapping[str, Any]
 
@@ -35,18 +35,18 @@ def _xl_weights(options: Options) -> int:
 
 def _lstm(vocab_size: int, d_model: int, dropout: float, init_std: float | None = None) -> BetterRnnlm:
     model = BetterRnnlm(vocab_size, d_model, d_model, checks.number("dropout", dropout, 0, 1, below_high=True))
-    table = model.layers[0].W
-    table *= 200 / d_model**0.5  # from the book's 0.01, on which Adam stalls at predicting word counts
+    embedding = model.layers[0].W
+    embedding *= 200 / d_model**0.5  # at the book's scale of 0.01, Adam stalls at predicting word frequencies
     return model
 
 
 class Architecture(NamedTuple):
-    kind: Any  # its class
-    keys: tuple[str, ...]  # its settings
-    weights: Callable[[Options], int]  # about how many it has, beside its table. It checks the sizes that it reads.
-    make: Callable[..., Any] | None = None  # if that is not its constructor
-    own_defaults: Options = MappingProxyType({})  # in place of a preset's
-    renamed: Mapping[str, str] = MappingProxyType({})  # the constructor's name for a setting, where that is another
+    kind: Any  # the model's class
+    keys: tuple[str, ...]  # the names of its settings
+    weights: Callable[[Options], int]  # checks the sizes, and estimates the non-embedding weights
+    make: Callable[..., Any] | None = None  # builds the model, if its constructor is not enough
+    own_defaults: Options = MappingProxyType({})  # these override a preset's values
+    renamed: Mapping[str, str] = MappingProxyType({})  # settings that the constructor names differently
 
 
 _BLOCKS = "d_model", "n_heads", "n_layers", "d_ff", "dropout", "attention_dropout", "activation"
@@ -56,7 +56,7 @@ ARCHITECTURES = {
     "llama": Architecture(
         Llama,
         (*_BLOCKS, "max_len", "eps", *_OF_LLAMA),
-        partial(block_weights, products=3),
+        partial(block_weights, matrices=3),
         own_defaults={"activation": "swish"},
     ),
     "xl": Architecture(TransformerXL, (*_BLOCKS, "mem_len", "pre_norm"), _xl_weights),
@@ -70,8 +70,8 @@ ARCHITECTURES = {
 }
 
 
-def build_model(settings: Options, vocab_size: Any, seed: int, most_weights: int = MOST_WEIGHTS, **extra: Any) -> Model:
-    """`extra` goes to a Transformer's constructor."""
+def build_model(settings: Options, vocab_size: Any, seed: int, max_weights: int = MAX_WEIGHTS, **extra: Any) -> Model:
+    """Builds the model that the settings describe. `extra` is passed to a Transformer's constructor."""
     arch = ARCHITECTURES[checks.choice("arch", settings["model"].get("arch"), list(ARCHITECTURES))]
     given = {key: settings["model"].get(key) for key in arch.keys}
     V = checks.whole_number("vocab_size", vocab_size, 1)
@@ -79,11 +79,11 @@ def build_model(settings: Options, vocab_size: Any, seed: int, most_weights: int
         given["max_len"] = checks.whole_number("time_size", settings["text"].get("time_size"), 1, LONGEST_CONTEXT)
     checks.whole_number("n_layers", given.get("n_layers", 1), 1, MOST_LAYERS)
     weights = V * _size(given, "d_model") + arch.weights(given)
-    return seeded_model(partial(arch.make or arch.kind, V, **given, **extra), seed, weights, most_weights)
+    return seeded_model(partial(arch.make or arch.kind, V, **given, **extra), seed, weights, max_weights)
 
 
 def model_settings(model: Model) -> dict[str, Any]:
-    """The [model] section that describes it."""
+    """Returns the [model] section that describes the model."""
     for name, arch in ARCHITECTURES.items():
         if isinstance(model, arch.kind):
             options = model.architecture()
@@ -93,8 +93,8 @@ def model_settings(model: Model) -> dict[str, Any]:
 
 
 def batch_shape(text: Options, model: Model) -> tuple[int, int]:
-    """The checked `batch_size` and `time_size`."""
+    """Checks and returns `batch_size` and `time_size`."""
     steps = checks.whole_number("time_size", text.get("time_size"), 1, LONGEST_CONTEXT)
     if model.max_len is not None and steps > model.max_len:
         raise ValueError(f"time_size is {steps:,}, but the model's max_len is {model.max_len:,}")
-    return checks.whole_number("batch_size", text.get("batch_size"), 1, MOST_BATCH_TOKENS // steps), steps
+    return checks.whole_number("batch_size", text.get("batch_size"), 1, MAX_BATCH_TOKENS // steps), steps

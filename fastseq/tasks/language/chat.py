@@ -15,8 +15,8 @@ from fastseq.tokenizer.text_stream import TextStream
 DEFAULT_TOKENS = 512
 
 
-class Remembering:
-    """Stands in for the model in `sample_stream`, and hands every turn the same decoding, with its cache."""
+class CachingModel:
+    """Replaces the model in `sample_stream`, so that every turn reuses the same decoding and its KV cache."""
 
     def __init__(self, model: Any) -> None:
         self.vocab_size = model.vocab_size
@@ -25,23 +25,23 @@ class Remembering:
         self._decoding: Any = None
         self._is_new_turn = True
 
-    def start_decoding(self, xs: Array) -> "Remembering":
+    def start_decoding(self, xs: Array) -> "CachingModel":
         self._is_new_turn = True
         return self
 
     def step(self, ids: ArrayLike) -> Array:
         decoding = self._decoding or self._model.start_decoding([[]])
-        self._decoding = None  # a step that is interrupted leaves the cache half written
-        scores = decoding.step_to(ids) if self._is_new_turn else decoding.step(ids)
+        self._decoding = None  # an interrupted step leaves the KV cache half written
+        logits = decoding.step_to(ids) if self._is_new_turn else decoding.step(ids)
         self._decoding = decoding
         self._is_new_turn = False
-        return scores
+        return logits
 
 
 class Chat:
-    """`messages` is the conversation so far, and may be edited. Each turn reads only what is new in it.
+    """`messages` is the conversation so far, and may be edited. Each turn prefills only the tokens that are new.
 
-    The cache belongs to the weights as they are, so begin a new `Chat` after changing them.
+    The KV cache is valid only for the current weights, so start a new `Chat` after changing them.
     """
 
     def __init__(self, generator: TextGenerator, system: str | None = None) -> None:
@@ -49,12 +49,12 @@ class Chat:
             raise ValueError("this model has no chat template; use one that was tuned for chat, or `fastseq generate`")
         self.generator = generator
         self.messages: list[dict[str, Any]] = [] if system is None else [{"role": "system", "content": system}]
-        self.forgotten = 0  # how many messages no longer fit the model, after any system message
+        self.forgotten = 0  # how many messages after any system message no longer fit the model's context
         self._left_out: list[dict[str, Any]] = []
-        self._model = Remembering(generator.model)
+        self._model = CachingModel(generator.model)
 
     def _prompt(self, messages: list[dict[str, Any]], room: float, special: bool) -> list[int]:
-        """Past `room` tokens, the older half of the turns is left out, so that the rest is seldom read again."""
+        """Encodes the chat. Past `room` tokens it drops the older half of the turns, so prefill is seldom redone."""
         system = messages[:1] if messages[0]["role"] == "system" else []
         turns = messages[len(system) :]
         start = self.forgotten if turns[: self.forgotten] == self._left_out and self.forgotten < len(turns) else 0
@@ -72,33 +72,33 @@ class Chat:
         return ids
 
     def stream(self, text: str, max_tokens: int = DEFAULT_TOKENS, **options: Any) -> Iterator[str]:
-        """Adds the user's message, and gives the answer as it is drawn. The options are those of `generate`.
+        """Adds the user's message, and yields the answer as it is generated. The options are those of `generate`.
 
-        It is greedy, unless they or the checkpoint say how to sample.
+        Decoding is greedy, unless the options or the checkpoint say how to sample.
         """
         generator = self.generator
         asked = {"role": "user", "content": text}
         longest = generator.model.max_len or float("inf")
         room = longest - min(checks.whole_number("max_tokens", max_tokens, 0), longest / 2)
         prompt = self._prompt([*self.messages, asked], room, options.pop("special", False))
-        usual = generator._drawing_options()
-        if not any(key in usual or key in options for key in WHEN_SAMPLING):
-            usual["temperature"] = 0
-        elif usual.get("temperature") == 0 and ("top_k" in options or "top_p" in options):
-            del usual["temperature"]
-        drawn = sample_stream(self._model, [prompt], max_tokens, **usual | options)
+        defaults = generator._sampling_options()
+        if not any(key in defaults or key in options for key in WHEN_SAMPLING):
+            defaults["temperature"] = 0
+        elif defaults.get("temperature") == 0 and ("top_k" in options or "top_p" in options):
+            del defaults["temperature"]
+        sampled = sample_stream(self._model, [prompt], max_tokens, **defaults | options)
 
         def pieces() -> Iterator[str]:
             answer = {"role": "assistant", "content": ""}
             self.messages += [asked, answer]
             stream = TextStream(generator.tokenizer, prompt[-1:])
-            for _, token in drawn:
-                if token not in usual["end_id"] and (piece := stream.add(token)):
+            for _, token in sampled:
+                if token not in defaults["end_id"] and (piece := stream.add(token)):
                     answer["content"] += piece
                     yield piece
 
         return pieces()
 
     def reply(self, text: str, max_tokens: int = DEFAULT_TOKENS, **options: Any) -> str:
-        """All that `stream` gives."""
+        """Returns the whole output of `stream` as one string."""
         return "".join(self.stream(text, max_tokens, **options))

@@ -5,7 +5,7 @@ from fastseq import checks
 from fastseq.tasks.language.architectures import ARCHITECTURES
 from fastseq.training.settings import PLAN, Settings, changed, inherited
 
-# [model] has the settings of every architecture; each takes its own.
+# [model] holds the settings of every architecture, and each architecture reads only its own.
 LAPTOP: Settings = {
     "text": {"tokenizer": "bpe", "vocab_size": 4000, "batch_size": 16, "time_size": 128, "special": False},
     "model": {
@@ -17,13 +17,13 @@ LAPTOP: Settings = {
         "dropout": 0.1,
         "attention_dropout": 0.0,
         "activation": "gelu_tanh",
-        "max_len": None,  # time_size
-        "embedding_dropout": None,  # dropout
+        "max_len": None,  # defaults to time_size
+        "embedding_dropout": None,  # defaults to dropout
         "eps": 1e-5,
         "mem_len": 128,
         "pre_norm": True,
-        "n_kv_heads": None,  # n_heads
-        "head_width": None,  # d_model / n_heads
+        "n_kv_heads": None,  # defaults to n_heads
+        "head_width": None,  # defaults to d_model / n_heads
         "rope_base": 10000.0,
         "rope_scaling": None,
         "tied": True,
@@ -43,9 +43,9 @@ LAPTOP: Settings = {
         "average": 3,
     },
 }
-# A key that is added to LAPTOP goes here too, with the value that keeps the behaviour of runs saved without it.
+# When you add a key to LAPTOP, add it here too, with the value that preserves the behaviour of runs saved without it.
 ADDED: Settings = {"text": {"special": False}, "model": {"pre_norm": True}, "optimizer": {"kind": "adamw"}}
-# As changes to LAPTOP.
+# Each preset lists only where it differs from LAPTOP.
 PRESETS: dict[str, Settings] = {
     "laptop": {},
     "char": {
@@ -89,7 +89,7 @@ PRESETS: dict[str, Settings] = {
 
 
 def preset_settings(preset: str, changes: Mapping[str, Any], initial: Settings | None = None) -> Settings:
-    """For the architecture that `changes` ask for, or for that of the model whose settings are `initial`."""
+    """Returns a preset for the architecture in `changes`, or for the model whose settings are `initial`."""
     settings = changed(LAPTOP, PRESETS[checks.choice("preset", preset, list(PRESETS))])
     if initial is None:
         if preset == "finetune":

@@ -12,13 +12,13 @@ from fastseq.data.running_text import (
     mapped_ids,
     read_chunks,
     read_chunks_by_lines,
-    unknown_share,
+    unknown_fraction,
 )
 from fastseq.files import StrPath
 from fastseq.layers.state import is_stateful
 from fastseq.optim.ties import untied
 from fastseq.tasks.language.architectures import ARCHITECTURES, TASK, batch_shape, build_model
-from fastseq.tasks.language.folders import allow_drawing, generation_of, open_model, restore_generation
+from fastseq.tasks.language.folders import allow_sampling, generation_of, open_model, restore_generation
 from fastseq.tasks.language.generator import TextGenerator, scoring_batches
 from fastseq.tasks.language.presets import ADDED, LAPTOP, preset_settings
 from fastseq.tokenizer.tokenizer import Tokenizer
@@ -28,14 +28,14 @@ from fastseq.training.checkpoints import assign
 from fastseq.training.folder import CONFIG, describe_run, load_tokenizer
 from fastseq.training.loop import fit
 from fastseq.training.plan import TrainingPlan
+from fastseq.training.process_group import open_process_group
 from fastseq.training.report import speaker
-from fastseq.training.run_start import Request, check_free, own_folder, run_to_resume
+from fastseq.training.run_start import Request, check_free, locked_folder, run_to_resume
 from fastseq.training.settings import Preset, Settings, optimizer_maker, resolve, resumed, saved_settings
-from fastseq.training.team import working_together
 from fastseq.weights.moving import Device
 
-HELD_OUT, MOST_HELD_OUT = 0.1, 200_000  # the share of the tokens, and their number, when there is no validation file
-MARKS_SAMPLE = 10_000_000  # tokens
+HELD_OUT, MAX_HELD_OUT = 0.1, 200_000  # without a validation file: the fraction of tokens held out, and its cap
+SPECIAL_TOKEN_SAMPLE = 10_000_000  # training tokens that are searched for special tokens
 
 
 def _learn_vocabulary(path: StrPath, encoding: str, text: Mapping[str, Any]) -> Tokenizer:
@@ -75,24 +75,24 @@ def train_lm(
     device: Device = "cpu",
     comm: Any = None,
 ) -> TextGenerator:
-    """Learns a vocabulary and a language model from a text file, and leaves a model folder at `out`.
+    """Trains a tokenizer and a language model on a text file, and writes a model folder to `out`.
 
-    `init` is a model to start from, with its vocabulary. `settings` changes the preset, which is "laptop" by default
-    and "finetune" with `init`, and has the sections of the TOML file. Without `valid`, the text's end is held out.
-    `comm` is that of `fit`.
+    `init` is a model to start from, with its vocabulary. `settings` has the sections of the TOML file and overrides the
+    preset, which is "laptop" by default and "finetune" with `init`. Without `valid`, the end of the text is held out.
+    `comm` is passed to `fit`.
     """
     out = Path(out)
-    with working_together(comm) as team, own_folder(out, team):
-        changes, say = {} if settings is None else settings, speaker(progress and team.leads)
-        move = team.mover(device)
+    with open_process_group(comm) as group, locked_folder(out, group):
+        changes, say = {} if settings is None else settings, speaker(progress and group.is_rank_zero)
+        move = group.mover(device)
         if arch is not None and isinstance(changes, Mapping) and isinstance(changes.get("model", {}), Mapping):
             changes = {**changes, "model": {**changes.get("model", {}), "arch": arch}}
-        team.from_leader(lambda: check_free(out, resume))
+        group.run_on_rank_zero(lambda: check_free(out, resume))
         files = {"training": text} | ({} if valid is None else {"validation": valid})
         checksums = {name: checksum(path, encoding) for name, path in files.items()}
         settings_of = partial(_resumed_settings, out, preset=preset, changes=changes, say=say)
         request = Request(out, TASK, resume, init, lambda _: checksums, settings_of)
-        saved = team.from_leader(partial(run_to_resume, request, say))
+        saved = group.run_on_rank_zero(partial(run_to_resume, request, say))
         if saved is not None:
             init = saved.config.get("init")
         initial = None if init is None or (saved and saved.has_checkpoint) else open_model(init, weights="float32")
@@ -108,12 +108,14 @@ def train_lm(
         if chosen["model"]["arch"] == "lstm" and chosen["optimizer"]["kind"] == "muon":
             raise ValueError("Muon, the optimizer of the preset 'fast', is not for an lstm; try the preset 'char'")
         if saved is not None:
-            tokenizer = team.from_leader(partial(load_tokenizer, out, saved.config, with_weights=False))
+            tokenizer = group.run_on_rank_zero(partial(load_tokenizer, out, saved.config, with_weights=False))
             vocab_size = saved.config.get("vocab_size")
         elif initial is not None:
             tokenizer, vocab_size = initial.tokenizer, initial.model.vocab_size
         else:
-            vocab_size = len(tokenizer := team.from_leader(lambda: _learn_vocabulary(text, encoding, chosen["text"])))
+            vocab_size = len(
+                tokenizer := group.run_on_rank_zero(lambda: _learn_vocabulary(text, encoding, chosen["text"]))
+            )
         model = build_model(chosen, vocab_size, plan.seed, **({} if init is None else {"init_std": 0}))
         if initial is not None:
             assign(model.params, initial.model.params)
@@ -123,14 +125,14 @@ def train_lm(
         move(model)
         batch_size, time_size = batch_shape(chosen["text"], model)
 
-        scratch = out if out.is_dir() else None  # for the ids, since a temporary folder may be held in memory
+        scratch = out if out.is_dir() else None  # the ids go here, since a temporary folder may be in memory
         special = checks.flag("special", chosen["text"]["special"])
         cuts_between_words = saved is None or bool(saved.config.get("cuts_between_words"))
         read = read_chunks if cuts_between_words else read_chunks_by_lines
         ids, *others = (mapped_ids(read(path, encoding), tokenizer, scratch, special) for path in files.values())
         if special:
-            allow_drawing(model, tokenizer, ids[:MARKS_SAMPLE])
-        cut = len(ids) - (0 if others else min(int(HELD_OUT * len(ids)), MOST_HELD_OUT))
+            allow_sampling(model, tokenizer, ids[:SPECIAL_TOKEN_SAMPLE])
+        cut = len(ids) - (0 if others else min(int(HELD_OUT * len(ids)), MAX_HELD_OUT))
         ids, held_out = ids[:cut], others[0] if others else ids[cut:]
         if min(len(ids), len(held_out)) < 2:
             raise ValueError(
@@ -139,14 +141,14 @@ def train_lm(
         batches = TextBatches(ids, batch_size, time_size, shuffle=not is_stateful(model), seed=plan.seed)
         weights = sum(param.size for param in untied(model.params))
         say(f"{len(ids):,} training and {len(held_out):,} validation tokens")
-        if unknown := unknown_share(ids, tokenizer):
+        if unknown := unknown_fraction(ids, tokenizer):
             say(f"{unknown:.1%} of the training tokens are unknown to the vocabulary")
-        say(f"{len(tokenizer):,} kinds of token, {weights:,} weights, {len(batches):,} batches an epoch")
+        say(f"{len(tokenizer):,} tokens in the vocabulary, {weights:,} weights, {len(batches):,} batches an epoch")
 
         init_name = None if init is None else str(init)
         facts: dict[str, Any] = {"preset": preset, "vocab_size": vocab_size, "init": init_name, "data": checksums}
         facts["cuts_between_words"] = cuts_between_words
-        if team.leads:
+        if group.is_rank_zero:
             describe_run(out, TASK, chosen | facts | generation_of(model), tokenizer, is_new=saved is None)
         validation = scoring_batches(model, held_out, time_size)
         fit(model, optimizer, batches, plan, valid=validation, out=out, resume=True, progress=progress, comm=comm)

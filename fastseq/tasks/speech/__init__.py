@@ -1,1 +1,1 @@
-"""From recordings to text."""
+"""Speech recognition: transcribing audio to text."""

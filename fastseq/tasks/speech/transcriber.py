@@ -10,28 +10,28 @@ from numpy.typing import ArrayLike
 from fastseq import checks
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import to_cpu
-from fastseq.data.audio import SPEECH_RATE, opened_recording, recording_of
+from fastseq.data.audio import SPEECH_RATE, audio_from_array, open_audio
 from fastseq.data.mel import HOP, WINDOW, log_mel
 from fastseq.files import StrPath
-from fastseq.generation.decoding import check_scores
+from fastseq.generation.decoding import check_logits
 from fastseq.io import hub
 from fastseq.layers.activation import softmax
 from fastseq.models.whisper import Whisper
 from fastseq.tasks.meter import Meter
-from fastseq.tasks.opening import open_family
-from fastseq.tasks.speech.marks import Marks
-from fastseq.tasks.speech.pieces import Piece, pieces_of
+from fastseq.tasks.model_kinds import open_family
+from fastseq.tasks.speech.chunks import Chunk, split_into_chunks
+from fastseq.tasks.speech.special_tokens import SpecialTokens
 from fastseq.tokenizer.tokenizer import Tokenizer
 from fastseq.training.report import speaker
 from fastseq.weights.moving import Device
 from fastseq.weights.quantizing import Weights
 
-PIECES_AT_ONCE = 6
-FEATURES = {"sampling_rate": SPEECH_RATE, "n_fft": WINDOW, "hop_length": HOP}  # as `log_mel` has them
-NO_SPEECH = 0.6  # the model's probability of that, above which a doubtful text is dropped
-DOUBTFUL = -1.0  # a mean log-probability
-FEWEST_TOKENS = 30  # that a piece may have
-TOKENS_A_SECOND = 40  # and more. Past those, the model is repeating itself.
+CHUNKS_PER_BATCH = 6
+FEATURES = {"sampling_rate": SPEECH_RATE, "n_fft": WINDOW, "hop_length": HOP}  # the values that `log_mel` uses
+NO_SPEECH_THRESHOLD = 0.6  # above this probability of no speech, a low-confidence text is dropped
+LOG_PROB_THRESHOLD = -1.0  # a text has low confidence unless its mean log-probability is above this
+BASE_TOKEN_LIMIT = 30  # a chunk may have this many tokens, plus TOKENS_PER_SECOND for each second
+TOKENS_PER_SECOND = 40  # past that limit, the model is repeating itself
 SHORTEST_HALVED = 4 * SPEECH_RATE
 UNSPACED = "zh", "yue", "ja", "th", "lo", "my", "km", "bo"
 
@@ -40,24 +40,24 @@ class Segment(NamedTuple):
     start: float  # in seconds
     end: float
     text: str
-    language: str  # that was spoken
+    language: str  # the language that was spoken
 
 
 class Transcript(NamedTuple):
     text: str
-    language: str | None  # None if none was given, and nothing was said
+    language: str | None  # None if no language was given and there was no speech
     segments: list[Segment]
 
 
-class Heard(NamedTuple):
+class Decoded(NamedTuple):
     ids: list[int]
-    ended: bool  # by the model's own choice
+    ended: bool  # whether the model produced EOS before the token limit
     is_speech: bool
     language: str
 
 
 class Transcriber:
-    """A `Whisper` and its `Tokenizer`. A recording is a file's name, or floats (frames,) or (frames, channels)."""
+    """A `Whisper` and its `Tokenizer`. A recording is a file name, or floats (frames,) or (frames, channels)."""
 
     def __init__(self, model: Any, tokenizer: Tokenizer) -> None:
         if getattr(model, "input_kind", None) != "audio":
@@ -67,7 +67,7 @@ class Transcriber:
                 raise ValueError(f"the model's preprocessing has {key} = {found!r}, but only {value} is supported")
         self.model = model
         self.tokenizer = tokenizer
-        self._marks = Marks(model, tokenizer)
+        self._special_tokens = SpecialTokens(model, tokenizer)
 
     @classmethod
     def load(
@@ -78,79 +78,86 @@ class Transcriber:
         revision: str | None = None,
         weights: Weights | None = None,
     ) -> Self:
-        """Opens a checkpoint or an adapter, by its folder or Hugging Face name."""
+        """Loads a checkpoint or an adapter by its folder or Hugging Face name."""
         files = hub.files_of(name_or_folder, revision)
         return cls(open_family(Whisper, files, device, None, weights), Tokenizer.from_pretrained(files))
 
     @property
     def languages(self) -> list[str]:
-        """Their codes, such as "en"."""
-        return list(self._marks.languages) or ["en"]
+        """The codes of the model's languages, such as "en"."""
+        return list(self._special_tokens.languages) or ["en"]
 
     def features(self, samples: ArrayLike) -> Array:
-        """What the model is given for a piece at 16 kHz, (n_mels, n_frames)."""
+        """Returns the model's input (n_mels, n_frames) for a chunk of 16 kHz audio."""
         return log_mel(samples, self.model.n_mels, self.model.n_frames)
 
     def target(self, text: str, language: str = "en", *, translate: bool = False) -> list[int]:
-        """The ids that the model should give for a piece with this text, as a row of its `ts`."""
-        self._marks.check(checks.choice("language", language, self.languages), translate)
+        """Returns the ids that the model should produce for a chunk with this text, as one sequence of its `ts`."""
+        self._special_tokens.check(checks.choice("language", language, self.languages), translate)
         words = self.tokenizer.encode(f" {text.strip()}") if text.strip() else []
-        return [self._marks.start, *self._marks.prompt(language, translate), *words, self._marks.end]
+        return [
+            self._special_tokens.start,
+            *self._special_tokens.prompt(language, translate),
+            *words,
+            self._special_tokens.end,
+        ]
 
-    def _likeliest_language(self, scores: Array, no_speech: Array) -> str:
-        """From the scores (N, V) after the start. Each piece has a say, as far as it is speech."""
-        if not self._marks.languages:
+    def _likeliest_language(self, logits: Array, no_speech: Array) -> str:
+        """Uses the logits (N, V) after the start token. Each chunk's vote is weighted by its speech probability."""
+        if not self._special_tokens.languages:
             return "en"
-        votes = softmax(scores[:, list(self._marks.languages.values())]) * (1 - no_speech[:, None])
+        votes = softmax(logits[:, list(self._special_tokens.languages.values())]) * (1 - no_speech[:, None])
         return self.languages[votes.sum(axis=0).argmax()]
 
-    def _hear(self, pieces: list[Piece], language: str | None, translate: bool) -> list[Heard]:
-        """The likeliest token at each step. Pieces that have ended leave the batch."""
-        marks = self._marks
-        features = np.stack([self.features(piece.samples) for piece in pieces])
+    def _decode(self, chunks: list[Chunk], language: str | None, translate: bool) -> list[Decoded]:
+        """Decodes the chunks greedily. Finished chunks leave the batch."""
+        special = self._special_tokens
+        features = np.stack([self.features(chunk.samples) for chunk in chunks])
         decoding = self.model.start_decoding(features)
-        scores = to_cpu(decoding.step(np.full(len(pieces), marks.start)))
-        check_scores(scores.max(axis=1))
-        no_speech = softmax(scores)[:, marks.no_speech]
-        language = language or self._likeliest_language(scores, no_speech)
-        prompt = marks.prompt(language, translate)
-        seconds = np.array([len(piece.samples) / SPEECH_RATE for piece in pieces])
-        limits = np.minimum(FEWEST_TOKENS + TOKENS_A_SECOND * seconds, self.model.max_len - 1 - len(prompt))
+        logits = to_cpu(decoding.step(np.full(len(chunks), special.start)))
+        check_logits(logits.max(axis=1))
+        no_speech = softmax(logits)[:, special.no_speech]
+        language = language or self._likeliest_language(logits, no_speech)
+        prompt = special.prompt(language, translate)
+        seconds = np.array([len(chunk.samples) / SPEECH_RATE for chunk in chunks])
+        limits = np.minimum(BASE_TOKEN_LIMIT + TOKENS_PER_SECOND * seconds, self.model.max_len - 1 - len(prompt))
 
-        texts: list[list[int]] = [[] for _ in pieces]
-        log_probs = np.zeros(len(pieces))
-        rows = np.arange(len(pieces))
-        fed = np.tile(prompt, (len(pieces), 1))
-        while len(rows):
-            length = len(texts[rows[0]])
-            scores = to_cpu(decoding.step(fed))[:, : marks.end + 1]  # no other mark may come
-            scores[:, marks.never + ([] if length else marks.not_first)] = -np.inf
-            fed = scores.argmax(axis=1)
-            check_scores(scores[np.arange(len(rows)), fed])
-            for row, own_scores, chosen in zip(rows.tolist(), scores, fed.tolist(), strict=True):
-                texts[row].append(chosen)
-                if no_speech[row] > NO_SPEECH:  # or else it is not needed
-                    log_probs[row] += np.log(softmax(own_scores)[chosen])
-            going_on = np.flatnonzero((fed != marks.end) & (length + 1 < limits[rows]))
-            if 0 < len(going_on) < len(rows):
-                decoding.select(going_on)
-            rows = rows[going_on]
-            fed = fed[going_on]
+        texts: list[list[int]] = [[] for _ in chunks]
+        log_probs = np.zeros(len(chunks))
+        active = np.arange(len(chunks))
+        fed = np.tile(prompt, (len(chunks), 1))
+        while len(active):
+            length = len(texts[active[0]])
+            logits = to_cpu(decoding.step(fed))[:, : special.end + 1]  # EOS is the only special token allowed
+            logits[:, special.suppressed + ([] if length else special.suppressed_at_start)] = -np.inf
+            fed = logits.argmax(axis=1)
+            check_logits(logits[np.arange(len(active)), fed])
+            for index, own_logits, chosen in zip(active.tolist(), logits, fed.tolist(), strict=True):
+                texts[index].append(chosen)
+                if no_speech[index] > NO_SPEECH_THRESHOLD:  # otherwise the log-probability is not needed
+                    log_probs[index] += np.log(softmax(own_logits)[chosen])
+            unfinished = np.flatnonzero((fed != special.end) & (length + 1 < limits[active]))
+            if 0 < len(unfinished) < len(active):
+                decoding.select(unfinished)
+            active = active[unfinished]
+            fed = fed[unfinished]
         return [
-            Heard(ids, ids[-1] == marks.end, log_prob / len(ids) > DOUBTFUL, language)
+            Decoded(ids, ids[-1] == special.end, log_prob / len(ids) > LOG_PROB_THRESHOLD, language)
             for ids, log_prob in zip(texts, log_probs.tolist(), strict=True)
         ]
 
-    def _segments(self, pieces: list[Piece], language: str | None, translate: bool) -> Iterator[Segment]:
-        """A piece whose text does not end is heard again in halves."""
-        pieces = [piece for piece in pieces if not piece.is_silent()]
-        for piece, heard in zip(pieces, self._hear(pieces, language, translate) if pieces else [], strict=True):
-            if not heard.is_speech:
+    def _segments(self, chunks: list[Chunk], language: str | None, translate: bool) -> Iterator[Segment]:
+        """Transcribes the chunks. A chunk that reaches the token limit is transcribed again in halves."""
+        chunks = [chunk for chunk in chunks if not chunk.is_silent()]
+        for chunk, decoded in zip(chunks, self._decode(chunks, language, translate) if chunks else [], strict=True):
+            if not decoded.is_speech:
                 continue
-            if not heard.ended and len(piece.samples) >= SHORTEST_HALVED:
-                yield from self._segments(piece.halves(), heard.language, translate)
-            elif text := " ".join(self.tokenizer.decode([i for i in heard.ids if i != self._marks.end]).split()):
-                yield Segment(piece.start / SPEECH_RATE, piece.end / SPEECH_RATE, text, heard.language)
+            if not decoded.ended and len(chunk.samples) >= SHORTEST_HALVED:
+                yield from self._segments(chunk.halves(), decoded.language, translate)
+            elif text := " ".join(
+                self.tokenizer.decode([i for i in decoded.ids if i != self._special_tokens.end]).split()
+            ):
+                yield Segment(chunk.start / SPEECH_RATE, chunk.end / SPEECH_RATE, text, decoded.language)
 
     def stream(
         self,
@@ -161,38 +168,38 @@ class Transcriber:
         translate: bool = False,
         progress: bool = False,
     ) -> Iterator[Segment]:
-        """`transcribe`, as the pieces are heard. A file is never in memory whole."""
-        self._marks.check(language, checks.flag("translate", translate))
+        """Like `transcribe`, but yields each segment when it is ready. A file is never loaded into memory whole."""
+        self._special_tokens.check(language, checks.flag("translate", translate))
         is_file = isinstance(recording, str | os.PathLike)
         if is_file == (rate is not None):
             raise ValueError(
-                "rate, in samples a second, must be given with samples, and not with a file, which has its own"
+                "rate, in samples per second, must be given with samples, and not with a file, which has its own"
             )
-        opening: Any = opened_recording(recording, SPEECH_RATE)
+        opening: Any = open_audio(recording, SPEECH_RATE)
         if rate is not None:
-            opening = nullcontext(recording_of(recording, rate, SPEECH_RATE))
+            opening = nullcontext(audio_from_array(recording, rate, SPEECH_RATE))
         return self._stream(opening, language, translate, progress)
 
     def _stream(self, opening: Any, language: str | None, translate: bool, progress: bool) -> Iterator[Segment]:
-        faults = []
+        errors = []
 
-        def until_a_fault(blocks: Iterator[Array]) -> Iterator[Array]:
-            """What came before it is still heard."""
+        def until_an_error(blocks: Iterator[Array]) -> Iterator[Array]:
+            """Postpones a read error, so that the audio before it is still transcribed."""
             try:
                 yield from blocks
             except ValueError as error:
-                faults.append(error)
+                errors.append(error)
 
         with opening as recording:
             meter = Meter(recording.seconds, "seconds", speaker(progress))
-            pieces = pieces_of(until_a_fault(recording.blocks), self.model.n_frames * HOP)
-            while batch := list(islice(pieces, PIECES_AT_ONCE)):
+            chunks = split_into_chunks(until_an_error(recording.blocks), self.model.n_frames * HOP)
+            while batch := list(islice(chunks, CHUNKS_PER_BATCH)):
                 meter.at(batch[0].start / SPEECH_RATE)
                 for segment in self._segments(batch, language, translate):
                     language = segment.language
                     yield segment
-        if faults:
-            raise faults[0]
+        if errors:
+            raise errors[0]
 
     def transcribe(
         self,
@@ -203,11 +210,12 @@ class Transcriber:
         translate: bool = False,
         progress: bool = False,
     ) -> Transcript:
-        """Of any length. Without a `language`, it is told from the first speech. `translate` gives English."""
+        """Transcribes audio of any length. With `translate`, the text is in English. If `language` is not given, it is
+        detected from the first speech."""
         segments = list(self.stream(recording, language, rate=rate, translate=translate, progress=progress))
         language = segments[0].language if segments else language
-        joint = "" if language in UNSPACED and not translate else " "
-        return Transcript(joint.join(segment.text for segment in segments), language, segments)
+        separator = "" if language in UNSPACED and not translate else " "
+        return Transcript(separator.join(segment.text for segment in segments), language, segments)
 
     def save_pretrained(self, folder: StrPath) -> None:
         """Writes a folder that `load` and `transformers` open."""

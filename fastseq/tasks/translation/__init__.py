@@ -1,1 +1,1 @@
-"""From parallel text to a model folder, and from that to translations."""
+"""Machine translation: training a model on parallel text, and translating with it."""

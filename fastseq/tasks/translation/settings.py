@@ -1,4 +1,4 @@
-"""The presets, and the model that they describe."""
+"""The translation presets, and the function that builds a model from them."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -7,7 +7,7 @@ from typing import Any
 from fastseq import checks
 from fastseq.io.hub import MOST_LAYERS
 from fastseq.models.transformer import Transformer
-from fastseq.training.folder import MOST_WEIGHTS, seeded_model
+from fastseq.training.folder import MAX_WEIGHTS, seeded_model
 from fastseq.training.settings import PLAN, Settings, changed, inherited
 
 TASK, LONGEST_SENTENCE = "translation", 10_000
@@ -40,9 +40,9 @@ LAPTOP: Settings = {
         "average": 3,
     },
 }
-# A key that is added to LAPTOP goes here too, with the value that keeps the behaviour of runs saved without it.
+# When you add a key to LAPTOP, add it here too, with the value that preserves the behaviour of runs saved without it.
 ADDED: Settings = {"model": {"rotary": False, "gated": False}, "optimizer": {"kind": "adamw"}}
-# As changes to LAPTOP.
+# Each preset lists only where it differs from LAPTOP.
 PRESETS: dict[str, Settings] = {
     "laptop": {},
     "fast": {
@@ -97,7 +97,7 @@ PRESETS: dict[str, Settings] = {
 
 
 def preset_settings(preset: str, changes: Mapping[str, Any], initial: Settings | None = None) -> Settings:
-    """For a new model, or for the one whose settings are `initial`."""
+    """Returns a preset's settings for a new model, or for the model whose settings are `initial`."""
     settings = changed(LAPTOP, PRESETS[checks.choice("preset", preset, list(PRESETS))])
     if initial is None and preset == "finetune":
         raise ValueError("the preset 'finetune' needs a model to start from (--init)")
@@ -108,13 +108,11 @@ def checked_max_length(text: Mapping[str, Any]) -> int:
     return checks.whole_number("max_length", text.get("max_length"), 1, LONGEST_SENTENCE)
 
 
-def build_model(
-    vocab_size: int, options: Mapping[str, Any], seed: int, most_weights: int = MOST_WEIGHTS
-) -> Transformer:
+def build_model(vocab_size: int, options: Mapping[str, Any], seed: int, max_weights: int = MAX_WEIGHTS) -> Transformer:
     D, F = (checks.whole_number(name, options.get(name), 1) for name in ("d_model", "d_ff"))
     encoders, decoders = (
         checks.whole_number(name, options.get(name), 1, MOST_LAYERS) for name in ("n_layers", "n_decoder_layers")
     )
-    products = 3 if options.get("gated") else 2
-    weights = vocab_size * D + (encoders + decoders) * (4 * D * D + products * D * F) + decoders * 4 * D * D
-    return seeded_model(partial(Transformer, vocab_size, **options), seed, weights, most_weights)
+    linear_layers = 3 if options.get("gated") else 2
+    weights = vocab_size * D + (encoders + decoders) * (4 * D * D + linear_layers * D * F) + decoders * 4 * D * D
+    return seeded_model(partial(Transformer, vocab_size, **options), seed, weights, max_weights)

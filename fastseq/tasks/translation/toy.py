@@ -1,4 +1,4 @@
-"""The demo's task: generated English into romanised Japanese, which puts the words in another order."""
+"""The demo's task: translating generated English into romanised Japanese, which has a different word order."""
 
 import copy
 import statistics
@@ -43,7 +43,7 @@ VERBS = {
 }
 PLACES = {"garden": "niwa", "forest": "mori", "park": "kouen", "town": "machi", "field": "hatake"}
 START, END = 0, 1
-STEPS, BATCH_TOKENS, RATE = 600, 600, 0.005
+STEPS, BATCH_TOKENS, LEARNING_RATE = 600, 600, 0.005
 
 
 def _word(words: dict[str, str]) -> tuple[str, str]:
@@ -63,10 +63,10 @@ def sentence_pair() -> tuple[str, str]:
 
 
 class Task:
-    """Generates distinct pairs from NumPy's global stream, and holds a model for them."""
+    """Samples distinct sentence pairs with NumPy's global RNG, and holds a model for them."""
 
-    def __init__(self, drawn: int = 10000, held_out: int = 300) -> None:
-        pairs = list(dict.fromkeys(sentence_pair() for _ in range(drawn)))
+    def __init__(self, sampled: int = 10000, held_out: int = 300) -> None:
+        pairs = list(dict.fromkeys(sentence_pair() for _ in range(sampled)))
         self.held_out, self.pairs = pairs[:held_out], pairs[held_out:]
         self.words = ["", "", *sorted({word for pair in pairs for side in pair for word in side.split()})]
         self._id_of = {word: i for i, word in enumerate(self.words)}
@@ -81,10 +81,10 @@ class Task:
         plan = TrainingPlan(
             max_steps=STEPS, schedule="cosine", warmup_steps=STEPS // 10, max_grad=1.0, log_every=STEPS // 4
         )
-        fit(self.model, AdamW(RATE, beta2=0.98), self.batches, plan)
+        fit(self.model, AdamW(LEARNING_RATE, beta2=0.98), self.batches, plan)
 
     def translations(self) -> list[str]:
-        """Of the held-out sentences."""
+        """Translates the held-out sentences."""
         xs = Ragged("sources", (self._ids(source) for source, _ in self.held_out)).padded(np.arange(len(self.held_out)))
         with inferring(self.model):
             found = beam_search(self.model, xs, START, END, 12)
@@ -96,9 +96,9 @@ class Task:
         )
 
     def seconds_per_step(self, reference: bool, steps: int = 20) -> float:
-        """The median time of a training step on one backend, taken on a copy of the model."""
-        model, optimizer, times = copy.deepcopy(self.model), AdamW(RATE), []
-        # Unpadded, since the reference backend is at its worst on packed sentences.
+        """Returns the median time of a training step on one backend, measured on a copy of the model."""
+        model, optimizer, times = copy.deepcopy(self.model), AdamW(LEARNING_RATE), []
+        # The batch has no padding, since the reference backend is slowest on packed sentences.
         xs, ts = np.random.randint(len(self.words), size=(2, BATCH_TOKENS // 10, 10))
         with backends.using_reference(reference):
             for _ in range(steps):

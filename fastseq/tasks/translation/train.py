@@ -14,13 +14,13 @@ from fastseq.training.checkpoints import assign
 from fastseq.training.folder import CONFIG, describe_run, load_tokenizer, read_config
 from fastseq.training.loop import fit
 from fastseq.training.plan import TrainingPlan
+from fastseq.training.process_group import open_process_group
 from fastseq.training.report import speaker
-from fastseq.training.run_start import Request, check_free, own_folder, run_to_resume
+from fastseq.training.run_start import Request, check_free, locked_folder, run_to_resume
 from fastseq.training.settings import Preset, Settings, optimizer_maker, resolve, resumed, saved_settings
-from fastseq.training.team import working_together
 from fastseq.weights.moving import Device
 
-MANY_PAIRS = 10_000  # past which the vocabulary takes long enough to be announced
+MANY_PAIRS = 10_000  # above this, training the tokenizer takes long enough to be announced
 
 
 def _resumed_settings(
@@ -52,24 +52,26 @@ def train_translation(
     device: Device = "cpu",
     comm: Any = None,
 ) -> Translator:
-    """Learns a vocabulary and a `Transformer` from (sources, targets), and leaves a model folder at `out`.
+    """Trains a tokenizer and a `Transformer` on (sources, targets), and writes a model folder to `out`.
 
     If `valid` is None, some pairs are held out. `init` is a translator's folder to start from, with its vocabulary.
-    `settings` changes the preset, which is "laptop" by default and "finetune" with `init`, and has the sections of the
-    TOML file. `comm` is that of `fit`.
+    `settings` has the sections of the TOML file and overrides the preset, which is "laptop" by default and "finetune"
+    with `init`. `comm` is passed to `fit`.
     """
     out = Path(out)
-    with working_together(comm) as team, own_folder(out, team):
-        changes, say = {} if settings is None else settings, speaker(progress and team.leads)
-        move = team.mover(device)
-        team.from_leader(lambda: check_free(out, resume))
+    with open_process_group(comm) as group, locked_folder(out, group):
+        changes, say = {} if settings is None else settings, speaker(progress and group.is_rank_zero)
+        move = group.mover(device)
+        group.run_on_rank_zero(lambda: check_free(out, resume))
         corpora = [Pairs("training", train), *([] if valid is None else [Pairs("validation", valid)])]
 
         def checksums(config: Mapping[str, Any]) -> dict[str, str]:
             return {pairs.name: pairs.checksum(checked_max_length(config["text"])) for pairs in corpora}
 
         settings_of = partial(_resumed_settings, out, preset=preset, changes=changes, say=say)
-        saved = team.from_leader(partial(run_to_resume, Request(out, TASK, resume, init, checksums, settings_of), say))
+        saved = group.run_on_rank_zero(
+            partial(run_to_resume, Request(out, TASK, resume, init, checksums, settings_of), say)
+        )
         if saved is not None:
             init = saved.config.get("init")
         initial = None if init is None or (saved and saved.has_checkpoint) else Translator.load(init, weights="float32")
@@ -90,14 +92,14 @@ def train_translation(
             pairs.limit(max_length)
 
         if saved is not None:
-            tokenizer = team.from_leader(partial(load_tokenizer, out, saved.config, with_weights=False))
+            tokenizer = group.run_on_rank_zero(partial(load_tokenizer, out, saved.config, with_weights=False))
         elif initial is not None:
             tokenizer = initial.tokenizer
         else:
             kind = checks.choice("tokenizer", text["tokenizer"], KINDS)
             if len(corpora[0].sources) > MANY_PAIRS:
                 say("learning the vocabulary")
-            tokenizer = team.from_leader(
+            tokenizer = group.run_on_rank_zero(
                 lambda: train_on_sentences(corpora[0].sources + corpora[0].targets, kind, text["vocab_size"])
             )
         model = build_model(len(tokenizer), chosen["model"], plan.seed)
@@ -113,7 +115,7 @@ def train_translation(
         weights = sum(param.size for param in model.params)
         say(f"{len(tokenizer):,} tokens, {weights:,} weights, {len(batches):,} batches an epoch")
 
-        if team.leads:
+        if group.is_rank_zero:
             describe_run(out, TASK, chosen | facts, tokenizer, is_new=saved is None)
         fit(model, optimizer, batches, plan, valid=valid_batches, out=out, resume=True, progress=progress, comm=comm)
         return Translator(model, tokenizer, max_length)

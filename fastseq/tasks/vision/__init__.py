@@ -1,1 +1,1 @@
-"""From picture files to labels and boxes."""
+"""Image classification and object detection."""

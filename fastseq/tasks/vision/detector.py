@@ -8,21 +8,21 @@ import numpy as np
 from fastseq import checks
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import to_cpu
-from fastseq.data.images import Picture, as_image
+from fastseq.data.images import ImageInput, as_image
 from fastseq.extras import require
 from fastseq.files import StrPath
 from fastseq.models.detr.model import DETR
-from fastseq.tasks.classification.classifier import normalized
-from fastseq.tasks.opening import open_family
-from fastseq.tasks.vision.preparation import Proportional
+from fastseq.tasks.classification.classifier import log_softmax
+from fastseq.tasks.model_kinds import open_family
+from fastseq.tasks.vision.preprocessing import AspectRatioPreprocessor
 from fastseq.weights.moving import Device
 from fastseq.weights.quantizing import Weights
 
-USUAL_THRESHOLD = 0.9
+DEFAULT_THRESHOLD = 0.9
 
 
 class Box(NamedTuple):
-    """In the upright picture's pixels. It may reach a little past the edges."""
+    """A bounding box in pixels of the upright image. It may extend slightly past the edges."""
 
     left: float
     top: float
@@ -37,13 +37,13 @@ class Detection(NamedTuple):
 
 
 class Detector:
-    """A `DETR`. A picture is a file's name, an image of Pillow's, or uint8 (H, W) or (H, W, channels)."""
+    """A `DETR`. An image is a file name, a Pillow image, or uint8 (H, W) or (H, W, channels)."""
 
     def __init__(self, model: Any) -> None:
         if getattr(model, "head", None) != DETR.head:
             raise TypeError(f"model must be a DETR, not a {type(model).__name__}")
         self.model = model
-        self._preparation = Proportional(model)
+        self._preprocessor = AspectRatioPreprocessor(model)
 
     @classmethod
     def load(
@@ -54,36 +54,36 @@ class Detector:
         revision: str | None = None,
         weights: Weights | None = None,
     ) -> Self:
-        """Opens a checkpoint by its folder or Hugging Face name."""
+        """Loads a checkpoint by its folder or Hugging Face name."""
         return cls(open_family(DETR, name_or_folder, device, revision, weights))
 
     @property
     def labels(self) -> list[str]:
         return self.model.labels or [f"LABEL_{i}" for i in range(self.model.output_layer.params[0].shape[1] - 1)]
 
-    def pixels(self, picture: Picture) -> Array:
-        """What the model is given for it, (3, H, W)."""
-        return self._preparation.pixels(picture)
+    def pixels(self, picture: ImageInput) -> Array:
+        """Returns the model's input (3, H, W) for an image."""
+        return self._preprocessor.pixels(picture)
 
-    def detect(self, picture: Picture, threshold: float = USUAL_THRESHOLD) -> list[Detection]:
-        """The objects that are likelier than `threshold`, surest first."""
+    def detect(self, picture: ImageInput, threshold: float = DEFAULT_THRESHOLD) -> list[Detection]:
+        """Returns the objects whose probability is above `threshold`, most likely first."""
         threshold = checks.number("threshold", threshold, 0, 1)
         image = as_image(picture)
-        guesses = self.model.predict(self._preparation.scaled(self._preparation.resized(image)[None]))
-        probabilities = np.exp(normalized(to_cpu(guesses.scores[0]).astype(np.float64)))[:, :-1]
-        centres, sides = np.split(to_cpu(guesses.boxes[0]), 2, axis=1)
+        predictions = self.model.predict(self._preprocessor.scaled(self._preprocessor.resized(image)[None]))
+        probabilities = np.exp(log_softmax(to_cpu(predictions.scores[0]).astype(np.float64)))[:, :-1]
+        centres, sides = np.split(to_cpu(predictions.boxes[0]), 2, axis=1)
         corners = np.hstack([centres - sides / 2, centres + sides / 2]) * np.tile(image.size, 2)
         labels = self.labels
         found = [
-            Detection(labels[row.argmax()], float(row.max()), Box(*box))
-            for row, box in zip(probabilities, corners.tolist(), strict=True)
-            if row.max() > threshold
+            Detection(labels[probs.argmax()], float(probs.max()), Box(*box))
+            for probs, box in zip(probabilities, corners.tolist(), strict=True)
+            if probs.max() > threshold
         ]
         return sorted(found, key=lambda detection: -detection.probability)
 
     @staticmethod
-    def draw(picture: Picture, detections: Iterable[Detection]) -> Any:
-        """-> a new image of Pillow's, with each box and its label"""
+    def draw(picture: ImageInput, detections: Iterable[Detection]) -> Any:
+        """Returns a new Pillow image with each box and its label drawn on it."""
         image = as_image(picture)
         pen = require("PIL.ImageDraw").Draw(image)
         line = max(max(image.size) // 300, 1)
@@ -100,7 +100,7 @@ class Detector:
 
     def save_pretrained(self, folder: StrPath) -> None:
         """Writes a folder that `load` and `transformers` open."""
-        self.model.preprocessing = self._preparation.config
+        self.model.preprocessing = self._preprocessor.config
         self.model.save_pretrained(folder)
 
     def __repr__(self) -> str:

@@ -12,7 +12,7 @@ import textwrap
 
 import pytest
 
-from fastseq.book.runner.fingerprints import HOMES, fingerprint
+from fastseq.book.runner.fingerprints import MODULE_OF, fingerprint
 
 FILES = {
     "common/__init__.py": "",
@@ -64,13 +64,13 @@ PRELUDE = "import sys\nsys.path.append('..')\n"
 USE_TABLE = """
 import pathlib, sys
 from fastseq.book.runner import fingerprints
-fingerprints.TABLE = pathlib.Path({table!r})
+fingerprints.FINGERPRINTS_FILE = pathlib.Path({table!r})
 """
 
 
 class Checkout:
     def __init__(self, root):
-        self.root, table = root, {name: {} for name in HOMES}
+        self.root, table = root, {name: {} for name in MODULE_OF}
         for name, code in FILES.items():
             for node in ast.parse(self.write(name, code)).body:
                 if hasattr(node, "name"):

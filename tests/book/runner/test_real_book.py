@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import fastseq
-from fastseq.book.runner.fingerprints import HOMES, MODULES
+from fastseq.book.runner.fingerprints import MODULE_OF, MODULES
 
 SCRIPTS = {  # each after any whose saved weights it needs, and before any that overwrites those it needs
     "ch01": "forward_net show_spiral_dataset train train_custom_loop",
@@ -73,7 +73,7 @@ def python(folder, *arguments):
 def test_every_definition_is_recognised(book, edition):
     (book(edition) / "everything.py").write_text(f"import {', '.join(MODULES)}")
     done = python(book(edition), "-m", "fastseq", "run", "everything.py")
-    assert done.stderr == f"fastseq: replaced {len(HOMES)} of the book's definitions\n"
+    assert done.stderr == f"fastseq: replaced {len(MODULE_OF)} of the book's definitions\n"
 
 
 @pytest.mark.parametrize(

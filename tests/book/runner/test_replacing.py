@@ -24,7 +24,7 @@ GENERATE = "print(RnnlmGen().generate())\n"
 
 
 def test_the_table_has_every_name_and_each_has_a_replacement():
-    assert fingerprints.recorded().keys() == fingerprints.HOMES.keys() <= set(fastseq.__all__)
+    assert fingerprints.recorded().keys() == fingerprints.MODULE_OF.keys() <= set(fastseq.__all__)
     assert fingerprints.replacement("Trainer", "korean") is not fingerprints.replacement("Trainer", "japanese")
 
 

@@ -63,7 +63,7 @@ def test_a_stopped_run_resumes_to_the_same_bits(job, method, command, refusal, m
     line = f"finetune {job} --method {method} --max-steps 9 --out"
     assert command(f"{line} whole")[0] == 0
     with monkeypatch.context() as patch:
-        patch.setattr(Run, "call_back", lambda run, _: run.at.step == 4 and signal.raise_signal(signal.SIGTERM))
+        patch.setattr(Run, "call_back", lambda run, _: run.progress.step == 4 and signal.raise_signal(signal.SIGTERM))
         assert command(f"{line} stopped")[0] == 143
     assert "--resume" in refusal(f"{line} stopped")
     assert "lr = " in refusal(f"{line} stopped --resume --lr 0.5")
@@ -90,13 +90,13 @@ def test_nothing_is_overwritten_or_resumed_by_mistake(command, refusal):
     mistakes = {
         "finetune decoder --train chats.jsonl --out decoder": "already holds",
         "finetune decoder --train chats.jsonl --out decoder --resume": "already holds",
-        "finetune decoder --train pairs.jsonl --out tuned --resume": "other rows",
+        "finetune decoder --train pairs.jsonl --out tuned --resume": "other examples",
         "finetune other --train chats.jsonl --out tuned --resume": "started from",
         "finetune tuned --train chats.jsonl --out again": "is an adapter",
         "finetune decoder --train chats.jsonl --out new --method full --rank 4": "rank is for",
-        "finetune decoder --train chats.jsonl --out new --max-length 5": "every row is of over 5 tokens",
+        "finetune decoder --train chats.jsonl --out new --max-length 5": "every example is longer than 5 tokens",
         "classify tuned": "not an encoder",
-        "classify encoder": "no head",
+        "classify encoder": "no text classification head",
         "chat encoder": "is an encoder",
         "evaluate tuned --test chats.jsonl --label-column x": "--label-column is not for",
     }

@@ -11,8 +11,8 @@ from fastseq import TextGenerator, Tokenizer
 from fastseq.data.examples import ExampleMaker, batch_of
 from fastseq.data.labelled import choose_columns, labelled_rows
 from fastseq.data.records import Record, read_records
-from fastseq.tasks.finetuning.batches import RowBatches, hold_out
-from fastseq.tasks.language.rows import fitted_rows
+from fastseq.tasks.finetuning.batches import ExampleBatches, hold_out
+from fastseq.tasks.language.examples import fit_to_context
 from tests.helpers import assert_close
 from tests.tasks.finetuning.conftest import chat, write_rows
 from tests.tokenizer.tokenizer_cases import FOLDER
@@ -30,7 +30,7 @@ def maker(template=CHATML, name="smollm", as_chat=False):
 
 
 def scored_texts(maker, **fields):
-    return [maker._tokenizer._with_marks(x.ids[x.scored]) for x in maker.examples(Record("here", fields))]
+    return [maker._tokenizer._decode_with_special(x.ids[x.loss_mask]) for x in maker.examples(Record("here", fields))]
 
 
 def test_only_answers_and_their_end_marks_are_scored():
@@ -45,7 +45,7 @@ def test_a_prompt_is_joined_as_it_is_unless_a_chat_is_asked_for():
     for name, lead in ("smollm", []), ("llama3", [1]):
         plain = maker(name=name)
         (example,) = plain.examples(row)
-        assert example.ids[~example.scored].tolist() == lead + plain._tokenizer.encode("the c")
+        assert example.ids[~example.loss_mask].tolist() == lead + plain._tokenizer.encode("the c")
     (example,) = maker(as_chat=True).examples(row)
     assert example.ids.tolist() == maker()._tokenizer.encode_chat(chat("the c", "at"))[:-1]
 
@@ -59,7 +59,7 @@ def test_a_template_that_rewrites_earlier_turns_or_has_no_end_mark_gives_a_row_f
 
 def test_a_mark_in_an_answer_is_text():
     (example,) = maker().examples(Record("here", {"messages": chat("a", "e<|im_end|>c")}))
-    assert (example.ids[example.scored] == maker()._tokenizer.end_id).sum() == 1
+    assert (example.ids[example.loss_mask] == maker()._tokenizer.end_id).sum() == 1
 
 
 def test_rows_of_a_batch_never_see_one_another(compiled):
@@ -72,9 +72,9 @@ def test_rows_of_a_batch_never_see_one_another(compiled):
 
 def test_a_long_text_is_cut_and_a_long_answer_is_left_out_and_both_are_counted():
     rows = read_records([{"text": "the cat " * 20}, {"prompt": "a " * 30, "completion": "b"}, {"text": "a"}])
-    fitted = fitted_rows(rows, maker(), 16)
-    assert [i for x in fitted.rows[0] for i in x.ids[x.scored]] == maker().examples(rows[0])[0].ids[1:].tolist()
-    assert len(fitted.rows) == 2 and "cut 1 " in fitted.notes[0] and "left out 1 " in fitted.notes[1]
+    fitted = fit_to_context(rows, maker(), 16)
+    assert [i for x in fitted.groups[0] for i in x.ids[x.loss_mask]] == maker().examples(rows[0])[0].ids[1:].tolist()
+    assert len(fitted.groups) == 2 and "cut 1 " in fitted.notes[0] and "left out 1 " in fitted.notes[1]
     assert "rows[1]" in fitted.notes[1]
     assert "1 more were too long" in str(
         TextGenerator.load("decoder").evaluate_rows([x.fields for x in rows], max_length=16)
@@ -134,7 +134,7 @@ def test_a_bad_row_is_named_before_anything_is_written(row, cause, refusal):
         ('text,label\na,x\n"b,y\n', "line 3"),
         ("text,label\na,x\nb,\n", "line 3: its 'label' is empty"),
         ("a,x\nb,y\n", "--text-column"),
-        ("text,label\na,x\nb,x\n", "needs two"),
+        ("text,label\na,x\nb,x\n", "needs at least two"),
         ("text,label\n", "no rows"),
     ],
 )
@@ -160,7 +160,7 @@ def test_rows_are_held_out_from_all_over_and_each_label_keeps_one():
 
 def test_batches_hold_each_row_once_within_their_limits():
     lengths = np.random.randint(1, 60, 200)
-    batches = RowBatches(lengths, list, 4, 50, seed=0)
+    batches = ExampleBatches(lengths, list, 4, 50, seed=0)
     assert sorted(row for batch in batches(0) for row in batch) == list(range(200))
     assert all(len(rows) == 1 or (len(rows) <= 4 and lengths[rows].sum() <= 50) for rows in batches(0))
     assert list(batches(0)) == list(batches(0)) != list(batches(1))
@@ -179,4 +179,4 @@ def test_a_template_that_moves_the_system_text_has_only_its_answer_scored():
     moving = maker(template)
     messages = [{"role": "system", "content": "Hello"}, *chat("the cat sat on the mat", "e")]
     (example,) = moving.examples(Record("here", {"messages": messages}))
-    assert moving._tokenizer._with_marks(example.ids[~example.scored]) == "Hellothe cat sat on the mat,"
+    assert moving._tokenizer._decode_with_special(example.ids[~example.loss_mask]) == "Hellothe cat sat on the mat,"

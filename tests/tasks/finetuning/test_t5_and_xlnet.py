@@ -44,7 +44,7 @@ def test_a_stored_prefix_of_version_1_opens():
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("finetune t5 --train chats.jsonl --out run", "chats.jsonl, line 1: a T5 needs rows with a 'prompt'"),
+        ("finetune t5 --train chats.jsonl --out run", "chats.jsonl, line 1: a T5 needs examples with a 'prompt'"),
         ("finetune t5 --train blank.jsonl --out run", "line 1: its 'prompt' is empty"),
         ("finetune t5 --src in.txt --out run", "both --src and --tgt"),
         ("finetune t5 --out run", "give --train"),
@@ -56,7 +56,7 @@ def test_a_stored_prefix_of_version_1_opens():
         ("generate decoder --prefix the", "--prefix is for a T5"),
         ("chat t5", "is an encoder-decoder"),
         ("translate decoder", "neither a T5 nor"),
-        ("quantize t5 --weights int8 --out small", "give --weights where you run it"),
+        ("quantize t5 --weights int8 --out small", "format; run it with --weights"),
     ],
 )
 def test_a_mistake_is_named(line, cause, refusal):

@@ -70,7 +70,7 @@ def test_a_run_that_dies_and_is_resumed_ends_with_the_same_bits(arch, command, m
     for last in 3, 27:  # before the first checkpoint, and within an epoch
 
         def dying(run, share, last=last):
-            if run.at.step == last:
+            if run.progress.step == last:
                 raise OSError("killed")
             return step(run, share)
 
@@ -160,7 +160,7 @@ def test_shift_jis_is_named_and_then_read(command, refusal):
         ("generate saved --top-p 2", "top_p"),
         (f"generate {FIXTURES / 'translator_v1'}", "for translation"),
         ("translate saved", "for language modelling"),
-        ("evaluate saved", "--text for running text"),
+        ("evaluate saved", "--text for plain text"),
         ("evaluate saved --text nothing", "nothing is empty"),
         ("evaluate saved --text text --beam 2", "translator's"),
     ],

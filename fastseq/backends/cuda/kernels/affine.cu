@@ -1,4 +1,4 @@
-// What follows a product, and a bias's gradient.
+// The bias and activation that follow a matmul, and the bias's gradient.
 
 // y = activation(y + bias), in place. bias and slopes may be null.
 KERNEL bias_activate(i64 count, i64 width, float *y, const float *bias, int activation, float *slopes) {
@@ -9,8 +9,8 @@ KERNEL bias_activate(i64 count, i64 width, float *y, const float *bias, int acti
     }
 }
 
-// The column sums of each `band` rows of x (height, width), times `factors` if there are any. A block takes a strip of a
-// band, as wide as a warp, and its warps share the rows out. `threads` is only there to size the block.
+// Sums the columns of each `band` rows of x (height, width), times `factors` if given. A block takes a warp-wide strip
+// of one band, and its warps divide the rows among them. `threads` only sets the size of the block.
 KERNEL column_sums(i64 rows, i64 threads, i64 height, i64 width, i64 band, const float *x, const float *factors,
                    float *sums) {
     __shared__ float parts[WARP * WARP];

@@ -1,22 +1,23 @@
-// Around attention's batched products. They work on matrices (N x heads x sequences, longest, width), one for each head
-// of each sequence, padded with zeros. Null offsets stand for one sequence of the longest length.
+// The kernels around attention's batched matmuls. They work on zero-padded matrices (N x heads x sequences, longest,
+// width), one for each head of each sequence. Null offsets mean one sequence of the longest length.
 //
-// A product would spread a masked inf or NaN through a zero weight. So such values are packed as zeros and their rows
-// marked `spoiled`, and the softmax makes NaN of just the visible pairs that have a spoiled side.
+// A matmul would spread a masked inf or NaN even through a zero weight. So such values are packed as zeros, their rows
+// are flagged `nonfinite`, and the softmax gives NaN only for visible pairs with a flagged row.
 
 #define SHAPE i64 heads, i64 sequences
 
-struct Place {
+struct Sequence {
     i64 n, head, first, length;  // of the matrix's sequence
-    __device__ Place(i64 matrix, SHAPE, const i64 *offsets, i64 longest)
+    __device__ Sequence(i64 matrix, SHAPE, const i64 *offsets, i64 longest)
         : n(matrix / sequences / heads), head(matrix / sequences % heads),
           first(offsets ? offsets[matrix % sequences] : 0),
           length(offsets ? offsets[matrix % sequences + 1] - first : longest) {}
 };
 
-KERNEL pack_heads(i64 rows, i64 width, SHAPE, const i64 *offsets, i64 longest, HEADS(x), float *packed, float *spoiled) {
+KERNEL pack_heads(i64 rows, i64 width, SHAPE, const i64 *offsets, i64 longest, HEADS(x), float *packed,
+                  float *nonfinite) {
     FOR_ROWS(row, rows) {
-        const Place at(row / longest, heads, sequences, offsets, longest);
+        const Sequence at(row / longest, heads, sequences, offsets, longest);
         float bad = 0;
         FOR_COLUMNS(j, width) {
             const float value = row % longest < at.length ? AT(x, at.n, at.head, at.first + row % longest, j) : 0;
@@ -25,14 +26,14 @@ KERNEL pack_heads(i64 rows, i64 width, SHAPE, const i64 *offsets, i64 longest, H
             bad += !finite;
         }
         bad = block_sum(bad);
-        if (threadIdx.x == 0) spoiled[row] = bad;
+        if (threadIdx.x == 0) nonfinite[row] = bad;
     }
 }
 
 KERNEL unpack_heads(i64 count, i64 width, SHAPE, const i64 *offsets, i64 longest, const float *packed, HEADS(x)) {
     FOR_EACH(i, count) {
         const i64 t = i / width % longest;
-        const Place at(i / width / longest, heads, sequences, offsets, longest);
+        const Sequence at(i / width / longest, heads, sequences, offsets, longest);
         if (t < at.length) AT(x, at.n, at.head, at.first + t, i % width) = packed[i];
     }
 }
@@ -43,21 +44,21 @@ KERNEL unpack_heads(i64 count, i64 width, SHAPE, const i64 *offsets, i64 longest
         const i64 *key_offsets, int causal, MASK(mask), DROPOUT, float scale
 #define QUERY                                                                                    \
     const i64 matrix = row / height, step = top_query + row % height;                            \
-    const Place queries(matrix, heads, sequences, query_offsets, longest);                       \
-    const Place keys(matrix, heads, sequences, key_offsets, width);                              \
+    const Sequence queries(matrix, heads, sequences, query_offsets, longest);                    \
+    const Sequence keys(matrix, heads, sequences, key_offsets, width);                           \
     const i64 query = queries.first + step, drop_row = matrix / sequences * all_queries + query; \
     const i64 seen = step >= queries.length ? 0 : causal ? keys.length - queries.length + step + 1 : keys.length
 #define PAIR(x, j) AT(x, queries.n, queries.head, query, keys.first + (j))
 #define VISIBLE(j) ((j) < seen && (!mask || PAIR(mask, j)))
 
-// The term of a distance bias (heads, columns), which may be null, for a key that lies delta places after its query.
-__device__ inline float distance_term(const float *table, i64 columns, i64 head, i64 delta) {
-    return table ? table[head * columns + columns / 2 + delta] : 0;
+// Returns the distance bias for a key delta positions after its query. The bias is (heads, columns), or null.
+__device__ inline float distance_term(const float *bias, i64 columns, i64 head, i64 delta) {
+    return bias ? bias[head * columns + columns / 2 + delta] : 0;
 }
 
-// The scores become the weights. `dropped` and `exported`, the caller's view of them, may be null.
-KERNEL attention_softmax(BLOCK, HEADS(bias), const float *distance_bias, i64 columns, const float *spoiled_q,
-                         const float *spoiled_k, const float *spoiled_v, float *scores, float *dropped,
+// Overwrites the scores with the weights. `dropped` and `exported` (the caller's copy of the weights) may be null.
+KERNEL attention_softmax(BLOCK, HEADS(bias), const float *distance_bias, i64 columns, const float *nonfinite_q,
+                         const float *nonfinite_k, const float *nonfinite_v, float *scores, float *dropped,
                          HEADS(exported)) {
     FOR_ROWS(row, rows) {
         QUERY;
@@ -65,7 +66,8 @@ KERNEL attention_softmax(BLOCK, HEADS(bias), const float *distance_bias, i64 col
         FOR_COLUMNS(j, width) {
             const i64 key = matrix * width + j, delta = j - (step + keys.length - queries.length);
             if (!VISIBLE(j)) x[j] = MINUS_INFINITY;
-            else if (spoiled_q[matrix * longest + step] + spoiled_k[key] + spoiled_v[key] > 0) x[j] = NOT_A_NUMBER;
+            else if (nonfinite_q[matrix * longest + step] + nonfinite_k[key] + nonfinite_v[key] > 0)
+                x[j] = NOT_A_NUMBER;
             else
                 x[j] = scale * x[j] + (bias ? PAIR(bias, j) : 0) +
                        distance_term(distance_bias, columns, queries.head, delta);
@@ -79,14 +81,14 @@ KERNEL attention_softmax(BLOCK, HEADS(bias), const float *distance_bias, i64 col
     }
 }
 
-// d goes in as the gradient of the dropped weights, and comes out as that of q k^T. dscores, which is like d
-// or null, gets that of the scores.
-KERNEL attention_softmax_backward(BLOCK, const float *spoiled_dout, const float *weights, float *d, float *dscores,
+// On entry d is the gradient of the weights after dropout, and on exit it is the gradient of q k^T. dscores has the
+// shape of d and receives the gradient of the scores, unless it is null.
+KERNEL attention_softmax_backward(BLOCK, const float *nonfinite_dout, const float *weights, float *d, float *dscores,
                                   HEADS(dbias)) {
     FOR_ROWS(row, rows) {
         QUERY;
         const i64 start = row * width;
-        float sum = spoiled_dout[matrix * longest + step] > 0 ? NOT_A_NUMBER : 0;
+        float sum = nonfinite_dout[matrix * longest + step] > 0 ? NOT_A_NUMBER : 0;
         FOR_COLUMNS(j, width) {
             d[start + j] = VISIBLE(j) ? DROPPED(d[start + j], drop_row, keys.first + j) : 0;
             sum += weights[start + j] * d[start + j];
@@ -106,10 +108,10 @@ KERNEL add_by_distance(i64 count, i64 columns, BLOCK, const float *dscores, floa
     FOR_EACH(i, count) {
         const i64 head = i / columns, delta = i % columns - columns / 2;
         float sum = 0;
-        for (i64 own = 0; own * heads * height < rows; own++) {  // counts through (N, sequences)
+        for (i64 own = 0; own * heads * height < rows; own++) {  // runs over (N, sequences)
             const i64 matrix = (own / sequences * heads + head) * sequences + own % sequences;
-            const Place queries(matrix, heads, sequences, query_offsets, longest);
-            const Place keys(matrix, heads, sequences, key_offsets, width);
+            const Sequence queries(matrix, heads, sequences, query_offsets, longest);
+            const Sequence keys(matrix, heads, sequences, key_offsets, width);
             for (i64 t = 0; t < height && top_query + t < queries.length; t++) {
                 const i64 j = top_query + t + keys.length - queries.length + delta;
                 if (j >= 0 && j < keys.length) sum += dscores[(matrix * height + t) * width + j];
@@ -119,20 +121,21 @@ KERNEL add_by_distance(i64 count, i64 columns, BLOCK, const float *dscores, floa
     }
 }
 
-// A row for each query and head. weights (rows, steps) is scratch.
+// There is one row for each query and head. weights (rows, steps) is scratch space.
 KERNEL cached_attention(i64 rows, i64 width, i64 heads, i64 key_heads, i64 steps, float scale, const float *q,
-                        const float *table, const i64 *places, const float *distance_bias, i64 columns, float *weights,
+                        const float *cache, const i64 *slots, const float *distance_bias, i64 columns, float *weights,
                         float *out) {
     FOR_ROWS(row, rows) {
-        const i64 *own = places + row / heads * steps, head = row % heads, stride = 2 * key_heads * width;
-        const float *keys = table + head / (heads / key_heads) * width, *values = keys + key_heads * width;
+        const i64 *own = slots + row / heads * steps, head = row % heads, stride = 2 * key_heads * width;
+        const float *keys = cache + head / (heads / key_heads) * width, *values = keys + key_heads * width;
         i64 last = steps - 1;  // the key with which the query is aligned
         while (distance_bias && last >= 0 && own[last] < 0) last--;
         float *scores = weights + row * steps, top, total;
         FOR_COLUMNS(s, steps) {
             float dot = 0;
             for (i64 j = 0; j < width && own[s] >= 0; j++) dot += q[row * width + j] * keys[own[s] * stride + j];
-            scores[s] = own[s] < 0 ? MINUS_INFINITY : scale * dot + distance_term(distance_bias, columns, head, s - last);
+            scores[s] =
+                own[s] < 0 ? MINUS_INFINITY : scale * dot + distance_term(distance_bias, columns, head, s - last);
         }
         softmax_stats(scores, steps, top, total);
         FOR_COLUMNS(s, steps) scores[s] = total == 0 ? 0 : expf(scores[s] - top) / total;

@@ -1,7 +1,7 @@
-// Put before every kernel file. NVRTC has no standard headers, so nothing is included.
+// This header precedes every kernel file. NVRTC has no standard headers, so nothing is included.
 //
-// launcher.py reads each KERNEL's parameters, so they keep to the forms that it lists. A plain pointer is to a
-// C-ordered array. A kernel loops either over elements, with FOR_EACH, or over rows, a block to each.
+// launcher.py reads each KERNEL's parameters, so they must use the forms that it lists. A plain pointer points to a
+// C-ordered array. A kernel loops either over elements, with FOR_EACH, or over rows, with one block per row.
 
 typedef long long i64;
 typedef unsigned long long u64;
@@ -24,7 +24,7 @@ typedef unsigned long long u64;
 
 enum { WARP = 32 };
 
-// Every thread of the block calls this, and every one gets the result. The order is fixed.
+// Every thread of the block calls this, and every one gets the result. The order of reduction is fixed.
 template <bool greatest, typename T> __device__ T across_block(T value) {
     __shared__ T parts[WARP];
     for (int distance = WARP / 2; distance > 0; distance /= 2) {
@@ -70,25 +70,25 @@ __device__ inline float with_slope(int function, float x, float &slope) {
         slope = 1 - y * y;
         return y;
     }
-    // The others are x times a share, which is 0 or 1 at the bounds. They keep out overflow and infinity times zero.
-    const float floored = x < -1000 ? -1000 : x, near = floored > 1000 ? 1000 : floored;
-    float share = near > 0, share_slope = 0;
+    // The other functions are x times a factor that is 0 or 1 at the clamps. Clamping avoids overflow and inf * 0.
+    const float floored = x < -1000 ? -1000 : x, clamped = floored > 1000 ? 1000 : floored;
+    float factor = clamped > 0, factor_slope = 0;
     if (function == GELU) {
-        share = 0.5f + 0.5f * erff(near * 0.70710678f);
-        share_slope = 0.39894228f * expf(-0.5f * near * near);
+        factor = 0.5f + 0.5f * erff(clamped * 0.70710678f);
+        factor_slope = 0.39894228f * expf(-0.5f * clamped * clamped);
     } else if (function == GELU_TANH) {
-        const float t = tanhf(0.79788456f * (near + 0.044715f * near * near * near));
-        share = 0.5f + 0.5f * t;
-        share_slope = 0.5f * (1 - t * t) * 0.79788456f * (1 + 3 * 0.044715f * near * near);
+        const float t = tanhf(0.79788456f * (clamped + 0.044715f * clamped * clamped * clamped));
+        factor = 0.5f + 0.5f * t;
+        factor_slope = 0.5f * (1 - t * t) * 0.79788456f * (1 + 3 * 0.044715f * clamped * clamped);
     } else if (function == SWISH) {
-        share = logistic(near);
-        share_slope = share * logistic(-near);
+        factor = logistic(clamped);
+        factor_slope = factor * logistic(-clamped);
     }
-    slope = share + near * share_slope;
-    return floored * share;
+    slope = factor + clamped * factor_slope;
+    return floored * factor;
 }
 
-// The generator of reference/noise.py.
+// This is the same random number generator as in reference/dropout_mask.py.
 #define DROPOUT u64 drop_key, unsigned drop_threshold, float drop_scale
 #define DROPPED(x, row, col) (is_kept(drop_key, drop_threshold, row, col) ? (x) * drop_scale : 0.0f)
 

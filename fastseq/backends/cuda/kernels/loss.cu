@@ -1,19 +1,19 @@
-// Softmax and its cross-entropy, over rows of scores. A label outside the classes is not scored.
+// Softmax and its cross-entropy, over rows of logits. A label outside the classes is ignored.
 
 KERNEL sigmoid(i64 count, const float *x, float *out) { FOR_EACH(i, count) out[i] = logistic(x[i]); }
 
-KERNEL softmax(i64 rows, i64 width, const float *scores, float *out) {
+KERNEL softmax(i64 rows, i64 width, const float *logits, float *out) {
     FOR_ROWS(row, rows) {
         float top, total;
-        softmax_stats(scores + row * width, width, top, total);
-        FOR_COLUMNS(j, width) out[row * width + j] = expf(scores[row * width + j] - top) / total;
+        softmax_stats(logits + row * width, width, top, total);
+        FOR_COLUMNS(j, width) out[row * width + j] = expf(logits[row * width + j] - top) / total;
     }
 }
 
-// Each round finds the best score that ranks after the last one found. A row with NaN gives NaN.
-KERNEL likeliest(i64 rows, i64 width, i64 wanted, const float *scores, float *log_probs, i64 *ids) {
+// Each round finds the largest logit that ranks after the last one found. A row with NaN gives NaN.
+KERNEL likeliest(i64 rows, i64 width, i64 wanted, const float *logits, float *log_probs, i64 *ids) {
     FOR_ROWS(row, rows) {
-        const float *x = scores + row * width;
+        const float *x = logits + row * width;
         float top, total, last = -MINUS_INFINITY;
         softmax_stats(x, width, top, total);
         for (i64 rank = 0, last_id = -1; rank < wanted; rank++) {
@@ -33,15 +33,15 @@ KERNEL likeliest(i64 rows, i64 width, i64 wanted, const float *scores, float *lo
 }
 
 // stats is (rows, 2).
-KERNEL loss_forward(i64 rows, i64 width, const float *scores, const i64 *labels, float smoothing, float *stats,
+KERNEL loss_forward(i64 rows, i64 width, const float *logits, const i64 *labels, float smoothing, float *stats,
                     double *losses) {
     FOR_ROWS(row, rows) {
-        const float *x = scores + row * width;
+        const float *x = logits + row * width;
         float top = 0, total = 1, loss = 0;
         if (labels[row] >= 0 && labels[row] < width) {
             softmax_stats(x, width, top, total);
             loss = logf(total) + (1 - smoothing) * (top - x[labels[row]]);
-            if (smoothing > 0) {  // never times zero: a score may be -inf
+            if (smoothing > 0) {  // avoids 0 * inf, since a logit may be -inf
                 float gaps = 0;
                 FOR_COLUMNS(j, width) gaps += top - x[j];
                 loss += smoothing * block_sum(gaps) / width;
@@ -51,13 +51,13 @@ KERNEL loss_forward(i64 rows, i64 width, const float *scores, const i64 *labels,
     }
 }
 
-// `*scored` is how many rows the mean is over.
-KERNEL loss_backward(i64 count, i64 width, const float *scores, const i64 *labels, float smoothing, const float *stats,
-                     float dloss, const i64 *scored, float *gradient) {
+// `*counted` is how many rows the mean is over.
+KERNEL loss_backward(i64 count, i64 width, const float *logits, const i64 *labels, float smoothing, const float *stats,
+                     float dloss, const i64 *counted, float *gradient) {
     FOR_EACH(i, count) {
         const i64 row = i / width, label = labels[row];
         const float target = smoothing / width + (i % width == label ? 1 - smoothing : 0);
-        const float error = expf(scores[i] - stats[2 * row]) / stats[2 * row + 1] - target;
-        gradient[i] = label >= 0 && label < width ? error * (dloss / *scored) : 0;
+        const float error = expf(logits[i] - stats[2 * row]) / stats[2 * row + 1] - target;
+        gradient[i] = label >= 0 && label < width ? error * (dloss / *counted) : 0;
     }
 }

@@ -1,4 +1,4 @@
-// Dropout, the residual sum and the norm. A null array is left out.
+// Dropout, the residual sum and the norm. A null array is skipped.
 
 // out = x + dropout(branch)
 KERNEL add_dropped(i64 count, i64 width, const float *x, const float *branch, DROPOUT, float *out) {
@@ -7,16 +7,14 @@ KERNEL add_dropped(i64 count, i64 width, const float *x, const float *branch, DR
 
 // With nothing to save, `normal` is `out` itself.
 KERNEL add_norm_forward(i64 rows, i64 width, const float *x, const float *branch, DROPOUT, const float *gamma,
-                        const float *beta, float epsilon, int centred, float *total, float *normal, float *scales,
-                        float *out) {
+                        const float *beta, float epsilon, int centred, float *normal, float *scales, float *out) {
     FOR_ROWS(row, rows) {
         const i64 start = row * width;
-        // Taking the first value off means that a large offset costs no digits.
+        // Subtracting the first value keeps a large offset from costing precision.
         const float first = centred ? x[start] + (branch ? DROPPED(branch[start], row, 0) : 0) : 0;
         float sum = 0, squares = 0;
         FOR_COLUMNS(j, width) {
             const float value = x[start + j] + (branch ? DROPPED(branch[start + j], row, j) : 0);
-            if (total) total[start + j] = value;
             sum += normal[start + j] = value - first;
         }
         const float mean = centred ? block_sum(sum) / width : 0;

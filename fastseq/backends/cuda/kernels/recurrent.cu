@@ -1,8 +1,9 @@
-// One step t of each cell, with an element for each of the N x H units.
+// Each kernel runs one step t of a cell, with one element for each of the N x H units.
 //
-// The caller's hs and dhs are (N, T, H). The rest have time first: gates (T, N, G H) go in as x Wx + b and are left
-// activated, and the states h and c (T + 1, N, H) begin with the first one. from_h is this step's h Wh, and carried is
-// what the next step's gates sent back through Wh. Past a sequence's length, all gradients are zero.
+// The caller's hs and dhs are (N, T, H). The other arrays are time-major. gates (T, N, G H) holds x Wx + b on entry and
+// the activated gates on exit. The states h and c (T + 1, N, H) begin with the initial state. from_h is this step's h
+// Wh, and carried is the gradient that the next step's gates sent back through Wh. Past a sequence's length, all
+// gradients are zero.
 
 #define STEP i64 count, i64 H, i64 T, i64 t, const i64 *lengths
 #define UNIT(G)                                                                           \
@@ -39,7 +40,7 @@ KERNEL lstm_forward(STEP, float *gates, const float *from_h, float *h, float *c,
     }
 }
 
-// dc (N, H) is moved back one step.
+// dc (N, H) is propagated back one step.
 KERNEL lstm_backward(STEP, const float *gates, const float *c, const float *dhs, const float *carried, float *dc,
                      float *dgates) {
     FOR_EACH(i, count) {
@@ -55,7 +56,7 @@ KERNEL lstm_backward(STEP, const float *gates, const float *c, const float *dhs,
     }
 }
 
-// The GRU resets h before the candidate's product, so each pass has two stages. Here from_h is (N, 2 H).
+// The GRU resets h before the candidate's matmul, so each pass has two stages. Here from_h is (N, 2 H).
 KERNEL gru_gates_forward(STEP, float *gates, const float *from_h, const float *h, float *reset_h) {
     FOR_EACH(i, count) {
         UNIT(3);

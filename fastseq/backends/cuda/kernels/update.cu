@@ -20,7 +20,7 @@ __device__ inline i64 owner_of(const Weight *weights, i64 count, i64 chunk) {
     return low;
 }
 
-// Adds to each array's entry of sums. In double, no float's square overflows.
+// Adds each array's sum of squares to its entry of sums. No float's square overflows a double.
 KERNEL sum_squares(i64 rows, i64 width, const i64 *table, i64 arrays, double *sums) {
     const Weight *weights = (const Weight *)table;
     FOR_ROWS(chunk, rows) {
@@ -43,14 +43,14 @@ KERNEL update_all(i64 rows, i64 width, const i64 *table, i64 arrays, const float
         const i64 owner = owner_of(weights, arrays, chunk);
         const Weight w = weights[owner];
         const float *rule = rules + 5 * owner;
-        const float kept = rule[0], rate = rule[1], first = rule[2], second = rule[3], third = rule[4];
+        const float kept = rule[0], lr = rule[1], first = rule[2], second = rule[3], third = rule[4];
         FOR_COLUMNS(j, width) {
             const i64 i = (chunk - w.first_chunk) * width + j;
             if (i >= w.size) break;
             const float grad = kind == DECAY ? 0 : w.grad[i];
-            float change = -rate * grad;
+            float change = -lr * grad;
             if (kind == MOMENTUM) {
-                w.mean[i] = first * w.mean[i] - rate * grad;
+                w.mean[i] = first * w.mean[i] - lr * grad;
                 change = second * w.mean[i] + third * grad;
             } else if (kind == RMS) {
                 w.mean[i] = first * w.mean[i] + second * grad * grad;
@@ -58,7 +58,7 @@ KERNEL update_all(i64 rows, i64 width, const i64 *table, i64 arrays, const float
             } else if (kind == ADAM) {
                 w.mean[i] += first * (grad - w.mean[i]);
                 w.square[i] += second * (grad * grad - w.square[i]);
-                change = -rate * w.mean[i] / (sqrtf(w.square[i]) + third);
+                change = -lr * w.mean[i] / (sqrtf(w.square[i]) + third);
             }
             w.param[i] = kept * w.param[i] + change;
         }

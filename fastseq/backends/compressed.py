@@ -1,0 +1,180 @@
+"""Matrices stored in fewer bits than float32, and the layout of int8 and int4, which is also their file format.
+
+Each column is cut into groups along the depth, and a weight is its group's scale times an integer. With 8 bits that
+integer is the code itself. With 4 it is one of 16 `levels`, which lie closer together where weights are common.
+"""
+
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+from numpy.typing import DTypeLike
+
+from fastseq.backends.contract import Array
+from fastseq.backends.pages import paged_zeros
+
+Kind = Literal["int8", "int4"]
+BITS: dict[Kind, int] = {"int8": 8, "int4": 4}
+GROUP_DEPTHS = {8: 64, 4: 32}  # by bits
+STRIP = 16  # columns that lie side by side
+# By Lloyd's algorithm, on groups from a t distribution with 12 degrees of freedom.
+LEVELS = np.array([-127, -97, -77, -60, -46, -34, -23, -12, -1, 10, 21, 33, 46, 61, 80, 104], np.int8)
+BYTE_ORDER = [0, 2, 1, 3]  # of four depths in a word, so that its even bytes are neighbours, as are its odd ones
+READING_METHODS = frozenset(
+    {"all", "any", "argmax", "argmin", "copy", "dot", "flatten", "max", "mean", "min", "ravel", "reshape", "std", "sum"}
+    | {"tobytes", "tolist", "transpose", "var"}
+)
+
+
+class Codes(NamedTuple):
+    """Of a matrix (depth, strips * STRIP). Past its real size, the last group and the last strip hold anything."""
+
+    bits: int
+    depth: int
+    words: Array  # (strips, groups, lines, STRIP) of uint32: 4 depths, and with 4 bits 4 more in the high halves
+    scales: Array  # (strips, groups, STRIP)
+    levels: Array = LEVELS
+
+    @property
+    def format(self) -> str:
+        return f"int{self.bits}"
+
+    @property
+    def arrays(self) -> dict[str, Array]:
+        return {"words": self.words, "scales": self.scales, "levels": self.levels}
+
+    def strips(self, chosen: slice) -> "Codes":
+        """A view of some of its strips."""
+        return self._replace(words=self.words[chosen], scales=self.scales[chosen])
+
+    def columns(self, columns: Array, dtype: DTypeLike) -> Array:
+        """The values of some columns, (len(columns), depth)."""
+        strips, lanes = np.divmod(columns, STRIP)
+        words = np.ascontiguousarray(self.words[strips, :, :, lanes])
+        fours = words[..., None].view(np.uint8)[..., BYTE_ORDER]
+        integers = fours.view(np.int8) if self.bits == 8 else self.levels[np.stack([fours & 15, fours >> 4], axis=-2)]
+        scales = self.scales[strips, :, lanes].astype(dtype)
+        groups = integers.reshape(*scales.shape, GROUP_DEPTHS[self.bits]) * scales[..., None]
+        return groups.reshape(len(columns), scales.shape[1] * GROUP_DEPTHS[self.bits])[:, : self.depth]
+
+
+class Arena:
+    """One block of memory for the codes of several matrices, so that it can have huge pages."""
+
+    LINE = STRIP * 4  # bytes, of a line of words or of scales
+
+    def __init__(self, lines: int) -> None:
+        memory = paged_zeros(((lines + 1) * self.LINE,), np.uint8)
+        self._free = memory[-memory.ctypes.data % self.LINE :]
+
+    @staticmethod
+    def lines_for(depth: int, width: int, bits: int) -> int:
+        group = GROUP_DEPTHS[bits]
+        return -(-width // STRIP) * -(-depth // group) * (group * bits // 32 + 1)
+
+    def _take(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        taken = np.ndarray(shape, dtype, self._free)
+        self._free = self._free[taken.nbytes :]
+        return taken
+
+    def empty_codes(self, depth: int, width: int, bits: int) -> Codes:
+        group = GROUP_DEPTHS[bits]
+        strips = -(-width // STRIP)
+        groups = -(-depth // group)
+        words = self._take((strips, groups, group * bits // 32, STRIP), np.uint32)
+        return Codes(bits, depth, words, self._take((strips, groups, STRIP), np.float32))
+
+
+def as_words(codes: Array, bits: int) -> Array:
+    """(strips, STRIP, groups, group depth), a byte each -> `Codes.words`"""
+    strips, _, groups, _ = codes.shape
+    fours = codes.view(np.uint8).reshape(strips, STRIP, groups, -1, 8 // bits, 4)
+    joined = fours[..., 0, :] if bits == 8 else fours[..., 0, :] | fours[..., 1, :] << 4
+    return np.ascontiguousarray(joined[..., BYTE_ORDER]).view(np.uint32)[..., 0].transpose(0, 2, 3, 1)
+
+
+class CompressedWeight(NDArrayOperatorsMixin):
+    """A frozen matrix that is stored in fewer bits. The kernels read its `codes`, and NumPy gets its float32 values.
+
+    It uses only the `depth`, `format`, `arrays`, `strips` and `columns` of its codes. So another format, such as
+    bfloat16, needs only a class with those five, and its kernels.
+    """
+
+    ndim = 2
+    dtype = np.dtype(np.float32)  # of its values
+
+    def __init__(self, codes: Codes, width: int, first: int = 0, is_transposed: bool = False) -> None:
+        self.codes = codes
+        self.width = width  # how many columns of the codes it has
+        self.first = first  # the column at which it begins
+        self.is_transposed = is_transposed  # as an embedding is, whose rows are the columns of the codes
+        self.shape = (width, codes.depth) if is_transposed else (codes.depth, width)
+        self.size = width * codes.depth
+
+    @property
+    def format(self) -> str:
+        return self.codes.format
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.codes.arrays.values())
+
+    @property
+    def T(self) -> "CompressedWeight":
+        return CompressedWeight(self.codes, self.width, self.first, not self.is_transposed)
+
+    def astype(self, dtype: DTypeLike, copy: bool = True) -> Array:
+        """Its values, as a new array."""
+        columns = self.codes.columns(np.arange(self.first, self.first + self.width), np.result_type(dtype, np.float32))
+        return (columns if self.is_transposed else columns.T).astype(dtype, copy=False)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ValueError(f"a matrix in {self.format} has no float array to view")
+        return self.astype(dtype or self.dtype)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        if any(isinstance(x, CompressedWeight) for x in (*options.get("out", ()), *inputs[: method == "at"])):
+            raise ValueError(f"a quantised matrix ({self.format}) cannot be changed")
+        return getattr(ufunc, method)(*(floats_of(x, self.dtype) for x in inputs), **options)
+
+    def __getattr__(self, name: str) -> Any:
+        """The methods of an array that only read, such as `tolist`, `sum` and `copy`, work on its values."""
+        if name not in READING_METHODS:
+            raise AttributeError(f"a CompressedWeight has no {name}; np.asarray gives its values")
+        return getattr(np.asarray(self), name)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Array]:
+        return iter(np.asarray(self))
+
+    def __getitem__(self, key: Any) -> Any:
+        """[:, a:b] gives some of its columns, still compressed. Any other index gives floats."""
+        if not self.is_transposed and isinstance(key, tuple) and list(map(type, key)) == [slice, slice]:
+            columns: slice = key[1]
+            chosen = range(self.first, self.first + self.width)[columns]
+            if key[0] == slice(None) and chosen.step == 1:
+                codes = self.codes.strips(slice(chosen.start // STRIP, -(-chosen.stop // STRIP)))
+                return CompressedWeight(codes, len(chosen), chosen.start % STRIP)
+        if self.is_transposed and type(key) is np.ndarray and key.dtype.kind in "iu":  # an embedding lookup
+            if key.size and not -self.width <= key.min() <= key.max() < self.width:
+                raise IndexError(f"ids from {key.min()} to {key.max()} do not fit an embedding of {self.width} rows")
+            rows = self.codes.columns(self.first + key.ravel().astype(np.int64) % self.width, self.dtype)
+            return rows.reshape(*key.shape, self.codes.depth)
+        return np.asarray(self)[key]
+
+    def __setitem__(self, key: object, value: object) -> None:
+        raise ValueError(f"a quantised matrix ({self.format}) cannot be changed")
+
+    def __deepcopy__(self, memo: object) -> "CompressedWeight":
+        return self  # it never changes
+
+    def __repr__(self) -> str:
+        return f"CompressedWeight({self.shape[0]} x {self.shape[1]}, {self.format})"
+
+
+def floats_of(W: Array, dtype: DTypeLike) -> Array:
+    return W.astype(dtype) if isinstance(W, CompressedWeight) else W

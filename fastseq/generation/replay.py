@@ -1,0 +1,125 @@
+"""Every decoding step makes the same kernel calls on new numbers. So one step is recorded, and the others replay it.
+
+That skips the layers' Python, which is about a third of a small int8 model's time. There is no second implementation to
+keep right: the recording is made from the ordinary `forward`.
+"""
+
+import copy
+from collections.abc import Iterable
+from itertools import chain
+from operator import is_
+from typing import Any, Protocol
+
+import numpy as np
+
+from fastseq.backends import runs_on_cpu_kernels
+from fastseq.backends.contract import Array
+from fastseq.backends.tape import Tape
+from fastseq.layers.attention.kv_cache import CachedStep, Slots
+from fastseq.layers.declarations import declares
+from fastseq.layers.helpers import copied
+from fastseq.layers.positions import LONGEST_TABLE, rounded_length
+from fastseq.layers.tree import AnyLayer, attributes, layers_in
+from fastseq.layers.weight_lists import own_lists
+
+MOST_SEQUENCES = 16  # with more, Python's share of the time is small, and the recording's arrays are not
+_verified: set[frozenset[type]] = set()  # the sets of layer classes whose replay has matched their forward
+
+
+class Decoder(Protocol):
+    def decoder_layers(self) -> list[AnyLayer]: ...
+
+    def decoder_forward(self, x: Array, seq: Any, needs_dx: bool) -> Array: ...
+
+
+class Replay:
+    """Wraps a model's `decoder_forward`. It replays if the model and all its decoder's layers are `replayable`."""
+
+    def __init__(self, model: Decoder) -> None:
+        self._model = model
+        self._tape: Tape | None = None
+        self._sizes: object = None  # of the step that was recorded
+        self._containers: list[Iterable[object]] = []  # everything that holds a layer, a weight or a setting
+        self._contents: list[object] = []
+
+    def __reduce__(self) -> tuple[type, tuple[Decoder]]:
+        """A copy records again, since the recording points to this model's arrays."""
+        return Replay, (self._model,)
+
+    def __call__(self, x: Array, seq: CachedStep) -> Array:
+        """The newest tokens' embeddings (R, D) -> their hidden states"""
+        is_small_step = seq.shape[1] == 1 and seq.rows <= MOST_SEQUENCES and seq.cache.length < LONGEST_TABLE
+        if not (is_small_step and seq.memory is None and not seq.cache.states and runs_on_cpu_kernels(x)):
+            return self._model.decoder_forward(x, seq, False)
+        sizes = x.shape, seq.cache.capacity, rounded_length(seq.cache.length), seq.cache
+        if sizes != self._sizes or self._model_has_changed():
+            return self._record(x, seq, sizes)
+        if self._tape is None:
+            return self._model.decoder_forward(x, seq, False)
+
+        needs_check = self._classes not in _verified and not np.array_equal(x, self._x)
+        self._load(x, seq)
+        self._tape.replay()
+        if needs_check:
+            self._verify()
+        return copied(self._out)
+
+    def _model_has_changed(self) -> bool:
+        contents = list(chain.from_iterable(self._containers))
+        return len(contents) != len(self._contents) or not all(map(is_, contents, self._contents))
+
+    def _record(self, x: Array, seq: CachedStep, sizes: object) -> Array:
+        self._tape = self._sizes = None
+        layers = layers_in(*self._model.decoder_layers())
+        if declares(self._model, "replayable") and all(map(_can_replay, layers)):
+            # The recorded calls read these arrays, and each later step is copied into them.
+            self._x = copied(x)
+            self._seq = copy.copy(seq)
+            self._seq.positions = seq.positions.copy()
+            self._seq.new_slots = Slots(seq.new_slots.on_host.copy())
+            self._seq.slots = Slots(np.empty((seq.rows, rounded_length(seq.cache.length)), np.int64))
+            self._load(x, seq)
+            tape = Tape()
+            with tape.recording():
+                self._out = self._model.decoder_forward(self._x, self._seq, False)
+            self._tape = tape
+            out = copied(self._out)
+        else:
+            out = self._model.decoder_forward(x, seq, False)
+        layers.append(self._model)
+        self._classes = frozenset(map(type, layers))
+        self._containers = [container for layer in layers for container in _containers_of(layer)]
+        self._contents = list(chain.from_iterable(self._containers))
+        self._sizes = sizes
+        return out
+
+    def _load(self, x: Array, seq: CachedStep) -> None:
+        self._x[...] = x
+        self._seq.number = seq.number
+        self._seq.positions[...] = seq.positions
+        self._seq.new_slots.on_host[...] = seq.new_slots.on_host
+        self._seq.slots.on_host[:, : seq.cache.length] = seq.slots.on_host
+        self._seq.slots.on_host[:, seq.cache.length :] = -1
+
+    def _verify(self) -> None:
+        """A layer that declares `replayable` wrongly would otherwise give wrong text without an error."""
+        expected = self._model.decoder_forward(self._x, self._seq, False)
+        if not np.allclose(self._out, expected, 1e-5, 1e-6, equal_nan=True):
+            raise RuntimeError(
+                f"replaying this {type(self._model).__name__} gives another result than running it. A layer that sets "
+                "replayable = True must add with fastseq.add, and put any other NumPy code inside fastseq.each_step"
+            )
+        _verified.add(self._classes)
+
+
+def _can_replay(layer: object) -> bool:
+    """A weight of another float type would be converted once, and the copy would then go stale."""
+    return declares(layer, "replayable") and all(param.dtype == np.float32 for param in own_lists(layer)[0])
+
+
+def _containers_of(layer: object) -> list[Iterable[object]]:
+    """Live views of its attributes, of the lists and dicts among them, and of its own weights."""
+    values = attributes(layer).values()
+    lists = [value for value in values if isinstance(value, list)]
+    dicts = [value.values() for value in values if isinstance(value, dict)]
+    return [values, *lists, *dicts, getattr(layer, "_own_params", ())]

@@ -1,0 +1,91 @@
+"""Small tools that many layers share."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fastseq import checks
+from fastseq.backends import backend_for
+from fastseq.backends.contract import Array, Scalar
+from fastseq.backends.tape import each_step
+
+Value = TypeVar("Value")
+
+
+def add(x: ArrayLike, y: ArrayLike) -> Array:
+    """x + y, for arrays of one shape. Unlike NumPy's +, it runs on the thread pool, and replay can record it."""
+    x = checks.floats("x", x)
+    y = checks.floats("y", y, x.shape, x)
+    return backend_for(x).add_dropped(as_rows(x), as_rows(y), None).reshape(x.shape)
+
+
+def as_loss(value: Scalar) -> np.float64:
+    """On a GPU it stays an array with no axis, since reading it would mean waiting."""
+    return np.float64(value) if isinstance(value, float) else value
+
+
+def as_rows(x: Array) -> Array:
+    """(..., D) -> (R, D)"""
+    return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), math.prod(x.shape[-1:]))
+
+
+def bias_of(weights: list[Array]) -> Array | None:
+    return weights[1] if len(weights) > 1 else None
+
+
+def copied(x: Array) -> Array:
+    """A copy in recycled memory, which is faster to fill than that of `x.copy()`."""
+    copy = backend_for(x).empty(x.shape, x)
+    each_step(copy.__setitem__, ..., x)
+    return copy
+
+
+def checked_result(layer: object, method: str, value: Any, shape: checks.Shape, like: Array) -> Array:
+    """What a child returned, in the float type of `like`. NumPy code drifts to float64 easily."""
+    if type(value) is type(like) and value.shape == shape and value.dtype == like.dtype:
+        return value
+    name = f"the result of {type(layer).__name__}.{method}"
+    if value is None:
+        raise TypeError(f"{name} is None, but an array is needed; does it lack a return?")
+    return checks.floats(name, value, shape, like)
+
+
+class Like(NamedTuple):
+    """An array's shape, float type and device, without its memory."""
+
+    shape: tuple[int, ...]
+    sample: Array  # empty
+
+    @classmethod
+    def of(cls, x: Array) -> "Like":
+        return cls(x.shape, backend_for(x).empty((0,), x))
+
+    def checked(self, name: str, value: ArrayLike) -> Array:
+        return checks.floats(name, value, self.shape, self.sample)
+
+
+class derived(Generic[Value]):
+    """A property that a subclass may override by setting an attribute of the same name."""
+
+    def __init__(self, compute: Callable[[Any], Value]) -> None:
+        self._compute = compute
+        self.__doc__ = compute.__doc__
+
+    def __get__(self, layer: object, cls: type | None = None) -> Value:
+        return self if layer is None else self._compute(layer)  # type: ignore[return-value]
+
+
+def list_entry(list_name: str, index: int) -> Any:
+    """Another name for one of a layer's own `params` or `grads`. An absent bias reads as None."""
+
+    def read(layer: object) -> Array | None:
+        arrays = getattr(layer, f"_own_{list_name}")
+        return arrays[index] if index < len(arrays) else None
+
+    def replace(layer: object, value: Array) -> None:
+        getattr(layer, list_name)[index] = value
+
+    return property(read, replace)

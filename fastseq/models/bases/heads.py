@@ -1,0 +1,71 @@
+"""What encoders share in loading a checkpoint's head: which one it is, and the names of its classes."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastseq import checks
+from fastseq.backends.contract import Array
+from fastseq.io.checkpoint import Checkpoint
+from fastseq.layers.fresh import Fresh
+from fastseq.models.bases.encoder import HEADS
+
+
+class HeadChoice(NamedTuple):
+    kind: Any  # None for one that fastseq lacks
+    classes: int | None = None
+
+
+def chosen_head(checkpoint: Checkpoint, saved: HeadChoice, head: str | None, n_classes: int | None) -> HeadChoice:
+    """The head that the caller asks for, which by default is the saved one."""
+    head = head or (saved.kind if n_classes is None or saved.classes else "sequence")
+    if head is None:
+        key = "problem_type" if has_several_labels(checkpoint) else "architectures"
+        raise ValueError(f"{checkpoint.refusal(key)}; head='none' loads the encoder without that head")
+    return HeadChoice(head, saved.classes if n_classes is None and head == saved.kind else n_classes)
+
+
+def check_head(head: str, n_classes: int | None) -> None:
+    checks.choice("head", head, HEADS)
+    if (n_classes is None) == (head in ("sequence", "token")):
+        raise ValueError(f"n_classes goes with the 'sequence' and 'token' heads, but is {n_classes} for {head!r}")
+
+
+def saved_classes(checkpoint: Checkpoint, layer: str) -> int:
+    return (*checkpoint.shape(f"{layer}.bias"), 1)[0]
+
+
+def initialise(views: dict[str, Array], names: list[str], checkpoint: Checkpoint) -> None:
+    """Gives the matrices among these tensors of a new head random values, and takes all of them out of the views."""
+    fresh = Fresh(1, checkpoint.options({"initializer_range": "std"}, std=0.02)["std"])
+    for name in names:
+        if (view := views.pop(name)).ndim == 2:
+            view.T[...] = fresh.matrix(*view.T.shape)
+
+
+def plain_pooler(width: int) -> dict[str, Array]:
+    """transformers expects a pooler in an encoder with no head. This one changes its input little."""
+    return {"pooler.dense.weight": np.eye(width, dtype=np.float32), "pooler.dense.bias": np.zeros(width, np.float32)}
+
+
+def has_several_labels(checkpoint: Checkpoint) -> bool:
+    return checkpoint.config.get("problem_type") not in (None, "single_label_classification", "regression")
+
+
+def labels_in(checkpoint: Checkpoint, count: int | None) -> list[str] | None:
+    names = checkpoint.config.get("id2label")
+    if not isinstance(names, dict) or len(names) != count:
+        return None
+    return [str(names.get(str(i), f"LABEL_{i}")) for i in range(len(names))]
+
+
+def labels_config(given: list[str] | None, count: int | None) -> dict[str, Any]:
+    if count is None:
+        return {}
+    if isinstance(given, Mapping):
+        raise TypeError("labels must be a list of the classes' names, in the order of their ids")
+    labels = [f"LABEL_{i}" for i in range(count)] if given is None else list(map(str, given))
+    if len(labels) != count:
+        raise ValueError(f"labels has {len(labels)} names, but the model has {count} classes")
+    return {"id2label": dict(enumerate(labels)), "label2id": {x: i for i, x in enumerate(labels)}}

@@ -1,0 +1,245 @@
+"""`Bert` and its config."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+import fastseq as fs
+from fastseq import checks
+from fastseq.backends.contract import Activation, Array
+from fastseq.layers.helpers import derived
+from fastseq.layers.tree import AnyLayer
+from fastseq.models.bases.config import ModelConfig, Ratio, Size, block_weights, setting
+from fastseq.models.bases.encoder import EncoderModel, Head
+from fastseq.models.bases.heads import (
+    HeadChoice,
+    check_head,
+    chosen_head,
+    has_several_labels,
+    initialise,
+    labels_in,
+    plain_pooler,
+    saved_classes,
+)
+from fastseq.models.bases.model import plain_block
+from fastseq.models.bases.views import joined_views, layer_views
+from fastseq.models.bert.dialects import DIALECTS, Dialect
+
+# How the name of a class of transformers ends, for each head.
+CLASS_ENDINGS: dict[Head, str] = {
+    "masked": "ForMaskedLM",
+    "sequence": "ForSequenceClassification",
+    "token": "ForTokenClassification",
+    "none": "Model",
+}
+TABLE_NAMES = {"word": "table", "position": "positions", "token_type": "types"}
+COUNTERS = r"embeddings\.(position|token_type)_ids"  # which older files hold
+KNOWN_HEADS = r"(pooler|(pre_)?classifier|cls\.(predictions|seq_relationship)|lm_head|vocab_\w+)\..+"
+ANY_HEAD = r"(?!embeddings\.|encoder\.|transformer\.).+"
+ROBERTAS = "roberta", "xlm-roberta"
+
+
+@dataclass(kw_only=True)
+class BertConfig(ModelConfig):
+    """The defaults are BERT's base model. The RoBERTas count positions from `pad_id` + 1. DistilBERT has no types."""
+
+    vocab_size: Size
+    d_model: Size = 768
+    n_heads: Size = 12
+    n_layers: Size = 12
+    d_ff: Size = 3072
+    max_len: Size = 512
+    n_types: Size = 2
+    head: Head = "masked"
+    n_classes: Size | None = None
+    dropout: Ratio = 0.1
+    attention_dropout: Ratio = 0.0
+    head_dropout: Ratio | None = None  # by default `dropout`
+    activation: Activation = "gelu"
+    eps: float = 1e-12
+    model_type: Literal["bert", "roberta", "xlm-roberta", "distilbert"] = "bert"
+    pad_id: int = 1
+
+    model_types = tuple(DIALECTS)
+    supported = {
+        "position_embedding_type": ["absolute"],
+        "tie_word_embeddings": [True],
+        "is_decoder": [False],
+        "is_causal": [False],
+    }
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_head(self.head, self.n_classes)
+        checks.choice("model_type", self.model_type, self.model_types)
+        checks.whole_number("pad_id", self.pad_id, 0)
+        if self.head_dropout is None and self.n_classes is not None:
+            self.head_dropout = self.dropout
+
+    @property
+    def first_position(self) -> int:
+        return self.pad_id + 1 if self.model_type in ROBERTAS else 0
+
+    @classmethod
+    def settings_in(cls, checkpoint: fs.Checkpoint) -> dict[str, Any]:
+        model_type = checkpoint.model_type(cls.model_types)
+        dialect = DIALECTS[model_type]
+        checkpoint.expect(cls.supported, prefix=dialect.prefix)
+        settings = checkpoint.options(dialect.config_keys | dialect.second_keys, **dialect.defaults)
+        settings["max_len"] -= settings.get("pad_id", -1) + 1
+        return settings | {"model_type": model_type}
+
+    def to_json(self) -> dict[str, Any]:
+        dialect = DIALECTS[self.model_type]
+        if self.model_type == "distilbert" and self.eps != BertConfig.eps:
+            raise ValueError(f"transformers has no class for a DistilBERT with an eps other than {BertConfig.eps}")
+        settings = self.settings() | {"max_len": self.first_position + self.max_len}
+        kind = {"model_type": self.model_type, "architectures": [dialect.class_name + CLASS_ENDINGS[self.head]]}
+        return kind | {
+            key: x for key, x in fs.Checkpoint.config_for(dialect.config_keys, settings).items() if x is not None
+        }
+
+    def weight_count(self) -> int:
+        rows = self.vocab_size + self.first_position + self.max_len + self.n_types
+        return rows * self.d_model + block_weights(self.settings())
+
+
+class Bert(EncoderModel, fs.PretrainedModel):
+    """Post-norm blocks over the sum of token, position and type embeddings. The settings are those of `BertConfig`.
+
+    The "masked" head gives logits over the vocabulary at each token. "token" gives `n_classes` at each token, and
+    "sequence" once, from the first. `mask` (N, T) is 1 or True at real tokens; the others cost no work.
+    """
+
+    config_class = BertConfig
+    unused_pooler: Mapping[str, Array] = {}  # which transformers expects in a model with no head
+    head = setting("head")
+    model_type = setting("model_type")
+
+    def __init__(
+        self, vocab_size: int, *, init_std: float = 0.02, dtype: DTypeLike = np.float32, **settings: Any
+    ) -> None:
+        self.config = config = BertConfig(vocab_size=vocab_size, **settings)
+        D = config.d_model
+        fresh = fs.Fresh(D, checks.number("init_std", init_std, 0), eps=config.eps, dtype=dtype)
+        self.table = fresh.table(vocab_size, output_bias=config.head == "masked")
+        self.positions = fs.LearnedPositions(fresh.matrix(config.first_position + config.max_len, D))
+        self.types = None if config.model_type == "distilbert" else fresh.table(config.n_types)
+        self.input_norm = fresh.norm()
+        self.input_dropout = fs.TimeDropout(config.dropout)
+        self.stack = fs.EncoderStack(
+            [plain_block(fresh, config, causal=False, pre_norm=False) for _ in range(config.n_layers)]
+        )
+        if config.head == "masked":
+            activation = fresh.activation("gelu" if config.model_type in ROBERTAS else config.activation)
+            self.head_layer = fs.Sequential(fresh.affine(D, D), activation, fresh.norm())
+        elif config.n_classes is not None:
+            self.head_layer = self._before_classes(fresh, config.head_dropout or 0.0)
+            self.output_layer = fresh.affine(D, config.n_classes)
+        self.loss_layer = fs.TimeSoftmaxWithLoss()
+
+    def _before_classes(self, fresh: fs.Fresh, dropout: float) -> fs.Sequential:
+        layers: list[AnyLayer] = []
+        if self.head == "sequence":
+            if self.model_type in ROBERTAS:
+                layers.append(fs.TimeDropout(dropout))
+            layers.append(fresh.affine(fresh.d_model, fresh.d_model))
+            layers.append(fs.ReLU() if self.model_type == "distilbert" else fs.Tanh())
+        return fs.Sequential(*layers, fs.TimeDropout(dropout))
+
+    def encoder_forward(self, x: Array, type_ids: Array, seq: fs.Sequences, needs_dx: bool) -> Array:
+        x = self.call(self.positions, x, seq=seq)
+        if self.types is not None:
+            x = fs.add(x, self.call(self.types, type_ids, seq=seq))
+        x = self.call(self.input_norm, x, seq=seq)
+        x = self.call(self.input_dropout, x, seq=seq)
+        needs_dx = needs_dx or fs.needs_backward(self.positions, self.types, self.input_norm, self.input_dropout)
+        return self.call(self.stack, x, seq=seq, needs_dx=needs_dx)
+
+    def encoder_backward(self, dhs: Array) -> Array | None:
+        dx = fs.backward_through(dhs, self.stack, self.input_dropout, self.input_norm)
+        fs.backward_through(dx, self.types)
+        return fs.backward_through(dx, self.positions)
+
+    @derived
+    def max_len(self) -> int | None:
+        rows = getattr(self.positions, "max_len", None)
+        return rows and rows - self.config.first_position
+
+    def _positions_of(self, ids: Array, seq: fs.Sequences) -> Array:
+        if not self.config.first_position:
+            return seq.positions
+        pad_id = self.config.pad_id
+        counted = ids != pad_id
+        before = np.concatenate([[0], counted.cumsum()])  # how many of the tokens before each one count
+        return pad_id + counted * (before[1:] - before[seq.offsets[:-1]].repeat(seq.lengths))
+
+    @classmethod
+    def from_checkpoint(cls, checkpoint: fs.Checkpoint, head: Head | None, n_classes: int | None) -> Self:
+        model_type = BertConfig.from_checkpoint(checkpoint).model_type
+        dialect = DIALECTS[model_type]
+        saved = _saved_head(checkpoint, dialect)
+        chosen = chosen_head(checkpoint, saved, head, n_classes)
+        settings = {"head": chosen.kind, "n_classes": chosen.classes}
+        if model_type == "distilbert" and chosen.kind == "token":
+            settings["head_dropout"] = None  # the checkpoint's is for the sequence head
+        model = cls.blank(checkpoint, **settings)
+        if chosen.kind == "none" and "pooler.dense.weight" in checkpoint:
+            model.unused_pooler = plain_pooler(model.config.d_model)
+        views = Bert.checkpoint_views(model, model.named_params()) | dict(model.unused_pooler)
+        if chosen == saved:
+            model.labels = labels_in(checkpoint, chosen.classes)
+        else:
+            views.pop(dialect.word_bias, None)
+            initialise(views, _new_tensors(checkpoint, dialect, chosen.kind), checkpoint)
+        ties = {f"{dialect.word_output}.weight": next(iter(views)), f"{dialect.word_output}.bias": dialect.word_bias}
+        if chosen.kind != "masked":  # then the second names matter only if the first are absent
+            ties = {second: name for second, name in ties.items() if name not in checkpoint}
+        checkpoint.fill(views, ties=ties, unneeded=f"{COUNTERS}|{ANY_HEAD if saved.kind is None else KNOWN_HEADS}")
+        return model
+
+    def checkpoint_views(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
+        """The first view is the token embedding."""
+        dialect = DIALECTS[self.model_type]
+        prefix = "" if self.head == "none" else dialect.prefix
+        tables = {f"{prefix}embeddings.{theirs}_embeddings.weight": f"{ours}.W" for theirs, ours in TABLE_NAMES.items()}
+        views = layer_views(arrays, tables)
+        names = {f"{prefix}embeddings.LayerNorm": "input_norm"}
+        for i in range(self.config.n_layers):
+            block = f"{prefix}{dialect.blocks}.{i}"
+            names |= {f"{block}.{theirs}": f"stack.blocks.{i}.{ours}" for theirs, ours in dialect.block_parts.items()}
+            views |= joined_views(arrays, f"stack.blocks.{i}.attention.qkv", [f"{block}.{x}" for x in dialect.qkv])
+        return views | layer_views(arrays, names | dialect.heads[self.head] | {dialect.word_bias: "table.b"})
+
+    def unused_tensors(self) -> Mapping[str, Array]:
+        """With no head, transformers still expects a pooler: the checkpoint's, or else one that changes little."""
+        has_pooler = self.head == "none" and DIALECTS[self.model_type].has_pooler
+        return (self.unused_pooler or plain_pooler(self.table.W.shape[1])) if has_pooler else {}
+
+
+def _saved_head(checkpoint: fs.Checkpoint, dialect: Dialect) -> HeadChoice:
+    # Checkpoints of one RoBERTa often name the other's class.
+    names = [other.class_name for other in DIALECTS.values() if other.prefix == dialect.prefix]
+    classes = checkpoint.config.get("architectures") or [f"{names[0]}Model"]
+    for head, ending in *CLASS_ENDINGS.items(), ("masked", "ForPreTraining"):
+        if classes not in [[name + ending] for name in names]:
+            continue
+        if head in ("masked", "none"):
+            return HeadChoice("masked" if f"{next(iter(dialect.heads['masked']))}.weight" in checkpoint else "none")
+        if not has_several_labels(checkpoint):
+            return HeadChoice(head, saved_classes(checkpoint, next(iter(dialect.heads[head]))))
+    return HeadChoice(None)
+
+
+def _new_tensors(checkpoint: fs.Checkpoint, dialect: Dialect, head: Head) -> list[str]:
+    """Those of a head that is not the checkpoint's. A saved pooler is kept."""
+    layers = dialect.heads[head].items()
+    kept = [
+        name
+        for name, ours in layers
+        if head == "sequence" and ours != "output_layer" and f"{name}.weight" in checkpoint
+    ]
+    return [f"{name}.{tensor}" for name, _ in layers if name not in kept for tensor in ("weight", "bias")]

@@ -1,0 +1,106 @@
+"""Converts an image to the pixel values that a model was trained on, as its `preprocessing` specifies."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fastseq import checks
+from fastseq.backends.contract import Array
+from fastseq.data.images import ImageInput, as_image
+
+LONGEST_SIDE = 10_000  # the longest side that a model's config may ask for
+BILINEAR = 2  # Pillow's number for this filter
+
+
+class Preprocessor:
+    """Works in two steps: resizing gives bytes, which are cheap to cache, and scaling then gives floats."""
+
+    def __init__(self, config: Mapping[str, Any], n_channels: int) -> None:
+        if config.get("do_center_crop") or config.get("do_resize") is False:
+            raise ValueError("the model's preprocessing crops, or does not resize, which fastseq does not support")
+        if n_channels not in (1, 3):
+            raise ValueError(f"the model reads {n_channels} channels, but an image has 1 or 3")
+        self.config = dict(config)
+        self._mode = "RGB" if n_channels == 3 else "L"
+        self._filter = checks.whole_number("resample", config.get("resample", BILINEAR), 0, 5)
+        levels = np.arange(256.0)[None].repeat(n_channels, axis=0)  # (C, 256): the float value of each byte
+        if config.get("do_rescale", True):
+            levels *= checks.number("rescale_factor", config.get("rescale_factor", 1 / 255))
+        if config.get("do_normalize", True):
+            levels -= _for_each_channel(config, "image_mean", n_channels)
+            if not (std := _for_each_channel(config, "image_std", n_channels)).all():
+                raise ValueError("image_std holds a zero")
+            levels /= std
+        self._levels = levels.astype(np.float32)
+
+    def _size_for(self, width: int, height: int) -> Sequence[int]:
+        """Returns the width and height after resizing."""
+        raise NotImplementedError
+
+    def resized(self, image: Any) -> Array:
+        """Resizes a Pillow image, and returns uint8 (H, W, C)."""
+        image = image if image.mode == self._mode else image.convert(self._mode)
+        return np.atleast_3d(np.asarray(image.resize(tuple(self._size_for(*image.size)), self._filter)))
+
+    def scaled(self, resized: Array) -> Array:
+        """Rescales and normalises uint8 (N, H, W, C) into float32 (N, C, H, W)."""
+        return np.stack([levels.take(resized[..., channel]) for channel, levels in enumerate(self._levels)], axis=1)
+
+    def pixels(self, image: ImageInput) -> Array:
+        """Resizes and scales one image, and returns (C, H, W)."""
+        return self.scaled(self.resized(as_image(image))[None])[0]
+
+
+def _for_each_channel(config: Mapping[str, Any], key: str, n_channels: int) -> Array:
+    values = config[key] if isinstance(config[key], list | tuple) else [config[key]]
+    if len(values) not in (1, n_channels):
+        raise ValueError(f"{key} has {len(values)} numbers, but the model reads {n_channels} channels")
+    return np.array([[checks.number(key, value)] for value in values])
+
+
+class FixedSizePreprocessor(Preprocessor):
+    """Stretches every image to the fixed size that a ViT takes."""
+
+    def __init__(self, model: Any) -> None:
+        self._side = model.image_size
+        square = {"height": self._side, "width": self._side}
+        halves = [0.5] * model.n_channels
+        defaults = {
+            "image_processor_type": "ViTImageProcessor",
+            "size": square,
+            "image_mean": halves,
+            "image_std": halves,
+        }
+        super().__init__(defaults | dict(model.preprocessing or {}), model.n_channels)
+        if self.config["size"] not in (self._side, square):
+            raise ValueError(f"the model's preprocessing has size = {self.config['size']}, but it reads {self._side}")
+
+    def _size_for(self, width: int, height: int) -> Sequence[int]:
+        return [self._side, self._side]
+
+
+class AspectRatioPreprocessor(Preprocessor):
+    """Resizes the shorter side to `shortest_edge`, unless the longer side would then exceed `longest_edge`."""
+
+    def __init__(self, model: Any) -> None:
+        defaults = {
+            "image_processor_type": "DetrImageProcessor",
+            "size": {"shortest_edge": 800, "longest_edge": 1333},
+            "image_mean": [0.485, 0.456, 0.406],
+            "image_std": [0.229, 0.224, 0.225],
+        }
+        super().__init__(defaults | dict(model.preprocessing or {}), 3)
+        size = self.config["size"]
+        if not isinstance(size, dict):  # older configs give a single number
+            size = {"shortest_edge": size, "longest_edge": self.config.get("max_size", 1333)}
+        self._shorter = checks.whole_number("shortest_edge", size.get("shortest_edge"), 1, LONGEST_SIDE)
+        self._longest = checks.whole_number("longest_edge", size.get("longest_edge"), 1, LONGEST_SIDE)
+
+    def _size_for(self, width: int, height: int) -> Sequence[int]:
+        short, long = sorted([width, height])
+        wanted = self._longest * short / long if long / short * self._shorter > self._longest else self._shorter
+        if round(wanted) == short:
+            return [width, height]
+        sides = [max(round(wanted), 1), max(int(wanted * long / short), 1)]
+        return sides if width < height else sides[::-1]
