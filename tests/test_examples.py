@@ -85,3 +85,14 @@ def test_a_small_vit_learns_the_digits():
     pytest.importorskip("sklearn")
     (percent_right,) = figures_of("digits_vit.py")
     assert percent_right >= 95
+
+
+def test_the_mixture_of_experts_learns_and_uses_every_expert():
+    percent_right, least_share = figures_of("mixture_of_experts.py")
+    assert percent_right >= 95 and least_share >= 10
+
+
+def test_the_siamese_encoder_learns_its_pairs():
+    from_hub(MINILM)
+    before, after = figures_of("siamese_encoder.py")
+    assert after < before / 4
