@@ -21,11 +21,8 @@ recomputing = ContextVar("recomputing", default=False)
 class BlockState:
     """What a block's forward may change or depend on, as it stands now: its RNGs, flags and running statistics."""
 
-    def __init__(self, block: AnyLayer, x: Array) -> None:
-        # Running statistics are frozen weights, of layers that declare nothing, and no larger than the input.
-        frozen = [weight for weight in weights_of(block) if is_frozen(weight.grad) and weight.param.size <= x.size]
-        changing = [weight.param for weight in frozen if is_array(weight.param) and not declares(weight.owner, "fuses")]
-        self._statistics = [(param, param.copy()) for param in changing]
+    def __init__(self, block: AnyLayer, statistics: list[Array]) -> None:
+        self.statistics = [(param, param.copy()) for param in statistics]
         held = [value for layer in layers_in(block) for value in attributes(layer).values()]
         self._generators = {rng: rng.bit_generator.state for rng in held if isinstance(rng, np.random.Generator)}
         self._legacy: dict[Any, Any] = {rng: rng.get_state() for rng in held if isinstance(rng, np.random.RandomState)}
@@ -33,7 +30,7 @@ class BlockState:
         self._flags = [(layer, layer.train_flg) for layer in layers_with_flag(block)]
 
     def restore(self) -> None:
-        for param, values in self._statistics:
+        for param, values in self.statistics:
             param[...] = values
         for generator, state in self._generators.items():
             generator.bit_generator.state = state
@@ -41,6 +38,12 @@ class BlockState:
             legacy.set_state(legacy_state)
         for layer, flag in self._flags:
             set_flags([layer], flag)
+
+
+def _possible_statistics(block: AnyLayer) -> list[Array]:
+    """Running statistics are frozen weights. A layer that declares fused arguments has none."""
+    frozen = [weight for weight in weights_of(block) if is_frozen(weight.grad) and is_array(weight.param)]
+    return [weight.param for weight in frozen if not declares(weight.owner, "fuses")]
 
 
 class Recompute(Layer):
@@ -54,16 +57,18 @@ class Recompute(Layer):
         self.train_flg = train_flg
 
     def forward(self, x: Array, *, seq: Sequences | None = None, needs_dx: bool = True) -> Array:
-        state = BlockState(self.block, x)
+        state = BlockState(self.block, _possible_statistics(self.block))
         with no_backward():
             out = self.call(self.block, x, seq=seq, needs_dx=needs_dx)
+        # Only the copies of those that have changed are kept until backward.
+        state.statistics = [(param, before) for param, before in state.statistics if (param != before).any()]
         # The context has the mode of this forward, and the collector of its auxiliary losses.
         self.save_for_backward((x, seq, needs_dx, state, copy_context(), out[-1:].copy()))
         return out
 
     def backward(self, dout: Array) -> Array | None:
         x, seq, needs_dx, state, context, last_token = self.saved_for_backward()
-        state_now = BlockState(self.block, x)
+        state_now = BlockState(self.block, [param for param, _ in state.statistics])
         state.restore()
         try:
             context.run(recomputing.set, True)

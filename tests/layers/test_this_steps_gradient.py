@@ -326,3 +326,22 @@ def test_a_recomputed_block_updates_its_running_mean_once(compiled):
     stack.recompute = True
     stack.backward(stack.forward(xs))
     assert_close(layer.params[0], 0.1 * xs.mean(axis=(0, 1)))
+
+
+def test_so_does_it_update_a_statistic_that_is_larger_than_its_input(compiled):
+    class Counter(fastseq.Layer):
+        def forward(self, x):
+            self.params[0] += 1
+            return x
+
+        def backward(self, dout):
+            return dout
+
+    constant = np.ones(4, "f")
+    constant.flags.writeable = False
+    layer = Counter(counts=np.zeros(100, "f"), constant=constant)
+    layer.freeze()
+    stack = fastseq.Stack([fastseq.Residual(layer)])
+    stack.recompute = True
+    stack.backward(stack.forward(normal(2, 3, 4)))
+    assert (layer.params[0] == 1).all()
