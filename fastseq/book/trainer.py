@@ -17,7 +17,8 @@ from fastseq.optim.gradients import (
     checked_max_norm,
     clip_and_read,
 )
-from fastseq.training.run_weights import Stepper, check_something_trains, current_grads
+from fastseq.training.run_weights import check_something_trains
+from fastseq.training.stepper import Stepper, current_grads
 from fastseq.training.updates import follows_freezing, update_in_place
 
 

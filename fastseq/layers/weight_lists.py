@@ -50,9 +50,9 @@ def weights_of(layer: object, prefix: str = "", seen: dict[int, Any] | None = No
     return found if names is not None else _listed_by_hand(layer, prefix, found)
 
 
-def _is_same_gradient(listed: Array | None, childs: Array) -> bool:
+def _is_same_gradient(listed: Array | None, in_child: Array) -> bool:
     """Freezing or unfreezing the child alone replaces its array, and leaves the list above it as it was."""
-    return listed is None or listed is childs or is_frozen(childs) or getattr(listed, "thawed", None) is childs
+    return listed is None or listed is in_child or is_frozen(in_child) or getattr(listed, "thawed", None) is in_child
 
 
 def _listed_by_hand(layer: object, prefix: str, in_children: list[Weight]) -> list[Weight]:
@@ -68,13 +68,13 @@ def _listed_by_hand(layer: object, prefix: str, in_children: list[Weight]) -> li
     found = []
     for position, param in enumerate(params):
         grad: Any = grads[position] if position < len(grads) else None
-        childs = next((weight for weight in known.get(id(param), ()) if _is_same_gradient(grad, weight.grad)), None)
-        if childs is None:
+        in_child = next((weight for weight in known.get(id(param), ()) if _is_same_gradient(grad, weight.grad)), None)
+        if in_child is None:
             name = prefix + aliases.pop(id(param), f"params.{position}")
             found.append(Weight(name, param, grad, layer, position))
         else:
-            known[id(param)] = [weight for weight in known[id(param)] if weight is not childs]
-            found.append(childs)
+            known[id(param)] = [weight for weight in known[id(param)] if weight is not in_child]
+            found.append(in_child)
     return found
 
 

@@ -10,14 +10,14 @@ from fastseq import checks
 from fastseq.backends.compressed import CompressedWeight
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import is_array, to_cpu
-from fastseq.layers.base import Layer
 from fastseq.layers.tree import layers_in, matching, walk
-from fastseq.layers.weight_lists import clear_gradients_before, own_lists, tick, weights_of
+from fastseq.layers.weight_lists import own_lists, weights_of
 from fastseq.models.bases.base_model import BaseModel
 from fastseq.optim.frozen import is_frozen
 from fastseq.optim.gradients import Selection, remove_duplicate, without_frozen
 from fastseq.optim.ties import find_ties, same_elements
 from fastseq.training.process_group import ProcessGroup
+from fastseq.training.stepper import current_grads
 
 NAMES_SHOWN = 3
 
@@ -46,42 +46,6 @@ def _frozen_positions(grads: Any) -> list[int]:
 
 def _sublayer_param_ids(model: Any) -> set[int]:
     return {id(param) for layer in layers_in(model)[1:] for param in own_lists(layer)[0]}
-
-
-class Stepper:
-    """Runs the passes of a trainer's steps, so that a layer which sits one out has a zero gradient in any model."""
-
-    def __init__(self, model: Any) -> None:
-        self._model = model
-        self._layers = [layer for layer in layers_in(model) if isinstance(layer, Layer) and own_lists(layer)[0]]
-        # A layer that does not call `saved_for_backward`, as the book's do not, cannot tell whether it ran.
-        self._untracked = [weight for weight in weights_of(model) if weight.owner is not model]
-        self._start = 0
-        self.has_frozen = any(is_frozen(weight.grad) for weight in self._untracked)
-
-    def begin(self) -> None:
-        """Call it before `forward`."""
-        self._start = tick()
-        untracked = []
-        for weight in self._untracked:
-            _, grads, names = own_lists(weight.owner)
-            if names is None or not weight.owner._backward_at:
-                untracked.append(weight)
-                if weight.position < len(grads) and is_array(grads[weight.position]):
-                    grads[weight.position].fill(0)
-        self._untracked = untracked
-
-    def backward(self) -> None:
-        self._model.backward()
-        clear_gradients_before(self._start, self._layers)
-
-
-def current_grads(model: Any) -> Any:
-    """A plain class's list does not show that one of its layers has been frozen. It may have no `grads` yet."""
-    grads = getattr(model, "grads", None)
-    if isinstance(model, Layer) or grads is None or len(grads) != len(model.params):
-        return grads
-    return [weight.grad for weight in weights_of(model)]
 
 
 class RunWeights:

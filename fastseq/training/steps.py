@@ -17,8 +17,9 @@ from fastseq.layers.modes import no_backward, no_dropout
 from fastseq.layers.state import is_stateful
 from fastseq.optim.sparse import SparseGradient, with_nonzero_rows
 from fastseq.training.process_group import ProcessGroup
-from fastseq.training.run_weights import RunWeights, Stepper
+from fastseq.training.run_weights import RunWeights
 from fastseq.training.signatures import accepts
+from fastseq.training.stepper import Stepper
 
 
 class SummedLoss(NamedTuple):

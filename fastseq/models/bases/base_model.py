@@ -50,14 +50,14 @@ class BaseModel(Layer):
         Quantised matrices in the file take the place of the model's.
         """
         path = self._path(file_name)
-        weights = Layer.named_params(self)
+        weights = all_weights = Layer.named_params(self)
         for name, param in weights.items():
             (checks.weight if isinstance(param, CompressedWeight) else checks.target)(name, param)
         saved = weight_files.read(path, list(weights.values()))
         if len(saved.arrays) < len(weights):
             weights = _weights_in_smaller_file(self, len(saved.arrays))
         arrays = weight_files.matched(path, saved, weights)
-        if missing := [name for name in Layer.named_params(self) if name not in weights]:
+        if missing := [name for name in all_weights if name not in weights]:
             warnings.warn(
                 f"{path} has no weights for the layers added to this model, such as {missing[0]}", stacklevel=2
             )
