@@ -18,18 +18,17 @@ import numpy as np
 
 import fastseq
 from fastseq.data.running_text import mapped_ids, read_chunks
-from fastseq.tasks.language.architectures import build_model
-from fastseq.tasks.language.presets import preset_settings
+from fastseq.tasks.language.presets import PRESETS
 from fastseq.tokenizer.vocabularies import train_on_running_text
-from fastseq.training.settings import optimizer_maker
+from fastseq.training.settings import OptimizerSettings, changed
 
 LIBRARIES = "fastseq", "torch", "torch.compile"
-RECIPE = preset_settings("char", {})
+RECIPE = changed(PRESETS["laptop"], PRESETS["char"])
 Trainer = tuple[Callable[[Any, Any, float], None], Callable[[Any, Any], float]]  # one step, and the loss alone
 
 
 def with_fastseq(model: Any) -> Trainer:
-    optimizer = optimizer_maker(RECIPE["optimizer"])(model)
+    optimizer = OptimizerSettings(**RECIPE["optimizer"]).build(model)
 
     def step(xs: Any, ts: Any, lr: float) -> None:
         model.forward(xs, ts)
@@ -92,7 +91,9 @@ def train(library: str, steps: int) -> None:
         fastseq.TextBatches(part, text["batch_size"], text["time_size"], shuffle=True)
         for part in np.split(ids, [len(ids) - len(ids) // 10])
     )
-    model = build_model(RECIPE, len(tokenizer), seed=0)
+    np.random.seed(0)
+    sizes = {name: RECIPE["model"][name] for name in ("d_model", "n_heads", "n_layers", "d_ff", "dropout")}
+    model = fastseq.GPT(len(tokenizer), max_len=text["time_size"], **sizes)
     step, loss = with_fastseq(model) if library == "fastseq" else with_torch(model, library == "torch.compile")
     seconds = []
     for i in range(steps):

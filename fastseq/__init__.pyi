@@ -67,7 +67,6 @@ from fastseq.generation.sampling import sample_stream as sample_stream
 from fastseq.generation.search import Hypothesis as Hypothesis
 from fastseq.generation.search import greedy_search as greedy_search
 from fastseq.io.adapters import load_adapter as load_adapter
-from fastseq.io.adapters import save_adapter as save_adapter
 from fastseq.io.checkpoint import Checkpoint as Checkpoint
 from fastseq.layers.activation import GELU as GELU
 from fastseq.layers.activation import ReLU as ReLU
@@ -181,6 +180,7 @@ from fastseq.models.whisper import Whisper as Whisper
 from fastseq.models.whisper import WhisperConfig as WhisperConfig
 from fastseq.models.xlnet import XLNet as XLNet
 from fastseq.models.xlnet import XLNetConfig as XLNetConfig
+from fastseq.notices import TextWarning as TextWarning
 from fastseq.optim.base import Optimizer as Optimizer
 from fastseq.optim.gradients import clip_grads as clip_grads
 from fastseq.optim.gradients import remove_duplicate as remove_duplicate
@@ -197,6 +197,7 @@ from fastseq.optim.schedules import inverse_sqrt_schedule as inverse_sqrt_schedu
 from fastseq.optim.schedules import linear_schedule as linear_schedule
 from fastseq.plots import plot_attention as plot_attention
 from fastseq.plots import plot_learning_curves as plot_learning_curves
+from fastseq.tasks.adapter_saving import save_adapter as save_adapter
 from fastseq.tasks.classification.classifier import Classifier as Classifier
 from fastseq.tasks.embedding import Embedder as Embedder
 from fastseq.tasks.finetuning.finetune import finetune as finetune

@@ -5,8 +5,9 @@ Those in `__all__` are public, for layers and models of your own.
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, fields
 from numbers import Integral, Real
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import numpy as np
 
@@ -33,6 +34,8 @@ __all__ = [
 # A number is a required length; a letter stands for any.
 Shape = Sequence[int | str]
 Option = TypeVar("Option")
+Size = Annotated[int, "at least 1"]
+Ratio = Annotated[float, "from 0 to below 1"]
 
 _FLOAT32 = np.dtype(np.float32)  # in native byte order
 _FLOAT64 = np.dtype(np.float64)
@@ -281,3 +284,18 @@ def choice(name: str, value: Any, options: Sequence[Option]) -> Option:
     if not isinstance(value, str) or value not in options:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, not {value!r}")
     return options[options.index(value)]
+
+
+@dataclass(kw_only=True)
+class Checked:
+    """A dataclass that checks its fields of the types Size, Ratio and bool."""
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if field.type == Size or (field.type == Size | None and value is not None):
+                setattr(self, field.name, whole_number(field.name, value, 1))
+            elif field.type == Ratio or (field.type == Ratio | None and value is not None):
+                setattr(self, field.name, number(field.name, value, 0, 1, below_high=True))
+            elif field.type is bool or (field.type == bool | None and value is not None):
+                setattr(self, field.name, flag(field.name, value))

@@ -12,7 +12,7 @@ from fastseq import checks
 from fastseq.backends.devices import to_cpu
 from fastseq.extras import require
 from fastseq.files import StrPath
-from fastseq.training.checkpoints import LOG
+from fastseq.io.layout import LOG
 from fastseq.training.report import Record, read_log
 
 MAX_LABELS, MAX_HEADS, PANELS_PER_ROW = 300, 64, 4

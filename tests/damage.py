@@ -16,8 +16,8 @@ from pathlib import Path
 import numpy as np
 
 import fastseq
-from fastseq.tasks.language.presets import preset_settings
-from fastseq.training.settings import read_settings, resolve
+from fastseq.tasks.language.presets import LAPTOP, TextSettings
+from fastseq.training.settings import changed, checked_changes, read_settings
 from tests.helpers import FIXTURES
 from tests.seeds import run_seeds
 
@@ -113,10 +113,19 @@ READERS = {
         ["weights.safetensors"],
     ),
     "settings": (
-        lambda at: resolve(preset_settings("laptop", {}, None), read_settings(at / "tiny.toml")),
+        lambda at: TextSettings(**changed(LAPTOP, checked_changes(read_settings(at / "tiny.toml")))["text"]),
         ["tiny.toml"],
     ),
-    "run": (lambda at: train(at, 2), ["config.json", "tokenizer.json", "log.jsonl", "checkpoints/last.safetensors"]),
+    "run": (
+        lambda at: train(at, 2),
+        [
+            "fastseq_run.json",
+            "fastseq_files.json",
+            "log.jsonl",
+            "checkpoints/tokenizer.json",
+            "checkpoints/last.safetensors",
+        ],
+    ),
     "translator": (lambda at: fastseq.Translator.load(at).translate(["the cat"], 1), [*CHECKPOINT, "tokenizer.json"]),
     "generator": (lambda at: fastseq.TextGenerator.load(at).generate("the cat", 2), [*CHECKPOINT, "tokenizer.json"]),
     "gpt2": (lambda at: fastseq.GPT.from_pretrained(at).predict([[0]]), CHECKPOINT),

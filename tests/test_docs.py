@@ -10,8 +10,8 @@ from PIL import Image
 
 import fastseq
 from fastseq.tasks.language import presets
-from fastseq.tasks.translation import settings
-from fastseq.training.settings import resolve
+from fastseq.tasks.translation import presets as translation
+from fastseq.training.settings import changed
 from tests.cuda.conftest import chosen_cupy, cupy  # noqa: F401
 from tests.helpers import FIXTURES, MINILM, ROOT, SMOLLM, from_hub, run_python, slow
 from tests.tasks.test_speech import RATE, folder, spoken  # noqa: F401
@@ -95,8 +95,9 @@ def test_the_mpi_fragment_trains(fragments, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("page", "preset"), [("translation", settings.LAPTOP), ("language", presets.preset_settings("laptop", {}))]
+    ("page", "preset"),
+    [("translation", changed(translation.LAPTOP, translation.PRESETS["fast"])), ("language", presets.LAPTOP)],
 )
 def test_the_documented_settings_are_the_default_preset(page, preset):
     (text,) = blocks(f"docs/{page}.md", "toml")
-    assert resolve(preset, tomllib.loads(text)) == resolve(preset, {})
+    assert changed(preset, tomllib.loads(text)) == preset

@@ -26,7 +26,8 @@ ORDER = [
     "optim",
     "checks",
     "backends",
-    "environment extras files version",
+    "environment extras files notices version",
+    "interrupts",
 ]
 RANKS = {part: rank for rank, row in enumerate(ORDER) for part in row.split()}
 PACKAGE = Path(fastseq.__path__[0])

@@ -103,6 +103,7 @@ class CompressedWeight(NDArrayOperatorsMixin):
 
     ndim = 2
     dtype = np.dtype(np.float32)  # of its values
+    float_checksum: int | None = None  # of the floats that it was rounded from, if they are known
 
     def __init__(self, codes: Codes, width: int, first: int = 0, is_transposed: bool = False) -> None:
         self.codes = codes

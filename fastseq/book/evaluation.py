@@ -9,7 +9,8 @@ from fastseq import checks
 from fastseq.backends.devices import fetched
 from fastseq.book.batches import batch_positions, count_batches
 from fastseq.book.phrases import phrases
-from fastseq.training.steps import evaluation_options, inferring
+from fastseq.layers.modes import inferring
+from fastseq.training.steps import evaluation_options
 
 
 def eval_perplexity(model: Any, corpus: ArrayLike, batch_size: int = 10, time_size: int = 35) -> np.float64:

@@ -3,16 +3,21 @@
 import argparse
 import os
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
+from fastseq.backends.cpu.precision import set_precision
 from fastseq.backends.cpu.threads import get_num_threads
 from fastseq.cli import embedding, finetuning, language, media, run, translation
 from fastseq.cli.demo import run_demo
-from fastseq.cli.options import add_device, add_encoding, add_weights, apply_precision, given, one_line
+from fastseq.cli.options import add_encoding, add_model, add_revision, checkpoint_of, given, one_line
 from fastseq.config import show_config
-from fastseq.tasks.export import export, write_quantized
-from fastseq.training.interrupts import Terminated
+from fastseq.data.lines import printable
+from fastseq.interrupts import Terminated, raising_on_termination
+from fastseq.notices import TextWarning
+from fastseq.tasks.export import export
 from fastseq.training.report import tell
 from fastseq.version import __version__
 
@@ -25,13 +30,11 @@ def _command(commands: Any, name: str, summary: str) -> argparse.ArgumentParser:
 
 
 def _add_evaluate(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a folder, or the Hugging Face name of a model")
+    add_model(parser, "a model")
     parser.add_argument(
         "--data", choices=["multi30k", "ptb"], help="evaluate on this dataset's test split instead of files"
     )
     add_encoding(parser)
-    add_weights(parser)
-    add_device(parser)
     translation.add_evaluate(parser)
     language.add_evaluate(parser)
     finetuning.add_evaluate(parser)
@@ -50,26 +53,14 @@ def _evaluate(options: argparse.Namespace) -> None:
 
 
 def _add_export(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", metavar="FOLDER", help="the output of finetune, or a gpt or llama from train lm")
+    parser.add_argument("model", metavar="MODEL", help="a folder, or the Hugging Face name of a model")
     parser.add_argument("--out", required=True, metavar="DIR", help="the folder to write")
-    parser.set_defaults(action=_export)
+    add_revision(parser)
+    parser.set_defaults(action=_export, weights="float32")
 
 
 def _export(options: argparse.Namespace) -> None:
-    export(options.folder, options.out)
-    tell(f"wrote {options.out}")
-
-
-def _add_quantize(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a folder, or the Hugging Face name of a language model")
-    parser.add_argument("--weights", choices=["int8", "int4"], required=True)
-    parser.add_argument("--out", required=True, metavar="DIR", help="the model folder to write")
-    language.add_revision(parser)
-    parser.set_defaults(action=_quantize)
-
-
-def _quantize(options: argparse.Namespace) -> None:
-    write_quantized(options.model, options.out, options.weights, options.revision)
+    export(checkpoint_of(options), options.out)
     tell(f"wrote {options.out}")
 
 
@@ -82,6 +73,15 @@ def _parsed(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> argp
     elif others:
         parser.error(f"unrecognized arguments: {' '.join(others)}")
     return options
+
+
+@contextmanager
+def _printing_warnings(category: type[Warning] = TextWarning) -> Iterator[None]:
+    """Prints each warning as one plain line."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", category)
+        warnings.showwarning = lambda message, *_: tell(printable(str(message)))
+        yield
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -110,11 +110,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     media.add_transcribe(_command(commands, "transcribe", "transcribe the speech in audio files"))
     embedding.add_embed(_command(commands, "embed", "embed each line of text with an encoder"))
     _add_evaluate(_command(commands, "evaluate", "evaluate a translator, a language model or a classifier"))
-    _add_quantize(_command(commands, "quantize", "write a language model or a translator in int8 or int4"))
+    _add_export(quantize := _command(commands, "quantize", "write a model in int8 or int4"))
+    quantize.add_argument("--weights", choices=["int8", "int4"], required=True)
     _add_export(_command(commands, "export", "write a trained model and its tokenizer for transformers"))
 
     options = _parsed(parser, argv)
-    apply_precision(options)
+    with _printing_warnings(Warning):
+        if wanted := getattr(options, "precision", None):
+            set_precision(wanted)
     if options.command == "run":  # the script handles its own exit, including Ctrl-C
         run.run_script(options, run_parser)
         return 0
@@ -123,7 +126,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if sys.stdout is None and options.command not in ("train", "finetune", "embed", "quantize", "export"):
             raise OSError("standard output is closed, so the result would be lost")
-        options.action(options)
+        with raising_on_termination(), _printing_warnings():
+            options.action(options)
         if sys.stdout is not None:
             sys.stdout.flush()  # flush now, while a full disk can still be reported
     except KeyboardInterrupt:

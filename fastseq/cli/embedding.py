@@ -1,47 +1,48 @@
 """The `embed` command."""
 
 import argparse
-import io
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
-from fastseq.cli.language import add_revision
-from fastseq.cli.options import add_device, add_encoding, add_weights, input_lines
-from fastseq.data.lines import read_lines
-from fastseq.files import write_atomically
+from fastseq.cli.options import add_encoding, add_model, checkpoint_of, input_lines
+from fastseq.files import replacing
+from fastseq.notices import adding_up_notices
 from fastseq.tasks.embedding import Embedder
+from fastseq.tasks.meter import Meter
 from fastseq.training.report import tell
-
-LINES_AT_ONCE = 10_000  # input lines between two progress messages
 
 
 def add_embed(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a folder, or the Hugging Face name of an encoder")
+    add_model(parser, "an encoder")
     parser.add_argument("text", nargs="?", metavar="F", help="one text per line (default: standard input)")
     parser.add_argument("--out", required=True, metavar="F.npy", help="one vector per line, blank lines included")
-    add_weights(parser)
-    add_revision(parser)
     add_encoding(parser)
-    add_device(parser)
     parser.set_defaults(action=_embed)
+
+
+def _write_header(file: BinaryIO, count: int, width: int) -> None:
+    """NumPy pads the header, so its length does not depend on the count."""
+    file.seek(0)
+    np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": (count, width)})
 
 
 def _embed(options: argparse.Namespace) -> None:
     out = Path(options.out)
     if out.suffix.lower() != ".npy" or not out.parent.is_dir():
         raise ValueError(f"--out must be a name that ends in .npy, in a folder that exists, not {out}")
-    embedder = Embedder.load(options.model, options.device, revision=options.revision, weights=options.weights)
-    if options.text is None:
-        lines = [line for chunk in input_lines(options.encoding) for line in chunk]
-    else:
-        lines = read_lines(options.text, options.encoding)
-    parts = []
-    for start in range(0, max(len(lines), 1), LINES_AT_ONCE):
-        if start:
-            tell(f"{start:,} of {len(lines):,} lines")
-        parts.append(embedder.embed(lines[start : start + LINES_AT_ONCE]))
-    content = io.BytesIO()
-    np.save(content, vectors := np.concatenate(parts))
-    write_atomically(out, content.getvalue())
-    tell("wrote {}: {:,} vectors of {}".format(out, *vectors.shape))
+    if options.text is not None and Path(options.text).resolve() == out.resolve():
+        raise ValueError(f"{out} is the input, and would be lost; choose another --out")
+    embedder = Embedder.load(checkpoint_of(options), options.device)
+    width = embedder.embed([]).shape[1]
+    meter = Meter(float("inf"), "lines", tell)
+    count = 0
+    with adding_up_notices(), replacing(out) as file:
+        _write_header(file, count, width)
+        for lines in input_lines(options.encoding, [options.text or ""]):
+            meter.at(count)
+            file.write(embedder.embed(lines).astype("<f4").tobytes())
+            count += len(lines)
+        _write_header(file, count, width)
+    tell(f"wrote {out}: {count:,} vectors of {width}")

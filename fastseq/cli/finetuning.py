@@ -6,33 +6,33 @@ from collections.abc import Iterator
 from typing import Any
 
 from fastseq.cli import media
-from fastseq.cli.language import add_revision, add_sampling, add_special, sampling_options
+from fastseq.cli.language import add_sampling, add_special, sampling_options
 from fastseq.cli.options import (
     FileErrors,
     OneFile,
-    add_device,
     add_encoding,
+    add_model,
     add_prefix,
+    add_revision,
     add_run,
-    add_weights,
+    checkpoint_of,
     given,
     input_lines,
     training_run,
+    tsv_line,
     write,
 )
-from fastseq.data.lines import read_lines
-from fastseq.data.records import parallel_records, read_records
-from fastseq.io import hub
-from fastseq.models.vit import ViT
+from fastseq.data.records import parallel_records
+from fastseq.notices import adding_up_notices
+from fastseq.tasks.base import ENCODER, ENCODER_DECODER, IMAGE_CLASSIFIER, kind_of
 from fastseq.tasks.classification.classifier import Classifier
-from fastseq.tasks.finetuning import record
 from fastseq.tasks.finetuning.finetune import finetune
 from fastseq.tasks.finetuning.settings import METHODS
 from fastseq.tasks.language.chat import DEFAULT_TOKENS, Chat
 from fastseq.tasks.language.generator import TextGenerator
-from fastseq.tasks.model_kinds import check_reads_text, family_of, is_encoder, is_text_to_text
-from fastseq.tasks.translation.answering import score_examples
+from fastseq.tasks.scoring import score_examples
 from fastseq.tasks.translation.translator import Translator
+from fastseq.tasks.vision.classifier import ImageClassifier
 from fastseq.training.report import tell
 from fastseq.weights.quantizing import WEIGHT_KINDS
 
@@ -41,7 +41,6 @@ FLAGS = {
     "data": ["max_length", "batch_size", "chat", "special", "text_column", "label_column", "prefix"],
     "model": ["rank", "recompute", "weights"],
     "optimizer": ["lr"],
-    "training": ["max_epochs"],
 }
 PARALLEL_FILES = {
     "--src": "source texts, one per line, instead of --train",
@@ -50,6 +49,12 @@ PARALLEL_FILES = {
     "--valid-tgt": "their targets",
 }
 EXAMPLE_OPTIONS = "test", "chat", "text_column", "label_column", "max_length"
+SEARCH_OPTIONS = "beam", "length_penalty", "tokenize"
+READING_OPTIONS = {
+    ENCODER: ["text_column", "label_column"],
+    ENCODER_DECODER: ["special", "max_length", "prefix"],
+    IMAGE_CLASSIFIER: [],
+}
 
 
 def _add_example_options(parser: Any) -> None:
@@ -93,17 +98,14 @@ def _data_option(options: argparse.Namespace, single: str, sources: str, targets
         return found.get(single)
     if set(found) != {sources, targets}:
         raise ValueError(f"give either --{single}, or both --{sources} and --{targets}".replace("_", "-"))
-    if not is_text_to_text(hub.ModelFiles(options.model, options.revision)):
+    if kind_of(checkpoint_of(options)) != ENCODER_DECODER:
         raise ValueError(f"parallel files are for a T5; give this model its examples with --{single}")
     return parallel_records(found[sources], found[targets], options.encoding)
 
 
 def _finetune(options: argparse.Namespace) -> None:
     errors = FileErrors()
-    with training_run(options) as run:
-        for section, names in FLAGS.items():
-            if isinstance(run["settings"].setdefault(section, {}), dict):
-                run["settings"][section] |= given(options, *names)
+    with training_run(options, **FLAGS) as run:
         if (train := _data_option(options, "train", "src", "tgt")) is None:
             raise ValueError("give --train, or for a T5 --src and --tgt")
         valid = _data_option(options, "valid", "valid_src", "valid_tgt")
@@ -113,7 +115,7 @@ def _finetune(options: argparse.Namespace) -> None:
 
 
 def add_chat(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a folder, or the Hugging Face name of a model tuned for chat")
+    add_model(parser, "a model tuned for chat")
     parser.add_argument("--system", metavar="TEXT", help="a first message that tells the model how to behave")
     add_sampling(parser, DEFAULT_TOKENS, "a message")
     add_encoding(parser)
@@ -134,52 +136,50 @@ def _messages(encoding: str) -> Iterator[str]:
 
 
 def _chat(options: argparse.Namespace) -> None:
-    generator = TextGenerator.load(options.model, options.device, revision=options.revision, weights=options.weights)
+    generator = TextGenerator.load(checkpoint_of(options), options.device)
     chat = Chat(generator, options.system)
     chat.stream("", options.max_tokens, **sampling_options(options))  # validate the options before reading input
+    errors = FileErrors()
     for text in _messages(options.encoding):
         if text.strip() == "/new":
             chat = Chat(generator, options.system)
         elif text.strip():
-            _answer(chat, text, options)
+            with adding_up_notices():
+                _answer(chat, text, options, errors)
+    errors.fail_if_any("messages")
 
 
-def _answer(chat: Chat, text: str, options: argparse.Namespace) -> None:
-    forgotten = chat.forgotten
+def _answer(chat: Chat, text: str, options: argparse.Namespace, errors: FileErrors) -> None:
     try:
         for piece in chat.stream(text, options.max_tokens, **sampling_options(options)):
             write(piece)
+    except ValueError as error:  # the message is refused, and the chat goes on without it
+        errors.note(error)
     except KeyboardInterrupt:
         if not sys.stdin.isatty():
             raise
     write("\n")
-    if chat.forgotten > forgotten:
-        tell(f"(the first {chat.forgotten} messages no longer fit the model)")
 
 
 def add_classify(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a folder, or the Hugging Face name of a classifier")
+    add_model(parser, "a classifier")
     summary = "a file with one text per line (default: standard input); or for a ViT, images or folders of them"
     parser.add_argument("files", nargs="*", metavar="F", help=summary)
-    parser.add_argument("--top", type=int, default=1, metavar="K", help="labels to print per input (default: 1)")
-    add_revision(parser)
-    add_weights(parser)
+    parser.add_argument("--top", type=int, metavar="K", help="labels per input (default: 1, or for regression all)")
     add_encoding(parser)
-    add_device(parser)
     parser.set_defaults(action=_classify)
 
 
 def _classify(options: argparse.Namespace) -> None:
-    if family_of(hub.ModelFiles(options.model, options.revision)) is ViT:
-        media.classify(options)
+    if kind_of(checkpoint := checkpoint_of(options)) == IMAGE_CLASSIFIER:
+        media.classify(ImageClassifier.load(checkpoint, options.device), options)
         return
-    classifier = Classifier.load(options.model, options.device, revision=options.revision, weights=options.weights)
-    classifier.rank([], options.top)  # validate --top before reading input
-    in_files = (read_lines(path, options.encoding) for path in options.files)
-    for lines in in_files if any(options.files) else input_lines(options.encoding):
-        ranked = iter(classifier.rank([line.strip() for line in lines if line.strip()], options.top))
-        results = (next(ranked) if line.strip() else [] for line in lines)
-        write("".join("\t".join(f"{x.label}\t{x.probability:.4f}" for x in top) + "\n" for top in results))
+    classifier = Classifier.load(checkpoint, options.device)
+    top = media.top_of(classifier, options)
+    with adding_up_notices():
+        for lines in input_lines(options.encoding, options.files):
+            ranked = iter(classifier.rank([line.strip() for line in lines if line.strip()], top))
+            write("".join(tsv_line(*media.label_fields(next(ranked) if line.strip() else [])) for line in lines))
 
 
 def add_evaluate(parser: argparse.ArgumentParser) -> None:
@@ -190,37 +190,26 @@ def add_evaluate(parser: argparse.ArgumentParser) -> None:
     _add_example_options(group)
 
 
-def _refuse_others(options: argparse.Namespace, names: list[str]) -> None:
-    if others := set(given(options, *EXAMPLE_OPTIONS, "special", "prefix")) - {"test", *names}:
-        raise ValueError(f"--{min(others).replace('_', '-')} is not for evaluating this kind of model")
-
-
 def evaluate(options: argparse.Namespace) -> None:
     """Reads the examples with the settings of the model's fine-tuning run, unless the options override them."""
-    if not options.test or given(options, "text", "data", "src", "tgt", "mem_len", "time_size", "beam"):
+    if not options.test or given(options, "text", "data", "src", "tgt", "mem_len", "time_size", *SEARCH_OPTIONS):
         raise ValueError("a fine-tuned model is evaluated on --test, without plain-text or translator options")
-    files = hub.ModelFiles(options.model, options.revision)
-    if family_of(files) is ViT:
-        _refuse_others(options, [])
-        media.evaluate(options)
-        return
-    check_reads_text(files)
-    found = files.find(record.FILE)
-    trained = record.read(found.parent).get("data", {}) if found else {}
-    names = ["text_column", "label_column"] if is_encoder(files) else ["chat", "special", "max_length"]
-    names = ["special", "max_length", "prefix"] if is_text_to_text(files) else names
-    _refuse_others(options, names)
-    reading = {name: trained[name] for name in names if name in trained} | given(options, *names)
-    if is_encoder(files):
-        found_names = read_records(options.test, options.encoding)[0].fields
-        reading = {name: x for name, x in reading.items() if x in found_names} | given(options, *names)
-        classifier = Classifier.load(options.model, options.device, revision=options.revision, weights=options.weights)
-        print(classifier.evaluate(options.test, options.encoding, **reading))
-    elif is_text_to_text(files):
-        translator = Translator.load(files, options.device, weights=options.weights, prefix=reading.pop("prefix", None))
-        print(score_examples(translator, read_records(options.test, options.encoding), **reading))
-    else:
-        generator = TextGenerator.load(
-            options.model, options.device, revision=options.revision, weights=options.weights
+    kind = kind_of(checkpoint := checkpoint_of(options))
+    reading = given(options, *EXAMPLE_OPTIONS[1:], "special", "prefix")
+    if others := set(reading) - set(READING_OPTIONS.get(kind, ["chat", "special", "max_length"])):
+        raise ValueError(f"--{min(others).replace('_', '-')} is not for evaluating {kind}")
+    if kind == IMAGE_CLASSIFIER:
+        errors = FileErrors()
+        print(
+            ImageClassifier.load(checkpoint, options.device).evaluate(options.test, on_error=errors.note, progress=True)
         )
-        print(generator.evaluate_rows(options.test, options.encoding, **reading))
+        errors.fail_if_any()
+    elif kind == ENCODER:
+        print(Classifier.load(checkpoint, options.device).evaluate(options.test, options.encoding, **reading))
+    elif kind == ENCODER_DECODER:
+        translator = Translator.load(checkpoint, options.device, prefix=options.prefix)
+        reading = translator._saved.get("data", {}) | reading
+        maker = translator._maker(reading.get("max_length"), reading.get("special"))
+        print(score_examples(translator.model, maker, options.test, options.encoding))
+    else:
+        print(TextGenerator.load(checkpoint, options.device).evaluate_rows(options.test, options.encoding, **reading))

@@ -5,19 +5,18 @@ import io
 import itertools
 import os
 import re
-import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from fastseq import checks
-from fastseq.cli.language import add_revision
-from fastseq.cli.options import FileErrors, add_device, add_weights, write
+from fastseq.cli.options import FileErrors, add_model, checkpoint_of, tsv_line, write
 from fastseq.data import audio, images
+from fastseq.data.lines import printable
 from fastseq.extras import require
 from fastseq.files import files_in, write_atomically
+from fastseq.tasks.classification.classifier import LabellingTask, Prediction
 from fastseq.tasks.meter import Meter
 from fastseq.tasks.speech.transcriber import Transcriber
 from fastseq.tasks.vision.classifier import ImageClassifier
@@ -33,23 +32,17 @@ MIN_IMAGES_TO_PACK = 8  # packing the weights pays off from this many images
 
 
 def _add_files(parser: argparse.ArgumentParser, family: str, files: str) -> None:
-    parser.add_argument("model", metavar="MODEL", help=f"a folder, or the Hugging Face name of a {family}")
+    add_model(parser, f"a {family}")
     parser.add_argument("files", nargs="+", metavar="F", help=f"{files}, or folders of them")
-    add_revision(parser)
-    add_weights(parser)
-    add_device(parser)
 
 
-def _load(kind: Any, options: argparse.Namespace) -> Any:
-    return kind.load(options.model, options.device, revision=options.revision, weights=options.weights)
+def top_of(classifier: LabellingTask, options: argparse.Namespace) -> int:
+    usual = len(classifier.labels) if classifier.is_regression else 1
+    return checks.whole_number("top", usual if options.top is None else options.top, 1)
 
 
-def _tsv_line(*fields: object) -> str:
-    """Formats a tab-separated line. Control characters are escaped, so that each field stays in its column."""
-    cleaned = (
-        "".join(ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cs") else c for c in str(x)) for x in fields
-    )
-    return "\t".join(cleaned) + "\n"
+def label_fields(predictions: Iterable[Prediction]) -> list[str]:
+    return [field for label, probability in predictions for field in (label, f"{probability:.4f}")]
 
 
 def _expanded(names: Sequence[str], kind: ModuleType, errors: FileErrors) -> list[str]:
@@ -82,30 +75,22 @@ def _write_each(paths: Sequence[str], lines_of: Callable[[str], Iterable[str]], 
     errors.fail_if_any()
 
 
-def _packed_if_many(model: Any, paths: Sequence[str]) -> AbstractContextManager[None]:
+def _packed_if_many(model: object, paths: Sequence[str]) -> AbstractContextManager[None]:
     return packed(model) if len(paths) >= MIN_IMAGES_TO_PACK else nullcontext()
 
 
-def classify(options: argparse.Namespace) -> None:
+def classify(classifier: ImageClassifier, options: argparse.Namespace) -> None:
     if not options.files:
         raise ValueError(f"{options.model} labels images; name their files, or folders of them")
-    checks.whole_number("top", options.top, 1)
+    top = top_of(classifier, options)
     errors = FileErrors()
     paths = _expanded(options.files, images, errors)
-    classifier = _load(ImageClassifier, options)
 
     def lines_of(path: str) -> Iterator[str]:
-        (best,) = classifier.rank([path], options.top)
-        yield _tsv_line(path, *(field for x in best for field in (x.label, f"{x.probability:.4f}")))
+        yield tsv_line(path, *label_fields(classifier.rank([path], top)[0]))
 
     with _packed_if_many(classifier.model, paths):
         _write_each(paths, lines_of, errors)
-
-
-def evaluate(options: argparse.Namespace) -> None:
-    errors = FileErrors()
-    print(_load(ImageClassifier, options).evaluate(options.test, on_error=errors.note, progress=True))
-    errors.fail_if_any()
 
 
 def add_detect(parser: argparse.ArgumentParser) -> None:
@@ -155,24 +140,23 @@ def _detect(options: argparse.Namespace) -> None:
     paths = _expanded(options.files, images, errors)
     paths = [path for path in paths if path in options.files or not DRAWN_NAME.search(path)]
     drawn_names = {} if options.out is None else _drawn_names(paths, Path(options.out))
-    detector = _load(Detector, options)
-    for folder in {name.parent for name in drawn_names.values()}:
-        folder.mkdir(parents=True, exist_ok=True)
+    detector = Detector.load(checkpoint_of(options), options.device)
 
     def lines_of(path: str) -> Iterator[str]:
         image = images.as_image(path)
         found = detector.detect(image, options.threshold)
         for label, probability, box in found:
-            yield _tsv_line(path, label, f"{probability:.4f}", *(f"{edge:.1f}" for edge in box))
+            yield tsv_line(path, label, f"{probability:.4f}", *(f"{edge:.1f}" for edge in box))
         if not found:
-            tell(_tsv_line(f"{path}: no object is likelier than {options.threshold:g}").rstrip())
+            tell(printable(f"{path}: no object is likelier than {options.threshold:g}"))
         if name := drawn_names.get(path):
             content = io.BytesIO()
             exif = require("PIL.Image").Exif()
             exif[SOFTWARE_TAG] = DRAWN_BY
             detector.draw(image, found).save(content, DRAWN_FORMATS[name.suffix.lower()], quality=90, exif=exif)
+            name.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(name, content.getvalue())
-            tell(_tsv_line(f"{path}: wrote {name}").rstrip())
+            tell(printable(f"{path}: wrote {name}"))
 
     with _packed_if_many(detector.model, paths):
         _write_each(paths, lines_of, errors)
@@ -181,7 +165,7 @@ def _detect(options: argparse.Namespace) -> None:
 def add_transcribe(parser: argparse.ArgumentParser) -> None:
     _add_files(parser, "Whisper", "audio files")
     parser.add_argument("--language", metavar="CODE", help="the spoken language, such as en or ja (default: detected)")
-    parser.add_argument("--translate", action="store_true", help="translate the speech into English")
+    parser.add_argument("--translate", action=argparse.BooleanOptionalAction, help="translate the speech into English")
     parser.add_argument("--times", action="store_true", help="prefix each line with its start and end in seconds")
     parser.set_defaults(action=_transcribe)
 
@@ -189,7 +173,7 @@ def add_transcribe(parser: argparse.ArgumentParser) -> None:
 def _transcribe(options: argparse.Namespace) -> None:
     errors = FileErrors()
     paths = _expanded(options.files, audio, errors)
-    transcriber = _load(Transcriber, options)
+    transcriber = Transcriber.load(checkpoint_of(options), options.device)
     decoding = {"language": options.language, "translate": options.translate}
     transcriber.stream([0.0], rate=audio.SPEECH_RATE, **decoding)  # validate the options once, not for every file
     is_named = len(options.files) > 1 or paths != options.files
@@ -198,11 +182,11 @@ def _transcribe(options: argparse.Namespace) -> None:
         language = None
         for segment in transcriber.stream(path, progress=True, **decoding):
             if language is options.language is None:
-                tell(_tsv_line(f"{path}: the language is {segment.language}").rstrip())
+                tell(printable(f"{path}: the language is {segment.language}"))
             language = segment.language
             times = [f"{segment.start:.2f}", f"{segment.end:.2f}"] if options.times else []
-            yield _tsv_line(*([path] if is_named else []), *times, segment.text)
+            yield tsv_line(*([path] if is_named else []), *times, text=segment.text)
         if language is None:
-            tell(_tsv_line(f"{path}: no speech").rstrip())
+            tell(printable(f"{path}: no speech"))
 
     _write_each(paths, lines_of, errors)

@@ -2,24 +2,26 @@
 
 import argparse
 import os
+import re
 import sys
-import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, get_args
 
-from fastseq.backends.cpu.precision import Precision, set_precision
-from fastseq.data.lines import stream_lines
-from fastseq.training.interrupts import Terminated
+from fastseq.backends.cpu.precision import Precision
+from fastseq.data.batches import in_chunks
+from fastseq.data.lines import BYTES_AT_ONCE, printable, stream_lines
+from fastseq.interrupts import Terminated
+from fastseq.io.checkpoint import Checkpoint
 from fastseq.training.process_group import launched_comm, open_process_group
 from fastseq.training.report import speaker, tell
-from fastseq.training.settings import read_settings
+from fastseq.training.settings import checked_changes, read_settings
 from fastseq.weights.moving import Device
 from fastseq.weights.quantizing import WEIGHT_KINDS
 
 LINES_AT_ONCE = 2000
-BYTES_AT_ONCE = 1 << 20
+FORMULA = re.compile(r"[=@]|[-+](?![\d.]*$)")  # a spreadsheet runs a field that begins like this
 
 
 class OneFile(argparse.Action):
@@ -33,12 +35,18 @@ class OneFile(argparse.Action):
 
 def one_line(error: BaseException) -> str:
     if isinstance(error, OSError) and error.strerror:
-        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
-    return " ".join(str(error).splitlines()) or type(error).__name__
+        return printable(f"{error.filename}: {error.strerror}" if error.filename else error.strerror)
+    return printable(" ".join(str(error).splitlines())) or type(error).__name__
+
+
+def tsv_line(*names: str, text: str | None = None) -> str:
+    """Formats one tab-separated line. Each field stays in its column, and none of the names reads as a formula."""
+    fields = [f"'{name}" if FORMULA.match(name) else name for name in names] + ([] if text is None else [text])
+    return "\t".join(map(printable, fields)) + "\n"
 
 
 class FileErrors:
-    """Counts the files that a command skips. Each error is printed at once, and the command fails at the end."""
+    """Counts the inputs that a command skips. Each error is printed at once, and the command fails at the end."""
 
     def __init__(self) -> None:
         self._count = 0
@@ -47,9 +55,9 @@ class FileErrors:
         self._count += 1
         tell(f"fastseq: error: {one_line(error)}")
 
-    def fail_if_any(self) -> None:
+    def fail_if_any(self, noun: str = "files") -> None:
         if self._count:
-            raise ValueError(f"{self._count:,} of the files {'was' if self._count == 1 else 'were'} left out")
+            raise ValueError(f"{self._count:,} of the {noun} {'was' if self._count == 1 else 'were'} left out")
 
 
 def add_encoding(parser: argparse.ArgumentParser) -> None:
@@ -63,9 +71,21 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     add_precision(parser)
 
 
-def add_weights(parser: Any) -> None:
+def add_revision(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--revision", metavar="R", help="the branch, tag or commit of a Hugging Face model")
+
+
+def add_model(parser: argparse.ArgumentParser, kind: str) -> None:
+    """Adds the arguments of a command that runs a model. `checkpoint_of` opens it."""
+    parser.add_argument("model", metavar="MODEL", help=f"a folder, or the Hugging Face name of {kind}")
     summary = "int8 and int4 take less memory, and run faster on the CPU (default: as it was saved)"
     parser.add_argument("--weights", choices=WEIGHT_KINDS, help=summary)
+    add_revision(parser)
+    add_device(parser)
+
+
+def checkpoint_of(options: argparse.Namespace) -> Checkpoint:
+    return Checkpoint(options.model, revision=options.revision, weights=options.weights)
 
 
 def add_precision(parser: argparse.ArgumentParser) -> None:
@@ -76,19 +96,10 @@ def add_precision(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def apply_precision(options: argparse.Namespace) -> None:
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        if wanted := getattr(options, "precision", None):
-            set_precision(wanted)
-    for warning in caught:
-        tell(str(warning.message))
-
-
-def add_presets(parser: argparse.ArgumentParser, presets: Iterable[str]) -> None:
+def add_presets(parser: argparse.ArgumentParser, presets: Iterable[str], default: str) -> None:
     parser.add_argument("--init", metavar="MODEL", help="a model to start from, with its vocabulary")
-    parser.add_argument(
-        "--preset", choices=list(presets), help="the model and its recipe (default: laptop, or finetune with --init)"
-    )
+    summary = f"the model and its recipe (default: {default}, or finetune with --init)"
+    parser.add_argument("--preset", choices=list(presets), help=summary)
 
 
 def add_run(parser: argparse.ArgumentParser) -> None:
@@ -107,12 +118,12 @@ def given(options: argparse.Namespace, *names: str) -> dict[str, Any]:
 
 
 @contextmanager
-def training_run(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    """Yields the training arguments for the options that `add_run` added, and prints how the run ended."""
+def training_run(options: argparse.Namespace, **flags: list[str]) -> Iterator[dict[str, Any]]:
+    """Yields the training arguments, and prints how the run ended. `flags` override settings, by their section."""
     with open_process_group(comm := launched_comm()) as group:
-        settings: dict[str, Any] = {} if options.config is None else read_settings(options.config)
-        if isinstance(settings.setdefault("training", {}), dict):
-            settings["training"] |= given(options, "max_steps", "max_minutes", "seed")
+        flags["training"] = ["max_steps", "max_epochs", "max_minutes", "seed"]
+        overrides = {section: given(options, *names) for section, names in flags.items()}
+        settings = checked_changes(None if options.config is None else read_settings(options.config), **overrides)
         say = speaker(group.is_rank_zero)
         try:
             yield given(options, "out", "preset", "init", "resume", "device") | {"settings": settings, "comm": comm}
@@ -128,14 +139,16 @@ def _set_blocking(stream: Any) -> None:
         os.set_blocking(stream.fileno(), True)
 
 
-def input_lines(encoding: str) -> Iterator[list[str]]:
-    """Yields the complete lines available so far, so that one line gets an answer and long input is still batched."""
-    if sys.stdin is None:
-        raise OSError("standard input is closed; give the lines there")
-    _set_blocking(sys.stdin)
-    stream: Any = sys.stdin.buffer
-    for lines in stream_lines(iter(partial(stream.read1, BYTES_AT_ONCE), b""), encoding, "the input"):
-        yield from (lines[start : start + LINES_AT_ONCE] for start in range(0, len(lines), LINES_AT_ONCE))
+def input_lines(encoding: str, paths: Iterable[str] = ()) -> Iterator[list[str]]:
+    """Streams the files, or else standard input. It yields the lines that have come, so one line gets its answer."""
+    for path in paths or [""]:
+        if not path and sys.stdin is None:
+            raise OSError("standard input is closed; give the lines there")
+        stream: Any
+        with open(path, "rb") if path else nullcontext(sys.stdin.buffer) as stream:
+            _set_blocking(stream)
+            for lines in stream_lines(iter(partial(stream.read1, BYTES_AT_ONCE), b""), encoding, path or "the input"):
+                yield from in_chunks(lines, LINES_AT_ONCE)
 
 
 def write(text: str) -> None:

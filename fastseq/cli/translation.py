@@ -4,15 +4,14 @@ import argparse
 from typing import Any
 
 from fastseq import datasets
-from fastseq.cli.language import add_revision
 from fastseq.cli.options import (
     OneFile,
-    add_device,
     add_encoding,
+    add_model,
     add_prefix,
     add_presets,
     add_run,
-    add_weights,
+    checkpoint_of,
     given,
     input_lines,
     training_run,
@@ -20,8 +19,9 @@ from fastseq.cli.options import (
 )
 from fastseq.data.lines import read_parallel
 from fastseq.models.t5 import T5
-from fastseq.tasks.translation.settings import PRESETS
-from fastseq.tasks.translation.train import train_translation
+from fastseq.notices import adding_up_notices
+from fastseq.tasks.translation.presets import PRESETS
+from fastseq.tasks.translation.train import TranslationJob, train_translation
 from fastseq.tasks.translation.translator import DEFAULT_BEAM, Translator
 from fastseq.training.report import tell
 
@@ -65,7 +65,7 @@ def add_train(parser: argparse.ArgumentParser) -> None:
     }
     _add_files(parser, files)
     parser.add_argument("--data", choices=["multi30k"], help="a built-in English-German dataset, instead of files")
-    add_presets(parser, PRESETS)
+    add_presets(parser, PRESETS, TranslationJob.default_preset)
     add_run(parser)
     parser.set_defaults(action=train)
 
@@ -77,17 +77,14 @@ def train(options: argparse.Namespace) -> None:
 
 
 def add_translate(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a folder that `train translation` wrote, or a T5")
-    add_revision(parser)
+    add_model(parser, "a translator or a T5")
     _add_search(parser)
-    add_weights(parser)
     add_encoding(parser)
-    add_device(parser)
     parser.set_defaults(action=translate)
 
 
 def _translator(options: argparse.Namespace) -> Translator:
-    translator = Translator.load(options.model, options.device, **given(options, "weights", "prefix", "revision"))
+    translator = Translator.load(checkpoint_of(options), options.device, prefix=options.prefix)
     if isinstance(translator.model, T5) and options.prefix is None and not translator.prefix:
         tell("no --prefix was given; a T5 that knows several tasks needs one, such as 'translate English to German:'")
     return translator
@@ -96,8 +93,9 @@ def _translator(options: argparse.Namespace) -> Translator:
 def translate(options: argparse.Namespace) -> None:
     translator = _translator(options)
     translator.translate([], **_search(options))  # validate the options before reading input
-    for lines in input_lines(options.encoding):
-        write("".join(f"{line}\n" for line in translator.translate(lines, **_search(options))))
+    with adding_up_notices():
+        for lines in input_lines(options.encoding):
+            write("".join(f"{line}\n" for line in translator.translate(lines, **_search(options))))
 
 
 def add_evaluate(parser: argparse.ArgumentParser) -> None:

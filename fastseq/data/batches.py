@@ -1,19 +1,42 @@
 """Groups sequences of similar length into batches with about the same number of tokens."""
 
-from collections.abc import Iterable, Sequence
-from itertools import chain, pairwise
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice, pairwise
 from operator import index
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from fastseq import checks
 from fastseq.backends.contract import Array
 
+Item = TypeVar("Item")
+
 
 class Batch(NamedTuple):
     inputs: tuple[Array, ...]  # the arguments of the model's forward
     tokens: int  # how many tokens the loss is averaged over
+
+
+class LazyBatches:
+    """One epoch's list of batches, each of which is built from its entry in `members` when it is indexed."""
+
+    def __init__(self, members: Sequence[Any] | Array, make: Callable[[Any], Batch]) -> None:
+        self._members = members
+        self._make = make
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    def __getitem__(self, position: int) -> Batch:
+        return self._make(self._members[index(position)])
+
+
+def in_chunks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    remaining = iter(items)
+    while chunk := list(islice(remaining, size)):
+        yield chunk
 
 
 class Ragged:
@@ -84,23 +107,34 @@ class TokenBatches:
         """Returns the number of batches in an epoch."""
         return len(self._cuts)
 
-    def __call__(self, epoch: int = 0) -> "Epoch":
+    def __call__(self, epoch: int = 0) -> LazyBatches:
         random = np.random.default_rng([self._seed, checks.whole_number("epoch", epoch, 0)])
         order = random.permutation(len(self._lengths))
         order = order[np.argsort(self._lengths[order], kind="stable")]
-        return Epoch(self, [order[self._cuts[i]] for i in random.permutation(len(self._cuts))])
+        return LazyBatches([order[self._cuts[i]] for i in random.permutation(len(self._cuts))], self._batch)
+
+    def _batch(self, indices: Array) -> Batch:
+        inputs = self._sources.padded(indices, self._pad_id), self._targets.padded(indices, self._pad_id)
+        return Batch(inputs, int(self._targets.lengths[indices].sum()) - len(indices))
 
 
-class Epoch:
-    """One epoch's list of batches, each built when it is indexed."""
+@dataclass
+class ExampleBatches:
+    """Call it for an epoch's batches. A batch ends at `batch_size` examples, or before it exceeds `batch_tokens`."""
 
-    def __init__(self, data: TokenBatches, members: list[Array]) -> None:
-        self._data, self._members = data, members
+    lengths: Sequence[int]
+    make: Callable[[list[int]], Batch]
+    batch_size: int
+    batch_tokens: int
+    seed: int
 
-    def __len__(self) -> int:
-        return len(self._members)
-
-    def __getitem__(self, position: int) -> Batch:
-        data, indices = self._data, self._members[index(position)]
-        inputs = data._sources.padded(indices, data._pad_id), data._targets.padded(indices, data._pad_id)
-        return Batch(inputs, int(data._targets.lengths[indices].sum()) - len(indices))
+    def __call__(self, epoch: int) -> LazyBatches:
+        members: list[list[int]] = []
+        tokens = 0
+        for example in np.random.default_rng([self.seed, epoch]).permutation(len(self.lengths)).tolist():
+            tokens += self.lengths[example]
+            if not members or len(members[-1]) == self.batch_size or tokens > self.batch_tokens:
+                members.append([])
+                tokens = self.lengths[example]
+            members[-1].append(example)
+        return LazyBatches(members, self.make)

@@ -87,5 +87,6 @@ def labelled_images(folder: StrPath) -> list[Record]:
         if len(name.parts) < 2:
             raise ValueError(f"{path} has no class: each image must be in a folder that is named after its class")
         size = path.stat().st_size if path.exists() else None
-        records.append(Record(str(path), {"picture": name.as_posix(), "label": name.parts[0], "bytes": size}))
+        fields = {"picture": name.as_posix(), "label": name.parts[0], "bytes": size}
+        records.append(Record(str(path), fields, used=tuple(fields)))
     return records

@@ -2,25 +2,25 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from fastseq.data.examples import text_field
 from fastseq.data.records import Record
 
 TEXT_NAMES = "text", "sentence", "content", "message", "body", "review", "question"
 LABEL_NAMES = "label", "labels", "category", "class", "intent", "sentiment", "topic", "target"
+SECOND_TEXTS = "text_pair", "text2", "text_b", "sentence2", "question2", "hypothesis"
 
 
 class Columns(NamedTuple):
     text: str
     label: str
 
-
-class Labelled(NamedTuple):
-    text: str
-    label: str
-    place: str
+    def text_of(self, record: Record) -> str:
+        for name in SECOND_TEXTS:
+            if name != self.text.lower() and record.peek(name):
+                raise record.fault(f"it has a {name!r}, but pairs of texts are not supported; join them, or remove it")
+        return record.text(self.text).strip()
 
 
 def _guess_column(names: Sequence[str], usual: Sequence[str]) -> str | None:
@@ -29,12 +29,15 @@ def _guess_column(names: Sequence[str], usual: Sequence[str]) -> str | None:
     return found[0] if len(found) == 1 else None
 
 
-def choose_columns(first: Record, text: str | None, label: str | None) -> Columns:
+def choose_columns(first: Record, text: str | None, label: str | None, trained: Mapping[str, str] = {}) -> Columns:
+    """Takes the named columns, or else those that the model was `trained` on, or else guesses them."""
     names = list(first.fields)
     shown = ", ".join(repr(name if len(str(name)) < 40 else f"{name[:37]}...") for name in names)
     for name in text, label:
-        if name is not None and name not in names:
+        if name is not None and first.peek(name) is None:
             raise first.fault(f"it has no column {name!r}, only {shown}; see --text-column and --label-column")
+    wanted = text or trained.get("text_column"), label or trained.get("label_column")
+    text, label = (first._name(name) if name and first.peek(name) is not None else None for name in wanted)
     text = text or _guess_column([name for name in names if name != label], TEXT_NAMES)
     label = label or _guess_column([name for name in names if name != text], LABEL_NAMES)
     others = [name for name in names if name not in (text, label)]
@@ -48,43 +51,32 @@ def choose_columns(first: Record, text: str | None, label: str | None) -> Column
     return Columns(text, label)
 
 
-def _label_of(record: Record, column: str) -> str:
-    value = record.fields.get(column)
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    if isinstance(value, int):
-        return json.dumps(value)
-    if isinstance(value, list | float):
-        raise record.fault(f"its {column!r} is a {type(value).__name__}, but a row has one label: a name or an integer")
-    # Collapse whitespace, so that a label fits on a line.
-    if not (label := " ".join(text_field(record, column).split())):
-        raise record.fault(f"its {column!r} is empty")
-    return re.sub(r"\A(-?\d+)\.0+\Z", r"\1", label)  # pandas may write the integer 1 as 1.0
+def label_of(record: Record, column: str) -> str:
+    value = record.get(column)
+    if isinstance(value, list):
+        raise record.fault(f"its {column!r} is a list, but an example has one label: a name or an integer")
+    # Whitespace is collapsed, so that a label fits on a line. pandas may write the integer 1 as 1.0.
+    label = json.dumps(value) if isinstance(value, int | float) else " ".join(record.text(column).split())
+    label = re.sub(r"\A(-?\d+)\.0+\Z", r"\1", label)
+    if re.fullmatch(r"[-+]?(\d*[.,]\d+(e[-+]?\d+)?|\de[-+]\d+|NaN|Infinity)", label):
+        raise record.fault(f"its {column!r} is {label}, but regression is not supported; give each class a name")
+    return label
 
 
-def labelled_rows(records: Sequence[Record], columns: Columns) -> list[Labelled]:
-    examples = []
-    for record in records:
-        if not (text := text_field(record, columns.text).strip()):
-            raise record.fault(f"its {columns.text!r} is empty")
-        examples.append(Labelled(text, _label_of(record, columns.label), record.place))
-    return examples
-
-
-def labels_of(examples: Sequence[Labelled]) -> list[str]:
-    """Returns the distinct labels in sorted order, which is numeric if all of them are integers."""
-    labels = sorted({example.label for example in examples})
+def sorted_labels(found: Iterable[str]) -> list[str]:
+    """Returns the distinct labels in order, which is numeric if all of them are integers."""
+    labels = sorted(set(found))
     return sorted(labels, key=int) if all(label.removeprefix("-").isdecimal() for label in labels) else labels
 
 
-def class_ids(examples: Sequence[Labelled], labels: Sequence[str]) -> list[int]:
-    """Returns each example's class id. If no class has a numeric name, a number is read as a class index."""
-    ids = {} if any(map(str.isdecimal, labels)) else {str(i): i for i in range(len(labels))}
+def class_ids(records: Iterable[Record], column: str, labels: Sequence[str]) -> list[int]:
+    """Returns each record's class id. A number stands for a class only if that class has no name but LABEL_number."""
+    ids = {str(i): i for i, label in enumerate(labels) if label == f"LABEL_{i}"}
     ids |= {label: i for i, label in enumerate(labels)}
-    for example in examples:
-        if example.label not in ids:
+    found = []
+    for record in records:
+        if (label := label_of(record, column)) not in ids:
             known = ", ".join(map(repr, labels[:5])) + (" and others" if len(labels) > 5 else "")
-            raise ValueError(
-                f"{example.place}: its label {example.label!r} is not one of the model's, which are {known}"
-            )
-    return [ids[example.label] for example in examples]
+            raise record.fault(f"its label {label!r} is not one of the model's, which are {known}")
+        found.append(ids[label])
+    return found

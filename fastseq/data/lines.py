@@ -5,12 +5,15 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from fastseq.files import StrPath
 
 SURROGATE = re.compile("[\ud800-\udfff]")
 UTF16_BOMS = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, b"\xff", b"\xfe"  # the two BOMs, and their first bytes
+UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\ud800-\udfff]")
+BYTES_AT_ONCE = 1 << 20
 MAX_NUL_FRACTION = 0.05  # as a fraction of a text's characters
 OTHER_CAUSES = "If it is compressed, as a .gz or a .zip is, unpack it first"
 
@@ -76,13 +79,15 @@ def stream_lines(pieces: Iterable[bytes], encoding: str, name: str) -> Iterator[
         yield [last] if has_line_feeds else last.split("\r")
 
 
-def split_lines(data: bytes, encoding: str, name: str) -> list[str]:
-    return [line for lines in stream_lines([data], encoding, name) for line in lines]
+def iter_lines(path: StrPath, encoding: str) -> Iterator[str]:
+    with Path(path).open("rb") as file:
+        for lines in stream_lines(iter(partial(file.read, BYTES_AT_ONCE), b""), encoding, str(path)):
+            yield from lines
 
 
 def read_lines(path: StrPath, encoding: str = "utf-8") -> list[str]:
     """Returns the file's lines, blank ones included, without a byte-order mark or line endings."""
-    return split_lines(Path(path).read_bytes(), encoding, str(path))
+    return list(iter_lines(path, encoding))
 
 
 def read_parallel(source: StrPath, target: StrPath, encoding: str = "utf-8") -> tuple[list[str], list[str]]:
@@ -92,6 +97,11 @@ def read_parallel(source: StrPath, target: StrPath, encoding: str = "utf-8") -> 
     if any(line.strip() for line in sources[count:] + targets[count:]):
         raise ValueError(f"{source} has {len(sources):,} lines but {target} has {len(targets):,}; they must pair up")
     return sources[:count], targets[:count]
+
+
+def printable(text: str) -> str:
+    """Escapes control characters, so that a terminal shows the text as it is, on one line."""
+    return UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def checked_lines(name: str, lines: Iterable[str]) -> list[str]:

@@ -2,39 +2,79 @@
 
 import csv
 import json
-from collections.abc import Iterable, Iterator, Mapping
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from fastseq.data.lines import read_lines, read_parallel
+from fastseq.data.lines import SURROGATE, iter_lines, read_parallel
 from fastseq.files import StrPath
 
-MAX_FILE_BYTES = 2 << 30  # bytes, since the rows are held in memory
+MAX_FILE_BYTES = 2 << 30  # since training holds the examples in memory
 MAX_FIELD_LENGTH = 1 << 24  # characters
 DELIMITERS = ",", "\t", ";"
 Rows = StrPath | Iterable[Mapping[str, Any]]  # a file, or dicts
+OnError = Callable[[Exception], None] | None  # called with the error of each unreadable file; None raises it
+Lines = Callable[[], Iterable[str]]  # each call reads a file from its start
 
 
-class Record(NamedTuple):
+@dataclass(slots=True)
+class Record:
+    """One example's fields. It finds a field by its name in any letter case, and notes which ones were used."""
+
     place: str  # such as "chats.jsonl, line 7"
     fields: Mapping[str, Any]
+    used: tuple[str, ...] = ()
 
     def fault(self, cause: str) -> ValueError:
         return ValueError(f"{self.place}: {cause}")
 
+    def _name(self, key: str) -> str:
+        return key if key in self.fields else next((x for x in self.fields if str(x).lower() == key.lower()), key)
 
-def read_records(rows: Rows, encoding: str = "utf-8", name: str = "rows") -> list[Record]:
-    """Skips blank lines. A file is read as CSV or TSV unless its suffix or first character shows that it is JSON."""
-    if not isinstance(rows, str | Path):
-        if isinstance(rows, Mapping | bytes) or not isinstance(rows, Iterable):
-            raise TypeError(f"{name} must be a file's name or a list of dicts, not {type(rows).__name__}")
-        records = [_record(f"{name}[{i}]", row) for i, row in enumerate(rows)]
-    else:
+    def peek(self, key: str) -> Any:
+        return self.fields.get(self._name(key))
+
+    def get(self, key: str) -> Any:
+        if (name := self._name(key)) in self.fields and name not in self.used:
+            self.used += (name,)
+        return self.fields.get(name)
+
+    def text(self, key: str, may_be_empty: bool = False) -> str:
+        if (value := self.get(key)) is None:
+            raise self.fault(f"it has no {key!r}, only {', '.join(map(repr, self.fields)) or 'an empty object'}")
+        if not isinstance(value, str):
+            raise self.fault(f"its {key!r} must be a string, not {type(value).__name__}")
+        if SURROGATE.search(value):
+            raise self.fault(f"its {key!r} holds half of a surrogate pair, which is not a character")
+        if not (may_be_empty or value.strip()):
+            raise self.fault(f"its {key!r} is empty")
+        return value
+
+
+def unused_columns(records: Iterable[Record]) -> list[str]:
+    """Returns the names of the fields that no record has used."""
+    is_used: dict[str, bool] = {}
+    for record in records:
+        is_used |= {name: is_used.get(name) or name in record.used for name in record.fields}
+    return [name for name, used in is_used.items() if not used]
+
+
+def read_records(rows: Rows, encoding: str = "utf-8", name: str = "rows") -> Iterator[Record]:
+    """Streams the records. A file is read as CSV or TSV unless its suffix or first character shows that it is JSON."""
+    if isinstance(rows, str | os.PathLike):
         name = str(rows)
-        records = list(_from_file(Path(rows), encoding))
-    if not records:
-        raise ValueError(f"{name} holds no rows")
-    return records
+        records = _from_file(Path(rows), encoding)
+    elif isinstance(rows, Mapping | bytes) or not isinstance(rows, Iterable):
+        raise TypeError(f"{name} must be a file's name or a list of dicts, not {type(rows).__name__}")
+    else:
+        records = (_record(f"{name}[{i}]", row) for i, row in enumerate(rows))
+    if (first := next(records, None)) is None:
+        raise ValueError(f"{name} holds no examples")
+    return chain([first], records)
 
 
 def parallel_records(sources: StrPath, targets: StrPath, encoding: str = "utf-8") -> list[Record]:
@@ -57,26 +97,36 @@ def _record(place: str, fields: Any) -> Record:
     if isinstance(fields, Record):
         return fields
     if not isinstance(fields, Mapping):
-        raise ValueError(f"{place}: a row must be an object with named fields, not a {type(fields).__name__}")
+        raise ValueError(f"{place}: an example must be an object with named fields, not a {type(fields).__name__}")
     return Record(place, fields)
 
 
 def _from_file(path: Path, encoding: str) -> Iterator[Record]:
     if (size := path.stat().st_size) > MAX_FILE_BYTES:
-        raise ValueError(f"{path} has {size:,} bytes, but a file of rows may have {MAX_FILE_BYTES:,}; take a sample")
+        raise ValueError(
+            f"{path} has {size:,} bytes, but a file of examples may have {MAX_FILE_BYTES:,}; take a sample"
+        )
     if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet"):
         raise ValueError(f"{path} is not a text file; save it as CSV in UTF-8, or as JSONL")
-    lines = read_lines(path, encoding)
-    first = next((line.lstrip() for line in lines if line.strip()), "")
+    lines: Lines = partial(iter_lines, path, encoding)
+    if not path.is_file():  # a pipe can be read only once
+        lines = list(lines()).__iter__
+    first = next((line.lstrip() for line in lines() if line.strip()), "")
     suffix = path.suffix.lower()
     if suffix in (".csv", ".tsv") or (suffix not in (".json", ".jsonl", ".ndjson") and first[:1] not in "{["):
         return _from_table(path, lines)
-    return _from_json_array(path, lines) if first.startswith("[") else _from_json_lines(path, lines)
+    return _from_json_array(path, lines()) if first.startswith("[") else _from_json_lines(path, lines())
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(fields := dict(pairs)) < len(pairs):
+        raise ValueError("an object has the same key twice, so one value would be lost")
+    return fields
 
 
 def _parsed(text: str, path: Path, first_line: int) -> Any:
     try:
-        return json.loads(text)
+        return json.loads(text, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
         place = f"{path}, line {first_line + error.lineno - 1:,}"
         advice = "each line must hold one whole object"
@@ -85,40 +135,40 @@ def _parsed(text: str, path: Path, first_line: int) -> Any:
         raise ValueError(f"{path}, line {first_line:,}: it cannot be read as JSON: {error}") from None
 
 
-def _from_json_lines(path: Path, lines: list[str]) -> Iterator[Record]:
+def _from_json_lines(path: Path, lines: Iterable[str]) -> Iterator[Record]:
     for number, line in enumerate(lines, 1):
         if line := line.removeprefix("\ufeff").strip():  # concatenated files may each have a BOM
             yield _record(f"{path}, line {number:,}", _parsed(line, path, number))
 
 
-def _from_json_array(path: Path, lines: list[str]) -> Iterator[Record]:
+def _from_json_array(path: Path, lines: Iterable[str]) -> Iterator[Record]:
     for number, row in enumerate(_parsed("\n".join(lines), path, 1), 1):
-        yield _record(f"{path}, row {number:,}", row)
+        yield _record(f"{path}, item {number:,}", row)
 
 
-def _from_table(path: Path, lines: list[str]) -> Iterator[Record]:
-    header = next((line for line in lines if line.strip()), "")
+def _from_table(path: Path, lines: Lines) -> Iterator[Record]:
+    header = next((line for line in lines() if line.strip()), "")
     delimiter = "\t" if path.suffix.lower() == ".tsv" and "\t" in header else max(DELIMITERS, key=header.count)
-    if header.strip().lower() in ("sep=,", "sep=;"):  # some programs write this line for Excel
-        delimiter = header.strip()[-1]
-        lines[lines.index(header)] = ""
-    elif delimiter not in header and any(other in line for line in lines[:5] for other in "\t;"):
-        raise ValueError(f"the first line of {path} must name its columns, but it is {header[:40]!r}")
     csv.field_size_limit(max(csv.field_size_limit(), MAX_FIELD_LENGTH))
-    filled = [line for line in lines if line.strip()]
-    one_row_per_line = delimiter == "\t" and len({line.count("\t") for line in filled}) == 1
+    if header.strip().lower() in ("sep=,", "sep=;"):  # some programs write this line for Excel
+        return _rows_of_table(path, ("" if x == header else x for x in lines()), header.strip()[-1], csv.QUOTE_MINIMAL)
+    if delimiter not in header and any(other in line for line in islice(lines(), 5) for other in "\t;"):
+        raise ValueError(f"the first line of {path} must name its columns, but it is {header[:40]!r}")
+    is_quoted = delimiter != "\t" or _is_quoted_tsv(path, lines)
+    return _rows_of_table(path, lines(), delimiter, csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE)
+
+
+def _is_quoted_tsv(path: Path, lines: Lines) -> bool:
+    """Spreadsheets quote the fields of a TSV file, but in most other TSV files a quotation mark is ordinary text."""
+    is_one_per_line = len({line.count("\t") for line in lines() if line.strip()}) == 1
+    records = _rows_of_table(path, lines(), "\t", csv.QUOTE_MINIMAL)
     try:
-        records = list(_rows_of_table(path, lines, delimiter, csv.QUOTE_MINIMAL))
-        if not (one_row_per_line and any("\n" in field for record in records for field in record.fields.values())):
-            return iter(records)
+        return not any(is_one_per_line and "\n" in field for record in records for field in record.fields.values())
     except ValueError:
-        if delimiter != "\t":
-            raise
-    # Spreadsheets quote the fields of a TSV file, but in most other TSV files a quotation mark is ordinary text.
-    return _rows_of_table(path, lines, delimiter, csv.QUOTE_NONE)
+        return False
 
 
-def _rows_of_table(path: Path, lines: list[str], delimiter: str, quoting: Any) -> Iterator[Record]:
+def _rows_of_table(path: Path, lines: Iterable[str], delimiter: str, quoting: Any) -> Iterator[Record]:
     ended = (line + "\n" for line in lines)
     reader = csv.reader(ended, delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=True)
     names: list[str] = []

@@ -6,8 +6,6 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from functools import partial
 from io import IncrementalNewlineDecoder
-from itertools import islice
-from operator import index
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +13,7 @@ import numpy as np
 from fastseq import checks
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import to_cpu
-from fastseq.data.batches import Batch
+from fastseq.data.batches import Batch, LazyBatches, in_chunks
 from fastseq.data.lines import decoded
 from fastseq.files import StrPath
 from fastseq.tokenizer.tokenizer import Tokenizer
@@ -82,7 +80,7 @@ def mapped_ids(chunks: Iterable[str], tokenizer: Tokenizer, folder: Path | None 
     dtype, chunks = np.uint16 if len(tokenizer) <= 1 << 16 else np.uint32, iter(chunks)
     with tempfile.TemporaryFile(dir=folder) as file:
         file.write(np.array(tokenizer._encoded([next(chunks, "")], special)[0], dtype).tobytes())
-        while group := list(islice(chunks, CHUNKS_AT_ONCE)):
+        for group in in_chunks(chunks, CHUNKS_AT_ONCE):
             for ids in tokenizer._continued(group, special):
                 file.write(np.array(ids, dtype).tobytes())
         file.flush()
@@ -114,35 +112,21 @@ class TextBatches:
         """Returns the number of batches in an epoch."""
         return -(-(len(self._ids) - 1) // (self._streams * self._steps))
 
-    def __call__(self, epoch: int = 0) -> "Windows":
+    def __call__(self, epoch: int = 0) -> LazyBatches:
         random = np.random.default_rng([self._seed, checks.whole_number("epoch", epoch, 0)])
         order = random.permutation(len(self)) if self._shuffle else np.arange(len(self))
-        return Windows(self, order, int(random.integers(len(self._ids) - 1)))
+        return LazyBatches(order, partial(self._batch, offset=int(random.integers(len(self._ids) - 1))))
 
-    def once(self) -> "Windows":
+    def once(self) -> LazyBatches:
         """Returns validation batches that predict every id but the first exactly once. The last are padded with -1."""
-        return Windows(self, np.arange(len(self)), None)
+        return LazyBatches(range(len(self)), partial(self._batch, offset=None))
 
-
-class Windows:
-    """One epoch's list of batches, each built when it is indexed."""
-
-    def __init__(self, data: TextBatches, order: Array, offset: int | None) -> None:
-        self._data, self._order, self._offset = data, order, offset
-
-    def __len__(self) -> int:
-        return len(self._order)
-
-    def __getitem__(self, position: int) -> Batch:
-        data, targets = self._data, len(self._data._ids) - 1
-        starts = (np.arange(data._streams) * len(self) + self._order[index(position)]) * data._steps
-        if self._offset is None:
-            positions = starts[np.arange(data._streams) * len(self) * data._steps < targets, None] + np.arange(
-                data._steps
-            )
-            loss_mask = positions < targets
-        else:
-            positions = starts[:, None] + np.arange(data._steps) + self._offset
-            loss_mask = np.ones(positions.shape, bool)
-        xs, ts = (np.asarray(data._ids[positions % targets + shift], np.int64) for shift in (0, 1))
+    def _batch(self, number: int, offset: int | None) -> Batch:
+        targets = len(self._ids) - 1
+        stream_starts = np.arange(self._streams) * len(self) * self._steps
+        if offset is None:
+            stream_starts = stream_starts[stream_starts < targets]
+        positions = stream_starts[:, None] + number * self._steps + np.arange(self._steps) + (offset or 0)
+        loss_mask = positions < targets if offset is None else np.ones(positions.shape, bool)
+        xs, ts = (np.asarray(self._ids[positions % targets + shift], np.int64) for shift in (0, 1))
         return Batch((xs, np.where(loss_mask, ts, -1)), int(loss_mask.sum()))

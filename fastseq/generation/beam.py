@@ -77,7 +77,7 @@ def beam_search(
     length_penalty: float = 1.0,
     n_best: int = 1,
     horizon: float | None = None,
-    ending: Literal["exact", "transformers"] = "exact",
+    ending: Literal["exact", "transformers"] | None = None,
     lengths: ArrayLike | None = None,
     skip_ids: ArrayLike | None = None,
 ) -> list[list[Hypothesis]]:
@@ -89,13 +89,15 @@ def beam_search(
     more.
 
     With the `ending` "transformers", a source stops as in that library: once `beam_size` hypotheses have finished, and
-    no unfinished one would beat the worst of them if it ended now. That rule can miss a better hypothesis.
+    no unfinished one would beat the worst of them if it ended now. That rule can miss a better hypothesis. It is the
+    default for that library's families, where the exact search finds long repetitions that score higher than real text.
     """
     beam_size = checks.whole_number("beam_size", beam_size, 1, WIDEST_BEAM)
     penalty = checks.number("length_penalty", length_penalty, 0, STRONGEST_PENALTY)
     if checks.whole_number("n_best", n_best, 1) > beam_size:
         raise ValueError(f"n_best is {n_best}, but cannot be more than beam_size, which is {beam_size}")
     growth = np.inf if horizon is None else checks.number("horizon", horizon, 1)
+    ending = ending or ("transformers" if hasattr(model, "checkpoint_views") and horizon is None else "exact")
     is_exact = checks.choice("ending", ending, ["exact", "transformers"]) == "exact"
     if horizon is not None and not is_exact:
         raise ValueError("horizon is for the ending 'exact', not for 'transformers'")

@@ -22,6 +22,13 @@ LONGEST = 1_000_000  # tokens in one output
 Generated = list[int] | list[list[int]]  # flat for a batch of one, as in the book
 
 
+def check_prompt_length(length: int, limit: int) -> None:
+    if length > limit:
+        raise ValueError(
+            f"a prompt has {length:,} tokens, but the model reads {limit:,}; shorten it, or see --truncate"
+        )
+
+
 class Continuation:
     """Sequences of one length that grow together."""
 

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from fastseq import checks
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import to_cpu
-from fastseq.generation.decoding import LONGEST, check_logits, is_unchanged
+from fastseq.generation.decoding import LONGEST, check_logits, check_prompt_length, is_unchanged
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +53,11 @@ class SamplingRule:
         return sampled if ids is None else int(ids[sampled])
 
 
+def vocab_size_of(model: Any) -> int:
+    """A custom model may lack `vocab_size`. Its embedding matrix is then its first parameter, as in the book."""
+    return model.vocab_size if hasattr(model, "vocab_size") else len(model.params[0])
+
+
 def _checked_prompts(prompts: Iterable[ArrayLike], vocab_size: int) -> list[list[int]]:
     if isinstance(prompts, str) or not isinstance(prompts, Iterable):
         raise TypeError(f"prompts must be a list of lists of ids, not {type(prompts).__name__}")
@@ -75,18 +80,23 @@ def sample_stream(
     seed: int | None = None,
     end_id: ArrayLike | None = None,
     skip_ids: ArrayLike | None = None,
+    truncate: bool = False,
 ) -> Iterator[tuple[int, int]]:
     """Yields (a prompt's position, its next id) as each is sampled, until `max_tokens` of them or an `end_id`.
 
     Each prompt has its own random stream, from `seed` and its position. With no seed, one is taken from NumPy's
-    global RNG. `skip_ids` are never chosen.
+    global RNG. `skip_ids` are never chosen. A prompt past the model's `max_len` is refused, or with `truncate`
+    loses its start.
     """
     if not (hasattr(model, "start_decoding") and hasattr(model, "reset_state")):
         raise TypeError(f"model must be a language model with start_decoding, not {type(model).__name__}")
     rule = SamplingRule(repetition_penalty=repetition_penalty, temperature=temperature, top_k=top_k, top_p=top_p)
-    vocab_size = model.vocab_size if hasattr(model, "vocab_size") else len(model.params[0])  # the book's convention
+    vocab_size = vocab_size_of(model)
     max_tokens = checks.whole_number("max_tokens", max_tokens, 0, LONGEST)
     texts = _checked_prompts(prompts, vocab_size)
+    if (limit := getattr(model, "max_len", None)) and not checks.flag("truncate", truncate):
+        check_prompt_length(max(map(len, texts), default=0), limit)
+    texts = [text[-(limit or 0) :] for text in texts]
     skipped = checks.host_ids("skip_ids", [] if skip_ids is None else skip_ids, vocab_size, low=-vocab_size)
     given_ends = checks.integers("end_id", [] if end_id is None else end_id).ravel().tolist()
     end_ids = {checks.whole_number("end_id", i, 0, vocab_size - 1) for i in given_ends}

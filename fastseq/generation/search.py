@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from fastseq import checks
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import to_cpu
-from fastseq.generation.decoding import LONGEST, check_logits, for_each_source, is_unchanged
+from fastseq.generation.decoding import LONGEST, check_logits, check_prompt_length, for_each_source, is_unchanged
 from fastseq.layers.output_loss import likeliest
 
 FEW_SKIPPED = 8  # with up to this many skipped ids, ranking extra ids is faster than computing all the logits
@@ -63,6 +63,8 @@ class Search:
             raise TypeError(f"model must have start_decoding, which {type(model).__name__} lacks")
         xs = checks.array("xs", xs)
         self.decoding: Decoding = model.start_decoding(xs, lengths)
+        if hasattr(model, "reset_state") and xs.ndim == 2 and getattr(model, "max_len", None):  # xs holds prompts
+            check_prompt_length(xs.shape[1] + 1, model.max_len)
         self.start_ids = for_each_source("start_id", start_id, len(xs))
         self.end_id = checks.whole_number("end_id", end_id, 0)
         self.limits = for_each_source("max_length", max_length, len(xs))

@@ -1,9 +1,10 @@
-"""Checkpoints in the layout of Hugging Face `transformers`, read without it."""
+"""Opens every model folder: a checkpoint in the layout of `transformers`, an adapter, or one of fastseq's own."""
 
 import math
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,9 +14,11 @@ from fastseq.backends.contract import Activation, Array
 from fastseq.backends.cpu.allowance import usable_memory
 from fastseq.backends.devices import memory_of
 from fastseq.files import StrPath
-from fastseq.io import generation_config, hub
+from fastseq.io import generation_config, hub, layout, older_formats
 from fastseq.io.adapters import Adapter
-from fastseq.io.shards import FLOATS, Tensor, list_tensors, read_with
+from fastseq.io.parsing import Json, check_keys, read_json, unsupported, versioned
+from fastseq.io.shards import FLOATS, INDEX, Tensor, list_tensors, read_with
+from fastseq.io.writer import unlisted
 from fastseq.weights.quantizing import BYTES_PER_WEIGHT, WEIGHT_KINDS, Weights
 
 # Where several names mean one function, the first is the one that is written.
@@ -38,6 +41,7 @@ FOR_ALL: dict[str, Sequence[Any]] = {
     "auto_map": [],  # the checkpoint's own code
 }
 PROCESSOR_SECTIONS = "feature_extractor", "image_processor"
+MOST_LAYERS = 1000  # the most layers that a config may ask for
 SLACK = 100_000  # weights
 
 
@@ -48,40 +52,56 @@ class Reading(NamedTuple):
 
 
 class Checkpoint:
-    """A published model, by its Hugging Face name or its folder. Its weights are fetched when first asked about."""
+    """A model, by its Hugging Face name or its folder. Its weights are fetched when first asked about."""
 
-    def __init__(
-        self, name_or_folder: StrPath | hub.ModelFiles, *, revision: str | None = None, weights: Weights | None = None
-    ) -> None:
-        self._weights = checks.choice("weights", "float32" if weights is None else weights, WEIGHT_KINDS)
+    def __init__(self, name_or_folder: StrPath, *, revision: str | None = None, weights: Weights | None = None) -> None:
+        self._weights = None if weights is None else checks.choice("weights", weights, WEIGHT_KINDS)
         self._unread: dict[int, list[Reading]] = {}  # by the id of the matrix that each goes into
         self._filled: set[int] = set()  # the ids of the arrays that `fill` was given
-        self._files = hub.files_of(name_or_folder, revision)
-        self._adapter = Adapter.in_place_of_model(self._files)
-        if self._adapter is not None:
-            self._files = self._adapter.base_files()
         self._prefix = ""
-        self.name = self._files.name
-        self.config = hub.read_json(self._files.get(hub.CONFIG))
-        if self.config.get("format") == hub.OWN_FORMAT:
-            raise ValueError(f"{self.name} is one of fastseq's own folders; open it with TextGenerator or Translator")
+        self._files = self._base = hub.ModelFiles(name_or_folder, revision)
+        has_config = self._files.find(layout.CONFIG) is not None
+        self._adapter = Adapter(self._files) if self._files.find(layout.ADAPTER_CONFIG) else None
+        is_whole = has_config and self._adapter and any(map(self._files.find, (layout.WEIGHTS, INDEX)))
+        if self._adapter is not None and not is_whole:
+            self._base = self._adapter.base_files()
+        self.name = self._base.name
+        self.config = read_json(self._base.get(layout.CONFIG))
+        if older_formats.is_model_folder_1(self.config):
+            self.config = older_formats.model_config(Path(self.name), self.config)
+        self._is_own = self.config.get("model_type") == layout.OWN_MODEL_TYPE  # then its weights are a weight file
+        if self._is_own:
+            versioned(self.config, f"{layout.CONFIG} of {self.name}", 2, "settings")
+        self._refuse_swapped_files()
+
+    def _refuse_swapped_files(self) -> None:
+        """Only in folders that no other library writes to, since that would be an ordinary edit."""
+        folder = Path(self._files.name)
+        if (folder / layout.MANIFEST).exists() and (layout.holds_a_run(folder) or (self._is_own and not self._adapter)):
+            for name in unlisted(folder, [layout.WEIGHTS, layout.ADAPTER_WEIGHTS, layout.TOKENIZER]):
+                raise ValueError(
+                    f"{folder / name} is damaged, or is not the file that was saved with this model; "
+                    f"if you replaced it on purpose, delete {layout.MANIFEST}"
+                )
+
+    def _json(self, name: str) -> Json:
+        """Reads a file that goes with the weights, or gives {}. An adapter's comes before its base model's."""
+        found = (x.json(name) or older_formats.companion(x, name) for x in dict.fromkeys([self._files, self._base]))
+        return next(filter(None, found), {})
 
     def model_type(self, known: Sequence[str]) -> Any:
         """Returns its `model_type`, or refuses one that is not known."""
         if (found := self.config.get("model_type")) not in known:
-            supported = ", ".join(map(repr, known))
-            raise ValueError(f"{self.name} has the architecture {found!r}, but those supported here are {supported}")
+            raise ValueError(f"{self.name} has the architecture {found!r}, but this class opens {', '.join(known)}")
         return found
 
     def expect(self, supported: Mapping[str, Sequence[Any]], *, prefix: str = "") -> None:
         """Refuses a key whose value is set, and is not listed. Tensors are then found with or without the `prefix`."""
         self._prefix = prefix
-        for key, allowed in {**FOR_ALL, **supported}.items():
-            if self.config.get(key) not in (None, *allowed):
-                raise self.refusal(key)
+        check_keys(self.config, self.name, {**FOR_ALL, **supported})
 
     def refusal(self, key: str) -> ValueError:
-        return ValueError(f"{self.name} has {key} = {self.config[key]!r}, which fastseq does not support")
+        return unsupported(self.name, key, self.config[key])
 
     def options(self, keys: Mapping[str, str], **defaults: Any) -> dict[str, Any]:
         """A constructor's arguments. `keys` goes from the config's names to ours; of two, the last wins."""
@@ -103,7 +123,7 @@ class Checkpoint:
             return checks.number(name, value)
         if isinstance(default, str | list | tuple | dict):  # the family checks it
             return value
-        limit = hub.MOST_LAYERS if option.endswith("_layers") else 1 << 50
+        limit = MOST_LAYERS if option.endswith("_layers") else 1 << 50
         return checks.whole_number(name, value, 0 if option.endswith("_id") else 1, limit)
 
     @staticmethod
@@ -114,32 +134,42 @@ class Checkpoint:
             raise ValueError(f"transformers has no name for the activation {type(options['activation']).__name__}")
         return {key: names[options[ours]] if ours == "activation" else options[ours] for key, ours in keys.items()}
 
+    def _generation_config(self) -> Json:
+        config = self._json(layout.GENERATION)
+        # Older checkpoints keep these keys in config.json.
+        keys = *generation_config.READ, *generation_config.UNSUPPORTED
+        older = {key: self.config[key] for key in keys if self.config.get(key)}
+        return {"eos_token_id": older.get("eos_token_id")} | config if config else older
+
     def generation(self, vocab_size: int) -> dict[str, Any]:
         """The options of `sample` that it asks for."""
-        own = {} if self._adapter is None else self._adapter.files.json(generation_config.FILE)
-        config = own or self._files.json(generation_config.FILE)
-        # Older checkpoints keep these keys in config.json.
-        older = {key: self.config[key] for key in generation_config.READ if self.config.get(key)}
-        config = {"eos_token_id": older.get("eos_token_id")} | config if config else older
-        return generation_config.sampling_options(config, vocab_size, str(self.name))
+        return generation_config.sampling_options(self._generation_config(), vocab_size, str(self.name))
 
-    def _unread_generation(self) -> dict[str, Any]:
-        config = self._files.json(generation_config.FILE)
-        return {key: x for key, x in config.items() if key not in generation_config.READ and not key.startswith("_")}
+    def _preprocessing(self) -> Json | None:
+        """A processor that was saved whole keeps it as a section of another file, which `transformers` reads first."""
+        for files in self._files, self._base:
+            whole = files.json(layout.PROCESSOR)
+            sections = (whole[key] for key in PROCESSOR_SECTIONS if isinstance(whole.get(key), dict))
+            if found := next(sections, None) or files.json(layout.PREPROCESSING):
+                return found
+        return None
 
-    def _preprocessing(self) -> dict[str, Any] | None:
-        """A processor that was saved whole keeps it as a section of another file."""
-        if own := self._files.json(hub.PREPROCESSING):
-            return own
-        whole = self._files.json("processor_config.json")
-        return next((whole[key] for key in PROCESSOR_SECTIONS if isinstance(whole.get(key), dict)), None)
+    def _pooling_files(self) -> Json:
+        """By name, the contents of the files that tell sentence-transformers how to embed a text."""
+        path = self._files.find(layout.MODULES) or self._base.find(layout.MODULES)
+        modules = [] if path is None else read_json(path, list)
+        folders = [str(module.get("path")) for module in modules if isinstance(module, dict)]
+        names = [f"{folder}/{layout.CONFIG}" for folder in folders if hub.HUB_NAME.fullmatch(folder)]
+        found = {name: self._json(name) for name in (layout.TRANSFORMER, layout.PROMPTS, *names) if modules}
+        return {name: content for name, content in (found | {layout.MODULES: modules}).items() if content}
 
     def check_size(self, weights: int) -> None:
         """Call it before building a model with about that many weights. They must fit in memory and in the files."""
-        if (size := BYTES_PER_WEIGHT[self._weights] * weights) > (room := usable_memory()):
+        kind = self._weights or "float32"
+        if (size := BYTES_PER_WEIGHT[kind] * weights) > (room := usable_memory()):
             raise ValueError(
                 f"{self.name} is too large for this machine's memory of {room / 1e9:,.1f} GB: "
-                f"its config implies {size / 1e9:,.1f} GB of {self._weights}"
+                f"its config implies {size / 1e9:,.1f} GB of {kind}"
             )
         held = sum(math.prod(tensor.shape) for tensor in self._tensors.values())
         if weights > 2 * held + SLACK:  # `fill` names the tensor behind a smaller gap
@@ -152,7 +182,7 @@ class Checkpoint:
     @cached_property
     def _tensors(self) -> dict[str, Tensor]:
         found: dict[str, Tensor] = {}
-        for tensor in list_tensors(self._files):
+        for tensor in list_tensors(self._base):
             if found.setdefault(self._short(tensor.key), tensor) is not tensor:
                 raise ValueError(f"{self.name} holds the tensor {tensor.key} twice")
         return found
@@ -199,7 +229,7 @@ class Checkpoint:
         now = []
         for name, view in views.items():
             reading = Reading(sources[name], view, twins.get(name))
-            if self._weights == "float32" or view.ndim < 2 or re.fullmatch(at_once, name):
+            if self._weights in (None, "float32") or view.ndim < 2 or re.fullmatch(at_once, name):
                 now.append(reading)
             else:
                 self._unread.setdefault(id(memory_of(view)), []).append(reading)

@@ -5,11 +5,20 @@ from typing import Any
 
 from fastseq import checks
 
-FILE = "generation_config.json"
 ID_LISTS = {"eos_token_id": "end_id", "suppress_tokens": "skip_ids"}
 WHEN_SAMPLING = "temperature", "top_k", "top_p"
 NUMBERS = "repetition_penalty", *WHEN_SAMPLING
 READ = *ID_LISTS, *NUMBERS, "do_sample"
+# These keys change the text that is generated, except at the values listed.
+UNSUPPORTED: dict[str, tuple[object, ...]] = dict.fromkeys(
+    ["bad_words_ids", "begin_suppress_tokens", "sequence_bias"], ([],)
+)
+UNSUPPORTED |= dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id", "forced_decoder_ids", "stop_strings"], ())
+UNSUPPORTED |= dict.fromkeys(["exponential_decay_length_penalty", "watermarking_config", "dola_layers", "top_h"], ())
+UNSUPPORTED |= dict.fromkeys(["min_length", "min_new_tokens", "min_p", "epsilon_cutoff", "eta_cutoff"], (0,))
+UNSUPPORTED |= dict.fromkeys(["no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "penalty_alpha"], (0,))
+UNSUPPORTED |= dict.fromkeys(["token_healing", "diversity_penalty", "force_words_ids", "constraints"], (0,))
+UNSUPPORTED |= dict.fromkeys(["num_beams", "typical_p", "encoder_repetition_penalty", "guidance_scale"], (1,))
 DEFAULT_TOP_K = 50  # the default in transformers, where 0 keeps every id
 
 
@@ -31,6 +40,10 @@ def sampling_options(config: Mapping[str, Any], vocab_size: int, name: str) -> d
     if config.get("do_sample") is False:
         options["temperature"] = 0
     return options
+
+
+def other_keys(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: x for key, x in config.items() if key not in READ and not key.startswith("_")}
 
 
 def config_for(options: Mapping[str, Any], vocab_size: int) -> dict[str, Any]:

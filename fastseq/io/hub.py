@@ -1,36 +1,15 @@
 """Finds the files of a pretrained model, in a folder or on the Hugging Face hub."""
 
-import json
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from fastseq.extras import require
-from fastseq.files import LARGEST_SETTINGS, StrPath, read_at_most
+from fastseq.files import StrPath
+from fastseq.io import layout
+from fastseq.io.parsing import Json, read_json
 
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
-CONFIG = "config.json"
-PREPROCESSING = "preprocessor_config.json"
-OWN_FORMAT = "fastseq-model"  # the "format" in the config of a folder that fastseq wrote
-MOST_LAYERS = 1000  # the most layers that a config may ask for
-
-
-def read_json(path: Path, kind: type = dict) -> Any:
-    data = read_at_most(path, LARGEST_SETTINGS)
-    try:
-        content = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is damaged: {error}") from None
-    if not isinstance(content, kind):
-        raise ValueError(f"{path} is damaged: it does not hold a JSON {'object' if kind is dict else 'array'}")
-    return content
-
-
-class Origin(NamedTuple):
-    """The name and revision from which a model can be loaded again."""
-
-    name: str | None
-    revision: str | None
 
 
 class ModelFiles:
@@ -40,42 +19,40 @@ class ModelFiles:
         if not isinstance(revision, str | None):
             raise TypeError(f"revision must be a branch, a tag or a commit, not {type(revision).__name__}")
         self.name = name_or_folder
-        self._revision = revision
+        self.revision = revision
         self._folder = Path(name_or_folder)
-        self._is_local = self._folder.is_dir()
+        self.is_local = self._folder.is_dir()
+        self.path = self._folder.resolve()
         self._is_pinned = False
         self.unreachable = ""  # why the hub could not be reached, or "" if it could
-        if self._is_local and revision is not None:
+        if self.is_local and revision is not None:
             raise ValueError(f"{self.name} is a folder, so it has no revision {revision!r}")
         is_hub_name = isinstance(self.name, str) and HUB_NAME.fullmatch(self.name) and not self._folder.exists()
-        if not (self._is_local or is_hub_name):
+        if not (self.is_local or is_hub_name):
             raise FileNotFoundError(f"{self.name} is not a model folder")
-
-    def origin(self) -> Origin:
-        return Origin(str(self._folder.resolve() if self._is_local else self.name), self._revision)
 
     def find(self, file_name: str) -> Path | None:
         """Returns the file's path, or None if the model lacks it. Offline, a cached model has only its cached files."""
-        if self._is_local:
-            path = self._folder / file_name
+        if self.is_local:
+            path = (self._folder if self._folder.resolve() == self.path else self.path) / file_name  # after a chdir
             return path if path.is_file() else None
         if self._is_pinned and (cached := self._cached(file_name)) is not None:  # a commit never changes
             return Path(cached) if isinstance(cached, str) else None
         downloaded = self._download(file_name)
         if downloaded is not None and not self._is_pinned and "/" not in file_name:
-            self._revision = downloaded.parent.name  # the cache has a folder for each commit
+            self.revision = downloaded.parent.name  # the cache has a folder for each commit
             self._is_pinned = True
         return downloaded
 
     def _cached(self, file_name: str) -> Any:
         """Returns the cached path, a sentinel if the hub is known to lack the file, or None if nothing is cached."""
-        return require("huggingface_hub").try_to_load_from_cache(self.name, file_name, revision=self._revision)
+        return require("huggingface_hub").try_to_load_from_cache(self.name, file_name, revision=self.revision)
 
     def _download(self, file_name: str) -> Path | None:
         hub = require("huggingface_hub")
         errors = require("huggingface_hub.errors")
         try:
-            return Path(hub.hf_hub_download(self.name, file_name, revision=self._revision))
+            return Path(hub.hf_hub_download(self.name, file_name, revision=self.revision))
         except errors.RemoteEntryNotFoundError:
             return None
         except errors.GatedRepoError as error:
@@ -84,7 +61,7 @@ class ModelFiles:
                 "and then run `hf auth login` or set HF_TOKEN"
             ) from error
         except errors.RevisionNotFoundError as error:
-            raise FileNotFoundError(f"{self.name} has no revision {self._revision!r}") from error
+            raise FileNotFoundError(f"{self.name} has no revision {self.revision!r}") from error
         except errors.RepositoryNotFoundError as error:
             raise FileNotFoundError(
                 f"{self.name} is not a folder, and Hugging Face shows no such model; "
@@ -92,9 +69,15 @@ class ModelFiles:
             ) from error
         except Exception as error:  # the hub's HTTP client has its own exception classes
             self.unreachable = str(error).strip().partition("\n")[0]
-            is_known = self._is_pinned or self._cached(CONFIG) or self._cached("tokenizer.json")
+            is_known = self._is_pinned or self._cached(layout.CONFIG) or self._cached(layout.TOKENIZER)
             if isinstance(error, errors.LocalEntryNotFoundError) and is_known:
                 return None
+            response = getattr(error.__cause__ or error, "response", getattr(error, "response", None))
+            if (status := getattr(response, "status_code", None)) in (401, 403):
+                raise PermissionError(
+                    f"{self.name} is not a folder, and Hugging Face refused access to it (HTTP {status}); "
+                    "check the name, your token's permissions, and any proxy's rules"
+                ) from error
             raise self.lacks(file_name) from error
 
     def lacks(self, what: str, advice: str = "") -> OSError:
@@ -109,11 +92,7 @@ class ModelFiles:
             raise self.lacks(file_name)
         return path
 
-    def json(self, file_name: str) -> dict[str, Any]:
+    def json(self, file_name: str) -> Json:
         """Reads a JSON file, or returns an empty dict if the model has no such file."""
         path = self.find(file_name)
         return {} if path is None else read_json(path)
-
-
-def files_of(source: StrPath | ModelFiles, revision: str | None = None) -> ModelFiles:
-    return source if isinstance(source, ModelFiles) else ModelFiles(source, revision)

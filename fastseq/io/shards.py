@@ -1,29 +1,25 @@
-"""Reads and writes a checkpoint's tensors, in `model.safetensors` or in the shards that an index lists."""
+"""Reads a checkpoint's tensors, in `model.safetensors` or in the shards that an index lists."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from fastseq import checks
 from fastseq.backends.contract import Array
 from fastseq.backends.cpu.threads import get_num_threads
-from fastseq.backends.devices import to_cpu
 from fastseq.extras import require
-from fastseq.files import write_atomically, write_json
-from fastseq.io.hub import ModelFiles, read_json
+from fastseq.io.hub import ModelFiles
+from fastseq.io.layout import WEIGHTS
+from fastseq.io.parsing import read_json
 
-WHOLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 FLOATS = "BF16", "F16", "F32", "F64"
 CHUNK_SIZE = 1 << 17  # elements per chunk, few enough to stay in the CPU cache while they are transposed
 READ_AT_ONCE = 1 << 22  # elements that each thread reads per opening of a file
 MAX_READERS = 4
-LARGEST_SHARD = 1 << 28  # elements. A shard is assembled in memory before it is written.
 HOW_TO_CONVERT = (
     ". Pickled weights, such as pytorch_model.bin, are refused, since reading them can run code. If you trust them, "
     "load the model in transformers and call its save_pretrained(FOLDER), which writes safetensors"
@@ -92,10 +88,10 @@ def read_with(use: Callable[[Array, Array], Any], tensors: Collection[Tensor], t
 
 
 def _paths(files: ModelFiles) -> list[Path]:
-    if (whole := files.find(WHOLE)) is not None:
+    if (whole := files.find(WEIGHTS)) is not None:
         return [whole]
     if (index := files.find(INDEX)) is None:
-        raise files.lacks(WHOLE, HOW_TO_CONVERT)
+        raise files.lacks(WEIGHTS, HOW_TO_CONVERT)
     shards = read_json(index).get("weight_map")
     if not isinstance(shards, dict) or not all(isinstance(x, str) and Path(x).name == x for x in shards.values()):
         raise ValueError(f"{index} is damaged: its weight_map must name a file beside it for each tensor")
@@ -117,37 +113,3 @@ def metadata_of(path: Path) -> dict[str, str]:
 def list_tensors(files: ModelFiles) -> Iterator[Tensor]:
     for path in _paths(files):
         yield from tensors_in(path)
-
-
-def _split_into_shards(views: Mapping[str, Array]) -> list[list[str]]:
-    shards: list[list[str]] = [[]]
-    size = 0
-    for name, view in views.items():
-        if size and size + view.size > LARGEST_SHARD:
-            shards.append([])
-            size = 0
-        shards[-1].append(name)
-        size += view.size
-    return shards
-
-
-def write_tensors(folder: Path, views: Mapping[str, Array]) -> None:
-    """Writes the tensors in float32. Weight files of an earlier save are deleted once the new ones are complete."""
-    from safetensors.numpy import save
-
-    shards = _split_into_shards(views)
-    file_of: dict[str, str] = {}
-    for number, names in enumerate(shards, 1):
-        file_name = WHOLE if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
-        # safetensors writes an array's raw memory and ignores its strides.
-        tensors = {name: np.ascontiguousarray(checks.narrowed(name, to_cpu(views[name]), np.float32)) for name in names}
-        write_atomically(folder / file_name, save(tensors, {"format": "pt"}))
-        file_of |= dict.fromkeys(names, file_name)
-    written = set(file_of.values())
-    if len(shards) > 1:
-        size = 4 * sum(view.size for view in views.values())
-        write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": file_of})
-        written.add(INDEX)
-    for path in folder / WHOLE, folder / INDEX, *folder.glob("model-?????-of-?????.safetensors"):
-        if path.name not in written:
-            path.unlink(missing_ok=True)

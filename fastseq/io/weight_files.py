@@ -52,7 +52,7 @@ def _from_pickle(path: Path) -> list[Array]:
     return array_pickle.loads(path.read_bytes())
 
 
-def _to_safetensors(weights: Mapping[str, Array]) -> bytes:
+def _write_safetensors(path: Path, weights: Mapping[str, Array]) -> None:
     """A tied weight is stored once. The entry "params" gives each name its tensor, and says if that is transposed."""
     names = list(weights)
     ties = find_ties(list(weights.values()))
@@ -66,7 +66,7 @@ def _to_safetensors(weights: Mapping[str, Array]) -> bytes:
         else:
             tensors[name] = np.asarray(param)
     entries = {name: [names[tie.first], tie.transposed] for name, tie in zip(names, ties, strict=True)}
-    return FORMAT.encoded(tensors, {"params": json.dumps(entries), "quantized": json.dumps(layouts)})
+    FORMAT.write(path, tensors, {"params": json.dumps(entries), "quantized": json.dumps(layouts)})
 
 
 def _quantized(name: str, layout: dict[str, Any], tensors: dict[str, Array]) -> CompressedWeight:
@@ -95,7 +95,10 @@ def _from_safetensors(path: Path) -> SavedWeights:
 
 def save(path: Path, weights: Mapping[str, Array]) -> None:
     on_host = {name: x if isinstance(x, CompressedWeight) else to_cpu(x) for name, x in weights.items()}
-    write_atomically(path, _to_safetensors(on_host) if _is_safetensors(path) else _to_pickle(list(on_host.values())))
+    if _is_safetensors(path):
+        _write_safetensors(path, on_host)
+    else:
+        write_atomically(path, _to_pickle(list(on_host.values())))
 
 
 def read(path: Path, params: Sequence[Array]) -> SavedWeights:

@@ -2,6 +2,8 @@
 
 import copy
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,17 @@ from fastseq.layers.base import Layer
 from fastseq.layers.feed_forward import FeedForward, GatedFeedForward
 from fastseq.layers.normalization import LayerNorm, RMSNorm
 from fastseq.layers.token_table import TokenTable
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seeds NumPy's global RNG inside the block, and restores the RNG state afterwards."""
+    state = np.random.get_state()
+    np.random.seed(seed)
+    try:
+        yield
+    finally:
+        np.random.set_state(state)
 
 
 class Fresh:

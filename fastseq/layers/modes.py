@@ -81,6 +81,13 @@ class no_dropout:
         entry.lock.release()
 
 
+@contextmanager
+def inferring(model: object) -> Iterator[None]:
+    """Inference mode: dropout is off, and nothing is saved for backward."""
+    with no_backward(), no_dropout(model):
+        yield
+
+
 def _restore_flags_after_fork() -> None:
     """The other threads do not exist in the child, so they would never leave their `no_dropout`."""
     for thread in set(_entries) - {threading.get_ident()}:

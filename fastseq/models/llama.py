@@ -70,6 +70,7 @@ class LlamaConfig(ModelConfig):
         "tie_word_embeddings": "tied",
         "attention_bias": "attention_bias",
         "mlp_bias": "mlp_bias",
+        "fastseq_dropout": "dropout",  # transformers' Llama has none
     }
     defaults = {"vocab_size": 32000, "d_model": 4096, "n_heads": 32, "n_layers": 32, "d_ff": 11008}
     defaults |= {"eps": 1e-6, "tied": False}

@@ -2,8 +2,11 @@
 
 from typing import Any, TypeVar
 
+import fastseq as fs
 from fastseq import Checkpoint, PretrainedModel
 from fastseq.files import StrPath
+from fastseq.models.bases.config import OWN_FAMILIES
+from fastseq.models.bases.loading import load_model
 from fastseq.models.bert.model import Bert
 from fastseq.models.detr.model import DETR
 from fastseq.models.gpt import GPT
@@ -31,18 +34,26 @@ for built_in in GPT, Llama, Bert, XLNet, T5, ViT, Whisper, DETR:
     register_family(built_in)
 
 
-def family_named(model_type: object) -> type[PretrainedModel] | None:
-    if str(model_type) not in FAMILIES:
+def family_named(name: object) -> Any:
+    """Returns the class for a `model_type`, or for one of OWN_FAMILIES, or None."""
+    for class_name, own_name in OWN_FAMILIES.items():
+        if name == own_name:
+            return getattr(fs, class_name)
+    if str(name) not in FAMILIES:
         from importlib.metadata import entry_points  # it is slow to import
 
-        for entry in entry_points(group=ENTRY_POINTS, name=str(model_type)):
+        for entry in entry_points(group=ENTRY_POINTS, name=str(name)):
             register_family(entry.load())
-    return FAMILIES.get(str(model_type))
+    return FAMILIES.get(str(name))
 
 
-def family_of(checkpoint: Checkpoint) -> type[PretrainedModel]:
-    """An unknown `model_type` is refused, with a list of the known ones."""
-    return family_named(checkpoint.config.get("model_type")) or FAMILIES[checkpoint.model_type(list(FAMILIES))]
+def family_of(checkpoint: Checkpoint) -> Any:
+    """An unknown family is refused, with a list of the known ones."""
+    name = checkpoint.config.get("family" if checkpoint._is_own else "model_type")
+    if (family := family_named(name)) is None or (name in OWN_FAMILIES.values() and not checkpoint._is_own):
+        known = ", ".join(FAMILIES)
+        raise ValueError(f"{checkpoint.name} has the architecture {name!r}, which is not supported; these are: {known}")
+    return family
 
 
 def from_pretrained(
@@ -59,4 +70,4 @@ def from_pretrained(
     `weights` may be "int8" or "int4", as for `quantize`.
     """
     checkpoint = Checkpoint(name_or_folder, revision=revision, weights=weights)
-    return family_of(checkpoint).from_pretrained(checkpoint, head, n_classes)
+    return load_model(family_of(checkpoint), checkpoint, head, n_classes)

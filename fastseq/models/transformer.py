@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 import fastseq as fs
 from fastseq import checks
 from fastseq.backends.contract import Activation
-from fastseq.models.bases.config import ModelConfig, Ratio, Size, setting
+from fastseq.models.bases.config import ModelConfig, Ratio, Size, block_weights, setting
 from fastseq.models.bases.encoder_decoder import PositionedEncoderDecoder
 
 
@@ -39,10 +39,14 @@ class TransformerConfig(ModelConfig):
         self.n_decoder_layers = self.n_decoder_layers or self.n_layers
         self.pad_id = checks.whole_number("pad_id", self.pad_id)
 
+    def weight_count(self) -> int:
+        return (self.vocab_size + (self.tgt_vocab_size or 0)) * self.d_model + block_weights(self.settings())
+
 
 class Transformer(PositionedEncoderDecoder):
     """From source ids xs (N, S) to target ids ts (N, T). The settings are those of `TransformerConfig`."""
 
+    config_class = TransformerConfig
     pad_id = setting("pad_id")
 
     def __init__(

@@ -12,7 +12,7 @@ import fastseq as fs
 from fastseq import checks
 from fastseq.backends.contract import Activation, Array
 from fastseq.layers.state import HasMemory
-from fastseq.models.bases.config import ModelConfig, Ratio, Size
+from fastseq.models.bases.config import ModelConfig, Ratio, Size, block_weights
 from fastseq.models.bases.language_model import LanguageModel
 
 
@@ -29,6 +29,9 @@ class TransformerXLConfig(ModelConfig):
     activation: Activation = "relu"
     pre_norm: bool = True
 
+    def weight_count(self) -> int:
+        return self.vocab_size * self.d_model + block_weights(self.settings())
+
 
 class TransformerXL(LanguageModel, HasMemory):
     """A language model that reads a text in segments. Each layer also attends to its last `mem_len` inputs.
@@ -38,6 +41,7 @@ class TransformerXL(LanguageModel, HasMemory):
     The settings are those of `TransformerXLConfig`.
     """
 
+    config_class = TransformerXLConfig
     uses_cache = True
 
     def __init__(

@@ -115,6 +115,7 @@ class XLNet(EncoderModel, HasMemory, fs.PretrainedModel):
     """
 
     config_class = XLNetConfig
+    padding_side = "left"  # for transformers, whose classifier reads the last position
     head = setting("head")
     max_len = 512  # as it was pretrained. The commands cut texts there, and the model itself has no limit.
 

@@ -1,62 +1,75 @@
 """Text embeddings from an encoder, pooled as the checkpoint's sentence-transformers files specify."""
 
 from collections.abc import Iterable
-from typing import Any, Literal, NamedTuple, Self, get_args
+from pathlib import Path
+from typing import Any, Literal, Self, get_args
 
 import numpy as np
 
 from fastseq import checks
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import to_cpu
-from fastseq.data.batches import cuts
 from fastseq.data.lines import checked_lines
-from fastseq.files import StrPath
-from fastseq.generation.decoding import LONGEST
-from fastseq.io import hub
+from fastseq.io import layout
 from fastseq.io.checkpoint import Checkpoint
+from fastseq.io.parsing import Json, check_keys, unsupported
+from fastseq.io.source import source_of
 from fastseq.models.registry import family_of
-from fastseq.tasks.classification.classifier import TOKENS_PER_BATCH, encode_sequences
-from fastseq.tasks.model_kinds import check_reads_text, is_encoder
+from fastseq.tasks.base import ENCODER, Task, open_parts
+from fastseq.tasks.classification.classifier import encode_sequences, length_limit, run_in_batches
 from fastseq.tokenizer.tokenizer import Tokenizer
-from fastseq.training.steps import inferring
-from fastseq.weights.moving import Device, mover
-from fastseq.weights.quantizing import Weights
 
 Pooling = Literal["mean", "cls", "max", "last"]
 POOLING_KEYS: dict[str, Pooling] = {"mean_tokens": "mean", "cls_token": "cls", "max_tokens": "max", "lasttoken": "last"}
+# For each module, the only values that some of its keys may have, and the other keys that are honoured or harmless.
+MODULE_KEYS: dict[str, tuple[dict[str, list[object]], str]] = {
+    "Transformer": (
+        {
+            "transformer_task": ["feature-extraction"],
+            "modality_config": [{"text": {"method": "forward", "method_output_name": "last_hidden_state"}}],
+            "module_output_name": ["token_embeddings"],
+        },
+        "max_seq_length do_lower_case unpad_inputs",
+    ),
+    "Pooling": ({}, "embedding_dimension word_embedding_dimension pooling_mode include_prompt"),
+    "Normalize": ({"module_input_name": ["sentence_embedding"], "module_output_name": ["sentence_embedding"]}, " "),
+}
 
 
-class EmbeddingOptions(NamedTuple):
-    pooling: Pooling = "mean"
-    normalize: bool = False
-    max_length: int | None = None
-    lower_case: bool = False
-
-
-def _pooling_of(files: hub.ModelFiles, folder: str) -> Pooling:
-    config = hub.read_json(files.get(f"{folder}/{hub.CONFIG}"))
+def _pooling_of(config: Json, name: str) -> Pooling:
     modes = [key.removeprefix("pooling_mode_") for key, on in config.items() if key.startswith("pooling_mode_") and on]
     modes = modes or np.ravel(config.get("pooling_mode") or "mean").tolist()
     found: Any = POOLING_KEYS.get(modes[0], modes[0])
     if len(modes) > 1 or found not in get_args(Pooling):
-        raise ValueError(f"{files.name} pools by {' and '.join(map(str, modes))}, which fastseq does not support")
+        raise ValueError(f"{name} pools by {' and '.join(map(str, modes))}, which fastseq does not support")
     return found
 
 
-def read_embedding_options(files: hub.ModelFiles) -> EmbeddingOptions:
-    """Reads the checkpoint's embedding options. The default is mean pooling, as in sentence-transformers."""
-    options = files.json("sentence_bert_config.json")
-    recipe = EmbeddingOptions(max_length=options.get("max_seq_length"), lower_case=bool(options.get("do_lower_case")))
-    path = files.find("modules.json")
-    for module in [] if path is None else hub.read_json(path, list):
+def embedding_options(files: Json, name: str) -> Json:
+    """Returns the arguments of `Embedder` for these files. With no files, it takes the mean of the tokens."""
+    settings = files.get(layout.PROMPTS, {})
+    known = "__version__ prompts default_prompt_name similarity_fn_name truncate_dim"
+    check_keys(settings, name, {"model_type": ["SentenceTransformer", "CrossEncoder"]}, known)
+    prompt_name = settings.get("default_prompt_name")
+    options: Json = {"prompt": prompt_name and (settings.get("prompts") or {}).get(prompt_name)}
+    if prompt_name and options["prompt"] is None:
+        raise unsupported(name, "default_prompt_name", prompt_name)
+    options = {"prompt": options["prompt"] or "", "dimensions": settings.get("truncate_dim")}
+    for module in files.get(layout.MODULES, ()):
         kind = str(module.get("type")).rpartition(".")[2] if isinstance(module, dict) else None
-        if kind == "Pooling" and hub.HUB_NAME.fullmatch(str(module.get("path"))):
-            recipe = recipe._replace(pooling=_pooling_of(files, module["path"]))
+        if kind not in MODULE_KEYS or (kind == "Transformer" and module.get("path")):
+            raise ValueError(f"{name} has the module {kind} in its modules.json, which fastseq does not support")
+        config = files.get(layout.TRANSFORMER if kind == "Transformer" else f"{module.get('path')}/{layout.CONFIG}", {})
+        check_keys({key: x for key, x in config.items() if "pooling_mode_" not in key}, name, *MODULE_KEYS[kind])
+        if kind == "Transformer":
+            options |= {"max_length": config.get("max_seq_length"), "lower_case": bool(config.get("do_lower_case"))}
         elif kind == "Normalize":
-            recipe = recipe._replace(normalize=True)
-        elif kind != "Transformer":
-            raise ValueError(f"{files.name} has the module {kind} in its modules.json, which fastseq does not support")
-    return recipe
+            options["normalize"] = True
+        elif not config or (options["prompt"] and config.get("include_prompt") is False):
+            raise ValueError(f"{name} lacks its pooling settings, or has include_prompt = False, which is unsupported")
+        else:
+            options["pooling"] = _pooling_of(config, name)
+    return options
 
 
 def _pooled(hs: Array, lengths: Array, pooling: Pooling) -> Array:
@@ -68,8 +81,10 @@ def _pooled(hs: Array, lengths: Array, pooling: Pooling) -> Array:
     return hs[np.arange(len(hs)), 0 if pooling == "cls" else lengths - 1]
 
 
-class Embedder:
-    """An encoder and its `Tokenizer`. Texts are truncated to `max_length` tokens."""
+class Embedder(Task):
+    """An encoder and its `Tokenizer`. Each text follows the `prompt`, and is truncated to `max_length` tokens."""
+
+    _kind = ENCODER
 
     def __init__(
         self,
@@ -79,53 +94,43 @@ class Embedder:
         normalize: bool = False,
         max_length: int | None = None,
         lower_case: bool = False,
+        *,
+        prompt: str = "",
+        dimensions: int | None = None,
     ) -> None:
-        self.model = model
-        self.tokenizer = tokenizer
+        super().__init__(model, tokenizer)
         self.pooling = checks.choice("pooling", pooling, get_args(Pooling))
         self.normalize = checks.flag("normalize", normalize)
-        limit = model.max_len or LONGEST
-        self.max_length = min(checks.whole_number("max_length", max_length or limit, 2), limit)
+        self.max_length = length_limit(model, tokenizer, max_length)
         self.lower_case = checks.flag("lower_case", lower_case)
+        self.prompt = checked_lines("prompt", [prompt])[0]
+        self.dimensions = dimensions and checks.whole_number("dimensions", dimensions, 1)
 
     @classmethod
-    def load(
-        cls,
-        name_or_folder: StrPath,
-        device: Device = "cpu",
-        *,
-        revision: str | None = None,
-        weights: Weights | None = None,
-    ) -> Self:
-        """Loads a checkpoint by its folder or Hugging Face name, with its own pooling and normalisation."""
-        move = mover(device)
-        files = hub.ModelFiles(name_or_folder, revision)
-        check_reads_text(files)
-        if not is_encoder(files):
-            raise ValueError(f"{files.name} is not an encoder, so it cannot embed texts")
-        recipe = read_embedding_options(files)
-        checkpoint = Checkpoint(files, weights=weights)
-        head = "none" if checkpoint._adapter is None else None
-        model = family_of(checkpoint).from_pretrained(checkpoint, head)
-        return cls(move(model), Tokenizer.from_pretrained(files), *recipe)
+    def _open(cls, checkpoint: Checkpoint) -> Self:
+        options = embedding_options(checkpoint._pooling_files(), str(checkpoint._files.name))
+        # Leaving the head out lets a checkpoint open even if fastseq lacks its head.
+        is_optional = hasattr(family_of(checkpoint).config_class, "head")
+        head = "none" if is_optional and not (checkpoint._adapter or checkpoint._is_own) else None
+        return cls(*open_parts(checkpoint, head), **options)
+
+    def _stage(self, staging: Path, **config: object) -> None:
+        reopened = Embedder(self.model, self.tokenizer, **embedding_options(source_of(self.model).pooling, "the model"))
+        if changed := [name for name, value in vars(reopened).items() if value != getattr(self, name)]:
+            raise ValueError(f"this Embedder's {changed[0]} is not its checkpoint's, and a folder cannot store it")
+        super()._stage(staging)
 
     def embed(self, lines: Iterable[str]) -> Array:
         """Returns float32 (N, D) in the order of the lines. Lines of similar length are batched together."""
-        lines = [line.strip().lower() if self.lower_case else line.strip() for line in checked_lines("lines", lines)]
-        sequences = encode_sequences(self.tokenizer, lines, self.max_length)
-        order = np.argsort(sequences.lengths, kind="stable")
-        vectors = np.empty((len(lines), self.model.table.W.shape[1]), np.float32)
-        with inferring(self.model):
-            for chosen in (order[cut] for cut in cuts(sequences.lengths[order], TOKENS_PER_BATCH)):
-                ids = sequences.padded(chosen)
-                vectors[chosen] = _pooled(
-                    to_cpu(self.model.encode(ids, ids >= 0)), sequences.lengths[chosen], self.pooling
-                )
-        if not np.isfinite(vectors).all():
-            raise FloatingPointError("the model's hidden states contain NaN or inf")
+        lines = [(self.prompt + line).strip() for line in checked_lines("lines", lines)]
+        sequences = encode_sequences(
+            self.tokenizer, [x.lower() for x in lines] if self.lower_case else lines, self.max_length
+        )
+
+        def pooled(ids: Array) -> Array:
+            return _pooled(to_cpu(self.model.encode(ids, ids >= 0)), np.sum(ids >= 0, axis=1), self.pooling)
+
+        vectors = run_in_batches(self.model, pooled, sequences, self.model.table.W.shape[1])
         if self.normalize:
             vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
-        return vectors
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.model}, pooling={self.pooling!r}, normalize={self.normalize})"
+        return vectors[:, : self.dimensions]  # sentence-transformers also cuts them after normalising

@@ -34,15 +34,33 @@ def _compiled(template: str) -> Any:
     return environment.from_string(GENERATION_TAG.sub(r"\1with\2", template))
 
 
-def checked_messages(messages: Messages) -> Messages:
+def _with_object_arguments(call: Any, name: str) -> Any:
+    """OpenAI's format has a call's arguments as JSON text, where chat templates expect the object."""
+    if not isinstance(call, Mapping):
+        raise TypeError(f"each of the 'tool_calls' of {name} must be a dict")
+    if "function" in call:
+        return {**call, "function": _with_object_arguments(call["function"], name)}
+    try:
+        return {**call, "arguments": json.loads(x or "{}")} if isinstance(x := call.get("arguments"), str) else call
+    except ValueError as error:
+        raise ValueError(f"the 'arguments' of a tool call in {name} are not JSON: {error}") from None
+
+
+def checked_messages(messages: Messages) -> list[dict[str, Any]]:
+    """Returns them as templates expect: with no key set to None, and with an empty content beside a tool call."""
     if not isinstance(messages, list | tuple) or not messages:
         raise TypeError("messages must be a list of one or more dicts, each with a 'role' and a 'content'")
+    plain = []
     for i, message in enumerate(messages):
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise TypeError(f"messages[{i}] must be a dict with a 'role', such as 'user', and a 'content'")
-        if not isinstance(message.get("content"), str | list) and not message.get("tool_calls"):
+        plain.append({key: value for key, value in message.items() if value is not None})
+        if calls := plain[i].pop("tool_calls", None):
+            plain[i]["tool_calls"] = [_with_object_arguments(call, f"messages[{i}]") for call in calls]
+            plain[i].setdefault("content", "")
+        if not isinstance(plain[i].get("content"), str | list):
             raise TypeError(f"messages[{i}] needs a 'content' that is a string")
-    return messages
+    return plain
 
 
 def render(template: Any, variables: Mapping[str, Any]) -> str:

@@ -6,18 +6,27 @@ The class that the config names overrides `tokenizer.json`: it sets the casing, 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from fastseq.data.lines import decoded, split_lines
+from fastseq.data.lines import decoded, stream_lines
 from fastseq.extras import require
 from fastseq.files import LARGEST_SETTINGS, LARGEST_VOCABULARY_FILE, read_at_most
 from fastseq.io import hub
+from fastseq.io.layout import CHAT_TEMPLATE, TOKENIZER, TOKENIZER_CONFIG, TOOL_TEMPLATE
+from fastseq.io.parsing import check_keys, read_json, read_vocabulary
 
-VOCABULARY = "tokenizer.json"
-CONFIG = "tokenizer_config.json"
-CHAT_TEMPLATE = "chat_template.jinja"
+TRAINED = "fastseq_trained"  # this config key stays with a vocabulary that fastseq trained, wherever it is saved
 SPECIAL_TOKEN_KEYS = "bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"
-OTHER_KEYS = "model_max_length", "model_input_names", "truncation_side"  # these are saved again unchanged
+OTHER_KEYS = (
+    "model_max_length",
+    "model_input_names",
+    "truncation_side",
+    "padding_side",
+    TRAINED,
+)  # saved again as they are
 WITH_TYPES = ["input_ids", "token_type_ids", "attention_mask"]
 TOKEN_FLAGS = "single_word", "lstrip", "rstrip", "normalized", "special"
+QWEN_PIECES = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 Config = dict[str, Any]
 
 
@@ -84,6 +93,23 @@ def _as_llama(lib: Any, inner: Any, config: Config) -> None:
         inner.pre_tokenizer = lib.pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
 
 
+def _as_qwen2(lib: Any, inner: Any, config: Config) -> None:
+    if inner.pre_tokenizer is None:  # it came from the legacy files
+        pieces = lib.pre_tokenizers.Split(lib.Regex(QWEN_PIECES), "isolated")
+        inner.pre_tokenizer = lib.pre_tokenizers.Sequence(
+            [pieces, lib.pre_tokenizers.ByteLevel(False, use_regex=False)]
+        )
+        inner.normalizer = lib.normalizers.NFC()
+
+
+def _as_whisper(lib: Any, inner: Any, config: Config) -> None:
+    if inner.pre_tokenizer is None:  # it came from the legacy files
+        _as_gpt2(lib, inner, config)
+        tokens = [(x, inner.token_to_id(x)) for x in ("<|startoftranscript|>", "<|notimestamps|>", _END)]
+        single = f"{tokens[0][0]} {tokens[1][0]} $A {_END}"
+        inner.post_processor = lib.processors.TemplateProcessing(single, single.replace("$A", "$A $B:1"), tokens)
+
+
 class TokenizerClass(NamedTuple):
     special_tokens: dict[str, str]  # defaults, which the config need not name
     adjust: Callable[[Any, Any, Config], None] | None = None
@@ -104,7 +130,8 @@ CLASSES = {
     "xlmroberta": TokenizerClass(_OF_ROBERTA, _as_xlm_roberta, "", True),
     "t5": TokenizerClass({"eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}, _as_t5, "", True),
     "llama": TokenizerClass(_ANGLED, _as_llama),
-    "qwen2": TokenizerClass(dict.fromkeys(("eos_token", "unk_token", "pad_token"), _END)),
+    "qwen2": TokenizerClass(dict.fromkeys(("eos_token", "unk_token", "pad_token"), _END), _as_qwen2, "merges.txt"),
+    "whisper": TokenizerClass(dict.fromkeys(SPECIAL_TOKEN_KEYS[:3], _END), _as_whisper, "merges.txt", True),
 }
 
 
@@ -113,7 +140,7 @@ def _class_name(files: hub.ModelFiles, config: Config, model_config: Config) -> 
         return str(declared).removesuffix("Fast").removesuffix("Tokenizer").lower()
     if model_type := model_config.get("model_type"):
         return "" if model_type == "llama" else str(model_type).replace("-", "").replace("qwen3", "qwen2")
-    if files.find(VOCABULARY) is not None:
+    if files.find(TOKENIZER) is not None:
         return ""
     return "bert" if files.find("vocab.txt") else "gpt2"
 
@@ -121,14 +148,15 @@ def _class_name(files: hub.ModelFiles, config: Config, model_config: Config) -> 
 def _from_old_files(lib: Any, files: hub.ModelFiles, kind: TokenizerClass, config: Config) -> Any:
     if not kind.old_files and "tokenizer_class" in config and not files.unreachable:
         raise ValueError(
-            f"{files.name} has no {VOCABULARY}, without which its {config['tokenizer_class']} is unsupported"
+            f"{files.name} has no {TOKENIZER}, without which its {config['tokenizer_class']} is unsupported"
         )
     if not kind.old_files or (path := files.find(kind.old_files)) is None:
-        raise files.lacks(" or ".join(filter(None, [VOCABULARY, kind.old_files])))
-    lines = [line.rstrip() for line in split_lines(read_at_most(path, LARGEST_VOCABULARY_FILE), "utf-8", str(path))]
+        raise files.lacks(" or ".join(filter(None, [TOKENIZER, kind.old_files])))
+    pieces = stream_lines([read_at_most(path, LARGEST_VOCABULARY_FILE)], "utf-8", str(path))
+    lines = [line.rstrip() for piece in pieces for line in piece]
     while lines and not lines[-1]:
         lines.pop()
-    ids = hub.read_json(files.get("vocab.json")) if path.name == "merges.txt" else {x: i for i, x in enumerate(lines)}
+    ids = read_json(files.get("vocab.json")) if path.name == "merges.txt" else {x: i for i, x in enumerate(lines)}
     try:
         if path.name == "merges.txt":
             merges = [tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")]
@@ -194,43 +222,40 @@ def _apply_add_bos_eos(lib: Any, inner: Any, config: Config) -> None:
         )
 
 
-def _chat_template(files: hub.ModelFiles, config: Config) -> Any:
-    if (path := files.find(CHAT_TEMPLATE)) is not None:
-        return "".join(decoded([read_at_most(path, LARGEST_SETTINGS)], "utf-8", str(path)))
-    template = config.get("chat_template")
-    if isinstance(template, list):  # a list of named templates
-        return next((x.get("template") for x in template if isinstance(x, dict) and x.get("name") == "default"), None)
-    return template
+def chat_templates(files: hub.ModelFiles, config: Config) -> Config:
+    """Returns any "chat_template", and any "tool_template", which takes its place in a chat that has tools."""
+    named = config.get("chat_template")
+    named = (
+        {x.get("name"): x.get("template") for x in named if isinstance(x, dict)}
+        if isinstance(named, list)
+        else {"default": named}
+    )
+    for name, file_name in ("default", CHAT_TEMPLATE), ("tool_use", TOOL_TEMPLATE):
+        if (path := files.find(file_name)) is None:
+            break
+        named[name] = "".join(decoded([read_at_most(path, LARGEST_SETTINGS)], "utf-8", str(path)))
+    return {"chat_template": named.get("default"), "tool_template": named.get("tool_use")}
 
 
-def parsed(data: bytes, path: Any) -> Any:
+def read_parts(files: hub.ModelFiles, model_config: Config) -> Parts:
     lib = require("tokenizers")
-    try:
-        return lib.Tokenizer.from_str(data.decode("utf-8-sig"))
-    except Exception as error:  # `tokenizers` raises plain Exception
-        raise ValueError(f"{path} cannot be loaded as a tokenizer: {error}") from None
-
-
-def read_parts(files: hub.ModelFiles) -> Parts:
-    lib = require("tokenizers")
-    model_config = files.json(hub.CONFIG)
-    config = files.json(CONFIG)
-    if config.get("auto_map"):
-        raise ValueError(f"{files.name} has a tokenizer with custom code (auto_map), which fastseq does not run")
+    config = files.json(TOKENIZER_CONFIG)
+    check_keys(config, f"the tokenizer of {files.name}", {"auto_map": [{}], "fix_mistral_regex": [False]})
     is_old = "added_tokens_decoder" not in config
     config |= files.json("special_tokens_map.json") if is_old else {}
     class_name = _class_name(files, config, model_config)
     kind = CLASSES.get(class_name, TokenizerClass({}))
     config = kind.special_tokens | config
-    config["chat_template"] = _chat_template(files, config)
+    config |= chat_templates(files, config)
+    config.setdefault("padding_side", "left" if class_name == "xlnet" else None)
     if class_name == "bert" and model_config.get("model_type") != "distilbert":
         config.setdefault("model_input_names", WITH_TYPES)
     config.setdefault("model_max_length", config.get("max_len"))  # max_len is the legacy name
 
-    if (path := files.find(VOCABULARY)) is None:
+    if (path := files.find(TOKENIZER)) is None:
         inner = _from_old_files(lib, files, kind, config)
     else:
-        inner = parsed(read_at_most(path, LARGEST_VOCABULARY_FILE), path)
+        inner = read_vocabulary(path)
     old_added = files.json("added_tokens.json") if is_old and path is None else {}
     inner.no_padding()
     try:
@@ -241,6 +266,5 @@ def read_parts(files: hub.ModelFiles) -> Parts:
             _apply_add_bos_eos(lib, inner, config)
     except Exception as error:  # `tokenizers` raises plain Exception
         raise ValueError(f"the tokenizer of {files.name} is damaged: {error}") from None
-    return Parts(
-        inner, {key: config[key] for key in (*SPECIAL_TOKEN_KEYS, *OTHER_KEYS, "chat_template") if config.get(key)}
-    )
+    kept = *SPECIAL_TOKEN_KEYS, *OTHER_KEYS, "chat_template", "tool_template"
+    return Parts(inner, {key: config[key] for key in kept if config.get(key)})

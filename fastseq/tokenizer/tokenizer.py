@@ -1,7 +1,6 @@
 """The `Tokenizer` class, which wraps the `tokenizers` package."""
 
 import copy
-import hashlib
 import re
 import sys
 import threading
@@ -19,10 +18,11 @@ from fastseq.backends.contract import Array
 from fastseq.data.lines import checked_lines
 from fastseq.extras import require
 from fastseq.files import StrPath
-from fastseq.io import hub
+from fastseq.io import hub, layout
 from fastseq.io.adapters import Adapter
+from fastseq.notices import UNKNOWN_TEXT, notify
 from fastseq.tokenizer import chat, tokenizer_files
-from fastseq.tokenizer.pretrained import SPECIAL_TOKEN_KEYS, VOCABULARY, WITH_TYPES, read_parts
+from fastseq.tokenizer.pretrained import SPECIAL_TOKEN_KEYS, TRAINED, WITH_TYPES, chat_templates, read_parts
 from fastseq.tokenizer.template import FIRST_TEXT, Aligned, Slot, Text, build_batch, slots_of
 from fastseq.tokenizer.untrained import END, KINDS, LARGEST_VOCABULARY, START, Kind, train, untrained
 
@@ -32,6 +32,7 @@ LEARNED = "learned"  # this config key means that the vocabulary was trained by 
 LINES_AT_ONCE = 2000  # `tokenizers` keeps much more than the ids for each line, so lines are encoded in batches
 REPLACEMENT_CHAR = "\ufffd"  # what an incomplete character decodes to
 MAX_PENDING_TOKENS = 16  # the most tokens to wait for one that ends on a character boundary
+CHARACTERS_PER_TOKEN = 16, 128, 1024  # a long text is cut at each of these in turn, until it gives enough tokens
 SPECIAL_ID_KEYS = {"start_id": "bos_token", "end_id": "eos_token", "pad_id": "pad_token", "mask_id": "mask_token"}
 Lines = Iterable[str] | Iterable[Sequence[str]]  # texts, or lists of their words
 
@@ -81,6 +82,8 @@ class Tokenizer:
             "mask_token", self._special_tokens.get("[MASK]", self._special_tokens.get("<mask>"))
         )
         self._found_ids = {name: getattr(self, name) for name in SPECIAL_ID_KEYS}
+        byte_ids = {self._inner.token_to_id(f"<0x{byte:02X}>"): byte for byte in range(256)}
+        self._byte_values = {i: byte for i, byte in byte_ids.items() if i is not None}
         self._is_unigram = type(self._inner.model).__name__ == "Unigram"
         unknown = "<unk>" if self._is_unigram else getattr(self._inner.model, "unk_token", None)
         self._unknown_id = self._inner.token_to_id(unknown or "")
@@ -111,12 +114,20 @@ class Tokenizer:
     @classmethod
     def from_pretrained(cls, name_or_folder: StrPath | hub.ModelFiles, *, revision: str | None = None) -> Self:
         """Loads a checkpoint's tokenizer by its Hugging Face name or from a folder."""
-        files = hub.files_of(name_or_folder, revision)
-        if files.find(VOCABULARY) is None and (adapter := Adapter.in_place_of_model(files)) is not None:
-            files = adapter.base_files()
-        if tokenizer_files.stands_alone(files):
-            return cls.load(files.get(VOCABULARY))
-        return cls._checked_from(files.name, *read_parts(files))
+        files = given = (
+            name_or_folder if isinstance(name_or_folder, hub.ModelFiles) else hub.ModelFiles(name_or_folder, revision)
+        )
+        model_config = files.json(layout.CONFIG)
+        if files.find(layout.ADAPTER_CONFIG) and not files.json(layout.TOKENIZER_CONFIG).get("tokenizer_class"):
+            base = Adapter(files).base_files()  # whose model type decides the class
+            model_config = model_config or base.json(layout.CONFIG)
+            files = files if any(map(files.find, layout.VOCABULARIES)) else base
+        if tokenizer_files.stands_alone(files, model_config):
+            tokenizer = cls.load(files.get(layout.TOKENIZER))
+        else:
+            tokenizer = cls._checked_from(files.name, *read_parts(files, model_config))
+        tokenizer.chat_template = chat_templates(given, {})["chat_template"] or tokenizer.chat_template
+        return tokenizer
 
     def _whole_config(self) -> dict[str, Any]:
         special_tokens = {"bos_token": self.start_id, "eos_token": self.end_id, "mask_token": self.mask_id}
@@ -145,10 +156,14 @@ class Tokenizer:
 
     def save_pretrained(self, folder: StrPath) -> None:
         """Writes the files from which `transformers` and `from_pretrained` give the same ids."""
+        self._export(folder, {})
+
+    def _export(self, folder: StrPath, changes: Mapping[str, object]) -> None:
         with self._lock:
             inner = self._inner
-            config = self._whole_config()
+            config = self._whole_config() | {key: value for key, value in changes.items() if value is not None}
             if config.pop(LEARNED, False):  # write out the padding and template that `encode_padded` assumes
+                config[TRAINED] = True
                 config.setdefault("pad_token", inner.id_to_token(0))
                 if inner.post_processor is None:
                     inner = copy.deepcopy(inner)
@@ -205,6 +220,36 @@ class Tokenizer:
     def _encoded(self, lines: list[str], special: bool) -> list[list[int]]:
         """Passes `special` only when it is set, since a subclass's `encode_batch` may not accept it."""
         return self.encode_batch(lines) if special is False else self.encode_batch(lines, special=special)
+
+    def _encoded_prompts(self, lines: list[str], special: bool) -> list[list[int]]:
+        encoded = self._encoded(lines, special)
+        notify(sum(self._unknown_id in ids for ids in encoded), "text", UNKNOWN_TEXT)
+        return encoded
+
+    def _special_token_in(self, text: str) -> str | None:
+        return next(
+            (token for token, i in self._special_tokens.items() if token in text and i != self._unknown_id), None
+        )
+
+    def _truncated(self, lines: list[str], max_length: int) -> Iterator[tuple[list[int], bool]]:
+        """Yields the ids of `encode_padded` for each line, and whether it was cut. Only what is needed is tokenized."""
+        slots = [slot.id for slot in self._slots(1)]
+        room = checks.whole_number("max_length", max_length, len(slots)) - len(slots) + 1
+        place = slots.index(FIRST_TEXT)
+        from_end = self._config.get("truncation_side") == "left"
+
+        def kept(items: Any, count: int) -> Any:
+            return items[-count:] if from_end else items[:count]
+
+        first, *later = (max(room, 64) * count for count in CHARACTERS_PER_TOKEN)
+        for start in range(0, len(lines), LINES_AT_ONCE // 8):
+            some = lines[start : start + LINES_AT_ONCE // 8]
+            for line, ids in zip(some, self._encoded([kept(line, first) for line in some], False), strict=True):
+                size = first
+                for larger in later:
+                    if len(line) > size and len(ids) < room + 128:  # tokens near the cut may differ from the real ones
+                        ids = self.encode(kept(line, size := larger))
+                yield slots[:place] + kept(ids, room) + slots[place + 1 :], len(ids) > room or len(line) > size
 
     def _continued(self, texts: list[str], special: bool, after_special: bool = False) -> list[list[int]]:
         """Encodes texts that continue an earlier one. Some vocabularies add a space only at the very start."""
@@ -284,7 +329,10 @@ class Tokenizer:
         given = {"messages": chat.checked_messages(messages), "add_generation_prompt": add_generation_prompt}
         if variables.get("continue_final_message"):
             raise ValueError("continue_final_message is not supported; add the answer's start to the prompt's ids")
-        return chat.render(self.chat_template, special_tokens | variables | given)
+        return chat.render(self._template_for(variables), special_tokens | variables | given)
+
+    def _template_for(self, variables: Mapping[str, Any]) -> str | None:
+        return (variables.get("tools") and self._config.get("tool_template")) or self.chat_template
 
     def encode_chat(
         self, messages: chat.Messages, *, add_generation_prompt: bool = False, special: bool = False, **variables: Any
@@ -311,10 +359,6 @@ class Tokenizer:
                 ids += whole.ids[first : last + 1]
         return ids
 
-    def _fingerprint(self) -> str:
-        """Returns a hash of the tokens and their ids, which does not depend on the file's layout."""
-        return hashlib.sha256(ascii(sorted(self._inner.get_vocab().items())).encode()).hexdigest()
-
     def _unseen_special_ids(self) -> list[int]:
         """Returns BOS and EOS if fastseq trained the vocabulary, since plain training text never contains them."""
         return [self.start_id, self.end_id] if LEARNED in self._config and self.start_id != self.end_id else []
@@ -330,7 +374,7 @@ class Tokenizer:
             return self
         clone = copy.deepcopy(self)
         clone._inner.post_processor = None
-        clone._config.pop(LEARNED, None)
+        clone._config |= {TRAINED: True} if clone._config.pop(LEARNED, None) else {}
         return clone
 
     def _checked(self, ids: ArrayLike) -> list[int]:
@@ -363,14 +407,16 @@ class Tokenizer:
                 held = []
         return labels + list(map(self._inner.id_to_token, held))
 
-    def _without_stray_bytes(self, text: str) -> str:
-        """Drops stray bytes that a model generated, if the vocabulary uses bytes only for characters that it lacks."""
-        spells_in_bytes = getattr(self._inner.model, "byte_fallback", False)
-        return (
-            text.replace(REPLACEMENT_CHAR, "")
-            if spells_in_bytes and self._inner.token_to_id(REPLACEMENT_CHAR) is None
-            else text
-        )
+    def _without_stray_bytes(self, ids: Sequence[int]) -> list[int]:
+        """Drops byte tokens that form no character, which would turn all the bytes beside them into U+FFFD."""
+        kept: list[int] = []
+        for are_bytes, group in groupby(ids, self._byte_values.__contains__):
+            if are_bytes:
+                whole = bytes(map(self._byte_values.__getitem__, group)).decode(errors="ignore").encode()
+                kept += (self._inner.token_to_id(f"<0x{byte:02X}>") for byte in whole)
+            else:
+                kept += group
+        return kept
 
     def __len__(self) -> int:
         return self._size

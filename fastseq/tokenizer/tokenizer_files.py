@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastseq.files import LARGEST_VOCABULARY_FILE, StrPath, read_at_most, write_atomically, write_json
-from fastseq.io import hub
-from fastseq.io.exporting import exporting_to
-from fastseq.tokenizer.pretrained import CHAT_TEMPLATE, CONFIG, TOKEN_FLAGS, VOCABULARY, parsed
+from fastseq.io import hub, layout, older_formats
+from fastseq.io.parsing import Json, read_vocabulary
+from fastseq.io.writer import saving
+from fastseq.tokenizer.pretrained import TOKEN_FLAGS, TRAINED
 
 # A checkpoint's special tokens and chat template are stored under this key inside "model", where `tokenizers` ignores
 # unknown keys. It rejects an unknown key at the top level.
@@ -38,20 +39,19 @@ def with_plain_bytes(inner: Any) -> Any:
 
 def read(path: StrPath) -> Saved:
     data = read_at_most(path, LARGEST_VOCABULARY_FILE)
-    inner = parsed(data, path)
+    inner = read_vocabulary(path)
     config = json.loads(data)["model"].get(OWN_KEY) if OWN_KEY.encode() in data else None
     if config is not None and not (isinstance(config, dict) and config.pop("version", None) == VERSION):
         raise ValueError(f"{path} is damaged, or needs a newer fastseq: its {OWN_KEY} is not of version {VERSION}")
     return Saved(inner, config)
 
 
-def stands_alone(files: hub.ModelFiles) -> bool:
+def stands_alone(files: hub.ModelFiles, model_config: Json) -> bool:
     """Whether a model's `tokenizer.json` is the only file that defines its tokenizer."""
-    model_config = files.json(hub.CONFIG)
-    if model_config.get("format") == hub.OWN_FORMAT:
-        return True
-    if files.find(CONFIG) is not None or (path := files.find(VOCABULARY)) is None:
+    if files.find(layout.TOKENIZER_CONFIG) is not None or (path := files.find(layout.TOKENIZER)) is None:
         return False
+    if older_formats.is_model_folder_1(model_config):
+        return True
     # When the hub is unreachable, the config that would set the casing may simply be missing from the cache.
     return (
         not model_config or bool(files.unreachable) or OWN_KEY.encode() in read_at_most(path, LARGEST_VOCABULARY_FILE)
@@ -73,9 +73,15 @@ def export(folder: StrPath, inner: Any, config: Mapping[str, Any]) -> None:
         i: {"content": token.content} | {flag: getattr(token, flag) for flag in TOKEN_FLAGS}
         for i, token in sorted(inner.get_added_tokens_decoder().items())
     }
-    whole = {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": ["input_ids", "attention_mask"]}
+    whole: Json = {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": ["input_ids", "attention_mask"]}
     whole |= {key: value for key, value in config.items() if value is not None}
-    with exporting_to(folder) as path:
-        write(path / VOCABULARY, inner, None)
-        write_json(path / CONFIG, whole | {"clean_up_tokenization_spaces": False, "added_tokens_decoder": added})
-        (path / CHAT_TEMPLATE).unlink(missing_ok=True)  # a file from an earlier save would override the config
+    if tools := whole.pop("tool_template", None):
+        templates = {"default": whole.get("chat_template"), "tool_use": tools}
+        whole["chat_template"] = [{"name": name, "template": template} for name, template in templates.items()]
+    texts = [token["content"] for token in added.values() if token["special"]]
+    if "<|startoftranscript|>" in texts and type(inner.decoder).__name__ == "ByteLevel":
+        whole |= {"tokenizer_class": "WhisperTokenizer", "additional_special_tokens": texts}  # for its pipeline
+    with saving(folder) as staging:
+        write(staging / layout.TOKENIZER, inner, None if TRAINED in config else config)
+        whole |= {"clean_up_tokenization_spaces": False, "added_tokens_decoder": added}
+        write_json(staging / layout.TOKENIZER_CONFIG, whole)

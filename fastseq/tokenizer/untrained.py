@@ -48,7 +48,8 @@ def untrained(kind: Kind, vocab_size: int) -> tuple[Any, Any]:
         else lib.models.WordPiece(unk_token=unknown, max_input_chars_per_word=500)
     )
     tokenizer = lib.Tokenizer(model)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Metaspace(), pre_tokenizers.Punctuation()])
+    steps = pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(), pre_tokenizers.Punctuation()
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(list(steps))
     tokenizer.decoder = decoders.Sequence([decoders.Replace(lib.Regex(r"\A##"), ""), decoders.Metaspace()])
     trainer = trainers.WordLevelTrainer if whole else trainers.WordPieceTrainer
     return tokenizer, trainer(special_tokens=[START, END, unknown], **options)

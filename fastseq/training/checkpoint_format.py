@@ -35,7 +35,7 @@ class Checkpoint(NamedTuple):
     states: list[Any]  # for each rank, the recurrent state that the model carries from batch to batch
 
 
-def encoded(checkpoint: Checkpoint) -> bytes:
+def write(path: Path, checkpoint: Checkpoint) -> None:
     tensors = {f"param.{position}": x for position, x in checkpoint.params.items()} | checkpoint.optimizer.tensors
     tensors |= {f"buffer.{position}": x for position, x in checkpoint.buffers.items()}
 
@@ -58,7 +58,7 @@ def encoded(checkpoint: Checkpoint) -> bytes:
         "other_states": other_states,
     }
     on_host = {name: to_cpu(x) for name, x in tensors.items()}
-    return FORMAT.encoded(on_host, {key: json.dumps(value) for key, value in metadata.items()})
+    FORMAT.write(path, on_host, {key: json.dumps(value) for key, value in metadata.items()})
 
 
 def read(path: Path) -> Checkpoint:

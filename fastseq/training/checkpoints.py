@@ -14,8 +14,10 @@ import numpy as np
 from fastseq.backends.compressed import floats_of
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import on_device_of, to_cpu
-from fastseq.files import remove_partial_files, staging_for, write_atomically
-from fastseq.io import weight_files
+from fastseq.files import PARTIAL_FILES
+from fastseq.io import layout, weight_files
+from fastseq.io.layout import CHECKPOINTS, LOG, WEIGHTS
+from fastseq.io.writer import refuse_to_replace, saving, unlisted
 from fastseq.layers.state import map_state
 from fastseq.training import checkpoint_format, optimizer_state
 from fastseq.training.checkpoint_format import Checkpoint, FrozenWeight
@@ -23,7 +25,6 @@ from fastseq.training.progress import Progress
 from fastseq.training.run_weights import RunWeights, abbreviate_names
 from fastseq.training.updates import has_builtin_update
 
-WEIGHTS, LOG, CHECKPOINTS = "model.safetensors", "log.jsonl", "checkpoints"
 LAST = "last.safetensors"
 CHOSEN = "chosen.safetensors"  # replaces WEIGHTS when the caller saves the model in a custom format
 Publisher = Callable[[Path], object]
@@ -66,8 +67,8 @@ class RunFolder:
         if progress.best_step is not None and not self._can_read(progress.best_step):
             progress.best_step = None
             progress.earlier_loss = progress.best_loss
-        remove_partial_files(self.path)
-        remove_partial_files(self._last.parent)
+        for path in self._last.parent.glob(PARTIAL_FILES):  # which a killed process left
+            path.unlink()
         return progress
 
     def _can_read(self, step: int) -> bool:
@@ -102,10 +103,12 @@ class RunFolder:
         self.check_not_moved()
         if self._publisher is not None:
             weight_files.save(self.published, self._weights.changing())
-            with staging_for(self.path) as staging:
-                self._publisher(staging)
-        elif self.persistent:
-            weight_files.save(self.published, self._weights.named)
+        if self.persistent:
+            with saving(self.path, is_run=True) as staging:
+                if self._publisher is None:
+                    weight_files.save(staging / WEIGHTS, self._weights.named)
+                else:
+                    self._publisher(staging)
 
     def save(self, progress: Progress) -> None:
         self.check_not_moved()
@@ -116,14 +119,14 @@ class RunFolder:
         if progress.step in progress.recent_steps:
             weight_files.save(self._snapshot(progress.step), self._weights.changing())
         self.save_record(progress)
+        wanted = {self._snapshot(step) for step in [*progress.recent_steps, progress.best_step] if step is not None}
+        for path in set(self._last.parent.glob("step-*.safetensors")) - wanted:
+            path.unlink()
 
         earlier = progress.earlier_loss
         beats_earlier = earlier is None or (progress.best_loss is not None and progress.best_loss < earlier)
         if progress.best_step in (None, progress.step) and beats_earlier:
             self.publish()
-        wanted = {self._snapshot(step) for step in [*progress.recent_steps, progress.best_step] if step is not None}
-        for path in set(self._last.parent.glob("step-*.safetensors")) - wanted:
-            path.unlink()
 
     def save_record(self, progress: Progress) -> None:
         """Writes only `last.safetensors`, which is enough for a step that has been saved before."""
@@ -140,7 +143,7 @@ class RunFolder:
             optimizer=optimizer_state.capture(self._optimizer, weights.params),
             states=self.states,
         )
-        write_atomically(self._last, checkpoint_format.encoded(checkpoint))
+        checkpoint_format.write(self._last, checkpoint)
 
     def _check_finite(self, optimizer: optimizer_state.OptimizerState, step: int) -> None:
         arrays = list(self._weights.trained)
@@ -196,19 +199,13 @@ def has_checkpoint(path: Path) -> bool:
     return (path / CHECKPOINTS / LAST).exists()
 
 
-def check_no_weights(path: Path) -> None:
-    """Refuses a folder that holds other weight files, which the caller's own `save` function could overwrite."""
-    if not has_checkpoint(path) and (found := next(path.rglob("*.safetensors"), None)) and not (path / LOG).exists():
-        raise FileExistsError(f"{found} could be overwritten; choose another folder")
-
-
-def check_folder(path: Path, resume: bool, other_files: Sequence[str] = ()) -> None:
-    """Raises if training here would overwrite a run. A run that never saved a checkpoint may be overwritten."""
-    others = not (path / LOG).exists() and any((path / CHECKPOINTS).glob("step-*"))
-    if not resume and (
-        others or has_checkpoint(path) or any((path / name).exists() for name in (WEIGHTS, *other_files))
-    ):
-        advice = "resume it (--resume), or choose" if has_checkpoint(path) else "choose"
-        raise FileExistsError(f"{path} already holds a run, or its files; {advice} another folder")
-    if ((path / WEIGHTS).exists() or others) and not has_checkpoint(path):
-        raise FileNotFoundError(f"{path} holds a model but no checkpoint to resume from; choose another folder")
+def check_folder(path: Path, resume: bool, patterns: Sequence[str] = (WEIGHTS,)) -> None:
+    """Raises if training here would replace a run, or files that match `patterns` and are not this run's own."""
+    found = layout.found_in(path, patterns)
+    if not has_checkpoint(path):  # a run that never saved one may be overwritten
+        snapshots = [] if (path / LOG).exists() else layout.found_in(path, [f"{CHECKPOINTS}/step-*"])
+        refuse_to_replace(path, found + snapshots)
+    elif not resume:
+        raise FileExistsError(f"{path} already holds a run; resume it (--resume), or choose another folder")
+    elif (path / layout.MANIFEST).exists():
+        refuse_to_replace(path, unlisted(path, found))

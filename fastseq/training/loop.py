@@ -1,5 +1,6 @@
 """`fit`, and the loop that it runs."""
 
+import errno
 import math
 import tempfile
 import time
@@ -15,14 +16,16 @@ import numpy as np
 
 from fastseq.backends.cpu.precision import get_precision, unless_chosen
 from fastseq.backends.devices import to_cpu
-from fastseq.files import StrPath, writing_to
+from fastseq.files import StrPath
+from fastseq.interrupts import deferring_interrupts, exception_for_signal
+from fastseq.io.layout import LOG, WEIGHTS
+from fastseq.io.writer import locked
 from fastseq.layers.state import is_stateful, map_state, own_state
 from fastseq.optim.gradients import clip_and_read
 from fastseq.training import optimizer_state, resuming
-from fastseq.training.checkpoints import LOG, Publisher, RunFolder, check_folder, check_no_weights
+from fastseq.training.checkpoints import Publisher, RunFolder, check_folder
 from fastseq.training.data_loader import DataLoader, Shard
 from fastseq.training.final_weights import FinalWeights
-from fastseq.training.interrupts import deferring_interrupts, exception_for_signal
 from fastseq.training.plan import TrainingPlan
 from fastseq.training.process_group import ProcessGroup, open_process_group
 from fastseq.training.report import Record, Report, read_log, validation_fields, validation_phrases
@@ -189,7 +192,8 @@ class Run:
         try:
             yield
         except Exception as error:
-            if not isinstance(error, FloatingPointError) and self.group.size == 1:  # other ranks would not join in
+            cannot_save = isinstance(error, FloatingPointError) or getattr(error, "errno", None) == errno.ENOSPC
+            if not cannot_save and self.group.size == 1:  # other ranks would not join in
                 if state is not None:
                     self.model.set_state(state)
                 self.save()
@@ -314,11 +318,9 @@ def fit(
         validation = Validation(model, valid, metrics, plan, group)
 
         path = Path(cleanup.enter_context(tempfile.TemporaryDirectory()) if out is None else out)
-        if group.is_rank_zero:
-            cleanup.enter_context(writing_to(path))
-            check_folder(path, resume)
-            if save is not None:
-                check_no_weights(path)
+        if group.is_rank_zero and out is not None:
+            cleanup.enter_context(locked(path))
+            check_folder(path, resume, [WEIGHTS if save is None else "*.safetensors"])
         folder = RunFolder(path, weights, optimizer, out is not None, save)
         run = Run(model, optimizer, weights, loader, plan, validation, callback, folder, group, progress)
         cleanup.callback(run.report.close)

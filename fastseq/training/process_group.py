@@ -12,7 +12,7 @@ from fastseq.backends.contract import Array
 from fastseq.backends.cpu import threads
 from fastseq.backends.devices import on_device_of, to_cpu, usable_cupy
 from fastseq.extras import require
-from fastseq.training.interrupts import Interrupted, Terminated
+from fastseq.interrupts import Interrupted, Terminated
 from fastseq.weights.moving import Device, mover
 
 Result = TypeVar("Result")

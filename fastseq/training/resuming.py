@@ -7,9 +7,10 @@ import numpy as np
 
 from fastseq.backends.compressed import CompressedWeight
 from fastseq.backends.devices import on_device_of
+from fastseq.io.layout import LOG
 from fastseq.layers.state import is_stateful, map_state
 from fastseq.training import optimizer_state
-from fastseq.training.checkpoints import LOG, RunFolder
+from fastseq.training.checkpoints import RunFolder
 from fastseq.training.process_group import ProcessGroup
 from fastseq.training.progress import Progress
 from fastseq.training.report import read_log

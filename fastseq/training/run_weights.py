@@ -1,15 +1,12 @@
 """Tracks which of a model's weights are trainable in a run, and which are frozen."""
 
-import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
-
-import numpy as np
 
 from fastseq import checks
 from fastseq.backends.compressed import CompressedWeight
 from fastseq.backends.contract import Array
-from fastseq.backends.devices import is_array, to_cpu
+from fastseq.backends.devices import is_array
 from fastseq.layers.tree import layers_in, matching, walk
 from fastseq.layers.weight_lists import own_lists, weights_of
 from fastseq.models.bases.base_model import BaseModel
@@ -18,6 +15,7 @@ from fastseq.optim.gradients import Selection, remove_duplicate, without_frozen
 from fastseq.optim.ties import find_ties, same_elements
 from fastseq.training.process_group import ProcessGroup
 from fastseq.training.stepper import current_grads
+from fastseq.weights.comparing import checksum
 
 NAMES_SHOWN = 3
 
@@ -32,12 +30,6 @@ def check_something_trains(model: Any, trained: Selection) -> None:
     if not trained:
         cause = "every weight is frozen; unfreeze some" if trained.total else "its params is empty"
         raise ValueError(f"{type(model).__name__} has nothing to train: {cause}")
-
-
-def _checksum(weight: Array) -> int:
-    if isinstance(weight, CompressedWeight):
-        return zlib.crc32(weight.codes.words.data, zlib.crc32(weight.codes.scales.data))
-    return zlib.crc32(np.ascontiguousarray(to_cpu(weight)).data)
 
 
 def _frozen_positions(grads: Any) -> list[int]:
@@ -71,7 +63,7 @@ class RunWeights:
         trained = [self.params[self._untied_indices[i]] for i in positions]
         self.trained = Selection(trained, positions, len(self._untied_indices))  # each tied weight once
         check_something_trains(model, self.trained)
-        self.checksums = {index: _checksum(x) for index, x in self.fixed.items()}
+        self.checksums = {index: checksum(x) for index, x in self.fixed.items()}
         self.buffers: dict[int, Array] = {}  # frozen weights that the run has changed, such as a running mean
 
     def find_buffers(self, group: ProcessGroup) -> None:
@@ -80,7 +72,7 @@ class RunWeights:
         def changed() -> list[int]:
             floats = {index: x for index, x in self.fixed.items() if not isinstance(x, CompressedWeight)}
             return [
-                index for index, x in floats.items() if index in self.buffers or _checksum(x) != self.checksums[index]
+                index for index, x in floats.items() if index in self.buffers or checksum(x) != self.checksums[index]
             ]
 
         self.buffers = {index: self.fixed[index] for index in group.run_on_rank_zero(changed)}

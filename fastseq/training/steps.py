@@ -1,8 +1,7 @@
 """Computes gradients, or just the loss, over batches, for any model with the book's interface."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +12,7 @@ from fastseq.backends.contract import Array, Scalar
 from fastseq.backends.devices import array_module, fetched, is_array, on_gpu, to_cpu
 from fastseq.data.batches import Batch
 from fastseq.layers.loss_terms import Terms, noting_terms
-from fastseq.layers.modes import no_backward, no_dropout
+from fastseq.layers.modes import inferring
 from fastseq.layers.state import is_stateful
 from fastseq.optim.sparse import SparseGradient, with_nonzero_rows
 from fastseq.training.process_group import ProcessGroup
@@ -36,13 +35,6 @@ class StepResult(NamedTuple):
     loss: Scalar
     grads: list[Array]
     tokens: int
-
-
-@contextmanager
-def inferring(model: Any) -> Iterator[None]:
-    """Inference mode: dropout is off, and nothing is saved for backward."""
-    with no_backward(), no_dropout(model):
-        yield
 
 
 def evaluation_options(model: Any, arguments: int = 2) -> dict[str, bool]:

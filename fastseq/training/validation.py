@@ -11,13 +11,13 @@ import numpy as np
 from fastseq.backends.devices import fetched, is_array
 from fastseq.data.batches import Batch, TokenBatches
 from fastseq.data.running_text import TextBatches
-from fastseq.layers.modes import no_dropout
+from fastseq.layers.modes import inferring, no_dropout
 from fastseq.layers.state import is_stateful, own_state
 from fastseq.training.data_loader import check_batches, is_list
 from fastseq.training.plan import TrainingPlan
 from fastseq.training.process_group import ProcessGroup
 from fastseq.training.signatures import accepts, check_function
-from fastseq.training.steps import copied_batch, finite, inferring, summed_loss
+from fastseq.training.steps import copied_batch, finite, summed_loss
 
 Metrics = Mapping[str, Callable[[Any], Any]]
 MetricValues = dict[str, float | None]  # None stands for NaN or inf, which JSON cannot store

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,6 +63,14 @@ def views_of(model: Any, arrays: Mapping[str, Array], with_unnamed: bool = True)
         for view in model.checkpoint_views(positions).values():
             unnamed.pop(int(view.flat[0]), None)
     return views | {re.sub(r"\.W$", ".weight", name): arrays[name].T for name in unnamed.values() if with_unnamed}
+
+
+def owners_of(model: Any) -> dict[str, str]:
+    """From the name of each view to that of the weight behind it, as it was before `add_lora`."""
+    weights = without_lora(model, Layer.named_params(model))
+    names = [name for name in weights if not name.startswith("loss_layer.")]
+    positions = {name: np.broadcast_to(i, weights[name].shape) for i, name in enumerate(names)}
+    return {name: names[view.flat[0]] for name, view in views_of(model, positions).items()}
 
 
 def loaded_name(model: Any, name: str) -> str:
@@ -163,6 +172,12 @@ def remove_lora(model: Any) -> None:
     """Takes out each `LoRA` without merging it, and unfreezes the model."""
     swap_layers(model, [(layer, layer.base) for layer in lora_layers(model).values()])
     Layer.unfreeze(model)
+
+
+def merge_if_possible(model: Any) -> None:
+    """LoRA layers over a quantised or a tied matrix stay as they are."""
+    with suppress(TypeError, ValueError):  # which it raises before it changes anything
+        merge_lora(model)
 
 
 def merge_lora(model: Any) -> None:

@@ -15,6 +15,7 @@ from fastseq.layers.token_table import TokenTable
 from fastseq.layers.tree import layers_in, walk
 from fastseq.layers.weight_lists import weights_of
 from fastseq.optim.ties import find_ties
+from fastseq.weights.comparing import checksum
 from fastseq.weights.lora import lora_layers, merge_lora
 from fastseq.weights.roles import inner_layers, vocabulary_layers
 from fastseq.weights.rounding import quantized
@@ -59,8 +60,9 @@ def quantize_in_turn(model: Any, kind: Kind, values_of: Callable[[str, Array], A
     for path, W, transposed in zip(kinds, old, is_table, strict=True):
         values = values_of(path, W)
         matrix = quantized(f"{path}.W", values.T if transposed else values, kinds[path], arena)
-        del values
         new.append(matrix.T if transposed else matrix)
+        new[-1].float_checksum = checksum(values)
+        del values
     put_in_place(model, old, new)
 
 
@@ -92,15 +94,11 @@ def quantize(model: Any, kind: Kind) -> None:
     quantize_in_turn(model, kind, lambda path, W: W)
 
 
-def with_weights(model: Any, weights: Weights | None, name: StrPath) -> Any:
+def with_weights(model: Any, weights: Weights | None, name: StrPath) -> None:
     """For a model that was opened from `name`. None leaves it as it was saved."""
-    if weights is None:
-        return model
-    checks.choice("weights", weights, WEIGHT_KINDS)
     kinds = {param.format for param in model.params if isinstance(param, CompressedWeight)}
     saved = min(kinds, default="float32")
-    if saved not in (weights, "float32"):
+    if weights is not None and saved not in (weights, "float32"):
         raise ValueError(f"{name} holds {saved} weights, but this needs {weights}; use the model that it was made from")
-    if weights != "float32" and weights != saved:
+    if weights is not None and weights != "float32" and weights != saved:
         quantize(model, weights)
-    return model

@@ -32,7 +32,10 @@ def uncached_scores(model, text):
 
 
 def test_a_batch_of_prompts_equals_each_alone_uncached_also_past_the_context(model, either_backend):
-    for prompt, found in zip(PROMPTS, sample(model, PROMPTS, 14, temperature=0, repetition_penalty=3), strict=True):
+    for prompt, found in zip(
+        PROMPTS, sample(model, PROMPTS, 14, temperature=0, repetition_penalty=3, truncate=True), strict=True
+    ):
+        prompt = prompt[-(getattr(model, "max_len", None) or 0) :]
         text = list(prompt)
         for _ in range(14):
             scores = uncached_scores(model, text)
@@ -47,12 +50,12 @@ def test_a_seed_repeats_and_each_prompt_has_its_own_stream(model, compiled):
 
 
 def test_a_prompt_leaves_the_batch_at_its_end_id(model, compiled):
-    whole = sample(model, PROMPTS, 20, seed=1, skip_ids=range(10, 30))
+    whole = sample(model, PROMPTS, 20, seed=1, skip_ids=range(10, 30), truncate=True)
     end = whole[0][2]
     assert max(map(max, whole)) < 10
     cut = [ids[: ids.index(end) + 1] if end in ids else ids for ids in whole]
-    assert sample(model, PROMPTS, 20, seed=1, skip_ids=range(10, 30), end_id=end) == cut
-    assert sample(model, PROMPTS, 0) == [[]] * 4 and sample(model, [], 5) == []
+    assert sample(model, PROMPTS, 20, seed=1, skip_ids=range(10, 30), end_id=end, truncate=True) == cut
+    assert sample(model, PROMPTS, 0, truncate=True) == [[]] * 4 and sample(model, [], 5) == []
 
 
 def test_the_searches_serve_language_models_too(model, compiled):

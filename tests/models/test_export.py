@@ -8,7 +8,7 @@ import pytest
 from safetensors import safe_open
 
 import fastseq
-from fastseq.io import shards
+from fastseq.models.bases import saving
 from tests.helpers import FIXTURES, assert_close, assert_same_bits, lively, normal
 from tests.layers.own_parts import Linear
 from tests.models.catalog import FAMILIES, SIZES, XS, V
@@ -97,32 +97,36 @@ def test_a_large_model_goes_out_in_shards_and_leaves_no_stale_file(tmp_path, mon
     FAMILIES["qwen3"].model(seed=1).save_pretrained(tmp_path)
     model = FAMILIES["qwen3"].model()
     with monkeypatch.context() as patch:
-        patch.setattr(shards, "LARGEST_SHARD", 200)
+        patch.setattr(saving, "LARGEST_SHARD", 200)
         model.save_pretrained(tmp_path)
     assert len(list(tmp_path.glob("model-*"))) > 1
     assert_same_bits([scores_of(fastseq.from_pretrained(tmp_path))], [scores_of(model)])
     model.save_pretrained(tmp_path)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["config.json", "model.safetensors"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == [
+        "config.json",
+        "fastseq_files.json",
+        "model.safetensors",
+    ]
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda block: setattr(block.attention, "qkv", Linear(normal(4, 8), normal(8))), r"qkv \(Linear\)"),
-        (lambda block: setattr(block.attention, "score_bias", fastseq.ALiBi(2)), r"score_bias \(ALiBi\)"),
+        (lambda block: setattr(block.attention, "qkv", Linear(normal(4, 8), normal(8))), r"attention\.qkv;"),
+        (lambda block: setattr(block.attention, "score_bias", fastseq.ALiBi(2)), "score_bias;"),
         (lambda block: setattr(block.attention, "scale", 1.0), r"another scale in stack\.blocks\.1\.attention"),
         (lambda block: setattr(block.attention, "rotary", fastseq.RotaryPositions(2, frequencies=[2])), "frequencies"),
         (lambda block: setattr(block.attention, "rotary", None), "rotary"),
         (lambda block: setattr(block.feed_forward, "activation", "relu"), "another activation in"),
         (lambda block: setattr(block.feed_forward, "up", fastseq.Affine(normal(4, 12), normal(12))), r"up\.b"),
         (lambda block: setattr(block.norms[0], "eps", 0.5), "another eps in"),
-        (lambda block: setattr(block, "forward", print), r"blocks\.1 \(EncoderBlock\)"),
+        (lambda block: setattr(block, "forward", print), r"blocks\.1;"),
     ],
 )
 def test_a_changed_part_is_refused_by_name(change, message, tmp_path):
     model = FAMILIES["llama"].model()
     change(model.stack.blocks[1])
-    with pytest.raises(ValueError, match=f"transformers has no class for a Llama with .*{message}"):
+    with pytest.raises(ValueError, match=f"cannot describe a Llama with .*{message}"):
         model.save_pretrained(tmp_path / "out")
     assert not list(tmp_path.iterdir())
 

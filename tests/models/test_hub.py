@@ -26,6 +26,8 @@ class Hub(BaseHTTPRequestHandler):
 
     def do_GET(self):
         parts = self.path.split("/")
+        if "forbidden" in parts:
+            return self._answer(403, {})
         if len(parts) != 6 or parts[2] != "tiny":
             return self._answer(401, {"X-Error-Code": "GatedRepo" if "gated" in parts else "RepoNotFound"})
         revision, name = parts[4:]
@@ -65,11 +67,12 @@ def show(name, **options):
 
 def test_revisions_and_refusals(printed):
     calls = ["'me/tiny'", "'me/tiny', revision='old'", "'me/tiny', revision='new'", "'me/gated'", "'me/absent'"]
+    calls.append("'me/forbidden'")
     lines = printed("\n".join(f"show({call})" for call in calls))
     assert [line.split()[0] for line in lines[:2]] == ["masked", "sequence"]
     assert lines[2] == "me/tiny has no revision 'new'"
     assert "is gated: accept its terms" in lines[3] and "hf auth login" in lines[3]
-    assert "shows no such model" in lines[4]
+    assert "shows no such model" in lines[4] and "refused access to it (HTTP 403)" in lines[5]
 
 
 def test_a_snapshot_loads_offline_though_the_cache_does_not_say_what_the_hub_lacks(printed, tmp_path):

@@ -231,7 +231,7 @@ def test_an_adapter_never_opens_over_other_weights_than_its_own(tmp_path):
     for name, cause in ("first", "other weights"), ("second", "names no base"):
         with pytest.raises(ValueError, match=cause):
             fastseq.from_pretrained(tmp_path / name)
-    with pytest.raises(FileExistsError, match="could be overwritten"):
+    with pytest.raises(FileExistsError, match="would be lost"):
         fastseq.fit(
             model, fastseq.SGD(), [(IDS, IDS)], fastseq.TrainingPlan(max_steps=1), out=tmp_path / "first", save=print
         )

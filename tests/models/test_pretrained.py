@@ -245,7 +245,7 @@ def test_what_is_not_a_checkpoint_is_named(tmp_path):
         (folder, ValueError, "is damaged"),
         (tmp_path, FileNotFoundError, r"no config\.json"),
         (str(tmp_path / "absent"), FileNotFoundError, "not a model folder"),
-        (FIXTURES / "translator_v1", ValueError, "fastseq's own"),
+        (FIXTURES / "translator_v1", ValueError, "is not a GPT"),
         (SAVED / "masked", ValueError, "'bert'"),
     ]:
         with pytest.raises(error, match=message):

@@ -10,7 +10,7 @@ import fastseq
 from fastseq import Detector, ImageClassifier
 from fastseq.cli import main
 from fastseq.tasks import meter
-from fastseq.tasks.finetuning import images
+from fastseq.tasks.finetuning import classifiers as images
 from tests.helpers import assert_close
 from tests.models.test_media import recorded
 from tests.models.test_pretrained import SAVED
@@ -110,7 +110,7 @@ def test_finetune_learns_a_folder_and_its_result_is_scored_and_exported(
     assert status == 1 and "cut.jpg" in err and f"wrote {out}" in err
     (folder / "red/cut.jpg").unlink()
     status, rows, _ = run(capsys, "evaluate", out, "--test", folder)
-    assert status == 0 and "accuracy 100.00%" in rows[0][0] and "24 rows" in rows[0][0]
+    assert status == 0 and "accuracy 100.00%" in rows[0][0] and "24 examples" in rows[0][0]
     assert run(capsys, "export", out, "--out", tmp_path / "exported")[0] == 0
     exported = ImageClassifier.load(tmp_path / "exported")
     assert [x.label for x in exported.classify([folder / label / "3.PNG" for label in COLOURS])] == list(COLOURS)
@@ -124,7 +124,7 @@ def test_each_command_says_what_a_model_of_another_kind_is_for(folder, tmp_path,
     (folder / "phone").mkdir()
     (folder / "phone/a.HEIC").write_text("unread")
     for words, message in [
-        (["finetune", VIT, "--train", tmp_path / "splits", *out], "are not classes"),
+        (["finetune", VIT, "--train", tmp_path / "splits", *out], "is not a class"),
         (["finetune", VIT, "--train", folder, *out], "no image of the class 'phone'"),
         (["classify", VIT, "--top", 2, "--", "-a.png"], "-a.png: No such file"),
         (["generate", VIT, "--prompt", "a"], "fastseq classify"),

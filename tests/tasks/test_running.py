@@ -26,7 +26,10 @@ def describe(mode, *later_modules):
     Path("encoder/1_Pooling/config.json").write_text(
         json.dumps({f"pooling_mode_{mode}": True, "pooling_mode_x": False})
     )
-    modules = [{"type": f"models.{kind}", "path": "1_Pooling"} for kind in ("Transformer", "Pooling", *later_modules)]
+    modules = [
+        {"type": f"models.{kind}", "path": "1_Pooling" * (kind == "Pooling")}
+        for kind in ("Transformer", "Pooling", *later_modules)
+    ]
     Path("encoder/modules.json").write_text(json.dumps(modules))
     Path("encoder/sentence_bert_config.json").write_text('{"max_seq_length": 20}')
 
@@ -44,7 +47,7 @@ def test_each_line_gets_its_own_vector_by_the_checkpoints_recipe(mode, normalize
 def test_what_would_give_other_vectors_is_refused(command, refusal):
     assert command("embed encoder --out none.npy")[0] == 0 and np.load("none.npy").shape == (0, 32)
     assert "ends in .npy" in refusal("embed encoder --out tickets.csv")
-    assert "not an encoder" in refusal("embed decoder --out x.npy")
+    assert "needs a text encoder" in refusal("embed decoder --out x.npy")
     describe("weightedmean_tokens")
     assert "weightedmean" in refusal("embed encoder --out x.npy")
     describe("cls_token", "Dense")
@@ -90,7 +93,7 @@ def test_lora_over_int8_is_exported_into_the_float_weights(command, refusal, com
         "evaluate small --text chats.jsonl --weights float32",
         "generate small --weights int4",
         "export small --out other",
-        "finetune small --train chats.jsonl --weights int8 --out other",
+        "finetune small --train chats.jsonl --out other",
         "train lm --text chats.jsonl --init small --out other",
     ],
 )

@@ -268,7 +268,7 @@ def test_epochs_may_differ_in_length_and_shuffle_by_the_global_stream(tmp_path):
 def test_resuming_leaves_someone_elses_files_alone(name, tmp_path):
     (tmp_path / "checkpoints").mkdir()
     (tmp_path / name).write_text("mine")
-    with pytest.raises((ValueError, FileNotFoundError), match=r"not a training log|no checkpoint"):
+    with pytest.raises((ValueError, FileExistsError), match=r"not a training log|would be lost"):
         line_run(tmp_path, 3)
     assert (tmp_path / name).read_text() == "mine"
 

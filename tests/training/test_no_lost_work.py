@@ -12,7 +12,7 @@ import pytest
 import fastseq
 from fastseq.backends.cpu import _fastseq_kernels as kernels
 from fastseq.backends.cpu import isa, precision
-from fastseq.tasks.language import train as language
+from fastseq.data import running_text
 from fastseq.training.report import read_log
 from tests.helpers import FIXTURES, assert_same_bits, run_python
 from tests.models.catalog import FAMILIES, TS, XS
@@ -24,14 +24,14 @@ from tests.training.small import Net, stop_at, train, trained
 
 def test_a_run_that_is_slow_to_read_its_text_has_the_folder_already(monkeypatch, refusal):
     reading, go_on = threading.Event(), threading.Event()
-    usual = language.checksum
+    usual = running_text.checksum
 
     def slowly(*arguments):
         reading.set()
         go_on.wait(60)
         return usual(*arguments)
 
-    monkeypatch.setattr(language, "checksum", slowly)
+    monkeypatch.setattr(running_text, "checksum", slowly)
     settings = {"model": {"d_model": 8, "n_layers": 1}, "training": {"max_steps": 1}}
     first = threading.Thread(target=lambda: fastseq.train_lm("text", "run", settings=settings, progress=False))
     first.start()
@@ -41,7 +41,7 @@ def test_a_run_that_is_slow_to_read_its_text_has_the_folder_already(monkeypatch,
             assert "another run is using run" in refusal(f"{lm_command('gpt', 1)} {flags}")
         with pytest.raises(FileExistsError, match="another run is using"):
             FAMILIES["gpt"].model().save_pretrained("run")
-        assert not list(Path("run").iterdir())
+        assert [path.name for path in Path("run").iterdir()] == [".fastseq.lock"]
     finally:
         go_on.set()
         first.join()
@@ -72,6 +72,10 @@ def test_nor_is_a_damaged_file_that_the_run_can_do_without(name):
     batch = [(np.ones((5, 4), "f"), np.zeros(5, int))]
     train(Net(), out="run", valid=batch, callback=stop_at(6))
     Path("run", name).write_bytes(b"cut")
+    if name == "model.safetensors":  # which could as well be a file of the user's
+        with pytest.raises(FileExistsError, match="move it away"):
+            train(Net(), out="run", valid=batch, resume=True)
+        Path("run", name).unlink()
     assert train(Net(), out="run", valid=batch, resume=True, plan={"max_steps": 7}).steps == 7
     Net().load_params("run/model.safetensors")
 
@@ -100,10 +104,11 @@ def test_after_a_nan_before_the_first_checkpoint_the_corrected_command_runs(task
 
 @pytest.mark.parametrize("flags", ["", "--resume"])
 def test_so_does_another_command_over_a_run_that_was_killed_before_it(flags, command):
-    shutil.rmtree("saved/checkpoints")
-    Path("saved/model.safetensors").unlink()
-    assert command(f"{lm_command('lstm', 2, 'saved')} {flags}")[0] == 0
-    assert isinstance(fastseq.TextGenerator.load("saved").model, fastseq.BetterRnnlm)
+    kill = "import os; from fastseq.training.loop import Run; Run.step = lambda *_: os._exit(9)"
+    run_python(f"{kill}; from fastseq.cli import main; main({lm_command('gpt', 2).split()})", check=False)
+    assert Path("run/fastseq_run.json").exists()
+    assert command(f"{lm_command('lstm', 2)} {flags}")[0] == 0
+    assert isinstance(fastseq.TextGenerator.load("run").model, fastseq.BetterRnnlm)
 
 
 def test_another_runs_tokenizer_is_refused(corpus, command, refusal):  # noqa: F811
@@ -112,16 +117,18 @@ def test_another_runs_tokenizer_is_refused(corpus, command, refusal):  # noqa: F
     for folder in "lm", "run":
         path = Path(folder, "tokenizer.json")
         content = json.loads(path.read_bytes())
-        path.write_text(json.dumps(content, indent=1))
+        path.write_text(json.dumps(content, indent=1, ensure_ascii=False), "utf-8-sig", newline="\r\n")
         assert command("translate run" if folder == "run" else "generate lm --max-tokens 1")[0] == 0
         ids = content["model"]["vocab"]
         first, second = list(ids)[-2:]
         ids[first], ids[second] = ids[second], ids[first]
         path.write_text(json.dumps(content))
     shutil.copy(FIXTURES / "translator_v1" / "tokenizer.json", "saved")
-    lines = ["generate lm", f"{lm_command('gpt', 2, 'lm')} --resume", "translate run", f"{corpus} --resume"]
-    for line in *lines, "generate saved":
-        assert "is not the tokenizer that this model was trained with" in refusal(line)
+    for line in "generate lm", "translate run":
+        assert "is not the file that was saved with this model" in refusal(line)
+    for line in f"{lm_command('gpt', 2, 'lm')} --resume", f"{corpus} --resume":
+        assert "tokenizer.json would be lost" in refusal(line)
+    assert "is not the tokenizer that this model was trained with" in refusal("generate saved")
 
 
 @pytest.mark.parametrize("suffix", ["npz", "npy", "pt", "bin", "safetensor"])

@@ -1,18 +1,24 @@
 """`ModelConfig`, the base of each family's dataclass of settings."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields
-from typing import Annotated, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from fastseq import checks
-from fastseq.io.checkpoint import Checkpoint
+from fastseq.checks import Checked
+from fastseq.checks import Ratio as Ratio
+from fastseq.checks import Size as Size
+from fastseq.io.checkpoint import MOST_LAYERS, Checkpoint
+from fastseq.layers.fresh import seeded
 
-Size = Annotated[int, "at least 1"]
-Ratio = Annotated[float, "from 0 to below 1"]
+MAX_WEIGHTS = 3_000_000_000  # of a model that is trained from the start
+# By class, the name in a model folder of each family that transformers lacks.
+OWN_FAMILIES = {"Transformer": "transformer", "TransformerXL": "xl", "BetterRnnlm": "lstm"}
 
 
 @dataclass(kw_only=True)
-class ModelConfig:
+class ModelConfig(Checked):
     """A family's sizes and settings, as fields. The class variables say how `config.json` spells them."""
 
     model_types: ClassVar[Sequence[str]] = ()
@@ -22,16 +28,6 @@ class ModelConfig:
     defaults: ClassVar[Mapping[str, Any]] = {}  # by field: what an absent key means, if not the field's own default
     supported: ClassVar[Mapping[str, Sequence[Any]]] = {}  # other keys, and the only values that they may have
     prefix: ClassVar[str] = ""  # which the names of the tensors may have or lack
-
-    def __post_init__(self) -> None:
-        for field in fields(self):
-            value = getattr(self, field.name)
-            if field.type == Size or (field.type == Size | None and value is not None):
-                setattr(self, field.name, checks.whole_number(field.name, value, 1))
-            elif field.type == Ratio or (field.type == Ratio | None and value is not None):
-                setattr(self, field.name, checks.number(field.name, value, 0, 1, below_high=True))
-            elif field.type is bool:
-                setattr(self, field.name, checks.flag(field.name, value))
 
     def settings(self) -> dict[str, Any]:
         """Its fields, which are also the keywords of the model's constructor."""
@@ -69,11 +65,26 @@ class ModelConfig:
 
 def block_weights(settings: Mapping[str, Any], matrices: int = 2) -> int:
     """Estimates the weights of a Transformer's blocks, whose feed-forward layers have that many matrices."""
-    D, heads, F = (checks.whole_number(name, settings[name], 1) for name in ("d_model", "n_heads", "d_ff"))
-    key_heads = checks.whole_number("n_kv_heads", settings.get("n_kv_heads") or heads, 1)
-    width = checks.whole_number("head_width", settings.get("head_width") or max(D // heads, 1), 1)
-    layers = checks.whole_number("n_layers", settings["n_layers"], 1) + (settings.get("n_decoder_layers") or 0)
-    return layers * D * (2 * (heads + key_heads) * width + matrices * F)
+    D, heads = settings["d_model"], settings["n_heads"]
+    key_heads = settings.get("n_kv_heads") or heads
+    width = settings.get("head_width") or max(D // heads, 1)
+    layers = sum(checks.whole_number(x, settings.get(x) or 0, 0, MOST_LAYERS) for x in ("n_layers", "n_decoder_layers"))
+    return layers * D * (2 * (heads + key_heads) * width + matrices * settings["d_ff"])
+
+
+def build(family: Any, settings: Mapping[str, Any], room: float = math.inf, blank: bool = True) -> Any:
+    """Builds a model, unless it would have over `room` weights. Those of a `blank` one are about to be loaded."""
+    if hasattr(family, "config_class"):
+        weights = family.config_class(**settings).weight_count()
+    else:  # the book's LSTM
+        V, H = (checks.whole_number(name, settings.get(name), 1) for name in ("vocab_size", "hidden_size"))
+        weights = V * H + 16 * H * H
+    if weights > room:
+        raise ValueError(f"the model would have over {weights:,} weights, but there is room for {room:,}")
+    if not blank:
+        return family(**settings)
+    with seeded(0):  # these two have no init_std, and must not use up the caller's random numbers
+        return family(**settings, **({} if family.__name__ in ("Transformer", "BetterRnnlm") else {"init_std": 0}))
 
 
 def setting(name: str) -> Any:

@@ -7,9 +7,12 @@ import numpy as np
 
 from fastseq import checks
 from fastseq.backends.contract import Array
+from fastseq.io import layout
 from fastseq.io.checkpoint import Checkpoint
 from fastseq.layers.fresh import Fresh
 from fastseq.models.bases.encoder import HEADS
+
+PROBLEM_TYPES = "single_label_classification", "regression"
 
 
 class HeadChoice(NamedTuple):
@@ -50,11 +53,17 @@ def plain_pooler(width: int) -> dict[str, Array]:
 
 
 def has_several_labels(checkpoint: Checkpoint) -> bool:
-    return checkpoint.config.get("problem_type") not in (None, "single_label_classification", "regression")
+    return checkpoint.config.get("problem_type") not in (None, *PROBLEM_TYPES)
+
+
+def count_classes(model: Any) -> int | None:
+    if getattr(model, "head", None) in ("sequence", "token"):
+        return model.output_layer.params[0].shape[-1]
+    return getattr(getattr(model, "config", None), "n_classes", None)
 
 
 def labels_in(checkpoint: Checkpoint, count: int | None) -> list[str] | None:
-    names = checkpoint.config.get("id2label")
+    names = checkpoint._json(layout.CONFIG).get("id2label")
     if not isinstance(names, dict) or len(names) != count:
         return None
     return [str(names.get(str(i), f"LABEL_{i}")) for i in range(len(names))]

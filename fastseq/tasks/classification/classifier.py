@@ -1,34 +1,34 @@
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, Self
+"""`Classifier`, and what it shares with the other tasks that label or embed their inputs."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastseq import checks
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import to_cpu
-from fastseq.data.batches import Ragged, cuts
-from fastseq.data.labelled import choose_columns, class_ids, labelled_rows
+from fastseq.data.batches import Ragged, cuts, in_chunks
+from fastseq.data.labelled import choose_columns, class_ids
 from fastseq.data.lines import checked_lines
 from fastseq.data.records import Rows, read_records
-from fastseq.files import StrPath
 from fastseq.generation.decoding import LONGEST
-from fastseq.io import hub
-from fastseq.io.checkpoint import Checkpoint
-from fastseq.models.registry import family_of
-from fastseq.tasks.model_kinds import check_reads_text, is_encoder
+from fastseq.io.source import source_of
+from fastseq.layers.modes import inferring
+from fastseq.models.bases.heads import count_classes
+from fastseq.notices import UNKNOWN_TEXT, adding_up_notices, notify
+from fastseq.tasks.base import ENCODER, Task
 from fastseq.tokenizer.tokenizer import Tokenizer
 from fastseq.training.report import as_text
-from fastseq.training.steps import inferring
-from fastseq.weights.moving import Device, mover
-from fastseq.weights.quantizing import Weights
 
 TOKENS_PER_BATCH = 2048
-LINES_AT_ONCE = 500  # lines that are tokenized together, and padded to the longest of them
+LINES_AT_ONCE = 1000
 
 
 class Prediction(NamedTuple):
     label: str
-    probability: float
+    probability: float  # or, from a regression head, the value
 
 
 class ClassScore(NamedTuple):
@@ -39,103 +39,126 @@ class ClassScore(NamedTuple):
 
     def __str__(self) -> str:
         scores = f"accuracy {self.accuracy:.2%}, macro F1 {self.macro_f1:.2%}"
-        return f"loss {as_text(self.loss, 4)}, {scores}, over {self.rows:,} rows"
+        return f"loss {as_text(self.loss, 4)}, {scores}, over {self.rows:,} examples"
 
 
-def encode_sequences(tokenizer: Tokenizer, lines: Sequence[str], max_length: int | None) -> Ragged:
-    """Tokenizes the lines, and adds the special tokens of the tokenizer's template."""
-
-    def sequences() -> Iterable[list[int]]:
-        for start in range(0, len(lines), LINES_AT_ONCE):
-            ids, mask, _ = tokenizer.encode_padded(lines[start : start + LINES_AT_ONCE], None, max_length)
-            yield from (sequence[real].tolist() for sequence, real in zip(ids, mask, strict=True))
-
-    return Ragged("lines", sequences())
+def length_limit(model: Any, tokenizer: Tokenizer, wanted: int | None = None) -> int:
+    stated = wanted or int(min(tokenizer._config.get("model_max_length") or LONGEST, LONGEST))
+    return min(checks.whole_number("max_length", stated, 2), model.max_len or LONGEST)
 
 
-def log_probabilities(model: Any, sequences: Ragged) -> Array:
-    """Returns the log-probabilities (N, classes). Sequences of similar length are batched together."""
+def encode_sequences(tokenizer: Tokenizer, lines: list[str], max_length: int, places: Sequence[str] = ()) -> Ragged:
+    """Tokenizes the lines in the tokenizer's template, and reports any that it truncates or cannot spell."""
+
+    def sequences() -> Iterator[list[int]]:
+        for i, (ids, is_truncated) in enumerate(tokenizer._truncated(lines, max_length)):
+            notify(is_truncated, "text", f"truncated to {max_length:,} tokens", places[i] if places else "")
+            notify(tokenizer._unknown_id in ids, "text", UNKNOWN_TEXT, places[i] if places else "")
+            yield ids
+
+    with adding_up_notices():
+        return Ragged("lines", sequences())
+
+
+def run_in_batches(model: Any, run: Callable[[Array], Array], sequences: Ragged, width: int) -> Array:
+    """Calls `run` on padded batches of sequences of similar length. Returns (N, width), in the original order."""
     order = np.argsort(sequences.lengths, kind="stable")
-    logits = np.empty((len(order), model.output_layer.params[0].shape[1]))
+    results = np.empty((len(order), width), np.float32)
     with inferring(model):
         for cut in cuts(sequences.lengths[order], TOKENS_PER_BATCH):
-            ids = sequences.padded(order[cut])
-            logits[order[cut]] = to_cpu(model.predict(ids, ids >= 0))
-    return log_softmax(logits)
+            results[order[cut]] = run(sequences.padded(order[cut]))
+    return checked_finite(results)
+
+
+def checked_finite(outputs: Array) -> Array:
+    if not np.isfinite(outputs).all():
+        raise FloatingPointError("the model's outputs contain NaN or inf")
+    return outputs
+
+
+def sequence_logits(model: Any, sequences: Ragged) -> Array:
+    return run_in_batches(model, lambda ids: to_cpu(model.predict(ids, ids >= 0)), sequences, count_classes(model) or 0)
 
 
 def log_softmax(logits: Array) -> Array:
-    """Converts logits (N, classes) to log-probabilities."""
-    if not np.isfinite(logits).all():
-        raise FloatingPointError("the model's logits contain NaN or inf")
-    return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+    """Converts logits (N, classes) to log-probabilities in float64."""
+    shifted = checked_finite(logits).astype(np.float64) - logits.max(axis=1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
 
 
-def ranked(probabilities: Array, labels: Sequence[str], top: int) -> list[list[Prediction]]:
-    return [
-        [Prediction(labels[i], float(probs[i])) for i in np.argsort(-probs, kind="stable")[:top]]
-        for probs in probabilities
-    ]
-
-
-def class_score(log_probs: Array, true: Sequence[int]) -> ClassScore:
-    count, classes = log_probs.shape
-    predicted = log_probs.argmax(axis=1)
-    hits = np.bincount(predicted[predicted == true], minlength=classes)
-    occurrences = np.bincount(predicted, minlength=classes) + np.bincount(true, minlength=classes)
-    f1 = 2 * hits[occurrences > 0] / occurrences[occurrences > 0]
-    return ClassScore(
-        float(-log_probs[np.arange(count), true].mean()), float(hits.sum() / count), float(f1.mean()), count
-    )
-
-
-class Classifier:
-    """An encoder with a "sequence" head, and its `Tokenizer`. Texts are truncated to `max_length` tokens."""
-
-    def __init__(self, model: Any, tokenizer: Tokenizer) -> None:
-        if getattr(model, "head", None) != "sequence" or model.output_layer.params[0].shape[1] < 2:
-            raise ValueError(
-                f"this {type(model).__name__} has no text classification head; `fastseq finetune` trains one"
-            )
-        self.model = model
-        self.tokenizer = tokenizer
-        self.max_length = int(min(model.max_len or LONGEST, tokenizer._config.get("model_max_length") or LONGEST))
-
-    @classmethod
-    def load(
-        cls,
-        name_or_folder: StrPath,
-        device: Device = "cpu",
-        *,
-        revision: str | None = None,
-        weights: Weights | None = None,
-    ) -> Self:
-        """Loads a folder that `finetune` wrote, or a checkpoint by its folder or Hugging Face name."""
-        move = mover(device)
-        files = hub.ModelFiles(name_or_folder, revision)
-        check_reads_text(files)
-        if not is_encoder(files):
-            raise ValueError(f"{files.name} is not an encoder, so it cannot classify texts")
-        checkpoint = Checkpoint(files, weights=weights)
-        model = family_of(checkpoint).from_pretrained(checkpoint)
-        return cls(move(model), Tokenizer.from_pretrained(files))
+class LabellingTask(Task):
+    """A model with a head for classes, or for regression, whose values then take the place of probabilities."""
 
     @property
     def labels(self) -> list[str]:
-        return self.model.labels or [f"LABEL_{i}" for i in range(self.model.output_layer.params[0].shape[1])]
+        return self.model.labels or [f"LABEL_{i}" for i in range(count_classes(self.model) or 0)]
 
-    def _log_probabilities(self, lines: Iterable[str]) -> Array:
-        sequences = encode_sequences(self.tokenizer, checked_lines("lines", lines), self.max_length)
-        return log_probabilities(self.model, sequences)
+    @property
+    def is_regression(self) -> bool:
+        return source_of(self.model).config.get("problem_type") == "regression"
+
+    def _check_head(self, head: str) -> None:
+        found = getattr(self.model, "head", None)
+        if found == "token":
+            raise ValueError("this model labels each token, which Classifier does not support; use its predict")
+        if found != head:
+            raise ValueError(
+                f"this {type(self.model).__name__} has no classification head; `fastseq finetune` trains one"
+            )
+        if len(self.labels) < 2 and not self.is_regression:
+            raise ValueError("this model gives one score, as a reranker does, which is not supported; use its predict")
+
+    def _outputs(self, logits: Array) -> Array:
+        return checked_finite(logits) if self.is_regression else np.exp(log_softmax(logits))
+
+    def _ranked(self, outputs: Array, top: int) -> list[list[Prediction]]:
+        labels = self.labels
+        best = (np.argsort(-row, kind="stable")[:top].tolist() for row in outputs)
+        return [[Prediction(labels[i], float(row[i])) for i in ids] for row, ids in zip(outputs, best, strict=True)]
+
+    def _score(self, parts: Iterable[tuple[Array, list[int]]]) -> ClassScore:
+        """Each part has logits (N, classes), and the N true classes."""
+        if self.is_regression:
+            raise ValueError("this model has a regression head, which evaluate does not support")
+        loss = 0.0
+        hits, occurrences = np.zeros((2, len(self.labels)), np.int64)
+        for logits, true in parts:
+            predicted = logits.argmax(axis=1)
+            loss -= float(log_softmax(logits)[np.arange(len(true)), true].sum())
+            np.add.at(hits, predicted[predicted == true], 1)
+            np.add.at(occurrences, np.r_[predicted, true], 1)
+        if not (count := int(occurrences.sum()) // 2):
+            raise ValueError("none of the examples can be read")
+        f1 = 2 * hits[occurrences > 0] / occurrences[occurrences > 0]
+        return ClassScore(loss / count, float(hits.sum() / count), float(f1.mean()), count)
+
+
+class Classifier(LabellingTask):
+    """An encoder with a "sequence" head, and its `Tokenizer`. Texts are truncated to `max_length` tokens."""
+
+    _kind = ENCODER
+
+    def __init__(self, model: Any, tokenizer: Tokenizer) -> None:
+        super().__init__(model, tokenizer)
+        self._check_head("sequence")
+        self.max_length = length_limit(model, tokenizer)
+
+    def _stage(self, staging: Path, **config: object) -> None:
+        super()._stage(staging, model_max_length=self.max_length)
+
+    def _logits(self, lines: list[str], places: Sequence[str] = ()) -> Array:
+        return sequence_logits(self.model, encode_sequences(self.tokenizer, lines, self.max_length, places))
 
     def probabilities(self, lines: Iterable[str]) -> Array:
         """Returns the probabilities (N, classes), with the classes in the order of `labels`."""
-        return np.exp(self._log_probabilities(lines))
+        return self._outputs(self._logits(checked_lines("lines", lines)))
 
     def rank(self, lines: Iterable[str], top: int) -> list[list[Prediction]]:
         """Returns the `top` most likely labels of each line, best first."""
         top = checks.whole_number("top", top, 1)
-        return ranked(self.probabilities(lines), self.labels, top)
+        chunks = in_chunks(checked_lines("lines", lines), LINES_AT_ONCE)
+        with adding_up_notices():
+            return [best for chunk in chunks for best in self._ranked(self.probabilities(chunk), top)]
 
     def classify(self, lines: Iterable[str]) -> list[Prediction]:
         return [best for (best,) in self.rank(lines, 1)]
@@ -144,15 +167,13 @@ class Classifier:
         self, rows: Rows, encoding: str = "utf-8", *, text_column: str | None = None, label_column: str | None = None
     ) -> ClassScore:
         """Evaluates the classifier on a file or on dicts, in the formats that `finetune` takes."""
-        records = read_records(rows, encoding)
-        labelled = labelled_rows(records, choose_columns(records[0], text_column, label_column))
-        true = class_ids(labelled, self.labels)
-        return class_score(self._log_probabilities(example.text for example in labelled), true)
 
-    def save_pretrained(self, folder: StrPath) -> None:
-        """Writes a folder that `load` and `transformers` open."""
-        self.model.save_pretrained(folder)
-        self.tokenizer.save_pretrained(folder)
+        def parts() -> Iterator[tuple[Array, list[int]]]:
+            columns = None
+            for records in in_chunks(read_records(rows, encoding), LINES_AT_ONCE):
+                columns = columns or choose_columns(records[0], text_column, label_column, self._saved.get("data", {}))
+                true = class_ids(records, columns.label, self.labels)
+                yield self._logits(list(map(columns.text_of, records)), [record.place for record in records]), true
 
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.tokenizer}, {self.model})"
+        with adding_up_notices():
+            return self._score(parts())

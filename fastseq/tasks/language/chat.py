@@ -7,10 +7,10 @@ from numpy.typing import ArrayLike
 
 from fastseq import checks
 from fastseq.backends.contract import Array
-from fastseq.generation.sampling import sample_stream
-from fastseq.io.generation_config import WHEN_SAMPLING
+from fastseq.data.chats import ChatTokenizer
+from fastseq.notices import notify
 from fastseq.tasks.language.generator import TextGenerator
-from fastseq.tokenizer.text_stream import TextStream
+from fastseq.tasks.language.streaming import check_generation, greedy_unless_asked, sample_text
 
 DEFAULT_TOKENS = 512
 
@@ -47,6 +47,7 @@ class Chat:
     def __init__(self, generator: TextGenerator, system: str | None = None) -> None:
         if generator.tokenizer.chat_template is None:
             raise ValueError("this model has no chat template; use one that was tuned for chat, or `fastseq generate`")
+        check_generation(generator.model)
         self.generator = generator
         self.messages: list[dict[str, Any]] = [] if system is None else [{"role": "system", "content": system}]
         self.forgotten = 0  # how many messages after any system message no longer fit the model's context
@@ -67,6 +68,7 @@ class Chat:
             start = later[len(later) // 2]
         if len(ids) >= (longest := self.generator.model.max_len or float("inf")):
             raise ValueError(f"the message makes a prompt of {len(ids):,} tokens, but the model reads {longest:,}")
+        notify(max(start - self.forgotten, 0), "earlier message", "left out of the prompt, for lack of room")
         self.forgotten = start
         self._left_out = [dict(message) for message in turns[:start]]
         return ids
@@ -81,21 +83,16 @@ class Chat:
         longest = generator.model.max_len or float("inf")
         room = longest - min(checks.whole_number("max_tokens", max_tokens, 0), longest / 2)
         prompt = self._prompt([*self.messages, asked], room, options.pop("special", False))
-        defaults = generator._sampling_options()
-        if not any(key in defaults or key in options for key in WHEN_SAMPLING):
-            defaults["temperature"] = 0
-        elif defaults.get("temperature") == 0 and ("top_k" in options or "top_p" in options):
-            del defaults["temperature"]
-        sampled = sample_stream(self._model, [prompt], max_tokens, **defaults | options)
+        defaults = greedy_unless_asked(generator._generation())
+        defaults["end_id"] = ChatTokenizer(generator.tokenizer, defaults["end_id"]).end_ids
+        sampled = sample_text(self._model, generator.tokenizer, [prompt], max_tokens, defaults, options)
 
         def pieces() -> Iterator[str]:
             answer = {"role": "assistant", "content": ""}
             self.messages += [asked, answer]
-            stream = TextStream(generator.tokenizer, prompt[-1:])
-            for _, token in sampled:
-                if token not in defaults["end_id"] and (piece := stream.add(token)):
-                    answer["content"] += piece
-                    yield piece
+            for _, piece in sampled:
+                answer["content"] += piece
+                yield piece
 
         return pieces()
 

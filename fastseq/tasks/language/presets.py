@@ -1,13 +1,32 @@
-from collections.abc import Mapping
-from typing import Any
+"""The settings of `train lm`, and its presets."""
+
+from dataclasses import asdict, dataclass
 
 from fastseq import checks
-from fastseq.tasks.language.architectures import ARCHITECTURES
-from fastseq.training.settings import PLAN, Settings, changed, inherited
+from fastseq.checks import Checked, Size
+from fastseq.training.settings import PLAN, OptimizerSettings, Settings
+
+ARCHITECTURES = "gpt", "llama", "xl", "lstm"
+LONGEST_CONTEXT, MAX_BATCH_TOKENS = 100_000, 10_000_000
+
+
+@dataclass(kw_only=True)
+class TextSettings(Checked):
+    tokenizer: str = "bpe"
+    vocab_size: int = 4000
+    batch_size: Size = 16
+    time_size: Size = 128
+    special: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.whole_number("time_size", self.time_size, 1, LONGEST_CONTEXT)
+        checks.whole_number("batch_size", self.batch_size, 1, MAX_BATCH_TOKENS // self.time_size)
+
 
 # [model] holds the settings of every architecture, and each architecture reads only its own.
 LAPTOP: Settings = {
-    "text": {"tokenizer": "bpe", "vocab_size": 4000, "batch_size": 16, "time_size": 128, "special": False},
+    "text": asdict(TextSettings()),
     "model": {
         "arch": "gpt",
         "d_model": 192,
@@ -31,7 +50,7 @@ LAPTOP: Settings = {
         "mlp_bias": False,
         "model_type": "llama",
     },
-    "optimizer": {"kind": "adamw", "lr": 0.002, "beta1": 0.9, "beta2": 0.99, "weight_decay": 0.1, "eps": 1e-8},
+    "optimizer": asdict(OptimizerSettings(lr=0.002)),
     "training": PLAN
     | {
         "max_steps": 2000,
@@ -43,11 +62,9 @@ LAPTOP: Settings = {
         "average": 3,
     },
 }
-# When you add a key to LAPTOP, add it here too, with the value that preserves the behaviour of runs saved without it.
-ADDED: Settings = {"text": {"special": False}, "model": {"pre_norm": True}, "optimizer": {"kind": "adamw"}}
 # Each preset lists only where it differs from LAPTOP.
 PRESETS: dict[str, Settings] = {
-    "laptop": {},
+    "laptop": LAPTOP,
     "char": {
         "text": {"tokenizer": "char", "vocab_size": 20000, "batch_size": 12, "time_size": 64},
         "model": {"d_model": 128, "d_ff": 512, "dropout": 0.0, "mem_len": 64},
@@ -86,19 +103,3 @@ PRESETS: dict[str, Settings] = {
         "training": {"max_steps": 200, "warmup_steps": 20, "average": 1},
     },
 }
-
-
-def preset_settings(preset: str, changes: Mapping[str, Any], initial: Settings | None = None) -> Settings:
-    """Returns a preset for the architecture in `changes`, or for the model whose settings are `initial`."""
-    settings = changed(LAPTOP, PRESETS[checks.choice("preset", preset, list(PRESETS))])
-    if initial is None:
-        if preset == "finetune":
-            raise ValueError("the preset 'finetune' needs a model to start from (--init)")
-        name = checks.choice("arch", changed(settings, changes)["model"]["arch"], list(ARCHITECTURES))
-        arch = ARCHITECTURES[name]
-        return settings | {
-            "model": {"arch": name, **{key: settings["model"][key] for key in arch.keys}, **arch.own_defaults}
-        }
-    if longest := initial["model"].get("max_len"):
-        settings["text"]["time_size"] = min(settings["text"]["time_size"], longest)
-    return inherited(settings, initial, changes)

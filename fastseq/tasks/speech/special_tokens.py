@@ -2,9 +2,22 @@
 
 from typing import Any
 
+from fastseq.io.source import source_of
+from fastseq.tasks.language.streaming import check_generation
 from fastseq.tokenizer.tokenizer import Tokenizer
 
 ENGLISH_ONLY_VOCABULARY = 51864  # such a model has the language tokens, but was not trained with them
+LANGUAGE_CODES = """afrikaans:af albanian:sq amharic:am arabic:ar armenian:hy assamese:as azerbaijani:az bashkir:ba
+    basque:eu belarusian:be bengali:bn bosnian:bs breton:br bulgarian:bg burmese:my cantonese:yue catalan:ca chinese:zh
+    croatian:hr czech:cs danish:da dutch:nl english:en estonian:et faroese:fo finnish:fi french:fr galician:gl
+    georgian:ka german:de greek:el gujarati:gu haitian:ht hausa:ha hawaiian:haw hebrew:he hindi:hi hungarian:hu
+    icelandic:is indonesian:id italian:it japanese:ja javanese:jw kannada:kn kazakh:kk khmer:km korean:ko lao:lo
+    latin:la latvian:lv lingala:ln lithuanian:lt luxembourgish:lb macedonian:mk malagasy:mg malay:ms malayalam:ml
+    maltese:mt mandarin:zh maori:mi marathi:mr mongolian:mn myanmar:my nepali:ne norwegian:no nynorsk:nn occitan:oc
+    pashto:ps persian:fa polish:pl portuguese:pt punjabi:pa romanian:ro russian:ru sanskrit:sa serbian:sr shona:sn
+    sindhi:sd sinhala:si slovak:sk slovenian:sl somali:so spanish:es sundanese:su swahili:sw swedish:sv tagalog:tl
+    tajik:tg tamil:ta tatar:tt telugu:te thai:th tibetan:bo turkish:tr turkmen:tk ukrainian:uk urdu:ur uzbek:uz
+    vietnamese:vi welsh:cy yiddish:yi yoruba:yo"""
 
 
 class SpecialTokens:
@@ -23,12 +36,20 @@ class SpecialTokens:
         self.transcribe = find("transcribe")
         self.no_speech = find("nospeech", "nocaptions")
         self.no_timestamps = find("notimestamps")
-        generation = model._carried_generation
+        generation = source_of(model).generation
+        check_generation(model, "forced_decoder_ids", "begin_suppress_tokens")
         self.languages: dict[str, int] = {}
         if generation.get("is_multilingual", model.vocab_size != ENGLISH_ONLY_VOCABULARY):
             self.languages = {tokenizer._inner.id_to_token(i)[2:-2]: i for i in range(self.start + 1, self.translate)}
         self.suppressed = [i for i in (model.generation or {}).get("skip_ids", ()) if i < self.end]
-        self.suppressed_at_start = [self.end, *tokenizer.encode(" ")[:1]]
+        first = generation.get("begin_suppress_tokens", [self.end, *tokenizer.encode(" ")[:1]])
+        self.suppressed_at_start = [i for i in first or () if i <= self.end]
+        # Older checkpoints give the language and the task as the tokens that are forced after the start.
+        forced = [token for _, token in generation.get("forced_decoder_ids") or ()]
+        self.translates = generation["task"] == "translate" if generation.get("task") else self.translate in forced
+        self.language = next((code for code, i in self.languages.items() if i in forced), None)
+        if name := str(generation.get("language") or "").lower().strip("<|>").removesuffix(" creole"):
+            self.language = dict(pair.split(":") for pair in LANGUAGE_CODES.split()).get(name, name)
 
     def check(self, language: str | None, translate: bool) -> None:
         if not isinstance(language, str | None):

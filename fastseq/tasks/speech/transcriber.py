@@ -1,8 +1,9 @@
 import os
 from collections.abc import Iterator
 from contextlib import nullcontext
-from itertools import islice
-from typing import Any, NamedTuple, Self
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,23 +12,21 @@ from fastseq import checks
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import to_cpu
 from fastseq.data.audio import SPEECH_RATE, audio_from_array, open_audio
+from fastseq.data.batches import in_chunks
 from fastseq.data.mel import HOP, WINDOW, log_mel
-from fastseq.files import StrPath
 from fastseq.generation.decoding import check_logits
-from fastseq.io import hub
+from fastseq.io.parsing import check_keys
 from fastseq.layers.activation import softmax
-from fastseq.models.whisper import Whisper
+from fastseq.tasks.base import SPEECH, Task
 from fastseq.tasks.meter import Meter
-from fastseq.tasks.model_kinds import open_family
 from fastseq.tasks.speech.chunks import Chunk, split_into_chunks
 from fastseq.tasks.speech.special_tokens import SpecialTokens
 from fastseq.tokenizer.tokenizer import Tokenizer
 from fastseq.training.report import speaker
-from fastseq.weights.moving import Device
-from fastseq.weights.quantizing import Weights
 
 CHUNKS_PER_BATCH = 6
-FEATURES = {"sampling_rate": SPEECH_RATE, "n_fft": WINDOW, "hop_length": HOP}  # the values that `log_mel` uses
+# The settings of a feature extractor that `log_mel` matches.
+FEATURES = {"sampling_rate": SPEECH_RATE, "n_fft": WINDOW, "hop_length": HOP, "padding_value": 0, "dither": 0}
 NO_SPEECH_THRESHOLD = 0.6  # above this probability of no speech, a low-confidence text is dropped
 LOG_PROB_THRESHOLD = -1.0  # a text has low confidence unless its mean log-probability is above this
 BASE_TOKEN_LIMIT = 30  # a chunk may have this many tokens, plus TOKENS_PER_SECOND for each second
@@ -56,31 +55,27 @@ class Decoded(NamedTuple):
     language: str
 
 
-class Transcriber:
+class Transcriber(Task):
     """A `Whisper` and its `Tokenizer`. A recording is a file name, or floats (frames,) or (frames, channels)."""
+
+    _kind = SPEECH
 
     def __init__(self, model: Any, tokenizer: Tokenizer) -> None:
         if getattr(model, "input_kind", None) != "audio":
             raise TypeError(f"model must be a Whisper, not a {type(model).__name__}")
-        for key, value in FEATURES.items():
-            if (found := (model.preprocessing or {}).get(key, value)) != value:
-                raise ValueError(f"the model's preprocessing has {key} = {found!r}, but only {value} is supported")
-        self.model = model
-        self.tokenizer = tokenizer
-        self._special_tokens = SpecialTokens(model, tokenizer)
+        super().__init__(model, tokenizer)
+        self._features = FEATURES | {"feature_size": model.n_mels, "feature_extractor_type": "WhisperFeatureExtractor"}
+        allowed = {key: [value] for key, value in (self._features | {"do_normalize": False}).items()}
+        check_keys(dict(model.preprocessing or {}), "the model's preprocessing", allowed)
 
-    @classmethod
-    def load(
-        cls,
-        name_or_folder: StrPath,
-        device: Device = "cpu",
-        *,
-        revision: str | None = None,
-        weights: Weights | None = None,
-    ) -> Self:
-        """Loads a checkpoint or an adapter by its folder or Hugging Face name."""
-        files = hub.files_of(name_or_folder, revision)
-        return cls(open_family(Whisper, files, device, None, weights), Tokenizer.from_pretrained(files))
+    @cached_property
+    def _special_tokens(self) -> SpecialTokens:
+        return SpecialTokens(self.model, self.tokenizer)
+
+    def _stage(self, staging: Path, **config: object) -> None:
+        own = self._features | {"chunk_length": self.model.n_frames * HOP // SPEECH_RATE}
+        self.model.preprocessing = self.model.preprocessing or own
+        super()._stage(staging)
 
     @property
     def languages(self) -> list[str]:
@@ -165,11 +160,13 @@ class Transcriber:
         language: str | None = None,
         *,
         rate: int | None = None,
-        translate: bool = False,
+        translate: bool | None = None,
         progress: bool = False,
     ) -> Iterator[Segment]:
         """Like `transcribe`, but yields each segment when it is ready. A file is never loaded into memory whole."""
-        self._special_tokens.check(language, checks.flag("translate", translate))
+        language = self._special_tokens.language if language is None else language
+        translate = self._special_tokens.translates if translate is None else checks.flag("translate", translate)
+        self._special_tokens.check(language, translate)
         is_file = isinstance(recording, str | os.PathLike)
         if is_file == (rate is not None):
             raise ValueError(
@@ -193,7 +190,7 @@ class Transcriber:
         with opening as recording:
             meter = Meter(recording.seconds, "seconds", speaker(progress))
             chunks = split_into_chunks(until_an_error(recording.blocks), self.model.n_frames * HOP)
-            while batch := list(islice(chunks, CHUNKS_PER_BATCH)):
+            for batch in in_chunks(chunks, CHUNKS_PER_BATCH):
                 meter.at(batch[0].start / SPEECH_RATE)
                 for segment in self._segments(batch, language, translate):
                     language = segment.language
@@ -207,23 +204,13 @@ class Transcriber:
         language: str | None = None,
         *,
         rate: int | None = None,
-        translate: bool = False,
+        translate: bool | None = None,
         progress: bool = False,
     ) -> Transcript:
-        """Transcribes audio of any length. With `translate`, the text is in English. If `language` is not given, it is
-        detected from the first speech."""
+        """Transcribes audio of any length. With `translate`, the text is in English. Both options default to the
+        checkpoint's own. With no `language`, it is detected from the first speech."""
         segments = list(self.stream(recording, language, rate=rate, translate=translate, progress=progress))
         language = segments[0].language if segments else language
+        translate = self._special_tokens.translates if translate is None else translate
         separator = "" if language in UNSPACED and not translate else " "
         return Transcript(separator.join(segment.text for segment in segments), language, segments)
-
-    def save_pretrained(self, folder: StrPath) -> None:
-        """Writes a folder that `load` and `transformers` open."""
-        own = {"feature_extractor_type": "WhisperFeatureExtractor", "feature_size": self.model.n_mels}
-        own["chunk_length"] = self.model.n_frames * HOP // SPEECH_RATE
-        self.model.preprocessing = self.model.preprocessing or own | FEATURES
-        self.model.save_pretrained(folder)
-        self.tokenizer.save_pretrained(folder)
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.tokenizer}, {self.model})"

@@ -9,11 +9,11 @@ import numpy as np
 from fastseq import backends
 from fastseq.data.batches import Ragged, TokenBatches
 from fastseq.generation.beam import beam_search
+from fastseq.layers.modes import inferring
 from fastseq.models.transformer import Transformer
 from fastseq.optim.optimizers import AdamW
 from fastseq.training.loop import fit
 from fastseq.training.plan import TrainingPlan
-from fastseq.training.steps import inferring
 
 ANIMALS = {
     "bear": "kuma",

@@ -1,42 +1,70 @@
-from collections.abc import Callable, Mapping
+"""Trains a translator on parallel text."""
+
+from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from fastseq import checks
 from fastseq.files import StrPath
+from fastseq.io.parsing import Json
+from fastseq.models.transformer import Transformer
+from fastseq.tasks.job import Data, Run, run_job
+from fastseq.tasks.new_models import NewModelJob
 from fastseq.tasks.translation.pairs import Pairs, Parallel
-from fastseq.tasks.translation.settings import ADDED, LAPTOP, TASK, build_model, checked_max_length, preset_settings
+from fastseq.tasks.translation.presets import PRESETS, TextSettings
+from fastseq.tasks.translation.sentences import are_single_sentences
 from fastseq.tasks.translation.translator import Translator
+from fastseq.tokenizer.tokenizer import Tokenizer
 from fastseq.tokenizer.untrained import KINDS
 from fastseq.tokenizer.vocabularies import train_on_sentences
-from fastseq.training.checkpoints import assign
-from fastseq.training.folder import CONFIG, describe_run, load_tokenizer, read_config
-from fastseq.training.loop import fit
-from fastseq.training.plan import TrainingPlan
-from fastseq.training.process_group import open_process_group
-from fastseq.training.report import speaker
-from fastseq.training.run_start import Request, check_free, locked_folder, run_to_resume
-from fastseq.training.settings import Preset, Settings, optimizer_maker, resolve, resumed, saved_settings
 from fastseq.weights.moving import Device
 
 MANY_PAIRS = 10_000  # above this, training the tokenizer takes long enough to be announced
 
 
-def _resumed_settings(
-    out: Path, saved: Mapping[str, Any], preset: str | None, changes: Mapping[str, Any], say: Callable[[str], None]
-) -> Settings:
-    before = saved_settings(out / CONFIG, saved, LAPTOP, ADDED)
-    initial = None if saved.get("init") is None else before
-    named = None if preset is None else Preset(preset, preset_settings(preset, {}, initial))
-    return resumed(before, saved.get("preset"), named, changes, say)
+class TranslationJob(NewModelJob):
+    task_class = Translator
+    presets = PRESETS
+    default_preset = "fast"
 
+    def __init__(self, run: Run, corpora: Mapping[str, Parallel]) -> None:
+        super().__init__(run)
+        self.corpora = corpora
 
-def _settings_of(folder: StrPath, initial: Translator) -> Settings:
-    if initial._is_pretrained():
-        raise ValueError(f"{folder} is a T5, which `fastseq finetune` trains")
-    options = initial.model.architecture()
-    return {"text": read_config(Path(folder), TASK)["text"], "model": {key: options[key] for key in LAPTOP["model"]}}
+    def model_section(self, section: Json, changes: Json) -> Json:
+        if self.initial is None:
+            return section
+        if not isinstance(self.initial.model, Transformer):
+            raise ValueError(f"the initial model is a {type(self.initial.model).__name__}; use `fastseq finetune`")
+        return {key: x for key, x in self.initial.model.architecture().items() if key in section}
+
+    def constructor(self, vocab_size: int) -> tuple[Any, Json]:
+        return Transformer, self.run.record.settings["model"] | {"vocab_size": vocab_size}
+
+    def checksums(self) -> dict[str, str]:
+        self.text = TextSettings(**self.run.record.settings["text"])
+        self.pairs = [Pairs(name, corpus, self.text.max_length) for name, corpus in self.corpora.items()]
+        return {pairs.name: pairs.checksum() for pairs in self.pairs}
+
+    def learn_vocabulary(self) -> Tokenizer:
+        kind = checks.choice("tokenizer", self.text.tokenizer, KINDS)
+        if len(self.pairs[0].sources) > MANY_PAIRS:
+            self.run.say("learning the vocabulary")
+        return train_on_sentences(self.pairs[0].sources + self.pairs[0].targets, kind, self.text.vocab_size)
+
+    def prepare(self) -> Data:
+        _, record, _, _, say = self.run
+        model, tokenizer = self.build_parts()
+        self.task = translator = Translator(model, tokenizer, self.text.max_length)
+        translator.by_sentence = are_single_sentences(self.pairs[0].sources)
+        if len(self.pairs) == 1:
+            self.pairs += self.pairs[0].hold_out(record.splits_duplicates, say)
+        seed = record.settings["training"]["seed"]
+        batches, *valid = (pairs.batches(tokenizer, self.text.batch_tokens, seed, say) for pairs in self.pairs)
+        self.pairs.clear()
+        weights = sum(param.size for param in model.params)
+        say(f"{len(tokenizer):,} tokens, {weights:,} weights, {len(batches):,} batches an epoch")
+        return Data(batches, valid[0] if valid else None)
 
 
 def train_translation(
@@ -55,67 +83,9 @@ def train_translation(
     """Trains a tokenizer and a `Transformer` on (sources, targets), and writes a model folder to `out`.
 
     If `valid` is None, some pairs are held out. `init` is a translator's folder to start from, with its vocabulary.
-    `settings` has the sections of the TOML file and overrides the preset, which is "laptop" by default and "finetune"
+    `settings` has the sections of the TOML file and overrides the preset, which is "fast" by default and "finetune"
     with `init`. `comm` is passed to `fit`.
     """
-    out = Path(out)
-    with open_process_group(comm) as group, locked_folder(out, group):
-        changes, say = {} if settings is None else settings, speaker(progress and group.is_rank_zero)
-        move = group.mover(device)
-        group.run_on_rank_zero(lambda: check_free(out, resume))
-        corpora = [Pairs("training", train), *([] if valid is None else [Pairs("validation", valid)])]
-
-        def checksums(config: Mapping[str, Any]) -> dict[str, str]:
-            return {pairs.name: pairs.checksum(checked_max_length(config["text"])) for pairs in corpora}
-
-        settings_of = partial(_resumed_settings, out, preset=preset, changes=changes, say=say)
-        saved = group.run_on_rank_zero(
-            partial(run_to_resume, Request(out, TASK, resume, init, checksums, settings_of), say)
-        )
-        if saved is not None:
-            init = saved.config.get("init")
-        initial = None if init is None or (saved and saved.has_checkpoint) else Translator.load(init, weights="float32")
-
-        if saved is None:
-            preset = preset or ("laptop" if initial is None else "finetune")
-            start = None if init is None or initial is None else _settings_of(init, initial)
-            chosen = resolve(preset_settings(preset, changes, start), changes)
-        else:
-            chosen = saved.settings
-            preset = saved.config.get("preset")
-        text = chosen["text"]
-        plan = TrainingPlan(**chosen["training"])
-        optimizer_for = optimizer_maker(chosen["optimizer"])
-        max_length, max_tokens = checked_max_length(text), checks.whole_number("batch_tokens", text["batch_tokens"], 1)
-        facts = {"preset": preset, "init": None if init is None else str(init), "data": checksums(chosen)}
-        for pairs in corpora:
-            pairs.limit(max_length)
-
-        if saved is not None:
-            tokenizer = group.run_on_rank_zero(partial(load_tokenizer, out, saved.config, with_weights=False))
-        elif initial is not None:
-            tokenizer = initial.tokenizer
-        else:
-            kind = checks.choice("tokenizer", text["tokenizer"], KINDS)
-            if len(corpora[0].sources) > MANY_PAIRS:
-                say("learning the vocabulary")
-            tokenizer = group.run_on_rank_zero(
-                lambda: train_on_sentences(corpora[0].sources + corpora[0].targets, kind, text["vocab_size"])
-            )
-        model = build_model(len(tokenizer), chosen["model"], plan.seed)
-        if initial is not None:
-            assign(model.params, initial.model.params)
-        optimizer = optimizer_for(model)
-        move(model)
-        if valid is None:
-            corpora.append(corpora[0].hold_out())
-            say(f"no validation files were given, so {len(corpora[1].sources):,} of the pairs are held out")
-        batches, valid_batches = (pairs.batches(tokenizer, max_tokens, plan.seed, say) for pairs in corpora)
-        corpora.clear()
-        weights = sum(param.size for param in model.params)
-        say(f"{len(tokenizer):,} tokens, {weights:,} weights, {len(batches):,} batches an epoch")
-
-        if group.is_rank_zero:
-            describe_run(out, TASK, chosen | facts, tokenizer, is_new=saved is None)
-        fit(model, optimizer, batches, plan, valid=valid_batches, out=out, resume=True, progress=progress, comm=comm)
-        return Translator(model, tokenizer, max_length)
+    job = partial(TranslationJob, corpora={"training": train} | ({} if valid is None else {"validation": valid}))
+    options: Json = {"resume": resume, "progress": progress, "device": device, "comm": comm}
+    return run_job("train translation", job, out, base=init, preset=preset, settings=settings, **options)

@@ -1,7 +1,8 @@
 import colorsys
 import zlib
 from collections.abc import Iterable
-from typing import Any, NamedTuple, Self
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,13 +11,9 @@ from fastseq.backends.contract import Array
 from fastseq.backends.devices import to_cpu
 from fastseq.data.images import ImageInput, as_image
 from fastseq.extras import require
-from fastseq.files import StrPath
-from fastseq.models.detr.model import DETR
-from fastseq.tasks.classification.classifier import log_softmax
-from fastseq.tasks.model_kinds import open_family
+from fastseq.tasks.base import DETECTOR
+from fastseq.tasks.classification.classifier import LabellingTask, log_softmax
 from fastseq.tasks.vision.preprocessing import AspectRatioPreprocessor
-from fastseq.weights.moving import Device
-from fastseq.weights.quantizing import Weights
 
 DEFAULT_THRESHOLD = 0.9
 
@@ -36,41 +33,30 @@ class Detection(NamedTuple):
     box: Box
 
 
-class Detector:
+class Detector(LabellingTask):
     """A `DETR`. An image is a file name, a Pillow image, or uint8 (H, W) or (H, W, channels)."""
 
+    _kind = DETECTOR
+
     def __init__(self, model: Any) -> None:
-        if getattr(model, "head", None) != DETR.head:
+        if getattr(model, "head", None) != "detection":
             raise TypeError(f"model must be a DETR, not a {type(model).__name__}")
-        self.model = model
+        super().__init__(model)
         self._preprocessor = AspectRatioPreprocessor(model)
 
-    @classmethod
-    def load(
-        cls,
-        name_or_folder: StrPath,
-        device: Device = "cpu",
-        *,
-        revision: str | None = None,
-        weights: Weights | None = None,
-    ) -> Self:
-        """Loads a checkpoint by its folder or Hugging Face name."""
-        return cls(open_family(DETR, name_or_folder, device, revision, weights))
-
-    @property
-    def labels(self) -> list[str]:
-        return self.model.labels or [f"LABEL_{i}" for i in range(self.model.output_layer.params[0].shape[1] - 1)]
+    def _stage(self, staging: Path, **config: object) -> None:
+        self.model.preprocessing = self._preprocessor.config
 
     def pixels(self, picture: ImageInput) -> Array:
         """Returns the model's input (3, H, W) for an image."""
-        return self._preprocessor.pixels(picture)
+        return self._preprocessor.padded(self._preprocessor.pixels(picture))[0][0]
 
     def detect(self, picture: ImageInput, threshold: float = DEFAULT_THRESHOLD) -> list[Detection]:
         """Returns the objects whose probability is above `threshold`, most likely first."""
         threshold = checks.number("threshold", threshold, 0, 1)
         image = as_image(picture)
-        predictions = self.model.predict(self._preprocessor.scaled(self._preprocessor.resized(image)[None]))
-        probabilities = np.exp(log_softmax(to_cpu(predictions.scores[0]).astype(np.float64)))[:, :-1]
+        predictions = self.model.predict(*self._preprocessor.padded(self._preprocessor.pixels(image)))
+        probabilities = np.exp(log_softmax(to_cpu(predictions.scores[0])))[:, :-1]
         centres, sides = np.split(to_cpu(predictions.boxes[0]), 2, axis=1)
         corners = np.hstack([centres - sides / 2, centres + sides / 2]) * np.tile(image.size, 2)
         labels = self.labels
@@ -97,11 +83,3 @@ class Detector:
             pen.rectangle(pen.textbbox(corner, text, font), fill=colour, outline=colour)
             pen.text(corner, text, "black", font)
         return image
-
-    def save_pretrained(self, folder: StrPath) -> None:
-        """Writes a folder that `load` and `transformers` open."""
-        self.model.preprocessing = self._preprocessor.config
-        self.model.save_pretrained(folder)
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.model})"

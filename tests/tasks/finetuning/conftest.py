@@ -27,8 +27,8 @@ def workplace(tmp_path, monkeypatch):
     """A tiny random `decoder` and `encoder`, and rows for each."""
     monkeypatch.chdir(tmp_path)
     for name, tokenizer, kind in ("decoder", "smollm", fastseq.Llama), ("encoder", "distilbert_cased", fastseq.Bert):
-        shutil.copytree(FOLDER / tokenizer, name)
-        kind(len(fastseq.Tokenizer.from_pretrained(name)), **SIZES).save_pretrained(name)
+        shutil.copytree(FOLDER / tokenizer, name, ignore=shutil.ignore_patterns("config.json"))
+        kind(len(fastseq.Tokenizer.from_pretrained(FOLDER / tokenizer)), **SIZES).save_pretrained(name)
     write_rows("chats.jsonl", [{"messages": chat(*pair), "id": 1} for pair in ANSWERS.items()] * 10)
     write_rows("pairs.jsonl", [{"prompt": a, "completion": b} for a, b in ANSWERS.items()] * 10)
     Path("tickets.csv").write_text("text,team\n" + "".join("{text},{team}\n".format(**row) for row in TICKETS))

@@ -10,7 +10,6 @@ import pytest
 
 import fastseq
 from fastseq import Chat, Classifier, TextGenerator
-from fastseq.tasks.classification.classifier import class_score
 from fastseq.training.loop import Run
 from tests.helpers import FIXTURES, ROOT, assert_close, assert_same_bits
 from tests.tasks.finetuning.conftest import TICKETS, write_rows
@@ -45,7 +44,9 @@ def test_an_encoder_learns_labels_and_goes_out(method, command, compiled):
     for name in "router", "merged":
         rows = [line.split("\t") for line in command(f"classify {name} --top 2", b"the cat\n\non It")[1].splitlines()]
         assert [row[0] for row in rows] == ["cat", "", "It"] and float(rows[0][1]) > 0.9 > float(rows[0][3])
-        assert "accuracy 100.00%, macro F1 100.00%, over 54 rows" in command(f"evaluate {name} --test tickets.csv")[1]
+        assert (
+            "accuracy 100.00%, macro F1 100.00%, over 54 examples" in command(f"evaluate {name} --test tickets.csv")[1]
+        )
     classifier = Classifier.load("router")
     assert classifier.labels == ["It", "cat", "world"] and classifier.evaluate(TICKETS).accuracy == 1
     with pytest.raises(ValueError, match=r"rows\[0\]: its label 'dog'"):
@@ -53,7 +54,10 @@ def test_an_encoder_learns_labels_and_goes_out(method, command, compiled):
 
 
 def test_macro_f1_counts_each_label_alike():
-    score = class_score(np.log([[0.5, 0.25, 0.25]] * 3 + [[0.25, 0.5, 0.25]]), [0, 0, 1, 1])
+    model = fastseq.from_pretrained("encoder", n_classes=3)
+    score = Classifier(model, fastseq.Tokenizer.from_pretrained("encoder"))._score(
+        [(np.log([[0.5, 0.25, 0.25]] * 3 + [[0.25, 0.5, 0.25]]), [0, 0, 1, 1])]
+    )
     assert score == pytest.approx((1.25 * np.log(2), 0.75, (0.8 + 2 / 3) / 2, 4))
 
 
@@ -88,16 +92,16 @@ def test_nothing_is_overwritten_or_resumed_by_mistake(command, refusal):
     assert command("finetune decoder --train chats.jsonl --max-steps 1 --out tuned")[0] == 0
     shutil.copytree("decoder", "other")
     mistakes = {
-        "finetune decoder --train chats.jsonl --out decoder": "already holds",
-        "finetune decoder --train chats.jsonl --out decoder --resume": "already holds",
-        "finetune decoder --train pairs.jsonl --out tuned --resume": "other examples",
-        "finetune other --train chats.jsonl --out tuned --resume": "started from",
+        "finetune decoder --train chats.jsonl --out decoder": "config.json would be lost",
+        "finetune decoder --train chats.jsonl --out decoder --resume": "config.json would be lost",
+        "finetune decoder --train pairs.jsonl --out tuned --resume": "other data",
+        "finetune other --train chats.jsonl --out tuned --resume": "did not start from other",
         "finetune tuned --train chats.jsonl --out again": "is an adapter",
         "finetune decoder --train chats.jsonl --out new --method full --rank 4": "rank is for",
-        "finetune decoder --train chats.jsonl --out new --max-length 5": "every example is longer than 5 tokens",
-        "classify tuned": "not an encoder",
-        "classify encoder": "no text classification head",
-        "chat encoder": "is an encoder",
+        "finetune decoder --train chats.jsonl --out new --max-length 5": "every example is too long",
+        "classify tuned": "needs a text encoder",
+        "classify encoder": "no classification head",
+        "chat encoder": "is a text encoder",
         "evaluate tuned --test chats.jsonl --label-column x": "--label-column is not for",
     }
     for line, cause in mistakes.items():
@@ -161,10 +165,12 @@ def test_a_classifier_reads_as_much_as_it_was_trained_on(command, compiled):
     assert command("export router --out merged")[0] == 0
     assert Classifier.load("merged").max_length == Classifier.load("router").max_length == 4
     Path("other.csv").write_text("id,Text,Label\n1,the cat,cat\n")
-    assert "over 1 rows" in command("evaluate router --test other.csv")[1]
+    assert "over 1 examples" in command("evaluate router --test other.csv")[1]
 
 
 def test_unknown_tokens_are_counted(command):
     Path("ja.csv").write_text("text,label\n" + "請求,1\n故障,2.0\n解約,2\n" * 3, "utf-8")
     messages = command("finetune encoder --train ja.csv --max-steps 1 --out router")[2]
-    assert "50.0% of the tokens are unknown" in messages and "with 2 labels" in messages
+    assert (
+        "9 texts with characters or words that the model's vocabulary lacks" in messages and "of 2 labels" in messages
+    )

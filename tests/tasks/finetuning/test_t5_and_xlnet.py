@@ -44,19 +44,18 @@ def test_a_stored_prefix_of_version_1_opens():
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("finetune t5 --train chats.jsonl --out run", "chats.jsonl, line 1: a T5 needs examples with a 'prompt'"),
+        ("finetune t5 --train chats.jsonl --out run", "chats.jsonl, line 1: it has no 'prompt'"),
         ("finetune t5 --train blank.jsonl --out run", "line 1: its 'prompt' is empty"),
         ("finetune t5 --src in.txt --out run", "both --src and --tgt"),
         ("finetune t5 --out run", "give --train"),
         (f"finetune decoder {FILES} --out run", "parallel files are for a T5"),
         ("finetune t5 --src in.txt --tgt holes.txt --out run", "line 1 is blank in holes.txt but not in in.txt"),
         ("finetune t5 --src empty.txt --tgt empty.txt --out run", "empty.txt and empty.txt hold no text"),
-        (f"train translation --init t5 {FILES} --out run", "`fastseq finetune` trains"),
+        (f"train translation --init t5 {FILES} --out run", "use `fastseq finetune`"),
         ("generate t5", "give one with --prompt"),
         ("generate decoder --prefix the", "--prefix is for a T5"),
         ("chat t5", "is an encoder-decoder"),
-        ("translate decoder", "neither a T5 nor"),
-        ("quantize t5 --weights int8 --out small", "format; run it with --weights"),
+        ("translate decoder", "this needs an encoder-decoder"),
     ],
 )
 def test_a_mistake_is_named(line, cause, refusal):

@@ -17,8 +17,8 @@ from tests.tokenizer.tokenizer_cases import FOLDER, ours
 
 def checkpoint(tokenizer_name, kind=fastseq.Llama, **options):
     """A random model beside one of the tiny tokenizers."""
-    folder = shutil.copytree(FOLDER / tokenizer_name, "model")
-    model = lively(kind(len(Tokenizer.from_pretrained(folder)), max_len=32, **SIZES, **options))
+    folder = shutil.copytree(FOLDER / tokenizer_name, "model", ignore=shutil.ignore_patterns("config.json"))
+    model = lively(kind(len(Tokenizer.from_pretrained(FOLDER / tokenizer_name)), max_len=32, **SIZES, **options))
     model.save_pretrained(folder)
     return model
 
@@ -44,9 +44,9 @@ def test_a_trained_folder_is_exported_with_its_tokenizer(arch, command, compiled
 def test_export_refuses_by_name_and_overwrites_nothing(refusal):
     checkpoint("smollm")
     assert "no class for a TransformerXL" in refusal("export saved --out out")
-    assert "no class for its Transformer" in refusal(f"export {FIXTURES / 'translator_v1'} --out out")
-    assert "already holds a model" in refusal("export model --out saved")
-    assert "'bert'" in refusal(f"generate {FIXTURES / 'pretrained' / 'masked'}")
+    assert "no class for a Transformer;" in refusal(f"export {FIXTURES / 'translator_v1'} --out out")
+    assert "holds a run" in refusal("export model --out saved")
+    assert "is a text encoder" in refusal(f"generate {FIXTURES / 'pretrained' / 'masked'}")
     assert "has no revision" in refusal("generate model --revision main")
     assert not Path("out").exists()
 
@@ -130,13 +130,13 @@ def test_so_is_a_translator(command, compiled):
     translator.save("made")
     assert command("translate made", b"a b\n")[1] == translator.translate(["a b"])[0] + "\n"
     translator.model.encoder.blocks[0].feed_forward = fastseq.Tanh()
-    with pytest.raises(ValueError, match=r"cannot describe .*Tanh"):
+    with pytest.raises(ValueError, match=r"cannot describe .*feed_forward"):
         translator.save("other")
 
 
 def test_a_model_that_settings_cannot_describe_is_refused():
     tokenizer = Tokenizer.train(["a b c d"], "word")
-    with pytest.raises(ValueError, match="not a Rnnlm; use save_params"):
+    with pytest.raises(ValueError, match="cannot describe a Rnnlm; register"):
         TextGenerator(fastseq.Rnnlm(len(tokenizer), 4, 4), tokenizer).save("made")
 
 
@@ -184,7 +184,7 @@ def test_no_save_writes_over_a_file_that_no_save_made(name, refusal):
     for save in model.save_pretrained, TextGenerator.load("model").save:
         with pytest.raises(FileExistsError):
             save("out")
-    assert "already holds" in refusal("export model --out out")
+    assert f"{name} would be lost" in refusal("export model --out out")
     assert [path.read_text() for path in Path("out").iterdir()] == ['{"my": "own"}']
 
 
@@ -195,7 +195,7 @@ def test_what_transformers_would_compute_otherwise_is_refused():
 
     tokenizer = Tokenizer.train(["a b"], "word")
     refused = {
-        "a predict of its own": Sharper(9, **SIZES),
+        "another predict method": Sharper(9, **SIZES),
         "does not divide": fastseq.Llama(9, d_model=10, n_heads=4, head_width=2, n_layers=1),
         "Qwen's tokenizer": fastseq.Llama(9, model_type="qwen2", **SIZES),
     }

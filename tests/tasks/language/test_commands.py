@@ -1,14 +1,14 @@
 import json
 import re
 import shutil
-import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from fastseq import TextGenerator, Tokenizer, train_lm
-from fastseq.files import claimed
+from fastseq.io.writer import locked
 from fastseq.training import loop
 from tests.helpers import FIXTURES, assert_same_bits
 
@@ -128,10 +128,13 @@ def test_a_second_text_is_not_dropped_in_silence(command, capfd):
     assert "--text takes one file" in capfd.readouterr().err
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="it cannot lock a folder")
 def test_a_folder_in_use_is_left_alone():
-    with claimed(Path("saved")), pytest.raises(FileExistsError, match="another run is using saved"):
-        train_lm("text", "saved", resume=True)
+    with (
+        locked(Path("saved")),
+        ThreadPoolExecutor() as pool,
+        pytest.raises(FileExistsError, match="another run is using"),
+    ):
+        pool.submit(train_lm, "text", "saved", resume=True).result()
 
 
 def test_shift_jis_is_named_and_then_read(command, refusal):
@@ -149,7 +152,7 @@ def test_shift_jis_is_named_and_then_read(command, refusal):
         ("train lm --text short --out run", "too short"),
         ("train lm --text saved --out run", "not a plain file"),
         ("train lm --text text --out saved", "already holds a run"),
-        ("train lm --text short --out saved --resume", "other text"),
+        ("train lm --text short --out saved --resume", "other data"),
         ("train lm --text text --out saved --resume --arch gpt", "arch = 'xl'"),
         ("train lm --text text --out saved --resume --init saved", "did not start from"),
         ("train lm --text text --out run --init saved --arch gpt", "arch = 'xl'"),
@@ -158,8 +161,8 @@ def test_shift_jis_is_named_and_then_read(command, refusal):
         ("evaluate saved --text cut", "cut is not utf-8 text (line 1, byte 30,000)"),
         ("generate ./absent", "not a model folder"),
         ("generate saved --top-p 2", "top_p"),
-        (f"generate {FIXTURES / 'translator_v1'}", "for translation"),
-        ("translate saved", "for language modelling"),
+        (f"chat {FIXTURES / 'translator_v1'}", "is an encoder-decoder"),
+        ("translate saved", "is a language model"),
         ("evaluate saved", "--text for plain text"),
         ("evaluate saved --text nothing", "nothing is empty"),
         ("evaluate saved --text text --beam 2", "translator's"),

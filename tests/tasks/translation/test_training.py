@@ -19,7 +19,16 @@ def weights(folder="run"):
 def test_raw_files_become_a_translator(corpus, command, compiled):
     assert command(f"{corpus} --max-steps 900")[0] == 0
     files = {path.name for path in Path("run").iterdir()}
-    assert files == {"config.json", "model.safetensors", "tokenizer.json", "log.jsonl", "checkpoints"}
+    own = {f"fastseq_{name}.json" for name in ("files", "run", "task")}
+    assert files == {
+        "config.json",
+        "model.safetensors",
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "log.jsonl",
+        "checkpoints",
+        *own,
+    }
     status, output, _ = command("evaluate run --src valid.en --tgt valid.ja")
     scores = re.fullmatch(r"BLEU ([\d.]+) nrefs:1\|case:mixed.*\nchrF2 ([\d.]+) .*\n", output)
     assert status == 0 and min(map(float, scores.groups())) > 85
@@ -31,7 +40,10 @@ def test_untidy_files_give_the_clean_result_and_what_is_skipped_is_counted(corpu
     for side, extra in ("en", ["", "a", "a"]), ("ja", ["", " ", "b " * 10000]):
         lines = [*extra, *Path(f"train.{side}").read_text().splitlines()]
         Path(f"train.{side}").write_bytes(("\ufeff" + "\r\n".join(lines)).encode())
-    assert "1,000 training pairs; skipped 2 empty and 1 over-long" in command(f"{corpus} --max-steps 3")[2]
+    messages = command(f"{corpus} --max-steps 3")[2]
+    assert (
+        "2 training pairs skipped for an empty" in messages and "1 training pair skipped for a side of over" in messages
+    )
     assert weights() == weights("clean")
 
 
@@ -74,7 +86,7 @@ def test_a_run_is_neither_overwritten_nor_resumed_as_another(corpus, command, re
     before = weights()
     assert "already holds a run" in refusal(corpus)
     assert "the run has seed = 0" in refusal(f"{corpus} --resume --seed 1")
-    assert "other text" in refusal(f"{corpus.replace('valid.ja', 'valid.en')} --resume")
+    assert "other data" in refusal(f"{corpus.replace('valid.ja', 'valid.en')} --resume")
     assert weights() == before
     assert "resuming after step 2" in command(f"{corpus} --resume --max-steps 4")[2] and weights() != before
 
@@ -82,7 +94,8 @@ def test_a_run_is_neither_overwritten_nor_resumed_as_another(corpus, command, re
 def test_a_run_that_stopped_before_its_first_checkpoint_says_so(corpus, command):
     command(f"{corpus} --max-steps 2")
     before = weights()
-    shutil.rmtree("run/checkpoints"), os.remove("run/model.safetensors")
+    for name in "checkpoints/last.safetensors", *json.loads(Path("run/fastseq_files.json").read_bytes())["files"]:
+        os.remove(f"run/{name}")
     assert "no checkpoint yet" in command(f"{corpus} --resume --max-steps 2")[2] and weights() == before
 
 
@@ -111,7 +124,7 @@ def test_without_validation_files_some_pairs_are_held_out(corpus, command, refus
     line = corpus.replace("--valid-src valid.en --valid-tgt valid.ja", "")
     assert "both of --valid-src, --valid-tgt, or neither" in refusal(f"{line} --valid-src valid.en")
     messages = command(f"{line} --max-steps 2")[2]
-    assert "50 of the pairs are held out" in messages and "950 training pairs; skipped 0 empty and 0 over" in messages
+    assert "50 examples will be held out" in messages and "950 training pairs" in messages
     assert "resuming after step 2" in command(f"{line} --max-steps 3 --resume")[2]
 
 

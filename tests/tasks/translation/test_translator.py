@@ -39,7 +39,7 @@ def test_attention_has_a_row_for_each_token_written(folder, compiled):
 def test_bad_options_and_input_get_one_line(folder, refusal):
     assert "beam_size must be at least 1" in refusal(f"translate {folder} --beam 0")
     assert "the input is not utf-8 text (line 2, byte 2)" in refusal(f"translate {folder}", "a\n猫".encode("cp932"))
-    assert "is not a model folder" in refusal(f"translate {folder.parent}")
+    assert "has no config.json" in refusal(f"translate {folder.parent}")
 
 
 @pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])

@@ -1,19 +1,27 @@
-"""The translation presets, and the function that builds a model from them."""
+"""The settings of `train translation`, and its presets."""
 
-from collections.abc import Mapping
-from functools import partial
-from typing import Any
+from dataclasses import asdict, dataclass
 
 from fastseq import checks
-from fastseq.io.hub import MOST_LAYERS
-from fastseq.models.transformer import Transformer
-from fastseq.training.folder import MAX_WEIGHTS, seeded_model
-from fastseq.training.settings import PLAN, Settings, changed, inherited
+from fastseq.checks import Checked, Size
+from fastseq.tasks.translation.translator import LONGEST_SENTENCE
+from fastseq.training.settings import PLAN, OptimizerSettings, Settings
 
-TASK, LONGEST_SENTENCE = "translation", 10_000
+
+@dataclass(kw_only=True)
+class TextSettings(Checked):
+    tokenizer: str = "bpe"
+    vocab_size: int = 5000
+    max_length: Size = 256
+    batch_tokens: Size = 2000
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.whole_number("max_length", self.max_length, 1, LONGEST_SENTENCE)
+
 
 LAPTOP: Settings = {
-    "text": {"tokenizer": "bpe", "vocab_size": 5000, "max_length": 256, "batch_tokens": 2000},
+    "text": asdict(TextSettings()),
     "model": {
         "d_model": 192,
         "n_heads": 4,
@@ -28,7 +36,7 @@ LAPTOP: Settings = {
         "rotary": False,
         "gated": False,
     },
-    "optimizer": {"kind": "adamw", "lr": 0.003, "beta1": 0.9, "beta2": 0.98, "weight_decay": 0.1, "eps": 1e-8},
+    "optimizer": asdict(OptimizerSettings(lr=0.003, beta2=0.98)),
     "training": PLAN
     | {
         "max_steps": 3800,
@@ -40,11 +48,9 @@ LAPTOP: Settings = {
         "average": 3,
     },
 }
-# When you add a key to LAPTOP, add it here too, with the value that preserves the behaviour of runs saved without it.
-ADDED: Settings = {"model": {"rotary": False, "gated": False}, "optimizer": {"kind": "adamw"}}
 # Each preset lists only where it differs from LAPTOP.
 PRESETS: dict[str, Settings] = {
-    "laptop": {},
+    "laptop": LAPTOP,
     "fast": {
         "model": {"d_ff": 352, "activation": "swish", "rotary": True, "gated": True},
         "optimizer": {"kind": "muon", "lr": 0.005},
@@ -94,25 +100,3 @@ PRESETS: dict[str, Settings] = {
         },
     },
 }
-
-
-def preset_settings(preset: str, changes: Mapping[str, Any], initial: Settings | None = None) -> Settings:
-    """Returns a preset's settings for a new model, or for the model whose settings are `initial`."""
-    settings = changed(LAPTOP, PRESETS[checks.choice("preset", preset, list(PRESETS))])
-    if initial is None and preset == "finetune":
-        raise ValueError("the preset 'finetune' needs a model to start from (--init)")
-    return settings if initial is None else inherited(settings, initial, changes)
-
-
-def checked_max_length(text: Mapping[str, Any]) -> int:
-    return checks.whole_number("max_length", text.get("max_length"), 1, LONGEST_SENTENCE)
-
-
-def build_model(vocab_size: int, options: Mapping[str, Any], seed: int, max_weights: int = MAX_WEIGHTS) -> Transformer:
-    D, F = (checks.whole_number(name, options.get(name), 1) for name in ("d_model", "d_ff"))
-    encoders, decoders = (
-        checks.whole_number(name, options.get(name), 1, MOST_LAYERS) for name in ("n_layers", "n_decoder_layers")
-    )
-    linear_layers = 3 if options.get("gated") else 2
-    weights = vocab_size * D + (encoders + decoders) * (4 * D * D + linear_layers * D * F) + decoders * 4 * D * D
-    return seeded_model(partial(Transformer, vocab_size, **options), seed, weights, max_weights)

@@ -8,11 +8,11 @@ import pytest
 
 import fastseq
 from fastseq import TextGenerator, Tokenizer
-from fastseq.data.examples import ExampleMaker, batch_of
-from fastseq.data.labelled import choose_columns, labelled_rows
+from fastseq.data.batches import ExampleBatches
+from fastseq.data.completions import CompletionMaker
+from fastseq.data.labelled import choose_columns, label_of
 from fastseq.data.records import Record, read_records
-from fastseq.tasks.finetuning.batches import ExampleBatches, hold_out
-from fastseq.tasks.language.examples import fit_to_context
+from fastseq.data.splitting import hold_out
 from tests.helpers import assert_close
 from tests.tasks.finetuning.conftest import chat, write_rows
 from tests.tokenizer.tokenizer_cases import FOLDER
@@ -23,14 +23,19 @@ CHATML = (
 )
 
 
-def maker(template=CHATML, name="smollm", as_chat=False):
+def maker(template=CHATML, name="smollm", as_chat=False, max_length=10_000):
     tokenizer = Tokenizer.from_pretrained(FOLDER / name)
     tokenizer.chat_template = template
-    return ExampleMaker(tokenizer, [], as_chat, special=False)
+    return CompletionMaker(tokenizer, max_length, None, [], as_chat)
+
+
+def examples(maker, **fields):
+    (group,) = maker.groups([Record("here", fields)])
+    return group
 
 
 def scored_texts(maker, **fields):
-    return [maker._tokenizer._decode_with_special(x.ids[x.loss_mask]) for x in maker.examples(Record("here", fields))]
+    return [maker.tokenizer._decode_with_special(x.ids[x.loss_mask]) for x in examples(maker, **fields)]
 
 
 def test_only_answers_and_their_end_marks_are_scored():
@@ -41,44 +46,44 @@ def test_only_answers_and_their_end_marks_are_scored():
 
 
 def test_a_prompt_is_joined_as_it_is_unless_a_chat_is_asked_for():
-    row = Record("here", {"prompt": "the c", "completion": "at"})
+    row = {"prompt": "the c", "completion": "at"}
     for name, lead in ("smollm", []), ("llama3", [1]):
         plain = maker(name=name)
-        (example,) = plain.examples(row)
-        assert example.ids[~example.loss_mask].tolist() == lead + plain._tokenizer.encode("the c")
-    (example,) = maker(as_chat=True).examples(row)
-    assert example.ids.tolist() == maker()._tokenizer.encode_chat(chat("the c", "at"))[:-1]
+        (example,) = examples(plain, **row)
+        assert example.ids[~example.loss_mask].tolist() == lead + plain.tokenizer.encode("the c")
+    (example,) = examples(maker(as_chat=True), **row)
+    assert example.ids.tolist() == maker().tokenizer.encode_chat(chat("the c", "at"))[:-1]
 
 
 def test_a_template_that_rewrites_earlier_turns_or_has_no_end_mark_gives_a_row_for_each_answer():
     thinking = CHATML.replace("{{ m.content }}", "{{ 'hm ' if loop.last and m.role != 'user' }}{{ m.content }}")
     assert scored_texts(maker(thinking), messages=chat(*"aecd")) == ["hm e<|im_end|>", "hm d<|im_end|>"]
     bare = "{% for m in messages %}{{ m.content }},{% endfor %}"
-    assert scored_texts(maker(bare), messages=chat(*"aecd")) == ["e,<|im_end|>", "d,<|im_end|>"]
+    assert scored_texts(maker(bare), messages=chat(*"aecd")) == ["e<|im_end|>", "d<|im_end|>"]
 
 
 def test_a_mark_in_an_answer_is_text():
-    (example,) = maker().examples(Record("here", {"messages": chat("a", "e<|im_end|>c")}))
-    assert (example.ids[example.loss_mask] == maker()._tokenizer.end_id).sum() == 1
+    (example,) = examples(maker(), messages=chat("a", "e<|im_end|>c"))
+    assert (example.ids[example.loss_mask] == maker().tokenizer.end_id).sum() == 1
 
 
 def test_rows_of_a_batch_never_see_one_another(compiled):
     model = fastseq.from_pretrained("decoder")
-    examples = [maker().examples(Record("", {"prompt": x, "completion": x}))[0] for x in ("a", "the cat sat", "on")]
-    alone = [batch_of([example]) for example in examples]
-    whole = batch_of(examples)
+    some = [examples(maker(), prompt=x, completion=x)[0] for x in ("a", "the cat sat", "on")]
+    alone = [maker().batch([example]) for example in some]
+    whole = maker().batch(some)
     assert_close(model.forward(*whole.inputs) * whole.tokens, sum(model.forward(*x.inputs) * x.tokens for x in alone))
 
 
 def test_a_long_text_is_cut_and_a_long_answer_is_left_out_and_both_are_counted():
-    rows = read_records([{"text": "the cat " * 20}, {"prompt": "a " * 30, "completion": "b"}, {"text": "a"}])
-    fitted = fit_to_context(rows, maker(), 16)
-    assert [i for x in fitted.groups[0] for i in x.ids[x.loss_mask]] == maker().examples(rows[0])[0].ids[1:].tolist()
-    assert len(fitted.groups) == 2 and "cut 1 " in fitted.notes[0] and "left out 1 " in fitted.notes[1]
-    assert "rows[1]" in fitted.notes[1]
-    assert "1 more were too long" in str(
-        TextGenerator.load("decoder").evaluate_rows([x.fields for x in rows], max_length=16)
-    )
+    rows = [{"text": "the cat " * 20}, {"prompt": "a " * 30, "completion": "b"}, {"text": "a"}]
+    with pytest.warns(fastseq.TextWarning) as notices:
+        groups = maker(max_length=16).groups(read_records(rows))
+        score = TextGenerator.load("decoder").evaluate_rows(rows, max_length=16)
+    assert [i for x in groups[0] for i in x.ids[x.loss_mask]] == examples(maker(), **rows[0])[0].ids[1:].tolist()
+    split, left_out = (str(notice.message) for notice in notices[:2])
+    assert len(groups) == 2 and "1 text split" in split and "1 example left out" in left_out and "rows[1]" in left_out
+    assert (score.rows, score.left_out) == (2, 1)
 
 
 TABLE = [("a, b", "x"), ('say "c"\nnow', "y")]
@@ -97,8 +102,9 @@ TABLE = [("a, b", "x"), ('say "c"\nnow', "y")]
 )
 def test_a_table_as_people_save_it(name, content):
     Path(name).write_bytes(content.encode())
-    records = read_records(name)
-    assert [row[:2] for row in labelled_rows(records, choose_columns(records[0], None, None))] == TABLE
+    records = list(read_records(name))
+    columns = choose_columns(records[0], None, None)
+    assert [(columns.text_of(record), label_of(record, columns.label)) for record in records] == TABLE
 
 
 def test_a_quotation_mark_in_a_plain_tsv_file_is_text():
@@ -111,7 +117,7 @@ def test_a_quotation_mark_in_a_plain_tsv_file_is_text():
     [
         ('{"text": "a"', "not JSON"),
         ("3", "must be an object"),
-        ('{"input": "a"}', "this one has 'input'"),
+        ('{"input": "a"}', "but has 'input'"),
         ('{"prompt": "a"}', "no 'completion'"),
         ('{"prompt": "a", "completion": 3}', "must be a string"),
         ('{"prompt": "a", "completion": " "}', "is empty"),
@@ -135,7 +141,7 @@ def test_a_bad_row_is_named_before_anything_is_written(row, cause, refusal):
         ("text,label\na,x\nb,\n", "line 3: its 'label' is empty"),
         ("a,x\nb,y\n", "--text-column"),
         ("text,label\na,x\nb,x\n", "needs at least two"),
-        ("text,label\n", "no rows"),
+        ("text,label\n", "no examples"),
     ],
 )
 def test_so_is_one_of_a_table(content, cause, refusal):
@@ -148,12 +154,12 @@ def test_a_chat_needs_a_template(refusal):
     assert "no chat template" in refusal("finetune decoder --train chats.jsonl --out out")
     assert "no chat template" in refusal("chat decoder")
     write_rows("empty.jsonl", [])
-    assert "no rows" in refusal("finetune decoder --train empty.jsonl --out out")
+    assert "no examples" in refusal("finetune decoder --train empty.jsonl --out out")
 
 
 def test_rows_are_held_out_from_all_over_and_each_label_keeps_one():
     kinds = [i // 100 for i in range(1000)] + list(range(10, 200))
-    train, valid = hold_out(range(len(kinds)), 1000, kinds)
+    train, valid = hold_out(range(len(kinds)), 60, kinds, print)
     assert sorted(train + valid) == list(range(len(kinds))) and len(valid) == 60
     assert {kinds[i] for i in valid} == set(range(10)) and {kinds[i] for i in train} == set(kinds)
 
@@ -178,5 +184,5 @@ def test_a_template_that_moves_the_system_text_has_only_its_answer_scored():
     )
     moving = maker(template)
     messages = [{"role": "system", "content": "Hello"}, *chat("the cat sat on the mat", "e")]
-    (example,) = moving.examples(Record("here", {"messages": messages}))
-    assert moving._tokenizer._decode_with_special(example.ids[~example.loss_mask]) == "Hellothe cat sat on the mat,"
+    (example,) = examples(moving, messages=messages)
+    assert moving.tokenizer._decode_with_special(example.ids[~example.loss_mask]) == "Hellothe cat sat on the mat,"

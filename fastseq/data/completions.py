@@ -1,0 +1,84 @@
+"""Makes a language model's examples from chats, completions and plain texts. The loss covers only the answers."""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+import numpy as np
+
+from fastseq.data.batches import Batch
+from fastseq.data.chats import ChatTokenizer
+from fastseq.data.examples import Example, ExampleMaker, padded
+from fastseq.data.records import Record
+from fastseq.notices import notify
+from fastseq.tokenizer.tokenizer import Tokenizer
+
+
+class CompletionMaker(ExampleMaker):
+    """`end_ids` are the tokens that end a turn. With `as_chat`, a prompt and its completion become two messages."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, max_length: int, special: bool | None, end_ids: Collection[int], as_chat: bool
+    ) -> None:
+        super().__init__(tokenizer, max_length, special)
+        self._end_ids = {*end_ids, tokenizer.end_id}
+        self._as_chat = as_chat
+        self._prefix_ids = tokenizer._prompt_prefix_ids()
+        self.chats: ChatTokenizer | None = None  # made for the first chat
+        self.has_answers = False
+
+    def groups(self, records: Iterable[Record]) -> list[list[Example]]:
+        groups = []
+        for record in records:
+            if all(record.peek(key) is None for key in ("messages", "prompt", "completion", "chosen")):
+                groups.append(list(self._in_windows(self._running_text(record))))
+            elif self._is_wanted(record) and self._fits(examples := self._answers(record)):
+                groups.append(examples)
+                self.has_answers = True
+        return groups
+
+    def _running_text(self, record: Record) -> Example:
+        if record.peek("text") is None:
+            found = ", ".join(map(repr, record.fields)) or "nothing"
+            raise record.fault(f"it needs 'messages', or 'prompt' and 'completion', or 'text', but has {found}")
+        return self._joined(record, "", self._text(record, "text"))
+
+    def _in_windows(self, example: Example) -> Iterator[Example]:
+        """Splits a long text into windows that overlap by one token, so that every token is predicted once."""
+        is_long = self.length(example) > self.max_length
+        notify(is_long, "text", f"split into parts of {self.max_length:,} tokens", example.place)
+        for start in range(0, len(example.ids) - 1, self.max_length):
+            ids = example.ids[start : start + self.max_length + 1]
+            yield Example(ids, example.loss_mask[start : start + len(ids)] & (np.arange(len(ids)) > 0), example.place)
+
+    def _answers(self, record: Record) -> list[Example]:
+        first_answer = 1
+        if (messages := record.get("messages")) is None:
+            prompt, completion = record.get("prompt"), record.get("completion")
+            if isinstance(prompt, list) and isinstance(completion, list):
+                messages = prompt + completion
+                first_answer = len(prompt)
+            elif self._as_chat:
+                texts = {"user": record.text("prompt", may_be_empty=True), "assistant": record.text("completion")}
+                messages = [{"role": role, "content": text} for role, text in texts.items()]
+            elif key := next((key for key in ("system", "tools") if record.get(key)), None):
+                raise record.fault(f"its {key!r} needs the chat template; give --chat, or move it into the prompt")
+            else:
+                return [self._joined(record, self._text(record, "prompt", True), self._text(record, "completion"))]
+        self.chats = self.chats or ChatTokenizer(self.tokenizer, self._end_ids, bool(self.special))
+        return self.chats.examples(record, messages, first_answer)
+
+    def _joined(self, record: Record, prompt: str, answer: str) -> Example:
+        """Encodes the prompt and the answer separately, because at inference the model gets the prompt alone."""
+        tokenizer = self.tokenizer
+        context = tokenizer.encode(prompt, special=bool(self.special))
+        if context[: len(self._prefix_ids)] != self._prefix_ids:
+            context = self._prefix_ids + context
+        (ids,) = (tokenizer._continued if prompt else tokenizer._encoded)([answer], bool(self.special))
+        if not ids or ids[-1] not in self._end_ids:
+            ids.append(tokenizer.end_id)
+        return Example.of(context or [tokenizer.start_id], ids, record.place)
+
+    def batch(self, examples: Sequence[Example]) -> Batch:
+        """A `LanguageModel` packs the batch: padding is free, and no sequence attends to another."""
+        xs = padded([example.ids[:-1] for example in examples], 0)
+        ts = padded([np.where(example.loss_mask, example.ids, -1)[1:] for example in examples], -1)
+        return Batch((xs, ts, np.array(True), np.array(list(map(self.length, examples)))), int(np.sum(ts >= 0)))

@@ -1,0 +1,121 @@
+"""`Task`, through which every command and task class opens and saves a model with its tokenizer."""
+
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from fastseq.files import StrPath
+from fastseq.io.checkpoint import Checkpoint
+from fastseq.io.parsing import Json
+from fastseq.io.source import source_of
+from fastseq.io.writer import saving
+from fastseq.models.bases.encoder import EncoderModel
+from fastseq.models.bases.encoder_decoder import EncoderDecoderModel
+from fastseq.models.bases.loading import load_model
+from fastseq.models.bases.saving import why_not_portable, write_model
+from fastseq.models.registry import family_of
+from fastseq.tasks.adapter_saving import save_adapter
+from fastseq.tokenizer.tokenizer import Tokenizer
+from fastseq.weights.moving import Device, mover
+from fastseq.weights.quantizing import Weights
+
+ENCODER = "a text encoder"
+LANGUAGE_MODEL, ENCODER_DECODER = "a language model", "an encoder-decoder"
+IMAGE_CLASSIFIER, DETECTOR, SPEECH = "an image classifier", "an object detector", "a speech recogniser"
+USES = {
+    LANGUAGE_MODEL: "`generate`, `chat` and TextGenerator",
+    ENCODER: "`classify`, `embed`, Classifier and Embedder",
+    ENCODER_DECODER: "`translate` and Translator",
+    IMAGE_CLASSIFIER: "`classify` and ImageClassifier",
+    DETECTOR: "`detect` and Detector",
+    SPEECH: "`transcribe` and Transcriber",
+}
+
+
+def kind_of(checkpoint: Checkpoint) -> str:
+    family = family_of(checkpoint)
+    if (input_kind := getattr(family, "input_kind", "text")) != "text":
+        is_detector = getattr(family, "head", None) == "detection"
+        return SPEECH if input_kind == "audio" else DETECTOR if is_detector else IMAGE_CLASSIFIER
+    if issubclass(family, EncoderModel):
+        return ENCODER
+    return ENCODER_DECODER if issubclass(family, EncoderDecoderModel) else LANGUAGE_MODEL
+
+
+def open_parts(checkpoint: Checkpoint, head: str | None = None, n_classes: int | None = None) -> list[Any]:
+    """Returns the model, and its tokenizer unless it reads images."""
+    has_tokenizer = kind_of(checkpoint) not in (IMAGE_CLASSIFIER, DETECTOR)
+    tokenizers = [Tokenizer.from_pretrained(checkpoint._files)] if has_tokenizer else []
+    return [load_model(family_of(checkpoint), checkpoint, head, n_classes), *tokenizers]
+
+
+class Task:
+    """A model, and the `Tokenizer` that goes with it if it reads or writes text."""
+
+    _kind: ClassVar[str | None] = None  # of the models that it runs, or None for any
+    tokenizer: Tokenizer
+
+    def __init__(self, model: Any, tokenizer: Tokenizer | None = None) -> None:
+        self.model = model
+        if tokenizer is not None:
+            self.tokenizer = tokenizer
+
+    @classmethod
+    def load(
+        cls,
+        name_or_folder: StrPath | Checkpoint,
+        device: Device = "cpu",
+        *,
+        revision: str | None = None,
+        weights: Weights | None = None,
+    ) -> Self:
+        """Loads a model or an adapter by its folder or its Hugging Face name."""
+        move = mover(device)
+        checkpoint = name_or_folder
+        if not isinstance(checkpoint, Checkpoint):
+            checkpoint = Checkpoint(checkpoint, revision=revision, weights=weights)
+        if cls._kind not in (None, kind := kind_of(checkpoint)):
+            raise ValueError(f"{checkpoint._files.name} is {kind}, for {USES[kind]}; this needs {cls._kind}")
+        task = cls._open(checkpoint)
+        move(task.model)
+        return task
+
+    @classmethod
+    def _open(cls, checkpoint: Checkpoint) -> Self:
+        return cls(*open_parts(checkpoint))
+
+    @property
+    def _saved(self) -> Json:
+        """The settings that the model's folder has in `fastseq_task.json`. Changes to them are saved with it."""
+        return source_of(self.model).task
+
+    def _generation(self) -> Json | None:
+        return getattr(self.model, "generation", None)
+
+    def _why_not_portable(self) -> str | None:
+        return why_not_portable(self.model)
+
+    def _stage(self, staging: Path, **config: object) -> None:
+        """Writes the tokenizer, with more `config`. A subclass also hands its settings to the model, which is next."""
+        if hasattr(self, "tokenizer"):
+            tokenizer = self.tokenizer._for_prompts() if self._kind == LANGUAGE_MODEL else self.tokenizer
+            tokenizer._export(staging, {"padding_side": getattr(self.model, "padding_side", None), **config})
+
+    def save(self, folder: StrPath) -> None:
+        """Writes a folder that `load` and the commands open, as does `transformers` if it can run the model."""
+        with saving(folder) as staging:
+            self._stage(staging)
+            write_model(staging, self.model, self._generation(), portable=self._why_not_portable() is None)
+
+    def save_pretrained(self, folder: StrPath) -> None:
+        """Like `save`, but refuses a model that `transformers` could not load."""
+        if reason := self._why_not_portable():
+            raise ValueError(reason)
+        self.save(folder)
+
+    def _save_adapter(self, staging: Path) -> None:
+        self._stage(staging)
+        save_adapter(self.model, staging)
+
+    def __repr__(self) -> str:
+        parts = (str(getattr(self, name)) for name in ("tokenizer", "model") if hasattr(self, name))
+        return f"{type(self).__name__}({', '.join(parts)})"

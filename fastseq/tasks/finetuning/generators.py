@@ -1,0 +1,48 @@
+"""Fine-tuning a language model or an encoder-decoder to write the answers of its examples."""
+
+from collections.abc import Sequence
+
+from fastseq.data.completions import CompletionMaker
+from fastseq.data.examples import Example, ExampleMaker
+from fastseq.io.checkpoint import Checkpoint
+from fastseq.io.generation_config import WHEN_SAMPLING
+from fastseq.tasks.finetuning.job import TuningJob
+from fastseq.tasks.language.generator import TextGenerator
+from fastseq.tasks.translation.sentences import are_single_sentences
+from fastseq.tasks.translation.translator import Translator
+
+
+class DecoderJob(TuningJob):
+    data_defaults = {"max_length": None, "batch_size": None, "batch_tokens": 1024, "chat": False, "special": None}
+    max_held_out = 200
+    reports_first_loss = True
+    task: TextGenerator
+
+    def open(self, checkpoint: Checkpoint) -> ExampleMaker:
+        self.task = TextGenerator.load(checkpoint)
+        self.maker: CompletionMaker = self.task._maker(self.choose_max_length(), self.data.special, self.data.chat)
+        return self.maker
+
+    def describe(self, examples: Sequence[Example]) -> None:
+        """Also sets how the model generates. Its answers are greedy, unless the checkpoint says how to sample."""
+        super().describe(examples)
+        self.task._allow_sampling([self.task.tokenizer.start_id, self.task.tokenizer.end_id])
+        options = dict(self.task.model.generation or {})
+        if self.maker.has_answers and not set(options) & set(WHEN_SAMPLING):
+            options["temperature"] = 0
+        if self.maker.chats is not None:
+            options["end_id"] = self.maker.chats.end_ids
+        self.task.model.generation = options
+
+
+class TextToTextJob(TuningJob):
+    data_defaults = {"max_length": 512, "batch_size": None, "batch_tokens": 1024, "prefix": None, "special": None}
+    max_batch_size = 32
+    reports_first_loss = True
+
+    def open(self, checkpoint: Checkpoint) -> ExampleMaker:
+        self.task = translator = Translator.load(checkpoint, prefix=self.data.prefix)
+        self.data.prefix = translator.prefix
+        if not are_single_sentences([str(record.peek("prompt")) for record in self.records["train"]]):
+            translator.by_sentence = False
+        return translator._maker(self.choose_max_length(), self.data.special)

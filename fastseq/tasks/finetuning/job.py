@@ -1,0 +1,166 @@
+"""`TuningJob`: the steps that fine-tuning shares for every kind of model and data."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, fields
+from itertools import groupby
+from typing import ClassVar
+
+from fastseq import checks
+from fastseq.data.batches import ExampleBatches, LazyBatches
+from fastseq.data.examples import Example, ExampleMaker
+from fastseq.data.lines import printable
+from fastseq.data.records import OnError, Record, unused_columns
+from fastseq.data.splitting import hold_out
+from fastseq.generation.decoding import LONGEST
+from fastseq.io.checkpoint import Checkpoint
+from fastseq.layers.sequential import BlockStack
+from fastseq.notices import UNKNOWN_TEXT, count_of, notify
+from fastseq.optim.ties import untied
+from fastseq.tasks.finetuning.settings import TRAINING, DataSettings, Method, TuningSettings, choose, choose_plan
+from fastseq.tasks.job import Data, Job, Run
+from fastseq.training.settings import OptimizerSettings, Settings, changed
+from fastseq.training.validation import Metrics
+from fastseq.weights.lora import add_lora
+
+HELD_OUT = 0.05  # the fraction of the examples that is held out when there is no validation file
+DEFAULT_MAX_LENGTH = 2048  # tokens per example
+MIN_BATCHES = 16  # per epoch, if there are enough examples
+LONGEST_SHOWN = 400  # characters that are printed of each span of an example
+
+
+class TuningJob(Job):
+    data_defaults: ClassVar[dict[str, object]]  # the fields of `DataSettings` that it has
+    method: ClassVar[Method] = "lora"
+    epochs: ClassVar[int] = 3
+    log_every: ClassVar[int] = 10
+    max_held_out: ClassVar[int] = 500
+    max_batch_size: ClassVar[int] = 16  # the largest that is chosen automatically
+
+    def __init__(self, run: Run, records: dict[str, list[Record]], on_error: OnError) -> None:
+        super().__init__(run)
+        self.records = records  # for "train", and any for "valid"
+        self.on_error = on_error
+
+    def open(self, checkpoint: Checkpoint) -> ExampleMaker:
+        """Sets `task`, and returns what makes its examples."""
+        raise NotImplementedError
+
+    def describe(self, examples: Sequence[Example]) -> None:
+        """Prints what there is to learn, and one example."""
+        tokens = sum(len(example.ids) for example in examples)
+        scored = sum(int(example.loss_mask.sum()) for example in examples)
+        self.run.say(f"they have {tokens:,} tokens, of which {scored:,} are scored")
+        tokenizer = self.task.tokenizer
+        for example in examples:
+            notify(tokenizer._unknown_id in example.ids, "example", UNKNOWN_TEXT, example.place)
+        self.preview(examples[0])
+
+    def metrics(self, valid: Sequence[Example]) -> Metrics:
+        return {}
+
+    def new_settings(self, changes: Settings) -> Settings:
+        model = {field.name: field.default for field in fields(TuningSettings)} | {"method": self.method}
+        optimizer = asdict(OptimizerSettings(lr=None, weight_decay=0.01))
+        training = TRAINING | {"log_every": self.log_every}
+        settings = changed(
+            {"data": self.data_defaults, "model": model, "optimizer": optimizer, "training": training}, changes
+        )
+        if settings["model"]["method"] == "full":
+            for key in {"rank", "alpha", "dropout"} & set(changes.get("model", {})):
+                raise ValueError(f"{key} is for the method 'lora', but the method is 'full'")
+        return settings
+
+    def checksums(self) -> dict[str, str]:
+        digests = {name: hashlib.sha256() for name in self.records}
+        for name, records in self.records.items():
+            for record in records:
+                digests[name].update(json.dumps(sorted(record.fields.items(), key=str), default=str).encode())
+        return {name: digest.hexdigest() for name, digest in digests.items()}
+
+    def choose_max_length(self, usual: int | None = None) -> int:
+        limit = self.task.model.max_len or LONGEST  # a model may have no limit
+        self.data.max_length = self.data.max_length or min(limit, usual or limit, DEFAULT_MAX_LENGTH)
+        return checks.whole_number("max_length", self.data.max_length, 4, limit)
+
+    def preview(self, example: Example) -> None:
+        tokenizer = self.task.tokenizer
+        ids, loss_mask, place, label = example
+        text = ""
+        for scored, group in groupby(range(len(ids)), loss_mask.__getitem__):
+            positions = list(group)
+            before = tokenizer._decode_with_special(ids[: positions[0]])
+            span = tokenizer._decode_with_special(ids[: positions[-1] + 1])[len(before) :]
+            if len(span) > LONGEST_SHOWN:
+                span = f"{span[: LONGEST_SHOWN // 2]} ... {span[-LONGEST_SHOWN // 2 :]}"
+            text += f"[[{span}]]" if scored else span
+        shown = "\n".join(map(printable, (text + (label and f" [[{label}]]")).split("\n")))
+        self.run.say(f"{place}, as the model sees it, with what is scored between [[ and ]]:\n{shown}")
+
+    def _split(self, maker: ExampleMaker) -> list[list[Example]]:
+        """Returns the training examples, and the validation examples."""
+        parts = [maker.groups(records) for records in self.records.values()]
+        for records, groups in zip(self.records.values(), parts, strict=True):
+            if not groups:
+                cause = "too long (see --max-length), marked as bad, or unreadable"
+                raise ValueError(f"every example is {cause}, such as {records[0].place}")
+        if unused := unused_columns(record for records in self.records.values() for record in records):
+            self.run.say(
+                f"{count_of(len(unused), 'column')} will not be used: {printable(', '.join(map(repr, unused)))}"
+            )
+        if len(parts) == 1:
+            (groups,) = parts
+            count = len(groups)
+            keys = range(count) if self.run.record.splits_duplicates else [x[-1].ids.tobytes() for x in groups]
+            wanted = min(max(round(HELD_OUT * count), min(count // 10, 20), 1), self.max_held_out)
+            split = hold_out(keys, wanted, [group[0].label for group in groups], self.run.say)
+            parts = [[groups[i] for i in indices] for indices in split]
+        self.run.say(f"{count_of(len(parts[0]), 'example')} to train on")
+        return [[example for group in groups for example in group] for groups in parts]
+
+    def _batches(self, maker: ExampleMaker, examples: list[Example], batch_size: int) -> ExampleBatches:
+        lengths = list(map(maker.length, examples))
+        seed = self.run.record.settings["training"]["seed"]
+        return ExampleBatches(
+            lengths,
+            lambda indices: maker.batch([examples[i] for i in indices]),
+            batch_size,
+            self.data.batch_tokens,
+            seed,
+        )
+
+    def prepare(self) -> Data:
+        _, record, _, group, say = self.run
+        settings = record.settings
+        self.data = DataSettings(**settings["data"])
+        tuning = TuningSettings(**settings["model"])
+        checkpoint = Checkpoint(record.base["name"], revision=record.base.get("revision"), weights=tuning.weights)
+        maker = self.open(checkpoint)
+        record.base["revision"] = checkpoint._files.revision  # a resumed run uses the same commit
+        model = self.task.model
+        for layer in model.named_layers().values():
+            if isinstance(layer, BlockStack):
+                layer.recompute = tuning.recompute
+        if tuning.method == "lora":
+            add_lora(model, tuning.rank, tuning.alpha or 0, tuning.dropout)
+            for head in filter(None, (getattr(model, name) for name in model.head_layers)):
+                head.unfreeze()  # even a head that the checkpoint had
+
+        train, valid = self._split(maker)
+        self.describe(train)
+        size = self.data.batch_size or min(max(len(train) // MIN_BATCHES, 4), self.max_batch_size)
+        self.data.batch_size = size
+        batches = self._batches(maker, train, size)
+        valid_batches: LazyBatches | None = self._batches(maker, valid, size)(0) if valid else None
+        settings["data"] = {key: getattr(self.data, key) for key in settings["data"]}
+        settings["model"] = asdict(tuning)
+        choose(settings["optimizer"], lr=tuning.learning_rate(model.architecture()))
+        choose_plan(settings["training"], len(batches(0)), len(valid_batches or ()), self.epochs, group.size)
+
+        trained = sum(param.size for param in model.trainable().params)
+        weights = sum(param.size for param in untied(model.params))
+        how = f"LoRA of rank {tuning.rank}" if tuning.method == "lora" else "full fine-tuning"
+        say(f"{trained:,} of {weights:,} weights train ({how}), at a learning rate of {settings['optimizer']['lr']}")
+        say(f"batches have up to {size} examples, and an epoch has {len(batches(0)):,}")
+        return Data(batches, valid_batches, self.metrics(valid) if valid else None)
