@@ -118,4 +118,4 @@ def evaluate(options: argparse.Namespace) -> None:
     if options.time_size is not None:
         longest = generator.model.max_len or math.inf
         generator.time_size = checks.whole_number("--time-size", options.time_size, 1, longest)
-    print(generator.evaluate(text, encoding, options.mem_len, special=bool(options.special)))
+    print(generator.evaluate(text, encoding, options.mem_len, special=options.special))

@@ -56,8 +56,11 @@ def companion(files: ModelFiles, name: str) -> Json:
     """What an older folder has in place of the file of that name, or {}."""
     config = files.json(layout.CONFIG)
     is_folder_1 = is_model_folder_1(config)
-    if name == layout.GENERATION and is_folder_1 and config.get("generation"):
-        return versioned(config, files.name, 1, "generation")["generation"]
+    if name == layout.GENERATION and is_folder_1 and "time_size" in config["text"]:
+        # A vocabulary that was trained here begins with BOS and EOS, and sampling used to skip both unasked.
+        is_trained = read_vocabulary(files.get(layout.TOKENIZER)).token_to_id("</s>") == 1
+        saved = versioned({"generation": {}} | config, files.name, 1, "generation")["generation"]
+        return ({"suppress_tokens": [0, 1]} if is_trained else {}) | saved
     if name != layout.TASK:
         return {}
     task = {key: x for key, x in config["text"].items() if key in ("time_size", "max_length")} if is_folder_1 else {}

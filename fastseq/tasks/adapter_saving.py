@@ -73,6 +73,9 @@ def save_adapter(model: Any, folder: StrPath) -> None:
     whole_modules = dict.fromkeys(re.sub(r"^classifier\..*", "classifier", x.rpartition(".")[0]) for x in tensors)
     if unsaved := [x for x in whole_modules if x in modules] + [x for x in tensors if not any(tensors[x].strides)]:
         raise ValueError(f"an adapter cannot hold the changed {unsaved[0]}, which has LoRA or is quantised")
+    unused = {name.rpartition(".")[0] for name in getattr(model, "unused_tensors", dict)()}
+    if folded := [name for name in whole_modules if name in unused]:  # PEFT would apply DETR's batch norms twice
+        raise ValueError(f"an adapter cannot hold the changed {folded[0]}; call merge_lora, and then save_pretrained")
     facts = {key: getattr(model, key, None) for key in ("labels", "head")}
     facts["problem_type"] = source_of(model).config.get("problem_type")
     facts["base_checksum"] = origin and base_checksum(model, origin.checksums, tensors)

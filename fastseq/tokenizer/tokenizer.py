@@ -359,9 +359,12 @@ class Tokenizer:
                 ids += whole.ids[first : last + 1]
         return ids
 
+    def _is_trained(self) -> bool:
+        return LEARNED in self._config or TRAINED in self._config
+
     def _unseen_special_ids(self) -> list[int]:
         """Returns BOS and EOS if fastseq trained the vocabulary, since plain training text never contains them."""
-        return [self.start_id, self.end_id] if LEARNED in self._config and self.start_id != self.end_id else []
+        return [self.start_id, self.end_id] if self._is_trained() and self.start_id != self.end_id else []
 
     def _prompt_prefix_ids(self) -> list[int]:
         """Returns the ids that the template puts before a text, or [] if it also appends some, as an encoder's does."""

@@ -217,7 +217,7 @@ def test_special_tokens_in_texts_are_read_either_way_on_request(command):
     as_text = len(fs.Tokenizer.from_pretrained("decoder").encode("a<|im_end|>e"))
     for flag, count in ("special", 3), ("no-special", as_text):
         messages = command(f"finetune decoder --train rows.jsonl --{flag} --out {flag} --max-steps 1")[2]
-        assert f"have {3 * (count + 1)} tokens" in messages
+        assert f"have {3 * (count + 2)} tokens" in messages  # with BOS and EOS
 
 
 def test_a_base_model_stops_at_its_templates_end_of_turn(command, compiled):

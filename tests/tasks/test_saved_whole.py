@@ -110,6 +110,13 @@ def test_an_adapter_holds_or_refuses_every_other_change(compiled):
         fs.save_adapter(model, "other")
 
 
+def test_an_adapter_cannot_hold_detrs_folded_backbone():
+    model = adapted(fs.from_pretrained(FIXTURES / "pretrained/detr"))
+    model.backbone.unfreeze()
+    with pytest.raises(ValueError, match="call merge_lora"):
+        fs.save_adapter(model, "adapter")
+
+
 def test_a_project_opens_and_resumes_after_its_folder_is_renamed(command, tmp_path, monkeypatch):
     shutil.copytree("decoder", "project/base")
     assert command(f"finetune {tmp_path}/project/base --train chats.jsonl --max-steps 1 --out project/tuned")[0] == 0

@@ -26,7 +26,7 @@ class DecoderJob(TuningJob):
     def describe(self, examples: Sequence[Example]) -> None:
         """Also sets how the model generates. Its answers are greedy, unless the checkpoint says how to sample."""
         super().describe(examples)
-        self.task._allow_sampling([self.task.tokenizer.start_id, self.task.tokenizer.end_id])
+        self.task._skip_unseen([self.task.tokenizer.start_id, self.task.tokenizer.end_id])
         options = dict(self.task.model.generation or {})
         if self.maker.has_answers and not set(options) & set(WHEN_SAMPLING):
             options["temperature"] = 0

@@ -19,8 +19,7 @@ from fastseq.layers.state import is_stateful, own_state
 from fastseq.tasks.base import LANGUAGE_MODEL, Task
 from fastseq.tasks.language.streaming import check_generation, sample_text
 from fastseq.tasks.scoring import EVAL_BATCH_TOKENS, RowScore, score_examples
-from fastseq.tokenizer.pretrained import TRAINED
-from fastseq.tokenizer.tokenizer import LEARNED, Tokenizer
+from fastseq.tokenizer.tokenizer import Tokenizer
 from fastseq.training.report import as_text
 from fastseq.training.steps import finite, summed_loss
 
@@ -71,32 +70,33 @@ class TextGenerator(Task):
         super()._stage(staging)
 
     def _why_not_portable(self) -> str | None:
-        if getattr(self.model, "model_type", None) == "qwen2" and {LEARNED, TRAINED} & set(self.tokenizer._config):
+        if getattr(self.model, "model_type", None) == "qwen2" and self.tokenizer._is_trained():
             return "transformers loads any 'qwen2' with Qwen's tokenizer, not this one; train a 'llama' or 'qwen3'"
         return super()._why_not_portable()
 
     def _generation(self) -> Json:
         """Returns the `sample_stream` options that the model and its tokenizer specify."""
-        options = {"skip_ids": self.tokenizer._unseen_special_ids(), **(super()._generation() or {})}
+        options = dict(super()._generation() or {})
         ends = [*np.ravel([] if options.get("end_id") is None else options["end_id"]).tolist(), self.tokenizer.end_id]
         return options | {"end_id": list(dict.fromkeys(ends))}
 
-    def _allow_sampling(self, ids: Container[int]) -> None:
-        """Sampling skips special tokens that the model has never seen. This allows those in the training `ids`."""
-        options = self._generation()
-        self.model.generation = options | {"skip_ids": [token for token in options["skip_ids"] if token not in ids]}
+    def _unseen_ids(self) -> list[int]:
+        return self._generation().get("skip_ids", self.tokenizer._unseen_special_ids())
+
+    def _skip_unseen(self, seen: Container[int]) -> None:
+        """Makes sampling skip the special tokens that the model has never been trained on."""
+        self.model.generation = self._generation() | {"skip_ids": [i for i in self._unseen_ids() if i not in seen]}
 
     def _pieces(self, prompts: list[str], max_tokens: int, options: Json) -> Iterator[tuple[int, str]]:
         check_generation(self.model)
         tokenizer = self.tokenizer
-        defaults = self._generation()
         # An empty prompt becomes the special token that separates documents, unless the model has never seen it.
-        separators = [i for i in (tokenizer.start_id, tokenizer.end_id) if i not in defaults["skip_ids"]]
+        separators = [i for i in (tokenizer.start_id, tokenizer.end_id) if i not in self._unseen_ids()]
         opening = separators[:1] or tokenizer.encode("\n")
         prefix = tokenizer._prompt_prefix_ids()
         encoded = tokenizer._encoded_prompts(prompts, options.pop("special", False))
         texts = [(ids if ids[: len(prefix)] == prefix else prefix + ids) or opening for ids in encoded]
-        return sample_text(self.model, tokenizer, texts, max_tokens, defaults, options)
+        return sample_text(self.model, tokenizer, texts, max_tokens, self._generation(), options)
 
     def stream(self, prompt: str = "", max_tokens: int = DEFAULT_TOKENS, **options: Any) -> Iterator[str]:
         """Yields the text after the prompt, in whole characters, as it is generated.
@@ -122,12 +122,13 @@ class TextGenerator(Task):
         return ["".join(some) for some in pieces]
 
     def evaluate(
-        self, path: StrPath, encoding: str = "utf-8", mem_len: int | None = None, *, special: bool = False
+        self, path: StrPath, encoding: str = "utf-8", mem_len: int | None = None, *, special: bool | None = None
     ) -> TextScore:
         """Measures the loss on every token of a text file except the first. `mem_len` is for a `TransformerXL`."""
         model = self.model
         if mem_len is not None and not hasattr(model, "mem_len"):
             raise ValueError(f"mem_len is for a TransformerXL, but the model is a {type(model).__name__}")
+        special = bool(self._saved.get("data", {}).get("special")) if special is None else special
         ids = mapped_ids(read_chunks(path, encoding), self.tokenizer, special=special)
         if len(ids) < 2:
             raise ValueError(f"{path} is empty, or has only one token")

@@ -53,6 +53,8 @@ class LanguageModelJob(NewModelJob):
         settings = super().new_settings(changes)
         if self.initial and self.initial.model.max_len and "time_size" not in changes.get("text", {}):
             settings["text"]["time_size"] = min(settings["text"]["time_size"], self.initial.model.max_len)
+        if self.initial and "special" not in changes.get("text", {}):
+            settings["text"]["special"] = bool(self.initial._saved.get("data", {}).get("special"))
         if settings["model"]["arch"] == "lstm" and settings["optimizer"]["kind"] == "muon":
             raise ValueError("Muon, the optimizer of the preset 'fast', is not for an lstm; try the preset 'char'")
         return settings
@@ -112,8 +114,7 @@ class LanguageModelJob(NewModelJob):
         ids, *others = (
             mapped_ids(read(x, self.encoding), tokenizer, scratch, text.special) for x in self.files.values()
         )
-        if text.special:
-            generator._allow_sampling(ids[:SPECIAL_TOKEN_SAMPLE])
+        generator._skip_unseen(ids[:SPECIAL_TOKEN_SAMPLE] if text.special else ())
         cut = len(ids) - (0 if others else min(int(HELD_OUT * len(ids)), MAX_HELD_OUT))
         held_out = others[0] if others else ids[cut:]
         ids = ids[:cut]

@@ -99,7 +99,7 @@ def test_marks_in_a_corpus_are_marks_on_request(command, compiled):
     assert command(f"{train('gpt', 60)} --special")[0] == 0
     assert command("train lm --text text --out run --resume --max-steps 70")[0] == 0
     assert command("generate run --temperature 0")[1] == "吾輩は猫である。\n"
-    assert perplexity(command, "run --text text --special") < 1.5 < perplexity(command, "run --text text")
+    assert perplexity(command, "run --text text") < 1.5 < perplexity(command, "run --text text --no-special")
 
 
 MADE_IN_PYTHON = {
@@ -146,6 +146,15 @@ def test_an_end_mark_is_drawn_once_an_exported_model_has_been_trained_on_it(comm
     Path("text").write_text("吾輩は猫である。</s>" * 200)
     assert command("train lm --text text --init out --special --max-steps 1 --out again")[0] == 0
     assert TextGenerator.load("again").model.generation["skip_ids"] == [0]
+
+
+def test_a_model_that_fit_trained_on_eos_stops_there(compiled):
+    tokenizer = Tokenizer.train(["a b"], "word")
+    ids = np.array([[*tokenizer.encode("a b"), tokenizer.end_id]])
+    model = fastseq.GPT(len(tokenizer), max_len=9, **SIZES)
+    fastseq.fit(model, fastseq.AdamW(0.02), [(ids[:, :-1], ids[:, 1:])], fastseq.TrainingPlan(max_steps=150))
+    assert TextGenerator(model, tokenizer).generate("a", temperature=0) == " b"
+    assert TextGenerator.load("saved").model.generation["skip_ids"] == [0, 1]  # which never saw it
 
 
 def test_words_are_learned_without_the_marks_beside_them(compiled):
