@@ -36,7 +36,7 @@ class CompletionMaker(ExampleMaker):
         return groups
 
     def _running_text(self, record: Record) -> Example:
-        if record.peek("text") is None:
+        if record._name("text") not in record.fields:
             found = ", ".join(map(repr, record.fields)) or "nothing"
             raise record.fault(f"it needs 'messages', or 'prompt' and 'completion', or 'text', but has {found}")
         return self._joined(record, "", self._text(record, "text"))
@@ -57,12 +57,12 @@ class CompletionMaker(ExampleMaker):
                 messages = prompt + completion
                 first_answer = len(prompt)
             elif self._as_chat:
-                texts = {"user": record.text("prompt", may_be_empty=True), "assistant": record.text("completion")}
+                texts = {"user": record.text("prompt"), "assistant": record.text("completion")}
                 messages = [{"role": role, "content": text} for role, text in texts.items()]
             elif key := next((key for key in ("system", "tools") if record.get(key)), None):
                 raise record.fault(f"its {key!r} needs the chat template; give --chat, or move it into the prompt")
             else:
-                return [self._joined(record, self._text(record, "prompt", True), self._text(record, "completion"))]
+                return [self._joined(record, self._text(record, "prompt"), self._text(record, "completion"))]
         self.chats = self.chats or ChatTokenizer(self.tokenizer, self._end_ids, bool(self.special))
         return self.chats.examples(record, messages, first_answer)
 

@@ -58,8 +58,8 @@ class ExampleMaker:
         notify(label == "false", "example", "left out for a 'label' of false", record.place)
         return label != "false"
 
-    def _text(self, record: Record, key: str, may_be_empty: bool = False) -> str:
-        text = record.text(key, may_be_empty)
+    def _text(self, record: Record, key: str) -> str:
+        text = record.text(key)
         if self.special is None and (token := self.tokenizer._special_token_in(text)):
             raise record.fault(
                 f"its {key!r} holds {token}; give --special to read that as the special token, or --no-special as text"

@@ -9,6 +9,7 @@ from fastseq.data.records import Record
 
 TEXT_NAMES = "text", "sentence", "content", "message", "body", "review", "question"
 LABEL_NAMES = "label", "labels", "category", "class", "intent", "sentiment", "topic", "target"
+ID_NAME = re.compile(r"(?i)(.*[ _])?(id|idx|index|no|row)|#|unnamed: \d+")  # never taken for the text or the label
 SECOND_TEXTS = "text_pair", "text2", "text_b", "sentence2", "question2", "hypothesis"
 
 
@@ -40,7 +41,7 @@ def choose_columns(first: Record, text: str | None, label: str | None, trained: 
     text, label = (first._name(name) if name and first.peek(name) is not None else None for name in wanted)
     text = text or _guess_column([name for name in names if name != label], TEXT_NAMES)
     label = label or _guess_column([name for name in names if name != text], LABEL_NAMES)
-    others = [name for name in names if name not in (text, label)]
+    others = [name for name in names if name not in (text, label) and not ID_NAME.fullmatch(str(name))]
     if len(others) == 1 and (text is None) != (label is None):
         return Columns(text or others[0], label or others[0])
     if text is None or label is None or text == label:
@@ -59,7 +60,7 @@ def label_of(record: Record, column: str) -> str:
     label = json.dumps(value) if isinstance(value, int | float) else " ".join(record.text(column).split())
     label = re.sub(r"\A(-?\d+)\.0+\Z", r"\1", label)
     if re.fullmatch(r"[-+]?(\d*[.,]\d+(e[-+]?\d+)?|\de[-+]\d+|NaN|Infinity)", label):
-        raise record.fault(f"its {column!r} is {label}, but regression is not supported; give each class a name")
+        raise record.fault(f"its {column!r} is {label}, but must be a name or an integer; regression is unsupported")
     return label
 
 
