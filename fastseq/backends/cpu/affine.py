@@ -8,7 +8,7 @@ from fastseq.backends.compressed import CompressedWeight
 from fastseq.backends.contract import Activation, Array, Saved
 from fastseq.backends.cpu import _fastseq_kernels as kernels
 from fastseq.backends.cpu import quantized
-from fastseq.backends.cpu.arrays import FLOAT32, dense, has_rows, is_dense, is_matrix, matrix, new, overwriting_if_given
+from fastseq.backends.cpu.arrays import FLOAT32, dense, has_rows, is_dense, is_matrix, matrix, new, overwriting
 from fastseq.backends.cpu.packing import packed_copy
 
 
@@ -77,7 +77,7 @@ def matmul(a: Array, b: Array, out: Array, factor: float, accumulate: bool) -> N
 
 
 def write_weight_gradients(x: Array, dy: Array, dW: Array | None, db: Array | None) -> None:
-    with overwriting_if_given(dW, is_matrix) as dW, overwriting_if_given(db, is_dense) as db:
+    with overwriting(dW, is_matrix) as dW, overwriting(db, is_dense) as db:
         weight_gradients(x if dW is None else matrix(x), dy, dW, db)
 
 

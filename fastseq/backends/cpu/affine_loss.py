@@ -8,7 +8,7 @@ from fastseq.backends.compressed import CompressedWeight
 from fastseq.backends.contract import Array, Saved, Scalar
 from fastseq.backends.cpu import _fastseq_kernels as kernels
 from fastseq.backends.cpu.affine import affine_forward, weight_gradients
-from fastseq.backends.cpu.arrays import dense, is_dense, is_matrix, matrix, new, overwriting_if_given, rows
+from fastseq.backends.cpu.arrays import dense, is_dense, is_matrix, matrix, new, overwriting, rows
 from fastseq.backends.cpu.embedding import embedding_backward
 from fastseq.backends.cpu.quantized import dequantized, multiply_transposed
 
@@ -151,7 +151,7 @@ def affine_loss_backward(saved: Saved, dloss: float, dW: Array | None, db: Array
         blocks = problem.blocks()
         kept = None
     dx = new(*problem.x.shape)
-    with overwriting_if_given(dW, is_matrix) as dW, overwriting_if_given(db, is_dense) as db:
+    with overwriting(dW, is_matrix) as dW, overwriting(db, is_dense) as db:
         for block in blocks:
             (kept or problem.forward(block)).backward(dloss / max(len(dx), 1), block.start > 0, dx[block], dW, db)
     if len(dx) == len(counted):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TypeVar
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from fastseq.backends.contract import Array
 from fastseq.backends.cpu import _fastseq_kernels as kernels
 from fastseq.backends.tape import each_step
 
+Target = TypeVar("Target", Array, Array | None)  # None is a gradient that is not wanted
 FLOAT32 = np.dtype(np.float32)
 SMALLEST_RECYCLED = 4096  # floats; NumPy's allocator reuses anything smaller by itself
 
@@ -60,15 +62,9 @@ def matrix(x: Array) -> Array:
     return x if (x.dtype is FLOAT32 and x.flags.carray) or is_matrix(x) else copied(x)
 
 
-def overwriting(target: Array, addressable: Callable[[Array], bool] = has_rows) -> AbstractContextManager[Array]:
+def overwriting(target: Target, addressable: Callable[[Array], bool] = has_rows) -> AbstractContextManager[Target]:
     """Provides the target if a kernel can write to it, or else a temporary array that is copied to it afterwards."""
-    return nullcontext(target) if addressable(target) else _temporary_for(target)
-
-
-def overwriting_if_given(
-    target: Array | None, addressable: Callable[[Array], bool] = has_rows
-) -> AbstractContextManager[Array | None]:
-    return nullcontext() if target is None else overwriting(target, addressable)
+    return nullcontext(target) if target is None or addressable(target) else _temporary_for(target)
 
 
 @contextmanager

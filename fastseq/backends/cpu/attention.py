@@ -1,15 +1,8 @@
-from typing import NamedTuple
-
 import numpy as np
 
 from fastseq.backends.contract import Array, AttentionProblem, Saved
 from fastseq.backends.cpu import _fastseq_kernels as kernels
-from fastseq.backends.cpu.arrays import new, overwriting, overwriting_if_given, rows
-
-
-class SavedAttention(NamedTuple):
-    problem: AttentionProblem  # in the layout that the kernels need
-    stats: Array  # fs_attention's `saved`
+from fastseq.backends.cpu.arrays import new, overwriting, rows
 
 
 def attention_forward(problem: AttentionProblem, out: Array) -> Saved:
@@ -28,7 +21,7 @@ def attention_forward(problem: AttentionProblem, out: Array) -> Saved:
     stats = new(*out.shape[:3], room + kernels.ATTENTION_STATS)
     with overwriting(out) as out:
         kernels.attention_forward(p, stats, out)
-    return SavedAttention(p, stats)
+    return p, stats  # the problem in the layout that the kernels need, and fs_attention's `saved`
 
 
 def attention_backward(
@@ -40,19 +33,20 @@ def attention_backward(
     dbias: Array | None = None,
     ddistance_bias: Array | None = None,
 ) -> None:
+    problem, stats = saved
     with (
         overwriting(dq) as dq,
         overwriting(dk) as dk,
-        overwriting_if_given(dv) as dv,
-        overwriting_if_given(dbias) as dbias,
-        overwriting_if_given(ddistance_bias) as ddistance_bias,
+        overwriting(dv) as dv,
+        overwriting(dbias) as dbias,
+        overwriting(ddistance_bias) as ddistance_bias,
     ):
         if dbias is not None:
             dbias.fill(0)  # masked tiles are never visited
         if ddistance_bias is not None:
             ddistance_bias.fill(0)
         dv = dk if dv is None else dv
-        kernels.attention_backward(saved.problem, saved.stats, rows(dout), dq, dk, dv, dbias, ddistance_bias)
+        kernels.attention_backward(problem, stats, rows(dout), dq, dk, dv, dbias, ddistance_bias)
 
 
 def attention_weights(saved: Saved) -> Array:

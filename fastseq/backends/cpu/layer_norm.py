@@ -4,7 +4,7 @@ import numpy as np
 
 from fastseq.backends.contract import Array, DropoutMask, Norm, Saved
 from fastseq.backends.cpu import _fastseq_kernels as kernels
-from fastseq.backends.cpu.arrays import dense, is_dense, new, overwriting_if_given, rows
+from fastseq.backends.cpu.arrays import dense, is_dense, new, overwriting, rows
 
 
 class AddNorm(NamedTuple):
@@ -17,11 +17,6 @@ class AddNorm(NamedTuple):
     centred: bool = True
     normal: Array | None = None
     scales: Array | None = None
-
-
-class SavedNorm(NamedTuple):
-    problem: AddNorm
-    has_branch: bool
 
 
 def add_dropped(x: Array, branch: Array, mask: DropoutMask | None) -> Array:
@@ -39,21 +34,22 @@ def add_norm_forward(
     problem = AddNorm(mask, dense(norm.gamma), beta, norm.epsilon, norm.centred, normal, scales)
     out = new(*x.shape)
     kernels.add_norm_forward(problem, rows(x), branch if branch is None else rows(branch), None, out)
-    return out, SavedNorm(problem, branch is not None) if for_backward else None
+    return out, (problem, branch is not None) if for_backward else None
 
 
 def add_norm_backward(
     saved: Saved, dout: Array, dtotal: Array | None, dgamma: Array | None, dbeta: Array | None
 ) -> tuple[Array, Array | None]:
+    problem, has_branch = saved
     dx = new(*dout.shape)
-    dbranch = new(*dout.shape) if saved.has_branch else None
+    dbranch = new(*dout.shape) if has_branch else None
     dtotal = dtotal if dtotal is None else rows(dtotal)
-    with overwriting_if_given(dgamma, is_dense) as dgamma, overwriting_if_given(dbeta, is_dense) as dbeta:
-        kernels.add_norm_backward(saved.problem, rows(dout), dtotal, dx, dbranch, dgamma, dbeta)
+    with overwriting(dgamma, is_dense) as dgamma, overwriting(dbeta, is_dense) as dbeta:
+        kernels.add_norm_backward(problem, rows(dout), dtotal, dx, dbranch, dgamma, dbeta)
     return dx, dbranch
 
 
 def normed_again(saved: Saved, norm: Norm) -> Array:
-    normal = saved.problem.normal
-    out = np.multiply(normal, norm.gamma, out=new(*normal.shape))
+    problem, _ = saved
+    out = np.multiply(problem.normal, norm.gamma, out=new(*problem.normal.shape))
     return out if norm.beta is None else np.add(out, norm.beta, out=out)

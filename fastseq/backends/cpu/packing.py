@@ -1,6 +1,6 @@
 """Caches copies of weights in the order that matmul reads them, for as long as the weights cannot change."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
@@ -13,18 +13,11 @@ from fastseq.backends.devices import address_of, memory_of
 SMALLEST = 1 << 14  # floats; a smaller matrix stays in cache, where packing costs little
 
 
-class View(NamedTuple):
-    address: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    strip_width: int
-
-
 class Fixed(NamedTuple):
     """A weight's memory, and a packed copy of each view of it that a matmul has used."""
 
     memory: Array
-    copies: dict[View, Array]
+    copies: dict[Hashable, Array]  # keyed by the view's layout and the strip width
 
 
 _fixed: ContextVar[dict[int, Fixed] | None] = ContextVar("fixed", default=None)  # keyed by the id of the memory
@@ -47,7 +40,7 @@ def packed_copy(W: Array) -> Array | None:
         return None
     copies = fixed[id(memory_of(W))].copies
     width = kernels.strip_width()
-    view = View(address_of(W), W.shape, W.strides, width)
+    view = address_of(W), W.shape, W.strides, width
     if view not in copies:
         strips = new(-(-W.shape[1] // width), len(W), width)
         kernels.pack(matrix(W), strips)

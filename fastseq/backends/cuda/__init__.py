@@ -3,14 +3,8 @@
 No op waits for the device. This package is imported when fastseq first sees a CuPy array.
 """
 
-from typing import TYPE_CHECKING
-
 from fastseq.backends import reference
-from fastseq.backends.assembly import Op, all_ops
+from fastseq.backends.assembly import all_ops
 from fastseq.backends.cuda.id_checks import vetted
 
 globals().update(all_ops(__name__, fallback=reference))
-
-if TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Op: ...

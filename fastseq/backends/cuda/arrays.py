@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import overload
+from typing import TypeVar
 
 import cupy
 import numpy as np
 
 from fastseq.backends.contract import Array
+
+MaybeArray = TypeVar("MaybeArray", Array, Array | None)
 
 
 def new(*shape: int) -> Array:
@@ -22,11 +24,7 @@ def is_dense(x: Array) -> bool:
     return x.flags.c_contiguous and x.dtype == np.float32
 
 
-@overload
-def dense(x: Array) -> Array: ...
-@overload
-def dense(x: None) -> None: ...
-def dense(x: Array | None) -> Array | None:
+def dense(x: MaybeArray) -> MaybeArray:
     return x if x is None or is_dense(x) else x.astype(np.float32, order="C")
 
 

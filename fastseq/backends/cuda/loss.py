@@ -1,5 +1,3 @@
-from typing import NamedTuple
-
 import cupy
 import numpy as np
 
@@ -41,23 +39,18 @@ class RowLosses:
         self.stats, self.losses = new(len(labels), 2), cupy.empty(len(labels), np.float64)
         self.count = cupy.maximum(self.counted.sum(dtype=np.int64), 1)
 
+    def _arguments(self, rows: slice) -> tuple[Array, float, Array]:
+        return self.labels[rows], self.smoothing, self.stats[rows]
+
     def forward(self, logits: Array, rows: slice = slice(None)) -> None:
-        launch(
-            "loss_forward",
-            *logits.shape,
-            logits,
-            self.labels[rows],
-            self.smoothing,
-            self.stats[rows],
-            self.losses[rows],
-        )
+        launch("loss_forward", *logits.shape, logits, *self._arguments(rows), self.losses[rows])
 
     def mean(self) -> Scalar:
         return self.losses.sum() / self.count
 
     def gradient(self, logits: Array, dloss: float, rows: slice = slice(None)) -> Array:
-        out, saved = new(*logits.shape), (self.labels[rows], self.smoothing, self.stats[rows])
-        launch("loss_backward", out.size, out.shape[1], logits, *saved, dloss, self.count, out)
+        out = new(*logits.shape)
+        launch("loss_backward", out.size, out.shape[1], logits, *self._arguments(rows), dloss, self.count, out)
         return out
 
 
@@ -72,15 +65,6 @@ def loss_backward(saved: Saved, dloss: float) -> Array:
     return rows.gradient(logits, dloss)
 
 
-class SavedLoss(NamedTuple):
-    x: Array
-    W: Array
-    b: Array | None
-    rows: RowLosses
-    blocks: list[slice]
-    last_logits: Array  # the logits of the last block
-
-
 def affine_loss_forward(
     x: Array, W: Array, b: Array | None, labels: Array, smoothing: float, for_dx_alone: bool = False
 ) -> tuple[Scalar, Saved]:
@@ -89,7 +73,7 @@ def affine_loss_forward(
     blocks = [slice(first, first + height) for first in range(0, max(len(x), 1), height)]
     for block in blocks:
         rows.forward(logits := affine_forward(x[block], W, b), block)
-    return rows.mean(), SavedLoss(x, W, b, rows, blocks, logits)
+    return rows.mean(), (x, W, b, rows, blocks, logits)
 
 
 def affine_loss_backward(saved: Saved, dloss: float, dW: Array | None, db: Array | None) -> Array:

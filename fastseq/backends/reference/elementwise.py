@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -56,18 +57,6 @@ def relu(x: Array) -> ValueAndSlope:
     return ValueAndSlope(array_module(x).maximum(x, 0), (x > 0).astype(x.dtype))
 
 
-def gelu(x: Array) -> ValueAndSlope:
-    return _x_times(_normal_cdf, x)
-
-
-def gelu_tanh(x: Array) -> ValueAndSlope:
-    return _x_times(_tanh_cdf, x)
-
-
-def swish(x: Array) -> ValueAndSlope:
-    return _x_times(_logistic_cdf, x)
-
-
 def tanh(x: Array) -> ValueAndSlope:
     y = array_module(x).tanh(x)
     return ValueAndSlope(y, 1 - y * y)
@@ -75,9 +64,9 @@ def tanh(x: Array) -> ValueAndSlope:
 
 FUNCTIONS: dict[Elementwise, Callable[[Array], ValueAndSlope]] = {
     "relu": relu,
-    "gelu": gelu,
-    "gelu_tanh": gelu_tanh,
-    "swish": swish,
+    "gelu": partial(_x_times, _normal_cdf),
+    "gelu_tanh": partial(_x_times, _tanh_cdf),
+    "swish": partial(_x_times, _logistic_cdf),
     "tanh": tanh,
 }
 
