@@ -32,6 +32,30 @@ class Block(ResidualLayer):
         self.norms: list[Any] = list(norms)
         self.train_flg = True  # which also sets it in the children
 
+    @classmethod
+    def create(
+        cls,
+        d_model: int,
+        n_heads: int,
+        d_ff: int,
+        *,
+        dropout: float = 0.1,
+        attention_dropout: float = 0.0,
+        activation: Activation = "relu",
+        pre_norm: bool = False,
+        causal: bool | None = None,
+        dtype: DTypeLike = np.float32,
+    ) -> Self:
+        """A block with fresh weights. By default, only a `DecoderBlock` is causal."""
+        is_decoder = issubclass(cls, DecoderBlock)
+        fresh = Fresh(d_model, dtype=dtype)
+        layers: list[Any] = [fresh.attention(n_heads, is_decoder if causal is None else causal, attention_dropout)]
+        if is_decoder:
+            layers.append(fresh.attention(n_heads, False, attention_dropout))
+        layers.append(fresh.feed_forward(d_ff, activation))
+        kind: Any = cls
+        return kind(*layers, [fresh.norm() for _ in layers], dropout, pre_norm)
+
 
 class EncoderBlock(Block):
     """Self-attention and then a feed-forward layer, each as norm(x + dropout(layer(x))).
@@ -91,26 +115,6 @@ class EncoderBlock(Block):
         first = xs[:, 0] + attention.forward(normed[:, :1], normed)[:, 0]
         return self.residual(self.feed_forward, self.norms[1], first, None)[0]
 
-    @classmethod
-    def create(
-        cls,
-        d_model: int,
-        n_heads: int,
-        d_ff: int,
-        *,
-        dropout: float = 0.1,
-        attention_dropout: float = 0.0,
-        activation: Activation = "relu",
-        pre_norm: bool = False,
-        causal: bool = False,
-        dtype: DTypeLike = np.float32,
-    ) -> Self:
-        """A block with fresh weights."""
-        fresh = Fresh(d_model, dtype=dtype)
-        attention = fresh.attention(n_heads, causal, attention_dropout)
-        feed_forward = fresh.feed_forward(d_ff, activation)
-        return cls(attention, feed_forward, [fresh.norm(), fresh.norm()], dropout, pre_norm)
-
 
 class DecoderBlock(Block):
     """An `EncoderBlock` with attention to `memory` between its two layers. Its own attention is usually causal."""
@@ -169,30 +173,9 @@ class DecoderBlock(Block):
         dx = self.residual_backward(attention, dx)
         return packing.unpack_gradient(dx if needs_dx else None)
 
-    @classmethod
-    def create(
-        cls,
-        d_model: int,
-        n_heads: int,
-        d_ff: int,
-        *,
-        dropout: float = 0.1,
-        attention_dropout: float = 0.0,
-        activation: Activation = "relu",
-        pre_norm: bool = False,
-        causal: bool = True,
-        dtype: DTypeLike = np.float32,
-    ) -> Self:
-        """A block with fresh weights."""
-        fresh = Fresh(d_model, dtype=dtype)
-        attention = fresh.attention(n_heads, causal, attention_dropout)
-        cross_attention = fresh.attention(n_heads, False, attention_dropout)
-        feed_forward = fresh.feed_forward(d_ff, activation)
-        return cls(attention, cross_attention, feed_forward, [fresh.norm() for _ in range(3)], dropout, pre_norm)
-
 
 class TransformerStack(BlockStack):
-    _block_class: ClassVar[type[EncoderBlock] | type[DecoderBlock]]
+    _block_class: ClassVar[type[Block]]
 
     def __init__(self, blocks: Sequence[AnyLayer], final_norm: AnyLayer | None = None) -> None:
         super().__init__(blocks, final_norm)

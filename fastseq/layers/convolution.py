@@ -155,11 +155,6 @@ class Convolution2D(Convolution):
     _axes = "N", "H", "W"
 
 
-class PoolingPass(NamedTuple):
-    x: Array
-    window: Window
-
-
 class MaxPooling2D(SlidingLayer):
     """The greatest of each channel in each window. The stride is the size by default, and padding never wins."""
 
@@ -171,11 +166,11 @@ class MaxPooling2D(SlidingLayer):
         window = self._window()
         x = checks.floats("x", x, ("N", "H", "W", "C"))
         self._check_room(x)
-        self.save_for_backward(PoolingPass(x, window))
+        self.save_for_backward((x, window))
         return backend_for(x).max_pool(x, window)
 
     def backward(self, dout: ArrayLike) -> Array:
         """Of equal pixels, the first gets the gradient."""
-        last: PoolingPass = self.saved_for_backward()
-        dout = checks.floats("dout", dout, (*last.window.grid(last.x.shape), last.x.shape[3]), last.x)
-        return backend_for(dout).max_pool_backward(last.x, dout, last.window)
+        x, window = self.saved_for_backward()
+        dout = checks.floats("dout", dout, (*window.grid(x.shape), x.shape[3]), x)
+        return backend_for(dout).max_pool_backward(x, dout, window)

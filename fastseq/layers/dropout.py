@@ -1,7 +1,5 @@
 """Dropout. A mask is a hash of a random key and each element's position, so backward recomputes it from the key."""
 
-from typing import NamedTuple
-
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -52,11 +50,6 @@ class DropoutLayer(Layer):
         return self._sample_mask(ratio, 1 / (1 - ratio))
 
 
-class MaskPass(NamedTuple):
-    mask: DropoutMask | None
-    x: Like
-
-
 class MaskingLayer(DropoutLayer):
     def __init__(self, dropout_ratio: float = 0.5, *, seed: int | None = None) -> None:
         super().__init__("dropout_ratio", dropout_ratio, seed)
@@ -64,18 +57,18 @@ class MaskingLayer(DropoutLayer):
     @property
     def mask(self) -> Array | None:
         """What the last forward multiplied by, computed on request."""
-        last: MaskPass | None = self._saved
-        if last is None:
+        if self._saved is None:
             return None
-        return dropped(array_module(last.x.sample).ones(last.x.shape, last.x.sample.dtype), last.mask)
+        mask, x = self._saved
+        return dropped(array_module(x.sample).ones(x.shape, x.sample.dtype), mask)
 
     def _apply(self, x: Array, mask: DropoutMask | None) -> Array:
-        self.save_for_backward(MaskPass(mask, Like.of(x)))
+        self.save_for_backward((mask, Like.of(x)))
         return dropped(x, mask)
 
     def backward(self, dout: ArrayLike) -> Array:
-        last: MaskPass = self.saved_for_backward()
-        return dropped(last.x.checked("dout", dout), last.mask)
+        mask, x = self.saved_for_backward()
+        return dropped(x.checked("dout", dout), mask)
 
 
 class TimeDropout(MaskingLayer):

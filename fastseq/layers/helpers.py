@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -76,6 +77,11 @@ class derived(Generic[Value]):
 
     def __get__(self, layer: object, cls: type | None = None) -> Value:
         return self if layer is None else self._compute(layer)  # type: ignore[return-value]
+
+
+def delegated(holder: str, name: str) -> Any:
+    """A property that reads and writes `self.<holder>.<name>`."""
+    return property(attrgetter(f"{holder}.{name}"), lambda self, value: setattr(getattr(self, holder), name, value))
 
 
 def list_entry(list_name: str, index: int) -> Any:

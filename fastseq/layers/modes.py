@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any
 
 from fastseq.layers.tree import layers_in
 
@@ -49,12 +49,8 @@ def set_flags(layers: list[Any], flag: bool) -> None:
             layer.train_flg = flag
 
 
-class _Entry(NamedTuple):
-    lock: "threading.RLock"
-    switched_off: list[Any]
-
-
-_entries: dict[int, list[_Entry]] = {}  # by thread: one for each `no_dropout` that it is inside
+# By thread, for each `no_dropout` that it is inside: the lock, and the layers that were switched off.
+_entries: dict[int, list[tuple["threading.RLock", list[Any]]]] = {}
 
 
 class no_dropout:
@@ -72,13 +68,13 @@ class no_dropout:
         lock = getattr(self._layer, "_thread_locks", {}).setdefault(os.getpid(), threading.RLock())
         lock.acquire()
         training = [layer for layer in self._flagged if layer.train_flg]
-        _entries.setdefault(threading.get_ident(), []).append(_Entry(lock, training))
+        _entries.setdefault(threading.get_ident(), []).append((lock, training))
         set_flags(training, False)
 
     def __exit__(self, *error: object) -> None:
-        entry = _entries[threading.get_ident()].pop()
-        set_flags(entry.switched_off, True)
-        entry.lock.release()
+        lock, switched_off = _entries[threading.get_ident()].pop()
+        set_flags(switched_off, True)
+        lock.release()
 
 
 @contextmanager
@@ -91,8 +87,8 @@ def inferring(model: object) -> Iterator[None]:
 def _restore_flags_after_fork() -> None:
     """The other threads do not exist in the child, so they would never leave their `no_dropout`."""
     for thread in set(_entries) - {threading.get_ident()}:
-        for entry in _entries.pop(thread):
-            set_flags(entry.switched_off, True)
+        for _, switched_off in _entries.pop(thread):
+            set_flags(switched_off, True)
 
 
 if hasattr(os, "register_at_fork"):

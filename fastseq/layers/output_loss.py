@@ -13,7 +13,7 @@ from fastseq.backends.devices import array_module
 from fastseq.layers.affine import Affine
 from fastseq.layers.base import Layer, needs_backward
 from fastseq.layers.declarations import fuses
-from fastseq.layers.helpers import as_loss, as_rows, bias_of
+from fastseq.layers.helpers import as_loss, as_rows, bias_of, delegated
 from fastseq.layers.loss import FusedLogits, SoftmaxWithLoss, TimeSoftmaxWithLoss
 from fastseq.layers.loss_terms import note_terms
 from fastseq.layers.modes import saves_for_backward
@@ -114,12 +114,6 @@ def likeliest(logits: Array, count: int) -> tuple[Array, Array]:
     return backend_for(logits).likeliest(logits, min(count, logits.shape[1]))
 
 
-def _of_loss_layer(name: str) -> property:
-    return property(
-        lambda self: getattr(self.loss_layer, name), lambda self, value: setattr(self.loss_layer, name, value)
-    )
-
-
 class TimeAffineSoftmaxWithLoss(OutputLoss):
     """`TimeAffine(W, b)` and `TimeSoftmaxWithLoss` as one layer: faster, and bounded in memory.
 
@@ -127,8 +121,8 @@ class TimeAffineSoftmaxWithLoss(OutputLoss):
     kept for `backward`; larger ones are computed 128 MiB at a time, in both passes.
     """
 
-    ignore_label = _of_loss_layer("ignore_label")
-    label_smoothing = _of_loss_layer("label_smoothing")
+    ignore_label = delegated("loss_layer", "ignore_label")
+    label_smoothing = delegated("loss_layer", "label_smoothing")
 
     def __init__(self, W: Array, b: Array | None, ignore_label: int = -1, label_smoothing: float = 0.0) -> None:
         super().__init__(Affine(W, b), TimeSoftmaxWithLoss(ignore_label, label_smoothing))

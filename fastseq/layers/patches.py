@@ -1,6 +1,6 @@
 """The layers that turn an image into the sequence that a Vision Transformer reads."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from numpy.typing import ArrayLike
 
@@ -10,22 +10,6 @@ from fastseq.backends.contract import Array
 from fastseq.layers.affine import Affine, Linear, check_affine
 from fastseq.layers.base import Layer
 from fastseq.layers.helpers import Like, checked_result, copied
-
-
-class Grid(NamedTuple):
-    """A batch of patches, by axis."""
-
-    batch: int
-    rows: int
-    cols: int
-    channels: int
-    patch_height: int
-    patch_width: int
-
-
-class PatchPass(NamedTuple):
-    grid: Grid
-    pixels: Like
 
 
 class Patches(Layer):
@@ -54,17 +38,18 @@ class Patches(Layer):
         N, C, height, width = pixels.shape
         if height % size or width % size:
             raise ValueError(f"pixels has shape {pixels.shape}, but its sides must be whole patches of {size}")
-        grid = Grid(N, height // size, width // size, C, size, size)
-        squares = copied(pixels.reshape(N, C, grid.rows, size, grid.cols, size).transpose(0, 2, 4, 1, 3, 5))
-        squares = squares.reshape(N, grid.rows * grid.cols, C * size * size)
+        rows = height // size
+        cols = width // size
+        grid = copied(pixels.reshape(N, C, rows, size, cols, size).transpose(0, 2, 4, 1, 3, 5))
+        squares = grid.reshape(N, rows * cols, C * size * size)
         out = self.call(self.product, squares)
-        self.save_for_backward(PatchPass(grid, Like.of(pixels)))
+        self.save_for_backward((grid.shape, pixels.shape))
         return checked_result(self.product, "forward", out, (*squares.shape[:2], "D"), pixels)
 
     def backward(self, dout: ArrayLike) -> Array:
-        last: PatchPass = self.saved_for_backward()
+        grid_shape, pixels_shape = self.saved_for_backward()
         dsquares = self.product.backward(dout)
-        return dsquares.reshape(last.grid).transpose(0, 3, 1, 4, 2, 5).reshape(last.pixels.shape)
+        return dsquares.reshape(grid_shape).transpose(0, 3, 1, 4, 2, 5).reshape(pixels_shape)
 
 
 class ClassToken(Layer):

@@ -1,7 +1,5 @@
 """Pooling turns a hidden state for each token into one for each sequence."""
 
-from typing import NamedTuple
-
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -12,13 +10,6 @@ from fastseq.backends.devices import on_device_of
 from fastseq.layers.base import Layer
 from fastseq.layers.helpers import Like
 from fastseq.layers.sequences import Sequences, only_one_layout, steps_or_rows
-
-
-class Pooled(NamedTuple):
-    owners: Array  # (R, 1): each token's sequence
-    shares: Array  # (R, 1): one over that sequence's length
-    batch: Sequences | None  # if the caller gave one, and not rows
-    out: Like
 
 
 class MeanPooling(Layer):
@@ -35,24 +26,24 @@ class MeanPooling(Layer):
         """(N, T, D), or with `seq` (R, D) -> (N, D). Either `mask` (N, T) or `lengths` (N,) says what is real."""
         only_one_layout(seq, mask=mask, lengths=lengths)
         rows = steps_or_rows("xs", xs, seq, "D", None)
-        batch = None
+        batch = None  # unless the caller gave one, and not rows
         if seq is None:
             seq = batch = _real_steps(rows, mask, lengths)
             rows = seq.pack(rows)
-        owners = np.arange(len(seq.lengths)).repeat(seq.lengths)[:, None]
+        owners = np.arange(len(seq.lengths)).repeat(seq.lengths)[:, None]  # (R, 1): each token's sequence
         shares = on_device_of(rows, (1 / seq.lengths[owners]).astype(rows.dtype))
         owners = on_device_of(rows, owners)
         backend = backend_for(rows)
         means = backend.empty((len(seq.lengths), rows.shape[1]), rows)
         backend.bag_scatter(owners, shares, rows, means)
-        self.save_for_backward(Pooled(owners, shares, batch, Like.of(means)))
+        self.save_for_backward((owners, shares, batch, Like.of(means)))
         return means
 
     def backward(self, dout: ArrayLike) -> Array:
-        last: Pooled = self.saved_for_backward()
-        dout = last.out.checked("dout", dout)
-        drows = backend_for(dout).bag_sums(dout, last.owners, last.shares)
-        return drows if last.batch is None else last.batch.unpack(drows)
+        owners, shares, batch, means = self.saved_for_backward()
+        dout = means.checked("dout", dout)
+        drows = backend_for(dout).bag_sums(dout, owners, shares)
+        return drows if batch is None else batch.unpack(drows)
 
 
 def _real_steps(xs: Array, mask: ArrayLike | None, lengths: ArrayLike | None) -> Sequences:

@@ -203,13 +203,6 @@ def _reversed_in_time(x: Array, lengths: Array | None) -> Array:
     return x[xp.arange(len(x))[:, None], xp.where(steps < ends, ends - 1 - steps, steps)]
 
 
-class BiLstmPass(NamedTuple):
-    hs: Like
-    split: int  # H1
-    lengths: Array | None
-    batch: Sequences | None
-
-
 class TimeBiLSTM(Layer):
     """`forward_lstm` reads each sequence from its start and `backward_lstm` from its end."""
 
@@ -233,17 +226,16 @@ class TimeBiLSTM(Layer):
         ahead = self.call(self.forward_lstm, steps.xs, **options)
         back = self.call(self.backward_lstm, _reversed_in_time(steps.xs, steps.lengths), **options)
         hs = array_module(ahead).concatenate([ahead, _reversed_in_time(back, steps.lengths)], axis=2)
-        last = BiLstmPass(Like.of(hs), ahead.shape[2], steps.lengths, steps.batch)
-        self.save_for_backward(last)
+        self.save_for_backward((Like.of(hs), ahead.shape[2], steps.lengths, steps.batch))
         return _as_given(hs, steps.batch)
 
     def backward(self, dhs: ArrayLike) -> Array:
-        last: BiLstmPass = self.saved_for_backward()
-        dhs = _as_steps(dhs, last.hs.shape, last.hs.sample, last.batch)
-        dxs = self.forward_lstm.backward(dhs[:, :, : last.split])
-        dback = self.backward_lstm.backward(_reversed_in_time(dhs[:, :, last.split :], last.lengths))
-        dxs += _reversed_in_time(dback, last.lengths)
-        return _as_given(dxs, last.batch)
+        hs, H1, lengths, batch = self.saved_for_backward()
+        dhs = _as_steps(dhs, hs.shape, hs.sample, batch)
+        dxs = self.forward_lstm.backward(dhs[:, :, :H1])
+        dback = self.backward_lstm.backward(_reversed_in_time(dhs[:, :, H1:], lengths))
+        dxs += _reversed_in_time(dback, lengths)
+        return _as_given(dxs, batch)
 
     def reset_state(self) -> None:
         self.forward_lstm.reset_state()

@@ -22,7 +22,6 @@ class InTurnPass(NamedTuple):
     layers: Sequence[AnyLayer]  # those that backward has to reach
     out: Like | None
     needs_dx: bool
-    packing: Packing | None = None
 
 
 class InTurn(Layer):
@@ -126,14 +125,13 @@ class BlockStack(InTurn):
         out, last = self._forward_in_turn(layers, x, packing.seq, needs_dx)
         if packing.was_batch and packing.seq is not None and len(out) != packing.seq.rows:
             raise ValueError(f"a {type(self).__name__} keeps every token, so a layer that pools goes after it")
-        self.save_for_backward(last._replace(packing=packing))
+        self.save_for_backward((last, packing))
         return packing.unpack(out)
 
     def backward(self, dout: ArrayLike) -> Any:
         """-> dxs, or dxs and dmemory if forward was given the memory as an array"""
-        last: InTurnPass = self.saved_for_backward()
-        assert last.packing is not None
-        return last.packing.unpack_gradient(self._backward_in_turn(last, last.packing.pack_gradient(dout)))
+        last, packing = self.saved_for_backward()
+        return packing.unpack_gradient(self._backward_in_turn(last, packing.pack_gradient(dout)))
 
 
 class Stack(BlockStack):

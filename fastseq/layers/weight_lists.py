@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Literal, NamedTuple, NoReturn, SupportsIndex, overload
+from typing import Any, Literal, NamedTuple, NoReturn, SupportsIndex
 
 from fastseq import checks
 from fastseq.backends.contract import Array
@@ -201,15 +201,9 @@ class WeightListAttribute:
     def __set_name__(self, owner: type, name: Kind) -> None:
         self.kind = name
 
-    @overload
-    def __get__(self, layer: None, owner: type) -> "WeightListAttribute": ...
-
-    @overload
-    def __get__(self, layer: object, owner: type) -> list[Array]: ...
-
-    def __get__(self, layer: Any, owner: type) -> "WeightListAttribute | list[Array]":
+    def __get__(self, layer: Any, owner: type) -> list[Array]:
         if layer is None:
-            return self
+            return self  # type: ignore[return-value]
         now = tick()
         layers: dict[int, Any] = {}
         weights = weights_of(layer, "", layers)

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from fastseq import checks
 from fastseq.backends.contract import Array
-from fastseq.layers.affine import Affine, Linear
+from fastseq.layers.affine import Affine, Linear, check_affine
 from fastseq.layers.attention.projection import SplitProjection
 from fastseq.layers.dropout import DropoutLayer
 from fastseq.layers.helpers import checked_result, derived
@@ -68,9 +68,7 @@ class HeadedLayer(DropoutLayer):
                 raise ValueError(f"n_heads={n_heads} cannot be divided equally among n_kv_heads={n_kv_heads}")
             self._group = n_heads // n_kv_heads
         self._query_columns = n_heads * checked_head_width(head_width, len(Wqkv), n_heads)
-        checks.shape("Wqkv", Wqkv, (len(Wqkv), self._heads().columns))
-        if bqkv is not None:
-            checks.weight("bqkv", bqkv, Wqkv.shape[1:], Wqkv)
+        check_affine("Wqkv", Wqkv, "bqkv", bqkv, (len(Wqkv), self._heads().columns))
         self.qkv = Affine(Wqkv, bqkv)
 
     @derived
@@ -86,9 +84,8 @@ class HeadedLayer(DropoutLayer):
 
     def _output_layer(self, Wo: Array, bo: Array | None) -> Affine:
         Wqkv = self.qkv._own_params[0]
-        checks.weight("Wo", Wo, (self._query_columns, len(Wqkv)), Wqkv)
-        if bo is not None:
-            checks.weight("bo", bo, (len(Wqkv),), Wqkv)
+        check_affine("Wo", Wo, "bo", bo, (self._query_columns, len(Wqkv)))
+        checks.same_device("Wo", Wo, Wqkv)
         return Affine(Wo, bo)
 
     def _input(self, xs: ArrayLike, seq: Sequences | None) -> Array:

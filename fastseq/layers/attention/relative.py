@@ -30,7 +30,6 @@ class RelativePass(NamedTuple):
     batch: int
     steps: int
     keys: int  # the steps, and the memory before them
-    out: Like | None = None  # as the caller got it
 
 
 class RelativeAttention(HeadedLayer):
@@ -82,7 +81,7 @@ class RelativeAttention(HeadedLayer):
         self.memory = self._last_steps(context)
         out, last = self._attend(xs, context)
         out = out if seq is None else as_rows(out)
-        self.save_for_backward(last._replace(out=Like.of(out)))
+        self.save_for_backward((last, Like.of(out)))
         return out
 
     def _from_cache(self, xs: Array, states: dict[Any, Any]) -> Array:
@@ -138,9 +137,8 @@ class RelativeAttention(HeadedLayer):
         return out.reshape(N, T, out.shape[1]), RelativePass(backend, saved, heads, projection, N, T, K)
 
     def backward(self, dout: ArrayLike) -> Array:
-        last: RelativePass = self.saved_for_backward()
-        assert last.out is not None
-        dout = last.out.checked("dout", dout)
+        last, out = self.saved_for_backward()
+        dout = out.checked("dout", dout)
         heads = last.heads
         shape = N, T, D = last.batch, last.steps, heads.query_columns
         dmixed = checked_result(self.out_proj, "backward", self.out_proj.backward(as_rows(dout)), (N * T, D), dout)

@@ -1,6 +1,6 @@
 """XLNet's two streams as one set of packed tokens, which go through the blocks together."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -60,11 +60,6 @@ def _real_part(name: str, values: ArrayLike | None, real: Array) -> Array:
     return np.where(real, given, 0)
 
 
-class QueryPass(NamedTuple):
-    queries: Array  # their rows
-    shape: tuple[int, ...]
-
-
 class QueryStart(Layer):
     """Gives each query of a `TwoStreams` the vector w (D,), in place of its token's embedding."""
 
@@ -81,15 +76,15 @@ class QueryStart(Layer):
         is_query = getattr(seq and checked_seq(seq), "is_query", [])
         queries = on_device_of(w, np.flatnonzero(is_query))
         out[queries] = w
-        self.save_for_backward(QueryPass(queries, out.shape))
+        self.save_for_backward((queries, out.shape))
         return out
 
     def backward(self, dout: ArrayLike) -> Array:
-        last: QueryPass = self.saved_for_backward()
+        queries, shape = self.saved_for_backward()
         (w,) = self._weights()
-        dx = copied(checks.floats("dout", dout, last.shape, w))
+        dx = copied(checks.floats("dout", dout, shape, w))
         (dw,) = self._gradients(1)
         if dw is not None:
-            dw[...] = dx[last.queries].reshape(-1, len(w)).sum(axis=0)
-        dx[last.queries] = 0
+            dw[...] = dx[queries].reshape(-1, len(w)).sum(axis=0)
+        dx[queries] = 0
         return dx
