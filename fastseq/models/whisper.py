@@ -19,7 +19,6 @@ from fastseq.models.bases.language_model import Tokens
 from fastseq.models.bases.model import beside, plain_block
 from fastseq.models.bases.views import convolution_views, joined_views, layer_views
 
-DECODER_KEYS = {"decoder_attention_heads": "n_heads", "decoder_ffn_dim": "d_ff"}  # which must be the encoder's
 ATTENTIONS = {"self_attn": "attention", "encoder_attn": "cross_attention"}  # a checkpoint's names, and ours
 WINDOW = 3  # frames, of both convolutions
 
@@ -85,6 +84,7 @@ class WhisperConfig(ModelConfig):
         "activation_function": "activation",
         "decoder_start_token_id": "start_id",
     }
+    repeats = {"decoder_attention_heads": "n_heads", "decoder_ffn_dim": "d_ff"}
     defaults = {"vocab_size": 51865, "n_decoder_layers": 4, "start_id": 50257}
     supported = {
         "architectures": [[class_name], ["WhisperModel"]],
@@ -103,18 +103,8 @@ class WhisperConfig(ModelConfig):
         if self.d_model % 2:
             raise ValueError(f"d_model is {self.d_model}, but must be even, to hold as many sines as cosines")
 
-    @classmethod
-    def settings_in(cls, checkpoint: fs.Checkpoint) -> dict[str, Any]:
-        settings = super().settings_in(checkpoint)
-        checkpoint.expect({key: [settings[name]] for key, name in DECODER_KEYS.items()}, prefix=cls.prefix)
-        return settings
-
     def to_json(self) -> dict[str, Any]:
-        return (
-            super().to_json()
-            | fs.Checkpoint.config_for(DECODER_KEYS, self.settings())
-            | {"begin_suppress_tokens": None}
-        )
+        return super().to_json() | {"begin_suppress_tokens": None}
 
     def weight_count(self) -> int:
         rows = self.vocab_size + self.n_positions + self.max_len + WINDOW * self.n_mels

@@ -11,6 +11,7 @@ from fastseq.checks import Ratio as Ratio
 from fastseq.checks import Size as Size
 from fastseq.io.checkpoint import MOST_LAYERS, Checkpoint
 from fastseq.layers.fresh import seeded
+from fastseq.layers.helpers import delegated
 
 MAX_WEIGHTS = 3_000_000_000  # of a model that is trained from the start
 # By class, the name in a model folder of each family that transformers lacks.
@@ -25,6 +26,7 @@ class ModelConfig(Checked):
     class_name: ClassVar[str | None] = None  # of the model in transformers
     keys: ClassVar[Mapping[str, str]] = {}  # from the keys of config.json to the fields
     aliases: ClassVar[Mapping[str, str]] = {}  # more such keys, which are read in preference but never written
+    repeats: ClassVar[Mapping[str, str]] = {}  # more such keys, which are written, and must agree with `keys` if given
     defaults: ClassVar[Mapping[str, Any]] = {}  # by field: what an absent key means, if not the field's own default
     supported: ClassVar[Mapping[str, Sequence[Any]]] = {}  # other keys, and the only values that they may have
     prefix: ClassVar[str] = ""  # which the names of the tensors may have or lack
@@ -39,7 +41,9 @@ class ModelConfig(Checked):
         checkpoint.model_type(cls.model_types)
         checkpoint.expect(cls.supported, prefix=cls.prefix)
         own_defaults = {field.name: field.default for field in fields(cls) if field.default is not MISSING}
-        return checkpoint.options({**cls.keys, **cls.aliases}, **own_defaults | dict(cls.defaults))
+        settings = checkpoint.options({**cls.keys, **cls.aliases}, **own_defaults | dict(cls.defaults))
+        checkpoint.expect({key: [settings[name]] for key, name in cls.repeats.items()}, prefix=cls.prefix)
+        return settings
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint, **settings: Any) -> Self:
@@ -56,7 +60,7 @@ class ModelConfig(Checked):
                 if not is_saved and getattr(self, field.name) != self.defaults.get(field.name, field.default):
                     raise ValueError(f"{field.name} would be lost, since {type(self).__name__}.keys has no key for it")
         kind = {"model_type": self.model_types[0], "architectures": self.class_name and [self.class_name]}
-        return kind | Checkpoint.config_for(self.keys, self.settings())
+        return kind | Checkpoint.config_for({**self.keys, **self.repeats}, self.settings())
 
     def weight_count(self) -> int:
         """An estimate, by which a checkpoint that is too large for memory is refused before the model is built."""
@@ -89,4 +93,4 @@ def build(family: Any, settings: Mapping[str, Any], room: float = math.inf, blan
 
 def setting(name: str) -> Any:
     """An attribute of a model that is stored in its `config`."""
-    return property(lambda model: getattr(model.config, name), lambda model, value: setattr(model.config, name, value))
+    return delegated("config", name)

@@ -1,6 +1,6 @@
 """From source ids to target ids, through an encoder and a decoder that attends to it."""
 
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,11 +17,6 @@ from fastseq.layers.token_table import TiedLookup
 from fastseq.layers.tree import AnyLayer, children
 from fastseq.models.bases.language_model import DecoderModel, Tokens
 from fastseq.models.bases.model import dropout_if, rows_of
-
-
-class Targets(NamedTuple):
-    ids: Array  # (N, T)
-    real: Array  # (N, T)
 
 
 class EncoderDecoderModel(DecoderModel):
@@ -62,13 +57,13 @@ class EncoderDecoderModel(DecoderModel):
         table = self.table if self.source_table is None else self.source_table
         return Tokens(self._checked_ids("xs", xs[real], table), Sequences.masked(real))
 
-    def _targets(self, ts: ArrayLike, sources: Tokens) -> Targets:
-        """The first column is the start id, even if that is also `pad_id`."""
+    def _targets(self, ts: ArrayLike, sources: Tokens) -> tuple[Array, Array]:
+        """-> the ids (N, T), and which are real. The first column is the start id, even if that is also `pad_id`."""
         ts = to_cpu(checks.integers("ts", ts, (sources.seq.shape[0], "T")))
         real = ts != self.pad_id
         real[:, :1] = True if 0 <= self.pad_id < self.vocab_size else real.any(axis=1, keepdims=True)
         self._checked_ids("ts", ts[real], self.table)
-        return Targets(ts.astype(np.int64), real)
+        return ts.astype(np.int64), real
 
     def _encode(self, lookup: AnyLayer, sources: Tokens) -> Memory:
         self.save_for_backward(None)  # which frees the last pass's arrays

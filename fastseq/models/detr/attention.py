@@ -1,7 +1,5 @@
 """Attention that adds position embeddings to its queries and keys, but not its values, at every layer."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from fastseq import Fresh, Layer, Memory, ScaledDotProductAttention, Sequences, checks
@@ -41,12 +39,6 @@ def grid_sinusoids(real: Array, width: int) -> Array:
     return np.concatenate(halves, axis=3)
 
 
-class PositionedPass(NamedTuple):
-    queries: Positioned
-    keys: Positioned
-    memory: Memory | None
-
-
 class PositionedAttention(Layer):
     """Attention of packed steps (R, D) to themselves or to a `memory`. Both have a `Positioned` for their seq."""
 
@@ -82,18 +74,18 @@ class PositionedAttention(Layer):
         v = self._heads(self.v_proj.forward(source), keys)
         mixed = self.mixing.forward(q, k, v, keys.real[:, None, None] if keys.padded else None)
         out = self.out_proj.forward(self._rows(mixed, seq))
-        self.save_for_backward(PositionedPass(seq, keys, memory))
+        self.save_for_backward((seq, keys, memory))
         return out
 
     def backward(self, dout: Array) -> Array:
-        last: PositionedPass = self.saved_for_backward()
-        dq, dk, dv = self.mixing.backward(self._heads(self.out_proj.backward(dout), last.queries))
-        dpositioned_x = self.q_proj.backward(self._rows(dq, last.queries))
-        dpositioned_source = self.k_proj.backward(self._rows(dk, last.keys))
-        last.queries.add_gradient(dpositioned_x)
-        last.keys.add_gradient(dpositioned_source)
-        dsource = dpositioned_source + self.v_proj.backward(self._rows(dv, last.keys))
-        if last.memory is None:
+        queries, keys, memory = self.saved_for_backward()
+        dq, dk, dv = self.mixing.backward(self._heads(self.out_proj.backward(dout), queries))
+        dpositioned_x = self.q_proj.backward(self._rows(dq, queries))
+        dpositioned_source = self.k_proj.backward(self._rows(dk, keys))
+        queries.add_gradient(dpositioned_x)
+        keys.add_gradient(dpositioned_source)
+        dsource = dpositioned_source + self.v_proj.backward(self._rows(dv, keys))
+        if memory is None:
             return dpositioned_x + dsource
-        last.memory.add_gradient(dsource)
+        memory.add_gradient(dsource)
         return dpositioned_x

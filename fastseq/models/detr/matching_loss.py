@@ -50,20 +50,6 @@ def generalised_overlap(predicted: Array, truth: Array) -> Overlap:
     return Overlap((shared / union + union / hull - 1)[..., 0], slopes)
 
 
-class Matches(NamedTuple):
-    """One entry for each true object."""
-
-    images: Array
-    predictions: Array
-    objects: Array
-
-
-class MatchingPass(NamedTuple):
-    dlogits: Array
-    dboxes: Array
-    scores: Like
-
-
 class MatchingLoss(Layer):
     """Pairs each true object with one prediction, at the least total cost. The others should say "no object".
 
@@ -90,7 +76,8 @@ class MatchingLoss(Layer):
         self.box_cost = checks.number("box_cost", box_cost, 0)
         self.overlap_cost = checks.number("overlap_cost", overlap_cost, 0)
 
-    def _matches(self, probabilities: Array, boxes: Array, labels: Array, true_boxes: Array) -> Matches:
+    def _matches(self, probabilities: Array, boxes: Array, labels: Array, true_boxes: Array) -> Array:
+        """-> (3, true objects): for each, its image, its prediction, and its place in the labels"""
         pair_up = require("scipy.optimize").linear_sum_assignment
         found = [np.zeros((3, 0), np.int64)]
         for n in range(len(labels)):
@@ -102,7 +89,7 @@ class MatchingLoss(Layer):
             costs -= self.overlap_cost * generalised_overlap(predicted, truth).value
             predictions, chosen = pair_up(np.where(np.isfinite(costs), costs, 0))  # the loss shows any NaN
             found.append(np.stack([np.full(len(chosen), n), predictions, objects[chosen]]))
-        return Matches(*np.concatenate(found, axis=1))
+        return np.concatenate(found, axis=1)
 
     def forward(self, scores: ArrayLike, boxes: ArrayLike, labels: ArrayLike, true_boxes: ArrayLike) -> np.float64:
         """Predictions: the logits `scores` (N, Q, classes + 1), of which the last is "no object", and boxes (N, Q, 4).
@@ -142,17 +129,16 @@ class MatchingLoss(Layer):
         dboxes[images, predictions] = (
             self.box_weight * np.sign(predicted - truth) - self.overlap_weight * overlap.slopes
         )
-        self.save_for_backward(MatchingPass(dlogits, dboxes / count, Like.of(scores)))
+        self.save_for_backward((dlogits, dboxes / count, Like.of(scores).sample))
         note_terms(N)
         return np.float64(loss)
 
     def backward(self, dout: float = 1) -> tuple[Array, Array]:
         """-> dlogits and dboxes"""
-        last: MatchingPass = self.saved_for_backward()
+        dlogits, dboxes, like = self.saved_for_backward()
         dout = checks.number("dout", dout)
-        like = last.scores.sample
-        dlogits = on_device_of(like, (dout * last.dlogits).astype(like.dtype))
-        return dlogits, on_device_of(like, (dout * last.dboxes).astype(like.dtype))
+        dlogits = on_device_of(like, (dout * dlogits).astype(like.dtype))
+        return dlogits, on_device_of(like, (dout * dboxes).astype(like.dtype))
 
 
 def _check_truth(labels: Array, true_boxes: Array, predictions: int) -> None:

@@ -64,6 +64,7 @@ class DETRConfig(ModelConfig):
         "attention_dropout": "attention_dropout",
         "activation_function": "activation",
     }
+    repeats = {"decoder_attention_heads": "n_heads", "decoder_ffn_dim": "d_ff"}
     defaults = {"n_decoder_layers": 6}
     supported = {
         "architectures": [[class_name]],
@@ -90,13 +91,10 @@ class DETRConfig(ModelConfig):
 
     @classmethod
     def settings_in(cls, checkpoint: fs.Checkpoint) -> dict[str, Any]:
-        settings = super().settings_in(checkpoint)
-        checkpoint.expect({key: [settings[name]] for key, name in tables.DECODER_KEYS.items()})
-        return settings | tables.design_in(checkpoint)._asdict()
+        return super().settings_in(checkpoint) | tables.design_in(checkpoint)._asdict()
 
     def to_json(self) -> dict[str, Any]:
-        decoder = fs.Checkpoint.config_for(tables.DECODER_KEYS, self.settings())
-        return super().to_json() | decoder | tables.design_config(self.design)
+        return super().to_json() | tables.design_config(self.design)
 
     def weight_count(self) -> int:
         return (
@@ -168,9 +166,7 @@ class DETR(fs.PretrainedModel):
         x = self.call(self.input_dropout, cells.pack(features.reshape(N, H * W, D)), seq=cells)
         memory = fs.Memory(self.call(self.encoder, x, seq=cells), cells)
 
-        nothing = np.zeros_like(
-            features, shape=(N, self.queries.max_len, D)
-        )  # so only the queries tell the steps apart
+        nothing = np.zeros_like(features, shape=(N, self.queries.max_len, D))  # only the queries tell the steps apart
         queries = Positioned.at(np.ones(nothing.shape[:2], bool), self.queries.forward(nothing), learned=True)
         queries.memory = memory
         hs = queries.unpack(self.call(self.decoder, queries.pack(nothing), seq=queries))

@@ -10,7 +10,6 @@ from fastseq.backends.contract import Array
 from fastseq.models.bases.views import convolution_views, layer_views
 from fastseq.models.detr.resnet import Design, ResNet
 
-DECODER_KEYS = {"decoder_attention_heads": "n_heads", "decoder_ffn_dim": "d_ff"}  # which must be the encoder's
 LOSS_KEYS = {
     "eos_coefficient": "no_object_weight",
     "bbox_loss_coefficient": "box_weight",
@@ -98,7 +97,8 @@ class Normed(NamedTuple):
 def normed_convolutions(backbone: ResNet, timm: bool = False) -> list[Normed]:
     found = []
 
-    def add(path: str, layer: Any, own_name: str, timm_convolution: str, timm_norm: str) -> None:
+    def add(path: str, layer: Any, timm_convolution: str, timm_norm: str) -> None:
+        own_name = "embedder.embedder" if path == "stem" else f"encoder.{path.replace('convolutions', 'layer')}"
         convolution = timm_convolution if timm else f"{own_name}.convolution"
         norm = timm_norm if timm else f"{own_name}.normalization"
         width = layer.params[0].shape[1]
@@ -106,22 +106,15 @@ def normed_convolutions(backbone: ResNet, timm: bool = False) -> list[Normed]:
             Normed(f"backbone.{path}.product", layer.size, width, f"{BACKBONE}.{convolution}", f"{BACKBONE}.{norm}")
         )
 
-    add("stem", backbone.stem, "embedder.embedder", "conv1", "bn1")
+    add("stem", backbone.stem, "conv1", "bn1")
     for s, stage in enumerate(backbone.stages):
         for i, block in enumerate(stage.layers):
             path = f"stages.{s}.layers.{i}"
             name = f"layer{s + 1}.{i}"
             for j, layer in enumerate(block.convolutions):
-                own_name = f"encoder.{path}.layer.{j}"
-                add(f"{path}.convolutions.{j}", layer, own_name, f"{name}.conv{j + 1}", f"{name}.bn{j + 1}")
+                add(f"{path}.convolutions.{j}", layer, f"{name}.conv{j + 1}", f"{name}.bn{j + 1}")
             if block.shortcut is not None:
-                add(
-                    f"{path}.shortcut",
-                    block.shortcut,
-                    f"encoder.{path}.shortcut",
-                    f"{name}.downsample.0",
-                    f"{name}.downsample.1",
-                )
+                add(f"{path}.shortcut", block.shortcut, f"{name}.downsample.0", f"{name}.downsample.1")
     return found
 
 
