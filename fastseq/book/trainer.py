@@ -1,6 +1,6 @@
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,12 +11,7 @@ from fastseq.backends.devices import fetched
 from fastseq.book.batches import batch_positions, count_batches
 from fastseq.book.phrases import phrases
 from fastseq.extras import require
-from fastseq.optim.gradients import (
-    Selection,
-    TrainedWeights,
-    checked_max_norm,
-    clip_and_read,
-)
+from fastseq.optim.gradients import Selection, TrainedWeights, checked_max_norm, clip_and_read
 from fastseq.training.run_weights import check_something_trains
 from fastseq.training.stepper import Stepper, current_grads
 from fastseq.training.updates import follows_freezing, update_in_place
@@ -52,18 +47,10 @@ def train_step(
     return float(loss)
 
 
-class LastUpdate(NamedTuple):
-    """Records which parameters an optimizer was last asked to update."""
-
-    optimizer: Any
-    positions: Sequence[int]
-    total: int
-
-
 class BaseTrainer:
     """The training loop, the progress reports and the plot that the two trainers share."""
 
-    _last_update = LastUpdate(None, (), 0)
+    _last_update: tuple[Any, int, Sequence[int]] = None, 0, ()  # the optimizer, and the total and positions
 
     def __init__(self, model: Any, optimizer: Any) -> None:
         self.model, self.optimizer = model, optimizer
@@ -80,15 +67,12 @@ class BaseTrainer:
 
     def _check_same_frozen(self, params: Selection) -> None:
         """Rejects a change of frozen weights, since a book-style optimizer keeps its state by list position."""
-        before = self._last_update
-        optimizer = self.optimizer
-        if before.optimizer is optimizer and before.positions == params.positions and before.total == params.total:
-            return
-        is_same_model = before.optimizer is optimizer and before.total == params.total
-        if is_same_model and before.positions != params.positions and not follows_freezing(optimizer):
+        optimizer, total, positions = self._last_update
+        is_same_model = optimizer is self.optimizer and total == params.total
+        if is_same_model and positions != params.positions and not follows_freezing(optimizer):
             kind = type(optimizer).__name__
             raise ValueError(f"other weights are frozen than when {kind} made its state; use a new {kind}")
-        self._last_update = LastUpdate(optimizer, params.positions, params.total)
+        self._last_update = self.optimizer, params.total, params.positions
 
     def _train(
         self,

@@ -117,25 +117,21 @@ class Optimizer:
         count = self._count_update()
         if states is None:
             states = [self._state_for(name, active, count) for name in self.state_names]
-        lr = self._setting("lr")
         if scales or decays or self._updates_missed or self._default_decay():
-            self._update_all(
-                active, states, self._hyperparams(active, Hyperparams(lr, count, 1.0), scales or {}, decays or {})
-            )
+            self._update_all(active, states, self._hyperparams(active, count, scales or {}, decays or {}))
         else:
-            self._update_all(active, states, [Hyperparams(lr, count, 1.0)] * len(active.params))
+            self._update_all(active, states, [Hyperparams(self._setting("lr"), count, 1.0)] * len(active.params))
 
     def _hyperparams(
-        self, active: Trainable, default: Hyperparams, scales: dict[int, float], decays: dict[int, float]
+        self, active: Trainable, count: int, scales: dict[int, float], decays: dict[int, float]
     ) -> list[Hyperparams]:
         per_weight = []
+        base_lr = self._setting("lr")
         default_decay = self._default_decay()
         for position, param in zip(active.positions, active.params, strict=True):
-            lr = default.lr * scales.get(position, 1.0)
+            lr = base_lr * scales.get(position, 1.0)
             decay = decays.get(position, default_decay if param.ndim > 1 else 0.0)
-            per_weight.append(
-                Hyperparams(lr, max(default.step - self._updates_missed.get(position, 0), 1), 1 - lr * decay)
-            )
+            per_weight.append(Hyperparams(lr, max(count - self._updates_missed.get(position, 0), 1), 1 - lr * decay))
         return per_weight
 
     def _update_all(self, active: Trainable, states: States, per_weight: list[Hyperparams]) -> None:
@@ -236,12 +232,10 @@ class RuleOptimizer(Optimizer):
         backend = shared_backend(active.params)
         if backend is None or getattr(self.update_weight, "__func__", None) is not RuleOptimizer.update_weight:
             super()._update_all(active, states, per_weight)
-        elif per_weight.count(per_weight[0]) == len(per_weight):
-            backend.update(
-                [self._backend_rule(per_weight[0])] * len(per_weight), active.params, active.grads, states, active.rows
-            )
+            return
+        if per_weight.count(per_weight[0]) == len(per_weight):
+            rules = [self._backend_rule(per_weight[0])] * len(per_weight)
         else:
-            rules = {settings: self._backend_rule(settings) for settings in set(per_weight)}
-            backend.update(
-                [rules[settings] for settings in per_weight], active.params, active.grads, states, active.rows
-            )
+            distinct = {settings: self._backend_rule(settings) for settings in set(per_weight)}
+            rules = [distinct[settings] for settings in per_weight]
+        backend.update(rules, active.params, active.grads, states, active.rows)

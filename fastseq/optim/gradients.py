@@ -65,15 +65,15 @@ def remove_duplicate(params: Sequence[Array], grads: Sequence[Array]) -> tuple[l
     return merge_ties(params, grads, clear_merged=False)
 
 
-class Addition(NamedTuple):
-    total: Array  # the gradient of a weight's first use
-    grad: Array  # the gradient of another use, transposed to match if needed
-
-
 class Merge(NamedTuple):
     params: list[Array]  # each tied weight once
     grads: list[Array]
-    additions: list[Addition]  # the additions that complete `grads`
+    additions: list[tuple[Array, Array]]  # one of `grads`, and another use's gradient to add to it, transposed to match
+
+    def accumulate(self) -> None:
+        for total, grad in self.additions:
+            total = opened(total)
+            backend_for(total).add_scaled(total, checks.floats("grads", grad, None, total), 1.0)
 
 
 def _plan_merge(params: Sequence[Array], grads: Sequence[Array]) -> Merge:
@@ -105,23 +105,17 @@ def _plan_merge(params: Sequence[Array], grads: Sequence[Array]) -> Merge:
 
     for first in others:
         checks.target(f"grads[{first}]", plain(totals[first]))
-    additions = [Addition(totals[first], grad) for first, added in others.items() for grad in added]
+    additions = [(totals[first], grad) for first, added in others.items() for grad in added]
     return Merge([params[i] for i in totals], list(totals.values()), additions)
-
-
-def _accumulate(additions: list[Addition]) -> None:
-    for total, grad in additions:
-        total = opened(total)
-        backend_for(total).add_scaled(total, checks.floats("grads", grad, None, total), 1.0)
 
 
 def merge_ties(params: Sequence[Array], grads: Sequence[Array], clear_merged: bool) -> tuple[list[Array], list[Array]]:
     """Implements `remove_duplicate`. `clear_merged` zeroes the merged gradients, so a second call adds nothing."""
     merge = _plan_merge(params, grads)
-    _accumulate(merge.additions)
+    merge.accumulate()
     if clear_merged:
-        for addition in merge.additions:
-            addition.grad[...] = 0
+        for _, grad in merge.additions:
+            grad[...] = 0
     return merge.params, merge.grads
 
 
@@ -136,11 +130,10 @@ class TrainedWeights:
         """Merges the tied gradients. Call it after each `backward`."""
         given = [*params, *grads]
         if self._given is None or len(given) != len(self._given) or not all(map(is_, given, self._given)):
-            merge = _plan_merge(params, grads)
-            self.params, self.grads = without_frozen(merge.params, merge.grads)
-            self._additions = merge.additions
+            self._merge = _plan_merge(params, grads)
+            self.params, self.grads = without_frozen(self._merge.params, self._merge.grads)
             self._given = given
-        _accumulate(self._additions)
+        self._merge.accumulate()
 
 
 def without_frozen(params: Sequence[Array], grads: Sequence[Array]) -> tuple[Selection, list[Array]]:

@@ -126,8 +126,7 @@ class DataLoader:
         for position in positions:
             if self._order is not None:
                 self._seed_for(progress.epoch, position)
-            batch = as_batch(self._batches[position if self._order is None else self._order[position]])
-            own.append(batch)
+            own.append(as_batch(self._batches[position if self._order is None else self._order[position]]))
         return Shard(own, count)
 
     def _from_stream(self, progress: Progress, stream: Iterator[Any]) -> Shard:
@@ -141,9 +140,7 @@ class DataLoader:
             offset = self._read - progress.batch
             self._read += 1
             if offset >= 0 and offset % self._group.size == self._group.rank:
-                is_last_of_step = (
-                    offset == self._plan.accumulate - 1
-                )  # a stream may reuse its arrays for the next batch
+                is_last_of_step = offset == self._plan.accumulate - 1  # a stream may reuse its arrays for the next one
                 own.append(as_batch(batch) if is_last_of_step else copied_batch(batch))
         count = max(self._read - progress.batch, 0)
         if len(set(self._group.all_gather(count))) > 1:

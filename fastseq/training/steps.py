@@ -26,11 +26,6 @@ class SummedLoss(NamedTuple):
     tokens: int
 
 
-class MeanLoss(NamedTuple):
-    loss: Scalar
-    tokens: int  # how many tokens the loss is averaged over
-
-
 class StepResult(NamedTuple):
     loss: Scalar
     grads: list[Array]
@@ -67,18 +62,18 @@ def _count(terms: Terms, exactly: bool) -> int:
     return int(np.count_nonzero(to_cpu(terms) >= 0))
 
 
-def forward_loss(model: Any, batch: Batch, exactly: bool = True, **options: Any) -> MeanLoss:
+def forward_loss(model: Any, batch: Batch, exactly: bool = True, **options: Any) -> tuple[Scalar, int]:
     """Runs the forward pass, and returns the mean loss and the number of tokens that it covers."""
     if batch.tokens == 0 and not isinstance(batch, EstimatedBatch) and not is_stateful(model):
-        return MeanLoss(0.0, 0)
+        return 0.0, 0
     with noting_terms() as noted:
         loss = model.forward(*batch.inputs, **options)
     if not isinstance(batch, EstimatedBatch):
-        return MeanLoss(loss, batch.tokens)
+        return loss, batch.tokens
     tokens = sum(_count(terms, exactly) for terms in noted) if noted else batch.tokens
     if not tokens and abs(float(*fetched(loss))) > 0:  # an empty mean is 0 or NaN, so the model has a loss of its own
         tokens = max(batch.tokens, 1)
-    return MeanLoss(loss, tokens)
+    return loss, tokens
 
 
 def finite(name: str, loss: Any) -> float:

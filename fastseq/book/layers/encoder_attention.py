@@ -31,12 +31,6 @@ class Attended(NamedTuple):
         return list(self.backend.attention_weights(self.saved)[:, 0].swapaxes(0, 1))
 
 
-class Weighed(NamedTuple):
-    hs: Array
-    weights: Array
-    h: Array | None = None
-
-
 class EncoderAttentionLayer(Layer):
     def _attend(self, source: Array, queries: Array, lengths: ArrayLike | None) -> tuple[Array, Attended]:
         """(N, S, H) and (N, T, H) -> the contexts (N, T, H), and what was saved"""
@@ -124,7 +118,7 @@ class AttentionWeight(Layer):
         hs = checks.floats("hs", hs, ("N", "S", "H"))
         h = checks.floats("h", h, hs.shape[::2], hs)
         weights = softmax(backend_for(hs).bag_dots(*_as_bags(hs), h))
-        self.save_for_backward(Weighed(hs, weights, h))
+        self.save_for_backward((hs, weights, h))
         return weights.copy()
 
     def backward(self, da: ArrayLike) -> tuple[Array, Array]:
@@ -140,11 +134,11 @@ class WeightSum(Layer):
     def forward(self, hs: ArrayLike, a: ArrayLike) -> Array:
         hs = checks.floats("hs", hs, ("N", "S", "H"))
         a = checks.floats("a", a, hs.shape[:2], hs)
-        self.save_for_backward(Weighed(hs, a))
+        self.save_for_backward((hs, a))
         return backend_for(hs).bag_sums(*_as_bags(hs), a)
 
     def backward(self, dc: ArrayLike) -> tuple[Array, Array]:
         """-> dhs, da"""
-        hs, a, _ = self.saved_for_backward()
+        hs, a = self.saved_for_backward()
         dc = checks.floats("dc", dc, hs.shape[::2], hs)
         return a[:, :, None] * dc[:, None], backend_for(hs).bag_dots(*_as_bags(hs), dc)

@@ -7,7 +7,7 @@ from fastseq.backends.contract import Array
 from fastseq.backends.devices import array_module, to_cpu
 from fastseq.book.layers.sampler import UnigramSampler
 from fastseq.layers.embedding import Bags, EmbeddingLayer, check_ids, checked_ids
-from fastseq.layers.helpers import as_loss
+from fastseq.layers.helpers import as_loss, delegated
 from fastseq.layers.loss_terms import note_terms
 
 
@@ -18,19 +18,13 @@ class NegativeSamplingLoss(EmbeddingLayer):
     words an example, each with negatives of its own from `sampler`.
     """
 
+    sample_size = delegated("sampler", "sample_size")
+
     def __init__(self, W: Array, corpus: ArrayLike, power: float = 0.75, sample_size: int = 5) -> None:
         super().__init__(W)
         corpus = to_cpu(checks.integers("corpus", corpus, ("words",)))
         check_ids("corpus", corpus, W)
         self.sampler = UnigramSampler(corpus, power, sample_size)
-
-    @property
-    def sample_size(self) -> int:
-        return self.sampler.sample_size
-
-    @sample_size.setter
-    def sample_size(self, count: int) -> None:
-        self.sampler.sample_size = count
 
     def forward(self, h: ArrayLike, target: ArrayLike) -> np.float64:
         (W,) = self._weights()

@@ -96,9 +96,7 @@ class UnigramSampler:
         times -= np.log(self._word_p[self._words])
         times[self._words == target[:, None]] = np.inf
         rows, columns = np.nonzero(sample >= 0)
-        times[rows, np.searchsorted(self._words, sample[rows, columns])] = (
-            columns - 1e9
-        )  # those already sampled stay first
+        times[rows, np.searchsorted(self._words, sample[rows, columns])] = columns - 1e9  # earlier samples stay first
         return self._words[times.argsort(axis=1)[:, : sample.shape[1]]]
 
     def __repr__(self) -> str:

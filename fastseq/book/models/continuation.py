@@ -24,9 +24,8 @@ class StatefulContinuation(Continuation):
         self._model = model
         self._predict = last_logits or model.predict
         self._tokens_at_once = MOST_AT_ONCE if last_logits else min(MOST_AT_ONCE, MOST_LOGITS // self.vocab_size)
-        self._without_dropout = no_dropout(
-            model
-        )  # which also keeps other threads out while the model holds this run's state
+        # This also keeps other threads out while the model holds this run's state.
+        self._without_dropout = no_dropout(model)
         self._state: Any = None
 
     @no_backward()

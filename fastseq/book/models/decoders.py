@@ -1,6 +1,5 @@
 """The decoders of chapters 7 and 8: from ids (N, T) and what an encoder gave, to logits (N, T, V)."""
 
-from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -26,12 +25,11 @@ class Source(NamedTuple):
 class RecurrentDecoding:
     """A run that holds its own state, so a decoder can have several going at once, in any threads."""
 
-    def __init__(self, decoder: "LstmDecoder", logits: Callable[[Array, Source], Array], source: Source) -> None:
+    def __init__(self, decoder: "LstmDecoder", source: Source) -> None:
         self._lstm = decoder.lstm
-        self._logits = logits
-        self._without_dropout = no_dropout(
-            decoder
-        )  # which also keeps other threads out while the LSTM holds this run's state
+        self._logits = decoder._logits
+        # This also keeps other threads out while the LSTM holds this run's state.
+        self._without_dropout = no_dropout(decoder)
         self._source = source
         self._state: Any = [source.h]
 
@@ -81,12 +79,9 @@ class LstmDecoder(Layer):
         self.save_for_backward(source)
         return logits
 
-    def _decoding(self, source: Source) -> RecurrentDecoding:
-        return RecurrentDecoding(self, self._logits, source)
-
     def _greedy(self, source: Source, start_id: ArrayLike, sample_size: int) -> Generated:
         checks.ids("start_id", checks.integers("start_id", start_id), rows_of(self.embed))
-        return as_generated(fixed_length_greedy(self._decoding(source), len(source.h), start_id, sample_size))
+        return as_generated(fixed_length_greedy(RecurrentDecoding(self, source), len(source.h), start_id, sample_size))
 
 
 class Decoder(LstmDecoder):
@@ -108,7 +103,7 @@ class Decoder(LstmDecoder):
         return self._greedy(Source(self._states("h", h, "N")), start_id, sample_size)
 
     def start_decoding(self, h: ArrayLike) -> RecurrentDecoding:
-        return self._decoding(Source(self._states("h", h, "N")))
+        return RecurrentDecoding(self, Source(self._states("h", h, "N")))
 
 
 class PeekyDecoder(Decoder):
@@ -171,4 +166,4 @@ class AttentionDecoder(LstmDecoder):
         return self._greedy(self._source(enc_hs, lengths), start_id, sample_size)
 
     def start_decoding(self, enc_hs: ArrayLike, lengths: ArrayLike | None = None) -> RecurrentDecoding:
-        return self._decoding(self._source(enc_hs, lengths))
+        return RecurrentDecoding(self, self._source(enc_hs, lengths))

@@ -2,19 +2,13 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from fastseq import TimeAffine, TimeEmbedding, checks
 from fastseq.backends.contract import Array
-
-
-class CellWeights(NamedTuple):
-    Wx: Array
-    Wh: Array
-    b: Array
 
 
 def check_sizes(**sizes: int) -> None:
@@ -55,9 +49,10 @@ class Initializer:
         check_sizes(vocab_size=vocab_size, wordvec_size=wordvec_size, hidden_size=hidden_size)
         return TimeEmbedding(self.normal(vocab_size, wordvec_size, 100))
 
-    def cell(self, inputs: int, hidden: int, gates: int) -> CellWeights:
+    def cell(self, inputs: int, hidden: int, gates: int) -> tuple[Array, Array, Array]:
+        """-> Wx, Wh and b"""
         width = gates * hidden
-        return CellWeights(self.normal(inputs, width), self.normal(hidden, width), np.zeros(width, self._dtype))
+        return self.normal(inputs, width), self.normal(hidden, width), np.zeros(width, self._dtype)
 
     def output(self, W: Array) -> TimeAffine:
         return TimeAffine(W, np.zeros(W.shape[1], self._dtype))

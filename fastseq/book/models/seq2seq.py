@@ -1,6 +1,6 @@
 """The sequence-to-sequence models of chapters 7 and 8."""
 
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -15,11 +15,6 @@ from fastseq.layers.base import needs_backward
 from fastseq.layers.helpers import derived
 from fastseq.layers.tree import layers_in
 from fastseq.models.bases.model import rows_of
-
-
-class Encoded(NamedTuple):
-    states: Array
-    options: dict[str, Any]  # for the decoder: one that reads every step has to know which are real
 
 
 class Seq2seq(BaseModel):
@@ -42,7 +37,8 @@ class Seq2seq(BaseModel):
     def vocab_size(self) -> int:
         return rows_of(self.decoder.embed)
 
-    def _encode(self, xs: ArrayLike, lengths: ArrayLike | None) -> Encoded:
+    def _encode(self, xs: ArrayLike, lengths: ArrayLike | None) -> tuple[Array, dict[str, Any]]:
+        """-> the states, and options for the decoder: one that reads every step has to know which are real"""
         xs = to_cpu(checks.array("xs", xs))
         if xs.ndim == 2 and xs.size and xs.dtype.kind == "i" and (xs[:, [0, -1]] == -1).any():
             padding = ((xs != -1).cumsum(axis=1) == 0) | ((xs[:, ::-1] != -1).cumsum(axis=1) == 0)[:, ::-1]
@@ -50,15 +46,15 @@ class Seq2seq(BaseModel):
             lengths = np.minimum(xs.shape[1] - padding.sum(axis=1), Sequences.of(xs, lengths).lengths)
         options = given(lengths=lengths)
         states = self.encoder.forward(xs, **options)
-        return Encoded(states, options if options and states.ndim == 3 else {})
+        return states, options if options and states.ndim == 3 else {}
 
     def forward(self, xs: ArrayLike, ts: ArrayLike, lengths: ArrayLike | None = None) -> np.float64:
         """The mean loss of the targets ts (N, T), each of which begins with the start id. Pad them with -1."""
-        encoded = self._encode(xs, lengths)
-        ts = checks.integers("ts", ts, (len(encoded.states), "T"))
+        states, options = self._encode(xs, lengths)
+        ts = checks.integers("ts", ts, (len(states), "T"))
         if ts.shape[1] < 2:
             raise ValueError(f"ts has shape {ts.shape}, but each target needs the start id and one more at least")
-        logits = self.decoder.forward(ts[:, :-1], encoded.states, **encoded.options)
+        logits = self.decoder.forward(ts[:, :-1], states, **options)
         loss = self.softmax.forward(logits, ts[:, 1:])
         self.save_for_backward(None)  # the layers hold it all; this only notes the time
         return loss
@@ -74,8 +70,8 @@ class Seq2seq(BaseModel):
     ) -> Generated:
         """The likeliest id at each of `sample_size` steps: a list for one source, or a list of them for several."""
         with no_backward(), no_dropout(self):
-            encoded = self._encode(xs, lengths)
-            return self.decoder.generate(encoded.states, start_id, sample_size, **encoded.options)
+            states, options = self._encode(xs, lengths)
+            return self.decoder.generate(states, start_id, sample_size, **options)
 
     def generate_batch(
         self, xs: ArrayLike, start_id: ArrayLike, sample_size: int, lengths: ArrayLike | None = None
@@ -88,8 +84,8 @@ class Seq2seq(BaseModel):
     def start_decoding(self, xs: ArrayLike, lengths: ArrayLike | None = None) -> RecurrentDecoding:
         """Encodes the sources, for `greedy_search` and `beam_search`."""
         with no_backward(), no_dropout(self):
-            encoded = self._encode(xs, lengths)
-            return self.decoder.start_decoding(encoded.states, **encoded.options)
+            states, options = self._encode(xs, lengths)
+            return self.decoder.start_decoding(states, **options)
 
 
 class PeekySeq2seq(Seq2seq):

@@ -1,6 +1,6 @@
 """The two word2vec models of chapter 4. `contexts` is ids (N, 2 window_size) and `target` is ids (N,)."""
 
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -9,11 +9,6 @@ from fastseq import BaseModel, Embedding, EmbeddingMean, NegativeSamplingLoss, c
 from fastseq.backends.contract import Array
 from fastseq.book.models.parts import Initializer, check_loss_came_last, check_sizes
 from fastseq.layers.helpers import derived
-
-
-class Examples(NamedTuple):
-    contexts: Array
-    target: Array
 
 
 class Word2vec(BaseModel):
@@ -39,11 +34,11 @@ class Word2vec(BaseModel):
     def vocab_size(self) -> int:
         return len(self.word_vecs)
 
-    def _checked(self, contexts: ArrayLike, target: ArrayLike) -> Examples:
+    def _checked(self, contexts: ArrayLike, target: ArrayLike) -> tuple[Array, Array]:
         contexts = checks.integers("contexts", contexts, ("N", 2 * self.window_size))
         target = checks.integers("target", target)
         target = target[:, 0] if target.shape[1:] == (1,) else target
-        return Examples(contexts, checks.integers("target", target, (len(contexts),)))
+        return contexts, checks.integers("target", target, (len(contexts),))
 
     def backward(self, dout: float = 1) -> None:
         check_loss_came_last(self, [self.in_layer], self.ns_loss)

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
@@ -19,12 +20,9 @@ _ALSO_GIVES = {
 _BORROWS = {"common.trainer": "clip_grads", "common.base_model": "to_cpu to_gpu"}
 
 
-class CommonLoader:
+class CommonLoader(Loader):
     def __init__(self, session: Session) -> None:
         self.session = session
-
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None
 
     def exec_module(self, module: ModuleType) -> None:
         name, names = module.__name__, vars(module)
@@ -45,4 +43,4 @@ def find_spec(name: str, session: Session) -> ModuleSpec | None:
         ours = isinstance(getattr(sys.modules.get("common"), "__loader__", None), CommonLoader)
         if not (ours and name.startswith("common.") and name in (*MODULES, "common.config", "common.np")):
             return None
-    return ModuleSpec(name, CommonLoader(session), is_package=name == "common")  # type: ignore[arg-type]
+    return ModuleSpec(name, CommonLoader(session), is_package=name == "common")
