@@ -10,9 +10,9 @@ from typing import Any
 
 from fastseq.backends.cpu.precision import set_precision
 from fastseq.backends.cpu.threads import get_num_threads
-from fastseq.cli import embedding, finetuning, language, media, run, translation
+from fastseq.cli import embedding, evaluation, finetuning, language, media, run, translation
 from fastseq.cli.demo import run_demo
-from fastseq.cli.options import add_encoding, add_model, add_revision, checkpoint_of, given, one_line
+from fastseq.cli.options import add_revision, checkpoint_of, one_line
 from fastseq.config import show_config
 from fastseq.data.lines import printable
 from fastseq.interrupts import Terminated, raising_on_termination
@@ -27,29 +27,6 @@ REPORTED = OSError, ValueError, TypeError, IndexError, OverflowError, ImportErro
 
 def _command(commands: Any, name: str, summary: str) -> argparse.ArgumentParser:
     return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-
-
-def _add_evaluate(parser: argparse.ArgumentParser) -> None:
-    add_model(parser, "a model")
-    parser.add_argument(
-        "--data", choices=["multi30k", "ptb"], help="evaluate on this dataset's test split instead of files"
-    )
-    add_encoding(parser)
-    translation.add_evaluate(parser)
-    language.add_evaluate(parser)
-    finetuning.add_evaluate(parser)
-    parser.set_defaults(action=_evaluate)
-
-
-def _evaluate(options: argparse.Namespace) -> None:
-    if given(options, *finetuning.EXAMPLE_OPTIONS):
-        finetuning.evaluate(options)
-    elif options.data == "ptb" or given(options, "text", "mem_len", "time_size", "special"):
-        language.evaluate(options)
-    elif options.src or options.tgt or options.data:
-        translation.evaluate(options)
-    else:
-        raise ValueError("give --test for examples, --text for plain text, --src and --tgt for a translator, or --data")
 
 
 def _add_export(parser: argparse.ArgumentParser) -> None:
@@ -109,7 +86,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     media.add_detect(_command(commands, "detect", "detect the objects in images, and draw their boxes"))
     media.add_transcribe(_command(commands, "transcribe", "transcribe the speech in audio files"))
     embedding.add_embed(_command(commands, "embed", "embed each line of text with an encoder"))
-    _add_evaluate(_command(commands, "evaluate", "evaluate a translator, a language model or a classifier"))
+    evaluation.add_evaluate(_command(commands, "evaluate", "evaluate a translator, a language model or a classifier"))
     _add_export(quantize := _command(commands, "quantize", "write a model in int8 or int4"))
     quantize.add_argument("--weights", choices=["int8", "int4"], required=True)
     _add_export(_command(commands, "export", "write a trained model and its tokenizer for transformers"))

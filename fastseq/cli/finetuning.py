@@ -1,4 +1,4 @@
-"""The `finetune` command, and the commands that use its output: `chat`, `classify` and `evaluate --test`."""
+"""The `finetune` command, and the commands that use its output: `chat` and `classify`."""
 
 import argparse
 import sys
@@ -24,14 +24,12 @@ from fastseq.cli.options import (
 )
 from fastseq.data.records import parallel_records
 from fastseq.notices import adding_up_notices
-from fastseq.tasks.base import ENCODER, ENCODER_DECODER, IMAGE_CLASSIFIER, kind_of
+from fastseq.tasks.base import ENCODER_DECODER, IMAGE_CLASSIFIER, kind_of
 from fastseq.tasks.classification.classifier import Classifier
 from fastseq.tasks.finetuning.finetune import finetune
 from fastseq.tasks.finetuning.settings import METHODS
 from fastseq.tasks.language.chat import DEFAULT_TOKENS, Chat
 from fastseq.tasks.language.generator import TextGenerator
-from fastseq.tasks.scoring import score_examples
-from fastseq.tasks.translation.translator import Translator
 from fastseq.tasks.vision.classifier import ImageClassifier
 from fastseq.training.report import tell
 from fastseq.weights.quantizing import WEIGHT_KINDS
@@ -48,16 +46,9 @@ PARALLEL_FILES = {
     "--valid-src": "validation sources, instead of --valid",
     "--valid-tgt": "their targets",
 }
-EXAMPLE_OPTIONS = "test", "chat", "text_column", "label_column", "max_length"
-SEARCH_OPTIONS = "beam", "length_penalty", "tokenize"
-READING_OPTIONS = {
-    ENCODER: ["text_column", "label_column"],
-    ENCODER_DECODER: ["special", "max_length", "prefix"],
-    IMAGE_CLASSIFIER: [],
-}
 
 
-def _add_example_options(parser: Any) -> None:
+def add_example_options(parser: Any) -> None:
     summary = "put each prompt and completion into the model's chat template"
     parser.add_argument("--chat", action="store_const", const=True, help=summary)
     parser.add_argument("--text-column", metavar="NAME", help="a classifier's text column (default: guessed)")
@@ -84,7 +75,7 @@ def add_finetune(parser: argparse.ArgumentParser) -> None:
     summary = "gradient checkpointing: recompute each block in backward; slower, but far less memory on long examples"
     parser.add_argument("--recompute", action="store_const", const=True, help=summary)
     parser.add_argument("--weights", choices=WEIGHT_KINDS, help="format of LoRA's frozen base (default: float32)")
-    _add_example_options(parser)
+    add_example_options(parser)
     add_special(parser, "the examples")
     add_revision(parser)
     add_run(parser)
@@ -180,36 +171,3 @@ def _classify(options: argparse.Namespace) -> None:
         for lines in input_lines(options.encoding, options.files):
             ranked = iter(classifier.rank([line.strip() for line in lines if line.strip()], top))
             write("".join(tsv_line(*media.label_fields(next(ranked) if line.strip() else [])) for line in lines))
-
-
-def add_evaluate(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("for a fine-tuned model")
-    group.add_argument(
-        "--test", action=OneFile, metavar="F", help="examples or images, in a format that finetune reads"
-    )
-    _add_example_options(group)
-
-
-def evaluate(options: argparse.Namespace) -> None:
-    """Reads the examples with the settings of the model's fine-tuning run, unless the options override them."""
-    if not options.test or given(options, "text", "data", "src", "tgt", "mem_len", "time_size", *SEARCH_OPTIONS):
-        raise ValueError("a fine-tuned model is evaluated on --test, without plain-text or translator options")
-    kind = kind_of(checkpoint := checkpoint_of(options))
-    reading = given(options, *EXAMPLE_OPTIONS[1:], "special", "prefix")
-    if others := set(reading) - set(READING_OPTIONS.get(kind, ["chat", "special", "max_length"])):
-        raise ValueError(f"--{min(others).replace('_', '-')} is not for evaluating {kind}")
-    if kind == IMAGE_CLASSIFIER:
-        errors = FileErrors()
-        print(
-            ImageClassifier.load(checkpoint, options.device).evaluate(options.test, on_error=errors.note, progress=True)
-        )
-        errors.fail_if_any()
-    elif kind == ENCODER:
-        print(Classifier.load(checkpoint, options.device).evaluate(options.test, options.encoding, **reading))
-    elif kind == ENCODER_DECODER:
-        translator = Translator.load(checkpoint, options.device, prefix=options.prefix)
-        reading = translator._saved.get("data", {}) | reading
-        maker = translator._maker(reading.get("max_length"), reading.get("special"))
-        print(score_examples(translator.model, maker, options.test, options.encoding))
-    else:
-        print(TextGenerator.load(checkpoint, options.device).evaluate_rows(options.test, options.encoding, **reading))

@@ -1,11 +1,10 @@
-"""The `train lm` and `generate` commands, and `evaluate` for a language model."""
+"""The `train lm` and `generate` commands."""
 
 import argparse
-import math
 from itertools import chain
 from typing import Any
 
-from fastseq import checks, datasets
+from fastseq import datasets
 from fastseq.cli.options import (
     OneFile,
     add_model,
@@ -57,9 +56,7 @@ def train(options: argparse.Namespace) -> None:
 def add_generate(parser: argparse.ArgumentParser) -> None:
     add_model(parser, "a language model or a T5")
     parser.add_argument("--prompt", default="", metavar="TEXT", help="the text to continue")
-    parser.add_argument(
-        "--truncate", action="store_const", const=True, help="keep the end of a prompt that is too long"
-    )
+    parser.add_argument("--truncate", action="store_const", const=True, help="keep only the end of a long prompt")
     add_prefix(parser)
     add_sampling(parser, DEFAULT_TOKENS, "the prompt")
     parser.set_defaults(action=generate)
@@ -90,32 +87,8 @@ def generate(options: argparse.Namespace) -> None:
         raise ValueError("--prefix is for a T5; put that text in --prompt")
     else:
         generator = TextGenerator.load(checkpoint, options.device)
-        pieces = chain(
-            [options.prompt], generator.stream(options.prompt, options.max_tokens, **sampling_options(options))
-        )
+        stream = generator.stream(options.prompt, options.max_tokens, **sampling_options(options))
+        pieces = chain([options.prompt], stream)
     with adding_up_notices():
         for piece in chain(pieces, "\n"):
             write(piece)
-
-
-def add_evaluate(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("for a language model")
-    group.add_argument("--text", action=OneFile, metavar="F", help="the text to evaluate on")
-    group.add_argument("--mem-len", type=int, metavar="N", help="Transformer-XL memory length (default: as trained)")
-    group.add_argument("--time-size", type=int, metavar="N", help="tokens read at a time (default: as trained)")
-    add_special(group, "the text")
-
-
-def evaluate(options: argparse.Namespace) -> None:
-    for_translators = given(options, "src", "tgt", "beam", "length_penalty", "tokenize", "prefix")
-    if for_translators or bool(options.text) == bool(options.data):
-        raise ValueError(
-            "a language model is evaluated on either --text or --data ptb; its options, such as --special, "
-            "do not go with a translator's"
-        )
-    text, encoding = (options.text, options.encoding) if options.text else (datasets.ptb("test"), "utf-8")
-    generator = TextGenerator.load(checkpoint_of(options), options.device)
-    if options.time_size is not None:
-        longest = generator.model.max_len or math.inf
-        generator.time_size = checks.whole_number("--time-size", options.time_size, 1, longest)
-    print(generator.evaluate(text, encoding, options.mem_len, special=options.special))

@@ -1,4 +1,4 @@
-"""The `train translation` and `translate` commands, and `evaluate` for a translator."""
+"""The `train translation` and `translate` commands."""
 
 import argparse
 from typing import Any
@@ -12,7 +12,6 @@ from fastseq.cli.options import (
     add_presets,
     add_run,
     checkpoint_of,
-    given,
     input_lines,
     training_run,
     write,
@@ -26,23 +25,19 @@ from fastseq.tasks.translation.translator import DEFAULT_BEAM, Translator
 from fastseq.training.report import tell
 
 
-def _add_files(parser: Any, files: dict[str, str]) -> None:
+def add_files(parser: Any, files: dict[str, str]) -> None:
     for flag, meaning in files.items():
         parser.add_argument(flag, action=OneFile, metavar="F", help=f"{meaning}, one sentence per line")
     parser.set_defaults(file_flags=list(files))
 
 
-def _add_search(parser: Any) -> None:
+def add_search(parser: Any) -> None:
     add_prefix(parser)
     parser.add_argument("--beam", type=int, metavar="K", help=f"beam size; 1 is greedy (default: {DEFAULT_BEAM})")
     parser.add_argument("--length-penalty", type=float, metavar="A", help="higher favours longer output (default: 1)")
 
 
-def _search(options: argparse.Namespace) -> dict[str, Any]:
-    return given(options, "length_penalty") | ({} if options.beam is None else {"beam_size": options.beam})
-
-
-def _corpora(options: argparse.Namespace, splits: list[str]) -> list[Any]:
+def corpora(options: argparse.Namespace, splits: list[str]) -> list[Any]:
     """Returns (sources, targets) for each split. A split after the first is None if its files are not given."""
     flags = options.file_flags
     paths = [getattr(options, flag[2:].replace("-", "_")) for flag in flags]
@@ -63,7 +58,7 @@ def add_train(parser: argparse.ArgumentParser) -> None:
         "--valid-src": "validation sources (default: some of the pairs)",
         "--valid-tgt": "their translations",
     }
-    _add_files(parser, files)
+    add_files(parser, files)
     parser.add_argument("--data", choices=["multi30k"], help="a built-in English-German dataset, instead of files")
     add_presets(parser, PRESETS, TranslationJob.default_preset)
     add_run(parser)
@@ -72,18 +67,18 @@ def add_train(parser: argparse.ArgumentParser) -> None:
 
 def train(options: argparse.Namespace) -> None:
     with training_run(options) as run:
-        pairs, held_out = _corpora(options, ["train", "valid"])
+        pairs, held_out = corpora(options, ["train", "valid"])
         train_translation(pairs, held_out, **run)
 
 
 def add_translate(parser: argparse.ArgumentParser) -> None:
     add_model(parser, "a translator or a T5")
-    _add_search(parser)
+    add_search(parser)
     add_encoding(parser)
     parser.set_defaults(action=translate)
 
 
-def _translator(options: argparse.Namespace) -> Translator:
+def load_translator(options: argparse.Namespace) -> Translator:
     translator = Translator.load(checkpoint_of(options), options.device, prefix=options.prefix)
     if isinstance(translator.model, T5) and options.prefix is None and not translator.prefix:
         tell("no --prefix was given; a T5 that knows several tasks needs one, such as 'translate English to German:'")
@@ -91,25 +86,8 @@ def _translator(options: argparse.Namespace) -> Translator:
 
 
 def translate(options: argparse.Namespace) -> None:
-    translator = _translator(options)
-    translator.translate([], **_search(options))  # validate the options before reading input
+    translator = load_translator(options)
+    translator.translate([], options.beam, options.length_penalty)  # validate the options before reading input
     with adding_up_notices():
         for lines in input_lines(options.encoding):
-            write("".join(f"{line}\n" for line in translator.translate(lines, **_search(options))))
-
-
-def add_evaluate(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("for a translator")
-    _add_files(group, {"--src": "sources", "--tgt": "reference translations"})
-    _add_search(group)
-    group.add_argument(
-        "--tokenize",
-        choices=["13a", "char", "intl", "zh", "none"],
-        help="how BLEU splits words; none for text that is tokenised already (default: by script)",
-    )
-
-
-def evaluate(options: argparse.Namespace) -> None:
-    translator = _translator(options)
-    ((sources, references),) = _corpora(options, ["test"])
-    print(*translator.evaluate(sources, references, tokenize=options.tokenize, **_search(options)), sep="\n")
+            write("".join(f"{line}\n" for line in translator.translate(lines, options.beam, options.length_penalty)))

@@ -17,7 +17,7 @@ from fastseq.files import StrPath
 from fastseq.io import generation_config, hub, layout, older_formats
 from fastseq.io.adapters import Adapter
 from fastseq.io.parsing import Json, check_keys, read_json, unsupported, versioned
-from fastseq.io.shards import FLOATS, INDEX, Tensor, list_tensors, read_with
+from fastseq.io.shards import FLOATS, INDEX, Tensor, read_with, tensors_in, weight_paths
 from fastseq.io.writer import unlisted
 from fastseq.weights.quantizing import BYTES_PER_WEIGHT, WEIGHT_KINDS, Weights
 
@@ -182,7 +182,7 @@ class Checkpoint:
     @cached_property
     def _tensors(self) -> dict[str, Tensor]:
         found: dict[str, Tensor] = {}
-        for tensor in list_tensors(self._base):
+        for tensor in (tensor for path in weight_paths(self._base) for tensor in tensors_in(path)):
             if found.setdefault(self._short(tensor.key), tensor) is not tensor:
                 raise ValueError(f"{self.name} holds the tensor {tensor.key} twice")
         return found

@@ -43,7 +43,7 @@ def sampling_options(config: Mapping[str, Any], vocab_size: int, name: str) -> d
 
 
 def other_keys(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: x for key, x in config.items() if key not in READ and not key.startswith("_")}
+    return {key: x for key, x in config.items() if key not in READ and not key.startswith("_") and x is not None}
 
 
 def config_for(options: Mapping[str, Any], vocab_size: int) -> dict[str, Any]:

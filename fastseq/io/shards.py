@@ -87,7 +87,7 @@ def read_with(use: Callable[[Array, Array], Any], tensors: Collection[Tensor], t
         return [result for results in pool.map(read, _batches(tensors, targets)) for result in results]
 
 
-def _paths(files: ModelFiles) -> list[Path]:
+def weight_paths(files: ModelFiles) -> list[Path]:
     if (whole := files.find(WEIGHTS)) is not None:
         return [whole]
     if (index := files.find(INDEX)) is None:
@@ -108,8 +108,3 @@ def tensors_in(path: Path) -> Iterator[Tensor]:
 def metadata_of(path: Path) -> dict[str, str]:
     with _opened(path) as file:
         return file.metadata() or {}
-
-
-def list_tensors(files: ModelFiles) -> Iterator[Tensor]:
-    for path in _paths(files):
-        yield from tensors_in(path)

@@ -14,6 +14,7 @@ from fastseq.backends.compressed import GROUP_DEPTHS, STRIP, Arena, Codes, Compr
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import to_cpu
 from fastseq.files import write_atomically
+from fastseq.io import array_pickle
 from fastseq.io.tensor_files import TensorFormat
 from fastseq.optim.ties import find_ties
 
@@ -44,12 +45,6 @@ def _to_pickle(params: Sequence[Array]) -> bytes:
                 "save to a name that ends in .safetensors instead"
             )
     return pickle.dumps(halves, protocol=4)
-
-
-def _from_pickle(path: Path) -> list[Array]:
-    from fastseq.io import array_pickle
-
-    return array_pickle.loads(path.read_bytes())
 
 
 def _write_safetensors(path: Path, weights: Mapping[str, Array]) -> None:
@@ -108,7 +103,11 @@ def read(path: Path, params: Sequence[Array]) -> SavedWeights:
     if size > limit:
         raise ValueError(f"{path} has {size:,} bytes, but weights for this model cannot take more than {limit:,}")
     try:
-        return _from_safetensors(path) if _is_safetensors(path) else SavedWeights(_from_pickle(path), None)
+        return (
+            _from_safetensors(path)
+            if _is_safetensors(path)
+            else SavedWeights(array_pickle.loads(path.read_bytes()), None)
+        )
     except OSError:
         raise
     except Exception as error:  # a damaged pickle can raise nearly anything
@@ -137,7 +136,3 @@ def matched(path: Path, saved: SavedWeights, weights: Mapping[str, Array]) -> di
         if array is not tied and not np.array_equal(array.T if transposed else array, tied, equal_nan=True):
             raise ValueError(f"the model ties {names[first]} and {name}, but they differ in {path}")
     return arrays
-
-
-def load(path: Path, weights: Mapping[str, Array]) -> dict[str, Array]:
-    return matched(path, read(path, list(weights.values())), weights)

@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
-from string import whitespace
 
 from fastseq.files import StrPath, write_json
 from fastseq.interrupts import raising_on_termination, uninterrupted
@@ -69,7 +68,7 @@ def locked(folder: Path) -> Iterator[None]:
 def _fingerprint(path: Path) -> str:
     """A checksum of the file. Past 8 MiB only evenly spaced samples are read, so that opening stays fast."""
     if path.suffix == ".json":  # an editor or git may change its line endings
-        return f"{zlib.crc32(path.read_bytes().removeprefix(BOM_UTF8).translate(None, whitespace.encode())):08x}"
+        return hex(zlib.crc32(path.read_bytes().removeprefix(BOM_UTF8).replace(b"\r", b"")))
     size = path.stat().st_size
     checksum = 0
     with path.open("rb") as file:

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from fastseq import checks
 from fastseq.files import StrPath, relative_path, write_json
-from fastseq.io import layout, older_formats
+from fastseq.io import layout
+from fastseq.io.older_formats import FINETUNE, resumed_run
 from fastseq.io.parsing import Json, read_json, versioned
 from fastseq.io.writer import locked
 from fastseq.layers.fresh import seeded
@@ -24,6 +25,7 @@ from fastseq.training.validation import Metrics, Validation
 from fastseq.weights.lora import lora_layers
 from fastseq.weights.moving import Device
 
+SAVED_FILES = layout.MODEL_FILES + layout.TOKENIZER_FILES
 # What a run writes before its first checkpoint.
 FIRST_FILES = layout.LOG, f"{layout.CHECKPOINTS}/step-*", f"{layout.CHECKPOINTS}/{layout.TOKENIZER}", layout.RUN
 
@@ -82,9 +84,7 @@ class Job:
 
 def _read_record(out: Path) -> RunRecord | None:
     path = out / layout.RUN
-    content = (
-        versioned(read_json(path), path, 1, "base", "settings") if path.exists() else older_formats.resumed_run(out)
-    )
+    content = versioned(read_json(path), path, 1, "base", "settings") if path.exists() else resumed_run(out)
     try:
         return RunRecord(**{key: x for key, x in content.items() if key != "version"}) if content else None
     except TypeError as error:
@@ -96,19 +96,13 @@ def _claiming(out: Path, job: str, resume: bool) -> Iterator[RunRecord | None]:
     """Locks the folder, and yields the record of any run to resume. A run that fails unsaved leaves nothing behind."""
     with locked(out):
         if has_checkpoint(out):
-            check_folder(out, resume, layout.MODEL_FILES + layout.TOKENIZER_FILES)
+            check_folder(out, resume, SAVED_FILES)
             if (record := _read_record(out)) is None or record.job != job:
                 raise ValueError(f"the run in {out} was not begun by {job}; choose another folder")
             yield record
             return
         was_killed = (out / layout.RUN).exists() and _read_record(out) is not None  # then its files give way
-        names = (
-            *layout.MODEL_FILES,
-            *layout.TOKENIZER_FILES,
-            older_formats.FINETUNE,
-            *(() if was_killed else FIRST_FILES),
-        )
-        check_folder(out, resume, names)
+        check_folder(out, resume, [*SAVED_FILES, FINETUNE, *(() if was_killed else FIRST_FILES)])
         try:
             yield None
         finally:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any
 
 from fastseq.extras import require
 
@@ -75,13 +75,11 @@ def render(template: Any, variables: Mapping[str, Any]) -> str:
         raise ValueError(f"the chat template fails on these messages: {error or type(error).__name__}") from None
 
 
-class Guarded(NamedTuple):
-    value: Any
-    guard: str  # a character that occurs nowhere else in the messages or the template
+def guarded(value: Any, special_tokens: Collection[str], template: Any) -> tuple[Any, str]:
+    """Inserts a guard character into each special token in the value's strings, so only the template's stay whole.
 
-
-def guarded(value: Any, special_tokens: Collection[str], template: Any) -> Guarded:
-    """Inserts a guard character into each special token in the value's strings, so only the template's stay whole."""
+    Returns the new value, and that character, which occurs nowhere else in the value or the template.
+    """
     strings = [str(template)]
     _each_string(value, strings.append)
     taken = set("".join(strings))
@@ -99,7 +97,7 @@ def guarded(value: Any, special_tokens: Collection[str], template: Any) -> Guard
                 return text[: start + 1] + guard + text[start + 1 :]
         return text
 
-    return Guarded(_each_string(value, with_guards), guard)
+    return _each_string(value, with_guards), guard
 
 
 def with_plain_guard(text: str, guard: str) -> str:

@@ -15,24 +15,13 @@ from fastseq.io.parsing import check_keys, read_json, read_vocabulary
 
 TRAINED = "fastseq_trained"  # this config key stays with a vocabulary that fastseq trained, wherever it is saved
 SPECIAL_TOKEN_KEYS = "bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"
-OTHER_KEYS = (
-    "model_max_length",
-    "model_input_names",
-    "truncation_side",
-    "padding_side",
-    TRAINED,
-)  # saved again as they are
+OTHER_KEYS = "model_max_length", "model_input_names", "truncation_side", "padding_side", TRAINED  # saved unchanged
 WITH_TYPES = ["input_ids", "token_type_ids", "attention_mask"]
 TOKEN_FLAGS = "single_word", "lstrip", "rstrip", "normalized", "special"
 QWEN_PIECES = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 Config = dict[str, Any]
-
-
-class Parts(NamedTuple):
-    inner: Any  # a tokenizer of the `tokenizers` package
-    config: Config  # the text of each special token, any "chat_template", and OTHER_KEYS
 
 
 def _kind_of(part: Any) -> str:
@@ -224,12 +213,9 @@ def _apply_add_bos_eos(lib: Any, inner: Any, config: Config) -> None:
 
 def chat_templates(files: hub.ModelFiles, config: Config) -> Config:
     """Returns any "chat_template", and any "tool_template", which takes its place in a chat that has tools."""
-    named = config.get("chat_template")
-    named = (
-        {x.get("name"): x.get("template") for x in named if isinstance(x, dict)}
-        if isinstance(named, list)
-        else {"default": named}
-    )
+    given = config.get("chat_template")  # one template, or a list of named ones
+    entries = given if isinstance(given, list) else [{"name": "default", "template": given}]
+    named = {entry.get("name"): entry.get("template") for entry in entries if isinstance(entry, dict)}
     for name, file_name in ("default", CHAT_TEMPLATE), ("tool_use", TOOL_TEMPLATE):
         if (path := files.find(file_name)) is None:
             break
@@ -237,7 +223,8 @@ def chat_templates(files: hub.ModelFiles, config: Config) -> Config:
     return {"chat_template": named.get("default"), "tool_template": named.get("tool_use")}
 
 
-def read_parts(files: hub.ModelFiles, model_config: Config) -> Parts:
+def read_parts(files: hub.ModelFiles, model_config: Config) -> tuple[Any, Config]:
+    """Returns a tokenizer of the `tokenizers` package, and a config with its special tokens and chat templates."""
     lib = require("tokenizers")
     config = files.json(TOKENIZER_CONFIG)
     check_keys(config, f"the tokenizer of {files.name}", {"auto_map": [{}], "fix_mistral_regex": [False]})
@@ -267,4 +254,4 @@ def read_parts(files: hub.ModelFiles, model_config: Config) -> Parts:
     except Exception as error:  # `tokenizers` raises plain Exception
         raise ValueError(f"the tokenizer of {files.name} is damaged: {error}") from None
     kept = *SPECIAL_TOKEN_KEYS, *OTHER_KEYS, "chat_template", "tool_template"
-    return Parts(inner, {key: config[key] for key in kept if config.get(key)})
+    return inner, {key: config[key] for key in kept if config.get(key)}

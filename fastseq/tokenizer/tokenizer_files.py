@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from fastseq.files import LARGEST_VOCABULARY_FILE, StrPath, read_at_most, write_atomically, write_json
 from fastseq.io import hub, layout, older_formats
@@ -17,11 +17,6 @@ from fastseq.tokenizer.pretrained import TOKEN_FLAGS, TRAINED
 OWN_KEY = "fastseq_config"
 VERSION = 1
 BYTE = re.compile(r"<0x[0-9A-F]{2}>")
-
-
-class Saved(NamedTuple):
-    inner: Any
-    config: Any
 
 
 def with_plain_bytes(inner: Any) -> Any:
@@ -37,13 +32,14 @@ def with_plain_bytes(inner: Any) -> Any:
     return type(inner).from_str(json.dumps(content))
 
 
-def read(path: StrPath) -> Saved:
+def read(path: StrPath) -> tuple[Any, Json | None]:
+    """Returns the tokenizer of the `tokenizers` package, and any config."""
     data = read_at_most(path, LARGEST_VOCABULARY_FILE)
     inner = read_vocabulary(path)
     config = json.loads(data)["model"].get(OWN_KEY) if OWN_KEY.encode() in data else None
     if config is not None and not (isinstance(config, dict) and config.pop("version", None) == VERSION):
         raise ValueError(f"{path} is damaged, or needs a newer fastseq: its {OWN_KEY} is not of version {VERSION}")
-    return Saved(inner, config)
+    return inner, config
 
 
 def stands_alone(files: hub.ModelFiles, model_config: Json) -> bool:

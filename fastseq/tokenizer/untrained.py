@@ -34,10 +34,8 @@ def untrained(kind: Kind, vocab_size: int) -> tuple[Any, Any]:
         return tokenizer, trainers.BpeTrainer(special_tokens=[START, END], initial_alphabet=alphabet, **options)
     if kind == "char":
         tokenizer = lib.Tokenizer(lib.models.WordLevel(unk_token=UNKNOWN))
-        tokenizer.pre_tokenizer, tokenizer.decoder = (
-            pre_tokenizers.Split(lib.Regex(r"[\s\S]"), "isolated"),
-            decoders.Fuse(),
-        )
+        tokenizer.pre_tokenizer = pre_tokenizers.Split(lib.Regex(r"[\s\S]"), "isolated")
+        tokenizer.decoder = decoders.Fuse()
         return tokenizer, trainers.WordLevelTrainer(special_tokens=[START, END, UNKNOWN], **options)
 
     # A word includes the space before it as ▁, so that decoding restores the spacing around punctuation.

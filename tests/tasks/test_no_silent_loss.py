@@ -36,6 +36,7 @@ def peak_bytes(work):
 
 
 def test_a_family_of_transformers_ends_its_beam_search_as_there(compiled):
+    np.random.seed(0)
     model = fs.T5(5, d_model=8, n_heads=2, head_width=4, n_layers=1, d_ff=8, init_std=0.3, tied=False)
     sources = np.random.randint(1, 5, (20, 4))
     found = {end: fs.beam_search(model, sources, 0, 2, 60, ending=end) for end in (None, "transformers", "exact")}

@@ -117,7 +117,7 @@ def test_another_runs_tokenizer_is_refused(corpus, command, refusal):  # noqa: F
     for folder in "lm", "run":
         path = Path(folder, "tokenizer.json")
         content = json.loads(path.read_bytes())
-        path.write_text(json.dumps(content, indent=1, ensure_ascii=False), "utf-8-sig", newline="\r\n")
+        path.write_text(path.read_text("utf-8"), "utf-8-sig", newline="\r\n")
         assert command("translate run" if folder == "run" else "generate lm --max-tokens 1")[0] == 0
         ids = content["model"]["vocab"]
         first, second = list(ids)[-2:]

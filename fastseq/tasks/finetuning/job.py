@@ -15,7 +15,9 @@ from fastseq.data.records import OnError, Record, unused_columns
 from fastseq.data.splitting import hold_out
 from fastseq.generation.decoding import LONGEST
 from fastseq.io.checkpoint import Checkpoint
+from fastseq.layers.base import set_frozen
 from fastseq.layers.sequential import BlockStack
+from fastseq.layers.weight_lists import weights_of
 from fastseq.notices import UNKNOWN_TEXT, count_of, notify
 from fastseq.optim.ties import untied
 from fastseq.tasks.finetuning.settings import TRAINING, DataSettings, Method, TuningSettings, choose, choose_plan
@@ -23,6 +25,7 @@ from fastseq.tasks.job import Data, Job, Run
 from fastseq.training.settings import OptimizerSettings, Settings, changed
 from fastseq.training.validation import Metrics
 from fastseq.weights.lora import add_lora
+from fastseq.weights.roles import declared_layers
 
 HELD_OUT = 0.05  # the fraction of the examples that is held out when there is no validation file
 DEFAULT_MAX_LENGTH = 2048  # tokens per example
@@ -144,8 +147,8 @@ class TuningJob(Job):
                 layer.recompute = tuning.recompute
         if tuning.method == "lora":
             add_lora(model, tuning.rank, tuning.alpha or 0, tuning.dropout)
-            for head in filter(None, (getattr(model, name) for name in model.head_layers)):
-                head.unfreeze()  # even a head that the checkpoint had
+            for head in declared_layers(model, "head_layers").values():
+                set_frozen(head, [weight.name for weight in weights_of(head)], False)  # even the checkpoint's own
 
         train, valid = self._split(maker)
         self.describe(train)

@@ -61,7 +61,7 @@ class LanguageModelJob(NewModelJob):
 
     def model_section(self, section: Json, changes: Json) -> Json:
         if self.initial is not None:
-            arch = family_name(self.initial.model).replace("gpt2", "gpt")
+            arch = "gpt" if (name := family_name(self.initial.model)) == "gpt2" else name
             section = self.initial.model.architecture()
         else:
             arch = checks.choice("arch", changes.get("arch", section["arch"]), ARCHITECTURES)

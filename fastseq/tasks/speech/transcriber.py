@@ -88,14 +88,10 @@ class Transcriber(Task):
 
     def target(self, text: str, language: str = "en", *, translate: bool = False) -> list[int]:
         """Returns the ids that the model should produce for a chunk with this text, as one sequence of its `ts`."""
-        self._special_tokens.check(checks.choice("language", language, self.languages), translate)
+        special = self._special_tokens
+        special.check(checks.choice("language", language, self.languages), translate)
         words = self.tokenizer.encode(f" {text.strip()}") if text.strip() else []
-        return [
-            self._special_tokens.start,
-            *self._special_tokens.prompt(language, translate),
-            *words,
-            self._special_tokens.end,
-        ]
+        return [special.start, *special.prompt(language, translate), *words, special.end]
 
     def _likeliest_language(self, logits: Array, no_speech: Array) -> str:
         """Uses the logits (N, V) after the start token. Each chunk's vote is weighted by its speech probability."""

@@ -103,7 +103,7 @@ class Translator(Task):
         """Returns the ids that search must skip. A T5's special tokens (including <unk>) and the unused rows of its
         embedding matrix decode to nothing, so choosing one would lose a word."""
         if not self._is_pretrained():
-            return [self._start_id()]
+            return sorted({self._start_id()} - {self.tokenizer.end_id})
         silent = {
             self._start_id(),
             *self.tokenizer._special_tokens.values(),

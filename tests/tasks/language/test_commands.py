@@ -165,7 +165,7 @@ def test_shift_jis_is_named_and_then_read(command, refusal):
         ("translate saved", "is a language model"),
         ("evaluate saved", "--text for plain text"),
         ("evaluate saved --text nothing", "nothing is empty"),
-        ("evaluate saved --text text --beam 2", "translator's"),
+        ("evaluate saved --text text --beam 2", "--beam is not for evaluating a language model"),
     ],
 )
 def test_bad_input_gets_one_line(line, message, refusal):
