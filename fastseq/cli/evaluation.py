@@ -53,9 +53,8 @@ def _evaluate(options: argparse.Namespace) -> None:
     chosen = given(options, *(name for names in OPTIONS.values() for name in names))
     data = "test" if "test" in chosen else "text"
     if others := [name for name in chosen if name not in OPTIONS.get((kind, data), ())]:
-        raise ValueError(
-            f"--{others[0].replace('_', '-')} is not for evaluating {kind}{' on --test' * (data == 'test')}"
-        )
+        flag = others[0].replace("_", "-")
+        raise ValueError(f"--{flag} is not for evaluating {kind}{' on --test' if data == 'test' else ''}")
     if options.data not in (None, "ptb" if kind == LANGUAGE_MODEL else "multi30k") or (options.data and options.text):
         raise ValueError(f"--data {options.data} is not for {kind}, or comes with files of your own")
     test = chosen.pop("test", None)

@@ -47,14 +47,11 @@ def label_fields(predictions: Iterable[Prediction]) -> list[str]:
 
 def _expanded(names: Sequence[str], kind: ModuleType, errors: FileErrors) -> list[str]:
     """Replaces each folder with the files in it. `kind` is the module that reads them, `images` or `audio`."""
-    paths = []
+    paths: list[str] = []
     for name in names:
         try:
-            paths += (
-                list(map(str, files_in(name, kind.SUFFIXES, kind.UNREADABLE)))
-                if name and Path(name).is_dir()
-                else [name]
-            )
+            is_folder = name and Path(name).is_dir()
+            paths += map(str, files_in(name, kind.SUFFIXES, kind.UNREADABLE)) if is_folder else [name]
         except (OSError, ValueError) as error:
             errors.note(error)
     return paths

@@ -61,9 +61,8 @@ class FileErrors:
 
 
 def add_encoding(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--encoding", default="utf-8", metavar="E", help="input encoding; cp932 reads Shift_JIS (default: utf-8)"
-    )
+    summary = "input encoding; cp932 reads Shift_JIS (default: utf-8)"
+    parser.add_argument("--encoding", default="utf-8", metavar="E", help=summary)
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
@@ -89,11 +88,8 @@ def checkpoint_of(options: argparse.Namespace) -> Checkpoint:
 
 
 def add_precision(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--precision",
-        choices=get_args(Precision),
-        help="precision of large matmuls on the CPU (default: float32, or that of a resumed run)",
-    )
+    summary = "precision of large matmuls on the CPU (default: float32, or that of a resumed run)"
+    parser.add_argument("--precision", choices=get_args(Precision), help=summary)
 
 
 def add_presets(parser: argparse.ArgumentParser, presets: Iterable[str], default: str) -> None:

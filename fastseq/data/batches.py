@@ -94,10 +94,8 @@ class TokenBatches:
     ) -> None:
         self._pad_id, self._seed = checks.whole_number("pad_id", pad_id), checks.whole_number("seed", seed, 0)
         self._sources, self._targets = Ragged("sources", sources), Ragged("targets", targets)
-        if len(self._sources.lengths) != len(self._targets.lengths):
-            raise ValueError(
-                f"there are {len(self._sources.lengths):,} sources but {len(self._targets.lengths):,} targets"
-            )
+        if (count := len(self._sources.lengths)) != len(self._targets.lengths):
+            raise ValueError(f"there are {count:,} sources but {len(self._targets.lengths):,} targets")
         if (short := np.flatnonzero(self._targets.lengths < 2)).size:
             raise ValueError(f"targets[{short[0]}] needs the start id and one more at least")
         self._lengths = np.maximum(self._sources.lengths, self._targets.lengths - 1)
@@ -122,19 +120,20 @@ class TokenBatches:
 class ExampleBatches:
     """Call it for an epoch's batches. A batch ends at `batch_size` examples, or before it exceeds `batch_tokens`."""
 
+    examples: Sequence[Any]
     lengths: Sequence[int]
-    make: Callable[[list[int]], Batch]
+    make: Callable[[list[Any]], Batch]
     batch_size: int
     batch_tokens: int
     seed: int
 
     def __call__(self, epoch: int) -> LazyBatches:
-        members: list[list[int]] = []
+        members: list[list[Any]] = []
         tokens = 0
         for example in np.random.default_rng([self.seed, epoch]).permutation(len(self.lengths)).tolist():
             tokens += self.lengths[example]
             if not members or len(members[-1]) == self.batch_size or tokens > self.batch_tokens:
                 members.append([])
                 tokens = self.lengths[example]
-            members[-1].append(example)
+            members[-1].append(self.examples[example])
         return LazyBatches(members, self.make)

@@ -18,12 +18,12 @@ ROLES = "system", "developer", "user", "assistant", "tool", "ipython"
 REASONING = "reasoning_content", "reasoning", "thinking"
 REFUSED = "function_call", "refusal", "train", "training", "loss", "mask", "images", "audio"  # keys of a message
 FEW_TURNS = 4
+PROBE = "Lorem ipsum"
 
 
 def _shared_length(first: Sequence[object], second: Sequence[object]) -> int:
-    return next(
-        (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), min(len(first), len(second))
-    )
+    differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))
 
 
 def _probes(tokenizer: Tokenizer, messages: list[Message], **options: Any) -> list[list[int]]:
@@ -51,6 +51,11 @@ def _checked(record: Record, messages: object) -> list[Message]:
     return messages
 
 
+def _with_every_reasoning_key(message: Message) -> Message:
+    """Templates differ in the key that they read."""
+    return {key: message[own] for own in REASONING if message.get(own) for key in REASONING} | message
+
+
 class ChatTokenizer:
     """`end_ids` are the tokens that end an answer. It adds the template's own, which a base model does not stop at."""
 
@@ -66,7 +71,7 @@ class ChatTokenizer:
         own_ends = [i for i in self._ending if i in added and added[i].content.strip() and i != tokenizer._unknown_id]
         self.end_ids = list(end_ids) if set(end_ids) & set(self._ending) else [*end_ids, *own_ends[:1]]
 
-    def examples(self, record: Record, given: Any, first_answer: int) -> list[Example]:
+    def examples(self, record: Record, given: Any, first_answer: int, max_length: int) -> list[Example]:
         if self._tokenizer.chat_template is None:
             raise record.fault(
                 "it is a chat, but the model has no chat template; choose a model that was tuned for chat, "
@@ -80,8 +85,11 @@ class ChatTokenizer:
             raise record.fault("it has no answer to learn: no later message has the role 'assistant' and a weight")
         try:
             self._options = self._variables(record) | {"special": self._special}
-            messages = checked_messages(messages)
-            examples = [self._turn(messages[: scored[-1] + 1], record.place)]
+            messages = [_with_every_reasoning_key(message) for message in checked_messages(messages[: scored[-1] + 1])]
+            self._refuse_lost_roles(messages)
+            examples = [self._turn(messages, record.place)]
+            if len(examples[0].ids) > max_length + 1:  # the chat will be left out
+                return examples
             if len(scored) > FEW_TURNS and self._score_locally(examples[0], messages, answers, set(scored)):
                 return examples
             # Most templates render a turn the same way when later turns follow it. One example then covers them all.
@@ -103,6 +111,14 @@ class ChatTokenizer:
             if variables.get(key) and key not in str(self._tokenizer._template_for(variables)):
                 raise ValueError(f"the chat template leaves out its {key!r}; remove them, or choose another model")
         return variables
+
+    def _refuse_lost_roles(self, messages: list[Message]) -> None:
+        roles = [message["role"] for message in messages]
+        for role in sorted(set(roles) - {"user", "assistant"}):
+            end = roles.index("assistant", first := roles.index(role))
+            probe = [*messages[:first], messages[first] | {"content": PROBE}, *messages[first + 1 : end]]
+            if PROBE not in self._tokenizer.format_chat(probe, add_generation_prompt=True, **self._options):
+                raise ValueError(f"the chat template leaves out a message of the role {role!r}; give it another role")
 
     def _score_locally(self, whole: Example, messages: list[Message], answers: list[int], scored: set[int]) -> bool:
         """Scores a long chat in linear time, by rendering each answer after only the exchange before it.
@@ -156,13 +172,15 @@ class ChatTokenizer:
     def _refuse_lost_parts(self, messages: list[Message]) -> None:
         answer = messages[-1]
         parts = [("tool call", call.get("function", call).get("name")) for call in answer.get("tool_calls", ())]
-        parts += [("reasoning", answer[key]) for key in REASONING if answer.get(key)]
+        parts += [("reasoning", text) for text in {str(answer[key]) for key in REASONING if answer.get(key)}]
         if parts or "</think>" in answer["content"]:
             *thoughts, content = re.split("</?think>", answer["content"])
             parts += [*(("reasoning", thought) for thought in thoughts), ("content", content)]
-            variables = {key: x for key, x in self._options.items() if key != "special"}
-            prompt = self._tokenizer.format_chat(messages[:-1], add_generation_prompt=True, **variables)
-            text = self._tokenizer.format_chat(messages, **variables)
+            prompt = self._tokenizer.format_chat(messages[:-1], add_generation_prompt=True, **self._options)
+            text = self._tokenizer.format_chat(messages, **self._options)
+            bare = self._tokenizer.format_chat([*messages[:-1], {"role": "assistant", "content": "a"}], **self._options)
             for what, part in parts:
                 if text[_shared_length(prompt, text) :].count(str(part).strip()) < parts.count((what, part)):
                     raise ValueError(f"the chat template leaves out an answer's {what}; choose a model that writes it")
+                if what == "reasoning" and bare.startswith(prompt) and not text.startswith(prompt):
+                    raise ValueError("its answer has reasoning, but its prompt asks for none; see enable_thinking")

@@ -64,7 +64,7 @@ class CompletionMaker(ExampleMaker):
             else:
                 return [self._joined(record, self._text(record, "prompt"), self._text(record, "completion"))]
         self.chats = self.chats or ChatTokenizer(self.tokenizer, self._end_ids, bool(self.special))
-        return self.chats.examples(record, messages, first_answer)
+        return self.chats.examples(record, messages, first_answer, self.max_length)
 
     def _joined(self, record: Record, prompt: str, answer: str) -> Example:
         """Encodes the prompt and the answer separately, because at inference the model gets the prompt alone."""

@@ -98,6 +98,9 @@ class PairMaker(ExampleMaker):
             self.tokenizer._encoded([self._text(record, key).strip() for record in records], bool(self.special))
             for key in ("prompt", "completion")
         )
+        for record, ids in zip(records, answers, strict=True):
+            if "\n" in record.text("completion").strip() and "\n" not in self.tokenizer.decode(ids):
+                raise record.fault("the vocabulary cannot spell its answer's line breaks; replace them")
         end = self.tokenizer.end_id
         triples = zip(records, prompts, answers, strict=True)
         groups = ([Example.of([*self._prefix, *x, end], [*t, end], record.place)] for record, x, t in triples)

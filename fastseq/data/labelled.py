@@ -21,6 +21,9 @@ class Columns(NamedTuple):
         for name in SECOND_TEXTS:
             if name != self.text.lower() and record.peek(name):
                 raise record.fault(f"it has a {name!r}, but pairs of texts are not supported; join them, or remove it")
+        for name in {"weight", "sample_weight"} - {self.text.lower(), self.label.lower()}:
+            if record.peek(name) is not None:
+                raise record.fault(f"it has a {name!r}, but examples cannot be weighted; remove it, or rename it")
         return record.text(self.text).strip()
 
 
@@ -54,7 +57,7 @@ def choose_columns(first: Record, text: str | None, label: str | None, trained: 
 
 def label_of(record: Record, column: str) -> str:
     value = record.get(column)
-    if isinstance(value, list):
+    if isinstance(value, list) or re.fullmatch(r"""\s*\[[\d'"].*]\s*""", str(value)):
         raise record.fault(f"its {column!r} is a list, but an example has one label: a name or an integer")
     # Whitespace is collapsed, so that a label fits on a line. pandas may write the integer 1 as 1.0.
     label = json.dumps(value) if isinstance(value, int | float) else " ".join(record.text(column).split())

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, islice, tee
 from pathlib import Path
 from typing import Any
 
@@ -82,9 +82,8 @@ def parallel_records(sources: StrPath, targets: StrPath, encoding: str = "utf-8"
     records = []
     for number, (source, target) in enumerate(zip(*read_parallel(sources, targets, encoding), strict=True), 1):
         if source.strip() and target.strip():
-            records.append(
-                Record(f"{sources} and {targets}, line {number:,}", {"prompt": source, "completion": target})
-            )
+            place = f"{sources} and {targets}, line {number:,}"
+            records.append(Record(place, {"prompt": source, "completion": target}))
         elif source.strip() or target.strip():
             blank, filled = (targets, sources) if source.strip() else (sources, targets)
             raise ValueError(f"line {number:,} is blank in {blank} but not in {filled}; they must pair up")
@@ -103,9 +102,7 @@ def _record(place: str, fields: Any) -> Record:
 
 def _from_file(path: Path, encoding: str) -> Iterator[Record]:
     if (size := path.stat().st_size) > MAX_FILE_BYTES:
-        raise ValueError(
-            f"{path} has {size:,} bytes, but a file of examples may have {MAX_FILE_BYTES:,}; take a sample"
-        )
+        raise ValueError(f"{path} has {size:,} bytes, but a file of examples may have {MAX_FILE_BYTES:,}; sample it")
     if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet"):
         raise ValueError(f"{path} is not a text file; save it as CSV in UTF-8, or as JSONL")
     lines: Lines = partial(iter_lines, path, encoding)
@@ -169,17 +166,20 @@ def _is_quoted_tsv(path: Path, lines: Lines) -> bool:
 
 
 def _rows_of_table(path: Path, lines: Iterable[str], delimiter: str, quoting: Any) -> Iterator[Record]:
-    ended = (line + "\n" for line in lines)
-    reader = csv.reader(ended, delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=True)
+    ended, ahead = tee(line + "\n" for line in lines)
+    header = next((line for line in ahead if line.strip()), "")
+    del ahead  # or `tee` would keep every line for it
+    # A space after a delimiter is only layout, except where it may be the one between a prompt and its completion.
+    is_layout = "completion" not in header.lower() or f"{delimiter} " in header
+    reader = csv.reader(ended, delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=is_layout)
     names: list[str] = []
     while True:
         place = f"{path}, line {reader.line_num + 1:,}"
         try:
             row = next(reader, None)
         except csv.Error as error:
-            raise ValueError(
-                f"{place}: {error}; a quoted field must be closed, and a quotation mark in it doubled"
-            ) from None
+            advice = "a quoted field must be closed, and a quotation mark in it doubled"
+            raise ValueError(f"{place}: {error}; {advice}") from None
         if row is None:
             return
         if not "".join(row).strip():

@@ -21,7 +21,7 @@ from fastseq.io.parsing import Json, check_keys, read_json, unsupported
 from fastseq.io.shards import FLOATS, HOW_TO_CONVERT, Tensor, metadata_of, read_with, tensors_in
 from fastseq.layers.base import Layer, set_frozen
 from fastseq.weights import lora
-from fastseq.weights.comparing import saved_weights
+from fastseq.weights.comparing import refuse_changed_settings, saved_weights
 
 PREFIX = "base_model.model."
 VERSIONS = "1", "2"  # of what fastseq adds, in the tensors' metadata
@@ -123,7 +123,7 @@ class Adapter:
             return own_names[name]
         found = [own for own in own_names if name.partition(".")[2] == own or own.partition(".")[2] == name]
         if len(found) != 1:
-            raise ValueError(f"{self.name} adapts {name}, which this model does not have")
+            raise ValueError(f"{self.name} adapts {name}, which this model does not have, or ties to its embedding")
         return own_names[found[0]]
 
     def _vocab_size(self, model: Any, whole: Mapping[str, str]) -> int:
@@ -189,6 +189,7 @@ class Adapter:
         """`checksums` are those of the base's weights, as they were loaded."""
         if missing := [x for x, own in lora.owners_of(model).items() if own not in checksums and x not in replaced]:
             raise ValueError(f"neither {self.name} nor its base model has {missing[0]}, which would be random")
+        refuse_changed_settings(str(self.name), model, self.facts.get("base_settings"))
         if "base_crc32" in self.facts:
             is_same = self.facts["base_crc32"] == older_formats.adapter_1_checksum(model, replaced)
         else:

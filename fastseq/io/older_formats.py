@@ -11,11 +11,13 @@ import numpy as np
 from fastseq.io import layout
 from fastseq.io.hub import ModelFiles
 from fastseq.io.parsing import Json, read_json, read_vocabulary, versioned
+from fastseq.io.writer import refuse_to_replace
 from fastseq.layers.tree import AnyLayer
 from fastseq.weights import lora
 from fastseq.weights.comparing import saved_weights
 
 FINETUNE, PREFIX = "finetune.json", "fastseq_prefix.json"
+NEVER_FROM_FINETUNE = layout.CHAT_TEMPLATE, layout.NAMED_TEMPLATES, layout.MODULES, "special_tokens_map.json"
 JOBS = {"language modelling": "train lm", "translation": "train translation"}
 SECTIONS = "text", "data", "model", "optimizer", "training"
 # The first release did not save these settings, and behaved as if they had these values.
@@ -92,7 +94,10 @@ def resumed_run(folder: Path) -> Json:
     """Returns the record of an older run, or {}. It also copies the files that resuming now needs to `checkpoints`."""
     config = read_json(folder / layout.CONFIG) if (folder / layout.CONFIG).is_file() else {}
     if not is_model_folder_1(config):
+        refuse_to_replace(folder, layout.found_in(folder, NEVER_FROM_FINETUNE))
         return _finetune_run(folder)
+    found = layout.found_in(folder, layout.MODEL_FILES + layout.TOKENIZER_FILES)
+    refuse_to_replace(folder, set(found) - {layout.CONFIG, layout.WEIGHTS, layout.TOKENIZER})  # it wrote no others
     versioned(config, folder / layout.CONFIG, 1, *SECTIONS)
     settings = {section: config[section] for section in SECTIONS if section != "data"}
     settings["model"] = ADDED.get(str(config["model"].get("arch", "transformer")), {}) | config["model"]

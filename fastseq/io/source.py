@@ -14,6 +14,7 @@ class Origin(NamedTuple):
     files: ModelFiles
     structure: Structure
     checksums: dict[str, int]  # by the name of each weight
+    settings: Json
 
 
 @dataclass

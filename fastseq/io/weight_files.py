@@ -33,9 +33,7 @@ def _is_safetensors(path: Path) -> bool:
 
 def _to_pickle(params: Sequence[Array]) -> bytes:
     if any(isinstance(param, CompressedWeight) for param in params):
-        raise ValueError(
-            "the book's format cannot hold quantised weights; save to a name that ends in .safetensors instead"
-        )
+        raise ValueError("the book's format cannot hold quantised weights; save to a .safetensors file")
     with np.errstate(over="ignore"):
         halves = [np.asarray(param).astype(np.float16) for param in params]
     for i, (param, half) in enumerate(zip(params, halves, strict=True)):

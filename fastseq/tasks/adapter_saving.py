@@ -63,6 +63,8 @@ def save_adapter(model: Any, folder: StrPath) -> None:
     layers = lora.lora_layers(model)
     if not layers:
         raise ValueError(f"this {type(model).__name__} has no LoRA layer to save; add_lora adds them")
+    if hasattr(model, "_is_merged"):
+        raise ValueError("no saved base has the LoRA layers that were merged before these; merge again, and save that")
     known = lora.modules_of(model)
     modules = {name: x for name, x in known.items() if x.path in layers and x.columns in layers[x.path].columns}
     if len(modules) < sum(len(layer.columns) for layer in layers.values()):
@@ -79,6 +81,7 @@ def save_adapter(model: Any, folder: StrPath) -> None:
     facts = {key: getattr(model, key, None) for key in ("labels", "head")}
     facts["problem_type"] = source_of(model).config.get("problem_type")
     facts["base_checksum"] = origin and base_checksum(model, origin.checksums, tensors)
+    facts["base_settings"] = origin and origin.settings
     for name, module in modules.items():
         A, B = layers[module.path].matrices(module.columns)
         tensors |= {f"{name}.lora_A.weight": A.T, f"{name}.lora_B.weight": B.T}

@@ -22,6 +22,7 @@ from fastseq.training.process_group import ProcessGroup, open_process_group
 from fastseq.training.report import as_text, speaker
 from fastseq.training.settings import OptimizerSettings, Settings, checked_changes, resumed
 from fastseq.training.validation import Metrics, Validation
+from fastseq.weights.comparing import deciding_settings, refuse_changed_settings
 from fastseq.weights.lora import lora_layers
 from fastseq.weights.moving import Device
 
@@ -41,6 +42,7 @@ class RunRecord:
     checksums: dict[str, str] = field(default_factory=dict)
     vocab_size: int | None = None
     generation: Json | None = None
+    architecture: Json | None = None
     # Runs of earlier releases read and split their data in other ways, and keep to those when they resume.
     cuts_between_words: bool = True
     splits_duplicates: bool = False
@@ -162,6 +164,8 @@ def run_job(
             with adding_up_notices(group.is_rank_zero):
                 data = job.prepare()
             model = job.task.model
+            refuse_changed_settings(f"the run in {out}", model, record.architecture)
+            record.architecture = deciding_settings(model)
             plan = TrainingPlan(**training)
             plan = replace(plan, patience=None) if data.valid is None else plan
             optimizer = OptimizerSettings(**record.settings["optimizer"]).build(model)

@@ -65,9 +65,7 @@ def checked_messages(messages: Messages) -> list[dict[str, Any]]:
 
 def render(template: Any, variables: Mapping[str, Any]) -> str:
     if not isinstance(template, str):
-        raise ValueError(
-            "this tokenizer has no chat template; use a model that was tuned for chat, or set chat_template"
-        )
+        raise ValueError("this tokenizer has no chat template; use a model tuned for chat, or set chat_template")
     require("jinja2")
     try:
         return _compiled(template).render({"tools": None, "documents": None, **variables})

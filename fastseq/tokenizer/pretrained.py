@@ -4,18 +4,20 @@ The class that the config names overrides `tokenizer.json`: it sets the casing, 
 """
 
 from collections.abc import Callable, Mapping
+from itertools import compress
 from typing import Any, NamedTuple
 
 from fastseq.data.lines import decoded, stream_lines
 from fastseq.extras import require
 from fastseq.files import LARGEST_SETTINGS, LARGEST_VOCABULARY_FILE, read_at_most
 from fastseq.io import hub
-from fastseq.io.layout import CHAT_TEMPLATE, TOKENIZER, TOKENIZER_CONFIG, TOOL_TEMPLATE
+from fastseq.io.layout import CHAT_TEMPLATE, NAMED_TEMPLATES, SPELLINGS, TOKENIZER, TOKENIZER_CONFIG
 from fastseq.io.parsing import check_keys, read_json, read_vocabulary
 
 TRAINED = "fastseq_trained"  # this config key stays with a vocabulary that fastseq trained, wherever it is saved
 SPECIAL_TOKEN_KEYS = "bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"
-OTHER_KEYS = "model_max_length", "model_input_names", "truncation_side", "padding_side", TRAINED  # saved unchanged
+OTHER_KEYS = f"""model_max_length model_input_names truncation_side padding_side split_special_tokens spellings
+    clean_up_tokenization_spaces additional_special_tokens extra_special_tokens {TRAINED}"""  # saved unchanged
 WITH_TYPES = ["input_ids", "token_type_ids", "attention_mask"]
 TOKEN_FLAGS = "single_word", "lstrip", "rstrip", "normalized", "special"
 QWEN_PIECES = (
@@ -30,13 +32,13 @@ def _kind_of(part: Any) -> str:
 
 def _special_token(inner: Any, config: Config, key: str) -> tuple[str, int]:
     """Returns a special token's text and id, the form that the templates of `tokenizers` take."""
-    if key not in config:
+    if not config.get(key):
         raise ValueError(f"its vocabulary lacks the {key}")
     return config[key], inner.token_to_id(config[key])
 
 
 def _as_bert(lib: Any, inner: Any, config: Config) -> None:
-    if _kind_of(inner.model) == "WordPiece" and "cls_token" in config:
+    if _kind_of(inner.model) == "WordPiece" and config["cls_token"]:
         inner.normalizer = lib.normalizers.BertNormalizer(
             handle_chinese_chars=config.get("tokenize_chinese_chars", True),
             strip_accents=config.get("strip_accents"),
@@ -85,9 +87,8 @@ def _as_llama(lib: Any, inner: Any, config: Config) -> None:
 def _as_qwen2(lib: Any, inner: Any, config: Config) -> None:
     if inner.pre_tokenizer is None:  # it came from the legacy files
         pieces = lib.pre_tokenizers.Split(lib.Regex(QWEN_PIECES), "isolated")
-        inner.pre_tokenizer = lib.pre_tokenizers.Sequence(
-            [pieces, lib.pre_tokenizers.ByteLevel(False, use_regex=False)]
-        )
+        as_bytes = lib.pre_tokenizers.ByteLevel(False, use_regex=False)
+        inner.pre_tokenizer = lib.pre_tokenizers.Sequence([pieces, as_bytes])
         inner.normalizer = lib.normalizers.NFC()
 
 
@@ -136,9 +137,7 @@ def _class_name(files: hub.ModelFiles, config: Config, model_config: Config) -> 
 
 def _from_old_files(lib: Any, files: hub.ModelFiles, kind: TokenizerClass, config: Config) -> Any:
     if not kind.old_files and "tokenizer_class" in config and not files.unreachable:
-        raise ValueError(
-            f"{files.name} has no {TOKENIZER}, without which its {config['tokenizer_class']} is unsupported"
-        )
+        raise ValueError(f"{files.name} has no {TOKENIZER}, which fastseq needs for a {config['tokenizer_class']}")
     if not kind.old_files or (path := files.find(kind.old_files)) is None:
         raise files.lacks(" or ".join(filter(None, [TOKENIZER, kind.old_files])))
     pieces = stream_lines([read_at_most(path, LARGEST_VOCABULARY_FILE)], "utf-8", str(path))
@@ -177,29 +176,28 @@ def _add_tokens(lib: Any, inner: Any, config: Config, old_added: Mapping[str, An
     tokens = [token for _, token in listed] + sorted(old_added, key=old_added.__getitem__)
     inner.add_tokens([_added(lib, token) for token in tokens if _text_of(token) not in present])
 
-    others = config.get("additional_special_tokens") or config.get("extra_special_tokens") or []
-    special_tokens = [config.get(key) for key in SPECIAL_TOKEN_KEYS] + list(
-        others.values() if isinstance(others, dict) else others
-    )
+    extra = config.get("extra_special_tokens") or []  # a list, or else a dict of tokens that a chat template may name
+    named = {key: x for key, x in config.items() if key.endswith("_token") and isinstance(x, str | dict)}
+    named |= extra if isinstance(extra, dict) else {}
+    others = config.get("additional_special_tokens") or ([] if isinstance(extra, dict) else extra)
+    special_tokens = [*named.values(), *others]
     special = {token.content for token in inner.get_added_tokens_decoder().values() if token.special}
     known = [token for token in special_tokens if token and inner.token_to_id(_text_of(token)) is not None]
     inner.add_special_tokens([_added(lib, token, special=True) for token in known if _text_of(token) not in special])
-    for key in SPECIAL_TOKEN_KEYS:
-        if (token := config.pop(key, None)) in known:
-            config[key] = _text_of(token)
+    named = {key: _text_of(token) for key, token in named.items() if token in known}
+    config |= {key: named.pop(key, None) for key in SPECIAL_TOKEN_KEYS} | {"extra_special_tokens": named}
+    config["additional_special_tokens"] = [_text_of(token) for token in others if token in known]
 
 
 def _apply_add_bos_eos(lib: Any, inner: Any, config: Config) -> None:
     """Applies `add_bos_token` and `add_eos_token` where the template disagrees with them."""
-    start, end = (inner.token_to_id(config.get(key, "")) for key in ("bos_token", "eos_token"))
+    start, end = (inner.token_to_id(config[key] or "") for key in ("bos_token", "eos_token"))
     around = inner.encode("").ids
     has_start = around[:1] == [start]
     has = [has_start, around[has_start:] == [end]]
     wanted = [bool(config.get(key, now)) for key, now in zip(("add_bos_token", "add_eos_token"), has, strict=True)]
     if wanted != has:
-        special_tokens = [
-            _special_token(inner, config, key) for key, added in zip(SPECIAL_TOKEN_KEYS, wanted, strict=False) if added
-        ]
+        special_tokens = [_special_token(inner, config, key) for key in compress(SPECIAL_TOKEN_KEYS, wanted)]
         pieces = ["start"] * wanted[0] + ["$A"] + ["end"] * wanted[1]
         names = [piece for piece in pieces if piece != "$A"]
         inner.post_processor = lib.processors.TemplateProcessing(
@@ -212,15 +210,16 @@ def _apply_add_bos_eos(lib: Any, inner: Any, config: Config) -> None:
 
 
 def chat_templates(files: hub.ModelFiles, config: Config) -> Config:
-    """Returns any "chat_template", and any "tool_template", which takes its place in a chat that has tools."""
+    """Returns any "chat_template", and the other "named_templates". That for "tool_use" serves a chat with tools."""
     given = config.get("chat_template")  # one template, or a list of named ones
     entries = given if isinstance(given, list) else [{"name": "default", "template": given}]
     named = {entry.get("name"): entry.get("template") for entry in entries if isinstance(entry, dict)}
-    for name, file_name in ("default", CHAT_TEMPLATE), ("tool_use", TOOL_TEMPLATE):
-        if (path := files.find(file_name)) is None:
-            break
-        named[name] = "".join(decoded([read_at_most(path, LARGEST_SETTINGS)], "utf-8", str(path)))
-    return {"chat_template": named.get("default"), "tool_template": named.get("tool_use")}
+    if default := files.find(CHAT_TEMPLATE):
+        files.find(NAMED_TEMPLATES.replace("*", "tool_use"))  # which fetches it from the hub
+        for path in default, *default.parent.glob(NAMED_TEMPLATES):
+            text = "".join(decoded([read_at_most(path, LARGEST_SETTINGS)], "utf-8", str(path)))
+            named["default" if path == default else path.stem] = text
+    return {"chat_template": named.pop("default", None), "named_templates": named}
 
 
 def read_parts(files: hub.ModelFiles, model_config: Config) -> tuple[Any, Config]:
@@ -234,6 +233,7 @@ def read_parts(files: hub.ModelFiles, model_config: Config) -> tuple[Any, Config
     kind = CLASSES.get(class_name, TokenizerClass({}))
     config = kind.special_tokens | config
     config |= chat_templates(files, config)
+    config["spellings"] = class_name == "whisper" and files.json(SPELLINGS)
     config.setdefault("padding_side", "left" if class_name == "xlnet" else None)
     if class_name == "bert" and model_config.get("model_type") != "distilbert":
         config.setdefault("model_input_names", WITH_TYPES)
@@ -253,5 +253,5 @@ def read_parts(files: hub.ModelFiles, model_config: Config) -> tuple[Any, Config
             _apply_add_bos_eos(lib, inner, config)
     except Exception as error:  # `tokenizers` raises plain Exception
         raise ValueError(f"the tokenizer of {files.name} is damaged: {error}") from None
-    kept = *SPECIAL_TOKEN_KEYS, *OTHER_KEYS, "chat_template", "tool_template"
+    kept = *SPECIAL_TOKEN_KEYS, *OTHER_KEYS.split(), "chat_template", "named_templates"
     return inner, {key: config[key] for key in kept if config.get(key)}

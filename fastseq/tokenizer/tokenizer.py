@@ -72,15 +72,12 @@ class Tokenizer:
         ]
         start, end = next((pair for pair in ends if pair[1] is not None), (None, None))
         if end is None:
-            raise ValueError(
-                f"the vocabulary lacks {START} or {END}, and no config names another EOS token that it has"
-            )
+            raise ValueError(f"the vocabulary lacks {START} or {END}, and no config names another EOS token in it")
         self.end_id: int = end
         self.start_id: int = end if start is None else start
         self.pad_id: int | None = named.get("pad_token")
-        self.mask_id: int | None = named.get(
-            "mask_token", self._special_tokens.get("[MASK]", self._special_tokens.get("<mask>"))
-        )
+        usual_mask = self._special_tokens.get("[MASK]", self._special_tokens.get("<mask>"))
+        self.mask_id: int | None = named.get("mask_token", usual_mask)
         self._found_ids = {name: getattr(self, name) for name in SPECIAL_ID_KEYS}
         byte_ids = {self._inner.token_to_id(f"<0x{byte:02X}>"): byte for byte in range(256)}
         self._byte_values = {i: byte for i, byte in byte_ids.items() if i is not None}
@@ -114,10 +111,11 @@ class Tokenizer:
     @classmethod
     def from_pretrained(cls, name_or_folder: StrPath | hub.ModelFiles, *, revision: str | None = None) -> Self:
         """Loads a checkpoint's tokenizer by its Hugging Face name or from a folder."""
-        files = given = (
-            name_or_folder if isinstance(name_or_folder, hub.ModelFiles) else hub.ModelFiles(name_or_folder, revision)
-        )
+        files: Any = name_or_folder
+        if not isinstance(files, hub.ModelFiles):
+            files = hub.ModelFiles(files, revision)
         model_config = files.json(layout.CONFIG)
+        own_template = chat_templates(files, {})["chat_template"]
         if files.find(layout.ADAPTER_CONFIG) and not files.json(layout.TOKENIZER_CONFIG).get("tokenizer_class"):
             base = Adapter(files).base_files()  # whose model type decides the class
             model_config = model_config or base.json(layout.CONFIG)
@@ -126,7 +124,7 @@ class Tokenizer:
             tokenizer = cls.load(files.get(layout.TOKENIZER))
         else:
             tokenizer = cls._checked_from(files.name, *read_parts(files, model_config))
-        tokenizer.chat_template = chat_templates(given, {})["chat_template"] or tokenizer.chat_template
+        tokenizer.chat_template = own_template or tokenizer.chat_template
         return tokenizer
 
     def _whole_config(self) -> dict[str, Any]:
@@ -138,11 +136,10 @@ class Tokenizer:
     def _assigned_config(self) -> dict[str, Any]:
         """Returns the config, updated with any special token ids and chat template assigned since loading."""
         config = self._config | {"chat_template": self.chat_template}
+        last = len(self) - 1
         for name, key in SPECIAL_ID_KEYS.items():
             if (i := getattr(self, name)) != self._found_ids[name]:
-                config[key] = (
-                    i if i is None else self._inner.id_to_token(checks.whole_number(name, i, 0, len(self) - 1))
-                )
+                config[key] = None if i is None else self._inner.id_to_token(checks.whole_number(name, i, 0, last))
         if self.start_id != self.end_id and ("bos_token" in config) != ("eos_token" in config):
             config["bos_token"] = self._inner.id_to_token(self.start_id)
             config["eos_token"] = self._inner.id_to_token(self.end_id)
@@ -227,9 +224,7 @@ class Tokenizer:
         return encoded
 
     def _special_token_in(self, text: str) -> str | None:
-        return next(
-            (token for token, i in self._special_tokens.items() if token in text and i != self._unknown_id), None
-        )
+        return next((x for x, i in self._special_tokens.items() if x in text and i != self._unknown_id), None)
 
     def _truncated(self, lines: list[str], max_length: int) -> Iterator[tuple[list[int], bool]]:
         """Yields the ids of `encode_padded` for each line, and whether it was cut. Only what is needed is tokenized."""
@@ -274,17 +269,14 @@ class Tokenizer:
         are_words = bool(lines) and not isinstance(lines[0], str)
         spaces = self._spaces_before(lines, special) if are_words else None
         if spaces:
-            lines = [
-                [" " * n + word for n, word in zip(*line, strict=True)] for line in zip(spaces, lines, strict=True)
-            ]
+            lines = [[" " * n + x for n, x in zip(*line, strict=True)] for line in zip(spaces, lines, strict=True)]
         texts: list[Text] = []
         with self._encoder(special) as inner:
             encode = inner.encode_batch if aligned else inner.encode_batch_fast
             for start in range(0, len(lines), LINES_AT_ONCE):
                 for found in encode(lines[start : start + LINES_AT_ONCE], are_words, add_special_tokens=False):
-                    texts.append(
-                        _aligned(found, spaces[len(texts)] if spaces else None) if aligned else Text(found.ids)
-                    )
+                    shifts = spaces[len(texts)] if spaces else None
+                    texts.append(_aligned(found, shifts) if aligned else Text(found.ids))
         return texts
 
     def _slots(self, texts: int) -> list[Slot]:
@@ -326,13 +318,16 @@ class Tokenizer:
     def format_chat(self, messages: chat.Messages, *, add_generation_prompt: bool = False, **variables: Any) -> str:
         """Renders the messages with the chat template. `add_generation_prompt` also begins the model's answer."""
         special_tokens = {key: text for key, text in self._whole_config().items() if key in SPECIAL_TOKEN_KEYS}
+        special_tokens |= self._config.get("extra_special_tokens", {})
         given = {"messages": chat.checked_messages(messages), "add_generation_prompt": add_generation_prompt}
         if variables.get("continue_final_message"):
             raise ValueError("continue_final_message is not supported; add the answer's start to the prompt's ids")
         return chat.render(self._template_for(variables), special_tokens | variables | given)
 
     def _template_for(self, variables: Mapping[str, Any]) -> str | None:
-        return (variables.get("tools") and self._config.get("tool_template")) or self.chat_template
+        return (
+            variables.get("tools") and self._config.get("named_templates", {}).get("tool_use")
+        ) or self.chat_template
 
     def encode_chat(
         self, messages: chat.Messages, *, add_generation_prompt: bool = False, special: bool = False, **variables: Any
@@ -403,9 +398,7 @@ class Tokenizer:
             if REPLACEMENT_CHAR not in (text := self._inner.decode(held, skip_special_tokens=False)):
                 labels += [text] if len(held) == 1 else [f"{text} {i + 1}/{len(held)}" for i in range(len(held))]
                 held = []
-            elif (
-                not text.endswith(REPLACEMENT_CHAR) or len(held) > MAX_PENDING_TOKENS
-            ):  # the character will never be completed
+            elif not text.endswith(REPLACEMENT_CHAR) or len(held) > MAX_PENDING_TOKENS:  # it will never be completed
                 labels += map(self._inner.id_to_token, held)
                 held = []
         return labels + list(map(self._inner.id_to_token, held))

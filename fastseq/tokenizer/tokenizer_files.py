@@ -25,10 +25,8 @@ def with_plain_bytes(inner: Any) -> Any:
     if not any(token.content == "<0x00>" for token in inner.get_added_tokens_decoder().values()):
         return inner
     content = json.loads(inner.to_str())
-    is_byte = [
-        BYTE.fullmatch(x["content"]) and x["content"] in content["model"]["vocab"] for x in content["added_tokens"]
-    ]
-    content["added_tokens"] = [x for x, drop in zip(content["added_tokens"], is_byte, strict=True) if not drop]
+    byte_tokens = {token for token in content["model"]["vocab"] if BYTE.fullmatch(str(token))}
+    content["added_tokens"] = [token for token in content["added_tokens"] if token["content"] not in byte_tokens]
     return type(inner).from_str(json.dumps(content))
 
 
@@ -49,9 +47,8 @@ def stands_alone(files: hub.ModelFiles, model_config: Json) -> bool:
     if older_formats.is_model_folder_1(model_config):
         return True
     # When the hub is unreachable, the config that would set the casing may simply be missing from the cache.
-    return (
-        not model_config or bool(files.unreachable) or OWN_KEY.encode() in read_at_most(path, LARGEST_VOCABULARY_FILE)
-    )
+    is_unknown = not model_config or bool(files.unreachable)
+    return is_unknown or OWN_KEY.encode() in read_at_most(path, LARGEST_VOCABULARY_FILE)
 
 
 def write(path: Path, inner: Any, config: Mapping[str, Any] | None) -> None:
@@ -71,13 +68,15 @@ def export(folder: StrPath, inner: Any, config: Mapping[str, Any]) -> None:
     }
     whole: Json = {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": ["input_ids", "attention_mask"]}
     whole |= {key: value for key, value in config.items() if value is not None}
-    if tools := whole.pop("tool_template", None):
-        templates = {"default": whole.get("chat_template"), "tool_use": tools}
-        whole["chat_template"] = [{"name": name, "template": template} for name, template in templates.items()]
+    if named := whole.pop("named_templates", None):
+        templates = {"default": whole.get("chat_template")} | named
+        whole["chat_template"] = [{"name": name, "template": x} for name, x in templates.items() if x is not None]
     texts = [token["content"] for token in added.values() if token["special"]]
     if "<|startoftranscript|>" in texts and type(inner.decoder).__name__ == "ByteLevel":
         whole |= {"tokenizer_class": "WhisperTokenizer", "additional_special_tokens": texts}  # for its pipeline
     with saving(folder) as staging:
+        if spellings := whole.pop("spellings", None):
+            write_json(staging / layout.SPELLINGS, spellings)
         write(staging / layout.TOKENIZER, inner, None if TRAINED in config else config)
-        whole |= {"clean_up_tokenization_spaces": False, "added_tokens_decoder": added}
-        write_json(staging / layout.TOKENIZER_CONFIG, whole)
+        whole.setdefault("clean_up_tokenization_spaces", False)
+        write_json(staging / layout.TOKENIZER_CONFIG, whole | {"added_tokens_decoder": added})

@@ -84,9 +84,7 @@ def resumed(saved: Settings, changes: Settings) -> Settings:
     """Returns a run's saved settings. Only its limits may change, and `recompute`, which affects no result."""
     sections = {"model", "optimizer", "training", "data" if "data" in saved else "text"}
     if set(saved) != sections or not all(isinstance(values, dict) for values in saved.values()):
-        raise ValueError(
-            f"the run's record is damaged: its settings must be the sections {', '.join(sorted(sections))}"
-        )
+        raise ValueError(f"the run's record is damaged: it must have the sections {', '.join(sorted(sections))}")
     settings = changed(saved, changes)
     if "data" in saved and "max_steps" in (given := changes.get("training", {})) and "max_epochs" not in given:
         settings["training"]["max_epochs"] = None  # finetune has one limit on its length

@@ -1,5 +1,7 @@
 """Finds how a model differs from what its files would open as, so that no change is lost in saving."""
 
+import json
+import re
 import zlib
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -49,6 +51,18 @@ def structure_of(model: AnyLayer, with_shapes: bool = False) -> Structure:
             found[path] = type(plain), "forward" in vars(plain)
             found |= {f"{name} in {path}": x for name, x in settings(plain).items() if name not in _TRAINING_SETTINGS}
     return found | {name: x.shape for name, x in saved_weights(model).items() if with_shapes}
+
+
+def deciding_settings(model: Any) -> dict[str, Any]:
+    """The constructor's settings that decide the logits, as they would be read back from JSON."""
+    kept = {key: x for key, x in model.architecture().items() if not re.search("dropout|init_|max_len|smoothing", key)}
+    return json.loads(json.dumps(kept, default=str))
+
+
+def refuse_changed_settings(what: str, model: Any, saved: Mapping[str, object] | None) -> None:
+    for key, now in deciding_settings(model).items():
+        if (before := (saved or {}).get(key, now)) != now:
+            raise ValueError(f"{what} was trained over a model with {key} = {before!r}, which is now {now!r}")
 
 
 def first_difference(found: Structure, expected: Structure) -> str | None:

@@ -191,12 +191,11 @@ def merge_lora(model: Any) -> None:
     tied = {id(weight.param) for weight, tie in zip(weights, ties, strict=True) if ties.count(tie) > 1}
     for path, layer in adapted.items():
         if not fuses(layer.base, "columns") or isinstance(layer.base.params[0], CompressedWeight):
-            raise TypeError(
-                f"the base of {path} has no float matrix to add to; call save_adapter, and load that folder"
-            )
+            raise TypeError(f"the base of {path} has no float matrix to add to; call save_adapter, and load that")
         if id(layer.base.params[0]) in tied or not own_lists(layer.base)[0]:
             raise ValueError(f"another layer shares the matrix below {path}, so its LoRA layer cannot be merged")
     vars(model).pop("_origin", None)  # it is no longer that checkpoint
+    model._is_merged = True  # until it is saved, an adapter would have no base
     for layer in adapted.values():
         layer.add_to(layer.base.params[0])
     remove_lora(model)

@@ -226,6 +226,10 @@ def test_an_adapter_never_opens_over_other_weights_than_its_own(tmp_path):
     model = adapted(fastseq.from_pretrained(tmp_path / "base"))
     save_adapter(model, tmp_path / "first")
     merge_lora(model)
+    with pytest.raises(ValueError, match="no saved base has the LoRA layers that were merged"):
+        save_adapter(adapted(model), tmp_path / "second")
+    merge_lora(model)
+    model.save_pretrained(tmp_path / "merged")
     save_adapter(adapted(model), tmp_path / "second")
     lively(pretrained("qwen2")).save_pretrained(tmp_path / "base")
     for name, cause in ("first", "other weights"), ("second", "names no base"):

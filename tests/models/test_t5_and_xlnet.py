@@ -38,6 +38,13 @@ def test_recomputing_gives_the_same_gradients(name, compiled):
             assert_close(found, wanted)
 
 
+def test_a_t5s_mask_may_leave_out_either_end_but_not_the_middle():
+    model = fastseq.from_pretrained(SAVED / "t5")
+    assert_close(model.predict([[3, 4, 5, 6]], [[0]], [[0, 1, 1, 0]]), model.predict([[4, 5]], [[0]]))
+    with pytest.raises(ValueError, match="mask has a gap"):
+        model.predict([[3, 4, 5]], [[0]], [[1, 0, 1]])
+
+
 def test_t5_loads_quantised_as_it_would_be_quantised(compiled):
     model = fastseq.from_pretrained(SAVED / "t5_gated")
     fastseq.quantize(model, "int8")

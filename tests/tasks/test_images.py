@@ -128,14 +128,13 @@ def test_each_command_says_what_a_model_of_another_kind_is_for(folder, tmp_path,
         (["finetune", VIT, "--train", folder, *out], "no image of the class 'phone'"),
         (["classify", VIT, "--top", 2, "--", "-a.png"], "-a.png: No such file"),
         (["generate", VIT, "--prompt", "a"], "`classify`"),
-        (["classify", DETR, folder], "fastseq detect"),
-        (["detect", SAVED / "whisper", folder], "fastseq transcribe"),
-        (["transcribe", SAVED / "gpt2", "a.wav"], "not a Whisper"),
+        (["classify", DETR, folder], "`detect`"),
+        (["detect", SAVED / "whisper", folder], "`transcribe`"),
+        (["transcribe", SAVED / "gpt2", "a.wav"], "needs a speech recogniser"),
         (["classify", VIT], "name their files"),
         (["finetune", DETR, "--train", folder, *out], "fit does"),
-        (["finetune", SAVED / "masked", "--train", folder, *out], "needs a ViT"),
+        (["finetune", SAVED / "masked", "--train", folder, *out], "learns from a file of examples"),
         (["finetune", VIT, "--train", folder / "red", *out], "has no class"),
-        (["quantize", VIT, "--weights", "int8", *out], "format; run it with --weights"),
     ]:
         status, _, err = run(capsys, *words)
         assert status == 1 and message in err

@@ -10,6 +10,7 @@ import tokenizers
 
 import fastseq as fs
 from fastseq.data import chats
+from fastseq.data.records import read_records
 from fastseq.data.splitting import hold_out
 from tests.helpers import FIXTURES, assert_close
 from tests.tasks.finetuning.conftest import chat, workplace, write_rows  # noqa: F401
@@ -78,8 +79,11 @@ def test_a_tokenizer_with_only_a_vocabulary_and_merges_loads(model_type):
     tokens = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), "Ġa", "12", *(f"<|{x}|>" for x in MARKS)]
     Path("old/vocab.json").write_text(json.dumps({token: i for i, token in enumerate(tokens)}))
     Path("old/merges.txt").write_text("Ġ a\n1 2\n", "utf-8")
+    edit("old/normalizer.json", colour="color")
     edit("old/config.json", model_type=model_type)
     tokenizer = fs.Tokenizer.from_pretrained("old")
+    tokenizer.save_pretrained("out")
+    assert Path("out/normalizer.json").exists() == (model_type == "whisper")
     assert tokenizer.pieces(tokenizer.encode("b a12")) == ["b", " a", *(["12"] if model_type == "whisper" else "12")]
 
 
@@ -233,6 +237,8 @@ def test_a_base_model_stops_at_its_templates_end_of_turn(command, compiled):
     [
         ("text,text_pair,label\na,b,x\nc,d,y\ne,f,x\n", "pairs of texts"),
         ("text,label\na,0.5\nb,1.25\nc,0.5\n", "regression"),
+        ('text,labels\na,"[0, 1]"\nb,"[1, 0]"\nc,"[0, 1]"\n', "is a list"),
+        ("text,label,weight\na,x,0\nb,y,1\nc,x,1\n", "cannot be weighted"),
         ("text;label\na;0,5\nb;1,25\nc;0,5\n", "regression"),
     ],
 )
@@ -251,6 +257,8 @@ def test_columns_are_found_in_any_case_and_unused_ones_are_named_once(command):
     Path("table.csv").write_text("Id,Prompt,Completion,source\n1,cat,mat,a\n2,world,Hello,b\n")
     status, _, messages = command("finetune decoder --train table.csv --max-steps 1 --out tuned")
     assert status == 0 and messages.count("2 columns will not be used: 'Id', 'source'") == 1
+    with pytest.warns(fs.TextWarning, match="2 columns will not be used"):
+        fs.finetune("decoder", "table.csv", "quiet", settings={"training": {"max_steps": 1}}, progress=False)
 
 
 def test_a_key_that_is_given_twice_is_refused(refusal):
@@ -264,3 +272,35 @@ def test_duplicates_stay_on_one_side(command):
     assert len(valid) == 20 and not {keys[i] for i in train} & {keys[i] for i in valid}
     write_rows("twice.jsonl", [{"text": "cat " * (i + 1), "label": np.random.randint(2)} for i in range(15)] * 2)
     assert "2 examples will be held out" in command("finetune encoder --train twice.jsonl --max-steps 1 --out out")[2]
+
+
+@pytest.mark.parametrize(
+    ("table", "completion"),
+    [
+        ("prompt,completion\nIt is, Paris", " Paris"),
+        ("\nPrompt\tCompletion\nIt is\t Paris", " Paris"),
+        ('prompt, completion\nIt is, "Paris"', "Paris"),
+    ],
+)
+def test_a_completion_keeps_its_leading_space_unless_the_header_has_one_too(table, completion):
+    Path("table.csv").write_text(table)
+    assert [record.get("completion") for record in read_records("table.csv")] == [completion]
+
+
+def test_a_message_whose_role_the_template_leaves_out_is_refused():
+    messages = [{"role": "developer", "content": "s"}, *chat("a", "e")]
+    assert scored_texts(maker(), messages=messages) == ["e<|im_end|>"]
+    with pytest.raises(ValueError, match="leaves out a message of the role 'developer'"):
+        examples(maker(CHATML.replace("in messages", "in messages if m.role != 'developer'")), messages=messages)
+
+
+@pytest.mark.parametrize("key", chats.REASONING)
+def test_reasoning_is_read_under_any_key_and_refused_if_the_prompt_turns_it_off(key):
+    thinking = maker(
+        "{% for m in messages %}{{ m.content if m.role == 'user' else 'c' ~ m.reasoning_content ~ 'd' ~ m.content }}"
+        "<|im_end|>{% endfor %}{{ 'cd' if add_generation_prompt and enable_thinking is false }}"
+    )
+    messages = [ASKED, {"role": "assistant", "content": "e", key: "hm"}]
+    assert scored_texts(thinking, messages=messages) == ["chmde<|im_end|>"]
+    with pytest.raises(ValueError, match="its prompt asks for none"):
+        examples(thinking, messages=messages, chat_template_kwargs={"enable_thinking": False})

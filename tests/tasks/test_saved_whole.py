@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 import fastseq as fs
 from fastseq.weights.lora import lora_layers
 from tests.helpers import FIXTURES, assert_close, lively, normal
-from tests.tasks.finetuning.conftest import SIZES, workplace  # noqa: F401
+from tests.tasks.finetuning.conftest import SIZES, chat, workplace  # noqa: F401
 
 IDS = [[3, 4, 5]]
 
@@ -188,3 +188,41 @@ def test_the_stored_formats_open_and_resume(command, compiled):
         assert_close(fs.Translator.load(f"stored/{name}").model.predict([[3, 4]], [[0]])[0, 0], expected[name], 1e-4)
     line = "train translation --src stored/text --tgt stored/text --out stored/run --resume --max-steps 3"
     assert "resuming after step 2" in command(line)[2]
+
+
+def test_an_adapter_and_a_run_are_refused_once_their_bases_config_has_changed(command):
+    line = "finetune decoder --train chats.jsonl --out tuned"
+    assert command(f"{line} --max-steps 1")[0] == 0
+    edit("decoder/config.json", rms_norm_eps=0.5)
+    for later in "generate tuned", f"{line} --max-steps 2 --resume":
+        status, _, messages = command(later)
+        assert status == 1 and "which is now 0.5" in messages
+
+
+def test_a_resumed_run_keeps_its_own_chat_template(command):
+    line = "finetune decoder --train chats.jsonl --out tuned"
+    assert command(f"{line} --max-steps 1")[0] == 0
+    template = fs.Tokenizer.from_pretrained("tuned").chat_template
+    Path("decoder/chat_template.jinja").write_text("changed" + template)
+    status, _, messages = command(f"{line} --max-steps 2 --resume")
+    assert status == 0 and "changed" not in messages
+    assert fs.Tokenizer.from_pretrained("tuned").chat_template == template
+
+
+def test_an_export_keeps_the_tokenizers_own_settings_and_a_rerankers_activation(command):
+    settings = {"clean_up_tokenization_spaces": True, "split_special_tokens": True}
+    settings |= {"additional_special_tokens": ["<|im_start|>"], "extra_special_tokens": {"eot_token": "<|im_end|>"}}
+    edit("decoder/tokenizer_config.json", begin_token="<|im_start|>", **settings)
+    Path("decoder/chat_template.jinja").write_text("{{ begin_token }}{{ eot_token }}")
+    Path("decoder/additional_chat_templates").mkdir()
+    Path("decoder/additional_chat_templates/rag.jinja").write_text("documents")
+    assert command("export decoder --out out")[0] == 0
+    saved = json.loads(Path("out/tokenizer_config.json").read_bytes())
+    settings["extra_special_tokens"]["begin_token"] = "<|im_start|>"
+    assert saved == saved | settings and {"name": "rag", "template": "documents"} in saved["chat_template"]
+    assert fs.Tokenizer.from_pretrained("out").format_chat(chat("a")) == "<|im_start|><|im_end|>"
+
+    fs.Classifier(fs.from_pretrained("encoder", n_classes=2), fs.Tokenizer.from_pretrained("encoder")).save("ranker")
+    edit("ranker/config.json", sbert_ce_default_activation_function="Identity")
+    assert command("export ranker --out ranked")[0] == 0
+    assert "Identity" in Path("ranked/config.json").read_text()

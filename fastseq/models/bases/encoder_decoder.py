@@ -54,6 +54,8 @@ class EncoderDecoderModel(DecoderModel):
             checks.shape("mask", checks.array("mask", mask), xs.shape)
             Sequences.masked(mask)  # which checks its values
             real = to_cpu(checks.array("mask", mask)).astype(bool)
+            if np.diff(real, prepend=False, append=False).sum(axis=1).max(initial=0) > 2:
+                raise ValueError("mask has a gap inside a source; it may leave out only padding at the ends")
         table = self.table if self.source_table is None else self.source_table
         return Tokens(self._checked_ids("xs", xs[real], table), Sequences.masked(real))
 

@@ -16,9 +16,11 @@ from fastseq.layers.tree import walk
 from fastseq.layers.weight_lists import weights_of
 from fastseq.models.bases.config import build
 from fastseq.models.bases.heads import PROBLEM_TYPES, count_classes, labels_in
-from fastseq.weights.comparing import checksum, saved_weights, structure_of, value_checksums
+from fastseq.weights.comparing import checksum, deciding_settings, saved_weights, structure_of, value_checksums
 from fastseq.weights.lora import lora_layers, merge_if_possible, remove_lora
 from fastseq.weights.quantizing import large_layers, quantize_in_turn, with_weights
+
+RERANKER_KEYS = "sbert_ce_default_activation_function", "sentence_transformers"  # of config.json
 
 
 def load_model(family: Any, checkpoint: Checkpoint, head: str | None, n_classes: int | None) -> Any:
@@ -104,7 +106,7 @@ def _read_weights(model: Any, checkpoint: Checkpoint) -> None:
         merge_if_possible(model)
     with_weights(model, kind, checkpoint.name)
     if adapter is None:
-        model._origin = Origin(checkpoint._files, structure_of(model), checksums_so_far())
+        model._origin = Origin(checkpoint._base, structure_of(model), checksums_so_far(), deciding_settings(model))
     else:
         adapter.check_base(model, checksums, replaced)
 
@@ -120,6 +122,7 @@ def _read_settings(model: Any, checkpoint: Checkpoint, keeps_head: bool) -> None
     if keeps_head and (classes := count_classes(model)) is not None:
         check_keys(labelled, checkpoint._files.name, {"problem_type": PROBLEM_TYPES})
         source.config |= {"problem_type": "regression"} if labelled.get("problem_type") == "regression" else {}
+        source.config |= {key: x for key, x in checkpoint.config.items() if key in RERANKER_KEYS}
         if adapter and not adapter.facts:
             model.labels = labels_in(checkpoint, classes)
     if hasattr(model, "start_decoding") and (not checkpoint._is_own or checkpoint._generation_config()):

@@ -54,9 +54,7 @@ def family_name(model: Any) -> str:
         if own_name or {"config_class", "checkpoint_config"} & set(vars(family)):
             break
     if not own_name and not hasattr(model, "config_class"):
-        raise ValueError(
-            f"a model folder cannot describe a {type(model).__name__}; register its family, or save_params"
-        )
+        raise ValueError(f"a model folder cannot describe a {type(model).__name__}; see register_family or save_params")
     blank = build(family, model.architecture())
     if difference := first_difference(structure_of(model, with_shapes=True), structure_of(blank, with_shapes=True)):
         advice = "if a setting describes that change, set it in model.config, and otherwise use save_params"
@@ -102,6 +100,7 @@ def write_model(staging: Path, model: Any, generation: Mapping[str, Any] | None,
     if lora_layers(model):
         raise ValueError("a model with LoRA layers is saved by save_adapter, or else after merge_lora")
     family = family_name(model)
+    vars(model).pop("_is_merged", None)
     special_ids = write_companions(staging, model, generation)
     config = (special_ids if hasattr(model, "vocab_size") else {}) | source_of(model).config
     if portable:
@@ -110,8 +109,7 @@ def write_model(staging: Path, model: Any, generation: Mapping[str, Any] | None,
         _write_shards(staging, checked_views(model, arrays) | dict(model.unused_tensors()))
     else:
         config |= {"model_type": layout.OWN_MODEL_TYPE, "version": 2, "family": family}
-        config |= {"settings": model.architecture()} | labels_config(
-            getattr(model, "labels", None), count_classes(model)
-        )
+        config["settings"] = model.architecture()
+        config |= labels_config(getattr(model, "labels", None), count_classes(model))
         weight_files.save(staging / layout.WEIGHTS, saved_weights(model))
     write_json(staging / layout.CONFIG, config)

@@ -102,9 +102,7 @@ class LabellingTask(Task):
         if found == "token":
             raise ValueError("this model labels each token, which Classifier does not support; use its predict")
         if found != head:
-            raise ValueError(
-                f"this {type(self.model).__name__} has no classification head; `fastseq finetune` trains one"
-            )
+            raise ValueError(f"this {type(self.model).__name__} has no classification head; `finetune` trains one")
         if len(self.labels) < 2 and not self.is_regression:
             raise ValueError("this model gives one score, as a reranker does, which is not supported; use its predict")
 

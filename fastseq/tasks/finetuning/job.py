@@ -14,6 +14,7 @@ from fastseq.data.lines import printable
 from fastseq.data.records import OnError, Record, unused_columns
 from fastseq.data.splitting import hold_out
 from fastseq.generation.decoding import LONGEST
+from fastseq.io import hub, layout
 from fastseq.io.checkpoint import Checkpoint
 from fastseq.layers.base import set_frozen
 from fastseq.layers.sequential import BlockStack
@@ -67,9 +68,8 @@ class TuningJob(Job):
         model = {field.name: field.default for field in fields(TuningSettings)} | {"method": self.method}
         optimizer = asdict(OptimizerSettings(lr=None, weight_decay=0.01))
         training = TRAINING | {"log_every": self.log_every}
-        settings = changed(
-            {"data": self.data_defaults, "model": model, "optimizer": optimizer, "training": training}, changes
-        )
+        defaults = {"data": self.data_defaults, "model": model, "optimizer": optimizer, "training": training}
+        settings = changed(defaults, changes)
         if settings["model"]["method"] == "full":
             for key in {"rank", "alpha", "dropout"} & set(changes.get("model", {})):
                 raise ValueError(f"{key} is for the method 'lora', but the method is 'full'")
@@ -108,10 +108,8 @@ class TuningJob(Job):
             if not groups:
                 cause = "too long (see --max-length), marked as bad, or unreadable"
                 raise ValueError(f"every example is {cause}, such as {records[0].place}")
-        if unused := unused_columns(record for records in self.records.values() for record in records):
-            self.run.say(
-                f"{count_of(len(unused), 'column')} will not be used: {printable(', '.join(map(repr, unused)))}"
-            )
+        unused = unused_columns(record for records in self.records.values() for record in records)
+        notify(len(unused), "column", f"will not be used: {', '.join(map(repr, unused))}")
         if len(parts) == 1:
             (groups,) = parts
             count = len(groups)
@@ -125,22 +123,18 @@ class TuningJob(Job):
     def _batches(self, maker: ExampleMaker, examples: list[Example], batch_size: int) -> ExampleBatches:
         lengths = list(map(maker.length, examples))
         seed = self.run.record.settings["training"]["seed"]
-        return ExampleBatches(
-            lengths,
-            lambda indices: maker.batch([examples[i] for i in indices]),
-            batch_size,
-            self.data.batch_tokens,
-            seed,
-        )
+        return ExampleBatches(examples, lengths, maker.batch, batch_size, self.data.batch_tokens, seed)
 
     def prepare(self) -> Data:
-        _, record, _, group, say = self.run
+        out, record, is_new, group, say = self.run
         settings = record.settings
         self.data = DataSettings(**settings["data"])
         tuning = TuningSettings(**settings["model"])
         checkpoint = Checkpoint(record.base["name"], revision=record.base.get("revision"), weights=tuning.weights)
+        record.base["revision"] = checkpoint._base.revision  # a resumed run uses the same commit
+        if not is_new and layout.found_in(out, [layout.CONFIG, layout.ADAPTER_CONFIG]):
+            checkpoint._files = hub.ModelFiles(out)  # it also keeps its own tokenizer and generation settings
         maker = self.open(checkpoint)
-        record.base["revision"] = checkpoint._files.revision  # a resumed run uses the same commit
         model = self.task.model
         for layer in model.named_layers().values():
             if isinstance(layer, BlockStack):

@@ -150,9 +150,7 @@ class TextGenerator(Task):
     def _maker(self, max_length: int | None, special: bool | None, chat: bool) -> CompletionMaker:
         if is_stateful(self.model):
             kind = type(self.model).__name__
-            raise ValueError(
-                f"a {kind} carries a state between sequences, so it needs plain text; see `train lm --init`"
-            )
+            raise ValueError(f"a {kind} carries a state between sequences, so it needs plain text: `train lm --init`")
         longest = self.model.max_len or LONGEST_WINDOW
         limit = checks.whole_number("max_length", max_length or min(longest, LONGEST_WINDOW), 1, longest)
         return CompletionMaker(self.tokenizer, limit, special, self._generation()["end_id"], chat)

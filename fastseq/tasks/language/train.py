@@ -67,12 +67,8 @@ class LanguageModelJob(NewModelJob):
             arch = checks.choice("arch", changes.get("arch", section["arch"]), ARCHITECTURES)
             section |= {"activation": "swish"} if arch == "llama" else {}
         if arch == "lstm":
-            section = section | {"d_model": section.get("hidden_size") or section["d_model"]}
-            return {
-                "arch": arch,
-                "d_model": section["d_model"],
-                "dropout": section.get("dropout_ratio", section.get("dropout")),
-            }
+            width = section.get("hidden_size") or section["d_model"]
+            return {"arch": arch, "d_model": width, "dropout": section.get("dropout_ratio", section.get("dropout"))}
         names = [field.name for field in fields(_family(arch).config_class) if field.name != "vocab_size"]
         return {"arch": arch} | {name: section[name] for name in names}
 
@@ -111,17 +107,14 @@ class LanguageModelJob(NewModelJob):
 
         read = read_chunks if record.cuts_between_words else read_chunks_by_lines
         scratch = out if out.is_dir() else None  # the ids go here, since a temporary folder may be in memory
-        ids, *others = (
-            mapped_ids(read(x, self.encoding), tokenizer, scratch, text.special) for x in self.files.values()
-        )
+        texts = (read(path, self.encoding) for path in self.files.values())
+        ids, *others = (mapped_ids(chunks, tokenizer, scratch, text.special) for chunks in texts)
         generator._skip_unseen(ids[:SPECIAL_TOKEN_SAMPLE] if text.special else ())
         cut = len(ids) - (0 if others else min(int(HELD_OUT * len(ids)), MAX_HELD_OUT))
         held_out = others[0] if others else ids[cut:]
         ids = ids[:cut]
         if min(len(ids), len(held_out)) < 2:
-            raise ValueError(
-                f"the text is too short: {len(ids)} tokens to train on and {len(held_out)} to validate on; each needs 2"
-            )
+            raise ValueError(f"the text is too short: {len(ids)} tokens to train on and {len(held_out)} to validate on")
         seed = record.settings["training"]["seed"]
         batches = TextBatches(ids, text.batch_size, text.time_size, shuffle=not is_stateful(model), seed=seed)
         weights = sum(param.size for param in untied(model.params))

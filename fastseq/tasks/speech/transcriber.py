@@ -145,10 +145,8 @@ class Transcriber(Task):
                 continue
             if not decoded.ended and len(chunk.samples) >= SHORTEST_HALVED:
                 yield from self._segments(chunk.halves(), decoded.language, translate)
-            elif text := " ".join(
-                self.tokenizer.decode([i for i in decoded.ids if i != self._special_tokens.end]).split()
-            ):
-                yield Segment(chunk.start / SPEECH_RATE, chunk.end / SPEECH_RATE, text, decoded.language)
+            elif words := self.tokenizer.decode([i for i in decoded.ids if i != self._special_tokens.end]).split():
+                yield Segment(chunk.start / SPEECH_RATE, chunk.end / SPEECH_RATE, " ".join(words), decoded.language)
 
     def stream(
         self,
@@ -165,9 +163,7 @@ class Transcriber(Task):
         self._special_tokens.check(language, translate)
         is_file = isinstance(recording, str | os.PathLike)
         if is_file == (rate is not None):
-            raise ValueError(
-                "rate, in samples per second, must be given with samples, and not with a file, which has its own"
-            )
+            raise ValueError("rate, in samples per second, must be given with samples, and not with a file")
         opening: Any = open_audio(recording, SPEECH_RATE)
         if rate is not None:
             opening = nullcontext(audio_from_array(recording, rate, SPEECH_RATE))

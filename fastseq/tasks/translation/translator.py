@@ -104,24 +104,18 @@ class Translator(Task):
         embedding matrix decode to nothing, so choosing one would lose a word."""
         if not self._is_pretrained():
             return sorted({self._start_id()} - {self.tokenizer.end_id})
-        silent = {
-            self._start_id(),
-            *self.tokenizer._special_tokens.values(),
-            *range(len(self.tokenizer), self.model.vocab_size),
-            *(self._generation() or {}).get("skip_ids", ()),
-        }
+        silent = {self._start_id(), *self.tokenizer._special_tokens.values()}
+        silent |= {*range(len(self.tokenizer), self.model.vocab_size), *(self._generation() or {}).get("skip_ids", ())}
         return sorted(silent - {self.tokenizer.end_id})
 
-    def _search(
-        self, sources: list[list[int]], beam_size: int, length_penalty: float
-    ) -> Iterator[tuple[int, list[int]]]:
+    def _search(self, sources: list[list[int]], beam_size: int, penalty: float) -> Iterator[tuple[int, list[int]]]:
         """Yields each source's index and its translation, shortest source first."""
         start, end = self._start_id(), self.tokenizer.end_id
         prefix = self._prefix_ids()
         skipped = self._skipped_ids()
         sequences = Ragged("sources", ([*prefix, *ids, end] for ids in sources))
         order = np.argsort(sequences.lengths, kind="stable")
-        horizon = HORIZON if length_penalty <= 1 else None  # a stronger penalty lets long outputs win late
+        horizon = HORIZON if penalty <= 1 else None  # a stronger penalty lets long outputs win late
         rule: dict[str, Any] = {} if self._is_pretrained() else {"horizon": horizon}
         for cut in cuts(sequences.lengths[order], BATCH_TOKENS // beam_size):
             chosen = order[cut]
@@ -130,7 +124,7 @@ class Translator(Task):
             if beam_size == 1:
                 outputs = greedy_search(*task, skip_ids=skipped)
             else:
-                found = beam_search(*task, beam_size=beam_size, length_penalty=length_penalty, skip_ids=skipped, **rule)
+                found = beam_search(*task, beam_size=beam_size, length_penalty=penalty, skip_ids=skipped, **rule)
                 outputs = [best.ids for (best,) in found]
             notify(sum(ids[-1] != end for ids in outputs), "translation", "stopped at the limit on its length")
             yield from zip(chosen.tolist(), outputs, strict=True)
@@ -145,9 +139,7 @@ class Translator(Task):
         """
         check_generation(self.model, "num_beams")
         if (self._generation() or {}).get("repetition_penalty", 1) != 1:
-            raise ValueError(
-                "the model asks for a repetition_penalty, which beam search does not support; use generate"
-            )
+            raise ValueError("the model asks for a repetition_penalty, which beam search lacks; use generate")
         asked = source_of(self.model).generation
         beam_size = asked.get("num_beams") or DEFAULT_BEAM if beam_size is None else beam_size
         beam_size = checks.whole_number("beam_size", beam_size, 1, WIDEST_BEAM)
@@ -156,10 +148,8 @@ class Translator(Task):
         lines = checked_lines("lines", lines)
         # With another prefix, such as "summarize:", a pretrained model needs the whole line.
         translates = not self._is_pretrained() or self.prefix.lower().startswith("translate")
-        split = (
-            split_sentences if (translates if self.by_sentence is None else self.by_sentence) else lambda x: [x.strip()]
-        )
-        sentences = [(i, sentence) for i, line in enumerate(lines) for sentence in split(line)]
+        split = split_sentences if (translates if self.by_sentence is None else self.by_sentence) else None
+        sentences = [(i, x) for i, line in enumerate(lines) for x in (split(line) if split else [line.strip()])]
         results: list[list[str]] = [[] for _ in lines]
         with adding_up_notices(), inferring(self.model):
             encoded = self.tokenizer._encoded_prompts([sentence for _, sentence in sentences], False)
@@ -176,10 +166,8 @@ class Translator(Task):
         while len(ids) - start > self.max_length:
             ends = range(start + self.max_length, start, -1)
             between_words = (end for end in ends if self._begins_a_word(ids, end))
-            between_characters = (
-                end for end in ends if not self.tokenizer.decode(ids[start:end]).endswith(REPLACEMENT_CHAR)
-            )
-            end = next(chain(between_words, between_characters, ends[:1]))
+            whole = (end for end in ends if not self.tokenizer.decode(ids[start:end]).endswith(REPLACEMENT_CHAR))
+            end = next(chain(between_words, whole, ends[:1]))
             yield ids[start:end]
             start = end
         if ids:

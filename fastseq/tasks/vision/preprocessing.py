@@ -21,10 +21,8 @@ class Preprocessor:
 
     def __init__(self, config: Mapping[str, Any], n_channels: int, family: str) -> None:
         """`family` begins the name of the class in transformers whose steps these are."""
-        classes = [
-            family + ending
-            for ending in ("ImageProcessor", "ImageProcessorFast", "ImageProcessorPil", "FeatureExtractor")
-        ]
+        endings = "ImageProcessor", "ImageProcessorFast", "ImageProcessorPil", "FeatureExtractor"
+        classes = [family + ending for ending in endings]
         check_keys(dict(config), NAME, {"do_center_crop": [False], "do_resize": [True], "auto_map": []})
         check_keys(dict(config), NAME, dict.fromkeys(["image_processor_type", "feature_extractor_type"], classes))
         if n_channels not in (1, 3):
@@ -80,13 +78,8 @@ class FixedSizePreprocessor(Preprocessor):
     def __init__(self, model: Any) -> None:
         self._side = model.image_size
         square = {"height": self._side, "width": self._side}
-        halves = [0.5] * model.n_channels
-        defaults = {
-            "image_processor_type": "ViTImageProcessor",
-            "size": square,
-            "image_mean": halves,
-            "image_std": halves,
-        }
+        defaults: dict[str, object] = {"image_processor_type": "ViTImageProcessor", "size": square}
+        defaults |= {key: [0.5] * model.n_channels for key in ("image_mean", "image_std")}
         super().__init__(defaults | dict(model.preprocessing or {}), model.n_channels, "ViT")
         if self.config.get("do_pad") and self.config.get("pad_size") not in (None, self._side, square):
             raise unsupported(NAME, "pad_size", self.config["pad_size"])

@@ -85,7 +85,13 @@ def test_a_run_of_the_first_format_opens_and_resumes(command, monkeypatch, tmp_p
     monkeypatch.chdir(ROOT)  # from where the adapter names its base
     assert Classifier.load(out).classify(["the cat"])[0].label == "cat"
     line = f"finetune {stored / 'base'} --train {tmp_path / 'tickets.csv'} --out {out} --resume --max-steps 99"
+    (out / "chat_template.jinja").write_text("mine")
+    assert "chat_template.jinja would be lost" in command(line)[2] and not (out / "fastseq_run.json").exists()
+    config = json.loads((out / "tokenizer_config.json").read_bytes())
+    (out / "chat_template.jinja").unlink()
+    (out / "tokenizer_config.json").write_text(json.dumps(config | {"chat_template": "edited"}))
     assert "resuming after step 90" in command(line)[2]
+    assert Classifier.load(out).tokenizer.chat_template == "edited"
 
 
 def test_nothing_is_overwritten_or_resumed_by_mistake(command, refusal):

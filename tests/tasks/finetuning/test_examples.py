@@ -168,7 +168,7 @@ def test_rows_are_held_out_from_all_over_and_each_label_keeps_one():
 
 def test_batches_hold_each_row_once_within_their_limits():
     lengths = np.random.randint(1, 60, 200)
-    batches = ExampleBatches(lengths, list, 4, 50, seed=0)
+    batches = ExampleBatches(range(200), lengths, list, 4, 50, seed=0)
     assert sorted(row for batch in batches(0) for row in batch) == list(range(200))
     assert all(len(rows) == 1 or (len(rows) <= 4 and lengths[rows].sum() <= 50) for rows in batches(0))
     assert list(batches(0)) == list(batches(0)) != list(batches(1))

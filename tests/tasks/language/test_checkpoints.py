@@ -136,7 +136,7 @@ def test_so_is_a_translator(command, compiled):
 
 def test_a_model_that_settings_cannot_describe_is_refused():
     tokenizer = Tokenizer.train(["a b c d"], "word")
-    with pytest.raises(ValueError, match="cannot describe a Rnnlm; register"):
+    with pytest.raises(ValueError, match="cannot describe a Rnnlm; see register"):
         TextGenerator(fastseq.Rnnlm(len(tokenizer), 4, 4), tokenizer).save("made")
 
 

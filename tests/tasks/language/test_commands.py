@@ -84,6 +84,9 @@ def test_a_run_that_dies_and_is_resumed_ends_with_the_same_bits(arch, command, m
 
 def test_a_folder_of_format_version_1_writes_and_resumes(command, compiled):
     assert TextGenerator.load("saved").generate("吾輩は", 8, temperature=0) == "猫である。名前は"
+    Path("saved/generation_config.json").write_text("{}")
+    assert "generation_config.json would be lost" in command("train lm --text text --out saved --resume")[2]
+    Path("saved/generation_config.json").unlink()
     assert command("train lm --text text --out saved --resume --max-steps 210")[0] == 0
     assert perplexity(command, "saved --text text") < perplexity(command, "saved --text text --mem-len 0")
 
