@@ -31,6 +31,10 @@ class Example(NamedTuple):
 class ExampleMaker:
     """Turns records into examples, and examples into batches. `special` is None unless the user has chosen."""
 
+    checks_spelling = True
+    unspelled = 0  # how many answers were left out for their spelling
+    misspelling = ""  # describes one of them
+
     def __init__(self, tokenizer: Tokenizer, max_length: int, special: bool | None) -> None:
         self.tokenizer = tokenizer
         self.max_length = max_length
@@ -66,15 +70,15 @@ class ExampleMaker:
             )
         return text
 
-    def _fits(self, examples: Sequence[Example]) -> bool:
-        """Also refuses an answer that the model could never write."""
-        for example in examples:
-            if self.tokenizer._unknown_id in example.ids[example.loss_mask]:
-                answer = self.tokenizer._decode_with_special(example.ids[example.loss_mask])
-                raise ValueError(
-                    f"{example.place}: the vocabulary cannot spell its answer, and would teach {answer[:200]!r}; "
-                    "replace those characters, or choose another model"
-                )
+    def _fits(self, examples: Sequence[Example], loses_text: bool = False) -> bool:
+        """Also leaves out an answer that the model could never write."""
+        for ids, loss_mask, place, _ in examples if self.checks_spelling else ():
+            if loses_text or self.tokenizer._unknown_id in ids[loss_mask]:
+                answer = self.tokenizer._decode_with_special(ids[loss_mask])[:200]
+                self.misspelling = f"{place}: the vocabulary cannot spell its answer, and would teach {answer!r}"
+                self.unspelled += 1
+                notify(1, "example", "left out for an answer that the vocabulary cannot spell", place)
+                return False
         fits = max(map(self.length, examples)) <= self.max_length
         cause = f"left out for being longer than {self.max_length:,} tokens (see --max-length)"
         notify(not fits, "example", cause, examples[0].place)
@@ -98,13 +102,13 @@ class PairMaker(ExampleMaker):
             self.tokenizer._encoded([self._text(record, key).strip() for record in records], bool(self.special))
             for key in ("prompt", "completion")
         )
-        for record, ids in zip(records, answers, strict=True):
-            if "\n" in record.text("completion").strip() and "\n" not in self.tokenizer.decode(ids):
-                raise record.fault("the vocabulary cannot spell its answer's line breaks; replace them")
         end = self.tokenizer.end_id
-        triples = zip(records, prompts, answers, strict=True)
-        groups = ([Example.of([*self._prefix, *x, end], [*t, end], record.place)] for record, x, t in triples)
-        return list(filter(self._fits, groups))
+        groups = []
+        for record, x, t in zip(records, prompts, answers, strict=True):
+            example = Example.of([*self._prefix, *x, end], [*t, end], record.place)
+            loses_line_breaks = "\n" in record.text("completion").strip() and "\n" not in self.tokenizer.decode(t)
+            groups += [[example]] if self._fits([example], loses_line_breaks) else []
+        return groups
 
     def length(self, example: Example) -> int:
         target = int(np.count_nonzero(example.loss_mask))

@@ -119,8 +119,11 @@ def test_an_answer_that_the_vocabulary_cannot_spell_is_refused():
     fs.Translator(fs.T5(len(tokenizer), d_model=8, n_layers=1), tokenizer).save("t5")
     with pytest.raises(ValueError, match=r"train\[1\]: the vocabulary cannot spell its answer"):
         fs.finetune("t5", [{"prompt": "a", "completion": x} for x in ("b", "{a")], "out")
-    with pytest.raises(ValueError, match="cannot spell its answer's line breaks"):
+    with pytest.raises(ValueError, match="would teach 'a b"):
         fs.finetune("t5", [{"prompt": "a", "completion": "a\nb"}], "out")
+    rows = [{"prompt": "a", "completion": x} for x in ["{a", *"b" * 60]]
+    with pytest.warns(fs.TextWarning, match="1 example left out for an answer that the vocabulary cannot spell"):
+        fs.finetune("t5", rows, "out", settings={"training": {"max_steps": 1}})
 
 
 @pytest.mark.parametrize("kind", ["word", "wordpiece"])

@@ -29,6 +29,7 @@ from fastseq.weights.lora import add_lora
 from fastseq.weights.roles import declared_layers
 
 HELD_OUT = 0.05  # the fraction of the examples that is held out when there is no validation file
+MOST_UNSPELLED = 0.02  # the fraction of the answers that may be left out because the vocabulary cannot spell them
 DEFAULT_MAX_LENGTH = 2048  # tokens per example
 MIN_BATCHES = 16  # per epoch, if there are enough examples
 LONGEST_SHOWN = 400  # characters that are printed of each span of an example
@@ -103,7 +104,10 @@ class TuningJob(Job):
 
     def _split(self, maker: ExampleMaker) -> list[list[Example]]:
         """Returns the training examples, and the validation examples."""
+        maker.checks_spelling = not self.run.record.splits_duplicates  # an older run keeps the examples that it had
         parts = [maker.groups(records) for records in self.records.values()]
+        if maker.unspelled > MOST_UNSPELLED * sum(map(len, self.records.values())):
+            raise ValueError(f"{maker.misspelling}; replace such characters, or choose another model")
         for records, groups in zip(self.records.values(), parts, strict=True):
             if not groups:
                 cause = "too long (see --max-length), marked as bad, or unreadable"
