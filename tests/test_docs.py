@@ -17,7 +17,7 @@ from tests.helpers import FIXTURES, MINILM, ROOT, SMOLLM, from_hub, run_python, 
 from tests.tasks.test_speech import RATE, folder, spoken  # noqa: F401
 
 PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
-MEDIA_PAGE = "docs/pictures_and_speech.md"
+MEDIA_PAGE = "docs/images_and_audio.md"
 GIVEN = """
 import numpy as np, fastseq
 batches = held_out = [(np.ones((2, 3), int), np.ones((2, 3), int))]
@@ -68,7 +68,7 @@ def test_the_bert_fragment_fills_its_mask(fragments, capsys):
     assert capsys.readouterr().out.strip() == "capital"
 
 
-def test_the_fragments_for_pictures_and_speech_run(folder, capsys, tmp_path, monkeypatch, compiled):  # noqa: F811
+def test_the_fragments_for_images_and_audio_run(folder, capsys, tmp_path, monkeypatch, compiled):  # noqa: F811
     """On tiny checkpoints, in folders that have the real ones' names."""
     monkeypatch.chdir(tmp_path)
     shutil.copytree(FIXTURES / "pretrained/vit", "google/vit-base-patch16-224")

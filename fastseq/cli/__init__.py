@@ -61,7 +61,7 @@ def _printing_warnings(category: type[Warning] = TextWarning) -> Iterator[None]:
         yield
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="fastseq", description="Sequence-model layers on compiled kernels.", allow_abbrev=False
     )
@@ -73,6 +73,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     demo.set_defaults(action=lambda _: run_demo())
     run_parser = _command(commands, "run", "run one of the book's scripts, unedited, on fastseq's layers")
     run.add_arguments(run_parser)
+    run_parser.set_defaults(parser=run_parser)
     tasks = _command(commands, "train", "train a model on your text").add_subparsers(dest="task", required=True)
     translation.add_train(_command(tasks, "translation", "train a Transformer on parallel text files"))
     language.add_train(_command(tasks, "lm", "train a language model on a text file"))
@@ -90,13 +91,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     _add_export(quantize := _command(commands, "quantize", "write a model in int8 or int4"))
     quantize.add_argument("--weights", choices=["int8", "int4"], required=True)
     _add_export(_command(commands, "export", "write a trained model and its tokenizer for transformers"))
+    return parser
 
-    options = _parsed(parser, argv)
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parsed(make_parser(), argv)
     with _printing_warnings(Warning):
         if wanted := getattr(options, "precision", None):
             set_precision(wanted)
     if options.command == "run":  # the script handles its own exit, including Ctrl-C
-        run.run_script(options, run_parser)
+        run.run_script(options, options.parser)
         return 0
     # The tokenizers package has its own thread pool, whose size is set only by this variable.
     os.environ.setdefault("RAYON_NUM_THREADS", str(get_num_threads()))

@@ -43,7 +43,22 @@ class Normalization(Layer):
         residual: ArrayLike | None = None,
         dropout: DropoutMask | None = None,
     ) -> Array:
-        """(..., D) -> the same: norm(x), or with `residual` norm(residual + dropout(x))"""
+        """Normalise the last axis of `x`.
+
+        Parameters
+        ----------
+        x : array of shape (..., D)
+        seq : Sequences, optional
+            Has no effect, because each token is normalised on its own.
+        residual : array of shape (..., D), optional
+            If given, the layer computes ``norm(residual + dropout(x))`` in one pass.
+        dropout : DropoutMask, optional
+            The dropout that is applied to `x` before `residual` is added.
+
+        Returns
+        -------
+        array of shape (..., D)
+        """
         weights = self._weights()
         gamma = weights[0]
         x = checks.floats("x", x, like=gamma)
@@ -60,7 +75,19 @@ class Normalization(Layer):
         return out if x.ndim == 2 else out.reshape(x.shape)
 
     def backward(self, dout: ArrayLike, *, plus: ArrayLike | None = None) -> Any:
-        """-> dx, or dx and dresidual if there was a residual. `plus` is added to the gradient of the norm's input."""
+        """Fill `grads`, and return the gradient of `x`.
+
+        Parameters
+        ----------
+        dout : array of shape (..., D)
+        plus : array of shape (..., D), optional
+            A gradient that is added to that of the norm's input in the same pass.
+
+        Returns
+        -------
+        array of shape (..., D), or a tuple of two
+            ``dx``, or ``(dx, dresidual)`` if `forward` was given a `residual`.
+        """
         last: NormPass = self.saved_for_backward()
         dout = checks.floats("dout", dout, last.shape, last.norm.gamma)
         if plus is not None:
@@ -72,13 +99,40 @@ class Normalization(Layer):
         return dbranch.reshape(last.shape), dsum.reshape(last.shape)
 
     def last_output(self) -> Array:
-        """The last forward's result, computed again from what it saved. It serves as the next layer's `remake`."""
+        """Recompute the last output from what `forward` saved, for the next layer's `remake`.
+
+        :meta private:
+        """
         last: NormPass = self._saved
         return last.backend.normed_again(last.saved, last.norm).reshape(last.shape)
 
 
 class LayerNorm(Normalization):
-    """gamma * (x - mean) / sqrt(variance + eps) + beta, over the last axis of x. gamma is (D,), as is beta or None."""
+    """Layer normalisation over the last axis.
+
+    ::
+
+        y = gamma * (x - mean(x)) / sqrt(variance(x) + eps) + beta
+
+    Parameters
+    ----------
+    gamma : array of shape (D,)
+        The scale.
+    beta : array of shape (D,), optional
+        The shift.
+    eps : float, default 1e-5
+        Added to the variance, so that a constant input does not divide by zero.
+
+    See Also
+    --------
+    RMSNorm : The same without the mean and the shift.
+
+    Examples
+    --------
+    >>> norm = fastseq.LayerNorm(np.ones(2, np.float32))
+    >>> norm.forward([[1, 3]]).round(3)
+    array([[-1.,  1.]], dtype=float32)
+    """
 
     _centred = True
 
@@ -87,7 +141,19 @@ class LayerNorm(Normalization):
 
 
 class RMSNorm(Normalization):
-    """gamma * x / sqrt(mean(x^2) + eps), over the last axis of x. gamma is (D,)."""
+    """Root-mean-square normalisation over the last axis, as in Llama and T5.
+
+    ::
+
+        y = gamma * x / sqrt(mean(x ** 2) + eps)
+
+    Parameters
+    ----------
+    gamma : array of shape (D,)
+        The scale.
+    eps : float, default 1e-6
+        Added to the mean square, so that an input of zeros does not divide by zero.
+    """
 
     _centred = False
 

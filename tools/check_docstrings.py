@@ -1,0 +1,89 @@
+"""Lists the public names whose docstrings are missing, or disagree with their signatures.
+
+Run `python -m tools.check_docstrings [PATH ...]`. With paths, it lists only what is defined in those files or folders.
+"""
+
+import inspect
+import sys
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+
+from numpydoc.docscrape import NumpyDocString
+
+import fastseq
+
+MODULE_FUNCTIONS = {
+    "checks": "array floats integers ids host_ids shape number whole_number flag choice float_type layer",
+    "datasets": "multi30k ptb tiny_shakespeare",
+}
+HIDDEN = ":meta private:"  # a member with this line in its docstring is internal, and is left out of the reference
+
+
+def _function_of(member: object) -> object:
+    if isinstance(member, property):
+        return member.fget
+    if isinstance(member, cached_property):
+        return member.func
+    return getattr(member, "__func__", member)
+
+
+def _members(cls: type) -> Iterator[tuple[str, object, str]]:
+    """Yields each public method and property, from the class that defines it. A docstring may be inherited."""
+    for name in dir(cls):
+        owners = [base for base in cls.__mro__ if name in vars(base)]
+        if name.startswith("_") or not owners or not owners[0].__module__.startswith("fastseq"):
+            continue
+        function = _function_of(vars(owners[0])[name])
+        if inspect.isfunction(function):
+            docstring = inspect.getdoc(getattr(cls, name)) or ""
+            yield f"{owners[0].__name__}.{name}", inspect.unwrap(function), docstring
+
+
+def documented() -> dict[str, tuple[object, str]]:
+    """Returns everything that the reference shows, by name, with its docstring."""
+    found: dict[str, tuple[object, str]] = {}
+    for name in set(fastseq.__all__) - {"__version__"}:
+        public = getattr(fastseq, name)
+        found[name] = public, inspect.cleandoc(public.__doc__ or "")
+        if inspect.ismodule(public):
+            functions = {f"{name}.{x}": getattr(public, x) for x in MODULE_FUNCTIONS[name].split()}
+            found |= {x: (function, inspect.getdoc(function) or "") for x, function in functions.items()}
+        elif inspect.isclass(public):
+            found |= {x: (member, docstring) for x, member, docstring in _members(public) if HIDDEN not in docstring}
+    return found
+
+
+def faults(name: str, public: object, docstring: str) -> Iterator[str]:
+    if not docstring or docstring.startswith(f"{name}("):  # a dataclass without a docstring gets its signature as one
+        yield "it has no docstring"
+        return
+    sections = NumpyDocString(docstring)
+    if len(sections["Summary"]) != 1 or not sections["Summary"][0].endswith("."):
+        yield "its docstring must begin with one line that ends in a full stop"
+    if not callable(public) or (inspect.isclass(public) and issubclass(public, BaseException)):
+        return
+    entries = sections["Parameters"] + sections["Other Parameters"]
+    described = {x.strip().lstrip("\\*") for entry in entries for x in (entry.name or entry.type).split(",")}
+    parameters = inspect.signature(public).parameters
+    taken = {x for x in parameters if x not in ("self", "cls") and not x.startswith("_")}
+    is_short_method = inspect.isfunction(public) and "." in public.__qualname__ and not described
+    if not is_short_method and (missing := taken - described):
+        yield f"its Parameters lack {', '.join(sorted(missing))}"
+    takes_any = any(x.kind is x.VAR_KEYWORD for x in parameters.values())
+    if not takes_any and (extra := described - taken):
+        yield f"its Parameters have {', '.join(sorted(extra))}, which it does not take"
+
+
+def main(paths: list[str]) -> int:
+    lines = []
+    for name, (public, docstring) in documented().items():
+        source = Path(inspect.getfile(inspect.unwrap(public)))
+        if not paths or any(source.is_relative_to(Path(path).resolve()) for path in paths):
+            lines += [f"{source.relative_to(Path.cwd())}: {name}: {x}" for x in faults(name, public, docstring)]
+    print(*sorted(lines), sep="\n")
+    return 1 if lines else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
