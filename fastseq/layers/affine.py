@@ -17,14 +17,14 @@ from fastseq.optim.frozen import is_frozen
 
 
 def check_affine(W_name: str, W: Array, b_name: str, b: Array | None, shape: checks.Shape = ("D", "H")) -> None:
-    """Checks a matrix and its bias, under the names that the caller knows them by."""
+    """Check a matrix and its bias. Errors use the names that the caller knows them by."""
     checks.weight(W_name, W, shape)
     if b is not None:
         checks.weight(b_name, b, W.shape[1:], W)
 
 
 class Linear(Layer):
-    """x W over the last axis of x, plus the bias if there is one."""
+    """The base class of linear layers, which compute ``x @ W + b`` over the last axis. The bias is optional."""
 
     uses_cache = True
     replayable = True
@@ -37,13 +37,16 @@ class Linear(Layer):
 
     @derived
     def x(self) -> Array | None:
-        """The last input."""
+        """The input of the last `forward`, or None if it was not kept."""
         x, _, remake, *_ = self._saved or [None] * 3
         return None if remake else x
 
     @property
     def slopes(self) -> Saved:
-        """Those of the last forward's fused `activation`, for the next layer's `backward`."""
+        """The derivatives of the last forward's fused `activation`, for the next layer's `backward`.
+
+        :meta private:
+        """
         *_, slopes = self._saved
         return slopes
 
@@ -55,9 +58,22 @@ class Linear(Layer):
         activation: Activation | None = None,
         remake: Remake | None = None,
     ) -> Array:
-        """(..., D) -> (..., H): activation(x W + b). The activation runs while each tile is still in cache.
+        """Multiply the last axis of `x` by the weight matrix, and add the bias if there is one.
 
-        If W is frozen and `remake()` can compute x again, x is not kept for backward.
+        Parameters
+        ----------
+        x : array of shape (..., D)
+            `TimeAffine` needs the shape (N, T, D), unless `seq` is given.
+        seq : Sequences, optional
+            Says that `x` is packed tokens (R, D).
+        activation : {"relu", "gelu", "gelu_tanh", "swish"}, optional
+            An activation to apply to the result. It runs inside the matmul, which saves a pass over memory.
+        remake : callable, optional
+            A function that computes `x` again. If it is given and `W` is frozen, `x` is not kept for `backward`.
+
+        Returns
+        -------
+        array of shape (..., H)
         """
         weights = self._weights()
         W = weights[0]
@@ -83,10 +99,26 @@ class Linear(Layer):
         return y if x.ndim == 2 else y.reshape(*x.shape[:-1], y.shape[1])
 
     def backward(self, dout: ArrayLike, *, slopes: Saved = None, has_slopes: bool = False) -> Array:
-        """-> dx. Two layers around a fused activation can also fuse its backward pass:
+        """Fill `grads`, and return the gradient of `x`.
 
-        dz = down.backward(dout, slopes=up.slopes)
-        dx = up.backward(dz, has_slopes=True)
+        Parameters
+        ----------
+        dout : array of shape (..., H)
+
+        Returns
+        -------
+        array of shape (..., D)
+
+        Other Parameters
+        ----------------
+        slopes : object, optional
+            For the built-in feed-forward layers. It holds the derivatives of the previous layer's fused activation,
+            which this layer then applies to its result.
+        has_slopes : bool, default False
+            Says that the next layer has applied this layer's `slopes` to `dout` already::
+
+                dz = down.backward(dout, slopes=up.slopes)
+                dx = up.backward(dz, has_slopes=True)
         """
         x, weights, remake, activation, _ = self.saved_for_backward()
         W = weights[0]
@@ -108,7 +140,21 @@ class Linear(Layer):
 
 
 class MatMul(Linear):
-    """x W. W is (D, H), and (..., D) becomes (..., H)."""
+    """A linear layer without a bias.
+
+    It maps (..., D) to (..., H)::
+
+        y = x @ W
+
+    Parameters
+    ----------
+    W : array of shape (D, H)
+        The weight matrix.
+
+    See Also
+    --------
+    Affine : The same with a bias.
+    """
 
     def __init__(self, W: Array) -> None:
         check_affine("W", W, "b", None)
@@ -116,7 +162,29 @@ class MatMul(Linear):
 
 
 class Affine(Linear):
-    """x W + b. W is (D, H), b is (H,) or None, and (..., D) becomes (..., H)."""
+    """A linear (fully connected) layer.
+
+    It maps (..., D) to (..., H)::
+
+        y = x @ W + b
+
+    Parameters
+    ----------
+    W : array of shape (D, H)
+        The weight matrix.
+    b : array of shape (H,), optional
+        The bias.
+
+    See Also
+    --------
+    TimeAffine : The same for a batch of sequences.
+
+    Examples
+    --------
+    >>> layer = fastseq.Affine(np.ones((3, 2), np.float32), np.array([0, 10], np.float32))
+    >>> layer.forward([[1, 2, 3]])
+    array([[ 6., 16.]], dtype=float32)
+    """
 
     def __init__(self, W: Array, b: Array | None = None) -> None:
         check_affine("W", W, "b", b)
@@ -124,13 +192,57 @@ class Affine(Linear):
 
 
 class TimeAffine(Affine):
-    """x W + b at every step. W is (D, H), b is (H,) or None, and (N, T, D) becomes (N, T, H)."""
+    """A linear layer that is applied at every time step.
+
+    It maps (N, T, D) to (N, T, H), with the same weights at each step. In a language model, it computes the logits from
+    the hidden states, and H is the vocabulary size.
+
+    ::
+
+        y[n, t] = x[n, t] @ W + b
+
+    Parameters
+    ----------
+    W : array of shape (D, H)
+        The weight matrix.
+    b : array of shape (H,), optional
+        The bias.
+
+    See Also
+    --------
+    Affine : The same for an input with any number of axes.
+    TimeAffineSoftmaxWithLoss : This layer and its softmax loss in one, which is faster and needs less memory.
+
+    Examples
+    --------
+    >>> N, T, D, H = 2, 5, 4, 3
+    >>> W = np.random.randn(D, H).astype(np.float32)
+    >>> layer = fastseq.TimeAffine(W, np.zeros(H, np.float32))
+    >>> layer.forward(np.random.randn(N, T, D)).shape
+    (2, 5, 3)
+    >>> layer.backward(np.ones((N, T, H))).shape
+    (2, 5, 4)
+    >>> layer.grads[1]  # the gradient of b, summed over all N * T steps
+    array([10., 10., 10.], dtype=float32)
+    """
 
     _needs_steps = True
 
 
 class Simple_TimeAffine(TimeAffine):
-    """`TimeAffine`, with its weights and gradients also named `W`, `b`, `dW` and `db`."""
+    """A `TimeAffine` whose weights and gradients are also named `W`, `b`, `dW` and `db`, as in the book.
+
+    ::
+
+        y[n, t] = xs[n, t] @ W + b
+
+    Parameters
+    ----------
+    W : array of shape (D, H)
+        The weight matrix.
+    b : array of shape (H,), optional
+        The bias.
+    """
 
     uses_cache = True
     _input_name = "xs"
@@ -140,4 +252,5 @@ class Simple_TimeAffine(TimeAffine):
     db = list_entry("grads", 1)
 
     def forward(self, xs: ArrayLike, *, seq: Sequences | None = None) -> Array:  # type: ignore[override]
+        """Map `xs` (N, T, D) to (N, T, H). With `seq`, map packed tokens (R, D) to (R, H)."""
         return super().forward(xs, seq=seq)

@@ -1,4 +1,4 @@
-"""Changes the float arrays inside a model (weights, gradients and carried state), and keeps tied weights tied."""
+"""Replacing the float arrays inside a model (weights, gradients and carried state), while tied weights stay tied."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from fastseq.optim.ties import find_ties, same_elements
 
 
 class TiedPaths(NamedTuple):
-    """Two places that hold the same memory."""
+    """Two places that share the same memory."""
 
     path: Path
     first: Path
@@ -20,7 +20,7 @@ class TiedPaths(NamedTuple):
 
 
 def arrays_in(root: object) -> dict[Path, Array]:
-    """Every float array and compressed weight. Frozen gradients are left out, since they hold no values."""
+    """Return every float array and compressed weight. Frozen gradients are left out, since they have no values."""
     found: dict[Path, Array] = {}
 
     def note(value: Array, path: Path) -> Array:
@@ -37,7 +37,7 @@ def arrays_in(root: object) -> dict[Path, Array]:
 
 
 def rebind(root: object, old: list[Array], new: list[Array]) -> None:
-    """Puts each new array wherever the old one is, and its transpose wherever the old one's transpose is."""
+    """Put each new array wherever the old one is, and its transpose wherever the old one's transpose is."""
     held = [x for x in arrays_in(root).values() if x.size]
     new_by_id = dict(zip(map(id, old), new, strict=True))
     for array, tie in zip(held, find_ties(old + held)[len(old) :], strict=True):
@@ -47,7 +47,7 @@ def rebind(root: object, old: list[Array], new: list[Array]) -> None:
 
 
 def convert(root: object, change: Callable[[Array], Array]) -> None:
-    """Replaces each float array by `change(array)`. All copies are made first, in case memory runs out."""
+    """Replace each float array with ``change(array)``. All copies are made first, in case memory runs out."""
     arrays = list(arrays_in(root).values())
     copies: list[Array] = []
     for i, tie in enumerate(find_ties(arrays)):
@@ -59,7 +59,7 @@ def convert(root: object, change: Callable[[Array], Array]) -> None:
 
 
 def find_tied_paths(root: object) -> list[TiedPaths]:
-    """A copy loses these ties: pickle gives each view its own memory, and joblib does so for each reference."""
+    """Return the ties that a copy would lose. Pickle gives each view its own memory, and joblib each reference."""
     arrays = {path: x for path, x in arrays_in(root).items() if x.size}
     paths = list(arrays)
     ties = find_ties(list(arrays.values()))

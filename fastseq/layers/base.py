@@ -46,7 +46,7 @@ class Trainable(NamedTuple):
 
 
 class Bookkeeping:
-    """It lives in slots, so that `vars(layer)` holds only a layer's settings and children."""
+    """The slots for a layer's internal state, so that ``vars(layer)`` has only its settings and children."""
 
     __slots__ = (
         *LAST_FORWARD, *OWN_WEIGHTS, "_backward_at", "_backward_of", "_grads_read_at", "_thread_locks",
@@ -55,16 +55,128 @@ class Bookkeeping:
 
 
 class Layer(Bookkeeping):
-    """A layer or a model: `forward`, `backward`, `params` and `grads`.
+    """The base class of every layer and model.
 
-    A subclass gives its own weights to `__init__` by name, and keeps other layers in its attributes, alone or in
-    lists. `params` holds all their weights, which are the caller's own arrays. Each `backward` overwrites `grads`.
+    A layer has the book's interface. `forward` computes the output. `backward` takes the gradient of that output, fills
+    `grads`, and returns the gradient of the input. An optimizer then updates `params` in place.
+
+    To write a layer, subclass `Layer`, pass its weights to ``super().__init__`` by name, and define `forward` and
+    `backward`. Any layers or models in its attributes, alone or in lists, tuples and dicts, are its *children*. They
+    need no registration, and their weights appear in `params` automatically. ``print(layer)`` shows the tree of
+    children, with shapes and parameter counts. :doc:`/docs/extending` is the guide to writing layers.
+
+    Parameters
+    ----------
+    **own_weights : array or None
+        The layer's own weights, by name, in the order that `params` will list them. The arrays are not copied. A
+        weight of None, such as an absent bias, is left out. A layer with no weights of its own need not call
+        ``__init__``.
+
+    Attributes
+    ----------
+    params : list of arrays
+        The layer's own weights, followed by those of its children. The list is gathered each time it is read. It has
+        the original arrays, so a change in place takes effect at the next `forward`. An array in an ordinary
+        attribute is not a weight: it is neither trained nor saved.
+    grads : list of arrays
+        The gradient of each of `params`, in the same order. The arrays exist from construction, and each `backward`
+        overwrites them. The gradient is zero for a weight that is frozen, or whose layer did not run in the last pass.
+    uses_cache : bool, default False
+        Set this to True if a `forward` that takes `seq` works with a KV cache. While decoding, such a layer gets only
+        the newest tokens. It must keep what it needs of the earlier ones in ``seq.cache.states[self]``, or leave all
+        mixing of tokens to its children. If any layer that takes `seq` does not set it, the model still decodes
+        correctly, but reads the whole sequence again for each token. A layer that takes no `seq` need not set it.
+    replayable : bool, default False
+        Set this to True if `forward` computes only through its children, `add` and `each_step`, and always runs the
+        same layers, whatever its input. Decoding can then record the kernel calls of one step and replay them for later
+        steps, which skips the layers' Python code. It does so only if every layer between the embedding and the output
+        is replayable. The first replayed step is compared with an ordinary one, and a mismatch raises an error.
+    head_layers : tuple of str, default ()
+        Name patterns, relative to this layer, for its task heads, such as a classifier's output layer. By default,
+        `add_lora` and `quantize` leave these layers as they are. After `add_lora` a head goes on training, unless its
+        weights came from a checkpoint.
+    kept_layers : tuple of str, default ()
+        Name patterns, relative to this layer, for any other layers that `add_lora` and `quantize` should leave as they
+        are. Unlike a head, such a layer is frozen by `add_lora`.
+    fuses : frozenset of str, default empty
+        The fused operations that `forward` and `backward` support, such as ``"activation"`` for `Affine`. The built-in
+        layers use it to choose faster kernels. Your own layers can leave it empty.
+    ran_at : int
+        When the layer last ran `forward`, on a counter that all layers share and that only rises. Compare two values to
+        find which layer ran later. It is 0 before the first `forward`, and is set by `Layer.save_for_backward` or
+        `Layer.call`.
+
+    See Also
+    --------
+    BaseModel : A base class that also saves and loads weights.
+    Sequential : Run layers one after another, without writing a `backward`.
+    Reuse : Use one layer in several places.
+    check_gradients : Test a layer's `backward`.
+
+    Notes
+    -----
+    **Names.** Every weight and child is named by its path of attributes, such as ``"stack.blocks.0.attention.qkv.W"``.
+    An index or a dict key is one part of the path. `Layer.named_params` and `Layer.named_layers` list the names.
+
+    **Name patterns.** `Layer.freeze`, `Layer.unfreeze`, `Layer.replace` and `capture` choose weights or layers by a
+    pattern. A pattern is a case-sensitive glob for the whole name, in which ``*`` also matches dots. A pattern that
+    matches a layer also matches everything inside that layer::
+
+        "*"                    everything
+        "stack.blocks.0"       the first block, and everything in it
+        "stack.blocks.[01]"    the first two blocks
+        "*.attention"          every layer named attention, in any block
+        "*.b"                  every weight named b in a child
+
+    These methods raise a `ValueError` if a pattern other than ``"*"`` matches nothing, since it is probably misspelt.
+
+    **Changing params.** ``layer.params[i] = W`` puts `W` everywhere in the layer that the old array was used. It must
+    have the same shape. Adding, removing or moving entries raises a `TypeError`. Use `Layer.freeze` to stop a weight
+    from training, and `Layer.replace` to change a layer. A subclass may instead assign `params` and `grads` by hand, as
+    the book's models do. It then has exactly the weights that it lists.
+
+    **One forward at a time.** A layer remembers only its last `forward`, and `backward` belongs to that one. To run a
+    layer more than once in a pass, wrap each use in a `Reuse`.
+
+    **Declarations and subclasses.** `uses_cache`, `replayable` and `fuses` describe one particular `forward`. A
+    subclass that overrides `forward` loses them until it sets them again, and so does a layer whose `forward` is
+    patched. Overriding `backward` resets only `fuses`. A subclass that overrides neither method keeps all three.
+
+    Examples
+    --------
+    A layer that multiplies each column by a weight:
+
+    >>> class Gain(fastseq.Layer):
+    ...     def __init__(self, width):
+    ...         super().__init__(gain=np.ones(width, np.float32))
+    ...
+    ...     def forward(self, x):
+    ...         self.save_for_backward(x)
+    ...         return x * self.params[0]
+    ...
+    ...     def backward(self, dout):
+    ...         x = self.saved_for_backward()
+    ...         self.grads[0][...] = (dout * x).sum(axis=0)
+    ...         return dout * self.params[0]
+    >>> fastseq.check_gradients(Gain(3), np.random.randn(4, 3))
+
+    The weights of a model are those of its children:
+
+    >>> affine = fastseq.Affine(np.ones((3, 2), np.float32), np.zeros(2, np.float32))
+    >>> model = fastseq.Sequential(Gain(3), affine)
+    >>> list(model.named_params())
+    ['layers.0.gain', 'layers.1.W', 'layers.1.b']
+    >>> model.freeze("layers.1")
+    >>> print(model)
+    Sequential()  [11 parameters, 3 trainable]
+      layers.0: Gain(gain: 3)  [3 parameters]
+      layers.1: Affine(W: 3 x 2, b: 2)  [8 parameters, 0 trainable]
     """
 
     params = WeightListAttribute()
     grads = WeightListAttribute()
 
-    uses_cache = False  # whether a `forward` that takes `seq` is right given only the newest tokens and `seq.cache`
+    uses_cache = False  # whether a `forward` that takes `seq` works from only the newest tokens and `seq.cache`
     replayable = False  # whether `forward` computes only through other layers, `add` and `each_step`
     fuses: frozenset[str] = frozenset()  # the fused arguments that `forward` and `backward` take
     shares_children = False  # whether other layers may also run its children, as with `Reuse`
@@ -76,7 +188,7 @@ class Layer(Bookkeeping):
     _reads_compressed: ClassVar[bool] = False  # whether its ops take a `CompressedWeight` as it is
 
     def __new__(cls, *args: object, **kwargs: object) -> Self:
-        """The book's subclasses do not call `__init__`, so the bookkeeping starts here."""
+        """Set up the internal state here, because the book's subclasses do not call ``__init__``."""
         layer = super().__new__(cls)
         layer._start()
         return layer
@@ -84,19 +196,18 @@ class Layer(Bookkeeping):
     def _start(self) -> None:
         self._own_params: list[Array] = []
         self._own_grads: list[Array] = []
-        self._weight_names: Sequence[str] | None = ()  # None once the two lists are kept by hand
+        self._weight_names: Sequence[str] | None = ()  # None once a subclass makes the two lists by hand
         self.ran_at = 0  # the time of its last forward, on the clock `tick`
         self._saved: Any = None
         self._children_ran_at: tuple[tuple[Any, int], ...] = ()  # of the layers that ran in that forward
         self._went_backward = False  # since that forward
         self._lost_a_forward = False  # whether that forward overwrote one that had had no backward
         self._backward_at = 0  # the time of its last backward
-        self._backward_of = 0  # the time of the forward which that belonged to
+        self._backward_of = 0  # the time of the forward that its last backward belonged to
         self._grads_read_at = 0
         self._thread_locks: dict[int, object] = {}
 
     def __init__(self, /, **own_weights: Array | None) -> None:
-        """A weight that is None, such as an absent bias, is left out."""
         given = {name: weight for name, weight in own_weights.items() if weight is not None}
         for name, weight in given.items():
             checks.weight(name, weight)
@@ -109,9 +220,17 @@ class Layer(Bookkeeping):
         drop_outdated_declarations(cls, cls._declarations_describe)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Compute the output, and save what `backward` will need.
+
+        Each subclass defines this method. It must not change its inputs.
+        """
         raise NotImplementedError(f"{type(self).__name__} does not define forward")
 
     def backward(self, *args: Any, **kwargs: Any) -> Any:
+        """Fill `grads`, and return the gradient of the input of the last `forward`, given that of its output.
+
+        Each subclass defines this method. It overwrites the arrays in `grads` in place, and does not add to them.
+        """
         raise NotImplementedError(f"{type(self).__name__} does not define backward")
 
     def call(
@@ -124,9 +243,37 @@ class Layer(Bookkeeping):
         remake: Remake | None = None,
         **options: object,
     ) -> Any:
-        """`layer.forward(x)`, with those of `seq`, `needs_dx`, `remake` and this layer's `train_flg` that it takes.
+        """Run a child's `forward`, passing only those of the optional arguments that it takes.
 
-        So any layer can stand in for a child, even one written for the book. A layer of None gives x back.
+        Use this in a subclass's `forward`, so that any layer can be the child, even one written for the book. The child
+        gets `seq`, `needs_dx` and this layer's `train_flg` only if its `forward` has a parameter of that name.
+
+        Parameters
+        ----------
+        layer : Layer or None
+            The child. If it is None, `x` is returned unchanged.
+        x : array
+            The child's first input.
+        *inputs
+            Any further inputs.
+        seq : Sequences, optional
+            Says where each sequence lies, if `x` is packed tokens.
+        needs_dx : bool, default True
+            If False, the child may skip computing the gradient of `x` in its `backward`.
+        remake : callable, optional
+            A function that computes `x` again. A child that supports it can then save memory by not keeping `x`.
+        **options
+            Keyword arguments that are always passed on.
+
+        Returns
+        -------
+        array
+            What the child's `forward` returned.
+
+        Raises
+        ------
+        TypeError
+            If the child's `forward` returned None.
         """
         if layer is None:
             return x
@@ -148,16 +295,22 @@ class Layer(Bookkeeping):
             raise
         if out is None:
             raise TypeError(f"{type(layer).__name__}.forward returned None; does it lack a return?")
-        if getattr(layer, "ran_at", 0) == ran_before and hasattr(layer, "__dict__"):  # it does not note the time itself
+        if getattr(layer, "ran_at", 0) == ran_before and hasattr(layer, "__dict__"):  # it does not set `ran_at` itself
             layer.ran_at = tick()  # type: ignore[attr-defined]
         if seq is not None and (calls := packed_calls.get()) is not None:
             calls.append((layer, x, seq))
         return out
 
     def save_for_backward(self, value: object = ()) -> None:
-        """Ends a `forward`: keeps the value for `saved_for_backward`, except under `no_backward`.
+        """Keep a value for `Layer.saved_for_backward`, and record that `forward` has run.
 
-        A value of None frees what was saved. A `forward` may begin with that, so that its arrays can be reused.
+        Call this in a subclass's `forward`, after its children have run. Under `no_backward`, the value is not kept.
+
+        Parameters
+        ----------
+        value : object, default ()
+            Whatever `backward` needs. Use a tuple for several values. None frees what was saved before, so a `forward`
+            may begin with ``save_for_backward(None)`` to let that memory be reused.
         """
         if self._saved is not None:
             self._lost_a_forward = not self._went_backward
@@ -172,7 +325,25 @@ class Layer(Bookkeeping):
         self.ran_at = tick()
 
     def saved_for_backward(self) -> Any:
-        """What the last `forward` saved. Call it once in each `backward`. It raises if the gradient would be wrong."""
+        """Return the value that the last `forward` passed to `Layer.save_for_backward`.
+
+        Call this once at the start of a subclass's `backward`. It checks that the saved pass is still valid. It also
+        zeroes the gradients of any children that did not run in that pass.
+
+        Returns
+        -------
+        object
+
+        Raises
+        ------
+        RuntimeError
+            If the gradient would be wrong. That is the case if:
+
+            - `forward` has not run, or ran under `no_backward`;
+            - weights have been loaded or unfrozen since `forward`;
+            - a child has run again or been replaced since `forward`;
+            - this is the second `backward` after two calls of `forward`.
+        """
         if self._saved is None or self._children_ran_at or self._went_backward:
             self._check_last_forward()
         self._went_backward = True
@@ -181,7 +352,7 @@ class Layer(Bookkeeping):
         return self._saved
 
     def _check_last_forward(self) -> None:
-        """It also zeroes the gradients of the children that sat that forward out."""
+        """Raise if the last forward is stale, and zero the gradients of the children that did not run in it."""
         name = type(self).__name__
         if self._saved is None and not self.ran_at:
             raise RuntimeError(f"{name}.backward was called before forward; it needs forward just before it")
@@ -203,7 +374,7 @@ class Layer(Bookkeeping):
         clear_gradients_before(self.ran_at, sat_out)
 
     def _weights(self) -> list[Array]:
-        """Its own params, all in the float type of the first."""
+        """Return the layer's own params, all in the float type of the first."""
         weights = self._own_params.copy()
         dtype = weights[0].dtype
         for weight in weights:
@@ -219,7 +390,7 @@ class Layer(Bookkeeping):
         return checks.floats(name, weight, like=self._own_params[0])
 
     def _gradients(self, count: int) -> list[Any]:
-        """The `count` arrays that backward writes its own gradients to, with None for a frozen or absent weight."""
+        """Return the `count` arrays for the layer's own gradients, with None for a frozen or absent weight."""
         self._backward_at = tick()
         targets: list[Any] = [None] * count
         for i, grad in enumerate(self._own_grads[:count]):
@@ -233,39 +404,133 @@ class Layer(Bookkeeping):
     # The next methods only walk the tree, so `Layer.freeze(model)` also works on a model in the book's style.
 
     def named_params(self) -> dict[str, Array]:
-        """`params` by attribute path, such as "stack.blocks.0.attention.qkv.W"."""
+        """Return the weights by name, in the order of `params`.
+
+        Returns
+        -------
+        dict of str to array
+            Each name is a path of attributes, such as ``"stack.blocks.0.attention.qkv.W"``. The arrays are not copies.
+        """
         return {weight.name: weight.param for weight in weights_of(self)}
 
     def named_grads(self) -> dict[str, Array]:
-        """`grads` under the same names."""
+        """Return the gradients, in a dict with the same keys as `Layer.named_params`."""
         return dict(zip(Layer.named_params(self), self.grads, strict=True))
 
     def named_layers(self) -> dict[str, Any]:
-        """Every layer below this one, by attribute path."""
+        """Return every layer inside this one, at any depth, by name.
+
+        Returns
+        -------
+        dict of str to Layer
+            Each name is a path of attributes, such as ``"stack.blocks.0.attention"``. A layer comes before its
+            children, and is listed once even if it is used in several places.
+        """
         return {name: layer for name, layer in tree.walk(self).items() if name}
 
     def trainable(self) -> Trainable:
-        """The params and grads that are not frozen, with tied ones merged. Call it after each `backward`."""
+        """Return the weights that are not frozen and their gradients, ready for an optimizer.
+
+        A tied weight is listed once, with the sum of its gradients. This call computes that sum, so make it after
+        each `backward`, as in ``optimizer.update(*model.trainable())``.
+
+        Returns
+        -------
+        params : list of arrays
+        grads : list of arrays
+            The two are the fields of a named tuple.
+        """
         return Trainable(*without_frozen(*merge_ties(self.params, self.grads, clear_merged=True)))
 
     def freeze(self, pattern: str = "*") -> None:
-        """The weights whose names match get no gradient, and optimizers leave them alone."""
+        """Stop the weights whose names match a pattern from training.
+
+        fastseq's optimizers leave a frozen weight alone, and the built-in layers skip computing its gradient. The
+        weight stays in `params`. Its entry in `grads` reads as zeros, ignores writes and takes no memory. That entry is
+        on the CPU even if the weight is on a GPU. A tied weight is frozen in all of its uses.
+
+        Parameters
+        ----------
+        pattern : str, default "*"
+            A name pattern, as described in `Layer`. The default matches every weight.
+
+        Raises
+        ------
+        ValueError
+            If the pattern matches no weight.
+
+        Notes
+        -----
+        ``fastseq.Layer.freeze(model)`` also works on a model in the book's style, which does not inherit from `Layer`.
+
+        Examples
+        --------
+        >>> layer = fastseq.Affine(np.ones((3, 2), np.float32), np.zeros(2, np.float32))
+        >>> layer.freeze("W")
+        >>> [param.shape for param in layer.trainable().params]
+        [(2,)]
+        """
         set_frozen(self, tree.matching(Layer.named_params(self), pattern, "weight"), True)
 
     def unfreeze(self, pattern: str = "*") -> None:
-        """The weights whose names match train again, unless they are quantised."""
+        """Let the weights whose names match a pattern train again.
+
+        Quantised weights stay frozen. Run `forward` again before the next `backward`.
+
+        Parameters
+        ----------
+        pattern : str, default "*"
+            A name pattern, as described in `Layer`. The default matches every weight.
+
+        Raises
+        ------
+        ValueError
+            If the pattern matches no weight.
+        """
         set_frozen(self, tree.matching(Layer.named_params(self), pattern, "weight"), False)
 
     def is_frozen(self) -> bool:
-        """Whether none of its weights trains."""
+        """Return True if no weight in the layer or its children trains."""
         return all(is_frozen(weight.grad) for weight in weights_of(self))
 
     def set_training(self, flag: bool) -> None:
-        """Sets `train_flg` in every layer that has one."""
+        """Switch between training and evaluation, by setting `train_flg` in this layer and every layer inside it.
+
+        Only layers that have a `train_flg` are affected. If a `forward` also takes a `train_flg` argument, dropout is
+        applied only when both the attribute and the argument are true.
+
+        Parameters
+        ----------
+        flag : bool
+            True for training, and False for evaluation.
+        """
         set_flags(layers_with_flag(self), checks.flag("flag", flag))
 
     def replace(self, pattern: str, make: Callable[[Any], AnyLayer]) -> None:
-        """Swaps each layer whose name matches for `make(that layer)`. If a call of `make` fails, none is swapped."""
+        """Replace each layer whose name matches a pattern with a new one.
+
+        To replace a single layer, you can also assign to its attribute.
+
+        Parameters
+        ----------
+        pattern : str
+            A name pattern, as described in `Layer`. If one match is inside another, only the outer one is replaced.
+        make : callable
+            Takes an old layer and returns its replacement, which may wrap the old one. If any call fails, no layer
+            is replaced.
+
+        Raises
+        ------
+        ValueError
+            If the pattern matches no layer.
+
+        Examples
+        --------
+        >>> model = fastseq.Sequential(fastseq.ReLU(), fastseq.Tanh())
+        >>> model.replace("layers.0", lambda old: fastseq.SiLU())
+        >>> [type(layer).__name__ for layer in model.layers]
+        ['SiLU', 'Tanh']
+        """
         if not callable(make):
             raise TypeError(f"make must be a function from the old layer to the new one, not {type(make).__name__}")
         swaps = []
@@ -276,7 +541,7 @@ class Layer(Bookkeeping):
         swap_layers(self, swaps)
 
     def __getstate__(self) -> dict[str, object]:
-        """A copy has the weights and their ties, but not what `forward` saved."""
+        """Return the state for a copy, which has the weights and their ties, but not what `forward` saved."""
         return vars(self) | {name: getattr(self, name) for name in OWN_WEIGHTS} | {"_ties": find_tied_paths(self)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -294,7 +559,7 @@ class Layer(Bookkeeping):
 
 
 def _new_gradient(weight: Array) -> Array:
-    """Zeros take no memory until they are written, so a model that only predicts pays nothing for its `grads`."""
+    """Return zeros, which take no memory until they are written. So `grads` costs nothing during inference."""
     if isinstance(weight, CompressedWeight):
         return frozen_gradient(weight.shape, weight.dtype)
     xp = array_module(weight)
@@ -304,7 +569,7 @@ def _new_gradient(weight: Array) -> Array:
 
 
 def _watched(layer: object, found: dict[int, Any] | None = None) -> dict[int, Any]:
-    """Its children, by id. A child that saved nothing cannot check its own children, so those are included too."""
+    """Return a layer's children by id. A child that saved nothing cannot check its own, so those are included too."""
     found = {} if found is None else found
     for child in () if getattr(layer, "shares_children", False) else tree.children(layer).values():
         if id(child) not in found:
@@ -315,7 +580,7 @@ def _watched(layer: object, found: dict[int, Any] | None = None) -> dict[int, An
 
 
 def _frozen(grad: Array) -> Array:
-    """A hand-kept list above the layer may go on holding the old array, so unfreezing brings that one back."""
+    """Return a frozen gradient that remembers `grad`, which a parent's hand-made list may still refer to."""
     frozen: Any = frozen_gradient(grad.shape, grad.dtype)
     frozen.original = weakref.ref(grad) if isinstance(grad, np.ndarray) else lambda: None
     return frozen
@@ -329,7 +594,7 @@ def _thawed(frozen: Any, param: Array) -> Array:
 
 
 def set_frozen(root: object, names: Iterable[str], frozen: bool) -> None:
-    """For the weights with these names, and for all that are tied to them."""
+    """Freeze or unfreeze the weights with these names, and all that are tied to them."""
     weights = weights_of(root)
     ties = find_ties([weight.param for weight in weights])
     names = set(names)
@@ -353,7 +618,7 @@ def set_frozen(root: object, names: Iterable[str], frozen: bool) -> None:
 
 
 def discard_forward(*layers: object) -> None:
-    """After a change that makes their last forward useless. A backward then raises."""
+    """Forget the layers' last forward, after a change that invalidates it. A backward then raises."""
     for layer in layers:
         if isinstance(layer, Layer) and layer.ran_at:
             Layer.save_for_backward(layer, None)
@@ -362,7 +627,7 @@ def discard_forward(*layers: object) -> None:
 
 
 def swap_layers(root: object, swaps: Sequence[tuple[AnyLayer, AnyLayer]]) -> None:
-    """Puts each new layer in every place that holds the old one."""
+    """Put each new layer in every place that refers to the old one."""
     if any(own_lists(layer)[2] is None for layer in tree.layers_in(root)):
         for old, new in swaps:
             relist(root, old, new)
@@ -370,7 +635,20 @@ def swap_layers(root: object, swaps: Sequence[tuple[AnyLayer, AnyLayer]]) -> Non
 
 
 def needs_backward(*layers: AnyLayer | None) -> bool:
-    """Whether backward has to reach any of these layers: a weight of theirs trains, or their gradient is captured."""
+    """Return whether the backward pass has to reach any of the given layers.
+
+    Use it in your own `backward` to stop early when all the layers that remain are frozen.
+
+    Parameters
+    ----------
+    *layers : Layer or None
+        None is ignored.
+
+    Returns
+    -------
+    bool
+        True if any of them, or any layer inside them, has a weight that trains or is being recorded by `capture`.
+    """
     for layer in tree.layers_in(*layers):
         if "backward" in tree.attributes(layer) or not all(map(is_frozen, own_lists(layer)[1])):
             return True
@@ -378,7 +656,27 @@ def needs_backward(*layers: AnyLayer | None) -> bool:
 
 
 def backward_through(dout: Any, *layers: AnyLayer | None) -> Any:
-    """Calls each `backward` in the order given. It skips a layer of None, and stops at a gradient of None."""
+    """Pass a gradient through the `backward` of several layers.
+
+    Parameters
+    ----------
+    dout : array or None
+        The gradient that the first of `layers` gets.
+    *layers : Layer or None
+        The layers in the order of the backward pass, so the last one of the forward pass comes first. None is skipped.
+
+    Returns
+    -------
+    array or None
+        What the last `backward` returned. If one returns None, the remaining layers are skipped and the result is None.
+
+    Examples
+    --------
+    >>> first, second = fastseq.Scale(2), fastseq.Scale(3)
+    >>> y = second.forward(first.forward(np.ones(2)))
+    >>> fastseq.backward_through(np.ones(2), second, first)
+    array([6., 6.])
+    """
     for layer in layers:
         if layer is not None and dout is not None:
             dout = layer.backward(dout)

@@ -1,4 +1,4 @@
-"""Records the outputs and gradients of named layers, for hidden states and saliency."""
+"""Recording of the outputs and gradients of named layers, for hidden states and saliency."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -51,7 +51,7 @@ def _recording_backward(backward: Any, layer: object, *args: Any, **kwargs: Any)
 
 @contextmanager
 def _tapped(name: str, layer: AnyLayer, captured: dict[str, Captured]) -> Iterator[None]:
-    """A patched layer loses its declarations, so no fusion and no replay can skip it."""
+    """Patch a layer to record its passes. It then loses its declarations, so neither fusion nor replay can skip it."""
     before = {key: value for key, value in vars(layer).items() if key in ("forward", "backward")}
     # Unlike a closure, a partial follows its layer into a deep copy.
     forward = update_wrapper(partial(_recording_forward, layer.forward, layer, name, captured), layer.forward)
@@ -67,9 +67,46 @@ def _tapped(name: str, layer: AnyLayer, captured: dict[str, Captured]) -> Iterat
 
 @contextmanager
 def capture(model: AnyLayer, pattern: str) -> Iterator[dict[str, Captured]]:
-    """Gives a dict that fills with the `output` and `gradient` of each layer whose name matches, as the model runs.
+    """Record the outputs of chosen layers and their gradients, in a ``with`` block.
 
-    Run both passes inside it. Backward then reaches those layers even if they are frozen.
+    Use it to read hidden states, or to compute saliency. For gradients, run both `forward` and `backward` inside the
+    block. The backward pass then reaches the chosen layers even if they are frozen.
+
+    Parameters
+    ----------
+    model : Layer
+        The model that contains the layers.
+    pattern : str
+        A name pattern, as described in `Layer`, such as ``"stack.blocks.*"``. If one match is inside another, only the
+        outer one is recorded.
+
+    Yields
+    ------
+    dict of str to record
+        A dict that fills as the model runs, with a record under each layer's name. A record has these attributes:
+
+        - ``output`` is a copy of the layer's output.
+        - ``gradient`` is a copy of the gradient of the loss with respect to that output. It is None until `backward`.
+        - ``seq`` is the `Sequences` of the batch, or None if the layer did not get packed tokens.
+
+        Packed tokens are unpacked to (N, T, D), with zeros for padding. If a layer runs twice, as the embedding of
+        `T5` does, the record is of its last run.
+
+    Raises
+    ------
+    ValueError
+        If the pattern matches no layer.
+
+    Examples
+    --------
+    >>> model = fastseq.GPT(10, d_model=8, n_heads=2, n_layers=2, d_ff=16, max_len=4)
+    >>> with fastseq.capture(model, "stack.blocks.*") as blocks:
+    ...     loss = model.forward([[1, 2, 3]], [[2, 3, 4]])
+    ...     model.backward()
+    >>> list(blocks)
+    ['stack.blocks.0', 'stack.blocks.1']
+    >>> blocks["stack.blocks.1"].output.shape, blocks["stack.blocks.1"].gradient.shape
+    ((1, 3, 8), (1, 3, 8))
     """
     captured: dict[str, Captured] = {}
     with ExitStack() as taps:

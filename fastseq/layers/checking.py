@@ -1,4 +1,4 @@
-"""Holds a layer's `backward` against its `forward`, by finite differences in float64."""
+"""Gradient checking: a layer's `backward` is compared with finite differences of its `forward`, in float64."""
 
 import copy
 import inspect
@@ -35,11 +35,46 @@ class Claim(NamedTuple):
 
 
 def check_gradients(layer: Any, *inputs: Any, **options: Any) -> None:
-    """Raises an AssertionError that names the weight or the input whose gradient is off, in any layer or model.
+    """Check a layer's `backward` against finite differences of its `forward`.
 
-    The inputs and options go to `forward`; given `lengths`, a layer that does not take them gets packed tokens. It
-    works on a float64 copy, so the layer is left as it was. It also catches a layer that mixes packed
-    tokens which do not belong together; give it two or more sequences for that.
+    It checks the gradients of the float inputs, and of every weight that is not frozen. It works on a float64 copy on
+    the CPU, so the layer is not changed. It returns None if the gradients are right.
+
+    Parameters
+    ----------
+    layer : Layer
+        Any layer or model, including one in the book's style.
+    *inputs : array
+        The positional arguments of `forward`.
+    **options
+        The keyword arguments of `forward`. You may pass `lengths` (N,) even if `forward` does not take it. The first
+        input is then packed, and the layer runs on packed tokens as it would inside a block. With two or more
+        sequences, this also detects a layer that mixes tokens from different sequences.
+
+    Raises
+    ------
+    AssertionError
+        If a gradient is wrong. The message names the weight or the input. It is also raised if `forward` changes its
+        input or returns NaN or inf, if a layer mixes packed tokens that it should not, or if a hand-made `params` lacks
+        the weights of a child.
+
+    See Also
+    --------
+    check_decoding : Check that a language model decodes consistently.
+
+    Examples
+    --------
+    >>> class Square(fastseq.Layer):
+    ...     def forward(self, x):
+    ...         self.save_for_backward(x)
+    ...         return x**2
+    ...
+    ...     def backward(self, dout):
+    ...         return dout * self.saved_for_backward()  # the factor of 2 is missing
+    >>> fastseq.check_gradients(Square(), np.random.randn(4, 3))  # doctest: +ELLIPSIS
+    Traceback (most recent call last):
+        ...
+    AssertionError: the gradient of input 0 is off: ...
     """
     checks.layer("layer", layer)
     template = copy.deepcopy(layer)
@@ -58,7 +93,7 @@ def check_gradients(layer: Any, *inputs: Any, **options: Any) -> None:
 
 
 def _wants_packed(layer: Any, inputs: list[Any], options: dict[str, Any]) -> bool:
-    """Whether it was given a batch that it can take only as packed tokens and their `seq`."""
+    """Return whether the layer can take this batch only as packed tokens with their `seq`."""
     keywords = keywords_of(layer)
     if not inputs or "seq" in options or "lengths" in keywords:
         return False
@@ -79,7 +114,7 @@ def _each(result: Any) -> list[Any]:
 
 
 def _twin(layer: Any) -> Any:
-    """A copy on the same weights. Each pass gets one, so that no state or random stream runs on into the next."""
+    """Return a copy that shares the weights. Each pass gets one, so that no state or RNG state reaches the next."""
     np.random.seed(0)
     shared = [*getattr(layer, "params", ()), *getattr(layer, "grads", ())]
     return copy.deepcopy(layer, {id(array): array for array in shared})
@@ -145,7 +180,7 @@ class Check:
                 yield Claim(names[id(param)], param, grad.copy())
 
     def _check(self, claim: Claim, outputs: list[Array]) -> None:
-        """Along random directions, in which an error in any element shows."""
+        """Compare along random directions, which reveal an error in any element."""
         if np.shape(claim.gradient) != claim.array.shape:
             raise AssertionError(
                 f"{claim.name} has shape {claim.array.shape}, but its gradient has {np.shape(claim.gradient)}"
@@ -180,7 +215,7 @@ class Check:
 
 
 def _check_listed(layer: Any) -> None:
-    """A list that was made by hand may lack a layer, which then neither trains nor is saved."""
+    """Raise if a hand-made `params` lacks a child's weights, which would be neither trained nor saved."""
     listed = {id(weight.param) for weight in weights_of(layer)}
     for name, child in Layer.named_layers(layer).items():
         for param, grad in zip(getattr(child, "params", ()), getattr(child, "grads", ()), strict=False):
@@ -189,7 +224,7 @@ def _check_listed(layer: Any) -> None:
 
 
 def _check_mixing(name: str, layer: Any, x: Array, seq: Sequences) -> None:
-    """Changes one token, or for a layer that takes `seq` one sequence, and looks for a change in the others."""
+    """Change one token, or one sequence if the layer takes `seq`, and raise if the output of any other changes."""
     takes_seq = "seq" in keywords_of(layer)
     before = Layer().call(_twin(layer), x.copy(), seq=seq)
     if len(before) != len(x):  # it pools

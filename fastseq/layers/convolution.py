@@ -51,7 +51,7 @@ class ConvolutionPass(NamedTuple):
 
 
 class Convolution(SlidingLayer):
-    """Its `product` is an `Affine`, which gets one row for each position of the window. Any layer may replace it."""
+    """The base class of convolutions. Each window is flattened and passed to `product`, which may be any layer."""
 
     _axes: tuple[str, ...]  # of an input, before its channels
     _gathers_weights = True
@@ -83,12 +83,23 @@ class Convolution(SlidingLayer):
         return x
 
     def _can_fuse(self) -> bool:
-        """If so, the unfolded windows are never held in memory all at once."""
+        """Return whether the fused kernel can run, which never has all the flattened windows in memory at once."""
         is_plain = fuses(self.product, "activation") and type(self.product._weights()[0]) is not CompressedWeight
         return is_plain and not saves_for_backward()
 
     def forward(self, x: ArrayLike, shortcut: ArrayLike | None = None) -> Array:
-        """-> activation(each window W + b + shortcut). A `shortcut`, as in a ResNet, has the shape of the result."""
+        """Convolve `x`, add `shortcut`, and apply the activation.
+
+        Parameters
+        ----------
+        x : array of shape (N, T, C) in 1-D, or (N, height, width, C) in 2-D
+        shortcut : array of the output's shape, optional
+            A residual connection, as in a ResNet. It is added before the activation.
+
+        Returns
+        -------
+        array of shape (N, T_out, F) in 1-D, or (N, height_out, width_out, F) in 2-D
+        """
         window = self._window()
         x = self._input(x, window)
         images = x if x.ndim == 4 else x[:, None]
@@ -117,7 +128,10 @@ class Convolution(SlidingLayer):
         return y
 
     def backward(self, dout: ArrayLike) -> Any:
-        """-> dx, or dx and dshortcut if there was a shortcut"""
+        """Fill `grads`, and return the gradient of `x`, given `dout` of the output's shape.
+
+        If `forward` was given a `shortcut`, the result is ``(dx, dshortcut)``.
+        """
         last: ConvolutionPass = self.saved_for_backward()
         dtotal = last.out.checked("dout", dout)
         backend = backend_for(dtotal)
@@ -134,10 +148,36 @@ class Convolution(SlidingLayer):
 
 
 class Convolution1D(Convolution):
-    """(N, T, C) -> (N, T', F), where T' = (T + 2 padding - size) // stride + 1. The padding is zeros.
+    """A convolution over time steps.
 
-    W is (size * C, F), and its rows go by step and then by channel. b is (F,) or None. The activations are those of
-    `FeedForward`.
+    It maps (N, T, C) to (N, T_out, F), where C and F are the numbers of input and output channels. Channels come last.
+
+    ::
+
+        window = padded_x[n, t * stride : t * stride + size]
+        y[n, t] = activation(window.ravel() @ W + b + shortcut[n, t])
+        T_out = (T + 2 * padding - size) // stride + 1
+
+    Parameters
+    ----------
+    W : array of shape (size * C, F)
+        The filters. This is an array (size, C, F) with its first two axes flattened.
+    b : array of shape (F,), or None
+        The bias.
+    size : int
+        The length of the window, from 1 to 4096.
+    stride : int, default 1
+        The distance between windows, from 1 to 4096.
+    padding : int, default 0
+        The number of zeros added on each side. It must be less than `size`.
+    activation : {"relu", "gelu", "gelu_tanh", "swish"}, optional
+        The activation. By default there is none.
+
+    Attributes
+    ----------
+    product : Affine
+        The linear layer that has `W` and `b`, and is applied to each flattened window. You may replace it with any
+        layer. By default, `add_lora` and `quantize` leave it as it is.
     """
 
     _axes = "N", "T"
@@ -147,22 +187,67 @@ class Convolution1D(Convolution):
 
 
 class Convolution2D(Convolution):
-    """(N, H, W, C) -> (N, H', W', F): `Convolution1D`, along both axes.
+    """A convolution over images.
 
-    W is (size * size * C, F), and its rows go by the window's row, then its column, then the channel.
+    It maps (N, height, width, C) to (N, height_out, width_out, F), where C and F are the numbers of input and output
+    channels. Channels come last. The window is square, and the stride and padding apply to both axes.
+
+    ::
+
+        window = padded_x[n, i * stride : i * stride + size, j * stride : j * stride + size]
+        y[n, i, j] = activation(window.ravel() @ W + b + shortcut[n, i, j])
+        height_out = (height + 2 * padding - size) // stride + 1, and likewise width_out
+
+    Parameters
+    ----------
+    W : array of shape (size * size * C, F)
+        The filters. This is an array (window row, window column, C, F) with its first three axes flattened.
+    b : array of shape (F,), or None
+        The bias.
+    size : int
+        The length of the window, from 1 to 4096.
+    stride : int, default 1
+        The distance between windows, from 1 to 4096.
+    padding : int, default 0
+        The number of zeros added on each side. It must be less than `size`.
+    activation : {"relu", "gelu", "gelu_tanh", "swish"}, optional
+        The activation. By default there is none.
+
+    Attributes
+    ----------
+    product : Affine
+        The linear layer that has `W` and `b`, and is applied to each flattened window. You may replace it with any
+        layer. By default, `add_lora` and `quantize` leave it as it is.
     """
 
     _axes = "N", "H", "W"
 
 
 class MaxPooling2D(SlidingLayer):
-    """The greatest of each channel in each window. The stride is the size by default, and padding never wins."""
+    """Max pooling over images.
+
+    It takes the largest value of each channel in each square window. Channels come last.
+
+    ::
+
+        y[n, i, j, c] = max(padded_x[n, i * stride : i * stride + size, j * stride : j * stride + size, c])
+        height_out = (height + 2 * padding - size) // stride + 1, and likewise width_out
+
+    Parameters
+    ----------
+    size : int
+        The side of the window, from 1 to 4096.
+    stride : int, optional
+        The distance between windows, from 1 to 4096. The default is `size`.
+    padding : int, default 0
+        The number of pixels added on each side. It must be less than `size`. Padding is never chosen as the maximum.
+    """
 
     def __init__(self, size: int, stride: int | None = None, padding: int = 0) -> None:
         self._set_slide(size, size if stride is None else stride, padding)
 
     def forward(self, x: ArrayLike) -> Array:
-        """(N, H, W, C) -> (N, H', W', C), where H' = (H + 2 padding - size) // stride + 1"""
+        """Map `x` (N, height, width, C) to (N, height_out, width_out, C)."""
         window = self._window()
         x = checks.floats("x", x, ("N", "H", "W", "C"))
         self._check_room(x)
@@ -170,7 +255,10 @@ class MaxPooling2D(SlidingLayer):
         return backend_for(x).max_pool(x, window)
 
     def backward(self, dout: ArrayLike) -> Array:
-        """Of equal pixels, the first gets the gradient."""
+        """Return the gradient of `x`, given `dout` of the output's shape.
+
+        If several pixels in a window share the maximum, the first gets the gradient.
+        """
         x, window = self.saved_for_backward()
         dout = checks.floats("dout", dout, (*window.grid(x.shape), x.shape[3]), x)
         return backend_for(dout).max_pool_backward(x, dout, window)

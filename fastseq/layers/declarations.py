@@ -1,7 +1,7 @@
-"""What a layer says about itself: the arguments that its `forward` takes, and its three declarations.
+"""What a layer declares about itself: the arguments of its `forward`, and `uses_cache`, `replayable` and `fuses`.
 
-`uses_cache`, `replayable` and `fuses` describe one particular `forward`. So a subclass that overrides `forward` loses
-them, unless it declares them again, and so does a class or an instance whose `forward` has been patched.
+The three declarations describe one particular `forward`. So a subclass that overrides `forward` loses them, unless it
+declares them again. So does a class or an instance whose `forward` has been patched.
 """
 
 import inspect
@@ -13,7 +13,7 @@ from fastseq.layers.tree import AnyLayer, children, layers_in
 
 
 def drop_outdated_declarations(cls: type, forward: str) -> None:
-    """For a new subclass. `forward` names the method that the declarations describe."""
+    """Reset the declarations that a new subclass inherits for a method that it overrides, which `forward` names."""
     cls._described = {getattr(cls, name) for name in (forward, "backward")}  # type: ignore[attr-defined]
     for name, default, methods in (
         ("uses_cache", False, {forward}),
@@ -37,14 +37,14 @@ def declares(layer: object, name: str) -> bool:
 
 
 def fuses(layer: object, argument: str) -> bool:
-    """Whether the layer's `forward` and `backward` take that fused argument."""
+    """Return whether the layer's `forward` and `backward` take that fused argument."""
     return (
         argument in getattr(layer, "fuses", ()) and _is_unpatched(layer, "forward") and _is_unpatched(layer, "backward")
     )
 
 
 def keywords_of(layer: AnyLayer) -> frozenset[str]:
-    """The parameters that its `forward` names. One that takes **options also has those of its base class."""
+    """Return the parameter names of its `forward`. One that takes ``**options`` also has those of its base class."""
     forward = layer.forward
     return _keywords(type(layer), getattr(forward, "__func__", forward))
 
@@ -64,10 +64,10 @@ def _keywords(cls: type, forward: Callable[..., object]) -> frozenset[str]:
 
 
 def can_use_cache(roots: Iterable[object], ragged: bool = False) -> bool:
-    """Whether these layers are right when they get only the newest tokens and a KV cache.
+    """Return whether these layers give the right result from only the newest tokens and a KV cache.
 
-    A layer that takes no `seq` treats each token alone, so it needs no cache. `ragged` means that the sequences get
-    different numbers of tokens, which only embeddings and replayable layers are known to allow.
+    A layer that takes no `seq` treats each token separately, so it needs no cache. `ragged` means that the sequences
+    get different numbers of tokens, which only embeddings and replayable layers are known to allow.
     """
     layers = {id(layer): layer for layer in layers_in(*roots) if hasattr(layer, "forward")}
     places = Counter(id(child) for layer in layers.values() for child in children(layer).values())
@@ -77,7 +77,7 @@ def can_use_cache(roots: Iterable[object], ragged: bool = False) -> bool:
         allows_ragged = declares(layer, "replayable") or declares(layer, "takes_ids")
         if not declares(layer, "uses_cache") or (ragged and not allows_ragged):
             return False
-        # The cache holds one past for each layer, so a layer in two places would mix two pasts.
+        # The cache has one entry for each layer, so a layer in two places would mix the history of both.
         if places[id(layer)] > 1 and (children(layer) or not declares(layer, "replayable")):
             return False
     return True

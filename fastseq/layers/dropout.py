@@ -13,14 +13,14 @@ from fastseq.layers.sequences import Sequences
 
 
 def dropped(x: Array, mask: DropoutMask | None) -> Array:
-    """x with the mask applied. It is a new array, even without a mask."""
+    """Return `x` with the mask applied. The result is a new array, even without a mask."""
     if mask is None:
         return copied(x)
     return backend_for(x).dropout(as_rows(x), mask).reshape(x.shape)
 
 
 class DropoutLayer(Layer):
-    """Samples dropout masks while `train_flg` is set, from its own seed or else from NumPy's global RNG."""
+    """The base class of layers with dropout. Masks are sampled from its own seed, or else from NumPy's global RNG."""
 
     train_flg = True
     _generator: "np.random.Generator | None" = None  # quoted, since numpy.random is slow to import
@@ -43,7 +43,7 @@ class DropoutLayer(Layer):
         return DropoutMask(int.from_bytes(key, "little"), threshold, scale)
 
     def _new_mask(self) -> DropoutMask | None:
-        """A mask that scales up what it keeps, or None outside training."""
+        """Return a mask that scales up what it keeps, or None outside training."""
         if not self.train_flg or self.dropout_ratio == 0:
             return None
         ratio = self._checked_ratio("dropout_ratio", self.dropout_ratio)
@@ -56,7 +56,10 @@ class MaskingLayer(DropoutLayer):
 
     @property
     def mask(self) -> Array | None:
-        """What the last forward multiplied by, computed on request."""
+        """The array that the last `forward` multiplied its input by, or None if nothing was saved.
+
+        It is computed each time it is read.
+        """
         if self._saved is None:
             return None
         mask, x = self._saved
@@ -67,23 +70,81 @@ class MaskingLayer(DropoutLayer):
         return dropped(x, mask)
 
     def backward(self, dout: ArrayLike) -> Array:
+        """Return the gradient of the input, which is `dout` times the mask of the last `forward`."""
         mask, x = self.saved_for_backward()
         return dropped(x.checked("dout", dout), mask)
 
 
 class TimeDropout(MaskingLayer):
-    """While `train_flg` is set, zeroes each element with probability `dropout_ratio` and scales up the rest."""
+    """Inverted dropout, which scales its output during training.
+
+    In training, each element is zeroed with probability `dropout_ratio`, and the others are scaled up. In evaluation,
+    the layer returns a copy of its input.
+
+    ::
+
+        y = x * keep / (1 - dropout_ratio)    in training, where keep is 0 or 1 at random
+        y = x                                 in evaluation
+
+    Parameters
+    ----------
+    dropout_ratio : float, default 0.5
+        The probability of zeroing an element. It must be at least 0 and less than 1.
+    seed : int, optional
+        The seed of the layer's own random generator. By default, the masks follow ``np.random.seed``.
+
+    Attributes
+    ----------
+    train_flg : bool
+        True, the default, for training. Set it to False for evaluation.
+
+    See Also
+    --------
+    Dropout : Dropout that scales its output during evaluation instead.
+    no_dropout : Switch off all of a model's dropout temporarily.
+
+    Examples
+    --------
+    >>> dropout = fastseq.TimeDropout(0.5)
+    >>> np.unique(dropout.forward(np.ones((4, 10, 10))))
+    array([0., 2.])
+    >>> dropout.train_flg = False
+    >>> np.unique(dropout.forward(np.ones((4, 10, 10))))
+    array([1.])
+    """
 
     uses_cache = True
     replayable = True
 
     def forward(self, xs: ArrayLike, *, seq: Sequences | None = None) -> Array:
-        """Any shape -> the same"""
+        """Apply dropout to `xs`, which may have any shape. `seq` has no effect."""
         return self._apply(checks.floats("xs", xs), self._new_mask())
 
 
 class Dropout(MaskingLayer):
-    """In training, zeroes each element with probability `dropout_ratio`. Otherwise scales by 1 - `dropout_ratio`."""
+    """Dropout that scales its output during evaluation.
+
+    ::
+
+        y = x * keep                   in training, where keep is 0 or 1 at random
+        y = x * (1 - dropout_ratio)    in evaluation
+
+    Parameters
+    ----------
+    dropout_ratio : float, default 0.5
+        The probability of zeroing an element, from 0 to 1.
+    seed : int, optional
+        The seed of the layer's own random generator. By default, the masks follow ``np.random.seed``.
+
+    Attributes
+    ----------
+    train_flg : bool
+        True, the default, for training. Set it to False for evaluation.
+
+    See Also
+    --------
+    TimeDropout : Dropout that scales its output during training instead.
+    """
 
     uses_cache = True
 
@@ -91,7 +152,11 @@ class Dropout(MaskingLayer):
         return checks.number(name, ratio, 0, 1)
 
     def forward(self, x: ArrayLike, train_flg: bool = True, *, seq: Sequences | None = None) -> Array:
-        """Any shape -> the same. It is training if both this `train_flg` and the layer's are set."""
+        """Apply dropout to `x`, which may have any shape.
+
+        The layer is in training only if both the `train_flg` argument and its `train_flg` attribute are true. `seq` has
+        no effect.
+        """
         x = checks.floats("x", x)
         ratio = self._checked_ratio("dropout_ratio", self.dropout_ratio)
         training = train_flg and self.train_flg

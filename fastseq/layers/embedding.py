@@ -20,7 +20,7 @@ def check_ids(name: str, ids: Array, W: Array) -> None:
 
 
 def checked_ids(name: str, ids: Array, W: Array) -> Array:
-    """A checked, flat copy of the ids on the device of W, in which negative ids have been wrapped around."""
+    """Return a checked, flat copy of the ids on the device of `W`, with negative ids wrapped around."""
     if not isinstance(ids, np.ndarray):
         complaint = f"holds id {{}}, but the embedding has {len(W)} rows"
         return checks.later(name, ids, W, -len(W), len(W), IndexError, complaint)
@@ -32,7 +32,7 @@ def checked_ids(name: str, ids: Array, W: Array) -> Array:
 
 
 class EmbeddingLayer(Layer):
-    """A layer over the rows of W, which is (V, D). Negative ids count from the end."""
+    """The base class of layers with an embedding matrix `W` (V, D). Negative ids count from the end."""
 
     W = list_entry("params", 0)
 
@@ -42,7 +42,7 @@ class EmbeddingLayer(Layer):
 
 
 class Bags(NamedTuple):
-    """Rows of W in N bags of K, each with a weight."""
+    """N bags of K rows of the embedding matrix, with a weight for each row."""
 
     backend: Backend
     W: Array
@@ -51,7 +51,7 @@ class Bags(NamedTuple):
     h: Array | None = None  # (N, D), which each bag's rows were multiplied with
 
     def scatter(self, layer: Layer, weights: Array, x: Array) -> None:
-        """Writes the layer's gradient: each row of W gets the sum of its weights times their bags' x."""
+        """Write the layer's gradient. Each row of `W` gets the weighted sum of `x` over the bags that contain it."""
         (dW,) = layer._gradients(1)
         if isinstance(dW, SparseGradient):
             dW.scatter(self.backend, self.ids, weights, x)
@@ -79,6 +79,11 @@ class LookupLayer(EmbeddingLayer):
         return backend.embedding_forward(W, rows).reshape(*ids.shape, W.shape[1])
 
     def backward(self, dout: ArrayLike) -> None:
+        """Fill `grads`, given `dout` of the output's shape, and return None, since ids have no gradient.
+
+        The gradient is a whole (V, D) matrix, unless `use_sparse_updates` is on. If an id occurs more than once, its
+        gradients are summed.
+        """
         last: LookedUp = self.saved_for_backward()
         dout = checks.floats("dout", dout, (*last.ids.shape, last.W.shape[1]), last.W)
         # The gradient goes to the ids as forward saw them, but a corrupted batch is still reported.
@@ -92,32 +97,138 @@ class LookupLayer(EmbeddingLayer):
 
 
 class Embedding(LookupLayer):
-    """Looks up rows of W (V, D). Negative ids count from the end."""
+    """A layer that looks up the vector of each id.
+
+    ::
+
+        y = W[idx]
+
+    Parameters
+    ----------
+    W : array of shape (V, D)
+        The embedding matrix, with a vector for each id.
+
+    Attributes
+    ----------
+    idx : int array or None
+        The ids of the last `forward`.
+
+    See Also
+    --------
+    TimeEmbedding : The same for a batch of sequences.
+
+    Examples
+    --------
+    >>> W = np.arange(6, dtype=np.float32).reshape(3, 2)
+    >>> fastseq.Embedding(W).forward([2, 0])
+    array([[4., 5.],
+           [0., 1.]], dtype=float32)
+    """
 
     uses_cache = True
     idx: Array | None = None  # the last ids
 
     def forward(self, idx: ArrayLike, *, seq: Sequences | None = None) -> Array:
-        """One id, or ids of any shape -> (..., D): W[idx]"""
+        """Look up the vectors of the ids.
+
+        Parameters
+        ----------
+        idx : int, or int array of any shape
+            The ids, of any integer type. Negative ids count from the end, as in NumPy.
+        seq : Sequences, optional
+            Has no effect.
+
+        Returns
+        -------
+        array of shape (..., D)
+
+        Raises
+        ------
+        IndexError
+            If an id is out of range.
+        """
         self.idx = checks.integers("idx", idx)
         return self._look_up("idx", self.idx)
 
 
 class TimeEmbedding(LookupLayer):
-    """Looks up rows of W (V, D) at every step. Negative ids count from the end."""
+    """A layer that looks up the vector of each id in a batch of sequences.
+
+    It maps ids (N, T) to vectors (N, T, D), and is usually the first layer of a model.
+
+    ::
+
+        y[n, t] = W[xs[n, t]]
+
+    Parameters
+    ----------
+    W : array of shape (V, D)
+        The embedding matrix, with a vector for each id.
+
+    See Also
+    --------
+    Embedding : The same for ids of any shape.
+    TokenTable : An embedding that can share its matrix with the output layer.
+    use_sparse_updates : Update only the vectors that a batch has used.
+
+    Examples
+    --------
+    >>> W = np.arange(8, dtype=np.float32).reshape(4, 2)  # 4 words, with vectors of width 2
+    >>> embed = fastseq.TimeEmbedding(W)
+    >>> embed.forward([[3, 0, 3]])
+    array([[[6., 7.],
+            [0., 1.],
+            [6., 7.]]], dtype=float32)
+
+    The gradients of a repeated word are summed:
+
+    >>> embed.backward(np.ones((1, 3, 2)))
+    >>> embed.grads[0]
+    array([[1., 1.],
+           [0., 0.],
+           [0., 0.],
+           [2., 2.]], dtype=float32)
+    """
 
     uses_cache = True
 
     def forward(self, xs: ArrayLike, *, seq: Sequences | None = None) -> Array:
-        """(N, T) -> (N, T, D), or with `seq` (R,) -> (R, D): W[xs]"""
+        """Look up the vector of the id at each time step.
+
+        Parameters
+        ----------
+        xs : int array of shape (N, T), or (R,) with `seq`
+            The ids, of any integer type. Negative ids count from the end, as in NumPy.
+        seq : Sequences, optional
+            Says where each sequence lies, if the input is packed tokens.
+
+        Returns
+        -------
+        array of shape (N, T, D), or (R, D) with `seq`
+
+        Raises
+        ------
+        IndexError
+            If an id is out of range.
+        """
         return self._look_up("xs", checks.integers("xs", xs, ("N", "T") if seq is None else (checked_seq(seq).rows,)))
 
 
 class EmbeddingMean(EmbeddingLayer):
-    """The mean of C rows of W for each example."""
+    """The mean of the vectors of several ids, as in the input layer of `CBOW`.
+
+    ::
+
+        y[n] = mean(W[contexts[n, c]] over c)
+
+    Parameters
+    ----------
+    W : array of shape (V, D)
+        The embedding matrix, with a vector for each id.
+    """
 
     def forward(self, contexts: ArrayLike) -> Array:
-        """ids (N, C) -> (N, D)"""
+        """Return the mean vector (N, D) of each example's ids, `contexts` (N, C). Negative ids count from the end."""
         (W,) = self._weights()
         contexts = checks.integers("contexts", contexts, ("N", "C"))
         ids = checked_ids("contexts", contexts, W).reshape(contexts.shape)
@@ -126,15 +237,28 @@ class EmbeddingMean(EmbeddingLayer):
         return backend_for(W).bag_sums(W, ids, shares)
 
     def backward(self, dout: ArrayLike) -> None:
+        """Fill `grads`, given `dout` (N, D), and return None, since ids have no gradient."""
         bags = self.saved_for_backward()
         bags.scatter(self, bags.weights, checks.floats("dout", dout, (len(bags.ids), bags.W.shape[1]), bags.W))
 
 
 class EmbeddingDot(EmbeddingLayer):
-    """Each row of h times the row of W (V, D) that its id picks."""
+    """The dot product of each hidden state with the vector of one id.
+
+    It computes the logit of one word for each example, as negative sampling needs.
+
+    ::
+
+        y[n] = dot(h[n], W[idx[n]])
+
+    Parameters
+    ----------
+    W : array of shape (V, D)
+        The embedding matrix, with a vector for each id.
+    """
 
     def forward(self, h: ArrayLike, idx: ArrayLike) -> Array:
-        """h (N, D) and ids (N,) -> (N,): h[n] . W[idx[n]]"""
+        """Return the dot products (N,), given `h` (N, D) and the ids `idx` (N,). Negative ids count from the end."""
         (W,) = self._weights()
         h = checks.floats("h", h, ("N", W.shape[1]), W)
         ids = checked_ids("idx", checks.integers("idx", idx, h.shape[:1]), W)[:, None]
@@ -142,6 +266,7 @@ class EmbeddingDot(EmbeddingLayer):
         return backend_for(W).bag_dots(W, ids, h).reshape(len(h))
 
     def backward(self, dout: ArrayLike) -> Array:
+        """Fill `grads`, and return the gradient of `h` (N, D), given `dout` (N,) or (N, 1)."""
         bags = self.saved_for_backward()
         dout = checks.floats("dout", dout, like=bags.W)
         if dout.shape != bags.ids.shape:

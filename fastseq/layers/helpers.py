@@ -17,19 +17,38 @@ Value = TypeVar("Value")
 
 
 def add(x: ArrayLike, y: ArrayLike) -> Array:
-    """x + y, for arrays of one shape. Unlike NumPy's +, it runs on the thread pool, and replay can record it."""
+    """Add two arrays of the same shape, in a way that decoding can replay.
+
+    Use it in place of NumPy's ``+`` in the `forward` of a `Layer` that sets `replayable`. It also runs on fastseq's
+    thread pool.
+
+    Parameters
+    ----------
+    x : array of any shape
+    y : array of the same shape
+        It is converted to the float type of `x`, and is not broadcast.
+
+    Returns
+    -------
+    array of the same shape
+        A new array, ``x + y``.
+
+    See Also
+    --------
+    each_step : Make any other function of arrays replayable.
+    """
     x = checks.floats("x", x)
     y = checks.floats("y", y, x.shape, x)
     return backend_for(x).add_dropped(as_rows(x), as_rows(y), None).reshape(x.shape)
 
 
 def as_loss(value: Scalar) -> np.float64:
-    """On a GPU it stays an array with no axis, since reading it would mean waiting."""
+    """Return a loss as a float64. On a GPU it stays a 0-D array, since reading it would wait for the device."""
     return np.float64(value) if isinstance(value, float) else value
 
 
 def as_rows(x: Array) -> Array:
-    """(..., D) -> (R, D)"""
+    """Reshape (..., D) to (R, D)."""
     return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), math.prod(x.shape[-1:]))
 
 
@@ -38,14 +57,14 @@ def bias_of(weights: list[Array]) -> Array | None:
 
 
 def copied(x: Array) -> Array:
-    """A copy in recycled memory, which is faster to fill than that of `x.copy()`."""
+    """Return a copy in recycled memory, which is faster to fill than that of ``x.copy()``."""
     copy = backend_for(x).empty(x.shape, x)
     each_step(copy.__setitem__, ..., x)
     return copy
 
 
 def checked_result(layer: object, method: str, value: Any, shape: checks.Shape, like: Array) -> Array:
-    """What a child returned, in the float type of `like`. NumPy code drifts to float64 easily."""
+    """Check what a child returned, and convert it to the float type of `like`. NumPy code often gives float64."""
     if type(value) is type(like) and value.shape == shape and value.dtype == like.dtype:
         return value
     name = f"the result of {type(layer).__name__}.{method}"
@@ -80,14 +99,15 @@ class derived(Generic[Value]):
 
 
 def delegated(holder: str, name: str) -> Any:
-    """A property that reads and writes `self.<holder>.<name>`."""
+    """Return a property that reads and writes ``self.<holder>.<name>``."""
     return property(attrgetter(f"{holder}.{name}"), lambda self, value: setattr(getattr(self, holder), name, value))
 
 
 def list_entry(list_name: str, index: int) -> Any:
-    """Another name for one of a layer's own `params` or `grads`. An absent bias reads as None."""
+    """Return a property for one of a layer's own `params` or `grads`. An absent bias reads as None."""
 
     def read(layer: object) -> Array | None:
+        """The entry of `params` or `grads` that has this name. Assigning to it replaces that entry."""
         arrays = getattr(layer, f"_own_{list_name}")
         return arrays[index] if index < len(arrays) else None
 

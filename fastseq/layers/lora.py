@@ -1,4 +1,4 @@
-"""Low-rank adaptation (Hu et al., 2021): two thin matrices that train, beside a large one that need not."""
+"""Low-rank adaptation (Hu et al., 2021), which trains two small matrices in place of a large one."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -33,10 +33,54 @@ class LowRankPass(NamedTuple):
 
 
 class LoRA(DropoutLayer):
-    """base(x) + scale * dropout(x) A B. A is (D, rank) and B is (rank, H), where `base` maps (..., D) to (..., H).
+    """A low-rank adapter around a linear layer (Hu et al., 2021).
 
-    A fused `base`, such as that of the queries, keys and values, can have a pair of matrices for each of some `columns`
-    of its result, which are ranges. The pairs then lie side by side in A, which is (D, pairs * rank), and in B.
+    It adds a low-rank term to the output of `base`, so that two small matrices can be trained in place of a large one.
+    It does not freeze `base`. To adapt a whole model and freeze the rest of it, use `add_lora`.
+
+    ::
+
+        y = base(x) + scale * dropout(x) @ A @ B
+
+    Parameters
+    ----------
+    base : Layer
+        A layer that maps (..., D) to (..., H).
+    A : array of shape (D, rank)
+        The down projection.
+    B : array of shape (rank, H)
+        The up projection. If it starts as zeros, the layer starts with the same output as `base`.
+    scale : float, default 1.0
+        The factor of the low-rank term. `add_lora` uses ``alpha / rank``.
+    dropout : float, default 0.0
+        The dropout probability for the input of `A`, in training.
+    columns : sequence of range, optional
+        Ranges of the output's columns that each get their own pair of matrices. They must be in rising order, and must
+        not overlap. Use this if `base` joins several projections, such as the queries, keys and values. The pairs lie
+        side by side, so `A` has ``len(columns) * rank`` columns, and `B` has one for each column in the ranges.
+    seed : int, optional
+        The seed of the layer's own random generator. By default, the masks follow ``np.random.seed``.
+
+    Attributes
+    ----------
+    base : Layer
+        The adapted layer.
+    train_flg : bool
+        Whether dropout is applied. It starts as True.
+
+    See Also
+    --------
+    add_lora : Add adapters to the linear layers of a model.
+    merge_lora : Merge a model's adapters into its weights.
+
+    Examples
+    --------
+    >>> base = fastseq.Affine(np.random.randn(64, 64).astype(np.float32))
+    >>> base.freeze()
+    >>> A = np.random.randn(64, 2).astype(np.float32)
+    >>> layer = fastseq.LoRA(base, A, np.zeros((2, 64), np.float32))
+    >>> [param.shape for param in layer.trainable().params]
+    [(64, 2), (2, 64)]
     """
 
     uses_cache = True
@@ -69,10 +113,24 @@ class LoRA(DropoutLayer):
 
     @property
     def columns(self) -> list[range]:
+        """The ranges of the output's columns that each have a pair of matrices."""
         return self._layout.columns
 
     def forward(self, x: ArrayLike, *, seq: Sequences | None = None, remake: Remake | None = None) -> Array:
-        """(..., D) -> (..., H): base(x) + scale * dropout(x) A B. If `remake()` gives x again, x is not kept."""
+        """Return the output of `base` plus the low-rank term.
+
+        Parameters
+        ----------
+        x : array of shape (..., D)
+        seq : Sequences, optional
+            Passed to `base`, if its `forward` takes it.
+        remake : callable, optional
+            A function that computes `x` again. If it is given and there is no dropout, `x` is not kept for `backward`.
+
+        Returns
+        -------
+        array of shape (..., H)
+        """
         A, B = weights = self._weights()
         x = checks.floats("x", x, None, A)
         if x.shape[-1:] != A.shape[:1]:
@@ -96,6 +154,7 @@ class LoRA(DropoutLayer):
         return out
 
     def backward(self, dout: ArrayLike) -> Array:
+        """Fill `grads`, and return the gradient of `x` (..., D), given `dout` (..., H)."""
         last: LowRankPass = self.saved_for_backward()
         A, B = last.weights
         dA, dB = self._gradients(2)
@@ -121,12 +180,15 @@ class LoRA(DropoutLayer):
         return dx
 
     def matrices(self, columns: range) -> tuple[Array, Array]:
-        """Views of the A (D, rank) and the B (rank, columns) that belong to one of its `columns`."""
+        """Return views of the parts of `A` and `B` that belong to one of the ranges in `columns`.
+
+        :meta private:
+        """
         pair = self._layout.pairs[self.columns.index(columns)]
         return self.A[:, pair.of_A], self.B[:, pair.of_B]
 
     def add_to(self, W: Array) -> None:
-        """W (D, H) += scale * A B"""
+        """Merge the adapter into a matrix `W` (D, H), by adding ``scale * A @ B`` to it in place."""
         A, B = self._weights()
         checks.target("W", W, (len(A), "H"), A)
         for pair in self._layout.pairs:
@@ -134,7 +196,7 @@ class LoRA(DropoutLayer):
 
 
 class _Layout:
-    """Where the pairs lie. It is an object, so that walking a model's attributes need not look inside it."""
+    """Where each pair of matrices lies. It is an object, so that walking a model's attributes skips its contents."""
 
     def __init__(self, columns: list[range], rank: int) -> None:
         self.columns = columns

@@ -19,7 +19,7 @@ from fastseq.layers.sequences import Sequences, steps_or_rows
 def class_labels(
     name: str, value: ArrayLike, shape: tuple[int, ...], classes: int, like: Array, ignore_label: int | None = None
 ) -> Array:
-    """Ids of the given shape, or one-hot rows -> a flat int64 copy with -1 where ignored."""
+    """Return labels, given as ids of that shape or as one-hot vectors, as a flat int64 copy with -1 where ignored."""
     if classes == 0:
         raise ValueError("the logits have no classes: their last axis is empty")
     ts = checks.array(name, value)
@@ -47,7 +47,7 @@ def class_labels(
 
 
 def _logits_and_labels(name: str, logits: Array, t: ArrayLike) -> tuple[Array, Array]:
-    """Logits (N, V), or (V,) for one example -> (N, V) and the labels (N,)."""
+    """Return the logits as (N, V) and the labels as (N,). The logits may be (V,) for one example."""
     t = checks.array("t", t)
     if logits.ndim == 1:
         logits, t = logits[None], t.reshape(1, -1)
@@ -57,7 +57,27 @@ def _logits_and_labels(name: str, logits: Array, t: ArrayLike) -> tuple[Array, A
 
 
 def cross_entropy_error(y: ArrayLike, t: ArrayLike) -> np.float64:
-    """The mean of -log(y[label] + 1e-7), for probabilities y (N, V) or (V,), and labels as ids or one-hot."""
+    """Return the mean cross-entropy of predicted probabilities.
+
+    ::
+
+        loss = mean(-log(y[n, t[n]] + 1e-7) over n)
+
+    Parameters
+    ----------
+    y : array of shape (N, V), or (V,) for one example
+        Probabilities, such as the output of `softmax`.
+    t : array of shape (N,), (N, 1) or (N, V)
+        The labels, as class ids or one-hot vectors.
+
+    Returns
+    -------
+    float
+
+    See Also
+    --------
+    SoftmaxWithLoss : The loss as a layer. It takes logits, and needs no 1e-7.
+    """
     y, labels = _logits_and_labels("y", checks.floats("y", y), t)
     xp = array_module(y)
     chosen = y[xp.arange(len(y)), labels].astype(np.float64)
@@ -77,7 +97,7 @@ class LossPass(NamedTuple):
 
 
 class FusedLogits(NamedTuple):
-    """What `OutputLoss` leaves in a loss layer, whose logits it never computed."""
+    """What `OutputLoss` saves in a loss layer, in place of the logits that the fused kernel never returns."""
 
     backend: Backend
     saved: Saved
@@ -92,7 +112,7 @@ class FusedLogits(NamedTuple):
 
 
 class SoftmaxLossLayer(Layer):
-    """A softmax loss that is given its logits. `backward` reads them again, so leave them until then."""
+    """The base class of softmax losses. `backward` reads the logits again, so they must not change until then."""
 
     def _loss(self, logits: Array, targets: Targets) -> np.float64:
         backend = backend_for(logits)
@@ -102,6 +122,11 @@ class SoftmaxLossLayer(Layer):
         return as_loss(loss)
 
     def backward(self, dout: float = 1) -> Array:
+        """Return the gradient of the logits, which has their shape.
+
+        `dout` is the gradient of the loss, a single number. This method reads the logits again, so do not change them
+        after `forward`.
+        """
         last = self.saved_for_backward()
         dloss = checks.number("dout", dout)
         if isinstance(last, FusedLogits):
@@ -111,18 +136,57 @@ class SoftmaxLossLayer(Layer):
 
 
 class SoftmaxWithLoss(SoftmaxLossLayer):
-    """The mean softmax cross-entropy of logits (N, V). Labels are ids, (N,) or (N, 1), or one-hot (N, V)."""
+    """The softmax followed by the cross-entropy loss, averaged over a batch.
+
+    ::
+
+        loss = mean(-log(softmax(x[n])[t[n]]) over n)
+
+    Attributes
+    ----------
+    t : int array of shape (N,), or None
+        The labels of the last `forward`, as class ids.
+
+    See Also
+    --------
+    TimeSoftmaxWithLoss : The same for a batch of sequences, with padding and label smoothing.
+
+    Examples
+    --------
+    >>> loss_layer = fastseq.SoftmaxWithLoss()
+    >>> print(loss_layer.forward(np.zeros((1, 4)), [2]).round(3))  # log(4)
+    1.386
+    >>> loss_layer.backward()
+    array([[ 0.25,  0.25, -0.75,  0.25]])
+    """
 
     t: Array | None = None  # the last labels, as ids
     _logits: Array | None = None
 
     @property
     def y(self) -> Array | None:
-        """The last probabilities, computed on request."""
+        """The probabilities of the last `forward`, or None before the first. They are computed at each read."""
         return None if self._logits is None else softmax(self._logits)
 
     def forward(self, x: ArrayLike, t: ArrayLike) -> np.float64:
-        """-> the mean of -log softmax(x)[t]"""
+        """Return the mean loss of a batch.
+
+        Parameters
+        ----------
+        x : array of shape (N, V), or (V,) for one example
+            The logits.
+        t : array of shape (N,), (N, 1) or (N, V)
+            The labels, as class ids or one-hot vectors. The largest entry of a one-hot vector is taken as the class.
+
+        Returns
+        -------
+        float
+
+        Raises
+        ------
+        IndexError
+            If a label is not from 0 to V - 1.
+        """
         x = checks.floats("x", x)
         _, self.t = _logits_and_labels("x", x, t)
         self._logits = x
@@ -130,20 +194,59 @@ class SoftmaxWithLoss(SoftmaxLossLayer):
 
 
 class Simple_TimeSoftmaxWithLoss(SoftmaxLossLayer):
-    """`TimeSoftmaxWithLoss` with no label ignored."""
+    """The softmax cross-entropy loss over a batch of sequences, with no label ignored.
+
+    ::
+
+        loss = mean(-log(softmax(xs[n, t])[ts[n, t]]) over n and t)
+
+    See Also
+    --------
+    TimeSoftmaxWithLoss : The same, but it can ignore padding.
+    """
 
     def forward(self, xs: ArrayLike, ts: ArrayLike) -> np.float64:
-        """Logits (N, T, V) and labels (N, T) -> the mean of -log softmax(xs)[ts]"""
+        """Return the mean loss of the logits `xs` (N, T, V), given `ts` as ids (N, T) or one-hot (N, T, V)."""
         xs = checks.floats("xs", xs, ("N", "T", "V"))
         labels = class_labels("ts", ts, xs.shape[:2], xs.shape[2], xs)
         return self._loss(xs, Targets(labels, len(labels)))
 
 
 class TimeSoftmaxWithLoss(SoftmaxLossLayer):
-    """Softmax cross-entropy of logits (N, T, V), averaged over the steps whose label is not `ignore_label`.
+    """The softmax followed by the cross-entropy loss, averaged over a batch of sequences.
 
-    Labels are ids (N, T) or one-hot (N, T, V). The target is 1 - `label_smoothing` on the label, plus
-    `label_smoothing` spread over all V classes. `backward` reads the logits again, so leave them until then.
+    This is the loss of a language model. Steps whose label is `ignore_label`, such as padding, are left out of the mean
+    and get a zero gradient. If every label is ignored, the loss is 0.
+
+    ::
+
+        target[n, t] = (1 - label_smoothing) * one_hot(ts[n, t]) + label_smoothing / V
+        step_loss[n, t] = -sum(target[n, t] * log(softmax(xs[n, t])))
+        loss = mean(step_loss[n, t] where ts[n, t] != ignore_label)
+
+    Parameters
+    ----------
+    ignore_label : int, default -1
+        The label of the steps that do not count.
+    label_smoothing : float, default 0.0
+        The share of the target probability, from 0 to 1, that is spread evenly over all V classes.
+
+    See Also
+    --------
+    TimeAffineSoftmaxWithLoss : The output layer and this loss in one, which is faster and needs less memory.
+    SoftmaxWithLoss : The loss for one label in each example.
+
+    Examples
+    --------
+    One sequence has two steps, and the second is padding. With four equally likely words, the loss is log(4):
+
+    >>> loss_layer = fastseq.TimeSoftmaxWithLoss()
+    >>> logits = np.zeros((1, 2, 4), np.float32)
+    >>> print(loss_layer.forward(logits, [[2, -1]]).round(3))
+    1.386
+    >>> loss_layer.backward()
+    array([[[ 0.25,  0.25, -0.75,  0.25],
+            [ 0.  ,  0.  ,  0.  ,  0.  ]]], dtype=float32)
     """
 
     fuses = frozenset({"output"})  # `OutputLoss` may run it and a linear layer as one kernel
@@ -160,6 +263,26 @@ class TimeSoftmaxWithLoss(SoftmaxLossLayer):
         return Targets(on_device_of(like, labels), labels, checks.number("label_smoothing", self.label_smoothing, 0, 1))
 
     def forward(self, xs: ArrayLike, ts: ArrayLike, *, seq: Sequences | None = None) -> np.float64:
-        """Logits (N, T, V) and labels (N, T), or with `seq` (R, V) and (R,) -> the loss"""
+        """Return the mean loss of the steps that are not ignored.
+
+        Parameters
+        ----------
+        xs : array of shape (N, T, V), or (R, V) with `seq`
+            The logits. Do not change them before `backward`, which reads them again.
+        ts : int array of shape (N, T), or (R,) with `seq`
+            The labels, as class ids. They may have an extra last axis of length 1. They may also be one-hot vectors of
+            the shape of `xs`, in which case the largest entry is taken as the class.
+        seq : Sequences, optional
+            Says where each sequence lies, if the input is packed tokens.
+
+        Returns
+        -------
+        float
+
+        Raises
+        ------
+        IndexError
+            If a label is neither a class from 0 to V - 1 nor `ignore_label`.
+        """
         xs = steps_or_rows("xs", xs, seq, "V", None)
         return self._loss(xs, self._targets(ts, xs.shape[:-1], xs.shape[-1], xs))

@@ -20,7 +20,7 @@ def note_terms(terms: Terms) -> None:
 
 @contextmanager
 def noting_terms() -> Iterator[list[Terms]]:
-    """Gives a list, to which each built-in loss adds as it runs. `fit` weights its batches by these counts."""
+    """Yield a list to which each built-in loss appends its number of terms. `fit` weights batches by these counts."""
     noted: list[Terms] = []
     token = _noted.set(noted)
     try:
@@ -30,9 +30,37 @@ def noting_terms() -> Iterator[list[Terms]]:
 
 
 class AuxiliaryLosses:
-    """A context around a model's forward pass, whose `total` sums each `AuxiliaryLoss` made inside it.
+    """A context manager that sums every `AuxiliaryLoss` created inside it.
 
-    The built-in models use one. Unless it is `enabled`, the losses are dropped and their gradient is zero.
+    The built-in Transformer models do this for you: they add the terms in training, and leave them out of the
+    validation loss. In any other model, or around `encode`, run the forward pass in this context and add `total` to
+    your loss.
+
+    ::
+
+        total = sum(value of each AuxiliaryLoss)
+
+    Parameters
+    ----------
+    enabled : bool, default True
+        If False, the terms are dropped, and their gradient is zero.
+
+    Attributes
+    ----------
+    total : float
+        The sum of the terms so far.
+    dout : float
+        The gradient of your loss with respect to `total`. It starts as 1. If yours differs, set it before the backward
+        pass.
+
+    Examples
+    --------
+    >>> with fastseq.AuxiliaryLosses() as extra:
+    ...     penalty = fastseq.AuxiliaryLoss(0.25)  # usually inside a layer's forward
+    >>> extra.total
+    0.25
+    >>> penalty.backward()
+    1.0
     """
 
     def __init__(self, enabled: bool = True) -> None:
@@ -49,7 +77,24 @@ class AuxiliaryLosses:
 
 
 class AuxiliaryLoss:
-    """Adds a number to the model's loss. A layer makes one in `forward`, and saves it for `backward`."""
+    """A term that a layer adds to the model's loss, such as a penalty on its activations.
+
+    Create one in the layer's `forward`, and save it. In the layer's `backward`, multiply the gradient of the term by
+    the result of `AuxiliaryLoss.backward`. :doc:`/docs/extending` has an example.
+
+    ::
+
+        loss = the model's own loss + value
+
+    Parameters
+    ----------
+    value : float
+        The number to add.
+
+    See Also
+    --------
+    AuxiliaryLosses : The context manager that collects these terms.
+    """
 
     def __init__(self, value: float) -> None:
         self._collector = _collector.get()
@@ -57,7 +102,18 @@ class AuxiliaryLoss:
             self._collector.total += checks.number("an auxiliary loss", value)
 
     def backward(self) -> float:
-        """The gradient of the model's loss with respect to that number."""
+        """Return the gradient of the model's loss with respect to `value`.
+
+        Returns
+        -------
+        float
+            The `dout` of the `AuxiliaryLosses` that collected the term, or 0 if that was not enabled.
+
+        Raises
+        ------
+        RuntimeError
+            If the term was created outside any `AuxiliaryLosses`, and so was never added to a loss.
+        """
         if self._collector is None:
             raise RuntimeError(
                 "an AuxiliaryLoss was not added to any loss; run forward inside `with fastseq.AuxiliaryLosses() as "

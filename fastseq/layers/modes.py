@@ -15,7 +15,24 @@ saves_for_backward = _saving.get
 
 @contextmanager
 def no_backward() -> Iterator[None]:
-    """Inside it, and in this thread alone, layers save nothing for `backward`. It is also a decorator."""
+    """Stop layers from saving anything for `backward`, which reduces the memory that inference needs.
+
+    Use it as a context manager, or as the decorator ``@fastseq.no_backward()``. It affects only the current thread.
+    After a `forward` inside it, `backward` raises a `RuntimeError`, and so does an attention layer's `weights` method.
+    It does not switch dropout off. Decoding and validation use it automatically.
+
+    See Also
+    --------
+    no_dropout : Switch dropout off.
+
+    Examples
+    --------
+    >>> model = fastseq.Rnnlm(vocab_size=10, wordvec_size=4, hidden_size=4)
+    >>> with fastseq.no_backward():
+    ...     logits = model.predict(np.array([[1, 2, 3]]))
+    >>> logits.shape
+    (1, 3, 10)
+    """
     token = _saving.set(False)
     try:
         yield
@@ -24,7 +41,7 @@ def no_backward() -> Iterator[None]:
 
 
 class SharedTrainFlag:
-    """The `train_flg` of a block or a stack. Assigning to it sets the flag of every layer inside too."""
+    """Whether the layer is in training. Assigning to this flag also sets it in every layer inside."""
 
     def __set__(self, layer: object, flag: bool) -> None:
         set_flags([layer, *layers_with_flag(layer)], flag)
@@ -41,7 +58,7 @@ def layers_with_flag(root: object) -> list[Any]:
 
 
 def set_flags(layers: list[Any], flag: bool) -> None:
-    """Sets the flag of exactly these layers."""
+    """Set the flag of exactly these layers, and not of their children."""
     for layer in layers:
         if type(getattr(type(layer), "train_flg", None)) is SharedTrainFlag:
             vars(layer)["train_flg"] = flag
@@ -54,9 +71,33 @@ _entries: dict[int, list[tuple["threading.RLock", list[Any]]]] = {}
 
 
 class no_dropout:
-    """Inside it, `train_flg` is false throughout a layer. Afterwards each layer has its own flag back.
+    """A context manager that switches off dropout in a layer or model.
 
-    Threads take turns in it for any one `Layer`, so each thread finds the flags, and any state, as it left them.
+    It sets `train_flg` to False in the layer and in every layer inside it. On exit, each one gets its previous value
+    back. Decoding and validation use it automatically.
+
+    Parameters
+    ----------
+    layer : Layer
+        Any layer or model, including one in the book's style.
+
+    See Also
+    --------
+    no_backward : Save nothing for the backward pass.
+
+    Notes
+    -----
+    Only one thread at a time can be in this context for a given `Layer`, and the others wait. So the flags and the
+    recurrent state do not change under a thread while it is inside.
+
+    Examples
+    --------
+    >>> dropout = fastseq.TimeDropout(0.5)
+    >>> with fastseq.no_dropout(dropout):
+    ...     dropout.forward(np.ones(4))
+    array([1., 1., 1., 1.])
+    >>> dropout.train_flg
+    True
     """
 
     def __init__(self, layer: object) -> None:
@@ -85,7 +126,7 @@ def inferring(model: object) -> Iterator[None]:
 
 
 def _restore_flags_after_fork() -> None:
-    """The other threads do not exist in the child, so they would never leave their `no_dropout`."""
+    """Restore the flags that other threads switched off. Those threads do not exist in the child process."""
     for thread in set(_entries) - {threading.get_ident()}:
         for _, switched_off in _entries.pop(thread):
             set_flags(switched_off, True)

@@ -1,4 +1,4 @@
-"""The layers that turn an image into the sequence that a Vision Transformer reads."""
+"""The layers that convert an image into the input sequence of a Vision Transformer."""
 
 from typing import Any
 
@@ -13,9 +13,31 @@ from fastseq.layers.helpers import Like, checked_result, copied
 
 
 class Patches(Layer):
-    """Cuts images into squares of `size`, row by row, and gives each square to its `product`, an `Affine`.
+    """The patch embedding of a Vision Transformer.
 
-    W is (C * size * size, D), and its rows go by channel, then by a square's row and column. b is (D,) or None.
+    It cuts each image into square patches, from left to right and then from top to bottom, and applies a linear layer
+    to each. Unlike the convolutions, it takes images with their channels first, as `ViT` does.
+
+    ::
+
+        patch = pixels[n, :, i * size : (i + 1) * size, j * size : (j + 1) * size]
+        y[n, i * (width / size) + j] = patch.ravel() @ W + b
+
+    Parameters
+    ----------
+    W : array of shape (C * size * size, D)
+        The weight matrix, for C channels. This is an array (C, patch row, patch column, D) with its first three axes
+        flattened.
+    b : array of shape (D,), or None
+        The bias.
+    size : int
+        The side of a patch, in pixels.
+
+    Attributes
+    ----------
+    product : Affine
+        The linear layer that has `W` and `b`. You may replace it with any layer. By default, `add_lora` and `quantize`
+        leave it as it is.
     """
 
     _gathers_weights = True
@@ -31,7 +53,10 @@ class Patches(Layer):
         self.train_flg = True
 
     def forward(self, pixels: ArrayLike) -> Array:
-        """(N, C, H, W) -> (N, H / size * W / size, D)"""
+        """Map `pixels` (N, C, height, width) to (N, T, D), where T is the number of patches in an image.
+
+        The height and the width must be multiples of `size`.
+        """
         size = self.size
         W = self.product._weights()[0] if isinstance(self.product, Linear) else None
         pixels = checks.floats("pixels", pixels, ("N", "C" if W is None else len(W) // size**2, "H", "W"), W)
@@ -47,20 +72,34 @@ class Patches(Layer):
         return checked_result(self.product, "forward", out, (*squares.shape[:2], "D"), pixels)
 
     def backward(self, dout: ArrayLike) -> Array:
+        """Fill `grads`, and return the gradient of `pixels`, given `dout` (N, T, D)."""
         grid_shape, pixels_shape = self.saved_for_backward()
         dsquares = self.product.backward(dout)
         return dsquares.reshape(grid_shape).transpose(0, 3, 1, 4, 2, 5).reshape(pixels_shape)
 
 
 class ClassToken(Layer):
-    """Puts one learned step, `token` (D,), before every sequence. Its final hidden state can summarise the sequence."""
+    """A layer that puts a learned token at the start of every sequence.
+
+    A Vision Transformer classifies an image from the final hidden state of this token.
+
+    ::
+
+        y[n, 0] = token
+        y[n, 1:] = xs[n]
+
+    Parameters
+    ----------
+    token : array of shape (D,)
+        The token's vector, which is a weight.
+    """
 
     def __init__(self, token: Array) -> None:
         checks.weight("token", token, ("D",))
         super().__init__(token=token)
 
     def forward(self, xs: ArrayLike) -> Array:
-        """(N, T, D) -> (N, 1 + T, D)"""
+        """Map `xs` (N, T, D) to (N, 1 + T, D)."""
         (token,) = self._weights()
         xs = checks.floats("xs", xs, ("N", "T", len(token)), token)
         N, T, D = xs.shape
@@ -71,6 +110,7 @@ class ClassToken(Layer):
         return out
 
     def backward(self, dout: ArrayLike) -> Array:
+        """Fill `grads`, and return the gradient of `xs` (N, T, D), given `dout` (N, 1 + T, D)."""
         dout = self.saved_for_backward().checked("dout", dout)
         (dtoken,) = self._gradients(1)
         if dtoken is not None:

@@ -1,4 +1,4 @@
-"""Pooling turns a hidden state for each token into one for each sequence."""
+"""Pooling, which reduces the hidden states of a sequence's tokens to one vector."""
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,7 +13,20 @@ from fastseq.layers.sequences import Sequences, only_one_layout, steps_or_rows
 
 
 class MeanPooling(Layer):
-    """The mean of each sequence's real steps. Padding has no effect, and an empty sequence gives zeros."""
+    """The mean of the hidden states of each sequence.
+
+    Padding has no effect on the result. A sequence with no real tokens gives zeros.
+
+    ::
+
+        y[n] = mean(xs[n, t] over the real steps t)
+
+    Examples
+    --------
+    >>> xs = np.array([[[1.0], [3.0], [99.0]]])
+    >>> fastseq.MeanPooling().forward(xs, lengths=[2])
+    array([[2.]])
+    """
 
     def forward(
         self,
@@ -23,10 +36,27 @@ class MeanPooling(Layer):
         *,
         seq: Sequences | None = None,
     ) -> Array:
-        """(N, T, D), or with `seq` (R, D) -> (N, D). Either `mask` (N, T) or `lengths` (N,) says what is real."""
+        """Average each sequence over its real steps.
+
+        Give at most one of `mask`, `lengths` and `seq`. With none of them, every step is real.
+
+        Parameters
+        ----------
+        xs : array of shape (N, T, D), or (R, D) with `seq`
+        mask : array of shape (N, T), optional
+            True or 1 at the real steps.
+        lengths : int array of shape (N,), optional
+            The number of real steps at the start of each sequence.
+        seq : Sequences, optional
+            Says where each sequence lies, if the input is packed tokens.
+
+        Returns
+        -------
+        array of shape (N, D)
+        """
         only_one_layout(seq, mask=mask, lengths=lengths)
         rows = steps_or_rows("xs", xs, seq, "D", None)
-        batch = None  # unless the caller gave one, and not rows
+        batch = None  # stays None if the caller gave packed tokens
         if seq is None:
             seq = batch = _real_steps(rows, mask, lengths)
             rows = seq.pack(rows)
@@ -40,6 +70,7 @@ class MeanPooling(Layer):
         return means
 
     def backward(self, dout: ArrayLike) -> Array:
+        """Return the gradient of `xs`, given `dout` (N, D). It is zero at the padding."""
         owners, shares, batch, means = self.saved_for_backward()
         dout = means.checked("dout", dout)
         drows = backend_for(dout).bag_sums(dout, owners, shares)

@@ -33,7 +33,7 @@ def _heading(layer: object) -> str:
 
 
 def _lines(layer: object, ancestors: set[int]) -> list[str]:
-    """Equal neighbours in a list, such as a stack's blocks, are shown once."""
+    """Return the lines for a layer. Identical neighbours in a list, such as a stack's blocks, are shown once."""
     entries = [
         (name, _lines(child, ancestors | {id(child)}))
         for name, child in children(layer).items()

@@ -19,7 +19,7 @@ recomputing = ContextVar("recomputing", default=False)
 
 
 class BlockState:
-    """What a block's forward may change or depend on, as it stands now: its RNGs, flags and running statistics."""
+    """A snapshot of what a block's forward may change or depend on: its RNG states, flags and running statistics."""
 
     def __init__(self, block: AnyLayer, statistics: list[Array]) -> None:
         self.statistics = [(param, param.copy()) for param in statistics]
@@ -41,13 +41,13 @@ class BlockState:
 
 
 def _possible_statistics(block: AnyLayer) -> list[Array]:
-    """Running statistics are frozen weights. A layer that declares fused arguments has none."""
+    """Return the frozen weights, which may be running statistics. A layer that declares fused arguments has none."""
     frozen = [weight for weight in weights_of(block) if is_frozen(weight.grad) and is_array(weight.param)]
     return [weight.param for weight in frozen if not declares(weight.owner, "fuses")]
 
 
 class Recompute(Layer):
-    """What a stack with `recompute` puts around each block, for one forward and one backward."""
+    """The wrapper that a stack with `recompute` puts around each block, for one forward and one backward."""
 
     def __init__(self, block: AnyLayer, train_flg: bool) -> None:
         for layer in layers_in(block):

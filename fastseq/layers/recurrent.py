@@ -42,7 +42,7 @@ class CellPass(NamedTuple):
 
 
 class CellLayer(Layer):
-    """The weights of a cell, and the two calls that run it for one step or for many. The bias may be None."""
+    """The base class of recurrent layers, for one step or for many. It has the weights, of which `b` may be None."""
 
     _cell: ClassVar[Cell]
 
@@ -95,11 +95,7 @@ def _as_steps(dhs: ArrayLike, shape: tuple[int, ...], like: Array, batch: Sequen
 
 
 class RecurrentLayer(CellLayer):
-    """Runs a cell over (N, T, D) to give (N, T, H).
-
-    `h` is the last state, which a stateful layer carries into its next forward. After backward, `dh` is
-    the gradient of the first state.
-    """
+    """The base class of layers that run a cell over (N, T, D) to give (N, T, H)."""
 
     uses_cache = True
     _state_names: ClassVar[tuple[str, ...]] = ("h",)
@@ -124,9 +120,26 @@ class RecurrentLayer(CellLayer):
         return state
 
     def forward(self, xs: ArrayLike, lengths: ArrayLike | None = None, *, seq: Sequences | None = None) -> Array:
-        """(N, T, D) -> (N, T, H), or with `seq` (R, D) -> (R, H). While decoding, the cache holds the state.
+        """Run the layer over a batch of sequences, and return the hidden state at every step.
 
-        Past a sequence's length, its input has no effect, its output is zero and its state stands still.
+        Parameters
+        ----------
+        xs : array of shape (N, T, D), or (R, D) with `seq`
+        lengths : int array of shape (N,), optional
+            The number of real steps in each sequence. The steps after those are padding: their input has no effect,
+            even if it is NaN, their output is zero, and they do not change the state.
+        seq : Sequences, optional
+            Says where each sequence lies, if `xs` is packed tokens. It cannot be given with `lengths`. While decoding,
+            the state is kept in ``seq.cache`` and not in the layer.
+
+        Returns
+        -------
+        array of shape (N, T, H), or (R, H) with `seq`
+
+        Raises
+        ------
+        ValueError
+            If the layer is stateful, and its state has a different batch size. Call `reset_state` first.
         """
         Wx, Wh, *_ = self._weights()
         steps = Steps.checked(xs, lengths, seq, Wx)
@@ -142,34 +155,130 @@ class RecurrentLayer(CellLayer):
         return _as_given(result.steps, steps.batch)
 
     def backward(self, dhs: ArrayLike) -> Array:
+        """Backpropagate through time, fill `grads`, and return the gradient of `xs`.
+
+        The gradient stops at the first step of the last `forward`, even in a stateful layer. The gradient of the
+        initial hidden state is stored in `dh`.
+
+        Parameters
+        ----------
+        dhs : array of shape (N, T, H), or (R, H) if `forward` was given `seq`
+
+        Returns
+        -------
+        array of shape (N, T, D), or (R, D)
+        """
         last: CellPass = self.saved_for_backward()
         gradients = self._run_backward(last, _as_steps(dhs, last.shape, last.weights[0], last.batch))
         self.dh = gradients.state[0]
         return _as_given(gradients.steps, last.batch)
 
     def get_state(self) -> tuple[Array | None, ...]:
-        """The arguments of `set_state` that bring this state back."""
+        """Return the state as a tuple, ``(h,)`` or for an LSTM ``(h, c)``, which ``set_state(*state)`` restores."""
         return tuple(getattr(self, name) for name in self._state_names)
 
     def set_state(self, h: Array | None) -> None:
+        """Set the hidden state `h` (N, H) that the next `forward` of a stateful layer starts from. None means zeros."""
         self.h = h
 
     def reset_state(self) -> None:
+        """Clear the state, so that the next `forward` starts from zeros. Call this before changing the batch size."""
         for name in self._state_names:
             setattr(self, name, None)
 
 
 class TimeRNN(RecurrentLayer):
-    """h = tanh(x Wx + h Wh + b), with Wx (D, H), Wh (H, H) and b (H,)."""
+    """A simple (Elman) recurrent layer over a batch of sequences.
+
+    It maps (N, T, D) to the hidden states (N, T, H). At each step::
+
+        h = tanh(x @ Wx + h @ Wh + b)
+
+    Parameters
+    ----------
+    Wx : array of shape (D, H)
+        The weights for the input.
+    Wh : array of shape (H, H)
+        The weights for the previous hidden state.
+    b : array of shape (H,), or None
+        The bias.
+    stateful : bool, default False
+        If True, each `forward` starts from the state in which the previous one ended, as truncated backpropagation
+        through time needs. If False, it always starts from zeros, even after `set_state`.
+
+    Attributes
+    ----------
+    h : array of shape (N, H), or None
+        The hidden state after the last real step of the last `forward`.
+    dh : array of shape (N, H), or None
+        After `backward`, the gradient of the initial hidden state.
+
+    See Also
+    --------
+    RNN : One step of this layer.
+    TimeLSTM, TimeGRU : Recurrent layers with gates.
+    """
 
     _cell = "tanh"
 
 
 class TimeLSTM(RecurrentLayer):
-    """An LSTM with Wx (D, 4H), Wh (H, 4H) and b (4H,).
+    """A long short-term memory (LSTM) layer over a batch of sequences.
 
-    x Wx + h Wh + b holds the gates f, g, i and o side by side; g goes through tanh and the others through
-    the sigmoid. Then c = f c + g i and h = o tanh(c).
+    It maps (N, T, D) to the hidden states (N, T, H). At each step::
+
+        f, g, i, o = split(x @ Wx + h @ Wh + b, 4)
+        c = sigmoid(f) * c + sigmoid(i) * tanh(g)
+        h = sigmoid(o) * tanh(c)
+
+    The columns of the weights are in the book's order: forget gate, candidate, input gate and output gate.
+
+    Parameters
+    ----------
+    Wx : array of shape (D, 4H)
+        The weights for the input.
+    Wh : array of shape (H, 4H)
+        The weights for the previous hidden state.
+    b : array of shape (4H,), or None
+        The bias.
+    stateful : bool, default False
+        If True, each `forward` starts from the state in which the previous one ended, as truncated backpropagation
+        through time needs. If False, it always starts from zeros, even after `set_state`.
+
+    Attributes
+    ----------
+    h : array of shape (N, H), or None
+        The hidden state after the last real step of the last `forward`.
+    c : array of shape (N, H), or None
+        The cell state at the same step.
+    dh : array of shape (N, H), or None
+        After `backward`, the gradient of the initial hidden state.
+
+    See Also
+    --------
+    LSTM : One step of this layer.
+    TimeBiLSTM : An LSTM in each direction.
+    TimeGRU : A gated layer with fewer weights.
+
+    Examples
+    --------
+    >>> N, T, D, H = 2, 5, 3, 4
+    >>> Wx = np.random.randn(D, 4 * H).astype(np.float32)
+    >>> Wh = np.random.randn(H, 4 * H).astype(np.float32)
+    >>> lstm = fastseq.TimeLSTM(Wx, Wh, np.zeros(4 * H, np.float32), stateful=True)
+    >>> xs = np.random.randn(N, T, D)
+    >>> hs = lstm.forward(xs)
+    >>> hs.shape, lstm.h.shape
+    ((2, 5, 4), (2, 4))
+    >>> lstm.backward(np.ones_like(hs)).shape
+    (2, 5, 3)
+
+    A stateful layer continues from where it stopped, so it can read a sequence in parts:
+
+    >>> lstm.reset_state()
+    >>> start, rest = lstm.forward(xs[:, :2]), lstm.forward(xs[:, 2:])
+    >>> np.allclose(rest, hs[:, 2:], atol=1e-4)
+    True
     """
 
     _cell = "lstm"
@@ -177,14 +286,55 @@ class TimeLSTM(RecurrentLayer):
     c: Array | None
 
     def set_state(self, h: Array | None, c: Array | None = None) -> None:
+        """Set the state that the next `forward` of a stateful layer starts from.
+
+        Parameters
+        ----------
+        h : array of shape (N, H), or None
+            The hidden state. None means zeros.
+        c : array of shape (N, H), optional
+            The cell state. If it is left out, the cell state is cleared.
+        """
         self.h = h
         self.c = c
 
 
 class TimeGRU(RecurrentLayer):
-    """A GRU with Wx (D, 3H), Wh (H, 3H) and b (3H,) or no bias. Their columns are z, r and the candidate.
+    """A gated recurrent unit (GRU) layer over a batch of sequences.
 
-    z, r = sigmoid(x Wx + h Wh + b); candidate = tanh(x Wx + (r h) Wh + b); h = (1 - z) h + z candidate.
+    It maps (N, T, D) to the hidden states (N, T, H). At each step::
+
+        z = sigmoid(x @ Wx_z + h @ Wh_z + b_z)
+        r = sigmoid(x @ Wx_r + h @ Wh_r + b_r)
+        g = tanh(x @ Wx_g + (r * h) @ Wh_g + b_g)
+        h = (1 - z) * h + z * g
+
+    Each weight has three parts side by side: the update gate z, the reset gate r and the candidate g. The reset gate is
+    applied before the matmul.
+
+    Parameters
+    ----------
+    Wx : array of shape (D, 3H)
+        The weights for the input.
+    Wh : array of shape (H, 3H)
+        The weights for the previous hidden state.
+    b : array of shape (3H,), optional
+        The bias.
+    stateful : bool, default False
+        If True, each `forward` starts from the state in which the previous one ended, as truncated backpropagation
+        through time needs. If False, it always starts from zeros, even after `set_state`.
+
+    Attributes
+    ----------
+    h : array of shape (N, H), or None
+        The hidden state after the last real step of the last `forward`.
+    dh : array of shape (N, H), or None
+        After `backward`, the gradient of the initial hidden state.
+
+    See Also
+    --------
+    GRU : One step of this layer.
+    TimeLSTM : A gated layer with a separate cell state.
     """
 
     _cell = "gru"
@@ -194,7 +344,7 @@ class TimeGRU(RecurrentLayer):
 
 
 def _reversed_in_time(x: Array, lengths: Array | None) -> Array:
-    """Each sequence back to front, with its padding left at the end."""
+    """Reverse each sequence, and leave its padding at the end."""
     if lengths is None:
         return x[:, ::-1]
     xp = array_module(x)
@@ -204,7 +354,27 @@ def _reversed_in_time(x: Array, lengths: Array | None) -> Array:
 
 
 class TimeBiLSTM(Layer):
-    """`forward_lstm` reads each sequence from its start and `backward_lstm` from its end."""
+    """A bidirectional LSTM layer over a batch of sequences.
+
+    One `TimeLSTM` reads each sequence from its start, and another reads it from its end. Their hidden states are
+    concatenated at each step::
+
+        y = concatenate(forward_lstm(xs), reverse(backward_lstm(reverse(xs))))
+
+    Parameters
+    ----------
+    Wx1, Wh1, b1 : arrays of shape (D, 4H1), (H1, 4H1) and (4H1,)
+        The weights of the LSTM that reads forwards, as in `TimeLSTM`. The bias may be None.
+    Wx2, Wh2, b2 : arrays of shape (D, 4H2), (H2, 4H2) and (4H2,)
+        The weights of the LSTM that reads backwards. The bias may be None.
+    stateful : bool, default False
+        If True, each LSTM starts from the state in which its previous `forward` ended.
+
+    Attributes
+    ----------
+    forward_lstm, backward_lstm : TimeLSTM
+        The two directions. Each has its own `h`, `c`, `dh` and `set_state`.
+    """
 
     _gathers_weights = True
 
@@ -218,7 +388,21 @@ class TimeBiLSTM(Layer):
         self.backward_lstm = TimeLSTM(Wx2, Wh2, b2, stateful)
 
     def forward(self, xs: ArrayLike, lengths: ArrayLike | None = None, *, seq: Sequences | None = None) -> Array:
-        """(N, T, D) -> (N, T, H1 + H2), the two outputs side by side; or with `seq` (R, D) -> (R, H1 + H2)"""
+        """Return the hidden states of both directions, side by side.
+
+        Parameters
+        ----------
+        xs : array of shape (N, T, D), or (R, D) with `seq`
+        lengths : int array of shape (N,), optional
+            The number of real steps in each sequence. The backward LSTM starts at each sequence's last real step.
+            Padding has no effect, and its output is zero.
+        seq : Sequences, optional
+            Says where each sequence lies, if `xs` is packed tokens. It cannot be given with `lengths`.
+
+        Returns
+        -------
+        array of shape (N, T, H1 + H2), or (R, H1 + H2) with `seq`
+        """
         steps = Steps.checked(xs, lengths, seq, self.forward_lstm.params[0])
         options: dict[str, Any] = {}  # an LSTM that the user put in may not take lengths
         if steps.lengths is not None:
@@ -230,6 +414,7 @@ class TimeBiLSTM(Layer):
         return _as_given(hs, steps.batch)
 
     def backward(self, dhs: ArrayLike) -> Array:
+        """Fill `grads`, and return the gradient of `xs`, given `dhs` of the output's shape."""
         hs, H1, lengths, batch = self.saved_for_backward()
         dhs = _as_steps(dhs, hs.shape, hs.sample, batch)
         dxs = self.forward_lstm.backward(dhs[:, :, :H1])
@@ -238,5 +423,6 @@ class TimeBiLSTM(Layer):
         return _as_given(dxs, batch)
 
     def reset_state(self) -> None:
+        """Clear the state of both directions."""
         self.forward_lstm.reset_state()
         self.backward_lstm.reset_state()

@@ -1,4 +1,4 @@
-"""The loss for predicting numbers."""
+"""The loss for regression."""
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,15 +13,37 @@ from fastseq.layers.loss_terms import note_terms
 
 
 class MeanSquaredError(Layer):
-    """The mean of (y - t)^2 over every element."""
+    """The mean squared error, for regression.
+
+    ::
+
+        loss = mean((y - t) ** 2 over every element)
+
+    Examples
+    --------
+    >>> print(fastseq.MeanSquaredError().forward([1.0, 2.0], [1.0, 4.0]))
+    2.0
+    """
 
     def forward(self, y: ArrayLike, t: ArrayLike) -> np.float64:
-        """Predictions, and targets of their shape -> the loss. A last axis of 1 may be left off the targets."""
+        """Return the loss.
+
+        Parameters
+        ----------
+        y : array of any shape
+            The predictions.
+        t : array of the same shape
+            The targets. They are never broadcast, but if the last axis of `y` has length 1, they may leave it out.
+
+        Returns
+        -------
+        float
+        """
         y = checks.floats("y", y)
         t = checks.reals("t", t)
         if (*t.shape, 1) == y.shape:
             t = t.reshape(y.shape)
-        t = checks.floats("t", t if on_gpu(t) else on_device_of(y, t), y.shape, y)  # never broadcast in silence
+        t = checks.floats("t", t if on_gpu(t) else on_device_of(y, t), y.shape, y)  # never broadcast silently
         backend = backend_for(y)
         errors = copied(y)
         backend.add_scaled(errors, t, -1.0)
@@ -30,7 +52,7 @@ class MeanSquaredError(Layer):
         return as_loss(backend.norms([errors])[0] ** 2 / max(y.size, 1))
 
     def backward(self, dout: float = 1) -> Array:
-        """-> dy"""
+        """Return the gradient of `y`. `dout` is the gradient of the loss, a single number."""
         dy = copied(self.saved_for_backward())
         backend_for(dy).scale(dy, 2 * checks.number("dout", dout) / max(dy.size, 1))
         return dy

@@ -20,14 +20,14 @@ from fastseq.optim.frozen import is_frozen
 
 @dataclass
 class GradientSum:
-    """Which uses a shared layer's `grads` hold. The uses find it in the layer's attributes."""
+    """Tracks which uses have been summed into a shared layer's `grads`. It is stored in the layer's attributes."""
 
     uses: set[int] = field(default_factory=set)  # by the time of their forward
     written_at: int = 0
     dropped_at: int = 0  # when the previous pass's sum was last written
 
     def join(self, layer: object, forward_at: int) -> bool:
-        """For the backward of one use -> whether it must add to what other uses wrote"""
+        """Record the backward of one use, and return whether it must add to what other uses wrote."""
         name = type(layer).__name__
         if getattr(layer, "_backward_at", 0) > max(self.written_at, forward_at):
             raise RuntimeError(f"this {name} has also run outside a Reuse; each of its uses needs one")
@@ -65,7 +65,7 @@ class Snapshot(NamedTuple):
 
 @contextmanager
 def _restored(snapshots: list[Snapshot]) -> Iterator[None]:
-    """Afterwards each layer has its latest attributes back, except for those that backward has set."""
+    """Restore the snapshots temporarily. Attributes that backward sets in the meantime keep their new values."""
     latest = [Snapshot.of(snapshot.layer) for snapshot in snapshots]
     for snapshot in snapshots:
         snapshot.restore()
@@ -78,10 +78,39 @@ def _restored(snapshots: list[Snapshot]) -> Iterator[None]:
 
 
 class Reuse(Layer):
-    """One use of a `layer` that runs in several places, each of which has a `Reuse` of its own.
+    """One use of a layer that runs several times in a forward pass.
 
-    It remembers its own forward. The first backward of a pass overwrites the layer's grads, and the others add to them.
-    The layer must keep what it needs in new arrays, as the book's layers do, and not overwrite its old ones.
+    A layer remembers only its last `forward`. To share it between several places, wrap each use in its own `Reuse`,
+    which remembers the `forward` of that use. The first `backward` of a pass overwrites the layer's `grads`, and the
+    others add to them.
+
+    ::
+
+        y = layer(x)
+        layer.grads = sum(the gradients from each use)
+
+    Parameters
+    ----------
+    layer : Layer
+        The shared layer or model. Its `forward` must save new arrays, as the book's layers do, and must not overwrite
+        the ones that it saved before.
+
+    Notes
+    -----
+    Every use needs a `Reuse`, including the first. Run all the `forward` calls of a pass before its first `backward`,
+    because a `forward` after that starts a new pass, whose gradients overwrite the sum.
+
+    A model that shares a block decodes without a KV cache.
+
+    Examples
+    --------
+    >>> shared = fastseq.MatMul(np.array([[3.0]]))
+    >>> twice = fastseq.Sequential(fastseq.Reuse(shared), fastseq.Reuse(shared))
+    >>> twice.forward([[1.0]])  # x * w * w
+    array([[9.]])
+    >>> dx = twice.backward([[1.0]])
+    >>> shared.grads[0]  # 2 * x * w
+    array([[6.]])
     """
 
     uses_cache = True  # as far as the layer does
@@ -102,7 +131,10 @@ class Reuse(Layer):
         needs_dx: bool = True,
         **options: Any,
     ) -> Any:
-        """The layer's `forward`, on the same arguments."""
+        """Run the shared layer's `forward` on the same arguments, and return its result.
+
+        The layer gets `train_flg`, `seq` and `needs_dx` only if it takes them.
+        """
         if not train_flg and "train_flg" in keywords_of(self.layer):
             options["train_flg"] = False
         out = self.call(self.layer, x, *inputs, seq=seq, needs_dx=needs_dx, **options)
@@ -110,19 +142,24 @@ class Reuse(Layer):
         return out
 
     def backward(self, dout: Any = 1, *more: Any) -> Any:
+        """Run the shared layer's `backward` for this use, and return its result.
+
+        The gradients of its weights are summed with those from the other uses in this pass.
+        """
         return self._backward_by(self.layer.backward, [dout, *more])
 
     def encode(self, *inputs: Any, **options: Any) -> Array:
-        """The `encode` of a shared encoder, such as a `Bert`."""
+        """Run the `encode` method of a shared encoder, such as `Bert`, on the same arguments, and return its result."""
         out = self.layer.encode(*inputs, **options)
         self._remember()
         return out
 
     def encode_backward(self, dhs: Array) -> None:
+        """Run the shared encoder's `encode_backward` for this use, given the gradient `dhs` of its hidden states."""
         self._backward_by(self.layer.encode_backward, [dhs])
 
     def _own_layers(self) -> list[Any]:
-        """The layers inside it, except those that an inner `Reuse` looks after."""
+        """Return the layers inside it, except those that belong to an inner `Reuse`."""
         layers = layers_in(self.layer)
         inner = set(map(id, layers_in(*(layer.layer for layer in layers if isinstance(layer, Reuse)))))
         return [layer for layer in layers if id(layer) not in inner]
@@ -142,7 +179,7 @@ class Reuse(Layer):
         return attributes(layer).setdefault("_gradient_sum", GradientSum()).join(layer, self._forward_at)
 
     def _backward_by(self, backward: Callable[..., Any], douts: Iterable[Any], **options: bool) -> Any:
-        """A layer that is given `options` adds to its gradients by itself."""
+        """Run `backward` on this use's snapshot. A layer that is given `options` accumulates its own gradients."""
         snapshots: list[Snapshot] = self.saved_for_backward()
         if snapshots[0].layer is not self.layer:
             raise RuntimeError("Reuse.backward needs forward just before it, but its layer has since been changed")
@@ -166,7 +203,7 @@ class Reuse(Layer):
 
 
 def refuse_repeats(layers: Iterable[AnyLayer | None]) -> None:
-    """Each layer may be given once, or else any number of times inside a `Reuse` for each."""
+    """Raise if a layer is given more than once, unless each use is in its own `Reuse`."""
     layers = [layer for layer in layers if layer is not None]
     seen = {id(layer.layer) for layer in layers if type(layer) is Reuse}
     for layer in layers:

@@ -22,10 +22,10 @@ def map_state(change: Callable[[Array], object], state: Any) -> Any:
 
 
 class CarriesState:
-    """For a model whose state is that of the layers inside it."""
+    """A mixin for a model whose state is that of the layers inside it."""
 
     def _layers_with(self, attribute: str) -> list[Any]:
-        """An inner model is left out, since its layers are listed themselves."""
+        """Return the layers that have the attribute. An inner model is left out, since its layers are listed."""
         return [layer for layer in layers_in(self) if not isinstance(layer, CarriesState) and hasattr(layer, attribute)]
 
     def _stateful_layers(self) -> list[Any]:
@@ -33,28 +33,34 @@ class CarriesState:
 
     @derived
     def carries_state(self) -> bool:
-        """Whether a layer carries a state from one batch to the next, so that `fit` has to keep their order."""
+        """Whether any layer carries a state from one batch to the next. If so, `fit` keeps the batches in order."""
         return bool(self._stateful_layers())
 
     def get_state(self) -> list[Any]:
+        """Return the state that the model carries between batches, as a list with an entry for each stateful layer."""
         return [layer.get_state() for layer in self._stateful_layers()]
 
     def set_state(self, states: Sequence[Any]) -> None:
+        """Restore the `states` that `get_state` returned."""
         set_states(self._stateful_layers(), states)
 
     def reset_state(self) -> None:
+        """Clear the state that the model carries between batches. Call this before new text or a new batch size."""
         for layer in self._layers_with("reset_state"):
             layer.reset_state()
 
 
 class HasMemory(CarriesState):
-    """For a model whose attention layers remember their last `mem_len` inputs."""
+    """A mixin for a model whose attention layers remember their last `mem_len` inputs."""
 
     config: Any
 
     @property
     def mem_len(self) -> int:
-        """It may be set at any time, as for a longer memory in evaluation."""
+        """How many steps from earlier calls each attention layer remembers.
+
+        You can set it at any time, for example to use a longer memory in evaluation.
+        """
         return max((layer.mem_len for layer in self._layers_with("mem_len")), default=0)
 
     @mem_len.setter
@@ -65,7 +71,7 @@ class HasMemory(CarriesState):
 
 
 def set_states(layers: Sequence[Any], states: Sequence[Sequence[Array | None]]) -> None:
-    """Each state holds the arguments of its layer's `set_state`."""
+    """Give each layer its state, which is the arguments of its `set_state`."""
     if len(states) != len(layers):
         raise ValueError(f"states has {len(states)} entries, but the model has {len(layers)} layers with a state")
     for layer, state in zip(layers, states, strict=True):
@@ -74,7 +80,7 @@ def set_states(layers: Sequence[Any], states: Sequence[Sequence[Array | None]]) 
 
 @contextmanager
 def own_state(model: Any, state: object = None) -> Iterator[None]:
-    """Runs the model from this state, or from none, and then gives it back the one that it had."""
+    """Run the model from this state, or from a cleared one, and restore its previous state afterwards."""
     if not is_stateful(model):
         yield
         return

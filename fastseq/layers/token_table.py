@@ -27,7 +27,27 @@ class Lookup(NamedTuple):
 
 
 class TokenTable(Layer):
-    """An embedding matrix W (V, D), whose rows are multiplied by `scale`. b (V,) is the bias of a `TiedOutput`."""
+    """A token embedding whose matrix can be tied to the output layer.
+
+    ::
+
+        y = scale * W[ids]
+
+    Parameters
+    ----------
+    W : array of shape (V, D)
+        The embedding matrix, with a vector for each token.
+    b : array of shape (V,), optional
+        The bias of a `TiedOutput` that shares this matrix. The lookup does not use it.
+    scale : float, default 1.0
+        The factor for the vectors that are looked up. It does not apply to a `TiedOutput`.
+
+    See Also
+    --------
+    TiedOutput : Use the same matrix as the output layer.
+    TiedLookup : Use it as the embedding in several places.
+    TimeEmbedding : The book's embedding layer.
+    """
 
     uses_cache = True
     takes_ids = True
@@ -44,7 +64,10 @@ class TokenTable(Layer):
         self.scale = checks.number("scale", scale)
 
     def forward(self, ids: ArrayLike, *, seq: Sequences | None = None) -> Array:
-        """ids of any shape, from 0 to V - 1 -> (..., D): scale * W[ids]"""
+        """Return the scaled vectors (..., D) of `ids`, which may have any shape.
+
+        Each id must be from 0 to V - 1. `seq` has no effect.
+        """
         W = self._weights()[0]
         ids = checks.host_ids("ids", ids, len(W))
         scales = array_module(W).full((ids.size, 1), checks.number("scale", self.scale), W.dtype)
@@ -53,7 +76,15 @@ class TokenTable(Layer):
         return backend_for(scales).bag_sums(W, last.ids, scales).reshape(last.shape)
 
     def backward(self, dout: ArrayLike, *, accumulate: bool = False) -> None:
-        """With `accumulate`, it adds to the gradient that is there."""
+        """Fill `grads`, and return None, since ids have no gradient.
+
+        Parameters
+        ----------
+        dout : array of shape (..., D)
+        accumulate : bool, default False
+            If True, add to the existing gradient instead of overwriting it. That happens automatically if a
+            `TiedOutput` has written the gradient since this layer's `forward`.
+        """
         last: Lookup = self.saved_for_backward()
         dout = checks.floats("dout", dout, last.shape, last.scales)
         accumulate = accumulate or self._output_wrote_at > self.ran_at
@@ -68,7 +99,30 @@ class TokenTable(Layer):
 
 
 class TiedOutput(Linear):
-    """x W^T + b, with an embedding's W (V, D), and its b if it is a `TokenTable`. Backward overwrites their grads."""
+    """An output layer that shares its matrix with an embedding (weight tying).
+
+    It maps hidden states (..., D) to logits (..., V)::
+
+        y = x @ W.T + b
+
+    The two layers also share one gradient. This layer's `backward` overwrites it. The `backward` of the `TokenTable`,
+    or of each `TiedLookup`, runs later and adds to it.
+
+    Parameters
+    ----------
+    table : Layer
+        The embedding, whose first weight is `W` (V, D). If it is a `TokenTable` with a bias, that bias is `b`. Any
+        other kind of embedding must do its lookups through a `TiedLookup`, or it overwrites the shared gradient.
+
+    Examples
+    --------
+    >>> table = fastseq.TokenTable(np.random.randn(10, 4).astype(np.float32))
+    >>> model = fastseq.Sequential(table, fastseq.Tanh(), fastseq.TiedOutput(table))
+    >>> model.forward(np.array([[1, 2, 3]])).shape
+    (1, 3, 10)
+    >>> len(model.params)
+    1
+    """
 
     shares_children = True
     _gathers_weights = True
@@ -102,7 +156,20 @@ class TiedOutput(Linear):
 
 
 class TiedLookup(Reuse):
-    """One use of a tied embedding as an input. Its backward adds to the grads, so a `TiedOutput`'s must come first."""
+    """One lookup in an embedding that is tied to a `TiedOutput`.
+
+    Give each lookup its own `TiedLookup`, for example one in the encoder and one in the decoder. Its `backward` always
+    adds to the shared gradient, so the `backward` of the `TiedOutput`, which overwrites it, must run first.
+
+    ::
+
+        y = table(ids)
+
+    Parameters
+    ----------
+    table : Layer
+        The shared embedding, such as a `TokenTable` or a `TimeEmbedding`.
+    """
 
     uses_cache = True
     takes_ids = True
@@ -113,17 +180,19 @@ class TiedLookup(Reuse):
 
     @property
     def layer(self) -> Any:
+        """The shared embedding, which is the same as `table`."""
         return self.table
 
     def forward(  # type: ignore[override]
         self, ids: ArrayLike, train_flg: bool = True, *, seq: Sequences | None = None
     ) -> Array:
-        """ids -> what the embedding gives for them"""
+        """Return the embedding's vectors (..., D) for `ids`. It gets `train_flg` and `seq` if it takes them."""
         return super().forward(ids, train_flg=train_flg, seq=seq)
 
     def _must_add(self, layer: object) -> bool:
         return True
 
     def backward(self, dout: ArrayLike) -> None:  # type: ignore[override]
+        """Add to the embedding's `grads`, given `dout` (..., D), and return None, since ids have no gradient."""
         options = {"accumulate": True} if fuses(self.table, "accumulate") else {}
         self._backward_by(self.table.backward, [dout], **options)

@@ -33,7 +33,7 @@ def attributes(layer: object) -> dict[str, Any]:
 
 
 def members(value: object) -> list[tuple[Any, Any]]:
-    """The keys and items of a list, tuple or dict. A long one that starts with data, such as a corpus, is skipped."""
+    """Return the keys and items of a list, tuple or dict. A long one of plain data, such as a corpus, is skipped."""
     if not isinstance(value, (list, tuple, dict)):
         return []
     if len(value) >= 100:
@@ -46,7 +46,7 @@ def members(value: object) -> list[tuple[Any, Any]]:
 
 
 def children(layer: object) -> dict[str, AnyLayer]:
-    """Its direct children, under names such as "attention" and "blocks.0"."""
+    """Return the layer's direct children, under names such as "attention" and "blocks.0"."""
     found: dict[str, AnyLayer] = {}
     for name, value in getattr(layer, "__dict__", {}).copy().items():  # another thread may add an attribute
         if type(value) not in LEAVES:
@@ -66,7 +66,7 @@ def _search(name: str, value: Any, found: dict[str, AnyLayer]) -> None:
 
 
 def walk(root: object) -> dict[str, Any]:
-    """The root, under the name "", and then every layer below it. Each is listed once, before its children."""
+    """Return the root, under the name "", and every layer below it. Each is listed once, before its children."""
     found = {}
     seen = set()
     pending = [("", root)]
@@ -81,17 +81,17 @@ def walk(root: object) -> dict[str, Any]:
 
 
 def layers_in(*roots: object) -> list[Any]:
-    """The roots and every layer below them. A root of None is left out."""
+    """Return the roots and every layer below them. A root of None is left out."""
     return [layer for root in roots if root is not None for layer in walk(root).values()]
 
 
 def matches(name: str, pattern: str) -> bool:
-    """A pattern is a glob in which * also matches dots. A layer's name matches everything inside that layer."""
+    """Return whether a glob matches the name, or a layer that contains it. ``*`` also matches dots."""
     return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
 
 
 def matching(names: Iterable[str], pattern: str, noun: str) -> list[str]:
-    """The names that match. A pattern that matches nothing is probably misspelt, so it is an error."""
+    """Return the names that match. A pattern that matches nothing is probably misspelt, so it is an error."""
     if not isinstance(pattern, str):
         raise TypeError(f"pattern must be a string, not {type(pattern).__name__}")
     names = list(names)
@@ -103,7 +103,7 @@ def matching(names: Iterable[str], pattern: str, noun: str) -> list[str]:
 
 
 def matching_layers(root: object, pattern: str) -> dict[str, AnyLayer]:
-    """The layers below the root that match, without those inside another match."""
+    """Return the layers below the root that match, except those inside another match."""
     layers = walk(root)
     found: dict[str, AnyLayer] = {}
     for name in matching(filter(None, layers), pattern, "layer"):
@@ -113,7 +113,7 @@ def matching_layers(root: object, pattern: str) -> dict[str, AnyLayer]:
 
 
 def rewrite(value: Any, change: Callable[[Any, Path], Any], path: Path = (), seen: set[int] | None = None) -> Any:
-    """Replaces each value inside a layer, at any depth, by `change(value, path)`. It does not enter a replacement."""
+    """Replace each value inside a layer, at any depth, with ``change(value, path)``. Replacements are not searched."""
     if type(value) in _SCALARS:
         return value
     if (changed := change(value, path)) is not value:
@@ -140,12 +140,12 @@ def rewrite(value: Any, change: Callable[[Any, Path], Any], path: Path = (), see
 
 
 def swap(root: object, new_by_id: dict[int, Any]) -> None:
-    """Puts each new array or layer in every place that holds the old one with that id."""
+    """Put each new array or layer in every place that refers to the old one with that id."""
     rewrite(root, lambda value, path: new_by_id.get(id(value), value))
 
 
 def settings(layer: object) -> dict[str, object]:
-    """Its public attributes that are numbers, strings or None, or tuples of floats."""
+    """Return the layer's public attributes that are numbers, strings, None or tuples of floats."""
     found = {}
     for name, value in attributes(layer).items():
         is_floats = type(value) is tuple and bool(value) and all(type(item) is float for item in value)

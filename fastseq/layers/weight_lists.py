@@ -23,7 +23,7 @@ class Weight(NamedTuple):
 
 
 def own_lists(layer: Any) -> tuple[list[Array], list[Array], Sequence[str] | None]:
-    """Its own params, grads and their names. The names are None if it lists weights by hand, as the book's do."""
+    """Return a layer's own params, grads and names. The names are None if its lists are made by hand."""
     if type(getattr(type(layer), "params", None)) is WeightListAttribute:
         params, grads, names = layer._own_params, layer._own_grads, layer._weight_names
     elif hasattr(layer, "params"):
@@ -37,7 +37,7 @@ def own_lists(layer: Any) -> tuple[list[Array], list[Array], Sequence[str] | Non
 
 
 def weights_of(layer: object, prefix: str = "", seen: dict[int, Any] | None = None) -> list[Weight]:
-    """Its weights in the order of `params`. `seen` collects the layers that were visited."""
+    """Return a layer's weights in the order of `params`. `seen` collects the layers that were visited."""
     seen = {} if seen is None else seen
     seen[id(layer)] = layer
     params, grads, names = own_lists(layer)
@@ -56,7 +56,7 @@ def _is_same_gradient(listed: Array | None, in_child: Array) -> bool:
 
 
 def _listed_by_hand(layer: object, prefix: str, in_children: list[Weight]) -> list[Weight]:
-    """The list decides which weights there are. One that it lists with a child's gradient is that child's.
+    """Return the weights in a hand-made list. A weight that is listed with a child's gradient belongs to that child.
 
     The book's time layers make a child for each step on the same weights, but sum the gradients in arrays of their own.
     """
@@ -79,7 +79,7 @@ def _listed_by_hand(layer: object, prefix: str, in_children: list[Weight]) -> li
 
 
 def relist(root: object, old: object, new: object) -> None:
-    """Before `new` replaces the layer `old`: lists that were made by hand drop the old weights and gain the new."""
+    """Update the hand-made lists with the weights of `new`, before it replaces the layer `old`."""
     before = {id(weight.param) for weight in weights_of(old)}
     for holder in layers_in(root):
         params, grads, names = own_lists(holder)
@@ -97,7 +97,7 @@ def frozen_positions(grads: Iterable[Array]) -> dict[int, Array]:
 
 
 def clear_gradients_before(time: int, layers: Iterable[Any]) -> None:
-    """Zeroes the gradients of each layer whose last backward came before that time."""
+    """Zero the gradients of each layer whose last backward came before that time."""
     for layer in layers:
         if 0 < getattr(layer, "_backward_at", 0) < time and layer._weight_names is not None:
             layer._backward_at = 0
@@ -124,7 +124,7 @@ def _only_by_hand(edit: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class WeightList(list[Array]):
-    """What a `Layer` gives as `params` or `grads`. A slice or a copy of it is a plain list."""
+    """The list that a `Layer` returns as `params` or `grads`. A slice or a copy of it is a plain list."""
 
     __slots__ = "kind", "owner", "read_at"
     owner: Any
@@ -145,7 +145,7 @@ class WeightList(list[Array]):
     __delitem__ = _only_by_hand(list.__delitem__)
 
     def __setitem__(self, index: SupportsIndex | slice, value: Any) -> None:
-        """`params[i] = W` puts W wherever the old array is used."""
+        """Put the new array wherever the old one is used."""
         if isinstance(index, slice):
             arrays = list(self)
             arrays[index] = value
@@ -159,7 +159,7 @@ class WeightList(list[Array]):
         super().__setitem__(index, value)
 
     def refresh(self) -> None:
-        """Optimizers call this, since a program may read the list once and keep it for all its steps."""
+        """Gather the arrays again. Optimizers call this, since a program may keep one list for all its steps."""
         since = self.read_at
         self.read_at = tick()
         if self.read_at - since > 3:  # no step takes as few ticks as that
@@ -170,7 +170,7 @@ class WeightList(list[Array]):
 
 
 class GradientList(WeightList):
-    """Any loop over it may be a hand-written optimizer step."""
+    """The `grads` list. It refreshes itself when read, since any loop over it may be a hand-written optimizer step."""
 
     __slots__ = ()
 
@@ -196,7 +196,7 @@ def _replace_arrays(owner: object, kind: Kind, changes: dict[int, tuple[Array, A
 
 
 class WeightListAttribute:
-    """The `params` or `grads` of `Layer`."""
+    """A list of the layer's own arrays and then its children's, gathered each time it is read. See `Layer`."""
 
     def __set_name__(self, owner: type, name: Kind) -> None:
         self.kind = name
@@ -215,7 +215,7 @@ class WeightListAttribute:
                 list.__setitem__(
                     arrays, slice(min(len(layer._own_grads), len(arrays)), None), layer._own_grads[len(arrays) :]
                 )
-            # A layer that sat out the latest pass still holds a gradient that an earlier read has handed out.
+            # A layer that did not run in the latest pass still has a gradient that an earlier read returned.
             latest_forward = max([getattr(each, "_backward_of", 0) for each in layers.values()])
             clear_gradients_before(min(latest_forward, layer._grads_read_at), layers.values())
             layer._grads_read_at = now
