@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+import textwrap
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,35 +11,40 @@ from typing import Any
 
 from fastseq.backends.cpu.precision import set_precision
 from fastseq.backends.cpu.threads import get_num_threads
-from fastseq.cli import embedding, evaluation, finetuning, language, media, run, translation
-from fastseq.cli.demo import run_demo
-from fastseq.cli.options import add_revision, checkpoint_of, one_line
-from fastseq.config import show_config
+from fastseq.cli import run
+from fastseq.cli.commands import COMMANDS, DESCRIPTION, EXAMPLES, Command
+from fastseq.cli.options import one_line
 from fastseq.data.lines import printable
 from fastseq.interrupts import Terminated, raising_on_termination
 from fastseq.notices import TextWarning
-from fastseq.tasks.export import export
 from fastseq.training.report import tell
 from fastseq.version import __version__
 
 # The library raises these for bad input and system failures. They are printed without a traceback.
 REPORTED = OSError, ValueError, TypeError, IndexError, OverflowError, ImportError, FloatingPointError, MemoryError
+HELP_WIDTH = 78  # columns, as argparse uses on a terminal of 80
 
 
-def _command(commands: Any, name: str, summary: str) -> argparse.ArgumentParser:
-    return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+def _parser_options(description: str, examples: Sequence[str]) -> dict[str, Any]:
+    """Wraps the description here, because the formatter that keeps each example on one line wraps neither."""
+    paragraphs = (" ".join(paragraph.split()) for paragraph in description.split("\n\n"))
+    return {
+        "description": "\n\n".join(textwrap.fill(text, HELP_WIDTH, break_on_hyphens=False) for text in paragraphs),
+        "epilog": "\n  ".join(["Example:" if len(examples) == 1 else "Examples:", *examples]),
+        "formatter_class": argparse.RawDescriptionHelpFormatter,
+        "allow_abbrev": False,
+    }
 
 
-def _add_export(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a folder, or the Hugging Face name of a model")
-    parser.add_argument("--out", required=True, metavar="DIR", help="the folder to write")
-    add_revision(parser)
-    parser.set_defaults(action=_export, weights="float32")
-
-
-def _export(options: argparse.Namespace) -> None:
-    export(checkpoint_of(options), options.out)
-    tell(f"wrote {options.out}")
+def _add_commands(parser: argparse.ArgumentParser, dest: str, commands: Sequence[Command]) -> None:
+    subparsers = parser.add_subparsers(title="commands", dest=dest, required=True)
+    for command in commands:
+        options = _parser_options(command.description, command.examples)
+        subparser = subparsers.add_parser(command.name, help=command.summary, **options)
+        if command.add_arguments is None:
+            _add_commands(subparser, "task", command.subcommands)
+        else:
+            command.add_arguments(subparser)
 
 
 def _parsed(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> argparse.Namespace:
@@ -62,35 +68,11 @@ def _printing_warnings(category: type[Warning] = TextWarning) -> Iterator[None]:
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="fastseq", description="Sequence-model layers on compiled kernels.", allow_abbrev=False
+    parser = argparse.ArgumentParser(prog="fastseq", **_parser_options(DESCRIPTION, EXAMPLES))
+    parser.add_argument(
+        "--version", action="version", version=f"fastseq {__version__}", help="show the version and exit"
     )
-    parser.add_argument("--version", action="version", version=f"fastseq {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True)
-    info = _command(commands, "info", "show the backend, instruction set and threads in use")
-    info.set_defaults(action=lambda _: show_config())
-    demo = _command(commands, "demo", "train a small Transformer on generated sentences, and translate with it")
-    demo.set_defaults(action=lambda _: run_demo())
-    run_parser = _command(commands, "run", "run one of the book's scripts, unedited, on fastseq's layers")
-    run.add_arguments(run_parser)
-    run_parser.set_defaults(parser=run_parser)
-    tasks = _command(commands, "train", "train a model on your text").add_subparsers(dest="task", required=True)
-    translation.add_train(_command(tasks, "translation", "train a Transformer on parallel text files"))
-    language.add_train(_command(tasks, "lm", "train a language model on a text file"))
-    translation.add_translate(_command(commands, "translate", "translate standard input, line for line, into UTF-8"))
-    language.add_generate(_command(commands, "generate", "continue a prompt, or answer it with a T5"))
-    finetuning.add_finetune(
-        _command(commands, "finetune", "train a pretrained model on chats, pairs, labels or images")
-    )
-    finetuning.add_chat(_command(commands, "chat", "talk with a language model, a line at a time"))
-    finetuning.add_classify(_command(commands, "classify", "label each line of text, or each image"))
-    media.add_detect(_command(commands, "detect", "detect the objects in images, and draw their boxes"))
-    media.add_transcribe(_command(commands, "transcribe", "transcribe the speech in audio files"))
-    embedding.add_embed(_command(commands, "embed", "embed each line of text with an encoder"))
-    evaluation.add_evaluate(_command(commands, "evaluate", "evaluate a translator, a language model or a classifier"))
-    _add_export(quantize := _command(commands, "quantize", "write a model in int8 or int4"))
-    quantize.add_argument("--weights", choices=["int8", "int4"], required=True)
-    _add_export(_command(commands, "export", "write a trained model and its tokenizer for transformers"))
+    _add_commands(parser, "command", COMMANDS)
     return parser
 
 

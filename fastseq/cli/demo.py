@@ -1,3 +1,6 @@
+"""The `demo` command."""
+
+import argparse
 import time
 
 import numpy as np
@@ -5,6 +8,10 @@ import numpy as np
 from fastseq import backends
 from fastseq.backends.cpu import isa, threads
 from fastseq.tasks.translation import toy
+
+
+def add_demo(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(action=lambda _: run_demo())
 
 
 def run_demo() -> None:

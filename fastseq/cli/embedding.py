@@ -15,9 +15,12 @@ from fastseq.training.report import tell
 
 
 def add_embed(parser: argparse.ArgumentParser) -> None:
-    add_model(parser, "an encoder")
-    parser.add_argument("text", nargs="?", metavar="F", help="one text per line (default: standard input)")
-    parser.add_argument("--out", required=True, metavar="F.npy", help="one vector per line, blank lines included")
+    add_model(parser, "a text encoder")
+    parser.add_argument(
+        "text", nargs="?", metavar="FILE", help="a file with one text per line (default: standard input)"
+    )
+    summary = "the file to write: a float32 array with one row for each input line, including blank lines"
+    parser.add_argument("--out", required=True, metavar="FILE.npy", help=summary)
     add_encoding(parser)
     parser.set_defaults(action=_embed)
 

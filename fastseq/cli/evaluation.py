@@ -27,22 +27,38 @@ OPTIONS = {
 
 
 def add_evaluate(parser: argparse.ArgumentParser) -> None:
-    add_model(parser, "a model")
-    parser.add_argument("--data", choices=["multi30k", "ptb"], help="a dataset whose test split replaces the files")
+    add_model(parser, "the model to evaluate")
+    summary = (
+        "use a built-in data set's test split instead of files: multi30k for a translator, ptb for a language model"
+    )
+    parser.add_argument("--data", choices=["multi30k", "ptb"], help=summary)
     add_encoding(parser)
+
     group = parser.add_argument_group("for a translator")
-    translation.add_files(group, {"--src": "sources", "--tgt": "reference translations"})
+    files = {"--src": "the sentences to translate, one per line", "--tgt": "their reference translations, one per line"}
+    translation.add_files(group, files)
     translation.add_search(group)
-    summary = "how BLEU splits words; none for text that is tokenised already (default: by script)"
+    summary = (
+        "the sacreBLEU tokenizer that BLEU uses; choose none for text that is already tokenised "
+        "(default: 13a, or char for scripts without spaces)"
+    )
     group.add_argument("--tokenize", choices=["13a", "char", "intl", "zh", "none"], help=summary)
+
     group = parser.add_argument_group("for a language model")
-    group.add_argument("--text", action=OneFile, metavar="F", help="the text to evaluate on")
-    group.add_argument("--mem-len", type=int, metavar="N", help="Transformer-XL memory length (default: as trained)")
-    group.add_argument("--time-size", type=int, metavar="N", help="tokens read at a time (default: as trained)")
-    add_special(group, "the text")
+    group.add_argument("--text", action=OneFile, metavar="FILE", help="the plain text to evaluate on")
+    summary = "the memory length of a Transformer-XL, in tokens (default: as in training)"
+    group.add_argument("--mem-len", type=int, metavar="N", help=summary)
+    summary = (
+        "the number of tokens that the model reads at a time; give two models the same value to compare them "
+        "(default: as in training, or a pretrained model's context length, up to 2048)"
+    )
+    group.add_argument("--time-size", type=int, metavar="N", help=summary)
+    add_special(group, "the text or the examples", "as in training")
+
     group = parser.add_argument_group("for a fine-tuned model")
-    group.add_argument("--test", action=OneFile, metavar="F", help="examples or images, as finetune reads them")
-    add_example_options(group)
+    summary = "a file of examples, or a folder of images, in a format that finetune reads"
+    group.add_argument("--test", action=OneFile, metavar="FILE", help=summary)
+    add_example_options(group, default="as in fine-tuning")
     parser.set_defaults(action=_evaluate)
 
 

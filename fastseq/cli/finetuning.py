@@ -41,44 +41,92 @@ FLAGS = {
     "optimizer": ["lr"],
 }
 PARALLEL_FILES = {
-    "--src": "source texts, one per line, instead of --train",
-    "--tgt": "their targets",
-    "--valid-src": "validation sources, instead of --valid",
-    "--valid-tgt": "their targets",
+    "--src": "the source texts, one per line, instead of --train",
+    "--tgt": "the target texts for --src, one per line",
+    "--valid-src": "the source texts for validation, instead of --valid",
+    "--valid-tgt": "the target texts for --valid-src",
 }
 
 
-def add_example_options(parser: Any) -> None:
-    summary = "put each prompt and completion into the model's chat template"
+def add_example_options(parser: Any, default: str | None = None) -> None:
+    """Adds the options that say how examples are read. `default` replaces each one's own default in the help."""
+    summary = (
+        "turn each prompt and completion into two messages in the model's chat template "
+        f"(default: {default or 'they are joined as they are'})"
+    )
     parser.add_argument("--chat", action="store_const", const=True, help=summary)
-    parser.add_argument("--text-column", metavar="NAME", help="a classifier's text column (default: guessed)")
-    parser.add_argument("--label-column", metavar="NAME", help="a classifier's label column (default: guessed)")
-    parser.add_argument("--max-length", type=int, metavar="N", help="tokens per example (default: up to 2048)")
+    summary = f"for a classifier, the column of texts (default: {default or 'a usual name, such as text or sentence'})"
+    parser.add_argument("--text-column", metavar="NAME", help=summary)
+    summary = (
+        f"for a classifier, the column of labels (default: {default or 'a usual name, such as label or category'})"
+    )
+    parser.add_argument("--label-column", metavar="NAME", help=summary)
+    usual = "2048, or the model's limit if that is lower; 512 for a T5"
+    summary = (
+        "the maximum number of tokens in an example. A longer chat or completion is skipped, a plain text is split, "
+        f"and a classifier's text is truncated (default: {default or usual})"
+    )
+    parser.add_argument("--max-length", type=int, metavar="N", help=summary)
+
+
+def _add_data_options(group: Any) -> None:
+    summary = (
+        "the training examples. For a language model: JSONL with messages, with a prompt and a completion, or with a "
+        "text. For a T5: JSONL with a prompt and a completion. For a text encoder: JSONL, CSV or TSV with a text and a "
+        "label. For a ViT: a folder with one subfolder of images for each class"
+    )
+    group.add_argument("--train", action=OneFile, metavar="FILE", help=summary)
+    summary = (
+        "the validation examples (default: a twentieth of --train is held out, or a tenth of a small set, up to 200 "
+        "for a language model, 500 for a T5 or a ViT, and 1,000 for a text encoder)"
+    )
+    group.add_argument("--valid", action=OneFile, metavar="FILE", help=summary)
+    for flag, meaning in PARALLEL_FILES.items():
+        group.add_argument(flag, action=OneFile, metavar="FILE", help=f"for a T5, {meaning}")
+    add_prefix(group)
+    add_example_options(group)
+    add_special(group, "the examples", "plain text in a message, and an error in a text, prompt or completion")
+
+
+def _add_hyperparameters(group: Any) -> None:
+    summary = (
+        "lora trains small matrices beside the frozen weights, and full trains all the weights "
+        "(default: full for a text encoder, and lora for other models)"
+    )
+    group.add_argument("--method", choices=METHODS, help=summary)
+    group.add_argument("--rank", type=int, metavar="R", help="the rank of the LoRA matrices (default: 8)")
+    summary = (
+        "the peak learning rate (default: lower for larger models. With lora, 0.001 for SmolLM2-135M and 0.00075 for "
+        "ViT-Base; with full, 0.0003 for MiniLM and 0.00005 for BERT)"
+    )
+    group.add_argument("--lr", type=float, metavar="LR", help=summary)
+    summary = (
+        "the number of passes over the data (default: 3, or 6 for a text encoder; a small data set gets up to 12, "
+        "to reach 150 steps)"
+    )
+    group.add_argument("--max-epochs", type=int, metavar="N", help=summary)
+    summary = (
+        "the maximum number of examples in a batch; the setting batch_tokens also limits it "
+        "(default: 16, or 32 for a text encoder or a T5; as few as 4 for a small data set)"
+    )
+    group.add_argument("--batch-size", type=int, metavar="N", help=summary)
+    summary = (
+        "use gradient checkpointing, which runs each block again in the backward pass. Long examples need far less "
+        "memory, steps are slower, and the gradients are the same. It may be turned on with --resume"
+    )
+    group.add_argument("--recompute", action="store_const", const=True, help=summary)
+    summary = (
+        "the format of the frozen base model; int8 and int4 save memory, and need the method lora (default: float32)"
+    )
+    group.add_argument("--weights", choices=WEIGHT_KINDS, help=summary)
 
 
 def add_finetune(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a folder, or the Hugging Face name of a model")
-    formats = (
-        "JSONL of messages, of prompt and completion, or of text; for an encoder, JSONL, CSV or TSV of text and label; "
-        "for a ViT, a folder with one subfolder of images for each class"
-    )
-    parser.add_argument("--train", action=OneFile, metavar="F", help=formats)
-    parser.add_argument("--valid", action=OneFile, metavar="F", help="validation examples (default: part of --train)")
-    for flag, meaning in PARALLEL_FILES.items():
-        parser.add_argument(flag, action=OneFile, metavar="F", help=f"for a T5: {meaning}")
-    add_prefix(parser)
-    parser.add_argument("--method", choices=METHODS, help="(default: full for a text encoder, and lora for the others)")
-    parser.add_argument("--rank", type=int, metavar="R", help="the rank of LoRA's matrices (default: 8)")
-    parser.add_argument("--lr", type=float, metavar="RATE", help="learning rate (default: by method and model size)")
-    parser.add_argument("--max-epochs", type=int, metavar="N", help="passes over the data (default: 3 to 12)")
-    parser.add_argument("--batch-size", type=int, metavar="N", help="examples per batch (default: 4 to 32)")
-    summary = "gradient checkpointing: recompute each block in backward; slower, but far less memory on long examples"
-    parser.add_argument("--recompute", action="store_const", const=True, help=summary)
-    parser.add_argument("--weights", choices=WEIGHT_KINDS, help="format of LoRA's frozen base (default: float32)")
-    add_example_options(parser)
-    add_special(parser, "the examples")
+    parser.add_argument("model", metavar="MODEL", help="the pretrained model: its folder or Hugging Face name")
     add_revision(parser)
-    add_run(parser)
+    add_run(parser, steps=" (default: set by the number of epochs)")
+    _add_data_options(parser.add_argument_group("data"))
+    _add_hyperparameters(parser.add_argument_group("hyperparameters"))
     parser.set_defaults(action=_finetune)
 
 
@@ -107,7 +155,8 @@ def _finetune(options: argparse.Namespace) -> None:
 
 def add_chat(parser: argparse.ArgumentParser) -> None:
     add_model(parser, "a model tuned for chat")
-    parser.add_argument("--system", metavar="TEXT", help="a first message that tells the model how to behave")
+    summary = "a system message, which tells the model how to behave (default: the chat template's own, if any)"
+    parser.add_argument("--system", metavar="TEXT", help=summary)
     add_sampling(parser, DEFAULT_TOKENS, "a message")
     add_encoding(parser)
     parser.set_defaults(action=_chat)
@@ -153,10 +202,11 @@ def _answer(chat: Chat, text: str, options: argparse.Namespace, errors: FileErro
 
 
 def add_classify(parser: argparse.ArgumentParser) -> None:
-    add_model(parser, "a classifier")
-    summary = "a file with one text per line (default: standard input); or for a ViT, images or folders of them"
-    parser.add_argument("files", nargs="*", metavar="F", help=summary)
-    parser.add_argument("--top", type=int, metavar="K", help="labels per input (default: 1, or for regression all)")
+    add_model(parser, "a text classifier or a ViT")
+    summary = "files with one text per line (default: standard input); for a ViT, images or folders of images"
+    parser.add_argument("files", nargs="*", metavar="FILE", help=summary)
+    summary = "print the K most likely labels of each input (default: 1, or all the values of a regression model)"
+    parser.add_argument("--top", type=int, metavar="K", help=summary)
     add_encoding(parser)
     parser.set_defaults(action=_classify)
 

@@ -25,18 +25,29 @@ from fastseq.tasks.translation.answering import answer_stream
 from fastseq.tasks.translation.translator import Translator
 
 
-def add_special(parser: Any, source: str) -> None:
-    summary = f"parse special tokens in {source}, such as <|endoftext|>, instead of treating them as plain text"
+def add_special(parser: Any, source: str, default: str = "plain text") -> None:
+    summary = f"read special tokens in {source}, such as </s>, as those tokens or as plain text (default: {default})"
     parser.add_argument("--special", action=argparse.BooleanOptionalAction, help=summary)
 
 
 def add_train(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--text", action=OneFile, metavar="F", help="a text file of any size")
-    parser.add_argument("--valid", action=OneFile, metavar="F", help="validation text (default: the end of --text)")
-    parser.add_argument("--data", choices=["ptb", "shakespeare"], help="a built-in dataset to use instead of files")
-    parser.add_argument("--arch", choices=list(ARCHITECTURES), help="(default: gpt, or llama with the preset fast)")
-    add_special(parser, "the text")
-    add_presets(parser, PRESETS, LanguageModelJob.default_preset)
+    summary = "the training text: one plain file of any size, and not a pipe"
+    parser.add_argument("--text", action=OneFile, metavar="FILE", help=summary)
+    summary = "the validation text (default: the last tenth of --text, up to 200,000 tokens)"
+    parser.add_argument("--valid", action=OneFile, metavar="FILE", help=summary)
+    summary = "download and use a built-in data set instead of files: the Penn Treebank or tiny Shakespeare"
+    parser.add_argument("--data", choices=["ptb", "shakespeare"], help=summary)
+    summary = (
+        "the architecture; xl is Transformer-XL, and lstm is the book's BetterRnnlm "
+        "(default: gpt, or llama with --preset fast)"
+    )
+    parser.add_argument("--arch", choices=list(ARCHITECTURES), help=summary)
+    add_special(parser, "the text", "plain text, or as the --init model was trained")
+    meanings = (
+        "laptop suits a few megabytes of text, char is a small character-level model, fast is one that trains sooner, "
+        "word is for tokenised corpora such as the Penn Treebank, and finetune is for --init"
+    )
+    add_presets(parser, PRESETS, LanguageModelJob.default_preset, meanings)
     add_run(parser)
     parser.set_defaults(action=train)
 
@@ -55,21 +66,30 @@ def train(options: argparse.Namespace) -> None:
 
 def add_generate(parser: argparse.ArgumentParser) -> None:
     add_model(parser, "a language model or a T5")
-    parser.add_argument("--prompt", default="", metavar="TEXT", help="the text to continue")
-    parser.add_argument("--truncate", action="store_const", const=True, help="keep only the end of a long prompt")
+    summary = "the text to continue, or for a T5 to answer (default: empty, which starts a new text)"
+    parser.add_argument("--prompt", default="", metavar="TEXT", help=summary)
+    summary = "keep only the end of a prompt that exceeds the model's context (default: such a prompt is an error)"
+    parser.add_argument("--truncate", action="store_const", const=True, help=summary)
     add_prefix(parser)
     add_sampling(parser, DEFAULT_TOKENS, "the prompt")
     parser.set_defaults(action=generate)
 
 
 def add_sampling(parser: argparse.ArgumentParser, max_tokens: int, source: str) -> None:
-    parser.add_argument("--max-tokens", type=int, default=max_tokens, metavar="N", help="(default: %(default)s)")
-    parser.add_argument("--temperature", type=float, metavar="T", help="0 is greedy (default: the model's own)")
-    parser.add_argument("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
-    parser.add_argument("--top-p", type=float, metavar="P", help="sample from the top tokens with total probability P")
-    parser.add_argument("--repetition-penalty", type=float, metavar="R", help="above 1 discourages repeats")
-    parser.add_argument("--seed", type=int, metavar="S", help="(default: a new text each time)")
     add_special(parser, source)
+    group = parser.add_argument_group("sampling")
+    summary = f"the maximum number of tokens in an output (default: {max_tokens})"
+    group.add_argument("--max-tokens", type=int, default=max_tokens, metavar="N", help=summary)
+    summary = "divide the logits by T; lower is more predictable, and 0 is greedy (default: the model's, or see above)"
+    group.add_argument("--temperature", type=float, metavar="T", help=summary)
+    summary = "sample only from the K most likely tokens (default: the model's, or no limit)"
+    group.add_argument("--top-k", type=int, metavar="K", help=summary)
+    summary = "sample only from the most likely tokens whose probabilities add up to P (default: the model's, or 1)"
+    group.add_argument("--top-p", type=float, metavar="P", help=summary)
+    summary = "a value above 1 makes tokens that have already appeared less likely (default: the model's, or 1)"
+    group.add_argument("--repetition-penalty", type=float, metavar="R", help=summary)
+    summary = "the random seed, which makes sampling repeatable (default: different each time)"
+    group.add_argument("--seed", type=int, metavar="N", help=summary)
 
 
 def sampling_options(options: argparse.Namespace) -> dict[str, Any]:

@@ -32,8 +32,8 @@ MIN_IMAGES_TO_PACK = 8  # packing the weights pays off from this many images
 
 
 def _add_files(parser: argparse.ArgumentParser, family: str, files: str) -> None:
-    add_model(parser, f"a {family}")
-    parser.add_argument("files", nargs="+", metavar="F", help=f"{files}, or folders of them")
+    add_model(parser, f"a {family} model")
+    parser.add_argument("files", nargs="+", metavar="FILE", help=f"{files}, or folders to search for them at any depth")
 
 
 def top_of(classifier: LabellingTask, options: argparse.Namespace) -> int:
@@ -92,9 +92,12 @@ def classify(classifier: ImageClassifier, options: argparse.Namespace) -> None:
 
 def add_detect(parser: argparse.ArgumentParser) -> None:
     _add_files(parser, "DETR", "images")
-    summary = f"report objects whose probability is above P (default: {DEFAULT_THRESHOLD})"
+    summary = f"report only the objects whose probability is above P (default: {DEFAULT_THRESHOLD})"
     parser.add_argument("--threshold", type=float, default=DEFAULT_THRESHOLD, metavar="P", help=summary)
-    summary = "a folder for the images with their boxes drawn; or for one image, a .png or a .jpg"
+    summary = (
+        "draw the boxes on each image, and save it in this folder as NAME.boxes.jpg, with a number if names clash. For "
+        "one image, this may be a .png or .jpg file. Only files that detect wrote are overwritten (default: no drawing)"
+    )
     parser.add_argument("--out", metavar="DIR", help=summary)
     parser.set_defaults(action=_detect)
 
@@ -161,9 +164,14 @@ def _detect(options: argparse.Namespace) -> None:
 
 def add_transcribe(parser: argparse.ArgumentParser) -> None:
     _add_files(parser, "Whisper", "audio files")
-    parser.add_argument("--language", metavar="CODE", help="the spoken language, such as en or ja (default: detected)")
-    parser.add_argument("--translate", action=argparse.BooleanOptionalAction, help="translate the speech into English")
-    parser.add_argument("--times", action="store_true", help="prefix each line with its start and end in seconds")
+    summary = "the spoken language, such as en or ja (default: the model's setting, or else detected for each file)"
+    parser.add_argument("--language", metavar="CODE", help=summary)
+    summary = "whether to translate the speech into English (default: the model's setting, or else no)"
+    parser.add_argument("--translate", action=argparse.BooleanOptionalAction, help=summary)
+    summary = (
+        "prefix each line with its start and end time in seconds; these are where the audio was split, not word times"
+    )
+    parser.add_argument("--times", action="store_true", help=summary)
     parser.set_defaults(action=_transcribe)
 
 

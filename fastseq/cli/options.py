@@ -21,6 +21,7 @@ from fastseq.weights.moving import Device
 from fastseq.weights.quantizing import WEIGHT_KINDS
 
 LINES_AT_ONCE = 2000
+PRESET_STEPS = ", and the preset's warm-up takes at most a fifth of them (default: set by the preset)"
 FORMULA = re.compile(r"[=@]|[-+](?![\d.]*$)")  # a spreadsheet runs a field that begins like this
 
 
@@ -61,23 +62,28 @@ class FileErrors:
 
 
 def add_encoding(parser: argparse.ArgumentParser) -> None:
-    summary = "input encoding; cp932 reads Shift_JIS (default: utf-8)"
-    parser.add_argument("--encoding", default="utf-8", metavar="E", help=summary)
+    summary = "the encoding of the input text, such as cp932 for Shift_JIS (default: utf-8)"
+    parser.add_argument("--encoding", default="utf-8", metavar="NAME", help=summary)
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", choices=get_args(Device), default="cpu", help="cuda needs CuPy (default: cpu)")
+    summary = "where the model runs; cuda needs an NVIDIA GPU and CuPy (default: cpu)"
+    parser.add_argument("--device", choices=get_args(Device), default="cpu", help=summary)
     add_precision(parser)
 
 
 def add_revision(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--revision", metavar="R", help="the branch, tag or commit of a Hugging Face model")
+    summary = "the branch, tag or commit of a model on the Hugging Face Hub (default: its main branch)"
+    parser.add_argument("--revision", metavar="REV", help=summary)
 
 
 def add_model(parser: argparse.ArgumentParser, kind: str) -> None:
     """Adds the arguments of a command that runs a model. `checkpoint_of` opens it."""
-    parser.add_argument("model", metavar="MODEL", help=f"a folder, or the Hugging Face name of {kind}")
-    summary = "int8 and int4 take less memory, and run faster on the CPU (default: as it was saved)"
+    parser.add_argument("model", metavar="MODEL", help=f"{kind}: its folder or Hugging Face name")
+    summary = (
+        "the format to load the weights in; int8 and int4 use less memory and decode faster, and run only on the CPU "
+        "(default: float32, or the format of a quantised folder)"
+    )
     parser.add_argument("--weights", choices=WEIGHT_KINDS, help=summary)
     add_revision(parser)
     add_device(parser)
@@ -88,25 +94,44 @@ def checkpoint_of(options: argparse.Namespace) -> Checkpoint:
 
 
 def add_precision(parser: argparse.ArgumentParser) -> None:
-    summary = "precision of large matmuls on the CPU (default: float32, or that of a resumed run)"
+    summary = (
+        "the precision of large matmuls on the CPU; bf16 needs AMD Zen 4 or later, or it warns and uses float32 "
+        "(default: FASTSEQ_PRECISION, or else float32; a resumed run keeps its own)"
+    )
     parser.add_argument("--precision", choices=get_args(Precision), help=summary)
 
 
-def add_presets(parser: argparse.ArgumentParser, presets: Iterable[str], default: str) -> None:
-    parser.add_argument("--init", metavar="MODEL", help="a model to start from, with its vocabulary")
-    summary = f"the model and its recipe (default: {default}, or finetune with --init)"
+def add_presets(parser: argparse.ArgumentParser, presets: Iterable[str], default: str, meanings: str) -> None:
+    summary = (
+        "start from this model's weights, sizes and vocabulary; of its settings, only dropout and any label smoothing "
+        "can be changed (default: a new model)"
+    )
+    parser.add_argument("--init", metavar="MODEL", help=summary)
+    summary = f"the model size and hyperparameters: {meanings} (default: {default}, or finetune with --init)"
     parser.add_argument("--preset", choices=list(presets), help=summary)
 
 
-def add_run(parser: argparse.ArgumentParser) -> None:
+def add_run(parser: argparse.ArgumentParser, steps: str = PRESET_STEPS) -> None:
+    """Adds the options that all training commands have. `steps` ends the help of --max-steps."""
+    parser.add_argument("--out", required=True, metavar="DIR", help="the folder for the model, its log and checkpoints")
+    summary = "a TOML file of settings, which override the defaults; the other options override this file"
+    parser.add_argument("--config", metavar="FILE.toml", help=summary)
+    summary = f"the number of training steps; the learning-rate schedule stretches to fit{steps}"
+    parser.add_argument("--max-steps", type=int, metavar="N", help=summary)
+    summary = (
+        "also stop after this many minutes of training; a cosine or linear schedule is shortened to end by then "
+        "(default: no limit)"
+    )
+    parser.add_argument("--max-minutes", type=float, metavar="M", help=summary)
+    summary = "the random seed for the initial weights, the batches and dropout (default: 0)"
+    parser.add_argument("--seed", type=int, metavar="N", help=summary)
+    summary = (
+        "continue the run in --out, or start one if it has no checkpoint. The limits on steps, epochs, minutes and "
+        "patience may change, but the data and the other settings may not"
+    )
+    parser.add_argument("--resume", action="store_true", help=summary)
     add_encoding(parser)
     add_device(parser)
-    parser.add_argument("--out", required=True, metavar="DIR", help="the model folder to write")
-    parser.add_argument("--config", metavar="F.toml", help="a TOML file that overrides settings")
-    parser.add_argument("--max-steps", type=int, metavar="N", help="training steps to run, instead of the default")
-    parser.add_argument("--max-minutes", type=float, metavar="M", help="finish sooner if training takes this long")
-    parser.add_argument("--seed", type=int, metavar="S", help="(default: 0)")
-    parser.add_argument("--resume", action="store_true", help="continue the run in --out")
 
 
 def given(options: argparse.Namespace, *names: str) -> dict[str, Any]:
@@ -157,5 +182,8 @@ def write(text: str) -> None:
 
 
 def add_prefix(parser: Any) -> None:
-    summary = "for a T5, such as 'translate English to German:' (default: the one that it was fine-tuned with)"
+    summary = (
+        "for a T5, the task prefix to put before each input, such as 'translate English to German:'; an empty string "
+        "removes it (default: the prefix that the model was fine-tuned with, if any)"
+    )
     parser.add_argument("--prefix", metavar="TEXT", help=summary)

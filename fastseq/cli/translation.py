@@ -26,15 +26,17 @@ from fastseq.training.report import tell
 
 
 def add_files(parser: Any, files: dict[str, str]) -> None:
-    for flag, meaning in files.items():
-        parser.add_argument(flag, action=OneFile, metavar="F", help=f"{meaning}, one sentence per line")
+    for flag, summary in files.items():
+        parser.add_argument(flag, action=OneFile, metavar="FILE", help=summary)
     parser.set_defaults(file_flags=list(files))
 
 
 def add_search(parser: Any) -> None:
     add_prefix(parser)
-    parser.add_argument("--beam", type=int, metavar="K", help=f"beam size; 1 is greedy (default: {DEFAULT_BEAM})")
-    parser.add_argument("--length-penalty", type=float, metavar="A", help="higher favours longer output (default: 1)")
+    summary = f"the beam size; 1 is greedy search (default: the model's, or {DEFAULT_BEAM})"
+    parser.add_argument("--beam", type=int, metavar="K", help=summary)
+    summary = "a higher value makes beam search prefer longer translations (default: the model's, or 1)"
+    parser.add_argument("--length-penalty", type=float, metavar="A", help=summary)
 
 
 def corpora(options: argparse.Namespace, splits: list[str]) -> list[Any]:
@@ -53,14 +55,21 @@ def corpora(options: argparse.Namespace, splits: list[str]) -> list[Any]:
 
 def add_train(parser: argparse.ArgumentParser) -> None:
     files = {
-        "--src": "sources",
-        "--tgt": "their translations",
-        "--valid-src": "validation sources (default: some of the pairs)",
+        "--src": "the source sentences, one per line",
+        "--tgt": "their translations, one per line",
+        "--valid-src": (
+            "the source sentences for validation (default: a twentieth of the training pairs is held out, up to 1,000)"
+        ),
         "--valid-tgt": "their translations",
     }
     add_files(parser, files)
-    parser.add_argument("--data", choices=["multi30k"], help="a built-in English-German dataset, instead of files")
-    add_presets(parser, PRESETS, TranslationJob.default_preset)
+    summary = "download and use a built-in English-German data set instead of files"
+    parser.add_argument("--data", choices=["multi30k"], help=summary)
+    meanings = (
+        "fast and laptop suit tens of thousands of pairs, tiny is for a quick trial, transformer-tiny is a published "
+        "Multi30k baseline, base is the original paper's model, and finetune is for --init"
+    )
+    add_presets(parser, PRESETS, TranslationJob.default_preset, meanings)
     add_run(parser)
     parser.set_defaults(action=train)
 
