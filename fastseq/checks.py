@@ -1,6 +1,7 @@
-"""Argument checks, made once, above the backends. Each error names the argument.
+"""Argument checks for layers and models of your own.
 
-Those in `__all__` are public, for layers and models of your own.
+The built-in layers use the same checks. Each takes the argument's name first, and puts that name in its error message.
+A shape is a tuple in which a number is a required length and a string stands for any length, such as ``("N", 8)``.
 """
 
 import math
@@ -31,7 +32,7 @@ __all__ = [
     "whole_number",
 ]
 
-# A number is a required length; a letter stands for any.
+# A number is a required length, and a string stands for any length.
 Shape = Sequence[int | str]
 Option = TypeVar("Option")
 Size = Annotated[int, "at least 1"]
@@ -39,10 +40,27 @@ Ratio = Annotated[float, "from 0 to below 1"]
 
 _FLOAT32 = np.dtype(np.float32)  # in native byte order
 _FLOAT64 = np.dtype(np.float64)
-_FEW = 48  # up to here, Python finds the extremes sooner than NumPy starts to
+_FEW = 48  # for up to this many values, Python finds the extremes faster than NumPy
 
 
 def shape(name: str, x: Array, wanted: Shape) -> None:
+    """Raise `ValueError` unless an array has the wanted shape.
+
+    Parameters
+    ----------
+    name : str
+        The argument's name, for the error message.
+    x : array
+    wanted : tuple of int or str
+        A number is a required length, and a string stands for any length.
+
+    Examples
+    --------
+    >>> fastseq.checks.shape("x", np.zeros((2, 3)), ("N", 4))
+    Traceback (most recent call last):
+        ...
+    ValueError: x has shape (2, 3), but (N, 4) is needed
+    """
     if (actual := x.shape) == wanted:
         return
     if len(actual) == len(wanted):
@@ -65,7 +83,7 @@ def same_device(name: str, x: Array, like: Array) -> None:
 
 
 def weight(name: str, x: Any, wanted: Shape | None = None, like: Array | None = None) -> None:
-    """An array that is kept, or changed in place, and so cannot be converted."""
+    """Checks a float array that is kept, or changed in place, and so cannot be converted."""
     if type(x) is type(like) is np.ndarray and x.dtype.kind == "f" and x.shape == wanted:
         return
     if not (is_array(x) or isinstance(x, CompressedWeight)):
@@ -79,14 +97,14 @@ def weight(name: str, x: Any, wanted: Shape | None = None, like: Array | None = 
 
 
 def target(name: str, x: Any, wanted: Shape | None = None, like: Array | None = None) -> None:
-    """An array that is about to be written."""
+    """Checks a float array that is about to be written to."""
     weight(name, x, wanted, like)
     if isinstance(x, CompressedWeight) or (isinstance(x, np.ndarray) and not x.flags.writeable):
         raise ValueError(f"{name} is read-only, but has to be changed in place")
 
 
 def narrowed(name: str, x: Array, dtype: Any) -> Array:
-    """Stored weights in a model's float type, unless that would make inf of a number."""
+    """Converts stored weights to a model's float type, and raises if a number would overflow."""
     try:
         with np.errstate(over="raise"):
             return x.astype(dtype, copy=False)
@@ -95,6 +113,19 @@ def narrowed(name: str, x: Array, dtype: Any) -> Array:
 
 
 def array(name: str, value: Any) -> Array:
+    """Return a value as an array, or raise `TypeError` if it cannot be one.
+
+    Parameters
+    ----------
+    name : str
+        The argument's name, for the error message.
+    value : array-like
+
+    Returns
+    -------
+    array
+        A NumPy or CuPy array is not copied. Anything else is converted to a NumPy array.
+    """
     if type(value) is np.ndarray or (is_array(value) and not isinstance(value, np.ndarray)):
         return value
     try:
@@ -115,7 +146,30 @@ def reals(name: str, value: Any, wanted: Shape | None = None) -> Array:
 
 
 def floats(name: str, value: Any, wanted: Shape | None = None, like: Array | None = None) -> Array:
-    """Converts to the float type of `like`. With none, floats keep their type and integers become float64."""
+    """Return a value as an array of floats, copying it only if its type has to change.
+
+    Parameters
+    ----------
+    name : str
+        The argument's name, for the error message.
+    value : array-like
+    wanted : tuple of int or str, optional
+        The required shape, as for `checks.shape`.
+    like : array, optional
+        Convert to the float type of this array, which is usually a weight. Without it, floats keep their type, and
+        integers and booleans become float64.
+
+    Returns
+    -------
+    array
+
+    Raises
+    ------
+    TypeError
+        If `value` does not hold real numbers.
+    ValueError
+        If it has the wrong shape, or is on another device than `like`.
+    """
     model = value if like is None else like
     if (
         type(value) is np.ndarray
@@ -135,6 +189,27 @@ def floats(name: str, value: Any, wanted: Shape | None = None, like: Array | Non
 
 
 def integers(name: str, value: Any, wanted: Shape | None = None) -> Array:
+    """Return a value as an array of integers, without changing its type.
+
+    Parameters
+    ----------
+    name : str
+        The argument's name, for the error message.
+    value : array-like
+    wanted : tuple of int or str, optional
+        The required shape, as for `checks.shape`.
+
+    Returns
+    -------
+    array
+
+    Raises
+    ------
+    TypeError
+        If `value` does not hold integers. An empty array of floats is accepted, because an empty list becomes one.
+    ValueError
+        If it has the wrong shape.
+    """
     x = array(name, value)
     if x.dtype.kind not in ("iu" if x.size else "iufb"):  # an empty list comes as floats
         raise TypeError(f"{name} must hold integers, not {x.dtype}")
@@ -144,7 +219,7 @@ def integers(name: str, value: Any, wanted: Shape | None = None) -> Array:
 
 
 def extremes(x: Array) -> tuple[int, int]:
-    """The least and the greatest of some integers."""
+    """Returns the least and the greatest of some integers."""
     if x.size > _FEW:
         return int(x.min()), int(x.max())
     values = x.ravel().tolist()
@@ -152,7 +227,7 @@ def extremes(x: Array) -> tuple[int, int]:
 
 
 def outlier(x: Array, low: int, end: int) -> int | None:
-    """A value of x outside low <= value < end, if there is one."""
+    """Returns a value of x outside low <= value < end, or None if there is none."""
     if x.size == 0:
         return None
     least, greatest = extremes(x)
@@ -160,7 +235,24 @@ def outlier(x: Array, low: int, end: int) -> int | None:
 
 
 def ids(name: str, x: Array, count: int, *, low: int | None = None, noun: str = "id", limit: str = "") -> None:
-    """Integers from `low` to below `count`. By default, negative ones count from the end. `limit` rewords the range."""
+    """Raise `IndexError` unless every id is at least `low` and less than `count`.
+
+    Ids on a GPU are checked there, and the error is raised by the next `clip_grads`, optimizer update or `to_cpu`.
+
+    Parameters
+    ----------
+    name : str
+        The argument's name, for the error message.
+    x : int array
+    count : int
+        The number of valid ids, such as the vocabulary size.
+    low : int, optional
+        The smallest valid id. The default is ``-count``, which allows negative ids that count from the end.
+    noun : str, default "id"
+        What the message calls one value, such as "label".
+    limit : str, optional
+        Replaces the message's description of the valid range.
+    """
     low = -count if low is None else low
     on_host = isinstance(x, np.ndarray)
     bad = outlier(x, low, count) if on_host else "{}"
@@ -175,14 +267,48 @@ def ids(name: str, x: Array, count: int, *, low: int | None = None, noun: str = 
 def host_ids(
     name: str, value: Any, count: int, wanted: Shape | None = None, *, low: int = 0, noun: str = "id", limit: str = ""
 ) -> Array:
-    """An int64 copy on the host, checked as by `ids`."""
+    """Check that a value holds valid ids, and return an int64 copy of it on the CPU.
+
+    It raises the errors of `checks.integers` and `checks.ids`.
+
+    Parameters
+    ----------
+    name : str
+        The argument's name, for the error message.
+    value : array-like
+    count : int
+        The number of valid ids, such as the vocabulary size.
+    wanted : tuple of int or str, optional
+        The required shape, as for `checks.shape`.
+    low : int, default 0
+        The smallest valid id.
+    noun, limit : str, optional
+        Change the wording of the message, as for `checks.ids`.
+
+    Returns
+    -------
+    NumPy array of int64
+    """
     x = to_cpu(integers(name, value, wanted))
     ids(name, x, count, low=low, noun=noun, limit=limit)
     return x.astype(np.int64)
 
 
 def float_type(name: str, value: Any) -> np.dtype[Any]:
-    """float32, which runs on the kernels, or float64, which gradient checks want."""
+    """Return a value as the dtype float32 or float64, or raise `ValueError`.
+
+    Float32 runs on the compiled kernels, and float64 is for gradient checks.
+
+    Parameters
+    ----------
+    name : str
+        The argument's name, for the error message.
+    value : dtype-like
+
+    Returns
+    -------
+    numpy.dtype
+    """
     try:
         dtype = np.dtype(value)
     except TypeError:
@@ -193,7 +319,7 @@ def float_type(name: str, value: Any) -> np.dtype[Any]:
 
 
 def lengths(value: Any, batch: int, steps: int, like: Array, name: str = "lengths") -> Array:
-    """How many steps of each sequence are real, as an int64 copy on the device of `like`."""
+    """Checks the number of real steps in each sequence, and returns an int64 copy on the device of `like`."""
     x = integers(name, value, (batch,))
     complaint = f"holds {{}}, but a length must be from 0 to the {steps} steps given"
     if not isinstance(x, np.ndarray):
@@ -217,16 +343,38 @@ def later(
     complaint: str,
     ignored: int | None = None,
 ) -> Array:
-    """Integers on a GPU are checked there, and a bad one is reported at the next wait, in place of {} in `complaint`.
+    """Checks integers on a GPU. A bad one is reported at the next synchronisation, in place of {} in `complaint`.
 
-    -> a flat int64 copy that counts from 0, with -1 for `ignored` and for bad ones
+    Returns a flat int64 copy that counts from 0, with -1 for `ignored` and for bad values.
     """
     same_device(name, x, like)
     return cuda_for(x).vetted(x, low, end, (kind, f"{name} {complaint}"), ignored)
 
 
 def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf, *, below_high: bool = False) -> float:
-    """A finite real number from low to high."""
+    """Check that a value is a finite real number in a range, and return it as a float.
+
+    Parameters
+    ----------
+    name : str
+        The argument's name, for the error message.
+    value : number, or array with one element
+    low, high : float, optional
+        The smallest and the largest value to allow.
+    below_high : bool, default False
+        Refuse `high` itself.
+
+    Returns
+    -------
+    float
+
+    Raises
+    ------
+    TypeError
+        If `value` is not a real number.
+    ValueError
+        If it is NaN, infinite or out of range.
+    """
     if type(value) in (float, int) and low < value < high:
         return float(value)
     if is_array(value) and value.size == 1:
@@ -244,6 +392,27 @@ def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf
 
 
 def whole_number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> int:
+    """Check that a value is an integer in a range, and return it as an int.
+
+    Parameters
+    ----------
+    name : str
+        The argument's name, for the error message.
+    value : int
+    low, high : int, optional
+        The smallest and the largest value to allow.
+
+    Returns
+    -------
+    int
+
+    Raises
+    ------
+    TypeError
+        If `value` is not an integer. Booleans and floats are refused.
+    ValueError
+        If it is out of range.
+    """
     if not isinstance(value, int | Integral) or isinstance(value, bool):
         raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
     if int(value) < low:
@@ -254,7 +423,15 @@ def whole_number(name: str, value: Any, low: float = -math.inf, high: float = ma
 
 
 def layer(name: str, part: Any) -> None:
-    """Any object with the two passes will do."""
+    """Raise `TypeError` unless an object has `forward` and `backward`.
+
+    Parameters
+    ----------
+    name : str
+        The argument's name, for the error message.
+    part : object
+        It need not be a `Layer`. A class is refused, since an instance is needed.
+    """
     if isinstance(part, type):
         raise TypeError(f"{name} must be a layer, not the class {part.__name__}; call it to make one")
     if not (hasattr(part, "forward") and hasattr(part, "backward")):
@@ -262,7 +439,7 @@ def layer(name: str, part: Any) -> None:
 
 
 def seed(value: Any) -> int:
-    """The caller's seed, or else one from NumPy's global RNG."""
+    """Returns the caller's seed, or else one from NumPy's global RNG."""
     return int.from_bytes(np.random.bytes(8)) if value is None else whole_number("seed", value, 0)
 
 
@@ -275,12 +452,38 @@ def positive(name: str, value: Any) -> float:
 
 
 def flag(name: str, value: Any) -> bool:
+    """Return a value as a bool, or raise `TypeError`.
+
+    Parameters
+    ----------
+    name : str
+        The argument's name, for the error message.
+    value : bool
+        NumPy's booleans and the integers 0 and 1 are accepted too.
+
+    Returns
+    -------
+    bool
+    """
     if not isinstance(value, int | np.bool_) or value not in (True, False):
         raise TypeError(f"{name} must be True or False, not {value!r}")
     return bool(value)
 
 
 def choice(name: str, value: Any, options: Sequence[Option]) -> Option:
+    """Return a string if it is one of the options, or raise a `ValueError` that lists them.
+
+    Parameters
+    ----------
+    name : str
+        The argument's name, for the error message.
+    value : str
+    options : sequence of str
+
+    Returns
+    -------
+    str
+    """
     if not isinstance(value, str) or value not in options:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, not {value!r}")
     return options[options.index(value)]

@@ -18,7 +18,11 @@ def processor_name() -> str:
 
 
 def show_config() -> None:
-    """Prints the version, backend, instruction set, thread count, precision and processor."""
+    """Print the settings and versions in use, as the command ``fastseq info`` does.
+
+    The output has the backend, the instruction set, the number of threads, the precision, the processor, and the
+    versions of fastseq, Python and NumPy.
+    """
     compiled = "compiled kernels for float32, reference for other float types"
     facts = {
         "fastseq": __version__,

@@ -1,6 +1,8 @@
-"""Public corpora, read from the folder in FASTSEQ_DATA or else downloaded once from pinned URLs.
+"""Public text corpora, downloaded on first use.
 
-Each function returns the paths of plain UTF-8 files. docs/translation.md has their terms and credits.
+Each function returns the paths of plain UTF-8 files. A file is downloaded once from a pinned URL into your cache
+folder, and is checked against its SHA-256. Downloading needs the ``data`` extra, and has been tested only against a
+local server. If the environment variable ``FASTSEQ_DATA`` names a folder, the files are read from there instead.
 """
 
 import gzip
@@ -59,15 +61,50 @@ def _path(folder: str, name: str) -> Path:
 
 
 def multi30k(split: str = "train") -> tuple[Path, Path]:
-    """Returns the English and the German file of "train", "valid" or "test" (2016)."""
+    """Return the paths of the English and German files of Multi30k, a corpus of translated image captions.
+
+    The corpus is by Elliott, Frank, Sima'an and Specia, with captions from Flickr30K. It is for non-commercial
+    research. Under ``FASTSEQ_DATA``, the files are ``multi30k/{train,val,test_2016_flickr}.{en,de}``.
+
+    Parameters
+    ----------
+    split : {"train", "valid", "test"}, default "train"
+        "train" has 29,000 pairs, and "test" is the test set of 2016.
+
+    Returns
+    -------
+    english, german : pathlib.Path
+        Two files for `read_parallel`.
+    """
     stem = {"train": "train", "valid": "val", "test": "test_2016_flickr"}[checks.choice("split", split, _SPLITS)]
     return _path("multi30k", f"{stem}.en"), _path("multi30k", f"{stem}.de")
 
 
 def ptb(split: str = "train") -> Path:
-    """Returns the "train", "valid" or "test" file of Mikolov's version of the Penn Treebank."""
+    """Return the path of one split of the Penn Treebank, the language modelling corpus that the book uses.
+
+    The corpus is by Marcus, Santorini and Marcinkiewicz, and this version was prepared by Mikolov. It is for research
+    use. Under ``FASTSEQ_DATA``, the files are ``ptb/ptb.{train,valid,test}.txt``.
+
+    Parameters
+    ----------
+    split : {"train", "valid", "test"}, default "train"
+
+    Returns
+    -------
+    pathlib.Path
+    """
     return _path("ptb", f"ptb.{checks.choice('split', split, _SPLITS)}.txt")
 
 
 def tiny_shakespeare() -> Path:
+    """Return the path of Tiny Shakespeare, a single file of text from the plays.
+
+    The text was collected by Karpathy, and is in the public domain. Under ``FASTSEQ_DATA``, the file is
+    ``text/tinyshakespeare.txt``.
+
+    Returns
+    -------
+    pathlib.Path
+    """
     return _path("text", "tinyshakespeare.txt")

@@ -11,7 +11,11 @@ _totals: ContextVar[dict[tuple[str, str], tuple[int, str]] | None] = ContextVar(
 
 
 class TextWarning(UserWarning):
-    """Some text did not reach the model, or an output was cut short."""
+    """A warning that some text did not reach the model, or that an output was cut short.
+
+    The message gives the cause, and the number of texts or examples affected. See :doc:`/docs/conventions` for the
+    cases. To make it an error, call ``warnings.simplefilter("error", fastseq.TextWarning)``.
+    """
 
 
 warnings.simplefilter("always", TextWarning, append=True)  # by default Python would show each message only once

@@ -42,7 +42,21 @@ def _metric_curves(records: Sequence[Record]) -> dict[str, dict[int, float]]:
 
 
 def plot_learning_curves(log: StrPath | Sequence[Record], path: StrPath | None = None) -> Any:
-    """Plots the losses, and a panel for each metric, from a run's folder, `log.jsonl` or `TrainingResult.log`."""
+    """Plot the training and validation loss of a run, with one more panel for each metric.
+
+    This function needs the ``plot`` extra.
+
+    Parameters
+    ----------
+    log : str, path or list of dict
+        A run's folder, its ``log.jsonl``, or the `log` that `fit` returns. It may have up to 63 metrics.
+    path : str or path, optional
+        Save the figure to this file instead of showing it.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+    """
     records = read_log(Path(log) / LOG if Path(log).is_dir() else log) if isinstance(log, str | PathLike) else log
     losses = {key: [(each["step"], each[key]) for each in records if key in each] for key in ("loss", "valid_loss")}
     metrics = _metric_curves(records)
@@ -71,7 +85,26 @@ def plot_learning_curves(log: StrPath | Sequence[Record], path: StrPath | None =
 def plot_attention(
     weights: ArrayLike, source: Sequence[str], target: Sequence[str], path: StrPath | None = None
 ) -> Any:
-    """Plots weights (T, S), or (heads, T, S) with a panel per head, labelled with S source and T target tokens."""
+    """Plot attention weights as a heat map, with one panel for each head.
+
+    This function needs the ``plot`` extra. matplotlib's default font has no Japanese characters, so for those name
+    another font in ``matplotlib.rcParams["font.family"]``.
+
+    Parameters
+    ----------
+    weights : array of shape (T, S) or (heads, T, S)
+        Up to 64 heads, and up to 300 tokens on each side.
+    source : list of str
+        The S source tokens, which label the columns.
+    target : list of str
+        The T target tokens, which label the rows.
+    path : str or path, optional
+        Save the figure to this file instead of showing it.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+    """
     weights = to_cpu(checks.reals("weights", weights))
     checks.shape("weights", weights, ("heads", len(target), len(source))[weights.ndim != 3 :])
     maps = weights if weights.ndim == 3 else weights[None]

@@ -28,7 +28,7 @@ READING_METHODS = frozenset(
 
 
 class Codes(NamedTuple):
-    """Of a matrix (depth, strips * STRIP). Past its real size, the last group and the last strip hold anything."""
+    """The codes of a matrix (depth, strips * STRIP). Past its real size, the last group and strip are undefined."""
 
     bits: int
     depth: int
@@ -45,11 +45,11 @@ class Codes(NamedTuple):
         return {"words": self.words, "scales": self.scales, "levels": self.levels}
 
     def strips(self, chosen: slice) -> "Codes":
-        """A view of some of its strips."""
+        """Returns a view of some of the strips."""
         return self._replace(words=self.words[chosen], scales=self.scales[chosen])
 
     def columns(self, columns: Array, dtype: DTypeLike) -> Array:
-        """The values of some columns, (len(columns), depth)."""
+        """Returns the values of some columns, with shape (len(columns), depth)."""
         strips, lanes = np.divmod(columns, STRIP)
         words = np.ascontiguousarray(self.words[strips, :, :, lanes])
         fours = words[..., None].view(np.uint8)[..., BYTE_ORDER]
@@ -87,7 +87,7 @@ class Arena:
 
 
 def as_words(codes: Array, bits: int) -> Array:
-    """(strips, STRIP, groups, group depth), a byte each -> `Codes.words`"""
+    """Packs one-byte codes of shape (strips, STRIP, groups, group depth) into `Codes.words`."""
     strips, _, groups, _ = codes.shape
     fours = codes.view(np.uint8).reshape(strips, STRIP, groups, -1, 8 // bits, 4)
     joined = fours[..., 0, :] if bits == 8 else fours[..., 0, :] | fours[..., 1, :] << 4
@@ -95,12 +95,38 @@ def as_words(codes: Array, bits: int) -> Array:
 
 
 class CompressedWeight(NDArrayOperatorsMixin):
-    """A frozen matrix that is stored in fewer bits. The kernels read its `codes`, and NumPy gets its float32 values.
+    """A read-only matrix that is stored in 8 or 4 bits a weight.
 
-    It uses only the `depth`, `format`, `arrays`, `strips` and `columns` of its codes. So another format, such as
-    bfloat16, needs only a class with those five, and its kernels.
+    `quantize` creates these, so you do not need the constructor. A compressed weight keeps the place and the shape of
+    the original matrix in `params`, and is frozen permanently. It runs only on the CPU.
+
+    It is not a NumPy array, but ``np.asarray(W)``, NumPy's functions, arithmetic, and reading methods such as `sum` and
+    `tolist` all work on its float32 values. ``W[:, a:b]`` of a linear layer's matrix stays compressed, and any other
+    index gives floats. Writing to it raises `ValueError`.
+
+    Parameters
+    ----------
+    codes : object
+        The integer codes and their scales.
+    width : int
+        The number of columns of `codes` that the matrix uses.
+    first : int, default 0
+        The first of those columns.
+    is_transposed : bool, default False
+        Whether the rows of the matrix are the columns of `codes`, as in an embedding matrix.
+
+    Attributes
+    ----------
+    shape : tuple of int
+        The shape of the original matrix.
+    size : int
+        The number of weights.
+    dtype : numpy.dtype
+        The type of its values, which is float32.
     """
 
+    # Only the `depth`, `format`, `arrays`, `strips` and `columns` of the codes are used. So another format, such as
+    # bfloat16, needs only a class with those five, and its kernels.
     ndim = 2
     dtype = np.dtype(np.float32)  # of its values
     float_checksum: int | None = None  # of the floats that it was rounded from, if they are known
@@ -115,18 +141,21 @@ class CompressedWeight(NDArrayOperatorsMixin):
 
     @property
     def format(self) -> str:
+        """The storage format, "int8" or "int4"."""
         return self.codes.format
 
     @property
     def nbytes(self) -> int:
+        """The memory that the codes and their scales take, in bytes."""
         return sum(array.nbytes for array in self.codes.arrays.values())
 
     @property
     def T(self) -> "CompressedWeight":
+        """The transpose, which shares the same codes."""
         return CompressedWeight(self.codes, self.width, self.first, not self.is_transposed)
 
     def astype(self, dtype: DTypeLike, copy: bool = True) -> Array:
-        """Its values, as a new array."""
+        """Return the values as a new array of type `dtype`. It is always a copy, whatever `copy` says."""
         columns = self.codes.columns(np.arange(self.first, self.first + self.width), np.result_type(dtype, np.float32))
         return (columns if self.is_transposed else columns.T).astype(dtype, copy=False)
 

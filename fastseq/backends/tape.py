@@ -9,7 +9,7 @@ from fastseq.backends.cpu import _fastseq_kernels as kernels
 
 
 class Tape:
-    """The code must compute only through the ops of a decoding step, or else inside `each_step`."""
+    """A recording of kernel calls. The recorded code must compute only through decoding ops or `each_step`."""
 
     def __init__(self) -> None:
         self._calls: list[tuple[Callable[..., object], tuple[object, ...]]] = []  # each function, and its arguments
@@ -29,9 +29,33 @@ class Tape:
 
 
 def each_step(function: Callable[..., Any], *arguments: object) -> Any:
-    """Returns `function(*arguments)`, an array or None. Replay calls it again at every step, on the same arrays.
+    """Call a NumPy function from a layer's `forward`, in a way that decoding can replay.
 
-    A `replayable` layer puts its NumPy code here. The function must take all that changes as its arguments.
+    Decoding records the kernel calls of one step and replays them for the next steps, without running the layers'
+    Python code. A layer that sets `replayable` must therefore put its NumPy code in a function, and call it through
+    `each_step`. Replay calls the function again at every step, on the same arrays with new contents. At any other time,
+    this is an ordinary call. See :doc:`/docs/extending` for a guide.
+
+    Parameters
+    ----------
+    function : callable
+        It returns one array, or None.
+    *arguments
+        The function's arguments. They must include every array that changes from step to step.
+
+    Returns
+    -------
+    array or None
+        The result of ``function(*arguments)``.
+
+    See Also
+    --------
+    add : A sum that can be replayed.
+
+    Examples
+    --------
+    >>> fastseq.each_step(np.square, np.array([2.0, 3.0]))
+    array([4., 9.])
     """
     calls = kernels.swap_tape(None)
     if calls is None:

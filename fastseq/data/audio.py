@@ -36,7 +36,7 @@ def _checked_rate(name: str, rate: int) -> int:
 
 
 def _to_mono(samples: Array, name: object) -> Array:
-    """(frames, channels) -> (frames,)"""
+    """Averages samples of shape (frames, channels) over the channels."""
     if not (np.abs(samples) <= MAX_AMPLITUDE).all():
         raise ValueError(f"{name} holds samples that are NaN, or far outside -1 to 1")
     return samples.mean(axis=1, dtype=np.float32)
@@ -113,6 +113,30 @@ def audio_from_array(samples: ArrayLike, old_rate: int, rate: int) -> AudioStrea
 
 
 def read_audio(path: StrPath, rate: int = SPEECH_RATE) -> Array:
-    """Reads an audio file at sample rate `rate`, averaging its channels. Returns float32 (frames,), full scale 1."""
+    """Read an audio file as mono samples at a given sample rate.
+
+    The channels are averaged. This function needs the ``audio`` extra.
+
+    Parameters
+    ----------
+    path : str or path
+        A file that libsndfile can read, such as WAV, FLAC, MP3 or Ogg, sampled at 1 to 768 kHz. M4A is not supported.
+    rate : int, default 16000
+        The sample rate to convert to, in Hz.
+
+    Returns
+    -------
+    float32 array of shape (samples,)
+        Full scale is -1 to 1.
+
+    Raises
+    ------
+    ValueError
+        If the file is not audio, or cannot be read to its end.
+
+    See Also
+    --------
+    log_mel : Turns the samples into Whisper's input features.
+    """
     with open_audio(path, _checked_rate("rate", rate)) as stream:
         return np.concatenate([np.empty(0, np.float32), *stream.blocks])

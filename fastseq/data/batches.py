@@ -15,8 +15,22 @@ Item = TypeVar("Item")
 
 
 class Batch(NamedTuple):
-    inputs: tuple[Array, ...]  # the arguments of the model's forward
-    tokens: int  # how many tokens the loss is averaged over
+    """A batch for `fit`, with the number of tokens that its loss is averaged over.
+
+    `fit` weights batches by this number when it accumulates gradients or averages losses. A plain tuple of arguments is
+    often enough, because the built-in losses count the labels that they use. With a loss of your own, a plain tuple is
+    weighted by the length of its first array.
+
+    Parameters
+    ----------
+    inputs : tuple
+        The arguments of the model's `forward`.
+    tokens : int
+        The number of terms in the mean loss. A batch with none adds nothing to the loss or the gradients.
+    """
+
+    inputs: tuple[Array, ...]
+    tokens: int
 
 
 class LazyBatches:
@@ -77,10 +91,31 @@ def cuts(sorted_lengths: Array, max_tokens: int) -> list[slice]:
 
 
 class TokenBatches:
-    """Makes padded batches (xs, ts) from pairs of id lists, for a sequence-to-sequence model. Targets begin with BOS.
+    """Padded batches of source and target sequences, grouped by length, for a sequence-to-sequence model.
 
-    A batch holds pairs of similar length, with at most `max_tokens` on each side, padding included. Calling this with
-    an epoch's number returns that epoch's batches, whose contents and order depend only on the epoch and `seed`.
+    Pass the object to `fit` as `batches` or `valid`. In your own loop, call it with the number of an epoch to get that
+    epoch's sequence of `Batch`, each with the inputs ``(xs, ts)``. Their contents and order depend only on the epoch
+    and `seed`. ``len(batches)`` is the number of batches in an epoch.
+
+    Parameters
+    ----------
+    sources : iterable of list of int
+    targets : iterable of list of int
+        One for each source. Each begins with BOS, and has at least one more token.
+    max_tokens : int
+        The most tokens on each side of a batch, counting padding but not BOS. A longer pair gets a batch to itself.
+    pad_id : int, default -1
+        The id to pad with.
+    seed : int, default 0
+        Seeds the shuffling.
+
+    Examples
+    --------
+    >>> batches = fastseq.TokenBatches([[5, 6, 7], [8]], [[0, 7, 6, 5, 1], [0, 8, 1]], max_tokens=100)
+    >>> xs, ts = batches(0)[0].inputs
+    >>> xs
+    array([[ 8, -1, -1],
+           [ 5,  6,  7]])
     """
 
     def __init__(

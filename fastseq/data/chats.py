@@ -121,7 +121,7 @@ class ChatTokenizer:
                 raise ValueError(f"the chat template leaves out a message of the role {role!r}; give it another role")
 
     def _score_locally(self, whole: Example, messages: list[Message], answers: list[int], scored: set[int]) -> bool:
-        """Scores a long chat in linear time, by rendering each answer after only the exchange before it.
+        """Builds a long chat's loss mask in linear time, by rendering each answer after only the exchange before it.
 
         Returns False, and changes nothing, unless those pieces join up to exactly the whole chat.
         """

@@ -75,7 +75,26 @@ def as_image(image: ImageInput) -> Any:
 
 
 def read_image(path: StrPath) -> Array:
-    """Reads an image file as a viewer shows it: upright, with transparency over white. Returns uint8 (H, W, 3)."""
+    """Read an image file as an RGB array, the way that a viewer would show it.
+
+    The image is rotated upright according to its EXIF data. Greyscale becomes RGB, with white at 65,535 in a 16-bit
+    image, and transparent areas become white. Only the first frame of an animation is read, and colour profiles are
+    ignored. This function needs the ``vision`` extra.
+
+    Parameters
+    ----------
+    path : str or path
+        A JPEG, PNG, WebP, AVIF, GIF, BMP, TIFF or PPM file of up to 170 million pixels. HEIC is not supported.
+
+    Returns
+    -------
+    uint8 array of shape (height, width, 3)
+
+    Raises
+    ------
+    ValueError
+        If the file is damaged, too large, or in another format.
+    """
     return np.array(_open_image(path))
 
 

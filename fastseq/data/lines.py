@@ -86,12 +86,50 @@ def iter_lines(path: StrPath, encoding: str) -> Iterator[str]:
 
 
 def read_lines(path: StrPath, encoding: str = "utf-8") -> list[str]:
-    """Returns the file's lines, blank ones included, without a byte-order mark or line endings."""
+    """Read a text file as a list of lines.
+
+    A line ends with LF or CRLF. In a file that has no LF, a line ends with CR.
+
+    Parameters
+    ----------
+    path : str or path
+    encoding : str, default "utf-8"
+
+    Returns
+    -------
+    list of str
+        The lines, including blank ones, without their line endings or a byte-order mark.
+
+    Raises
+    ------
+    ValueError
+        If the file is not text in this encoding, or is full of NUL characters. Also if several lines that end with CR
+        come before the first LF.
+    """
     return list(iter_lines(path, encoding))
 
 
 def read_parallel(source: StrPath, target: StrPath, encoding: str = "utf-8") -> tuple[list[str], list[str]]:
-    """Returns the lines of two parallel files. One of them may have extra blank lines at its end."""
+    """Read two text files in which line i of one corresponds to line i of the other.
+
+    Each is read as by `read_lines`. Extra blank lines at the end of the longer file are dropped.
+
+    Parameters
+    ----------
+    source, target : str or path
+    encoding : str, default "utf-8"
+        The encoding of both files.
+
+    Returns
+    -------
+    sources, targets : list of str
+        Two lists of the same length.
+
+    Raises
+    ------
+    ValueError
+        If the numbers of lines differ in any other way.
+    """
     sources, targets = read_lines(source, encoding), read_lines(target, encoding)
     count = min(len(sources), len(targets))
     if any(line.strip() for line in sources[count:] + targets[count:]):

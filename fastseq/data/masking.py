@@ -1,3 +1,5 @@
+"""Token masking, for training a masked language model."""
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -17,10 +19,36 @@ def mask_tokens(
     skip_ids: ArrayLike | None = None,
     seed: int | None = None,
 ) -> tuple[Array, Array]:
-    """Masks tokens as BERT does. Returns the inputs, and labels that are -1 except at the chosen tokens.
+    """Hide random tokens as BERT does, and return the inputs and labels for a masked language model.
 
-    Each token that is not in `skip_ids` is chosen with probability `ratio`. Of those, 80% become `mask_id` and 10% a
-    random id. With no seed, one is sampled from NumPy's global RNG.
+    Of the chosen tokens, 80% become `mask_id`, 10% become a random token, and 10% stay as they are.
+
+    Parameters
+    ----------
+    ids : int array of any shape
+    mask_id : int
+        The id of the mask token.
+    vocab_size : int
+        The random tokens are sampled from the ids below this.
+    ratio : float, default 0.15
+        The probability that a token is chosen.
+    skip_ids : list of int, optional
+        Tokens that are never chosen, such as padding and the special tokens.
+    seed : int, optional
+        By default, the seed comes from NumPy's global generator.
+
+    Returns
+    -------
+    inputs : int array of the same shape
+        A masked copy of `ids`.
+    labels : int array of the same shape
+        The original id at each chosen token, and -1 elsewhere.
+
+    Examples
+    --------
+    >>> inputs, labels = fastseq.mask_tokens([[0, 5, 6, 1]], mask_id=2, vocab_size=10, ratio=1, skip_ids=[0, 1])
+    >>> labels
+    array([[-1,  5,  6, -1]])
     """
     ids = to_cpu(checks.integers("ids", ids)).astype(np.int64)
     checks.whole_number("mask_id", mask_id, 0, checks.whole_number("vocab_size", vocab_size, 1) - 1)

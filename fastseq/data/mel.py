@@ -33,7 +33,27 @@ def _mel_filters(n_mels: int) -> Array:
 
 
 def log_mel(samples: ArrayLike, n_mels: int = 80, n_frames: int = 3000) -> Array:
-    """Converts 16 kHz audio to (n_mels, n_frames) features, from about -1 to 1. Short audio is padded with silence."""
+    """Compute the log-mel spectrogram that `Whisper` takes as input.
+
+    Parameters
+    ----------
+    samples : array of shape (samples,)
+        Mono audio at 16 kHz, as from `read_audio`. It must fit in `n_frames`, and is padded with silence to fill them.
+    n_mels : int, default 80
+        The number of mel frequency bands.
+    n_frames : int, default 3000
+        The number of frames, at 100 a second. The default holds 30 seconds.
+
+    Returns
+    -------
+    float32 array of shape (n_mels, n_frames)
+        The values run from about -1 to 1.
+
+    Examples
+    --------
+    >>> fastseq.log_mel(np.sin(np.arange(16000) / 5)).shape
+    (80, 3000)
+    """
     samples = checks.floats("samples", samples, ("samples",))
     filters = _mel_filters(checks.whole_number("n_mels", n_mels, 1, 1024))
     limit = HOP * checks.whole_number("n_frames", n_frames, 1, 1_000_000)

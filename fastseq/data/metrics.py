@@ -34,7 +34,38 @@ def _score(metric: Any, hypotheses: list[str], references: list[str]) -> Score:
 
 
 def bleu(hypotheses: Iterable[str], references: Iterable[str], tokenize: str | None = None) -> Score:
-    """Cased BLEU of plain text. `tokenize` is sacreBLEU's; by default "13a", or "char" for a script without spaces."""
+    """Compute the case-sensitive BLEU score of a corpus of translations, with sacreBLEU.
+
+    This function needs the ``text`` extra.
+
+    Parameters
+    ----------
+    hypotheses : list of str
+        The translations, as plain text.
+    references : list of str
+        One correct translation for each hypothesis.
+    tokenize : str, optional
+        The name of a sacreBLEU tokenizer, such as "none" for text that is already tokenised. The default is "13a", or
+        "char" if the references are in a script without spaces, such as Japanese.
+
+    Returns
+    -------
+    name : str
+        The name of the metric. The result is a named tuple of these three fields.
+    score : float
+        From 0 to 100.
+    signature : str
+        sacreBLEU's record of the settings, to report with the score.
+
+    See Also
+    --------
+    chrf : Compares characters instead of words.
+
+    Examples
+    --------
+    >>> round(fastseq.bleu(["the cat sat on a mat"], ["the cat sat on the mat"]).score, 1)
+    53.7
+    """
     hypotheses, references = _checked(hypotheses, references)
     if tokenize is None:
         unspaced = sum(len(UNSPACED.findall(line)) for line in references)
@@ -45,4 +76,20 @@ def bleu(hypotheses: Iterable[str], references: Iterable[str], tokenize: str | N
 
 
 def chrf(hypotheses: Iterable[str], references: Iterable[str]) -> Score:
+    """Compute chrF, the character n-gram F-score of a corpus of translations, with sacreBLEU.
+
+    This function needs the ``text`` extra.
+
+    Parameters
+    ----------
+    hypotheses : list of str
+        The translations, as plain text.
+    references : list of str
+        One correct translation for each hypothesis.
+
+    Returns
+    -------
+    named tuple
+        The `name`, the `score` from 0 to 100, and the `signature`, as for `bleu`.
+    """
     return _score(require("sacrebleu").CHRF(), *_checked(hypotheses, references))

@@ -93,11 +93,35 @@ def unknown_fraction(ids: Array, tokenizer: Tokenizer) -> float:
 
 
 class TextBatches:
-    """Splits one long sequence of ids into language-model batches (xs, ts), each of `batch_size` x `time_size`.
+    """Batches for a language model, cut from one long sequence of token ids.
 
-    The text is split into `batch_size` streams, and a batch takes the next ids of each, so a state can be carried
-    along. Calling this with an epoch's number returns that epoch's batches. The text wraps around, and each epoch
-    starts at an offset set only by its number and `seed`. `shuffle` is for stateless models. CPU `ids` are not copied.
+    The text is split into `batch_size` streams, and each batch takes the next `time_size` tokens of every stream. A
+    recurrent model can therefore carry its state from one batch to the next.
+
+    Pass the object to `fit` as `batches` or `valid`. In your own loop, call it with the number of an epoch to get that
+    epoch's sequence of `Batch`. Each has the inputs ``(xs, ts)``, of shape (N, T), where `ts` holds the token after
+    each of `xs`. The text wraps around, and each epoch starts at an offset that depends only on the epoch and `seed`.
+    ``len(batches)`` is the number of batches in an epoch.
+
+    Parameters
+    ----------
+    ids : int array of shape (tokens,)
+        The text. A NumPy array is not copied, so it may be memory-mapped. An array on a GPU is copied to the CPU.
+    batch_size : int
+        The number of streams, N.
+    time_size : int
+        The number of tokens that a batch takes from each stream, T.
+    shuffle : bool, default False
+        Shuffle the order of the batches. Use this only for a model that carries no state.
+    seed : int, default 0
+        Seeds the offsets and the shuffling.
+
+    Examples
+    --------
+    >>> batches = fastseq.TextBatches(np.arange(13), batch_size=2, time_size=3)
+    >>> xs, ts = batches.once()[0].inputs
+    >>> xs.tolist(), ts.tolist()
+    ([[0, 1, 2], [6, 7, 8]], [[1, 2, 3], [7, 8, 9]])
     """
 
     def __init__(self, ids: Array, batch_size: int, time_size: int, *, shuffle: bool = False, seed: int = 0) -> None:
@@ -118,7 +142,10 @@ class TextBatches:
         return LazyBatches(order, partial(self._batch, offset=int(random.integers(len(self._ids) - 1))))
 
     def once(self) -> LazyBatches:
-        """Returns validation batches that predict every id but the first exactly once. The last are padded with -1."""
+        """Return batches that predict every token but the first exactly once, for validation.
+
+        Labels past the end of the text are -1. `fit` uses these batches when this object is its `valid`.
+        """
         return LazyBatches(range(len(self)), partial(self._batch, offset=None))
 
     def _batch(self, number: int, offset: int | None) -> Batch:

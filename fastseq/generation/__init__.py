@@ -1,1 +1,1 @@
-"""Sampling and the searches, written once for every model."""
+"""Sampling, greedy search and beam search, for every model that can decode."""

@@ -1,3 +1,5 @@
+"""Beam search."""
+
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -81,16 +83,69 @@ def beam_search(
     lengths: ArrayLike | None = None,
     skip_ids: ArrayLike | None = None,
 ) -> list[list[Hypothesis]]:
-    """Returns each source's `n_best` hypotheses, best first. The other arguments are those of `greedy_search`.
+    """Find the most likely outputs for each source by beam search.
 
-    A hypothesis's score is its log-probability divided by len(ids) ** length_penalty. A hypothesis is pruned once no
-    continuation can beat the finished ones of its source, so stopping never changes the result. With a `horizon`, it is
-    pruned once it could not win even by growing at no cost to `horizon` times its length, or by 8 steps if that is
-    more.
+    The search keeps the `beam_size` best unfinished hypotheses of each source at every step. Finished hypotheses are
+    ranked by::
 
-    With the `ending` "transformers", a source stops as in that library: once `beam_size` hypotheses have finished, and
-    no unfinished one would beat the worst of them if it ended now. That rule can miss a better hypothesis. It is the
-    default for that library's families, where the exact search finds long repetitions that score higher than real text.
+        score = log_probability / len(ids) ** length_penalty
+
+    Parameters
+    ----------
+    model : object
+        A model with `start_decoding`, as for `greedy_search`.
+    xs : int array of shape (N, S)
+        The sources, padded as for the model's `forward`. For a language model, these are the prompts without their last
+        tokens, and they must all have the same length.
+    start_id : int, or int array of shape (N,)
+        The first token that the decoder reads: BOS, or the last token of a language model's prompt.
+    end_id : int
+        The token that ends an output (EOS).
+    max_length : int, or int array of shape (N,)
+        The most tokens in an output, up to a million.
+    beam_size : int, default 4
+        The number of hypotheses to keep for each source, up to 1,000.
+    length_penalty : float, default 1.0
+        From 0 to 10. With 0, the score is the plain log-probability. Larger values favour longer outputs.
+    n_best : int, default 1
+        The number of hypotheses to return for each source, up to `beam_size`.
+    horizon : float, optional
+        At least 1. It speeds up the "exact" ending, but gives up its guarantee. A hypothesis is dropped if it could not
+        win even by growing, with no loss of probability, to `horizon` times its length (or by 8 tokens, if that is
+        more).
+    ending : {"exact", "transformers"}, optional
+        When to stop searching a source; see the notes. The default is "transformers" for the model families of that
+        library, such as `T5` and `GPT`, unless `horizon` is given. Otherwise it is "exact".
+    lengths : int array of shape (N,), optional
+        The number of real tokens in each source.
+    skip_ids : list of int, optional
+        Tokens that are never chosen. The probabilities of the others are not renormalised.
+
+    Returns
+    -------
+    list of list of Hypothesis
+        For each source, up to `n_best` hypotheses, best first.
+
+    See Also
+    --------
+    greedy_search : Takes the most likely token at every step.
+
+    Notes
+    -----
+    With ``ending="exact"``, a hypothesis is dropped from the beam only when no continuation of it can beat the finished
+    ones. Stopping therefore never changes the result, and a beam of 1 can continue past the point where
+    `greedy_search` ends.
+
+    With ``ending="transformers"``, a source stops once `beam_size` hypotheses have finished and no unfinished one would
+    beat the worst of them by ending now. This is that library's default rule, and it can miss a better hypothesis. On
+    models such as T5, however, the exact search is slower and finds long repetitions that outscore real text.
+
+    Examples
+    --------
+    >>> model = fastseq.Transformer(10, d_model=16, n_heads=2, n_layers=1, d_ff=32)
+    >>> (found,) = fastseq.beam_search(model, [[2, 3, 4]], start_id=0, end_id=1, max_length=5, n_best=2)
+    >>> found[0].score >= found[1].score
+    True
     """
     beam_size = checks.whole_number("beam_size", beam_size, 1, WIDEST_BEAM)
     penalty = checks.number("length_penalty", length_penalty, 0, STRONGEST_PENALTY)

@@ -1,4 +1,4 @@
-"""A model's side of decoding. Sampling and the searches know it only by `step` and `select`."""
+"""The model's side of decoding. Sampling and the searches use it only through `step` and `select`."""
 
 import copy
 from collections.abc import Sequence
@@ -93,7 +93,7 @@ class CachedDecoding(Continuation):
         return Memory(self._memory.rows[rows], keys)
 
     def _last_states(self) -> Array:
-        """-> the hidden states (R, D) of the last of `_ids`"""
+        """Returns the hidden state of each sequence's last token, (R, D)."""
         if self._max_len is not None and (excess := self._ids.shape[1] - self._max_len) > 0:
             hop = max(self._max_len // 2, 1)
             self._ids = self._ids[:, -(-excess // hop) * hop :]
@@ -110,21 +110,21 @@ class CachedDecoding(Continuation):
         return hs[new.shape[1] - 1 :: new.shape[1]]
 
     def _hidden_states(self, ids: Array, seq: Sequences) -> Array:
-        """Packed ids (R,) -> (R, D)"""
+        """Returns the hidden states (R, D) of the packed ids (R,)."""
         self._model.save_for_backward(None)
         x = self._model.call(self._model.table, ids, seq=seq, needs_dx=False)
         return self._replay(x, seq) if isinstance(seq, CachedStep) else self._model.decoder_forward(x, seq, False)
 
     @no_backward()
     def step(self, ids: ArrayLike) -> Array:
-        """Feeds each sequence its next id (R,), or several (R, T) -> a new array of next-token logits (R, V)"""
+        """Feeds each sequence its next id (R,), or several (R, T). Returns a new array of next-token logits (R, V)."""
         self._append(ids)
         with self._without_dropout:
             return self._model._output_loss().scores(self._last_states())
 
     @no_backward()
     def likeliest(self, ids: ArrayLike, count: int) -> tuple[Array, Array]:
-        """`step`, with only the `count` best of each sequence -> their log-probabilities, and their ids"""
+        """Like `step`, but returns the log-probabilities and the ids of each sequence's `count` most likely tokens."""
         self._append(ids)
         with self._without_dropout:
             return self._model._output_loss().likeliest(self._last_states(), count)
@@ -172,7 +172,7 @@ def is_unchanged(decoding: Any) -> bool:
 
 
 def for_each_source(name: str, value: ArrayLike, count: int) -> Array:
-    """One integer or `count` of them -> (count,)"""
+    """Broadcasts one integer, or `count` of them, to shape (count,)."""
     x = to_cpu(checks.integers(name, value))
     if x.size != 1:
         checks.shape(name, x, (count,))
@@ -180,13 +180,13 @@ def for_each_source(name: str, value: ArrayLike, count: int) -> Array:
 
 
 def check_logits(best: Array) -> None:
-    """Takes each sequence's best logit."""
+    """Raises unless `best`, the largest logit of each sequence, is finite."""
     if not np.isfinite(best).all():
         raise FloatingPointError("the model's logits hold NaN or inf, or skip_ids leaves no token to choose")
 
 
 def fixed_length_greedy(decoding: Any, count: int, start_id: ArrayLike, sample_size: int) -> Array:
-    """The book's `generate`, which does not stop at EOS -> (count, sample_size)"""
+    """Implements the book's `generate`, which does not stop at EOS. Returns ids of shape (count, sample_size)."""
     ids = np.empty((1 + checks.whole_number("sample_size", sample_size, 0, LONGEST), count), np.int64)
     ids[0] = for_each_source("start_id", start_id, count)
     for t in range(sample_size):
@@ -201,9 +201,32 @@ def as_generated(ids: Array) -> Generated:
 
 
 def check_decoding(model: Any, xs: ArrayLike) -> None:
-    """Raises an AssertionError unless a language model gives xs (N, T) the same logits in steps as in `predict`.
+    """Check that a language model gives the same logits when it decodes step by step as in `predict`.
 
-    That catches a layer that looks ahead, or that says `uses_cache` and does not. It works on a copy.
+    This catches a layer that looks at later tokens, and a layer that sets `uses_cache` but does not keep what it needs
+    in the cache. The check runs on a copy of the model, and reorders the batch between steps as a beam search would.
+
+    Parameters
+    ----------
+    model : object
+        A language model that is not quantised.
+    xs : int array of shape (N, T)
+        Token ids to test with.
+
+    Raises
+    ------
+    AssertionError
+        If the logits differ by more than 1e-4 times the largest logit (or 1e-4, if that is more). The message names
+        the step.
+
+    See Also
+    --------
+    check_gradients : Checks `backward` against finite differences.
+
+    Examples
+    --------
+    >>> model = fastseq.GPT(9, d_model=16, n_heads=2, n_layers=1, d_ff=32, max_len=8)
+    >>> fastseq.check_decoding(model, [[1, 2, 3, 4], [5, 6, 7, 8]])
     """
     if any(isinstance(param, CompressedWeight) for param in model.params):
         raise ValueError("check the model before it is quantised: 8 bits can turn a last digit into a larger change")

@@ -47,7 +47,7 @@ class Replay:
         return Replay, (self._model,)
 
     def __call__(self, x: Array, seq: CachedStep) -> Array:
-        """The newest tokens' embeddings (R, D) -> their hidden states"""
+        """Returns the hidden states of the newest tokens, given their embeddings (R, D)."""
         is_small_step = seq.shape[1] == 1 and seq.rows <= MOST_SEQUENCES and seq.cache.length < LONGEST_TABLE
         if not (is_small_step and seq.memory is None and not seq.cache.states and runs_on_cpu_kernels(x)):
             return self._model.decoder_forward(x, seq, False)

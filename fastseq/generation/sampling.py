@@ -1,4 +1,4 @@
-"""Samples continuations from any language model."""
+"""Sampling from any language model."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -82,11 +82,60 @@ def sample_stream(
     skip_ids: ArrayLike | None = None,
     truncate: bool = False,
 ) -> Iterator[tuple[int, int]]:
-    """Yields (a prompt's position, its next id) as each is sampled, until `max_tokens` of them or an `end_id`.
+    """Sample a continuation of each prompt, and yield the tokens one at a time.
 
-    Each prompt has its own random stream, from `seed` and its position. With no seed, one is taken from NumPy's
-    global RNG. `skip_ids` are never chosen. A prompt past the model's `max_len` is refused, or with `truncate`
-    loses its start.
+    At each step the logits pass through `repetition_penalty`, `temperature`, `top_k` and `top_p`, in that order. The
+    arguments are checked at the call, not at the first token. The model's own recurrent state is left as it was.
+
+    Parameters
+    ----------
+    model : object
+        A `LanguageModel`, or a recurrent language model such as `Rnnlm`.
+    prompts : list of list of int
+        The token ids of each prompt. Prompts may differ in length, but none may be empty.
+    max_tokens : int
+        The most tokens to add to each prompt, up to a million.
+    temperature : float, default 1.0
+        Divides the logits. With 0, the most likely token is always chosen.
+    top_k : int, optional
+        Keep only the `top_k` most likely tokens, and any that tie with the last of them.
+    top_p : float, default 1.0
+        Keep only the fewest most likely tokens whose probabilities sum to `top_p`, and any that tie with the last of
+        them (nucleus sampling).
+    repetition_penalty : float, default 1.0
+        Applies to the tokens that are already in the text, including the prompt. It divides their positive logits and
+        multiplies their negative ones.
+    seed : int, optional
+        Each prompt gets its own random generator, seeded by `seed` and the prompt's index. By default, the seed comes
+        from NumPy's global generator, so it follows ``np.random.seed``.
+    end_id : int or list of int, optional
+        Tokens that end an output (EOS). The token that ends it is included.
+    skip_ids : list of int, optional
+        Tokens that are never sampled.
+    truncate : bool, default False
+        Read only the last `max_len` tokens of a prompt that is longer than the model's `max_len`. By default, such a
+        prompt raises `ValueError`.
+
+    Yields
+    ------
+    index : int
+        The prompt's index in `prompts`.
+    token : int
+        The next token of its continuation.
+
+    See Also
+    --------
+    sample : Returns the whole continuations.
+
+    Notes
+    -----
+    An output may run past the model's context. When the text outgrows `max_len`, the older half of the window is
+    dropped and the rest is read again. In a `TransformerXL`, each token attends to the `mem_len` tokens before it, or
+    to all of them if `mem_len` is 0.
+
+    Prompts of different lengths are prefilled in one packed pass, provided that the texts will fit in `max_len` and the
+    blocks are made of built-in layers. Otherwise the prompts advance together one token at a time, so it is faster to
+    batch prompts of similar length.
     """
     if not (hasattr(model, "start_decoding") and hasattr(model, "reset_state")):
         raise TypeError(f"model must be a language model with start_decoding, not {type(model).__name__}")
@@ -133,7 +182,37 @@ def sample_stream(
 
 
 def sample(model: Any, prompts: Iterable[ArrayLike], max_tokens: int, **options: Any) -> list[list[int]]:
-    """For each prompt, the ids that `sample_stream` gives after it with these options."""
+    """Sample a continuation of each prompt from a language model.
+
+    Parameters
+    ----------
+    model : object
+        A `LanguageModel`, or a recurrent language model such as `Rnnlm`.
+    prompts : list of list of int
+        The token ids of each prompt. Prompts may differ in length, but none may be empty.
+    max_tokens : int
+        The most tokens to add to each prompt.
+    **options
+        The options of `sample_stream`: `temperature`, `top_k`, `top_p`, `repetition_penalty`, `seed`, `end_id`,
+        `skip_ids` and `truncate`. A checkpoint's defaults in ``model.generation`` apply only if you pass them.
+
+    Returns
+    -------
+    list of list of int
+        The new tokens for each prompt, without the prompt itself.
+
+    See Also
+    --------
+    sample_stream : Yields each token as soon as it is sampled.
+    TextGenerator : Takes and returns text.
+
+    Examples
+    --------
+    >>> model = fastseq.GPT(9, d_model=16, n_heads=2, n_layers=1, d_ff=32, max_len=8)
+    >>> outputs = fastseq.sample(model, [[1, 2, 3], [4]], 5, temperature=0.8, top_k=3)
+    >>> [len(ids) for ids in outputs]
+    [5, 5]
+    """
     prompts = list(prompts) if isinstance(prompts, Iterator) else prompts
     stream = sample_stream(model, prompts, max_tokens, **options)
     outputs: list[list[int]] = [[] for _ in prompts]

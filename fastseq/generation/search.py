@@ -25,8 +25,18 @@ class Decoding(Protocol):
 
 
 class Hypothesis(NamedTuple):
-    ids: list[int]  # excludes the start id, and includes the end id unless max_length was reached first
-    score: float  # the log-probability of the ids, divided by len(ids) ** length_penalty
+    """One output of `beam_search`, as a named tuple.
+
+    Parameters
+    ----------
+    ids : list of int
+        The generated tokens, without `start_id`. The last is `end_id`, unless `max_length` was reached first.
+    score : float
+        The model's log-probability of the tokens, divided by ``len(ids) ** length_penalty``.
+    """
+
+    ids: list[int]
+    score: float
 
 
 class Ranking(NamedTuple):
@@ -127,10 +137,44 @@ def greedy_search(
     lengths: ArrayLike | None = None,
     skip_ids: ArrayLike | None = None,
 ) -> list[list[int]]:
-    """Picks each source's most likely id at every step, up to and including `end_id`.
+    """Generate an output for each source by taking the most likely token at every step.
 
-    Finished sequences leave the batch. `start_id` and `max_length` are each one number, or one per source. `skip_ids`
-    are never chosen.
+    Decoding uses the model's KV cache or recurrent state, and finished sequences leave the batch.
+
+    Parameters
+    ----------
+    model : object
+        A sequence-to-sequence model or a language model. Any model with `start_decoding` works; :doc:`/docs/training`
+        describes that method.
+    xs : int array of shape (N, S)
+        The sources, padded as for the model's `forward`. For a language model, these are the prompts without their last
+        tokens. The prompts must all have the same length, which may not exceed the model's `max_len`.
+    start_id : int, or int array of shape (N,)
+        The first token that the decoder reads: BOS, or the last token of a language model's prompt.
+    end_id : int
+        The token that ends an output (EOS).
+    max_length : int, or int array of shape (N,)
+        The most tokens in an output, up to a million.
+    lengths : int array of shape (N,), optional
+        The number of real tokens in each source.
+    skip_ids : list of int, optional
+        Tokens that are never chosen.
+
+    Returns
+    -------
+    list of list of int
+        The tokens generated for each source, without `start_id`. Each list ends with `end_id`, unless `max_length` was
+        reached first.
+
+    Raises
+    ------
+    FloatingPointError
+        If the logits contain NaN or inf, or if `skip_ids` leaves no token to choose.
+
+    See Also
+    --------
+    beam_search : Keeps several hypotheses for each source.
+    sample : Samples from a language model, and takes prompts of different lengths.
     """
     search = Search(model, xs, start_id, end_id, max_length, lengths, skip_ids)
     ids, sources, length = search.start_ids, np.arange(len(search.start_ids)), 0

@@ -81,11 +81,51 @@ def _zero_state(param: Array) -> Array:
 
 
 class Optimizer:
-    """`update(params, grads)` changes the params in place. The settings are attributes, free to change between steps.
+    """Base class of the optimizers, and of update rules that you write yourself.
 
-    A subclass defines `update_weight`, and names its state in `state_names`. Each of those names becomes an attribute:
-    a list with an array for each weight, or None for a frozen one. State is matched to weights by position, so pass
-    every update the same list, or what `trainable()` picks from it.
+    A subclass defines `update_weight`, the rule for one weight, and lists the state that the rule needs in
+    `state_names`. It inherits the argument checks, the handling of frozen weights, and per-weight learning rates and
+    weight decay. For each weight that is not frozen, `update` does this::
+
+        weight_lr = lr * lr_scale
+        param *= 1 - weight_lr * weight_decay
+        update_weight(param, grad, state, weight_lr, step)
+
+    Parameters
+    ----------
+    lr : float
+        The learning rate.
+
+    Attributes
+    ----------
+    lr : float
+        The learning rate. Like the other hyperparameters, it may be changed between steps.
+    state_names : tuple of str
+        A class attribute that names the arrays to keep for each weight. The arrays start at zero. Each name becomes an
+        attribute of the optimizer: a list with one array for each weight, or None where the weight is frozen.
+    lr_scales : list of float or None, default None
+        A learning rate multiplier for each weight. An entry of None means 1.
+    weight_decays : list of float or None, default None
+        A decoupled weight decay for each weight. An entry of None means the optimizer's default, which is 0 except in
+        `AdamW` and `Muon`.
+
+    Notes
+    -----
+    State is matched to weights by position. Pass the same list to every `update`, or else always pass the result of
+    `Layer.trainable`. `lr_scales` and `weight_decays` use the same positions. They include the frozen weights, and
+    they list a tied weight once if your loop merges ties.
+
+    Freezing a weight drops its state. When the weight is unfrozen, its state starts from zero and its `step` from 1.
+
+    Examples
+    --------
+    >>> class SignSGD(fastseq.Optimizer):
+    ...     def update_weight(self, param, grad, state, lr, step):
+    ...         param -= lr * np.sign(grad)
+    >>> W = np.zeros(2, np.float32)
+    >>> SignSGD(0.5).update([W], [np.array([3, -7], np.float32)])
+    >>> W
+    array([-0.5,  0.5], dtype=float32)
     """
 
     lr: float
@@ -101,11 +141,37 @@ class Optimizer:
         self.lr = checks.number("lr", lr)
 
     def update_weight(self, param: Array, grad: Array, state: Sequence[Array], lr: float, step: int) -> None:
-        """Changes one weight, and its arrays of `state`, in place. `step` counts this weight's updates, from 1."""
+        """Update one weight and its state in place.
+
+        `update` calls this method after it has applied any weight decay. Define it in a subclass to change the rule.
+
+        Parameters
+        ----------
+        param : array
+            The weight.
+        grad : array of the same shape
+            Its gradient.
+        state : list of arrays of the same shape
+            One array for each of `state_names`.
+        lr : float
+            This weight's learning rate.
+        step : int
+            The number of this update, counted from 1 for each weight.
+        """
         raise NotImplementedError(f"{type(self).__name__} defines neither update_weight nor update")
 
     def update(self, params: Sequence[Array], grads: Sequence[Array]) -> None:
-        """Everything is checked first, so that a bad gradient cannot leave a model half updated."""
+        """Update every weight that is not frozen, in place.
+
+        All arguments are checked first, so a gradient of the wrong shape cannot leave a model half updated.
+
+        Parameters
+        ----------
+        params : list of arrays
+            The weights, such as ``model.params``.
+        grads : list of arrays
+            Their gradients, in the same order and with the same shapes.
+        """
         self._check_settings()
         active = _select_trainable(params, grads)
         scales = None if self.lr_scales is None else self._for_each_weight("lr_scales", active.total)

@@ -57,10 +57,33 @@ def check_lengths(params: Sequence[Array], grads: Sequence[Array]) -> None:
 
 
 def remove_duplicate(params: Sequence[Array], grads: Sequence[Array]) -> tuple[list[Array], list[Array]]:
-    """Lists each tied weight once, and adds its other gradients into its first one.
+    """Return the weights and gradients with each tied weight listed once.
 
-    Weights are tied if they are the same memory, or its transpose; equal values do not tie them. A gradient that
-    is listed twice counts once. A weight is frozen if any of its uses is.
+    The other gradients of a tied weight are added into its first gradient, in place. Call this function only once
+    after each `backward`, or they are added twice.
+
+    Parameters
+    ----------
+    params : list of arrays
+    grads : list of arrays
+        The gradients, in the order of `params`.
+
+    Returns
+    -------
+    params, grads : list of arrays
+        New lists, ready for an optimizer's `update`.
+
+    Notes
+    -----
+    Two weights are tied if they are the same memory, or if one is a transposed view of the other. Equal values do not
+    tie them. A gradient array that is listed twice counts once. A tied weight is frozen if any of its uses is frozen.
+
+    Examples
+    --------
+    >>> W = np.zeros((1, 2))
+    >>> params, grads = fastseq.remove_duplicate([W, W.T], [np.ones((1, 2)), np.ones((2, 1))])
+    >>> grads
+    [array([[2., 2.]])]
     """
     return merge_ties(params, grads, clear_merged=False)
 
@@ -149,7 +172,32 @@ def checked_max_norm(name: str, value: float) -> float:
 
 
 def clip_grads(grads: Sequence[Array], max_norm: float) -> None:
-    """Scales the gradients in place, if needed, so that their global L2 norm is at most `max_norm`."""
+    """Scale the gradients in place so that their global L2 norm is at most `max_norm`.
+
+    ::
+
+        norm = sqrt(sum of the squares of all the gradients)
+        grad *= min(1, max_norm / (norm + 1e-6))
+
+    Parameters
+    ----------
+    grads : list of arrays
+        The gradients of frozen weights are skipped.
+    max_norm : float
+        The largest norm to allow.
+
+    Raises
+    ------
+    FloatingPointError
+        If a gradient contains NaN or inf.
+
+    Examples
+    --------
+    >>> grads = [np.array([3.0, 4.0])]
+    >>> fastseq.clip_grads(grads, 1.0)
+    >>> grads[0].round(3)
+    array([0.6, 0.8])
+    """
     clip_and_read(grads, max_norm, 0.0)
 
 

@@ -66,10 +66,43 @@ def _subset(active: Trainable, indices: list[int]) -> Trainable:
 
 
 class Muon(AdamW):
-    """Applies Muon to the matrices whose names match `pattern`, and `AdamW` to the rest. `beta1` is the momentum.
+    """Muon (Jordan and others, 2024) for the matrices of a model's blocks, and `AdamW` for its other weights.
 
-    Weights are identified by position, so pass `update` the output of `trainable` or `remove_duplicate`, as `fit` and
-    the book's trainers do.
+    Muon moves a matrix along its momentum, after making all the singular values of that direction about equal::
+
+        m = beta1 * m + grad
+        U, S, Vt = svd(grad + beta1 * m)
+        W *= 1 - lr * weight_decay
+        W -= lr * 0.2 * sqrt(max(W.shape)) * U @ Vt
+
+    Three Newton-Schulz iterations approximate ``U @ Vt``. The factor in front of it gives the step about the size of
+    Adam's, so one learning rate serves both rules.
+
+    Parameters
+    ----------
+    model : Layer
+        The model to train. It is read only to find which weights match `pattern`.
+    lr : float, default 0.005
+        The learning rate of both rules.
+    beta1 : float, default 0.9
+        The momentum of both rules.
+    beta2 : float, default 0.99
+        As in `AdamW`, for the other weights.
+    weight_decay : float, default 0.1
+        The decoupled weight decay of every array with two or more axes.
+    eps : float, default 1e-8
+        As in `AdamW`, for the other weights.
+    pattern : str, default ``"*blocks.*"``
+        A glob over the names in `Layer.named_params`. The matrices that match it get Muon's rule.
+
+    Notes
+    -----
+    Weights are identified by position. Create the optimizer after any call of `add_lora` or replacement of layers. In
+    your own loop, pass `update` the result of `Layer.trainable` or `remove_duplicate`. A resumed run keeps the choice
+    of matrices that it began with. If a subclass defines `update_weight`, that method gets only the other weights.
+
+    The cost of an update grows with the cube of the model's width, whatever the batch size. It pays off when a step
+    has some hundreds of tokens or more. The defaults were tuned for training from scratch, not for fine-tuning.
     """
 
     def __init__(

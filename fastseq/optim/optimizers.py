@@ -10,7 +10,24 @@ EPSILON = 1e-7
 
 
 class SGD(RuleOptimizer):
-    """param -= lr * grad"""
+    """Stochastic gradient descent.
+
+    ::
+
+        param -= lr * grad
+
+    Parameters
+    ----------
+    lr : float, default 0.01
+        The learning rate.
+
+    Examples
+    --------
+    >>> W = np.ones(2, np.float32)
+    >>> fastseq.SGD(lr=0.5).update([W], [np.array([1, -1], np.float32)])
+    >>> W
+    array([0.5, 1.5], dtype=float32)
+    """
 
     def __init__(self, lr: float = 0.01) -> None:
         super().__init__(lr)
@@ -31,14 +48,50 @@ class VelocityOptimizer(RuleOptimizer):
 
 
 class Momentum(VelocityOptimizer):
-    """v = momentum * v - lr * grad; param += v"""
+    """Stochastic gradient descent with momentum.
+
+    ::
+
+        v = momentum * v - lr * grad
+        param += v
+
+    Parameters
+    ----------
+    lr : float, default 0.01
+        The learning rate.
+    momentum : float, default 0.9
+        The fraction of the velocity that carries over to the next step.
+
+    Attributes
+    ----------
+    v : list of arrays
+        The velocity of each weight. It is None before the first update.
+    """
 
     def _backend_rule(self, settings: Hyperparams) -> Rule:
         return MomentumStep(settings.decay_factor, settings.lr, self._setting("momentum"), 1.0, 0.0)
 
 
 class Nesterov(VelocityOptimizer):
-    """In the book's form: v = momentum * v - lr * grad; param += momentum^2 * v - (1 + momentum) * lr * grad"""
+    """Nesterov's accelerated gradient, in the form that the book uses.
+
+    ::
+
+        v = momentum * v - lr * grad
+        param += momentum ** 2 * v - (1 + momentum) * lr * grad
+
+    Parameters
+    ----------
+    lr : float, default 0.01
+        The learning rate.
+    momentum : float, default 0.9
+        The fraction of the velocity that carries over to the next step.
+
+    Attributes
+    ----------
+    v : list of arrays
+        The velocity of each weight. It is None before the first update.
+    """
 
     def _backend_rule(self, settings: Hyperparams) -> Rule:
         momentum = self._setting("momentum")
@@ -46,7 +99,23 @@ class Nesterov(VelocityOptimizer):
 
 
 class AdaGrad(RuleOptimizer):
-    """h += grad^2; param -= lr * grad / (sqrt(h) + 1e-7)"""
+    """AdaGrad, which takes smaller steps for the elements that have had large gradients.
+
+    ::
+
+        h += grad ** 2
+        param -= lr * grad / (sqrt(h) + 1e-7)
+
+    Parameters
+    ----------
+    lr : float, default 0.01
+        The learning rate.
+
+    Attributes
+    ----------
+    h : list of arrays
+        The sum of each weight's squared gradients. It is None before the first update.
+    """
 
     state_names = ("h",)
 
@@ -59,7 +128,25 @@ class AdaGrad(RuleOptimizer):
 
 
 class RMSprop(RuleOptimizer):
-    """h = decay_rate * h + (1 - decay_rate) * grad^2; param -= lr * grad / (sqrt(h) + 1e-7)"""
+    """RMSprop, which is `AdaGrad` with a moving average in place of the sum.
+
+    ::
+
+        h = decay_rate * h + (1 - decay_rate) * grad ** 2
+        param -= lr * grad / (sqrt(h) + 1e-7)
+
+    Parameters
+    ----------
+    lr : float, default 0.01
+        The learning rate.
+    decay_rate : float, default 0.99
+        The fraction of `h` that carries over to the next step.
+
+    Attributes
+    ----------
+    h : list of arrays
+        The moving average of each weight's squared gradient. It is None before the first update.
+    """
 
     state_names = ("h",)
     _setting_names = ("lr", "decay_rate")
@@ -96,7 +183,35 @@ class MomentOptimizer(RuleOptimizer):
 
 
 class Adam(MomentOptimizer):
-    """The book's Adam: dense, with the bias correction folded into the learning rate and 1e-7 outside the root."""
+    """Adam, in the form that the book uses.
+
+    The bias correction is folded into the learning rate. At update number t::
+
+        m = beta1 * m + (1 - beta1) * grad
+        v = beta2 * v + (1 - beta2) * grad ** 2
+        param -= lr * sqrt(1 - beta2 ** t) / (1 - beta1 ** t) * m / (sqrt(v) + 1e-7)
+
+    Parameters
+    ----------
+    lr : float, default 0.001
+        The learning rate.
+    beta1 : float, default 0.9
+        The decay rate of `m`.
+    beta2 : float, default 0.999
+        The decay rate of `v`.
+
+    Attributes
+    ----------
+    m, v : list of arrays
+        The moving averages of each weight's gradient and of its square. They are None before the first update.
+    iter : int
+        The number of updates so far.
+
+    See Also
+    --------
+    AdamW : Adam with weight decay, the usual choice for a Transformer.
+    use_sparse_updates : Update only the embedding rows that a step has read.
+    """
 
     def _backend_rule(self, settings: Hyperparams) -> Rule:
         beta1 = self._setting("beta1")
@@ -106,9 +221,50 @@ class Adam(MomentOptimizer):
 
 
 class AdamW(MomentOptimizer):
-    """Adam with decoupled weight decay (Loshchilov and Hutter), and `eps` added after the bias correction.
+    """Adam with decoupled weight decay (Loshchilov and Hutter).
 
-    Only arrays of two or more axes decay, so biases and norms do not.
+    At update number t::
+
+        m = beta1 * m + (1 - beta1) * grad
+        v = beta2 * v + (1 - beta2) * grad ** 2
+        param *= 1 - lr * weight_decay
+        param -= lr * (m / (1 - beta1 ** t)) / (sqrt(v / (1 - beta2 ** t)) + eps)
+
+    Parameters
+    ----------
+    lr : float, default 0.001
+        The learning rate.
+    beta1 : float, default 0.9
+        The decay rate of `m`.
+    beta2 : float, default 0.999
+        The decay rate of `v`.
+    weight_decay : float, default 0.01
+        Applies only to arrays with two or more axes, so biases and the weights of norms do not decay.
+    eps : float, default 1e-8
+        Added to the denominator after the bias correction.
+
+    Attributes
+    ----------
+    m, v : list of arrays
+        The moving averages of each weight's gradient and of its square. They are None before the first update.
+    iter : int
+        The number of updates so far.
+
+    See Also
+    --------
+    Muon : Often trains a small Transformer in fewer steps.
+
+    Examples
+    --------
+    One training step, written by hand:
+
+    >>> model = fastseq.GPT(9, d_model=16, n_heads=2, n_layers=1, d_ff=32, max_len=4)
+    >>> optimizer = fastseq.AdamW(lr=0.01)
+    >>> loss = model.forward([[1, 2, 3]], [[2, 3, 4]])
+    >>> _ = model.backward()
+    >>> optimizer.update(*model.trainable())
+    >>> optimizer.iter
+    1
     """
 
     _setting_names = ("lr", "beta1", "beta2", "weight_decay", "eps")

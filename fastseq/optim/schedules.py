@@ -15,17 +15,88 @@ def constant_schedule(step: int, warmup_steps: int) -> float:
 
 
 def inverse_sqrt_schedule(step: int, warmup_steps: int) -> float:
-    """Warms up linearly to 1, and then decays as 1 / sqrt(step)."""
+    """Return the learning rate multiplier for a linear warm-up followed by inverse square root decay.
+
+    ::
+
+        min(step / warmup_steps, sqrt(warmup_steps / step))
+
+    Parameters
+    ----------
+    step : int
+        The number of the update, counted from 1.
+    warmup_steps : int
+        The step at which the multiplier reaches 1. A value of 0 acts as 1.
+
+    Returns
+    -------
+    float
+        The fraction of the peak learning rate to use.
+
+    Examples
+    --------
+    >>> [fastseq.inverse_sqrt_schedule(step, 100) for step in (50, 100, 400)]
+    [0.5, 1.0, 0.5]
+    """
     return min(_warmup_factor(step, warmup_steps), math.sqrt(max(warmup_steps, 1) / step))
 
 
 def cosine_schedule(step: int, warmup_steps: int, total_steps: int) -> float:
-    """Warms up linearly to 1, and then decays along half a cosine, to reach 0 just after `total_steps`."""
+    """Return the learning rate multiplier for a linear warm-up followed by cosine decay.
+
+    ::
+
+        progress = clip((step - warmup_steps) / (total_steps + 1 - warmup_steps), 0, 1)
+        min(step / warmup_steps, 1) * (1 + cos(pi * progress)) / 2
+
+    Parameters
+    ----------
+    step : int
+        The number of the update, counted from 1.
+    warmup_steps : int
+        The step at which the multiplier reaches 1, or 0 for no warm-up.
+    total_steps : int
+        The last step. The multiplier reaches 0 one step later, so that the last update still has an effect.
+
+    Returns
+    -------
+    float
+        The fraction of the peak learning rate to use.
+
+    See Also
+    --------
+    TrainingPlan : Chooses the schedule that `fit` applies.
+
+    Examples
+    --------
+    >>> [round(fastseq.cosine_schedule(step, 10, 109), 3) for step in (5, 10, 60, 110)]
+    [0.5, 1.0, 0.5, 0.0]
+    """
     return _warmup_factor(step, warmup_steps) * cosine_decay(decay_progress(step, warmup_steps, total_steps))
 
 
 def linear_schedule(step: int, warmup_steps: int, total_steps: int) -> float:
-    """Warms up linearly to 1, and then decays linearly, to reach 0 just after `total_steps`."""
+    """Return the learning rate multiplier for a linear warm-up followed by linear decay.
+
+    ::
+
+        progress = clip((step - warmup_steps) / (total_steps + 1 - warmup_steps), 0, 1)
+        min(step / warmup_steps, 1) * (1 - progress)
+
+    Parameters
+    ----------
+    step : int
+        The number of the update, counted from 1.
+    warmup_steps : int
+        The step at which the multiplier reaches 1, or 0 for no warm-up.
+    total_steps : int
+        The last step. The multiplier reaches 0 one step later, so that the last update still has an effect.
+
+    Returns
+    -------
+    float
+        The fraction of the peak learning rate to use.
+    """
     return _warmup_factor(step, warmup_steps) * linear_decay(decay_progress(step, warmup_steps, total_steps))
 
 

@@ -38,13 +38,50 @@ Lines = Iterable[str] | Iterable[Sequence[str]]  # texts, or lists of their word
 
 
 class Tokenizer:
-    """Converts text to token ids and back. Create one with `train`, `load` or `from_pretrained`.
+    """Convert text to token ids and back.
 
-    Text that spells a special token, such as EOS (`end_id`), is encoded as ordinary text unless `special` is set.
+    Create one with `Tokenizer.train`, `Tokenizer.load` or `Tokenizer.from_pretrained`. ``len(tokenizer)`` is the size
+    of the vocabulary. This class needs the ``text`` extra, and chat templates need the ``hub`` extra.
+
+    Text that spells a special token, such as ``<|im_end|>``, is encoded as ordinary characters unless you pass
+    ``special=True``. This differs from ``transformers``, which always reads it as the special token.
+
+    Parameters
+    ----------
+    inner : tokenizers.Tokenizer
+        The tokenizer to wrap, from the ``tokenizers`` package.
+    config : dict, optional
+        A checkpoint's special tokens and chat template, under the keys of ``tokenizer_config.json``. A vocabulary that
+        fastseq trained needs none.
+
+    Attributes
+    ----------
+    start_id : int
+        The id of BOS, or of CLS for an encoder. If the vocabulary has neither, it equals `end_id`.
+    end_id : int
+        The id of EOS, or of SEP for an encoder.
+    pad_id : int or None
+        The id of the padding token.
+    mask_id : int or None
+        The id of the mask token.
+    chat_template : str or None
+        The Jinja2 template that formats a chat.
+
+    Notes
+    -----
+    You may assign to any of these attributes, and the new value is saved with the tokenizer.
+
+    Examples
+    --------
+    >>> tokenizer = fastseq.Tokenizer.train(["you say goodbye and I say hello"], "word")
+    >>> ids = tokenizer.encode("you say hello")
+    >>> len(ids)
+    3
+    >>> tokenizer.decode(ids)
+    'you say hello'
     """
 
     def __init__(self, inner: Any, config: Mapping[str, Any] | None = None) -> None:
-        """`config` names a checkpoint's special tokens. A vocabulary that fastseq trained has no config."""
         inner = tokenizer_files.with_plain_bytes(inner)
         inner.no_truncation()  # some checkpoints turn on truncation and padding
         inner.no_padding()
@@ -87,9 +124,24 @@ class Tokenizer:
 
     @classmethod
     def train(cls, lines: Iterable[str], kind: Kind = "bpe", vocab_size: int = 8000) -> Self:
-        """Trains up to `vocab_size` tokens, though "bpe" always has its 256 bytes and "wordpiece" every character.
+        """Learn a vocabulary from text.
 
-        "bpe" round-trips any text exactly. The other kinds have one unknown token for whatever they have not seen.
+        BOS is ``<s>`` and EOS is ``</s>``. `encode_padded` puts BOS at the start, and EOS after each text.
+
+        Parameters
+        ----------
+        lines : iterable of str
+        kind : {"bpe", "wordpiece", "word", "char"}, default "bpe"
+            "bpe" is byte-level byte-pair encoding, which decodes any text back exactly. The other kinds have one
+            unknown token for whatever they have not seen. The ids of "wordpiece" vary from run to run, so save the
+            tokenizer with the model.
+        vocab_size : int, default 8000
+            The most tokens to learn, from 4 to ten million. Even past this limit, "bpe" keeps all 256 bytes and
+            "wordpiece" keeps every character.
+
+        Returns
+        -------
+        Tokenizer
         """
         size = checks.whole_number("vocab_size", vocab_size, 4, LARGEST_VOCABULARY)
         inner, trainer = untrained(checks.choice("kind", kind, KINDS), size)
@@ -99,6 +151,7 @@ class Tokenizer:
 
     @classmethod
     def load(cls, path: StrPath) -> Self:
+        """Load a tokenizer from the JSON file at `path`, as written by `save`."""
         return cls._checked_from(path, *tokenizer_files.read(path))
 
     @classmethod
@@ -110,7 +163,31 @@ class Tokenizer:
 
     @classmethod
     def from_pretrained(cls, name_or_folder: StrPath | hub.ModelFiles, *, revision: str | None = None) -> Self:
-        """Loads a checkpoint's tokenizer by its Hugging Face name or from a folder."""
+        """Load the tokenizer of a checkpoint.
+
+        It gives the same ids as ``AutoTokenizer`` in ``transformers`` 5, apart from the differences noted here and the
+        handling of special tokens in text.
+
+        Parameters
+        ----------
+        name_or_folder : str or path
+            A Hugging Face name, or the folder of a model or an adapter.
+        revision : str, optional
+            A branch, tag or commit on the hub.
+
+        Returns
+        -------
+        Tokenizer
+
+        Notes
+        -----
+        As in ``transformers``, the tokenizer class that the config names overrides ``tokenizer.json``. For example,
+        SmolLM2 splits the spaces before a digit as GPT-2 does. Unlike in ``transformers``, the config's
+        ``add_bos_token`` and ``add_eos_token`` override that file too.
+
+        A special token that the config names but the vocabulary lacks is left out. A SentencePiece model needs its
+        ``tokenizer.json``.
+        """
         files: Any = name_or_folder
         if not isinstance(files, hub.ModelFiles):
             files = hub.ModelFiles(files, revision)
@@ -146,13 +223,17 @@ class Tokenizer:
         return {key: value for key, value in config.items() if value is not None}
 
     def save(self, path: StrPath) -> None:
-        """Saves the tokenizer in the JSON format of the `tokenizers` package."""
+        """Save the tokenizer to one file at `path`, in the JSON format of the ``tokenizers`` package.
+
+        A checkpoint's special tokens and chat template are stored under the key ``model.fastseq_config`` (version 1),
+        which that package ignores.
+        """
         is_plain = self._assigned_config() == {LEARNED: True}
         with self._lock:
             tokenizer_files.write(Path(path), self._inner, None if is_plain else self._whole_config())
 
     def save_pretrained(self, folder: StrPath) -> None:
-        """Writes the files from which `transformers` and `from_pretrained` give the same ids."""
+        """Write the tokenizer to `folder`, in files that give the same ids in ``transformers`` and in fastseq."""
         self._export(folder, {})
 
     def _export(self, folder: StrPath, changes: Mapping[str, object]) -> None:
@@ -170,8 +251,21 @@ class Tokenizer:
             tokenizer_files.export(folder, inner, config)
 
     def add_tokens(self, tokens: Iterable[str], *, special: bool = False) -> list[int]:
-        """Adds tokens that are matched in text from now on, or special tokens if `special` is set, and returns their
-        ids. Grow the model's vocabulary to match."""
+        """Add tokens to the vocabulary, and return their ids.
+
+        Afterwards, call ``model.grow_vocabulary(len(tokenizer))`` to give the model embeddings for them.
+
+        Parameters
+        ----------
+        tokens : list of str
+            A token that is already in the vocabulary keeps its id, so ordinary text may still encode to it.
+        special : bool, default False
+            Add them as special tokens, which are matched in text only when it is encoded with ``special=True``.
+
+        Returns
+        -------
+        list of int
+        """
         tokens = checked_lines("tokens", tokens)
         if "" in tokens:
             raise ValueError("tokens holds an empty string")
@@ -206,12 +300,24 @@ class Tokenizer:
                     inner.pre_tokenizer = original
 
     def encode(self, text: str, *, special: bool = False) -> list[int]:
-        """Returns the ids of the text, without adding special tokens."""
+        """Return the token ids of a text, without adding BOS, EOS or any other special token.
+
+        Parameters
+        ----------
+        text : str
+        special : bool, default False
+            Read text that spells a special token as that token.
+
+        Returns
+        -------
+        list of int
+        """
         if not isinstance(text, str):
             raise TypeError(f"text must be a string, not {type(text).__name__}; encode_batch takes a list")
         return self._encoded([text], special)[0]
 
     def encode_batch(self, lines: Iterable[str], *, special: bool = False) -> list[list[int]]:
+        """Return a list of ids for each string in `lines`, as `encode` gives them, without padding."""
         return [text.ids for text in self._texts(checked_lines("lines", lines), special, aligned=False)]
 
     def _encoded(self, lines: list[str], special: bool) -> list[list[int]]:
@@ -302,9 +408,31 @@ class Tokenizer:
     def encode_padded(
         self, lines: Lines, pairs: Lines | None = None, max_length: int | None = None, *, special: bool = False
     ) -> tuple[Array, Array, Array]:
-        """Returns the ids, mask and type ids that `Bert` takes, each (N, T), with the template's special tokens.
+        """Encode texts, or pairs of texts, as a padded batch for an encoder such as `Bert`.
 
-        A line may also be a list of words. Beyond `max_length` tokens, the longer of the two texts is truncated.
+        The special tokens that the model expects, such as CLS and SEP, are added.
+
+        Parameters
+        ----------
+        lines : list of str, or list of list of str
+            The N texts. For tagging, each may be a list of words. If the vocabulary joins a space to the word after it,
+            as RoBERTa's does, every word gets that space, as with ``add_prefix_space=True`` in ``transformers``.
+        pairs : list of str, or list of list of str, optional
+            The second text of each example.
+        max_length : int, optional
+            Truncate each example to this many tokens, including the special ones. The longer text of a pair is
+            truncated first.
+        special : bool, default False
+            Read text that spells a special token, such as ``[MASK]``, as that token.
+
+        Returns
+        -------
+        ids : int array of shape (N, T)
+            Padded on the right with `pad_id`, or with 0 if there is none.
+        mask : bool array of shape (N, T)
+            True at the real tokens.
+        type_ids : int array of shape (N, T)
+            The segment of each token, as the model's template numbers them.
         """
         batch = self._batch(lines, pairs, max_length, special, aligned=False)
         return batch.ids, batch.mask, batch.type_ids
@@ -312,11 +440,43 @@ class Tokenizer:
     def encode_aligned(
         self, lines: Lines, pairs: Lines | None = None, max_length: int | None = None, *, special: bool = False
     ) -> Aligned:
-        """Like `encode_padded`, but also returns where each token came from in the text, for tagging."""
+        """Encode as `encode_padded` does, and also return where each token came from.
+
+        Use this to carry labels from words or characters to tokens.
+
+        Parameters
+        ----------
+        lines, pairs, max_length, special
+            As for `encode_padded`.
+
+        Returns
+        -------
+        ids, mask, type_ids : arrays of shape (N, T)
+            As for `encode_padded`. The result is a named tuple of these six fields.
+        offsets : int array of shape (N, T, 2)
+            Each token's start and end, in characters. For a list of words, they count from the start of the word. They
+            are 0 at added special tokens and padding.
+        word_ids : int array of shape (N, T)
+            The index of each token's word in its text, or -1 at added special tokens and padding.
+        text_ids : int array of shape (N, T)
+            0 for a token from `lines`, 1 for a token from `pairs`, or -1 at added special tokens and padding.
+        """
         return self._batch(lines, pairs, max_length, special, aligned=True)
 
     def format_chat(self, messages: chat.Messages, *, add_generation_prompt: bool = False, **variables: Any) -> str:
-        """Renders the messages with the chat template. `add_generation_prompt` also begins the model's answer."""
+        """Return a chat as the text that `chat_template` makes of it.
+
+        The template runs in Jinja2's sandbox.
+
+        Parameters
+        ----------
+        messages, add_generation_prompt, **variables
+            As for `encode_chat`.
+
+        Returns
+        -------
+        str
+        """
         special_tokens = {key: text for key, text in self._whole_config().items() if key in SPECIAL_TOKEN_KEYS}
         special_tokens |= self._config.get("extra_special_tokens", {})
         given = {"messages": chat.checked_messages(messages), "add_generation_prompt": add_generation_prompt}
@@ -332,7 +492,31 @@ class Tokenizer:
     def encode_chat(
         self, messages: chat.Messages, *, add_generation_prompt: bool = False, special: bool = False, **variables: Any
     ) -> list[int]:
-        """Encodes `format_chat`. The template's special tokens stay special, and any in a message are plain text."""
+        """Format a chat with `chat_template`, and return its token ids.
+
+        Parameters
+        ----------
+        messages : list of dict
+            Each has a "role" and a "content". In a message with "tool_calls", a null content becomes an empty string,
+            and arguments that are given as JSON text are parsed.
+        add_generation_prompt : bool, default False
+            End with the tokens that begin the assistant's answer.
+        special : bool, default False
+            Read special tokens that are spelled inside a message as those tokens. The template's own special tokens are
+            always special.
+        **variables
+            Passed to the template, such as `tools`, a list of JSON schemas. With `tools`, a checkpoint's template named
+            "tool_use" is used if there is one.
+
+        Returns
+        -------
+        list of int
+
+        Raises
+        ------
+        ValueError
+            If there is no chat template, or if it fails on these messages.
+        """
         given = {"messages": chat.checked_messages(messages), **variables}
         given, guard = chat.guarded(given, () if special else self._special_tokens, self.chat_template)
         text = self.format_chat(add_generation_prompt=add_generation_prompt, **given)
@@ -382,7 +566,11 @@ class Tokenizer:
         return ids.tolist()
 
     def decode(self, ids: ArrayLike) -> str:
-        """Returns the text of the ids, without BOS and EOS."""
+        """Return the text of `ids` (T,), leaving out `start_id` and `end_id`.
+
+        Padding and other special tokens are kept, so decode a sequence from a padded batch as ``ids[i][mask[i]]``.
+        Spaces are never removed, whatever the checkpoint's ``clean_up_tokenization_spaces`` says.
+        """
         kept = [i for i in self._checked(ids) if i not in (self.start_id, self.end_id)]
         return self._inner.decode(kept, skip_special_tokens=False)
 
@@ -390,7 +578,10 @@ class Tokenizer:
         return self._inner.decode(self._checked(ids), skip_special_tokens=False)
 
     def pieces(self, ids: ArrayLike) -> list[str]:
-        """Returns a readable label for each id. Tokens that hold parts of a character get "猫 1/3" and so on."""
+        """Return a readable label for each of `ids` (T,), such as for `plot_attention`.
+
+        If several tokens make up one character, they are labelled "猫 1/3", "猫 2/3" and so on.
+        """
         labels: list[str] = []
         held: list[int] = []
         for token in self._checked(ids):

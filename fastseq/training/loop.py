@@ -284,20 +284,104 @@ def fit(
     progress: bool = True,
     comm: Any = None,
 ) -> TrainingResult:
-    """Trains any model that has `forward`, `backward`, `params` and `grads`, and leaves the chosen weights in it.
+    """Train a model, with optional validation, checkpoints and resuming.
 
-    `optimizer` has `update(params, grads)`, and is given the weights that are not frozen. `lr_scale` and `weight_decay`
-    map patterns of weight names to numbers; the last pattern that matches wins.
+    The model is left with the weights that have the lowest validation loss. Without `valid`, it is left with the last
+    weights, or with the average if the plan asks for one. See :doc:`/docs/training` for a guide.
 
-    `batches` is a list, which is shuffled for each epoch, any other iterable, or a function from an epoch's number to
-    either. A batch is a `Batch`, or a tuple of the arguments of `forward`. `valid` holds validation batches, or is a
-    function that returns a number to minimise. `metrics` maps names to functions of the model, which run at each
-    validation. `callback(record, model)` runs after each step, and stops the run by returning True. `out` is a folder
-    for the log, the checkpoints and the weights; `resume` continues the run in it. `save(folder)` writes the model in a
-    custom format, such as an adapter, instead of the full weight file.
+    Parameters
+    ----------
+    model : object
+        Any object with `forward`, `backward`, `params` and `grads`. Its `forward` returns the mean loss of a batch.
+    optimizer : object
+        An `Optimizer`, or any object with ``update(params, grads)``. It is given the weights that are not frozen, with
+        each tied weight once.
+    batches : list, iterable or callable
+        Each batch is a tuple of the arguments of `forward`, or a `Batch`. A list is shuffled for every epoch, and any
+        other iterable is read in order. A function takes the epoch, counted from 0, and returns that epoch's batches,
+        which are read in order.
+    plan : TrainingPlan
+        The limits, the learning rate schedule, and how often to validate.
+    valid : list, iterable or callable, optional
+        The validation batches, in any form that `batches` accepts. They must come to an end. A function of the epoch is
+        always called with 0. An iterator is read once and cached, up to 100,000 batches or 1 GiB. A function with no
+        arguments may return batches, or the number to minimise.
+    metrics : dict of str to callable, optional
+        Functions that take the model and return a number. They run at each validation, even without `valid`, and on
+        the final weights. They are printed and logged, but affect neither early stopping nor the choice of weights.
+    callback : callable, optional
+        Called as ``callback(record, model)`` after each step and its validation, and before its checkpoint. The record
+        is a dict with `version`, `step` and `epoch` (both counted from 1), `seconds`, and the step's `loss`, `tokens`
+        and `lr`. After a validation it also has `valid_loss` and `metrics`. Return True to stop the run; no other value
+        stops it.
+    lr_scale : dict of str to float, optional
+        Learning rate multipliers, keyed by the name patterns of `Layer.freeze`. If several patterns match a weight, the
+        last one wins. A tied weight matches under any of its names. A pattern that matches nothing is an error.
+    weight_decay : dict of str to float, optional
+        Decoupled weight decay, keyed in the same way. Other weights keep the optimizer's default. This argument and
+        `lr_scale` need an `Optimizer` that does not override `update`.
+    out : str or path, optional
+        A folder for the weights, the log and the checkpoints. It is refused if another process is using it, or if it
+        already holds a run and `resume` is false.
+    save : callable, optional
+        Called as ``save(folder)`` to write the model in another format, such as an adapter. Its files go into
+        `out` in place of ``model.safetensors``, and the trainable weights go into ``checkpoints/chosen.safetensors``.
+    resume : bool, default False
+        Continue the run in `out`, or start one if there is none.
+    progress : bool, default True
+        Report progress on standard error. A terminal gets a bar with the speed and the time left; anything else gets
+        plain lines.
+    comm : mpi4py communicator, optional
+        Train one model on several processes, each of which makes the same call. See :doc:`/docs/scaling`.
 
-    A model with `get_state`, `set_state` and `reset_state` reads a list unshuffled, and its state is reset each epoch.
-    If `comm` is an mpi4py communicator, each of its ranks makes this same call, and they train one model together.
+    Returns
+    -------
+    steps : int
+        The number of steps taken. The result is a named tuple of these five fields.
+    stopped_by : {"steps", "minutes", "patience", "callback"}
+        Why training ended. Reaching `max_epochs` is reported as "steps".
+    weights : {"last", "best", "average", "earlier"}
+        Which weights the model was left with: the last step's, the best checkpoint's, or the average of the final
+        checkpoints. "earlier" means that a finished run was resumed, and its previous final weights are still the best.
+    valid_loss : float or None
+        The validation loss of those weights.
+    log : list of dict
+        The records of ``log.jsonl``.
+
+    Raises
+    ------
+    FloatingPointError
+        If a loss or a gradient is NaN or inf. No checkpoint is overwritten.
+    ValueError
+        If every weight is frozen, or if `batches` is an iterator that ends before the plan's limit.
+    RuntimeError
+        If a callback freezes, unfreezes, moves or replaces weights or layers.
+
+    Notes
+    -----
+    If a batch is invalid, or one of your functions raises, the run is saved before the error reaches you. Under MPI it
+    is not saved.
+
+    Validation batches and metrics run under `no_backward` and `no_dropout`, and `forward` gets ``train_flg=False`` if
+    it takes that argument. A `valid` function that computes the loss itself also runs without dropout, but it may call
+    `backward`.
+
+    A model with `get_state`, `set_state` and `reset_state`, such as `Rnnlm` or `TransformerXL`, carries a state from
+    batch to batch. Its list of batches is not shuffled. Each epoch, validation and callback starts without a state,
+    and validations and callbacks leave the training state as it was.
+
+    `fit` seeds NumPy's global random generator for each epoch, batch and step, and restores it at the end. It also
+    restores the optimizer's `lr`.
+
+    Examples
+    --------
+    >>> ids = (np.arange(9)[:, None] + np.arange(7)) % 9
+    >>> batches = [(ids[:, :-1], ids[:, 1:])]
+    >>> model = fastseq.GPT(9, d_model=16, n_heads=2, n_layers=1, d_ff=32, max_len=6)
+    >>> plan = fastseq.TrainingPlan(max_steps=20)
+    >>> result = fastseq.fit(model, fastseq.AdamW(0.01), batches, plan, progress=False)
+    >>> result.steps, result.stopped_by, result.weights
+    (20, 'steps', 'last')
     """
     with ExitStack() as cleanup:
         group = cleanup.enter_context(open_process_group(comm))

@@ -18,18 +18,57 @@ CLOCK_MARGIN = 0.05
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingPlan:
-    """How `fit` trains. A step is one update, and training ends at the first limit that it meets."""
+    """The limits, learning rate schedule and checkpoint settings of a call to `fit`.
+
+    A step is one update of the weights. Give at least one of `max_steps`, `max_epochs` and `max_minutes`. Training
+    ends at the first limit that it reaches. All arguments are keyword-only, and a plan is immutable.
+
+    Parameters
+    ----------
+    max_steps : int, optional
+        The number of steps to train for.
+    max_epochs : int, optional
+        The number of passes over the batches.
+    max_minutes : float, optional
+        The training time. A resumed run also counts the time that it has already used.
+    schedule : {"constant", "inverse_sqrt", "cosine", "linear"} or callable, default "constant"
+        How the optimizer's `lr` is scaled after the warm-up. "cosine" and "linear" decay to zero at the limit, so they
+        need `max_steps`, `max_minutes`, or batches that have a length. A function takes the step, counted from 1, and
+        returns the multiplier. The warm-up is applied on top of it.
+    warmup_steps : int, default 0
+        The number of steps over which the learning rate rises linearly to `lr`. If `max_minutes` is going to end the
+        run, the warm-up ends within the first fifth of that time.
+    accumulate : int, default 1
+        The number of batches in a step (gradient accumulation). Each is weighted by its number of tokens.
+    max_grad : float, optional
+        Clip the gradients to this global norm, as `clip_grads` does.
+    checkpoint_every : int, default 1000
+        The number of steps between validations. Each validation also saves a checkpoint.
+    patience : int, optional
+        Stop early after this many validations without a new best loss. It needs the `valid` argument of `fit`.
+    average : int, default 1
+        Average the weights of this many final checkpoints. The average is a candidate for the final weights.
+    log_every : int, default 50
+        The number of steps between records of the training loss.
+    seed : int, default 0
+        Seeds shuffling and dropout. Calls of `fit` with the same seed repeat the same order and dropout masks, so give
+        each stage of training its own seed.
+
+    Examples
+    --------
+    >>> plan = fastseq.TrainingPlan(max_steps=2000, schedule="cosine", warmup_steps=100, max_grad=1.0)
+    """
 
     max_steps: int | None = None
     max_epochs: int | None = None
-    max_minutes: float | None = None  # summed over resumes
-    schedule: Schedule | Callable[[int], float] = "constant"  # scales the learning rate
+    max_minutes: float | None = None
+    schedule: Schedule | Callable[[int], float] = "constant"
     warmup_steps: int = 0
-    accumulate: int = 1  # batches per step (gradient accumulation)
-    max_grad: float | None = None  # the global norm that gradients are clipped to
-    checkpoint_every: int = 1000  # steps between validations; each one also saves a checkpoint
-    patience: int | None = None  # validations without a new best before stopping
-    average: int = 1  # the mean of this many last checkpoints is a candidate for the final weights
+    accumulate: int = 1
+    max_grad: float | None = None
+    checkpoint_every: int = 1000
+    patience: int | None = None
+    average: int = 1
     log_every: int = 50
     seed: int = 0
 

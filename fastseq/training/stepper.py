@@ -10,7 +10,7 @@ from fastseq.optim.frozen import is_frozen
 
 
 class Stepper:
-    """Runs the passes of a trainer's steps, so that a layer which sits one out has a zero gradient in any model."""
+    """Runs a trainer's passes, so that a layer which is skipped in a step gets a zero gradient, in any model."""
 
     def __init__(self, model: Any) -> None:
         self._model = model

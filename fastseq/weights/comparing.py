@@ -1,4 +1,4 @@
-"""Finds how a model differs from what its files would open as, so that no change is lost in saving."""
+"""Finds how a model differs from the one that its files would load, so that saving loses no change."""
 
 import json
 import re
@@ -23,7 +23,7 @@ Structure = dict[str, object]
 
 
 def saved_weights(model: Any) -> dict[str, Array]:
-    """All but those of the loss and of any LoRA layers."""
+    """Returns the model's weights by name, except those of the loss and of any LoRA layers."""
     weights = without_lora(model, Layer.named_params(model))
     return {name: x for name, x in weights.items() if not name.startswith("loss_layer.")}
 

@@ -1,4 +1,4 @@
-"""Puts `LoRA` layers into a model, and folds them back into its weights."""
+"""Adds `LoRA` layers to a model, and merges them back into its weights."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -25,10 +25,10 @@ CODE = 1 << 32  # more than any weight's columns
 
 
 class Module(NamedTuple):
-    """What `transformers` holds as one linear layer."""
+    """The part of a fastseq layer that `transformers` stores as one linear layer."""
 
-    path: str  # of our layer
-    columns: range  # of its result
+    path: str  # of the fastseq layer
+    columns: range  # of that layer's output
     is_transposed: bool  # stored there as (inputs, outputs), as GPT-2's are
 
 
@@ -37,7 +37,7 @@ def lora_layers(model: object) -> dict[str, LoRA]:
 
 
 def without_lora(model: object, arrays: Mapping[str, Array]) -> dict[str, Array]:
-    """Its `named_params` or `named_grads` as they were before `add_lora`."""
+    """Returns the model's `named_params` or `named_grads` as they were before `add_lora`."""
     adapted = lora_layers(model)
     found = {}
     for name, array in arrays.items():
@@ -48,9 +48,9 @@ def without_lora(model: object, arrays: Mapping[str, Array]) -> dict[str, Array]
 
 
 def views_of(model: Any, arrays: Mapping[str, Array], with_unnamed: bool = True) -> dict[str, Array]:
-    """Under a checkpoint's names. A weight that has no such name keeps its own, in that style.
+    """Returns views of the arrays under a checkpoint's names. A weight without one keeps its own name, in that style.
 
-    A compressed weight gives a read-only stand-in of its shape.
+    A compressed weight gives a read-only placeholder of the same shape.
     """
     arrays = {
         name: np.broadcast_to(np.nan, x.shape) if isinstance(x, CompressedWeight) else x for name, x in arrays.items()
@@ -66,7 +66,7 @@ def views_of(model: Any, arrays: Mapping[str, Array], with_unnamed: bool = True)
 
 
 def owners_of(model: Any) -> dict[str, str]:
-    """From the name of each view to that of the weight behind it, as it was before `add_lora`."""
+    """Maps the name of each view to the name that its weight had before `add_lora`."""
     weights = without_lora(model, Layer.named_params(model))
     names = [name for name in weights if not name.startswith("loss_layer.")]
     positions = {name: np.broadcast_to(i, weights[name].shape) for i, name in enumerate(names)}
@@ -74,19 +74,19 @@ def owners_of(model: Any) -> dict[str, str]:
 
 
 def loaded_name(model: Any, name: str) -> str:
-    """What `transformers` calls a checkpoint's module or tensor, once it has loaded it."""
+    """Returns the name that `transformers` gives a checkpoint's module or tensor after loading it."""
     for pattern, replacement in getattr(model, "renamed_on_loading", {}).items():
         name = re.sub(pattern, replacement, name)
     return name
 
 
 def by_either_name(model: Any, names: Iterable[str]) -> dict[str, str]:
-    """From a checkpoint's names, and from their loaded ones, to the former."""
+    """Maps each checkpoint name, and the name that it has after loading, to the checkpoint name."""
     return {known: name for name in names for known in (name, loaded_name(model, name))}
 
 
 def modules_of(model: Any) -> dict[str, Module]:
-    """Found by passing each column's number through the family's `checkpoint_views`."""
+    """Finds the model's modules by passing each column's number through the family's `checkpoint_views`."""
     weights = without_lora(model, Layer.named_params(model))
     codes = {
         name: np.broadcast_to(i * CODE + np.arange(weight.shape[-1] if weight.ndim else 1), weight.shape or 1)
@@ -121,7 +121,7 @@ def refuse_adapted(model: Any) -> None:
 
 
 def _new_heads(model: Any) -> list[str]:
-    """The weights of its heads that train, and that did not come from a checkpoint."""
+    """Returns the names of the trainable weights in those heads that did not come from a checkpoint."""
     heads = {id(layer) for layer in declared_layers(model, "head_layers").values() if not hasattr(layer, "_is_loaded")}
     return [weight.name for weight in weights_of(model) if id(weight.owner) in heads and not is_frozen(weight.grad)]
 
@@ -146,10 +146,45 @@ def adapt(model: Any, modules: Sequence[Module], rank: int, scale: float, dropou
 def add_lora(
     model: Any, rank: int = 8, alpha: float = 16, dropout: float = 0.0, *, targets: Sequence[str] | None = None
 ) -> None:
-    """Puts a `LoRA` over each linear layer except the heads, and freezes the rest. The model's results do not change.
+    """Add low-rank adapters (LoRA) to a model's linear layers in place, and freeze its other weights.
 
-    A head that did not come from a checkpoint goes on training. As in PEFT, each matrix of a checkpoint gets its own
-    pair, the scale is alpha / rank, and `targets` chooses layers by the ends of their names, such as "q_proj".
+    Each chosen layer is wrapped in a `LoRA`, which computes::
+
+        y = base(x) + (alpha / rank) * dropout(x) @ A @ B
+
+    A starts with random values and B with zeros, so the model's output does not change until it is trained.
+
+    Parameters
+    ----------
+    model : Layer
+        Any model without LoRA layers. It may be quantised.
+    rank : int, default 8
+        The number of columns of A and rows of B, up to 4,096.
+    alpha : float, default 16
+        The adapter's output is scaled by ``alpha / rank``.
+    dropout : float, default 0.0
+        The dropout ratio of the adapter's input.
+    targets : list of str, optional
+        The ends of the names of the layers to adapt, such as ``["q_proj", "v_proj"]``. A pretrained family uses its
+        checkpoint's names. By default, every linear layer is adapted except the heads, the output layer, convolutions,
+        and those in a layer's `kept_layers`.
+
+    See Also
+    --------
+    merge_lora : Folds the adapters into the weights.
+    save_adapter : Saves them in the format of PEFT.
+
+    Notes
+    -----
+    A classification head stays trainable unless it came from a checkpoint. As in PEFT, each matrix of a checkpoint gets
+    its own A and B, even where fastseq joins several matrices in one layer.
+
+    Examples
+    --------
+    >>> model = fastseq.Llama(9, d_model=16, n_heads=2, n_layers=1, d_ff=32)
+    >>> fastseq.add_lora(model, rank=2, targets=["o_proj"])
+    >>> [W.shape for W in model.trainable().params]
+    [(16, 2), (2, 16)]
     """
     checks.layer("model", model)
     rank = checks.whole_number("rank", rank, 1, LARGEST_RANK)
@@ -181,7 +216,27 @@ def merge_if_possible(model: Any) -> None:
 
 
 def merge_lora(model: Any) -> None:
-    """Adds each `LoRA` into the weight below it, takes it out, and unfreezes the model."""
+    """Add each `LoRA` adapter into the weight that it adapts, remove the adapters, and unfreeze the model.
+
+    Merge before you generate text, because each adapter costs two extra matmuls.
+
+    Parameters
+    ----------
+    model : Layer
+        A model with LoRA layers. It is changed in place.
+
+    Raises
+    ------
+    TypeError
+        If an adapted layer has no float matrix, as in a quantised model. Use `save_adapter` instead.
+    ValueError
+        If the model has no LoRA layer, or if another layer shares an adapted matrix.
+
+    Notes
+    -----
+    The merged model is no longer the checkpoint that it was loaded from. Save it before you save a second adapter,
+    which needs it as its base.
+    """
     checks.layer("model", model)
     adapted = lora_layers(model)
     if not adapted:

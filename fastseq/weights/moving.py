@@ -23,12 +23,51 @@ def _moved(x: Any, move: Callable[[Any], Array]) -> Any:
 
 
 def to_cpu(x: Any) -> Any:
-    """An array as a NumPy array, or itself if it is one. A layer or a model is moved in place, and returned."""
+    """Move an array, a layer or a model to the CPU.
+
+    Parameters
+    ----------
+    x : array, or object with `params`
+        A layer or a model is moved in place, as by `to_gpu`.
+
+    Returns
+    -------
+    NumPy array, layer or model
+        The array's values in NumPy. A NumPy array, a layer or a model is returned itself.
+    """
     return _moved(x, devices.to_cpu)
 
 
 def to_gpu(x: Any) -> Any:
-    """An array as a CuPy array, or itself if it is one. A layer or a model is moved in place, and returned."""
+    """Move an array, a layer or a model to the GPU.
+
+    A layer runs on the device that holds its weights. See :doc:`/docs/scaling` for a guide.
+
+    Parameters
+    ----------
+    x : array, or object with `params`
+        A layer or a model, including one of your own, is moved in place. All the float arrays in it and in its
+        sublayers are moved, and tied weights stay tied.
+
+    Returns
+    -------
+    CuPy array, layer or model
+        The array's values in CuPy. A CuPy array, a layer or a model is returned itself.
+
+    Raises
+    ------
+    ImportError
+        If CuPy is not installed.
+    OSError
+        If there is no usable GPU.
+    ValueError
+        If the weights are quantised. These run only on the CPU.
+
+    Notes
+    -----
+    Arrays that you took from `params` before the move no longer belong to the model. An optimizer's state follows the
+    weights at its next update.
+    """
     if any(isinstance(array, CompressedWeight) for array in getattr(x, "params", [x])):
         raise ValueError("quantised weights run only on the CPU")
     return _moved(x, devices.usable_cupy().asarray)

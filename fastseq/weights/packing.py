@@ -1,4 +1,4 @@
-"""A context for running one model many times."""
+"""A context manager that speeds up repeated inference with one model."""
 
 import threading
 from collections.abc import Iterator
@@ -45,9 +45,29 @@ def _read_only(weights: list[Array]) -> Iterator[None]:
 
 @contextmanager
 def packed(model: Any) -> Iterator[None]:
-    """`no_backward`, in which each large float32 matrix is laid out for the kernels once, and not for every matmul.
+    """Keep a model's matrices in the kernels' memory layout, to speed up repeated inference.
 
-    Those copies take as much memory again. The weights are read-only until it ends, so that none goes stale.
+    A matmul first copies its float32 matrix into the order that the kernel reads, unless the input has very few tokens.
+    Inside this context manager, each copy is made once and kept. That helps when a step has a handful of tokens, as in
+    a beam search or one short sentence. It does not help with a single token.
+
+    Parameters
+    ----------
+    model : Layer
+
+    Notes
+    -----
+    The copies take as much memory as the weights, so no command makes them for you. The context also acts as
+    `no_backward`, and the weights are read-only until it ends. Do not write to them through a view that you made
+    earlier, because the copies would not change.
+
+    The copies are used only in the current thread. Quantised matrices and models on a GPU gain nothing.
+
+    Examples
+    --------
+    >>> model = fastseq.Llama(50, d_model=64, n_heads=2, n_layers=1, d_ff=128)
+    >>> with fastseq.packed(model):
+    ...     outputs = [fastseq.sample(model, [[i]] * 8, 5) for i in range(3)]
     """
     checks.layer("model", model)
     weights = [W for W in model.params if type(W) is np.ndarray and _can_lock(W)]

@@ -30,7 +30,7 @@ def is_quantized(model: Any) -> bool:
 
 
 def large_layers(model: object, kind: Kind) -> dict[str, Kind]:
-    """By path, the layers whose W is quantised, and to what. Embeddings and the output layer keep 8 bits."""
+    """Maps the path of each layer to quantise to its kind. Embeddings and the output layer always get int8."""
     # The largest come first, so that their floats are gone before the others' codes take memory.
     found: dict[str, Kind] = dict.fromkeys(vocabulary_layers(model), "int8")
     return found | dict.fromkeys(inner_layers(model), kind)
@@ -67,9 +67,43 @@ def quantize_in_turn(model: Any, kind: Kind, values_of: Callable[[str, Array], A
 
 
 def quantize(model: Any, kind: Kind) -> None:
-    """Rounds its linear layers, except the heads, to "int8" or "int4" in place. They are frozen for good.
+    """Round a model's large matrices to 8-bit or 4-bit integers, in place.
 
-    Its `TokenTable`s and a language model's output layer always get int8. Any LoRA layers are merged first.
+    Each linear layer's matrix and each `TokenTable` becomes a `CompressedWeight`, which is frozen permanently. Any LoRA
+    adapters are merged first. See :doc:`/docs/running` for a guide.
+
+    Parameters
+    ----------
+    model : Layer
+        Any model with float32 weights on the CPU.
+    kind : {"int8", "int4"}
+        With its scales, a weight takes 8.5 bits in "int8" and 5 bits in "int4". Embedding matrices and a language
+        model's output layer always get "int8", and a tied pair stays one copy.
+
+    Raises
+    ------
+    ValueError
+        If the model is already quantised or has nothing to quantise, or if a matrix contains NaN or inf. Also if two
+        layers hold the same matrix: share it through `TiedOutput` or `Reuse` instead.
+
+    See Also
+    --------
+    from_pretrained : Its `weights` argument quantises a checkpoint while loading it, which takes less memory.
+
+    Notes
+    -----
+    These stay in float32: heads, convolutions, recurrent layers, norms, biases, position embeddings, the KV cache, and
+    the layers in a layer's `kept_layers`.
+
+    A quantised model runs only on the CPU. Save it with `BaseModel.save_params` to a ``.safetensors`` file, because its
+    `save_pretrained` refuses it.
+
+    Examples
+    --------
+    >>> model = fastseq.Llama(50, d_model=64, n_heads=2, n_layers=1, d_ff=128)
+    >>> fastseq.quantize(model, "int4")
+    >>> model.named_params()["stack.blocks.0.attention.qkv.W"]
+    CompressedWeight(64 x 192, int4)
     """
     checks.layer("model", model)
     checks.choice("kind", kind, get_args(Kind))
@@ -95,7 +129,7 @@ def quantize(model: Any, kind: Kind) -> None:
 
 
 def with_weights(model: Any, weights: Weights | None, name: StrPath) -> None:
-    """For a model that was opened from `name`. None leaves it as it was saved."""
+    """Quantises a model that was loaded from `name`, if needed. With None, it stays as it was saved."""
     kinds = {param.format for param in model.params if isinstance(param, CompressedWeight)}
     saved = min(kinds, default="float32")
     if weights is not None and saved not in (weights, "float32"):

@@ -1,4 +1,4 @@
-"""Opting in to updates of only those rows of an embedding that a step has read."""
+"""Sparse updates, which change only the rows of an embedding matrix that a step has read."""
 
 from typing import Any
 
@@ -11,9 +11,29 @@ from fastseq.optim.sparse import SparseGradient, as_sparse
 
 
 def use_sparse_updates(model: Any) -> None:
-    """From now on, our optimizers leave a row of its embeddings, and that row's state, alone in a step that skips it.
+    """Make the built-in optimizers update only the embedding rows that a step has read.
 
-    For SGD and AdaGrad that changes nothing but the time. A row's momentum no longer moves it between its steps.
+    The other rows, and their optimizer state, stay as they are, as in PyTorch's ``SparseAdam``. `SGD` and `AdaGrad`
+    give the same weights as with dense updates. With the other optimizers, a row's momentum, moving averages and weight
+    decay wait until the row is next read. Rare words then move less, so give `Adam` about three times its usual
+    learning rate.
+
+    Parameters
+    ----------
+    model : Layer
+        A model on the CPU with a trainable `Embedding`, `TimeEmbedding` or word2vec embedding matrix. A `TokenTable` is
+        not supported.
+
+    Notes
+    -----
+    `grads` still holds whole matrices. You may assign to a sparse gradient, or change it in place with an operator or a
+    ufunc, and that step then updates the whole matrix. To any other function it is read-only.
+
+    A matrix is always updated whole if it is also an output layer, or if your own `Optimizer.update_weight` handles it.
+    With gradient accumulation or MPI, a step updates the rows that any of its batches read, but summing the gradients
+    takes as long as with dense updates.
+
+    Call this function again after you unfreeze an embedding, or move it back from a GPU.
     """
     checks.layer("model", model)
     grads = [layer.grads[0] for layer in layers_in(model) if isinstance(layer, EmbeddingLayer)]

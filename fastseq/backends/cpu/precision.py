@@ -20,9 +20,26 @@ def has_bf16() -> bool:
 
 
 def set_precision(precision: Precision) -> None:
-    """With "bf16", large CPU matmuls round their operands. Sums, weights and everything else stay float32.
+    """Set the precision of large matrix multiplications on the CPU, for the whole process.
 
-    Only AMD CPUs with AVX-512 BF16 gain from this. Any other processor stays in float32, with a warning.
+    The environment variable ``FASTSEQ_PRECISION`` sets the initial value. A training run saves the setting, but a model
+    does not. See :doc:`/docs/conventions` for the operations that it affects.
+
+    Parameters
+    ----------
+    precision : {"float32", "bf16"}
+        "float32" is the default. With "bf16", the operands are rounded to bfloat16, which has 8 significant bits. Sums,
+        weights, gradients and files stay in float32.
+
+    Warns
+    -----
+    UserWarning
+        If bfloat16 is not available, in which case the precision stays "float32". It needs an AMD processor with
+        AVX-512 BF16 (Zen 4 or later), a build that is not MSVC's, and no narrower ``FASTSEQ_ISA``.
+
+    See Also
+    --------
+    get_precision
     """
     if not isinstance(precision, str) or precision not in get_args(Precision):
         raise ValueError(f"precision must be 'float32' or 'bf16', not {precision!r}")
@@ -35,7 +52,13 @@ def set_precision(precision: Precision) -> None:
 
 
 def get_precision() -> Precision:
-    """Returns the precision in which matmuls currently run."""
+    """Return the precision in which large matrix multiplications run on the CPU.
+
+    Returns
+    -------
+    {"float32", "bf16"}
+        It is "float32" if `set_precision` asked for "bf16" on a processor that does not support it.
+    """
     return "bf16" if kernels.uses_bf16() else "float32"
 
 

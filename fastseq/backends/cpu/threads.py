@@ -11,7 +11,27 @@ from fastseq.environment import bad_variable
 
 
 def set_num_threads(n: int) -> None:
-    """Sets how many threads the kernels use, including the calling thread. Results do not depend on it."""
+    """Set the number of threads that the CPU kernels use.
+
+    Results are the same, bit for bit, with any number of threads.
+
+    Parameters
+    ----------
+    n : int
+        From 1 to 256, including the calling thread.
+
+    See Also
+    --------
+    get_num_threads
+
+    Notes
+    -----
+    The environment variable ``FASTSEQ_NUM_THREADS`` sets the initial value. Without it, fastseq uses the physical cores
+    that the CPU affinity and the cgroup quota allow, but no more than ``OMP_NUM_THREADS`` if that is set. Only on Linux
+    can it tell physical cores from their hardware threads.
+
+    threadpoolctl 3.2 or later also controls the number, with ``user_api="fastseq"``.
+    """
     if not isinstance(n, Integral) or isinstance(n, bool):
         raise TypeError(f"n must be an integer, not {type(n).__name__}")
     if not 1 <= int(n) <= kernels.MAX_THREADS:
@@ -20,7 +40,12 @@ def set_num_threads(n: int) -> None:
 
 
 def get_num_threads() -> int:
-    """Returns how many threads the kernels use, including the calling thread."""
+    """Return the number of threads that the CPU kernels use, including the calling thread.
+
+    See Also
+    --------
+    set_num_threads
+    """
     return kernels.get_threads()
 
 
