@@ -1,4 +1,4 @@
-"""Feed-forward layers: two linear layers with an activation between them, applied to each token alone."""
+"""Feed-forward layers: two linear layers with an activation between them, applied to each token on its own."""
 
 from functools import partial
 from typing import Any, cast
@@ -43,9 +43,38 @@ class FeedForwardLayer(Layer):
 
 
 class FeedForward(FeedForwardLayer):
-    """activation(x W1 + b1) W2 + b2, over the last axis of x. W1 is (D, F) and W2 is (F, H). A bias may be None.
+    """The feed-forward layer of a Transformer, applied to each token on its own.
 
-    The activation is "relu", "gelu" (with erf), "gelu_tanh" (its usual approximation), "swish", or any layer.
+    ::
+
+        y = activation(x @ W1 + b1) @ W2 + b2
+
+    `Fresh.feed_forward` creates this layer with new weights.
+
+    Parameters
+    ----------
+    W1 : array of shape (D, F)
+    b1 : array of shape (F,) or None
+    W2 : array of shape (F, H)
+    b2 : array of shape (H,) or None
+    activation : {"relu", "gelu", "gelu_tanh", "swish"} or layer, default "relu"
+        ``"gelu"`` is the exact GELU, computed with erf, and ``"gelu_tanh"`` is its usual approximation. ``"swish"`` is
+        `SiLU`.
+
+    Attributes
+    ----------
+    up, down : Affine
+        The first and the second linear layer. Any layer may replace either of them, or `activation`.
+
+    See Also
+    --------
+    GatedFeedForward : The gated form, as in Llama.
+
+    Examples
+    --------
+    >>> layer = fastseq.Fresh(8).feed_forward(32, "gelu")
+    >>> layer.forward(np.random.randn(2, 5, 8)).shape
+    (2, 5, 8)
     """
 
     uses_cache = True
@@ -58,13 +87,27 @@ class FeedForward(FeedForwardLayer):
         super().__init__(W1, b1, W2, b2, activation, halves=1)
 
     def _can_fuse(self) -> bool:
-        """Whether `up` can apply the activation, and `down` its slopes in backward."""
+        """Whether `up` can apply the activation, and `down` can apply its derivative in backward."""
         if not (isinstance(self.activation, str) and fuses(self.up, "activation") and fuses(self.down, "activation")):
             return False
         return self.up._weights()[0].dtype == self.down._weights()[0].dtype
 
     def forward(self, x: ArrayLike, *, seq: Sequences | None = None, remake: Remake | None = None) -> Array:
-        """(..., D) -> (..., H): down(activation(up(x)))"""
+        """Apply the layer to the last axis of `x`.
+
+        Parameters
+        ----------
+        x : array of shape (..., D)
+        seq : Sequences, optional
+            Passed on to the layers inside that take it.
+        remake : callable, optional
+            A function that recomputes `x`, so that the layer need not keep it for `backward`. Blocks pass this to save
+            memory.
+
+        Returns
+        -------
+        array of shape (..., H)
+        """
         self.save_for_backward(None)
         if self._can_fuse():
             activation = None
@@ -79,6 +122,7 @@ class FeedForward(FeedForwardLayer):
         return out
 
     def backward(self, dout: ArrayLike) -> Array:
+        """Fill `grads`, and return the gradient of `x` given `dout` (..., H)."""
         (activation,) = self.saved_for_backward()
         if activation is None:
             return self.up.backward(self.down.backward(dout, slopes=self.up.slopes), has_slopes=True)
@@ -86,9 +130,29 @@ class FeedForward(FeedForwardLayer):
 
 
 class GatedFeedForward(FeedForwardLayer):
-    """(activation(x Wg + bg) * (x Wu + bu)) W2 + b2, as in Llama. W1 (D, 2 F) is Wg and Wu side by side.
+    """A gated feed-forward layer, as in Llama. With the default activation, it is SwiGLU.
 
-    W2 is (F, H), and a bias may be None. The activations are those of `FeedForward`.
+    ::
+
+        y = (activation(x @ Wg + bg) * (x @ Wu + bu)) @ W2 + b2
+
+    `Fresh.gated_feed_forward` creates this layer with new weights.
+
+    Parameters
+    ----------
+    W1 : array of shape (D, 2 * F)
+        ``Wg`` and ``Wu`` side by side.
+    b1 : array of shape (2 * F,) or None
+        ``bg`` followed by ``bu``.
+    W2 : array of shape (F, H)
+    b2 : array of shape (H,) or None
+    activation : {"relu", "gelu", "gelu_tanh", "swish"} or layer, default "swish"
+        The activation of the gate. The names mean the same as in `FeedForward`.
+
+    Attributes
+    ----------
+    up, down : Affine
+        The first and the second linear layer. Any layer may replace either of them, or `activation`.
     """
 
     uses_cache = True
@@ -101,7 +165,7 @@ class GatedFeedForward(FeedForwardLayer):
         super().__init__(W1, b1, W2, b2, activation, halves=2)
 
     def forward(self, x: ArrayLike, *, seq: Sequences | None = None, remake: Remake | None = None) -> Array:
-        """(..., D) -> (..., H): down(activation(first half of up(x)) * second half of up(x))"""
+        """Map `x` (..., D) to (..., H). `seq` and `remake` are as in `FeedForward.forward`."""
         self.save_for_backward(None)
         halves = checks.floats("the result of up", self.call(self.up, x, seq=seq, remake=remake))  # (..., 2 F)
         if halves.ndim == 0 or halves.shape[-1] % 2:
@@ -119,6 +183,7 @@ class GatedFeedForward(FeedForwardLayer):
         return out
 
     def backward(self, dout: ArrayLike) -> Array:
+        """Fill `grads`, and return the gradient of `x` given `dout` (..., H)."""
         halves, gate = self.saved_for_backward()  # the gate is the activation's name, or else its result
         shape = *halves.shape[:-1], halves.shape[-1] // 2
         dgated = checked_result(self.down, "backward", self.down.backward(dout), shape, halves)
@@ -132,6 +197,6 @@ class GatedFeedForward(FeedForwardLayer):
 
 
 def _gated(halves: Array, activation: Activation) -> Array:
-    """(..., 2 F) -> (..., F): activation(first half) * second half"""
+    """Return ``activation(first half) * second half`` (..., F) of `halves` (..., 2 * F)."""
     rows = backend_for(halves).gate(as_rows(halves), activation)
     return rows.reshape(*halves.shape[:-1], rows.shape[1])

@@ -1,4 +1,4 @@
-"""Layers with new weights."""
+"""Creates layers with newly initialised weights."""
 
 import copy
 import math
@@ -26,7 +26,7 @@ from fastseq.layers.token_table import TokenTable
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Seeds NumPy's global RNG inside the block, and restores the RNG state afterwards."""
+    """Seed NumPy's global RNG inside the block, and restore the RNG state afterwards."""
     state = np.random.get_state()
     np.random.seed(seed)
     try:
@@ -36,11 +36,36 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 class Fresh:
-    """Makes layers of width `d_model`, with weights from NumPy's global RNG.
+    """A factory for layers with newly initialised weights.
 
-    Matrices are Glorot-uniform, or normal if `std` is given. A `std` of 0 gives zeros, for weights that are about to
-    be loaded. Biases are zero, or absent without `bias`. `eps` is that of the norms, or else each one's default.
-    An `activation` that is a layer is copied, so that one can be given for every block.
+    A layer's own constructor takes its weight arrays, as in the book. The methods of this class take sizes instead,
+    and create the arrays. Matrices are sampled from NumPy's global RNG, so they follow ``np.random.seed``. Biases start
+    at zero, and the scales of norms at one.
+
+    Parameters
+    ----------
+    d_model : int
+        The width D of the layers' input and output.
+    std : float, optional
+        If given, matrices are sampled from a normal distribution with this standard deviation. By default they are
+        Glorot-uniform. A `std` of 0 gives zeros, for weights that are about to be loaded.
+    eps : float, optional
+        The `eps` of the norms. By default, each kind of norm uses its own default.
+    bias : bool, default True
+        Whether linear layers and `LayerNorm` have biases.
+    dtype : dtype, default np.float32
+        The float type of the weights. Use ``np.float64`` for gradient checks.
+
+    Examples
+    --------
+    A small language model in the style of Llama:
+
+    >>> fresh = fastseq.Fresh(32, std=0.02, bias=False)
+    >>> attention = fresh.attention(4, causal=True, rotary=fastseq.RotaryPositions(8))
+    >>> blocks = [fastseq.Residual(layer, fresh.rms_norm()) for layer in (attention, fresh.gated_feed_forward(64))]
+    >>> model = fastseq.LanguageModel(fresh.table(100), fastseq.Stack(blocks, fresh.rms_norm()))
+    >>> model.predict([[1, 2, 3]]).shape
+    (1, 3, 100)
     """
 
     def __init__(
@@ -59,6 +84,7 @@ class Fresh:
         self._norm_options = {} if eps is None else {"eps": eps}
 
     def matrix(self, rows: int, cols: int) -> Array:
+        """Return a new weight matrix of shape (rows, cols)."""
         shape = checks.whole_number("rows", rows, 1), checks.whole_number("cols", cols, 1)
         if self.std == 0:
             return paged_zeros(shape, self.dtype)
@@ -71,18 +97,50 @@ class Fresh:
         return np.zeros(width, self.dtype) if self.bias else None
 
     def _linear(self, inputs: int, outputs: int) -> tuple[Array, Array | None]:
-        """-> W and b"""
+        """Return W and b."""
         return self.matrix(inputs, outputs), self._bias(outputs)
 
     def affine(self, inputs: int, outputs: int) -> Affine:
+        """Return an `Affine` layer from width `inputs` to width `outputs`."""
         return Affine(*self._linear(inputs, outputs))
 
     def table(self, vocab_size: int, *, scale: float = 1.0, output_bias: bool = False) -> TokenTable:
+        """Return a `TokenTable` with an embedding matrix of shape (vocab_size, D).
+
+        Parameters
+        ----------
+        vocab_size : int
+            The vocabulary size, V.
+        scale : float, default 1.0
+            The factor by which the embeddings are multiplied when they are looked up.
+        output_bias : bool, default False
+            Whether an output layer that is tied to this embedding has a bias.
+
+        Returns
+        -------
+        TokenTable
+        """
         W = self.matrix(checks.whole_number("vocab_size", vocab_size, 1), self.d_model)
         return TokenTable(W, np.zeros(vocab_size, self.dtype) if output_bias else None, scale)
 
     def attention(self, n_heads: int, causal: bool = False, dropout: float = 0.0, **options: Any) -> MultiHeadAttention:
-        """The options are the keywords of `MultiHeadAttention`."""
+        """Return a `MultiHeadAttention` layer.
+
+        Parameters
+        ----------
+        n_heads : int
+            The number of query heads.
+        causal : bool, default False
+            Whether each token is kept from seeing later tokens.
+        dropout : float, default 0.0
+            The dropout probability of the attention weights.
+        **options
+            Any keyword-only options of `MultiHeadAttention`, such as `n_kv_heads` and `rotary`.
+
+        Returns
+        -------
+        MultiHeadAttention
+        """
         checks.whole_number("n_heads", n_heads, 1)
         key_heads = checks.whole_number("n_kv_heads", options.get("n_kv_heads") or n_heads, 1)
         head_width = checked_head_width(options.get("head_width"), self.d_model, n_heads)
@@ -91,6 +149,7 @@ class Fresh:
         return MultiHeadAttention(*qkv, *out, n_heads, causal, _ratio(dropout), **options)
 
     def relative_attention(self, n_heads: int, mem_len: int = 0, dropout: float = 0.0) -> RelativeAttention:
+        """Return a `RelativeAttention` layer. `n_heads`, `mem_len` and `dropout` are as in that class."""
         D = self.d_model
         Wqkv = self.matrix(D, 3 * D)
         Wr = self.matrix(D, D)
@@ -101,7 +160,7 @@ class Fresh:
     def two_way_attention(
         self, n_heads: int, mem_len: int = 0, dropout: float = 0.0, **options: Any
     ) -> TwoWayAttention:
-        """The options are the keywords of `TwoWayAttention`."""
+        """Return a `TwoWayAttention` layer. `n_heads`, `mem_len`, `dropout` and the options are as in that class."""
         D = self.d_model
         Wqkv = self.matrix(D, 3 * D)
         Wr = self.matrix(D, D)
@@ -111,21 +170,31 @@ class Fresh:
         return TwoWayAttention(Wqkv, Wr, u, v, s, segments, Wo, n_heads, mem_len, _ratio(dropout), **options)
 
     def feed_forward(self, d_ff: int, activation: Activation | Layer = "relu") -> FeedForward:
+        """Return a `FeedForward` layer with hidden width `d_ff`.
+
+        If `activation` is a layer, it is copied, so you can pass the same one for every block.
+        """
         up = self._linear(self.d_model, checks.whole_number("d_ff", d_ff, 1))
         return FeedForward(*up, *self._linear(d_ff, self.d_model), copy.deepcopy(activation))
 
     def gated_feed_forward(self, d_ff: int, activation: Activation | Layer = "swish") -> GatedFeedForward:
+        """Return a `GatedFeedForward` layer with hidden width `d_ff`.
+
+        If `activation` is a layer, it is copied, so you can pass the same one for every block.
+        """
         up = self._linear(self.d_model, 2 * checks.whole_number("d_ff", d_ff, 1))
         return GatedFeedForward(*up, *self._linear(d_ff, self.d_model), copy.deepcopy(activation))
 
     def activation(self, name: Activation) -> Layer:
-        """The layer for one of `FeedForward`'s names."""
+        """Return the activation layer that `name` stands for: "relu", "gelu", "gelu_tanh" or "swish"."""
         return activation_layer(name)
 
     def norm(self) -> LayerNorm:
+        """Return a `LayerNorm` of width D."""
         return LayerNorm(np.ones(self.d_model, self.dtype), self._bias(self.d_model), **self._norm_options)
 
     def rms_norm(self) -> RMSNorm:
+        """Return an `RMSNorm` of width D."""
         return RMSNorm(np.ones(self.d_model, self.dtype), **self._norm_options)
 
     def __repr__(self) -> str:

@@ -1,4 +1,4 @@
-"""Layers that add each token's position to it."""
+"""Layers that add a position encoding to each token."""
 
 from collections.abc import Callable, Hashable
 from functools import lru_cache
@@ -21,13 +21,13 @@ MakeRows = Callable[[int, int, Any], Array]  # (start, end, a setting) -> the ro
 
 
 def sinusoids(start: int, end: int, width: int) -> Array:
-    """(end - start, width), with sines in the even columns and cosines in the odd ones."""
+    """Return the encodings (end - start, width), with sines in the even columns and cosines in the odd ones."""
     angles = np.arange(start, end)[:, None] / 10000 ** (np.arange(width) // 2 * 2 / max(width, 1))
     return np.where(np.arange(width) % 2, np.cos(angles), np.sin(angles))
 
 
 def rounded_length(count: int) -> int:
-    """Position tables and the KV cache's slots grow in these steps, so that a replay stays valid in between."""
+    """Round a length up. Position tables and the KV cache grow in these steps, so a replay stays valid in between."""
     return max(1 << (count - 1).bit_length(), 256)
 
 
@@ -37,12 +37,12 @@ def _shared_table(make: MakeRows, setting: Hashable, rows: int, dtype: str, xp: 
 
 
 def position_table(make: MakeRows, setting: Hashable, count: int, like: Array) -> Array:
-    """At least the first `count` rows. All the layers with one setting share it, so it must not be changed."""
+    """Return the encodings of at least the first `count` positions. Layers share the array, so do not change it."""
     return _shared_table(make, setting, rounded_length(count), like.dtype.char, array_module(like), device_of(like))
 
 
 def table_and_rows(make: MakeRows, setting: Hashable, positions: Array, like: Array) -> tuple[Array, Array]:
-    """-> a table, and the row of it for each position, both on the device of `like`"""
+    """Return a lookup table of encodings, and the index into it of each position, on the device of `like`."""
     end = int(positions.max(initial=0)) + 1
     if end > LONGEST_TABLE and (start := int(positions.min())) > end // 2:
         return on_device_of(like, make(start, end, setting).astype(like.dtype)), on_device_of(like, positions - start)
@@ -50,31 +50,72 @@ def table_and_rows(make: MakeRows, setting: Hashable, positions: Array, like: Ar
 
 
 def positions_of(xs: Array, start: int, seq: Sequences | None) -> Array:
-    """(R,), on the host"""
+    """Return the position of each token as an array (R,) on the host."""
     start = checks.whole_number("start", start, 0)
     only_one_layout(seq, start=start or None)
     return np.tile(np.arange(start, start + xs.shape[1]), len(xs)) if seq is None else seq.positions
 
 
 class SinusoidalPositions(Layer):
-    """Adds sin(t / 10000^(2i / D)) to column 2i of xs (N, T, D), and the cosine to the next. t begins at `start`."""
+    """The fixed sine and cosine position encoding of the original Transformer.
+
+    The layer has no weights, and no limit on the length. For the token at position t::
+
+        y[t, 2 * i]     = x[t, 2 * i]     + sin(t / 10000 ** (2 * i / D))
+        y[t, 2 * i + 1] = x[t, 2 * i + 1] + cos(t / 10000 ** (2 * i / D))
+
+    See Also
+    --------
+    LearnedPositions : Position embeddings that are trained.
+    RotaryPositions : Positions that are applied inside attention.
+
+    Examples
+    --------
+    >>> fastseq.SinusoidalPositions().forward(np.zeros((1, 2, 2))).round(2)
+    array([[[0.  , 1.  ],
+            [0.84, 0.54]]])
+    """
 
     uses_cache = True
     replayable = True
 
     def forward(self, xs: ArrayLike, start: int = 0, *, seq: Sequences | None = None) -> Array:
-        """(N, T, D), or with `seq` (R, D) -> the same"""
+        """Add each token's position encoding to it.
+
+        Parameters
+        ----------
+        xs : array of shape (N, T, D)
+        start : int, default 0
+            The position of the first step. Do not pass it together with `seq`, which has its own positions.
+        seq : Sequences, optional
+            If given, `xs` holds packed tokens of shape (R, D), and so does the result.
+
+        Returns
+        -------
+        array of shape (N, T, D)
+        """
         xs = steps_or_rows("xs", xs, seq, "D", None)
         table, rows = table_and_rows(sinusoids, xs.shape[-1], positions_of(xs, start, seq), xs)
         self.save_for_backward(Like.of(xs))
         return add(xs, each_step(backend_for(xs).embedding_forward, table, rows).reshape(xs.shape))
 
     def backward(self, dout: ArrayLike) -> Array:
+        """Return the gradient of `xs`, which is a copy of `dout`."""
         return copied(self.saved_for_backward().checked("dout", dout))
 
 
 class LearnedPositions(Layer):
-    """Adds row `start` + t of W (max_len, D) to step t of xs (N, T, D)."""
+    """Learned position embeddings, as in GPT-2 and BERT.
+
+    For the token at position t::
+
+        y[t] = x[t] + W[t]
+
+    Parameters
+    ----------
+    W : array of shape (max_len, D)
+        One embedding for each position.
+    """
 
     uses_cache = True
     replayable = True
@@ -86,10 +127,29 @@ class LearnedPositions(Layer):
 
     @derived
     def max_len(self) -> int:
+        """The number of positions that have an embedding."""
         return len(self.W)
 
     def forward(self, xs: ArrayLike, start: int = 0, *, seq: Sequences | None = None) -> Array:
-        """(N, T, D), or with `seq` (R, D) -> the same"""
+        """Add each token's position embedding to it.
+
+        Parameters
+        ----------
+        xs : array of shape (N, T, D)
+        start : int, default 0
+            The position of the first step. Do not pass it together with `seq`, which has its own positions.
+        seq : Sequences, optional
+            If given, `xs` holds packed tokens of shape (R, D), and so does the result.
+
+        Returns
+        -------
+        array of shape (N, T, D)
+
+        Raises
+        ------
+        ValueError
+            If a position is `max_len` or more.
+        """
         (W,) = self._weights()
         xs = steps_or_rows("xs", xs, seq, W.shape[1], W)
         positions = positions_of(xs, start, seq)
@@ -98,6 +158,7 @@ class LearnedPositions(Layer):
         return add(xs, vectors.reshape(xs.shape))
 
     def backward(self, dout: ArrayLike) -> Array:
+        """Fill `grads`, and return the gradient of `xs`, which is a copy of `dout`."""
         positions, xs = self.saved_for_backward()
         dout = xs.checked("dout", dout)
         (dW,) = self._gradients(1)

@@ -29,7 +29,7 @@ class Branch(NamedTuple):
 
 
 class ResidualLayer(DropoutLayer):
-    """A layer made of residual connections. Its dropout falls on the output of each branch."""
+    """A layer made of residual connections. Dropout is applied to the output of each branch."""
 
     train_flg: Any = SharedTrainFlag()
     _gathers_weights = True
@@ -39,7 +39,10 @@ class ResidualLayer(DropoutLayer):
         self.pre_norm = checks.flag("pre_norm", pre_norm)
 
     def residual(self, layer: AnyLayer, norm: Any, x: Array, seq: Sequences | None) -> tuple[Array, Branch]:
-        """(R, D) -> (R, D): x + dropout(layer(norm(x))), or without `pre_norm` norm(x + dropout(layer(x)))"""
+        """Apply one residual connection to `x` (R, D). Return the result, and what `residual_backward` needs.
+
+        :meta private:
+        """
         is_fused = fuses(norm, "residual")
         if not self.pre_norm:
             branch = self.call(layer, x, seq=seq)
@@ -63,7 +66,12 @@ class ResidualLayer(DropoutLayer):
         return out, Branch(layer, norm, mask, self.pre_norm, is_fused, Like.of(out))
 
     def residual_backward(self, branch: Branch, dout: ArrayLike) -> Array:
-        """-> dx. The branch gets a copy of the gradient, since a layer in the book's style may overwrite it."""
+        """Return the gradient of `x`.
+
+        The branch gets a copy of the gradient, because a layer in the book's style may overwrite it.
+
+        :meta private:
+        """
         layer, norm, mask, is_pre_norm, is_fused, out = branch
         dout = out.checked("dout", dout)
         if is_pre_norm:
@@ -80,7 +88,39 @@ class ResidualLayer(DropoutLayer):
 
 
 class Residual(ResidualLayer):
-    """x + dropout(layer(norm(x))), or without `pre_norm` norm(x + dropout(layer(x))). The norm may be None."""
+    """A residual connection around any layer, with an optional norm and dropout.
+
+    ::
+
+        y = x + dropout(layer(norm(x)))    by default
+        y = norm(x + dropout(layer(x)))    with pre_norm=False
+
+    Parameters
+    ----------
+    layer : layer
+        The branch. It must keep the shape of its input. It receives packed tokens (R, D), as explained in
+        :doc:`/docs/extending`.
+    norm : layer, optional
+        Usually a `LayerNorm` or an `RMSNorm`.
+    dropout : float, default 0.0
+        The dropout probability of the branch's output, applied while `train_flg` is true. It is kept as the attribute
+        `dropout_ratio`.
+    pre_norm : bool, default True
+        Whether the norm comes before the layer, instead of after the addition.
+    seed : int, optional
+        Gives dropout its own random generator. By default, dropout follows ``np.random.seed``.
+
+    Attributes
+    ----------
+    train_flg : bool
+        Whether dropout is on. Assigning to it sets the flag of every layer inside.
+
+    Examples
+    --------
+    >>> residual = fastseq.Residual(fastseq.Scale(2.0))
+    >>> residual.forward(np.array([[[1.0, 2.0]]]))
+    array([[[3., 6.]]])
+    """
 
     uses_cache = True
     replayable = True
@@ -105,7 +145,23 @@ class Residual(ResidualLayer):
     def forward(
         self, xs: ArrayLike, lengths: ArrayLike | None = None, *, seq: Sequences | None = None, needs_dx: bool = True
     ) -> Array:
-        """(N, T, D) -> (N, T, D), or with `seq` (R, D) -> (R, D). Padding costs no work, and gives zeros."""
+        """Apply the residual connection to a batch of sequences.
+
+        Parameters
+        ----------
+        xs : array of shape (N, T, D)
+        lengths : int array of shape (N,), optional
+            The number of real tokens in each sequence. The padding after them is skipped: it costs no work, has no
+            effect, and gives zeros in the output.
+        seq : Sequences, optional
+            If given, `xs` holds packed tokens of shape (R, D), and so does the result. Do not also pass `lengths`.
+        needs_dx : bool, default True
+            If false, `backward` returns None in place of the gradient of `xs`.
+
+        Returns
+        -------
+        array of shape (N, T, D)
+        """
         refuse_repeats([self.layer, self.norm])
         x, packing = pack_batch(xs, lengths, seq)
         self.save_for_backward(None)
@@ -114,6 +170,7 @@ class Residual(ResidualLayer):
         return packing.unpack(out)
 
     def backward(self, dout: ArrayLike) -> Any:
+        """Fill `grads`, and return the gradient of `xs` given `dout` of the same shape."""
         branch, packing, needs_dx = self.saved_for_backward()
         dx = self.residual_backward(branch, packing.pack_gradient(dout))
         return packing.unpack_gradient(dx if needs_dx else None)

@@ -19,17 +19,54 @@ _HOST = np.empty(0)
 
 
 class Sequences:
-    """Says where each sequence lies among packed tokens (R, D). It is the `seq` of a `forward`.
+    """The layout of a batch of packed tokens, which layers receive as `seq`.
 
-    Sequence n has the rows `offsets[n]` to `offsets[n + 1]`. `shape` is the (N, T) of the batch that they came from,
-    and `padded` is whether any of its steps was left out. All its arrays are on the host.
+    Inside a block or a model, the padding is dropped and the sequences are laid end to end. A batch (N, T, D) thus
+    becomes an array (R, D), where R is the number of real tokens. A `Sequences` records where each sequence lies in
+    that array, and converts between the two forms. See :doc:`/docs/extending` for layers that use it.
+
+    Parameters
+    ----------
+    lengths : int array of shape (N,)
+        The number of real tokens in each sequence.
+    steps : int, optional
+        The length T of the padded batch. The default is the longest of `lengths`.
+    memory : Memory, optional
+        An encoder's output, for a decoder to attend to.
+
+    Attributes
+    ----------
+    lengths : int array of shape (N,)
+        The number of packed tokens of each sequence. Like the other arrays here, it is always on the host.
+    offsets : int array of shape (N + 1,)
+        The tokens of sequence n are ``x[offsets[n]:offsets[n + 1]]``.
+    shape : tuple of int
+        The (N, T) of the padded batch.
+    rows : int
+        The number of packed tokens, R.
+    padded : bool
+        Whether the batch has any padding.
+    cache : Cache or None
+        The KV cache during decoding, and otherwise None. With a cache, the packed tokens are only the newest ones.
+    memory : Memory or None
+        In a decoder, the encoder's output.
+
+    Examples
+    --------
+    >>> ids = np.array([[4, 5, 6], [7, 0, 0]])
+    >>> seq = fastseq.Sequences.of(ids, lengths=[3, 1])
+    >>> seq.pack(ids)
+    array([4, 5, 6, 7])
+    >>> seq.positions
+    array([0, 1, 2, 0])
+    >>> seq.offsets
+    array([0, 3, 4])
     """
 
-    cache: "Cache | None" = None  # while decoding, when the rows are only the newest tokens
+    cache: "Cache | None" = None  # while decoding, when the input holds only the newest tokens
     memory: "Memory | None" = None  # what a decoder attends to
 
     def __init__(self, lengths: ArrayLike, steps: int | None = None, *, memory: "Memory | None" = None) -> None:
-        """`steps` is the T of the padded batch. By default it is the longest length."""
         lengths = to_cpu(checks.integers("lengths", lengths, ("N",)))
         steps = int(lengths.max(initial=0)) if steps is None else checks.whole_number("steps", steps, 0)
         self._lay_out(checks.lengths(lengths, len(lengths), steps, _HOST), steps)
@@ -53,7 +90,19 @@ class Sequences:
 
     @classmethod
     def of(cls, xs: ArrayLike, lengths: ArrayLike | None = None) -> Self:
-        """For a batch (N, T, ...), of which `lengths` says how many steps are real."""
+        """Return the layout of a batch whose padding is at the end of each sequence.
+
+        Parameters
+        ----------
+        xs : array of shape (N, T, ...)
+            The batch. Only its shape is used.
+        lengths : int array of shape (N,), optional
+            The number of real tokens in each sequence. By default there is no padding.
+
+        Returns
+        -------
+        Sequences
+        """
         return cls._of_batch(checks.array("xs", xs), lengths, "lengths")
 
     @classmethod
@@ -67,7 +116,19 @@ class Sequences:
 
     @classmethod
     def masked(cls, mask: ArrayLike, *, keep_positions: bool = False) -> Self:
-        """For a batch whose real steps are where `mask` (N, T) is true. Positions skip the padding, unless kept."""
+        """Return the layout of a batch whose padding may be anywhere.
+
+        Parameters
+        ----------
+        mask : array of shape (N, T)
+            True or 1 at real tokens, and false or 0 at padding.
+        keep_positions : bool, default False
+            If true, a token's position is its index in the padded sequence. By default, only real tokens are counted.
+
+        Returns
+        -------
+        Sequences
+        """
         flags = to_cpu(checks.array("mask", mask))
         checks.shape("mask", flags, ("N", "T"))
         if flags.size and (flags.dtype.kind not in "biu" or checks.outlier(flags, 0, 2) is not None):
@@ -80,7 +141,10 @@ class Sequences:
 
     @cached_property
     def positions(self) -> Array:
-        """Each token's position in its sequence, (R,). While decoding, it counts the cached tokens too."""
+        """The position of each token in its sequence, as an array (R,).
+
+        During decoding, the tokens in the cache are counted too.
+        """
         return self._steps
 
     @cached_property
@@ -94,15 +158,18 @@ class Sequences:
         return self._steps + (np.arange(N) * T).repeat(self.lengths)
 
     def _left_aligned(self) -> "Sequences":
-        """The same sequences, with all their padding at the end."""
+        """Return the same sequences, with all their padding at the end."""
         return Sequences._unchecked(self.lengths, self.shape[1]) if self.padded else self
 
     def span(self, n: int) -> slice:
-        """The rows of sequence n."""
+        """Return the slice of the packed tokens that belongs to sequence `n`."""
         return slice(self.offsets[n], self.offsets[n + 1])
 
     def pack(self, xs: ArrayLike) -> Array:
-        """(N, T, ...) -> (R, ...), for states, ids or labels. It may be a view."""
+        """Drop the padding from `xs` (N, T, ...), and return the packed tokens (R, ...).
+
+        `xs` may hold hidden states, ids or labels. The result may be a view of it.
+        """
         xs = checks.array("xs", xs)
         checks.shape("xs", xs, (*self.shape, *xs.shape[2:]))
         steps = xs.reshape(xs.shape[0] * xs.shape[1], *xs.shape[2:])
@@ -113,7 +180,10 @@ class Sequences:
         return steps[on_device_of(steps, self._indices)]
 
     def unpack(self, rows: ArrayLike) -> Array:
-        """(R, D) -> (N, T, D), with zeros for padding. It may be a view."""
+        """Return the packed tokens `rows` (R, D) as a batch (N, T, D), with zeros for padding.
+
+        The result may be a view of `rows`.
+        """
         rows = checks.floats("rows", rows, (self.rows, "D"))
         shape = *self.shape, rows.shape[1]
         if not self.padded:
@@ -128,35 +198,56 @@ class Sequences:
 
 
 class Memory:
-    """An encoder's packed output (S, D) and its `seq`. The layers that attend to it add up its gradient here."""
+    """An encoder's packed output, which a decoder's layers find in ``seq.memory``.
+
+    Every layer that attends to the memory adds its gradient here. After the decoder's `backward`, call `take_gradient`
+    and pass the result to the encoder.
+
+    Parameters
+    ----------
+    rows : array of shape (R, D)
+        The encoder's output, as packed tokens.
+    seq : Sequences
+        The layout of those tokens.
+    needs_gradient : bool, default True
+        Whether the encoder needs a gradient. If false, a decoder that is run with ``needs_dx=False`` may stop its
+        backward pass at the lowest layer that trains.
+
+    See Also
+    --------
+    CrossAttention : Makes an attention layer attend to the memory.
+    """
 
     def __init__(self, rows: ArrayLike, seq: Sequences, needs_gradient: bool = True) -> None:
         self.seq = checked_seq(seq)
         self._rows = checks.floats("rows", rows, (seq.rows, "D"))
         self.needs_gradient = checks.flag("needs_gradient", needs_gradient)
         self._gradient: Array | None = None
-        self._reads = 0  # which show whether a layer that should attend to it does
+        self._reads = 0  # lets `CrossAttention` check that its layer really read the memory
 
     @property
     def rows(self) -> Array:
+        """The encoder's output, as packed tokens (R, D)."""
         self._reads += 1
         return self._rows
 
     def add_gradient(self, drows: ArrayLike) -> None:
+        """Add `drows` (R, D) to the accumulated gradient."""
         self._take_over_gradient(copied(checks.floats("drows", drows, self.rows.shape, self.rows)))
 
     def _take_over_gradient(self, drows: Array) -> None:
-        """`add_gradient` without the copy, for an array that nobody else holds."""
+        """Do the same as `add_gradient` without a copy, for an array that nothing else refers to."""
         if self._gradient is None:
             self._gradient = drows
         else:
             backend_for(drows).add_scaled(self._gradient, drows.astype(self._gradient.dtype, copy=False), 1.0)
 
     def clear_gradient(self) -> None:
+        """Reset the accumulated gradient to zero."""
         self._gradient = None
 
     def take_gradient(self) -> Array:
-        """The sum so far, which then starts again."""
+        """Return the accumulated gradient (R, D), and reset it to zero."""
         gradient = self._gradient
         self.clear_gradient()
         if gradient is None:
@@ -172,7 +263,7 @@ def checked_seq(seq: object) -> Sequences:
 
 
 def steps_or_rows(name: str, xs: ArrayLike, seq: Sequences | None, width: int | str, like: Array | None) -> Array:
-    """The checked input of a layer over time: (N, T, D), or with `seq` its rows (R, D)."""
+    """Check and return the input of a layer over time: a batch (N, T, D), or with `seq` packed tokens (R, D)."""
     if seq is not None:
         return checks.floats(name, xs, (checked_seq(seq).rows, width), like)
     xs = checks.floats(name, xs, like=like)
@@ -191,7 +282,7 @@ def only_one_layout(seq: Sequences | None, **others: object) -> None:
 
 
 class Packing(NamedTuple):
-    """How a block or a stack got its input. If that was a padded batch, its results are unpacked again."""
+    """The form in which a block or a stack got its input. If that was a padded batch, its results are unpacked."""
 
     seq: Sequences | None
     was_batch: bool = False
@@ -207,7 +298,7 @@ class Packing(NamedTuple):
         return self.seq.pack(checks.floats("dout", dout, (*self.seq.shape, "D")))
 
     def unpack_gradient(self, dx: Array | None) -> Array | tuple[Array | None, Array] | None:
-        """-> dxs, and with a memory that came as an array also dmemory"""
+        """Return dxs, or ``(dxs, dmemory)`` if the memory was given as an array."""
         dxs = None if dx is None else self.unpack(dx)
         if self.seq is None or not self.was_batch or self.seq.memory is None:
             return dxs
@@ -215,7 +306,7 @@ class Packing(NamedTuple):
 
 
 def pack_batch(xs: ArrayLike, lengths: ArrayLike | None, seq: Sequences | None) -> tuple[Array, Packing]:
-    """A padded batch (N, T, D) with its lengths, or tokens (R, D) that are packed already -> (R, D)"""
+    """Return the packed tokens (R, D) of a padded batch (N, T, D). Tokens that are already packed are kept."""
     if seq is not None:
         only_one_layout(seq, lengths=lengths)
         return steps_or_rows("xs", xs, seq, "D", None), Packing(seq)

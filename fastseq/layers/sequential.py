@@ -1,4 +1,4 @@
-"""Layers one after another: `Sequential`, and the stacks of a Transformer's blocks."""
+"""Containers that run layers in order: `Sequential`, and the stacks of Transformer blocks."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -63,9 +63,39 @@ class InTurn(Layer):
 
 
 class Sequential(InTurn):
-    """Any layers, one after another. `layers` is their list, which may be edited.
+    """A container that runs any layers in order, and runs their backward passes in reverse.
 
-    `train_flg` goes to those whose forward names it. Assigning to it later sets it in every layer inside.
+    ::
+
+        y = layers[-1](... layers[1](layers[0](x)))
+
+    Parameters
+    ----------
+    *layers : layer
+        Any objects with `forward`, `backward`, `params` and `grads`. To use a layer more than once, wrap each use in a
+        `Reuse`.
+    train_flg : bool, default True
+        Passed to each layer whose `forward` has a parameter of this name. Assigning to the attribute later sets the
+        flag of every layer inside.
+
+    Attributes
+    ----------
+    layers : list
+        The layers. You may edit this list.
+
+    See Also
+    --------
+    Stack : A container that also takes `lengths`, and skips the padding.
+
+    Examples
+    --------
+    >>> fresh = fastseq.Fresh(8)
+    >>> net = fastseq.Sequential(fresh.affine(8, 16), fastseq.ReLU(), fresh.affine(16, 3))
+    >>> y = net.forward(np.random.randn(5, 8))
+    >>> y.shape
+    (5, 3)
+    >>> net.backward(np.ones_like(y)).shape
+    (5, 8)
     """
 
     uses_cache = True
@@ -78,9 +108,22 @@ class Sequential(InTurn):
         self.layers: list[Any] = list(layers)
 
     def forward(self, x: ArrayLike, *, seq: Sequences | None = None, needs_dx: bool = True) -> Array:
-        """Whatever the first layer takes -> whatever the last one gives. With `seq`, x is its packed tokens.
+        """Pass `x` through each layer in order.
 
-        Without `needs_dx`, and always for ids, backward stops at the lowest layer that trains and gives None.
+        Parameters
+        ----------
+        x : array
+            The input of the first layer.
+        seq : Sequences, optional
+            If given, `x` holds packed tokens (R, D) or ids (R,). It is passed on to each layer that takes it.
+        needs_dx : bool, default True
+            If false, `backward` stops at the lowest layer that trains, and returns None. The same happens if the first
+            layer is an `Embedding`, a `TimeEmbedding` or a `TokenTable`, because ids have no gradient.
+
+        Returns
+        -------
+        array
+            The output of the last layer.
         """
         takes_ids = bool(self.layers) and getattr(self.layers[0], "takes_ids", False)
         out, last = self._forward_in_turn(self.layers, x, seq, needs_dx and not takes_ids)
@@ -88,20 +131,21 @@ class Sequential(InTurn):
         return out
 
     def backward(self, dout: Any) -> Any:
+        """Fill `grads`, and return the gradient of `x` given `dout`, which has the shape of the output."""
         return self._backward_in_turn(self.saved_for_backward(), dout)
 
     def can_use_cache(self, ragged: bool = False) -> bool:
-        """Whether every layer inside is right when it gets only the newest tokens and a `Cache`.
+        """Return whether every layer inside can decode from a `Cache`, given only the newest tokens.
 
-        With `ragged`, the sequences may get different numbers of tokens.
+        If `ragged` is true, the layers must also support sequences that get different numbers of new tokens.
         """
         return can_use_cache([self], ragged)
 
 
 class BlockStack(InTurn):
-    """`blocks` in turn, and then `final_norm` if there is one."""
+    """Runs `blocks` in order, and then `final_norm` if there is one."""
 
-    recompute = False  # whether each block keeps only its input, and runs again in backward
+    recompute = False  # gradient checkpointing: each block keeps only its input, and runs again in backward
 
     def __init__(self, blocks: Sequence[AnyLayer], final_norm: AnyLayer | None = None) -> None:
         self.train_flg = True
@@ -129,15 +173,49 @@ class BlockStack(InTurn):
         return packing.unpack(out)
 
     def backward(self, dout: ArrayLike) -> Any:
-        """-> dxs, or dxs and dmemory if forward was given the memory as an array"""
+        """Fill `grads`, and return the gradient of `xs` given `dout` of the same shape.
+
+        In a `DecoderStack` whose `memory` was given as an array, the result is ``(dxs, dmemory)``.
+        """
         last, packing = self.saved_for_backward()
         return packing.unpack_gradient(self._backward_in_turn(last, packing.pack_gradient(dout)))
 
 
 class Stack(BlockStack):
-    """Any layers as `blocks`, and then `final_norm` if there is one. Padding costs no work.
+    """A stack of blocks, followed by an optional final norm.
 
-    Assigning to its `train_flg` sets the flag of every layer inside.
+    The stack drops the padding once, and runs all its blocks on packed tokens (R, D). Any layer can be a block, as
+    explained in :doc:`/docs/extending`. A layer that pools over time must go after the stack, not inside it. ::
+
+        y = final_norm(blocks[-1](... blocks[0](xs)))
+
+    Parameters
+    ----------
+    blocks : list of layers
+        One or more layers, each of which keeps the shape of its input.
+    final_norm : layer, optional
+        A norm that is applied after the last block.
+
+    Attributes
+    ----------
+    recompute : bool
+        Set it to True for gradient checkpointing. Each block then keeps only its input, and runs again during
+        `backward`. A block that carries a state between calls is refused, and each `forward` allows one `backward`.
+    train_flg : bool
+        Whether dropout is on. Assigning to it sets the flag of every layer inside.
+
+    See Also
+    --------
+    EncoderStack : A stack that can create standard Transformer blocks.
+    DecoderStack : A stack whose blocks attend to an encoder's output.
+
+    Examples
+    --------
+    >>> fresh = fastseq.Fresh(16)
+    >>> blocks = [fastseq.Residual(layer, fresh.norm()) for layer in (fresh.attention(4), fresh.feed_forward(32))]
+    >>> stack = fastseq.Stack(blocks, fresh.norm())
+    >>> stack.forward(np.random.randn(2, 5, 16), lengths=[5, 3]).shape
+    (2, 5, 16)
     """
 
     uses_cache = True
@@ -147,13 +225,33 @@ class Stack(BlockStack):
     def forward(
         self, xs: ArrayLike, lengths: ArrayLike | None = None, *, seq: Sequences | None = None, needs_dx: bool = True
     ) -> Array:
-        """(N, T, D) -> (N, T, D), or with `seq` (R, D) -> (R, D). `needs_dx` is as in `Sequential`."""
+        """Apply the blocks in order, and then the final norm.
+
+        Parameters
+        ----------
+        xs : array of shape (N, T, D)
+        lengths : int array of shape (N,), optional
+            The number of real tokens in each sequence. The padding after them is skipped: it costs no work, has no
+            effect, and gives zeros in the output.
+        seq : Sequences, optional
+            If given, `xs` holds packed tokens of shape (R, D), and so does the result. Do not also pass `lengths`.
+        needs_dx : bool, default True
+            If false, `backward` stops at the lowest block that trains, and returns None.
+
+        Returns
+        -------
+        array of shape (N, T, D)
+        """
         x, packing = pack_batch(xs, lengths, seq)
         return self._forward_packed(x, packing, needs_dx)
 
     @no_backward()
     def first_tokens(self, xs: Array) -> Array:
-        """(N, T, D) -> (N, D), the same as `forward(xs)[:, 0]`. The last block may skip the other tokens."""
+        """Return the output (N, D) at the first token of each sequence of `xs` (N, T, D), for inference.
+
+        With dropout off, it equals ``forward(xs)[:, 0]``. It can be faster, because the last block may skip the other
+        tokens. Nothing is saved for `backward`.
+        """
         *others, last = self.blocks
         if not (fuses(last, "first_tokens") and (self.final_norm is None or fuses(self.final_norm, "residual"))):
             return self.forward(xs)[:, 0]

@@ -18,7 +18,7 @@ def _check_broadcast(name: str, x: Array, shape: tuple[int, ...]) -> None:
 
 
 def _summed_to(shape: tuple[int, ...], gradient: Array) -> Array:
-    """The gradient of an array of this shape that was broadcast."""
+    """Return the gradient of an array of this shape, given the gradient of its broadcast form."""
     for axis, length in enumerate((1,) * (gradient.ndim - len(shape)) + shape):
         if length != gradient.shape[axis]:
             gradient = gradient.sum(axis=axis, keepdims=True)
@@ -26,7 +26,7 @@ def _summed_to(shape: tuple[int, ...], gradient: Array) -> Array:
 
 
 def broadcast_mask(mask: ArrayLike, shape: tuple[int, ...], like: Array) -> Array:
-    """A private copy, so that backward sees the mask that forward saw, stretched to `shape`."""
+    """Return a copy of `mask` broadcast to `shape`. Copying it ensures that backward sees the same mask as forward."""
     mask = checks.array("mask", mask)
     if mask.dtype.kind != "b":
         raise TypeError(
@@ -36,7 +36,7 @@ def broadcast_mask(mask: ArrayLike, shape: tuple[int, ...], like: Array) -> Arra
     if on_gpu(mask):
         checks.same_device("mask", mask, like)
     _check_broadcast("mask", mask, shape)
-    # Axes that the caller has already broadcast stay free.
+    # Axes that the caller has already broadcast are not expanded by the copy.
     distinct = mask[(..., *(slice(None if stride else 1) for stride in mask.strides))]
     return array_module(like).broadcast_to(on_device_of(like, distinct.copy()), shape)
 
@@ -55,15 +55,41 @@ class Attended(NamedTuple):
 
 
 class ScaledDotProductAttention(DropoutLayer):
-    """softmax(scale * q k^T + bias) v, in memory that is linear in the length.
+    """Attention over queries, keys and values that are already projected and split into heads.
 
-    q is (N, heads, Tq, d), k is (N, heads, Tk, d), v is (N, heads, Tk, dv), and the result is
-    (N, heads, Tq, dv). `scale` defaults to 1 / sqrt(d). `causal` hides later keys, with the last query
-    aligned to the last key. `dropout` applies to the weights while `train_flg` is set.
+    The layer has no weights. In float32, its memory use grows only linearly with the sequence length. ::
 
-    k and v may have fewer heads, each of which then serves a group of neighbouring query heads.
+        out = softmax(scale * q @ k.T + bias) @ v
 
-    What is masked has no effect on the output or the gradients, and a query that sees no key gives zeros.
+    A masked key or value has no effect on the output or the gradients, even if it is NaN. A query that can see no key
+    gives zeros.
+
+    Parameters
+    ----------
+    causal : bool, default False
+        Whether each query is kept from seeing later keys. The last query is aligned with the last key, so a single
+        query sees all of a sequence's cached keys.
+    dropout : float, default 0.0
+        The dropout probability of the attention weights, applied while `train_flg` is true. It is kept as the attribute
+        `dropout_ratio`.
+    scale : float, optional
+        The factor of the attention scores. The default is ``1 / sqrt(d)``, where d is the width of a query.
+    seed : int, optional
+        Gives dropout its own random generator. By default, dropout follows ``np.random.seed``.
+
+    See Also
+    --------
+    MultiHeadAttention : Attention with its input and output projections.
+
+    Examples
+    --------
+    >>> q = k = v = np.ones((1, 1, 2, 4), np.float32)
+    >>> attention = fastseq.ScaledDotProductAttention(causal=True)
+    >>> attention.forward(q, k, v).shape
+    (1, 1, 2, 4)
+    >>> attention.weights()[0, 0].round(3)
+    array([[1. , 0. ],
+           [0.5, 0.5]], dtype=float32)
     """
 
     def __init__(
@@ -76,7 +102,28 @@ class ScaledDotProductAttention(DropoutLayer):
     def forward(
         self, q: ArrayLike, k: ArrayLike, v: ArrayLike, mask: ArrayLike | None = None, bias: ArrayLike | None = None
     ) -> Array:
-        """`mask` is boolean, True where a query may attend. It and `bias` broadcast to (N, heads, Tq, Tk)."""
+        """Return each query's weighted average of the values.
+
+        Parameters
+        ----------
+        q : array of shape (N, heads, Tq, d)
+            The queries.
+        k : array of shape (N, kv_heads, Tk, d)
+            The keys. ``kv_heads`` must divide ``heads``. If it is smaller, neighbouring query heads share a key head
+            (grouped-query attention).
+        v : array of shape (N, kv_heads, Tk, dv)
+            The values.
+        mask : bool array, optional
+            True where a query may attend to a key. It must broadcast to (N, heads, Tq, Tk). To hide padding, pass
+            ``(np.arange(Tk) < lengths[:, None])[:, None, None]``. The first axis of a 3-D mask is read as the heads, so
+            pass a mask of shape (N, Tq, Tk) as ``mask[:, None]``.
+        bias : array, optional
+            Added to the scaled attention scores. It must broadcast to (N, heads, Tq, Tk).
+
+        Returns
+        -------
+        array of shape (N, heads, Tq, dv)
+        """
         q = checks.floats("q", q, ("N", "heads", "Tq", "d"))
         N, heads, Tq, d = q.shape
         k = checks.floats("k", k, (N, "heads", "Tk", d), q)
@@ -101,7 +148,10 @@ class ScaledDotProductAttention(DropoutLayer):
         return out
 
     def backward(self, dout: ArrayLike) -> tuple[Array, ...]:
-        """-> dq, dk and dv, and then dbias if there was a bias"""
+        """Return ``(dq, dk, dv)`` given `dout` (N, heads, Tq, dv).
+
+        If `forward` was given a `bias`, the result is ``(dq, dk, dv, dbias)``.
+        """
         last: Attended = self.saved_for_backward()
         p = last.problem
         dout = checks.floats("dout", dout, (*p.q.shape[:3], p.v.shape[3]), p.q)
@@ -113,6 +163,9 @@ class ScaledDotProductAttention(DropoutLayer):
         return dq, dk, dv, _summed_to(last.bias_shape, dbias)
 
     def weights(self) -> Array:
-        """The last forward's attention weights before dropout, (N, heads, Tq, Tk), computed on request."""
+        """Compute the attention weights (N, heads, Tq, Tk) of the last `forward`, before dropout.
+
+        That `forward` must have run outside `no_backward`.
+        """
         last: Attended = saved_for_weights(self)
         return last.backend.attention_weights(last.saved)

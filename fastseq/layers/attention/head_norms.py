@@ -15,9 +15,24 @@ from fastseq.layers.tree import AnyLayer
 
 
 class HeadNorms(Layer):
-    """The first `n_heads` heads of each token go through the norm `queries`, and the others through `keys`.
+    """Normalisation of each head of the queries and the keys (QK-norm), as in Qwen3.
 
-    It gets the queries and keys side by side as an attention layer's `rotary`, alone or before `RotaryPositions`.
+    Pass it as the `rotary` of a `MultiHeadAttention`, either alone or in a `Sequential` before `RotaryPositions`. Its
+    input holds each token's query heads, followed by its key heads. ::
+
+        y[head] = queries(x[head])    for the first n_heads heads
+        y[head] = keys(x[head])       for the remaining heads
+
+    Parameters
+    ----------
+    queries : layer
+        The norm of the query heads, such as an `RMSNorm` of width `head_width`.
+    keys : layer
+        The norm of the key heads.
+    n_heads : int
+        The number of query heads.
+    head_width : int
+        The width of one head.
     """
 
     uses_cache = True
@@ -41,7 +56,10 @@ class HeadNorms(Layer):
         return array_module(x).concatenate(results, axis=-1)
 
     def forward(self, x: ArrayLike, *, seq: Sequences | None = None) -> Array:
-        """(..., (n_heads + key heads) head_width) -> the same"""
+        """Normalise each head of `x`, keeping its shape.
+
+        The last axis of `x` has width ``(n_heads + n_kv_heads) * head_width``. `seq` has no effect.
+        """
         x = checks.floats("x", x, like=next(iter(getattr(self.queries, "params", ())), None))
         if x.ndim == 0 or x.shape[-1] % self.head_width or x.shape[-1] <= self.n_heads * self.head_width:
             raise ValueError(f"x has shape {x.shape}, but needs over {self.n_heads} whole heads of {self.head_width}")
@@ -50,5 +68,6 @@ class HeadNorms(Layer):
         return out
 
     def backward(self, dout: ArrayLike) -> Array:
+        """Fill `grads`, and return the gradient of `x` given `dout` of the same shape."""
         out: Like = self.saved_for_backward()
         return self._by_heads("backward", lambda norm, dheads: norm.backward(dheads), out.checked("dout", dout))

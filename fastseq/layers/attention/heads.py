@@ -1,4 +1,4 @@
-"""What the attention layers with projections share: the heads, and the layers `qkv` and `out_proj` around them."""
+"""The base of the attention layers that have projections: the head layout, and the layers `qkv` and `out_proj`."""
 
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -30,13 +30,13 @@ class Heads(NamedTuple):
         return cls(queries, keys, width, queries * width, keys * width, (queries + 2 * keys) * width)
 
     def split(self, xs: Array) -> Array:
-        """(N, T, some heads side by side) -> a view (N, heads, T, width)"""
+        """Return a view (N, heads, T, width) of `xs` (N, T, heads * width)."""
         N, T, columns = xs.shape
         return xs.reshape(N, T, columns // self.width, self.width).swapaxes(1, 2)
 
 
 def checked_head_width(head_width: int | None, d_model: int, n_heads: int) -> int:
-    """By default the heads divide the model's width equally."""
+    """Return the width of a head. By default, the heads divide the model's width equally."""
     if head_width is not None:
         return checks.whole_number("head_width", head_width, 1)
     if d_model % n_heads or d_model == 0:
@@ -73,10 +73,12 @@ class HeadedLayer(DropoutLayer):
 
     @derived
     def n_kv_heads(self) -> int:
+        """The number of key and value heads."""
         return self.n_heads // self._group
 
     @derived
     def head_width(self) -> int:
+        """The width of one head."""
         return self._query_columns // self.n_heads
 
     def _heads(self) -> Heads:
@@ -89,7 +91,7 @@ class HeadedLayer(DropoutLayer):
         return Affine(Wo, bo)
 
     def _input(self, xs: ArrayLike, seq: Sequences | None) -> Array:
-        """Checked against the weights of `qkv`, where their meaning is known."""
+        """Return the checked input. Its width and type can be checked only if `qkv` is a built-in linear layer."""
         if not isinstance(self.qkv, Linear):
             return steps_or_rows("xs", xs, seq, "D", None)
         W = self.qkv._weights()[0]

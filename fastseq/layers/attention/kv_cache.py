@@ -1,7 +1,7 @@
-"""The KV cache: what decoding keeps of the tokens so far.
+"""The KV cache, which holds the keys and values of the tokens that have been decoded so far.
 
-Each attention layer has a buffer whose rows, the slots, hold one token's key and value each. A sequence is a list of
-slots. So a beam search reorders only those lists, sequences with a common past share it, and no key is ever moved.
+Each attention layer has a buffer of slots, and a slot holds one token's key and value. A sequence is a list of slots.
+Beam search therefore reorders only those lists. Sequences with a common prefix share its slots, and no key is moved.
 """
 
 from typing import Any
@@ -19,7 +19,7 @@ FEWEST_SLOTS = 128  # so that a short text never needs a larger buffer
 
 
 class Slots:
-    """Indices into the buffers. They go to a GPU once, at their first use there."""
+    """Indices into the buffers. They are copied to a GPU once, when they are first used there."""
 
     def __init__(self, on_host: Array) -> None:
         self.on_host = on_host
@@ -32,20 +32,47 @@ class Slots:
 
 
 class CachedStep(Sequences):
-    """The `seq` of the newest tokens, which `Cache.advance` gives."""
+    """The `seq` of the newest tokens, as returned by `Cache.advance`."""
 
     cache: "Cache"
-    number: int  # of the cache's change that made it
-    total_lengths: Array  # (N,), with the newest tokens
+    number: int  # the value of `cache.changes` when this step was made
+    total_lengths: Array  # (N,), including the newest tokens
     new_slots: Slots  # (R,), for the newest tokens
     slots: Slots  # (N, S), for all tokens, with -1 past a sequence's end
-    memory_slots: Slots  # (N, S), likewise, for the rows of the memory
+    memory_slots: Slots  # (N, S), likewise, for the tokens of the memory
 
 
 class Cache:
-    """The past of `count` sequences that grow together, and that may attend to a `memory`.
+    """A KV cache, which lets a model decode new tokens without reading the earlier ones again.
 
-    Any layer may keep its own past in `states`: under itself as the key, an array (N, ...) or a tuple of them.
+    Sampling and the searches manage a cache for you. To use one directly, call `advance` before each step, and pass its
+    result to the layers as `seq`. Each attention layer then stores its keys and values here. A step that attends from
+    the cache has no backward pass.
+
+    Parameters
+    ----------
+    count : int
+        The number of sequences, N.
+    memory : Memory, optional
+        An encoder's output with `count` sequences, for a decoder to attend to.
+
+    Attributes
+    ----------
+    states : dict
+        Where any other layer keeps what it needs of the earlier tokens, with the layer itself as the key. Each value
+        must be an array of shape (N, ...) or a tuple of such arrays, so that `select` can reorder it.
+
+    Examples
+    --------
+    Prefill two tokens, and then decode a third. The result matches a pass over all three.
+
+    >>> attention = fastseq.Fresh(8).attention(2, causal=True)
+    >>> x = np.random.randn(3, 8)
+    >>> cache = fastseq.Cache(1)
+    >>> prefill = attention.forward(x[:2], seq=cache.advance(2))
+    >>> third = attention.forward(x[2:], seq=cache.advance(1))
+    >>> np.allclose(third, attention.forward(x[None])[:, 2], atol=1e-4)
+    True
     """
 
     def __init__(self, count: int, memory: Memory | None = None) -> None:
@@ -62,11 +89,22 @@ class Cache:
 
     @property
     def length(self) -> int:
-        """The tokens of the longest sequence, with the newest ones."""
+        """The number of tokens in the longest sequence, including the newest ones."""
         return self._slots.shape[1]
 
     def advance(self, steps: ArrayLike) -> CachedStep:
-        """Makes room for that many more tokens of every sequence, or for a number of each -> their `seq`"""
+        """Make room for new tokens, and return the `seq` that describes them.
+
+        Parameters
+        ----------
+        steps : int, or int array of shape (N,)
+            The number of new tokens for every sequence, or a number for each one. Each number must be at least 1.
+
+        Returns
+        -------
+        Sequences
+            The `seq` to pass with the new packed tokens. It is valid until the cache next changes.
+        """
         N = len(self._slots)
         if np.ndim(steps):
             counts = checks.host_ids("steps", steps, 1 << 40, (N,), low=1, noun="count")
@@ -96,7 +134,7 @@ class Cache:
         return seq
 
     def _free_slots(self, count: int) -> Array:
-        unused = np.ones(self.capacity + 1, bool)  # the last entry takes the -1s
+        unused = np.ones(self.capacity + 1, bool)  # the extra entry absorbs the -1s of padding
         unused[self._slots] = False
         free = np.flatnonzero(unused[:-1])
         if len(free) < count:
@@ -106,7 +144,10 @@ class Cache:
         return free[:count]
 
     def select(self, rows: ArrayLike) -> None:
-        """Goes on with these sequences, which may repeat."""
+        """Keep only the sequences at the batch indices `rows`, in that order.
+
+        An index may repeat, as when beam search extends one hypothesis in several ways.
+        """
         chosen = checks.host_ids("rows", rows, len(self._slots), ("R",), noun="row")
         self._lengths = self._lengths[chosen]
         self._slots = self._slots[chosen, : self._lengths.max() if len(chosen) else None]
@@ -115,7 +156,10 @@ class Cache:
         self.changes += 1
 
     def rewind(self, length: int) -> None:
-        """Forgets the tokens after that many. A layer's entry in `states` cannot be rewound."""
+        """Discard everything after the first `length` tokens of each sequence.
+
+        Entries in `states` cannot be rewound. If there are any, discarding tokens raises a `ValueError`.
+        """
         if checks.whole_number("length", length, 0, self.length) < self.length and self.states:
             raise ValueError(f"a {type(next(iter(self.states))).__name__} keeps a state, which cannot be rewound")
         self._slots = self._slots[:, :length]
@@ -123,7 +167,10 @@ class Cache:
         self.changes += 1
 
     def buffer_for(self, layer: object, kv: Array) -> Array:
-        """The layer's buffer, grown if need be. kv (R, width) has the newest keys and values."""
+        """Return the layer's buffer, enlarged if necessary. `kv` (R, width) holds the newest keys and values.
+
+        :meta private:
+        """
         old = self.buffers.get(layer)
         if old is not None and len(old) >= self.capacity:
             return old

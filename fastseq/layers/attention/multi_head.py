@@ -30,15 +30,15 @@ class Scope(NamedTuple):
 
     @property
     def packed(self) -> bool:
-        """Whether the op has to tell the sequences apart by their offsets."""
+        """Whether the attention op needs offsets to tell the sequences apart."""
         return self.queries.padded or self.keys.padded
 
     def by_head(self, heads: Heads, x: Array, side: Sequences) -> Array:
-        """(R, heads width) -> a view (N, heads, T, width), or (1, heads, R, width) if packed"""
+        """Return a view (N, heads, T, width) of `x` (R, heads * width), or (1, heads, R, width) if it is packed."""
         return heads.split(x[None] if self.packed else x.reshape(*side.shape, x.shape[1]))
 
     def split(self, heads: Heads, projected: Pair) -> list[Array]:
-        """-> views of q, k and v"""
+        """Return views of q, k and v."""
         kv = self.by_head(heads, projected.keys, self.keys)
         return [self.by_head(heads, projected.queries, self.queries), kv[:, : heads.keys], kv[:, heads.keys :]]
 
@@ -56,17 +56,75 @@ class AttentionPass(NamedTuple):
 
 
 class MultiHeadAttention(HeadedLayer):
-    """Attention in `n_heads` heads of `head_width`, of xs (N, T, D) to itself or to `memory` (N, S, D).
+    """Multi-head self-attention or cross-attention, with its input and output projections.
 
-        q, k, v = xs Wq + bq, memory Wk + bk, memory Wv + bv
-        out = [softmax(scale * q k^T + score_bias) v, for each head] Wo + bo
+    In self-attention, `memory` is `xs` itself. ::
 
-    Wqkv is Wq, Wk and Wv side by side: (D, 3 D), or in general (D, (n_heads + 2 n_kv_heads) head_width). Wo is
-    (n_heads head_width, D), and a bias may be None. With fewer `n_kv_heads`, neighbouring heads share keys and values.
-    `causal` hides later keys. `dropout` applies to the attention weights while `train_flg` is set.
+        q = xs @ Wq + bq
+        k = memory @ Wk + bk
+        v = memory @ Wv + bv
+        head[h] = softmax(scale * q[h] @ k[h].T + score_bias[h]) @ v[h]
+        out = concatenate(head) @ Wo + bo
 
-    Its children may be any layers. `qkv` and `out_proj` are the two linear layers. `rotary` gets the queries and keys
-    of self-attention side by side. `score_bias` maps distances (K,), from a query to a key, to (n_heads, K).
+    `Fresh.attention` creates this layer with new weights.
+
+    Parameters
+    ----------
+    Wqkv : array of shape (D, 3 * D)
+        ``Wq``, ``Wk`` and ``Wv`` side by side. In general, its width is ``(n_heads + 2 * n_kv_heads) * head_width``.
+    bqkv : array of shape (3 * D,) or None
+        The bias, with one value for each column of `Wqkv`.
+    Wo : array of shape (n_heads * head_width, D)
+        The output projection.
+    bo : array of shape (D,) or None
+        Its bias.
+    n_heads : int
+        The number of query heads.
+    causal : bool, default False
+        Whether each token is kept from seeing later tokens. The last query is aligned with the last key.
+    dropout : float, default 0.0
+        The dropout probability of the attention weights, applied while `train_flg` is true. It is kept as the attribute
+        `dropout_ratio`.
+    seed : int, optional
+        Gives dropout its own random generator. By default, dropout follows ``np.random.seed``.
+    n_kv_heads : int, optional
+        The number of key and value heads, which must divide `n_heads`. If it is smaller, neighbouring query heads share
+        their keys and values (grouped-query attention). The default is `n_heads`.
+    head_width : int, optional
+        The width of one head. The default is ``D / n_heads``.
+    scale : float, optional
+        The factor of the attention scores. The default is ``1 / sqrt(head_width)``.
+    rotary : layer, optional
+        A layer that transforms the queries and keys, which it receives side by side. It is usually `RotaryPositions`.
+        A layer that has one can only do self-attention.
+    score_bias : layer, optional
+        A layer that maps K distances to biases of shape (n_heads, K), such as `ALiBi` or `BucketBias`. A distance is
+        the key's position minus the query's. If the layer has weights, they are trained.
+
+    Attributes
+    ----------
+    qkv : Affine
+        The input projection. Any layer may replace it.
+    out_proj : Affine
+        The output projection. Any layer may replace it.
+
+    See Also
+    --------
+    ScaledDotProductAttention : The same attention without the projections.
+    EncoderBlock : Attention and a feed-forward layer, with their residual connections.
+
+    Notes
+    -----
+    Cross-attention cannot use a `Cache` if it is causal or has a `score_bias`.
+
+    Examples
+    --------
+    >>> attention = fastseq.Fresh(16).attention(n_heads=4)
+    >>> xs, memory = np.random.randn(2, 5, 16), np.random.randn(2, 7, 16)
+    >>> attention.forward(xs, memory).shape
+    (2, 5, 16)
+    >>> attention.weights().shape
+    (2, 4, 5, 7)
     """
 
     uses_cache = True
@@ -109,9 +167,25 @@ class MultiHeadAttention(HeadedLayer):
         seq: Sequences | None = None,
         remake: Remake | None = None,
     ) -> Array:
-        """(N, T, D) -> (N, T, D). `mask` is boolean, True where a query may attend, and broadcasts to (N, heads, T, S).
+        """Attend from `xs` to `memory`, or to `xs` itself.
 
-        With `seq`, xs is (R, D), and any memory is a `Memory`, which gathers its own gradient.
+        Parameters
+        ----------
+        xs : array of shape (N, T, D)
+        memory : array of shape (N, S, D) or Memory, optional
+            The source of the keys and values in cross-attention. With `seq`, it must be a `Memory`.
+        mask : bool array, optional
+            True where a query may attend to a key. It must broadcast to (N, n_heads, T, S), as in
+            `ScaledDotProductAttention`. It cannot be combined with a `seq` that has padding or a cache.
+        seq : Sequences, optional
+            If given, `xs` holds packed tokens of shape (R, D), and so does the result.
+        remake : callable, optional
+            A function that recomputes the packed `xs`, so that the layer need not keep it for `backward`. Blocks pass
+            this to save memory.
+
+        Returns
+        -------
+        array of shape (N, T, D)
         """
         xs = self._input(xs, seq)
         seq, memory = self._checked_layout(xs, seq, memory)
@@ -144,7 +218,10 @@ class MultiHeadAttention(HeadedLayer):
         return out
 
     def backward(self, dout: ArrayLike) -> Array | tuple[Array, Array]:
-        """-> dxs, or dxs and dmemory if the memory was an array"""
+        """Fill `grads`, and return the gradient of `xs` given `dout` of the same shape.
+
+        If `memory` was an array, the result is ``(dxs, dmemory)``. A `Memory` accumulates its own gradient instead.
+        """
         last: AttentionPass = self.saved_for_backward()
         queries, keys = last.scope
         heads = last.heads
@@ -190,7 +267,7 @@ class MultiHeadAttention(HeadedLayer):
         return seq, memory
 
     def _project(self, x: Array, heads: Heads, seq: Sequences, remake: Remake | None = None) -> Pair:
-        """For self-attention: (R, D) -> the queries, and the keys beside the values, with any RoPE applied"""
+        """Project `x` (R, D) for self-attention. Return the queries, and the keys and values, with any RoPE applied."""
         qkv = self.call(self.qkv, x, seq=seq, remake=remake)
         qkv = checked_result(self.qkv, "forward", qkv, (len(x), heads.columns), x)
         if self.rotary is not None:
@@ -212,7 +289,7 @@ class MultiHeadAttention(HeadedLayer):
         return 1 / math.sqrt(heads.width) if self.scale is None else checks.number("scale", self.scale)
 
     def _distance_bias(self, longest: int, like: Array) -> Array | None:
-        """(heads, 2 longest - 1), from the furthest key back to the furthest ahead"""
+        """Return the bias (heads, 2 * longest - 1), ordered from the earliest possible key to the latest."""
         if self.score_bias is None:
             return None
         distances = np.arange(1 - max(longest, 1), max(longest, 1))
@@ -236,7 +313,7 @@ class MultiHeadAttention(HeadedLayer):
         )
 
     def _attend_backward(self, last: AttentionPass, dmixed: Array, dprojected: Pair) -> None:
-        """Writes `dprojected`."""
+        """Write the gradients of the queries, keys and values into `dprojected`."""
         bias = last.problem.distance_bias
         dbias = last.backend.empty(bias.shape, bias) if bias is not None and needs_backward(self.score_bias) else None
         dq, dk, dv = last.scope.split(last.heads, dprojected)
@@ -246,7 +323,7 @@ class MultiHeadAttention(HeadedLayer):
             self.score_bias.backward(dbias)
 
     def _attend_from_cache(self, x: Array, heads: Heads, seq: CachedStep, memory: Memory | None) -> Array:
-        """The newest tokens (R, D) -> (R, n_heads head_width). There is no backward."""
+        """Attend from the newest tokens (R, D), and return (R, n_heads * head_width). There is no backward pass."""
         if seq.number != seq.cache.changes:
             raise ValueError("seq must be the one that its cache's advance gave last")
         if memory is not None:
@@ -279,7 +356,10 @@ class MultiHeadAttention(HeadedLayer):
         return backend_for(x).cached_attention(q, buffers[self], slots, heads.queries, self._scale(heads), None)
 
     def weights(self) -> Array:
-        """The last forward's attention weights before dropout, (N, heads, T, S), computed on request."""
+        """Compute the attention weights (N, n_heads, T, S) of the last `forward`, before dropout.
+
+        In self-attention, S equals T. That `forward` must have run outside `no_backward`, and without a cache.
+        """
         last: AttentionPass = saved_for_weights(self)
         backend = last.backend
         queries, keys = last.scope

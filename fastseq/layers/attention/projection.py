@@ -1,4 +1,4 @@
-"""An attention layer's `qkv`, when the queries come from some tokens and the keys and values from others."""
+"""Runs an attention layer's `qkv` when the queries come from different tokens than the keys and values."""
 
 import weakref
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from fastseq.layers.helpers import bias_of, checked_result
 
 
 class Pair(NamedTuple):
-    """What goes with the queries, and what goes with the keys and values."""
+    """One array for the queries, and one for the keys and values."""
 
     queries: Array
     keys: Array
@@ -23,7 +23,10 @@ def _columns(x: Array | None, chosen: slice) -> Any:
 
 
 class SplitProjection:
-    """A linear layer multiplies each set of tokens by only the columns that it needs. Any other gets both sets."""
+    """Projects two sets of tokens with one layer.
+
+    A built-in linear layer multiplies each set by only the columns that it needs. Any other layer gets both sets.
+    """
 
     def __init__(self, attention: Layer, layer: Any, query_width: int, width: int) -> None:
         self._layer = layer
@@ -38,7 +41,7 @@ class SplitProjection:
         return checked_result(self._layer, "forward", out, (len(x), self._width), x)
 
     def only(self, x: Array, columns: slice) -> Array:
-        """Some columns of the projection, with no backward to follow."""
+        """Return some columns of the projection, without saving anything for backward."""
         if not self._is_fused:
             return self._called(x)[:, columns]
         weights = self._layer._weights()

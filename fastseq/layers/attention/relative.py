@@ -19,7 +19,7 @@ from fastseq.layers.sequences import Sequences
 
 
 class QueryBiases(Layer):
-    """Holds u and v, which are added to a query before it meets the keys and the distances."""
+    """Holds u and v, which are added to a query before it is multiplied with the keys and with the distances."""
 
 
 class RelativePass(NamedTuple):
@@ -29,18 +29,57 @@ class RelativePass(NamedTuple):
     projection: SplitProjection
     batch: int
     steps: int
-    keys: int  # the steps, and the memory before them
+    keys: int  # the number of keys: the memory's steps plus the new ones
 
 
 class RelativeAttention(HeadedLayer):
-    """The causal attention of Transformer-XL (Dai et al., 2019), of xs (N, T, D) to `memory` and to itself.
+    """Causal attention with relative positions and a memory of earlier segments, as in Transformer-XL.
 
-        q = xs Wq;  keys, values = [memory, xs] Wk, [memory, xs] Wv;  r[s] = sinusoid(s) Wr
-        score of step i for step j = ((q[i] + u) . keys[j] + (q[i] + v) . r[i - j]) / sqrt(D / n_heads)
+    The layer remembers its last `mem_len` inputs from one `forward` to the next, and attends to them as well as to
+    `xs` (Dai et al., 2019). In each head, the attention score of step i for step j is::
 
-    Wqkv (D, 3 D) is Wq, Wk and Wv side by side; Wr and Wo are (D, D); u, v and bo are (D,). `memory` holds the last
-    `mem_len` inputs from one forward to the next, and gets no gradient. `mem_len` may change at any time.
-    Its linear layers are `qkv`, `distance` and `out_proj`.
+        q = xs @ Wq
+        keys = concatenate(memory, xs) @ Wk
+        values = concatenate(memory, xs) @ Wv
+        r[i - j] = sinusoid(i - j) @ Wr
+        score[i, j] = ((q[i] + u) @ keys[j] + (q[i] + v) @ r[i - j]) / sqrt(D / n_heads)
+
+    The softmax of the scores weights the values, and the joined heads are projected by `Wo` and `bo`.
+    `Fresh.relative_attention` creates this layer with new weights.
+
+    Parameters
+    ----------
+    Wqkv : array of shape (D, 3 * D)
+        ``Wq``, ``Wk`` and ``Wv`` side by side.
+    Wr : array of shape (D, D)
+        The projection of the distance encodings.
+    u, v : array of shape (D,)
+        The query biases of the content term and of the distance term.
+    Wo : array of shape (D, D)
+        The output projection.
+    bo : array of shape (D,) or None
+        Its bias.
+    n_heads : int
+        The number of heads. It must divide D.
+    mem_len : int, default 0
+        The number of earlier steps to remember. The attribute of this name may be changed at any time.
+    dropout : float, default 0.0
+        The dropout probability of the attention weights, applied while `train_flg` is true. It is kept as the attribute
+        `dropout_ratio`.
+    seed : int, optional
+        Gives dropout its own random generator. By default, dropout follows ``np.random.seed``.
+
+    Attributes
+    ----------
+    memory : array of shape (N, M, D) or None
+        The last M inputs, where M is at most `mem_len`. No gradient flows into them.
+    qkv, distance, out_proj : Affine
+        The linear layers that hold `Wqkv`, `Wr` and `Wo`.
+
+    Notes
+    -----
+    The layer can be the attention of an `EncoderBlock`, but it does not accept padding. It keeps all its attention
+    scores, so its memory use grows with ``T * (T + mem_len)``.
     """
 
     def __init__(
@@ -69,7 +108,21 @@ class RelativeAttention(HeadedLayer):
         self.memory: Array | None = None
 
     def forward(self, xs: ArrayLike, *, seq: Sequences | None = None) -> Array:
-        """(N, T, D), or with `seq` (R, D) -> the same. From a cache, a step attends to just the `mem_len` before it."""
+        """Attend from `xs` to the memory and to `xs` itself, and then update the memory.
+
+        Parameters
+        ----------
+        xs : array of shape (N, T, D)
+            Call `reset_state` before changing the batch size.
+        seq : Sequences, optional
+            If given, `xs` holds packed tokens of shape (R, D), and so does the result.
+            It must have no padding. If it has a cache, the memory is kept there, and each step attends only to itself
+            and to the `mem_len` steps before it.
+
+        Returns
+        -------
+        array of shape (N, T, D)
+        """
         given = self._input(xs, seq)
         if seq is not None and seq.padded:
             raise ValueError("RelativeAttention takes no lengths, since padding would stay in its memory")
@@ -85,7 +138,7 @@ class RelativeAttention(HeadedLayer):
         return out
 
     def _from_cache(self, xs: Array, states: dict[Any, Any]) -> Array:
-        """Steps are read together only as far as none of them would then see further back than it would alone."""
+        """Process steps together only while none of them would see further back than it would if decoded alone."""
         outs = []
         while xs.shape[1]:
             memory = states.get(self)
@@ -101,7 +154,7 @@ class RelativeAttention(HeadedLayer):
         return context[:, max(context.shape[1] - self.mem_len, 0) :]
 
     def _after_memory(self, memory: Array | None, xs: Array) -> Array:
-        """-> the memory and then xs, (N, K, D)"""
+        """Return the memory followed by `xs`, as (N, K, D)."""
         N, T, D = xs.shape
         memory = xs[:, :0] if memory is None else checks.floats("the memory", memory, ("N", "M", D), xs)
         if len(memory) != N and memory.shape[1]:
@@ -137,6 +190,7 @@ class RelativeAttention(HeadedLayer):
         return out.reshape(N, T, out.shape[1]), RelativePass(backend, saved, heads, projection, N, T, K)
 
     def backward(self, dout: ArrayLike) -> Array:
+        """Fill `grads`, and return the gradient of `xs` given `dout` of the same shape."""
         last, out = self.saved_for_backward()
         dout = out.checked("dout", dout)
         heads = last.heads
@@ -160,16 +214,21 @@ class RelativeAttention(HeadedLayer):
         return dxs.reshape(*dout.shape[:-1], D)
 
     def get_state(self) -> tuple[Array | None]:
-        """The arguments of `set_state` that bring this state back."""
+        """Return ``(memory,)``, the arguments with which `set_state` restores the current state."""
         return (self.memory,)
 
     def set_state(self, memory: Array | None) -> None:
+        """Set the memory to an array of shape (N, M, D), or to None."""
         self.memory = memory
 
     def reset_state(self) -> None:
+        """Clear the memory."""
         self.memory = None
 
     @property
     def uses_cache(self) -> bool:  # type: ignore[override]
-        """With no memory, a step from the cache would see only itself."""
+        """Whether the layer can decode from a `Cache`, which needs a `mem_len` above 0.
+
+        Without a memory, a step that is decoded from the cache would see only itself.
+        """
         return self.mem_len > 0

@@ -19,10 +19,34 @@ def _cosines_and_sines(start: int, end: int, frequencies: tuple[float, ...]) -> 
 
 
 class RotaryPositions(Layer):
-    """Rotates each head by its token's position t, so that q . k depends on their distance alone.
+    """Rotary position embeddings (RoPE).
 
-    Column i of a head pairs with column i + head_width / 2, as in Llama, and the pair rotates by the angle
-    t * frequencies[i]. Those are base^(-2i / head_width), unless they are given. It is an attention layer's `rotary`.
+    Each head is rotated by angles that are proportional to its token's position t. The dot product of a query and a key
+    then depends on their positions only through the distance between them. Pass this layer as the `rotary` of a
+    `MultiHeadAttention`. The attention layers of a model may share one instance.
+
+    Column i of a head is paired with column j, as in Llama::
+
+        j = i + head_width / 2
+        angle = t * frequencies[i]
+        y[i] = x[i] * cos(angle) - x[j] * sin(angle)
+        y[j] = x[j] * cos(angle) + x[i] * sin(angle)
+
+    Parameters
+    ----------
+    head_width : int
+        The width of one head. It must be even.
+    base : float, default 10000.0
+        Sets the default frequencies, ``base ** (-2 * i / head_width)``.
+    frequencies : array of shape (head_width / 2,), optional
+        The angle by which each pair rotates for each position. If it is given, `base` is ignored.
+
+    Examples
+    --------
+    >>> rope = fastseq.RotaryPositions(2)
+    >>> rope.forward(np.array([[[1.0, 0.0], [1.0, 0.0]]])).round(2)
+    array([[[1.  , 0.  ],
+            [0.54, 0.84]]])
     """
 
     uses_cache = True
@@ -41,19 +65,36 @@ class RotaryPositions(Layer):
 
     @property
     def head_width(self) -> int:
+        """The width of one head."""
         return 2 * len(self.frequencies)
 
     def rotate(self, x: Array, positions: Array, out: Array, inverse: bool = False) -> Array:
-        """(R, heads * head_width) -> `out`, which may be x itself. The inverse rotation is the backward pass.
+        """Rotate `x` (R, heads * head_width) into `out`, which may be `x` itself.
 
-        It saves nothing, so the attention layers of a model may share one `RotaryPositions`.
+        The inverse rotation is the backward pass. Nothing is saved, so attention layers can share this layer.
+
+        :meta private:
         """
         table, rows = table_and_rows(_cosines_and_sines, self.frequencies, positions, x)
         backend_for(x).rotate(x, table, rows, inverse, out)
         return out
 
     def forward(self, xs: ArrayLike, start: int = 0, *, seq: Sequences | None = None) -> Array:
-        """(N, T, heads * head_width), or with `seq` (R, heads * head_width) -> the same"""
+        """Rotate each head of `xs` by its token's position.
+
+        Parameters
+        ----------
+        xs : array of shape (N, T, D)
+            D must be a multiple of `head_width`.
+        start : int, default 0
+            The position of the first step. Do not pass it together with `seq`, which has its own positions.
+        seq : Sequences, optional
+            If given, `xs` holds packed tokens of shape (R, D), and so does the result.
+
+        Returns
+        -------
+        array of shape (N, T, D)
+        """
         xs = steps_or_rows("xs", xs, seq, "D", None)
         if xs.shape[-1] % self.head_width:
             raise ValueError(f"xs has width {xs.shape[-1]}, which is no whole number of heads of {self.head_width}")
@@ -63,6 +104,7 @@ class RotaryPositions(Layer):
         return self.rotate(x, positions, backend_for(x).empty(x.shape, x)).reshape(xs.shape)
 
     def backward(self, dout: ArrayLike) -> Array:
+        """Return the gradient of `xs` given `dout` of the same shape."""
         positions, xs = self.saved_for_backward()
         drows = as_rows(xs.checked("dout", dout))
         dx = backend_for(drows).empty(drows.shape, drows)

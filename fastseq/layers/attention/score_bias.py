@@ -14,10 +14,29 @@ from fastseq.layers.helpers import list_entry
 
 
 class BucketBias(Layer):
-    """A learned `score_bias`, as in T5: W (buckets, heads) has a row for each range of distances.
+    """A learned relative position bias for attention, as in T5.
 
-    Half of a side's buckets hold one distance each. The rest widen by a common ratio, and the last has all from about
-    `max_distance` on. If it is `two_way`, later keys have the second half of W; if not, they count as distance 0.
+    Pass it as the `score_bias` of a `MultiHeadAttention`. Distances are grouped into buckets, and each head learns one
+    bias for each bucket. ::
+
+        bias[head, distance] = W[bucket(distance), head]
+
+    In each direction, half of the buckets hold the nearest distances, one each. The other half cover ranges that grow
+    geometrically.
+
+    Parameters
+    ----------
+    W : array of shape (buckets, heads)
+        The biases. There must be at least two buckets for each direction.
+    max_distance : int, default 128
+        All distances from about this size upwards share the last bucket.
+    two_way : bool, default True
+        If true, later keys use the second half of `W`. If false, they count as distance 0, which suits causal
+        attention.
+
+    See Also
+    --------
+    ALiBi : A fixed bias that is linear in the distance.
     """
 
     W = list_entry("params", 0)
@@ -38,12 +57,12 @@ class BucketBias(Layer):
         exact = side // 2
         sizes = np.abs(distances) if self.two_way else np.maximum(-distances, 0)
         shares = np.log(np.maximum(sizes, exact) / exact) / math.log(self.max_distance / exact)
-        wide = exact + (shares * (side - exact) + 1e-9).astype(np.int64)  # an edge belongs to the bucket that it begins
+        wide = exact + (shares * (side - exact) + 1e-9).astype(np.int64)  # a boundary belongs to the upper bucket
         buckets = np.where(sizes < exact, sizes, np.minimum(wide, side - 1))
         return buckets + side * (self.two_way & (distances > 0))
 
     def forward(self, distances: ArrayLike) -> Array:
-        """A key's position less its query's, (K,) -> (heads, K): W[bucket of each], transposed"""
+        """Return the biases (heads, K) of the integer `distances` (K,), each a key's position minus its query's."""
         (W,) = self._weights()
         distances = to_cpu(checks.integers("distances", distances, ("K",))).astype(np.int64)
         buckets = on_device_of(W, self._buckets(distances))
@@ -51,6 +70,7 @@ class BucketBias(Layer):
         return backend_for(W).embedding_forward(W, buckets).T.copy()
 
     def backward(self, dout: ArrayLike) -> None:
+        """Fill `grads` given `dout` (heads, K), and return None."""
         buckets = self.saved_for_backward()
         (W,) = self._weights()
         dout = checks.floats("dout", dout, (W.shape[1], len(buckets)), W)
@@ -60,7 +80,28 @@ class BucketBias(Layer):
 
 
 class ALiBi(Layer):
-    """A `score_bias` that falls linearly with distance, at a different slope in each head (Press et al., 2022)."""
+    """A fixed attention bias that falls linearly with distance (ALiBi; Press et al., 2022).
+
+    Pass it as the `score_bias` of a `MultiHeadAttention`. It has no weights, so the layers of a model may share it. ::
+
+        bias[head, distance] = -slopes[head] * abs(distance)
+
+    Parameters
+    ----------
+    n_heads : int
+        The number of query heads.
+
+    Attributes
+    ----------
+    slopes : tuple of float
+        The slope of each head. If `n_heads` is a power of two, they are ``2 ** (-8 * h / n_heads)`` for h from 1 to
+        `n_heads`. Otherwise the slopes of the next lower power of two come first, followed by values in between.
+
+    Examples
+    --------
+    >>> fastseq.ALiBi(4).slopes
+    (0.25, 0.0625, 0.015625, 0.00390625)
+    """
 
     replayable = True
 
@@ -70,9 +111,9 @@ class ALiBi(Layer):
         self.slopes = tuple((2.0 ** (-8 * np.r_[np.arange(1, count + 1), between] / count)).tolist())
 
     def forward(self, distances: ArrayLike) -> Array:
-        """A key's position less its query's, (K,) -> (heads, K): -slope * |distance|"""
+        """Return the biases (heads, K) of the integer `distances` (K,), each a key's position minus its query's."""
         distances = to_cpu(checks.integers("distances", distances, ("K",)))
         return -np.outer(self.slopes, np.abs(distances))
 
     def backward(self, dout: ArrayLike) -> None:
-        """It has nothing to learn."""
+        """Do nothing, because the layer has no weights."""

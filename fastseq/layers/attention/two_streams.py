@@ -1,4 +1,4 @@
-"""XLNet's two streams as one set of packed tokens, which go through the blocks together."""
+"""XLNet's content stream and query stream, packed together so that they pass through the blocks as one input."""
 
 from typing import Any
 
@@ -14,11 +14,35 @@ from fastseq.layers.sequences import Sequences, checked_seq, steps_or_rows
 
 
 class TwoStreams(Sequences):
-    """The `seq` of a batch (N, T + P): its tokens, and then a query for each of its targets, which are up to P.
+    """The `seq` for XLNet's two-stream attention.
 
-    `order` (N, T) is 0 at a token that all may see, and counts the targets from 1 in the order of their prediction. A
-    token sees those of its own order or lower. A query stands at its target's step, and sees only lower ones.
-    `segments` (N, T) are integers, of which attention asks only whether two are equal.
+    It describes a batch of shape (N, T + P). Each sequence has its T tokens (the content stream), followed by one query
+    for each token that is to be predicted (the query stream). P is the largest number of such targets in a sequence.
+
+    A token sees the tokens whose `order` is at most its own. A query has its target's position, but sees only the
+    tokens of a lower order, so it never sees the target itself.
+
+    Parameters
+    ----------
+    mask : array of shape (N, T)
+        True or 1 at real tokens, and false or 0 at padding.
+    segments : int array of shape (N, T), optional
+        The segment of each token. Attention only checks whether two segments are equal. By default all are 0.
+    order : int array of shape (N, T), optional
+        0 at context tokens, which are visible to all. The targets are numbered from 1, in the order in which they are
+        predicted. By default there are no targets.
+
+    Attributes
+    ----------
+    targets : bool array of shape (N, T)
+        Which tokens are targets.
+    is_query : bool array of shape (R,)
+        Which of the packed tokens are queries.
+
+    See Also
+    --------
+    TwoWayAttention : The attention layer that takes this `seq`.
+    QueryStart : Gives the queries their input vector.
     """
 
     def __init__(self, mask: ArrayLike, segments: ArrayLike | None = None, order: ArrayLike | None = None) -> None:
@@ -43,7 +67,10 @@ class TwoStreams(Sequences):
         self.is_query = self.real.nonzero()[1] >= T  # (R,)
 
     def spread(self, xs: ArrayLike) -> Array:
-        """Ids or labels (N, T) -> (N, T + P), where a query has its target's"""
+        """Extend ids or labels `xs` from (N, T) to (N, T + P), ready for `pack`.
+
+        Each query gets the value of its target.
+        """
         return np.take_along_axis(to_cpu(checks.integers("xs", xs, self.targets.shape)), self.steps, axis=1)
 
     @classmethod
@@ -61,7 +88,18 @@ def _real_part(name: str, values: ArrayLike | None, real: Array) -> Array:
 
 
 class QueryStart(Layer):
-    """Gives each query of a `TwoStreams` the vector w (D,), in place of its token's embedding."""
+    """The input of XLNet's query stream: one learned vector, which replaces the embedding of each query.
+
+    ::
+
+        y = w    at the queries of a TwoStreams
+        y = x    at all other tokens
+
+    Parameters
+    ----------
+    w : array of shape (D,)
+        The vector that every query starts from.
+    """
 
     w = list_entry("params", 0)
 
@@ -70,7 +108,10 @@ class QueryStart(Layer):
         super().__init__(w=w)
 
     def forward(self, xs: ArrayLike, *, seq: Sequences | None = None) -> Array:
-        """The rows of `seq`, or (N, T, D), which has no queries -> the same"""
+        """Return a copy of the packed tokens `xs` (R, D) in which each query of `seq` is `w`.
+
+        If `seq` is not a `TwoStreams`, it has no queries, so nothing changes. Without `seq`, `xs` is (N, T, D).
+        """
         (w,) = self._weights()
         out = copied(steps_or_rows("xs", xs, seq, len(w), w))
         is_query = getattr(seq and checked_seq(seq), "is_query", [])
@@ -80,6 +121,7 @@ class QueryStart(Layer):
         return out
 
     def backward(self, dout: ArrayLike) -> Array:
+        """Fill `grads`, and return the gradient of `xs` given `dout` of the same shape. It is zero at the queries."""
         queries, shape = self.saved_for_backward()
         (w,) = self._weights()
         dx = copied(checks.floats("dout", dout, shape, w))

@@ -1,4 +1,4 @@
-"""XLNet's attention. N sequences each have Q queries, and K keys: M of memory, and then their T tokens."""
+"""XLNet's attention. Each of the N sequences has Q queries and K keys: M from the memory, followed by its T tokens."""
 
 import math
 from typing import Any, NamedTuple
@@ -18,11 +18,11 @@ from fastseq.layers.base import Layer
 from fastseq.layers.helpers import Like, as_rows, checked_result, copied
 from fastseq.layers.sequences import Sequences
 
-MOST_SCORES = 1 << 31  # of one pass, since all are held at once
+MOST_SCORES = 1 << 31  # attention scores in one pass, which are all in memory at once
 
 
 class TwoWayBiases(Layer):
-    """Holds u, v and s, which are added to a query before it meets keys, distances and `segments` (2, D)."""
+    """Holds `segments` (2, D), and the query biases u, v and s of the content, distance and segment terms."""
 
 
 class Past(NamedTuple):
@@ -31,12 +31,12 @@ class Past(NamedTuple):
 
 
 class Geometry(NamedTuple):
-    """What holds for each pair of a query and a key, (N, Q, K)."""
+    """The relation between each query and each key, as arrays (N, Q, K)."""
 
     visible: Array
     apart: Array  # whether their segments differ
-    indices: Array  # flat: where their score lies among those of each query for each distance
-    distances: Array  # (K + T,), on the host: a query's step less its key's
+    indices: Array  # flat indices of their scores in the array (N Q, K + T) of scores by distance
+    distances: Array  # (K + T,), on the host: the query's position minus the key's
 
 
 class TwoWayPass(NamedTuple):
@@ -68,14 +68,56 @@ def _columns_of(heads: Heads) -> list[slice]:
 
 
 class TwoWayAttention(HeadedLayer):
-    """Relative attention in both directions (Yang et al., 2019), of xs (N, T, D) to its memory and to itself.
+    """Bidirectional attention with relative positions, segments and a memory, as in XLNet.
 
-        q = xs Wq;  keys, values = [memory, xs] Wk, [memory, xs] Wv;  r[d] = [sines, cosines](d) Wr
-        score of step i for step j = ((q[i] + u) . keys[j] + (q[i] + v) . r[i - j] + (q[i] + s) . segments[e]) * scale
+    Unlike `RelativeAttention`, this layer also sees later steps and accepts padding (Yang et al., 2019). In each head,
+    the attention score of step i for step j is::
 
-    e is 1 if their segments differ, and the scale is 1 / sqrt(D / n_heads). Wqkv is (D, 3 D), Wr and Wo are (D, D), u,
-    v and s are (D,), and `segments` is (2, D). A `TwoStreams` as `seq` gives the segments, and who may see whom.
-    Distances stop growing at `max_distance`. The memory holds the last `mem_len` inputs, and gets no gradient.
+        q = xs @ Wq
+        keys = concatenate(memory, xs) @ Wk
+        values = concatenate(memory, xs) @ Wv
+        r[i - j] = concatenate(sines(i - j), cosines(i - j)) @ Wr
+        e = 1 if i and j are in different segments, else 0
+        score[i, j] = ((q[i] + u) @ keys[j] + (q[i] + v) @ r[i - j] + (q[i] + s) @ segments[e]) / sqrt(D / n_heads)
+
+    The softmax of the scores weights the values, and the joined heads are projected by `Wo`.
+    `Fresh.two_way_attention` creates this layer with new weights.
+
+    Parameters
+    ----------
+    Wqkv : array of shape (D, 3 * D)
+        ``Wq``, ``Wk`` and ``Wv`` side by side. D must be even.
+    Wr : array of shape (D, D)
+        The projection of the distance encodings.
+    u, v, s : array of shape (D,)
+        The query biases of the content, distance and segment terms.
+    segments : array of shape (2, D)
+        The embeddings of "same segment" and "different segment".
+    Wo : array of shape (D, D)
+        The output projection.
+    n_heads : int
+        The number of heads. It must divide D.
+    mem_len : int, default 0
+        The number of earlier steps to remember from one `forward` to the next.
+    dropout : float, default 0.0
+        The dropout probability of the attention weights, applied while `train_flg` is true. It is kept as the attribute
+        `dropout_ratio`.
+    max_distance : int, optional
+        If given, larger distances are clipped to this size.
+    seed : int, optional
+        Gives dropout its own random generator. By default, dropout follows ``np.random.seed``.
+
+    Attributes
+    ----------
+    memory : array of shape (N, M, D) or None
+        The last M inputs, where M is at most `mem_len`. They count as segment 0, and no gradient flows into them.
+    qkv, distance, out_proj : Affine
+        The linear layers that hold `Wqkv`, `Wr` and `Wo`.
+
+    Notes
+    -----
+    The layer keeps all its attention scores, so its memory use grows with the square of the length. A batch with more
+    than ``2 ** 31`` scores is refused. The layer cannot decode from a `Cache`.
     """
 
     def __init__(
@@ -110,7 +152,20 @@ class TwoWayAttention(HeadedLayer):
         self.reset_state()
 
     def forward(self, xs: ArrayLike, *, seq: Sequences | None = None) -> Array:
-        """(N, T, D), or with `seq` (R, D) -> the same"""
+        """Attend from `xs` to the memory and to `xs` itself, and then update the memory.
+
+        Parameters
+        ----------
+        xs : array of shape (N, T, D)
+            If there is a memory, call `reset_state` before changing the batch size.
+        seq : Sequences, optional
+            If given, `xs` holds packed tokens of shape (R, D), and so does the result.
+            Pass a `TwoStreams` to set the segments, and which tokens may see each other.
+
+        Returns
+        -------
+        array of shape (N, T, D)
+        """
         given = self._input(xs, seq)
         if seq is not None and seq.cache is not None:
             raise ValueError("TwoWayAttention sees later steps, so it cannot use a cache")
@@ -162,7 +217,10 @@ class TwoWayAttention(HeadedLayer):
         return checked_result(self.distance, "forward", self.call(self.distance, sinusoids), sinusoids.shape, like)
 
     def _added_scores(self, q: Array, r: Array, geometry: Geometry) -> Array:
-        """(heads, N, Q, K). Softmax ignores what is added to all keys, so only the segments' difference counts."""
+        """Return the distance and segment terms, (heads, N, Q, K).
+
+        Softmax ignores a constant that is added to all keys, so only the difference between the two segments matters.
+        """
         heads = self._heads()
         backend = backend_for(q)
         scale = 1 / math.sqrt(heads.width)
@@ -179,6 +237,7 @@ class TwoWayAttention(HeadedLayer):
         return added
 
     def backward(self, dout: ArrayLike) -> Array:
+        """Fill `grads`, and return the gradient of `xs` given `dout` of the same shape."""
         last: TwoWayPass = self.saved_for_backward()
         dout = last.out.checked("dout", dout)
         backend = backend_for(dout)
@@ -205,14 +264,14 @@ class TwoWayAttention(HeadedLayer):
         return streams.pack(dxs).reshape(*dout.shape[:-1], D)
 
     def _backward_to_biases(self, last: TwoWayPass, dq_of_keys: Array, dadded: Array) -> Array:
-        """Writes the gradients of `biases` and `distance` -> the whole of that of q"""
+        """Write the gradients of `biases` and `distance`, and return the total gradient of q."""
         q = last.q
         backend = backend_for(q)
         scale = 1 / math.sqrt(last.heads.width)
         _, v, s, segments = self._biases(q)
         probes = q + v
         dq_of_distances = backend.empty(q.shape, q)
-        dif_apart = backend.empty(q.shape, q)  # a head's, in each of its columns
+        dif_apart = backend.empty(q.shape, q)  # each head's value, repeated across its columns
         dr = backend.empty(last.r.shape, q)
         dby_distance = array_module(q).zeros((len(q), len(last.r)), q.dtype)
         for head, columns in enumerate(_columns_of(last.heads)):
@@ -251,15 +310,19 @@ class TwoWayAttention(HeadedLayer):
             self.reset_state()
 
     def get_state(self) -> tuple[Array | None, Array | None]:
-        """The arguments of `set_state` that bring this state back."""
+        """Return ``(memory, mask)``, the arguments with which `set_state` restores the current state."""
         return self.memory, self._real
 
     def set_state(self, memory: Array | None, mask: Array | None = None) -> None:
-        """The memory (N, M, D), and which of its steps are real, (N, M)."""
+        """Set the memory to an array of shape (N, M, D), or to None.
+
+        `mask` (N, M) is true at the memory's real steps. By default, all of them are real.
+        """
         if memory is not None and mask is not None:
             checks.shape("mask", checks.array("mask", mask), checks.array("memory", memory).shape[:2])
         self.memory = memory
         self._real = None if mask is None else to_cpu(mask)
 
     def reset_state(self) -> None:
+        """Clear the memory."""
         self.set_state(None)
