@@ -13,7 +13,30 @@ _CELLS_AT_ONCE = 1 << 20
 
 
 def preprocess(text: str) -> tuple[Array, dict[str, int], dict[int, str]]:
-    """Lower-cases, splits at each space and before each full stop, and returns corpus, word_to_id and id_to_word."""
+    """Split a text into words, and give each word an id.
+
+    The text is lower-cased, and split at each space and before each full stop. Ids are assigned in order of first
+    appearance.
+
+    Parameters
+    ----------
+    text : str
+
+    Returns
+    -------
+    corpus : int array of shape (words,)
+        The text as ids.
+    word_to_id : dict of str to int
+    id_to_word : dict of int to str
+
+    Examples
+    --------
+    >>> corpus, word_to_id, id_to_word = fastseq.preprocess("The cat saw the dog.")
+    >>> corpus
+    array([0, 1, 2, 0, 3, 4])
+    >>> word_to_id
+    {'the': 0, 'cat': 1, 'saw': 2, 'dog': 3, '.': 4}
+    """
     if not isinstance(text, str):
         raise TypeError(f"text must be a str, not {type(text).__name__}")
     words = text.lower().replace(".", " .").split(" ")
@@ -29,7 +52,24 @@ def _word_ids(corpus: ArrayLike, vocab_size: int, shape: checks.Shape | None = N
 
 
 def convert_one_hot(corpus: ArrayLike, vocab_size: int) -> Array:
-    """Adds an int32 one-hot axis of length `vocab_size` to ids of any shape."""
+    """Convert ids to one-hot vectors.
+
+    Parameters
+    ----------
+    corpus : int array of any shape
+    vocab_size : int
+        The vocabulary size, V.
+
+    Returns
+    -------
+    int32 array of shape (..., V)
+
+    Examples
+    --------
+    >>> fastseq.convert_one_hot([2, 0], 3)
+    array([[0, 0, 1],
+           [1, 0, 0]], dtype=int32)
+    """
     ids = _word_ids(corpus, vocab_size)
     xp = array_module(ids)
     one_hot = xp.zeros((ids.size, vocab_size), np.int32)
@@ -38,7 +78,28 @@ def convert_one_hot(corpus: ArrayLike, vocab_size: int) -> Array:
 
 
 def create_co_matrix(corpus: ArrayLike, vocab_size: int, window_size: int = 1) -> Array:
-    """Returns int32 (V, V) counts of how often two words occur within `window_size` of each other."""
+    """Count how often each pair of words occurs close together.
+
+    Parameters
+    ----------
+    corpus : int array of shape (words,)
+    vocab_size : int
+        The vocabulary size, V. The matrix is dense, so V is limited to 100,000.
+    window_size : int, default 1
+        The number of words on each side that count as close.
+
+    Returns
+    -------
+    int32 array of shape (V, V)
+        The symmetric co-occurrence matrix.
+
+    Examples
+    --------
+    >>> fastseq.create_co_matrix([0, 1, 0, 2], 3)
+    array([[0, 2, 1],
+           [2, 0, 0],
+           [1, 0, 0]], dtype=int32)
+    """
     ids = _word_ids(corpus, vocab_size, ("words",))
     if vocab_size > LARGEST_CO_MATRIX:
         raise ValueError(f"vocab_size is {vocab_size:,}, but a dense matrix is limited to {LARGEST_CO_MATRIX:,} words")
@@ -51,9 +112,26 @@ def create_co_matrix(corpus: ArrayLike, vocab_size: int, window_size: int = 1) -
 
 
 def ppmi(C: ArrayLike, verbose: bool = False, eps: float = 1e-8) -> Array:
-    """Returns max(0, log2(C[i, j] N / (S[i] S[j]) + eps)) in float32, where S holds C's column sums and N is their sum.
+    """Return the positive pointwise mutual information (PPMI) of co-occurrence counts, in bits.
 
-    A word that never occurs gets zeros. `verbose` prints the progress.
+    ::
+
+        totals = C.sum(axis=0)
+        ppmi[i, j] = max(0, log2(C[i, j] * C.sum() / (totals[i] * totals[j]) + eps))
+
+    Parameters
+    ----------
+    C : array of shape (V, V)
+        The counts, as from `create_co_matrix`.
+    verbose : bool, default False
+        Whether to print the progress.
+    eps : float, default 1e-8
+        Added inside the logarithm.
+
+    Returns
+    -------
+    float32 array of shape (V, V)
+        A word that never occurs gets zeros.
     """
     C = checks.reals("C", C, ("V", "V"))
     checks.shape("C", C, (len(C), len(C)))
@@ -75,7 +153,31 @@ def ppmi(C: ArrayLike, verbose: bool = False, eps: float = 1e-8) -> Array:
 
 
 def create_contexts_target(corpus: ArrayLike, window_size: int = 1) -> tuple[Array, Array]:
-    """Returns the contexts (words, 2 window_size) and targets (words,) of every word that has a full window."""
+    """Return the training examples of word2vec: each word, and the words around it.
+
+    The first and last `window_size` words are not used as targets, because their context is incomplete.
+
+    Parameters
+    ----------
+    corpus : int array of shape (words,)
+    window_size : int, default 1
+        The number of context words on each side of the target.
+
+    Returns
+    -------
+    contexts : int array of shape (N, 2 * window_size)
+        The neighbours of each target, from left to right. N is ``len(corpus) - 2 * window_size``.
+    target : int array of shape (N,)
+
+    Examples
+    --------
+    >>> contexts, target = fastseq.create_contexts_target([5, 6, 7, 8])
+    >>> contexts
+    array([[5, 7],
+           [6, 8]])
+    >>> target
+    array([6, 7])
+    """
     corpus = checks.integers("corpus", corpus, ("words",))
     width = 2 * checks.whole_number("window_size", window_size, 1)
     xp, count = array_module(corpus), max(len(corpus) - width, 0)

@@ -14,7 +14,31 @@ from fastseq.training.steps import evaluation_options
 
 
 def eval_perplexity(model: Any, corpus: ArrayLike, batch_size: int = 10, time_size: int = 35) -> np.float64:
-    """Returns the model's perplexity on a corpus of ids, with dropout off. Call `model.reset_state()` first."""
+    """Return a language model's perplexity on a corpus, and print the progress.
+
+    The corpus is read as `batch_size` parallel streams, in as many whole batches as it holds. Dropout is off. The
+    model's state is not cleared, so call ``model.reset_state()`` first. ::
+
+        perplexity = exp(mean of the batches' losses)
+
+    Parameters
+    ----------
+    model : model
+        Its ``forward(xs, ts)`` must return the mean loss. It is also given ``train_flg=False`` if it takes that.
+    corpus : int array of shape (words,)
+    batch_size : int, default 10
+    time_size : int, default 35
+        The number of time steps in a batch.
+
+    Returns
+    -------
+    float
+
+    Raises
+    ------
+    ValueError
+        If the corpus is too short for one batch.
+    """
     corpus = checks.integers("corpus", corpus, ("words",))
     targets = max(len(corpus) - 1, 0)
     batches = count_batches("corpus", targets, batch_size, time_size)
@@ -48,9 +72,29 @@ def eval_seq2seq(
     *,
     verbos: bool = False,
 ) -> int:
-    """Returns 1 if the model answers one question (1, S) correctly, else 0. `correct` begins with the start id.
+    """Check whether a sequence-to-sequence model answers one question correctly.
 
-    `verbose`, which the Korean edition spells `verbos`, prints the question, un-reversed if `is_reverse` is set.
+    Parameters
+    ----------
+    model : model
+        A model with ``generate(xs, start_id, sample_size)``, such as `Seq2seq` or `Transformer`.
+    question : int array of shape (1, S)
+        The source sequence.
+    correct : int array of shape (1, T) or (T,)
+        The start id, followed by the expected answer.
+    id_to_char : dict of int to str
+        The character of each id.
+    verbose : bool, default False
+        Whether to print the question, the expected answer and the model's answer.
+    is_reverse : bool, default False
+        Whether `question` is stored back to front. If so, it is reversed again for printing.
+    verbos : bool, default False
+        The Korean edition's spelling of `verbose`.
+
+    Returns
+    -------
+    int
+        1 if the whole answer is correct, and otherwise 0.
     """
     question = checks.integers("question", question, (1, "S"))
     correct = checks.integers("correct", correct).ravel().tolist()

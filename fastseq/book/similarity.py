@@ -18,7 +18,18 @@ def _norms(x: Array) -> Array:
 
 
 def normalize(x: Array) -> Array:
-    """Scales x in place to length 1 along its last axis, and returns it."""
+    """Scale vectors to length 1, in place.
+
+    Parameters
+    ----------
+    x : float array of shape (..., D)
+        The vectors lie along the last axis.
+
+    Returns
+    -------
+    array of shape (..., D)
+        `x` itself.
+    """
     checks.target("x", x)
     x /= _norms(np.asarray(x) if isinstance(x, np.ndarray) else x)
     return x
@@ -29,7 +40,27 @@ def _cosines(vectors: Array, y: Array, eps: float = 1e-8) -> Any:
 
 
 def cos_similarity(x: ArrayLike, y: ArrayLike, eps: float = 1e-8) -> Any:
-    """Returns the cosine of the angle between two vectors. `eps` is added to the norm of each."""
+    """Return the cosine of the angle between two vectors.
+
+    ::
+
+        similarity = (x @ y) / ((norm(x) + eps) * (norm(y) + eps))
+
+    Parameters
+    ----------
+    x, y : array of shape (D,)
+    eps : float, default 1e-8
+        Added to each norm, so that a vector of zeros does not divide by zero.
+
+    Returns
+    -------
+    float
+
+    Examples
+    --------
+    >>> round(float(fastseq.cos_similarity([1, 0], [1, 1])), 3)
+    0.707
+    """
     x = checks.floats("x", x, ("D",))
     return _cosines(x, checks.floats("y", y, x.shape), checks.number("eps", eps, 0))
 
@@ -58,7 +89,23 @@ def _print_best(scores: Array, id_to_word: Mapping[int, str], excluded: Collecti
 def most_similar(
     query: str, word_to_id: Mapping[str, int], id_to_word: Mapping[int, str], word_matrix: ArrayLike, top: int = 5
 ) -> None:
-    """Prints the `top` words whose vectors in `word_matrix` have the highest cosine similarity to the query's."""
+    """Print the words that have the highest cosine similarity to `query`, with their similarities.
+
+    Parameters
+    ----------
+    query : str
+        The word to look up. If it is not in the vocabulary, a message says so.
+    word_to_id : dict of str to int
+    id_to_word : dict of int to str
+    word_matrix : array of shape (V, D)
+        The word vectors, indexed by id.
+    top : int, default 5
+        The number of words to print.
+
+    See Also
+    --------
+    analogy : Print the words that complete an analogy.
+    """
     vectors, top = _vectors(word_matrix, id_to_word), checks.whole_number("top", top, 0)
     if _has_words(word_to_id, query):
         print(f"\n[query] {query}")
@@ -75,7 +122,25 @@ def analogy(
     top: int = 5,
     answer: str | None = None,
 ) -> None:
-    """Prints the `top` words with the largest dot product with b - a + c, and the score of `answer` if it is given."""
+    """Print the words that best complete "`a` is to `b` as `c` is to ...".
+
+    Words are ranked by the dot product below, and `a`, `b` and `c` themselves are left out. ::
+
+        similarity[word] = vector[word] @ normalize(vector[b] - vector[a] + vector[c])
+
+    Parameters
+    ----------
+    a, b, c : str
+        The three given words. If one is not in the vocabulary, a message says so.
+    word_to_id : dict of str to int
+    id_to_word : dict of int to str
+    word_matrix : array of shape (V, D)
+        The word vectors, indexed by id.
+    top : int, default 5
+        The number of words to print.
+    answer : str, optional
+        The expected word. If it is given, its similarity is printed too.
+    """
     vectors, top = _vectors(word_matrix, id_to_word), checks.whole_number("top", top, 0)
     if not _has_words(word_to_id, a, b, c, *([] if answer is None else [answer])):
         return

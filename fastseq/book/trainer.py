@@ -109,7 +109,39 @@ class BaseTrainer:
 
 
 class Trainer(BaseTrainer):
-    """Trains a model on examples that are shuffled for each epoch."""
+    """The book's training loop, for examples that are shuffled in each epoch.
+
+    Tied weights are updated once, with the sum of their gradients. Frozen weights are left alone.
+
+    Parameters
+    ----------
+    model : model
+        Any object with `params`, `grads`, a ``forward(x, t)`` that returns the loss, and ``backward()``.
+    optimizer : optimizer
+        Any object with ``update(params, grads)``, such as `Adam`.
+
+    Attributes
+    ----------
+    loss_list : list of float
+        The mean loss at each progress report. It keeps growing over calls of `Trainer.fit`.
+    current_epoch : int
+        The number of epochs that have been completed.
+
+    See Also
+    --------
+    RnnlmTrainer : The loop for language models that read running text.
+    fit : A loop with learning rate schedules, validation and checkpoints.
+
+    Examples
+    --------
+    >>> corpus = np.arange(100) % 10
+    >>> contexts, target = fastseq.create_contexts_target(corpus)
+    >>> model = fastseq.CBOW(vocab_size=10, hidden_size=8, window_size=1, corpus=corpus)
+    >>> trainer = fastseq.Trainer(model, fastseq.Adam())
+    >>> trainer.fit(contexts, target, max_epoch=2, eval_interval=None)
+    >>> trainer.current_epoch
+    2
+    """
 
     def __init__(self, model: Any, optimizer: Any) -> None:
         super().__init__(model, optimizer)
@@ -124,9 +156,28 @@ class Trainer(BaseTrainer):
         max_grad: float | None = None,
         eval_interval: int | None = 20,
     ) -> None:
-        """Trains on the examples x and their labels t. Each epoch skips the examples after its last full batch.
+        """Train the model, and print its progress.
 
-        Every `eval_interval` steps, the mean loss since the last report is printed and added to `loss_list`.
+        Parameters
+        ----------
+        x : array of shape (examples, ...)
+            The inputs. They are shuffled with NumPy's global RNG.
+        t : array of shape (examples, ...)
+            The labels.
+        max_epoch : int, default 10
+            The number of epochs to train for in this call.
+        batch_size : int, default 32
+            Each epoch skips the examples that are left after its last full batch.
+        max_grad : float, optional
+            If given, the gradients are clipped to this joint norm, as by `clip_grads`.
+        eval_interval : int or None, default 20
+            The number of steps between reports, counted from each epoch's first step. A report prints the mean loss
+            since the previous one, and appends it to `loss_list`. None switches the reports off.
+
+        Raises
+        ------
+        ValueError
+            If there are too few examples for one batch.
         """
         x, t = _examples("x", x), _examples("t", t)
         size = x.shape[0]
@@ -155,7 +206,10 @@ class Trainer(BaseTrainer):
         self._train(epoch, batches, max_epoch, max_grad, record)
 
     def plot(self, ylim: tuple[float, float] | None = None) -> None:
-        """Shows the losses of every fit so far. Needs matplotlib."""
+        """Plot `loss_list`, with `ylim` as the optional (bottom, top) of the y-axis.
+
+        This needs matplotlib, which the ``plot`` extra installs.
+        """
         self._plot(self.loss_list, phrases().loss, ylim)
 
 
@@ -175,7 +229,42 @@ def _examples(name: str, value: Any) -> Any:
 
 
 class RnnlmTrainer(BaseTrainer):
-    """Trains a language model by truncated backpropagation through time."""
+    """The book's training loop for language models, with truncated backpropagation through time.
+
+    The text is read as parallel streams that start at evenly spaced offsets. Each batch continues where the previous
+    one ended, so a stateful model carries its hidden state along. Tied weights are updated once, with the sum of their
+    gradients. Frozen weights are left alone.
+
+    Parameters
+    ----------
+    model : model
+        A language model whose ``forward(xs, ts)`` returns the mean loss, such as `Rnnlm` or `GPT`.
+    optimizer : optimizer
+        Any object with ``update(params, grads)``, such as `SGD`.
+
+    Attributes
+    ----------
+    ppl_list : list of float
+        The perplexity at each progress report of the last `RnnlmTrainer.fit`.
+    current_epoch : int
+        The number of epochs that have been completed.
+    time_idx : int
+        How many words each stream has advanced.
+
+    See Also
+    --------
+    eval_perplexity : Measure the trained model on other text.
+    fit : A loop with learning rate schedules, validation and checkpoints.
+
+    Examples
+    --------
+    >>> corpus = np.arange(201) % 10
+    >>> model = fastseq.Rnnlm(vocab_size=10, wordvec_size=8, hidden_size=8)
+    >>> trainer = fastseq.RnnlmTrainer(model, fastseq.SGD(lr=1.0))
+    >>> trainer.fit(corpus[:-1], corpus[1:], max_epoch=2, batch_size=4, time_size=10, eval_interval=None)
+    >>> trainer.current_epoch
+    2
+    """
 
     def __init__(self, model: Any, optimizer: Any) -> None:
         super().__init__(model, optimizer)
@@ -183,7 +272,11 @@ class RnnlmTrainer(BaseTrainer):
         self.ppl_list: list[float] = []
 
     def get_batch(self, x: ArrayLike, t: ArrayLike, batch_size: int, time_size: int) -> tuple[Array, Array]:
-        """Returns the next (batch_size, time_size) inputs and labels. Each sequence continues from the last batch."""
+        """Return the next inputs and labels, each of shape (batch_size, time_size), and advance `time_idx`.
+
+        `x` and `t` are the ids and the labels of the whole text. Each sequence continues from the previous batch, and
+        wraps around at the end of the text.
+        """
         x = checks.integers("x", x, ("words",))
         t = checks.integers("t", t, x.shape)
         if not len(x):
@@ -203,9 +296,30 @@ class RnnlmTrainer(BaseTrainer):
         max_grad: float | None = None,
         eval_interval: int | None = 20,
     ) -> None:
-        """Trains on ids `xs` and their labels `ts`, usually `corpus[:-1]` and `corpus[1:]`.
+        """Train the model from the start of the text, and print its progress.
 
-        Every `eval_interval` steps, the perplexity since the last report is printed and added to `ppl_list`.
+        Parameters
+        ----------
+        xs : int array of shape (words,)
+            The input ids, usually ``corpus[:-1]``.
+        ts : int array of shape (words,)
+            The labels, usually ``corpus[1:]``.
+        max_epoch : int, default 10
+            The number of epochs to train for in this call.
+        batch_size : int, default 20
+            The number of parallel streams.
+        time_size : int, default 35
+            The number of time steps in a batch. Gradients flow back no further than this.
+        max_grad : float, optional
+            If given, the gradients are clipped to this joint norm, as by `clip_grads`.
+        eval_interval : int or None, default 20
+            The number of steps between reports, counted from each epoch's first step. A report prints the perplexity
+            since the previous one, and appends it to `ppl_list`. None switches the reports off.
+
+        Raises
+        ------
+        ValueError
+            If the text is too short for one batch.
         """
         xs = checks.integers("xs", xs, ("words",))
         ts = checks.integers("ts", ts, xs.shape)
@@ -223,5 +337,8 @@ class RnnlmTrainer(BaseTrainer):
         self._train(epoch, batches, max_epoch, max_grad, record)
 
     def plot(self, ylim: tuple[float, float] | None = None) -> None:
-        """Shows the last fit's perplexities. Needs matplotlib."""
+        """Plot `ppl_list`, with `ylim` as the optional (bottom, top) of the y-axis.
+
+        This needs matplotlib, which the ``plot`` extra installs.
+        """
         self._plot(self.ppl_list, phrases().perplexity, ylim)

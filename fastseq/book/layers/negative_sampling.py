@@ -12,10 +12,28 @@ from fastseq.layers.loss_terms import note_terms
 
 
 class NegativeSamplingLoss(EmbeddingLayer):
-    """Teaches h (N, D) to score high against its target's row of W (V, D), and low against `sample_size` others.
+    """The negative sampling loss of word2vec.
 
-    The loss is the sum of those sigmoid cross-entropies, over N. Targets are ids (N,), or (N, C) for C
-    words an example, each with negatives of its own from `sampler`.
+    Instead of a softmax over the whole vocabulary, the loss trains a binary classifier to tell the target word from a
+    few sampled words, the negatives. The result is the mean over the N examples of::
+
+        loss = -log(sigmoid(h @ W[target])) - sum(log(sigmoid(-h @ W[k])) for k in negatives)
+
+    Parameters
+    ----------
+    W : array of shape (V, D)
+        The output embedding matrix. It appears once in `params`.
+    corpus : int array of shape (words,)
+        The training text. Its word counts decide how negatives are sampled.
+    power : float, default 0.75
+        The exponent that is applied to the word counts. A value below 1 makes rare words more likely.
+    sample_size : int, default 5
+        The number of negatives for each target.
+
+    Attributes
+    ----------
+    sampler : UnigramSampler
+        The source of the negatives.
     """
 
     sample_size = delegated("sampler", "sample_size")
@@ -27,6 +45,19 @@ class NegativeSamplingLoss(EmbeddingLayer):
         self.sampler = UnigramSampler(corpus, power, sample_size)
 
     def forward(self, h: ArrayLike, target: ArrayLike) -> np.float64:
+        """Sample new negatives, and return the loss.
+
+        Parameters
+        ----------
+        h : array of shape (N, D)
+        target : int array of shape (N,) or (N, C)
+            The correct words. With C targets for each example, each target gets its own negatives, and the C losses are
+            summed.
+
+        Returns
+        -------
+        float
+        """
         (W,) = self._weights()
         h = checks.floats("h", h, ("N", W.shape[1]), W)
         target, N = checks.integers("target", target), len(h)
@@ -34,7 +65,9 @@ class NegativeSamplingLoss(EmbeddingLayer):
         positives, C = checked_ids("target", target, W), target.shape[1] if target.ndim == 2 else 1
 
         name = "the sampler's result"
-        avoided = positives if type(positives) is type(target) else checks.index_copy(target) % len(W)  # where it was
+        avoided = (
+            positives if type(positives) is type(target) else checks.index_copy(target) % len(W)
+        )  # on the target's device
         sampled = checks.integers(name, self.sampler.get_negative_sample(avoided), (N * C, "sample_size"))
         negatives = checked_ids(name, sampled, W).reshape(N, C * sampled.shape[1])
         bags = array_module(W).concatenate([positives.reshape(N, C), negatives], axis=1)
@@ -45,6 +78,7 @@ class NegativeSamplingLoss(EmbeddingLayer):
         return as_loss(total / max(N, 1))
 
     def backward(self, dout: float = 1) -> Array:
+        """Fill `grads`, and return the gradient of `h` (N, D). `dout` is the gradient of the loss."""
         bags = self.saved_for_backward()
         dlogits = bags.weights * (checks.number("dout", dout) / max(len(bags.h), 1))
         bags.scatter(self, dlogits, bags.h)

@@ -13,7 +13,7 @@ _KEYS_AT_ONCE = 1 << 22
 
 
 def alias_table(p: Array) -> tuple[Array, Array]:
-    """Splits p into equal slots of two words each: slot i is word i with probability shares[i], else aliases[i]."""
+    """Split p into equal slots of two words each: slot i is word i with probability shares[i], else aliases[i]."""
     shares, aliases = (p * len(p)).tolist(), list(range(len(p)))
     under, over = [i for i in aliases if shares[i] < 1], [i for i in aliases if shares[i] >= 1]
     while under and over:
@@ -26,9 +26,35 @@ def alias_table(p: Array) -> tuple[Array, Array]:
 
 
 class UnigramSampler:
-    """Samples `sample_size` different words for each target, never the target itself.
+    """A sampler of negative examples, which favours frequent words.
 
-    A word's probability, `word_p`, goes with its count in `corpus` raised to `power`.
+    ::
+
+        word_p[w] = count[w] ** power / sum(count ** power)
+
+    Sampling follows ``np.random.seed``. A word that does not occur in the corpus is never sampled.
+
+    Parameters
+    ----------
+    corpus : int array of shape (words,)
+        The text in which the words are counted. Ids must be from 0 to 100 million.
+    power : float
+        The exponent that is applied to the counts. word2vec uses 0.75.
+    sample_size : int
+        The number of words to sample for each target.
+
+    Attributes
+    ----------
+    vocab_size : int
+        The length of `word_p`, which starts as the largest id in the corpus plus 1.
+
+    Examples
+    --------
+    >>> sampler = fastseq.UnigramSampler([0, 1, 1, 2], power=1, sample_size=2)
+    >>> sampler.word_p.round(2)
+    array([0.25, 0.5 , 0.25])
+    >>> sorted(sampler.get_negative_sample([1])[0].tolist())
+    [0, 2]
     """
 
     def __init__(self, corpus: ArrayLike, power: float, sample_size: int) -> None:
@@ -46,7 +72,11 @@ class UnigramSampler:
 
     @property
     def word_p(self) -> Array:
-        """Read-only, since the table is built from it. Assign other weights to change it."""
+        """The probability of each word, as an array (V,).
+
+        The array cannot be edited in place. To change it, assign an array of non-negative weights, which are then
+        normalised.
+        """
         return self._word_p
 
     @word_p.setter
@@ -58,16 +88,31 @@ class UnigramSampler:
         self._word_p.flags.writeable = False
         self._words = np.flatnonzero(self._word_p)
         self._shares, aliases = alias_table(self._word_p[self._words])
-        self._choices = np.column_stack([self._words, self._words[aliases]]).ravel()  # each slot's two words in turn
+        self._choices = np.column_stack([self._words, self._words[aliases]]).ravel()  # the two words of each slot
 
     def get_negative_sample(self, target: ArrayLike) -> Array:
-        """Ids (N,) -> (N, sample_size), as int32 on the same device."""
+        """Sample `sample_size` different words for each target, never the target itself.
+
+        Parameters
+        ----------
+        target : int array of shape (N,)
+
+        Returns
+        -------
+        int32 array of shape (N, sample_size)
+            The sampled ids, on the same device as `target`.
+
+        Raises
+        ------
+        ValueError
+            If the corpus has fewer than `sample_size` words besides the target.
+        """
         target = checks.integers("target", target, ("N",)).astype(np.int64)
         wanted, xp = checks.whole_number("sample_size", self.sample_size, 0), array_module(target)
         target = xp.where(target < 0, target + self.vocab_size, target)
         if xp is np or wanted >= len(self._words):
             return on_device_of(target, self._sample(to_cpu(target), wanted))
-        # Reading the targets would mean waiting. Sampling one more word and skipping the target comes to the same.
+        # Reading the targets would wait for the GPU. Sampling one more word and skipping the target is equivalent.
         spare = xp.asarray(self._sample(np.full(len(target), -1, np.int64), wanted + 1))
         return xp.where((spare[:, :-1] == target[:, None]).cumsum(axis=1) > 0, spare[:, 1:], spare[:, :-1])
 
@@ -91,7 +136,7 @@ class UnigramSampler:
         return sample
 
     def _completed(self, sample: Array, target: Array) -> Array:
-        """Fills the -1s that end each row. The words left race with exponential times, which is exact but slow."""
+        """Replace the -1s at the end of each sample by an exponential race of the other words. It is exact but slow."""
         times = np.log(np.random.standard_exponential((len(sample), len(self._words))) + 1e-300)
         times -= np.log(self._word_p[self._words])
         times[self._words == target[:, None]] = np.inf

@@ -37,13 +37,49 @@ class SigmoidLossLayer(Layer):
         return self.loss
 
     def backward(self, dout: float = 1) -> Array:
+        """Return the gradient of the logits, in their shape. `dout` is the gradient of the loss."""
         return self.saved_for_backward() * checks.number("dout", dout)
 
 
 class SigmoidWithLoss(SigmoidLossLayer):
-    """Logits are (N,) or (N, 1). So are the labels, or they are one-hot, (N, 2)."""
+    """A sigmoid followed by the binary cross-entropy loss.
+
+    ::
+
+        y = sigmoid(x)
+        loss = -mean(t * log(y) + (1 - t) * log(1 - y))
+
+    The loss is computed directly from the logits, so it stays accurate when they are large.
+
+    Attributes
+    ----------
+    y : array or None
+        The probabilities of the last `forward`.
+    t : array or None
+        Its labels, in the shape of the logits.
+    loss : float or None
+        Its loss.
+
+    Examples
+    --------
+    >>> float(fastseq.SigmoidWithLoss().forward([0.0, 0.0], [1, 0]).round(3))
+    0.693
+    """
 
     def forward(self, x: ArrayLike, t: ArrayLike) -> np.float64:
+        """Return the mean loss over the batch.
+
+        Parameters
+        ----------
+        x : array of shape (N,) or (N, 1)
+            The logits.
+        t : array of shape (N,), (N, 1) or (N, 2)
+            The labels, from 0 to 1. Labels of shape (N, 2) are one-hot, and their second column is used.
+
+        Returns
+        -------
+        float
+        """
         x, t = checks.floats("x", x), checks.reals("t", t)
         if x.shape[1:] != (1,):
             checks.shape("x", x, ("N",))
@@ -54,8 +90,24 @@ class SigmoidWithLoss(SigmoidLossLayer):
 
 
 class TimeSigmoidWithLoss(SigmoidLossLayer):
-    """Logits and labels are (N, T)."""
+    """A sigmoid followed by the binary cross-entropy loss, averaged over all examples and time steps.
+
+    ::
+
+        y = sigmoid(xs)
+        loss = -mean(ts * log(y) + (1 - ts) * log(1 - y))
+
+    Attributes
+    ----------
+    y : array of shape (N, T) or None
+        The probabilities of the last `forward`.
+    t : array of shape (N, T) or None
+        Its labels.
+    loss : float or None
+        Its loss.
+    """
 
     def forward(self, xs: ArrayLike, ts: ArrayLike) -> np.float64:
+        """Return the mean loss of the logits `xs` (N, T), given the labels `ts` (N, T), which are from 0 to 1."""
         xs = checks.floats("xs", xs, ("N", "T"))
         return self._loss(xs, "ts", checks.reals("ts", ts, xs.shape))

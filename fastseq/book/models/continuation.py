@@ -15,7 +15,10 @@ MOST_LOGITS = 1 << 23  # at once, if every step needs logits
 
 
 class StatefulContinuation(Continuation):
-    """The model's own state is left alone. Without `last_logits`, it uses `predict`, on every step."""
+    """A decoding run with its own state, which leaves the model's state unchanged.
+
+    Without `last_logits`, it calls `predict`, which computes the logits of every step.
+    """
 
     def __init__(
         self, model: Any, xs: ArrayLike, lengths: ArrayLike | None, last_logits: Callable[[Array], Array] | None
@@ -30,7 +33,7 @@ class StatefulContinuation(Continuation):
 
     @no_backward()
     def step(self, ids: ArrayLike) -> Array:
-        """Feeds each sequence its next id (R,), or several (R, T) -> a new array of next-token logits (R, V)"""
+        """Feed each sequence its next id (N,) or ids (N, T), and return a new array of next-token logits (N, V)."""
         self._append(ids)
         steps = max(self._tokens_at_once // max(len(self._ids), 1), 1)
         with self._without_dropout, own_state(self._model, self._state):

@@ -1,4 +1,4 @@
-"""The decoders of chapters 7 and 8: from ids (N, T) and what an encoder gave, to logits (N, T, V)."""
+"""The decoders of chapters 7 and 8, which map ids (N, T) and an encoder's output to logits (N, T, V)."""
 
 from typing import Any, ClassVar, NamedTuple
 
@@ -15,15 +15,15 @@ from fastseq.models.bases.model import rows_of
 
 
 class Source(NamedTuple):
-    """What a decoder reads of an encoder. Each has a row for each sequence."""
+    """The parts of an encoder's output that a decoder reads. The first axis of each is the batch."""
 
-    h: Array  # (N, H): the first state
+    h: Array  # (N, H): the decoder's initial hidden state
     hs: Array | None = None  # (N, S, H), to attend to
     lengths: Array | None = None  # of hs
 
 
 class RecurrentDecoding:
-    """A run that holds its own state, so a decoder can have several going at once, in any threads."""
+    """A decoding run with its own state, so that one decoder can serve several runs at once, in any threads."""
 
     def __init__(self, decoder: "LstmDecoder", source: Source) -> None:
         self._lstm = decoder.lstm
@@ -35,7 +35,7 @@ class RecurrentDecoding:
 
     @no_backward()
     def step(self, ids: ArrayLike) -> Array:
-        """Feeds each sequence its next id (R,) -> a new array of next-token logits (R, V)"""
+        """Feed each sequence its next id (N,), and return a new array of next-token logits (N, V)."""
         ids = checks.integers("ids", ids, (len(self._source.h),))
         with self._without_dropout:
             self._lstm.set_state(*self._state)
@@ -44,17 +44,17 @@ class RecurrentDecoding:
         return logits[:, 0]
 
     def select(self, rows: ArrayLike) -> None:
-        """Keeps the sequences at these batch indices, which may repeat."""
+        """Keep the sequences at these batch indices, which may repeat."""
         chosen = checks.host_ids("rows", rows, len(self._source.h), ("R",), noun="row")
         self._source = Source(*map_state(lambda x: x[chosen], self._source))
         self._state = map_state(lambda x: x[chosen], self._state)
 
 
 class LstmDecoder(Layer):
-    """An embedding, a stateful LSTM and an output layer. A subclass says what else each one is fed."""
+    """An embedding, a stateful LSTM and an output layer. A subclass may give the last two further inputs."""
 
     _gathers_weights = True
-    # How many further inputs, each `hidden_size` wide, the two get.
+    # The number of further inputs, each `hidden_size` wide, of the LSTM and of the output layer.
     _into_lstm: ClassVar[int] = 0
     _into_output: ClassVar[int] = 0
 
@@ -69,7 +69,7 @@ class LstmDecoder(Layer):
         return checks.floats(name, value, (*axes, len(Wh)), Wh)
 
     def _logits(self, xs: Array, source: Source) -> Array:
-        """The logits of the next steps, going on from the LSTM's state."""
+        """Return the logits of the next steps, continuing from the LSTM's state."""
         return self.affine.forward(self.lstm.forward(self.embed.forward(xs)))
 
     def _teacher_forced(self, xs: ArrayLike, source: Source) -> Array:
@@ -85,29 +85,92 @@ class LstmDecoder(Layer):
 
 
 class Decoder(LstmDecoder):
-    """Starts its LSTM from h."""
+    """The decoder of `Seq2seq`, whose LSTM starts from the encoder's last hidden state h.
+
+    ::
+
+        logits = affine(lstm(embed(xs), starting from h))
+
+    Parameters
+    ----------
+    vocab_size : int
+        The vocabulary size, V.
+    wordvec_size : int
+        The width of the word embeddings, D.
+    hidden_size : int
+        The width of the hidden state, H.
+    dtype : dtype, default np.float32
+        The float type of the weights. Use ``np.float64`` for gradient checks.
+
+    Attributes
+    ----------
+    embed : TimeEmbedding
+    lstm : TimeLSTM
+    affine : TimeAffine
+        The output layer.
+    """
 
     def forward(self, xs: ArrayLike, h: ArrayLike) -> Array:
-        """ids (N, T) and h (N, H) -> logits (N, T, V)"""
+        """Return the next-token logits (N, T, V) of the ids `xs` (N, T), given the encoder's output `h` (N, H)."""
         return self._teacher_forced(xs, Source(self._states("h", h, "N")))
 
     def backward(self, dscore: ArrayLike) -> Array:
-        """-> dh"""
+        """Fill `grads`, and return the gradient of `h` given that of the logits, `dscore` (N, T, V)."""
         if self.ran_at:  # a subclass with its own forward saves nothing
             self.saved_for_backward()
         self.embed.backward(self.lstm.backward(self.affine.backward(dscore)))
         return self.lstm.dh  # type: ignore[return-value]
 
     def generate(self, h: ArrayLike, start_id: ArrayLike, sample_size: int) -> Generated:
-        """The likeliest id at each of `sample_size` steps after `start_id`."""
+        """Generate an output for each source by greedy decoding.
+
+        Parameters
+        ----------
+        h : array of shape (N, H)
+            The encoder's last hidden state.
+        start_id : int, or int array of shape (N,)
+            The token that decoding starts from. It is not part of the result.
+        sample_size : int
+            The number of tokens to generate. Decoding does not stop early at EOS.
+
+        Returns
+        -------
+        list of int, or list of list of int
+            The generated ids. If N is 1 the list is flat, as in the book. Otherwise there is one list for each source.
+        """
         return self._greedy(Source(self._states("h", h, "N")), start_id, sample_size)
 
     def start_decoding(self, h: ArrayLike) -> RecurrentDecoding:
+        """Return the decoding state that the searches use, starting from the encoder's output `h` (N, H)."""
         return RecurrentDecoding(self, Source(self._states("h", h, "N")))
 
 
 class PeekyDecoder(Decoder):
-    """Also shows h to the LSTM and to the output layer at every step."""
+    """The decoder of `PeekySeq2seq`, which sees the encoder's last hidden state h at every step.
+
+    h is the LSTM's initial state, and is also joined to the inputs of both the LSTM and the output layer. ::
+
+        hs = lstm(concatenate(h, embed(xs)), starting from h)
+        logits = affine(concatenate(h, hs))
+
+    Parameters
+    ----------
+    vocab_size : int
+        The vocabulary size, V.
+    wordvec_size : int
+        The width of the word embeddings, D.
+    hidden_size : int
+        The width of the hidden state, H.
+    dtype : dtype, default np.float32
+        The float type of the weights. Use ``np.float64`` for gradient checks.
+
+    Attributes
+    ----------
+    embed : TimeEmbedding
+    lstm : TimeLSTM
+    affine : TimeAffine
+        The output layer.
+    """
 
     _into_lstm = 1
     _into_output = 1
@@ -126,7 +189,33 @@ class PeekyDecoder(Decoder):
 
 
 class AttentionDecoder(LstmDecoder):
-    """Starts from the last of enc_hs (N, S, H), and shows the output layer its attention over them all."""
+    """The decoder of `AttentionSeq2seq`, which attends to all the encoder's hidden states.
+
+    ::
+
+        hs = lstm(embed(xs), starting from the last of enc_hs)
+        contexts = attention(enc_hs, hs)
+        logits = affine(concatenate(contexts, hs))
+
+    Parameters
+    ----------
+    vocab_size : int
+        The vocabulary size, V.
+    wordvec_size : int
+        The width of the word embeddings, D.
+    hidden_size : int
+        The width of the hidden state, H.
+    dtype : dtype, default np.float32
+        The float type of the weights. Use ``np.float64`` for gradient checks.
+
+    Attributes
+    ----------
+    embed : TimeEmbedding
+    lstm : TimeLSTM
+    attention : TimeAttention
+    affine : TimeAffine
+        The output layer.
+    """
 
     _into_output = 1
 
@@ -146,11 +235,25 @@ class AttentionDecoder(LstmDecoder):
         return self.affine.forward(np.concatenate([contexts, hs], axis=2))
 
     def forward(self, xs: ArrayLike, enc_hs: ArrayLike, lengths: ArrayLike | None = None) -> Array:
-        """ids (N, T) and enc_hs (N, S, H) -> logits (N, T, V). `lengths` are those of the source."""
+        """Return the logits of the token that follows each of `xs`.
+
+        Parameters
+        ----------
+        xs : int array of shape (N, T)
+            The decoder's input ids.
+        enc_hs : array of shape (N, S, H)
+            The encoder's hidden states.
+        lengths : int array of shape (N,), optional
+            The number of real tokens in each source. The rest are padding.
+
+        Returns
+        -------
+        array of shape (N, T, V)
+        """
         return self._teacher_forced(xs, self._source(enc_hs, lengths))
 
     def backward(self, dscore: ArrayLike) -> Array:
-        """-> denc_hs"""
+        """Fill `grads`, and return the gradient of `enc_hs` given that of the logits, `dscore` (N, T, V)."""
         source: Source = self.saved_for_backward()
         H = source.h.shape[1]
         from_output = self.affine.backward(dscore)
@@ -162,8 +265,26 @@ class AttentionDecoder(LstmDecoder):
     def generate(
         self, enc_hs: ArrayLike, start_id: ArrayLike, sample_size: int, lengths: ArrayLike | None = None
     ) -> Generated:
-        """The likeliest id at each of `sample_size` steps after `start_id`."""
+        """Generate an output for each source by greedy decoding.
+
+        Parameters
+        ----------
+        enc_hs : array of shape (N, S, H)
+            The encoder's hidden states.
+        start_id : int, or int array of shape (N,)
+            The token that decoding starts from. It is not part of the result.
+        sample_size : int
+            The number of tokens to generate. Decoding does not stop early at EOS.
+        lengths : int array of shape (N,), optional
+            The number of real tokens in each source. The rest are padding.
+
+        Returns
+        -------
+        list of int, or list of list of int
+            The generated ids. If N is 1 the list is flat, as in the book. Otherwise there is one list for each source.
+        """
         return self._greedy(self._source(enc_hs, lengths), start_id, sample_size)
 
     def start_decoding(self, enc_hs: ArrayLike, lengths: ArrayLike | None = None) -> RecurrentDecoding:
+        """Return the decoding state that the searches use, given `enc_hs` (N, S, H) and the source `lengths` (N,)."""
         return RecurrentDecoding(self, self._source(enc_hs, lengths))

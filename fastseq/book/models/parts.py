@@ -17,14 +17,15 @@ def check_sizes(**sizes: int) -> None:
 
 
 def given(**options: object) -> dict[str, Any]:
-    """Only the options that are set, since a layer that the caller put in may not take them."""
+    """Return only the options that are set, because a layer that the user swapped in may not take the others."""
     return {name: value for name, value in options.items() if value is not None}
 
 
 def check_loss_came_last(model: object, layers: Iterable[object], loss_layer: object) -> None:
-    """The book's programs may run a model's layers by hand, and then call its `backward`, so it saves nothing itself.
+    """Refuse a backward pass if any of the layers has run again since the loss, as far as their `ran_at` shows.
 
-    This refuses a backward whose layers have run again since the loss, as far as they can tell.
+    The book's programs may run a model's layers by hand and then call its `backward`. So the model cannot rely on
+    anything that its own `forward` saved.
     """
     finished = getattr(loss_layer, "ran_at", 0) or getattr(model, "ran_at", 0)
     for layer in layers:
@@ -36,7 +37,7 @@ def check_loss_came_last(model: object, layers: Iterable[object], loss_layer: ob
 
 
 class Initializer:
-    """Weights come from NumPy's global RNG. Models ask in the order of `params`, so seeded runs match the book's."""
+    """Samples weights from NumPy's global RNG, in the order of `params`, so that seeded runs match the book's."""
 
     def __init__(self, dtype: DTypeLike) -> None:
         self._dtype = checks.float_type("dtype", dtype)
@@ -45,12 +46,12 @@ class Initializer:
         return (np.random.randn(rows, cols) / (divisor or math.sqrt(rows))).astype(self._dtype)
 
     def embedding(self, vocab_size: int, wordvec_size: int, hidden_size: int) -> TimeEmbedding:
-        """A model's first layer, so it checks all three sizes."""
+        """Return the embedding layer. Every model creates it first, so this also checks all three sizes."""
         check_sizes(vocab_size=vocab_size, wordvec_size=wordvec_size, hidden_size=hidden_size)
         return TimeEmbedding(self.normal(vocab_size, wordvec_size, 100))
 
     def cell(self, inputs: int, hidden: int, gates: int) -> tuple[Array, Array, Array]:
-        """-> Wx, Wh and b"""
+        """Return Wx, Wh and b."""
         width = gates * hidden
         return self.normal(inputs, width), self.normal(hidden, width), np.zeros(width, self._dtype)
 

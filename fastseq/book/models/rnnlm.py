@@ -21,9 +21,10 @@ State = tuple[Array | None, Array | None]  # h and c
 
 
 class layers_with:
-    """Another name for those of a model's `layers` that have some attribute, or for the first. It never goes stale.
+    """An alias for those of a model's `layers` that have some attribute, or for the first of them.
 
-    Assigning to it swaps them in `layers`. A subclass that builds its own `layers` may also use it as the book does.
+    It is looked up on each read, so it never goes stale. Assigning to it swaps those layers in `layers`. A subclass
+    that builds its own `layers` may also use it as a plain attribute, as the book does.
     """
 
     def __init__(self, attribute: str, only_first: bool = False) -> None:
@@ -38,7 +39,7 @@ class layers_with:
         return indices[:1] if self._only_first else indices
 
     def _outsiders(self, model: Any, value: Any) -> dict[int, Any]:
-        """Those of the value's layers that are not in `layers`, by their place in the value."""
+        """Return the layers in `value` that are not in `layers`, by their index in `value`."""
         held = set(map(id, getattr(model, "layers", ())))
         return {i: layer for i, layer in enumerate([value] if self._only_first else value) if id(layer) not in held}
 
@@ -64,7 +65,7 @@ class layers_with:
 
 
 class RecurrentModel(BaseModel):
-    """`layers` in turn, from ids (N, T) to logits (N, T, V), and a `loss_layer`."""
+    """Runs `layers` in order, from ids (N, T) to logits (N, T, V), and then `loss_layer`."""
 
     _gathers_weights = True
     layers: list[Any]
@@ -73,19 +74,42 @@ class RecurrentModel(BaseModel):
 
     @derived
     def vocab_size(self) -> int:
+        """The vocabulary size, V."""
         return rows_of(self.layers[0])
 
     def predict(self, xs: ArrayLike) -> Array:
-        """ids (N, T) -> the logits (N, T, V) of the next word, at every step"""
+        """Return the logits (N, T, V) of the word that follows each of the ids `xs` (N, T).
+
+        The model continues from its current state, and keeps the new state for the next call.
+        """
         return _through(self.layers, xs)
 
     def forward(self, xs: ArrayLike, ts: ArrayLike, train_flg: bool = True) -> np.float64:
-        """ids and labels (N, T) -> the mean loss of predicting ts from xs. `train_flg` matters only with dropout."""
+        """Return the mean loss of predicting `ts` from `xs`, continuing from the current state.
+
+        Parameters
+        ----------
+        xs : int array of shape (N, T)
+            The input ids.
+        ts : int array of shape (N, T)
+            The word that follows each input. Labels of -1 are ignored.
+        train_flg : bool, default True
+            Whether dropout is on, if the model has any.
+
+        Returns
+        -------
+        float
+
+        Notes
+        -----
+        The output layer and the loss are fused, so `predict` is not called. If you override `predict`, or replace the
+        output layer or the loss layer, your version is called instead.
+        """
         with dropout_if(train_flg, self):
             return self._loss(xs, ts)
 
     def _loss(self, xs: ArrayLike, ts: ArrayLike, *flags: bool) -> np.float64:
-        """Fusing the output layer with the loss skips `predict`, so it is off once that has been overridden."""
+        """Return the loss. Fusing the output layer with the loss skips `predict`, so an override disables it."""
         if self._predicts_as_usual():
             xs = checks.array("xs", xs)
             checks.shape("xs", xs, ("N", "T"))
@@ -99,6 +123,7 @@ class RecurrentModel(BaseModel):
         return loss
 
     def backward(self, dout: float = 1) -> None:
+        """Fill `grads`, and return None. `dout` is the gradient of the loss."""
         if len(set(map(id, self.layers))) < len(self.layers):
             raise RuntimeError("one layer stands twice in layers, but it can remember only one forward")
         check_loss_came_last(self, self.layers, self.loss_layer)
@@ -111,16 +136,21 @@ class RecurrentModel(BaseModel):
             dx = layer.backward(dx)
 
     def reset_state(self) -> None:
+        """Clear the hidden state. Call this before a new text, or before changing the batch size."""
         for layer in self.layers:
             if hasattr(layer, "reset_state"):
                 layer.reset_state()
 
     def start_decoding(self, xs: ArrayLike, lengths: ArrayLike | None = None) -> StatefulContinuation:
-        """Reads the prefixes xs (N, T) from no state, for sampling and the searches."""
+        """Return the decoding state that sampling and the searches use, for the prompts `xs` (N, T).
+
+        Decoding starts from an empty hidden state, and leaves the model's own state unchanged. The prompts must not be
+        padded, so any `lengths` must all be T.
+        """
         return StatefulContinuation(self, xs, lengths, self._last_logits if self._predicts_as_usual() else None)
 
     def _last_logits(self, xs: Array) -> Array:
-        """ids (N, T) -> (N, 1, V). An output layer that fuses with the loss treats each step alone."""
+        """Return logits for the ids (N, T): only the last step's, if the output layer treats each step on its own."""
         hs = _through(self.layers[:-1], xs)
         return self.layers[-1].forward(hs[:, -1:] if fuses(self.layers[-1], "loss") else hs)
 
@@ -135,12 +165,41 @@ def _through(layers: Sequence[Any], xs: Any) -> Array:
 
 
 def _state_of(layer: Any) -> Any:
-    """The arguments of its `set_state`. A layer in the book's style has only the attributes."""
+    """Return the arguments of the layer's `set_state`. A layer in the book's style has no `get_state`."""
     return (layer.h, layer.c) if hasattr(layer, "c") else (layer.h,)
 
 
 class SimpleRnnlm(RecurrentModel):
-    """Embedding, a stateful tanh RNN, and an output layer."""
+    """The language model of chapter 5: an embedding, a plain RNN and an output layer.
+
+    The model is stateful, so each call continues from the hidden state that the last one left. Call `reset_state`
+    before a new text, or before changing the batch size.
+
+    Parameters
+    ----------
+    vocab_size : int
+        The vocabulary size, V.
+    wordvec_size : int
+        The width of the word embeddings, D.
+    hidden_size : int
+        The width of the hidden state, H.
+    dtype : dtype, default np.float32
+        The float type of the weights. Use ``np.float64`` for gradient checks.
+
+    Attributes
+    ----------
+    layers : list
+        The `TimeEmbedding`, the `TimeRNN` and the `TimeAffine`.
+    rnn_layer : TimeRNN
+        The recurrent layer in `layers`.
+    loss_layer : TimeSoftmaxWithLoss
+    max_len : None
+        The model has no limit on the length.
+
+    See Also
+    --------
+    Rnnlm : The same with an LSTM.
+    """
 
     rnn_layer = layers_with("set_state", only_first=True)
 
@@ -154,14 +213,55 @@ class SimpleRnnlm(RecurrentModel):
         self.loss_layer = TimeSoftmaxWithLoss()
 
     def get_state(self) -> tuple[Array | None]:
+        """Return the state ``(h,)``, where h has shape (N, H), or is None after a reset."""
         return _state_of(self.rnn_layer)
 
     def set_state(self, state: Sequence[Any]) -> None:
+        """Restore a `state` that `get_state` returned."""
         self.rnn_layer.set_state(*state)
 
 
 class Rnnlm(RecurrentModel):
-    """Embedding, a stateful LSTM, and an output layer."""
+    """The language model of chapter 6: an embedding, an LSTM and an output layer.
+
+    The model is stateful, so each call continues from the hidden state that the last one left. Call `reset_state`
+    before a new text, or before changing the batch size.
+
+    Parameters
+    ----------
+    vocab_size : int, default 10000
+        The vocabulary size, V.
+    wordvec_size : int, default 100
+        The width of the word embeddings, D.
+    hidden_size : int, default 100
+        The width of the hidden state, H.
+    dtype : dtype, default np.float32
+        The float type of the weights. Use ``np.float64`` for gradient checks.
+
+    Attributes
+    ----------
+    layers : list
+        The `TimeEmbedding`, the `TimeLSTM` and the `TimeAffine`.
+    lstm_layer : TimeLSTM
+        The recurrent layer in `layers`.
+    loss_layer : TimeSoftmaxWithLoss
+    max_len : None
+        The model has no limit on the length.
+
+    See Also
+    --------
+    RnnlmTrainer : Trains this model.
+    RnnlmGen : Adds text generation.
+    BetterRnnlm : Adds a second LSTM, dropout and weight tying.
+
+    Examples
+    --------
+    >>> model = fastseq.Rnnlm(vocab_size=50, wordvec_size=16, hidden_size=16)
+    >>> model.predict([[1, 2, 3]]).shape
+    (1, 3, 50)
+    >>> loss = model.forward([[4, 5, 6]], [[5, 6, 7]])
+    >>> model.backward()
+    """
 
     lstm_layer = layers_with("set_state", only_first=True)
 
@@ -177,14 +277,53 @@ class Rnnlm(RecurrentModel):
         self.loss_layer = TimeSoftmaxWithLoss()
 
     def get_state(self) -> State:
+        """Return the LSTM's state ``(h, c)``. Each has shape (N, H), or is None after a reset."""
         return _state_of(self.lstm_layer)
 
     def set_state(self, state: Sequence[Any]) -> None:
+        """Restore a `state` that `get_state` returned."""
         self.lstm_layer.set_state(*state)
 
 
 class BetterRnnlm(RecurrentModel):
-    """Two stateful LSTMs with dropout around each, and an output layer that is tied to the embedding."""
+    """The improved language model of chapter 6, with two LSTMs, dropout and weight tying.
+
+    Dropout follows the embedding and each LSTM. The output layer uses the transpose of the embedding matrix.
+
+    The model is stateful, so each call continues from the hidden state that the last one left. Call `reset_state`
+    before a new text, or before changing the batch size.
+
+    Parameters
+    ----------
+    vocab_size : int, default 10000
+        The vocabulary size, V.
+    wordvec_size : int, default 650
+        The width of the word embeddings. It must equal `hidden_size`, because the weights are tied.
+    hidden_size : int, default 650
+        The width of the hidden state, H.
+    dropout_ratio : float, default 0.5
+        The dropout probability of all three dropout layers.
+    dtype : dtype, default np.float32
+        The float type of the weights. Use ``np.float64`` for gradient checks.
+
+    Attributes
+    ----------
+    layers : list
+        All seven layers, from the embedding to the output layer.
+    lstm_layers : list of TimeLSTM
+        The two LSTMs in `layers`.
+    drop_layers : list of TimeDropout
+        The three dropout layers in `layers`.
+    loss_layer : TimeSoftmaxWithLoss
+    train_flg : bool
+        Dropout is on only if both this and the `train_flg` argument of a call are true.
+    max_len : None
+        The model has no limit on the length.
+
+    See Also
+    --------
+    BetterRnnlmGen : Adds text generation.
+    """
 
     lstm_layers = layers_with("set_state")
     drop_layers = layers_with("train_flg")
@@ -219,14 +358,16 @@ class BetterRnnlm(RecurrentModel):
         self.loss_layer = TimeSoftmaxWithLoss()
 
     def architecture(self) -> dict[str, Any]:
-        """The constructor's arguments that make a model like this one."""
+        """Return the constructor's arguments for a model of the same sizes and dropout, as a dict."""
         V, D = self.layers[0].W.shape
         return {"vocab_size": V, "wordvec_size": D, "hidden_size": D, "dropout_ratio": self.layers[1].dropout_ratio}
 
     def get_state(self) -> list[State]:
+        """Return a list with the state ``(h, c)`` of each LSTM. Each array is (N, H), or is None after a reset."""
         return [_state_of(lstm) for lstm in self.lstm_layers]
 
     def set_state(self, states: Sequence[Sequence[Any]]) -> None:
+        """Restore the `states` that `get_state` returned."""
         set_states(self.lstm_layers, states)
 
     def _switch_dropout(self, train_flg: bool) -> None:
@@ -235,6 +376,11 @@ class BetterRnnlm(RecurrentModel):
             layer.train_flg = train_flg and self.train_flg
 
     def predict(self, xs: ArrayLike, train_flg: bool = False) -> Array:
+        """Return the logits (N, T, V) of the word that follows each of the ids `xs` (N, T).
+
+        The model continues from its current state, and keeps the new state for the next call. Dropout is off unless
+        `train_flg` is true.
+        """
         self._switch_dropout(train_flg)
         return super().predict(xs)
 

@@ -18,9 +18,47 @@ from fastseq.models.bases.model import rows_of
 
 
 class Seq2seq(BaseModel):
-    """An `encoder` of sources xs (N, S), a `decoder`, and the loss layer `softmax`.
+    """The LSTM encoder-decoder model of chapter 7.
 
-    `lengths`, where it is given, says how many steps of each source are real. The -1s at either end of one are padding.
+    The `Encoder` reads the source, and the `Decoder` starts from its last hidden state. Source and target share one
+    vocabulary size.
+
+    To batch sources of different lengths, either pass `lengths` to the methods, or pad either end of each source
+    with -1.
+
+    Parameters
+    ----------
+    vocab_size : int
+        The vocabulary size, V.
+    wordvec_size : int
+        The width of the word embeddings, D.
+    hidden_size : int
+        The width of the hidden state, H.
+    dtype : dtype, default np.float32
+        The float type of the weights. Use ``np.float64`` for gradient checks.
+
+    Attributes
+    ----------
+    encoder : Encoder
+    decoder : Decoder
+    softmax : TimeSoftmaxWithLoss
+        The loss layer.
+    max_len : None
+        The model has no limit on the length.
+
+    See Also
+    --------
+    PeekySeq2seq : The decoder sees the encoder's last hidden state at every step.
+    AttentionSeq2seq : The decoder attends to all the encoder's hidden states.
+
+    Examples
+    --------
+    >>> model = fastseq.Seq2seq(vocab_size=10, wordvec_size=8, hidden_size=16)
+    >>> xs, ts = [[1, 2, 3], [4, 5, -1]], [[0, 3, 2, 1], [0, 5, 4, -1]]
+    >>> loss = model.forward(xs, ts)
+    >>> model.backward()
+    >>> model.generate_batch(xs, start_id=0, sample_size=3).shape
+    (2, 3)
     """
 
     _gathers_weights = True
@@ -35,10 +73,11 @@ class Seq2seq(BaseModel):
 
     @derived
     def vocab_size(self) -> int:
+        """The vocabulary size, V."""
         return rows_of(self.decoder.embed)
 
     def _encode(self, xs: ArrayLike, lengths: ArrayLike | None) -> tuple[Array, dict[str, Any]]:
-        """-> the states, and options for the decoder: one that reads every step has to know which are real"""
+        """Return the encoder's output, and options for the decoder. One that attends needs the source lengths."""
         xs = to_cpu(checks.array("xs", xs))
         if xs.ndim == 2 and xs.size and xs.dtype.kind == "i" and (xs[:, [0, -1]] == -1).any():
             padding = ((xs != -1).cumsum(axis=1) == 0) | ((xs[:, ::-1] != -1).cumsum(axis=1) == 0)[:, ::-1]
@@ -49,17 +88,32 @@ class Seq2seq(BaseModel):
         return states, options if options and states.ndim == 3 else {}
 
     def forward(self, xs: ArrayLike, ts: ArrayLike, lengths: ArrayLike | None = None) -> np.float64:
-        """The mean loss of the targets ts (N, T), each of which begins with the start id. Pad them with -1."""
+        """Return the mean loss of predicting each target token from the source and the target tokens before it.
+
+        Parameters
+        ----------
+        xs : int array of shape (N, S)
+            The sources. Any -1s at either end of a source are padding.
+        ts : int array of shape (N, T)
+            The targets. Each begins with the start id, and is padded at the end with -1.
+        lengths : int array of shape (N,), optional
+            The number of real tokens in each source. The rest are padding.
+
+        Returns
+        -------
+        float
+        """
         states, options = self._encode(xs, lengths)
         ts = checks.integers("ts", ts, (len(states), "T"))
         if ts.shape[1] < 2:
             raise ValueError(f"ts has shape {ts.shape}, but each target needs the start id and one more at least")
         logits = self.decoder.forward(ts[:, :-1], states, **options)
         loss = self.softmax.forward(logits, ts[:, 1:])
-        self.save_for_backward(None)  # the layers hold it all; this only notes the time
+        self.save_for_backward(None)  # the layers save their own values; this only updates `ran_at`
         return loss
 
     def backward(self, dout: float = 1) -> None:
+        """Fill `grads`, and return None. `dout` is the gradient of the loss."""
         check_loss_came_last(self, layers_in(self.encoder, self.decoder), self.softmax)
         dstates = self.decoder.backward(self.softmax.backward(dout))
         if needs_backward(self.encoder) or not getattr(self.encoder, "params", None):
@@ -68,7 +122,24 @@ class Seq2seq(BaseModel):
     def generate(
         self, xs: ArrayLike, start_id: ArrayLike, sample_size: int, lengths: ArrayLike | None = None
     ) -> Generated:
-        """The likeliest id at each of `sample_size` steps: a list for one source, or a list of them for several."""
+        """Generate an output for each source by greedy decoding.
+
+        Parameters
+        ----------
+        xs : int array of shape (N, S)
+            The sources.
+        start_id : int, or int array of shape (N,)
+            The token that decoding starts from. It is not part of the result.
+        sample_size : int
+            The number of tokens to generate. Decoding does not stop early at EOS.
+        lengths : int array of shape (N,), optional
+            The number of real tokens in each source. The rest are padding.
+
+        Returns
+        -------
+        list of int, or list of list of int
+            The generated ids. If N is 1 the list is flat, as in the book. Otherwise there is one list for each source.
+        """
         with no_backward(), no_dropout(self):
             states, options = self._encode(xs, lengths)
             return self.decoder.generate(states, start_id, sample_size, **options)
@@ -76,26 +147,72 @@ class Seq2seq(BaseModel):
     def generate_batch(
         self, xs: ArrayLike, start_id: ArrayLike, sample_size: int, lengths: ArrayLike | None = None
     ) -> Array:
-        """`generate` as an array (N, sample_size), whatever N is."""
+        """Do the same as `generate`, but return an array of shape (N, sample_size) for any N."""
         xs = checks.array("xs", xs)
         ids = self.generate(xs, start_id, sample_size, **given(lengths=lengths))
         return np.array(ids, np.int64).reshape(len(xs), sample_size)
 
     def start_decoding(self, xs: ArrayLike, lengths: ArrayLike | None = None) -> RecurrentDecoding:
-        """Encodes the sources, for `greedy_search` and `beam_search`."""
+        """Encode the sources `xs` (N, S), and return the decoding state that `greedy_search` and `beam_search` use.
+
+        `lengths` (N,) is the number of real tokens in each source.
+        """
         with no_backward(), no_dropout(self):
             states, options = self._encode(xs, lengths)
             return self.decoder.start_decoding(states, **options)
 
 
 class PeekySeq2seq(Seq2seq):
-    """`Seq2seq` with a `PeekyDecoder`."""
+    """A `Seq2seq` whose decoder sees the encoder's last hidden state at every step.
+
+    Parameters
+    ----------
+    vocab_size : int
+        The vocabulary size, V.
+    wordvec_size : int
+        The width of the word embeddings, D.
+    hidden_size : int
+        The width of the hidden state, H.
+    dtype : dtype, default np.float32
+        The float type of the weights. Use ``np.float64`` for gradient checks.
+
+    Attributes
+    ----------
+    encoder : Encoder
+    decoder : PeekyDecoder
+    softmax : TimeSoftmaxWithLoss
+        The loss layer.
+    """
 
     _decoder_kind = PeekyDecoder
 
 
 class AttentionSeq2seq(Seq2seq):
-    """`Seq2seq` with an `AttentionEncoder` and an `AttentionDecoder`."""
+    """The model of chapter 8: a `Seq2seq` whose decoder attends to all the encoder's hidden states.
+
+    Parameters
+    ----------
+    vocab_size : int
+        The vocabulary size, V.
+    wordvec_size : int
+        The width of the word embeddings, D.
+    hidden_size : int
+        The width of the hidden state, H.
+    dtype : dtype, default np.float32
+        The float type of the weights. Use ``np.float64`` for gradient checks.
+
+    Attributes
+    ----------
+    encoder : AttentionEncoder
+    decoder : AttentionDecoder
+    softmax : TimeSoftmaxWithLoss
+        The loss layer.
+
+    Notes
+    -----
+    After `forward`, the attention weights are in ``decoder.attention.attention_weights``. If a source is padded with -1
+    at its start, its weights are indexed from its first real token.
+    """
 
     _encoder_kind = AttentionEncoder
     _decoder_kind = AttentionDecoder

@@ -13,10 +13,33 @@ from typing import Any
 
 
 def install(*, force: bool = False, verbose: bool = False, keep: Iterable[str] = ()) -> None:
-    """From now on, replaces the book's definitions in the user's modules, including those already imported.
+    """Speed up a program that uses the book's code, by replacing the book's definitions with fastseq's.
 
-    Edited definitions, and any that use them, are kept unless `force` is set. Those named in `keep` are kept too. A
-    line on stderr reports the result when the program ends, and `verbose` adds the reasons.
+    Call it at the start of the program. It applies to your modules that are already imported, and to those that are
+    imported later. If you have no ``common`` package, fastseq supplies one. When the program exits, a line on stderr
+    says what was replaced. See :doc:`/docs/book` for the details.
+
+    A definition that you have edited is kept, and so is every definition that uses it. Objects that already exist are
+    not changed, and neither are definitions in the main script.
+
+    Parameters
+    ----------
+    force : bool, default False
+        Whether to replace edited definitions too, which **ignores your edits**. The report names them. This is meant
+        for code that you typed in from the book yourself, under the book's folder names.
+    verbose : bool, default False
+        Whether the report lists each definition, with the reason for any that was kept.
+    keep : iterable of str, default ()
+        The names of definitions to keep, along with all that use them. This takes priority over `force`.
+
+    Raises
+    ------
+    ValueError
+        If `keep` has a name that fastseq does not replace.
+
+    Notes
+    -----
+    ``fastseq run script.py`` does the same for an unchanged script, and ``%load_ext fastseq`` does it in a notebook.
     """
     from fastseq.book.runner import importer
 
