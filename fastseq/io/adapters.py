@@ -40,7 +40,7 @@ KNOWN = """peft_type r lora_alpha use_rslora lora_dropout base_model_name_or_pat
 
 
 def refuse_tied_table(model: Any, view_names: Collection[str]) -> None:
-    """PEFT would change the embedding and leave the output, which here are one matrix."""
+    """Refuse an adapter's tied embedding matrix. PEFT would change the embedding, but not the output tied to it."""
     is_tied = getattr(model, "output_layer", True) is None and getattr(model, "head", "masked") == "masked"
     if is_tied and hasattr(model, "checkpoint_views"):
         for name, own in lora.owners_of(model).items():
@@ -199,6 +199,30 @@ class Adapter:
 
 
 def load_adapter(model: Any, name_or_folder: StrPath, *, revision: str | None = None) -> None:
-    """Gives the base model the adapter's LoRA layers, ready to train on, and freezes all else."""
+    """Add a saved adapter's LoRA layers to a model, in place, so that they can be trained further.
+
+    Any other weights that the adapter holds, such as a classifier's head, are loaded and stay trainable. The rest of
+    the model is frozen. To run an adapter without training it, pass its folder to `from_pretrained` instead.
+
+    Parameters
+    ----------
+    model : Layer
+        The base model. Its weights are not compared with those that the adapter was trained on, so any model with the
+        right shapes is accepted.
+    name_or_folder : str or path
+        A folder in the format of PEFT, or the name of an adapter on the Hugging Face Hub.
+    revision : str, optional
+        A branch, a tag or a commit on the Hub.
+
+    Raises
+    ------
+    ValueError
+        If the adapter does not fit the model, or uses an unsupported feature, such as LoRA on an embedding. The model
+        is left unchanged.
+
+    See Also
+    --------
+    save_adapter, add_lora, merge_lora
+    """
     checks.layer("model", model)
     Adapter(hub.ModelFiles(name_or_folder, revision)).add_to(model)

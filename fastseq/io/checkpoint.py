@@ -52,7 +52,31 @@ class Reading(NamedTuple):
 
 
 class Checkpoint:
-    """A model, by its Hugging Face name or its folder. Its weights are fetched when first asked about."""
+    """A reader for the config and the tensors of a saved model.
+
+    You need it only to add a model family; to load a model, call `from_pretrained`. The config is read at once. The
+    weights are not downloaded until a method needs them. ``name in checkpoint`` says whether it has that tensor.
+
+    Parameters
+    ----------
+    name_or_folder : str or path
+        A local folder, or the name of a model on the Hugging Face Hub. A folder takes precedence.
+    revision : str, optional
+        A branch, a tag or a commit on the Hub.
+    weights : {"float32", "int8", "int4"}, optional
+        The format that the model will be loaded in, as for `from_pretrained`.
+
+    Attributes
+    ----------
+    name : str or path
+        The model's name or folder. For an adapter, it is that of the base model.
+    config : dict
+        The contents of ``config.json``.
+
+    See Also
+    --------
+    ModelConfig, PretrainedModel : The base classes of a family, which make most of these calls for you.
+    """
 
     def __init__(self, name_or_folder: StrPath, *, revision: str | None = None, weights: Weights | None = None) -> None:
         self._weights = None if weights is None else checks.choice("weights", weights, WEIGHT_KINDS)
@@ -90,21 +114,55 @@ class Checkpoint:
         return next(filter(None, found), {})
 
     def model_type(self, known: Sequence[str]) -> Any:
-        """Returns its `model_type`, or refuses one that is not known."""
+        """Return the config's ``model_type``, or raise `ValueError` if it is not one of `known`."""
         if (found := self.config.get("model_type")) not in known:
             raise ValueError(f"{self.name} has the architecture {found!r}, but this class opens {', '.join(known)}")
         return found
 
     def expect(self, supported: Mapping[str, Sequence[Any]], *, prefix: str = "") -> None:
-        """Refuses a key whose value is set, and is not listed. Tensors are then found with or without the `prefix`."""
+        """Raise `ValueError` if the config sets a key to an unsupported value.
+
+        It also refuses cross-attention that was added to a model, pruned heads, per-layer configs, weights that another
+        library quantised, and a checkpoint's own code.
+
+        Parameters
+        ----------
+        supported : dict of str to list
+            The values that are accepted for each key. A key may always be absent or null.
+        prefix : str, optional
+            After this call, tensors are found whether or not their names have this prefix.
+        """
         self._prefix = prefix
         check_keys(self.config, self.name, {**FOR_ALL, **supported})
 
     def refusal(self, key: str) -> ValueError:
+        """Return a `ValueError` for you to raise, which says that the config's value of `key` is not supported."""
         return unsupported(self.name, key, self.config[key])
 
     def options(self, keys: Mapping[str, str], **defaults: Any) -> dict[str, Any]:
-        """A constructor's arguments. `keys` goes from the config's names to ours; of two, the last wins."""
+        """Read values from the config, check them, and return them under your own names.
+
+        Parameters
+        ----------
+        keys : dict of str to str
+            Maps the config's keys to your names. If two keys in the config map to one name, the later in `keys` wins.
+        **defaults
+            The value for each name whose key is absent or null.
+
+        Returns
+        -------
+        dict
+
+        Notes
+        -----
+        A value must be a bool or a number if its default is a bool or a float. If the default is a string, a list, a
+        tuple or a dict, the value is not checked. Any other value must be a positive integer. Some names have rules of
+        their own:
+
+        - ``activation`` is translated to fastseq's name for that function.
+        - A name that ends in ``dropout``, ``eps`` or ``std`` must be at least 0 and below 1.
+        - A name that ends in ``_id`` may be 0, and one that ends in ``_layers`` may not exceed 1,000.
+        """
         found = {option: key for key, option in keys.items() if self.config.get(key) is not None}
         return defaults | {option: self._checked(key, option, defaults.get(option)) for option, key in found.items()}
 
@@ -128,7 +186,7 @@ class Checkpoint:
 
     @staticmethod
     def config_for(keys: Mapping[str, str], options: Mapping[str, Any]) -> dict[str, Any]:
-        """The reverse of `options`."""
+        """Return the entries of ``config.json`` for the dict `options`. This is the reverse of `Checkpoint.options`."""
         names = {ours: theirs for theirs, ours in reversed(ACTIVATIONS.items())}
         if "activation" in keys.values() and options["activation"] not in list(names):
             raise ValueError(f"transformers has no name for the activation {type(options['activation']).__name__}")
@@ -142,11 +200,24 @@ class Checkpoint:
         return {"eos_token_id": older.get("eos_token_id")} | config if config else older
 
     def generation(self, vocab_size: int) -> dict[str, Any]:
-        """The options of `sample` that it asks for."""
+        """Return the options of `sample` that the checkpoint's ``generation_config.json`` asks for.
+
+        Parameters
+        ----------
+        vocab_size : int
+            Ids outside the vocabulary are dropped.
+
+        Returns
+        -------
+        dict
+            It may have the lists ``end_id`` and ``skip_ids``, and ``repetition_penalty``. If the file sets
+            ``do_sample``, it may also have ``temperature``, ``top_p`` and ``top_k``, which is 50 if absent. An explicit
+            ``do_sample: false`` gives a ``temperature`` of 0.
+        """
         return generation_config.sampling_options(self._generation_config(), vocab_size, str(self.name))
 
     def _preprocessing(self) -> Json | None:
-        """A processor that was saved whole keeps it as a section of another file, which `transformers` reads first."""
+        """Return the preprocessing settings. As in `transformers`, a section of the processor's file comes first."""
         for files in self._files, self._base:
             whole = files.json(layout.PROCESSOR)
             sections = (whole[key] for key in PROCESSOR_SECTIONS if isinstance(whole.get(key), dict))
@@ -164,7 +235,10 @@ class Checkpoint:
         return {name: content for name, content in (found | {layout.MODULES: modules}).items() if content}
 
     def check_size(self, weights: int) -> None:
-        """Call it before building a model with about that many weights. They must fit in memory and in the files."""
+        """Raise `ValueError` if a model of about `weights` weights would not fit in memory.
+
+        It also raises if the files hold far fewer weights than that. Call it before you build the model.
+        """
         kind = self._weights or "float32"
         if (size := BYTES_PER_WEIGHT[kind] * weights) > (room := usable_memory()):
             raise ValueError(
@@ -191,6 +265,7 @@ class Checkpoint:
         return self._short(name) in self._tensors
 
     def shape(self, name: str) -> tuple[int, ...]:
+        """Return the shape of the tensor `name` without reading it, or raise `ValueError` if there is none."""
         if name not in self:
             raise ValueError(f"{self.name} lacks the tensor {self._short(name)}")
         return self._tensors[self._short(name)].shape
@@ -206,11 +281,27 @@ class Checkpoint:
     def fill(
         self, views: Mapping[str, Array], *, ties: Mapping[str, str] = {}, unneeded: str = "", at_once: str = ""
     ) -> None:
-        """Copies each named tensor into its array, a piece at a time.
+        """Copy the checkpoint's tensors into the model's arrays, a piece at a time.
 
-        `ties` gives the second names of some views: a file may have either, or both if they are equal. Any other tensor
-        is refused, unless its name matches the regular expression `unneeded`. Where quantised `weights` are
-        wanted, the matrices are read later, one at a time, unless their names match `at_once`.
+        If the checkpoint was opened with int8 or int4 `weights`, the matrices are not read yet. `from_pretrained` reads
+        them afterwards, and quantises each in turn.
+
+        Parameters
+        ----------
+        views : dict of str to array
+            The array to fill for each tensor, as from `PretrainedModel.checkpoint_views`.
+        ties : dict of str to str, optional
+            Maps the second name of a tied tensor to its name in `views`. A file may have either name, or both if the
+            two tensors are equal.
+        unneeded : str, optional
+            A regular expression for the names of tensors that may be left unread, without the prefix from `expect`.
+        at_once : str, optional
+            A regular expression for the names of matrices to read immediately, even if the model will be quantised.
+
+        Raises
+        ------
+        ValueError
+            If a tensor is missing, has the wrong shape or type, or is neither in `views` nor `unneeded`.
         """
         names = {name: name for name in views}
         seconds = {second: name for second, name in ties.items() if name in views and second in self}

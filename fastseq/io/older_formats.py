@@ -1,4 +1,4 @@
-"""Converts the folders of earlier releases to what their successors hold. docs/folders.md lists the formats."""
+"""Converts the folders of earlier releases to the current formats. docs/folders.md lists them."""
 
 import hashlib
 import shutil
@@ -59,7 +59,7 @@ def companion(files: ModelFiles, name: str) -> Json:
     config = files.json(layout.CONFIG)
     is_folder_1 = is_model_folder_1(config)
     if name == layout.GENERATION and is_folder_1 and "time_size" in config["text"]:
-        # A vocabulary that was trained here begins with BOS and EOS, and sampling used to skip both unasked.
+        # A vocabulary that was trained here begins with BOS and EOS, and in this format sampling always skips both.
         is_trained = read_vocabulary(files.get(layout.TOKENIZER)).token_to_id("</s>") == 1
         saved = versioned({"generation": {}} | config, files.name, 1, "generation")["generation"]
         return ({"suppress_tokens": [0, 1]} if is_trained else {}) | saved

@@ -1,4 +1,4 @@
-"""The two kinds of weight file: safetensors by name, and the book's pickle. docs/reference.md describes both."""
+"""The two kinds of weight file: safetensors by name, and the book's pickle. docs/folders.md describes both."""
 
 import io
 import json
@@ -95,7 +95,7 @@ def save(path: Path, weights: Mapping[str, Array]) -> None:
 
 
 def read(path: Path, params: Sequence[Array]) -> SavedWeights:
-    """The saved arrays, unless the file is far too large for `params`."""
+    """Return the saved arrays, unless the file is far too large for `params`."""
     with path.open("rb") as file:  # unlike safetensors, this names the path and the cause if it fails
         size, limit = file.seek(0, io.SEEK_END), 16 * sum(param.size for param in params) + (64 << 20)
     if size > limit:
@@ -115,7 +115,7 @@ def read(path: Path, params: Sequence[Array]) -> SavedWeights:
 
 
 def matched(path: Path, saved: SavedWeights, weights: Mapping[str, Array]) -> dict[str, Array]:
-    """The saved array for each of the weights, once all are known to fit."""
+    """Return the saved array for each of the weights, after checking that all of them fit."""
     if saved.names is None and len(saved.arrays) != len(weights):
         raise ValueError(f"{path} holds {len(saved.arrays)} arrays, but the model has {len(weights)}")
     arrays = dict(zip(saved.names or weights, saved.arrays, strict=True))

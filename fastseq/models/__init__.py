@@ -1,1 +1,1 @@
-"""Layers composed into models. One file a family, which imports no other family."""
+"""Models built from layers. Each family has its own module or package, and imports no other family."""

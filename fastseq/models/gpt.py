@@ -31,7 +31,35 @@ BLOCK_NAMES = {
 
 @dataclass(kw_only=True)
 class GPTConfig(ModelConfig):
-    """The defaults are GPT-2's smallest sizes."""
+    """The hyperparameters of a `GPT`.
+
+    The default sizes are those of the smallest GPT-2.
+
+    Parameters
+    ----------
+    vocab_size : int
+        The size of the vocabulary, V.
+    d_model : int, default 768
+        The width of the hidden states, D.
+    n_heads : int, default 12
+        The number of attention heads. It must divide `d_model`.
+    n_layers : int, default 12
+        The number of blocks.
+    d_ff : int, default 3072
+        The inner width of the feed-forward layers, F.
+    max_len : int, default 1024
+        The number of learned positions, which is the maximum length of a sequence.
+    dropout : float, default 0.1
+        The dropout probability of the output of each attention and feed-forward layer.
+    attention_dropout : float, default 0.0
+        The dropout probability of the attention weights.
+    embedding_dropout : float, optional
+        The dropout probability of the embeddings. The default is `dropout`.
+    activation : str or Layer, default "gelu_tanh"
+        The activation of the feed-forward layers: ``"relu"``, ``"gelu"``, ``"gelu_tanh"``, ``"swish"`` or a layer.
+    eps : float, default 1e-5
+        The `eps` of each `LayerNorm`.
+    """
 
     vocab_size: Size
     d_model: Size = 768
@@ -41,7 +69,7 @@ class GPTConfig(ModelConfig):
     max_len: Size = 1024
     dropout: Ratio = 0.1
     attention_dropout: Ratio = 0.0
-    embedding_dropout: Ratio | None = None  # by default `dropout`
+    embedding_dropout: Ratio | None = None
     activation: Activation = "gelu_tanh"
     eps: float = 1e-5
 
@@ -91,7 +119,56 @@ class GPTConfig(ModelConfig):
 
 
 class GPT(LanguageModel, fs.PretrainedModel):
-    """Pre-norm causal blocks over learned positions. The settings are those of `GPTConfig`."""
+    """The decoder-only Transformer language model of GPT-2 (Radford et al., 2019).
+
+    It has learned positions, pre-norm blocks, and an output layer that is tied to the embedding. Without dropout::
+
+        x = table(xs) + positions
+        for each block:
+            x = x + causal_attention(layer_norm(x))
+            x = x + feed_forward(layer_norm(x))
+        logits = layer_norm(x) @ table.W.T
+
+    Parameters
+    ----------
+    vocab_size : int
+        The size of the vocabulary, V.
+    init_std : float, default 0.02
+        The standard deviation of the initial weights, which are sampled from a normal distribution.
+        The last matrix of each attention and feed-forward layer is also divided by ``sqrt(2 * n_layers)``.
+    dtype : dtype, default np.float32
+        The type of the weights. Use ``np.float64`` to check gradients.
+    **settings
+        The other hyperparameters. See `GPTConfig`.
+
+    Attributes
+    ----------
+    config : GPTConfig
+        The hyperparameters.
+    table : TokenTable
+        The token embedding, which is also the output layer.
+    positions : LearnedPositions
+        The position embedding.
+    input_dropout : TimeDropout
+        The dropout of the embeddings.
+    stack : EncoderStack
+        The causal blocks and the final norm.
+    loss_layer : TimeSoftmaxWithLoss
+        The cross-entropy loss.
+
+    See Also
+    --------
+    Llama : A more recent design of the same kind of model.
+    sample : Generate text from a language model.
+
+    Examples
+    --------
+    >>> model = fastseq.GPT(10, d_model=16, n_heads=2, n_layers=1, d_ff=32, max_len=8)
+    >>> loss = model.forward([[1, 2, 3]], [[2, 3, 4]])
+    >>> model.backward()
+    >>> model.predict([[1, 2, 3]]).shape
+    (1, 3, 10)
+    """
 
     config_class = GPTConfig
     unneeded_tensors = r"h\.\d+\.attn\.(masked_)?bias"  # causal masks
@@ -125,6 +202,7 @@ class GPT(LanguageModel, fs.PretrainedModel):
 
     @derived
     def max_len(self) -> int | None:
+        """The maximum number of tokens in a sequence, which is the number of learned positions."""
         return getattr(self.positions, "max_len", None)
 
     def tied_tensors(self) -> Mapping[str, str]:

@@ -29,16 +29,59 @@ NORM_NAMES = {
 
 @dataclass(kw_only=True)
 class LlamaConfig(ModelConfig):
-    """The defaults are SmolLM's smallest sizes.
+    """The hyperparameters of a `Llama`.
 
-    The type "qwen2" gives the queries, keys and values a bias, and "qwen3" normalises each head of queries and keys.
+    The default width and depth are those of the smallest SmolLM.
+
+    Parameters
+    ----------
+    vocab_size : int
+        The size of the vocabulary, V.
+    d_model : int, default 576
+        The width of the hidden states, D.
+    n_heads : int, default 9
+        The number of query heads.
+    n_kv_heads : int, optional
+        The number of key and value heads, which must divide `n_heads`. The default is `n_heads`. Fewer give
+        grouped-query attention and a smaller KV cache.
+    head_width : int, optional
+        The width of each head. The default is ``d_model / n_heads``.
+    n_layers : int, default 30
+        The number of blocks.
+    d_ff : int, default 1536
+        The inner width of the feed-forward layers, F.
+    max_len : int, default 2048
+        The maximum length of a sequence.
+    dropout : float, default 0.0
+        The dropout probability of the output of each attention and feed-forward layer.
+    attention_dropout : float, default 0.0
+        The dropout probability of the attention weights.
+    activation : str or Layer, default "swish"
+        The activation of the feed-forward layers: ``"relu"``, ``"gelu"``, ``"gelu_tanh"``, ``"swish"`` or a layer.
+    eps : float, default 1e-5
+        The `eps` of each `RMSNorm`.
+    rope_base : float, default 10000.0
+        The base of the RoPE frequencies.
+    rope_scaling : dict, optional
+        Slows RoPE down for a longer context, as in `transformers`. Its ``rope_type`` is ``"linear"`` or ``"llama3"``.
+        Both need a ``factor``. The second also needs ``low_freq_factor``, ``high_freq_factor`` and
+        ``original_max_position_embeddings``.
+    tied : bool, default True
+        Whether the output layer shares the embedding matrix.
+    attention_bias : bool, default False
+        Whether the linear layers of attention have biases. It is ignored for ``"qwen2"``.
+    mlp_bias : bool, default False
+        Whether the feed-forward layers have biases. It is ignored for ``"qwen2"`` and ``"qwen3"``.
+    model_type : {"llama", "qwen2", "qwen3"}, default "llama"
+        The variant. ``"qwen2"`` has a bias on the queries, keys and values, and nowhere else. ``"qwen3"`` applies an
+        `RMSNorm` to each head of the queries and keys.
     """
 
     vocab_size: Size
     d_model: Size = 576
     n_heads: Size = 9
-    n_kv_heads: Size | None = None  # by default n_heads
-    head_width: Size | None = None  # by default d_model / n_heads
+    n_kv_heads: Size | None = None
+    head_width: Size | None = None
     n_layers: Size = 30
     d_ff: Size = 1536
     max_len: Size = 2048
@@ -117,7 +160,7 @@ class LlamaConfig(ModelConfig):
 
 
 def llama_block(config: LlamaConfig, std: float, dtype: DTypeLike) -> fs.EncoderBlock:
-    """h = x + attention(norm(x)), and then h + feed_forward(norm(h))"""
+    """Return a block that computes h = x + attention(norm(x)), and then h + feed_forward(norm(h))."""
     fresh = fs.Fresh(config.d_model, std, eps=config.eps, bias=config.mlp_bias, dtype=dtype)
     has_bias = config.attention_bias or config.model_type == "qwen2"
     attention = fs.Fresh(config.d_model, std, bias=has_bias, dtype=dtype).attention(
@@ -140,10 +183,53 @@ def llama_block(config: LlamaConfig, std: float, dtype: DTypeLike) -> fs.Encoder
 
 
 class Llama(LanguageModel, fs.PretrainedModel):
-    """Pre-norm causal blocks, with RMSNorm, RoPE, grouped-query attention and gated feed-forward layers.
+    """The language model of Llama (Touvron et al., 2023), Qwen2, Qwen3 and SmolLM.
 
-    The settings are those of `LlamaConfig`. `LanguageModel.forward` embeds the ids, calls `decoder_forward`, and takes
-    the loss.
+    It is a decoder-only Transformer with RMSNorm, RoPE, grouped-query attention and gated feed-forward layers.
+    Without dropout::
+
+        x = table(xs)
+        for each block:
+            x = x + causal_attention(rms_norm(x))        # with RoPE on the queries and keys
+            x = x + gated_feed_forward(rms_norm(x))
+        logits = rms_norm(x) @ table.W.T                 # or output_layer(rms_norm(x)), if not tied
+
+    Parameters
+    ----------
+    vocab_size : int
+        The size of the vocabulary, V.
+    init_std : float, default 0.02
+        The standard deviation of the initial weights, which are sampled from a normal distribution.
+        The last matrix of each attention and feed-forward layer is also divided by ``sqrt(2 * n_layers)``.
+    dtype : dtype, default np.float32
+        The type of the weights. Use ``np.float64`` to check gradients.
+    **settings
+        The other hyperparameters. See `LlamaConfig`.
+
+    Attributes
+    ----------
+    config : LlamaConfig
+        The hyperparameters.
+    table : TokenTable
+        The token embedding.
+    stack : EncoderStack
+        The causal blocks and the final norm.
+    output_layer : Affine or None
+        The output layer, or None if it is tied to `table`.
+    loss_layer : TimeSoftmaxWithLoss
+        The cross-entropy loss.
+
+    See Also
+    --------
+    sample : Generate text from a language model.
+
+    Examples
+    --------
+    >>> model = fastseq.Llama(10, d_model=16, n_heads=4, n_kv_heads=2, n_layers=1, d_ff=32)
+    >>> model.predict([[1, 2, 3]]).shape
+    (1, 3, 10)
+    >>> model.config.head_width
+    4
     """
 
     config_class = LlamaConfig

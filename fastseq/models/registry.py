@@ -22,7 +22,26 @@ Family = TypeVar("Family", bound=type[PretrainedModel])
 
 
 def register_family(family: Family) -> Family:
-    """A class decorator. `from_pretrained` and the tasks then open the `model_types` of its config with this class."""
+    """Register a model family, so that `from_pretrained`, the task classes and `finetune` can open it.
+
+    Use it as a class decorator. The class then opens each of the `model_types` of its config, in place of any class
+    that was registered for that type before.
+
+    Parameters
+    ----------
+    family : type
+        A subclass of `PretrainedModel` that has a `config_class`.
+
+    Returns
+    -------
+    type
+        The same class.
+
+    Notes
+    -----
+    The ``fastseq`` command finds a family through an entry point in the group ``fastseq.families``, whose name is the
+    ``model_type``. See :doc:`/docs/pretrained`.
+    """
     is_family = isinstance(family, type) and issubclass(family, PretrainedModel) and hasattr(family, "config_class")
     if not is_family or isinstance(family.config_class.model_types, str) or not family.config_class.model_types:
         raise TypeError("a family must be a PretrainedModel whose config_class has a list of model_types")
@@ -48,7 +67,7 @@ def family_named(name: object) -> Any:
 
 
 def family_of(checkpoint: Checkpoint) -> Any:
-    """An unknown family is refused, with a list of the known ones."""
+    """Return the checkpoint's family, or refuse an unknown one with a list of those that are known."""
     name = checkpoint.config.get("family" if checkpoint._is_own else "model_type")
     if (family := family_named(name)) is None or (name in OWN_FAMILIES.values() and not checkpoint._is_own):
         known = ", ".join(FAMILIES)
@@ -64,10 +83,43 @@ def from_pretrained(
     weights: Any = None,
     revision: str | None = None,
 ) -> Any:
-    """A checkpoint of any family, by its Hugging Face name or from a folder in that layout.
+    """Load a model of any family from a folder or the Hugging Face Hub.
 
-    An encoder has the checkpoint's head by default, if any. Another head, or `n_classes`, gets fresh weights.
-    `weights` may be "int8" or "int4", as for `quantize`.
+    The checkpoint's ``model_type`` decides the class. The folder of a LoRA adapter gives its base model, with the
+    adapter merged. :doc:`/docs/pretrained` lists the checkpoints that are supported.
+
+    Parameters
+    ----------
+    name_or_folder : str or path
+        A local folder, or the name of a model on the Hugging Face Hub. A folder takes precedence.
+    head : str, optional
+        The head of an encoder: ``"masked"``, ``"sequence"``, ``"token"`` or ``"none"`` for text, and ``"image"`` or
+        ``"none"`` for a `ViT`. The default is the checkpoint's own. Any other head starts with random weights.
+    n_classes : int, optional
+        The number of classes. If it differs from the checkpoint's, the head starts with random weights. For a text
+        encoder that has no classes yet, it implies ``head="sequence"``.
+    weights : {"float32", "int8", "int4"}, optional
+        The format of the weights in memory. The default is float32, or the format of a quantised folder. The result is
+        that of `quantize`, but the matrices are rounded as they are read, so only one is held in floats at a time. (A
+        float folder that only fastseq opens is read whole first.) An adapter is merged before the rounding.
+    revision : str, optional
+        A branch, a tag or a commit on the Hub.
+
+    Returns
+    -------
+    BaseModel
+        An instance of the family's class, such as `Llama` or `Bert`.
+
+    Raises
+    ------
+    ValueError
+        If the checkpoint is damaged, would not fit in memory, or uses a feature that fastseq does not support.
+    OSError
+        If its files cannot be found or downloaded.
+
+    See Also
+    --------
+    Tokenizer.from_pretrained : Load the tokenizer that goes with the model.
     """
     checkpoint = Checkpoint(name_or_folder, revision=revision, weights=weights)
     return load_model(family_of(checkpoint), checkpoint, head, n_classes)

@@ -22,14 +22,57 @@ UNNEEDED = r"(en|de)coder\.embed_tokens\.weight|decoder\.block\.0\.layer\.1\.Enc
 
 @dataclass(kw_only=True)
 class T5Config(ModelConfig):
-    """The defaults are t5-small's."""
+    """The hyperparameters of a `T5`.
+
+    The defaults are those of t5-small. Flan-T5 has ``gated=True``, ``activation="gelu_tanh"``, ``tied=False`` and
+    ``scaled=False``.
+
+    Parameters
+    ----------
+    vocab_size : int
+        The size of the vocabulary, V.
+    d_model : int, default 512
+        The width of the hidden states, D.
+    n_heads : int, default 8
+        The number of attention heads.
+    head_width : int, default 64
+        The width of each head.
+    n_layers : int, default 6
+        The number of encoder blocks.
+    n_decoder_layers : int, optional
+        The number of decoder blocks. The default is `n_layers`.
+    d_ff : int, default 2048
+        The inner width of the feed-forward layers, F.
+    n_buckets : int, default 32
+        The number of ranges of distance that each have a learned bias. See `BucketBias`.
+    max_distance : int, default 128
+        All distances from about this one upwards share the last bucket.
+    dropout : float, default 0.1
+        The dropout probability of the embeddings, the attention weights, the output of each attention and feed-forward
+        layer, and the output of each stack.
+    activation : str or Layer, default "relu"
+        The activation of the feed-forward layers: ``"relu"``, ``"gelu"``, ``"gelu_tanh"``, ``"swish"`` or a layer.
+    gated : bool, default False
+        Whether each block has a `GatedFeedForward` in place of a `FeedForward`.
+    eps : float, default 1e-6
+        The `eps` of each `RMSNorm`.
+    tied : bool, default True
+        Whether the output layer shares the embedding matrix.
+    scaled : bool, default True
+        Whether the decoder's last hidden states are divided by ``sqrt(d_model)``.
+    start_id : int, default 0
+        The id that begins each target.
+    pad_id : int, default 0
+        The id of padding. It is removed wherever it appears, except at the start of a target, and in a source that has
+        a `mask`.
+    """
 
     vocab_size: Size
     d_model: Size = 512
     n_heads: Size = 8
     head_width: Size = 64
     n_layers: Size = 6
-    n_decoder_layers: Size | None = None  # by default n_layers
+    n_decoder_layers: Size | None = None
     d_ff: Size = 2048
     n_buckets: Size = 32
     max_distance: Size = 128
@@ -38,8 +81,8 @@ class T5Config(ModelConfig):
     gated: bool = False
     eps: float = 1e-6
     tied: bool = True
-    scaled: bool = True  # whether the decoder's last hidden states are divided by sqrt(d_model)
-    start_id: int = 0  # which begins each target
+    scaled: bool = True
+    start_id: int = 0
     pad_id: int = 0
 
     model_types = ("t5",)
@@ -104,10 +147,59 @@ class T5Config(ModelConfig):
 
 
 class T5(EncoderDecoderModel, fs.PretrainedModel):
-    """Pre-norm blocks with RMSNorm and no biases. A stack's blocks know positions by one shared `BucketBias`.
+    """The text-to-text encoder-decoder T5 (Raffel et al., 2020), and later versions such as Flan-T5.
 
-    The settings are those of `T5Config`. `pad_id` is taken out of a sentence wherever it stands, unless a `mask` (N, S)
-    says which tokens are real.
+    It has pre-norm blocks with RMSNorm, and its linear layers have no biases. There is no position embedding. Instead,
+    self-attention adds a learned bias for the distance between two tokens. Without dropout::
+
+        m = table(xs)
+        for each encoder block:
+            m = m + attention(rms_norm(m), encoder_bias)
+            m = m + feed_forward(rms_norm(m))
+        m = rms_norm(m)
+
+        y = table(ts)
+        for each decoder block:
+            y = y + causal_attention(rms_norm(y), decoder_bias)
+            y = y + cross_attention(rms_norm(y), m)
+            y = y + feed_forward(rms_norm(y))
+        logits = (rms_norm(y) / sqrt(d_model)) @ table.W.T        # if scaled and tied
+
+    It works with `fit`, `greedy_search` and `beam_search`. See :doc:`/docs/t5_and_xlnet`.
+
+    Parameters
+    ----------
+    vocab_size : int
+        The size of the vocabulary, V.
+    init_std : float, default 1.0
+        The standard deviation of the initial embedding. That of a linear layer is this divided by the square root of
+        `d_model`, or of `d_ff` for the second layer of a feed-forward layer. The queries' weights are also divided by
+        ``sqrt(head_width)``, since T5 does not scale its attention scores.
+    dtype : dtype, default np.float32
+        The type of the weights. Use ``np.float64`` to check gradients.
+    **settings
+        The other hyperparameters. See `T5Config`.
+
+    Attributes
+    ----------
+    config : T5Config
+        The hyperparameters.
+    table : TokenTable
+        The embedding of both sources and targets.
+    encoder : EncoderStack
+        The encoder blocks and their final norm.
+    decoder : DecoderStack
+        The decoder blocks and their final norm.
+    encoder_bias, decoder_bias : BucketBias
+        The relative position biases. Each is shared by all the blocks of its stack.
+    source_dropout, memory_dropout, target_dropout, output_dropout : TimeDropout
+        The dropout before and after the encoder, and before and after the decoder.
+    output_scale : Scale or None
+        The division by ``sqrt(d_model)``, or None if the model is not `scaled`.
+    output_layer : Affine or None
+        The output layer, or None if it is tied to `table`.
+    loss_layer : TimeSoftmaxWithLoss
+        The cross-entropy loss.
     """
 
     config_class = T5Config
@@ -121,7 +213,6 @@ class T5(EncoderDecoderModel, fs.PretrainedModel):
     def __init__(
         self, vocab_size: int, *, init_std: float = 1.0, dtype: DTypeLike = np.float32, **settings: Any
     ) -> None:
-        """`init_std` is the embedding's. A matrix's is that divided by the square root of its inputs."""
         self.config = config = T5Config(vocab_size=vocab_size, **settings)
         D = config.d_model
         std = checks.number("init_std", init_std, 0)
@@ -134,7 +225,7 @@ class T5(EncoderDecoderModel, fs.PretrainedModel):
                 config.n_heads, causal, config.dropout, head_width=width, scale=1, score_bias=shared
             )
             if std:
-                layer.qkv.params[0][:, : config.n_heads * width] *= width**-0.5  # in place of scaling the scores
+                layer.qkv.params[0][:, : config.n_heads * width] *= width**-0.5  # T5 does not scale attention scores
             return layer
 
         def feed_forward() -> AnyLayer:
@@ -186,11 +277,30 @@ class T5(EncoderDecoderModel, fs.PretrainedModel):
     def forward(  # type: ignore[override]
         self, xs: ArrayLike, ts: ArrayLike, mask: ArrayLike | None = None, train_flg: bool = True
     ) -> np.float64:
-        """xs (N, S) and ts (N, T) -> the mean loss of the targets, leaving out the start id that begins each."""
+        """Return the mean cross-entropy loss of the target tokens.
+
+        Parameters
+        ----------
+        xs : int array of shape (N, S)
+            The sources, padded with `pad_id`.
+        ts : int array of shape (N, T)
+            The targets, padded with `pad_id`. Each begins with `start_id`, which is read but not predicted.
+        mask : array of shape (N, S), optional
+            True or 1 at the real tokens of the sources, whatever their ids. It may exclude only the ends of a source.
+        train_flg : bool, default True
+            If false, no dropout is applied.
+
+        Returns
+        -------
+        float
+        """
         return self._loss(self._sources(xs, mask=mask), ts, train_flg)
 
     def predict(self, xs: ArrayLike, ts: ArrayLike, mask: ArrayLike | None = None) -> Array:
-        """The logits (N, T, V) of the token that follows each of ts, without dropout. Padding gets zeros."""
+        """Return the logits (N, T, V) of the token after each of `ts` (N, T), given the sources `xs` (N, S).
+
+        `mask` is as in `forward`. No dropout is applied. The logits are zero at padding.
+        """
         return self._logits(self._sources(xs, mask=mask), ts)
 
     def tied_tensors(self) -> Mapping[str, str]:

@@ -39,7 +39,39 @@ UNNEEDED = r"(pooler|classifier|decoder)\..+|embeddings\.mask_token"
 
 @dataclass(kw_only=True)
 class ViTConfig(ModelConfig):
-    """The defaults are ViT-Base's."""
+    """The hyperparameters of a `ViT`.
+
+    The defaults are those of ViT-Base.
+
+    Parameters
+    ----------
+    n_classes : int, optional
+        The number of classes. Without it, the model has no head.
+    image_size : int, default 224
+        The height and width of an image, in pixels. It must be a multiple of `patch_size`.
+    patch_size : int, default 16
+        The height and width of a patch, in pixels.
+    n_channels : int, default 3
+        The number of colour channels, C.
+    d_model : int, default 768
+        The width of the hidden states, D.
+    n_heads : int, default 12
+        The number of attention heads. It must divide `d_model`.
+    n_layers : int, default 12
+        The number of blocks.
+    d_ff : int, default 3072
+        The inner width of the feed-forward layers, F.
+    dropout : float, default 0.0
+        The dropout probability of the embeddings, and of the output of each attention and feed-forward layer.
+    attention_dropout : float, default 0.0
+        The dropout probability of the attention weights.
+    activation : str or Layer, default "gelu"
+        The activation of the feed-forward layers: ``"relu"``, ``"gelu"``, ``"gelu_tanh"``, ``"swish"`` or a layer.
+    eps : float, default 1e-12
+        The `eps` of each `LayerNorm`.
+    qkv_bias : bool, default True
+        Whether the query, key and value projections have biases.
+    """
 
     n_classes: Size | None = None
     image_size: Size = 224
@@ -81,6 +113,7 @@ class ViTConfig(ModelConfig):
 
     @property
     def n_patches(self) -> int:
+        """The number of patches in an image."""
         return (self.image_size // self.patch_size) ** 2
 
     def weight_count(self) -> int:
@@ -88,9 +121,62 @@ class ViTConfig(ModelConfig):
 
 
 class ViT(fs.PretrainedModel):
-    """Pre-norm blocks over a class token and the patches of square images. The settings are those of `ViTConfig`.
+    """The Vision Transformer, which reads a square image as a sequence of patches (Dosovitskiy et al., 2021).
 
-    With `n_classes` it has the head "image", which reads the class token's hidden state. Without, it can only `encode`.
+    A learned class token goes before the patches, and the head reads its last hidden state. Without dropout::
+
+        x = concatenate(class_token, patches(pixels)) + positions
+        for each block:
+            x = x + attention(layer_norm(x))
+            x = x + feed_forward(layer_norm(x))
+        logits = output_layer(layer_norm(x)[:, 0])
+
+    Parameters
+    ----------
+    n_classes : int, optional
+        The number of classes. Without it, the model has no head, and can only `encode`.
+    init_std : float, default 0.02
+        The standard deviation of the initial weights, which are sampled from a normal distribution.
+    dtype : dtype, default np.float32
+        The type of the weights. Use ``np.float64`` to check gradients.
+    **settings
+        The other hyperparameters. See `ViTConfig`.
+
+    Attributes
+    ----------
+    config : ViTConfig
+        The hyperparameters.
+    patches : Patches
+        The linear embedding of each patch.
+    class_token : ClassToken
+        The learned first token.
+    positions : LearnedPositions
+        The position embedding.
+    input_dropout : TimeDropout
+        The dropout of the embeddings.
+    stack : EncoderStack
+        The blocks and the final norm.
+    output_layer : Affine or None
+        The head.
+    loss_layer : TimeSoftmaxWithLoss
+        The cross-entropy loss.
+    labels : list of str or None
+        The names of the classes.
+    preprocessing : dict or None
+        The contents of the checkpoint's ``preprocessor_config.json``.
+
+    See Also
+    --------
+    ImageClassifier : Run a ViT on image files.
+
+    Examples
+    --------
+    >>> model = fastseq.ViT(10, image_size=8, patch_size=4, d_model=16, n_heads=2, n_layers=1, d_ff=32)
+    >>> pixels = np.zeros((2, 3, 8, 8), np.float32)
+    >>> model.predict(pixels).shape
+    (2, 10)
+    >>> model.encode(pixels).shape  # the class token and four patches
+    (2, 5, 16)
     """
 
     config_class = ViTConfig
@@ -121,6 +207,7 @@ class ViT(fs.PretrainedModel):
 
     @property
     def head(self) -> Head:
+        """The kind of head: ``"image"`` if the model has classes, and otherwise ``"none"``."""
         return "none" if self.output_layer is None else "image"
 
     def _check_head(self) -> None:
@@ -128,7 +215,7 @@ class ViT(fs.PretrainedModel):
             raise ValueError(f"this {type(self).__name__} has no head; use encode, or make it with n_classes")
 
     def _embed(self, pixels: ArrayLike) -> Array:
-        """(N, C, H, W) -> (N, 1 + patches, D)"""
+        """Embed images (N, C, H, W) as (N, 1 + patches, D)."""
         pixels = checks.floats("pixels", pixels, ("N", self.n_channels, self.image_size, self.image_size))
         self.save_for_backward(None)  # which frees the last pass's arrays
         xs = self.call(self.patches, beside(self.params[0], pixels), needs_dx=False)
@@ -144,21 +231,27 @@ class ViT(fs.PretrainedModel):
         fs.backward_through(dhs, self.stack, self.input_dropout, self.positions, self.class_token, self.patches)
 
     def encode(self, pixels: ArrayLike, train_flg: bool = False) -> Array:
-        """pixels (N, C, H, W) -> the last hidden states (N, 1 + patches, D), with the class token's first"""
+        """Return the last hidden states (N, 1 + patches, D) of `pixels` (N, C, height, width).
+
+        The class token comes first. Dropout is applied only if `train_flg` is true.
+        """
         with dropout_if(train_flg, self):
             hs = self._hidden_states(pixels)
             self.save_for_backward((hs.shape, None))
         return hs
 
     def encode_backward(self, dhs: ArrayLike) -> None:
-        """Fills the encoder's `grads` from the gradient of `encode`'s result, for a loss of your own."""
+        """Fill the encoder's `grads`, given the gradient `dhs` (N, 1 + patches, D) of the result of `encode`.
+
+        Use it to train with a loss of your own.
+        """
         shape, auxiliary = self.saved_for_backward() if self.ran_at else (None, None)
         if shape is None or auxiliary is not None:
             raise RuntimeError(f"{type(self).__name__}.encode_backward needs encode just before it")
         self._hidden_states_backward(checks.floats("dhs", dhs, shape))
 
     def predict(self, pixels: ArrayLike) -> Array:
-        """pixels (N, C, H, W) -> the logits (N, classes), without dropout"""
+        """Return the logits (N, n_classes) of `pixels` (N, C, height, width), without dropout."""
         self._check_head()
         with fs.no_backward(), fs.no_dropout(self):
             if fuses(self.stack, "first_tokens"):
@@ -166,7 +259,10 @@ class ViT(fs.PretrainedModel):
             return self.call(self.output_layer, self._hidden_states(pixels)[:, 0])
 
     def forward(self, pixels: ArrayLike, ts: ArrayLike, train_flg: bool = True) -> np.float64:
-        """The mean loss of the labels ts (N,). A label of -1 is ignored."""
+        """Return the mean cross-entropy loss of `pixels` (N, C, height, width) with the labels `ts` (N,).
+
+        A label of -1 is ignored. If `train_flg` is false, no dropout is applied.
+        """
         self._check_head()
         ts = checks.integers("ts", ts, (*checks.array("pixels", pixels).shape[:1],))
         with dropout_if(train_flg, self), fs.AuxiliaryLosses(train_flg) as auxiliary:
@@ -176,6 +272,7 @@ class ViT(fs.PretrainedModel):
         return loss + auxiliary.total
 
     def backward(self, dout: float = 1) -> None:
+        """Fill `grads` with the gradient of the last `forward`'s loss, multiplied by `dout`."""
         shape, auxiliary = self.saved_for_backward()
         if auxiliary is None:
             raise RuntimeError(f"{type(self).__name__}.backward needs forward just before it, not encode")

@@ -1,4 +1,4 @@
-"""The encoder-decoder from speech to text of Radford et al. (2022)."""
+"""Whisper, the encoder-decoder that transcribes speech (Radford et al., 2022)."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -24,13 +24,13 @@ WINDOW = 3  # frames, of both convolutions
 
 
 def sinusoids(steps: int, width: int) -> Array:
-    """(steps, width): sines and then cosines, whose frequencies fall from 1 to 1e-4."""
+    """Return (steps, width): sines and then cosines, whose frequencies fall from 1 to 1e-4."""
     angles = np.outer(np.arange(steps), np.geomspace(1, 1e-4, width // 2))
     return np.hstack([np.sin(angles), np.cos(angles)])
 
 
 class Downsampler(InTurn):
-    """Two convolutions, of which the second halves the frames. (N, n_mels, 2 T) -> packed steps (N T, D)"""
+    """Two convolutions from (N, n_mels, 2 T) to packed steps (N T, D). The second halves the number of frames."""
 
     def __init__(self, fresh: fs.Fresh, n_mels: int) -> None:
         D = fresh.d_model
@@ -50,21 +50,53 @@ class Downsampler(InTurn):
 
 @dataclass(kw_only=True)
 class WhisperConfig(ModelConfig):
-    """The defaults are whisper-tiny's."""
+    """The hyperparameters of a `Whisper`.
+
+    The default sizes are those of whisper-tiny.
+
+    Parameters
+    ----------
+    vocab_size : int
+        The size of the vocabulary, V.
+    n_mels : int, default 80
+        The number of mel bands in the features.
+    d_model : int, default 384
+        The width of the hidden states, D. It must be even.
+    n_heads : int, default 6
+        The number of attention heads. It must divide `d_model`.
+    n_layers : int, default 4
+        The number of encoder blocks.
+    n_decoder_layers : int, optional
+        The number of decoder blocks. The default is `n_layers`.
+    d_ff : int, default 1536
+        The inner width of the feed-forward layers, F.
+    n_positions : int, default 1500
+        The number of encoder steps. The features have twice as many frames, and the default covers 30 seconds.
+    max_len : int, default 448
+        The maximum length of a target.
+    dropout : float, default 0.0
+        The dropout probability of the embeddings, and of the output of each attention and feed-forward layer.
+    attention_dropout : float, default 0.0
+        The dropout probability of the attention weights.
+    activation : str or Layer, default "gelu"
+        The activation of the feed-forward layers: ``"relu"``, ``"gelu"``, ``"gelu_tanh"``, ``"swish"`` or a layer.
+    start_id : int, default 0
+        The id that begins each target.
+    """
 
     vocab_size: Size
     n_mels: Size = 80
     d_model: Size = 384
     n_heads: Size = 6
     n_layers: Size = 4
-    n_decoder_layers: Size | None = None  # by default n_layers
+    n_decoder_layers: Size | None = None
     d_ff: Size = 1536
-    n_positions: Size = 1500  # of the encoder
+    n_positions: Size = 1500
     max_len: Size = 448
     dropout: Ratio = 0.0
     attention_dropout: Ratio = 0.0
     activation: Activation = "gelu"
-    start_id: int = 0  # which begins each target
+    start_id: int = 0
 
     model_types = ("whisper",)
     class_name = "WhisperForConditionalGeneration"
@@ -112,9 +144,64 @@ class WhisperConfig(ModelConfig):
 
 
 class Whisper(PositionedEncoderDecoder, fs.PretrainedModel):
-    """Pre-norm blocks from log-mel features (N, n_mels, 2 n_positions) to ids. The settings are `WhisperConfig`'s.
+    """An encoder-decoder from the log-mel features of speech to text (Radford et al., 2022).
 
-    -1 pads a target. The encoder's positions are sinusoids, and start frozen.
+    Two convolutions halve the number of frames, and a pre-norm Transformer does the rest. Without dropout::
+
+        m = gelu(convolution(gelu(convolution(features)))) + sinusoids
+        for each encoder block:
+            m = m + attention(layer_norm(m))
+            m = m + feed_forward(layer_norm(m))
+        m = layer_norm(m)
+
+        y = table(ts) + target_positions
+        for each decoder block:
+            y = y + causal_attention(layer_norm(y))
+            y = y + cross_attention(layer_norm(y), m)
+            y = y + feed_forward(layer_norm(y))
+        logits = layer_norm(y) @ table.W.T
+
+    It decodes as a `Transformer` does, with the features in place of the source ids. They always have `n_frames`
+    frames, because shorter audio is padded with silence, so `lengths` is refused. Training applies no SpecAugment.
+
+    Parameters
+    ----------
+    vocab_size : int
+        The size of the vocabulary, V.
+    init_std : float, default 0.02
+        The standard deviation of the initial weights, which are sampled from a normal distribution.
+    dtype : dtype, default np.float32
+        The type of the weights. Use ``np.float64`` to check gradients.
+    **settings
+        The other hyperparameters. See `WhisperConfig`.
+
+    Attributes
+    ----------
+    config : WhisperConfig
+        The hyperparameters.
+    downsampler : Layer
+        The two `Convolution1D` layers, ``first`` and ``second``.
+    source_positions : LearnedPositions
+        The encoder's positions. They start as sinusoids, and are frozen.
+    encoder : EncoderStack
+        The encoder blocks and their final norm.
+    table : TokenTable
+        The token embedding, which is also the output layer.
+    target_positions : LearnedPositions
+        The decoder's position embedding.
+    decoder : DecoderStack
+        The decoder blocks and their final norm.
+    source_dropout, target_dropout : TimeDropout
+        The dropout before each stack.
+    loss_layer : TimeSoftmaxWithLoss
+        The cross-entropy loss.
+    preprocessing : dict or None
+        The contents of the checkpoint's ``preprocessor_config.json``.
+
+    See Also
+    --------
+    Transcriber : Run a Whisper on audio files.
+    log_mel : Compute the features.
     """
 
     config_class = WhisperConfig
@@ -149,10 +236,12 @@ class Whisper(PositionedEncoderDecoder, fs.PretrainedModel):
 
     @derived
     def max_len(self) -> int | None:
+        """The maximum number of tokens in a target."""
         return getattr(self.target_positions, "max_len", None)
 
     @property
     def n_frames(self) -> int:
+        """The number of frames that the features must have, which is twice `n_positions`."""
         return 2 * self.source_positions.max_len
 
     def _sources(self, xs: ArrayLike, lengths: ArrayLike | None = None, mask: ArrayLike | None = None) -> Tokens:
@@ -166,18 +255,39 @@ class Whisper(PositionedEncoderDecoder, fs.PretrainedModel):
         return self.downsampler
 
     def forward(self, features: ArrayLike, ts: ArrayLike, train_flg: bool = True) -> np.float64:
-        """features (N, n_mels, n_frames) and ts (N, T) -> the mean loss of the targets, leaving out their start ids"""
+        """Return the mean cross-entropy loss of the target tokens.
+
+        Parameters
+        ----------
+        features : array of shape (N, n_mels, n_frames)
+            The log-mel features, as from `log_mel`.
+        ts : int array of shape (N, T)
+            The targets, padded with -1. Each begins with `start_id`, which is read but not predicted.
+        train_flg : bool, default True
+            If false, no dropout is applied.
+
+        Returns
+        -------
+        float
+        """
         return self._loss(self._sources(features), ts, train_flg)
 
     def predict(self, features: ArrayLike, ts: ArrayLike) -> Array:
-        """The logits (N, T, V) of the token that follows each of ts, without dropout. Padding gets zeros."""
+        """Return the logits (N, T, V) of the token after each of `ts` (N, T), given `features` (N, n_mels, n_frames).
+
+        No dropout is applied. The logits are zero at padding.
+        """
         return self._logits(self._sources(features), ts)
 
     def tied_tensors(self) -> Mapping[str, str]:
         return {"proj_out.weight": "model.decoder.embed_tokens.weight"}
 
     def checkpoint_views(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
-        """Their keys have no bias. Ours is left out: it adds the same to all of a query's scores, to no effect."""
+        """Return views of `arrays`, with the names and shapes that they have in a checkpoint.
+
+        A checkpoint's keys have no bias, so that bias is left out. It adds the same amount to all of a query's
+        attention scores, which has no effect.
+        """
         embeddings = {
             "model.decoder.embed_tokens.weight": "table.W",
             "model.decoder.embed_positions.weight": "target_positions.W",

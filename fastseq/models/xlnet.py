@@ -51,7 +51,41 @@ ANY_HEAD = r"(?!word_embedding\.|mask_emb|layer\.).+"
 
 @dataclass(kw_only=True)
 class XLNetConfig(ModelConfig):
-    """The defaults are XLNet's base model."""
+    """The hyperparameters of an `XLNet`.
+
+    The default sizes are those of XLNet-Base.
+
+    Parameters
+    ----------
+    vocab_size : int
+        The size of the vocabulary, V.
+    d_model : int, default 768
+        The width of the hidden states, D. It must be even.
+    n_heads : int, default 12
+        The number of attention heads. It must divide `d_model`.
+    n_layers : int, default 12
+        The number of blocks.
+    d_ff : int, default 3072
+        The inner width of the feed-forward layers, F.
+    head : {"masked", "sequence", "token", "none"}, default "masked"
+        What the model predicts: a word at each token, one class for each sequence, a class at each token, or nothing.
+    n_classes : int, optional
+        The number of classes. The ``"sequence"`` and ``"token"`` heads need it, and the other two refuse it.
+    mem_len : int, default 0
+        The number of steps from earlier calls that each block remembers. ``model.mem_len`` may be changed at any time.
+        It is 0 in a model that was loaded from a `transformers` checkpoint, whatever that config says.
+    max_distance : int, optional
+        Tokens that are further apart than this are treated as being at this distance.
+    dropout : float, default 0.1
+        The dropout probability of the embeddings, the attention weights, the output of each attention and feed-forward
+        layer, and the last hidden states.
+    head_dropout : float, default 0.1
+        The dropout probability in the ``"sequence"`` head.
+    activation : str or Layer, default "gelu"
+        The activation of the feed-forward layers: ``"relu"``, ``"gelu"``, ``"gelu_tanh"``, ``"swish"`` or a layer.
+    eps : float, default 1e-12
+        The `eps` of each `LayerNorm`.
+    """
 
     vocab_size: Size
     d_model: Size = 768
@@ -107,17 +141,63 @@ class XLNetConfig(ModelConfig):
 
 
 class XLNet(EncoderModel, HasMemory, fs.PretrainedModel):
-    """Post-norm blocks of `TwoWayAttention`. It is called as `Bert` is, and its settings are those of `XLNetConfig`.
+    """A text encoder that is trained to predict tokens in any order (Yang et al., 2019).
 
-    The "sequence" head reads the last real token. With the "masked" head, an `order` (N, T), as in `TwoStreams`, has
-    each target predicted from the tokens of a lower order alone. With `mem_len`, each call also sees that many steps
-    of the calls before it.
+    It has post-norm blocks of `TwoWayAttention`, which supplies the relative positions and segments. Without dropout::
+
+        x = table(ids)
+        for each block:
+            x = layer_norm(x + two_way_attention(x, memory))
+            x = layer_norm(x + feed_forward(x))
+
+        logits = x @ table.W.T + table.b                          # head="masked"
+        logits = output_layer(x)                                  # head="token"
+        logits = output_layer(tanh(affine(x[last real token])))   # head="sequence"
+
+    It has the methods of `Bert`, and padding may be on either side. With the ``"masked"`` head, `forward` and `predict`
+    also take an `order`, for permutation language modelling. If `mem_len` is above 0, each call also attends to that
+    many steps of the earlier calls, until `reset_state`. See :doc:`/docs/t5_and_xlnet`.
+
+    Parameters
+    ----------
+    vocab_size : int
+        The size of the vocabulary, V.
+    init_std : float, default 0.02
+        The standard deviation of the initial weights, which are sampled from a normal distribution.
+    dtype : dtype, default np.float32
+        The type of the weights. Use ``np.float64`` to check gradients.
+    **settings
+        The other hyperparameters. See `XLNetConfig`.
+
+    Attributes
+    ----------
+    config : XLNetConfig
+        The hyperparameters.
+    table : TokenTable
+        The token embedding, which is also the output layer of the ``"masked"`` head.
+    query_start : QueryStart
+        The learned vector that the query stream starts from, in place of a target's embedding.
+    input_dropout, output_dropout : TimeDropout
+        The dropout before and after the blocks.
+    stack : EncoderStack
+        The blocks.
+    head_layer : Sequential or None
+        The layers before `output_layer`, in a model with classes.
+    output_layer : Affine or None
+        The layer that gives the logits of the classes.
+    loss_layer : TimeSoftmaxWithLoss
+        The cross-entropy loss.
+    labels : list of str or None
+        The names of the classes.
+    max_len : int
+        512, the length at which the commands and task classes truncate a text. The model itself accepts longer ones,
+        but its memory use grows with the square of the length.
     """
 
     config_class = XLNetConfig
     padding_side = "left"  # for transformers, whose classifier reads the last position
     head = setting("head")
-    max_len = 512  # as it was pretrained. The commands cut texts there, and the model itself has no limit.
+    max_len = 512  # the length that it was pretrained on
 
     def __init__(
         self, vocab_size: int, *, init_std: float = 0.02, dtype: DTypeLike = np.float32, **settings: Any
@@ -149,7 +229,10 @@ class XLNet(EncoderModel, HasMemory, fs.PretrainedModel):
         self.loss_layer = fs.TimeSoftmaxWithLoss()
 
     def encoder_forward(self, x: Array, type_ids: Array, seq: fs.Sequences, needs_dx: bool) -> Array:
-        """The attention layers read the type ids from `seq`."""
+        """Return the last hidden states (R, D) of the packed embeddings `x` (R, D).
+
+        The attention layers read the segments from `seq`, a `TwoStreams`, so `type_ids` is not used.
+        """
         x = self.call(self.query_start, x, seq=seq)
         x = self.call(self.input_dropout, x, seq=seq)
         x = self.call(
@@ -181,7 +264,11 @@ class XLNet(EncoderModel, HasMemory, fs.PretrainedModel):
         type_ids: ArrayLike | None = None,
         order: ArrayLike | None = None,
     ) -> Array:
-        """As `Bert`'s. With an `order`, (N, T, V) has the query stream's logits at targets, and zeros elsewhere."""
+        """Return the head's logits, without dropout.
+
+        Without an `order`, this is the same as `Bert.predict`. With an `order` (N, T), as in `forward`, the result is
+        (N, T, V). It has the query stream's logits at the targets, and zeros elsewhere.
+        """
         if order is None:
             return super().predict(ids, mask, type_ids)
         tokens = self._tokens(ids, mask, type_ids, order)
@@ -197,7 +284,27 @@ class XLNet(EncoderModel, HasMemory, fs.PretrainedModel):
         train_flg: bool = True,
         order: ArrayLike | None = None,
     ) -> np.float64:
-        """As `Bert`'s. With an `order`, it is the permutation loss: only targets' labels in ts (N, T) count."""
+        """Return the mean cross-entropy loss of the head's predictions.
+
+        Parameters
+        ----------
+        ids : int array of shape (N, T)
+        ts : int array of shape (N, T), or (N,) for the "sequence" head
+            The labels. A label of -1 is ignored.
+        mask : array of shape (N, T), optional
+            True or 1 at real tokens, and false or 0 at padding. Padding costs no computation and has no effect.
+        type_ids : int array of shape (N, T), optional
+            The segment of each token, such as 0 in the first text of a pair and 1 in the second. The default is 0.
+        train_flg : bool, default True
+            If false, no dropout is applied.
+        order : int array of shape (N, T), optional
+            For the ``"masked"`` head only. It is 0 at the context, and numbers the targets from 1. Each target is
+            predicted from the tokens of a lower order, and never sees its own. Only the targets' labels count.
+
+        Returns
+        -------
+        float
+        """
         tokens = self._tokens(ids, mask, type_ids, order)
         if order is not None:
             streams: Any = tokens.seq
@@ -207,6 +314,7 @@ class XLNet(EncoderModel, HasMemory, fs.PretrainedModel):
 
     @property
     def carries_state(self) -> bool:
+        """Whether the model carries a memory from one call to the next, which it does if `mem_len` is above 0."""
         return self.mem_len > 0
 
     @classmethod
@@ -229,7 +337,10 @@ class XLNet(EncoderModel, HasMemory, fs.PretrainedModel):
         return model
 
     def checkpoint_views(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
-        """Attention's weights have an axis for the heads there. The first view is the token embedding."""
+        """Return views of `arrays`, with the names and shapes that they have in a checkpoint.
+
+        The attention weights get an axis for the heads. The first view is the token embedding.
+        """
         prefix = "" if self.head == "none" else "transformer."
         views = layer_views(arrays, {f"{prefix}word_embedding.weight": "table.W"})
         views[f"{prefix}mask_emb"] = arrays["query_start.w"][None, None]

@@ -19,19 +19,49 @@ from fastseq.weights.quantizing import large_layers, put_in_place
 
 
 class BaseModel(Layer):
-    """A `Layer` that saves and loads its weights. A subclass need not call `__init__`.
+    """The base class of models: a `Layer` that can save and load its weights.
 
-    As in any layer, `params` and `grads` come from the layers in its attributes. A subclass that assigns the two
-    lists, as the book's do, has just what it assigned.
+    To write a model, subclass it and keep layers in attributes. Then write a `forward` that returns the loss, and a
+    `backward`. The subclass need not call ``super().__init__()``.
+
+    As in any layer, `params` and `grads` are gathered from the layers in the attributes. A subclass may instead assign
+    the two lists by hand, as the book's models do. It then has exactly the weights that it assigned.
+
+    Parameters
+    ----------
+    *args, **kwargs
+        The arguments of the subclass's own constructor.
+
+    See Also
+    --------
+    LanguageModel, EncoderModel, EncoderDecoderModel : Base classes that also supply the loss and `predict`.
+
+    Notes
+    -----
+    :doc:`/docs/extending` builds a model step by step.
     """
 
     def _path(self, file_name: StrPath | None) -> Path:
         return Path(f"{type(self).__name__}.pkl" if file_name is None else file_name)
 
     def save_params(self, file_name: StrPath | None = None) -> None:
-        """Writes the book's float16 pickle, by default `ClassName.pkl`, or a lossless `.safetensors` file.
+        """Save all the weights, including frozen ones, to one file.
 
-        An existing file is replaced only once the new one is whole.
+        An existing file is replaced only once the new one is complete. :doc:`/docs/folders` describes both formats.
+
+        Parameters
+        ----------
+        file_name : str or path, optional
+            A name that ends in ``.safetensors`` stores the weights exactly, by name. Any other name gets the book's
+            format, a pickled list of float16 arrays, with a warning if it has a suffix other than ``.pkl`` or
+            ``.pickle``. The default is the name of the class, as in ``Rnnlm.pkl``.
+
+        Raises
+        ------
+        OverflowError
+            If a weight is too large for the float16 of the book's format.
+        ValueError
+            If the model has no weights, or is quantised and the name does not end in ``.safetensors``.
         """
         weights = Layer.named_params(self)
         if not weights:
@@ -45,9 +75,21 @@ class BaseModel(Layer):
             warnings.warn(f"{path} is the book's pickle of float16 arrays, whatever its name; {advice}", stacklevel=2)
 
     def load_params(self, file_name: StrPath | None = None) -> None:
-        """Copies a saved file into `params`. If it does not fit the model, nothing changes.
+        """Copy the weights in a file from `save_params` into the model's arrays.
 
-        Quantised matrices in the file take the place of the model's.
+        A file with quantised matrices makes the model quantised. If you added layers to a built-in model, a file that
+        lacks only their weights loads with a warning. Loading a pickle never runs code from it.
+
+        Parameters
+        ----------
+        file_name : str or path, optional
+            The suffix decides the format, as in `save_params`. The default is the name of the class, as in
+            ``Rnnlm.pkl``.
+
+        Raises
+        ------
+        ValueError
+            If the file is damaged, or its names, shapes or range of values do not fit. The model is left unchanged.
         """
         path = self._path(file_name)
         weights = all_weights = Layer.named_params(self)
@@ -77,7 +119,7 @@ class BaseModel(Layer):
 
 
 def _weights_in_smaller_file(model: BaseModel, count: int) -> dict[str, Array]:
-    """Which weights a file with only that many holds. If it is none of these cases, all, and so the file is refused."""
+    """Return the weights that a file of `count` arrays holds, or all of them if no known case fits."""
     weights = weights_of(model)
     parts = list(children(model).values())
     losses = [i for i, part in enumerate(parts) if type(part).__name__.endswith("Loss")]

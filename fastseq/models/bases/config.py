@@ -1,4 +1,4 @@
-"""`ModelConfig`, the base of each family's dataclass of settings."""
+"""`ModelConfig`, the base of each family's dataclass of hyperparameters."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -20,24 +20,54 @@ OWN_FAMILIES = {"Transformer": "transformer", "TransformerXL": "xl", "BetterRnnl
 
 @dataclass(kw_only=True)
 class ModelConfig(Checked):
-    """A family's sizes and settings, as fields. The class variables say how `config.json` spells them."""
+    """The base class of the dataclasses that hold a model's hyperparameters.
+
+    A model builds its config from its constructor's keywords, and keeps it as ``model.config``. The config is what
+    gets saved with the weights. Changing it afterwards does not change the layers.
+
+    In a subclass, the fields are the hyperparameters. The class variables below say how they are stored in a
+    checkpoint's ``config.json``. :doc:`/docs/pretrained` has a complete example.
+
+    Attributes
+    ----------
+    model_types : sequence of str
+        The values of ``model_type`` that this family opens. The first is the one that is written.
+    class_name : str or None
+        The name of the model's class in `transformers`, which is written to ``architectures``.
+    keys : dict
+        Maps each key of ``config.json`` to a field. The values are checked as in `Checkpoint.options`.
+    aliases : dict
+        More such keys, which are read in preference to those in `keys`, but never written.
+    repeats : dict
+        More such keys, which are written too. If a checkpoint has one, it must agree with the key in `keys`.
+    defaults : dict
+        Maps a field to its value when the key is absent, if that is not the field's own default.
+    supported : dict
+        Maps any other key that would change the result to the list of values that are accepted. A key that is listed
+        nowhere is ignored, apart from the few that `Checkpoint.expect` always checks.
+    prefix : str
+        A prefix, such as ``"model."``, that the names of the checkpoint's tensors may have or lack.
+    """
 
     model_types: ClassVar[Sequence[str]] = ()
-    class_name: ClassVar[str | None] = None  # of the model in transformers
-    keys: ClassVar[Mapping[str, str]] = {}  # from the keys of config.json to the fields
-    aliases: ClassVar[Mapping[str, str]] = {}  # more such keys, which are read in preference but never written
-    repeats: ClassVar[Mapping[str, str]] = {}  # more such keys, which are written, and must agree with `keys` if given
-    defaults: ClassVar[Mapping[str, Any]] = {}  # by field: what an absent key means, if not the field's own default
-    supported: ClassVar[Mapping[str, Sequence[Any]]] = {}  # other keys, and the only values that they may have
-    prefix: ClassVar[str] = ""  # which the names of the tensors may have or lack
+    class_name: ClassVar[str | None] = None
+    keys: ClassVar[Mapping[str, str]] = {}
+    aliases: ClassVar[Mapping[str, str]] = {}
+    repeats: ClassVar[Mapping[str, str]] = {}
+    defaults: ClassVar[Mapping[str, Any]] = {}
+    supported: ClassVar[Mapping[str, Sequence[Any]]] = {}
+    prefix: ClassVar[str] = ""
 
     def settings(self) -> dict[str, Any]:
-        """Its fields, which are also the keywords of the model's constructor."""
+        """Return the fields as a dict. They are also keywords of the model's constructor."""
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
     @classmethod
     def settings_in(cls, checkpoint: Checkpoint) -> dict[str, Any]:
-        """Reads `config.json`, and refuses a model that this family cannot run."""
+        """Read the fields from a `Checkpoint`, and return them as a dict.
+
+        It raises `ValueError` for a model that this family cannot run. Extend it to read what `keys` cannot express.
+        """
         checkpoint.model_type(cls.model_types)
         checkpoint.expect(cls.supported, prefix=cls.prefix)
         own_defaults = {field.name: field.default for field in fields(cls) if field.default is not MISSING}
@@ -47,13 +77,16 @@ class ModelConfig(Checked):
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint, **settings: Any) -> Self:
-        """The checkpoint's config, with these settings in place of its own. It refuses a model that is too large."""
+        """Return the config of a `Checkpoint`, with any fields in `settings` overridden.
+
+        It raises `ValueError` if the model would not fit in memory.
+        """
         config = cls(**cls.settings_in(checkpoint) | settings)
         checkpoint.check_size(config.weight_count())
         return config
 
     def to_json(self) -> dict[str, Any]:
-        """The contents of `config.json`."""
+        """Return the contents of ``config.json`` as a dict. Extend it to write what `keys` cannot express."""
         if type(self).to_json is ModelConfig.to_json:  # so nothing else writes the fields that `keys` lacks
             for field in fields(self):
                 is_saved = field.name in (*self.keys.values(), "n_classes")  # which the tensors' shapes give
@@ -63,12 +96,15 @@ class ModelConfig(Checked):
         return kind | Checkpoint.config_for({**self.keys, **self.repeats}, self.settings())
 
     def weight_count(self) -> int:
-        """An estimate, by which a checkpoint that is too large for memory is refused before the model is built."""
+        """Estimate the number of weights, so that too large a checkpoint is refused before the model is built.
+
+        The estimate is 0 unless the subclass defines this method.
+        """
         return 0
 
 
 def block_weights(settings: Mapping[str, Any], matrices: int = 2) -> int:
-    """Estimates the weights of a Transformer's blocks, whose feed-forward layers have that many matrices."""
+    """Estimate the number of weights in a Transformer's blocks. Each feed-forward layer has `matrices` matrices."""
     D, heads = settings["d_model"], settings["n_heads"]
     key_heads = settings.get("n_kv_heads") or heads
     width = settings.get("head_width") or max(D // heads, 1)
@@ -77,7 +113,7 @@ def block_weights(settings: Mapping[str, Any], matrices: int = 2) -> int:
 
 
 def build(family: Any, settings: Mapping[str, Any], room: float = math.inf, blank: bool = True) -> Any:
-    """Builds a model, unless it would have over `room` weights. Those of a `blank` one are about to be loaded."""
+    """Build a model, unless it would have over `room` weights. If `blank`, its weights are about to be loaded."""
     if hasattr(family, "config_class"):
         weights = family.config_class(**settings).weight_count()
     else:  # the book's LSTM
@@ -92,5 +128,5 @@ def build(family: Any, settings: Mapping[str, Any], room: float = math.inf, blan
 
 
 def setting(name: str) -> Any:
-    """An attribute of a model that is stored in its `config`."""
+    """Return a property of a model that reads and writes the field `name` of its `config`."""
     return delegated("config", name)

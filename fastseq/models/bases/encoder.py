@@ -28,33 +28,68 @@ class Tokens(NamedTuple):
 
 
 class EncoderModel(TokenModel):
-    """An encoder over the embeddings of its `table`. A subclass writes `encoder_forward` and `encoder_backward`.
+    """The base class of text encoders, such as `Bert` and `XLNet`.
 
-    Its `head` is `head_layer` and then `output_layer`. For "masked", the table gives the logits.
+    It supplies `encode`, `predict`, the loss and the handling of padding::
+
+        hs     = encoder_forward(table(ids), type_ids)
+        logits = output_layer(head_layer(hs))
+
+    A subclass sets `table` and `loss_layer`, and writes `encoder_forward` and `encoder_backward`. For a head, it also
+    sets `head`, `output_layer` and, if needed, `head_layer`.
+
+    Parameters
+    ----------
+    *args, **kwargs
+        The arguments of the subclass's own constructor.
+
+    Attributes
+    ----------
+    table : TokenTable
+        The token embedding.
+    positions, types : Layer or None
+        The position and segment embeddings, if any. The inputs are checked against their sizes.
+    head : {"masked", "sequence", "token", "none"}
+        What the model predicts. The default is ``"none"``.
+    head_layer : Layer or None
+        The layers between the encoder and the output layer.
+    output_layer : Layer or None
+        The layer that gives the logits. If it is None, as for the ``"masked"`` head, the embedding matrix gives them.
+    loss_layer : Layer
+        The loss, usually a `TimeSoftmaxWithLoss`.
+    labels : list of str or None
+        The names of the classes, in the order of their ids.
     """
 
     head_layers = "head_layer", "output_layer"
     kept_layers = ("types",)
     head: Head = "none"
     positions: Any = None
-    types: Any = None  # the embedding of the type ids
+    types: Any = None
     head_layer: Any = None
-    labels: list[str] | None = None  # the names of the classes
+    labels: list[str] | None = None
 
     def encoder_forward(self, x: Array, type_ids: Array, seq: Sequences, needs_dx: bool) -> Array:
-        """The packed embeddings (R, D) and their type ids (R,) -> the last hidden states (R, D)"""
+        """Return the last hidden states (R, D) of the packed embeddings `x` (R, D) and their `type_ids` (R,).
+
+        `seq` is the `Sequences` of the batch. `needs_dx` says whether `encoder_backward` must return a gradient.
+        """
         raise NotImplementedError(f"{type(self).__name__} does not define encoder_forward")
 
     def encoder_backward(self, dhs: Array) -> Array | None:
-        """-> dx, which may be None unless it `needs_dx`"""
+        """Fill the encoder's `grads`, and return the gradient of `x` given `dhs` (R, D).
+
+        It may return None if `needs_dx` was false.
+        """
         raise NotImplementedError(f"{type(self).__name__} does not define encoder_backward")
 
     @derived
     def max_len(self) -> int | None:
+        """The maximum number of tokens in a sequence, or None if there is no limit."""
         return getattr(self.positions, "max_len", None)
 
     def _positions_of(self, ids: Array, seq: Sequences) -> Array:
-        """Each real token's row of `positions`, (R,)."""
+        """Return the position of each real token, (R,)."""
         return seq.positions
 
     def _tokens(self, ids: ArrayLike, mask: ArrayLike | None, type_ids: ArrayLike | None) -> Tokens:
@@ -75,7 +110,7 @@ class EncoderModel(TokenModel):
         return Tokens(ids, types, seq)
 
     def _encode(self, lookup: AnyLayer, tokens: Tokens) -> Array:
-        """-> the packed hidden states (R, D)"""
+        """Return the packed hidden states (R, D)."""
         self.save_for_backward(None)  # which frees the last pass's arrays
         x = self.call(lookup, tokens.ids, seq=tokens.seq, needs_dx=False)
         return self.encoder_forward(x, tokens.types, tokens.seq, needs_backward(self.table))
@@ -83,7 +118,23 @@ class EncoderModel(TokenModel):
     def encode(
         self, ids: ArrayLike, mask: ArrayLike | None = None, type_ids: ArrayLike | None = None, train_flg: bool = False
     ) -> Array:
-        """ids (N, T) -> the last block's output (N, T, D). Padding gets zeros."""
+        """Return the last hidden states, without applying the head.
+
+        Parameters
+        ----------
+        ids : int array of shape (N, T)
+        mask : array of shape (N, T), optional
+            True or 1 at real tokens, and false or 0 at padding. Padding costs no computation and has no effect.
+        type_ids : int array of shape (N, T), optional
+            The segment of each token, such as 0 in the first text of a pair and 1 in the second. The default is 0.
+        train_flg : bool, default False
+            If true, dropout is applied.
+
+        Returns
+        -------
+        array of shape (N, T, D)
+            It is zero at padding.
+        """
         tokens = self._tokens(ids, mask, type_ids)
         with dropout_if(train_flg, self):
             hs = self._encode(self.table, tokens)
@@ -91,7 +142,10 @@ class EncoderModel(TokenModel):
         return tokens.seq.unpack(hs)
 
     def encode_backward(self, dhs: ArrayLike) -> None:
-        """Fills the encoder's `grads` from the gradient of `encode`'s result, for a loss of your own."""
+        """Fill the encoder's `grads`, given the gradient `dhs` (N, T, D) of the result of `encode`.
+
+        Use it to train with a loss of your own. The head's `grads` are left as they are.
+        """
         seq = self.saved_for_backward() if self.ran_at else None
         if not isinstance(seq, Sequences):
             raise RuntimeError(f"{type(self).__name__}.encode_backward needs encode just before it")
@@ -99,7 +153,7 @@ class EncoderModel(TokenModel):
         backward_through(self.encoder_backward(seq.pack(dhs)), self.table)
 
     def _rows_read(self, seq: Sequences) -> Array:
-        """Whether the head reads each token, (R,)."""
+        """Return whether the head reads each token, (R,)."""
         if self.head == "none":
             name = type(self).__name__
             raise ValueError(
@@ -112,11 +166,11 @@ class EncoderModel(TokenModel):
         return np.isin(np.arange(seq.rows), self._summary_rows(seq))
 
     def _summary_rows(self, seq: Sequences) -> Array:
-        """The token by which each sequence is classified."""
+        """Return the index of the packed token by which each sequence is classified."""
         return seq.offsets[:-1]
 
     def _head_seq(self, seq: Sequences, is_read: Array) -> Sequences:
-        """The `seq` of the tokens that the head reads."""
+        """Return the `seq` of the tokens that the head reads."""
         real = np.zeros(seq.shape, bool)
         real.flat[seq._indices[is_read]] = True
         return Sequences.masked(real.any(axis=1, keepdims=True) if self.head == "sequence" else real)
@@ -129,7 +183,27 @@ class EncoderModel(TokenModel):
             return self.call(self._output(), hs, seq=seq)
 
     def predict(self, ids: ArrayLike, mask: ArrayLike | None = None, type_ids: ArrayLike | None = None) -> Array:
-        """The head's logits, without dropout: (N, classes) for "sequence", else (N, T, classes). Padding gets zeros."""
+        """Return the head's logits, without dropout.
+
+        Parameters
+        ----------
+        ids : int array of shape (N, T)
+        mask : array of shape (N, T), optional
+            True or 1 at real tokens, and false or 0 at padding. Padding costs no computation and has no effect.
+        type_ids : int array of shape (N, T), optional
+            The segment of each token, such as 0 in the first text of a pair and 1 in the second. The default is 0.
+
+        Returns
+        -------
+        array
+            The shape is (N, T, V) for the ``"masked"`` head, (N, T, n_classes) for ``"token"``, and (N, n_classes) for
+            ``"sequence"``. It is zero at padding.
+
+        Raises
+        ------
+        ValueError
+            If the head is ``"none"``. Use `encode` instead.
+        """
         tokens = self._tokens(ids, mask, type_ids)
         logits = self._logits(tokens, self._rows_read(tokens.seq))
         return logits if self.head == "sequence" else tokens.seq.unpack(logits)
@@ -142,7 +216,24 @@ class EncoderModel(TokenModel):
         type_ids: ArrayLike | None = None,
         train_flg: bool = True,
     ) -> np.float64:
-        """The mean loss of the labels ts: (N,) for "sequence", else (N, T). A label of -1 is ignored."""
+        """Return the mean cross-entropy loss of the head's predictions.
+
+        Parameters
+        ----------
+        ids : int array of shape (N, T)
+        ts : int array of shape (N, T), or (N,) for the "sequence" head
+            The labels. A label of -1 is ignored.
+        mask : array of shape (N, T), optional
+            True or 1 at real tokens, and false or 0 at padding. Padding costs no computation and has no effect.
+        type_ids : int array of shape (N, T), optional
+            The segment of each token, such as 0 in the first text of a pair and 1 in the second. The default is 0.
+        train_flg : bool, default True
+            If false, no dropout is applied.
+
+        Returns
+        -------
+        float
+        """
         return self._loss(self._tokens(ids, mask, type_ids), ts, train_flg)
 
     def _loss(self, tokens: Tokens, ts: ArrayLike, train_flg: bool) -> np.float64:
@@ -167,6 +258,7 @@ class EncoderModel(TokenModel):
         return loss + auxiliary.total
 
     def backward(self, dout: float = 1) -> None:
+        """Fill `grads` with the gradient of the last `forward`'s loss, multiplied by `dout`."""
         if isinstance(saved := self.saved_for_backward(), Sequences):
             raise RuntimeError(f"{type(self).__name__}.backward needs forward just before it, not encode")
         lookup, labelled, output, auxiliary = saved

@@ -20,10 +20,36 @@ from fastseq.models.bases.model import dropout_if, rows_of
 
 
 class EncoderDecoderModel(DecoderModel):
-    """The `table` is the target's embedding. Without an `output_layer` or a `source_table`, it is those too.
+    """The base class of encoder-decoder models, such as `Transformer`, `T5` and `Whisper`.
 
-    `pad_id` is taken out of a sentence wherever it stands, so padding costs no work and has no effect. A
-    subclass writes `encoder_forward`, `decoder_forward` and their backward passes. The memory is `seq.memory`.
+    It supplies the loss, `predict`, the handling of padding, and decoding with a KV cache::
+
+        memory = encoder_forward(source_table(xs))
+        hs     = decoder_forward(table(ts))          # which attends to seq.memory
+        logits = output_layer(hs)
+
+    A subclass sets `table` and `loss_layer`, and writes `encoder_forward`, `decoder_forward` and their two backward
+    methods. The decoder finds the encoder's output in ``seq.memory``.
+
+    Parameters
+    ----------
+    *args, **kwargs
+        The arguments of the subclass's own constructor.
+
+    Attributes
+    ----------
+    table : TokenTable
+        The embedding of the targets.
+    source_table : TokenTable or None
+        The embedding of the sources. If it is None, `table` embeds them too.
+    output_layer : Layer or None
+        The layer that gives the logits. If it is None, the matrix of `table` gives them.
+    loss_layer : Layer
+        The loss, usually a `TimeSoftmaxWithLoss`.
+    pad_id : int
+        The id of padding, by default -1. It is removed wherever it appears, so it costs no computation.
+    max_len : int or None
+        The maximum number of tokens in a target, or None if there is no limit.
     """
 
     source_table: Any = None
@@ -33,11 +59,17 @@ class EncoderDecoderModel(DecoderModel):
     _decoder_only: ClassVar[tuple[str, ...]] = ()  # the children that `encoder_forward` never runs
 
     def encoder_forward(self, x: Array, seq: Sequences, needs_dx: bool) -> Array:
-        """The packed embeddings of the sources (S, D) -> the memory (S, D)"""
+        """Return the encoder's output (R, D), given the packed embeddings `x` (R, D) of the sources.
+
+        `seq` is their `Sequences`. `needs_dx` says whether `encoder_backward` must return a gradient.
+        """
         raise NotImplementedError(f"{type(self).__name__} does not define encoder_forward")
 
     def encoder_backward(self, dmemory: Array) -> Array | None:
-        """-> dx, which may be None unless it `needs_dx`"""
+        """Fill the encoder's `grads`, and return the gradient of `x` given `dmemory` (R, D).
+
+        It may return None if `needs_dx` was false.
+        """
         raise NotImplementedError(f"{type(self).__name__} does not define encoder_backward")
 
     def _source_lookup(self) -> AnyLayer:
@@ -60,7 +92,7 @@ class EncoderDecoderModel(DecoderModel):
         return Tokens(self._checked_ids("xs", xs[real], table), Sequences.masked(real))
 
     def _targets(self, ts: ArrayLike, sources: Tokens) -> tuple[Array, Array]:
-        """-> the ids (N, T), and which are real. The first column is the start id, even if that is also `pad_id`."""
+        """Return the ids (N, T), and which are real. The first column is the start id, even if that is `pad_id`."""
         ts = to_cpu(checks.integers("ts", ts, (sources.seq.shape[0], "T")))
         real = ts != self.pad_id
         real[:, :1] = True if 0 <= self.pad_id < self.vocab_size else real.any(axis=1, keepdims=True)
@@ -76,7 +108,21 @@ class EncoderDecoderModel(DecoderModel):
         return Memory(hs, sources.seq, needs_backward(lookup, *others))
 
     def forward(self, xs: ArrayLike, ts: ArrayLike, train_flg: bool = True) -> np.float64:
-        """xs (N, S) and ts (N, T) -> the mean loss of the targets, leaving out the start id that begins each."""
+        """Return the mean cross-entropy loss of the target tokens.
+
+        Parameters
+        ----------
+        xs : int array of shape (N, S)
+            The sources, padded with `pad_id`.
+        ts : int array of shape (N, T)
+            The targets, padded with `pad_id`. Each begins with the start id, which is read but not predicted.
+        train_flg : bool, default True
+            If false, no dropout is applied.
+
+        Returns
+        -------
+        float
+        """
         return self._loss(self._sources(xs), ts, train_flg)
 
     def _loss(self, sources: Tokens, ts: ArrayLike, train_flg: bool) -> np.float64:
@@ -97,6 +143,7 @@ class EncoderDecoderModel(DecoderModel):
         return loss + auxiliary.total
 
     def backward(self, dout: float = 1) -> None:
+        """Fill `grads` with the gradient of the last `forward`'s loss, multiplied by `dout`."""
         source_lookup, memory, lookup, output, auxiliary = self.saved_for_backward()
         auxiliary.dout = checks.number("dout", dout)
         memory.clear_gradient()  # a backward that failed may have left one
@@ -105,7 +152,10 @@ class EncoderDecoderModel(DecoderModel):
             backward_through(self.encoder_backward(memory.take_gradient()), source_lookup)
 
     def predict(self, xs: ArrayLike, ts: ArrayLike) -> Array:
-        """The logits (N, T, V) of the token that follows each of ts, without dropout. Padding gets zeros."""
+        """Return the logits (N, T, V) of the token after each of `ts` (N, T), given the sources `xs` (N, S).
+
+        No dropout is applied. The logits are zero at padding.
+        """
         return self._logits(self._sources(xs), ts)
 
     def _logits(self, sources: Tokens, ts: ArrayLike) -> Array:
@@ -118,7 +168,12 @@ class EncoderDecoderModel(DecoderModel):
             return seq.unpack(self.call(self._output(), hs, seq=seq))
 
     def start_decoding(self, xs: ArrayLike, lengths: ArrayLike | None = None) -> CachedDecoding:
-        """Encodes the sources, for `greedy_search` and `beam_search`."""
+        """Encode the sources `xs`, and return the decoding state that `greedy_search` and `beam_search` use.
+
+        `lengths` (N,) may give the number of real tokens in each source. The state starts with one hypothesis for each
+        source. Its ``step(ids)`` feeds each hypothesis one id and returns the next logits, and its ``select(rows)``
+        continues with the given hypotheses.
+        """
         sources = self._sources(xs, lengths)
         nothing_yet = np.empty((sources.seq.shape[0], 0), np.int64)
         with no_backward(), no_dropout(self):
@@ -126,17 +181,38 @@ class EncoderDecoderModel(DecoderModel):
         return CachedDecoding(self, nothing_yet, memory=memory)
 
     def generate_batch(self, xs: ArrayLike, start_id: ArrayLike, sample_size: int) -> Array:
-        """The likeliest id at each of `sample_size` steps, as an array (N, sample_size)."""
+        """Decode greedily for a fixed number of steps, without stopping at EOS.
+
+        Parameters
+        ----------
+        xs : array
+            The N sources, as for `forward`.
+        start_id : int, or int array of shape (N,)
+            The id that begins each target. It is not part of the result.
+        sample_size : int
+            The number of tokens to generate.
+
+        Returns
+        -------
+        int array of shape (N, sample_size)
+
+        See Also
+        --------
+        greedy_search, beam_search : Decode until EOS.
+        """
         xs = checks.array("xs", xs)
         return fixed_length_greedy(self.start_decoding(xs), len(xs), start_id, sample_size)
 
     def generate(self, xs: ArrayLike, start_id: ArrayLike, sample_size: int) -> Generated:
-        """`generate_batch` as a list for one source, or a list of them for several."""
+        """Decode as `generate_batch` does, but return lists.
+
+        The result is a flat list of ids for a single source, as in the book, and otherwise one list for each source.
+        """
         return as_generated(self.generate_batch(xs, start_id, sample_size))
 
 
 class PositionedEncoderDecoder(EncoderDecoderModel):
-    """Each side is its positions, dropout, and a stack."""
+    """An encoder and a decoder that each add positions, apply dropout, and run a stack of blocks."""
 
     uses_cache = True
     _encoder_only = "source_table", "source_positions", "source_dropout", "encoder"

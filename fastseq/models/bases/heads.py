@@ -21,7 +21,7 @@ class HeadChoice(NamedTuple):
 
 
 def chosen_head(checkpoint: Checkpoint, saved: HeadChoice, head: str | None, n_classes: int | None) -> HeadChoice:
-    """The head that the caller asks for, which by default is the saved one."""
+    """Return the head that the caller asks for, which by default is the checkpoint's."""
     head = head or (saved.kind if n_classes is None or saved.classes else "sequence")
     if head is None:
         key = "problem_type" if has_several_labels(checkpoint) else "architectures"
@@ -40,7 +40,7 @@ def saved_classes(checkpoint: Checkpoint, layer: str) -> int:
 
 
 def initialise(views: dict[str, Array], names: list[str], checkpoint: Checkpoint) -> None:
-    """Gives the matrices among these tensors of a new head random values, and takes all of them out of the views."""
+    """Give the matrices among the `names` of a new head random values, and remove all those names from `views`."""
     fresh = Fresh(1, checkpoint.options({"initializer_range": "std"}, std=0.02)["std"])
     for name in names:
         if (view := views.pop(name)).ndim == 2:
@@ -48,7 +48,7 @@ def initialise(views: dict[str, Array], names: list[str], checkpoint: Checkpoint
 
 
 def plain_pooler(width: int) -> dict[str, Array]:
-    """transformers expects a pooler in an encoder with no head. This one changes its input little."""
+    """Return an identity pooler, since transformers expects a pooler in an encoder with no head."""
     return {"pooler.dense.weight": np.eye(width, dtype=np.float32), "pooler.dense.bias": np.zeros(width, np.float32)}
 
 

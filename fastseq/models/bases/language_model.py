@@ -27,30 +27,75 @@ class Tokens(NamedTuple):
 
 
 class DecoderModel(TokenModel):
-    """A model that generates. Training, `predict` and decoding all run its `decoder_forward`."""
+    """A model that generates tokens. Training, `predict` and decoding all run its `decoder_forward`."""
 
     _declarations_describe = "decoder_forward"
     _encoder_only: ClassVar[tuple[str, ...]] = ()  # the children that `decoder_forward` never runs
 
     def decoder_forward(self, x: Array, seq: Sequences, needs_dx: bool) -> Array:
-        """The packed embeddings (R, D) -> the last hidden states (R, D). No token may look at a later one."""
+        """Return the last hidden states (R, D) of the packed embeddings `x` (R, D).
+
+        No token may depend on a later one. `seq` is the `Sequences` of the batch, and `needs_dx` says whether
+        `decoder_backward` must return a gradient.
+        """
         raise NotImplementedError(f"{type(self).__name__} does not define decoder_forward")
 
     def decoder_backward(self, dhs: Array) -> Array | None:
-        """-> dx, which may be None unless it `needs_dx`"""
+        """Fill the decoder's `grads`, and return the gradient of `x` given `dhs` (R, D).
+
+        It may return None if `needs_dx` was false.
+        """
         raise NotImplementedError(f"{type(self).__name__} does not define decoder_backward")
 
     def decoder_layers(self) -> list[AnyLayer]:
-        """The children that `decoder_forward` may run."""
+        """Return the children that `decoder_forward` may run.
+
+        :meta private:
+        """
         others = "table", "output_layer", "loss_layer", *self._encoder_only
         return [layer for name, layer in children(self).items() if name not in others]
 
 
 class LanguageModel(DecoderModel, CarriesState):
-    """An embedding `table` and a `body`, which is any layer over packed tokens that looks at no later token.
+    """A model that predicts the next token, around a body of your choice.
 
-    It supplies the fused loss, `predict` and cached decoding. The table also gives the logits, unless there is an
-    `output_layer`. Past its entry in `lengths`, a sequence costs no work and has no effect.
+    ::
+
+        hs     = body(table(xs))
+        logits = output_layer(hs)        # or hs @ table.W.T, if there is no output layer
+
+    It supplies `predict`, decoding with a KV cache, and a loss that is fused with the output layer. It works with
+    `fit`, `sample`, `RnnlmTrainer` and `eval_perplexity`.
+
+    It is also the base class of `GPT`, `Llama` and `TransformerXL`. A subclass that has no `body` sets `table` and
+    `loss_layer`, and writes `decoder_forward` and `decoder_backward`. It then sets `uses_cache` and `replayable` as
+    any layer would. See :doc:`/docs/extending`.
+
+    Parameters
+    ----------
+    table : Layer
+        The token embedding, usually a `TokenTable`.
+    body : Layer
+        Any layer from packed tokens (R, D) to (R, D) in which no token depends on a later one.
+    output_layer : Layer, optional
+        A layer from (R, D) to the logits (R, V). By default the output is tied to `table`.
+    max_len : int, optional
+        The maximum number of tokens in a sequence. The default is the limit of any `LearnedPositions` in the body.
+
+    Attributes
+    ----------
+    table, body, output_layer : Layer
+        The layers that were passed in.
+    loss_layer : TimeSoftmaxWithLoss
+        The cross-entropy loss.
+
+    Examples
+    --------
+    >>> fresh = fastseq.Fresh(16)
+    >>> body = fastseq.Residual(fresh.attention(2, causal=True), fresh.norm())
+    >>> model = fastseq.LanguageModel(fresh.table(10), body)
+    >>> model.predict([[1, 2, 3]]).shape
+    (1, 3, 10)
     """
 
     uses_cache = True
@@ -59,7 +104,6 @@ class LanguageModel(DecoderModel, CarriesState):
     def __init__(
         self, table: AnyLayer, body: AnyLayer, output_layer: AnyLayer | None = None, *, max_len: int | None = None
     ) -> None:
-        """`max_len` limits what it reads at once. By default it is that of any `LearnedPositions` in the body."""
         for name, layer in ("table", table), ("body", body), ("output_layer", output_layer or table):
             checks.layer(name, layer)
         self.table = table
@@ -78,7 +122,23 @@ class LanguageModel(DecoderModel, CarriesState):
     def forward(
         self, xs: ArrayLike, ts: ArrayLike, train_flg: bool = True, lengths: ArrayLike | None = None
     ) -> np.float64:
-        """ids and labels (N, T) -> the mean loss of predicting ts from xs. A label of -1 is ignored."""
+        """Return the mean cross-entropy loss of predicting `ts` from `xs`.
+
+        Parameters
+        ----------
+        xs : int array of shape (N, T)
+            The input ids.
+        ts : int array of shape (N, T)
+            The id that follows each of `xs`. A label of -1 is ignored.
+        train_flg : bool, default True
+            If false, no dropout is applied.
+        lengths : int array of shape (N,), optional
+            The number of real tokens in each sequence. The padding after them costs no computation and has no effect.
+
+        Returns
+        -------
+        float
+        """
         ids, seq = self._tokens(xs, lengths)
         labels = seq.pack(to_cpu(checks.integers("ts", ts, seq.shape)))
         with dropout_if(train_flg, self), AuxiliaryLosses(train_flg) as auxiliary:
@@ -93,6 +153,7 @@ class LanguageModel(DecoderModel, CarriesState):
         return loss + auxiliary.total
 
     def backward(self, dout: float = 1) -> None:
+        """Fill `grads` with the gradient of the last `forward`'s loss, multiplied by `dout`."""
         lookup, output, auxiliary = self.saved_for_backward()
         auxiliary.dout = checks.number("dout", dout)
         dhs = output.backward(dout)
@@ -100,7 +161,10 @@ class LanguageModel(DecoderModel, CarriesState):
         backward_through(dx, lookup)
 
     def predict(self, xs: ArrayLike, lengths: ArrayLike | None = None) -> Array:
-        """ids (N, T) -> the logits (N, T, V) of the token that follows each, without dropout. Padding gets zeros."""
+        """Return the logits (N, T, V) of the token after each of the ids `xs` (N, T), without dropout.
+
+        `lengths` (N,) may give the number of real tokens in each sequence. The logits are zero at padding.
+        """
         ids, seq = self._tokens(xs, lengths)
         with no_dropout(self):
             self.save_for_backward(None)
@@ -109,7 +173,14 @@ class LanguageModel(DecoderModel, CarriesState):
             return seq.unpack(self.call(self._output(), hs, seq=seq))
 
     def start_decoding(self, xs: ArrayLike, lengths: ArrayLike | None = None) -> CachedDecoding:
-        """Takes the prefixes xs (N, T), for sampling and the searches. The model's own state is left alone."""
+        """Return the decoding state that `sample` and the searches use to continue the prompts `xs` (N, T).
+
+        `lengths` (N,) may give the length of each prompt. The model's own state is not changed.
+
+        The result starts with one hypothesis for each prompt. Its ``step(ids)`` feeds each hypothesis one id and
+        returns the next logits, and its ``select(rows)`` continues with the given hypotheses. Its ``step_to(xs)`` takes
+        whole sequences, and runs the model only on the tokens that are new.
+        """
         return CachedDecoding(self, xs, lengths)
 
     def _tokens(self, xs: ArrayLike, lengths: ArrayLike | None) -> Tokens:
@@ -125,5 +196,6 @@ class LanguageModel(DecoderModel, CarriesState):
 
     @derived
     def max_len(self) -> int | None:
+        """The maximum number of tokens in a sequence, or None if there is no limit."""
         limits = [getattr(layer, "max_len", None) for layer in layers_in(*self.decoder_layers())]
         return min(filter(None, limits), default=None)

@@ -56,12 +56,12 @@ def _from_weight_file(family: Any, checkpoint: Checkpoint, head: str | None, n_c
 
 
 def _same_view(view: Array, whole: Array, other: Array) -> Array:
-    """Of `other`, which is laid out as `whole` is."""
+    """Return the view of `other` that matches this `view` of `whole`. The two arrays have the same layout."""
     return np.ndarray(view.shape, view.dtype, other.ravel("K"), address_of(view) - address_of(whole), view.strides)
 
 
 def _read_weights(model: Any, checkpoint: Checkpoint) -> None:
-    """To quantise, each large matrix is read, has its part of any adapter added, and is rounded, before the next."""
+    """Finish loading. When quantising, each large matrix is read, merged with any adapter and rounded in turn."""
     kind: Any = checkpoint._weights
     adapter = checkpoint._adapter
     unread = checkpoint._unread
@@ -84,7 +84,7 @@ def _read_weights(model: Any, checkpoint: Checkpoint) -> None:
     adapted = lora_layers(model)
 
     def values_of(path: str, W: Array) -> Array:
-        """They go into pages of their own. The allocator might never give back those of W, once they were written."""
+        """Read a matrix into pages of its own, since the allocator might never free those of W once written."""
         values = W
         if readings := unread.pop(id(memory_of(W)), None):
             values = paged_zeros(W.shape, W.dtype, "C" if W.flags.c_contiguous else "F")
@@ -112,7 +112,7 @@ def _read_weights(model: Any, checkpoint: Checkpoint) -> None:
 
 
 def _read_settings(model: Any, checkpoint: Checkpoint, keeps_head: bool) -> None:
-    """Reads what goes with the weights. The model's `Source` keeps what it has no use for, to be saved again."""
+    """Read the settings that go with the weights. The model's `Source` keeps the unused ones, to save them again."""
     source = source_of(model)
     vocab_size = getattr(model, "vocab_size", 0)
     ids = {key: checkpoint.config.get(key) for key in ("bos_token_id", "pad_token_id")}

@@ -23,38 +23,38 @@ from fastseq.weights.moving import to_gpu
 
 
 def dropout_if(train_flg: object, model: object) -> AbstractContextManager[None]:
-    """A context for one call. It leaves each layer's own flag to decide, or else switches all dropout off."""
+    """Return a context that switches all dropout off, or if `train_flg` is true leaves it to each layer's flag."""
     if isinstance(train_flg, list | tuple) or getattr(train_flg, "shape", ()) != ():
         raise TypeError("train_flg must be True or False, not a list or an array; check the order of the arguments")
     return nullcontext() if train_flg else no_dropout(model)
 
 
 def rows_of(table: Any) -> int:
-    """How many ids an embedding has. A layer in the book's style lists its matrix first."""
+    """Return the number of ids in an embedding. A layer in the book's style lists its matrix first."""
     return len(table.W if hasattr(table, "W") else table.params[0])
 
 
 def beside(like: Array, array: Array) -> Array:
-    """The array, moved to the GPU if `like` is there."""
+    """Return the array, moved to the GPU if `like` is there."""
     return to_gpu(array) if on_gpu(like) else array
 
 
 def plain_block(fresh: Fresh, config: Any, causal: bool, pre_norm: bool) -> EncoderBlock:
-    """Multi-head attention and a feed-forward layer, each with a LayerNorm, in the config's sizes."""
+    """Return a block of multi-head attention and a feed-forward layer, each with a LayerNorm."""
     attention = fresh.attention(config.n_heads, causal, config.attention_dropout)
     feed_forward = fresh.feed_forward(config.d_ff, config.activation)
     return EncoderBlock(attention, feed_forward, [fresh.norm(), fresh.norm()], config.dropout, pre_norm)
 
 
 class Model(BaseModel):
-    """A model whose `config` has the settings that it was built with."""
+    """A model whose `config` holds the hyperparameters that it was built with."""
 
     config: Any
     train_flg = True  # dropout needs both this and the flag that a call is given
     _gathers_weights = True
 
     def architecture(self) -> dict[str, Any]:
-        """The constructor's arguments that make a model like this one."""
+        """Return the constructor's arguments that build a model like this one: the fields of `config`, as a dict."""
         return self.config.settings()
 
 
@@ -67,10 +67,11 @@ class TokenModel(Model):
 
     @derived
     def vocab_size(self) -> int:
+        """The number of tokens in the embedding `table`, V."""
         return rows_of(self.table)
 
     def _lookup(self) -> AnyLayer:
-        """The table, for one pass. If the output shares it, the two gradients have to be added."""
+        """Return the embedding layer for one pass. If the output is tied to it, the two gradients have to be added."""
         if fuses(self.table, "accumulate"):  # a TokenTable sees to that itself
             return self.table
         is_tied = self.output_layer is None or any(layer is self.table for layer in layers_in(self.output_layer))
@@ -83,7 +84,11 @@ class TokenModel(Model):
         return OutputLoss(self._output(), self.loss_layer, train_flg=self.train_flg)
 
     def grow_vocabulary(self, vocab_size: int) -> None:
-        """Makes room for added tokens, whose weights start as the mean of the others'. It never shrinks the table."""
+        """Enlarge the embedding matrix to `vocab_size` tokens, as is needed after `Tokenizer.add_tokens`.
+
+        Each new embedding starts as the mean of the existing ones. An untied output layer over the vocabulary grows in
+        the same way, and `config` is updated. If the vocabulary is already large enough, nothing changes.
+        """
         grows_output = self.output_layer is not None and hasattr(self, "start_decoding")
         if type(self.table) is not TokenTable:
             raise TypeError(f"only a TokenTable can grow, but table is a {type(self.table).__name__}")
@@ -101,7 +106,7 @@ class TokenModel(Model):
 
 
 def _with_mean_rows(array: Array, count: int) -> Array:
-    """On the host. A new token's logit is then the mean of the old ones, so it takes little probability from them."""
+    """Append mean rows, on the host. A new token's logit is then the mean of the others, so it is rarely chosen."""
     array = to_cpu(array)
     grown = np.empty((count, *array.shape[1:]), array.dtype)
     grown[: len(array)] = array
@@ -110,7 +115,7 @@ def _with_mean_rows(array: Array, count: int) -> Array:
 
 
 def _in_place_of(old: Any, new: Any) -> Any:
-    """The new layer, on the old one's device, and frozen if that was."""
+    """Return the new layer, on the old one's device, and frozen if that was."""
     if on_gpu(old.params[0]):
         to_gpu(new)
     if old.is_frozen():

@@ -16,26 +16,66 @@ from fastseq.weights.quantizing import Weights
 
 
 class PretrainedModel(Model):
-    """A family has a `config_class` and `checkpoint_views`. Its constructor takes the settings and `init_std`."""
+    """The base class of model families that load and save checkpoints in the layout of `transformers`.
+
+    A subclass sets `config_class`, keeps an instance of it as `config`, and writes `checkpoint_views`. Its constructor
+    takes the config's fields as keywords. It also takes `init_std`, which is 0 when the weights are about to be loaded.
+    :doc:`/docs/pretrained` has a complete example.
+
+    Parameters
+    ----------
+    *args, **kwargs
+        The arguments of the subclass's own constructor.
+
+    Attributes
+    ----------
+    config_class : type
+        The family's subclass of `ModelConfig`.
+    config : ModelConfig
+        The model's hyperparameters.
+    generation : dict or None
+        For a model that generates, the options of `sample` that its checkpoint asks for. See `Checkpoint.generation`.
+    labels : list of str or None
+        For a classifier, the names of its classes, in the order of their ids.
+    input_kind : {"text", "image", "audio"}
+        What the model reads. The default is ``"text"``.
+    preprocessing : dict or None
+        For an image or audio model, the contents of the checkpoint's ``preprocessor_config.json``.
+    unneeded_tensors : str
+        A regular expression for the names of the checkpoint's tensors that may be left unread.
+    renamed_on_loading : dict
+        The regular expressions, with their replacements, by which `transformers` renames the checkpoint's modules as
+        it loads them. PEFT uses the new names, so adapters are written with them. They are read with either.
+
+    See Also
+    --------
+    register_family : Make `from_pretrained` and the task classes open the family.
+    """
 
     config_class: ClassVar[type[ModelConfig]]
-    unneeded_tensors: ClassVar[str] = ""  # a regular expression for those of a checkpoint that may be left unread
-    generation: Mapping[str, Any] | None = None  # for a language model: the options of `sample` that suit it
-    labels: list[str] | None = None  # for a classifier: the names of its classes
-    input_kind = "text"  # or "image", or "audio"
-    preprocessing: Mapping[str, Any] | None = None  # for those two: a checkpoint's `preprocessor_config.json`
-    # Patterns, and their replacements, by which transformers renames a checkpoint's modules. Adapters have those names.
+    unneeded_tensors: ClassVar[str] = ""
+    generation: Mapping[str, Any] | None = None
+    labels: list[str] | None = None
+    input_kind = "text"
+    preprocessing: Mapping[str, Any] | None = None
     renamed_on_loading: Mapping[str, str] = {}
 
     @classmethod
     def blank(cls, checkpoint: Checkpoint, **settings: Any) -> Self:
-        """A model with the checkpoint's settings, or these in their place, whose weights are still to be read."""
+        """Build a model with the hyperparameters of a `Checkpoint`, but do not read its weights yet.
+
+        Any `settings` override the checkpoint's hyperparameters.
+        """
         family: Any = cls
         return family(**cls.config_class.from_checkpoint(checkpoint, **settings).settings(), init_std=0)
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint, head: Any, n_classes: int | None) -> Self:
-        """Builds and loads the model. A family with a choice of heads overrides this."""
+        """Build the model, and fill its weights from a `Checkpoint`.
+
+        `from_pretrained` calls this with its own `head` and `n_classes`, which may be None. Override it in a family
+        that has a choice of heads, or that does without a config.
+        """
         if hasattr(cls, "start_decoding") and (head is not None or n_classes is not None):
             raise ValueError(f"head and n_classes are for encoders, but {checkpoint.name} is a language model")
         model: Any = cls.blank(checkpoint)
@@ -49,19 +89,32 @@ class PretrainedModel(Model):
         return model
 
     def checkpoint_config(self) -> dict[str, Any]:
-        """Its `config.json`."""
+        """Return the contents of the model's ``config.json``, as a dict."""
         return self.config.to_json() | labels_config(self.labels, count_classes(self))
 
     def tied_tensors(self) -> Mapping[str, str]:
-        """From the second names that a checkpoint may have for a tensor, to the name in `checkpoint_views`."""
+        """Return a dict from each second name of a tied tensor to its name in `checkpoint_views`."""
         return {}
 
     def checkpoint_views(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
-        """Its `named_params` or `named_grads`, under the names and in the shapes of a checkpoint."""
+        """Return views of the model's arrays, with the names and shapes that they have in a checkpoint.
+
+        Loading writes into the views, and saving reads from them. Every weight must therefore have a view, and a copy
+        will not do. `layer_views` and `joined_views` make the usual ones.
+
+        Parameters
+        ----------
+        arrays : dict of str to array
+            The model's ``named_params()`` or ``named_grads()``.
+
+        Returns
+        -------
+        dict of str to array
+        """
         raise NotImplementedError(f"{type(self).__name__} does not define checkpoint_views")
 
     def unused_tensors(self) -> Mapping[str, Array]:
-        """Any that transformers expects, and that are not weights of this model."""
+        """Return a dict of the tensors that `transformers` expects in a checkpoint, but this model does not use."""
         return {}
 
     @classmethod
@@ -74,10 +127,10 @@ class PretrainedModel(Model):
         revision: str | None = None,
         weights: Weights | None = None,
     ) -> Self:
-        """A checkpoint of this family, by its Hugging Face name or from a folder in that layout.
+        """Load a checkpoint of this family from a folder or the Hugging Face Hub.
 
-        An encoder has the checkpoint's head by default, if any. Another head, or `n_classes`, gets fresh weights.
-        An adapter's folder gives its base model, with the adapter merged.
+        It takes the same arguments as `fastseq.from_pretrained`, but refuses a checkpoint of another family.
+        `name_or_folder` may also be a `Checkpoint`, which then supplies `revision` and `weights`.
         """
         checkpoint: Any = name_or_folder
         if not isinstance(checkpoint, Checkpoint):
@@ -87,7 +140,24 @@ class PretrainedModel(Model):
         return load_model(cls, checkpoint, head, n_classes)
 
     def save_pretrained(self, folder: StrPath, *, generation: Mapping[str, Any] | None = None) -> None:
-        """Writes a folder that `transformers` and `from_pretrained` load. `generation` stands in for the model's."""
+        """Save the model to a folder that `from_pretrained` and `transformers` can load.
+
+        The weights are saved in float32. :doc:`/docs/folders` says which existing files a save may replace.
+
+        Parameters
+        ----------
+        folder : str or path
+            It is created if necessary.
+        generation : dict, optional
+            The options of `sample` to save, in place of ``model.generation``.
+
+        Raises
+        ------
+        ValueError
+            If the model is quantised, has unmerged LoRA layers, or has layers that its `config` does not describe.
+        FileExistsError
+            If the save would replace a file that it may not.
+        """
         if reason := why_not_portable(self):
             raise ValueError(reason)
         with saving(folder) as staging:

@@ -21,7 +21,7 @@ def _above_zero(name: str, value: Any) -> float:
 
 
 def rope_frequencies(head_width: int, base: float, scaling: Mapping[str, Any] | None) -> Array:
-    """-> radians per position, (head_width / 2,). `scaling` is a `rope_scaling` of transformers."""
+    """Return the radians per position, (head_width / 2,). `scaling` is a `rope_scaling` of transformers."""
     frequencies = _above_zero("rope_base", base) ** (-np.arange(0, head_width, 2) / head_width)
     if scaling is None:
         return frequencies
@@ -41,7 +41,7 @@ def rope_frequencies(head_width: int, base: float, scaling: Mapping[str, Any] | 
 
 
 def rope_settings(checkpoint: Checkpoint, max_len: int) -> dict[str, Any]:
-    """`rope_base` and `rope_scaling`, in whichever way the config spells them."""
+    """Return `rope_base` and `rope_scaling`, from whichever keys the config uses for them."""
     config = checkpoint.config
     key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
     given = config.get(key) or {}

@@ -25,7 +25,7 @@ LARGEST_SHARD = 1 << 28  # weights
 
 
 def checked_views(model: Any, arrays: Mapping[str, Array]) -> dict[str, Array]:
-    """A weight without a view would be left out of a save, or stay zero in a load."""
+    """Return the checkpoint views, and refuse a weight without one: it would be neither saved nor loaded."""
     views = model.checkpoint_views(arrays)
     viewed = {id(memory_of(view)) for view in views.values()}
     for name, array in arrays.items():

@@ -1,4 +1,4 @@
-"""Our layers' arrays, under the names and in the shapes that a checkpoint gives them.
+"""Views of a model's arrays, with the names and shapes that they have in a checkpoint.
 
 A name that `arrays` lacks is skipped, since a user may have replaced that layer.
 """
@@ -13,9 +13,28 @@ _TENSOR_NAMES = {"W": "weight", "gamma": "weight", "b": "bias", "beta": "bias"}
 
 
 def layer_views(arrays: Mapping[str, Array], names: Mapping[str, str]) -> dict[str, Array]:
-    """`names` goes from a checkpoint's names to ours, each of a weight, a norm or a linear layer.
+    """Return views of weights, norms and linear layers under a checkpoint's names.
 
-    A weight is given as it is. A layer gives its "weight" and "bias", with a matrix as (outputs, inputs).
+    Use it to write `PretrainedModel.checkpoint_views`.
+
+    Parameters
+    ----------
+    arrays : dict of str to array
+        The model's ``named_params()`` or ``named_grads()``.
+    names : dict of str to str
+        Maps a checkpoint's name to the path of a weight or a layer in the model. A path that `arrays` lacks is skipped.
+
+    Returns
+    -------
+    dict of str to array
+        A weight is returned as it is. A layer gives ``NAME.weight`` and any ``NAME.bias``, and its matrix is transposed
+        to PyTorch's (outputs, inputs).
+
+    Examples
+    --------
+    >>> arrays = {"out.W": np.zeros((4, 8)), "out.b": np.zeros(8)}
+    >>> {name: view.shape for name, view in fastseq.layer_views(arrays, {"dense": "out"}).items()}
+    {'dense.weight': (8, 4), 'dense.bias': (8,)}
     """
     views = {}
     for theirs, ours in names.items():
@@ -30,7 +49,27 @@ def layer_views(arrays: Mapping[str, Array], names: Mapping[str, str]) -> dict[s
 def joined_views(
     arrays: Mapping[str, Array], ours: str, theirs: Sequence[str], shares: Sequence[int] | None = None
 ) -> dict[str, Array]:
-    """For one linear layer that holds several of theirs side by side. Their widths are equal, or go as `shares`."""
+    """Return views that split one linear layer of the model into several of a checkpoint.
+
+    For example, fastseq keeps the query, key and value projections side by side in one matrix, and most checkpoints
+    keep three.
+
+    Parameters
+    ----------
+    arrays : dict of str to array
+        The model's ``named_params()`` or ``named_grads()``.
+    ours : str
+        The path of the linear layer in the model.
+    theirs : sequence of str
+        The checkpoint's names for the parts, in order.
+    shares : sequence of int, optional
+        The relative widths of the parts. By default they are equal.
+
+    Returns
+    -------
+    dict of str to array
+        ``NAME.weight`` and any ``NAME.bias`` for each part, as from `layer_views`.
+    """
     ends = np.cumsum(shares or [1] * len(theirs))
     views: dict[str, Array] = {}
     for suffix, whole in layer_views(arrays, {"": ours}).items():
@@ -40,7 +79,7 @@ def joined_views(
 
 
 def convolution_views(arrays: Mapping[str, Array], theirs: str, ours: str, *window: int) -> dict[str, Array]:
-    """For the linear layer of a convolution, whose matrix (cells C, F) becomes (F, C, *window)."""
+    """Return the views of a convolution's linear layer, whose matrix (cells * C, F) becomes (F, C, *window)."""
     views = layer_views(arrays, {theirs: ours})
     if (W := arrays.get(f"{ours}.W")) is not None:
         views[f"{theirs}.weight"] = W.reshape(*window, -1, W.shape[1]).transpose(-1, -2, *range(len(window)))

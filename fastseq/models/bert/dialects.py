@@ -1,4 +1,4 @@
-"""What BERT and its relatives call their settings and their tensors."""
+"""The names that BERT and its relatives give their hyperparameters and their tensors."""
 
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ class Dialect(NamedTuple):
     qkv: list[str]  # which lie side by side in ours
     block_parts: dict[str, str]
     heads: dict[str, dict[str, str]]
-    word_output: str  # the masked head's last layer, which is tied to the table
+    word_output: str  # the masked head's last layer, which is tied to the embedding
     word_bias: str
     has_pooler: bool  # when it has no head
     second_keys: dict[str, str]  # other names that transformers reads

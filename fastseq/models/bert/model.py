@@ -44,7 +44,46 @@ ROBERTAS = "roberta", "xlm-roberta"
 
 @dataclass(kw_only=True)
 class BertConfig(ModelConfig):
-    """The defaults are BERT's base model. The RoBERTas count positions from `pad_id` + 1. DistilBERT has no types."""
+    """The hyperparameters of a `Bert`.
+
+    The default sizes are those of BERT-Base.
+
+    Parameters
+    ----------
+    vocab_size : int
+        The size of the vocabulary, V.
+    d_model : int, default 768
+        The width of the hidden states, D.
+    n_heads : int, default 12
+        The number of attention heads. It must divide `d_model`.
+    n_layers : int, default 12
+        The number of blocks.
+    d_ff : int, default 3072
+        The inner width of the feed-forward layers, F.
+    max_len : int, default 512
+        The maximum length of a sequence.
+    n_types : int, default 2
+        The number of segments that `type_ids` can tell apart.
+    head : {"masked", "sequence", "token", "none"}, default "masked"
+        What the model predicts: a word at each token, one class for each sequence, a class at each token, or nothing.
+    n_classes : int, optional
+        The number of classes. The ``"sequence"`` and ``"token"`` heads need it, and the other two refuse it.
+    dropout : float, default 0.1
+        The dropout probability of the embeddings, and of the output of each attention and feed-forward layer.
+    attention_dropout : float, default 0.0
+        The dropout probability of the attention weights.
+    head_dropout : float, optional
+        The dropout probability in a head with classes. The default is `dropout`.
+    activation : str or Layer, default "gelu"
+        The activation of the feed-forward layers: ``"relu"``, ``"gelu"``, ``"gelu_tanh"``, ``"swish"`` or a layer.
+    eps : float, default 1e-12
+        The `eps` of each `LayerNorm`.
+    model_type : {"bert", "roberta", "xlm-roberta", "distilbert"}, default "bert"
+        The variant. The two RoBERTas number the positions from ``pad_id + 1``, and skip tokens that equal `pad_id`.
+        DistilBERT has no segment embedding, so it ignores `type_ids`, and its ``"sequence"`` head uses ReLU for tanh.
+    pad_id : int, default 1
+        Used only to number the positions of the RoBERTas. It does not mark padding; a `mask` does that.
+    """
 
     vocab_size: Size
     d_model: Size = 768
@@ -57,7 +96,7 @@ class BertConfig(ModelConfig):
     n_classes: Size | None = None
     dropout: Ratio = 0.1
     attention_dropout: Ratio = 0.0
-    head_dropout: Ratio | None = None  # by default `dropout`
+    head_dropout: Ratio | None = None
     activation: Activation = "gelu"
     eps: float = 1e-12
     model_type: Literal["bert", "roberta", "xlm-roberta", "distilbert"] = "bert"
@@ -81,6 +120,10 @@ class BertConfig(ModelConfig):
 
     @property
     def first_position(self) -> int:
+        """The position of a sequence's first token: ``pad_id + 1`` for the RoBERTas, and otherwise 0.
+
+        :meta private:
+        """
         return self.pad_id + 1 if self.model_type in ROBERTAS else 0
 
     @classmethod
@@ -108,10 +151,68 @@ class BertConfig(ModelConfig):
 
 
 class Bert(EncoderModel, fs.PretrainedModel):
-    """Post-norm blocks over the sum of token, position and type embeddings. The settings are those of `BertConfig`.
+    """The text encoder BERT (Devlin et al., 2019), and its relatives RoBERTa, XLM-RoBERTa and DistilBERT.
 
-    The "masked" head gives logits over the vocabulary at each token. "token" gives `n_classes` at each token, and
-    "sequence" once, from the first. `mask` (N, T) is 1 or True at real tokens; the others cost no work.
+    It has post-norm blocks in which every token attends to every other, and one of three heads. Without dropout::
+
+        x = layer_norm(table(ids) + positions + types(type_ids))
+        for each block:
+            x = layer_norm(x + attention(x))
+            x = layer_norm(x + feed_forward(x))
+
+        logits = layer_norm(activation(affine(x))) @ table.W.T + table.b    # head="masked"
+        logits = output_layer(x)                                            # head="token"
+        logits = output_layer(tanh(affine(x[first real token])))            # head="sequence"
+
+    Parameters
+    ----------
+    vocab_size : int
+        The size of the vocabulary, V.
+    init_std : float, default 0.02
+        The standard deviation of the initial weights, which are sampled from a normal distribution.
+    dtype : dtype, default np.float32
+        The type of the weights. Use ``np.float64`` to check gradients.
+    **settings
+        The other hyperparameters, including `head` and `n_classes`. See `BertConfig`.
+
+    Attributes
+    ----------
+    config : BertConfig
+        The hyperparameters.
+    table : TokenTable
+        The token embedding, which is also the output layer of the ``"masked"`` head.
+    positions : LearnedPositions
+        The position embedding.
+    types : TokenTable or None
+        The segment embedding. DistilBERT has none.
+    input_norm : LayerNorm
+        The norm of the summed embeddings.
+    input_dropout : TimeDropout
+        The dropout after that norm.
+    stack : EncoderStack
+        The blocks.
+    head_layer : Sequential or None
+        The layers of the head before its output layer.
+    output_layer : Affine or None
+        The layer that gives the logits of the classes.
+    loss_layer : TimeSoftmaxWithLoss
+        The cross-entropy loss.
+    labels : list of str or None
+        The names of the classes.
+
+    See Also
+    --------
+    mask_tokens : Make inputs and labels for the ``"masked"`` head.
+    Classifier, Embedder : Run an encoder on text.
+
+    Examples
+    --------
+    >>> model = fastseq.Bert(10, d_model=16, n_heads=2, n_layers=1, d_ff=32, head="sequence", n_classes=3)
+    >>> ids, mask = [[1, 2, 3, 4], [5, 6, 0, 0]], [[1, 1, 1, 1], [1, 1, 0, 0]]
+    >>> model.predict(ids, mask).shape
+    (2, 3)
+    >>> model.encode(ids, mask).shape
+    (2, 4, 16)
     """
 
     config_class = BertConfig
@@ -166,6 +267,7 @@ class Bert(EncoderModel, fs.PretrainedModel):
 
     @derived
     def max_len(self) -> int | None:
+        """The maximum number of tokens in a sequence."""
         rows = getattr(self.positions, "max_len", None)
         return rows and rows - self.config.first_position
 
@@ -202,7 +304,10 @@ class Bert(EncoderModel, fs.PretrainedModel):
         return model
 
     def checkpoint_views(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
-        """The first view is the token embedding."""
+        """Return views of `arrays`, with the names and shapes that they have in a checkpoint.
+
+        The first view is the token embedding.
+        """
         dialect = DIALECTS[self.model_type]
         prefix = "" if self.head == "none" else dialect.prefix
         tables = {f"{prefix}embeddings.{theirs}_embeddings.weight": f"{ours}.W" for theirs, ours in TABLE_NAMES.items()}
@@ -215,7 +320,7 @@ class Bert(EncoderModel, fs.PretrainedModel):
         return views | layer_views(arrays, names | dialect.heads[self.head] | {dialect.word_bias: "table.b"})
 
     def unused_tensors(self) -> Mapping[str, Array]:
-        """With no head, transformers still expects a pooler: the checkpoint's, or else one that changes little."""
+        """Return the pooler that `transformers` expects in a model with no head: the checkpoint's, or an identity."""
         has_pooler = self.head == "none" and DIALECTS[self.model_type].has_pooler
         return (self.unused_pooler or plain_pooler(self.table.W.shape[1])) if has_pooler else {}
 
@@ -235,7 +340,7 @@ def _saved_head(checkpoint: fs.Checkpoint, dialect: Dialect) -> HeadChoice:
 
 
 def _new_tensors(checkpoint: fs.Checkpoint, dialect: Dialect, head: Head) -> list[str]:
-    """Those of a head that is not the checkpoint's. A saved pooler is kept."""
+    """Return the names of the tensors to initialise for a head that is not the checkpoint's. Its pooler is kept."""
     layers = dialect.heads[head].items()
     kept = [
         name

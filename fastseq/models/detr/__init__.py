@@ -1,1 +1,1 @@
-"""The detection Transformer (Carion et al., 2020), and the ResNet that it looks through."""
+"""The detection Transformer (Carion et al., 2020), and its ResNet backbone."""

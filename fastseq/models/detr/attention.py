@@ -26,7 +26,7 @@ class Positioned(Sequences):
 
 
 def grid_sinusoids(real: Array, width: int) -> Array:
-    """real (N, H, W) -> (N, H, W, width): sinusoids of how far down its image each cell is, then how far across."""
+    """Return (N, H, W, width) for the mask `real` (N, H, W): sinusoids of each cell's row, and then of its column."""
     columns = np.arange(width // 2)
     frequencies = 10000.0 ** -(columns // 2 * 2 / (width // 2))
     halves = []
@@ -56,11 +56,11 @@ class PositionedAttention(Layer):
         self.out_proj = fresh.affine(D, D)
 
     def _heads(self, rows: Array, seq: Sequences) -> Array:
-        """(R, D) -> (N, heads, T, D / heads)"""
+        """Unpack (R, D) to (N, heads, T, D / heads)."""
         return seq.unpack(rows).reshape(*seq.shape, self.n_heads, rows.shape[1] // self.n_heads).transpose(0, 2, 1, 3)
 
     def _rows(self, heads: Array, seq: Sequences) -> Array:
-        """The reverse."""
+        """Pack (N, heads, T, D / heads) to (R, D)."""
         return seq.pack(heads.transpose(0, 2, 1, 3).reshape(*seq.shape, self.n_heads * heads.shape[3]))
 
     def forward(self, x: Array, memory: Memory | None = None, *, seq: Positioned) -> Array:

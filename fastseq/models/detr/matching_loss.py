@@ -23,7 +23,10 @@ class Overlap(NamedTuple):
 
 
 def generalised_overlap(predicted: Array, truth: Array) -> Overlap:
-    """shared / union - (hull - union) / hull, of the areas of boxes (..., 4). The hull is the least box around both."""
+    """Return the generalised IoU of boxes (..., 4), and its gradient.
+
+    In areas, it is shared / union - (hull - union) / hull. The hull is the smallest box around both.
+    """
     predicted, truth = np.broadcast_arrays(predicted, truth)
     sides = predicted[..., 2:]
     low = predicted[..., :2] - sides / 2
@@ -40,7 +43,7 @@ def generalised_overlap(predicted: Array, truth: Array) -> Overlap:
     union = area(sides) + area(truth[..., 2:]) - shared + TINY
     hull = area(hull_sides) + TINY
 
-    # An area changes with one side at the rate of the other side.
+    # The derivative of an area with respect to one side is the other side.
     dunion = 1 / hull - shared / union**2
     dshared_sides = (1 / union - dunion) * shared_sides[..., ::-1] * (shared_sides > 0)
     dhull_sides = -union / hull**2 * hull_sides[..., ::-1]
@@ -51,13 +54,30 @@ def generalised_overlap(predicted: Array, truth: Array) -> Overlap:
 
 
 class MatchingLoss(Layer):
-    """Pairs each true object with one prediction, at the least total cost. The others should say "no object".
+    """The loss of `DETR`, which matches each true object with one prediction.
+
+    The matching has the lowest total cost in each image. A prediction that is left over should say "no object"::
 
         cost = -class_cost * probability + box_cost * distance - overlap_cost * overlap
-        loss = cross-entropy + the mean over the objects of box_weight * distance + overlap_weight * (1 - overlap)
+        loss = cross_entropy + mean over the objects of (box_weight * distance + overlap_weight * (1 - overlap))
 
-    The distance is the sum of four absolute differences, and the overlap is the generalised IoU. In the cross-entropy's
-    mean, a prediction with no object counts `no_object_weight`. The pairing needs SciPy.
+    Here ``probability`` is the predicted probability of the object's class, ``distance`` is the L1 distance between the
+    two boxes, and ``overlap`` is their generalised IoU. The matching needs SciPy.
+
+    Parameters
+    ----------
+    no_object_weight : float, default 0.1
+        The weight of an unmatched prediction in the mean cross-entropy. A matched one has the weight 1.
+    box_weight : float, default 5.0
+        The weight of the L1 distance in the loss.
+    overlap_weight : float, default 2.0
+        The weight of the generalised IoU in the loss.
+    class_cost : float, default 1.0
+        The weight of the class probability in the matching.
+    box_cost : float, default 5.0
+        The weight of the L1 distance in the matching.
+    overlap_cost : float, default 2.0
+        The weight of the generalised IoU in the matching.
     """
 
     def __init__(
@@ -77,7 +97,7 @@ class MatchingLoss(Layer):
         self.overlap_cost = checks.number("overlap_cost", overlap_cost, 0)
 
     def _matches(self, probabilities: Array, boxes: Array, labels: Array, true_boxes: Array) -> Array:
-        """-> (3, true objects): for each, its image, its prediction, and its place in the labels"""
+        """Return (3, true objects): for each object, its image, its prediction, and its index in the labels."""
         pair_up = require("scipy.optimize").linear_sum_assignment
         found = [np.zeros((3, 0), np.int64)]
         for n in range(len(labels)):
@@ -92,10 +112,24 @@ class MatchingLoss(Layer):
         return np.concatenate(found, axis=1)
 
     def forward(self, scores: ArrayLike, boxes: ArrayLike, labels: ArrayLike, true_boxes: ArrayLike) -> np.float64:
-        """Predictions: the logits `scores` (N, Q, classes + 1), of which the last is "no object", and boxes (N, Q, 4).
+        """Return the loss of Q predictions for each image, given up to K true objects.
 
-        Truth: labels (N, K), with -1 for padding, and true_boxes (N, K, 4). A box is its centre's x and y, its width
-        and its height, as fractions of the image's.
+        A box is the x and y of its centre, its width and its height, all as fractions of the image's size.
+
+        Parameters
+        ----------
+        scores : array of shape (N, Q, n_classes + 1)
+            The predicted logits. The last class is "no object".
+        boxes : array of shape (N, Q, 4)
+            The predicted boxes.
+        labels : int array of shape (N, K)
+            The classes of the true objects, padded with -1. An image may have at most Q objects.
+        true_boxes : array of shape (N, K, 4)
+            The boxes of the true objects.
+
+        Returns
+        -------
+        float
         """
         scores = checks.floats("scores", scores, ("N", "Q", "classes + 1"))
         N, Q, V = scores.shape
@@ -134,7 +168,7 @@ class MatchingLoss(Layer):
         return np.float64(loss)
 
     def backward(self, dout: float = 1) -> tuple[Array, Array]:
-        """-> dlogits and dboxes"""
+        """Return the gradients of `scores` (N, Q, n_classes + 1) and of `boxes` (N, Q, 4), multiplied by `dout`."""
         dlogits, dboxes, like = self.saved_for_backward()
         dout = checks.number("dout", dout)
         dlogits = on_device_of(like, (dout * dlogits).astype(like.dtype))

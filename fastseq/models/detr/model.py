@@ -34,21 +34,56 @@ class DetectionPass(NamedTuple):
 
 @dataclass(kw_only=True)
 class DETRConfig(ModelConfig):
-    """The defaults are detr-resnet-50's."""
+    """The hyperparameters of a `DETR`.
+
+    The defaults are those of detr-resnet-50.
+
+    Parameters
+    ----------
+    n_classes : int
+        The number of classes, not counting "no object".
+    n_queries : int, default 100
+        The number of predictions for each image, Q.
+    d_model : int, default 256
+        The width of the hidden states, D. It must be a multiple of 4.
+    n_heads : int, default 8
+        The number of attention heads. It must divide `d_model`.
+    n_layers : int, default 6
+        The number of encoder blocks.
+    n_decoder_layers : int, optional
+        The number of decoder blocks. The default is `n_layers`.
+    d_ff : int, default 2048
+        The inner width of the feed-forward layers, F.
+    dropout : float, default 0.1
+        The dropout probability of the encoder's input, and of the output of each attention and feed-forward layer.
+    attention_dropout : float, default 0.0
+        The dropout probability of the attention weights.
+    activation : str or Layer, default "relu"
+        The activation of the feed-forward layers: ``"relu"``, ``"gelu"``, ``"gelu_tanh"``, ``"swish"`` or a layer.
+    stem_width : int, default 64
+        The number of channels of the ResNet's first convolution.
+    widths : sequence of int, default (256, 512, 1024, 2048)
+        The number of output channels of each stage of the ResNet. There may be up to 10 stages.
+    depths : sequence of int, default (3, 4, 6, 3)
+        The number of residual blocks in each stage.
+    bottleneck : bool, default True
+        If true, a residual block has three convolutions with a narrow middle, as in ResNet-50. If false, it has two,
+        as in ResNet-18.
+    """
 
     n_classes: Size
     n_queries: Size = 100
     d_model: Size = 256
     n_heads: Size = 8
     n_layers: Size = 6
-    n_decoder_layers: Size | None = None  # by default n_layers
+    n_decoder_layers: Size | None = None
     d_ff: Size = 2048
     dropout: Ratio = 0.1
     attention_dropout: Ratio = 0.0
     activation: Activation = "relu"
     stem_width: int = 64
-    widths: Sequence[int] = (256, 512, 1024, 2048)  # the channels of each stage of the ResNet
-    depths: Sequence[int] = (3, 4, 6, 3)  # and its blocks
+    widths: Sequence[int] = (256, 512, 1024, 2048)
+    depths: Sequence[int] = (3, 4, 6, 3)
     bottleneck: bool = True
 
     model_types = ("detr",)
@@ -87,6 +122,10 @@ class DETRConfig(ModelConfig):
 
     @property
     def design(self) -> Design:
+        """The sizes of the ResNet.
+
+        :meta private:
+        """
         return Design.checked(self.stem_width, self.widths, self.depths, self.bottleneck)
 
     @classmethod
@@ -103,10 +142,65 @@ class DETRConfig(ModelConfig):
 
 
 class DETR(fs.PretrainedModel):
-    """A ResNet `backbone`, and post-norm blocks in which `n_queries` learned queries each predict one object.
+    """The detection Transformer, which predicts the class and the box of each object (Carion et al., 2020).
 
-    The settings are those of `DETRConfig`. Images of different sizes are padded below and to the right, and `mask`
-    (N, H, W) is then True at real pixels. A checkpoint's backbone starts frozen.
+    A ResNet turns the image into a grid of features, and a post-norm Transformer reads the grid. Each of the decoder's
+    learned queries then predicts one object, or "no object". Without dropout::
+
+        m      = encoder(projection(backbone(pixels)))      # with sinusoids of each cell's row and column
+        hs     = decoder(zeros, m)                          # with the learned queries as its positions
+        scores = output_layer(hs)
+        boxes  = box_layer(hs)
+
+    Every attention layer adds the positions to its queries and keys, but not to its values.
+
+    Parameters
+    ----------
+    n_classes : int
+        The number of classes, not counting "no object".
+    init_std : float, optional
+        The standard deviation of the initial weights of the linear layers. By default they are Glorot-uniform.
+    dtype : dtype, default np.float32
+        The type of the weights. Use ``np.float64`` to check gradients.
+    **settings
+        The other hyperparameters. See `DETRConfig`.
+
+    Attributes
+    ----------
+    config : DETRConfig
+        The hyperparameters.
+    backbone : Layer
+        The ResNet. It is frozen in a model that was loaded from a checkpoint.
+    projection : Affine
+        Maps the backbone's channels to `d_model`.
+    input_dropout : TimeDropout
+        The dropout before the encoder.
+    encoder : EncoderStack
+        The encoder blocks.
+    queries : LearnedPositions
+        The learned object queries.
+    decoder : DecoderStack
+        The decoder blocks and their final norm.
+    output_layer : Affine
+        The layer that gives the logits of the classes.
+    box_layer : Sequential
+        Three linear layers, with ReLU between them and a sigmoid at the end.
+    loss_layer : MatchingLoss
+        The loss. It is applied to the output of the last decoder block only.
+    labels : list of str or None
+        The names of the classes.
+    preprocessing : dict or None
+        The contents of the checkpoint's ``preprocessor_config.json``.
+
+    See Also
+    --------
+    Detector : Run a DETR on image files.
+
+    Notes
+    -----
+    The backbone has no batch norms. Those of a checkpoint are frozen, so loading folds them into the convolutions.
+    After ``model.backbone.unfreeze()``, the folded weights train. `save_adapter` then refuses them, because PEFT would
+    apply the norms a second time.
     """
 
     config_class = DETRConfig
@@ -119,7 +213,6 @@ class DETR(fs.PretrainedModel):
     def __init__(
         self, n_classes: int, *, init_std: float | None = None, dtype: DTypeLike = np.float32, **settings: Any
     ) -> None:
-        """`init_std` is the `std` of `Fresh`."""
         self.config = config = DETRConfig(n_classes=n_classes, **settings)
         D = config.d_model
         fresh = fs.Fresh(D, init_std, dtype=dtype)
@@ -146,7 +239,7 @@ class DETR(fs.PretrainedModel):
         self.loss_layer = fs.MatchingLoss()
 
     def _cells(self, features: Array, real: Array | None) -> Positioned:
-        """A cell is real if its first pixel is."""
+        """Return the grid of features as sequences. A cell is real if its first pixel is."""
         N, H, W, D = features.shape
         if real is None:
             real = np.ones((N, H, W), bool)
@@ -174,7 +267,22 @@ class DETR(fs.PretrainedModel):
         return DetectionPass(features.shape, memory, queries, predictions)
 
     def predict(self, pixels: ArrayLike, mask: ArrayLike | None = None) -> Guesses:
-        """pixels (N, 3, H, W) -> logits and boxes, without dropout"""
+        """Return Q predictions for each image, without dropout.
+
+        Parameters
+        ----------
+        pixels : array of shape (N, 3, height, width)
+            The images. Pad those of different sizes at the bottom and on the right.
+        mask : array of shape (N, height, width), optional
+            True at real pixels, and false at padding.
+
+        Returns
+        -------
+        scores : array of shape (N, Q, n_classes + 1)
+            The logits. The last class is "no object". The two results are the fields of a named tuple.
+        boxes : array of shape (N, Q, 4)
+            The x and y of each box's centre, its width and its height, all as fractions of the image's size.
+        """
         with fs.no_backward(), fs.no_dropout(self):
             return self._detect(pixels, mask).predictions
 
@@ -186,7 +294,24 @@ class DETR(fs.PretrainedModel):
         mask: ArrayLike | None = None,
         train_flg: bool = True,
     ) -> np.float64:
-        """The `MatchingLoss` of the true objects: labels (N, K), with -1 for padding, and boxes (N, K, 4)."""
+        """Return the `MatchingLoss` of the predictions, given up to K true objects in each image.
+
+        Parameters
+        ----------
+        pixels : array of shape (N, 3, height, width)
+        labels : int array of shape (N, K)
+            The classes of the true objects, padded with -1.
+        boxes : array of shape (N, K, 4)
+            Their boxes, in the form that `predict` returns.
+        mask : array of shape (N, height, width), optional
+            True at real pixels, and false at padding.
+        train_flg : bool, default True
+            If false, no dropout is applied.
+
+        Returns
+        -------
+        float
+        """
         with dropout_if(train_flg, self), fs.AuxiliaryLosses(train_flg) as auxiliary:
             step = self._detect(pixels, mask)
             loss = self.loss_layer.forward(*step.predictions, labels, boxes)
@@ -194,6 +319,7 @@ class DETR(fs.PretrainedModel):
         return loss + auxiliary.total
 
     def backward(self, dout: float = 1) -> None:
+        """Fill `grads` with the gradient of the last `forward`'s loss, multiplied by `dout`."""
         step, auxiliary = self.saved_for_backward()
         auxiliary.dout = checks.number("dout", dout)
         dlogits, dboxes = self.loss_layer.backward(dout)
@@ -235,7 +361,10 @@ class DETR(fs.PretrainedModel):
         return super().checkpoint_config() | loss
 
     def checkpoint_views(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
-        """The backbone is exported under transformers' own names, which need no timm."""
+        """Return views of `arrays`, with the names and shapes that they have in a checkpoint.
+
+        The backbone gets the names that `transformers` itself uses, so loading it there does not need timm.
+        """
         normed = tables.normed_convolutions(self.backbone)
         blocks = tables.transformer_views(arrays, self.config.n_layers, self.config.n_decoder_layers)
         return tables.backbone_views(arrays, normed) | blocks
@@ -245,7 +374,7 @@ class DETR(fs.PretrainedModel):
 
 
 def _first_pixels(pixels: int, cells: int) -> Array:
-    """In float32, to round as the models were trained."""
+    """Return the first pixel of each cell. It is computed in float32, to round as in the models' training."""
     return (np.arange(cells, dtype=np.float32) * np.float32(pixels / cells)).astype(np.int64)
 
 

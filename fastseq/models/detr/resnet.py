@@ -1,4 +1,4 @@
-"""A ResNet (He et al., 2016) with no batch norms: frozen ones are only a scale and a shift, which its weights hold."""
+"""A ResNet (He et al., 2016) with no batch norms. Frozen ones only scale and shift, so they are folded in."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -33,13 +33,13 @@ class Design(NamedTuple):
         )
 
     def weights(self) -> int:
-        """About how many."""
+        """Estimate the number of weights."""
         blocks = sum(depth * width**2 for depth, width in zip(self.depths, self.widths, strict=True))
         return (147 + self.widths[0]) * self.stem_width + blocks * (1 if self.bottleneck else 13)
 
 
 class ResidualBlock(Layer):
-    """Convolutions in turn. The last adds x, or `shortcut` of x if their shapes differ, before its activation."""
+    """A chain of convolutions. The last adds x, or `shortcut` of x if the shapes differ, before its activation."""
 
     def __init__(self, convolutions: Sequence[Any], shortcut: Any) -> None:
         self.convolutions = list(convolutions)

@@ -79,7 +79,7 @@ def design_config(design: Design) -> dict[str, Any]:
 
 
 def loss_config(loss: MatchingLoss) -> dict[str, Any]:
-    """Whole numbers go as integers, which is all that transformers takes for most of these."""
+    """Return the loss's keys. Whole numbers are written as integers, which transformers needs for most of them."""
     values = {key: getattr(loss, ours) for key, ours in LOSS_KEYS.items()}
     return {key: int(x) if x == int(x) and key != "eos_coefficient" else x for key, x in values.items()}
 
@@ -127,7 +127,7 @@ def backbone_views(arrays: Mapping[str, Array], layers: list[Normed]) -> dict[st
 
 
 def identity_norms(layers: list[Normed]) -> dict[str, Array]:
-    """The other tensors of batch norms that do nothing but add their bias."""
+    """Return the tensors, other than the bias, of batch norms that do nothing but add their bias."""
     values = {"weight": 1, "running_mean": 0, "running_var": 1 - NORM_EPS}
     return {
         f"{layer.norm}.{name}": np.full(layer.width, value, np.float32)
@@ -144,7 +144,7 @@ def fold_norms(arrays: Mapping[str, Array], layers: list[Normed], norms: Mapping
 
 
 def transformer_views(arrays: Mapping[str, Array], n_layers: int, n_decoder_layers: int) -> dict[str, Array]:
-    """All but the backbone's."""
+    """Return the views of all the weights outside the backbone."""
     layers = {"model.decoder.layernorm": "decoder.final_norm", "class_labels_classifier": "output_layer"}
     layers |= {f"bbox_predictor.layers.{i}": f"box_layer.layers.{2 * i}" for i in range(3)}
     for side, count in {"encoder": n_layers, "decoder": n_decoder_layers}.items():
