@@ -8,7 +8,7 @@ ZIG_CC := $(abspath $(BIN))/python-zig cc -target $(MACHINE)-linux-gnu.2.17
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
 PLATFORMS ?= gcc clang no-avx aarch64 no-dotprod windows
 
-.PHONY: demo test lint bench report test-gpu bench-gpu wheels sanitize platforms clean
+.PHONY: demo test lint docs bench report test-gpu bench-gpu wheels sanitize platforms clean
 
 demo: .venv/built
 	$(BIN)/fastseq demo
@@ -23,6 +23,13 @@ lint: .venv/extra-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/check-jsonschema --builtin-schema vendor.github-workflows .github/workflows/*.yml
+
+# Any warning, such as a broken link, fails the build. Open build/docs/index.html to read the site.
+docs: .venv/extra-docs
+	$(BIN)/python -m tools.check_docstrings
+	rm -rf build/docs docs/generated
+	$(BIN)/sphinx-build --quiet --fail-on-warning --jobs auto --conf-dir docs . build/docs
+	cp build/docs/README.html build/docs/index.html
 
 bench: .venv/extra-test
 	$(BIN)/pytest benchmarks
@@ -64,7 +71,7 @@ platforms:
 	for target in $(PLATFORMS); do $(MAKE) -C tests/c TARGET=$$target check || exit; done
 
 clean:
-	rm -rf .venv build dist *.egg-info fastseq/backends/cpu/*.so
+	rm -rf .venv build dist docs/generated *.egg-info fastseq/backends/cpu/*.so
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

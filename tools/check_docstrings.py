@@ -5,8 +5,8 @@ Run `python -m tools.check_docstrings [PATH ...]`. With paths, it lists only wha
 
 import inspect
 import sys
-from collections.abc import Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
 from pathlib import Path
 
 from numpydoc.docscrape import NumpyDocString
@@ -54,6 +54,15 @@ def documented() -> dict[str, tuple[object, str]]:
     return found
 
 
+def signature_of(public: Callable[..., object]) -> inspect.Signature:
+    """A layer's is that of its `__init__`, not of `Layer.__new__`. One that defines none takes no arguments."""
+    if not (inspect.isclass(public) and issubclass(public, fastseq.Layer)):
+        return inspect.signature(public)
+    if public is not fastseq.Layer and public.__init__ is fastseq.Layer.__init__:
+        return inspect.Signature()
+    return inspect.signature(partial(public.__init__, None))
+
+
 def faults(name: str, public: object, docstring: str) -> Iterator[str]:
     if not docstring or docstring.startswith(f"{name}("):  # a dataclass without a docstring gets its signature as one
         yield "it has no docstring"
@@ -65,7 +74,7 @@ def faults(name: str, public: object, docstring: str) -> Iterator[str]:
         return
     entries = sections["Parameters"] + sections["Other Parameters"]
     described = {x.strip().lstrip("\\*") for entry in entries for x in (entry.name or entry.type).split(",")}
-    parameters = inspect.signature(public).parameters
+    parameters = signature_of(public).parameters
     taken = {x for x in parameters if x not in ("self", "cls") and not x.startswith("_")}
     is_short_method = inspect.isfunction(public) and "." in public.__qualname__ and not described
     if not is_short_method and (missing := taken - described):
