@@ -31,7 +31,7 @@ def _one_value(what: str, values: list[float]) -> float:
 
 
 def _whole_tensors(model: Any, origin: Origin | None) -> dict[str, Array]:
-    """Those beside the LoRA layers that train or have changed, and a classifier's head, which the base may lack."""
+    """Return the weights to save in full: those that train or have changed, and a classifier's head."""
     weights = saved_weights(model)
     grads = lora.without_lora(model, Layer.named_grads(model))
     head = ("head_layer.", "output_layer.") if getattr(model, "head", None) in CLASS_HEADS else ()
@@ -49,7 +49,7 @@ def _whole_tensors(model: Any, origin: Origin | None) -> dict[str, Array]:
 
 def _task_of(model: Any) -> str | None:
     if getattr(model, "input_kind", "text") != "text":
-        return None  # PEFT's wrappers for tasks pass ids
+        return None  # PEFT's task wrappers pass token ids
     if isinstance(getattr(model, "head", None), str):
         return TASKS.get(model.head)
     if hasattr(model, "source_table"):
@@ -58,7 +58,31 @@ def _task_of(model: Any) -> str | None:
 
 
 def save_adapter(model: Any, folder: StrPath) -> None:
-    """Writes its LoRA layers, and any other weights that differ from its base, for PEFT and `load_adapter`."""
+    """Save a model's `LoRA` layers as an adapter, in the format of PEFT.
+
+    The adapter also includes a classifier's head, and every other weight that trains or has changed since the model
+    was loaded. It records where its base model is, so `from_pretrained`, the task classes and the commands can open
+    the folder by itself. See :doc:`/docs/folders`.
+
+    Parameters
+    ----------
+    model : Layer
+        A model that has `LoRA` layers, which must all have the same rank, scale and dropout.
+    folder : str or path
+        The folder to write.
+
+    Raises
+    ------
+    ValueError
+        If PEFT's format cannot describe the model. That is so if a layer was replaced or a setting was changed, or if
+        a changed matrix has LoRA, is quantised or is tied to the output layer. It is also so after `merge_lora`: save
+        the merged model and load it again before you train a second adapter.
+
+    See Also
+    --------
+    add_lora : Add the layers.
+    load_adapter : Load an adapter into a model, to train it further.
+    """
     checks.layer("model", model)
     layers = lora.lora_layers(model)
     if not layers:

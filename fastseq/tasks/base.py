@@ -49,9 +49,9 @@ def open_parts(checkpoint: Checkpoint, head: str | None = None, n_classes: int |
 
 
 class Task:
-    """A model, and the `Tokenizer` that goes with it if it reads or writes text."""
+    """The base of the task classes: a model, and its `Tokenizer` if it reads or writes text."""
 
-    _kind: ClassVar[str | None] = None  # of the models that it runs, or None for any
+    _kind: ClassVar[str | None] = None  # the kind of model that it runs, or None for any
     tokenizer: Tokenizer
 
     def __init__(self, model: Any, tokenizer: Tokenizer | None = None) -> None:
@@ -68,7 +68,31 @@ class Task:
         revision: str | None = None,
         weights: Weights | None = None,
     ) -> Self:
-        """Loads a model or an adapter by its folder or its Hugging Face name."""
+        """Load a model, with its tokenizer and settings.
+
+        An adapter is merged into its base model as it loads, so the result runs as fast as the base.
+
+        Parameters
+        ----------
+        name_or_folder : str or path
+            The folder of a model or an adapter, or its name on the Hugging Face Hub.
+        device : {"cpu", "cuda"}, default "cpu"
+            Where the model runs.
+        revision : str, optional
+            The branch, tag or commit of a model on the Hugging Face Hub.
+        weights : {"float32", "int8", "int4"}, optional
+            The format to load the weights in. By default, this is float32, or the format of a quantised folder.
+
+        Returns
+        -------
+        object
+            An instance of this class.
+
+        Raises
+        ------
+        ValueError
+            If the model is for another task. The message names the class that runs it.
+        """
         move = mover(device)
         checkpoint = name_or_folder
         if not isinstance(checkpoint, Checkpoint):
@@ -95,19 +119,22 @@ class Task:
         return why_not_portable(self.model)
 
     def _stage(self, staging: Path, **config: object) -> None:
-        """Writes the tokenizer, with more `config`. A subclass also hands its settings to the model, which is next."""
+        """Write the tokenizer, adding `config` to its own. A subclass also stores its settings on the model."""
         if hasattr(self, "tokenizer"):
             tokenizer = self.tokenizer._for_prompts() if self._kind == LANGUAGE_MODEL else self.tokenizer
             tokenizer._export(staging, {"padding_side": getattr(self.model, "padding_side", None), **config})
 
     def save(self, folder: StrPath) -> None:
-        """Writes a folder that `load` and the commands open, as does `transformers` if it can run the model."""
+        """Save the model, with its tokenizer and settings, to a folder that `load` and the commands open.
+
+        `transformers` can load the folder too, if it has a class for the model. See :doc:`/docs/folders`.
+        """
         with saving(folder) as staging:
             self._stage(staging)
             write_model(staging, self.model, self._generation(), portable=self._why_not_portable() is None)
 
     def save_pretrained(self, folder: StrPath) -> None:
-        """Like `save`, but refuses a model that `transformers` could not load."""
+        """Save as `save` does, but raise a `ValueError` if `transformers` could not load the folder."""
         if reason := self._why_not_portable():
             raise ValueError(reason)
         self.save(folder)

@@ -82,7 +82,47 @@ def _pooled(hs: Array, lengths: Array, pooling: Pooling) -> Array:
 
 
 class Embedder(Task):
-    """An encoder and its `Tokenizer`. Each text follows the `prompt`, and is truncated to `max_length` tokens."""
+    """Compute sentence embeddings with a text encoder.
+
+    `Embedder.load` takes the parameters below from the checkpoint's sentence-transformers files. A checkpoint without
+    those files uses mean pooling. A module other than Transformer, Pooling and Normalize, such as Dense, is refused,
+    and so is an unknown key.
+
+    Parameters
+    ----------
+    model : EncoderModel
+        The encoder, such as a `Bert`.
+    tokenizer : Tokenizer
+    pooling : {"mean", "cls", "max", "last"}, default "mean"
+        How a text's hidden states become one vector: their mean, the first token's, their maximum or the last token's.
+    normalize : bool, default False
+        Scale each vector to length 1.
+    max_length : int, optional
+        Longer texts are truncated to this many tokens, with a `TextWarning`. The default is the tokenizer's limit.
+        It never exceeds the model's `max_len`.
+    lower_case : bool, default False
+        Convert each text to lower case.
+    prompt : str, default ""
+        Text to put before each input, such as ``"query: "``.
+    dimensions : int, optional
+        Keep only this many leading values of each vector, after any normalisation.
+
+    Attributes
+    ----------
+    model, tokenizer, pooling, normalize, max_length, lower_case, prompt, dimensions
+        As above.
+
+    Notes
+    -----
+    An embedder whose parameters differ from its checkpoint's cannot be saved.
+
+    Examples
+    --------
+    >>> tokenizer = fastseq.Tokenizer.train(["a cat", "a dog"], "word")
+    >>> model = fastseq.Bert(len(tokenizer), d_model=16, n_heads=2, n_layers=1, d_ff=32)
+    >>> fastseq.Embedder(model, tokenizer).embed(["a cat", "dog"]).shape
+    (2, 16)
+    """
 
     _kind = ENCODER
 
@@ -121,7 +161,10 @@ class Embedder(Task):
         super()._stage(staging)
 
     def embed(self, lines: Iterable[str]) -> Array:
-        """Returns float32 (N, D) in the order of the lines. Lines of similar length are batched together."""
+        """Return the embeddings of N texts, as a float32 array of shape (N, D) in the same order.
+
+        Texts of similar length are batched together, so one call for many texts is faster than many calls.
+        """
         lines = [(self.prompt + line).strip() for line in checked_lines("lines", lines)]
         sequences = encode_sequences(
             self.tokenizer, [x.lower() for x in lines] if self.lower_case else lines, self.max_length

@@ -43,7 +43,7 @@ class RunRecord:
     vocab_size: int | None = None
     generation: Json | None = None
     architecture: Json | None = None
-    # Runs of earlier releases read and split their data in other ways, and keep to those when they resume.
+    # Runs of earlier releases read and split their data in other ways, and still do so when resumed.
     cuts_between_words: bool = True
     splits_duplicates: bool = False
 
@@ -63,7 +63,7 @@ class Data(NamedTuple):
 
 
 class Job:
-    """What differs between the kinds of training."""
+    """The steps that differ between the training commands."""
 
     task: Task  # set by `prepare`
     reports_first_loss = False
@@ -95,7 +95,7 @@ def _read_record(out: Path) -> RunRecord | None:
 
 @contextmanager
 def _claiming(out: Path, job: str, resume: bool) -> Iterator[RunRecord | None]:
-    """Locks the folder, and yields the record of any run to resume. A run that fails unsaved leaves nothing behind."""
+    """Lock the folder, and yield the record of any run to resume. Clean up if no checkpoint gets written."""
     with locked(out):
         if has_checkpoint(out):
             check_folder(out, resume, SAVED_FILES)
@@ -103,7 +103,7 @@ def _claiming(out: Path, job: str, resume: bool) -> Iterator[RunRecord | None]:
                 raise ValueError(f"the run in {out} was not begun by {job}; choose another folder")
             yield record
             return
-        was_killed = (out / layout.RUN).exists() and _read_record(out) is not None  # then its files give way
+        was_killed = (out / layout.RUN).exists() and _read_record(out) is not None  # its files may be replaced
         check_folder(out, resume, [*SAVED_FILES, FINETUNE, *(() if was_killed else FIRST_FILES)])
         try:
             yield None

@@ -19,12 +19,12 @@ from fastseq.training.settings import Settings, changed, inherited
 
 class NewModelJob(Job):
     task_class: ClassVar[type[Task]]
-    presets: ClassVar[Mapping[str, Settings]]  # "laptop" is whole, and the others list where they differ from it
+    presets: ClassVar[Mapping[str, Settings]]  # "laptop" has every setting, and the others only their changes
     default_preset: ClassVar[str]
     initial: Task | None = None  # the model that a new run starts from
 
     def model_section(self, section: Json, changes: Json) -> Json:
-        """Returns the [model] section for a preset's, or for the initial model if there is one."""
+        """Return the [model] section, from the preset's `section` or from the initial model if there is one."""
         raise NotImplementedError
 
     def constructor(self, vocab_size: int) -> tuple[Any, Json]:
@@ -64,7 +64,7 @@ class NewModelJob(Job):
         path = out / layout.CHECKPOINTS / layout.TOKENIZER
         tokenizer = group.run_on_rank_zero(lambda: self._new_tokenizer(path) if is_new else Tokenizer.load(path))
         initial: Any = getattr(self.initial, "model", None)
-        self.initial = None  # which frees its weights when this returns
+        self.initial = None  # so that its weights are freed when this returns
         if is_new:
             record.vocab_size = len(tokenizer) if initial is None else initial.vocab_size
         vocab_size = checks.whole_number("vocab_size", record.vocab_size, 1)

@@ -17,7 +17,7 @@ RECORDS_AT_ONCE = 1000
 
 
 class RowScore(NamedTuple):
-    loss: float  # nats per scored token
+    loss: float  # nats per token of the answers
     tokens: int
     rows: int
     left_out: int  # the number of examples that were too long, or marked as bad

@@ -48,7 +48,7 @@ def length_limit(model: Any, tokenizer: Tokenizer, wanted: int | None = None) ->
 
 
 def encode_sequences(tokenizer: Tokenizer, lines: list[str], max_length: int, places: Sequence[str] = ()) -> Ragged:
-    """Tokenizes the lines in the tokenizer's template, and reports any that it truncates or cannot spell."""
+    """Tokenise the lines with the tokenizer's template, and report truncated lines and unknown tokens."""
 
     def sequences() -> Iterator[list[int]]:
         for i, (ids, is_truncated) in enumerate(tokenizer._truncated(lines, max_length)):
@@ -87,14 +87,16 @@ def log_softmax(logits: Array) -> Array:
 
 
 class LabellingTask(Task):
-    """A model with a head for classes, or for regression, whose values then take the place of probabilities."""
+    """A model with a classification head, or a regression head whose values replace the probabilities."""
 
     @property
     def labels(self) -> list[str]:
+        """The names of the classes, in order. A model without names has ``LABEL_0``, ``LABEL_1`` and so on."""
         return self.model.labels or [f"LABEL_{i}" for i in range(count_classes(self.model) or 0)]
 
     @property
     def is_regression(self) -> bool:
+        """Whether the model has a regression head, whose values are returned in place of probabilities."""
         return source_of(self.model).config.get("problem_type") == "regression"
 
     def _check_head(self, head: str) -> None:
@@ -132,7 +134,28 @@ class LabellingTask(Task):
 
 
 class Classifier(LabellingTask):
-    """An encoder with a "sequence" head, and its `Tokenizer`. Texts are truncated to `max_length` tokens."""
+    """Label texts with an encoder that has a classification head.
+
+    Open one with `Classifier.load`, or train one with `finetune`. See :doc:`/docs/finetuning`.
+
+    Parameters
+    ----------
+    model : EncoderModel
+        An encoder with ``head="sequence"``, such as a `Bert`. It needs at least two classes, or a regression head.
+    tokenizer : Tokenizer
+
+    Attributes
+    ----------
+    model : EncoderModel
+    tokenizer : Tokenizer
+    max_length : int
+        Longer texts are truncated to this many tokens, with a `TextWarning`. It is the tokenizer's or the model's
+        limit, or the length that `finetune` used.
+
+    See Also
+    --------
+    ImageClassifier : The same for images.
+    """
 
     _kind = ENCODER
 
@@ -148,23 +171,43 @@ class Classifier(LabellingTask):
         return sequence_logits(self.model, encode_sequences(self.tokenizer, lines, self.max_length, places))
 
     def probabilities(self, lines: Iterable[str]) -> Array:
-        """Returns the probabilities (N, classes), with the classes in the order of `labels`."""
+        """Return the probabilities for N texts, of shape (N, classes), in the order of `labels`."""
         return self._outputs(self._logits(checked_lines("lines", lines)))
 
     def rank(self, lines: Iterable[str], top: int) -> list[list[Prediction]]:
-        """Returns the `top` most likely labels of each line, best first."""
+        """Return a list of the `top` most likely labels for each text, best first.
+
+        Each entry is a named tuple ``(label, probability)``.
+        """
         top = checks.whole_number("top", top, 1)
         chunks = in_chunks(checked_lines("lines", lines), LINES_AT_ONCE)
         with adding_up_notices():
             return [best for chunk in chunks for best in self._ranked(self.probabilities(chunk), top)]
 
     def classify(self, lines: Iterable[str]) -> list[Prediction]:
+        """Return the most likely label of each text, as a list of named tuples ``(label, probability)``."""
         return [best for (best,) in self.rank(lines, 1)]
 
     def evaluate(
         self, rows: Rows, encoding: str = "utf-8", *, text_column: str | None = None, label_column: str | None = None
     ) -> ClassScore:
-        """Evaluates the classifier on a file or on dicts, in the formats that `finetune` takes."""
+        """Measure the loss, accuracy and macro F1 on labelled examples. A regression model is not supported.
+
+        Parameters
+        ----------
+        rows : str, path or iterable of dict
+            The examples, in a format that `finetune` reads. Every label must be one of `labels`.
+        encoding : str, default "utf-8"
+            The encoding of the file.
+        text_column, label_column : str, optional
+            The columns to read. By default, they are those used in fine-tuning, or are guessed from their names.
+
+        Returns
+        -------
+        named tuple
+            It has the mean `loss`, the `accuracy`, the `macro_f1` and the number of examples, `rows`. Accuracy and F1
+            range from 0 to 1. F1 is averaged over the labels that occur as a true or a predicted label.
+        """
 
         def parts() -> Iterator[tuple[Array, list[int]]]:
             columns = None

@@ -27,7 +27,7 @@ MAX_CACHED_BYTES = 1 << 30  # for resized images. Those that do not fit are read
 
 
 class ClassifierJob(TuningJob, ExampleMaker):
-    """It makes its own examples."""
+    """The base of the classifiers' jobs, each of which is also its own `ExampleMaker`."""
 
     def open_classifier(self, checkpoint: Checkpoint, head: str, label_column: str) -> list[Any]:
         labels = sorted_labels(label_of(record, label_column) for record in self.records["train"])

@@ -56,13 +56,53 @@ def finetune(
     comm: Any = None,
     on_error: OnError = None,
 ) -> Any:
-    """Trains a pretrained model on a file or on dicts, and returns a `TextGenerator`, `Classifier` or `Translator`.
+    """Fine-tune a pretrained model on your examples.
 
-    `out` receives an adapter for the method "lora", and a checkpoint for "full". Without `valid`, some examples are
-    held out. `settings` has the sections of the TOML file, and `comm` is passed to `fit`.
+    This is the command ``fastseq finetune``. A language model or a T5 learns to write the answers in the examples. A
+    text encoder or a ViT learns their labels. :doc:`/docs/finetuning` describes the formats and the settings.
 
-    A ViT takes a folder with one subfolder per class, and returns an `ImageClassifier`. An unreadable image raises an
-    error, unless `on_error` is given, which is then called with the error.
+    Parameters
+    ----------
+    model : str or path
+        The model's folder, or its name on the Hugging Face Hub. An adapter must be exported first.
+    train : str, path or iterable of dict
+        The training examples: a JSONL, JSON, CSV or TSV file, or dicts with the same keys. For a ViT, it is a folder
+        with one subfolder of images for each class.
+    out : str or path
+        The folder to write. It gets an adapter after LoRA, and a whole model after full fine-tuning.
+    valid : str, path or iterable of dict, optional
+        The validation examples. By default, some of `train` is held out.
+    method : {"lora", "full"}, optional
+        Whether to train `LoRA` layers or all the weights. The default is "full" for a text encoder, and "lora" for
+        other models.
+    settings : dict of dict, optional
+        Changes to the defaults, in the sections "data", "model", "optimizer" and "training" of the ``--config`` file.
+        An example is ``{"optimizer": {"lr": 1e-4}}``. A T5's task prefix is ``{"data": {"prefix": ...}}``.
+    revision : str, optional
+        The branch, tag or commit of a model on the Hugging Face Hub.
+    encoding : str, default "utf-8"
+        The encoding of the files.
+    resume : bool, default False
+        Continue the run in `out`, or start one if it has no checkpoint. The limits `max_steps`, `max_epochs`,
+        `max_minutes` and `patience` may change, but the data and the other settings may not.
+    progress : bool, default True
+        Print progress to standard error.
+    device : {"cpu", "cuda"}, default "cpu"
+        Where the model runs.
+    comm : mpi4py communicator, optional
+        The processes that train together. See :doc:`/docs/scaling`.
+    on_error : callable, optional
+        Called with the exception for each image that cannot be read, which is then skipped. By default, it is raised.
+
+    Returns
+    -------
+    TextGenerator, Translator, Classifier or ImageClassifier
+        The model with the weights that did best in validation. LoRA is merged, except over quantised or tied matrices.
+
+    See Also
+    --------
+    train_lm : Continue training a language model on plain text.
+    add_lora : Use LoRA in your own training loop.
     """
     sources = {"train": train} | ({} if valid is None else {"valid": valid})
     job = partial(_job_for, model=model, sources=sources, encoding=encoding, on_error=on_error)

@@ -36,7 +36,7 @@ LONGEST_SHOWN = 400  # characters that are printed of each span of an example
 
 
 class TuningJob(Job):
-    data_defaults: ClassVar[dict[str, object]]  # the fields of `DataSettings` that it has
+    data_defaults: ClassVar[dict[str, object]]  # the fields of `DataSettings` that this job uses
     method: ClassVar[Method] = "lora"
     epochs: ClassVar[int] = 3
     log_every: ClassVar[int] = 10
@@ -49,11 +49,11 @@ class TuningJob(Job):
         self.on_error = on_error
 
     def open(self, checkpoint: Checkpoint) -> ExampleMaker:
-        """Sets `task`, and returns what makes its examples."""
+        """Set `task`, and return the `ExampleMaker` for its model."""
         raise NotImplementedError
 
     def describe(self, examples: Sequence[Example]) -> None:
-        """Prints what there is to learn, and one example."""
+        """Print the size of the training data, and one example."""
         tokens = sum(len(example.ids) for example in examples)
         scored = sum(int(example.loss_mask.sum()) for example in examples)
         self.run.say(f"they have {tokens:,} tokens, of which {scored:,} are scored")

@@ -39,9 +39,28 @@ class CachingModel:
 
 
 class Chat:
-    """`messages` is the conversation so far, and may be edited. Each turn prefills only the tokens that are new.
+    """A conversation with a language model that was tuned for chat.
 
-    The KV cache is valid only for the current weights, so start a new `Chat` after changing them.
+    The KV cache is kept between turns, so each turn prefills only the new tokens. The cache is valid only for the
+    current weights, so start a new `Chat` if you change them.
+
+    When the conversation outgrows the model's context, the oldest turns are left out of the prompt, with a
+    `TextWarning`. The system message is always kept.
+
+    Parameters
+    ----------
+    generator : TextGenerator
+        The model. Its tokenizer must have a chat template.
+    system : str, optional
+        A system message, which tells the model how to behave.
+
+    Attributes
+    ----------
+    generator : TextGenerator
+    messages : list of dict
+        The conversation so far. Each message has a "role" and a "content". You may edit the list between turns.
+    forgotten : int
+        The number of messages after the system message that no longer fit in the context.
     """
 
     def __init__(self, generator: TextGenerator, system: str | None = None) -> None:
@@ -74,10 +93,7 @@ class Chat:
         return ids
 
     def stream(self, text: str, max_tokens: int = DEFAULT_TOKENS, **options: Any) -> Iterator[str]:
-        """Adds the user's message, and yields the answer as it is generated. The options are those of `generate`.
-
-        Decoding is greedy, unless the options or the checkpoint say how to sample.
-        """
+        """Answer as `reply` does, but yield the text in pieces as it is generated."""
         generator = self.generator
         asked = {"role": "user", "content": text}
         longest = generator.model.max_len or float("inf")
@@ -97,5 +113,24 @@ class Chat:
         return pieces()
 
     def reply(self, text: str, max_tokens: int = DEFAULT_TOKENS, **options: Any) -> str:
-        """Returns the whole output of `stream` as one string."""
+        """Return the model's answer to a message, and add both to `messages`.
+
+        Parameters
+        ----------
+        text : str
+            The user's message.
+        max_tokens : int, default 512
+            The maximum number of tokens in the answer.
+        **options
+            The options of `TextGenerator.generate`. Decoding is greedy unless they or the checkpoint ask for sampling.
+
+        Returns
+        -------
+        str
+
+        Raises
+        ------
+        ValueError
+            If the message does not fit in the model's context. The conversation is then unchanged.
+        """
         return "".join(self.stream(text, max_tokens, **options))

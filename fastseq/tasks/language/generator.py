@@ -1,3 +1,5 @@
+"""`TextGenerator`, which generates and evaluates text with a language model."""
+
 import math
 from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
@@ -50,7 +52,40 @@ def scoring_batches(model: Any, ids: Any, time_size: int) -> Any:
 
 
 class TextGenerator(Task):
-    """A language model and its `Tokenizer`. `time_size` is the sequence length used in evaluation."""
+    """Generate and evaluate text with a language model and its tokenizer.
+
+    Open one with `TextGenerator.load`, or train one with `train_lm` or `finetune`. See :doc:`/docs/language`.
+
+    Parameters
+    ----------
+    model : Layer
+        A `LanguageModel`, such as a `GPT` or a `Llama`, or a recurrent one, such as a `BetterRnnlm`.
+    tokenizer : Tokenizer
+        It may not have more tokens than the model's vocabulary.
+    time_size : int, optional
+        The number of tokens that `evaluate` reads at a time. The default is the value saved with the model. Without
+        one, it is the model's `max_len` up to 2,048, or 64 if the model has no limit.
+
+    Attributes
+    ----------
+    model : Layer
+    tokenizer : Tokenizer
+    time_size : int
+
+    See Also
+    --------
+    Chat : Hold a conversation, using the model's chat template.
+    sample : Generate token ids instead of text.
+
+    Examples
+    --------
+    Wrap a model of your own. This one is untrained, so it writes ten random tokens.
+
+    >>> tokenizer = fastseq.Tokenizer.train(["to be or not to be"], "char")
+    >>> model = fastseq.GPT(len(tokenizer), d_model=16, n_heads=2, n_layers=1, d_ff=32)
+    >>> generator = fastseq.TextGenerator(model, tokenizer)
+    >>> text = generator.generate("to be", max_tokens=10, end_id=None)
+    """
 
     _kind = LANGUAGE_MODEL
 
@@ -99,21 +134,43 @@ class TextGenerator(Task):
         return sample_text(self.model, tokenizer, texts, max_tokens, self._generation(), options)
 
     def stream(self, prompt: str = "", max_tokens: int = DEFAULT_TOKENS, **options: Any) -> Iterator[str]:
-        """Yields the text after the prompt, in whole characters, as it is generated.
+        """Generate as `generate` does, but yield the text in pieces as it is produced.
 
-        The options are those of `sample_stream`, and `special`, which recognises special tokens in the prompt.
+        A character that spans several tokens is yielded once it is complete. It is dropped if generation stops before
+        that.
         """
         if not isinstance(prompt, str):
             raise TypeError(f"prompt must be a string, not {type(prompt).__name__}")
         return (piece for _, piece in self._pieces(checked_lines("prompt", [prompt]), max_tokens, options))
 
     def generate(self, prompt: str = "", max_tokens: int = DEFAULT_TOKENS, **options: Any) -> str:
-        """Returns the whole output of `stream` as one string."""
+        """Return the text that follows a prompt.
+
+        Generation stops at EOS or after `max_tokens` tokens. Reaching that limit gives a `TextWarning`, if the model
+        could have produced EOS.
+
+        Parameters
+        ----------
+        prompt : str, default ""
+            The text to continue. BOS is added if the tokenizer's template has it, but no chat template is applied. An
+            empty prompt stands for BOS or EOS, or for a line feed if the model was trained on neither.
+        max_tokens : int, default 100
+            The maximum number of tokens to generate.
+        **options
+            The options of `sample_stream`, such as `temperature`, `top_k`, `top_p` and `seed`. Their defaults come
+            from ``model.generation``. With ``special=True``, special tokens in the prompt are read as those tokens,
+            and not as plain text.
+
+        Returns
+        -------
+        str
+            The new text, without the prompt.
+        """
         with inferring(self.model):
             return "".join(self.stream(prompt, max_tokens, **options))
 
     def generate_batch(self, prompts: Iterable[str], max_tokens: int = DEFAULT_TOKENS, **options: Any) -> list[str]:
-        """Runs `generate` on a batch of prompts, which may differ in length."""
+        """Run `generate` on a batch of prompts of any lengths, and return a list of the new texts."""
         prompts = checked_lines("prompts", prompts)
         pieces: list[list[str]] = [[] for _ in prompts]
         with inferring(self.model):
@@ -124,7 +181,28 @@ class TextGenerator(Task):
     def evaluate(
         self, path: StrPath, encoding: str = "utf-8", mem_len: int | None = None, *, special: bool | None = None
     ) -> TextScore:
-        """Measures the loss on every token of a text file except the first. `mem_len` is for a `TransformerXL`."""
+        """Measure the loss and the perplexity on a text file.
+
+        Every token but the first is predicted, and no special tokens are added. A stateless model, such as a `GPT` or
+        a `Llama`, reads separate windows of `time_size` tokens. A Transformer-XL or an LSTM carries its state through
+        the text, which is split into at most ``2048 // time_size`` parallel streams of 5,000 tokens or more.
+
+        Parameters
+        ----------
+        path : str or path
+        encoding : str, default "utf-8"
+            The encoding of the file.
+        mem_len : int, optional
+            For a `TransformerXL`, the memory length to use in place of the model's.
+        special : bool, optional
+            Read special tokens in the text as those tokens. By default, the text is read as it was in training.
+
+        Returns
+        -------
+        named tuple
+            It has the mean `loss` in nats per token, the `perplexity` and the number of `tokens`. `unknown` is the
+            fraction of tokens that the vocabulary lacks. `window` is the window length, or None for a stateful model.
+        """
         model = self.model
         if mem_len is not None and not hasattr(model, "mem_len"):
             raise ValueError(f"mem_len is for a TransformerXL, but the model is a {type(model).__name__}")
@@ -164,7 +242,29 @@ class TextGenerator(Task):
         special: bool | None = None,
         max_length: int | None = None,
     ) -> RowScore:
-        """Measures the loss on the answers in a file or in dicts. The options default to those it was tuned with."""
+        """Measure the loss on the answers of fine-tuning examples.
+
+        `chat`, `special` and `max_length` default to the values that the model was fine-tuned with.
+
+        Parameters
+        ----------
+        rows : str, path or iterable of dict
+            The examples, in a format that `finetune` reads.
+        encoding : str, default "utf-8"
+            The encoding of the file.
+        chat : bool, optional
+            Turn each prompt and completion into two messages in the chat template.
+        special : bool, optional
+            Read special tokens in the examples as those tokens.
+        max_length : int, optional
+            The maximum number of tokens in an example.
+
+        Returns
+        -------
+        named tuple
+            It has the mean `loss` in nats per token, and the numbers of `tokens` and examples (`rows`) that it covers.
+            `left_out` counts the examples that were skipped, such as those that were too long.
+        """
         tuned = self._saved.get("data", {})
         special = tuned.get("special") if special is None else special
         maker = self._maker(max_length or tuned.get("max_length"), special, tuned.get("chat") if chat is None else chat)

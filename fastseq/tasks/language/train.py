@@ -139,11 +139,48 @@ def train_lm(
     device: Device = "cpu",
     comm: Any = None,
 ) -> TextGenerator:
-    """Trains a tokenizer and a language model on a text file, and writes a model folder to `out`.
+    """Learn a vocabulary and train a language model on a text file.
 
-    `init` is a model to start from, with its vocabulary. `settings` has the sections of the TOML file and overrides the
-    preset, which is "laptop" by default and "finetune" with `init`. Without `valid`, the end of the text is held out.
-    `comm` is passed to `fit`.
+    This is the command ``fastseq train lm``. :doc:`/docs/language` describes the presets and the settings.
+
+    Parameters
+    ----------
+    text : str or path
+        A plain text file. It may be larger than memory.
+    out : str or path
+        The folder for the model, its log and checkpoints.
+    valid : str or path, optional
+        The validation text. By default, the last tenth of `text` is held out, up to 200,000 tokens.
+    arch : {"gpt", "llama", "xl", "lstm"}, optional
+        `GPT`, `Llama`, `TransformerXL` or `BetterRnnlm`. The default is "gpt", or "llama" with the preset "fast".
+    init : str or path, optional
+        The folder or Hugging Face name of a model to start from. The run keeps its sizes and vocabulary, and may
+        change only its dropout ratios.
+    preset : {"laptop", "char", "fast", "word", "finetune"}, optional
+        The model size and hyperparameters. The default is "laptop", or "finetune" with `init`.
+    settings : dict of dict, optional
+        Changes to the preset, in the sections "text", "model", "optimizer" and "training" of the ``--config`` file.
+        An example is ``{"training": {"max_steps": 500}}``.
+    encoding : str, default "utf-8"
+        The encoding of the files.
+    resume : bool, default False
+        Continue the run in `out`, or start one if it has no checkpoint. The limits `max_steps`, `max_epochs`,
+        `max_minutes` and `patience` may change, but the data and the other settings may not.
+    progress : bool, default True
+        Print progress to standard error.
+    device : {"cpu", "cuda"}, default "cpu"
+        Where the model runs.
+    comm : mpi4py communicator, optional
+        The processes that train together. See :doc:`/docs/scaling`.
+
+    Returns
+    -------
+    TextGenerator
+        The trained model and its tokenizer.
+
+    See Also
+    --------
+    finetune : Train on chats, or on prompts and completions.
     """
     files = {"training": text} | ({} if valid is None else {"validation": valid})
     job = partial(LanguageModelJob, files=files, encoding=encoding)

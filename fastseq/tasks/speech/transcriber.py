@@ -1,3 +1,5 @@
+"""`Transcriber`, which transcribes audio of any length with a Whisper."""
+
 import os
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -56,7 +58,29 @@ class Decoded(NamedTuple):
 
 
 class Transcriber(Task):
-    """A `Whisper` and its `Tokenizer`. A recording is a file name, or floats (frames,) or (frames, channels)."""
+    """Transcribe speech with a `Whisper` and its tokenizer.
+
+    Open one with `Transcriber.load`. See :doc:`/docs/images_and_audio`.
+
+    Parameters
+    ----------
+    model : Whisper
+    tokenizer : Tokenizer
+        The model's own tokenizer, with Whisper's special tokens.
+
+    Attributes
+    ----------
+    model : Whisper
+    tokenizer : Tokenizer
+
+    Notes
+    -----
+    The model reads 30 seconds at a time. Longer audio is split at the longest pause between 15 and 30 seconds, so that
+    words are not cut. Decoding is greedy. A chunk whose text keeps repeating is transcribed again in two halves.
+
+    Silence and a steady hiss or hum give no text. Neither does a chunk that the model considers not to be speech and
+    transcribes with low confidence. Music and other changing noise can still produce words.
+    """
 
     _kind = SPEECH
 
@@ -79,15 +103,30 @@ class Transcriber(Task):
 
     @property
     def languages(self) -> list[str]:
-        """The codes of the model's languages, such as "en"."""
+        """The codes of the languages that the model knows, such as "en"."""
         return list(self._special_tokens.languages) or ["en"]
 
     def features(self, samples: ArrayLike) -> Array:
-        """Returns the model's input (n_mels, n_frames) for a chunk of 16 kHz audio."""
+        """Return the model's input, of shape (n_mels, n_frames), for up to 30 seconds of 16 kHz samples."""
         return log_mel(samples, self.model.n_mels, self.model.n_frames)
 
     def target(self, text: str, language: str = "en", *, translate: bool = False) -> list[int]:
-        """Returns the ids that the model should produce for a chunk with this text, as one sequence of its `ts`."""
+        """Return the token ids to train on for a transcript, as one sequence of the model's `ts`.
+
+        Parameters
+        ----------
+        text : str
+            The transcript of up to 30 seconds of audio.
+        language : str, default "en"
+            The code of the spoken language.
+        translate : bool, default False
+            Whether `text` is an English translation of the speech.
+
+        Returns
+        -------
+        list of int
+            The start token, any language and task tokens, the no-timestamps token, the text and EOS.
+        """
         special = self._special_tokens
         special.check(checks.choice("language", language, self.languages), translate)
         words = self.tokenizer.encode(f" {text.strip()}") if text.strip() else []
@@ -157,7 +196,11 @@ class Transcriber(Task):
         translate: bool | None = None,
         progress: bool = False,
     ) -> Iterator[Segment]:
-        """Like `transcribe`, but yields each segment when it is ready. A file is never loaded into memory whole."""
+        """Transcribe as `transcribe` does, but yield each segment as soon as it is ready.
+
+        A file is read one block at a time. If it is damaged part-way, the segments before that point are yielded, and
+        then a `ValueError` is raised.
+        """
         language = self._special_tokens.language if language is None else language
         translate = self._special_tokens.translates if translate is None else checks.flag("translate", translate)
         self._special_tokens.check(language, translate)
@@ -199,8 +242,32 @@ class Transcriber(Task):
         translate: bool | None = None,
         progress: bool = False,
     ) -> Transcript:
-        """Transcribes audio of any length. With `translate`, the text is in English. Both options default to the
-        checkpoint's own. With no `language`, it is detected from the first speech."""
+        """Transcribe audio of any length.
+
+        Parameters
+        ----------
+        recording : str, path or array of shape (frames,) or (frames, channels)
+            An audio file, or samples from -1 to 1. Channels are averaged.
+        language : str, optional
+            The code of the spoken language, one of `languages`. The default is the checkpoint's setting. Without one,
+            the language is detected once, from the first speech.
+        rate : int, optional
+            The sample rate in Hz. It is required with an array, and not allowed with a file.
+        translate : bool, optional
+            Translate the speech into English. The default is the checkpoint's setting, or False.
+        progress : bool, default False
+            Print progress to standard error.
+
+        Returns
+        -------
+        text : str
+            The whole transcript.
+        language : str or None
+            The spoken language. It is None if none was given and there is no speech.
+        segments : list of named tuple
+            Each has a `start` and an `end` in seconds, a `text` and a `language`. The times are where the audio was
+            split, and not the times of the words.
+        """
         segments = list(self.stream(recording, language, rate=rate, translate=translate, progress=progress))
         language = segments[0].language if segments else language
         translate = self._special_tokens.translates if translate is None else translate

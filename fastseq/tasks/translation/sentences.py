@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 # The end of a sentence, with any closing quotes. With spaces, the next one's first letter is captured.
 END = re.compile(r"""[.!?]+["'”’»)]*\s+(?=["'“„«¿¡(]*(\w))|[。！？]+[」』）]*+(?![とっ])\s*""")  # noqa: RUF001
-# A full stop after one of these, after an initial or after a short number, such as a German ordinal, ends nothing.
+# A full stop after one of these, after an initial or after a short number, such as a German ordinal, is not an end.
 ABBREVIATION = re.compile(
     r"(?i)(?:^|[\s.(])(?:[^\W\d]|\d\d?|mrs?|ms|dr|prof|st|mt|jr|sr|vs|no|nr|fig|gen|bzw|ca)\.\s+$"
 )

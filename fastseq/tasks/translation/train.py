@@ -80,11 +80,40 @@ def train_translation(
     device: Device = "cpu",
     comm: Any = None,
 ) -> Translator:
-    """Trains a tokenizer and a `Transformer` on (sources, targets), and writes a model folder to `out`.
+    """Learn a vocabulary and train a `Transformer` on pairs of sentences.
 
-    If `valid` is None, some pairs are held out. `init` is a translator's folder to start from, with its vocabulary.
-    `settings` has the sections of the TOML file and overrides the preset, which is "fast" by default and "finetune"
-    with `init`. `comm` is passed to `fit`.
+    This is the command ``fastseq train translation``. Pairs with an empty side, or with more than `max_length` tokens
+    on a side, are skipped and counted. :doc:`/docs/translation` describes the presets and the settings.
+
+    Parameters
+    ----------
+    train : tuple of two lists of str
+        The source sentences and their translations, as ``(sources, targets)``.
+    valid : tuple of two lists of str, or None
+        The validation pairs. With None, a twentieth of `train` is held out, up to 1,000 pairs.
+    out : str or path
+        The folder for the model, its log and checkpoints.
+    init : str or path, optional
+        The folder of a translator to start from. The run keeps its sizes and vocabulary. For a T5, use `finetune`.
+    preset : {"fast", "laptop", "tiny", "transformer-tiny", "base", "finetune"}, optional
+        The model size and hyperparameters. The default is "fast", or "finetune" with `init`.
+    settings : dict of dict, optional
+        Changes to the preset, in the sections "text", "model", "optimizer" and "training" of the ``--config`` file.
+        An example is ``{"training": {"max_steps": 500}}``.
+    resume : bool, default False
+        Continue the run in `out`, or start one if it has no checkpoint. The limits `max_steps`, `max_epochs`,
+        `max_minutes` and `patience` may change, but the data and the other settings may not.
+    progress : bool, default True
+        Print progress to standard error.
+    device : {"cpu", "cuda"}, default "cpu"
+        Where the model runs.
+    comm : mpi4py communicator, optional
+        The processes that train together. See :doc:`/docs/scaling`.
+
+    Returns
+    -------
+    Translator
+        The trained model and its tokenizer.
     """
     job = partial(TranslationJob, corpora={"training": train} | ({} if valid is None else {"validation": valid}))
     options: Json = {"resume": resume, "progress": progress, "device": device, "comm": comm}

@@ -1,3 +1,5 @@
+"""`Translator`, which translates and evaluates text with an encoder-decoder."""
+
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
@@ -51,7 +53,33 @@ class AttentionMap(NamedTuple):
 
 
 class Translator(Task):
-    """An encoder-decoder and its `Tokenizer`. Each source gets the `prefix` before it and EOS after it."""
+    """Translate text with an encoder-decoder and its tokenizer.
+
+    Open one with `Translator.load`, or train one with `train_translation`. See :doc:`/docs/translation`.
+
+    Parameters
+    ----------
+    model : EncoderDecoderModel
+        A `Transformer` or a `T5`.
+    tokenizer : Tokenizer
+        One tokenizer for both languages.
+    max_length : int, default 256
+        The maximum number of source tokens that are translated at once, up to 10,000. `load` uses the value that was
+        saved with the model, or 512 for a pretrained T5.
+    prefix : str, default ""
+        A task prefix to put before each source, such as ``"translate English to German:"`` for a T5.
+
+    Attributes
+    ----------
+    model : EncoderDecoderModel
+    tokenizer : Tokenizer
+    max_length : int
+    prefix : str
+    by_sentence : bool or None
+        Whether `translate` splits each line into sentences. `train_translation` turns this off if more than a tenth of
+        the training sources have several sentences. With None, a `Transformer` splits lines, and a T5 does so only if
+        its prefix begins with "translate".
+    """
 
     _kind = ENCODER_DECODER
 
@@ -71,7 +99,25 @@ class Translator(Task):
         prefix: str | None = None,
         revision: str | None = None,
     ) -> Self:
-        """Loads a model by its folder or Hugging Face name. By default it has the `prefix` that it was saved with."""
+        """Load a translator or a T5, with its tokenizer and settings.
+
+        Parameters
+        ----------
+        folder : str or path
+            The folder of a model or an adapter, or its name on the Hugging Face Hub.
+        device : {"cpu", "cuda"}, default "cpu"
+            Where the model runs.
+        weights : {"float32", "int8", "int4"}, optional
+            The format to load the weights in. By default, this is float32, or the format of a quantised folder.
+        prefix : str, optional
+            The task prefix. The default is the one that was saved with the model, if any.
+        revision : str, optional
+            The branch, tag or commit of a model on the Hugging Face Hub.
+
+        Returns
+        -------
+        Translator
+        """
         translator = super().load(folder, device, revision=revision, weights=weights)
         translator.prefix = translator.prefix if prefix is None else checked_lines("prefix", [prefix])[0]
         return translator
@@ -100,8 +146,11 @@ class Translator(Task):
         return self.tokenizer.encode(self.prefix) if self.prefix else []
 
     def _skipped_ids(self) -> list[int]:
-        """Returns the ids that search must skip. A T5's special tokens (including <unk>) and the unused rows of its
-        embedding matrix decode to nothing, so choosing one would lose a word."""
+        """Return the ids that the search must skip.
+
+        A T5's special tokens (including <unk>) and the unused rows of its embedding matrix decode to nothing, so
+        choosing one would lose a word.
+        """
         if not self._is_pretrained():
             return sorted({self._start_id()} - {self.tokenizer.end_id})
         silent = {self._start_id(), *self.tokenizer._special_tokens.values()}
@@ -132,10 +181,31 @@ class Translator(Task):
     def translate(
         self, lines: Iterable[str], beam_size: int | None = None, length_penalty: float | None = None
     ) -> list[str]:
-        """Returns one translation per line, and a blank line for a blank line. A `beam_size` of 1 is greedy search.
+        """Translate each line.
 
-        The options default to the checkpoint's, or else to 5 and 1. A line is translated sentence by sentence, and a
-        sentence of more than `max_length` tokens in parts, so none of it is dropped.
+        A line is split into sentences as `by_sentence` says. A sentence of more than `max_length` tokens is translated
+        in parts, which are split between words if possible, and otherwise between characters.
+
+        Parameters
+        ----------
+        lines : iterable of str
+        beam_size : int, optional
+            The beam size. A size of 1 is greedy search. The default is the checkpoint's ``num_beams``, or 5.
+        length_penalty : float, optional
+            A higher value makes beam search prefer longer translations. The default is the checkpoint's, or 1.
+
+        Returns
+        -------
+        list of str
+            One translation for each line. A blank line gives an empty string.
+
+        Notes
+        -----
+        A translation has at most three times as many tokens as its source, plus 20, and at most ``2 * max_length``.
+        Reaching that limit gives a `TextWarning`.
+
+        For a `Transformer` with a length penalty of up to 1, `beam_search` runs with ``horizon=1.5``, which saves time.
+        A T5 never produces ``<unk>``.
         """
         check_generation(self.model, "num_beams")
         if (self._generation() or {}).get("repetition_penalty", 1) != 1:
@@ -185,14 +255,54 @@ class Translator(Task):
         length_penalty: float | None = None,
         tokenize: str | None = None,
     ) -> tuple[Score, Score]:
-        """Returns BLEU and chrF. `tokenize` is passed to `bleu`."""
+        """Translate the sources, and compare the results with reference translations.
+
+        Parameters
+        ----------
+        sources, references : iterable of str
+            The sentences to translate, and one reference for each.
+        beam_size : int, optional
+            As in `translate`.
+        length_penalty : float, optional
+            As in `translate`.
+        tokenize : str, optional
+            The sacreBLEU tokenizer for BLEU. The default is "13a", or "char" for a script without spaces. Use "none"
+            for text that is already tokenised.
+
+        Returns
+        -------
+        bleu, chrf : named tuple
+            Each has a `name`, a `score` from 0 to 100, and sacreBLEU's `signature`.
+        """
         sources, references = checked_pairs(("sources", "references"), sources, references)
         require("sacrebleu")  # fail before translating if it is missing
         hypotheses = self.translate(sources, beam_size, length_penalty)
         return bleu(hypotheses, references, tokenize), chrf(hypotheses, references)
 
     def attention(self, sentence: str, layer: int = -1, beam_size: int = DEFAULT_BEAM) -> AttentionMap:
-        """Translates a sentence, and returns one decoder layer's cross-attention weights for each output token."""
+        """Translate a sentence, and return the cross-attention weights of one decoder layer.
+
+        Parameters
+        ----------
+        sentence : str
+            It must have from 1 to `max_length` tokens.
+        layer : int, default -1
+            The index of the decoder layer. The default is the last.
+        beam_size : int, default 5
+
+        Returns
+        -------
+        weights : array of shape (heads, T, S)
+            How much each target token attends to each source token.
+        source : list of str
+            The S source tokens, including any prefix and EOS.
+        target : list of str
+            The T tokens of the translation.
+
+        See Also
+        --------
+        plot_attention : Plot the weights.
+        """
         blocks, tokenizer = self.model.decoder.blocks, self.tokenizer
         block = blocks[checks.whole_number("layer", layer, -len(blocks), len(blocks) - 1)]
         source = tokenizer.encode(sentence.strip() if isinstance(sentence, str) else sentence)

@@ -1,3 +1,5 @@
+"""`ImageClassifier`, which labels images with a ViT."""
+
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -23,7 +25,26 @@ IMAGES_PER_BATCH = 8
 
 
 class ImageClassifier(LabellingTask):
-    """A `ViT` with a head. An image is a file name, a Pillow image, or uint8 (H, W) or (H, W, channels)."""
+    """Label images with a `ViT`.
+
+    Open one with `ImageClassifier.load`, or train one with `finetune`. See :doc:`/docs/images_and_audio`.
+
+    An image is a file name, a Pillow image, or a uint8 array of shape (height, width) or (height, width, channels).
+
+    Parameters
+    ----------
+    model : ViT
+        A model with a classification head.
+
+    Attributes
+    ----------
+    model : ViT
+
+    See Also
+    --------
+    Classifier : The same for text.
+    Detector : Find the objects in an image.
+    """
 
     _kind = IMAGE_CLASSIFIER
 
@@ -36,7 +57,10 @@ class ImageClassifier(LabellingTask):
         self.model.preprocessing = self._preprocessor.config
 
     def pixels(self, picture: ImageInput) -> Array:
-        """Returns the model's input (C, H, W) for an image."""
+        """Return the model's input for one image, of shape (channels, height, width).
+
+        The image is resized and scaled as ``model.preprocessing`` says. By default, the values range from -1 to 1.
+        """
         return self._preprocessor.pixels(picture)
 
     def _logits(self, resized: Iterable[Array]) -> Array:
@@ -60,22 +84,43 @@ class ImageClassifier(LabellingTask):
                 yield record, self._preprocessor.resized(image)
 
     def probabilities(self, pictures: Iterable[ImageInput]) -> Array:
-        """Returns the probabilities (N, classes), with the classes in the order of `labels`."""
+        """Return the probabilities for a list of N images, of shape (N, classes), in the order of `labels`."""
         is_one_array = isinstance(pictures, np.ndarray) and (pictures.ndim < 3 or pictures.shape[2:] in ((3,), (4,)))
         if is_one_array or isinstance(pictures, str | os.PathLike) or not isinstance(pictures, Iterable):
             raise TypeError("pictures must be a list; put a single one in brackets")
         return self._outputs(self._logits(self._preprocessor.resized(as_image(image)) for image in pictures))
 
     def rank(self, pictures: Iterable[ImageInput], top: int) -> list[list[Prediction]]:
-        """Returns the `top` most likely labels of each image, best first."""
+        """Return a list of the `top` most likely labels for each image, best first.
+
+        Each entry is a named tuple ``(label, probability)``.
+        """
         top = checks.whole_number("top", top, 1)
         return self._ranked(self.probabilities(pictures), top)
 
     def classify(self, pictures: Iterable[ImageInput]) -> list[Prediction]:
+        """Return the most likely label of each image, as a list of named tuples ``(label, probability)``."""
         return [best for (best,) in self.rank(pictures, 1)]
 
     def evaluate(self, folder: StrPath, *, on_error: OnError = None, progress: bool = False) -> ClassScore:
-        """Evaluates on a folder with one subfolder per class. With `on_error`, unreadable files are skipped."""
+        """Measure the loss, accuracy and macro F1 on labelled images.
+
+        Parameters
+        ----------
+        folder : str or path
+            A folder with one subfolder of images for each class. Every subfolder's name must be one of `labels`.
+        on_error : callable, optional
+            Called with the exception for each image that cannot be read, which is then skipped. By default, it is
+            raised.
+        progress : bool, default False
+            Print progress to standard error.
+
+        Returns
+        -------
+        named tuple
+            It has the mean `loss`, the `accuracy`, the `macro_f1` and the number of examples, `rows`. Accuracy and F1
+            range from 0 to 1. F1 is averaged over the labels that occur as a true or a predicted label.
+        """
         records = labelled_images(folder)
         class_ids(records, "label", self.labels)  # rejects an unknown class before any image is read
         chunks = in_chunks(self._readable(records, on_error, speaker(progress)), IMAGES_PER_BATCH)

@@ -1,3 +1,5 @@
+"""`Detector`, which finds the objects in an image with a DETR."""
+
 import colorsys
 import zlib
 from collections.abc import Iterable
@@ -34,7 +36,20 @@ class Detection(NamedTuple):
 
 
 class Detector(LabellingTask):
-    """A `DETR`. An image is a file name, a Pillow image, or uint8 (H, W) or (H, W, channels)."""
+    """Detect the objects in an image with a `DETR`.
+
+    Open one with `Detector.load`. See :doc:`/docs/images_and_audio`.
+
+    An image is a file name, a Pillow image, or a uint8 array of shape (height, width) or (height, width, channels).
+
+    Parameters
+    ----------
+    model : DETR
+
+    Attributes
+    ----------
+    model : DETR
+    """
 
     _kind = DETECTOR
 
@@ -48,11 +63,28 @@ class Detector(LabellingTask):
         self.model.preprocessing = self._preprocessor.config
 
     def pixels(self, picture: ImageInput) -> Array:
-        """Returns the model's input (3, H, W) for an image."""
+        """Return the model's input for one image, of shape (3, height, width).
+
+        The image is resized, scaled and padded as ``model.preprocessing`` says. Every form of DETR's ``size`` is
+        supported, and so is ``pad_size``.
+        """
         return self._preprocessor.padded(self._preprocessor.pixels(picture))[0][0]
 
     def detect(self, picture: ImageInput, threshold: float = DEFAULT_THRESHOLD) -> list[Detection]:
-        """Returns the objects whose probability is above `threshold`, most likely first."""
+        """Return the objects in an image, most likely first.
+
+        Parameters
+        ----------
+        picture : str, path, Pillow image or array
+        threshold : float, default 0.9
+            Only objects whose probability is above this are returned.
+
+        Returns
+        -------
+        list of named tuple
+            Each has a `label`, a `probability` and a `box`. The box has `left`, `top`, `right` and `bottom`, in pixels
+            of the image after its EXIF rotation. It may extend slightly past the edges.
+        """
         threshold = checks.number("threshold", threshold, 0, 1)
         image = as_image(picture)
         predictions = self.model.predict(*self._preprocessor.padded(self._preprocessor.pixels(image)))
@@ -69,7 +101,7 @@ class Detector(LabellingTask):
 
     @staticmethod
     def draw(picture: ImageInput, detections: Iterable[Detection]) -> Any:
-        """Returns a new Pillow image with each box and its label drawn on it."""
+        """Return a new Pillow image with the boxes and labels that `detect` returned drawn on it."""
         image = as_image(picture)
         pen = require("PIL.ImageDraw").Draw(image)
         line = max(max(image.size) // 300, 1)
