@@ -157,7 +157,7 @@ def add_chat(parser: argparse.ArgumentParser) -> None:
     add_model(parser, "a model tuned for chat")
     summary = "a system message, which tells the model how to behave (default: the chat template's own, if any)"
     parser.add_argument("--system", metavar="TEXT", help=summary)
-    add_sampling(parser, DEFAULT_TOKENS, "a message")
+    add_sampling(parser, DEFAULT_TOKENS, "a message", "the model's, or greedy")
     add_encoding(parser)
     parser.set_defaults(action=_chat)
 

@@ -71,16 +71,16 @@ def add_generate(parser: argparse.ArgumentParser) -> None:
     summary = "keep only the end of a prompt that exceeds the model's context (default: such a prompt is an error)"
     parser.add_argument("--truncate", action="store_const", const=True, help=summary)
     add_prefix(parser)
-    add_sampling(parser, DEFAULT_TOKENS, "the prompt")
+    add_sampling(parser, DEFAULT_TOKENS, "the prompt", "the model's, or 1; for a T5, greedy")
     parser.set_defaults(action=generate)
 
 
-def add_sampling(parser: argparse.ArgumentParser, max_tokens: int, source: str) -> None:
+def add_sampling(parser: argparse.ArgumentParser, max_tokens: int, source: str, temperature: str) -> None:
     add_special(parser, source)
     group = parser.add_argument_group("sampling")
     summary = f"the maximum number of tokens in an output (default: {max_tokens})"
     group.add_argument("--max-tokens", type=int, default=max_tokens, metavar="N", help=summary)
-    summary = "divide the logits by T; lower is more predictable, and 0 is greedy (default: the model's, or see above)"
+    summary = f"divide the logits by T; lower is more predictable, and 0 is greedy (default: {temperature})"
     group.add_argument("--temperature", type=float, metavar="T", help=summary)
     summary = "sample only from the K most likely tokens (default: the model's, or no limit)"
     group.add_argument("--top-k", type=int, metavar="K", help=summary)
