@@ -27,11 +27,6 @@ class BaseModel(Layer):
     As in any layer, `params` and `grads` are gathered from the layers in the attributes. A subclass may instead assign
     the two lists by hand, as the book's models do. It then has exactly the weights that it assigned.
 
-    Parameters
-    ----------
-    *args, **kwargs
-        The arguments of the subclass's own constructor.
-
     See Also
     --------
     LanguageModel, EncoderModel, EncoderDecoderModel : Base classes that also supply the loss and `predict`.

@@ -38,11 +38,6 @@ class EncoderModel(TokenModel):
     A subclass sets `table` and `loss_layer`, and writes `encoder_forward` and `encoder_backward`. For a head, it also
     sets `head`, `output_layer` and, if needed, `head_layer`.
 
-    Parameters
-    ----------
-    *args, **kwargs
-        The arguments of the subclass's own constructor.
-
     Attributes
     ----------
     table : TokenTable

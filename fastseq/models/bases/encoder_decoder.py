@@ -31,11 +31,6 @@ class EncoderDecoderModel(DecoderModel):
     A subclass sets `table` and `loss_layer`, and writes `encoder_forward`, `decoder_forward` and their two backward
     methods. The decoder finds the encoder's output in ``seq.memory``.
 
-    Parameters
-    ----------
-    *args, **kwargs
-        The arguments of the subclass's own constructor.
-
     Attributes
     ----------
     table : TokenTable

@@ -22,11 +22,6 @@ class PretrainedModel(Model):
     takes the config's fields as keywords. It also takes `init_std`, which is 0 when the weights are about to be loaded.
     :doc:`/docs/pretrained` has a complete example.
 
-    Parameters
-    ----------
-    *args, **kwargs
-        The arguments of the subclass's own constructor.
-
     Attributes
     ----------
     config_class : type
