@@ -51,6 +51,14 @@ class Reading(NamedTuple):
     twin: Tensor | None  # a tied tensor, which has to equal it
 
 
+def open_checkpoint(model: "StrPath | Checkpoint", revision: str | None, weights: Weights | None) -> "Checkpoint":
+    if not isinstance(model, Checkpoint):
+        return Checkpoint(model, revision=revision, weights=weights)
+    if revision is not None or weights is not None:
+        raise ValueError("a Checkpoint has its own revision and weights; give them when you create it")
+    return model
+
+
 class Checkpoint:
     """A reader for the config and the tensors of a saved model.
 

@@ -100,7 +100,11 @@ class derived(Generic[Value]):
 
 def delegated(holder: str, name: str) -> Any:
     """Return a property that reads and writes ``self.<holder>.<name>``."""
-    return property(attrgetter(f"{holder}.{name}"), lambda self, value: setattr(getattr(self, holder), name, value))
+
+    def write(self: object, value: object) -> None:
+        setattr(getattr(self, holder), name, value)
+
+    return property(attrgetter(f"{holder}.{name}"), write, doc=f"The same as ``{holder}.{name}``.")
 
 
 def list_entry(list_name: str, index: int) -> Any:

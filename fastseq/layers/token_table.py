@@ -112,7 +112,7 @@ class TiedOutput(Linear):
     ----------
     table : Layer
         The embedding, whose first weight is `W` (V, D). If it is a `TokenTable` with a bias, that bias is `b`. Any
-        other kind of embedding must do its lookups through a `TiedLookup`, or it overwrites the shared gradient.
+        other kind of embedding must do its lookups through a `TiedLookup`.
 
     Examples
     --------
@@ -142,6 +142,10 @@ class TiedOutput(Linear):
     def _gradients(self, count: int) -> list[Any]:
         weights = weights_of(self.table)
         grads = [None if is_frozen(weight.grad) else opened(weight.grad) for weight in weights]
+        awaits_backward = getattr(self.table, "_saved", None) is not None and not self.table._went_backward
+        if awaits_backward and grads[0] is not None and not isinstance(self.table, TokenTable):
+            kind = type(self.table).__name__
+            raise RuntimeError(f"this {kind} would overwrite its TiedOutput's gradient; look ids up by a TiedLookup")
         used = 2 if isinstance(self.table, TokenTable) else 1
         for unused in grads[used:]:
             if unused is not None:

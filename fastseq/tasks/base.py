@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from fastseq.files import StrPath
-from fastseq.io.checkpoint import Checkpoint
+from fastseq.io.checkpoint import Checkpoint, open_checkpoint
 from fastseq.io.parsing import Json
 from fastseq.io.source import source_of
 from fastseq.io.writer import saving
@@ -94,9 +94,7 @@ class Task:
             If the model is for another task. The message names the class that runs it.
         """
         move = mover(device)
-        checkpoint = name_or_folder
-        if not isinstance(checkpoint, Checkpoint):
-            checkpoint = Checkpoint(checkpoint, revision=revision, weights=weights)
+        checkpoint = open_checkpoint(name_or_folder, revision, weights)
         if cls._kind not in (None, kind := kind_of(checkpoint)):
             raise ValueError(f"{checkpoint._files.name} is {kind}, for {USES[kind]}; this needs {cls._kind}")
         task = cls._open(checkpoint)

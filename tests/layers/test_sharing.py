@@ -59,6 +59,13 @@ def test_an_output_layer_may_hold_the_table(kind):
     fastseq.check_gradients(fastseq.LanguageModel(table, fastseq.Tanh(), output), XS, TS)
 
 
+def test_a_lookup_that_would_overwrite_the_tied_gradient_is_refused():
+    table = fastseq.Embedding(normal(V, 4))
+    with pytest.raises(RuntimeError, match="TiedLookup"):
+        fastseq.check_gradients(fastseq.Sequential(table, fastseq.TiedOutput(table)), XS)
+    fastseq.check_gradients(fastseq.Sequential(fastseq.TiedLookup(table), fastseq.TiedOutput(table)), XS)
+
+
 def test_so_may_the_last_layer_of_a_chain():
     table = fastseq.TokenTable(normal(V, 4), normal(V))
     fastseq.check_gradients(fastseq.Sequential(table, fastseq.Tanh(), fastseq.TiedOutput(table)), XS)

@@ -105,6 +105,12 @@ def test_detrs_sizes_and_padding(keys, shape, real, compiled):
     assert detector.detect(image, 0)[0].probability == pytest.approx(probabilities.max(), abs=1e-5)
 
 
+def test_options_beside_an_open_checkpoint_are_refused():
+    for load in fs.TextGenerator.load, fs.Llama.from_pretrained:
+        with pytest.raises(ValueError, match="has its own revision and weights"):
+            load(fs.Checkpoint("decoder"), weights="int8")
+
+
 def test_another_familys_image_processor_is_refused():
     shutil.copytree(FIXTURES / "pretrained/vit", "vit")
     edit("vit/preprocessor_config.json", image_processor_type="ConvNextImageProcessor")

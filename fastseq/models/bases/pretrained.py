@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Self
 
 from fastseq.backends.contract import Array
 from fastseq.files import StrPath
-from fastseq.io.checkpoint import Checkpoint
+from fastseq.io.checkpoint import Checkpoint, open_checkpoint
 from fastseq.io.writer import saving
 from fastseq.models.bases.config import ModelConfig
 from fastseq.models.bases.heads import count_classes, labels_config, labels_in
@@ -127,9 +127,7 @@ class PretrainedModel(Model):
         It takes the same arguments as `fastseq.from_pretrained`, but refuses a checkpoint of another family.
         `name_or_folder` may also be a `Checkpoint`, which then supplies `revision` and `weights`.
         """
-        checkpoint: Any = name_or_folder
-        if not isinstance(checkpoint, Checkpoint):
-            checkpoint = Checkpoint(checkpoint, revision=revision, weights=weights)
+        checkpoint = open_checkpoint(name_or_folder, revision, weights)
         if checkpoint._is_own and checkpoint.config.get("family") not in cls.config_class.model_types:
             raise ValueError(f"{checkpoint.name} is not a {cls.__name__}")
         return load_model(cls, checkpoint, head, n_classes)
