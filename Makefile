@@ -28,7 +28,7 @@ lint: .venv/extra-lint
 docs: .venv/extra-docs
 	$(BIN)/python -m tools.check_docstrings
 	rm -rf build/docs docs/generated
-	$(BIN)/sphinx-build --quiet --fail-on-warning --jobs auto --conf-dir docs . build/docs
+	$(BIN)/python -m sphinx --quiet --fail-on-warning --jobs auto --conf-dir docs . build/docs
 	cp build/docs/README.html build/docs/index.html
 
 bench: .venv/extra-test

@@ -5,8 +5,10 @@ from pathlib import Path
 from docutils import nodes
 from sphinx import addnodes
 from sphinx.application import Sphinx
+from sphinx.util.inspect import stringify_signature
 
 import fastseq
+from tools.check_docstrings import signature_of
 
 project = "fastseq"
 release = fastseq.__version__
@@ -32,7 +34,8 @@ numpydoc_show_class_members = False
 html_theme = "furo"
 html_title = "fastseq"
 html_show_copyright = False
-html_copy_source = True  # the search shows its excerpts from these
+html_copy_source = False
+html_show_search_summary = False  # browsers do not let a page that was opened from a file fetch the excerpts
 copybutton_exclude = ".linenos, .gp, .go"
 
 AMBIGUOUS = {"normalize", "checks", "datasets"}  # public names that are also common parameters or words
@@ -65,15 +68,15 @@ def skip_tuple_fields(app: Sphinx, kind: str, name: str, member: object, skip: b
     return True if str(member.__doc__).startswith("Alias for field number") else None
 
 
-def hide_new(app: Sphinx, kind: str, name: str, member: type, *others: object) -> tuple[str, None] | None:
-    """`Layer.__new__` takes any arguments, which is not what a layer without an `__init__` of its own accepts."""
-    if kind == "class" and member.__init__ is fastseq.Layer.__init__:
-        return "(**weights)" if member is fastseq.Layer else "()", None
+def layer_signature(app: Sphinx, kind: str, name: str, member: type, *others: object) -> tuple[str, None] | None:
+    """Sphinx would show the signature of `Layer.__new__`, which takes any arguments."""
+    if kind == "class" and issubclass(member, fastseq.Layer):
+        return stringify_signature(signature_of(member), show_annotation=False), None
     return None
 
 
 def setup(app: Sphinx) -> None:
-    app.connect("autodoc-process-signature", hide_new)
+    app.connect("autodoc-process-signature", layer_signature)
     app.connect("source-read", add_sidebar)
     app.connect("doctree-read", link_public_names)
     app.connect("missing-reference", keep_as_code)
