@@ -61,7 +61,7 @@ def add_example_options(parser: Any, default: str | None = None) -> None:
         f"for a classifier, the column of labels (default: {default or 'a usual name, such as label or category'})"
     )
     parser.add_argument("--label-column", metavar="NAME", help=summary)
-    usual = "2048, or the model's limit if that is lower; 512 for a T5"
+    usual = "2048, or 512 for a T5. The model's limit may lower it, and so may a classifier's tokenizer"
     summary = (
         "the maximum number of tokens in an example. A longer chat or completion is skipped, a plain text is split, "
         f"and a classifier's text is truncated (default: {default or usual})"
@@ -112,7 +112,8 @@ def _add_hyperparameters(group: Any) -> None:
     group.add_argument("--batch-size", type=int, metavar="N", help=summary)
     summary = (
         "use gradient checkpointing, which runs each block again in the backward pass. Long examples need far less "
-        "memory, steps are slower, and the gradients are the same. It may be turned on with --resume"
+        "memory, a step takes about 1.4 times as long, and the gradients are the same. It may be turned on with "
+        "--resume"
     )
     group.add_argument("--recompute", action="store_const", const=True, help=summary)
     summary = (

@@ -91,6 +91,7 @@ class Layer(Bookkeeping):
         same layers, whatever its input. Decoding can then record the kernel calls of one step and replay them for later
         steps, which skips the layers' Python code. It does so only if every layer between the embedding and the output
         is replayable. The first replayed step is compared with an ordinary one, and a mismatch raises an error.
+        If such a layer takes `seq`, it must also accept a different number of new tokens for each sequence.
     head_layers : tuple of str, default ()
         Name patterns, relative to this layer, for its task heads, such as a classifier's output layer. By default,
         `add_lora` and `quantize` leave these layers as they are. After `add_lora` a head goes on training, unless its

@@ -133,7 +133,7 @@ class Reuse(Layer):
     ) -> Any:
         """Run the shared layer's `forward` on the same arguments, and return its result.
 
-        The layer gets `train_flg`, `seq` and `needs_dx` only if it takes them.
+        The shapes are those of the shared layer. It gets `train_flg`, `seq` and `needs_dx` only if it takes them.
         """
         if not train_flg and "train_flg" in keywords_of(self.layer):
             options["train_flg"] = False

@@ -48,6 +48,7 @@ class Sequences:
         Whether the batch has any padding.
     cache : Cache or None
         The KV cache during decoding, and otherwise None. With a cache, the packed tokens are only the newest ones.
+        The built-in decoding gives every sequence the same number of them, unless the layers are `replayable`.
     memory : Memory or None
         In a decoder, the encoder's output.
 

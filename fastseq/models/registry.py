@@ -86,7 +86,8 @@ def from_pretrained(
     """Load a model of any family from a folder or the Hugging Face Hub.
 
     The checkpoint's ``model_type`` decides the class. The folder of a LoRA adapter gives its base model, with the
-    adapter merged. :doc:`/docs/pretrained` lists the checkpoints that are supported.
+    adapter merged. :doc:`/docs/pretrained` lists the checkpoints that are supported. Downloading needs the ``hub``
+    extra.
 
     Parameters
     ----------

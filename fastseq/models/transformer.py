@@ -133,6 +133,9 @@ class Transformer(PositionedEncoderDecoder):
     -----
     `params` lists the weights of `source_table`, `table`, `encoder` and `decoder`, in that order.
 
+    After `predict`, ``model.decoder.blocks[i].cross_attention.weights()`` returns block i's attention to the source, of
+    shape (N, n_heads, T, S).
+
     Examples
     --------
     >>> model = fastseq.Transformer(10, d_model=16, n_heads=2, n_layers=1, d_ff=32)

@@ -57,9 +57,9 @@ def packed(model: Any) -> Iterator[None]:
 
     Notes
     -----
-    The copies take as much memory as the weights, so no command makes them for you. The context also acts as
-    `no_backward`, and the weights are read-only until it ends. Do not write to them through a view that you made
-    earlier, because the copies would not change.
+    The copies take as much memory as the weights, so the commands make them only to classify or detect in eight
+    or more images. The context also acts as `no_backward`, and the weights are read-only until it ends. Do not write to
+    them through a view that you made earlier, because the copies would not change.
 
     The copies are used only in the current thread. Quantised matrices and models on a GPU gain nothing.
 

@@ -172,6 +172,10 @@ def _state_of(layer: Any) -> Any:
 class SimpleRnnlm(RecurrentModel):
     """The language model of chapter 5: an embedding, a plain RNN and an output layer.
 
+    ::
+
+        logits = affine(rnn(embed(xs)))
+
     The model is stateful, so each call continues from the hidden state that the last one left. Call `reset_state`
     before a new text, or before changing the batch size.
 
@@ -223,6 +227,10 @@ class SimpleRnnlm(RecurrentModel):
 
 class Rnnlm(RecurrentModel):
     """The language model of chapter 6: an embedding, an LSTM and an output layer.
+
+    ::
+
+        logits = affine(lstm(embed(xs)))
 
     The model is stateful, so each call continues from the hidden state that the last one left. Call `reset_state`
     before a new text, or before changing the batch size.
@@ -288,7 +296,11 @@ class Rnnlm(RecurrentModel):
 class BetterRnnlm(RecurrentModel):
     """The improved language model of chapter 6, with two LSTMs, dropout and weight tying.
 
-    Dropout follows the embedding and each LSTM. The output layer uses the transpose of the embedding matrix.
+    Dropout follows the embedding and each LSTM. The output layer uses the transpose of the embedding matrix::
+
+        hs = dropout(lstm1(dropout(embed(xs))))
+        hs = dropout(lstm2(hs))
+        logits = hs @ embed.W.T + b
 
     The model is stateful, so each call continues from the hidden state that the last one left. Call `reset_state`
     before a new text, or before changing the batch size.

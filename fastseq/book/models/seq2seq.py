@@ -23,6 +23,11 @@ class Seq2seq(BaseModel):
     The `Encoder` reads the source, and the `Decoder` starts from its last hidden state. Source and target share one
     vocabulary size.
 
+    ::
+
+        logits = decoder(ts[:, :-1], encoder(xs))
+        loss = cross_entropy(logits, ts[:, 1:])
+
     To batch sources of different lengths, either pass `lengths` to the methods, or pad either end of each source
     with -1.
 
@@ -165,6 +170,8 @@ class Seq2seq(BaseModel):
 class PeekySeq2seq(Seq2seq):
     """A `Seq2seq` whose decoder sees the encoder's last hidden state at every step.
 
+    The loss is that of `Seq2seq`, and `PeekyDecoder` has the equation of the logits.
+
     Parameters
     ----------
     vocab_size : int
@@ -189,6 +196,8 @@ class PeekySeq2seq(Seq2seq):
 
 class AttentionSeq2seq(Seq2seq):
     """The model of chapter 8: a `Seq2seq` whose decoder attends to all the encoder's hidden states.
+
+    The loss is that of `Seq2seq`, and `AttentionDecoder` has the equation of the logits.
 
     Parameters
     ----------

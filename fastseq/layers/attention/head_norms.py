@@ -56,9 +56,9 @@ class HeadNorms(Layer):
         return array_module(x).concatenate(results, axis=-1)
 
     def forward(self, x: ArrayLike, *, seq: Sequences | None = None) -> Array:
-        """Normalise each head of `x`, keeping its shape.
+        """Normalise each head of `x` (..., D), and return an array of the same shape.
 
-        The last axis of `x` has width ``(n_heads + n_kv_heads) * head_width``. `seq` has no effect.
+        D is ``(n_heads + n_kv_heads) * head_width``. `seq` has no effect.
         """
         x = checks.floats("x", x, like=next(iter(getattr(self.queries, "params", ())), None))
         if x.ndim == 0 or x.shape[-1] % self.head_width or x.shape[-1] <= self.n_heads * self.head_width:

@@ -142,6 +142,7 @@ def train_lm(
     """Learn a vocabulary and train a language model on a text file.
 
     This is the command ``fastseq train lm``. :doc:`/docs/language` describes the presets and the settings.
+    It needs the ``text`` extra.
 
     Parameters
     ----------

@@ -84,6 +84,7 @@ def train_translation(
 
     This is the command ``fastseq train translation``. Pairs with an empty side, or with more than `max_length` tokens
     on a side, are skipped and counted. :doc:`/docs/translation` describes the presets and the settings.
+    It needs the ``text`` extra.
 
     Parameters
     ----------
