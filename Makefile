@@ -8,7 +8,7 @@ ZIG_CC := $(abspath $(BIN))/python-zig cc -target $(MACHINE)-linux-gnu.2.17
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
 PLATFORMS ?= gcc clang no-avx aarch64 no-dotprod windows
 
-.PHONY: demo test lint docs bench report test-gpu bench-gpu wheels sanitize platforms clean
+.PHONY: demo test lint docs peers bench report test-gpu bench-gpu wheels sanitize platforms clean
 
 demo: .venv/built
 	$(BIN)/fastseq demo
@@ -31,13 +31,18 @@ docs: .venv/extra-docs
 	$(BIN)/python -m sphinx --quiet --fail-on-warning --jobs auto --conf-dir docs . build/docs
 	cp build/docs/README.html build/docs/index.html
 
-bench: .venv/extra-test
-	$(BIN)/pytest benchmarks
+# Installs the libraries that the benchmarks compare with.
+peers: .venv/extra-test .venv/extra-peers
 
+# For example: make bench SELECT="lora and not int8" OPTIONS="--benchmark-autosave --benchmark-compare"
+bench: .venv/extra-test
+	$(BIN)/pytest benchmarks -k "$(SELECT)" $(OPTIONS)
+
+# Runs every benchmark, and rewrites the manual's tables and the README's chart.
 report: .venv/extra-test
 	mkdir -p build
-	$(BIN)/pytest benchmarks/test_libraries.py -k "not reference" --benchmark-json build/libraries.json
-	$(BIN)/python -m benchmarks.report build/libraries.json docs/speed.png
+	$(BIN)/pytest benchmarks -k "not reference" --benchmark-json build/benchmarks.json
+	$(BIN)/python -m benchmarks.report build/benchmarks.json
 
 test-gpu: .venv/extra-test .venv/extra-cuda$(CUDA)
 	$(BIN)/pytest --gpu

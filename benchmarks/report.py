@@ -1,44 +1,31 @@
-"""A table and a chart of the libraries, from the results of pytest-benchmark. `make report` does both steps.
+"""Writes the results of pytest-benchmark into the manual's tables, and redraws the chart. `make report` runs it.
 
-pytest benchmarks/test_libraries.py --benchmark-json results.json
-python -m benchmarks.report results.json chart.png
+    python -m benchmarks.report results.json
+
+A table stands between the comments `<!-- table: NAME -->` and `<!-- end -->`. One with no results is left alone.
 """
 
 import json
+import re
 import sys
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from matplotlib.figure import Figure
+from benchmarks.chart import chart
+from benchmarks.checkpoints.cases import CASES, TRAINING
+from benchmarks.workloads import OPERATIONS, WORKLOAD_TITLES
 
-from benchmarks.workloads import OPERATIONS
-
+DOCS = Path(__file__).parents[1] / "docs"
 TITLES = {
-    "fastseq": "fastseq",
     "torch": "PyTorch",
-    "torch.compile": "torch.compile",
     "jax": "JAX",
     "book": "The book",
-    "fastseq-bf16": "fastseq, bf16",
-    "torch-bf16": "PyTorch, bf16",
+    "ctranslate2": "CTranslate2",
+    "onnxruntime": "ONNX Runtime",
+    "openvino": "OpenVINO",
 }
-PEERS = "torch", "torch.compile", "jax"
-WORKLOAD_TITLES = {
-    "xent": "Softmax cross-entropy",
-    "output_loss": "Output layer with its loss",
-    "embedding": "Embedding layer",
-    "lstm": "LSTM layer",
-    "attention": "Causal attention",
-    "padded_attention": "Attention with padding",
-    "rnnlm": "LSTM language model",
-    "better_rnnlm": "Two-layer LSTM language model",
-    "attention_seq2seq": "Seq2seq with attention",
-    "cbow": "word2vec (CBOW)",
-    "sparse_cbow": "word2vec with sparse updates",
-    "transformer": "Transformer",
-}
-LONGEST_BAR = 11  # a larger speed-up gets a broken bar
-RIVALS = {"Against the fastest of PyTorch, torch.compile and JAX": PEERS, "Against the book's NumPy code": ("book",)}
+FRAMEWORKS = "torch", "torch.compile", "jax"
 
 
 class Result(NamedTuple):
@@ -46,85 +33,142 @@ class Result(NamedTuple):
     megabytes: float | None
 
 
-Results = dict[str, dict[str, Result]]  # by workload, then library
+Results = dict[str, dict[str, Result]]  # by case, and then by library
+Table = list[list[str]]  # its first row is the header
 
 
-def checked_results(saved: dict[str, Any]) -> Results:
+def results_of(saved: dict[str, Any], *tests: str) -> Results:
+    """Only results that passed their check count. A peer gets its fastest setting, but fastseq only its default."""
     results: Results = {}
     for run in saved["benchmarks"]:
-        if run["extra_info"].get("checked") and (library := run["params"]["library"]) in TITLES:
-            result = Result(1e3 * run["stats"]["median"], run["extra_info"]["peak_megabytes"])
-            results.setdefault(run["params"]["workload"], {})[library] = result
-    return {name: row for name, row in results.items() if "fastseq" in row}
+        if run["name"].partition("[")[0] in tests and run["extra_info"].get("checked"):
+            library = run["params"]["library"]
+            library = library if library.startswith("fastseq") else re.sub(r"^([a-z0-9.]+)-.*", r"\1", library)
+            result = Result(1e3 * run["stats"]["median"], run["extra_info"].get("peak_megabytes"))
+            row = results.setdefault(run["group"], {})
+            row[library] = min(result, row.get(library, result))
+    return results
 
 
-def figure(value: float | None) -> str:
-    return "" if value is None else f"{value:.1f}" if value < 10 else f"{value:,.0f}"
+def number(value: float) -> str:
+    return f"{value:.2f}" if value < 1 else f"{value:.1f}" if value < 10 else f"{value:,.0f}"
 
 
-def table(titles: list[str], rows: dict[str, list[str]]) -> str:
-    lines = [["Workload", *titles], *([f"{WORKLOAD_TITLES[name]} (`{name}`)", *cells] for name, cells in rows.items())]
-    head, *body = ("| " + " | ".join(cells) + " |" for cells in lines)
-    return "\n".join([head, "|---|" + "--:|" * len(titles), *body]).replace("|  ", "| ")
+def time_of(result: Result) -> str:
+    return number(result.milliseconds)
 
 
-def tables(results: Results, libraries: list[str], flops: float) -> str:
-    times, memory = {}, {}
-    ratios = speed_ups(results, PEERS)
+def memory_of(result: Result) -> str:
+    return number(result.megabytes) if result.megabytes else ""
+
+
+def time_and_memory(result: Result) -> str:
+    return f"{time_of(result)} [{memory_of(result)}]".removesuffix(" []")
+
+
+def speed_ups(results: Results, peers: Iterable[str] = ()) -> dict[str, float]:
+    """How many times as fast fastseq is as the fastest of the peers, which by default are all the other libraries."""
+    ratios = {}
     for name, row in results.items():
-        own = row["fastseq"].milliseconds
-        found = [row.get(library, (None, None)) for library in libraries]
-        times[name] = [
-            *(figure(milliseconds) for milliseconds, _ in found),
-            f"{ratios[name]:.1f}x" if name in ratios else "",
-            f"{1e3 * OPERATIONS[name] / own / flops:.0%}" if name in OPERATIONS else "",
-        ]
-        memory[name] = [figure(megabytes) for _, megabytes in found]
-    titles = [TITLES[library] for library in libraries]
-    timing = table([*titles, "Speed-up", "Share of peak"], times)
-    return f"Milliseconds:\n\n{timing}\n\nPeak resident megabytes:\n\n{table(titles, memory)}"
+        times = [row[x].milliseconds for x in peers or row if x in row and not x.startswith("fastseq")]
+        if times and "fastseq" in row:
+            ratios[name] = min(times) / row["fastseq"].milliseconds
+    return ratios
 
 
-def speed_ups(results: Results, peers: tuple[str, ...]) -> dict[str, float]:
-    """For each workload that any of the peers ran, how many times as fast fastseq is as the fastest of them."""
-    times = {name: [row[peer].milliseconds for peer in peers if peer in row] for name, row in results.items()}
-    return {name: min(found) / results[name]["fastseq"].milliseconds for name, found in times.items() if found}
+def by_library(
+    results: Results, title_of: Callable[[str], str] = str, cell: Callable[[Result], str] = time_of
+) -> Table:
+    libraries = list(dict.fromkeys(library for row in results.values() for library in row))
+    rows = [[title_of(name), *(cell(row[x]) if x in row else "" for x in libraries)] for name, row in results.items()]
+    return [["", *(TITLES.get(library, library) for library in libraries)], *rows]
 
 
-def chart(panels: dict[str, dict[str, float]], machine: str) -> Figure:
-    """Each panel has a title, and the speed-up of each workload."""
-    names = [name for name in WORKLOAD_TITLES if any(name in ratios for ratios in panels.values())]
-    whole = Figure((9, 1 + 0.28 * len(names)), layout="constrained")
-    whole.suptitle(f"How many times as fast a training step is in fastseq ({machine})", fontsize=11)
-    for axes, (title, ratios) in zip(whole.subplots(1, 2, sharey=True), panels.items(), strict=True):
-        lengths = [min(ratios.get(name, 0), LONGEST_BAR) for name in names]
-        bars = axes.barh([WORKLOAD_TITLES[name] for name in names], lengths)
-        labels = [f"{figure(ratios[name])}x" if name in ratios else "" for name in names]
-        axes.bar_label(bars, labels, padding=3, fontsize=9)
-        for place, name in enumerate(names):
-            if ratios.get(name, 0) > LONGEST_BAR:
-                axes.text(0.85 * LONGEST_BAR, place, "//", color="white", va="center", fontsize=16)
-        axes.axvline(1, color="black", linewidth=0.8, linestyle="--")
-        axes.set(xlim=(0, 1.15 * LONGEST_BAR), ylim=(len(names) - 0.5, -0.5), frame_on=False)
-        axes.set_xticks([1], ["same speed"])
-        axes.set_title(title, fontsize=10)
-        axes.tick_params(length=0, labelsize=9)
-    return whole
+def with_column(table: Table, title: str, cells: Iterable[str]) -> Table:
+    return [[*row, cell] for row, cell in zip(table, [title, *cells], strict=True)]
 
 
-def main(source: str, image: str) -> None:
-    saved = json.loads(Path(source).read_bytes())
-    if not (results := checked_results(saved)):
-        sys.exit(f"{source} holds no result of fastseq from test_libraries.py")
-    libraries = [library for library in TITLES if any(library in row for row in results.values())]
-    facts = saved["machine_info"]["fastseq"]
-    machine = (
-        f"{facts['processor']}, {facts['isa']}, {facts['threads']} threads, peak {facts['flops'] / 1e9:.0f} GFLOP/s"
+def with_speed_ups(table: Table, results: Results, peers: Iterable[str] = ()) -> Table:
+    ratios = speed_ups(results, peers)
+    return with_column(table, "Speed-up", (f"{number(ratios[x])}x" if x in ratios else "" for x in results))
+
+
+def relative(results: Results) -> Table:
+    """Each variant beside the first one."""
+    table = [["Work", "Variant", "Milliseconds", "Relative time"]]
+    for title, row in results.items():
+        first = next(iter(row.values()))
+        for variant, result in row.items():
+            ratio = f"{result.milliseconds / first.milliseconds:.2f}"
+            table.append([title if result is first else "", variant, time_of(result), ratio])
+    return table
+
+
+def training_steps(results: Results, peak_flops: float) -> Table:
+    table = by_library(results, lambda name: f"{WORKLOAD_TITLES[name]} (`{name}`)")
+    shares = (
+        f"{1e3 * OPERATIONS[name] / row['fastseq'].milliseconds / peak_flops:.0%}" if name in OPERATIONS else ""
+        for name, row in results.items()
     )
-    print(f"{machine}\n\n{tables(results, libraries, facts['flops'])}")
-    panels = {title: speed_ups(results, peers) for title, peers in RIVALS.items()}
-    chart(panels, f"{facts['processor']}, {facts['threads']} threads").savefig(image, dpi=110)
+    return with_column(with_speed_ups(table, results, FRAMEWORKS), "Share of peak", shares)
+
+
+def checkpoints(results: Results, is_training: bool) -> Table:
+    chosen = {name: row for name, row in results.items() if (CASES[name].work in TRAINING) == is_training}
+    table = by_library(chosen, lambda x: f"{CASES[x].title}, {CASES[x].weights} (`{x}`)", time_and_memory)
+    return with_speed_ups(table, chosen)
+
+
+def tables(saved: dict[str, Any]) -> dict[str, Table]:
+    steps = {name: row for name, row in results_of(saved, "test_step").items() if "fastseq" in row}
+    steps = {name: {x: result for x, result in row.items() if x != "reference"} for name, row in steps.items()}
+    threads = {
+        name: {"2 threads": row["fastseq"], "1 thread": row.pop("fastseq-1")}
+        for name, row in steps.items()
+        if "fastseq-1" in row
+    }
+    book = results_of(saved, "test_book_script")
+    start_up = results_of(saved, "test_start_up")
+    return {
+        "training steps": training_steps(steps, saved["peak_flops"]),
+        "peak memory": by_library(steps, WORKLOAD_TITLES.__getitem__, memory_of),
+        "threads": relative({WORKLOAD_TITLES[name]: row for name, row in threads.items()}),
+        "fine-tuning": checkpoints(results_of(saved, "test_checkpoint"), is_training=True),
+        "inference": checkpoints(results_of(saved, "test_checkpoint"), is_training=False),
+        "batch size": by_library(results_of(saved, "test_batch_size")),
+        "start-up": with_speed_ups(by_library(start_up), start_up),
+        "own layers": relative(results_of(saved, "test_own_layer", "test_own_blocks", "test_freezing")),
+        "beside NumPy": by_library(results_of(saved, "test_alternating")),
+        "book scripts": with_speed_ups(by_library(book), book),
+        "ranks": relative(results_of(saved, "test_ranks")),
+    }
+
+
+def markdown(table: Table) -> str:
+    header, *rows = ("| " + " | ".join(row) + " |" for row in table)
+    alignment = "".join("--:|" if re.fullmatch(r"[\d.,x% \[\]]*", cell) else "---|" for cell in table[1][1:])
+    return "\n".join([header, f"|---|{alignment}", *rows]).replace("|  ", "| ")
+
+
+def main(source: str) -> None:
+    saved = json.loads(Path(source).read_bytes())
+    facts = saved["machine_info"]["fastseq"]
+    print(f"{facts['processor']}, {facts['isa']}, peak {saved['peak_flops'] / 1e9:.0f} GFLOP/s")
+    found = {name: markdown(table) for name, table in tables(saved).items() if len(table) > 1}
+    for page in DOCS.glob("*.md"):
+        text = page.read_text(encoding="utf-8")
+        for name, table in found.items():
+            text, count = re.subn(rf"(?s)(<!-- table: {name} -->).*?(<!-- end -->)", rf"\1\n\n{table}\n\n\2", text)
+            if count:
+                print(f"wrote the table {name!r} in {page.name}")
+                page.write_text(text, encoding="utf-8")
+    if steps := results_of(saved, "test_step"):
+        panels = {
+            "Against the fastest of PyTorch, torch.compile and JAX": speed_ups(steps, FRAMEWORKS),
+            "Against the book's NumPy code": speed_ups(steps, ["book"]),
+        }
+        chart(panels, f"{facts['processor']}, {facts['threads']} threads").savefig(DOCS / "speed.png", dpi=110)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:]) if len(sys.argv) == 3 else sys.exit(__doc__)
+    main(*sys.argv[1:]) if len(sys.argv) == 2 else sys.exit(__doc__)

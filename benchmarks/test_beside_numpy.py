@@ -9,10 +9,10 @@ import fastseq
 from benchmarks.workloads import Data
 
 
-@pytest.mark.parametrize("calls", ["np.dot", "layer", "both"])
+@pytest.mark.parametrize("library", ["np.dot", "layer", "both"])
 @pytest.mark.parametrize("width", [256, 650])
 @pytest.mark.parametrize("kind", ["TimeAffine", "TimeLSTM"])
-def test_alternating(benchmark, kind, width, calls):
+def test_alternating(benchmark, kind, width, library):
     data = Data()
     xs, W = data.floats(20, 35, width), data.floats(width, width)
     weights = [W, W[0]] if kind == "TimeAffine" else data.lstm_weights(width)
@@ -21,11 +21,12 @@ def test_alternating(benchmark, kind, width, calls):
     np.testing.assert_allclose(layer.forward(xs), exact, rtol=0, atol=1e-5 * np.abs(exact).max())
 
     def step():
-        if calls != "layer":
+        if library != "layer":
             np.dot(rows, W)
-        if calls != "np.dot":
+        if library != "np.dot":
             layer.forward(xs)
 
     time.sleep(0.3)  # until the BLAS threads stop spinning
-    benchmark.group = f"np.dot beside {kind} {width}"
+    benchmark.group = f"`{kind}` of width {width}"
     benchmark.pedantic(step, rounds=100, warmup_rounds=5)
+    benchmark.extra_info["checked"] = True

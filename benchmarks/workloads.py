@@ -111,6 +111,20 @@ WORKLOADS = {
     "sparse_cbow": "cbow",
     "transformer": "transformer",
 }
+WORKLOAD_TITLES = {
+    "xent": "Softmax cross-entropy",
+    "output_loss": "Output layer with its loss",
+    "embedding": "Embedding layer",
+    "lstm": "LSTM layer",
+    "attention": "Causal attention",
+    "padded_attention": "Attention with padding",
+    "rnnlm": "LSTM language model",
+    "better_rnnlm": "Two-layer LSTM language model",
+    "attention_seq2seq": "Seq2seq with attention",
+    "cbow": "word2vec (CBOW)",
+    "sparse_cbow": "word2vec with sparse updates",
+    "transformer": "Transformer",
+}
 
 
 def _trained(*products: tuple[int, int]) -> int:

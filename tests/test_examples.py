@@ -2,9 +2,10 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
-from fastseq import Tokenizer
+from fastseq import Tokenizer, normalize
 from tests.helpers import FIXTURES, MINILM, ROOT, from_hub
 
 TEXT = "the cat sat on the mat\na dog ran\n" * 100
@@ -96,3 +97,17 @@ def test_the_siamese_encoder_learns_its_pairs():
     from_hub(MINILM)
     before, after = figures_of("siamese_encoder.py")
     assert after < before / 4
+
+
+def test_word2vec_puts_words_of_one_topic_together_and_overwrites_nothing(tmp_path):
+    topics = [[f"{topic}{i}" for i in range(20)] for topic in ("猫", "car")]
+    lines = (" ".join(np.random.choice(topics[i % 2], 200)) for i in range(100))
+    (tmp_path / "text").write_text("\r\n".join(lines), encoding="utf-8-sig")
+    arguments = tmp_path / "text", tmp_path / "vectors", "--width=8"
+    output_of("word2vec.py", *arguments)
+    header, *rows = (line.split(" ") for line in (tmp_path / "vectors").read_text(encoding="utf-8").splitlines())
+    vectors = normalize(np.array([row[1:] for row in rows], float))
+    nearest = np.argsort(-vectors @ vectors.T)[:, 1]
+    assert header == ["40", "8"] and [row[0][0] for row in rows] == [rows[i][0][0] for i in nearest]
+    with pytest.raises(AssertionError, match="must be a new file"):
+        output_of("word2vec.py", *arguments)

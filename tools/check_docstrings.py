@@ -1,9 +1,7 @@
-"""Lists the public names whose docstrings are missing, or disagree with their signatures.
-
-Run `python -m tools.check_docstrings [PATH ...]`. With paths, it lists only what is defined in those files or folders.
-"""
+"""Lists the public names whose docstrings are missing, or disagree with their signatures. `make docs` runs it."""
 
 import inspect
+import re
 import sys
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
@@ -12,11 +10,9 @@ from pathlib import Path
 from numpydoc.docscrape import NumpyDocString
 
 import fastseq
+from fastseq.layers.helpers import derived
 
-MODULE_FUNCTIONS = {
-    "checks": "array floats integers ids host_ids shape number whole_number flag choice float_type layer",
-    "datasets": "multi30k ptb tiny_shakespeare",
-}
+REFERENCE = Path(__file__).parents[1] / "docs" / "reference.rst"
 HIDDEN = ":meta private:"  # a member with this line in its docstring is internal, and is left out of the reference
 
 
@@ -25,6 +21,8 @@ def _function_of(member: object) -> object:
         return member.fget
     if isinstance(member, cached_property):
         return member.func
+    if isinstance(member, derived):
+        return member._compute
     return getattr(member, "__func__", member)
 
 
@@ -36,7 +34,7 @@ def _members(cls: type) -> Iterator[tuple[str, object, str]]:
             continue
         function = _function_of(vars(owners[0])[name])
         if inspect.isfunction(function):
-            docstring = inspect.getdoc(getattr(cls, name)) or ""
+            docstring = next(filter(None, (inspect.getdoc(_function_of(vars(x)[name])) for x in owners)), "")
             yield f"{owners[0].__name__}.{name}", inspect.unwrap(function), docstring
 
 
@@ -47,7 +45,10 @@ def documented() -> dict[str, tuple[object, str]]:
         public = getattr(fastseq, name)
         found[name] = public, inspect.cleandoc(public.__doc__ or "")
         if inspect.ismodule(public):
-            functions = {f"{name}.{x}": getattr(public, x) for x in MODULE_FUNCTIONS[name].split()}
+            functions = {
+                f"{name}.{x}": getattr(public, x)
+                for x in re.findall(rf"^   {name}\.(\w+)$", REFERENCE.read_text(), re.M)
+            }
             found |= {x: (function, inspect.getdoc(function) or "") for x, function in functions.items()}
         elif inspect.isclass(public):
             found |= {x: (member, docstring) for x, member, docstring in _members(public) if HIDDEN not in docstring}
@@ -84,15 +85,6 @@ def faults(name: str, public: object, docstring: str) -> Iterator[str]:
         yield f"its Parameters have {', '.join(sorted(extra))}, which it does not take"
 
 
-def main(paths: list[str]) -> int:
-    lines = []
-    for name, (public, docstring) in documented().items():
-        source = Path(inspect.getfile(inspect.unwrap(public)))
-        if not paths or any(source.is_relative_to(Path(path).resolve()) for path in paths):
-            lines += [f"{source.relative_to(Path.cwd())}: {name}: {x}" for x in faults(name, public, docstring)]
-    print(*sorted(lines), sep="\n")
-    return 1 if lines else 0
-
-
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    lines = [f"{name}: {fault}" for name, found in documented().items() for fault in faults(name, *found)]
+    sys.exit("\n".join(sorted(lines)) or 0)

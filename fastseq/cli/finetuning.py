@@ -82,7 +82,7 @@ def _add_data_options(group: Any) -> None:
     )
     group.add_argument("--valid", action=OneFile, metavar="FILE", help=summary)
     for flag, meaning in PARALLEL_FILES.items():
-        group.add_argument(flag, action=OneFile, metavar="FILE", help=f"for a T5, {meaning}")
+        group.add_argument(flag, action=OneFile, metavar="FILE", help=f"for a T5 or another translator, {meaning}")
     add_prefix(group)
     add_example_options(group)
     add_special(group, "the examples", "plain text in a message, and an error in a text, prompt or completion")

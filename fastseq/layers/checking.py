@@ -200,7 +200,7 @@ class Check:
             return "forward gives float32 from float64, which is too coarse to check"
         return (
             "the fault is there or in a later layer: look for a wrong dx, a += where grads should be overwritten, "
-            "or a layer that runs twice in one pass"
+            "a layer that runs twice in one pass, or one that expects (N, T, D) and needs OverTime"
         )
 
     def _slope(self, claim: Claim, direction: Array, step: float) -> float:

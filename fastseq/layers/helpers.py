@@ -93,6 +93,7 @@ class derived(Generic[Value]):
     def __init__(self, compute: Callable[[Any], Value]) -> None:
         self._compute = compute
         self.__doc__ = compute.__doc__
+        self.__doc__ = compute.__doc__
 
     def __get__(self, layer: object, cls: type | None = None) -> Value:
         return self if layer is None else self._compute(layer)  # type: ignore[return-value]

@@ -23,7 +23,7 @@ class RowScore(NamedTuple):
     left_out: int  # the number of examples that were too long, or marked as bad
 
     def __str__(self) -> str:
-        return f"loss {as_text(self.loss, 4)}, over {self.tokens:,} scored tokens in {self.rows:,} examples"
+        return f"loss {as_text(self.loss, 4)}, over {self.tokens:,} predicted tokens in {self.rows:,} examples"
 
 
 def score_examples(model: AnyLayer, maker: ExampleMaker, rows: Rows, encoding: str) -> RowScore:

@@ -4,19 +4,19 @@ import numpy as np
 import pytest
 
 import fastseq
-from benchmarks import replay
 from fastseq.backends.cpu import topology
 from tests.helpers import assert_same_bits
+from tools import simulate_cores
 
 
 @pytest.mark.parametrize("name", ["rnnlm", "better_rnnlm", "transformer", "decoding"])
 def test_every_large_job_has_two_tasks_a_thread(name, compiled):
     """A job's size is its op's estimate, not a time. Jobs that are alike count together."""
-    step = replay.step_of(name)
+    step = simulate_cores.step_of(name)
     for threads in 8, 16:
-        jobs = replay.traced(step, threads).jobs
+        jobs = simulate_cores.traced(step, threads).jobs
         whole = sum(job.cycles for job in jobs)
-        large = [same for same in replay.alike(jobs) if sum(job.cycles for job in same) > 0.02 * whole]
+        large = [same for same in simulate_cores.alike(jobs) if sum(job.cycles for job in same) > 0.02 * whole]
         assert sum(job.cycles for same in large for job in same) > 0.7 * whole
         for job, *_ in large:
             assert job.threads >= 8 and len(job.seconds) >= 2 * job.threads
@@ -24,7 +24,7 @@ def test_every_large_job_has_two_tasks_a_thread(name, compiled):
 
 def test_the_replay_deals_tasks_as_the_pool_does():
     def dealt(threads, *seconds):
-        return replay.dealt(replay.Job(0, 0, threads, np.array(seconds)))
+        return simulate_cores.dealt(simulate_cores.Job(0, 0, threads, np.array(seconds)))
 
     assert (dealt(1, 1, 2, 3), dealt(4, 5, 1), dealt(2, 4, 1, 1, 1), dealt(2, 1, 1, 1, 4)) == (6, 5, 4, 5)
 

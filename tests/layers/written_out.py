@@ -1,4 +1,4 @@
-"""A user's own Transformer block, written out on documented names. benchmarks/own_blocks.py times it too."""
+"""A user's own Transformer block, written out on documented names. benchmarks/test_variants.py times it too."""
 
 import fastseq
 

@@ -56,7 +56,7 @@ class TuningJob(Job):
         """Print the size of the training data, and one example."""
         tokens = sum(len(example.ids) for example in examples)
         scored = sum(int(example.loss_mask.sum()) for example in examples)
-        self.run.say(f"they have {tokens:,} tokens, of which {scored:,} are scored")
+        self.run.say(f"they have {tokens:,} tokens, of which {scored:,} count in the loss")
         tokenizer = self.task.tokenizer
         for example in examples:
             notify(tokenizer._unknown_id in example.ids, "example", UNKNOWN_TEXT, example.place)
@@ -100,7 +100,7 @@ class TuningJob(Job):
                 span = f"{span[: LONGEST_SHOWN // 2]} ... {span[-LONGEST_SHOWN // 2 :]}"
             text += f"[[{span}]]" if scored else span
         shown = "\n".join(map(printable, (text + (label and f" [[{label}]]")).split("\n")))
-        self.run.say(f"{place}, as the model sees it, with what is scored between [[ and ]]:\n{shown}")
+        self.run.say(f"{place}, as the model sees it, with the part that it learns between [[ and ]]:\n{shown}")
 
     def _split(self, maker: ExampleMaker) -> list[list[Example]]:
         """Returns the training examples, and the validation examples."""

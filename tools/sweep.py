@@ -1,6 +1,6 @@
 """Looks for cliffs: times each layer's two passes while one size varies, beside eager PyTorch and the book.
 
-    python -m benchmarks.sweep [LAYER ...]    # the book joins if BOOK_DIR is set
+    python -m tools.sweep [LAYER ...]    # the book joins if BOOK_DIR is set
 
 Each library runs in a process of its own, and they take turns at each size. It prints the sizes where a peer that takes
 50 microseconds or more is over 10% faster, and exits with 1 if there are any.

@@ -1,6 +1,6 @@
 """Peak resident memory of a whole process that loads a model and takes two LoRA steps on one row. For Linux.
 
-python -m benchmarks.lora_memory
+python -m tools.lora_memory
 """
 
 import multiprocessing

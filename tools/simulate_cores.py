@@ -4,7 +4,7 @@ A step is planned for P threads and run on one, with each task timed. Those time
 the pool would deal them, and the time outside jobs is added. Meeting, waking and shared bandwidth are left out, and a
 task finds the cache as the one before it left it. So the figures are ceilings, not measurements.
 
-python -m benchmarks.replay [--jobs] [WORKLOAD ...]
+python -m tools.simulate_cores [--jobs] [WORKLOAD ...]
 """
 
 import argparse
