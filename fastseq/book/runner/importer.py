@@ -88,9 +88,12 @@ class LastResortFinder:
         return common_package.find_spec(name, session)
 
 
-def start(force: bool = False, verbose: bool = False, keep: Iterable[str] = ()) -> Session:
+def start(force: bool = False, verbose: bool = False, keep: Iterable[str] = (), verify: bool = False) -> Session:
     """Installs the import hooks. Calling it again adds options for the modules that are imported later."""
+    if (force or session.force) and (verify or session.verify):
+        raise ValueError("force and verify cannot be combined, since force ignores the edits that verify keeps")
     session.ask_to_keep(keep)
+    session.verify = session.verify or verify
     session.force = session.force or force
     session.verbose = session.verbose or verbose
     if UserFinder in sys.meta_path:

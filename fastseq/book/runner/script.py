@@ -8,22 +8,26 @@ from collections.abc import Sequence
 from importlib.machinery import SourceFileLoader
 from types import CodeType, ModuleType, TracebackType
 
-from fastseq.book.runner import importer, source
+from fastseq.book.runner import importer, main_module, source
 from fastseq.book.runner.profile import Profile
 
 _launcher = sys.modules["__main__"]  # keeps this module alive while the script replaces it as __main__
 
 
 def _compile(code: bytes, filename: str) -> CodeType:
-    """Compiles the script with a report after its last top-level import, so that the report comes before training."""
+    """Compiles the script with a report after its imports and what is verified, so that it comes before training."""
     compile(code, filename, "exec", dont_inherit=True)  # lets Python give its own errors and warnings
     tree = source.parse(code, filename)
-    importer.session.read(tree, filename)
-    if imports := [i for i, node in enumerate(tree.body) if isinstance(node, ast.Import | ast.ImportFrom)]:
-        report = ast.parse(f"__import__('sys').modules[{importer.__name__!r}].session.report()").body[0]
-        for node in ast.walk(report):
-            ast.copy_location(node, tree.body[imports[-1]])
-        tree.body.insert(imports[-1] + 1, report)
+    verify = importer.session.verify
+    importer.session.read(tree, filename, is_main=True)
+    if places := [
+        i
+        for i, node in enumerate(tree.body)
+        if isinstance(node, ast.Import | ast.ImportFrom) or (verify and source.is_book_definition(node))
+    ]:
+        tree.body.insert(places[-1] + 1, main_module.statement("session.report()", tree.body[places[-1]]))
+    if verify:
+        main_module.watch(tree)
     return source.compile_quietly(tree, filename)
 
 

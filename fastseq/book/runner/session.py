@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from fastseq.book.runner import source
+from fastseq.book.runner import signatures, source
 from fastseq.book.runner.fingerprints import MODULE_OF, is_in_book_module, replacement
 from fastseq.layers.base import Bookkeeping
 
@@ -26,7 +26,10 @@ class Definition:
     module: ModuleType
     original: Any
     replacement: Any
-    kept_because: str | None
+    filename: str
+    kept_because: str | None = None
+    difference: str | None = None  # what verifying it found
+    is_compared: bool = False
     as_replaced: dict[str, Any] = field(default_factory=dict)  # the replacement's attributes when it was installed
 
     @property
@@ -35,7 +38,11 @@ class Definition:
 
     @property
     def place(self) -> str:
-        return f"{_short(self.module.__file__ or '')}:{self.written.lines.start}"
+        return f"{_short(self.filename)}:{self.written.lines.start}"
+
+    @property
+    def is_in_main(self) -> bool:
+        return self.module is sys.modules["__main__"]
 
 
 def _short(filename: str) -> str:
@@ -44,10 +51,13 @@ def _short(filename: str) -> str:
 
 class Session:
     def __init__(self) -> None:
-        self.force = self.verbose = self.supplied_common = False
+        self.force = self.verify = self.verbose = self.supplied_common = False
         self.definitions: list[Definition] = []
         self.modules: dict[str, ModuleType] = {}  # the user's modules
         self._dependencies: list[tuple[source.Dependency, str]] = []
+        self._mentions: dict[str, str] = {}  # where each of `source.mentions` was first seen
+        self._rebound_in_main: dict[str, str] = {}
+        self._names_seen: set[str] = set()  # the book's names that the user defines, anywhere
         self._asked_to_keep: set[str] = set()
         self._reported: tuple[str, list[str]] | None = None
 
@@ -61,11 +71,17 @@ class Session:
             self._asked_to_keep.add(name)
             self._restore(name, "you asked for it")
 
-    def read(self, tree: ast.Module, filename: str) -> None:
+    def read(self, tree: ast.Module, filename: str, is_main: bool = False) -> None:
         """Inspects the user's code before it runs."""
-        self._dependencies += [(x, f"{_short(filename)}, line {x.line},") for x in source.dependencies(tree)]
+        place = _short(filename)
+        self._dependencies += [(x, f"{place}, line {x.line},") for x in source.dependencies(tree)]
+        self._names_seen |= {x.name for x in tree.body if source.is_book_definition(x)}
+        for word, line in source.mentions(tree):
+            self._mentions.setdefault(word, f"{place}, line {line},")
+        for name, line in source.rebound(tree) if is_main else []:
+            self._rebound_in_main[name] = f"{place}, line {line},"
         for definition in self.replaced():
-            if reason := self._relied_on(definition.written):
+            if reason := self._relied_on(definition):
                 self._restore(definition.name, reason)
 
     def adopt(self, module: ModuleType, tree: ast.Module) -> None:
@@ -73,15 +89,38 @@ class Session:
         reloaded = {x.name for x in self.replaced() if x.module.__name__ == module.__name__}
         self.definitions = [x for x in self.definitions if x.module.__name__ != module.__name__]
         self.modules[module.__name__] = module
-        found = self._decide(module, source.definitions(tree))
+        found = self._candidates(module, source.definitions(tree), module.__file__ or "")
+        self._decide(found)
         self.definitions += found
-        for definition in found:
-            definition.as_replaced = dict(vars(definition.replacement))
         self._rebind({id(x.original): x.replacement for x in found if not x.kept_because})
         for definition in found:
             if definition.kept_because and definition.name in reloaded:
                 self._put_back(definition)
                 self._restore(definition.name, definition.kept_because)
+
+    def adopt_main(self, written: list[source.SourceDefinition], filename: str) -> None:
+        """Registers definitions that the script or a cell has just made, and decides again about its earlier ones.
+
+        A later statement may supply a name that an earlier definition uses, or give that name a new meaning.
+        """
+        main, new = sys.modules["__main__"], {x.name for x in written}
+        names = vars(main)
+        earlier = [
+            x
+            for x in self.definitions
+            if x.is_in_main
+            and x.name not in new
+            and names.get(x.name) is (x.original if x.kept_because else x.replacement)
+        ]
+        were_replaced = [x for x in earlier if not x.kept_because]
+        names.update({x.name: x.original for x in were_replaced})
+        found = earlier + self._candidates(main, written, filename)
+        self._decide(found)
+        self.definitions = [x for x in self.definitions if not x.is_in_main] + found
+        self._rebind({id(x.original): x.replacement for x in found if not x.kept_because})
+        for definition in were_replaced:
+            if definition.kept_because:
+                self._put_back(definition)
 
     def notice_assignment(self, module: ModuleType, name: str) -> None:
         """Handles an assignment `module.name = ...` from outside the module, before it takes effect."""
@@ -93,40 +132,78 @@ class Session:
     def replaced(self) -> list[Definition]:
         return [x for x in self.definitions if not x.kept_because]
 
-    def _decide(self, module: ModuleType, written: list[source.SourceDefinition]) -> list[Definition]:
-        path, names = Path(module.__file__ or "").resolve(), vars(module)
+    def _candidates(self, module: ModuleType, written: list[source.SourceDefinition], filename: str) -> list[Definition]:
+        path, names = Path(filename).resolve(), vars(module)
         editions = [x.edition for x in written] + [x.written.edition for x in self.definitions]
         likely_edition = "korean" if "korean" in editions else "japanese"
         found = [
-            Definition(
-                x,
-                module,
-                names[x.name],
-                replacement(x.name, x.edition or likely_edition),
-                self._reason_to_keep(x, module),
-            )
+            Definition(x, module, names[x.name], replacement(x.name, x.edition or likely_edition), filename)
             for x in written
-            if x.name in names and (x.edition or is_in_book_module(x.name, path))
+            if x.name in names and (x.edition or self.verify or is_in_book_module(x.name, path))
         ]
+        for definition in found:
+            definition.as_replaced = dict(vars(definition.replacement))
+        return found
+
+    def _decide(self, found: list[Definition]) -> None:
+        for definition in found:
+            definition.kept_because = self._reason_to_keep(definition)
+        self._keep_users(found)
+        if self.verify:
+            for definition in found:
+                if not (definition.kept_because or definition.written.edition):
+                    definition.kept_because = self._compare(definition)
+            self._keep_users(found)
+
+    def _keep_users(self, found: list[Definition]) -> None:
         while True:  # repeat until keeping one definition forces no other to be kept
             to_replace = {id(x.original): x.name for x in found if not x.kept_because}
+            kept = [x.original for x in (*self.definitions, *found) if x.kept_because]
             for definition in found:
-                definition.kept_because = definition.kept_because or self._foreign_use(definition, to_replace)
+                definition.kept_because = definition.kept_because or self._foreign_use(definition, to_replace, kept)
             if len(to_replace) == len({id(x.original) for x in found if not x.kept_because}):
-                return found
+                return
 
-    def _reason_to_keep(self, written: source.SourceDefinition, module: ModuleType) -> str | None:
+    def _reason_to_keep(self, definition: Definition) -> str | None:
+        written, original = definition.written, definition.original
         if written.name in self._asked_to_keep:
             return "you asked for it"
-        if self.force:
-            return None
-        if not written.edition:
+        if not (written.edition or self.force or self.verify):
             return "it differs from the book's"
-        if not written.made(getattr(module, written.name), module.__file__ or ""):
+        if not (self.force or written.made(original, definition.filename)):
             return "it is changed after its definition"
-        return self._relied_on(written)
+        if not written.edition and (reason := signatures.other_arguments(original, definition.replacement)):
+            definition.difference = f"{written.name}: {reason}" if self.verify else None
+            return reason
+        if self.verify and isinstance(original, type) and (definition.is_in_main or not written.edition):
+            for subclass in original.__subclasses__():
+                return f"{subclass.__name__} already inherits from it"
+        return self._relied_on(definition)
 
-    def _relied_on(self, written: source.SourceDefinition) -> str | None:
+    def _compare(self, definition: Definition) -> str | None:
+        """Runs an edited definition beside its replacement, once, and returns a reason to keep it if they differ."""
+        from fastseq.book.runner import verify
+
+        names, uses = vars(builtins) | vars(definition.module), sorted(definition.written.uses)
+        if undefined := [name for name in uses if name not in names]:
+            return f"it uses {undefined[0]}, which is not defined"
+        if not definition.is_compared:
+            used = {name: replacement(name, "japanese") if name in MODULE_OF else names[name] for name in uses}
+            definition.difference = verify.difference(definition.written, used, definition.replacement)
+            definition.is_compared = True
+        return definition.difference and f"verifying found {definition.difference}"
+
+    def _relied_on(self, definition: Definition) -> str | None:
+        written = definition.written
+        for name in sorted({written.name, *written.uses} & MODULE_OF.keys()) if definition.is_in_main else []:
+            if name in self._rebound_in_main:
+                return f"{self._rebound_in_main[name]} changes {name}"
+        if not written.edition:  # nothing is known of the names that only this user's version has
+            renamed = sorted(signatures.renamed_arguments(definition.original, definition.replacement))
+            inner = [] if self.force else sorted(written.inner_attributes)
+            for word in [*(f"{x}=" for x in renamed), *(["**"] if renamed else []), *(f".{x}" for x in inner)]:
+                if word in self._mentions:
+                    return f"{self._mentions[word]} has `{word}`, which its replacement may not support"
         for dependency, place in [] if self.force else self._dependencies:
             if dependency.name not in (None, written.name):
                 continue
@@ -136,7 +213,7 @@ class Session:
                 return f"{place} needs its {', '.join(sorted(inner))}"
         return None
 
-    def _foreign_use(self, definition: Definition, to_replace: dict[int, str]) -> str | None:
+    def _foreign_use(self, definition: Definition, to_replace: dict[int, str], kept: list[Any]) -> str | None:
         """Returns a reason to keep the definition if a global name that it uses differs from the book's."""
         names = vars(definition.module)
         for name in sorted(definition.written.uses & names.keys()):
@@ -149,28 +226,28 @@ class Session:
                 same = value is np or value is sys.modules.get("cupy")
             else:
                 same = name == "GPU" or isinstance(value, ModuleType) or value is getattr(builtins, name, None)
-            if not same and (not self.force or name in self._asked_to_keep or self._is_kept(value)):
+            if not same and (not self.force or name in self._asked_to_keep or any(value is x for x in kept)):
                 return f"it uses {name}, which is " + ("kept" if name in MODULE_OF else "not the book's")
         return None
-
-    def _is_kept(self, value: Any) -> bool:
-        return any(x.original is value and x.kept_because for x in self.definitions)
 
     # ---- Acting ----
 
     def _user_modules(self) -> list[ModuleType]:
         return [*self.modules.values(), sys.modules["__main__"]]
 
-    def _rebind(self, changes: dict[int, Any]) -> None:
+    def _rebind(self, changes: dict[int, Any], modules: list[ModuleType] | None = None) -> None:
         """Rebinds each global in the user's modules whose id() is a key of `changes` to the new value."""
-        for module in self._user_modules() if changes else []:
+        for module in (modules or self._user_modules()) if changes else []:
             names = vars(module)
             names.update({name: changes[id(value)] for name, value in list(names.items()) if id(value) in changes})
 
     def _put_back(self, definition: Definition) -> None:
         old, new = definition.replacement, definition.original
-        self._rebind({id(old): new})
-        user_modules = {module.__name__ for module in self._user_modules()}
+        # Several files may define one name, and so share a replacement. Each gets its own definition back.
+        others = [x.module for x in self.definitions if x.name == definition.name and x.module is not definition.module]
+        modules = [definition.module] if definition.is_in_main else [x for x in self._user_modules() if x not in others]
+        self._rebind({id(old): new}, modules)
+        user_modules = {module.__name__ for module in modules}
         subclasses: list[type] = old.__subclasses__() if isinstance(old, type) and isinstance(new, type) else []
         for subclass in subclasses:
             if subclass.__module__ in user_modules and not issubclass(new, subclass):
@@ -199,17 +276,28 @@ class Session:
         parts = ["supplied the common package"] if self.supplied_common else []
         if self.definitions:
             parts.append(f"replaced {count} of the book's definitions")
-        if ignored := list(dict.fromkeys(x.name for x in self.replaced() if not x.written.edition)):
-            parts.append(f"forced, though edited: {', '.join(ignored)}")
+        if edited := list(dict.fromkeys(x.name for x in self.replaced() if not x.written.edition)):
+            parts.append(f"{'forced, though edited' if self.force else 'verified'}: {', '.join(edited)}")
         if kept:
             parts.append(f"kept as written: {', '.join(kept)}")
-        return "; ".join(parts) or "found none of the book's definitions in the imported modules", kept
+        line = "; ".join(parts) or "found none of the book's definitions in the imported modules"
+        if self._might_gain_by_verifying():
+            line += "; if you typed the code in, try --verify or install(verify=True)"
+        differences = dict.fromkeys(f"\n  {x.difference} ({x.place})" for x in self.definitions if x.difference)
+        return line + ("" if self.verbose else "".join(differences)), kept
+
+    def _might_gain_by_verifying(self) -> bool:
+        """Whether a quarter of the user's definitions are not replaced, and the text or place of one is to blame."""
+        left = self._names_seen - {x.name for x in self.replaced()}
+        unedited = {x.name for x in self.definitions if x.written.edition}
+        is_to_blame = bool(left - unedited - self._asked_to_keep)
+        return is_to_blame and not (self.verify or self.force) and 4 * len(left) >= len(self._names_seen)
 
     def report(self, every_change: bool = False, even_if_empty: bool = False) -> None:
-        """Prints one line. It prints again only if more is kept or, with `every_change`, if anything changed."""
+        """Prints one line, and what verifying found. It prints again only if more is kept or, with `every_change`, if anything changed."""
         line, kept = summary = self._summary()
         if self._reported is None:
-            due = even_if_empty or bool(self.definitions) or self.supplied_common
+            due = even_if_empty or bool(self.definitions or self._names_seen) or self.supplied_common
         else:
             due = summary != self._reported if every_change else kept != self._reported[1]
         if not due:

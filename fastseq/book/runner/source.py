@@ -1,10 +1,11 @@
 """Finds what a user's file defines under the book's names, and how its code depends on the book's definitions."""
 
 import ast
+import pickle
 import warnings
 from collections.abc import Iterator
 from types import CodeType, FunctionType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from fastseq.book.runner.fingerprints import MODULE_OF, edition_of, fingerprint
 
@@ -37,6 +38,8 @@ class SourceDefinition(NamedTuple):
     lines: range
     uses: frozenset[str]  # the global names that it uses
     inner_attributes: frozenset[str]  # attributes that it sets on self and its replacement does not share
+    attributes: frozenset[str]  # all that it sets on self
+    node: ast.ClassDef | ast.FunctionDef  # if it is edited, without annotations and docstrings
 
     def made(self, value: Any, filename: str) -> bool:
         """Whether these lines defined the value, and nothing has wrapped it or replaced a method since."""
@@ -64,15 +67,47 @@ def _global_names(definition: ast.AST) -> frozenset[str]:
     return frozenset(x.id for x in nodes if isinstance(x, ast.Name)) - local
 
 
+def copied(definition: ast.ClassDef | ast.FunctionDef) -> ast.ClassDef | ast.FunctionDef:
+    return pickle.loads(pickle.dumps(definition))  # several times as fast as deepcopy
+
+
+def _bare(definition: ast.ClassDef | ast.FunctionDef) -> ast.ClassDef | ast.FunctionDef:
+    """Returns a copy without annotations and docstrings, which do not change what it computes."""
+
+    class Stripper(ast.NodeTransformer):
+        def visit_arg(self, node: ast.arg) -> ast.arg:
+            node.annotation = None
+            return node
+
+        def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
+            node.returns = None
+            return self.generic_visit(node)
+
+        def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.stmt:
+            return ast.copy_location(ast.Assign([node.target], node.value) if node.value else ast.Pass(), node)
+
+        def visit_Expr(self, node: ast.Expr) -> ast.stmt:
+            return ast.copy_location(ast.Pass(), node) if isinstance(node.value, ast.Constant) else node
+
+    return Stripper().visit(copied(definition))
+
+
+def is_book_definition(node: ast.AST) -> TypeGuard[ast.ClassDef | ast.FunctionDef]:
+    return isinstance(node, ast.ClassDef | ast.FunctionDef) and node.name in MODULE_OF
+
+
+def describe(node: ast.ClassDef | ast.FunctionDef) -> SourceDefinition:
+    stored = frozenset(x.attr for x in _attributes(node) if _is_self(x.value) and isinstance(x.ctx, ast.Store))
+    inner = stored - SHARED_ATTRIBUTES - ({"layers"} if "loss_layer" in stored else set())
+    lines = range(node.lineno, (node.end_lineno or node.lineno) + 1)
+    edition = edition_of(node.name, fingerprint(node))
+    bare = node if edition else _bare(node)
+    return SourceDefinition(node.name, edition, lines, _global_names(bare), inner, stored, bare)
+
+
 def definitions(tree: ast.Module) -> list[SourceDefinition]:
-    latest = {x.name: x for x in tree.body if isinstance(x, ast.ClassDef | ast.FunctionDef) and x.name in MODULE_OF}
-    found = []
-    for name, node in latest.items():
-        stored = {x.attr for x in _attributes(node) if _is_self(x.value) and isinstance(x.ctx, ast.Store)}
-        inner = frozenset(stored) - SHARED_ATTRIBUTES - ({"layers"} if "loss_layer" in stored else set())
-        lines = range(node.lineno, (node.end_lineno or node.lineno) + 1)
-        found.append(SourceDefinition(name, edition_of(name, fingerprint(node)), lines, _global_names(node), inner))
-    return found
+    latest = {x.name: x for x in tree.body if is_book_definition(x)}
+    return [describe(node) for node in latest.values()]
 
 
 class Dependency(NamedTuple):
@@ -93,8 +128,7 @@ def dependencies(tree: ast.Module) -> Iterator[Dependency]:
 
     ancestors: dict[str, list[str]] = {}  # the book's classes from which each of the user's classes inherits
     for top in tree.body:
-        is_named = isinstance(top, ast.ClassDef | ast.FunctionDef) and top.name in MODULE_OF
-        if is_named and edition_of(top.name, fingerprint(top)):  # type: ignore[attr-defined]
+        if is_book_definition(top) and edition_of(top.name, fingerprint(top)):
             continue
         for node in ast.walk(top):
             if isinstance(node, ast.Attribute) and not isinstance(node.ctx, ast.Load):
@@ -117,3 +151,38 @@ def dependencies(tree: ast.Module) -> Iterator[Dependency]:
             yield from (
                 Dependency(name, cache_reads[0].lineno, frozenset(["cache"])) for name in book_names(*ast.walk(top))
             )
+
+
+def mentions(tree: ast.Module) -> Iterator[tuple[str, int]]:
+    """Yields, with its line, each attribute read from outside as ".name", and each keyword passed as "name=".
+
+    A call with `**` could pass any keyword, and yields "**".
+    """
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and not _is_self(node.value):
+            yield f".{node.attr}", node.lineno
+        elif isinstance(node, ast.keyword):
+            yield f"{node.arg}=" if node.arg else "**", node.lineno
+        elif isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("getattr", "hasattr"):
+            yield from ((f".{x.value!s}", node.lineno) for x in node.args[1:2] if isinstance(x, ast.Constant))
+
+
+def rebound(tree: ast.Module) -> Iterator[tuple[str, int]]:
+    """Yields, with its line, each global that may change other than by one top-level definition or import."""
+
+    def bindings(node: ast.AST) -> Iterator[tuple[str, int]]:
+        if isinstance(node, ast.ClassDef | ast.FunctionDef | ast.alias):
+            yield getattr(node, "asname", None) or node.name, node.lineno
+        elif isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
+            yield node.id, node.lineno
+        else:
+            for child in ast.iter_child_nodes(node):
+                yield from bindings(child)
+
+    defined = set()
+    for top in tree.body:
+        if is_book_definition(top) and top.name not in defined:
+            defined.add(top.name)
+        elif not isinstance(top, ast.Import | ast.ImportFrom):
+            yield from bindings(top)
+    yield from ((name, x.lineno) for x in ast.walk(tree) if isinstance(x, ast.Global) for name in x.names)
