@@ -7,7 +7,9 @@ from fastseq.cli.options import add_precision
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "fastseq run [-v] [--verify | --force] [--keep NAME] [--profile] [--precision P] script.py [its arguments]"
+    parser.usage = (
+        "fastseq run [-v] [--verify | --force] [--keep NAME] [--profile] [--precision P] script.py [its arguments]"
+    )
     parser.add_argument("-v", "--verbose", action="store_true", help="explain why each definition is replaced or kept")
     summary = (
         "run each definition that differs from the book's beside fastseq's, replace those that agree, and say what "

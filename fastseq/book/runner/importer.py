@@ -36,7 +36,7 @@ def _read(filename: str) -> ast.Module:
     """Passes a file to the session. A file that cannot be parsed counts as empty, and Python reports its error."""
     try:
         code = Path(filename).read_bytes()
-        tree = source.parse(code if _ANY_BOOK_NAME.search(code) else b"", filename)
+        tree = source.parse(code if session.verify or _ANY_BOOK_NAME.search(code) else b"", filename)
     except (OSError, SyntaxError, ValueError):
         return ast.Module([], [])
     session.read(tree, filename)

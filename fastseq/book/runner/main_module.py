@@ -46,7 +46,13 @@ def adopt_so_far() -> None:
     except (OSError, SyntaxError, ValueError):
         return
     session.read(tree, filename, is_main=True)
-    session.adopt_main([x for x in source.definitions(tree) if x.made(names.get(x.name), filename)], filename)
+    made = []
+    for written in source.definitions(tree):
+        if written.made(names.get(written.name), filename):
+            made.append(written)
+        else:
+            session.expect_rebinding(written.name, filename, written.lines.start)
+    session.adopt_main(made, filename)
 
 
 class CellReader:

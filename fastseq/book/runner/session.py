@@ -19,6 +19,8 @@ from fastseq.book.runner import signatures, source
 from fastseq.book.runner.fingerprints import MODULE_OF, is_in_book_module, replacement
 from fastseq.layers.base import Bookkeeping
 
+_FOUND_NONE = "found none of the book's definitions in the imported modules"
+
 
 @dataclass
 class Definition:
@@ -38,7 +40,8 @@ class Definition:
 
     @property
     def place(self) -> str:
-        return f"{_short(self.filename)}:{self.written.lines.start}"
+        is_in_cell = self.filename != getattr(self.module, "__file__", None)
+        return f"{'a cell' if is_in_cell else _short(self.filename)}:{self.written.lines.start}"
 
     @property
     def is_in_main(self) -> bool:
@@ -79,10 +82,14 @@ class Session:
         for word, line in source.mentions(tree):
             self._mentions.setdefault(word, f"{place}, line {line},")
         for name, line in source.rebound(tree) if is_main else []:
-            self._rebound_in_main[name] = f"{place}, line {line},"
+            self.expect_rebinding(name, filename, line)
         for definition in self.replaced():
             if reason := self._relied_on(definition):
                 self._restore(definition.name, reason)
+
+    def expect_rebinding(self, name: str, filename: str, line: int) -> None:
+        """Notes that the script or a cell may give a global a new meaning, at a time that the session cannot see."""
+        self._rebound_in_main[name] = f"{_short(filename)}, line {line},"
 
     def adopt(self, module: ModuleType, tree: ast.Module) -> None:
         """Registers one of the user's modules after it has run, and replaces its definitions where that is safe."""
@@ -132,7 +139,9 @@ class Session:
     def replaced(self) -> list[Definition]:
         return [x for x in self.definitions if not x.kept_because]
 
-    def _candidates(self, module: ModuleType, written: list[source.SourceDefinition], filename: str) -> list[Definition]:
+    def _candidates(
+        self, module: ModuleType, written: list[source.SourceDefinition], filename: str
+    ) -> list[Definition]:
         path, names = Path(filename).resolve(), vars(module)
         editions = [x.edition for x in written] + [x.written.edition for x in self.definitions]
         likely_edition = "korean" if "korean" in editions else "japanese"
@@ -280,7 +289,7 @@ class Session:
             parts.append(f"{'forced, though edited' if self.force else 'verified'}: {', '.join(edited)}")
         if kept:
             parts.append(f"kept as written: {', '.join(kept)}")
-        line = "; ".join(parts) or "found none of the book's definitions in the imported modules"
+        line = "; ".join(parts) or _FOUND_NONE
         if self._might_gain_by_verifying():
             line += "; if you typed the code in, try --verify or install(verify=True)"
         differences = dict.fromkeys(f"\n  {x.difference} ({x.place})" for x in self.definitions if x.difference)
@@ -299,7 +308,8 @@ class Session:
         if self._reported is None:
             due = even_if_empty or bool(self.definitions or self._names_seen) or self.supplied_common
         else:
-            due = summary != self._reported if every_change else kept != self._reported[1]
+            is_news = every_change or self._reported[0].startswith(_FOUND_NONE)
+            due = summary != self._reported if is_news else kept != self._reported[1]
         if not due:
             return
         self._reported = summary

@@ -38,7 +38,11 @@ def other_arguments(original: Any, replacement: Any) -> str | None:
     for label, theirs, ours in _parameter_lists(original, replacement):
         names = {x.name for x in ours}
         lacks_one = any(x.default is x.empty and x.kind not in _STARRED for x in ours[len(theirs) :])
-        if len(theirs) > len(ours) or lacks_one or not all(_matches(a, b, names) for a, b in zip(theirs, ours, strict=False)):
+        if (
+            len(theirs) > len(ours)
+            or lacks_one
+            or not all(_matches(a, b, names) for a, b in zip(theirs, ours, strict=False))
+        ):
             listed = ", ".join(str(x.replace(annotation=x.empty)) for x in theirs)
             return f"{label} takes other arguments: ({listed})"
     return None

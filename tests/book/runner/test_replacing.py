@@ -69,6 +69,7 @@ def test_an_edit_is_kept_with_all_that_use_it(checkout):
     summary, *reasons = done.stderr.splitlines()
     assert summary.endswith(
         "replaced 2 of the book's definitions; kept as written: sigmoid, TimeLSTM, LSTM, Rnnlm, RnnlmGen"
+        "; if you typed the code in, try --verify or install(verify=True)"
     )
     assert "  sigmoid (common/functions.py:3): kept, since it differs from the book's" in reasons
     assert "  TimeLSTM (common/time_layers.py:4): kept, since it uses LSTM, which is kept" in reasons

@@ -1,7 +1,11 @@
 """Trials of the optimizers, and of the book's functions."""
 
+from collections.abc import Callable
+
 import numpy as np
 
+import fastseq
+from fastseq.backends.contract import Array
 from fastseq.book.runner.verify.layer_trials import CALLS
 from fastseq.book.runner.verify.trials import Trial
 
@@ -43,6 +47,17 @@ def activation(trial: Trial) -> None:
         trial.call(None, "", np.array([value, 1], trial.setting.dtype))
 
 
+def _on_three_axes(trial: Trial, expected: Callable[[Array], Array]) -> None:
+    """The book's function ignores a 3-D array. The user's may too, or refuse it, but must not use another axis."""
+    trial.when = " with three axes"
+    x = trial.floats("N,T,D")
+    try:
+        out = trial.subject(x.copy())
+    except Exception:
+        out = x
+    trial.observe("the result", expected(x) if np.array_equal(out, x) else out)
+
+
 def softmax(trial: Trial) -> None:
     for shape in ("V", "N,V"):
         trial.when = ""
@@ -51,6 +66,7 @@ def softmax(trial: Trial) -> None:
         logits = trial.floats(shape)
         logits[0] += 1000
         trial.call(None, "", logits)
+    _on_three_axes(trial, fastseq.softmax)
 
 
 def cross_entropy_error(trial: Trial) -> None:
@@ -80,6 +96,7 @@ def cos_similarity(trial: Trial) -> None:
 def normalize(trial: Trial) -> None:
     for shape in ("D", "N,D"):
         trial.call(None, "", trial.floats(shape))
+    _on_three_axes(trial, lambda x: fastseq.normalize(x.copy()))
 
 
 def convert_one_hot(trial: Trial) -> None:

@@ -91,7 +91,7 @@ class Sandbox(ast.NodeTransformer):
     def _condition(self, test: ast.expr) -> ast.expr:
         if isinstance(test, ast.BoolOp):
             return ast.BoolOp(test.op, [self._condition(x) for x in test.values])
-        # `while True` is never false. Nor is the book's last `elif x.ndim == 1`, on the arrays that it supports.
+        # `while True` is never false. Nor is the book's last `elif corpus.ndim == 2`, on the arrays that it supports.
         text = ast.unparse(test)
         only_true = re.fullmatch(r"True|\w+\.ndim == \d", text)
         what = f"a case of `{text}` in line {test.lineno}"

@@ -29,12 +29,12 @@ _OWN_ATTRIBUTES = SHARED_ATTRIBUTES | _words(
 # What may follow a dot, on a module, an array or a container. None of these reaches a file or a global setting, and
 # none has a built-in threshold, as np.nan_to_num and np.float16 do.
 _LIBRARY_ATTRIBUTES = _words(
-    """T add all any append arange argmax array asarray astype at bincount broadcast_to c_ choice column_stack concatenate
-    copy Counter divide dot dtype einsum empty empty_like exp expand_dims extend eye fill flatten flip float32 float64
-    full hstack identity insert int32 int64 items keys linalg log log1p log2 logaddexp lower matmul max maximum mean
-    min minimum multiply ndim negative newaxis norm ones ones_like outer pop power rand randn random ravel repeat
-    replace reshape shape size split sqrt square squeeze stack subtract sum swapaxes take tanh tensordot tile
-    transpose values vstack where zeros zeros_like"""
+    """T add all any append arange argmax array asarray astype at bincount broadcast_to c_ choice column_stack
+    concatenate copy Counter divide dot dtype einsum empty empty_like exp expand_dims extend eye fill flatten flip
+    float32 float64 full hstack identity insert int32 int64 items keys linalg log log1p log2 logaddexp lower matmul
+    max maximum mean min minimum multiply ndim negative newaxis norm ones ones_like outer pop power rand randn
+    random ravel repeat replace reshape shape size split sqrt square squeeze stack subtract sum swapaxes take tanh
+    tensordot tile transpose values vstack where zeros zeros_like"""
 )
 _CONSTANTS = None, ..., 0, 0.5, 1, 2, 3, 4, "f", "float32", "i", "int32"
 _UNUSUAL_STATEMENTS = (
@@ -93,4 +93,6 @@ def unknown_constant(node: ast.AST, allowed: Collection[object], is_bound: bool 
     if isinstance(node, ast.expr) and (is_unknown or is_computed):
         return f"{ast.unparse(node)} in line {node.lineno}, which the book does not have"
     has_bounds = isinstance(node, ast.Slice | ast.Compare)
-    return next(filter(None, (unknown_constant(child, allowed, has_bounds) for child in ast.iter_child_nodes(node))), None)
+    return next(
+        filter(None, (unknown_constant(child, allowed, has_bounds) for child in ast.iter_child_nodes(node))), None
+    )

@@ -98,7 +98,9 @@ class Trial:
         self.where, self.when = f"{self.name}.__init__", ""
         return self.subject(*args)
 
-    def call(self, instance: Any, method: str, *args: Any, results: str = "the result", arguments: str = "its arguments") -> Any:
+    def call(
+        self, instance: Any, method: str, *args: Any, results: str = "the result", arguments: str = "its arguments"
+    ) -> Any:
         """Calls a method, or with no instance the function. `results` names what it returns, or is empty to skip it."""
         self.where = self.name if instance is None else f"{self.name}.{method}"
         returned = (self.subject if instance is None else getattr(instance, method))(*args)
