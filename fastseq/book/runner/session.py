@@ -185,8 +185,9 @@ class Session:
             definition.difference = f"{written.name}: {reason}" if self.verify else None
             return reason
         if self.verify and isinstance(original, type) and (definition.is_in_main or not written.edition):
-            for subclass in original.__subclasses__():
-                return f"{subclass.__name__} already inherits from it"
+            subclasses: list[type] = original.__subclasses__()
+            if subclasses:
+                return f"{subclasses[0].__name__} already inherits from it"
         return self._relied_on(definition)
 
     def _compare(self, definition: Definition) -> str | None:
@@ -209,8 +210,8 @@ class Session:
                 return f"{self._rebound_in_main[name]} changes {name}"
         if not written.edition:  # nothing is known of the names that only this user's version has
             renamed = sorted(signatures.renamed_arguments(definition.original, definition.replacement))
-            inner = [] if self.force else sorted(written.inner_attributes)
-            for word in [*(f"{x}=" for x in renamed), *(["**"] if renamed else []), *(f".{x}" for x in inner)]:
+            hidden = [] if self.force else sorted(written.inner_attributes)
+            for word in [*(f"{x}=" for x in renamed), *(["**"] if renamed else []), *(f".{x}" for x in hidden)]:
                 if word in self._mentions:
                     return f"{self._mentions[word]} has `{word}`, which its replacement may not support"
         for dependency, place in [] if self.force else self._dependencies:
@@ -303,7 +304,7 @@ class Session:
         return is_to_blame and not (self.verify or self.force) and 4 * len(left) >= len(self._names_seen)
 
     def report(self, every_change: bool = False, even_if_empty: bool = False) -> None:
-        """Prints one line, and what verifying found. It prints again only if more is kept or, with `every_change`, if anything changed."""
+        """Prints the summary. It prints again only if more is kept or, with `every_change`, if anything changed."""
         line, kept = summary = self._summary()
         if self._reported is None:
             due = even_if_empty or bool(self.definitions or self._names_seen) or self.supplied_common
