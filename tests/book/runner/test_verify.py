@@ -49,6 +49,8 @@ PLANTED = [
     # Only in an edge case
     ("TimeSoftmaxWithLoss", "(dout / len(rows))", "(dout / len(dx))", "dx differs with ignored labels"),
     ("TimeSoftmaxWithLoss", "!= self.ignore_label", "!= -1", "differs with ignored labels"),
+    ("TimeSoftmaxWithLoss", "!= self.ignore_label", "> self.ignore_label", "differs with ignored labels"),
+    ("clip_grads", "min(ratio, 1)", "ratio if ratio < 2 else 1", "the effect on grads differs"),
     ("TimeSoftmaxWithLoss", "(dout / len", "(1 / len", "dx differs"),
     ("TimeLSTM", "self.h, self.c = h, c\n\n", "self.h, self.c = h, None\n\n", "hs differs after set_state"),
     ("TimeLSTM", "reversed(range(len(self.cache)))", "range(len(self.cache))[::-1][:10]", "with long sequences"),

@@ -25,15 +25,16 @@ def optimizer(options: tuple[float, ...], trial: Trial) -> None:
 
 
 def clip_grads(trial: Trial) -> None:
-    for limit in (0.25, 3, 1000):
+    for fraction in (1e-3, 0.5, 0.99, 1.01, 1000):
         grads = [trial.floats(shape, trial.setting.gradients) for shape in ("D,H", "H", "N,T,D")]
-        trial.call(None, "", list(grads), limit * trial.setting.gradients, arguments="grads")
+        norm = float(np.sqrt(sum(np.vdot(grad, grad) for grad in grads)))
+        trial.call(None, "", list(grads), fraction * norm, arguments="grads")
         trial.observe("the update in place", grads)
 
 
 def remove_duplicate(trial: Trial) -> None:
     W, U, b = trial.floats("D,H"), trial.floats("H,D"), trial.floats("H")
-    for params in ([W, U, b], [W, b, W, U, b, W], [W, W.copy(), b, b.copy(), U, W.T]):
+    for params in ([W, U, b], [b, W, W], [W, b, W, U, b, W], [W, W.copy(), b, b.copy(), U, W.T]):
         grads = [trial.floats(x.shape, trial.setting.gradients) for x in params]
         unique, _ = trial.call(None, "", params, grads, results="params, grads")
         trial.observe("the identity of params", [int(any(x is y for y in params)) for x in unique])
@@ -117,7 +118,6 @@ def create_contexts_target(trial: Trial) -> None:
 def ppmi(trial: Trial) -> None:
     size = min(trial.sizes["V"], 12)
     counts = trial.rng.integers(30, size=(size, size), dtype=np.int32) // 8
-    counts += counts.T
     counts[-1] = counts[:, -1] = 0  # a word that never occurs
     for options in ((), (True,), (False, 0.1)):
         trial.call(None, "", counts, *options)

@@ -101,8 +101,8 @@ def softmax_loss(shape: str, ignores: bool, trial: Trial) -> None:
         trial.when = " with ignored labels"
         labels[0], labels[-1, 0], labels[-1, -1] = -1, -1, 1
         _loss_step(trial, loss, logits, labels)
-        loss.ignore_label = 0
-        _loss_step(trial, loss, logits, np.maximum(labels, 0))
+        loss.ignore_label = 2
+        _loss_step(trial, loss, logits, np.where(labels < 0, 2, labels))
 
 
 def sigmoid_loss(shape: str, trial: Trial) -> None:
