@@ -36,7 +36,7 @@ def _read(filename: str) -> ast.Module:
     """Passes a file to the session. A file that cannot be parsed counts as empty, and Python reports its error."""
     try:
         code = Path(filename).read_bytes()
-        tree = source.parse(code if _ANY_BOOK_NAME.search(code) else b"", filename)
+        tree = source.parse(code if session.verify or _ANY_BOOK_NAME.search(code) else b"", filename)
     except (OSError, SyntaxError, ValueError):
         return ast.Module([], [])
     session.read(tree, filename)
@@ -88,9 +88,12 @@ class LastResortFinder:
         return common_package.find_spec(name, session)
 
 
-def start(force: bool = False, verbose: bool = False, keep: Iterable[str] = ()) -> Session:
+def start(force: bool = False, verbose: bool = False, keep: Iterable[str] = (), verify: bool = False) -> Session:
     """Installs the import hooks. Calling it again adds options for the modules that are imported later."""
+    if (force or session.force) and (verify or session.verify):
+        raise ValueError("force and verify cannot be combined, since force ignores the edits that verify keeps")
     session.ask_to_keep(keep)
+    session.verify = session.verify or verify
     session.force = session.force or force
     session.verbose = session.verbose or verbose
     if UserFinder in sys.meta_path:
