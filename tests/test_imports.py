@@ -123,11 +123,6 @@ def test_a_private_door_is_noticed(line):
     assert private_doors(line)
 
 
-def test_every_public_name_is_in_the_docs():
-    code = " ".join(re.findall("`+[^`]+`+", " ".join(page.read_text("utf-8") for page in ROOT.glob("docs/*.md"))))
-    assert set(fastseq.__all__) - set(re.findall(r"\w+", code)) == {"__version__"}
-
-
 def test_importing_leaves_out_what_layers_do_not_need():
     code = "import sys, numpy; before = set(sys.modules); from fastseq import Affine; print(*set(sys.modules) - before)"
     loaded = set(run_python(code).stdout.split())

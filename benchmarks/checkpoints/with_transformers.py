@@ -102,7 +102,8 @@ def translate(job: CheckpointJob) -> Runner:
     @torch.inference_mode()
     def step() -> list[int]:
         found = model.generate(ids, attention_mask=mask, num_beams=BEAM_SIZE, max_new_tokens=job.case.new_tokens)
-        return found[found != model.config.pad_token_id].tolist()
+        is_end = found[:, 1:] == model.config.eos_token_id
+        return found[:, 1:][is_end.cumsum(dim=1) - is_end.int() == 0].tolist()  # up to the first EOS
 
     return Runner(step)
 
