@@ -38,10 +38,10 @@ Table = list[list[str]]  # its first row is the header
 
 
 def results_of(saved: dict[str, Any], *tests: str) -> Results:
-    """Only results that passed their check count. A peer gets its fastest setting, but fastseq only its default."""
+    """A peer gets its fastest setting, but fastseq only its default."""
     results: Results = {}
     for run in saved["benchmarks"]:
-        if run["name"].partition("[")[0] in tests and run["extra_info"].get("checked"):
+        if run["name"].partition("[")[0] in tests:
             library = run["params"]["library"]
             library = library if library.startswith("fastseq") else re.sub(r"^([a-z0-9.]+)-.*", r"\1", library)
             result = Result(1e3 * run["stats"]["median"], run["extra_info"].get("peak_megabytes"))
@@ -154,6 +154,8 @@ def main(source: str) -> None:
     saved = json.loads(Path(source).read_bytes())
     facts = saved["machine_info"]["fastseq"]
     print(f"{facts['processor']}, {facts['isa']}, peak {saved['peak_flops'] / 1e9:.0f} GFLOP/s")
+    if failed := [run["name"] for run in saved["benchmarks"] if not run["extra_info"].get("checked")]:
+        sys.exit(f"these cases failed their checks, so nothing was written: {', '.join(failed)}")
     found = {name: markdown(table) for name, table in tables(saved).items() if len(table) > 1}
     for page in DOCS.glob("*.md"):
         text = page.read_text(encoding="utf-8")

@@ -50,7 +50,8 @@ def error_of(result, expected, reference_job):
     """Returns the kind of result, and how far it is from the reference backend's."""
     case = reference_job.case
     if case.work in TRAINING:
-        return "loss", abs(result / expected - 1)
+        assert result[1] == expected[1], "another number of weights trains"
+        return "loss", abs(result[0] / expected[0] - 1)
     if case.work == "generate":  # after one near-tie, two correct texts differ throughout
         assert len(result) == case.new_tokens
         with Worker(reference_job) as worker:
@@ -83,7 +84,7 @@ def test_checkpoint(benchmark, workload, library, reference, pytestconfig):
         result = worker.ask("result")
         time_steps(benchmark, worker, workload)
         if case.work in TRAINING:
-            assert worker.ask("result") < result, "training did not lower the loss"
+            assert worker.ask("result")[0] < result[0], "training did not lower the loss"
         if library in OURS:
             assert worker.ask("kernel_calls") > 0
 

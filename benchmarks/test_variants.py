@@ -47,6 +47,7 @@ def test_own_layer(benchmark, library):
     expected = stack.backward(stack.forward(xs))
     if "NumPy" in library:
         stack.replace("blocks.*.feed_forward", lambda old: fastseq.Sequential(old, Gain(256)))
+        assert sum(isinstance(layer, Gain) for layer in stack.named_layers().values()) == 4
     title = "Forward and backward through four blocks of width 256, on 16x128 tokens"
     compare(benchmark, title, lambda: stack.backward(stack.forward(xs)), expected, 15)
 
@@ -66,6 +67,7 @@ def test_freezing(benchmark, library, sizes):
         model.freeze()
         for layer in *model.stack.blocks[-2:], model.head_layer, model.output_layer:
             layer.unfreeze()
+        assert model.stack.blocks[0].is_frozen()
     compare(benchmark, "Forward and backward through BERT-base, on 4x128 tokens", step, expected, 3)
 
 

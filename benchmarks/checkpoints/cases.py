@@ -23,6 +23,7 @@ TRANSLATOR = str(CONVERTED / "translator")  # it is trained once, with the prese
 
 # A library's settings follow its name after hyphens. Its fastest setting counts.
 TORCH = "transformers", "transformers-bf16"
+CHANNELS_LAST = "transformers-channels_last", "transformers-channels_last-bf16"
 CT2 = ("ctranslate2",)
 CT2_BATCHES = "ctranslate2-32", "ctranslate2-64", "ctranslate2-128"  # sentences in a batch
 ONNX = "onnxruntime", "openvino"
@@ -102,7 +103,7 @@ CASES = {
     ),
     "beam": Case("A tiny translator on 1,000 lines, beam size 5", "translate_lines", TRANSLATOR, "lines", CT2_BATCHES),
     "vit": Case("ViT-Base classifies four images", "label_images", VIT, "images", TORCH),
-    "detr": Case("DETR, one 800x1,066 image", "detect", DETR, "photograph", (*TORCH, "transformers-channels_last")),
+    "detr": Case("DETR, one 800x1,066 image", "detect", DETR, "photograph", TORCH + CHANNELS_LAST),
     **_formats(
         "whisper",
         *("whisper-tiny transcribes two minutes", "transcribe", WHISPER, "speech"),

@@ -21,7 +21,10 @@ def _training(model: fastseq.PretrainedModel, **batch: np.ndarray) -> Runner:
         fastseq.clip_grads(grads, 1.0)
         optimizer.update(params, grads)
 
-    return Runner(step, lambda: float(model.forward(**batch, train_flg=False)))
+    def result() -> tuple[float, int]:
+        return float(model.forward(**batch, train_flg=False)), sum(W.size for W in model.trainable().params)
+
+    return Runner(step, result)
 
 
 def train(job: CheckpointJob) -> Runner:
@@ -83,7 +86,7 @@ def label_images(job: CheckpointJob) -> Runner:
 
 def detect(job: CheckpointJob) -> Runner:
     model = _load(job)
-    return Runner(fastseq.no_backward()(lambda: model.predict(job.inputs).boxes))
+    return Runner(fastseq.no_backward()(lambda: np.concatenate(model.predict(job.inputs), axis=2)))
 
 
 def transcribe(job: CheckpointJob) -> Runner:

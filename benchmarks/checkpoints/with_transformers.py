@@ -34,17 +34,19 @@ def _training(job: CheckpointJob, model: torch.nn.Module, loss: Callable[[], tor
     loss = torch.autocast("cpu", enabled=job.has("bf16"))(loss)
 
     def step() -> None:
-        model.train()
         optimizer.zero_grad()
         loss().backward()
         torch.nn.utils.clip_grad_norm_(params, 1.0)
         optimizer.step()
 
     @torch.no_grad()
-    def result() -> float:
+    def result() -> tuple[float, int]:
         model.eval()
-        return loss().item()
+        value = loss().item()
+        model.train()
+        return value, sum(param.numel() for param in params)
 
+    model.train()
     return Runner(step, result)
 
 
@@ -118,7 +120,7 @@ def detect(job: CheckpointJob) -> Runner:
     layout = torch.channels_last if job.has("channels_last") else torch.contiguous_format
     model = _load(job, "ForObjectDetection").to(memory_format=layout)
     pixels = torch.tensor(job.inputs, dtype=model.dtype).contiguous(memory_format=layout)
-    return Runner(torch.inference_mode()(lambda: model(pixels).pred_boxes.float().numpy()))
+    return Runner(torch.inference_mode()(lambda: torch.cat(model(pixels)[:2], dim=2).float().numpy()))  # logits, boxes
 
 
 def transcribe(job: CheckpointJob) -> Runner:
