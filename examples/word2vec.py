@@ -48,6 +48,7 @@ def train(text_file: Path, vector_file: Path, width: int, epochs: int, min_count
         print(len(vocabulary), width, file=file)
         for word, vector in zip(vocabulary, model.word_vecs, strict=True):
             print(word, *vector, file=file)
+    print(f"wrote {len(vocabulary):,} vectors to {vector_file}")
 
 
 if __name__ == "__main__":

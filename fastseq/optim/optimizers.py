@@ -4,7 +4,7 @@ import math
 from typing import ClassVar
 
 from fastseq.backends.contract import AdamStep, Array, Descent, MomentumStep, RmsStep, Rule
-from fastseq.optim.base import Hyperparams, RuleOptimizer
+from fastseq.optim.base import Hyperparams, RuleOptimizer, States, Trainable
 
 EPSILON = 1e-7
 
@@ -180,6 +180,11 @@ class MomentOptimizer(RuleOptimizer):
     def _count_update(self) -> int:
         self.iter += 1
         return self.iter
+
+    def _ready_states(self, active: Trainable) -> States | None:
+        if self.m is None:  # as in the book, clearing m restarts both averages
+            self.v = None
+        return super()._ready_states(active)
 
 
 class Adam(MomentOptimizer):

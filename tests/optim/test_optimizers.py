@@ -87,3 +87,12 @@ def test_running_state_refuses_another_model(kind):
 def test_a_bad_setting_is_named(name, value):
     with pytest.raises((TypeError, ValueError), match=f"^{name} must be"):
         Adam(**{name: value})
+
+
+def test_clearing_adams_first_average_restarts_both_as_in_the_book():
+    optimizer = Adam()
+    params = [normal(3)]
+    optimizer.update(params, [100 * normal(3)])
+    optimizer.m = None
+    optimizer.update(params, [grad := normal(3)])
+    assert_close(optimizer.v[0], 0.001 * grad**2)

@@ -46,6 +46,7 @@ PLANTED = [
     ("TimeLSTM", "self.c if self.stateful and", "self.c if", "hs differs in the second call"),
     ("AdaGrad", "squares += grad**2", "squares[...] = grad**2", "differs in the second call"),
     ("AdaGrad", "        if self.h", "        self.lr *= 1 - 1e-9\n        if self.h", "which the book does not have"),
+    ("Affine", FORWARD, "        self.x = x.copy()\n", "a copy of x in forward"),
     # Only in an edge case
     ("TimeSoftmaxWithLoss", "(dout / len(rows))", "(dout / len(dx))", "dx differs with ignored labels"),
     ("TimeSoftmaxWithLoss", "!= self.ignore_label", "!= -1", "differs with ignored labels"),

@@ -14,9 +14,11 @@ def optimizer(options: tuple[float, ...], trial: Trial) -> None:
     for arguments in ((), (0.3, *options)):
         optimizer = trial.create(*arguments)
         params = [trial.floats(shape, 0) for shape in ("D,H", "H", "D,H")]  # zeros show even the smallest update
-        for trial.when in (*CALLS, " after lr is changed", " in the fifth call"):
+        for trial.when in (*CALLS, " after lr is changed", " after its state is cleared"):
             if "lr" in trial.when:
                 optimizer.lr /= 4
+            if "cleared" in trial.when and (state := [name for name in ("m", "v", "h") if hasattr(optimizer, name)]):
+                setattr(optimizer, state[0], None)
             grads = [trial.floats(x.shape, trial.setting.gradients) for x in params]
             grads[0][trial.rng.integers(len(grads[0]))] = 0  # as for a word that is not in the batch
             trial.call(optimizer, "update", list(params), grads, arguments="params or grads")

@@ -50,10 +50,21 @@ def _is_known_global(name: str, value: Any) -> bool:
     return is_library or name in MODULE_OF or (name == "GPU" and value is False)
 
 
+def _copied_argument(method: ast.FunctionDef) -> str | None:
+    """fastseq's layers read their inputs again in `backward`, so they cannot stand in for one that copies them."""
+    for name in (argument.arg for argument in method.args.args):
+        copies = f"{name}.copy(", f"np.copy({name})", f"np.array({name})", f"np.array({name},"
+        if any(ast.unparse(node).startswith(copies) for node in ast.walk(method) if isinstance(node, ast.Call)):
+            return name
+    return None
+
+
 def _objections(definition: ast.ClassDef | ast.FunctionDef, names: Mapping[str, Any]) -> Iterator[str]:
     for member in definition.body if isinstance(definition, ast.ClassDef) else []:
         if isinstance(member, ast.FunctionDef) and member.name not in _METHODS:
             yield f"an extra method, {member.name}"
+        elif isinstance(member, ast.FunctionDef) and member.name == "forward" and (name := _copied_argument(member)):
+            yield f"a copy of {name} in forward, which fastseq's does not make"
         elif not isinstance(member, ast.FunctionDef | ast.Pass):
             yield f"a class attribute, in line {member.lineno}"
     bases = [ast.unparse(base) for base in getattr(definition, "bases", [])]
