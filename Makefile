@@ -3,12 +3,10 @@ PYTHON ?= python3
 CUDA ?= 12
 BIN := .venv/bin
 BUILD_INPUTS := setup.py pyproject.toml $(wildcard csrc/*.* csrc/*/*)
-MACHINE := $(shell uname -m)
-ZIG_CC := $(abspath $(BIN))/python-zig cc -target $(MACHINE)-linux-gnu.2.17
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
 PLATFORMS ?= gcc clang no-avx aarch64 no-dotprod windows
 
-.PHONY: demo test lint docs bench report test-gpu bench-gpu wheels sanitize platforms clean
+.PHONY: demo test lint docs bench report test-gpu bench-gpu sanitize platforms clean
 
 demo: .venv/built
 	$(BIN)/fastseq demo
@@ -45,15 +43,7 @@ test-gpu: .venv/extra-test .venv/extra-cuda$(CUDA)
 bench-gpu: .venv/extra-test .venv/extra-cuda$(CUDA)
 	$(BIN)/pytest benchmarks/test_libraries.py --device cuda
 
-# On Linux. Zig's C compiler can target an older glibc than the machine's own.
-wheels: .venv/extra-wheels
-	rm -rf dist build/wheels
-	CC="$(ZIG_CC)" LDSHARED="$(ZIG_CC) -shared -s" $(BIN)/python -m build --outdir build/wheels
-	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --plat manylinux_2_17_$(MACHINE) --wheel-dir dist build/wheels/*.whl
-	mv build/wheels/*.tar.gz dist
-	$(BIN)/abi3audit --strict --summary dist/*.whl
-	$(BIN)/twine check --strict dist/*
-	test $$(stat --format %s dist/*.whl) -lt 3000000
+include tools/wheels.mk
 
 # The tests are copied beside the instrumented package, so that it is the one they import.
 sanitize: .venv/extra-test .venv/extra-compile
@@ -81,7 +71,10 @@ $(BIN)/python:
 	touch $@
 
 # Installing ".[extra]" would compile the kernels again, so this installs the extra's own list.
-.venv/extra-%: pyproject.toml | .venv/built
-	$(BIN)/python -c "import tomllib; print(*tomllib.load(open('$<', 'rb'))['project']['optional-dependencies']['$*'], sep='\n')" > $@.txt
-	$(BIN)/python -m pip install --quiet --requirement $@.txt
+.venv/extra-%: .venv/%.txt | .venv/built
+	$(BIN)/python -m pip install --quiet --requirement $<
 	touch $@
+
+.PRECIOUS: .venv/%.txt
+.venv/%.txt: pyproject.toml | $(BIN)/python
+	$(BIN)/python -c "import tomllib; print(*tomllib.load(open('$<', 'rb'))['project']['optional-dependencies']['$*'], sep='\n')" > $@

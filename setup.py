@@ -1,5 +1,6 @@
 """Builds the kernels. Everything else about the package is in pyproject.toml."""
 
+import os
 import runpy
 import sysconfig
 from pathlib import Path
@@ -7,6 +8,9 @@ from pathlib import Path
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+
+PLATFORM = sysconfig.get_platform()  # a cross build names its target in _PYTHON_HOST_PLATFORM
+FOR_WINDOWS = PLATFORM.startswith("win")
 
 # No -march and no fast-math. Contraction is off so that the source alone decides what is fused.
 FLAGS = {
@@ -17,7 +21,8 @@ DEBUG_FLAGS = ["-O1", "-g1"]  # under the sanitizers, -O3 takes four times as lo
 MINGW_FLAGS = ["-Wa,-muse-unaligned-vector-move"]  # its GCC cannot align the stack for AVX
 AVX2 = ["-mavx2", "-mfma"]
 AVX512 = ["-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mfma"]
-LINUX_ARM_FLAGS = {"neon_dotprod": ["-march=armv8.2-a+dotprod"]}  # Apple's compiler assumes it
+DOTPROD = "-mcpu=generic+dotprod" if "zig" in os.environ.get("CC", "") else "-march=armv8.2-a+dotprod"
+LINUX_ARM_FLAGS = {"neon_dotprod": [DOTPROD]}  # compilers for macOS assume it
 ISA_FLAGS = {
     "unix": {
         "avx2": AVX2,
@@ -40,19 +45,18 @@ class BuildKernels(build_ext):
     def build_extension(self, ext: Extension) -> None:
         family = "msvc" if self.compiler.compiler_type == "msvc" else "unix"
         # A macOS universal build compiles each file twice; the stubs are empty on the wrong side.
-        platform = sysconfig.get_platform()
-        targets_x86 = any(word in platform for word in ("x86_64", "amd64", "universal"))
-        prefix = ["-Xarch_x86_64"] if platform.startswith("macosx") else []
+        targets_x86 = any(word in PLATFORM for word in ("x86_64", "amd64", "universal"))
+        prefix = ["-Xarch_x86_64"] if PLATFORM.startswith("macosx") else []
         flags = FLAGS[family] + MINGW_FLAGS * (self.compiler.compiler_type == "mingw32" and targets_x86)
-        flags += ["-DFS_BUILDS_DOTPROD"] * (platform == "linux-aarch64")
+        flags += ["-DFS_BUILDS_DOTPROD"] * (PLATFORM == "linux-aarch64")
         if self.debug and family == "unix":
             flags += DEBUG_FLAGS
         ext.extra_compile_args = flags
-        ext.libraries = ["m", "pthread"] if family == "unix" else []
+        ext.libraries = [] if FOR_WINDOWS else ["m", "pthread"]
         ext.extra_objects = []
         for stub in files("isa/*.c"):
             isa_flags = ISA_FLAGS[family].get(Path(stub).stem, []) if targets_x86 else []
-            if platform == "linux-aarch64":
+            if PLATFORM == "linux-aarch64":
                 isa_flags = LINUX_ARM_FLAGS.get(Path(stub).stem, [])
             ext.extra_objects += self.compiler.compile(
                 [stub],
@@ -61,6 +65,10 @@ class BuildKernels(build_ext):
                 extra_postargs=flags + [word for flag in isa_flags for word in (*prefix, flag)],
             )
         super().build_extension(ext)
+
+    def get_ext_filename(self, fullname: str) -> str:
+        name = super().get_ext_filename(fullname)
+        return name.replace(".abi3.so", ".pyd") if FOR_WINDOWS else name  # setuptools knows only this machine's suffix
 
     def copy_extensions_to_source(self) -> None:
         for old in Path("fastseq/backends/cpu").glob("_fastseq_kernels.cp*"):

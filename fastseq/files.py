@@ -2,6 +2,8 @@
 
 import json
 import os
+import sys
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,12 +14,28 @@ from fastseq.interrupts import raising_on_termination
 StrPath = str | os.PathLike[str]
 PARTIAL_FILES = ".*.partial"  # temporary files that a killed process can leave behind
 LARGEST_SETTINGS, LARGEST_VOCABULARY_FILE = 16 << 20, 512 << 20  # bytes
+READER_WAITS, READER_WAIT_SECONDS = 100, 0.1
 
 
 def read_at_most(path: StrPath, limit: int) -> bytes:
     if (size := Path(path).stat().st_size) > limit:
         raise ValueError(f"{path} has {size:,} bytes, but a file of its kind may have {limit:,}")
     return Path(path).read_bytes()
+
+
+def move_over(source: Path, target: Path) -> None:
+    """Replaces `target`. Windows refuses while either file is open, as in a virus scanner, so there this waits."""
+    for waits_left in reversed(range(READER_WAITS)):
+        try:
+            source.replace(target)
+            return
+        except PermissionError as error:
+            if sys.platform != "win32" or target.is_dir():
+                raise
+            if not waits_left:
+                reason = "it cannot be replaced; another program may have it open"
+                raise PermissionError(error.errno, reason, str(target)) from error
+        time.sleep(READER_WAIT_SECONDS)
 
 
 @contextmanager
@@ -31,7 +49,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-            partial.replace(target)
+            move_over(partial, target)
         except OSError as error:
             if error.errno is None or error.filename not in (None, str(partial)):  # it is about some other file
                 raise

@@ -6,8 +6,8 @@ import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-# Open MPI turns Ctrl-C into SIGTERM. SIGHUP, which Windows lacks, is sent when the terminal closes.
-TERMINATING = {signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)}
+# Open MPI turns Ctrl-C into SIGTERM. SIGHUP is sent when the terminal closes, and SIGBREAK is Windows' Ctrl-Break.
+TERMINATING = {getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)}
 
 
 class Interrupted(KeyboardInterrupt):

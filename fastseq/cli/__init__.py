@@ -1,7 +1,9 @@
 """The `fastseq` command: argument parsing and printing."""
 
 import argparse
+import errno
 import os
+import stat
 import sys
 import textwrap
 import warnings
@@ -97,14 +99,21 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     except Terminated as stop:
         return stop.status
-    except BrokenPipeError:  # for example, after `| head`
-        return 141
     except REPORTED as error:
+        if _is_closed_pipe(error):  # for example, after `| head`
+            return 141
         tell(f"fastseq: error: {one_line(error)}")
         return 1
     finally:
         _discard_unwritable_output()
     return 0
+
+
+def _is_closed_pipe(error: BaseException) -> bool:
+    """Windows reports a write to a closed pipe as an invalid argument."""
+    if sys.platform == "win32" and isinstance(error, OSError) and (error.errno, error.filename) == (errno.EINVAL, None):
+        return sys.stdout is not None and stat.S_ISFIFO(os.fstat(sys.stdout.fileno()).st_mode)
+    return isinstance(error, BrokenPipeError)
 
 
 def _discard_unwritable_output() -> None:

@@ -147,8 +147,8 @@ COMMANDS = [
         finetuning.add_chat,
         "chat with a language model",
         """Chat with a model that has a chat template. Each line of input is one message. Type /new to start a new chat,
-        Ctrl-C to stop an answer, and Ctrl-D to exit. Decoding is greedy unless an option or the model's
-        generation_config.json asks for sampling.
+        Ctrl-C to stop an answer, and Ctrl-D to exit (on Windows, Ctrl-Z then Enter). Decoding is greedy unless an
+        option or the model's generation_config.json asks for sampling.
 
         When the chat outgrows the model's context, the oldest turns are dropped, with a warning. A message that cannot
         fit by itself is skipped, and the exit status is then 1.""",

@@ -166,7 +166,8 @@ def _messages(encoding: str) -> Iterator[str]:
     if not (sys.stdin is not None and sys.stdin.isatty()):
         yield from (line for lines in input_lines(encoding) for line in lines)
         return
-    tell("Type a message and press Enter. /new starts a new chat, Ctrl-C stops an answer, and Ctrl-D exits.")
+    end = "Ctrl-Z then Enter" if sys.platform == "win32" else "Ctrl-D"
+    tell(f"Type a message and press Enter. /new starts a new chat, Ctrl-C stops an answer, and {end} exits.")
     while True:
         try:
             yield input("> ")

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 
-from fastseq.files import StrPath, write_json
+from fastseq.files import StrPath, move_over, write_json
 from fastseq.interrupts import raising_on_termination, uninterrupted
 from fastseq.io import layout
 from fastseq.io.parsing import read_json, versioned
@@ -124,7 +124,7 @@ def _commit(staging: Path, folder: Path, overwrite: bool, is_run: bool) -> None:
         for subfolder in subfolders:
             subfolder.mkdir(parents=True, exist_ok=True)
         for name in layout.MANIFEST, *new:
-            (staging / name).replace(folder / name)
+            move_over(staging / name, folder / name)
         for name in stale:
             (folder / name).unlink()
 

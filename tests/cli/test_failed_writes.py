@@ -16,7 +16,6 @@ import fastseq
 from tests.helpers import FIXTURES, assert_same_bits, run_python
 from tests.tasks.finetuning.conftest import workplace  # noqa: F401
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
 TINY = "model.d_model = 8\nmodel.n_layers = 1\nmodel.d_ff = 8\ntext.tokenizer = 'char'\ntraining.checkpoint_every = 1"
 RUNS = {
     "lm": "train lm --text pairs.jsonl --config tiny.toml",

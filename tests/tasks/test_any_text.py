@@ -70,7 +70,7 @@ untrained.train(Endless(), None, [])
 
 def test_60000_words_on_one_line_stay_whole():
     words = [f"word{i}" for i in np.random.randint(50, size=60_000)]
-    Path("text").write_text(" ".join(words))
+    Path("text").write_text(" ".join(words), "utf-8")
     tokenizer = vocabularies.train_on_running_text(read_chunks("text"), "word", 100)
     assert len(mapped_ids(read_chunks("text"), tokenizer)) == 60_001  # with the line's end
     assert len(tokenizer) == 50 + 4
@@ -80,7 +80,7 @@ def test_60000_words_on_one_line_stay_whole():
 @pytest.mark.parametrize("chunk", [1, 7, 50])
 def test_a_file_in_chunks_gives_the_ids_of_the_whole(name, chunk, monkeypatch):
     text = "Hello world, the cat sat on the mat.\n\nNaïve café! It is  12 or</s> 345 the cat.\n" * 3
-    Path("text").write_text(text)
+    Path("text").write_text(text, "utf-8")
     monkeypatch.setattr(running_text, "CHUNK", chunk)
     tokenizer = Tokenizer.from_pretrained(FOLDER / name)
     ids = mapped_ids(read_chunks("text"), tokenizer, special=True)

@@ -249,7 +249,7 @@ def test_a_base_model_stops_at_its_templates_end_of_turn(command, compiled):
     ],
 )
 def test_a_table_for_another_task_is_refused(table, cause, refusal):
-    Path("table.csv").write_text(table)
+    Path("table.csv").write_text(table, "utf-8")
     assert cause in refusal("finetune encoder --train table.csv --out out")
 
 
@@ -289,7 +289,7 @@ def test_duplicates_stay_on_one_side(command):
     ],
 )
 def test_a_completion_keeps_its_leading_space_unless_the_header_has_one_too(table, completion):
-    Path("table.csv").write_text(table)
+    Path("table.csv").write_text(table, "utf-8")
     assert [record.get("completion") for record in read_records("table.csv")] == [completion]
 
 

@@ -88,7 +88,7 @@ def test_a_prompt_past_the_context_is_refused_or_cut_on_request(command, refusal
 
 def test_long_lines_are_counted_once_by_the_commands_and_in_python(classifier, command):
     lines = ["cat " * 300, "cat", "the " * 300]
-    Path("test.csv").write_text("text,label\n" + "".join(f"{line},0\n" for line in lines))
+    Path("test.csv").write_text("text,label\n" + "".join(f"{line},0\n" for line in lines), "utf-8")
     for line in "embed router --out x.npy", "classify router", "evaluate router --test test.csv":
         assert command(line, "\n".join(lines).encode())[2].count("2 texts truncated to 256 tokens") == 1
     for use in classifier.classify, fs.Embedder.load("router").embed:

@@ -116,7 +116,7 @@ def test_ranks_share_streams_frozen_weights_and_any_optimizer(tmp_path):
 
 
 def test_the_commands_train_one_model(corpus):  # noqa: F811
-    Path("text").write_text(SENTENCES * 60)
+    Path("text").write_text(SENTENCES * 60, "utf-8")
     Path("lm.toml").write_text(SMALL.format("n_layers = 1"))
     for line in corpus, "train lm --text text --arch xl --config lm.toml --out lm":
         for flags in "--max-steps 12", "--max-steps 15 --resume":

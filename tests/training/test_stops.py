@@ -25,7 +25,7 @@ COMMAND += f"train lm --text text --arch xl --config small.toml --max-steps {STE
 def workplace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
-    Path("text").write_text(SENTENCES * 60)
+    Path("text").write_text(SENTENCES * 60, "utf-8")
     Path("small.toml").write_text(SMALL.format("n_layers = 1\nmem_len = 9"))
 
 

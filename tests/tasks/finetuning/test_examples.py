@@ -129,7 +129,7 @@ def test_a_quotation_mark_in_a_plain_tsv_file_is_text():
     ],
 )
 def test_a_bad_row_is_named_before_anything_is_written(row, cause, refusal):
-    Path("bad.jsonl").write_text(Path("chats.jsonl").read_text() + "\n" + row)
+    Path("bad.jsonl").write_text(Path("chats.jsonl").read_text("utf-8") + "\n" + row, "utf-8")
     message = refusal("finetune decoder --train bad.jsonl --out out")
     assert "bad.jsonl, line 22" in message and cause in message and not Path("out").exists()
 
@@ -147,7 +147,7 @@ def test_a_bad_row_is_named_before_anything_is_written(row, cause, refusal):
     ],
 )
 def test_so_is_one_of_a_table(content, cause, refusal):
-    Path("bad.csv").write_text(content)
+    Path("bad.csv").write_text(content, "utf-8")
     assert cause in refusal("finetune encoder --train bad.csv --out out")
 
 

@@ -95,7 +95,7 @@ def test_a_prompt_gets_the_start_mark_that_the_template_has_once(compiled):
 
 
 def test_marks_in_a_corpus_are_marks_on_request(command, compiled):
-    Path("text").write_text("吾輩は猫である。</s>" * 200)
+    Path("text").write_text("吾輩は猫である。</s>" * 200, "utf-8")
     assert command(f"{train('gpt', 60)} --special")[0] == 0
     assert command("train lm --text text --out run --resume --max-steps 70")[0] == 0
     assert command("generate run --temperature 0")[1] == "吾輩は猫である。\n"
@@ -143,7 +143,7 @@ def test_a_model_that_settings_cannot_describe_is_refused():
 def test_an_end_mark_is_drawn_once_an_exported_model_has_been_trained_on_it(command, compiled):
     assert command(train("gpt", 2))[0] == command("export run --out out")[0] == 0
     assert TextGenerator.load("out").model.generation["skip_ids"] == [0, 1]
-    Path("text").write_text("吾輩は猫である。</s>" * 200)
+    Path("text").write_text("吾輩は猫である。</s>" * 200, "utf-8")
     assert command("train lm --text text --init out --special --max-steps 1 --out again")[0] == 0
     assert TextGenerator.load("again").model.generation["skip_ids"] == [0]
 

@@ -33,7 +33,7 @@ patience = false
 @pytest.fixture(autouse=True)
 def workplace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Path("text").write_text(SENTENCES * 60)
+    Path("text").write_text(SENTENCES * 60, "utf-8")
     extras = {
         "gpt": "n_layers = 1",
         "llama": "n_layers = 1\nn_kv_heads = 2",
@@ -92,7 +92,7 @@ def test_a_folder_of_format_version_1_writes_and_resumes(command, compiled):
 
 
 def test_a_run_can_start_from_a_folder(command):
-    Path("other").write_text("名前は猫である。\n" * 200)
+    Path("other").write_text("名前は猫である。\n" * 200, "utf-8")
     Path("fast.toml").write_text("optimizer.lr = 0.01\nmodel.dropout = 0.0")
     assert command("train lm --text other --init saved --config fast.toml --max-steps 30 --out run")[0] == 0
     assert perplexity(command, "run --text other") < 1.2 < perplexity(command, "saved --text other")
@@ -119,7 +119,7 @@ def test_a_run_can_start_from_a_gpt2_checkpoint(command):
 
 def test_a_score_says_what_it_depends_on(command):
     Path("char.toml").write_text('text.tokenizer = "char"\nmodel.d_model = 8')
-    Path("other").write_text("猫xy" * 33)
+    Path("other").write_text("猫xy" * 33, "utf-8")
     command("train lm --text text --config char.toml --max-steps 1 --out run")
     assert "in windows of 9, 66.0% of them unknown" in command("evaluate run --text other --time-size 9")[1]
     assert "unknown to the vocabulary" in command("train lm --text other --init run --max-steps 1 --out next")[2]
@@ -173,7 +173,7 @@ def test_shift_jis_is_named_and_then_read(command, refusal):
 )
 def test_bad_input_gets_one_line(line, message, refusal):
     for name, text in ("blank", "\n \n"), ("short", "a b"), ("nothing", ""):
-        Path(name).write_text(text)
+        Path(name).write_text(text, "utf-8")
     Path("cut").write_bytes(("猫" * 10001).encode()[:-1])
     assert message in refusal(line) and not list(Path().glob("run/*"))
 

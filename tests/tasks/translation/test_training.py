@@ -72,7 +72,7 @@ def test_shift_jis_needs_its_name(corpus, command, refusal):
 )
 def test_bad_input_gets_one_line_and_leaves_no_folder(corpus, refusal, files, flags, message):
     for name, text in files.items():
-        Path(name).write_text(text)
+        Path(name).write_text(text, "utf-8")
     assert message in refusal(f"{corpus} {flags}") and not Path("run").is_dir()
 
 
@@ -99,12 +99,13 @@ def test_a_run_that_stopped_before_its_first_checkpoint_says_so(corpus, command)
     assert "no checkpoint yet" in command(f"{corpus} --resume --max-steps 2")[2] and weights() == before
 
 
-@pytest.mark.parametrize(("stop", "status"), [(signal.SIGKILL, -signal.SIGKILL), (signal.SIGINT, 130)])
+@pytest.mark.skipif(sys.platform == "win32", reason="tests/cli/test_windows.py stops runs there")
+@pytest.mark.parametrize(("stop", "status"), [("SIGKILL", -9), ("SIGINT", 130)])
 def test_a_stopped_run_resumes_to_the_same_bits(corpus, command, stop, status, compiled):
     line = f"{corpus} --max-steps 300"
     with subprocess.Popen([sys.executable, "-m", "fastseq", *line.split()], stderr=subprocess.PIPE, text=True) as run:
         next(message for message in run.stderr if message.startswith("step 30, validation"))
-        run.send_signal(stop)
+        run.send_signal(getattr(signal, stop))
         assert "Traceback" not in run.stderr.read()
     assert run.returncode == status
     assert int(re.search(r"resuming after step (\d+)", command(f"{line} --resume")[2])[1]) < 300
