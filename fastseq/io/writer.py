@@ -5,7 +5,7 @@ import os
 import shutil
 import zlib
 from codecs import BOM_UTF8
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
@@ -37,10 +37,12 @@ def _remove_empty(folders: Iterable[Path]) -> None:
             folder.rmdir()
 
 
-def _remove_lock(path: Path, own: os.stat_result) -> None:
-    with uninterrupted(), suppress(OSError):  # on Windows, filelock removes the file itself
-        if os.path.samestat(own, path.stat()):  # the folder may have been moved, and another put in its place
-            path.unlink()
+def _remove_lock(path: Path, own: os.stat_result, release: Callable[[], None]) -> None:
+    with uninterrupted():
+        with suppress(OSError):  # Windows cannot remove an open file, so there `release` removes it
+            if os.path.samestat(own, path.stat()):  # the folder may have been moved, and another put in its place
+                path.unlink()
+        release()
 
 
 @contextmanager
@@ -57,10 +59,10 @@ def locked(folder: Path) -> Iterator[None]:
         folder.mkdir(parents=True, exist_ok=True)
         with uninterrupted():
             try:
-                cleanup.enter_context(FileLock(folder / LOCK, blocking=False))
+                lock = cleanup.enter_context(FileLock(folder / LOCK, blocking=False))
             except Timeout:
                 raise FileExistsError(f"another run is using {folder}; one run's ranks share a communicator") from None
-            cleanup.callback(_remove_lock, folder / LOCK, (folder / LOCK).stat())
+            cleanup.callback(_remove_lock, folder / LOCK, (folder / LOCK).stat(), lock.release)
         cleanup.callback(_held.reset, _held.set((*_held.get(), folder.resolve())))
         yield
 
