@@ -87,8 +87,8 @@ test-wine: SHELL := bash -o pipefail
 test-wine: $(WORK)/win-amd64/checked $(WORK)/wine/ready
 	$(copy_tests)
 	: | $(WINE) $(WINDOWS)/python.exe -m pip install --no-index --no-deps --force-reinstall $(<D)/*.whl 2>&1 | cat
-	cd $(WORK)/$@ && : | $(WINE) $(WINDOWS)/Scripts/fastseq.exe demo 2>&1 | cat
 	cd $(WORK)/$@ && : | $(WINE) $(WINDOWS)/python.exe -m pytest --basetemp 'C:\一時表' $(WINE_TESTS) 2>&1 | cat
+	cd $(WORK)/$@ && : | $(WINE) $(WINDOWS)/Scripts/fastseq.exe demo 2>&1 | cat
 
 ARM := $(WORK)/python/linux-aarch64
 PIP_FOR_ARM := $(PIP_FOR_OTHERS) --platform manylinux_2_17_aarch64 --platform manylinux_2_28_aarch64 \
