@@ -34,7 +34,9 @@ def _compile(code: bytes, filename: str) -> CodeType:
 def _become_main(filename: str, argv: Sequence[str]) -> ModuleType:
     main = sys.modules["__main__"] = ModuleType("__main__")
     loader = SourceFileLoader("__main__", filename)
-    vars(main).update(__file__=filename, __cached__=None, __loader__=loader, __builtins__=builtins, __annotations__={})
+    vars(main).update(__file__=filename, __cached__=None, __loader__=loader, __builtins__=builtins)
+    if sys.version_info < (3, 14):  # later versions make it only when it is needed
+        main.__annotations__ = {}
     sys.argv[:] = argv
     if not sys.flags.safe_path:
         sys.path[0] = os.path.dirname(os.path.realpath(filename))
