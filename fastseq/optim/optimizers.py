@@ -3,8 +3,8 @@
 import math
 from typing import ClassVar
 
-from fastseq.backends.contract import AdamStep, Array, Descent, MomentumStep, RmsStep, Rule
-from fastseq.optim.base import Hyperparams, RuleOptimizer, States, Trainable
+from fastseq.backends.contract import AdamStep, Array, Descent, MomentumStep, RmsStep, Rule, States
+from fastseq.optim.base import Hyperparams, RuleOptimizer, Trainable
 
 EPSILON = 1e-7
 
