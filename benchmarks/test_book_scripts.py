@@ -44,6 +44,9 @@ SCRIPTS = {
     "ch07/train_seq2seq.py": iterations(21, 221),
     "ch08/train.py": iterations(1, 41),
 }
+# Dropout and negative sampling use other random numbers than the book's, and rounding errors add up. The script with
+# dropout prints a perplexity of 3,300 to 5,200 over five seeds, and would print 10,000 if it learned nothing.
+TOLERANCES = dict.fromkeys(SCRIPTS, 0.25) | {"ch06/train_better_rnnlm.py": 0.6}
 
 
 @pytest.fixture(scope="module")
@@ -81,6 +84,6 @@ def run(tmp_path_factory):
 def test_book_script(benchmark, workload, library, run):
     seconds, loss = run(workload, library)
     record(benchmark, lambda: seconds, f"`{workload}`")
-    if library == "fastseq":  # dropout and negative sampling use other random numbers, and rounding errors add up
-        assert loss == pytest.approx(run(workload, "python")[1], rel=0.25)
+    if library == "fastseq":
+        assert loss == pytest.approx(run(workload, "python")[1], rel=TOLERANCES[workload])
     benchmark.extra_info["checked"] = True
