@@ -73,6 +73,9 @@ def test_checkpoint(benchmark, workload, library, reference, pytestconfig):
             pytest.skip("the other libraries run only the real models")
         require_package(library.partition("-")[0].replace(".", "_"))
     reference_job, expected = reference(case)
+    weights = "float32" if case.weights == "bfloat16" else case.weights  # they have the same values
+    if library not in OURS:
+        case = dataclasses.replace(case, weights=weights)  # its settings say whether it uses 16 bits
     job = dataclasses.replace(
         reference_job, library=library, case=dataclasses.replace(case, model=reference_job.case.model)
     )
@@ -89,7 +92,9 @@ def test_checkpoint(benchmark, workload, library, reference, pytestconfig):
             assert worker.ask("kernel_calls") > 0
 
     kind, error = error_of(result, expected, reference_job)
-    is_16_bit = case.weights == "float32" and ("16" in library or library.startswith("llama.cpp"))  # as is its KV cache
+    has_16_bit_cache = library.startswith("llama.cpp") or (case.weights == "bfloat16" and case.work == "generate")
+    is_rounded = case.weights == "bfloat16" and pytestconfig.getoption("tiny")  # a tiny model is stored in float32
+    is_16_bit = weights == "float32" and ("16" in library or has_16_bit_cache or is_rounded)
     benchmark.extra_info["error"] = error
-    assert error <= LIMITS[kind]["16bit" if is_16_bit else case.weights]
+    assert error <= LIMITS[kind]["16bit" if is_16_bit else weights]
     benchmark.extra_info["checked"] = True

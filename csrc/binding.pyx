@@ -121,6 +121,7 @@ include "binding/repeatable.pxi"
 
 # The ops. fastseq.h has the shapes.
 include "binding/matmul.pxi"
+include "binding/bfloat16.pxi"
 include "binding/quantized.pxi"
 include "binding/windows.pxi"
 include "binding/embedding.pxi"

@@ -72,6 +72,19 @@ typedef struct {
     fs_rows shortcut; /* (rows, cols) or data NULL; it is added before the activation, if there is one */
 } fs_epilogue;
 
+enum { FS_STRIP = 16 }; /* the columns that lie side by side in a matrix of fewer than 32 bits */
+
+/* A matrix in bfloat16. A word holds an even depth in its upper half, and the next in its lower. Padding is zero. */
+typedef struct {
+    const uint32_t *words; /* (strips, lines, FS_STRIP) */
+    int64_t lines;         /* fs_bfloat16_lines of the stored depth */
+    bool transposed;
+    int64_t first_row, first_col; /* where a block of it begins, after any transposition; callers give zeros */
+} fs_bfloat16;
+
+int64_t fs_bfloat16_lines(int64_t depth);
+fs_status fs_round_to_bfloat16(fs_matrix matrix, int64_t depth, int64_t cols, uint32_t *words);
+
 typedef struct {
     int64_t rows, cols, depth;
     fs_matrix a; /* (rows, depth); one of its strides is 1 */
@@ -83,6 +96,9 @@ typedef struct {
     float *b_sums;     /* (cols) or NULL: alpha times the column sums of b, a bias gradient */
     fs_epilogue epilogue;
     const float *packed_b; /* or NULL: b as packed by fs_pack, which is read instead of b where that helps */
+    /* Unless its words are NULL, this takes the place of b. Then a has contiguous rows and there are no b_sums. If it
+     * is not transposed, cols is a multiple of FS_STRIP. */
+    fs_bfloat16 bfloat16_b;
 } fs_matmul_args;
 
 fs_status fs_matmul(const fs_matmul_args *args);
@@ -93,7 +109,7 @@ void fs_pack(fs_matrix b, int64_t depth, int64_t cols, float *strips);
 
 /* ---- Quantised matrices ---- */
 
-enum { FS_STRIP = 16, FS_GROUP_OF_8_BITS = 64, FS_GROUP_OF_4_BITS = 32, FS_INPUT_GROUP = 32 };
+enum { FS_GROUP_OF_8_BITS = 64, FS_GROUP_OF_4_BITS = 32, FS_INPUT_GROUP = 32 };
 
 /* A matrix (depth, strips * FS_STRIP). A weight is an integer times the scale of its group, a run of one column.
  *
@@ -370,14 +386,25 @@ fs_status fs_attention_backward(const fs_attention *attention, const fs_attentio
 /* The softmax before dropout. weights is (N, heads, queries, keys), zeros on entry. */
 fs_status fs_attention_weights(const fs_attention *attention, fs_heads weights);
 
+/* A KV cache (2 key_heads, V, width) has the heads of the keys, and then those of the values. A slot of one head is at
+ * data[h * head + slot * row]. In bfloat16 the width is even, and word p holds elements p and p + width / 2. */
+typedef struct {
+    float *data;
+    int64_t head, row;
+    int64_t key_heads, width;
+    bool bfloat16;
+} fs_kv_cache;
+
+/* Writes each row of kv (R, 2 key_heads width) to its slot. The slots are distinct. */
+void fs_store_in_cache(const fs_kv_cache *cache, const int64_t *slots, fs_rows kv, int64_t rows);
+
 /* Attention of one query for each row and head, over the slots of a KV cache. */
 typedef struct {
-    int64_t rows, heads, width, steps;
-    fs_rows q;            /* (R, heads width) */
-    fs_rows cache;        /* (V, 2 key_heads width): keys beside values */
-    const int64_t *slots; /* (R, steps): rows of the cache, up to the first that is negative */
+    int64_t rows, heads, steps;
+    fs_rows q; /* (R, heads width) */
+    fs_kv_cache cache;
+    const int64_t *slots; /* (R, steps), up to the first that is negative */
     float scale;
-    int64_t key_heads;              /* as in fs_attention */
     fs_distance_bias distance_bias; /* its reach is at least `steps` */
 } fs_cached_attention;
 

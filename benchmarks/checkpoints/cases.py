@@ -28,7 +28,7 @@ CT2 = ("ctranslate2",)
 CT2_BATCHES = "ctranslate2-32", "ctranslate2-64", "ctranslate2-128"  # sentences in a batch
 ONNX = "onnxruntime", "openvino"
 LLAMA_CPP = "llama.cpp", "llama.cpp-flash"
-LLAMA_CPP_FLOAT = *LLAMA_CPP, "llama.cpp-16bit", "llama.cpp-16bit-flash"  # SmolLM2 is published in bfloat16
+LLAMA_CPP_16_BIT = "llama.cpp-16bit", "llama.cpp-16bit-flash"  # SmolLM2 is published in bfloat16
 TRAINING = "train", "classify", "lora"
 
 
@@ -70,8 +70,8 @@ def _formats(name: str, *fields: str, new_tokens: int = 0, **peers: tuple[str, .
 CASES = {
     "tune_gpt2": Case("distilgpt2, all weights, 4x128 tokens", "train", GPT2, "texts", TORCH),
     "tune_bert": Case("MiniLM classifier, 32 sentences", "classify", MINILM, "labelled", TORCH),
-    **_formats("lora", "SmolLM2-135M, LoRA, 4x128 tokens", "lora", SMOLLM, "texts", float32=TORCH, int8=TORCH),
-    "chats": Case("SmolLM2-135M, LoRA, 16 chats with one system prompt", "lora", SMOLLM, "chats", TORCH),
+    **_formats("lora", "SmolLM2-135M, LoRA, 4x128 tokens", "lora", SMOLLM, "texts", bfloat16=TORCH, int8=TORCH),
+    "chats": Case("SmolLM2-135M, LoRA, 16 chats with one system prompt", "lora", SMOLLM, "chats", TORCH, "bfloat16"),
     **_formats(
         "embed",
         *("MiniLM embeds 512 sentences", "embed", MINILM, "sentences"),
@@ -83,7 +83,8 @@ CASES = {
         "decode",
         *("SmolLM2-135M generates 64 tokens", "generate", SMOLLM, "short_prompt"),
         new_tokens=64,
-        float32=TORCH + CT2 + LLAMA_CPP_FLOAT,
+        float32=LLAMA_CPP_16_BIT,
+        bfloat16=TORCH + CT2 + LLAMA_CPP + LLAMA_CPP_16_BIT,
         int8=CT2 + LLAMA_CPP,
         int4=LLAMA_CPP,
     ),
@@ -91,7 +92,7 @@ CASES = {
         "prefill",
         *("SmolLM2-135M prefills 512 tokens", "generate", SMOLLM, "long_prompt"),
         new_tokens=1,
-        float32=TORCH + CT2 + LLAMA_CPP_FLOAT,
+        bfloat16=TORCH + CT2 + LLAMA_CPP + LLAMA_CPP_16_BIT,
         int8=CT2 + LLAMA_CPP,
     ),
     **_formats(

@@ -96,6 +96,36 @@ def attention_weights(problem, saved, weights):
     check(status)
 
 
+cdef fs_kv_cache describe_cache(Call call, cache, Access access) except *:
+    """A cache of uint32 holds pairs of bfloat16. This leaves the number of slots in call.shape[1]."""
+    cdef bint bfloat16 = cache.dtype.kind == "u"
+    cdef float *data = <float *>call.dense(cache, access, b"IL" if bfloat16 else b"f", 4, (ANY, ANY, ANY))
+    cdef int64_t heads = call.shape[0], slots = call.shape[1], words = call.shape[2]
+    if heads % 2:
+        raise ValueError(f"a kernel got a cache of {heads} heads, which are not keys and as many values")
+    return fs_kv_cache(data, slots * words, words, heads // 2, 2 * words if bfloat16 else words, bfloat16)
+
+
+cdef class CacheStore(Repeatable):
+    cdef fs_kv_cache cache
+    cdef const int64_t *slots
+    cdef fs_rows kv
+    cdef int64_t count
+
+    cdef fs_status kernel(self) noexcept nogil:
+        fs_store_in_cache(&self.cache, self.slots, self.kv, self.count)
+        return FS_OK
+
+
+def store_in_cache(cache, slots, kv):
+    cdef CacheStore call = CacheStore.__new__(CacheStore)
+    call.cache = describe_cache(call, cache, WRITE)
+    call.slots = call.integers(slots, (ANY,), 0, call.shape[1])
+    call.count = call.shape[0]
+    call.kv = call.rows(kv, READ, (call.count, 2 * call.cache.key_heads * call.cache.width))
+    call.run_and_note()
+
+
 cdef class CachedAttention(Repeatable):
     cdef fs_cached_attention attention
     cdef fs_rows out
@@ -107,17 +137,15 @@ cdef class CachedAttention(Repeatable):
 def attend_to_cache(q, cache, slots, int64_t heads, float scale, distance_bias, out):
     cdef CachedAttention call = CachedAttention.__new__(CachedAttention)
     cdef fs_cached_attention *a = &call.attention
-    a.q = call.rows(q, READ, (ANY, ANY))
-    if heads < 1 or call.shape[1] % heads:
-        raise ValueError(f"a kernel got width {call.shape[1]}, which {heads} heads do not divide")
-    a.rows, a.heads, a.width, a.scale = call.shape[0], heads, call.shape[1] // heads, scale
-    a.key_heads = cache.shape[1] // (2 * a.width) if a.width else heads
-    check_groups(heads, a.key_heads)
-    a.cache = call.rows(cache, READ, (ANY, 2 * a.key_heads * a.width))
-    a.slots = call.integers(slots, (a.rows, ANY), -1, call.shape[0])
-    a.steps = call.shape[1]
+    a.cache = describe_cache(call, cache, READ)
+    a.slots = call.integers(slots, (ANY, ANY), -1, call.shape[1])
+    a.rows, a.steps, a.heads, a.scale = call.shape[0], call.shape[1], heads, scale
+    if heads < 1:
+        raise ValueError(f"a kernel got {heads} heads")
+    check_groups(heads, a.cache.key_heads)
+    a.q = call.rows(q, READ, (a.rows, heads * a.cache.width))
     a.distance_bias = fs_distance_bias(fs_rows(NULL, 0), 0)
     if distance_bias is not None:
         a.distance_bias = describe_distance_bias(call, distance_bias, heads, a.steps)
-    call.out = call.rows(out, WRITE, (a.rows, heads * a.width))
+    call.out = call.rows(out, WRITE, (a.rows, heads * a.cache.width))
     call.run_and_note()

@@ -24,6 +24,8 @@
 #include "kernels/update.h"
 
 #include "kernels/attention_tile.h"
+#include "kernels/bfloat16_matmul.h"
+#include "kernels/cached_attention.h"
 #include "kernels/norm.h"
 
 #include "kernels/attention.h"

@@ -89,6 +89,23 @@ FS_INLINE int64_t fs_attention_scratch_floats(const fs_attention *attention) {
     return FS_QUERY_BLOCK * (2 * FS_KEY_TILE + 3 * widths) + FS_KEY_TILE * widths;
 }
 
+enum { FS_CACHE_SPAN = 128, FS_HEADS_AT_ONCE = 4 };
+
+/* Up to FS_CACHE_SPAN slots of one head of a KV cache, and up to FS_HEADS_AT_ONCE query heads that share it. */
+typedef struct {
+    int64_t heads, width;
+    bool paired; /* whether the cache is in bfloat16 */
+    float scale;
+    const float *q; /* (heads, width) */
+    fs_rows keys, values;
+    const int64_t *slots;
+    int64_t count;
+    fs_rows next_keys; /* these three describe the next span, to prefetch */
+    const int64_t *next_slots;
+    int64_t next_count;
+    float *weights; /* (heads, FS_CACHE_SPAN) */
+} fs_cache_span;
+
 /* The rows of one head, from `row` on. */
 FS_INLINE fs_rows fs_head_rows(fs_heads x, int64_t batch, int64_t head, int64_t row) {
     return (fs_rows){x.data + batch * x.batch + head * x.head + row * x.row, x.row};

@@ -18,6 +18,11 @@ KERNEL(void, multiply_by_dots, (const fs_block *block))
 /* The same where b is neither packed nor padded. Neither of these two applies the epilogue. */
 KERNEL(void, multiply_by_rows, (const fs_block *block))
 
+/* The same where b is in bfloat16 and not transposed, and c has whole strips. It does not apply the epilogue either. */
+KERNEL(void, multiply_widening, (const fs_block *block, const fs_bfloat16 *b))
+/* `pack` for a matrix in bfloat16, into strips of strip_width columns. */
+KERNEL(void, widen_block, (float *strips, int64_t strip, const fs_bfloat16 *b, int64_t rows, int64_t cols))
+
 /* Quantises a row of a for multiplication by b. */
 KERNEL(void, round_row, (uint32_t *to, const float *x, const fs_quantized *b))
 /* These need scratch for two strips, at two bytes a weight. */
@@ -60,6 +65,10 @@ KERNEL(void, attend_backward,
        (const fs_query_block *block, const fs_attention_grads *grads, fs_rows dk, fs_rows dv, float *by_distance,
         float *scratch))
 KERNEL(void, attention_weights, (const fs_query_block *block, fs_heads weights, float *scratch))
+
+/* The first writes the span's weights as scale * q . key. The second writes out (heads, width) = weights @ values. */
+KERNEL(void, score_span, (const fs_cache_span *span))
+KERNEL(void, mix_span, (const fs_cache_span *span, fs_rows out))
 
 KERNEL(void, add_scaled, (float *y, const float *x, float factor, int64_t count))
 KERNEL(void, scale_and_shift, (float *out, const float *x, float factor, float offset, int64_t count))

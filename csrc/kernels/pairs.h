@@ -1,4 +1,7 @@
-/* Rounding to bfloat16, two values to a 32-bit word. */
+/* Rounding to bfloat16 and back, two values to a 32-bit word. The first is in the upper half. */
+
+FS_INLINE vec first_of_pairs(vec words) { return v_from_bits(u_and(u_bits_of(words), u_set(0xffff0000))); }
+FS_INLINE vec second_of_pairs(vec words) { return v_from_bits(u_shift_left(u_bits_of(words), 16)); }
 
 /* Rounds to nearest, ties to even, into the upper half. A NaN is replaced first, since a carry could overflow it. */
 FS_INLINE uvec rounded_to_bf16(vec x) {

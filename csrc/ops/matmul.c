@@ -18,6 +18,7 @@ enum {
     FEW_ROWS = 2,             /* up to this many rows, a large or transposed b is streamed, */
     SEVERAL_ROWS = 16,        /* and up to this many, a large one is still not packed */
     STRIP_ROWS = 96,          /* up to this many, a b that came packed is read a strip at a time */
+    WIDENING_ROWS = 32,       /* up to this many, a b in bfloat16 is widened in registers */
     LARGE_B = 64 << 10,       /* floats */
     STREAMED_PART = 96 << 10, /* floats of such a b in one task */
     SHORTEST_STREAMED_ROW = 256,
@@ -31,7 +32,7 @@ enum {
     TASKS_PER_THREAD = 6, /* enough to even out a core that is slowed by other work */
 };
 
-typedef enum { PACKED, PREPACKED, IN_PLACE, DOTS, ROWS } b_access;
+typedef enum { PACKED, PREPACKED, IN_PLACE, DOTS, ROWS, WIDENING } b_access;
 
 typedef struct {
     fs_matmul_args matmul;
@@ -40,6 +41,7 @@ typedef struct {
     int64_t depth_step, block_cols; /* the largest block of b */
     int64_t row_parts, col_parts, slices;
     int64_t packed_b_floats;
+    int64_t partners;     /* in a paired matmul by a b in bfloat16: the depth of b's second half; otherwise 0 */
     fs_rows partial_sums; /* (slices - 1, rows + 1, cols): c, then b_sums */
 } plan;
 
@@ -47,6 +49,11 @@ static bool packs_a(const plan *p) { return p->access == PACKED && p->matmul.a.c
 static int64_t strips(const plan *p) { return fs_ceil_div(p->matmul.cols, p->kernels->strip_width); }
 
 /* ---- Splitting a matmul into smaller ones ---- */
+
+static void skip_in_b(fs_matmul_args *m, int64_t rows, int64_t cols) {
+    if (m->bfloat16_b.words) m->bfloat16_b.first_row += rows, m->bfloat16_b.first_col += cols;
+    else m->b = fs_matrix_from(m->b, rows, cols);
+}
 
 static fs_matmul_args some_rows(fs_matmul_args m, int64_t first, int64_t end) {
     m.rows = end - first;
@@ -59,7 +66,7 @@ static fs_matmul_args some_rows(fs_matmul_args m, int64_t first, int64_t end) {
 
 static fs_matmul_args some_cols(fs_matmul_args m, int64_t first, int64_t end) {
     m.cols = fs_min(end, m.cols) - first;
-    m.b = fs_matrix_from(m.b, 0, first);
+    skip_in_b(&m, 0, first);
     m.c = fs_rows_from(m.c, 0, first);
     m.epilogue = fs_epilogue_from(m.epilogue, 0, first);
     if (m.bias) m.bias += first;
@@ -71,7 +78,7 @@ static fs_matmul_args some_depth(fs_matmul_args m, int64_t first, int64_t end) {
     if (end < m.depth) m.epilogue = (fs_epilogue){0};
     m.depth = fs_min(end, m.depth) - first;
     m.a = fs_matrix_from(m.a, 0, first);
-    m.b = fs_matrix_from(m.b, first, 0);
+    skip_in_b(&m, first, 0);
     if (first > 0) m.accumulate = true, m.bias = NULL;
     return m;
 }
@@ -122,11 +129,27 @@ static void sum_columns(const plan *p, fs_matmul_args m, fs_rows b, int64_t b_st
     p->kernels->multiply(&block);
 }
 
+/* Packs a block of a b in bfloat16. A paired matmul also widens the block's partners, and pairs the two in cache. */
+static void widen_b(const plan *p, const fs_matmul_args *m, float *strips) {
+    const int64_t width = p->kernels->strip_width, b_strip = width * m->depth;
+    p->kernels->widen_block(strips, b_strip, &m->bfloat16_b, m->depth, m->cols);
+    if (!p->partners) return;
+    fs_bfloat16 second_half = m->bfloat16_b;
+    const int64_t rows = fs_min(p->partners - second_half.first_row, m->depth);
+    if (rows <= 0) return; /* a widened value is already paired with a zero */
+    second_half.first_row += p->matmul.depth;
+    float *partners = strips + p->packed_b_floats;
+    p->kernels->widen_block(partners, b_strip, &second_half, rows, m->cols);
+    for (int64_t col = 0, at = 0; col < m->cols; col += width, at += b_strip)
+        p->kernels->pair_row(strips + at, strips + at, partners + at, rows * width);
+}
+
 static void multiply_packed(const plan *p, const fs_matmul_args *m, float *scratch) {
     const fs_rows b = {scratch, p->kernels->strip_width},
                   a = {scratch + p->packed_b_floats, fs_spread_row(p->depth_step)};
     const int64_t b_strip = b.row * m->depth, parts = packs_a(p) ? fs_ceil_div(m->rows, PACKED_ROWS) : 1;
-    p->kernels->pack(b, b.row, b_strip, m->b, m->depth, m->cols);
+    if (m->bfloat16_b.words) widen_b(p, m, scratch);
+    else p->kernels->pack(b, b.row, b_strip, m->b, m->depth, m->cols);
     sum_columns(p, *m, b, b_strip);
 
     for (int64_t i = 0; i < parts; i++) {
@@ -178,6 +201,10 @@ static void run_task(const void *job, int64_t index, void *scratch) {
             const fs_block block = block_of(&m, (fs_rows){m.b.data, m.b.col}, 0);
             p->kernels->multiply_by_dots(&block);
             if (m.epilogue.activation) p->kernels->finish(&m.epilogue, m.c, m.rows, m.cols);
+        } else if (p->access == WIDENING) {
+            const fs_block block = block_of(&m, (fs_rows){0}, 0);
+            p->kernels->multiply_widening(&block, &m.bfloat16_b);
+            if (m.epilogue.activation) p->kernels->finish(&m.epilogue, m.c, m.rows, m.cols);
         } else if (p->access == ROWS) {
             const fs_block block = block_of(&m, (fs_rows){m.b.data, m.b.row}, 0);
             p->kernels->multiply_by_rows(&block);
@@ -210,7 +237,9 @@ static void choose_block(plan *p) {
     const bool few_rows = m->rows <= FEW_ROWS && !m->b_sums;
     const int64_t unpacked_rows = depth * m->cols >= LARGE_B && m->a.col == 1 ? SEVERAL_ROWS : FS_TILE_ROWS;
     const int64_t pairs_of_parts = depth * fs_min(m->cols, UNPACKED_RUN) / (2 * STREAMED_PART);
-    if (m->packed_b) p->access = PREPACKED;
+    const bool widens = m->rows <= WIDENING_ROWS && !m->bfloat16_b.transposed && !p->partners;
+    if (m->bfloat16_b.words) p->access = widens ? WIDENING : PACKED;
+    else if (m->packed_b) p->access = PREPACKED;
     else if (m->b.col == 1 && few_rows && pairs_of_parts > 1 && m->cols >= SHORTEST_STREAMED_ROW) p->access = ROWS;
     else if (m->b.col == 1 && m->rows <= unpacked_rows) p->access = IN_PLACE;
     else if (m->b.row == 1 && m->a.col == 1 && few_rows) p->access = DOTS;
@@ -233,7 +262,8 @@ static void choose_block(plan *p) {
     p->block_cols = in_blocks ? fs_max(floats / p->depth_step / width, 1) * width : UNPACKED_RUN;
 
     /* With a small c and a long depth, there is little else to divide among the threads. */
-    bool sliced = p->access != DOTS && !m->packed_b && !m->epilogue.activation && m->rows * m->cols <= SLICED_OUTPUT;
+    const bool can_slice = p->access == PACKED || p->access == IN_PLACE;
+    const bool sliced = can_slice && !m->epilogue.activation && m->rows * m->cols <= SLICED_OUTPUT;
     p->slices = sliced ? fs_max(fs_min(depth / SLICE_DEPTH, MOST_SLICES), 1) : 1;
 }
 
@@ -259,8 +289,8 @@ static void choose_parts(plan *p, int threads) {
     }
 }
 
-static fs_status plan_and_run(const fs_matmul_args *m, const fs_kernels *kernels) {
-    plan p = {.matmul = *m, .kernels = kernels};
+static fs_status plan_and_run(const fs_matmul_args *m, const fs_kernels *kernels, int64_t partners) {
+    plan p = {.matmul = *m, .kernels = kernels, .partners = partners};
     /* A matmul with few rows still has to read all of b. */
     const double vectors = (double)m->cols * (double)m->depth / (double)p.kernels->lanes;
     const int threads = fs_threads_for(vectors * (0.5 * (double)m->rows + 4));
@@ -270,7 +300,8 @@ static fs_status plan_and_run(const fs_matmul_args *m, const fs_kernels *kernels
 
     const int64_t packed_strips = p.access == PACKED ? fs_ceil_div(strips(&p), p.col_parts) : p.access == IN_PLACE;
     p.packed_b_floats = fs_round_up(packed_strips * p.kernels->strip_width * p.depth_step, FS_LINE_FLOATS);
-    const int64_t scratch_floats = p.packed_b_floats + (packs_a(&p) ? PACKED_ROWS * fs_spread_row(p.depth_step) : 0);
+    const int64_t a_floats = packs_a(&p) ? PACKED_ROWS * fs_spread_row(p.depth_step) : 0;
+    const int64_t scratch_floats = p.packed_b_floats * (partners ? 2 : 1) + a_floats;
     if (p.slices > 1) {
         p.partial_sums.row = fs_round_up(m->cols, FS_LINE_FLOATS);
         p.partial_sums.data = fs_alloc((size_t)((p.slices - 1) * (m->rows + 1) * p.partial_sums.row) * sizeof(float));
@@ -347,7 +378,7 @@ static fs_status multiply_transposed(const fs_matmul_args *m, const fs_kernels *
                                     .b = fs_transposed(m->a),
                                     .c = job.transposed,
                                     .alpha = m->alpha};
-    const fs_status status = plan_and_run(&swapped, kernels);
+    const fs_status status = plan_and_run(&swapped, kernels, 0);
     if (status == FS_OK) fs_parallel_ranges(transpose_back, &job, m->cols, 2.0 * (double)m->rows);
     fs_free(job.transposed.data);
     return status;
@@ -356,14 +387,24 @@ static fs_status multiply_transposed(const fs_matmul_args *m, const fs_kernels *
 static fs_status multiply_with(fs_matmul_args m, const fs_kernels *kernels) {
     const bool several_rows = m.rows > FEW_ROWS && m.rows <= SEVERAL_ROWS && !m.b_sums && !m.packed_b;
     if (several_rows && m.b.col != 1 && m.depth * m.cols >= LARGE_B) return multiply_transposed(&m, kernels);
-    if (m.a.col == 1 || m.cols < WIDE || m.rows * m.depth > SHARED_A_FLOATS) return plan_and_run(&m, kernels);
+    if (m.a.col == 1 || m.cols < WIDE || m.rows * m.depth > SHARED_A_FLOATS) return plan_and_run(&m, kernels, 0);
 
     fs_rows a = {.row = fs_spread_row(m.depth)};
     if (!(a.data = fs_alloc((size_t)(m.rows * a.row) * sizeof(float)))) return FS_NO_MEMORY;
     fs_copy_to_rows(a, m.a, m.rows, m.depth);
     m.a = fs_as_matrix(a);
-    fs_status status = plan_and_run(&m, kernels);
+    fs_status status = plan_and_run(&m, kernels, 0);
     fs_free(a.data);
+    return status;
+}
+
+static fs_status multiply_by_bfloat16(fs_matmul_args m, const fs_kernels *for_pairs) {
+    if (!for_pairs) return plan_and_run(&m, fs_current_kernels(), 0);
+    const int64_t depth = m.depth;
+    m.depth = fs_round_up(fs_paired_depth(depth), FS_STRIP); /* so that the second half of b begins at a whole strip */
+    m.a = fs_paired(m.a, m.rows, depth, m.depth);
+    const fs_status status = m.a.data ? plan_and_run(&m, for_pairs, depth - m.depth) : FS_NO_MEMORY;
+    fs_free(m.a.data);
     return status;
 }
 
@@ -371,12 +412,14 @@ fs_status fs_matmul(const fs_matmul_args *matmul) {
     fs_matmul_args m = *matmul;
     if (m.cols == 0) return FS_OK;
     const fs_kernels *for_pairs = fs_kernels_for_pairs(m.rows, m.cols, m.depth);
+    if (m.bfloat16_b.words) return multiply_by_bfloat16(m, for_pairs);
     if (for_pairs || m.b_sums || m.a.col != 1) m.packed_b = NULL;
     if (!for_pairs) return multiply_with(m, fs_current_kernels());
 
-    m.a = fs_paired(m.a, m.rows, m.depth);
-    m.b = fs_transposed(fs_paired(fs_transposed(m.b), m.cols, m.depth));
-    m.depth = fs_paired_depth(m.depth);
+    const int64_t half = fs_paired_depth(m.depth);
+    m.a = fs_paired(m.a, m.rows, m.depth, half);
+    m.b = fs_transposed(fs_paired(fs_transposed(m.b), m.cols, m.depth, half));
+    m.depth = half;
     const fs_status status = m.a.data && m.b.data ? multiply_with(m, for_pairs) : FS_NO_MEMORY;
     fs_free(m.a.data);
     fs_free(m.b.data);

@@ -101,7 +101,7 @@ static void round_input(const loop *l, int64_t phase, int64_t first_row, int64_t
     const fs_rows input = l->input(l, phase);
     if (!l->pairs.data || !input.data) return;
     fs_pair_along_rows(s->kernels, fs_rows_from(l->pairs, first_row, 0), fs_rows_from(input, first_row, 0), rows,
-                       s->inputs);
+                       s->inputs, s->depth);
 }
 
 /* result (rows, cols) = those rows of the phase's input times the panel, or that added to it */
@@ -280,8 +280,8 @@ static int64_t packed_floats(const stage *s) { return s->panels * s->depth * FS_
 
 static bool pack_stage(stage *s, fs_range_task pack, const fs_kernels *for_pairs) {
     if (for_pairs) {
-        s->weights = fs_transposed(fs_paired(fs_transposed(s->weights), s->outputs, s->inputs));
         s->kernels = for_pairs, s->depth = fs_paired_depth(s->inputs);
+        s->weights = fs_transposed(fs_paired(fs_transposed(s->weights), s->outputs, s->inputs, s->depth));
     }
     s->packed = s->weights.data ? fs_alloc((size_t)packed_floats(s) * sizeof(float)) : NULL;
     if (s->packed) fs_parallel_ranges(pack, s, s->panels, 0.5 * (double)(s->depth * FS_PANEL));

@@ -15,6 +15,7 @@ FS_INLINE uvec u_add(uvec a, uvec b) { return _mm256_add_epi32(a, b); }
 FS_INLINE uvec u_mul(uvec a, uvec b) { return _mm256_mullo_epi32(a, b); }
 FS_INLINE uvec u_and(uvec a, uvec b) { return _mm256_and_si256(a, b); }
 FS_INLINE uvec u_xor(uvec a, uvec b) { return _mm256_xor_si256(a, b); }
+FS_INLINE uvec u_shift_left(uvec x, int bits) { return _mm256_slli_epi32(x, bits); }
 FS_INLINE uvec u_shift_right(uvec x, int bits) { return _mm256_srli_epi32(x, bits); }
 FS_INLINE lane_mask u_less(uvec a, uvec b) { return _mm256_castsi256_ps(_mm256_cmpgt_epi32(b, a)); }
 

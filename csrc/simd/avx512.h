@@ -38,6 +38,7 @@ FS_INLINE uvec u_add(uvec a, uvec b) { return _mm512_add_epi32(a, b); }
 FS_INLINE uvec u_mul(uvec a, uvec b) { return _mm512_mullo_epi32(a, b); }
 FS_INLINE uvec u_and(uvec a, uvec b) { return _mm512_and_si512(a, b); }
 FS_INLINE uvec u_xor(uvec a, uvec b) { return _mm512_xor_si512(a, b); }
+FS_INLINE uvec u_shift_left(uvec x, int bits) { return _mm512_slli_epi32(x, (unsigned)bits); }
 FS_INLINE uvec u_shift_right(uvec x, int bits) { return _mm512_srli_epi32(x, (unsigned)bits); }
 FS_INLINE lane_mask u_less(uvec a, uvec b) { return _mm512_cmplt_epi32_mask(a, b); }
 

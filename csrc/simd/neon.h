@@ -46,6 +46,7 @@ FS_INLINE uvec u_add(uvec a, uvec b) { return vaddq_u32(a, b); }
 FS_INLINE uvec u_mul(uvec a, uvec b) { return vmulq_u32(a, b); }
 FS_INLINE uvec u_and(uvec a, uvec b) { return vandq_u32(a, b); }
 FS_INLINE uvec u_xor(uvec a, uvec b) { return veorq_u32(a, b); }
+FS_INLINE uvec u_shift_left(uvec x, int bits) { return vshlq_u32(x, vdupq_n_s32(bits)); }
 FS_INLINE uvec u_shift_right(uvec x, int bits) { return vshlq_u32(x, vdupq_n_s32(-bits)); }
 FS_INLINE lane_mask u_less(uvec a, uvec b) { return vcltq_u32(a, b); }
 

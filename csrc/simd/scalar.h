@@ -44,6 +44,7 @@ FS_INLINE uvec u_add(uvec a, uvec b) { return a + b; }
 FS_INLINE uvec u_mul(uvec a, uvec b) { return a * b; }
 FS_INLINE uvec u_and(uvec a, uvec b) { return a & b; }
 FS_INLINE uvec u_xor(uvec a, uvec b) { return a ^ b; }
+FS_INLINE uvec u_shift_left(uvec x, int bits) { return x << bits; }
 FS_INLINE uvec u_shift_right(uvec x, int bits) { return x >> bits; }
 FS_INLINE lane_mask u_less(uvec a, uvec b) { return a < b; } /* both below 2^31 */
 

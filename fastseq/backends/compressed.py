@@ -1,7 +1,8 @@
-"""Matrices stored in fewer bits than float32, and the layout of int8 and int4, which is also their file format.
+"""Matrices stored in fewer bits than float32. The layout of int8 and int4 is also their file format.
 
-Each column is cut into groups along the depth, and a weight is its group's scale times an integer. With 8 bits that
-integer is the code itself. With 4 it is one of 16 `levels`, which lie closer together where weights are common.
+In those two, each column is cut into groups along the depth, and a weight is its group's scale times an integer. With 8
+bits that integer is the code itself. With 4 it is one of 16 `levels`, which lie closer together where weights are
+common. bfloat16 is the upper half of a float32, so it needs no scales.
 """
 
 from collections.abc import Iterator
@@ -15,7 +16,8 @@ from fastseq.backends.contract import Array
 from fastseq.backends.pages import paged_zeros
 
 Kind = Literal["int8", "int4"]
-BITS: dict[Kind, int] = {"int8": 8, "int4": 4}
+Format = Literal["bfloat16", "int8", "int4"]
+BITS: dict[Format, int] = {"bfloat16": 16, "int8": 8, "int4": 4}
 GROUP_DEPTHS = {8: 64, 4: 32}  # by bits
 STRIP = 16  # columns that lie side by side
 # By Lloyd's algorithm, on groups from a t distribution with 12 degrees of freedom.
@@ -59,6 +61,45 @@ class Codes(NamedTuple):
         return groups.reshape(len(columns), scales.shape[1] * GROUP_DEPTHS[self.bits])[:, : self.depth]
 
 
+def as_bfloat16_pairs(first: Array, second: Array) -> Array:
+    """Rounds two float arrays to bfloat16, with ties to even, into the upper and the lower halves of uint32 words."""
+    halves = []
+    for x in first, second:
+        bits = np.where(np.isnan(x), np.nan, x).astype(np.float32).view(np.uint32)  # a carry could overflow other NaNs
+        halves.append((bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
+    return halves[0] << 16 | halves[1]
+
+
+def from_bfloat16_pairs(words: Array) -> tuple[Array, Array]:
+    return (words >> 16 << 16).view(np.float32), (words << 16).view(np.float32)
+
+
+class Bfloat16Codes(NamedTuple):
+    """A matrix (depth, strips * STRIP) in bfloat16. Its depth is padded with zeros to a multiple of STRIP."""
+
+    depth: int
+    words: Array  # (strips, padded depth / 2, STRIP) of uint32: an even depth in the upper half, the next in the lower
+
+    @property
+    def format(self) -> str:
+        return "bfloat16"
+
+    @property
+    def arrays(self) -> dict[str, Array]:
+        return {"words": self.words}
+
+    def strips(self, chosen: slice) -> "Bfloat16Codes":
+        """Returns a view of some of the strips."""
+        return self._replace(words=self.words[chosen])
+
+    def columns(self, columns: Array, dtype: DTypeLike) -> Array:
+        """Returns the values of some columns, with shape (len(columns), depth)."""
+        strips, lanes = np.divmod(columns, STRIP)
+        values = np.empty((len(columns), 2 * self.words.shape[1]), dtype)
+        values[:, 0::2], values[:, 1::2] = from_bfloat16_pairs(self.words[strips, :, lanes])
+        return values[:, : self.depth]
+
+
 class Arena:
     """One block of memory for the codes of several matrices, so that it can have huge pages."""
 
@@ -70,6 +111,8 @@ class Arena:
 
     @staticmethod
     def lines_for(depth: int, width: int, bits: int) -> int:
+        if bits == 16:
+            return -(-width // STRIP) * -(-depth // STRIP) * STRIP // 2
         group = GROUP_DEPTHS[bits]
         return -(-width // STRIP) * -(-depth // group) * (group * bits // 32 + 1)
 
@@ -77,6 +120,10 @@ class Arena:
         taken = np.ndarray(shape, dtype, self._free)
         self._free = self._free[taken.nbytes :]
         return taken
+
+    def empty_bfloat16(self, depth: int, width: int) -> Bfloat16Codes:
+        lines = self.lines_for(depth, STRIP, 16)
+        return Bfloat16Codes(depth, self._take((-(-width // STRIP), lines, STRIP), np.uint32))
 
     def empty_codes(self, depth: int, width: int, bits: int) -> Codes:
         group = GROUP_DEPTHS[bits]
@@ -95,10 +142,11 @@ def as_words(codes: Array, bits: int) -> Array:
 
 
 class CompressedWeight(NDArrayOperatorsMixin):
-    """A read-only matrix that is stored in 8 or 4 bits a weight.
+    """A read-only matrix that is stored in 16, 8 or 4 bits a weight.
 
-    `quantize` creates these, so you do not need the constructor. A compressed weight keeps the place and the shape of
-    the original matrix in `params`, and is frozen permanently. It runs only on the CPU.
+    `quantize` and the `weights` argument of `from_pretrained` create these, so you do not need the constructor. A
+    compressed weight keeps the place and the shape of the original matrix in `params`, and is frozen. It runs only on
+    the CPU.
 
     It is not a NumPy array, but ``np.asarray(W)``, NumPy's functions, arithmetic, and reading methods such as `sum` and
     `tolist` all work on its float32 values. ``W[:, a:b]`` of a linear layer's matrix stays compressed, and any other
@@ -107,7 +155,7 @@ class CompressedWeight(NDArrayOperatorsMixin):
     Parameters
     ----------
     codes : object
-        The integer codes and their scales.
+        The stored values, with any scales.
     width : int
         The number of columns of `codes` that the matrix uses.
     first : int, default 0
@@ -125,13 +173,11 @@ class CompressedWeight(NDArrayOperatorsMixin):
         The type of its values, which is float32.
     """
 
-    # Only the `depth`, `format`, `arrays`, `strips` and `columns` of the codes are used. So another format, such as
-    # bfloat16, needs only a class with those five, and its kernels.
     ndim = 2
     dtype = np.dtype(np.float32)  # of its values
     float_checksum: int | None = None  # of the floats that it was rounded from, if they are known
 
-    def __init__(self, codes: Codes, width: int, first: int = 0, is_transposed: bool = False) -> None:
+    def __init__(self, codes: Codes | Bfloat16Codes, width: int, first: int = 0, is_transposed: bool = False) -> None:
         self.codes = codes
         self.width = width  # how many columns of the codes it has
         self.first = first  # the column at which it begins
@@ -141,7 +187,7 @@ class CompressedWeight(NDArrayOperatorsMixin):
 
     @property
     def format(self) -> str:
-        """The storage format, "int8" or "int4"."""
+        """The storage format: "bfloat16", "int8" or "int4"."""
         return self.codes.format
 
     @property
@@ -166,7 +212,7 @@ class CompressedWeight(NDArrayOperatorsMixin):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if any(isinstance(x, CompressedWeight) for x in (*options.get("out", ()), *inputs[: method == "at"])):
-            raise ValueError(f"a quantised matrix ({self.format}) cannot be changed")
+            raise ValueError(f"a matrix in {self.format} cannot be changed; load the model in float32")
         return getattr(ufunc, method)(*(floats_of(x, self.dtype) for x in inputs), **options)
 
     def __getattr__(self, name: str) -> Any:
@@ -197,13 +243,21 @@ class CompressedWeight(NDArrayOperatorsMixin):
         return np.asarray(self)[key]
 
     def __setitem__(self, key: object, value: object) -> None:
-        raise ValueError(f"a quantised matrix ({self.format}) cannot be changed")
+        raise ValueError(f"a matrix in {self.format} cannot be changed; load the model in float32")
 
     def __deepcopy__(self, memo: object) -> "CompressedWeight":
         return self  # it never changes
 
     def __repr__(self) -> str:
         return f"CompressedWeight({self.shape[0]} x {self.shape[1]}, {self.format})"
+
+
+def is_quantized_weight(W: object) -> bool:
+    return isinstance(W, CompressedWeight) and isinstance(W.codes, Codes)
+
+
+def is_bfloat16(W: object) -> bool:
+    return isinstance(W, CompressedWeight) and isinstance(W.codes, Bfloat16Codes)
 
 
 def floats_of(W: Array, dtype: DTypeLike) -> Array:

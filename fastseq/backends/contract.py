@@ -8,8 +8,8 @@ but not to results, and backward does not modify it. If a weight's gradient is N
 that gradient is not computed.
 
 The W of `affine_forward`, `affine_backward`, `activated_affine` and the fused loss may be a `CompressedWeight`, on the
-CPU, and so may that of `embedding_forward` and `bag_sums`. Its gradient is then None, and a forward matmul first
-rounds x to 8 bits, in groups of 32.
+CPU, and so may that of `embedding_forward` and `bag_sums`. Its gradient is then None. If it is quantised, a
+forward matmul first rounds x to 8 bits, in groups of 32.
 
     N batch    T steps     D input width    H hidden width    G gates
     R rows     V classes, or embeddings        K rows in a bag      F inner width
@@ -31,7 +31,16 @@ Elementwise = Literal["relu", "gelu", "gelu_tanh", "swish", "tanh"]
 # test reads this list. It ensures that every slow path is a deliberate choice.
 LEFT_TO_REFERENCE: dict[str, set[str]] = {
     "cpu": {"max_pool_backward"},
-    "cuda": {"sparse_scatter", "rotate", "unfold", "fold", "convolve", "max_pool", "max_pool_backward"},
+    "cuda": {
+        "sparse_scatter",
+        "rotate",
+        "store_in_cache",
+        "unfold",
+        "fold",
+        "convolve",
+        "max_pool",
+        "max_pool_backward",
+    },
 }
 
 DROPOUT_BITS = 24
@@ -336,14 +345,21 @@ class Backend(Protocol):
     def attention_weights(self, saved: Saved) -> Array:
         """-> (N, heads, Tq, Tk), before dropout"""
 
+    def store_in_cache(self, cache: Array, slots: Array, kv: Array) -> None:
+        """Writes the keys and values kv (R, 2 kv_heads d) to their distinct int64 `slots` (R,) of a KV cache.
+
+        The cache (2 kv_heads, V, d) is C-ordered, and has the heads of the keys and then those of the values. On the
+        CPU it may be uint32 (2 kv_heads, V, d / 2). Word p then holds elements p and p + d / 2, rounded to bfloat16,
+        in its upper and its lower half.
+        """
+
     def cached_attention(
         self, q: Array, cache: Array, slots: Array, heads: int, scale: float, distance_bias: Array | None = None
     ) -> Array:
-        """Each row of q (R, heads d) attends to its `slots` (R, S) in a KV cache (V, 2 kv_heads d) -> (R, heads d)
+        """Each row of q (R, heads d) attends to its `slots` (R, S) in a KV cache -> (R, heads d)
 
-        A row of the cache holds the keys and then the values, with the heads side by side. Slots are int64. A slot of
-        -1 means no key, and comes last in its row. distance_bias is as in `AttentionProblem`, with L >= S and each
-        query aligned with its own last key.
+        Slots are int64. A slot of -1 means no key, and comes last in its row. distance_bias is as in
+        `AttentionProblem`, with L >= S and each query aligned with its own last key.
         """
 
     def relative_attention_forward(self, problem: AttentionProblem, probes: Array, r: Array, out: Array) -> Saved:

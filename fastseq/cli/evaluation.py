@@ -84,7 +84,7 @@ def _evaluate(options: argparse.Namespace) -> None:
         translator = Translator.load(checkpoint, options.device, prefix=options.prefix)
         chosen = translator._saved.get("data", {}) | chosen
         maker = translator._maker(chosen.get("max_length"), chosen.get("special"))
-        print(score_examples(translator.model, maker, test, options.encoding))
+        print(score_examples(translator._model, maker, test, options.encoding))
     elif kind == ENCODER_DECODER:
         ((sources, references),) = translation.corpora(options, ["test"])
         search = options.beam, options.length_penalty, options.tokenize
@@ -95,5 +95,5 @@ def _evaluate(options: argparse.Namespace) -> None:
         text, encoding = (datasets.ptb("test"), "utf-8") if options.data else (options.text, options.encoding)
         generator = TextGenerator.load(checkpoint, options.device)
         size = chosen.get("time_size", generator.time_size)
-        generator.time_size = checks.whole_number("--time-size", size, 1, generator.model.max_len or math.inf)
+        generator.time_size = checks.whole_number("--time-size", size, 1, generator._model.max_len or math.inf)
         print(generator.evaluate(text, encoding, options.mem_len, special=options.special))

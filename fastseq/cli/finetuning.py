@@ -117,7 +117,8 @@ def _add_hyperparameters(group: Any) -> None:
     )
     group.add_argument("--recompute", action="store_const", const=True, help=summary)
     summary = (
-        "the format of the frozen base model; int8 and int4 save memory, and need the method lora (default: float32)"
+        "the format of the frozen base model; all but float32 save memory, and need the method lora "
+        "(default: bfloat16 for LoRA on a checkpoint that is stored so, and otherwise float32)"
     )
     group.add_argument("--weights", choices=WEIGHT_KINDS, help=summary)
 

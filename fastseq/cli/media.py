@@ -86,7 +86,7 @@ def classify(classifier: ImageClassifier, options: argparse.Namespace) -> None:
     def lines_of(path: str) -> Iterator[str]:
         yield tsv_line(path, *label_fields(classifier.rank([path], top)[0]))
 
-    with _packed_if_many(classifier.model, paths):
+    with _packed_if_many(classifier._model, paths):
         _write_each(paths, lines_of, errors)
 
 
@@ -158,7 +158,7 @@ def _detect(options: argparse.Namespace) -> None:
             write_atomically(name, content.getvalue())
             tell(printable(f"{path}: wrote {name}"))
 
-    with _packed_if_many(detector.model, paths):
+    with _packed_if_many(detector._model, paths):
         _write_each(paths, lines_of, errors)
 
 

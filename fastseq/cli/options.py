@@ -82,7 +82,7 @@ def add_model(parser: argparse.ArgumentParser, kind: str) -> None:
     parser.add_argument("model", metavar="MODEL", help=f"{kind}: its folder or Hugging Face name")
     summary = (
         "the format to load the weights in; int8 and int4 use less memory and decode faster, and run only on the CPU "
-        "(default: float32, or the format of a quantised folder)"
+        "(default: the format of a quantised folder or a bfloat16 checkpoint, and otherwise float32)"
     )
     parser.add_argument("--weights", choices=WEIGHT_KINDS, help=summary)
     add_revision(parser)

@@ -89,7 +89,7 @@ def add_translate(parser: argparse.ArgumentParser) -> None:
 
 def load_translator(options: argparse.Namespace) -> Translator:
     translator = Translator.load(checkpoint_of(options), options.device, prefix=options.prefix)
-    if isinstance(translator.model, T5) and options.prefix is None and not translator.prefix:
+    if isinstance(translator._model, T5) and options.prefix is None and not translator.prefix:
         tell("no --prefix was given; a T5 that knows several tasks needs one, such as 'translate English to German:'")
     return translator
 

@@ -10,8 +10,10 @@ import numpy as np
 
 from fastseq import checks
 from fastseq.backends.contract import Array
+from fastseq.data.prefixes import Prefixes
 
 Item = TypeVar("Item")
+FEWEST_RUNS = 4  # so that a full batch has at least this many independent samples of the data
 
 
 class Batch(NamedTuple):
@@ -153,7 +155,10 @@ class TokenBatches:
 
 @dataclass
 class ExampleBatches:
-    """Call it for an epoch's batches. A batch ends at `batch_size` examples, or before it exceeds `batch_tokens`."""
+    """Call it for an epoch's batches. A batch ends at `batch_size` examples, or before it exceeds `batch_tokens`.
+
+    With `prefixes`, the tokens that the examples of a batch share count once.
+    """
 
     examples: Sequence[Any]
     lengths: Sequence[int]
@@ -161,14 +166,21 @@ class ExampleBatches:
     batch_size: int
     batch_tokens: int
     seed: int
+    prefixes: Prefixes | None = None
 
     def __call__(self, epoch: int) -> LazyBatches:
-        members: list[list[Any]] = []
+        random = np.random.default_rng([self.seed, epoch])
+        order = random.permutation(len(self.lengths)).tolist()
+        if self.prefixes is not None:
+            order = self.prefixes.in_runs(order, self.batch_size // FEWEST_RUNS, random)
+        members: list[list[int]] = []
         tokens = 0
-        for example in np.random.default_rng([self.seed, epoch]).permutation(len(self.lengths)).tolist():
+        for example in order:
             tokens += self.lengths[example]
+            if self.prefixes is not None and members:
+                tokens -= self.prefixes.shared_with(example, members[-1])
             if not members or len(members[-1]) == self.batch_size or tokens > self.batch_tokens:
                 members.append([])
                 tokens = self.lengths[example]
-            members[-1].append(self.examples[example])
-        return LazyBatches(members, self.make)
+            members[-1].append(example)
+        return LazyBatches(members, lambda batch: self.make([self.examples[i] for i in batch]))

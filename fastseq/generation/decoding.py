@@ -13,7 +13,7 @@ from fastseq.backends.contract import Array
 from fastseq.backends.devices import to_cpu
 from fastseq.generation.replay import Replay
 from fastseq.layers.attention.kv_cache import Cache, CachedStep
-from fastseq.layers.declarations import can_use_cache, declares
+from fastseq.layers.declarations import can_use_cache, declares, is_tokenwise
 from fastseq.layers.modes import no_backward, no_dropout
 from fastseq.layers.sequences import Memory, Sequences
 from fastseq.layers.state import own_state
@@ -110,7 +110,9 @@ class CachedDecoding(Continuation):
         return hs[new.shape[1] - 1 :: new.shape[1]]
 
     def _hidden_states(self, ids: Array, seq: Sequences) -> Array:
-        """Returns the hidden states (R, D) of the packed ids (R,)."""
+        """Returns the hidden states (R, D) of the packed ids (R,). Only each sequence's last one need be right."""
+        if seq.rows > len(seq.lengths) and is_tokenwise(self._model):
+            seq._needed = seq._only(seq.offsets[1:] - 1)
         self._model.save_for_backward(None)
         x = self._model.call(self._model.table, ids, seq=seq, needs_dx=False)
         return self._replay(x, seq) if isinstance(seq, CachedStep) else self._model.decoder_forward(x, seq, False)

@@ -93,6 +93,10 @@ class Adapter:
         return {x.key.removeprefix(PREFIX).replace(".base_layer.", "."): x for x in tensors_in(self._path)}
 
     @property
+    def has_only_lora(self) -> bool:
+        return all(map(MATRIX.fullmatch, self._tensors))
+
+    @property
     def head(self) -> str | None:
         by_task = (head for head, task in TASKS.items() if task == self.config.get("task_type"))
         return self.facts.get("head") or next(by_task, None)
@@ -159,7 +163,7 @@ class Adapter:
         grows = vocab_size > getattr(model, "vocab_size", 0)
         for name, own in whole.items():
             if isinstance(weights[owners[own]], CompressedWeight):
-                raise ValueError(f"{self.name} replaces {name}, which is quantised in this model")
+                raise ValueError(f"{self.name} replaces {name}, which is compressed in this model; load it in float32")
             is_grown = grows and len(views[own]) == model.vocab_size and owners[own] in ("table.W", "output_layer.W")
             shapes[name] = (vocab_size, *views[own].shape[1:]) if is_grown else views[own].shape
         arrays = self._read(shapes)

@@ -71,7 +71,7 @@ class Checkpoint:
         A local folder, or the name of a model on the Hugging Face Hub. A folder takes precedence.
     revision : str, optional
         A branch, a tag or a commit on the Hub.
-    weights : {"float32", "int8", "int4"}, optional
+    weights : {"float32", "bfloat16", "int8", "int4"}, optional
         The format that the model will be loaded in, as for `from_pretrained`.
 
     Attributes
@@ -269,6 +269,14 @@ class Checkpoint:
                 raise ValueError(f"{self.name} holds the tensor {tensor.key} twice")
         return found
 
+    def _is_stored_in_bfloat16(self) -> bool:
+        """Whether loading in bfloat16 loses nothing. An adapter must then replace no weight of its base."""
+        if self._is_own or (self._adapter is not None and not self._adapter.has_only_lora):
+            return False
+        tensors = [tensor for path in weight_paths(self._base) for tensor in tensors_in(path)]
+        matrices = [tensor for tensor in tensors if len(tensor.shape) == 2 and tensor.kind in FLOATS]
+        return bool(matrices) and all(tensor.kind == "BF16" for tensor in matrices)
+
     def __contains__(self, name: str) -> bool:
         return self._short(name) in self._tensors
 
@@ -291,8 +299,8 @@ class Checkpoint:
     ) -> None:
         """Copy the checkpoint's tensors into the model's arrays, a piece at a time.
 
-        If the checkpoint was opened with int8 or int4 `weights`, the matrices are not read yet. `from_pretrained` reads
-        them afterwards, and quantises each in turn.
+        If the checkpoint was opened with `weights` other than float32, the matrices are not read yet. `from_pretrained`
+        reads them afterwards, and compresses each in turn.
 
         Parameters
         ----------

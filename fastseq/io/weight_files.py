@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastseq import checks
-from fastseq.backends.compressed import GROUP_DEPTHS, STRIP, Arena, Codes, CompressedWeight
+from fastseq.backends.compressed import GROUP_DEPTHS, STRIP, Arena, Codes, CompressedWeight, is_quantized_weight
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import to_cpu
 from fastseq.files import write_atomically
@@ -32,7 +32,7 @@ def _is_safetensors(path: Path) -> bool:
 
 
 def _to_pickle(params: Sequence[Array]) -> bytes:
-    if any(isinstance(param, CompressedWeight) for param in params):
+    if any(map(is_quantized_weight, params)):
         raise ValueError("the book's format cannot hold quantised weights; save to a .safetensors file")
     with np.errstate(over="ignore"):
         halves = [np.asarray(param).astype(np.float16) for param in params]
@@ -53,7 +53,7 @@ def _write_safetensors(path: Path, weights: Mapping[str, Array]) -> None:
     layouts: dict[str, object] = {}
     for name in dict.fromkeys(names[tie.first] for tie in ties):
         param = weights[name]
-        if isinstance(param, CompressedWeight) and not param.first:
+        if isinstance(param, CompressedWeight) and isinstance(param.codes, Codes) and not param.first:
             tensors |= {f"{name}.{part}": array for part, array in param.codes.arrays.items()}
             layouts[name] = {"bits": param.codes.bits, "shape": param.shape, "transposed": param.is_transposed}
         else:

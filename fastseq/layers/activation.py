@@ -87,6 +87,7 @@ class ElementwiseLayer(Layer):
 
     uses_cache = True
     replayable = True
+    tokenwise = True
     function: Elementwise
 
     def forward(self, x: ArrayLike, *, seq: Sequences | None = None) -> Array:
@@ -175,6 +176,7 @@ class Scale(Layer):
     """
 
     replayable = True
+    tokenwise = True
 
     def __init__(self, factor: float) -> None:
         self.factor = checks.number("factor", factor)

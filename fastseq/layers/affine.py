@@ -28,6 +28,7 @@ class Linear(Layer):
 
     uses_cache = True
     replayable = True
+    tokenwise = True
     # With "columns" and "loss", `SplitProjection` and `OutputLoss` may multiply by its weights themselves.
     # "overwrite" says that it keeps no reference to its results, so a caller may change them in place.
     fuses = frozenset({"activation", "remake", "columns", "loss", "overwrite"})

@@ -92,6 +92,10 @@ class Layer(Bookkeeping):
         steps, which skips the layers' Python code. It does so only if every layer between the embedding and the output
         is replayable. The first replayed step is compared with an ordinary one, and a mismatch raises an error.
         If such a layer takes `seq`, it must also accept a different number of new tokens for each sequence.
+    tokenwise : bool, default False
+        Set this to True if both passes treat each token alone, apart from what the layer's children do. The layer must
+        not use statistics of the batch, add an `AuxiliaryLoss`, or use random numbers. A model may then leave out the
+        tokens of a repeated prefix, and those whose output it does not read.
     head_layers : tuple of str, default ()
         Name patterns, relative to this layer, for its task heads, such as a classifier's output layer. By default,
         `add_lora` and `quantize` leave these layers as they are. After `add_lora` a head goes on training, unless its
@@ -139,9 +143,9 @@ class Layer(Bookkeeping):
     **One forward at a time.** A layer remembers only its last `forward`, and `backward` belongs to that one. To run a
     layer more than once in a pass, wrap each use in a `Reuse`.
 
-    **Declarations and subclasses.** `uses_cache`, `replayable` and `fuses` describe one particular `forward`. A
-    subclass that overrides `forward` loses them until it sets them again, and so does a layer whose `forward` is
-    patched. Overriding `backward` resets only `fuses`. A subclass that overrides neither method keeps all three.
+    **Declarations and subclasses.** `uses_cache`, `replayable`, `tokenwise` and `fuses` describe one particular
+    `forward`. A subclass that overrides `forward` loses them until it sets them again, and so does a layer whose
+    `forward` is patched. Overriding `backward` resets only the last two. Any other subclass keeps all four.
 
     Examples
     --------
@@ -179,6 +183,7 @@ class Layer(Bookkeeping):
 
     uses_cache = False  # whether a `forward` that takes `seq` works from only the newest tokens and `seq.cache`
     replayable = False  # whether `forward` computes only through other layers, `add` and `each_step`
+    tokenwise = False  # whether it treats each token alone, apart from what its children do
     fuses: frozenset[str] = frozenset()  # the fused arguments that `forward` and `backward` take
     shares_children = False  # whether other layers may also run its children, as with `Reuse`
     head_layers: tuple[str, ...] = ()  # patterns for its heads, which `add_lora` and `quantize` leave as they are

@@ -8,14 +8,15 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from fastseq import checks
 from fastseq.backends.contract import Activation, Array
-from fastseq.layers.declarations import fuses, keywords_of
+from fastseq.layers.declarations import keywords_of
 from fastseq.layers.fresh import Fresh
 from fastseq.layers.over_time import CrossAttention
 from fastseq.layers.residual import ResidualLayer
 from fastseq.layers.reuse import refuse_repeats
 from fastseq.layers.sequences import Sequences, pack_batch, pack_batch_and_memory
 from fastseq.layers.sequential import BlockStack, Stack
-from fastseq.layers.tree import AnyLayer, layers_in
+from fastseq.layers.skipping import OnlyNeeded, can_skip_tokens
+from fastseq.layers.tree import AnyLayer
 
 
 class Block(ResidualLayer):
@@ -135,7 +136,8 @@ class EncoderBlock(Block):
 
     uses_cache = True
     replayable = True
-    fuses = frozenset({"first_tokens"})
+    tokenwise = True
+    fuses = frozenset({"needed"})
     _child_order = "attention", "norms.0", "feed_forward", "norms.1"  # the order of `params`, and of older weight files
     attention: Any
     feed_forward: Any
@@ -154,7 +156,13 @@ class EncoderBlock(Block):
         self._hold(norms, attention=attention, feed_forward=feed_forward)
 
     def forward(
-        self, xs: ArrayLike, lengths: ArrayLike | None = None, *, seq: Sequences | None = None, needs_dx: bool = True
+        self,
+        xs: ArrayLike,
+        lengths: ArrayLike | None = None,
+        *,
+        seq: Sequences | None = None,
+        needs_dx: bool = True,
+        needed: Sequences | None = None,
     ) -> Array:
         """Apply the block to a batch of sequences.
 
@@ -172,13 +180,22 @@ class EncoderBlock(Block):
         Returns
         -------
         array of shape (N, T, D)
+
+        Other Parameters
+        ----------------
+        needed : Sequences, optional
+            For the built-in models. It says which of the packed tokens will be read. The output of the others is
+            undefined, because they may skip the feed-forward layer.
         """
         attention_norm, feed_forward_norm = self.norms
         refuse_repeats([self.attention, self.feed_forward, *self.norms])
         x, packing = pack_batch(xs, lengths, seq)
         self.save_for_backward(None)
         x, attention = self.residual(self.attention, attention_norm, x, packing.seq)
-        x, feed_forward = self.residual(self.feed_forward, feed_forward_norm, x, packing.seq)
+        layer = self.feed_forward
+        if needed is not None and can_skip_tokens(self.feed_forward, feed_forward_norm):
+            layer = OnlyNeeded(self.feed_forward, needed)
+        x, feed_forward = self.residual(layer, feed_forward_norm, x, packing.seq)
         self.save_for_backward((attention, feed_forward, packing, needs_dx))
         return packing.unpack(x)
 
@@ -189,21 +206,6 @@ class EncoderBlock(Block):
         dx = self.residual_backward(feed_forward, dx)
         dx = self.residual_backward(attention, dx)
         return packing.unpack_gradient(dx if needs_dx else None)
-
-    def first_tokens(self, xs: Array) -> Array:
-        """Return ``forward(xs)[:, 0]`` (N, D), for inference without dropout. Only the first token needs a query.
-
-        :meta private:
-        """
-        attention = self.attention
-        # Only attention, linear and feed-forward layers fuse "remake", and of those only attention mixes tokens.
-        layers = layers_in(attention, self.feed_forward)
-        is_plain = all(fuses(layer, "remake") and fuses(layer, "memory") == (layer is attention) for layer in layers)
-        if not (is_plain and self.pre_norm and all(fuses(norm, "residual") for norm in self.norms)) or attention.causal:
-            return self.forward(xs)[:, 0]
-        normed = self.norms[0].forward(xs)
-        first = xs[:, 0] + attention.forward(normed[:, :1], normed)[:, 0]
-        return self.residual(self.feed_forward, self.norms[1], first, None)[0]
 
 
 class DecoderBlock(Block):

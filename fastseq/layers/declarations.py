@@ -1,6 +1,6 @@
-"""What a layer declares about itself: the arguments of its `forward`, and `uses_cache`, `replayable` and `fuses`.
+"""What a layer declares about itself: its arguments, and `uses_cache`, `replayable`, `tokenwise` and `fuses`.
 
-The three declarations describe one particular `forward`. So a subclass that overrides `forward` loses them, unless it
+The four declarations describe one particular `forward`. So a subclass that overrides `forward` loses them, unless it
 declares them again. So does a class or an instance whose `forward` has been patched.
 """
 
@@ -18,6 +18,7 @@ def drop_outdated_declarations(cls: type, forward: str) -> None:
     for name, default, methods in (
         ("uses_cache", False, {forward}),
         ("replayable", False, {forward}),
+        ("tokenwise", False, {forward, forward.replace("forward", "backward")}),
         ("fuses", frozenset(), {"forward", "backward"}),
     ):
         nearest = next(base for base in cls.__mro__ if not vars(base).keys().isdisjoint({name, *methods}))
@@ -41,6 +42,20 @@ def fuses(layer: object, argument: str) -> bool:
     return (
         argument in getattr(layer, "fuses", ()) and _is_unpatched(layer, "forward") and _is_unpatched(layer, "backward")
     )
+
+
+def fused_arguments(layer: object, **arguments: object) -> dict[str, object]:
+    """Return those of the arguments that the layer takes as fused ones, leaving out any that is None."""
+    return {name: value for name, value in arguments.items() if value is not None and fuses(layer, name)}
+
+
+def is_tokenwise(layer: object) -> bool:
+    return declares(layer, "tokenwise") and _is_unpatched(layer, "backward")
+
+
+def are_tokenwise(*roots: object) -> bool:
+    """Return whether these layers, and all that are inside them, treat each token alone."""
+    return all(map(is_tokenwise, layers_in(*roots)))
 
 
 def keywords_of(layer: AnyLayer) -> frozenset[str]:

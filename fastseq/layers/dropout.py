@@ -115,6 +115,7 @@ class TimeDropout(MaskingLayer):
 
     uses_cache = True
     replayable = True
+    tokenwise = True
 
     def forward(self, xs: ArrayLike, *, seq: Sequences | None = None) -> Array:
         """Apply dropout to `xs`, which may have any shape. `seq` has no effect."""

@@ -79,6 +79,7 @@ class FeedForward(FeedForwardLayer):
 
     uses_cache = True
     replayable = True
+    tokenwise = True
     fuses = frozenset({"remake"})
 
     def __init__(
@@ -157,6 +158,7 @@ class GatedFeedForward(FeedForwardLayer):
 
     uses_cache = True
     replayable = True
+    tokenwise = True
     fuses = frozenset({"remake"})
 
     def __init__(

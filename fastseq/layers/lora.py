@@ -85,6 +85,7 @@ class LoRA(DropoutLayer):
 
     uses_cache = True
     replayable = True
+    tokenwise = True
     fuses = frozenset({"remake", "overwrite"})
     A = list_entry("params", 0)
     B = list_entry("params", 1)

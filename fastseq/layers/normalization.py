@@ -23,6 +23,7 @@ class NormPass(NamedTuple):
 class Normalization(Layer):
     uses_cache = True
     replayable = True
+    tokenwise = True
     fuses = frozenset({"residual"})
     _centred: ClassVar[bool]
 

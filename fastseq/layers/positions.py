@@ -78,6 +78,7 @@ class SinusoidalPositions(Layer):
 
     uses_cache = True
     replayable = True
+    tokenwise = True
 
     def forward(self, xs: ArrayLike, start: int = 0, *, seq: Sequences | None = None) -> Array:
         """Add each token's position encoding to it.
@@ -119,6 +120,7 @@ class LearnedPositions(Layer):
 
     uses_cache = True
     replayable = True
+    tokenwise = True
     W = list_entry("params", 0)
 
     def __init__(self, W: Array) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import is_array
 from fastseq.layers.base import Layer, discard_forward
-from fastseq.layers.declarations import declares
+from fastseq.layers.declarations import declares, fused_arguments
 from fastseq.layers.modes import layers_with_flag, no_backward, set_flags
 from fastseq.layers.sequences import Sequences
 from fastseq.layers.tree import AnyLayer, attributes, layers_in
@@ -49,6 +49,9 @@ def _possible_statistics(block: AnyLayer) -> list[Array]:
 class Recompute(Layer):
     """The wrapper that a stack with `recompute` puts around each block, for one forward and one backward."""
 
+    tokenwise = True
+    fuses = frozenset({"needed"})
+
     def __init__(self, block: AnyLayer, train_flg: bool) -> None:
         for layer in layers_in(block):
             if hasattr(layer, "reset_state") and getattr(layer, "stateful", getattr(layer, "mem_len", True)):
@@ -56,23 +59,26 @@ class Recompute(Layer):
         self.block = block
         self.train_flg = train_flg
 
-    def forward(self, x: Array, *, seq: Sequences | None = None, needs_dx: bool = True) -> Array:
+    def forward(
+        self, x: Array, *, seq: Sequences | None = None, needs_dx: bool = True, needed: Sequences | None = None
+    ) -> Array:
+        options: dict[str, Any] = {"seq": seq, "needs_dx": needs_dx} | fused_arguments(self.block, needed=needed)
         state = BlockState(self.block, _possible_statistics(self.block))
         with no_backward():
-            out = self.call(self.block, x, seq=seq, needs_dx=needs_dx)
+            out = self.call(self.block, x, **options)
         # Only the copies of those that have changed are kept until backward.
         state.statistics = [(param, before) for param, before in state.statistics if (param != before).any()]
         # The context has the mode of this forward, and the collector of its auxiliary losses.
-        self.save_for_backward((x, seq, needs_dx, state, copy_context(), out[-1:].copy()))
+        self.save_for_backward((x, options, state, copy_context(), out[-1:].copy()))
         return out
 
     def backward(self, dout: Array) -> Array | None:
-        x, seq, needs_dx, state, context, last_token = self.saved_for_backward()
+        x, options, state, context, last_token = self.saved_for_backward()
         state_now = BlockState(self.block, [param for param, _ in state.statistics])
         state.restore()
         try:
             context.run(recomputing.set, True)
-            out = context.run(self.call, self.block, x, seq=seq, needs_dx=needs_dx)
+            out = context.run(self.call, self.block, x, **options)
             if isinstance(out, np.ndarray) and not np.allclose(out[-1:], last_token, 1e-3, 1e-3, True):
                 raise RuntimeError(f"a {type(self.block).__name__} gave another result when it was recomputed")
             return self.block.backward(dout)

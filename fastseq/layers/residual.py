@@ -124,6 +124,7 @@ class Residual(ResidualLayer):
 
     uses_cache = True
     replayable = True
+    tokenwise = True
 
     def __init__(
         self,

@@ -66,6 +66,7 @@ class Sequences:
 
     cache: "Cache | None" = None  # while decoding, when the input holds only the newest tokens
     memory: "Memory | None" = None  # what a decoder attends to
+    _needed: "Sequences | None" = None  # the tokens whose last hidden states the model reads, if not all; see `_only`
 
     def __init__(self, lengths: ArrayLike, steps: int | None = None, *, memory: "Memory | None" = None) -> None:
         lengths = to_cpu(checks.integers("lengths", lengths, ("N",)))
@@ -161,6 +162,17 @@ class Sequences:
     def _left_aligned(self) -> "Sequences":
         """Return the same sequences, with all their padding at the end."""
         return Sequences._unchecked(self.lengths, self.shape[1]) if self.padded else self
+
+    def _only(self, rows: Array) -> "Sequences | None":
+        """Return the layout of these packed tokens among all of them, which count as one sequence (1, R).
+
+        It is None if no token is left out.
+        """
+        is_chosen = np.zeros(self.rows, bool)
+        is_chosen[rows] = True
+        chosen = Sequences.masked(is_chosen[None])
+        chosen.positions = self.positions[is_chosen]
+        return chosen if chosen.padded else None
 
     def span(self, n: int) -> slice:
         """Return the slice of the packed tokens that belongs to sequence `n`."""

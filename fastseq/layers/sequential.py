@@ -9,7 +9,7 @@ from fastseq import checks
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import is_array
 from fastseq.layers.base import Layer, needs_backward
-from fastseq.layers.declarations import can_use_cache, fuses
+from fastseq.layers.declarations import are_tokenwise, can_use_cache, fused_arguments
 from fastseq.layers.helpers import Like, copied
 from fastseq.layers.modes import SharedTrainFlag, no_backward, saves_for_backward
 from fastseq.layers.recompute import Recompute
@@ -31,8 +31,14 @@ class InTurn(Layer):
     _gathers_weights = True
 
     def _forward_in_turn(
-        self, layers: Sequence[AnyLayer], x: Any, seq: Sequences | None, needs_dx: bool
+        self, layers: Sequence[AnyLayer], x: Any, seq: Sequences | None, needs_dx: bool, needed: Sequences | None = None
     ) -> tuple[Any, InTurnPass]:
+        """`needed` goes to the last layer that mixes tokens, since those after it cannot spread what it leaves out."""
+        options: list[dict[str, Any]] = [{} for _ in layers]
+        for i in reversed(range(len(layers))) if needed is not None else ():
+            if not are_tokenwise(layers[i]):
+                options[i] = fused_arguments(layers[i], needed=needed)
+                break
         self.save_for_backward(None)
         given = x
         first = 0  # the lowest layer that backward has to reach
@@ -43,10 +49,10 @@ class InTurn(Layer):
             refuse_repeats(layers[first:])
         if first:
             with no_backward():
-                for layer in layers[:first]:
-                    x = self.call(layer, x, seq=seq, needs_dx=False)
-        for i, layer in enumerate(layers[first:]):
-            x = self.call(layer, x, seq=seq, needs_dx=goes_through or i > 0)
+                for i in range(first):
+                    x = self.call(layers[i], x, seq=seq, needs_dx=False, **options[i])
+        for i in range(first, len(layers)):
+            x = self.call(layers[i], x, seq=seq, needs_dx=goes_through or i > first, **options[i])
         if x is given and is_array(x):
             x = x.copy() if x.dtype.kind != "f" else copied(x)
         return x, InTurnPass(layers[first:], Like.of(x) if is_array(x) and x.dtype.kind == "f" else None, needs_dx)
@@ -100,6 +106,7 @@ class Sequential(InTurn):
 
     uses_cache = True
     replayable = True
+    tokenwise = True
 
     def __init__(self, *layers: AnyLayer, train_flg: bool = True) -> None:
         self.train_flg = train_flg
@@ -159,14 +166,14 @@ class BlockStack(InTurn):
         self.blocks: list[Any] = list(blocks)
         self.final_norm: Any = final_norm
 
-    def _forward_packed(self, x: Array, packing: Packing, needs_dx: bool) -> Array:
+    def _forward_packed(self, x: Array, packing: Packing, needs_dx: bool, needed: Sequences | None = None) -> Array:
         layers = list(self.blocks)
         if self.recompute and saves_for_backward():
             refuse_repeats(layers)
             layers = [Recompute(block, self.train_flg) for block in layers]
         if self.final_norm is not None:
             layers.append(self.final_norm)
-        out, last = self._forward_in_turn(layers, x, packing.seq, needs_dx)
+        out, last = self._forward_in_turn(layers, x, packing.seq, needs_dx, needed)
         if packing.was_batch and packing.seq is not None and len(out) != packing.seq.rows:
             raise ValueError(f"a {type(self).__name__} keeps every token, so a layer that pools goes after it")
         self.save_for_backward((last, packing))
@@ -220,10 +227,17 @@ class Stack(BlockStack):
 
     uses_cache = True
     replayable = True
-    fuses = frozenset({"first_tokens"})
+    tokenwise = True
+    fuses = frozenset({"needed"})
 
     def forward(
-        self, xs: ArrayLike, lengths: ArrayLike | None = None, *, seq: Sequences | None = None, needs_dx: bool = True
+        self,
+        xs: ArrayLike,
+        lengths: ArrayLike | None = None,
+        *,
+        seq: Sequences | None = None,
+        needs_dx: bool = True,
+        needed: Sequences | None = None,
     ) -> Array:
         """Apply the blocks in order, and then the final norm.
 
@@ -241,20 +255,12 @@ class Stack(BlockStack):
         Returns
         -------
         array of shape (N, T, D)
+
+        Other Parameters
+        ----------------
+        needed : Sequences, optional
+            For the built-in models. It says which of the packed tokens will be read. The output of the others is
+            undefined, because the last block may skip them.
         """
         x, packing = pack_batch(xs, lengths, seq)
-        return self._forward_packed(x, packing, needs_dx)
-
-    @no_backward()
-    def first_tokens(self, xs: Array) -> Array:
-        """Return the output (N, D) at the first token of each sequence of `xs` (N, T, D), for inference.
-
-        With dropout off, it equals ``forward(xs)[:, 0]``. It can be faster, because the last block may skip the other
-        tokens. Nothing is saved for `backward`.
-        """
-        *others, last = self.blocks
-        if not (fuses(last, "first_tokens") and (self.final_norm is None or fuses(self.final_norm, "residual"))):
-            return self.forward(xs)[:, 0]
-        x, packing = pack_batch(xs, None, None)
-        x, _ = self._forward_in_turn(others, x, packing.seq, False)
-        return self.call(self.final_norm, last.first_tokens(packing.unpack(x)))
+        return self._forward_packed(x, packing, needs_dx, needed)

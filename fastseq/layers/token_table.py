@@ -51,6 +51,7 @@ class TokenTable(Layer):
 
     uses_cache = True
     takes_ids = True
+    tokenwise = True
     fuses = frozenset({"accumulate"})
     _reads_compressed = True
     _output_wrote_at = 0  # when a `TiedOutput` last wrote the gradient, which a lookup in the same pass then adds to

@@ -174,6 +174,7 @@ class GPT(LanguageModel, fs.PretrainedModel):
     unneeded_tensors = r"h\.\d+\.attn\.(masked_)?bias"  # causal masks
     uses_cache = True
     replayable = True
+    tokenwise = True
 
     def __init__(
         self, vocab_size: int, *, init_std: float = 0.02, dtype: DTypeLike = np.float32, **settings: Any
@@ -193,9 +194,8 @@ class GPT(LanguageModel, fs.PretrainedModel):
     def decoder_forward(self, x: Array, seq: fs.Sequences, needs_dx: bool) -> Array:
         x = self.call(self.positions, x, seq=seq)
         x = self.call(self.input_dropout, x, seq=seq)
-        return self.call(
-            self.stack, x, seq=seq, needs_dx=needs_dx or fs.needs_backward(self.positions, self.input_dropout)
-        )
+        needs_dx = needs_dx or fs.needs_backward(self.positions, self.input_dropout)
+        return self._call_last(self.stack, x, seq, needs_dx)
 
     def decoder_backward(self, dhs: Array) -> Array | None:
         return fs.backward_through(dhs, self.stack, self.input_dropout, self.positions)

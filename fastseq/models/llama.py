@@ -236,6 +236,7 @@ class Llama(LanguageModel, fs.PretrainedModel):
     unneeded_tensors = r".*rotary_emb\.inv_freq"
     uses_cache = True
     replayable = True
+    tokenwise = True
     max_len = setting("max_len")
     model_type = setting("model_type")
 
@@ -254,7 +255,7 @@ class Llama(LanguageModel, fs.PretrainedModel):
         self.loss_layer = fs.TimeSoftmaxWithLoss()
 
     def decoder_forward(self, x: Array, seq: fs.Sequences, needs_dx: bool) -> Array:
-        return self.call(self.stack, x, seq=seq, needs_dx=needs_dx)
+        return self._call_last(self.stack, x, seq, needs_dx)
 
     def decoder_backward(self, dhs: Array) -> Array | None:
         return self.stack.backward(dhs)

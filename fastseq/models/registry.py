@@ -99,10 +99,12 @@ def from_pretrained(
     n_classes : int, optional
         The number of classes. If it differs from the checkpoint's, the head starts with random weights. For a text
         encoder that has no classes yet, it implies ``head="sequence"``.
-    weights : {"float32", "int8", "int4"}, optional
-        The format of the weights in memory. The default is float32, or the format of a quantised folder. The result is
-        that of `quantize`, but the matrices are rounded as they are read, so only one is held in floats at a time. (A
-        float folder that only fastseq opens is read whole first.) An adapter is merged before the rounding.
+    weights : {"float32", "bfloat16", "int8", "int4"}, optional
+        The format of the large matrices in memory. The default is float32, or the format of a quantised folder. In any
+        other format they are frozen. They are rounded as they are read, so only one is held in floats at a time. (A
+        float folder that only fastseq opens is read whole first.) "int8" and "int4" give the result of `quantize`,
+        with any adapter merged first. "bfloat16" changes no value of a checkpoint that is stored so, and keeps an
+        adapter as `LoRA` layers.
     revision : str, optional
         A branch, a tag or a commit on the Hub.
 

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 import fastseq as fs
 from fastseq import checks
 from fastseq.backends.contract import Activation, Array
-from fastseq.layers.declarations import fuses
+from fastseq.layers.declarations import fused_arguments
 from fastseq.models.bases.config import ModelConfig, Ratio, Size, block_weights, setting
 from fastseq.models.bases.heads import has_several_labels, labels_in, plain_pooler, saved_classes
 from fastseq.models.bases.model import beside, dropout_if, plain_block
@@ -223,9 +223,14 @@ class ViT(fs.PretrainedModel):
         xs = self.call(self.positions, xs)
         return self.call(self.input_dropout, xs)
 
-    def _hidden_states(self, pixels: ArrayLike) -> Array:
+    def _hidden_states(self, pixels: ArrayLike, class_token_only: bool = False) -> Array:
+        """With `class_token_only`, the states of the other tokens are undefined."""
         needs_dx = fs.needs_backward(self.patches, self.class_token, self.positions, self.input_dropout)
-        return self.call(self.stack, self._embed(pixels), needs_dx=needs_dx)
+        xs = self._embed(pixels)
+        seq = fs.Sequences.of(xs)
+        needed = seq._only(seq.offsets[:-1]) if class_token_only else None
+        options: dict[str, Any] = fused_arguments(self.stack, needed=needed)
+        return self.call(self.stack, xs, needs_dx=needs_dx, **options)
 
     def _hidden_states_backward(self, dhs: Array) -> None:
         fs.backward_through(dhs, self.stack, self.input_dropout, self.positions, self.class_token, self.patches)
@@ -254,9 +259,7 @@ class ViT(fs.PretrainedModel):
         """Return the logits (N, n_classes) of `pixels` (N, C, height, width), without dropout."""
         self._check_head()
         with fs.no_backward(), fs.no_dropout(self):
-            if fuses(self.stack, "first_tokens"):
-                return self.call(self.output_layer, self.stack.first_tokens(self._embed(pixels)))
-            return self.call(self.output_layer, self._hidden_states(pixels)[:, 0])
+            return self.call(self.output_layer, self._hidden_states(pixels, class_token_only=True)[:, 0])
 
     def forward(self, pixels: ArrayLike, ts: ArrayLike, train_flg: bool = True) -> np.float64:
         """Return the mean cross-entropy loss of `pixels` (N, C, height, width) with the labels `ts` (N,).
@@ -266,7 +269,7 @@ class ViT(fs.PretrainedModel):
         self._check_head()
         ts = checks.integers("ts", ts, (*checks.array("pixels", pixels).shape[:1],))
         with dropout_if(train_flg, self), fs.AuxiliaryLosses(train_flg) as auxiliary:
-            hs = self._hidden_states(pixels)
+            hs = self._hidden_states(pixels, class_token_only=True)
             loss = self.loss_layer.forward(self.call(self.output_layer, hs[:, :1]), ts[:, None])
             self.save_for_backward((hs.shape, auxiliary))
         return loss + auxiliary.total

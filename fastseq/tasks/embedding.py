@@ -155,7 +155,9 @@ class Embedder(Task):
         return cls(*open_parts(checkpoint, head), **options)
 
     def _stage(self, staging: Path, **config: object) -> None:
-        reopened = Embedder(self.model, self.tokenizer, **embedding_options(source_of(self.model).pooling, "the model"))
+        reopened = Embedder(
+            self._model, self.tokenizer, **embedding_options(source_of(self._model).pooling, "the model")
+        )
         if changed := [name for name, value in vars(reopened).items() if value != getattr(self, name)]:
             raise ValueError(f"this Embedder's {changed[0]} is not its checkpoint's, and a folder cannot store it")
         super()._stage(staging)
@@ -171,9 +173,9 @@ class Embedder(Task):
         )
 
         def pooled(ids: Array) -> Array:
-            return _pooled(to_cpu(self.model.encode(ids, ids >= 0)), np.sum(ids >= 0, axis=1), self.pooling)
+            return _pooled(to_cpu(self._model.encode(ids, ids >= 0)), np.sum(ids >= 0, axis=1), self.pooling)
 
-        vectors = run_in_batches(self.model, pooled, sequences, self.model.table.W.shape[1])
+        vectors = run_in_batches(self._model, pooled, sequences, self._model.table.W.shape[1])
         if self.normalize:
             vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
         return vectors[:, : self.dimensions]  # sentence-transformers also cuts them after normalising

@@ -163,7 +163,7 @@ def run_job(
         with seeded(checks.whole_number("seed", training.get("seed"), 0, 2**32 - 1)):
             with adding_up_notices(group.is_rank_zero):
                 data = job.prepare()
-            model = job.task.model
+            model = job.task._model
             refuse_changed_settings(f"the run in {out}", model, record.architecture)
             record.architecture = deciding_settings(model)
             plan = TrainingPlan(**training)

@@ -48,9 +48,7 @@ def _open(folder: RunFolder) -> Progress:
 def _sync_with_rank_zero(optimizer: Any, weights: RunWeights, group: ProcessGroup) -> None:
     if len(set(group.all_gather((type(optimizer).__name__, *weights.fixed)))) > 1:
         raise ValueError("the ranks do not have the same optimizer, or the same weights frozen")
-    fixed = [
-        (x.codes.words, x.codes.scales) if isinstance(x, CompressedWeight) else [x] for x in weights.fixed.values()
-    ]
+    fixed = [x.codes.arrays.values() if isinstance(x, CompressedWeight) else [x] for x in weights.fixed.values()]
     group.broadcast([*weights.trained, *(array for arrays in fixed for array in arrays)])
     weights.buffers = {index: weights.fixed[index] for index in group.run_on_rank_zero(lambda: list(weights.buffers))}
 

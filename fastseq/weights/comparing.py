@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fastseq.backends.compressed import CompressedWeight
+from fastseq.backends.compressed import Codes, CompressedWeight
 from fastseq.backends.contract import Array
 from fastseq.backends.cpu.threads import get_num_threads
 from fastseq.backends.devices import to_cpu
@@ -30,12 +30,14 @@ def saved_weights(model: Any) -> dict[str, Array]:
 
 def checksum(weight: Array) -> int:
     if isinstance(weight, CompressedWeight):
-        return zlib.crc32(weight.codes.words.data, zlib.crc32(weight.codes.scales.data))
+        if isinstance(weight.codes, Codes):
+            return zlib.crc32(weight.codes.words.data, zlib.crc32(weight.codes.scales.data))
+        return weight.float_checksum or checksum(np.asarray(weight))  # so a run may resume on the widened values
     return zlib.crc32(np.ascontiguousarray(to_cpu(weight)).data)
 
 
 def value_checksums(weights: Mapping[str, Array]) -> dict[str, int]:
-    """A matrix that was quantised in this process gives the checksum of the floats that it came from."""
+    """A matrix that was compressed in this process gives the checksum of the floats that it came from."""
     with ThreadPoolExecutor(get_num_threads()) as pool:
         found = pool.map(lambda x: getattr(x, "float_checksum", None) or checksum(x), weights.values())
         return dict(zip(weights, found, strict=True))

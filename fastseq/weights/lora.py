@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastseq import checks
-from fastseq.backends.compressed import CompressedWeight
+from fastseq.backends.compressed import CompressedWeight, is_quantized_weight
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import on_device_of
 from fastseq.layers.base import Layer, set_frozen, swap_layers
@@ -19,6 +19,7 @@ from fastseq.layers.weight_lists import own_lists, weights_of
 from fastseq.optim.frozen import is_frozen
 from fastseq.optim.ties import find_ties
 from fastseq.weights.roles import declared_layers, inner_layers, linear_layers
+from fastseq.weights.widening import widen
 
 LARGEST_RANK = 4096
 CODE = 1 << 32  # more than any weight's columns
@@ -218,7 +219,8 @@ def merge_if_possible(model: Any) -> None:
 def merge_lora(model: Any) -> None:
     """Add each `LoRA` adapter into the weight that it adapts, remove the adapters, and unfreeze the model.
 
-    Merge before you generate text, because each adapter costs two extra matmuls.
+    Merge before you generate text, because each adapter costs two extra matmuls. Weights in bfloat16 become float32,
+    since rounding the sums would lose much of the adapter.
 
     Parameters
     ----------
@@ -245,10 +247,11 @@ def merge_lora(model: Any) -> None:
     ties = [tie.first for tie in find_ties([weight.param for weight in weights])]
     tied = {id(weight.param) for weight, tie in zip(weights, ties, strict=True) if ties.count(tie) > 1}
     for path, layer in adapted.items():
-        if not fuses(layer.base, "columns") or isinstance(layer.base.params[0], CompressedWeight):
+        if not fuses(layer.base, "columns") or is_quantized_weight(layer.base.params[0]):
             raise TypeError(f"the base of {path} has no float matrix to add to; call save_adapter, and load that")
         if id(layer.base.params[0]) in tied or not own_lists(layer.base)[0]:
             raise ValueError(f"another layer shares the matrix below {path}, so its LoRA layer cannot be merged")
+    widen(model)
     vars(model).pop("_origin", None)  # it is no longer that checkpoint
     model._is_merged = True  # until it is saved, an adapter would have no base
     for layer in adapted.values():

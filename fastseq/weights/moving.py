@@ -3,13 +3,16 @@
 from collections.abc import Callable
 from typing import Any, Literal, get_args
 
+import numpy as np
+
 from fastseq import checks
 from fastseq.backends import devices
-from fastseq.backends.compressed import CompressedWeight
+from fastseq.backends.compressed import floats_of, is_quantized_weight
 from fastseq.backends.contract import Array
 from fastseq.layers.arrays import convert
 from fastseq.layers.base import discard_forward
 from fastseq.layers.tree import layers_in
+from fastseq.weights.widening import widen
 
 Device = Literal["cpu", "cuda"]
 
@@ -47,7 +50,7 @@ def to_gpu(x: Any) -> Any:
     ----------
     x : array, or object with `params`
         A layer or a model, including one of your own, is moved in place. All the float arrays in it and in its
-        sublayers are moved, and tied weights stay tied.
+        sublayers are moved, and tied weights stay tied. Weights in bfloat16 become float32.
 
     Returns
     -------
@@ -68,9 +71,12 @@ def to_gpu(x: Any) -> Any:
     Arrays that you took from `params` before the move no longer belong to the model. An optimizer's state follows the
     weights at its next update.
     """
-    if any(isinstance(array, CompressedWeight) for array in getattr(x, "params", [x])):
+    if any(map(is_quantized_weight, getattr(x, "params", [x]))):
         raise ValueError("quantised weights run only on the CPU")
-    return _moved(x, devices.usable_cupy().asarray)
+    cupy = devices.usable_cupy()
+    if hasattr(x, "params"):
+        widen(x)
+    return _moved(floats_of(x, np.float32), cupy.asarray)
 
 
 def mover(device: Device) -> Callable[[Any], Any]:

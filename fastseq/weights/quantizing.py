@@ -1,4 +1,4 @@
-"""Replaces a model's large matrices with quantised ones."""
+"""Replaces a model's large matrices with compressed ones."""
 
 from collections.abc import Callable
 from typing import Any, Literal, get_args
@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args
 import numpy as np
 
 from fastseq import checks
-from fastseq.backends.compressed import BITS, Arena, CompressedWeight, Kind
+from fastseq.backends.compressed import BITS, Arena, CompressedWeight, Format, Kind, is_bfloat16, is_quantized_weight
 from fastseq.backends.contract import Array
 from fastseq.files import StrPath
 from fastseq.layers.arrays import rebind
@@ -18,21 +18,22 @@ from fastseq.optim.ties import find_ties
 from fastseq.weights.comparing import checksum
 from fastseq.weights.lora import lora_layers, merge_lora
 from fastseq.weights.roles import inner_layers, vocabulary_layers
-from fastseq.weights.rounding import quantized
+from fastseq.weights.rounding import compressed
 
-Weights = Literal["float32", "int8", "int4"]
+Weights = Literal["float32", "bfloat16", "int8", "int4"]
 WEIGHT_KINDS: tuple[Weights, ...] = get_args(Weights)
-BYTES_PER_WEIGHT: dict[Weights, float] = {"float32": 4, "int8": 1.1, "int4": 0.8}  # with scales and embeddings
+# These include the scales, and the embeddings in int8.
+BYTES_PER_WEIGHT: dict[Weights, float] = {"float32": 4, "bfloat16": 2, "int8": 1.1, "int4": 0.8}
 
 
 def is_quantized(model: Any) -> bool:
-    return any(isinstance(param, CompressedWeight) for param in model.params)
+    return any(map(is_quantized_weight, model.params))
 
 
-def large_layers(model: object, kind: Kind) -> dict[str, Kind]:
-    """Maps the path of each layer to quantise to its kind. Embeddings and the output layer always get int8."""
+def large_layers(model: object, kind: Format) -> dict[str, Format]:
+    """Maps the path of each layer to compress to its format. Embeddings and the output layer never get int4."""
     # The largest come first, so that their floats are gone before the others' codes take memory.
-    found: dict[str, Kind] = dict.fromkeys(vocabulary_layers(model), "int8")
+    found: dict[str, Format] = dict.fromkeys(vocabulary_layers(model), "int8" if kind == "int4" else kind)
     return found | dict.fromkeys(inner_layers(model), kind)
 
 
@@ -40,11 +41,11 @@ def put_in_place(model: Any, old: list[Array], new: list[Array]) -> None:
     """Each new matrix takes the place of an old one, and is frozen."""
     discard_forward(*layers_in(model))  # what they saved would keep the floats alive
     rebind(model, old, new)
-    compressed = [weight for weight in weights_of(model) if isinstance(weight.param, CompressedWeight)]
-    set_frozen(model, {weight.name for weight in compressed}, True)
+    names = {weight.name for weight in weights_of(model) if isinstance(weight.param, CompressedWeight)}
+    set_frozen(model, names, True)
 
 
-def quantize_in_turn(model: Any, kind: Kind, values_of: Callable[[str, Array], Array]) -> None:
+def compress_in_turn(model: Any, kind: Format, values_of: Callable[[str, Array], Array]) -> None:
     """`values_of(path, W)` gives each matrix's values just in time, so that only one need be held in floats."""
     layers = walk(model)
     kinds = large_layers(model, kind)
@@ -59,7 +60,7 @@ def quantize_in_turn(model: Any, kind: Kind, values_of: Callable[[str, Array], A
     new: list[Any] = []
     for path, W, transposed in zip(kinds, old, is_table, strict=True):
         values = values_of(path, W)
-        matrix = quantized(f"{path}.W", values.T if transposed else values, kinds[path], arena)
+        matrix = compressed(f"{path}.W", values.T if transposed else values, kinds[path], arena)
         new.append(matrix.T if transposed else matrix)
         new[-1].float_checksum = checksum(values)
         del values
@@ -75,7 +76,7 @@ def quantize(model: Any, kind: Kind) -> None:
     Parameters
     ----------
     model : Layer
-        Any model with float32 weights on the CPU.
+        Any model with float32 or bfloat16 weights on the CPU.
     kind : {"int8", "int4"}
         With its scales, a weight takes 8.5 bits in "int8" and 5 bits in "int4". Embedding matrices and a language
         model's output layer always get "int8", and a tied pair stays one copy.
@@ -92,8 +93,8 @@ def quantize(model: Any, kind: Kind) -> None:
 
     Notes
     -----
-    These stay in float32: heads, convolutions, recurrent layers, norms, biases, position embeddings, the KV cache, and
-    the layers in a layer's `kept_layers`.
+    These stay in float32: heads, convolutions, recurrent layers, norms, biases, position embeddings, and the layers in
+    a layer's `kept_layers`. The KV cache is in bfloat16.
 
     A quantised model runs only on the CPU. Save it with `BaseModel.save_params` to a ``.safetensors`` file, because its
     `save_pretrained` refuses it.
@@ -106,7 +107,10 @@ def quantize(model: Any, kind: Kind) -> None:
     CompressedWeight(64 x 192, int4)
     """
     checks.layer("model", model)
-    checks.choice("kind", kind, get_args(Kind))
+    compress(model, checks.choice("kind", kind, get_args(Kind)))
+
+
+def compress(model: Any, kind: Format) -> None:
     if is_quantized(model):
         raise ValueError(f"this {type(model).__name__} is quantised already; load its float weights again")
     names = {f"{path}.W" for path in large_layers(model, kind)}
@@ -117,7 +121,7 @@ def quantize(model: Any, kind: Kind) -> None:
     for (name, W, *_), tie in zip(weights, ties, strict=True):
         if name not in names:
             continue
-        if type(W) is not np.ndarray or W.dtype != np.float32:
+        if not (type(W) is np.ndarray or is_bfloat16(W)) or W.dtype != np.float32:
             raise ValueError(f"{name} must be float32, and on the host, to be quantised")
         if ties.count(tie) > 1:
             raise ValueError(f"{name} is tied to another weight; share an embedding by TiedOutput, or a layer by Reuse")
@@ -125,14 +129,14 @@ def quantize(model: Any, kind: Kind) -> None:
             raise ValueError(f"{name} holds NaN or inf, so it cannot be quantised")
     if lora_layers(model):
         merge_lora(model)
-    quantize_in_turn(model, kind, lambda path, W: W)
+    compress_in_turn(model, kind, lambda path, W: np.asarray(W))
 
 
 def with_weights(model: Any, weights: Weights | None, name: StrPath) -> None:
-    """Quantises a model that was loaded from `name`, if needed. With None, it stays as it was saved."""
+    """Compresses a model that was loaded from `name`, if needed. With None, it stays as it was saved."""
     kinds = {param.format for param in model.params if isinstance(param, CompressedWeight)}
     saved = min(kinds, default="float32")
     if weights is not None and saved not in (weights, "float32"):
         raise ValueError(f"{name} holds {saved} weights, but this needs {weights}; use the model that it was made from")
     if weights is not None and weights != "float32" and weights != saved:
-        quantize(model, weights)
+        compress(model, weights)

@@ -1,11 +1,13 @@
-"""Rounds a float matrix to the nearest int8 or int4 codes."""
+"""Rounds a float matrix to the nearest bfloat16, int8 or int4 codes."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from fastseq.backends.compressed import BITS, GROUP_DEPTHS, LEVELS, STRIP, Arena, CompressedWeight, Kind, as_words
+from fastseq.backends.compressed import BITS, GROUP_DEPTHS, LEVELS, STRIP, Arena, CompressedWeight, Format, as_words
 from fastseq.backends.contract import Array
+from fastseq.backends.cpu import _fastseq_kernels as kernels
+from fastseq.backends.cpu.arrays import matrix
 from fastseq.backends.cpu.threads import get_num_threads
 
 PIECE = 1 << 16  # weights, which stay in cache through all the trials
@@ -50,12 +52,17 @@ def _to_4_bits(groups: Array) -> Rounded:
     return Rounded(codes, fits[best, np.arange(len(groups))] * extremes)
 
 
-def quantized(name: str, W: Array, kind: Kind, arena: Arena | None = None) -> CompressedWeight:
+def compressed(name: str, W: Array, kind: Format, arena: Arena | None = None) -> CompressedWeight:
     """W is (depth, columns), on the host."""
     bits = BITS[kind]
-    group = GROUP_DEPTHS[bits]
     depth, width = W.shape
-    codes = (arena or Arena(Arena.lines_for(depth, width, bits))).empty_codes(depth, width, bits)
+    arena = arena or Arena(Arena.lines_for(depth, width, bits))
+    if kind == "bfloat16":
+        halves = arena.empty_bfloat16(depth, width)
+        kernels.round_to_bfloat16(matrix(W), halves.words)
+        return CompressedWeight(halves, width)
+    group = GROUP_DEPTHS[bits]
+    codes = arena.empty_codes(depth, width, bits)
     strips, groups, _ = codes.scales.shape
     step = max(PIECE // (STRIP * groups * group), 1)
 

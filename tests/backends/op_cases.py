@@ -26,7 +26,7 @@ from fastseq.backends.contract import (
     Slide,
     Window,
 )
-from fastseq.weights.rounding import quantized
+from fastseq.weights.rounding import compressed
 from tests.backends.guarded import guarded
 
 WIDTHS = [1, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 33, 47, 48, 49, 63, 64, 65, 127, 129]
@@ -74,14 +74,14 @@ def affine(ops, new, R, D, H, x_order="C", W_order="C", frozen=""):
     )
 
 
-def quantized_affine(ops, new, R, D, H, kind, first=0):
-    W = quantized("W", new.normal(D, first + H, scale=D**-0.5), kind)
-    codes = W.codes._replace(words=guarded(W.codes.words), scales=guarded(W.codes.scales))
+def compressed_affine(ops, new, R, D, H, kind, first=0):
+    W = compressed("W", new.normal(D, first + H, scale=D**-0.5), kind)
+    codes = W.codes._replace(**{name: guarded(x) for name, x in W.codes.arrays.items()})
     W = CompressedWeight(codes, first + H)[:, first:]
     x, b, db = new.normal(R, D), new.normal(H), new.output(H)
     hidden, slopes = ops.activated_affine(x, W, b, "gelu")
     dx = ops.affine_backward(x, W, new.normal(R, H), None, db)
-    through = ops.affine_backward(hidden, quantized("W", new.normal(H, 5), kind), new.normal(R, 5), None, None, slopes)
+    through = ops.affine_backward(hidden, compressed("W", new.normal(H, 5), kind), new.normal(R, 5), None, None, slopes)
     loss, saved = ops.affine_loss_forward(x, W, None, new.labels(H, R, 0.2), 0.0, True)
     return ops.affine_forward(x, W, None), hidden, dx, db, through, loss, ops.affine_loss_backward(saved, R, None, None)
 
@@ -275,11 +275,15 @@ def packed_attention(ops, new, query_lengths, key_lengths, **options):
     return attention(ops, new, queries[-1], keys[-1], strided=True, query_offsets=queries, key_offsets=keys, **options)
 
 
-def cached_attention(ops, new, R, S, heads, d, kv_heads=None, L=None):
-    places = np.where(np.arange(S) < (S - np.arange(R) % (S + 1))[:, None], new.random.integers(0, 90, (R, S)), -1)
+def cached_attention(ops, new, R, S, heads, d, kv_heads=None, L=None, bfloat16=False):
+    lengths = S - np.arange(R) ** 4 % (S + 1)
+    slots = np.where(np.arange(S) < lengths[:, None], new.random.integers(0, 90, (R, S)), -1)
     q = new.normal(R, 3 * heads * d)[:, : heads * d]
-    table, distance_bias = new.normal(90, 2 * (kv_heads or heads) * d), new.normal(heads, 2 * L - 1) if L else None
-    return (ops.cached_attention(q, table, guarded(places), heads, d**-0.5, distance_bias),)
+    both = 2 * (kv_heads or heads)
+    cache = guarded(np.zeros((both, 90, d // 2), np.uint32)) if bfloat16 else new.output(both, 90, d)
+    ops.store_in_cache(cache, guarded(new.random.permutation(90)), new.normal(90, both * d + 1)[:, 1:])
+    distance_bias = new.normal(heads, 2 * L - 1) if L else None
+    return (ops.cached_attention(q, cache, guarded(slots), heads, d**-0.5, distance_bias),)
 
 
 def relative_attention(ops, new, Tq, Tk, N=2, heads=3, d=20, **options):
@@ -337,11 +341,11 @@ def basic_cases():
         for R, D, H in [(97, 385, 130), (700, 5, 800), (1100, 40, 17), (13, 1030, 100), (200, 770, 450)]:
             yield partial(affine, R=R, D=D, H=H, **layout)
 
-    for kind in "int8", "int4":
+    for kind in "bfloat16", "int8", "int4":
         for i, width in enumerate(WIDTHS):
-            yield partial(quantized_affine, R=i % 14, D=WIDTHS[-1 - i], H=width, kind=kind, first=i % 3 * 9)
+            yield partial(compressed_affine, R=i % 14, D=WIDTHS[-1 - i], H=width, kind=kind, first=i % 3 * 9)
         for R, D, H in [(1, 700, 900), (250, 1100, 70), (19, 9, 8300), (2, 4100, 600)]:
-            yield partial(quantized_affine, R=R, D=D, H=H, kind=kind)
+            yield partial(compressed_affine, R=R, D=D, H=H, kind=kind)
 
     for width in WIDTHS:
         yield partial(embedding, R=9, V=5, D=width)
@@ -497,6 +501,8 @@ def grouped_key_and_distance_cases():
         yield partial(attention_to_its_keys, Tq=Tq, Tk=Tk, order=order, kv_heads=1)
     for R, S in [(0, 3), (3, 0), (150, 5)]:
         yield partial(cached_attention, R=R, S=S, heads=4, kv_heads=2, d=32, L=8)
+    for heads, d, bfloat16 in itertools.product([1, 2, 3, 4, 7], [2, 38, 64], [False, True]):
+        yield partial(cached_attention, R=6, S=385, heads=2 * heads, kv_heads=2, d=d, L=400, bfloat16=bfloat16)
 
 
 def sliding(new, shape, size, stride, padding):

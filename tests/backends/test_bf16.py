@@ -7,6 +7,7 @@ import fastseq
 from fastseq.backends import cpu, reference
 from fastseq.backends.cpu import _fastseq_kernels as kernels
 from fastseq.backends.cpu import isa, precision
+from fastseq.weights.rounding import compressed
 from tests.backends.op_cases import CELLS, Arrays, affine, affine_loss, feed_forward, recurrent
 from tests.helpers import assert_close, assert_same_bits, normal, run_python
 
@@ -48,6 +49,18 @@ def test_a_product_is_the_float32_sum_of_rounded_operands(bf16, sizes, orders):
     assert_close(dx, wanted_dx)
     assert_close(dW, wanted_dW)
     assert_close(db, wanted_db, 1e-5 if orders[1] == "C" else 1e-2)  # a tied weight's is summed unrounded
+
+
+@pytest.mark.parametrize("sizes", [(48, 48, 48), (49, 67, 51), (101, 1603, 48), (50, 49, 2531)])
+def test_a_matrix_that_is_stored_in_bfloat16_is_multiplied_by_rounded_inputs(bf16, sizes):
+    R, D, H = sizes
+    x, W, dy = normal(R, D), normal(D, H), normal(R, H)
+    stored = compressed("W", W, "bfloat16")
+    y, dx = at_any_thread_count(
+        lambda: [cpu.affine_forward(x, stored, None), cpu.affine_backward(x, stored, dy, None, None)]
+    )
+    assert_close(y, rounded(x) @ rounded(W))
+    assert_close(dx, rounded(dy) @ rounded(W).T)
 
 
 def test_rounding_keeps_what_is_not_finite_and_breaks_ties_to_even(bf16):

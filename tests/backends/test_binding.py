@@ -17,8 +17,8 @@ def attend(**options):
     cpu.attention_forward(AttentionProblem(x, x, x, 1.0)._replace(**options), ones(1, 1, 4, 2))
 
 
-def attend_to_cache(table_width, distance_bias=None):
-    cpu.cached_attention(ones(1, 6), ones(2, table_width), np.array([[0, 1]]), 3, 1.0, distance_bias)
+def attend_to_cache(heads, width, distance_bias=None):
+    cpu.cached_attention(ones(1, 6), ones(heads, 2, width), np.array([[0, 1]]), 3, 1.0, distance_bias)
 
 
 def draw(point, choices):
@@ -63,9 +63,12 @@ BAD_CALLS = {
     "no key heads": lambda: attend(k=ones(1, 0, 4, 2), v=ones(1, 0, 4, 2)),
     "short distance bias": lambda: attend(distance_bias=ones(1, 5)),
     "even distance bias": lambda: attend(distance_bias=ones(1, 8)),
-    "cached key heads": lambda: attend_to_cache(8),
-    "cached width": lambda: attend_to_cache(5),
-    "cached distance bias": lambda: attend_to_cache(4, ones(3, 1)),
+    "cached key heads": lambda: attend_to_cache(4, 2),
+    "cached values": lambda: attend_to_cache(3, 2),
+    "slot to store in": lambda: cpu.store_in_cache(ones(2, 3, 4), np.array([3]), ones(1, 8)),
+    "strips of bfloat16": lambda: kernels.round_to_bfloat16(ones(2, 17), np.zeros((1, 8, 16), np.uint32)),
+    "cached width": lambda: attend_to_cache(2, 3),
+    "cached distance bias": lambda: attend_to_cache(2, 2, ones(3, 1)),
     "position": lambda: kernels.rotate(ones(1, 4), ones(3, 4), np.array([3]), False, ones(1, 4)),
     "odd head": lambda: kernels.rotate(ones(1, 3), ones(3, 3), np.array([0]), False, ones(1, 3)),
     "part of a head": lambda: kernels.rotate(ones(1, 6), ones(3, 4), np.array([0]), False, ones(1, 6)),

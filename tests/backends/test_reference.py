@@ -86,4 +86,6 @@ def test_cached_attention_gives_the_rows_of_causal_attention():
         AttentionProblem(q.reshape(1, 5, 4, 3).swapaxes(1, 2), k, v, 0.5, True, distance_bias=distance_bias)
     )
     places = np.where(np.tri(5, dtype=bool), np.arange(5), -1)
-    assert_close(reference.cached_attention(q, table, places, 4, 0.5, distance_bias), out.swapaxes(1, 2).reshape(5, 12))
+    cache = np.empty((4, 5, 3))
+    reference.store_in_cache(cache, np.arange(5), table)
+    assert_close(reference.cached_attention(q, cache, places, 4, 0.5, distance_bias), out.swapaxes(1, 2).reshape(5, 12))

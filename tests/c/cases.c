@@ -119,6 +119,21 @@ static void quantized_matmul(const int64_t *sizes) {
     succeed(fs_dequantize(&b, matrix_of_floats)), report(matrix_of_floats.data, D * H);
 }
 
+static void bfloat16_matmul(const int64_t *sizes) {
+    const int64_t R = sizes[0], D = sizes[1], H = sizes[2] * FS_STRIP, lines = fs_bfloat16_lines(D);
+    uint32_t *words = zeros(lines * H, sizeof *words);
+    succeed(fs_round_to_bfloat16(matrix(D, H - 3, R % 2), D, H - 3, words));
+    fs_matmul_args p = {.rows = R, .cols = H, .depth = D, .alpha = 0.1f, .epilogue = {.activation = FS_GELU}};
+    p.a = matrix(R, D, false), p.c = rows(R, H), p.bias = floats(H, 1);
+    p.bfloat16_b = (fs_bfloat16){.words = words, .lines = lines};
+    succeed(fs_matmul(&p)), report(p.c.data, R * H);
+
+    p = (fs_matmul_args){.rows = R, .cols = D, .depth = H - 3, .alpha = 0.1f};
+    p.a = matrix(R, H - 3, false), p.c = rows(R, D);
+    p.bfloat16_b = (fs_bfloat16){.words = words, .lines = lines, .transposed = true};
+    succeed(fs_matmul(&p)), report(p.c.data, R * D);
+}
+
 static void bags(const int64_t *sizes) {
     const int64_t N = sizes[0], K = sizes[1], D = sizes[2], V = sizes[3];
     fs_bags b = {.count = N, .size = K, .width = D, .matrix_rows = V};
@@ -284,8 +299,13 @@ static void cached_attention(const int64_t *sizes) {
     const int64_t R = sizes[0], S = sizes[1], D = HEADS * sizes[2];
     int64_t *slots = ids(R * S, 50);
     slots[R * S - 1] = -1;
-    fs_cached_attention a = {.rows = R, .heads = HEADS, .width = sizes[2], .steps = S, .slots = slots, .scale = 0.3f};
-    a.key_heads = sizes[3], a.q = rows(R, D), a.cache = rows(50, 2 * a.key_heads * a.width);
+    fs_cached_attention a = {.rows = R, .heads = HEADS, .steps = S, .slots = slots, .scale = 0.3f};
+    const int64_t key_heads = sizes[3], width = sizes[2], words = sizes[4] ? width / 2 : width;
+    a.cache = (fs_kv_cache){floats(2 * key_heads * 50 * words, 0), 50 * words, words, key_heads, width, sizes[4]};
+    int64_t every_slot[50];
+    for (int64_t i = 0; i < 50; i++) every_slot[i] = 49 - i;
+    fs_store_in_cache(&a.cache, every_slot, rows(50, 2 * key_heads * width), 50);
+    a.q = rows(R, D);
     const fs_rows out = rows(R, D);
     succeed(fs_attend_to_cache(&a, out)), report(out.data, R * D);
     a.distance_bias = (fs_distance_bias){rows(HEADS, 2 * S - 1), S};
@@ -338,7 +358,7 @@ static void doubles(const int64_t *sizes) {
 
 #define CASE(body, ...)                                   \
     {                                                     \
-#body "(" #__VA_ARGS__ ")", body, { __VA_ARGS__ } \
+        #body "(" #__VA_ARGS__ ")", body, { __VA_ARGS__ } \
     }
 static const struct {
     const char *name;
@@ -383,7 +403,12 @@ static const struct {
     CASE(cached_attention, 2, 1, 3, HEADS),
     CASE(cached_attention, 100, 21, 35, HEADS),
     CASE(cached_attention, 100, 21, 35, 1),
+    CASE(cached_attention, 3, 300, 38, 1, true),
+    CASE(cached_attention, 2, 300, 64, HEADS, true),
     CASE(matmul, 9, 260, 301, FS_GELU),
+    CASE(bfloat16_matmul, 1, 701, 40),
+    CASE(bfloat16_matmul, 20, 33, 1),
+    CASE(bfloat16_matmul, 131, 1101, 5),
     CASE(quantized_matmul, 1, 700, 40, 4),
     CASE(quantized_matmul, 3, 33, 1, 4),
     CASE(quantized_matmul, 4, 700, 40, 8),

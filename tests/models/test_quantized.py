@@ -9,7 +9,7 @@ import pytest
 import fastseq
 from fastseq import quantize
 from fastseq.backends.compressed import CompressedWeight
-from fastseq.weights.rounding import quantized
+from fastseq.weights.rounding import compressed
 from tests.helpers import FIXTURES, MINILM, SMOLLM, assert_close, assert_same_bits, from_hub, normal, slow
 from tests.models import catalog
 from tests.models.catalog import FAMILIES, TS, XS
@@ -38,7 +38,7 @@ def with_twin(family, kind):
 def test_rounding_stays_near_and_keeps_zeros(kind, error, shape):
     W = normal(*shape)
     W[:, 3] = 0
-    matrix = quantized("W", W, kind)
+    matrix = compressed("W", W, kind)
     assert np.linalg.norm(matrix.astype("f") - W) < error * np.linalg.norm(W) and not matrix[:, 3].any()
     assert_same_bits(
         [matrix[:, 5:18].astype("f"), matrix.T[np.array([7, -1])]], [matrix[:][:, 5:18], matrix[:].T[[7, -1]]]
@@ -69,7 +69,7 @@ def test_it_decodes(name, compiled):
 
 
 def test_a_rows_result_does_not_depend_on_its_batch_and_an_outlier_spares_other_groups(each_isa):
-    W, x = quantized("W", normal(200, 40), "int8"), normal(23, 200)
+    W, x = compressed("W", normal(200, 40), "int8"), normal(23, 200)
     x[:, 0] *= 100
     layer = fastseq.Affine(W)
     alone = np.where(np.arange(200) < 32, x, 0)

@@ -7,7 +7,7 @@ import numpy as np
 from fastseq.backends.compressed import CompressedWeight
 from fastseq.backends.contract import Activation, Array, Saved
 from fastseq.backends.cpu import _fastseq_kernels as kernels
-from fastseq.backends.cpu import quantized
+from fastseq.backends.cpu import compressed_matmul
 from fastseq.backends.cpu.arrays import FLOAT32, dense, has_rows, is_dense, is_matrix, matrix, new, overwriting
 from fastseq.backends.cpu.packing import packed_copy
 
@@ -25,7 +25,7 @@ def affine_forward(x: Array, W: Array, b: Array | None) -> Array:
     if (y := kernels.small_affine(x, W, b, False)) is not None:
         return y
     if isinstance(W, CompressedWeight):
-        return quantized.multiplied(x, W, b)
+        return compressed_matmul.multiplied(x, W, b)
     y = new(len(x), W.shape[1])
     kernels.matmul(matrix(x), matrix(W), y, b if b is None else dense(b), None, 1.0, False, None, packed_copy(W))
     return y
@@ -36,9 +36,9 @@ def activated_affine(
 ) -> tuple[Array, Saved]:
     writes_slopes = for_backward and activation != "relu"  # ReLU's slopes can be read from y
     if isinstance(W, CompressedWeight):
-        slopes = new(len(x), quantized.padded_width(W)) if writes_slopes else None
-        y = quantized.multiplied(x, W, b, Epilogue(activation, False, slopes))
-        slopes = None if slopes is None else quantized.real_columns(slopes, W)
+        slopes = new(len(x), compressed_matmul.padded_width(W)) if writes_slopes else None
+        y = compressed_matmul.multiplied(x, W, b, Epilogue(activation, False, slopes))
+        slopes = None if slopes is None else compressed_matmul.real_columns(slopes, W)
     else:
         y = new(len(x), W.shape[1])
         slopes = new(*y.shape) if writes_slopes else None
@@ -57,7 +57,7 @@ def affine_backward(x: Array, W: Array, dy: Array, dW: Array | None, db: Array |
     dx = new(*x.shape)
     if isinstance(W, CompressedWeight):
         write_weight_gradients(x, dy, None, db)
-        quantized.multiply_transposed(dy, W, dx, slopes)
+        compressed_matmul.multiply_transposed(dy, W, dx, slopes)
     elif slopes is None:
         kernels.matmul(dy, matrix(W).T, dx)
         write_weight_gradients(x, dy, dW, db)

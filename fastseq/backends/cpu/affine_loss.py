@@ -7,10 +7,10 @@ import numpy as np
 from fastseq.backends.compressed import CompressedWeight
 from fastseq.backends.contract import Array, Saved, Scalar
 from fastseq.backends.cpu import _fastseq_kernels as kernels
-from fastseq.backends.cpu.affine import affine_forward, weight_gradients
+from fastseq.backends.cpu.affine import affine_backward, affine_forward, weight_gradients
 from fastseq.backends.cpu.arrays import dense, is_dense, is_matrix, matrix, new, overwriting, rows
+from fastseq.backends.cpu.compressed_matmul import multiply_transposed
 from fastseq.backends.cpu.embedding import embedding_backward
-from fastseq.backends.cpu.quantized import dequantized, multiply_transposed
 
 # Up to KEPT_LOGITS_BYTES of logits are kept for backward. Beyond that, both passes process the rows in blocks of
 # BLOCK_BYTES, which costs one more matmul.
@@ -105,7 +105,7 @@ class SweptLogits:
             kernels.loss_in_place(logits, np.zeros(R, np.int64), 0.0, log_odds)  # the softmax, except in column 0
             logits[:, 0] = np.exp(-log_odds)
             log_total = np.logaddexp(log_total, first_logits + log_odds)
-            change = affine_forward(logits, dequantized(band).T, None)
+            change = affine_backward(p.x, band, logits, None, None)
             change -= self.mean
             change *= np.exp(first_logits + log_odds - log_total).astype(np.float32)[:, None]
             self.mean += change

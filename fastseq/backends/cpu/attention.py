@@ -57,10 +57,14 @@ def attention_weights(saved: Saved) -> Array:
     return weights
 
 
+def store_in_cache(cache: Array, slots: Array, kv: Array) -> None:
+    kernels.store_in_cache(cache, np.ascontiguousarray(slots), rows(kv))
+
+
 def cached_attention(
     q: Array, cache: Array, slots: Array, heads: int, scale: float, distance_bias: Array | None = None
 ) -> Array:
     distance_bias = None if distance_bias is None else rows(distance_bias)
     out = new(*q.shape)
-    kernels.attend_to_cache(rows(q), rows(cache), np.ascontiguousarray(slots), heads, scale, distance_bias, out)
+    kernels.attend_to_cache(rows(q), cache, np.ascontiguousarray(slots), heads, scale, distance_bias, out)
     return out

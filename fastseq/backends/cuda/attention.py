@@ -140,10 +140,10 @@ def cached_attention(
 ) -> Array:
     R, S = slots.shape
     d = q.shape[1] // heads
-    kv_heads = cache.shape[1] // (2 * d) if d else heads
+    kv_heads = len(cache) // 2
     out = new(*q.shape)
     inputs = dense(q), dense(cache), dense_ids(slots), *_distances(distance_bias)
-    launch("cached_attention", R * heads, d, heads, kv_heads, S, scale, *inputs, new(R * heads, S), out)
+    launch("cached_attention", R * heads, d, heads, kv_heads, S, cache.shape[1], scale, *inputs, new(R * heads, S), out)
     return out
 
 

@@ -1,6 +1,6 @@
 import numpy as np
 
-from fastseq.backends.compressed import CompressedWeight, floats_of
+from fastseq.backends.compressed import floats_of, is_quantized_weight
 from fastseq.backends.contract import Activation, Array, Saved
 from fastseq.backends.reference.elementwise import FUNCTIONS
 
@@ -17,8 +17,9 @@ def rounded_rows(x: Array, group: int = 32) -> Array:
 
 
 def affine_forward(x: Array, W: Array, b: Array | None) -> Array:
-    if isinstance(W, CompressedWeight):
-        return affine_forward(rounded_rows(x), W.astype(x.dtype), b)
+    if is_quantized_weight(W):
+        x = rounded_rows(x)
+    W = floats_of(W, x.dtype)
     return x @ W if b is None else x @ W + b
 
 

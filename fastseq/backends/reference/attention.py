@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastseq.backends.compressed import as_bfloat16_pairs, from_bfloat16_pairs
 from fastseq.backends.contract import Array, AttentionProblem, Saved
 from fastseq.backends.devices import array_module
 from fastseq.backends.reference.dropout_mask import dropout
@@ -125,14 +126,27 @@ def attention_weights(saved: Saved) -> Array:
     return saved.weights.copy()
 
 
+def store_in_cache(cache: Array, slots: Array, kv: Array) -> None:
+    by_head = kv.reshape(len(kv), len(cache), kv.shape[1] // len(cache)).swapaxes(0, 1)
+    cache[:, slots] = as_bfloat16_pairs(*np.split(by_head, 2, axis=2)) if cache.dtype.kind == "u" else by_head
+
+
+def cached_keys(cache: Array, slots: Array) -> Array:
+    """The reverse of `store_in_cache`: returns the keys and values (R, 2 kv_heads d) in the slots (R,)."""
+    by_head = cache[:, slots]
+    if cache.dtype.kind == "u":
+        by_head = np.concatenate(from_bfloat16_pairs(by_head), axis=2)
+    return by_head.swapaxes(0, 1).reshape(len(slots), len(by_head) * by_head.shape[2])
+
+
 def cached_attention(
     q: Array, cache: Array, slots: Array, heads: int, scale: float, distance_bias: Array | None = None
 ) -> Array:
     xp = array_module(q)
     R, S = slots.shape
     d = q.shape[1] // heads
-    kv_heads = cache.shape[1] // (2 * d) if d else heads
-    k, v = cache[xp.maximum(slots, 0)].reshape(R, S, 2, kv_heads, d).transpose(2, 0, 3, 1, 4)
+    kv = cached_keys(cache, xp.maximum(slots, 0).ravel())
+    k, v = kv.reshape(R, S, 2, len(cache) // 2, d).transpose(2, 0, 3, 1, 4)
     present = slots >= 0
     bias = None
     if distance_bias is not None:

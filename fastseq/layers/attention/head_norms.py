@@ -37,6 +37,7 @@ class HeadNorms(Layer):
 
     uses_cache = True
     replayable = True
+    tokenwise = True
     _gathers_weights = True
 
     def __init__(self, queries: AnyLayer, keys: AnyLayer, n_heads: int, head_width: int) -> None:

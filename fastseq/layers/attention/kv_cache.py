@@ -2,6 +2,9 @@
 
 Each attention layer has a buffer of slots, and a slot holds one token's key and value. A sequence is a list of slots.
 Beam search therefore reorders only those lists. Sequences with a common prefix share its slots, and no key is moved.
+
+A buffer is laid out by head, so that a long text is read as one stream for each. If a layer's weights are compressed,
+its keys and values are kept in bfloat16.
 """
 
 from typing import Any
@@ -11,8 +14,10 @@ from numpy.typing import ArrayLike
 
 from fastseq import checks
 from fastseq.backends import backend_for
+from fastseq.backends.compressed import CompressedWeight
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import is_array, on_device_of
+from fastseq.layers.base import Layer
 from fastseq.layers.sequences import Memory, Sequences
 
 FEWEST_SLOTS = 128  # so that a short text never needs a larger buffer
@@ -77,7 +82,7 @@ class Cache:
 
     def __init__(self, count: int, memory: Memory | None = None) -> None:
         self.states: dict[Any, Any] = {}
-        self.buffers: dict[object, Array] = {}  # for each attention layer: (slots, keys and values side by side)
+        self.buffers: dict[object, Array] = {}  # for each attention layer: as the op `store_in_cache` describes
         self.capacity = 0  # slots
         self.changes = 0
         self._slots = np.zeros((checks.whole_number("count", count, 0), 0), np.int64)
@@ -166,20 +171,33 @@ class Cache:
         self._lengths = np.minimum(self._lengths, length)
         self.changes += 1
 
-    def buffer_for(self, layer: object, kv: Array) -> Array:
+    def buffer_for(self, layer: Layer, kv: Array, head_width: int) -> Array:
         """Return the layer's buffer, enlarged if necessary. `kv` (R, width) holds the newest keys and values.
 
         :meta private:
         """
         old = self.buffers.get(layer)
-        if old is not None and len(old) >= self.capacity:
+        if old is not None and old.shape[1] >= self.capacity:
             return old
         if old is None and self._lengths.sum() > len(kv):
             raise RuntimeError(f"this {type(layer).__name__} has not seen the earlier tokens; start decoding again")
-        buffer = self.buffers[layer] = backend_for(kv).empty((self.capacity, kv.shape[1]), kv)
-        if old is not None:
-            buffer[: len(old)] = old
+        if old is None:
+            buffer = new_buffer(layer, self.capacity, kv, head_width)
+        else:
+            heads, slots, words = old.shape
+            buffer = backend_for(kv).empty((heads, self.capacity, words), kv).view(old.dtype)
+            buffer[:, :slots] = old
+        self.buffers[layer] = buffer
         return buffer
+
+
+def new_buffer(layer: Layer, slots: int, kv: Array, head_width: int) -> Array:
+    """Return an empty buffer for keys and values like `kv` (R, 2 * kv_heads * head_width)."""
+    heads = kv.shape[1] // head_width
+    is_compressed = any(isinstance(param, CompressedWeight) for param in layer.params)
+    if is_compressed and kv.dtype == np.float32 and head_width % 2 == 0:
+        return backend_for(kv).empty((heads, slots, head_width // 2), kv).view(np.uint32)
+    return backend_for(kv).empty((heads, slots, head_width), kv)
 
 
 def _rows_of(seq: Sequences) -> Array:

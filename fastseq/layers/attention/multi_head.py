@@ -10,15 +10,17 @@ from fastseq import checks
 from fastseq.backends import backend_for
 from fastseq.backends.contract import Array, AttentionProblem, Backend, Saved
 from fastseq.backends.devices import array_module, on_device_of
+from fastseq.backends.reference.attention import cached_keys
 from fastseq.backends.tape import each_step
 from fastseq.layers.attention.dot_product import broadcast_mask, saved_for_weights
 from fastseq.layers.attention.heads import HeadedLayer, Heads
-from fastseq.layers.attention.kv_cache import CachedStep
+from fastseq.layers.attention.kv_cache import CachedStep, new_buffer
 from fastseq.layers.attention.projection import Pair, SplitProjection
 from fastseq.layers.base import Remake, needs_backward
 from fastseq.layers.declarations import fuses
 from fastseq.layers.helpers import Like, as_rows, checked_result, copied
 from fastseq.layers.sequences import Memory, Sequences
+from fastseq.layers.shared_prefixes import SharedPrefixes
 from fastseq.layers.tree import AnyLayer
 
 
@@ -53,6 +55,7 @@ class AttentionPass(NamedTuple):
     memory: Memory | None
     projection: SplitProjection | None  # if there is a memory
     out: Like
+    own_keys: Array | None  # with shared prefixes: the keys and values of the tokens that were computed
 
 
 class MultiHeadAttention(HeadedLayer):
@@ -129,7 +132,7 @@ class MultiHeadAttention(HeadedLayer):
 
     uses_cache = True
     replayable = True
-    fuses = frozenset({"remake", "memory"})
+    fuses = frozenset({"remake", "memory", "shared_prefixes"})
 
     def __init__(
         self,
@@ -206,6 +209,11 @@ class MultiHeadAttention(HeadedLayer):
         else:
             projection = self._split_projection(heads)
             projected = projection.forward(Pair(x, checks.floats("memory", memory.rows, like=x)))
+        own_keys = None
+        if isinstance(seq, SharedPrefixes):
+            own_keys = projected.keys
+            projected = projected._replace(keys=seq.whole_keys(own_keys))
+            scope = Scope(seq, seq.whole)
         backend = backend_for(x)
         problem = self._problem(heads, scope, projected)._replace(mask=mask, dropout=self._new_mask())
         mixed = backend.empty((len(x), heads.query_columns), x)
@@ -213,7 +221,9 @@ class MultiHeadAttention(HeadedLayer):
         out = self._project_out(mixed, seq)
         out = out.reshape(*xs.shape[:-1], out.shape[1])
         in_place = fuses(self.rotary, "rotate")
-        last = AttentionPass(backend, saved, problem, heads, scope, in_place, memory, projection, Like.of(out))
+        last = AttentionPass(
+            backend, saved, problem, heads, scope, in_place, memory, projection, Like.of(out), own_keys
+        )
         self.save_for_backward(last)
         return out
 
@@ -231,7 +241,13 @@ class MultiHeadAttention(HeadedLayer):
 
         if last.memory is None or last.projection is None:
             dqkv = last.backend.empty((queries.rows, heads.columns), dout)
-            self._attend_backward(last, dmixed, Pair(dqkv[:, : heads.query_columns], dqkv[:, heads.query_columns :]))
+            dprojected = Pair(dqkv[:, : heads.query_columns], dqkv[:, heads.query_columns :])
+            if isinstance(queries, SharedPrefixes) and last.own_keys is not None:
+                dwhole = last.backend.empty(queries.whole_keys(last.own_keys).shape, dout)  # which also refills them
+                self._attend_backward(last, dmixed, dprojected._replace(keys=dwhole))
+                queries.gather.backward(dwhole, dprojected.keys)
+            else:
+                self._attend_backward(last, dmixed, dprojected)
             dqk = dqkv[:, : heads.query_columns + heads.key_columns]
             if last.rotated_in_place:
                 self.rotary.rotate(dqk, queries.positions, dqk, inverse=True)
@@ -330,14 +346,16 @@ class MultiHeadAttention(HeadedLayer):
             return self._attend_to_cached_memory(x, heads, seq, memory)
         backend = backend_for(x)
         q, kv = self._project(x, heads, seq)
-        buffer = seq.cache.buffer_for(self, kv)
-        each_step(buffer.__setitem__, seq.new_slots.on_device_of(x), kv)
+        buffer = seq.cache.buffer_for(self, kv, heads.width)
+        backend.store_in_cache(buffer, seq.new_slots.on_device_of(x), kv)
         slots = seq.slots.on_device_of(x)
         if seq.rows == len(slots):  # one token for each sequence
             bias = self._distance_bias(slots.shape[1], q)
             return backend.cached_attention(q, buffer, slots, heads.queries, self._scale(heads), bias)
-        scope = Scope(seq, Sequences(seq.total_lengths))  # for a prefill, it pays to gather the keys first
-        problem = self._problem(heads, scope, Pair(q, backend.embedding_forward(buffer, scope.keys.pack(slots))))
+        scope = Scope(seq, Sequences(seq.total_lengths))
+        if scope.keys.rows > seq.rows:  # for a prefill that continues a text, it pays to gather the keys first
+            kv = cached_keys(buffer, scope.keys.pack(slots))
+        problem = self._problem(heads, scope, Pair(q, kv))
         mixed = backend.empty(q.shape, q)
         backend.attention_forward(problem, scope.by_head(heads, mixed, seq))
         return mixed
@@ -348,7 +366,9 @@ class MultiHeadAttention(HeadedLayer):
         buffers = seq.cache.buffers
         projection = self._split_projection(heads)
         if self not in buffers:
-            buffers[self] = projection.only(checks.floats("memory", memory.rows, like=x), projection.key_columns)
+            kv = projection.only(checks.floats("memory", memory.rows, like=x), projection.key_columns)
+            buffers[self] = new_buffer(self, len(kv), kv, heads.width)
+            backend_for(x).store_in_cache(buffers[self], on_device_of(x, np.arange(len(kv))), kv)
         q = projection.only(x, projection.query_columns)
         slots = seq.memory_slots.on_device_of(x)
         if seq.shape[1] > 1:
@@ -366,6 +386,10 @@ class MultiHeadAttention(HeadedLayer):
         if not last.scope.packed:
             return backend.attention_weights(last.saved)
         whole = last.problem._replace(dropout=None, query_offsets=None, key_offsets=None)
+        if isinstance(queries, SharedPrefixes) and last.own_keys is not None:
+            queries.whole_keys(last.own_keys)
+            whole = whole._replace(q=whole.q[:, :, on_device_of(whole.q, queries.gather.rows)])
+            queries = keys
         N, T = queries.shape
         weights = array_module(whole.q).zeros((N, last.heads.queries, T, keys.shape[1]), whole.q.dtype)
         for n in range(N):  # all at once would give every token a weight for every other sequence's tokens

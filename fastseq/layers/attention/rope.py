@@ -51,6 +51,7 @@ class RotaryPositions(Layer):
 
     uses_cache = True
     replayable = True
+    tokenwise = True
     fuses = frozenset({"rotate"})
 
     def __init__(self, head_width: int, base: float = 10000.0, *, frequencies: ArrayLike | None = None) -> None:

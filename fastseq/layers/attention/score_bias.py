@@ -104,6 +104,7 @@ class ALiBi(Layer):
     """
 
     replayable = True
+    tokenwise = True
 
     def __init__(self, n_heads: int) -> None:
         count = 1 << checks.whole_number("n_heads", n_heads, 1).bit_length() - 1  # a power of two

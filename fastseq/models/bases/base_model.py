@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from fastseq import checks
-from fastseq.backends.compressed import CompressedWeight
+from fastseq.backends.compressed import CompressedWeight, is_quantized_weight
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import on_device_of
 from fastseq.files import StrPath
@@ -16,6 +16,7 @@ from fastseq.layers.tree import children, layers_in
 from fastseq.layers.weight_lists import weights_of
 from fastseq.optim.frozen import is_frozen
 from fastseq.weights.quantizing import large_layers, put_in_place
+from fastseq.weights.widening import widen
 
 
 class BaseModel(Layer):
@@ -72,8 +73,9 @@ class BaseModel(Layer):
     def load_params(self, file_name: StrPath | None = None) -> None:
         """Copy the weights in a file from `save_params` into the model's arrays.
 
-        A file with quantised matrices makes the model quantised. If you added layers to a built-in model, a file that
-        lacks only their weights loads with a warning. Loading a pickle never runs code from it.
+        A file with quantised matrices makes the model quantised, and weights in bfloat16 become float32. If you added
+        layers to a built-in model, a file that lacks only their weights loads with a warning. Loading a pickle never
+        runs code from it.
 
         Parameters
         ----------
@@ -100,7 +102,7 @@ class BaseModel(Layer):
             )
 
         compressed = [name for name in weights if isinstance(arrays[name], CompressedWeight)]
-        if any(isinstance(param, CompressedWeight) and name not in compressed for name, param in weights.items()):
+        if any(is_quantized_weight(param) and name not in compressed for name, param in weights.items()):
             raise ValueError(f"{path} has float weights where the model's are quantised; load it into a float model")
         if compressed:
             if not set(compressed) <= {f"{name}.W" for name in large_layers(self, "int8")}:
@@ -109,8 +111,10 @@ class BaseModel(Layer):
                 raise ValueError(f"{path} has quantised weights, which need a float32 model on the CPU")
             put_in_place(self, [weights[name] for name in compressed], [arrays[name] for name in compressed])
         discard_forward(*layers_in(self))
+        widen(self)
+        params = Layer.named_params(self)
         for name in weights.keys() - compressed:
-            weights[name][...] = on_device_of(weights[name], arrays[name])
+            params[name][...] = on_device_of(params[name], arrays[name])
 
 
 def _weights_in_smaller_file(model: BaseModel, count: int) -> dict[str, Array]:

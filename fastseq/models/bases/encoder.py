@@ -10,6 +10,7 @@ from fastseq.backends.contract import Array
 from fastseq.backends.devices import to_cpu
 from fastseq.layers.affine import Affine
 from fastseq.layers.base import backward_through, needs_backward
+from fastseq.layers.declarations import is_tokenwise
 from fastseq.layers.helpers import derived
 from fastseq.layers.loss_terms import AuxiliaryLosses
 from fastseq.layers.modes import no_dropout
@@ -56,6 +57,7 @@ class EncoderModel(TokenModel):
         The names of the classes, in the order of their ids.
     """
 
+    _declarations_describe = "encoder_forward"
     head_layers = "head_layer", "output_layer"
     kept_layers = ("types",)
     head: Head = "none"
@@ -104,8 +106,10 @@ class EncoderModel(TokenModel):
             types = checks.host_ids("type_ids", types, rows_of(self.types), noun="type")
         return Tokens(ids, types, seq)
 
-    def _encode(self, lookup: AnyLayer, tokens: Tokens) -> Array:
-        """Return the packed hidden states (R, D)."""
+    def _encode(self, lookup: AnyLayer, tokens: Tokens, is_read: Array | None = None) -> Array:
+        """Return the packed hidden states (R, D). If `is_read` (R,) is given, only those need be right."""
+        if is_read is not None and is_tokenwise(self):
+            tokens.seq._needed = tokens.seq._only(is_read)
         self.save_for_backward(None)  # which frees the last pass's arrays
         x = self.call(lookup, tokens.ids, seq=tokens.seq, needs_dx=False)
         return self.encoder_forward(x, tokens.types, tokens.seq, needs_backward(self.table))
@@ -173,7 +177,7 @@ class EncoderModel(TokenModel):
     def _logits(self, tokens: Tokens, is_read: Array) -> Array:
         seq = self._head_seq(tokens.seq, is_read)
         with no_dropout(self):
-            hs = Sequences.masked(is_read[None]).pack(self._encode(self.table, tokens)[None])
+            hs = Sequences.masked(is_read[None]).pack(self._encode(self.table, tokens, is_read)[None])
             hs = self.call(self.head_layer, hs, seq=seq)
             return self.call(self._output(), hs, seq=seq)
 
@@ -246,7 +250,7 @@ class EncoderModel(TokenModel):
             lookup = self._lookup()
             output = self._output_loss()
             output.check_labels(labels, labels.shape)
-            hs = labelled.pack(self._encode(lookup, tokens)[None])
+            hs = labelled.pack(self._encode(lookup, tokens, read)[None])
             hs = self.call(self.head_layer, hs, seq=head_seq)
             loss = output.forward(hs, labels[counted], seq=head_seq)
             self.save_for_backward((lookup, labelled, output, auxiliary))

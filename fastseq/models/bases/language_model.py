@@ -11,11 +11,13 @@ from fastseq.backends.devices import to_cpu
 from fastseq.generation.decoding import CachedDecoding
 from fastseq.layers.affine import Affine
 from fastseq.layers.base import backward_through, needs_backward
+from fastseq.layers.declarations import is_tokenwise
 from fastseq.layers.helpers import derived
 from fastseq.layers.loss import TimeSoftmaxWithLoss
 from fastseq.layers.loss_terms import AuxiliaryLosses
 from fastseq.layers.modes import no_dropout
 from fastseq.layers.sequences import Sequences
+from fastseq.layers.shared_prefixes import Gather, can_share_prefixes, find_shared_prefixes
 from fastseq.layers.state import CarriesState
 from fastseq.layers.tree import AnyLayer, children, layers_in
 from fastseq.models.bases.model import TokenModel, dropout_if
@@ -68,8 +70,8 @@ class LanguageModel(DecoderModel, CarriesState):
     `fit`, `sample`, `RnnlmTrainer` and `eval_perplexity`.
 
     It is also the base class of `GPT`, `Llama` and `TransformerXL`. A subclass that has no `body` sets `table` and
-    `loss_layer`, and writes `decoder_forward` and `decoder_backward`. It then sets `uses_cache` and `replayable` as
-    any layer would. See :doc:`/docs/extending`.
+    `loss_layer`, and writes `decoder_forward` and `decoder_backward`. It then sets `uses_cache`, `replayable` and
+    `tokenwise` as any layer would. See :doc:`/docs/extending`.
 
     Parameters
     ----------
@@ -100,6 +102,7 @@ class LanguageModel(DecoderModel, CarriesState):
 
     uses_cache = True
     replayable = True
+    tokenwise = True
 
     def __init__(
         self, table: AnyLayer, body: AnyLayer, output_layer: AnyLayer | None = None, *, max_len: int | None = None
@@ -114,7 +117,7 @@ class LanguageModel(DecoderModel, CarriesState):
             vars(self)["max_len"] = checks.whole_number("max_len", max_len, 1)
 
     def decoder_forward(self, x: Array, seq: Sequences, needs_dx: bool) -> Array:
-        return self.call(self.body, x, seq=seq, needs_dx=needs_dx)
+        return self._call_last(self.body, x, seq, needs_dx)
 
     def decoder_backward(self, dhs: Array) -> Array | None:
         return self.body.backward(dhs)
@@ -123,6 +126,9 @@ class LanguageModel(DecoderModel, CarriesState):
         self, xs: ArrayLike, ts: ArrayLike, train_flg: bool = True, lengths: ArrayLike | None = None
     ) -> np.float64:
         """Return the mean cross-entropy loss of predicting `ts` from `xs`.
+
+        A prefix that several sequences share, such as a system prompt, is computed only once. That needs dropout to be
+        off, and every layer to be `tokenwise` or a causal `MultiHeadAttention`.
 
         Parameters
         ----------
@@ -146,17 +152,45 @@ class LanguageModel(DecoderModel, CarriesState):
             output = self._output_loss()
             output.check_labels(labels, labels.shape)
             self.save_for_backward(None)  # which frees the last pass's arrays
+            scored = None
+            if output._is_fused() and is_tokenwise(self):  # an unfused loss may look at the ignored tokens
+                is_scored = labels != self.loss_layer.ignore_label
+                ids, seq, scored = self._fewer_tokens(ids, seq, is_scored)
             x = self.call(lookup, ids, seq=seq, needs_dx=False)
             hs = self.decoder_forward(x, seq, needs_backward(self.table))
-            loss = output.forward(hs, labels, seq=seq)
-            self.save_for_backward((lookup, output, auxiliary))
+            if scored is None:
+                loss = output.forward(hs, labels, seq=seq)
+            else:
+                loss = output.forward(scored.forward(hs), labels[is_scored], seq=Sequences([len(scored.rows)]))
+            self.save_for_backward((lookup, scored, output, auxiliary))
         return loss + auxiliary.total
+
+    def _can_share_prefixes(self) -> bool:
+        layers = self.table, *self.decoder_layers()
+        return is_tokenwise(self) and self._output_loss()._is_fused() and can_share_prefixes(*layers)
+
+    def _fewer_tokens(self, ids: Array, seq: Sequences, is_scored: Array) -> tuple[Array, Sequences, Gather | None]:
+        """Return the ids to compute, their layout, and how to take the scored tokens from them unless that is all."""
+        rows = np.flatnonzero(is_scored)
+        shared = find_shared_prefixes(ids, seq)
+        if shared is not None and self._can_share_prefixes():
+            rows = shared.gather.rows[rows]
+            kept_ids = np.empty(shared.rows, ids.dtype)
+            kept_ids[shared.gather.rows] = ids
+            ids = kept_ids
+            seq = shared
+        elif is_scored.all():
+            return ids, seq, None
+        seq._needed = seq._only(rows)
+        return ids, seq, Gather(rows, seq.rows)
 
     def backward(self, dout: float = 1) -> None:
         """Fill `grads` with the gradient of the last `forward`'s loss, multiplied by `dout`."""
-        lookup, output, auxiliary = self.saved_for_backward()
+        lookup, scored, output, auxiliary = self.saved_for_backward()
         auxiliary.dout = checks.number("dout", dout)
         dhs = output.backward(dout)
+        if scored is not None:
+            dhs = scored.backward(dhs)
         dx = self.decoder_backward(dhs)
         backward_through(dx, lookup)
 

@@ -1,4 +1,4 @@
-"""Loads a model of a given family from a checkpoint, merges any adapter, and quantises it as it is read."""
+"""Loads a model of a given family from a checkpoint, merges any adapter, and compresses it as it is read."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ from fastseq.models.bases.config import build
 from fastseq.models.bases.heads import PROBLEM_TYPES, count_classes, labels_in
 from fastseq.weights.comparing import checksum, deciding_settings, saved_weights, structure_of, value_checksums
 from fastseq.weights.lora import lora_layers, merge_if_possible, remove_lora
-from fastseq.weights.quantizing import large_layers, quantize_in_turn, with_weights
+from fastseq.weights.quantizing import compress_in_turn, large_layers, with_weights
 
 RERANKER_KEYS = "sbert_ce_default_activation_function", "sentence_transformers"  # of config.json
 
@@ -61,9 +61,14 @@ def _same_view(view: Array, whole: Array, other: Array) -> Array:
 
 
 def _read_weights(model: Any, checkpoint: Checkpoint) -> None:
-    """Finish loading. When quantising, each large matrix is read, merged with any adapter and rounded in turn."""
+    """Finish loading. When compressing, each large matrix is read, merged with any adapter and rounded in turn.
+
+    Over bfloat16 an adapter is not merged, since its changes are mostly smaller than that format's steps.
+    """
     kind: Any = checkpoint._weights
     adapter = checkpoint._adapter
+    unmerged = adapter if kind == "bfloat16" else None
+    adapter = None if unmerged else adapter
     unread = checkpoint._unread
     if unread:
         layers = walk(model)
@@ -99,16 +104,19 @@ def _read_weights(model: Any, checkpoint: Checkpoint) -> None:
             for whole in Layer.trainable(model).params:  # the adapter has its own values for these
                 unread.pop(id(memory_of(whole)), None)
             remove_lora(model)
-        quantize_in_turn(model, kind, values_of)
+        compress_in_turn(model, kind, values_of)
         for path in set(adapted) - set(large_layers(model, kind)):
             adapted[path].add_to(adapted[path].base.params[0])
     elif adapted:
         merge_if_possible(model)
     with_weights(model, kind, checkpoint.name)
     if adapter is None:
-        model._origin = Origin(checkpoint._base, structure_of(model), checksums_so_far(), deciding_settings(model))
+        checksums = checksums_so_far()
+        model._origin = Origin(checkpoint._base, structure_of(model), checksums, deciding_settings(model))
     else:
         adapter.check_base(model, checksums, replaced)
+    if unmerged is not None:
+        unmerged.check_base(model, checksums, unmerged.add_to(model))
 
 
 def _read_settings(model: Any, checkpoint: Checkpoint, keeps_head: bool) -> None:

@@ -10,11 +10,12 @@ from fastseq.backends.contract import Array
 from fastseq.backends.devices import on_gpu, to_cpu
 from fastseq.layers.affine import Affine
 from fastseq.layers.blocks import EncoderBlock
-from fastseq.layers.declarations import fuses
+from fastseq.layers.declarations import fused_arguments, fuses
 from fastseq.layers.fresh import Fresh
 from fastseq.layers.helpers import derived
 from fastseq.layers.modes import no_dropout
 from fastseq.layers.output_loss import OutputLoss
+from fastseq.layers.sequences import Sequences
 from fastseq.layers.token_table import TiedLookup, TiedOutput, TokenTable
 from fastseq.layers.tree import AnyLayer, layers_in
 from fastseq.models.bases.base_model import BaseModel
@@ -69,6 +70,11 @@ class TokenModel(Model):
     def vocab_size(self) -> int:
         """The number of tokens in the embedding `table`, V."""
         return rows_of(self.table)
+
+    def _call_last(self, layer: AnyLayer, x: Array, seq: Sequences, needs_dx: bool) -> Array:
+        """Run the layer that gives the last hidden states, and tell it which of them will be read."""
+        options: dict[str, Any] = fused_arguments(layer, needed=seq._needed)
+        return self.call(layer, x, seq=seq, needs_dx=needs_dx, **options)
 
     def _lookup(self) -> AnyLayer:
         """Return the embedding layer for one pass. If the output is tied to it, the two gradients have to be added."""

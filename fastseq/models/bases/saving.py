@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fastseq import checks
+from fastseq.backends.compressed import floats_of
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import memory_of, to_cpu
 from fastseq.files import write_json
@@ -105,7 +106,7 @@ def write_model(staging: Path, model: Any, generation: Mapping[str, Any] | None,
     config = (special_ids if hasattr(model, "vocab_size") else {}) | source_of(model).config
     if portable:
         config |= model.checkpoint_config() | {"dtype": "float32", "torch_dtype": "float32"}
-        arrays = {name: to_cpu(weight) for name, weight in saved_weights(model).items()}
+        arrays = {name: to_cpu(floats_of(weight, np.float32)) for name, weight in saved_weights(model).items()}
         _write_shards(staging, checked_views(model, arrays) | dict(model.unused_tensors()))
     else:
         config |= {"model_type": layout.OWN_MODEL_TYPE, "version": 2, "family": family}

@@ -216,6 +216,7 @@ class Bert(EncoderModel, fs.PretrainedModel):
     """
 
     config_class = BertConfig
+    tokenwise = True
     unused_pooler: Mapping[str, Array] = {}  # which transformers expects in a model with no head
     head = setting("head")
     model_type = setting("model_type")
@@ -258,7 +259,7 @@ class Bert(EncoderModel, fs.PretrainedModel):
         x = self.call(self.input_norm, x, seq=seq)
         x = self.call(self.input_dropout, x, seq=seq)
         needs_dx = needs_dx or fs.needs_backward(self.positions, self.types, self.input_norm, self.input_dropout)
-        return self.call(self.stack, x, seq=seq, needs_dx=needs_dx)
+        return self._call_last(self.stack, x, seq, needs_dx)
 
     def encoder_backward(self, dhs: Array) -> Array | None:
         dx = fs.backward_through(dhs, self.stack, self.input_dropout, self.input_norm)

@@ -92,19 +92,19 @@ class LabellingTask(Task):
     @property
     def labels(self) -> list[str]:
         """The names of the classes, in order. A model without names has ``LABEL_0``, ``LABEL_1`` and so on."""
-        return self.model.labels or [f"LABEL_{i}" for i in range(count_classes(self.model) or 0)]
+        return self._model.labels or [f"LABEL_{i}" for i in range(count_classes(self._model) or 0)]
 
     @property
     def is_regression(self) -> bool:
         """Whether the model has a regression head, whose values are returned in place of probabilities."""
-        return source_of(self.model).config.get("problem_type") == "regression"
+        return source_of(self._model).config.get("problem_type") == "regression"
 
     def _check_head(self, head: str) -> None:
-        found = getattr(self.model, "head", None)
+        found = getattr(self._model, "head", None)
         if found == "token":
             raise ValueError("this model labels each token, which Classifier does not support; use its predict")
         if found != head:
-            raise ValueError(f"this {type(self.model).__name__} has no classification head; `finetune` trains one")
+            raise ValueError(f"this {type(self._model).__name__} has no classification head; `finetune` trains one")
         if len(self.labels) < 2 and not self.is_regression:
             raise ValueError("this model gives one score, as a reranker does, which is not supported; use its predict")
 
@@ -168,7 +168,7 @@ class Classifier(LabellingTask):
         super()._stage(staging, model_max_length=self.max_length)
 
     def _logits(self, lines: list[str], places: Sequence[str] = ()) -> Array:
-        return sequence_logits(self.model, encode_sequences(self.tokenizer, lines, self.max_length, places))
+        return sequence_logits(self._model, encode_sequences(self.tokenizer, lines, self.max_length, places))
 
     def probabilities(self, lines: Iterable[str]) -> Array:
         """Return the probabilities for N texts, of shape (N, classes), in the order of `labels`."""

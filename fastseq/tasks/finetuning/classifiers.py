@@ -103,7 +103,7 @@ class EncoderJob(ClassifierJob):
         return Batch((ids, self.classes(examples), ids >= 0), len(examples))
 
     def logits(self, examples: Sequence[Example]) -> Array:
-        return sequence_logits(self.task.model, Ragged("examples", (x.ids.tolist() for x in examples)))
+        return sequence_logits(self.task._model, Ragged("examples", (x.ids.tolist() for x in examples)))
 
 
 class ImageJob(ClassifierJob):

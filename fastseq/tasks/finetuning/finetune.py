@@ -11,7 +11,7 @@ from fastseq.data.records import OnError, Rows, read_records
 from fastseq.files import StrPath
 from fastseq.io.checkpoint import Checkpoint
 from fastseq.io.parsing import Json
-from fastseq.tasks.base import ENCODER, ENCODER_DECODER, IMAGE_CLASSIFIER, LANGUAGE_MODEL, kind_of
+from fastseq.tasks.base import ENCODER, ENCODER_DECODER, IMAGE_CLASSIFIER, LANGUAGE_MODEL, is_compact, kind_of
 from fastseq.tasks.finetuning.classifiers import EncoderJob, ImageJob
 from fastseq.tasks.finetuning.generators import DecoderJob, TextToTextJob
 from fastseq.tasks.finetuning.job import TuningJob
@@ -97,7 +97,8 @@ def finetune(
     Returns
     -------
     TextGenerator, Translator, Classifier or ImageClassifier
-        The model with the weights that did best in validation. LoRA is merged, except over quantised or tied matrices.
+        The model with the weights that did best in validation. LoRA is merged as in `TextGenerator.load`, and not over
+        quantised or tied matrices.
 
     See Also
     --------
@@ -109,5 +110,6 @@ def finetune(
     changes = checked_changes(settings, model={"method": method})
     options: Json = {"resume": resume, "progress": progress, "device": device, "comm": comm}
     task = run_job("finetune", job, out, base=model, revision=revision, settings=changes, **options)
-    merge_if_possible(task.model)
+    if not is_compact(task._model):  # which is merged when the user reads it
+        merge_if_possible(task.model)
     return task

@@ -27,12 +27,12 @@ class DecoderJob(TuningJob):
         """Also sets how the model generates. Its answers are greedy, unless the checkpoint says how to sample."""
         super().describe(examples)
         self.task._skip_unseen([self.task.tokenizer.start_id, self.task.tokenizer.end_id])
-        options = dict(self.task.model.generation or {})
+        options = dict(self.task._model.generation or {})
         if self.maker.has_answers and not set(options) & set(WHEN_SAMPLING):
             options["temperature"] = 0
         if self.maker.chats is not None:
             options["end_id"] = self.maker.chats.end_ids
-        self.task.model.generation = options
+        self.task._model.generation = options
 
 
 class TextToTextJob(TuningJob):

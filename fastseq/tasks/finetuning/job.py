@@ -11,6 +11,7 @@ from fastseq import checks
 from fastseq.data.batches import ExampleBatches, LazyBatches
 from fastseq.data.examples import Example, ExampleMaker
 from fastseq.data.lines import printable
+from fastseq.data.prefixes import Prefixes
 from fastseq.data.records import OnError, Record, unused_columns
 from fastseq.data.splitting import hold_out
 from fastseq.generation.decoding import LONGEST
@@ -19,6 +20,7 @@ from fastseq.io.checkpoint import Checkpoint
 from fastseq.layers.base import set_frozen
 from fastseq.layers.sequential import BlockStack
 from fastseq.layers.weight_lists import weights_of
+from fastseq.models.bases.language_model import LanguageModel
 from fastseq.notices import UNKNOWN_TEXT, count_of, notify
 from fastseq.optim.ties import untied
 from fastseq.tasks.finetuning.settings import TRAINING, DataSettings, Method, TuningSettings, choose, choose_plan
@@ -84,7 +86,7 @@ class TuningJob(Job):
         return {name: digest.hexdigest() for name, digest in digests.items()}
 
     def choose_max_length(self, usual: int | None = None) -> int:
-        limit = self.task.model.max_len or LONGEST  # a model may have no limit
+        limit = self.task._model.max_len or LONGEST  # a model may have no limit
         self.data.max_length = self.data.max_length or min(limit, usual or limit, DEFAULT_MAX_LENGTH)
         return checks.whole_number("max_length", self.data.max_length, 4, limit)
 
@@ -127,19 +129,25 @@ class TuningJob(Job):
     def _batches(self, maker: ExampleMaker, examples: list[Example], batch_size: int) -> ExampleBatches:
         lengths = list(map(maker.length, examples))
         seed = self.run.record.settings["training"]["seed"]
-        return ExampleBatches(examples, lengths, maker.batch, batch_size, self.data.batch_tokens, seed)
+        model = self.task._model
+        is_older_run = self.run.record.splits_duplicates  # it keeps the batches that it had
+        prefixes = None
+        if isinstance(model, LanguageModel) and model._can_share_prefixes() and not is_older_run:
+            prefixes = Prefixes([example.ids[:-1] for example in examples])
+        return ExampleBatches(examples, lengths, maker.batch, batch_size, self.data.batch_tokens, seed, prefixes)
 
     def prepare(self) -> Data:
         out, record, is_new, group, say = self.run
         settings = record.settings
         self.data = DataSettings(**settings["data"])
         tuning = TuningSettings(**settings["model"])
-        checkpoint = Checkpoint(record.base["name"], revision=record.base.get("revision"), weights=tuning.weights)
+        weights_kind = "float32" if tuning.method == "full" else tuning.weights
+        checkpoint = Checkpoint(record.base["name"], revision=record.base.get("revision"), weights=weights_kind)
         record.base["revision"] = checkpoint._base.revision  # a resumed run uses the same commit
         if not is_new and layout.found_in(out, [layout.CONFIG, layout.ADAPTER_CONFIG]):
             checkpoint._files = hub.ModelFiles(out)  # it also keeps its own tokenizer and generation settings
         maker = self.open(checkpoint)
-        model = self.task.model
+        model = self.task._model
         for layer in model.named_layers().values():
             if isinstance(layer, BlockStack):
                 layer.recompute = tuning.recompute

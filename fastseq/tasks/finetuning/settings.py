@@ -44,13 +44,13 @@ class TuningSettings(Checked):
     alpha: float | None = None
     dropout: Ratio = 0.0
     recompute: bool = False
-    weights: Weights = "float32"
+    weights: Weights | None = None  # by default, a base that is stored in bfloat16 stays so
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.alpha = 2 * self.rank if self.alpha is None else self.alpha
-        if checks.choice("method", self.method, METHODS) == "full" and self.weights != "float32":
-            raise ValueError("quantised weights cannot train, so they need the method 'lora' (--method lora)")
+        if checks.choice("method", self.method, METHODS) == "full" and self.weights not in (None, "float32"):
+            raise ValueError(f"{self.weights} weights cannot train, so they need the method 'lora' (--method lora)")
 
     def learning_rate(self, architecture: Mapping[str, Any]) -> float:
         width = checks.whole_number("the d_model of the model's config", architecture.get("d_model"), 1)

@@ -66,12 +66,12 @@ class Chat:
     def __init__(self, generator: TextGenerator, system: str | None = None) -> None:
         if generator.tokenizer.chat_template is None:
             raise ValueError("this model has no chat template; use one that was tuned for chat, or `fastseq generate`")
-        check_generation(generator.model)
+        check_generation(generator._model)
         self.generator = generator
         self.messages: list[dict[str, Any]] = [] if system is None else [{"role": "system", "content": system}]
         self.forgotten = 0  # how many messages after any system message no longer fit the model's context
         self._left_out: list[dict[str, Any]] = []
-        self._model = CachingModel(generator.model)
+        self._model = CachingModel(generator._model)
 
     def _prompt(self, messages: list[dict[str, Any]], room: float, special: bool) -> list[int]:
         """Encodes the chat. Past `room` tokens it drops the older half of the turns, so prefill is seldom redone."""
@@ -85,7 +85,7 @@ class Chat:
             if len(ids) <= room or not later:
                 break
             start = later[len(later) // 2]
-        if len(ids) >= (longest := self.generator.model.max_len or float("inf")):
+        if len(ids) >= (longest := self.generator._model.max_len or float("inf")):
             raise ValueError(f"the message makes a prompt of {len(ids):,} tokens, but the model reads {longest:,}")
         notify(max(start - self.forgotten, 0), "earlier message", "left out of the prompt, for lack of room")
         self.forgotten = start
@@ -96,7 +96,7 @@ class Chat:
         """Answer as `reply` does, but yield the text in pieces as it is generated."""
         generator = self.generator
         asked = {"role": "user", "content": text}
-        longest = generator.model.max_len or float("inf")
+        longest = generator._model.max_len or float("inf")
         room = longest - min(checks.whole_number("max_tokens", max_tokens, 0), longest / 2)
         prompt = self._prompt([*self.messages, asked], room, options.pop("special", False))
         defaults = greedy_unless_asked(generator._generation())

@@ -101,11 +101,11 @@ class TextGenerator(Task):
 
     def _stage(self, staging: Path, **config: object) -> None:
         self._saved["time_size"] = self.time_size
-        source_of(self.model).config.setdefault("bos_token_id", self.tokenizer.start_id)
+        source_of(self._model).config.setdefault("bos_token_id", self.tokenizer.start_id)
         super()._stage(staging)
 
     def _why_not_portable(self) -> str | None:
-        if getattr(self.model, "model_type", None) == "qwen2" and self.tokenizer._is_trained():
+        if getattr(self._model, "model_type", None) == "qwen2" and self.tokenizer._is_trained():
             return "transformers loads any 'qwen2' with Qwen's tokenizer, not this one; train a 'llama' or 'qwen3'"
         return super()._why_not_portable()
 
@@ -120,10 +120,10 @@ class TextGenerator(Task):
 
     def _skip_unseen(self, seen: Container[int]) -> None:
         """Makes sampling skip the special tokens that the model has never been trained on."""
-        self.model.generation = self._generation() | {"skip_ids": [i for i in self._unseen_ids() if i not in seen]}
+        self._model.generation = self._generation() | {"skip_ids": [i for i in self._unseen_ids() if i not in seen]}
 
     def _pieces(self, prompts: list[str], max_tokens: int, options: Json) -> Iterator[tuple[int, str]]:
-        check_generation(self.model)
+        check_generation(self._model)
         tokenizer = self.tokenizer
         # An empty prompt becomes the special token that separates documents, unless the model has never seen it.
         separators = [i for i in (tokenizer.start_id, tokenizer.end_id) if i not in self._unseen_ids()]
@@ -131,7 +131,7 @@ class TextGenerator(Task):
         prefix = tokenizer._prompt_prefix_ids()
         encoded = tokenizer._encoded_prompts(prompts, options.pop("special", False))
         texts = [(ids if ids[: len(prefix)] == prefix else prefix + ids) or opening for ids in encoded]
-        return sample_text(self.model, tokenizer, texts, max_tokens, self._generation(), options)
+        return sample_text(self._model, tokenizer, texts, max_tokens, self._generation(), options)
 
     def stream(self, prompt: str = "", max_tokens: int = DEFAULT_TOKENS, **options: Any) -> Iterator[str]:
         """Generate as `generate` does, but yield the text in pieces as it is produced.
@@ -166,14 +166,14 @@ class TextGenerator(Task):
         str
             The new text, without the prompt.
         """
-        with inferring(self.model):
+        with inferring(self._model):
             return "".join(self.stream(prompt, max_tokens, **options))
 
     def generate_batch(self, prompts: Iterable[str], max_tokens: int = DEFAULT_TOKENS, **options: Any) -> list[str]:
         """Run `generate` on a batch of prompts of any lengths, and return a list of the new texts."""
         prompts = checked_lines("prompts", prompts)
         pieces: list[list[str]] = [[] for _ in prompts]
-        with inferring(self.model):
+        with inferring(self._model):
             for i, piece in self._pieces(prompts, max_tokens, options):
                 pieces[i].append(piece)
         return ["".join(some) for some in pieces]
@@ -203,7 +203,7 @@ class TextGenerator(Task):
             It has the mean `loss` in nats per token, the `perplexity` and the number of `tokens`. `unknown` is the
             fraction of tokens that the vocabulary lacks. `window` is the window length, or None for a stateful model.
         """
-        model = self.model
+        model = self._model
         if mem_len is not None and not hasattr(model, "mem_len"):
             raise ValueError(f"mem_len is for a TransformerXL, but the model is a {type(model).__name__}")
         special = bool(self._saved.get("data", {}).get("special")) if special is None else special
@@ -226,10 +226,10 @@ class TextGenerator(Task):
         return TextScore(loss, perplexity, tokens, unknown_fraction(ids, self.tokenizer), window)
 
     def _maker(self, max_length: int | None, special: bool | None, chat: bool) -> CompletionMaker:
-        if is_stateful(self.model):
-            kind = type(self.model).__name__
+        if is_stateful(self._model):
+            kind = type(self._model).__name__
             raise ValueError(f"a {kind} carries a state between sequences, so it needs plain text: `train lm --init`")
-        longest = self.model.max_len or LONGEST_WINDOW
+        longest = self._model.max_len or LONGEST_WINDOW
         limit = checks.whole_number("max_length", max_length or min(longest, LONGEST_WINDOW), 1, longest)
         return CompletionMaker(self.tokenizer, limit, special, self._generation()["end_id"], chat)
 
@@ -268,4 +268,4 @@ class TextGenerator(Task):
         tuned = self._saved.get("data", {})
         special = tuned.get("special") if special is None else special
         maker = self._maker(max_length or tuned.get("max_length"), special, tuned.get("chat") if chat is None else chat)
-        return score_examples(self.model, maker, rows, encoding)
+        return score_examples(self._model, maker, rows, encoding)

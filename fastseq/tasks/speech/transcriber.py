@@ -94,11 +94,11 @@ class Transcriber(Task):
 
     @cached_property
     def _special_tokens(self) -> SpecialTokens:
-        return SpecialTokens(self.model, self.tokenizer)
+        return SpecialTokens(self._model, self.tokenizer)
 
     def _stage(self, staging: Path, **config: object) -> None:
-        own = self._features | {"chunk_length": self.model.n_frames * HOP // SPEECH_RATE}
-        self.model.preprocessing = self.model.preprocessing or own
+        own = self._features | {"chunk_length": self._model.n_frames * HOP // SPEECH_RATE}
+        self._model.preprocessing = self._model.preprocessing or own
         super()._stage(staging)
 
     @property
@@ -108,7 +108,7 @@ class Transcriber(Task):
 
     def features(self, samples: ArrayLike) -> Array:
         """Return the model's input, of shape (n_mels, n_frames), for up to 30 seconds of 16 kHz samples."""
-        return log_mel(samples, self.model.n_mels, self.model.n_frames)
+        return log_mel(samples, self._model.n_mels, self._model.n_frames)
 
     def target(self, text: str, language: str = "en", *, translate: bool = False) -> list[int]:
         """Return the token ids to train on for a transcript, as one sequence of the model's `ts`.
@@ -143,14 +143,14 @@ class Transcriber(Task):
         """Decodes the chunks greedily. Finished chunks leave the batch."""
         special = self._special_tokens
         features = np.stack([self.features(chunk.samples) for chunk in chunks])
-        decoding = self.model.start_decoding(features)
+        decoding = self._model.start_decoding(features)
         logits = to_cpu(decoding.step(np.full(len(chunks), special.start)))
         check_logits(logits.max(axis=1))
         no_speech = softmax(logits)[:, special.no_speech]
         language = language or self._likeliest_language(logits, no_speech)
         prompt = special.prompt(language, translate)
         seconds = np.array([len(chunk.samples) / SPEECH_RATE for chunk in chunks])
-        limits = np.minimum(BASE_TOKEN_LIMIT + TOKENS_PER_SECOND * seconds, self.model.max_len - 1 - len(prompt))
+        limits = np.minimum(BASE_TOKEN_LIMIT + TOKENS_PER_SECOND * seconds, self._model.max_len - 1 - len(prompt))
 
         texts: list[list[int]] = [[] for _ in chunks]
         log_probs = np.zeros(len(chunks))
@@ -224,7 +224,7 @@ class Transcriber(Task):
 
         with opening as recording:
             meter = Meter(recording.seconds, "seconds", speaker(progress))
-            chunks = split_into_chunks(until_an_error(recording.blocks), self.model.n_frames * HOP)
+            chunks = split_into_chunks(until_an_error(recording.blocks), self._model.n_frames * HOP)
             for batch in in_chunks(chunks, CHUNKS_PER_BATCH):
                 meter.at(batch[0].start / SPEECH_RATE)
                 for segment in self._segments(batch, language, translate):

@@ -28,7 +28,7 @@ class SourceConditionedModel:
 
 def answer_stream(translator: Translator, prompt: str, max_tokens: int, **options: Any) -> Iterator[str]:
     """Takes the options of `TextGenerator.stream`. It is greedy unless they or the checkpoint ask for sampling."""
-    model, tokenizer = translator.model, translator.tokenizer
+    model, tokenizer = translator._model, translator.tokenizer
     check_generation(model)
     (ids,) = tokenizer._encoded_prompts(checked_lines("prompt", [prompt]), options.pop("special", False))
     if not 0 < len(ids) <= LONGEST_PROMPT:

@@ -107,7 +107,7 @@ class Translator(Task):
             The folder of a model or an adapter, or its name on the Hugging Face Hub.
         device : {"cpu", "cuda"}, default "cpu"
             Where the model runs.
-        weights : {"float32", "int8", "int4"}, optional
+        weights : {"float32", "bfloat16", "int8", "int4"}, optional
             The format to load the weights in. By default, this is float32, or the format of a quantised folder.
         prefix : str, optional
             The task prefix. The default is the one that was saved with the model, if any.
@@ -134,13 +134,13 @@ class Translator(Task):
 
     def _maker(self, max_length: int | None, special: bool | None) -> PairMaker:
         limit = checks.whole_number("max_length", max_length or self.max_length, 1, LONGEST_PROMPT)
-        return PairMaker(self.tokenizer, limit, special, self._prefix_ids(), self._start_id(), self.model.pad_id)
+        return PairMaker(self.tokenizer, limit, special, self._prefix_ids(), self._start_id(), self._model.pad_id)
 
     def _is_pretrained(self) -> bool:
-        return isinstance(self.model, PretrainedModel)
+        return isinstance(self._model, PretrainedModel)
 
     def _start_id(self) -> int:
-        return getattr(self.model, "start_id", self.tokenizer.start_id)
+        return getattr(self._model, "start_id", self.tokenizer.start_id)
 
     def _prefix_ids(self) -> list[int]:
         return self.tokenizer.encode(self.prefix) if self.prefix else []
@@ -154,7 +154,7 @@ class Translator(Task):
         if not self._is_pretrained():
             return sorted({self._start_id()} - {self.tokenizer.end_id})
         silent = {self._start_id(), *self.tokenizer._special_tokens.values()}
-        silent |= {*range(len(self.tokenizer), self.model.vocab_size), *(self._generation() or {}).get("skip_ids", ())}
+        silent |= {*range(len(self.tokenizer), self._model.vocab_size), *(self._generation() or {}).get("skip_ids", ())}
         return sorted(silent - {self.tokenizer.end_id})
 
     def _search(self, sources: list[list[int]], beam_size: int, penalty: float) -> Iterator[tuple[int, list[int]]]:
@@ -169,7 +169,7 @@ class Translator(Task):
         for cut in cuts(sequences.lengths[order], BATCH_TOKENS // beam_size):
             chosen = order[cut]
             limits = np.minimum(OUTPUT_RATIO * sequences.lengths[chosen] + OUTPUT_EXTRA, 2 * self.max_length)
-            task = self.model, sequences.padded(chosen, self.model.pad_id), start, end, limits
+            task = self._model, sequences.padded(chosen, self._model.pad_id), start, end, limits
             if beam_size == 1:
                 outputs = greedy_search(*task, skip_ids=skipped)
             else:
@@ -207,10 +207,10 @@ class Translator(Task):
         For a `Transformer` with a length penalty of up to 1, `beam_search` runs with ``horizon=1.5``, which saves time.
         A T5 never produces ``<unk>``.
         """
-        check_generation(self.model, "num_beams")
+        check_generation(self._model, "num_beams")
         if (self._generation() or {}).get("repetition_penalty", 1) != 1:
             raise ValueError("the model asks for a repetition_penalty, which beam search lacks; use generate")
-        asked = source_of(self.model).generation
+        asked = source_of(self._model).generation
         beam_size = asked.get("num_beams") or DEFAULT_BEAM if beam_size is None else beam_size
         beam_size = checks.whole_number("beam_size", beam_size, 1, WIDEST_BEAM)
         length_penalty = asked.get("length_penalty", 1) if length_penalty is None else length_penalty
@@ -221,7 +221,7 @@ class Translator(Task):
         split = split_sentences if (translates if self.by_sentence is None else self.by_sentence) else None
         sentences = [(i, x) for i, line in enumerate(lines) for x in (split(line) if split else [line.strip()])]
         results: list[list[str]] = [[] for _ in lines]
-        with adding_up_notices(), inferring(self.model):
+        with adding_up_notices(), inferring(self._model):
             encoded = self.tokenizer._encoded_prompts([sentence for _, sentence in sentences], False)
             parts = [(i, part) for (i, _), ids in zip(sentences, encoded, strict=True) for part in self._parts(ids)]
             translated = sorted(self._search([ids for _, ids in parts], beam_size, length_penalty))
@@ -303,15 +303,15 @@ class Translator(Task):
         --------
         plot_attention : Plot the weights.
         """
-        blocks, tokenizer = self.model.decoder.blocks, self.tokenizer
+        blocks, tokenizer = self._model.decoder.blocks, self.tokenizer
         block = blocks[checks.whole_number("layer", layer, -len(blocks), len(blocks) - 1)]
         source = tokenizer.encode(sentence.strip() if isinstance(sentence, str) else sentence)
         if not 0 < len(source) <= self.max_length:
             raise ValueError(f"the sentence has {len(source)} tokens, but needs 1 to {self.max_length}")
-        with inferring(self.model):
+        with inferring(self._model):
             ((_, target),) = self._search([source], checks.whole_number("beam_size", beam_size, 1, WIDEST_BEAM), 1.0)
         source = [*self._prefix_ids(), *source, tokenizer.end_id]
-        with no_dropout(self.model):  # not no_backward, because the weights come from what forward saves
-            self.model.predict([source], [[self._start_id(), *target[:-1]]])
+        with no_dropout(self._model):  # not no_backward, because the weights come from what forward saves
+            self._model.predict([source], [[self._start_id(), *target[:-1]]])
             weights = to_cpu(block.cross_attention.weights()[0])
         return AttentionMap(weights, tokenizer.pieces(source), tokenizer.pieces(target))

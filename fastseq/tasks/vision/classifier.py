@@ -54,7 +54,7 @@ class ImageClassifier(LabellingTask):
         self._preprocessor = FixedSizePreprocessor(model)
 
     def _stage(self, staging: Path, **config: object) -> None:
-        self.model.preprocessing = self._preprocessor.config
+        self._model.preprocessing = self._preprocessor.config
 
     def pixels(self, picture: ImageInput) -> Array:
         """Return the model's input for one image, of shape (channels, height, width).
@@ -65,7 +65,7 @@ class ImageClassifier(LabellingTask):
 
     def _logits(self, resized: Iterable[Array]) -> Array:
         batches = (self._preprocessor.scaled(np.stack(batch)) for batch in in_chunks(resized, IMAGES_PER_BATCH))
-        return np.concatenate([np.empty((0, len(self.labels))), *(to_cpu(self.model.predict(x)) for x in batches)])
+        return np.concatenate([np.empty((0, len(self.labels))), *(to_cpu(self._model.predict(x)) for x in batches)])
 
     def _readable(
         self, records: Sequence[Record], on_error: OnError, say: Callable[[str], None]

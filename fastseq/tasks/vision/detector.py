@@ -60,7 +60,7 @@ class Detector(LabellingTask):
         self._preprocessor = AspectRatioPreprocessor(model)
 
     def _stage(self, staging: Path, **config: object) -> None:
-        self.model.preprocessing = self._preprocessor.config
+        self._model.preprocessing = self._preprocessor.config
 
     def pixels(self, picture: ImageInput) -> Array:
         """Return the model's input for one image, of shape (3, height, width).
@@ -87,7 +87,7 @@ class Detector(LabellingTask):
         """
         threshold = checks.number("threshold", threshold, 0, 1)
         image = as_image(picture)
-        predictions = self.model.predict(*self._preprocessor.padded(self._preprocessor.pixels(image)))
+        predictions = self._model.predict(*self._preprocessor.padded(self._preprocessor.pixels(image)))
         probabilities = np.exp(log_softmax(to_cpu(predictions.scores[0])))[:, :-1]
         centres, sides = np.split(to_cpu(predictions.boxes[0]), 2, axis=1)
         corners = np.hstack([centres - sides / 2, centres + sides / 2]) * np.tile(image.size, 2)

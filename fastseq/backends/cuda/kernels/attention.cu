@@ -122,18 +122,19 @@ KERNEL add_by_distance(i64 count, i64 columns, BLOCK, const float *dscores, floa
 }
 
 // There is one row for each query and head. weights (rows, steps) is scratch space.
-KERNEL cached_attention(i64 rows, i64 width, i64 heads, i64 key_heads, i64 steps, float scale, const float *q,
-                        const float *cache, const i64 *slots, const float *distance_bias, i64 columns, float *weights,
-                        float *out) {
+KERNEL cached_attention(i64 rows, i64 width, i64 heads, i64 key_heads, i64 steps, i64 capacity, float scale,
+                        const float *q, const float *cache, const i64 *slots, const float *distance_bias, i64 columns,
+                        float *weights, float *out) {
     FOR_ROWS(row, rows) {
-        const i64 *own = slots + row / heads * steps, head = row % heads, stride = 2 * key_heads * width;
-        const float *keys = cache + head / (heads / key_heads) * width, *values = keys + key_heads * width;
+        const i64 *own = slots + row / heads * steps, head = row % heads;
+        const float *keys = cache + head / (heads / key_heads) * capacity * width;
+        const float *values = keys + key_heads * capacity * width;
         i64 last = steps - 1;  // the key with which the query is aligned
         while (distance_bias && last >= 0 && own[last] < 0) last--;
         float *scores = weights + row * steps, top, total;
         FOR_COLUMNS(s, steps) {
             float dot = 0;
-            for (i64 j = 0; j < width && own[s] >= 0; j++) dot += q[row * width + j] * keys[own[s] * stride + j];
+            for (i64 j = 0; j < width && own[s] >= 0; j++) dot += q[row * width + j] * keys[own[s] * width + j];
             scores[s] =
                 own[s] < 0 ? MINUS_INFINITY : scale * dot + distance_term(distance_bias, columns, head, s - last);
         }
@@ -142,7 +143,7 @@ KERNEL cached_attention(i64 rows, i64 width, i64 heads, i64 key_heads, i64 steps
         __syncthreads();
         FOR_COLUMNS(j, width) {
             float sum = 0;
-            for (i64 s = 0; s < steps && own[s] >= 0; s++) sum += scores[s] * values[own[s] * stride + j];
+            for (i64 s = 0; s < steps && own[s] >= 0; s++) sum += scores[s] * values[own[s] * width + j];
             out[row * width + j] = sum;
         }
     }
