@@ -112,7 +112,7 @@ class CachedDecoding(Continuation):
     def _hidden_states(self, ids: Array, seq: Sequences) -> Array:
         """Returns the hidden states (R, D) of the packed ids (R,). Only each sequence's last one need be right."""
         if seq.rows > len(seq.lengths) and is_tokenwise(self._model):
-            seq._needed = seq._only(seq.offsets[1:] - 1)
+            seq._needed = seq.subset(seq.offsets[1:] - 1)
         self._model.save_for_backward(None)
         x = self._model.call(self._model.table, ids, seq=seq, needs_dx=False)
         return self._replay(x, seq) if isinstance(seq, CachedStep) else self._model.decoder_forward(x, seq, False)
@@ -231,7 +231,7 @@ def check_decoding(model: Any, xs: ArrayLike) -> None:
     >>> fastseq.check_decoding(model, [[1, 2, 3, 4], [5, 6, 7, 8]])
     """
     if any(isinstance(param, CompressedWeight) for param in model.params):
-        raise ValueError("check the model before it is quantised: 8 bits can turn a last digit into a larger change")
+        raise ValueError("check the model in float32, before it is quantised: rounding can magnify a last digit")
     model = copy.deepcopy(model)
     model.reset_state()
     ids = checks.host_ids("xs", xs, model.vocab_size, ("N", "T"))

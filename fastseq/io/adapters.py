@@ -193,7 +193,9 @@ class Adapter:
         """`checksums` are those of the base's weights, as they were loaded."""
         if missing := [x for x, own in lora.owners_of(model).items() if own not in checksums and x not in replaced]:
             raise ValueError(f"neither {self.name} nor its base model has {missing[0]}, which would be random")
-        refuse_changed_settings(str(self.name), model, self.facts.get("base_settings"))
+        settings = dict(self.facts.get("base_settings") or {})
+        settings.pop("vocab_size", None)  # the adapter may have grown it, and otherwise the checksum covers it
+        refuse_changed_settings(str(self.name), model, settings)
         if "base_crc32" in self.facts:
             is_same = self.facts["base_crc32"] == older_formats.adapter_1_checksum(model, replaced)
         else:

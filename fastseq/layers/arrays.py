@@ -1,14 +1,16 @@
 """Replacing the float arrays inside a model (weights, gradients and carried state), while tied weights stay tied."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from fastseq.backends.compressed import CompressedWeight
+import numpy as np
+
+from fastseq.backends.compressed import CompressedWeight, is_bfloat16
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import is_array
 from fastseq.layers.tree import Path, rewrite, swap
 from fastseq.optim.frozen import is_frozen
-from fastseq.optim.ties import find_ties, same_elements
+from fastseq.optim.ties import find_ties, same_elements, untied
 
 
 class TiedPaths(NamedTuple):
@@ -44,6 +46,12 @@ def rebind(root: object, old: list[Array], new: list[Array]) -> None:
         if tie.first < len(old):
             new_by_id.setdefault(id(array), new[tie.first].T if tie.transposed else new[tie.first])
     swap(root, new_by_id)
+
+
+def widen(root: object, params: Sequence[Array]) -> None:
+    """Replace those of the params that are in bfloat16 with float32 arrays of the same values. They stay frozen."""
+    if old := untied([param for param in params if is_bfloat16(param)]):
+        rebind(root, old, [np.ascontiguousarray(param) for param in old])
 
 
 def convert(root: object, change: Callable[[Array], Array]) -> None:

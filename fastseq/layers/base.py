@@ -12,7 +12,7 @@ from fastseq.backends.compressed import CompressedWeight
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import array_module
 from fastseq.layers import tree
-from fastseq.layers.arrays import find_tied_paths, restore_ties
+from fastseq.layers.arrays import find_tied_paths, restore_ties, widen
 from fastseq.layers.declarations import drop_outdated_declarations, fuses, keywords_of
 from fastseq.layers.modes import layers_with_flag, saves_for_backward, set_flags
 from fastseq.layers.tree import AnyLayer
@@ -481,7 +481,8 @@ class Layer(Bookkeeping):
     def unfreeze(self, pattern: str = "*") -> None:
         """Let the weights whose names match a pattern train again.
 
-        Quantised weights stay frozen. Run `forward` again before the next `backward`.
+        Weights in bfloat16 become float32, and quantised ones stay frozen. Run `forward` again before the next
+        `backward`.
 
         Parameters
         ----------
@@ -493,7 +494,10 @@ class Layer(Bookkeeping):
         ValueError
             If the pattern matches no weight.
         """
-        set_frozen(self, tree.matching(Layer.named_params(self), pattern, "weight"), False)
+        params = Layer.named_params(self)
+        names = tree.matching(params, pattern, "weight")
+        widen(self, [params[name] for name in names])
+        set_frozen(self, names, False)
 
     def is_frozen(self) -> bool:
         """Return True if no weight in the layer or its children trains."""

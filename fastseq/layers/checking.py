@@ -13,9 +13,10 @@ from fastseq.backends.contract import Array
 from fastseq.backends.devices import is_array, to_cpu
 from fastseq.layers.arrays import convert
 from fastseq.layers.base import Layer, packed_calls
-from fastseq.layers.declarations import keywords_of
+from fastseq.layers.declarations import are_tokenwise, keywords_of
 from fastseq.layers.sequences import Sequences
 from fastseq.layers.sequential import Sequential
+from fastseq.layers.shared_prefixes import SharedPrefixes
 from fastseq.layers.tree import layers_in
 from fastseq.layers.weight_lists import weights_of
 from fastseq.optim.frozen import is_frozen
@@ -225,7 +226,10 @@ def _check_listed(layer: Any) -> None:
 
 def _check_mixing(name: str, layer: Any, x: Array, seq: Sequences) -> None:
     """Change one token, or one sequence if the layer takes `seq`, and raise if the output of any other changes."""
-    takes_seq = "seq" in keywords_of(layer)
+    is_declared = are_tokenwise(layer)
+    takes_seq = "seq" in keywords_of(layer) and not is_declared
+    if takes_seq and isinstance(seq, SharedPrefixes):  # its sequences do read one another's tokens
+        return
     before = Layer().call(_twin(layer), x.copy(), seq=seq)
     if len(before) != len(x):  # it pools
         return
@@ -237,9 +241,9 @@ def _check_mixing(name: str, layer: Any, x: Array, seq: Sequences) -> None:
         changed = ~np.isclose(Layer().call(_twin(layer), nudged, seq=seq), before, rtol=1e-9, atol=1e-12)
         changed[rows] = False
         if changed.any():
-            fault = (
-                "mixes sequences; seq.offsets says where each one starts"
-                if takes_seq
-                else "mixes tokens, but takes no seq, so it gets all the sequences end to end; wrap it in OverTime"
-            )
+            fault = "mixes tokens, but takes no seq, so it gets all the sequences end to end; wrap it in OverTime"
+            if takes_seq:
+                fault = "mixes sequences; seq.offsets says where each one starts"
+            elif is_declared:
+                fault = "mixes tokens, but declares that it is tokenwise"
             raise AssertionError(f"{name} ({type(layer).__name__}) {fault}")

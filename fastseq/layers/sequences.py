@@ -66,7 +66,7 @@ class Sequences:
 
     cache: "Cache | None" = None  # while decoding, when the input holds only the newest tokens
     memory: "Memory | None" = None  # what a decoder attends to
-    _needed: "Sequences | None" = None  # the tokens whose last hidden states the model reads, if not all; see `_only`
+    _needed: "Sequences | None" = None  # the tokens whose last hidden states the model reads, if not all; see `subset`
 
     def __init__(self, lengths: ArrayLike, steps: int | None = None, *, memory: "Memory | None" = None) -> None:
         lengths = to_cpu(checks.integers("lengths", lengths, ("N",)))
@@ -163,10 +163,10 @@ class Sequences:
         """Return the same sequences, with all their padding at the end."""
         return Sequences._unchecked(self.lengths, self.shape[1]) if self.padded else self
 
-    def _only(self, rows: Array) -> "Sequences | None":
-        """Return the layout of these packed tokens among all of them, which count as one sequence (1, R).
+    def subset(self, rows: Array) -> "Sequences | None":
+        """Return the layout of some packed tokens, given by indices or a mask, for the `needed` of a `Stack`.
 
-        It is None if no token is left out.
+        It treats all the packed tokens as one padded sequence (1, R). It is None if no token is left out.
         """
         is_chosen = np.zeros(self.rows, bool)
         is_chosen[rows] = True

@@ -228,7 +228,7 @@ class ViT(fs.PretrainedModel):
         needs_dx = fs.needs_backward(self.patches, self.class_token, self.positions, self.input_dropout)
         xs = self._embed(pixels)
         seq = fs.Sequences.of(xs)
-        needed = seq._only(seq.offsets[:-1]) if class_token_only else None
+        needed = seq.subset(seq.offsets[:-1]) if class_token_only else None
         options: dict[str, Any] = fused_arguments(self.stack, needed=needed)
         return self.call(self.stack, xs, needs_dx=needs_dx, **options)
 

@@ -10,7 +10,9 @@ from fastseq.io.checkpoint import Checkpoint, open_checkpoint
 from fastseq.io.parsing import Json
 from fastseq.io.source import source_of
 from fastseq.io.writer import saving
+from fastseq.layers.arrays import widen
 from fastseq.layers.base import set_frozen
+from fastseq.layers.modes import no_dropout
 from fastseq.models.bases.encoder import EncoderModel
 from fastseq.models.bases.encoder_decoder import EncoderDecoderModel
 from fastseq.models.bases.loading import load_model
@@ -21,7 +23,6 @@ from fastseq.tokenizer.tokenizer import Tokenizer
 from fastseq.weights.lora import lora_layers, merge_if_possible
 from fastseq.weights.moving import Device, mover
 from fastseq.weights.quantizing import Weights
-from fastseq.weights.widening import widen
 
 ENCODER = "a text encoder"
 LANGUAGE_MODEL, ENCODER_DECODER = "a language model", "an encoder-decoder"
@@ -69,13 +70,15 @@ def expand(model: Any) -> None:
     """Makes a compact model into the one that ``weights="float32"`` would have loaded."""
     if not is_compact(model):
         return
-    names = [name for name, param in model.named_params().items() if is_bfloat16(param)]
-    widen(model)
-    if lora_layers(model):
-        merge_if_possible(model)
-    else:
-        set_frozen(model, names, False)
-    del model._is_compact
+    with no_dropout(model):  # whose lock keeps out inference, and any other thread that expands it
+        if is_compact(model):
+            names = [name for name, param in model.named_params().items() if is_bfloat16(param)]
+            widen(model, model.params)
+            if lora_layers(model):
+                merge_if_possible(model)
+            else:
+                set_frozen(model, names, False)
+            del model._is_compact
 
 
 class Task:

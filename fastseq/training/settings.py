@@ -90,6 +90,8 @@ def resumed(saved: Settings, changes: Settings) -> Settings:
         settings["training"]["max_epochs"] = None  # finetune has one limit on its length
     for section, values in saved.items():
         for key, value in values.items():
-            if (wanted := settings[section][key]) != value and key not in (*LIMITS, "recompute"):
+            wanted = settings[section][key]
+            has_same_values = key == "weights" and (value, wanted) == (None, "float32")  # the default loses nothing
+            if wanted != value and key not in (*LIMITS, "recompute") and not has_same_values:
                 raise ValueError(f"the run has {key} = {value!r}, and cannot be resumed with {wanted!r}")
     return settings

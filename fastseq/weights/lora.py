@@ -11,6 +11,7 @@ from fastseq import checks
 from fastseq.backends.compressed import CompressedWeight, is_quantized_weight
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import on_device_of
+from fastseq.layers.arrays import widen
 from fastseq.layers.base import Layer, set_frozen, swap_layers
 from fastseq.layers.declarations import fuses
 from fastseq.layers.lora import LoRA
@@ -19,7 +20,6 @@ from fastseq.layers.weight_lists import own_lists, weights_of
 from fastseq.optim.frozen import is_frozen
 from fastseq.optim.ties import find_ties
 from fastseq.weights.roles import declared_layers, inner_layers, linear_layers
-from fastseq.weights.widening import widen
 
 LARGEST_RANK = 4096
 CODE = 1 << 32  # more than any weight's columns
@@ -251,7 +251,7 @@ def merge_lora(model: Any) -> None:
             raise TypeError(f"the base of {path} has no float matrix to add to; call save_adapter, and load that")
         if id(layer.base.params[0]) in tied or not own_lists(layer.base)[0]:
             raise ValueError(f"another layer shares the matrix below {path}, so its LoRA layer cannot be merged")
-    widen(model)
+    widen(model, model.params)
     vars(model).pop("_origin", None)  # it is no longer that checkpoint
     model._is_merged = True  # until it is saved, an adapter would have no base
     for layer in adapted.values():

@@ -9,10 +9,9 @@ from fastseq import checks
 from fastseq.backends import devices
 from fastseq.backends.compressed import floats_of, is_quantized_weight
 from fastseq.backends.contract import Array
-from fastseq.layers.arrays import convert
+from fastseq.layers.arrays import convert, widen
 from fastseq.layers.base import discard_forward
 from fastseq.layers.tree import layers_in
-from fastseq.weights.widening import widen
 
 Device = Literal["cpu", "cuda"]
 
@@ -50,7 +49,7 @@ def to_gpu(x: Any) -> Any:
     ----------
     x : array, or object with `params`
         A layer or a model, including one of your own, is moved in place. All the float arrays in it and in its
-        sublayers are moved, and tied weights stay tied. Weights in bfloat16 become float32.
+        sublayers are moved, and tied weights stay tied. Weights in bfloat16 become float32, and stay frozen.
 
     Returns
     -------
@@ -75,7 +74,7 @@ def to_gpu(x: Any) -> Any:
         raise ValueError("quantised weights run only on the CPU")
     cupy = devices.usable_cupy()
     if hasattr(x, "params"):
-        widen(x)
+        widen(x, x.params)
     return _moved(floats_of(x, np.float32), cupy.asarray)
 
 

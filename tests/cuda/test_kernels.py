@@ -20,7 +20,11 @@ from tests.backends.test_extremes import check_extremes, check_hidden_distances
 from tests.backends.test_ops import assert_all_close
 from tests.helpers import assert_same_bits
 
-CASES = {name: case for name, case in op_cases.CASES.items() if case.func is not op_cases.quantized_affine}  # CPU only
+CASES = {  # compressed weights, and the KV cache that goes with them, are for the CPU only
+    name: case
+    for name, case in op_cases.CASES.items()
+    if case.func is not op_cases.compressed_affine and not case.keywords.get("bfloat16")
+}
 
 
 class FromHost:

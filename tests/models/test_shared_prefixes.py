@@ -147,6 +147,16 @@ def test_a_layer_of_your_own_must_declare_that_it_is_tokenwise(kind, count):
     assert (len(block.feed_forward.up.x) < count) == (kind is Doubled)
 
 
+def test_check_gradients_accepts_shared_prefixes_and_finds_a_wrong_declaration():
+    class Wrong(Centred):
+        tokenwise = True
+
+    xs = np.array([[1, 2, 3], [1, 5, 6]])
+    fs.check_gradients(fs.Llama(8, d_model=4, n_heads=2, n_layers=1, d_ff=4), xs, xs + 1)
+    with pytest.raises(AssertionError, match="declares that it is tokenwise"):
+        fs.check_gradients(from_parts(Wrong()), xs, xs + 1)
+
+
 def test_attention_that_is_not_causal_shares_nothing():
     model = lively(MODELS["llama"]())
     model.stack.blocks[0].attention.causal = False

@@ -11,12 +11,12 @@ from fastseq.backends.contract import Array
 from fastseq.backends.devices import on_device_of
 from fastseq.files import StrPath
 from fastseq.io import weight_files
+from fastseq.layers.arrays import widen
 from fastseq.layers.base import Layer, discard_forward
 from fastseq.layers.tree import children, layers_in
 from fastseq.layers.weight_lists import weights_of
 from fastseq.optim.frozen import is_frozen
 from fastseq.weights.quantizing import large_layers, put_in_place
-from fastseq.weights.widening import widen
 
 
 class BaseModel(Layer):
@@ -73,9 +73,9 @@ class BaseModel(Layer):
     def load_params(self, file_name: StrPath | None = None) -> None:
         """Copy the weights in a file from `save_params` into the model's arrays.
 
-        A file with quantised matrices makes the model quantised, and weights in bfloat16 become float32. If you added
-        layers to a built-in model, a file that lacks only their weights loads with a warning. Loading a pickle never
-        runs code from it.
+        A file with quantised matrices makes the model quantised, and weights in bfloat16 become float32 but stay
+        frozen. If you added layers to a built-in model, a file that lacks only their weights loads with a warning.
+        Loading a pickle never runs code from it.
 
         Parameters
         ----------
@@ -111,7 +111,7 @@ class BaseModel(Layer):
                 raise ValueError(f"{path} has quantised weights, which need a float32 model on the CPU")
             put_in_place(self, [weights[name] for name in compressed], [arrays[name] for name in compressed])
         discard_forward(*layers_in(self))
-        widen(self)
+        widen(self, self.params)
         params = Layer.named_params(self)
         for name in weights.keys() - compressed:
             params[name][...] = on_device_of(params[name], arrays[name])

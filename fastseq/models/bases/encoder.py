@@ -109,7 +109,7 @@ class EncoderModel(TokenModel):
     def _encode(self, lookup: AnyLayer, tokens: Tokens, is_read: Array | None = None) -> Array:
         """Return the packed hidden states (R, D). If `is_read` (R,) is given, only those need be right."""
         if is_read is not None and is_tokenwise(self):
-            tokens.seq._needed = tokens.seq._only(is_read)
+            tokens.seq._needed = tokens.seq.subset(is_read)
         self.save_for_backward(None)  # which frees the last pass's arrays
         x = self.call(lookup, tokens.ids, seq=tokens.seq, needs_dx=False)
         return self.encoder_forward(x, tokens.types, tokens.seq, needs_backward(self.table))

@@ -181,7 +181,7 @@ class LanguageModel(DecoderModel, CarriesState):
             seq = shared
         elif is_scored.all():
             return ids, seq, None
-        seq._needed = seq._only(rows)
+        seq._needed = seq.subset(rows)
         return ids, seq, Gather(rows, seq.rows)
 
     def backward(self, dout: float = 1) -> None:

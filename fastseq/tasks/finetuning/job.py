@@ -141,8 +141,9 @@ class TuningJob(Job):
         settings = record.settings
         self.data = DataSettings(**settings["data"])
         tuning = TuningSettings(**settings["model"])
-        weights_kind = "float32" if tuning.method == "full" else tuning.weights
-        checkpoint = Checkpoint(record.base["name"], revision=record.base.get("revision"), weights=weights_kind)
+        checkpoint = Checkpoint(record.base["name"], revision=record.base.get("revision"), weights=tuning.weights)
+        if tuning.weights is None and (tuning.method == "full" or not checkpoint._is_stored_in_bfloat16()):
+            checkpoint._weights = "float32"  # which also refuses a quantised folder
         record.base["revision"] = checkpoint._base.revision  # a resumed run uses the same commit
         if not is_new and layout.found_in(out, [layout.CONFIG, layout.ADAPTER_CONFIG]):
             checkpoint._files = hub.ModelFiles(out)  # it also keeps its own tokenizer and generation settings

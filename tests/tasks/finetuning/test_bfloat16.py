@@ -1,5 +1,7 @@
 """A checkpoint that is stored in bfloat16 runs and takes LoRA in that format, with the results of float32."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -80,6 +82,35 @@ def test_the_model_of_a_task_is_the_trainable_one_of_float32(folder):
     assert_same_bits(generator.model.trainable().params, expected.params)
 
 
+def test_threads_that_read_the_model_of_a_task_merge_its_adapter_once(eager_threads):
+    fs.save_adapter(with_adapter(None), "adapter")
+    generator = fs.TextGenerator.load("adapter")
+    with ThreadPoolExecutor(4) as pool:
+        models = list(pool.map(lambda _: generator.model, range(4)))
+    assert_same_bits(models[0].params, fs.from_pretrained("adapter").params)
+
+
+def test_unfreezing_a_matrix_lets_it_train():
+    model = fs.from_pretrained("decoder", weights="bfloat16")
+    expected = fs.from_pretrained("decoder")
+    model.unfreeze("table")
+    assert count_halved(model) == 8
+    for each in model, expected:
+        each.forward(XS, XS + 1)
+        each.backward()
+    assert_close(model.table.grads[0], expected.table.grads[0])
+
+
+def test_an_adapter_that_grew_the_vocabulary_opens():
+    untied = fs.Llama(50, d_model=16, n_heads=2, n_layers=1, d_ff=32, tied=False)
+    untied.save_pretrained("untied")
+    model = fs.from_pretrained("untied")
+    model.grow_vocabulary(53)
+    fs.add_lora(model)
+    fs.save_adapter(model, "adapter")
+    assert_close(fs.from_pretrained("adapter").predict(XS + 28), model.predict(XS + 28))
+
+
 def test_saving_merging_and_quantising_lose_nothing():
     model = fs.from_pretrained("decoder", weights="bfloat16")
     expected = fs.from_pretrained("decoder")
@@ -106,7 +137,7 @@ def test_lora_trains_over_bfloat16_as_over_float32(base, data):
     assert_close(fs.from_pretrained("halved").predict(XS), expected, 1e-3)
     assert_close(halved.model.predict(XS), expected, 1e-3)
     assert not lora_layers(halved.model)
-    main(["finetune", base, "--train", data, "--out", "halved", "--resume", "--max-steps", "6"])
+    main(["finetune", base, "--train", data, "--out", "halved", "--resume", "--max-steps=6", "--weights=float32"])
     assert np.abs(fs.from_pretrained("halved").predict(XS) - expected).max() > 0
 
 
