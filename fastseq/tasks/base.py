@@ -94,10 +94,7 @@ class Task:
 
     @property
     def model(self) -> Any:
-        """The model. If `load` kept it in bfloat16 by default, reading this converts it to float32, so it can train.
-
-        :meta private:
-        """
+        """The model. If it was kept in bfloat16 by default, reading this converts it to float32, so it can train."""
         expand(self._model)
         return self._model
 
