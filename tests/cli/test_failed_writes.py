@@ -121,7 +121,9 @@ def test_a_run_stays_whole_and_goes_on_to_the_same_weights(name, is_resumed, fau
     for _ in failures(command, f"{line} 2", fault):
         if is_resumed:
             fastseq.from_pretrained("out")
-        assert Path("out/checkpoints/last.safetensors").exists() or not Path("out").exists()
+        if not Path("out/checkpoints/last.safetensors").exists():
+            # Windows deletes the mapped file of a text's ids only when it is closed, after the folder's removal failed.
+            assert not contents() if sys.platform == "win32" and name == "lm" else not Path("out").exists()
         assert command(f"{line} 2")[0] == 0
         assert set(contents()) == names
         assert_same_bits(fastseq.from_pretrained("out").params, weights)
