@@ -136,6 +136,16 @@ typedef struct {
 fs_status fs_matmul_quantized(const fs_quantized_matmul_args *args);
 fs_status fs_dequantize(const fs_quantized *matrix, fs_rows out);
 
+/* Rounds the transpose of some columns of a matrix to 8 bits. The result's depth is cols, and it is padded with zeros. */
+typedef struct {
+    fs_quantized matrix;
+    int64_t first, cols; /* first is below FS_STRIP */
+    uint32_t *codes;     /* this and scales are laid out as in fs_quantized */
+    float *scales;
+} fs_transpose_args;
+
+fs_status fs_transpose_quantized(const fs_transpose_args *args);
+
 /* ---- A window that slides over images (batch, down.length, across.length, channels) ---- */
 
 typedef struct {

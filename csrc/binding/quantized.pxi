@@ -40,3 +40,19 @@ def dequantize(codes, out):
     with nogil:
         status = fs_dequantize(&q, target)
     check(status)
+
+
+def transpose_quantized(codes, int64_t first, out):
+    cdef Call call = Call()
+    cdef fs_transpose_args p
+    p.matrix = describe_quantized(call, codes)
+    p.first, p.cols = first, out.depth
+    if not (0 <= first < FS_STRIP and 0 <= p.cols <= p.matrix.strips * FS_STRIP - first):
+        raise ValueError(f"a kernel got {p.cols} columns from column {first}, of {p.matrix.strips} strips")
+    cdef int64_t strips = (p.matrix.depth + FS_STRIP - 1) // FS_STRIP
+    cdef int64_t groups = (p.cols + FS_GROUP_OF_8_BITS - 1) // FS_GROUP_OF_8_BITS
+    p.codes = <uint32_t *>call.dense(out.words, WRITE, b"IL", 4, (strips, groups, FS_GROUP_OF_8_BITS // 4, FS_STRIP))
+    p.scales = call.floats(out.scales, WRITE, (strips, groups, FS_STRIP))
+    with nogil:
+        status = fs_transpose_quantized(&p)
+    check(status)

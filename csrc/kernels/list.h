@@ -28,6 +28,8 @@ KERNEL(void, round_row, (uint32_t *to, const float *x, const fs_quantized *b))
 /* These need scratch for two strips, at two bytes a weight. */
 KERNEL(void, multiply_quantized, (const fs_quantized_block *block, uint32_t *scratch))
 KERNEL(void, dequantize_strip, (fs_rows to, const fs_quantized *b, int64_t strip, uint32_t *scratch))
+/* Writes one group of a strip in 8 bits. Each row of `from` (FS_STRIP, FS_GROUP_OF_8_BITS) becomes a column. */
+KERNEL(void, round_to_codes, (uint32_t *codes, float *scales, fs_rows from))
 
 /* These combine one vector with `count` rows of a matrix: the rows in ids or, if ids is NULL, the first ones. */
 KERNEL(void, dot_rows, (float *out, const float *x, fs_rows matrix, const int64_t *ids, int64_t count, int64_t width))

@@ -74,11 +74,46 @@ typedef struct {
 
 static void dequantize_part(const void *context, int64_t strip, void *scratch) {
     const float_job *j = context;
-    j->kernels->dequantize_strip(j->out, j->matrix, strip, scratch);
+    j->kernels->dequantize_strip(fs_rows_from(j->out, 0, strip * FS_STRIP), j->matrix, strip, scratch);
 }
 
 fs_status fs_dequantize(const fs_quantized *matrix, fs_rows out) {
     const float_job j = {fs_current_kernels(), matrix, out};
     const int threads = fs_threads_for(8.0 * (double)matrix->strips * (double)matrix->depth);
     return fs_parallel(dequantize_part, &j, matrix->strips, threads, widened_bytes(matrix));
+}
+
+enum { GROUP = FS_GROUP_OF_8_BITS, SPAN = GROUP + FS_STRIP }; /* a group of columns may begin inside a strip */
+
+typedef struct {
+    const fs_kernels *kernels;
+    const fs_transpose_args *args;
+    int64_t groups, strips; /* of the transpose */
+} transpose_job;
+
+/* Converts one group of the columns to floats, which stay in cache, and rounds each row of those. */
+static void transpose_group(const void *context, int64_t group, void *scratch) {
+    const transpose_job *j = context;
+    const fs_transpose_args *p = j->args;
+    const int64_t rows = j->strips * FS_STRIP, cols = fs_min(p->cols - group * GROUP, GROUP);
+    const fs_rows floats = {scratch, SPAN};
+    uint32_t *widened = (uint32_t *)fs_at(floats, rows, 0);
+    memset(fs_at(floats, p->matrix.depth, 0), 0, (size_t)((rows - p->matrix.depth) * SPAN) * sizeof(float));
+    for (int64_t col = 0; col < p->first + cols; col += FS_STRIP)
+        j->kernels->dequantize_strip(fs_rows_from(floats, 0, col), &p->matrix, (group * GROUP + col) / FS_STRIP, widened);
+    for (int64_t row = 0; cols < GROUP && row < rows; row++) /* the rest of the last strip is undefined */
+        memset(fs_at(floats, row, p->first + cols), 0, (size_t)(GROUP - cols) * sizeof(float));
+    for (int64_t strip = 0; strip < j->strips; strip++) {
+        const int64_t at = (strip * j->groups + group) * FS_STRIP;
+        j->kernels->round_to_codes(p->codes + at * (GROUP / 4), p->scales + at,
+                                   fs_rows_from(floats, strip * FS_STRIP, p->first));
+    }
+}
+
+fs_status fs_transpose_quantized(const fs_transpose_args *p) {
+    const transpose_job j = {fs_current_kernels(), p, fs_ceil_div(p->cols, GROUP),
+                             fs_ceil_div(p->matrix.depth, FS_STRIP)};
+    const int threads = fs_threads_for((double)p->cols * (double)p->matrix.depth);
+    const size_t float_bytes = (size_t)(j.strips * FS_STRIP * SPAN) * sizeof(float);
+    return fs_parallel(transpose_group, &j, j.groups, threads, float_bytes + widened_bytes(&p->matrix));
 }

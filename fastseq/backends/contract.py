@@ -9,7 +9,8 @@ that gradient is not computed.
 
 The W of `affine_forward`, `affine_backward`, `activated_affine` and the fused loss may be a `CompressedWeight`, on the
 CPU, and so may that of `embedding_forward` and `bag_sums`. Its gradient is then None. If it is quantised, a
-forward matmul first rounds x to 8 bits, in groups of 32.
+forward matmul first rounds x to 8 bits, in groups of 32. `affine_backward` rounds dy likewise, and each row of W in
+groups of 64. The fused loss's backward pass rounds neither.
 
     N batch    T steps     D input width    H hidden width    G gates
     R rows     V classes, or embeddings        K rows in a bag      F inner width

@@ -6,6 +6,7 @@ import pytest
 from fastseq.backends import cpu
 from fastseq.backends.contract import AdamStep, AttentionProblem, Decay, Descent
 from fastseq.backends.cpu import _fastseq_kernels as kernels
+from fastseq.weights.rounding import compressed
 
 
 def ones(*shape):
@@ -25,6 +26,11 @@ def draw(point, choices):
     kernels.distinct_draws(np.array([[point]]), np.ones(1), np.array(choices), np.array([1]), np.ones((1, 1), np.int32))
 
 
+def transpose(first, columns, depth=2):
+    codes = compressed("W", ones(2, 16), "int8").codes
+    kernels.transpose_quantized(codes, first, compressed("W", ones(columns, depth), "int8").codes)
+
+
 ADAM = AdamStep(1, 1, 0.9, 0.9, 1)
 BAD_CALLS = {
     "inner size": lambda: kernels.matmul(ones(2, 3), ones(4, 2), ones(2, 2)),
@@ -36,6 +42,9 @@ BAD_CALLS = {
     "alignment": lambda: kernels.matmul(np.ndarray((1, 3), "f", bytearray(13), 1), ones(3, 1), ones(1, 1)),
     "strides": lambda: kernels.matmul(ones(4, 6)[::2, ::2], ones(3, 2), ones(2, 2)),
     "read-only": lambda: kernels.update([Decay(2)], [np.frombuffer(bytes(8), "f")], (), ()),
+    "transposed columns": lambda: transpose(1, 16),
+    "first transposed column": lambda: transpose(-1, 16),
+    "transposed strips": lambda: transpose(0, 16, depth=17),
     "none": lambda: kernels.update([Decay(2)], [None], (), ()),
     "gathered id": lambda: kernels.gather(ones(3, 2), np.array([[3]]), ones(1, 2)),
     "id late in a bag": lambda: kernels.bag_dots(ones(3, 2), np.array([[0, 3]]), ones(1, 2), ones(1, 2)),

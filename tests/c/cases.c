@@ -117,6 +117,17 @@ static void quantized_matmul(const int64_t *sizes) {
     succeed(fs_matmul_quantized(&p)), report(p.c.data, R * H);
     const fs_rows matrix_of_floats = rows(D, H);
     succeed(fs_dequantize(&b, matrix_of_floats)), report(matrix_of_floats.data, D * H);
+
+    fs_transpose_args t = {.matrix = b, .first = R % FS_STRIP, .cols = H - R % FS_STRIP};
+    fs_quantized transposed = {.bits = 8, .depth = t.cols, .strips = (D + FS_STRIP - 1) / FS_STRIP, .levels = levels};
+    transposed.groups = (t.cols + FS_GROUP_OF_8_BITS - 1) / FS_GROUP_OF_8_BITS;
+    const int64_t width = transposed.strips * FS_STRIP;
+    transposed.codes = t.codes = zeros(transposed.groups * width * FS_GROUP_OF_8_BITS / 4, sizeof *t.codes);
+    transposed.scales = t.scales = floats(transposed.groups * width, 1);
+    succeed(fs_transpose_quantized(&t));
+    fs_quantized_matmul_args backward = {.rows = R, .b = transposed};
+    backward.a = rows(R, t.cols), backward.c = rows(R, width);
+    succeed(fs_matmul_quantized(&backward)), report(backward.c.data, R * width);
 }
 
 static void bfloat16_matmul(const int64_t *sizes) {

@@ -1,7 +1,5 @@
 """Matrix multiplication. An activation, or its gradient, is applied while the results are still in cache."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from fastseq.backends.compressed import CompressedWeight
@@ -9,16 +7,8 @@ from fastseq.backends.contract import Activation, Array, Saved
 from fastseq.backends.cpu import _fastseq_kernels as kernels
 from fastseq.backends.cpu import compressed_matmul
 from fastseq.backends.cpu.arrays import FLOAT32, dense, has_rows, is_dense, is_matrix, matrix, new, overwriting
+from fastseq.backends.cpu.epilogue import Epilogue
 from fastseq.backends.cpu.packing import packed_copy
-
-
-class Epilogue(NamedTuple):
-    """Mirrors fs_epilogue in fastseq.h."""
-
-    activation: Activation
-    backward: bool
-    slopes: Array | None
-    shortcut: Array | None = None
 
 
 def affine_forward(x: Array, W: Array, b: Array | None) -> Array:
@@ -54,11 +44,11 @@ def affine_backward(x: Array, W: Array, dy: Array, dW: Array | None, db: Array |
     if slopes is None and (dx := kernels.small_affine_backward(x, W, dy, dW, db, False)) is not None:
         return dx
     dy = matrix(dy)
-    dx = new(*x.shape)
     if isinstance(W, CompressedWeight):
         write_weight_gradients(x, dy, None, db)
-        compressed_matmul.multiply_transposed(dy, W, dx, slopes)
-    elif slopes is None:
+        return compressed_matmul.input_gradient(dy, W, slopes)
+    dx = new(*x.shape)
+    if slopes is None:
         kernels.matmul(dy, matrix(W).T, dx)
         write_weight_gradients(x, dy, dW, db)
     else:  # the layer below multiplies by dx next, so dx is written last to keep it in cache

@@ -1,4 +1,7 @@
-"""The output layer's matmul, fused with the cross-entropy loss."""
+"""The output layer's matmul, fused with the cross-entropy loss.
+
+Backward never rounds to int8. Where the model is nearly right, dx is a small difference between large terms.
+"""
 
 from typing import NamedTuple
 
@@ -7,9 +10,9 @@ import numpy as np
 from fastseq.backends.compressed import CompressedWeight
 from fastseq.backends.contract import Array, Saved, Scalar
 from fastseq.backends.cpu import _fastseq_kernels as kernels
-from fastseq.backends.cpu.affine import affine_backward, affine_forward, weight_gradients
+from fastseq.backends.cpu.affine import affine_forward, weight_gradients
 from fastseq.backends.cpu.arrays import dense, is_dense, is_matrix, matrix, new, overwriting, rows
-from fastseq.backends.cpu.compressed_matmul import multiply_transposed
+from fastseq.backends.cpu.compressed_matmul import unrounded_input_gradient
 from fastseq.backends.cpu.embedding import embedding_backward
 
 # Up to KEPT_LOGITS_BYTES of logits are kept for backward. Beyond that, both passes process the rows in blocks of
@@ -61,8 +64,7 @@ class WholeLogits:
 
     def backward(self, weight: float, accumulate: bool, dx: Array, dW: Array | None, db: Array | None) -> None:
         if isinstance(W := self.problem.W, CompressedWeight):
-            multiply_transposed(self.dlogits, W, dx, None)
-            dx *= weight
+            np.multiply(unrounded_input_gradient(self.dlogits, W), weight, out=dx)
         else:
             kernels.matmul(self.dlogits, W.T, dx, alpha=weight)
         weight_gradients(self.problem.x, self.dlogits, dW, db, weight, accumulate)
@@ -105,7 +107,10 @@ class SweptLogits:
             kernels.loss_in_place(logits, np.zeros(R, np.int64), 0.0, log_odds)  # the softmax, except in column 0
             logits[:, 0] = np.exp(-log_odds)
             log_total = np.logaddexp(log_total, first_logits + log_odds)
-            change = affine_backward(p.x, band, logits, None, None)
+            if isinstance(band, CompressedWeight):
+                change = unrounded_input_gradient(logits, band)
+            else:
+                change = affine_forward(logits, band.T, None)
             change -= self.mean
             change *= np.exp(first_logits + log_odds - log_total).astype(np.float32)[:, None]
             self.mean += change

@@ -4,8 +4,8 @@ import math
 
 from fastseq.backends.contract import POINT, Activation, Array, Window
 from fastseq.backends.cpu import _fastseq_kernels as kernels
-from fastseq.backends.cpu.affine import Epilogue
 from fastseq.backends.cpu.arrays import dense, matrix, new, rows
+from fastseq.backends.cpu.epilogue import Epilogue
 from fastseq.backends.cpu.packing import packed_copy
 
 BAND = 1 << 20  # floats that are unfolded at a time, and multiplied while they are in cache

@@ -1,6 +1,6 @@
 import numpy as np
 
-from fastseq.backends.compressed import floats_of, is_quantized_weight
+from fastseq.backends.compressed import GROUP_DEPTHS, floats_of, is_quantized_weight
 from fastseq.backends.contract import Activation, Array, Saved
 from fastseq.backends.reference.elementwise import FUNCTIONS
 
@@ -28,6 +28,9 @@ def affine_backward(x: Array, W: Array, dy: Array, dW: Array | None, db: Array |
         dW[...] = x.T @ dy
     if db is not None:
         db[...] = dy.sum(axis=0)
+    if is_quantized_weight(W):
+        dy = rounded_rows(dy)
+        W = rounded_rows(floats_of(W, dy.dtype), GROUP_DEPTHS[8])
     dx = dy @ floats_of(W, dy.dtype).T
     return dx if slopes is None else dx * slopes
 

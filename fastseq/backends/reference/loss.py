@@ -1,3 +1,4 @@
+from fastseq.backends.compressed import floats_of
 from fastseq.backends.contract import Array, Saved, Scalar
 from fastseq.backends.devices import array_module
 from fastseq.backends.reference.affine import affine_backward, affine_forward
@@ -38,4 +39,4 @@ def affine_loss_forward(
 
 def affine_loss_backward(saved: Saved, dloss: float, dW: Array | None, db: Array | None) -> Array:
     x, W, saved = saved
-    return affine_backward(x, W, loss_backward(saved, dloss), dW, db)
+    return affine_backward(x, floats_of(W, x.dtype), loss_backward(saved, dloss), dW, db)
