@@ -123,7 +123,7 @@ typedef struct {
     const int8_t *levels;  /* (16): the integer for each code of 4 bits */
 } fs_quantized;
 
-/* c = a b + bias. Each FS_INPUT_GROUP values in a row of a are first rounded to 8 bits, with the largest as 127. */
+/* c = a b + bias. Each FS_INPUT_GROUP values in a row of a are first rounded to 8 bits; see round_row.h. */
 typedef struct {
     int64_t rows;
     fs_rows a; /* (rows, depth) */
@@ -136,7 +136,8 @@ typedef struct {
 fs_status fs_matmul_quantized(const fs_quantized_matmul_args *args);
 fs_status fs_dequantize(const fs_quantized *matrix, fs_rows out);
 
-/* Rounds the transpose of some columns of a matrix to 8 bits. The result's depth is cols, and it is padded with zeros. */
+/* Rounds the transpose of some columns of a matrix to 8 bits. The result's depth is cols, and it is padded with zeros.
+ */
 typedef struct {
     fs_quantized matrix;
     int64_t first, cols; /* first is below FS_STRIP */

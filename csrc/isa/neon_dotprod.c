@@ -3,6 +3,6 @@
 #if FS_NEON_DOTPROD
 #include "simd/neon_dotprod.h"
 
-#define USE_BYTES_SYMBOL fs_use_neon_dotprod
-#include "kernels/byte_matmul.h"
+#define USE_FUSED_DOT_SYMBOL fs_use_neon_dotprod
+#include "kernels/fused_dot_matmul.h"
 #endif

@@ -11,6 +11,7 @@
 #include "kernels/pack.h"
 #include "kernels/matmul.h"
 #include "kernels/quantized_matmul.h"
+#include "kernels/round_row.h"
 #include "kernels/streamed_matmul.h"
 
 #include "kernels/cells.h"
@@ -35,7 +36,6 @@ const fs_kernels KERNELS_SYMBOL = {
     .lanes = LANES,
     .strip_width = STRIP_WIDTH,
     .one = 1,
-    .depths_in_word = DEPTHS_IN_WORD,
 #define KERNEL(result, name, parameters) .name = name,
 #include "kernels/list.h"
 #undef KERNEL

@@ -33,7 +33,7 @@ typedef struct {
 } fs_block;
 
 /* The layout of one group of a quantised row: its float scale, the initial value of its sums, and then its integers. */
-enum { FS_GROUP_FACTOR, FS_GROUP_START, FS_GROUP_HEAD };
+enum { FS_GROUP_FACTOR, FS_GROUP_START, FS_GROUP_HEAD, FS_GROUP_WORDS = FS_GROUP_HEAD + FS_INPUT_GROUP / 4 };
 
 /* A block of a quantised matmul: some strips, and at least one row. */
 typedef struct {
@@ -136,8 +136,7 @@ typedef struct {
 typedef struct {
     const char *name;
     int64_t lanes, strip_width;
-    float one;          /* 1, encoded as an element of multiply's operands */
-    int depths_in_word; /* of a rounded row: 2 or 4 */
+    float one; /* 1, encoded as an element of multiply's operands */
 
 #define KERNEL(result, name, parameters) result(*name) parameters;
 #include "kernels/list.h"

@@ -25,7 +25,7 @@ KERNEL(void, widen_block, (float *strips, int64_t strip, const fs_bfloat16 *b, i
 
 /* Quantises a row of a for multiplication by b. */
 KERNEL(void, round_row, (uint32_t *to, const float *x, const fs_quantized *b))
-/* These need scratch for two strips, at two bytes a weight. */
+/* These need scratch for two strips, at one byte a weight. */
 KERNEL(void, multiply_quantized, (const fs_quantized_block *block, uint32_t *scratch))
 KERNEL(void, dequantize_strip, (fs_rows to, const fs_quantized *b, int64_t strip, uint32_t *scratch))
 /* Writes one group of a strip in 8 bits. Each row of `from` (FS_STRIP, FS_GROUP_OF_8_BITS) becomes a column. */

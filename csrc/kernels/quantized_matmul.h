@@ -1,18 +1,12 @@
 /* Multiplication by a quantised matrix, whose layout is in fastseq.h.
  *
- * Both sides are integers of 8 bits. Where there is no dot product of bytes, they are widened to 16: AVX2's multiply of
- * bytes saturates, and needs a second multiply to widen its sums. A group's sum is an exact integer either way, and
+ * Both sides are integers of 8 bits, and round_row.h prepares the left one. A group's sum is an exact integer, and
  * groups are added in order, so no result depends on its tile or its batch.
  */
-#ifdef HAS_DOT_BYTES
 enum { DEPTHS_IN_WORD = 4 };
-#define u_matmul_step u_dot_bytes
-#else
-enum { DEPTHS_IN_WORD = 2, BYTE_BIAS = 0 };
-#define u_matmul_step u_dot_halves
-#endif
 
-#include "kernels/round_row.h"
+/* The four depths of a word are in bytes 0, 2, 1 and 3. */
+FS_INLINE int shift_of_depth(const int i) { return i % 2 * 16 + i / 2 * 8; }
 
 /* With one lane, a strip is too many vectors for any registers, and unrolling it takes minutes to compile. */
 #ifdef HAS_ONE_LANE
@@ -38,14 +32,12 @@ typedef struct {
     const uint32_t *words;        /* the first strip's codes, or the panel's widened ones */
 } quantized_tile;
 
-/* A line of a widened panel (`bits` is 0) is one operand of a matmul step. A line of codes holds several. */
-FS_INLINE int operands_in_line(const int bits) { return bits ? 32 / bits / DEPTHS_IN_WORD : 1; }
+/* A line of a widened panel (`bits` is 0) is one operand of a matmul step. A line of 4-bit codes holds two. */
+FS_INLINE int operands_in_line(const int bits) { return bits == 4 ? 2 : 1; }
 
 FS_INLINE uvec widened(uvec codes, const int8_t *levels, const int bits, const int which) {
-    const int nibble = which / operands_in_line(8);
-    if (bits == 4) codes = u_look_up(levels, u_and(u_shift_right(codes, nibble * 4), u_set(0x0f0f0f0f)));
-    if (DEPTHS_IN_WORD == 4) return u_xor(codes, u_set(BYTE_BIAS * 0x01010101u));
-    return which % 2 ? u_odd_bytes(codes) : u_even_bytes(codes);
+    if (bits == 4) codes = u_look_up(levels, u_and(u_shift_right(codes, which * 4), u_set(0x0f0f0f0f)));
+    return u_xor(codes, u_set(BYTE_BIAS * 0x01010101u));
 }
 
 /* Adds one line of words, times the rows of a, to the sums. */
@@ -60,7 +52,7 @@ FS_INLINE void add_line(uvec sums[][PANEL_VECTORS], const uint32_t *a, int64_t a
         }
         FS_UNROLLED (i, rows) {
             const uvec inputs = u_set(a[i * a_row + which]);
-            FOR_ACROSS (j, vectors) sums[i][j] = u_matmul_step(inputs, weights[j], sums[i][j]);
+            FOR_ACROSS (j, vectors) sums[i][j] = u_dot_bytes(inputs, weights[j], sums[i][j]);
         }
     }
 }

@@ -16,7 +16,7 @@ typedef struct {
 } job;
 
 static size_t widened_bytes(const fs_quantized *b) {
-    return (size_t)(b->groups * fs_group_depth(b->bits) * PANEL * FS_STRIP) * sizeof(int16_t);
+    return (size_t)(b->groups * fs_group_depth(b->bits) * PANEL * FS_STRIP);
 }
 
 static void round_rows(const void *context, int64_t first, int64_t end) {
@@ -49,7 +49,7 @@ static void multiply_part(const void *context, int64_t task, void *scratch) {
 fs_status fs_matmul_quantized(const fs_quantized_matmul_args *p) {
     if (p->rows == 0 || p->b.strips == 0) return FS_OK;
     job j = {.kernels = fs_current_kernels(), .matmul = p};
-    j.a_row = fs_input_groups(&p->b) * (FS_GROUP_HEAD + FS_INPUT_GROUP / j.kernels->depths_in_word);
+    j.a_row = fs_input_groups(&p->b) * FS_GROUP_WORDS;
     const int64_t row_bytes = j.a_row * (int64_t)sizeof *j.rounded, lanes = j.kernels->lanes;
     if (!(j.rounded = fs_alloc((size_t)(p->rows * row_bytes)))) return FS_NO_MEMORY;
     fs_parallel_ranges(round_rows, &j, p->rows, 100 + 3.0 * (double)(p->b.depth / lanes));
@@ -100,7 +100,8 @@ static void transpose_group(const void *context, int64_t group, void *scratch) {
     uint32_t *widened = (uint32_t *)fs_at(floats, rows, 0);
     memset(fs_at(floats, p->matrix.depth, 0), 0, (size_t)((rows - p->matrix.depth) * SPAN) * sizeof(float));
     for (int64_t col = 0; col < p->first + cols; col += FS_STRIP)
-        j->kernels->dequantize_strip(fs_rows_from(floats, 0, col), &p->matrix, (group * GROUP + col) / FS_STRIP, widened);
+        j->kernels->dequantize_strip(fs_rows_from(floats, 0, col), &p->matrix, (group * GROUP + col) / FS_STRIP,
+                                     widened);
     for (int64_t row = 0; cols < GROUP && row < rows; row++) /* the rest of the last strip is undefined */
         memset(fs_at(floats, row, p->first + cols), 0, (size_t)(GROUP - cols) * sizeof(float));
     for (int64_t strip = 0; strip < j->strips; strip++) {

@@ -25,9 +25,9 @@ static void add_bf16_to_last(void (*multiply)(const fs_block *block)) {
 void fs_use_avx2_vnni(fs_kernels *), fs_use_avx512_vnni(fs_kernels *), fs_use_neon_dotprod(fs_kernels *);
 
 #if FS_AVX512_VNNI || FS_NEON_DOTPROD
-static void add_byte_matmul_to_last(void (*use)(fs_kernels *)) {
-    static fs_kernels with_bytes[3];
-    fs_kernels *kernels = &with_bytes[usable_count - 1];
+static void add_fused_dot_to_last(void (*use)(fs_kernels *)) {
+    static fs_kernels with_fused_dot[3];
+    fs_kernels *kernels = &with_fused_dot[usable_count - 1];
     *kernels = *usable[usable_count - 1];
     use(kernels);
     usable[usable_count - 1] = kernels;
@@ -88,13 +88,13 @@ static void detect(void) {
     usable[usable_count++] = &fs_avx2_kernels;
 #if FS_AVX_VNNI
     enum { AVX_VNNI = 1 << 4 }; /* leaf 7, subleaf 1 */
-    if (cpuid(7, 0, EAX) >= 1 && has_all(cpuid(7, 1, EAX), AVX_VNNI)) add_byte_matmul_to_last(fs_use_avx2_vnni);
+    if (cpuid(7, 0, EAX) >= 1 && has_all(cpuid(7, 1, EAX), AVX_VNNI)) add_fused_dot_to_last(fs_use_avx2_vnni);
 #endif
     if (!has_all(features, AVX512F | AVX512DQ | AVX512BW | AVX512VL) || !has_all(saved_registers(), ZMM_STATE)) return;
     usable[usable_count++] = &fs_avx512_kernels;
 #if FS_AVX512_VNNI
     enum { AVX512_VNNI = 1 << 11 }; /* leaf 7 */
-    if (has_all(cpuid(7, 0, ECX), AVX512_VNNI)) add_byte_matmul_to_last(fs_use_avx512_vnni);
+    if (has_all(cpuid(7, 0, ECX), AVX512_VNNI)) add_fused_dot_to_last(fs_use_avx512_vnni);
 #endif
 #if FS_AVX512_BF16
     enum { AVX512_BF16 = 1 << 5 }; /* leaf 7, subleaf 1 */
@@ -115,10 +115,10 @@ static void detect(void) {
 static void detect(void) {
     usable[usable_count++] = &fs_neon_kernels; /* part of every AArch64 */
 #if defined(__ARM_FEATURE_DOTPROD)
-    add_byte_matmul_to_last(fs_use_neon_dotprod); /* the whole build assumes it, as on a Mac */
+    add_fused_dot_to_last(fs_use_neon_dotprod); /* the whole build assumes it, as on a Mac */
 #elif FS_NEON_DOTPROD
     enum { DOTPROD = 1 << 20 };
-    if (getauxval(AT_HWCAP) & DOTPROD) add_byte_matmul_to_last(fs_use_neon_dotprod);
+    if (getauxval(AT_HWCAP) & DOTPROD) add_fused_dot_to_last(fs_use_neon_dotprod);
 #endif
 }
 

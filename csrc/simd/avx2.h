@@ -85,14 +85,15 @@ FS_INLINE void v_transpose(vec rows[LANES]) {
 
 FS_INLINE void u_store(uint32_t *p, uvec x) { _mm256_storeu_si256((uvec *)p, x); }
 FS_INLINE vec v_from_integers(uvec x) { return _mm256_cvtepi32_ps(x); }
-FS_INLINE uvec u_even_bytes(uvec x) { return _mm256_srai_epi16(_mm256_slli_epi16(x, 8), 8); }
-FS_INLINE uvec u_odd_bytes(uvec x) { return _mm256_srai_epi16(x, 8); }
-FS_INLINE uvec u_dot_halves(uvec a, uvec b, uvec c) {
-#ifdef __GNUC__ /* GCC would otherwise delay the additions, or copy each sum, and run out of registers */
-    __asm__("vpaddd %1, %0, %0" : "+x"(c) : "x"(_mm256_madd_epi16(a, b)));
+enum { BYTE_BIAS = 128 };
+FS_INLINE uvec u_dot_bytes(uvec a, uvec b, uvec c) {
+    uvec pairs = _mm256_maddubs_epi16(b, a);
+#ifdef __GNUC__ /* GCC would otherwise hold the ones in a register, delay the additions, and run out of registers */
+    static const __v16hi ONES = {1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1};
+    __asm__("vpmaddwd %2, %1, %1\n\tvpaddd %1, %0, %0" : "+x"(c), "+x"(pairs) : "m"(ONES));
     return c;
 #else
-    return u_add(c, _mm256_madd_epi16(a, b));
+    return u_add(c, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
 #endif
 }
 FS_INLINE uvec u_look_up(const int8_t table[16], uvec x) {

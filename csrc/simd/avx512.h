@@ -65,9 +65,10 @@ FS_INLINE void v_transpose(vec rows[LANES]) {
 
 FS_INLINE void u_store(uint32_t *p, uvec x) { _mm512_storeu_si512(p, x); }
 FS_INLINE vec v_from_integers(uvec x) { return _mm512_cvtepi32_ps(x); }
-FS_INLINE uvec u_even_bytes(uvec x) { return _mm512_srai_epi16(_mm512_slli_epi16(x, 8), 8); }
-FS_INLINE uvec u_odd_bytes(uvec x) { return _mm512_srai_epi16(x, 8); }
-FS_INLINE uvec u_dot_halves(uvec a, uvec b, uvec c) { return u_add(c, _mm512_madd_epi16(a, b)); }
+enum { BYTE_BIAS = 128 };
+FS_INLINE uvec u_dot_bytes(uvec a, uvec b, uvec c) {
+    return u_add(c, _mm512_madd_epi16(_mm512_maddubs_epi16(b, a), _mm512_set1_epi16(1)));
+}
 FS_INLINE uvec u_look_up(const int8_t table[16], uvec x) {
     return _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)table)), x);
 }

@@ -71,15 +71,13 @@ FS_INLINE void v_transpose(vec rows[LANES]) {
     rows[3] = vzip2q_f32(even_high, odd_high);
 }
 
-FS_INLINE int16x8_t halves_of(uvec x) { return vreinterpretq_s16_u32(x); }
-
 FS_INLINE void u_store(uint32_t *p, uvec x) { vst1q_u32(p, x); }
 FS_INLINE vec v_from_integers(uvec x) { return vcvtq_f32_s32(vreinterpretq_s32_u32(x)); }
-FS_INLINE uvec u_even_bytes(uvec x) { return vreinterpretq_u32_s16(vshrq_n_s16(vshlq_n_s16(halves_of(x), 8), 8)); }
-FS_INLINE uvec u_odd_bytes(uvec x) { return vreinterpretq_u32_s16(vshrq_n_s16(halves_of(x), 8)); }
-FS_INLINE uvec u_dot_halves(uvec a, uvec b, uvec c) {
-    const int32x4_t low = vmull_s16(vget_low_s16(halves_of(a)), vget_low_s16(halves_of(b)));
-    return u_add(c, vreinterpretq_u32_s32(vpaddq_s32(low, vmull_high_s16(halves_of(a), halves_of(b)))));
+enum { BYTE_BIAS = 0 };
+FS_INLINE uvec u_dot_bytes(uvec a, uvec b, uvec c) {
+    const int8x16_t x = vreinterpretq_s8_u32(a), y = vreinterpretq_s8_u32(b);
+    const int16x8_t pairs = vpaddq_s16(vmull_s8(vget_low_s8(x), vget_low_s8(y)), vmull_high_s8(x, y));
+    return vreinterpretq_u32_s32(vpadalq_s16(vreinterpretq_s32_u32(c), pairs));
 }
 FS_INLINE uvec u_look_up(const int8_t table[16], uvec x) {
     return vreinterpretq_u32_s8(vqtbl1q_s8(vld1q_s8(table), vreinterpretq_u8_u32(x)));

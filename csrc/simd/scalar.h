@@ -72,18 +72,17 @@ FS_INLINE vec v_dot_pairs(vec a, vec b, vec c) {
 /* Transposes a LANES x LANES block in place. */
 FS_INLINE void v_transpose(vec rows[LANES]) { (void)rows; }
 
-/* ---- Signed integers: a lane is one of 32 bits, two halves of 16, or four bytes ---- */
+/* ---- Signed integers: a lane is one of 32 bits, or four bytes ---- */
 
 FS_INLINE void u_store(uint32_t *p, uvec x) { *p = x; }
 FS_INLINE vec v_from_integers(uvec x) { return (float)(int32_t)x; }
 
-/* Bytes 0 and 2, or bytes 1 and 3, widened into the two halves. */
-FS_INLINE uvec u_even_bytes(uvec x) { return (uvec)(uint16_t)(int8_t)x | (uvec)(uint16_t)(int8_t)(x >> 16) << 16; }
-FS_INLINE uvec u_odd_bytes(uvec x) { return u_even_bytes(x >> 8); }
-
-/* Adds the products of both pairs of halves to c. */
-FS_INLINE uvec u_dot_halves(uvec a, uvec b, uvec c) {
-    return c + (uvec)((int16_t)a * (int16_t)b) + (uvec)((int16_t)(a >> 16) * (int16_t)(b >> 16));
+/* Adds the products of four pairs of bytes to c. a's bytes are signed. b's have BYTE_BIAS added, and are unsigned
+ * where that is 128. In a, bytes 0 and 1 must add up to at most 128 in magnitude, and so must bytes 2 and 3. */
+enum { BYTE_BIAS = 0 };
+FS_INLINE uvec u_dot_bytes(uvec a, uvec b, uvec c) {
+    FS_UNROLLED (i, 4) c += (uvec)((int8_t)(a >> 8 * i) * (int8_t)(b >> 8 * i));
+    return c;
 }
 
 /* Each byte, which is below 16, becomes that entry of the table. */

@@ -18,6 +18,7 @@ from tests.models.test_lora import IDS, WITH_BLOCKS, adapted
 KINDS = ["int8", "int4"]
 # A float twin does not round its inputs to 8 bits: this is four such steps. The op table holds that rounding exactly.
 ROUNDING = 4 / 127
+GRADIENT_ROUNDING = 2**0.5 * ROUNDING  # backward rounds as often again, and the errors are independent
 
 
 def values(model):
@@ -56,7 +57,7 @@ def test_a_model_computes_with_its_rounded_weights_and_trains_the_rest(name, kin
     assert_close(loss, expected_loss, ROUNDING)
     assert sum(isinstance(param, CompressedWeight) for param in model.params) > 4
     for param, grad, wanted in zip(model.params, grads, expected, strict=True):
-        assert_close(grad, 0 * wanted if isinstance(param, CompressedWeight) else wanted, ROUNDING)
+        assert_close(grad, 0 * wanted if isinstance(param, CompressedWeight) else wanted, GRADIENT_ROUNDING)
 
 
 @pytest.mark.parametrize("name", ["gpt", "qwen3", "transformer"])
@@ -78,6 +79,17 @@ def test_a_rows_result_does_not_depend_on_its_batch_and_an_outlier_spares_other_
     assert_close(whole - layer.forward(alone), (x - alone) @ W.astype("f"), ROUNDING / 2)
     x[1, 5], x[2, 5] = np.nan, np.inf
     assert np.isnan(layer.forward(x)).all(axis=1).tolist() == [False, True, True] + [False] * 20
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+@pytest.mark.parametrize("share", [1.0, 0.5, 0.25, -1.0])
+def test_the_largest_products_do_not_saturate(each_isa, rows, share):
+    W = np.tile(np.array([1, -1], "f"), (64, 32))
+    x = np.tile(np.array([1, -1, share, -share, -1, -1, -1, -1], "f"), (rows, 8))
+    layer = fastseq.Affine(compressed("W", W, "int8"))
+    assert_close(layer.forward(np.abs(x)), np.abs(x) @ W, 1 / 127)
+    assert_close(layer.forward(x), x @ W, 1 / 127)
+    assert_close(layer.backward(np.abs(x) * W[0]), np.abs(x) * W[0] @ W.T, 1 / 127)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -154,6 +166,24 @@ def test_smollms_perplexity(kind, limit, data_folder, compiled):
         perplexity = np.exp(fastseq.from_pretrained(SMOLLM, weights=kind).forward(ids[:, :-1], ids[:, 1:]))
     print(f"perplexity {perplexity:.2f} in {kind}")
     assert perplexity < limit * 46.2
+
+
+@slow
+def test_smollms_lora_gradient_in_int8_points_the_same_way(data_folder, compiled):
+    text = (data_folder / "text" / "tinyshakespeare.txt").read_text()[:5000]
+    ids = np.reshape(fastseq.Tokenizer.from_pretrained(from_hub(SMOLLM)).encode(text)[: 4 * 129], (4, 129))
+    gradients = []
+    for kind in "float32", "int8":
+        model = fastseq.from_pretrained(SMOLLM, weights=kind)
+        np.random.seed(0)
+        fastseq.add_lora(model, rank=8)
+        model.forward(ids[:, :-1], ids[:, 1:])
+        model.backward()
+        gradient = np.concatenate([grad.ravel() for grad in model.trainable().grads])
+        gradients.append(gradient / np.linalg.norm(gradient))
+    cosine = gradients[0] @ gradients[1]
+    print(f"cosine {cosine:.4f}")
+    assert cosine > 0.99
 
 
 def test_minilms_vectors(data_folder, compiled):
