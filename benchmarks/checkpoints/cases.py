@@ -9,7 +9,7 @@ import numpy as np
 
 CONVERTED = Path("build/converted")  # checkpoints in the other libraries' formats
 LORA_RANK = 8
-LEARNING_RATE = 1e-5
+LEARNING_RATE = 1e-4  # so that a few steps lower the loss by more than int8's rounding moves it
 BEAM_SIZE = 4
 
 GPT2 = "distilbert/distilgpt2"
