@@ -4,7 +4,7 @@ CUDA ?= 12
 BIN := .venv/bin
 BUILD_INPUTS := setup.py pyproject.toml $(wildcard csrc/*.* csrc/*/*)
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
-PLATFORMS ?= gcc clang no-avx aarch64 no-dotprod windows
+PLATFORMS ?= gcc clang no-avx aarch64 no-dotprod i8mm windows
 
 .PHONY: demo test lint docs peers bench report test-gpu bench-gpu sanitize platforms clean
 

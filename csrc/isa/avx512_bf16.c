@@ -3,6 +3,6 @@
 #if FS_AVX512_BF16
 #include "simd/avx512_bf16.h"
 
-#define MULTIPLY_SYMBOL fs_avx512_multiply_pairs
+#define USE_PAIRS_SYMBOL fs_use_avx512_pairs
 #include "kernels/paired_matmul.h"
 #endif

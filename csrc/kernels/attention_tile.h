@@ -91,8 +91,8 @@ static bool next_tile(const fs_query_block *b, int64_t *cursor, key_tile *t) {
     return false;
 }
 
-FS_INLINE void multiply_plain(const key_tile *t, int64_t rows, int64_t cols, int64_t depth, fs_matrix a, fs_rows b,
-                              fs_rows c, float alpha, bool accumulate) {
+FS_INLINE void multiply_plain(const fs_query_block *queries, const key_tile *t, int64_t rows, int64_t cols,
+                              int64_t depth, fs_matrix a, fs_rows b, fs_rows c, float alpha, bool accumulate) {
     const fs_block block = {.rows = rows,
                             .cols = cols,
                             .depth = depth,
@@ -103,7 +103,9 @@ FS_INLINE void multiply_plain(const key_tile *t, int64_t rows, int64_t cols, int
                             .alpha = alpha,
                             .queue = t->queue,
                             .addend = accumulate ? c : (fs_rows){0}};
-    multiply(&block);
+    if (queries->multiply_rounded && fs_repays_rounding(&block))
+        queries->multiply_rounded(&block, queries->rounding_scratch);
+    else multiply(&block);
 }
 
 /* pairs (keys, queries) = alpha * x lanes, where x is (keys, width) and lanes (width, queries).
@@ -112,9 +114,9 @@ static void sum_over_width(const fs_query_block *b, const key_tile *t, fs_rows x
                            float alpha, fs_rows pairs, bool accumulate) {
     for (int i = 0; i < band_count(t); i++) {
         const band r = tile_band(b, t, i);
-        multiply_plain(t, r.keys, fs_round_up(r.queries, LANES), width, fs_as_matrix(fs_rows_from(x, r.first_key, 0)),
-                       fs_rows_from(lanes, 0, r.first_query), fs_rows_from(pairs, r.first_key, r.first_query), alpha,
-                       accumulate);
+        multiply_plain(b, t, r.keys, fs_round_up(r.queries, LANES), width,
+                       fs_as_matrix(fs_rows_from(x, r.first_key, 0)), fs_rows_from(lanes, 0, r.first_query),
+                       fs_rows_from(pairs, r.first_key, r.first_query), alpha, accumulate);
     }
 }
 
@@ -215,7 +217,7 @@ static void sum_over_keys(const fs_query_block *b, const key_tile *t, fs_rows we
     if (!t->partial || all_finite(x, t->keys, width)) {
         for (int i = 0; i < band_count(t); i++) {
             const band r = tile_band(b, t, i);
-            multiply_plain(t, width, fs_round_up(r.queries, LANES), r.keys,
+            multiply_plain(b, t, width, fs_round_up(r.queries, LANES), r.keys,
                            fs_transposed(fs_as_matrix(fs_rows_from(x, r.first_key, 0))),
                            fs_rows_from(weights, r.first_key, r.first_query), fs_rows_from(sums, 0, r.first_query),
                            alpha, accumulate || i > 0);
@@ -236,7 +238,8 @@ static void sum_over_queries(const fs_query_block *b, const key_tile *t, fs_rows
     if (!t->partial || all_finite(x, b->queries, width)) {
         for (int i = 0; i < band_count(t); i++) {
             const band r = tile_band(b, t, i);
-            multiply_plain(t, r.keys, width, r.queries, fs_as_matrix(fs_rows_from(weights, r.first_key, r.first_query)),
+            multiply_plain(b, t, r.keys, width, r.queries,
+                           fs_as_matrix(fs_rows_from(weights, r.first_key, r.first_query)),
                            fs_rows_from(x, r.first_query, 0), fs_rows_from(sums, r.first_key, 0), alpha, true);
         }
         return;

@@ -32,6 +32,21 @@ typedef struct {
     fs_epilogue epilogue;  /* for each row of tiles, while it is in the level 1 cache */
 } fs_block;
 
+FS_INLINE int64_t fs_paired_depth(int64_t depth) { return fs_ceil_div(depth, 2); }
+
+/* Multiplies a block of floats in mixed precision. It rounds both operands into the scratch first. */
+typedef void (*fs_rounded_multiply)(const fs_block *block, float *scratch);
+
+FS_INLINE int64_t fs_rounding_floats(int64_t rows, int64_t cols, int64_t depth) {
+    enum { WIDEST_STRIP = 64 };
+    return fs_spread_row(fs_paired_depth(depth)) * (fs_spread_row(rows) + fs_round_up(cols, WIDEST_STRIP));
+}
+
+FS_INLINE bool fs_repays_rounding(const fs_block *block) {
+    enum { SHORTEST_SIDE = 32 };
+    return fs_min(fs_min(block->rows, block->cols), block->depth) >= SHORTEST_SIDE;
+}
+
 /* The layout of one group of a quantised row: its float scale, the initial value of its sums, and then its integers. */
 enum { FS_GROUP_FACTOR, FS_GROUP_START, FS_GROUP_HEAD, FS_GROUP_WORDS = FS_GROUP_HEAD + FS_INPUT_GROUP / 4 };
 
@@ -82,11 +97,21 @@ typedef struct fs_query_block {
     int64_t first_query, queries;
     int64_t first_key, keys;
     int64_t diagonal; /* query i of the block is aligned with key diagonal + i, the last that it sees if causal */
+    fs_rounded_multiply multiply_rounded; /* NULL in float32 */
+    float *rounding_scratch;
 } fs_query_block;
 
 FS_INLINE int64_t fs_attention_scratch_floats(const fs_attention *attention) {
     const int64_t widths = fs_spread_row(attention->key_width) + fs_spread_row(attention->value_width);
     return FS_QUERY_BLOCK * (2 * FS_KEY_TILE + 3 * widths) + FS_KEY_TILE * widths;
+}
+
+/* A tile's matmuls sum over the width, over the keys or over the queries. */
+FS_INLINE int64_t fs_attention_rounding_floats(const fs_attention *attention) {
+    const int64_t width = fs_max(attention->key_width, attention->value_width);
+    return fs_max(fs_rounding_floats(FS_KEY_TILE, FS_QUERY_BLOCK, width),
+                  fs_max(fs_rounding_floats(width, FS_QUERY_BLOCK, FS_KEY_TILE),
+                         fs_rounding_floats(FS_KEY_TILE, width, FS_QUERY_BLOCK)));
 }
 
 enum { FS_CACHE_SPAN = 128, FS_HEADS_AT_ONCE = 4 };
@@ -141,6 +166,7 @@ typedef struct {
 #define KERNEL(result, name, parameters) result(*name) parameters;
 #include "kernels/list.h"
 #undef KERNEL
+    fs_rounded_multiply multiply_rounded; /* only among the bfloat16 kernels */
 
     /* These families of kernels are looked up by number. */
     const fs_function_kernels *functions; /* ends with an entry whose name is NULL */

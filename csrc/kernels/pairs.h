@@ -3,18 +3,23 @@
 FS_INLINE vec first_of_pairs(vec words) { return v_from_bits(u_and(u_bits_of(words), u_set(0xffff0000))); }
 FS_INLINE vec second_of_pairs(vec words) { return v_from_bits(u_shift_left(u_bits_of(words), 16)); }
 
+#ifndef v_pair /* unless the instruction set can convert */
 /* Rounds to nearest, ties to even, into the upper half. A NaN is replaced first, since a carry could overflow it. */
 FS_INLINE uvec rounded_to_bf16(vec x) {
     const uvec bits = u_bits_of(v_select(v_equal(x, x), x, v_set(NAN))), odd = u_and(u_shift_right(bits, 16), u_set(1));
     return u_and(u_add(u_add(bits, u_set(0x7fff)), odd), u_set(0xffff0000));
 }
 
+FS_INLINE vec v_pair(vec first, vec second) {
+    return v_from_bits(u_add(rounded_to_bf16(first), u_shift_right(rounded_to_bf16(second), 16)));
+}
+#endif
+
 static void pair_row(float *out, const float *first, const float *second, int64_t count) {
     FOR_VECTORS(i, left, count, {
         prefetch_later(address_of(first, i + STREAM_AHEAD));
         prefetch_later(address_of(second, i + STREAM_AHEAD));
         prefetch_later(address_of(out, i + STREAM_AHEAD));
-        const uvec low = second ? u_shift_right(rounded_to_bf16(v_get(second + i, left)), 16) : u_set(0);
-        v_put(out + i, v_from_bits(u_add(rounded_to_bf16(v_get(first + i, left)), low)), left);
+        v_put(out + i, v_pair(v_get(first + i, left), second ? v_get(second + i, left) : v_set(0)), left);
     });
 }

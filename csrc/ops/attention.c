@@ -11,6 +11,7 @@ enum { FORWARD_TASKS = 256, BACKWARD_TASKS = 16, BLOCKS_PER_BACKWARD_SHARE = 2, 
 
 typedef struct {
     const fs_kernels *kernels;
+    fs_rounded_multiply multiply_rounded;
     const fs_attention *attention;
     int64_t groups, members; /* the heads are split into `groups` groups of `members` heads */
     int64_t heads_per_key;   /* heads / key_heads */
@@ -45,6 +46,7 @@ static fs_query_block whole_sequence(const attention_job *job, int64_t task) {
         .queries = a->query_offsets[s + 1] - a->query_offsets[s],
         .first_key = a->key_offsets[s],
         .keys = a->key_offsets[s + 1] - a->key_offsets[s],
+        .multiply_rounded = job->multiply_rounded,
     };
     all.key_head = all.head / job->heads_per_key;
     all.diagonal = all.keys - all.queries;
@@ -65,7 +67,7 @@ static fs_query_block block_from(const attention_job *job, fs_query_block all, i
     return all;
 }
 
-/* In a problem this small, problem, prefetching the next block costs more than it saves. */
+/* In a problem this small, prefetching the next block costs more than it saves. */
 static bool stays_in_cache(const fs_attention *a) {
     enum { CACHED_FLOATS = 1 << 20 };
     const double rows = (double)(a->batch * a->heads) * (double)(a->queries + a->keys);
@@ -91,8 +93,9 @@ static fs_status run(fs_task task, const attention_job *job) {
     double pairs = (double)(a->batch * a->heads) * (double)fs_max(a->queries, job->kernels->lanes) * (double)a->keys /
                    (double)a->sequences;
     int threads = fs_threads_for(pairs * (double)(a->key_width + a->value_width + 20) / (double)job->kernels->lanes);
-    return fs_parallel(task, job, group_count(job) * job->shares, threads,
-                       (size_t)fs_attention_scratch_floats(a) * sizeof(float));
+    const int64_t floats =
+        fs_attention_scratch_floats(a) + (job->multiply_rounded ? fs_attention_rounding_floats(a) : 0);
+    return fs_parallel(task, job, group_count(job) * job->shares, threads, (size_t)floats * sizeof(float));
 }
 
 static void forward_share(const void *context, int64_t task, void *scratch) {
@@ -100,6 +103,7 @@ static void forward_share(const void *context, int64_t task, void *scratch) {
     const fs_query_block all = whole_sequence(job, task);
     for (int64_t index = task % job->shares; index < block_count(job, &all); index += job->shares) {
         fs_query_block block = block_from(job, all, index), next;
+        block.rounding_scratch = (float *)scratch + fs_attention_scratch_floats(job->attention);
         block.next = following(job, task, all, index, &next);
         job->kernel(&block, job->out, scratch);
     }
@@ -109,6 +113,7 @@ static fs_status run_forward(const fs_attention *a, bool weights, fs_heads out) 
     if (a->queries == 0 || a->batch * a->heads * a->sequences == 0) return FS_OK;
     const fs_kernels *kernels = fs_current_kernels();
     attention_job job = {.kernels = kernels,
+                         .multiply_rounded = fs_rounded_multiply_in_use(),
                          .attention = a,
                          .groups = a->heads,
                          .members = 1,
@@ -154,6 +159,7 @@ static void backward_share(const void *context, int64_t task, void *scratch) {
     fs_clear_rows(dv, all.keys, job->attention->value_width);
     for (int64_t index = share; index < block_count(job, &all); index += job->shares) {
         fs_query_block block = block_from(job, all, index), next;
+        block.rounding_scratch = (float *)scratch + fs_attention_scratch_floats(job->attention);
         block.next = following(job, task, all, index, &next);
         float *by_distance = distance_sums(job, share, all.batch, block.head, all.first_query, all.first_key);
         job->kernels->attend_backward(&block, job->grads, dk, dv, by_distance, scratch);
@@ -196,7 +202,11 @@ static void merge_distances(const void *context, int64_t first_head, int64_t end
 fs_status fs_attention_backward(const fs_attention *a, const fs_attention_grads *grads) {
     if (a->queries + a->keys == 0 || a->batch * a->heads * a->sequences == 0) return FS_OK;
     const int64_t rows = a->batch * a->key_heads * a->keys, width = a->key_width + a->value_width;
-    attention_job job = {.kernels = fs_current_kernels(), .attention = a, .groups = a->key_heads, .grads = grads};
+    attention_job job = {.kernels = fs_current_kernels(),
+                         .multiply_rounded = fs_rounded_multiply_in_use(),
+                         .attention = a,
+                         .groups = a->key_heads,
+                         .grads = grads};
     job.members = job.heads_per_key = a->heads / a->key_heads;
     job.shares = fs_min(choose_shares(&job, BACKWARD_TASKS, BLOCKS_PER_BACKWARD_SHARE),
                         1 + fs_max(MOST_COPIED_FLOATS / fs_max(rows * width, 1), 1));

@@ -402,7 +402,7 @@ static fs_status multiply_by_bfloat16(fs_matmul_args m, const fs_kernels *for_pa
     if (!for_pairs) return plan_and_run(&m, fs_current_kernels(), 0);
     const int64_t depth = m.depth;
     m.depth = fs_round_up(fs_paired_depth(depth), FS_STRIP); /* so that the second half of b begins at a whole strip */
-    m.a = fs_paired(m.a, m.rows, depth, m.depth);
+    m.a = fs_paired(for_pairs, m.a, m.rows, depth, m.depth);
     const fs_status status = m.a.data ? plan_and_run(&m, for_pairs, depth - m.depth) : FS_NO_MEMORY;
     fs_free(m.a.data);
     return status;
@@ -417,8 +417,8 @@ fs_status fs_matmul(const fs_matmul_args *matmul) {
     if (!for_pairs) return multiply_with(m, fs_current_kernels());
 
     const int64_t half = fs_paired_depth(m.depth);
-    m.a = fs_paired(m.a, m.rows, m.depth, half);
-    m.b = fs_transposed(fs_paired(fs_transposed(m.b), m.cols, m.depth, half));
+    m.a = fs_paired(for_pairs, m.a, m.rows, m.depth, half);
+    m.b = fs_transposed(fs_paired(for_pairs, fs_transposed(m.b), m.cols, m.depth, half));
     m.depth = half;
     const fs_status status = m.a.data && m.b.data ? multiply_with(m, for_pairs) : FS_NO_MEMORY;
     fs_free(m.a.data);

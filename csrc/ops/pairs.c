@@ -35,11 +35,11 @@ static void pair_columns(const void *job, int64_t first, int64_t end) {
                              partner < p->depth ? fs_matrix_from(p->from, 0, partner).data : NULL, p->rows);
 }
 
-fs_matrix fs_paired(fs_matrix x, int64_t rows, int64_t depth, int64_t half) {
+fs_matrix fs_paired(const fs_kernels *kernels, fs_matrix x, int64_t rows, int64_t depth, int64_t half) {
     const int64_t lines = x.col == 1 ? rows : half;
     const int64_t stride = fs_spread_row(x.col == 1 ? half : rows);
     const fs_matrix to = {fs_alloc((size_t)(lines * stride) * sizeof(float)), stride, 1};
-    const pairing job = {fs_current_kernels(), x.col == 1 ? to : fs_transposed(to), x, rows, depth, half};
+    const pairing job = {kernels, x.col == 1 ? to : fs_transposed(to), x, rows, depth, half};
     if (to.data) fs_parallel_ranges(x.col == 1 ? pair_rows : pair_columns, &job, lines, (double)stride);
     return job.to;
 }

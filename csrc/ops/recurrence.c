@@ -281,7 +281,7 @@ static int64_t packed_floats(const stage *s) { return s->panels * s->depth * FS_
 static bool pack_stage(stage *s, fs_range_task pack, const fs_kernels *for_pairs) {
     if (for_pairs) {
         s->kernels = for_pairs, s->depth = fs_paired_depth(s->inputs);
-        s->weights = fs_transposed(fs_paired(fs_transposed(s->weights), s->outputs, s->inputs, s->depth));
+        s->weights = fs_transposed(fs_paired(for_pairs, fs_transposed(s->weights), s->outputs, s->inputs, s->depth));
     }
     s->packed = s->weights.data ? fs_alloc((size_t)packed_floats(s) * sizeof(float)) : NULL;
     if (s->packed) fs_parallel_ranges(pack, s, s->panels, 0.5 * (double)(s->depth * FS_PANEL));

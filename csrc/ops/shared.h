@@ -22,11 +22,14 @@ FS_INLINE const fs_kernels *fs_kernels_for_pairs(int64_t rows, int64_t cols, int
     return fs_min(fs_min(rows, cols), depth) >= SHORTEST_SIDE ? fs_paired_kernels() : NULL;
 }
 
-FS_INLINE int64_t fs_paired_depth(int64_t depth) { return fs_ceil_div(depth, 2); }
+FS_INLINE fs_rounded_multiply fs_rounded_multiply_in_use(void) {
+    const fs_kernels *kernels = fs_paired_kernels();
+    return kernels ? kernels->multiply_rounded : NULL;
+}
 
 /* Pairs x (rows, depth) into a new matrix (rows, half), on the pool. half is from fs_paired_depth(depth) to depth. Free
  * the result with fs_free. Its data is NULL if memory ran out. */
-fs_matrix fs_paired(fs_matrix x, int64_t rows, int64_t depth, int64_t half);
+fs_matrix fs_paired(const fs_kernels *kernels, fs_matrix x, int64_t rows, int64_t depth, int64_t half);
 void fs_pair_along_rows(const fs_kernels *kernels, fs_rows to, fs_rows from, int64_t rows, int64_t depth, int64_t half);
 
 #endif

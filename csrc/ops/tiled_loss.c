@@ -15,6 +15,8 @@ enum { TILE = FS_CLASS_TILE, FORWARD_ROWS = 48, BACKWARD_ROWS = 192, TILES_PER_T
 
 typedef struct {
     const fs_kernels *kernels;
+    fs_rounded_multiply multiply_rounded; /* NULL in float32 */
+    int64_t tile_floats;                  /* of a task's scratch. The rest is for rounding. */
     const fs_tiled_loss *loss;
     int64_t tiles;
 
@@ -50,6 +52,16 @@ static int threads_for(const job *j, int matmuls) {
                           (double)(2 * j->kernels->lanes));
 }
 
+static void multiply(const job *j, const fs_block *block, float *scratch) {
+    if (j->multiply_rounded && fs_repays_rounding(block)) j->multiply_rounded(block, scratch + j->tile_floats);
+    else j->kernels->multiply(block);
+}
+
+static size_t scratch_bytes(const job *j) {
+    const int64_t side = fs_max(j->loss->width + 1, TILE); /* no matmul has a longer one */
+    return (size_t)(j->tile_floats + (j->multiply_rounded ? fs_rounding_floats(side, side, side) : 0)) * sizeof(float);
+}
+
 /* ---- Forward. Until finish_rows, `factors` holds the maxima and `losses` the labels' logits. ---- */
 
 static void forward_tile(const void *context, int64_t tile, void *scratch) {
@@ -77,7 +89,7 @@ static void forward_tile(const void *context, int64_t tile, void *scratch) {
             .cold = true,
             .queue = &queue,
         };
-        j->kernels->multiply(&block);
+        multiply(j, &block, scratch);
         for (int64_t row = first; row < first + block.rows; row++) {
             const int64_t label = loss->labels[row] - tile * TILE;
             if (label >= 0 && label < cols) j->losses[row] = *fs_at(exps, row, label);
@@ -111,14 +123,15 @@ static void finish_rows(const void *context, int64_t first, int64_t end) {
 
 fs_status fs_tiled_loss_forward(const fs_tiled_loss *loss, const float *bias, double *losses) {
     job j = {.kernels = fs_current_kernels(),
+             .multiply_rounded = fs_rounded_multiply_in_use(),
+             .tile_floats = loss->width * TILE,
              .loss = loss,
              .tiles = fs_ceil_div(loss->classes, TILE),
              .bias = bias,
              .losses = losses};
     if (!(j.sums = fs_alloc((size_t)(2 * j.tiles * loss->rows) * sizeof(float)))) return FS_NO_MEMORY;
     j.spreads = j.sums + j.tiles * loss->rows;
-    fs_status status =
-        fs_parallel(forward_tile, &j, j.tiles, threads_for(&j, 1), (size_t)loss->width * TILE * sizeof(float));
+    fs_status status = fs_parallel(forward_tile, &j, j.tiles, threads_for(&j, 1), scratch_bytes(&j));
     if (status == FS_OK) fs_parallel_ranges(finish_rows, &j, loss->rows, 30.0 * (double)j.tiles);
     fs_free(j.sums);
     return status;
@@ -225,8 +238,8 @@ static void backward_tile(const job *j, int64_t tile, share own, bool dx_started
             .cold = true,
             .queue = &queue,
         };
-        if (matmuls & FOR_WEIGHTS) j->kernels->multiply(&into_weights);
-        if (matmuls & FOR_X) j->kernels->multiply(&into_x);
+        if (matmuls & FOR_WEIGHTS) multiply(j, &into_weights, scratch);
+        if (matmuls & FOR_X) multiply(j, &into_x, scratch);
     }
     if (matmuls & FOR_WEIGHTS) deliver_dweights(j, tile, dweights, packed.data);
 }
@@ -261,6 +274,7 @@ fs_status fs_tiled_loss_backward(const fs_tiled_loss *loss, float weight, bool a
                                  fs_matrix dweights, float *dbias) {
     const int64_t R = loss->rows, D = loss->width;
     job j = {.kernels = fs_current_kernels(),
+             .multiply_rounded = fs_rounded_multiply_in_use(),
              .loss = loss,
              .tiles = fs_ceil_div(loss->classes, TILE),
              .weight = weight,
@@ -278,11 +292,11 @@ fs_status fs_tiled_loss_backward(const fs_tiled_loss *loss, float weight, bool a
 
     if (dweights.data) fs_copy_to_rows(j.x_transposed, fs_transposed(fs_as_matrix(loss->x)), D, R);
     for (int64_t row = 0; row < R; row++) *fs_at(j.x_transposed, D, row) = 1;
-    const size_t scratch_bytes = (size_t)(BACKWARD_ROWS + D + 1 + padded_width(&j)) * TILE * sizeof(float);
+    j.tile_floats = (BACKWARD_ROWS + D + 1 + padded_width(&j)) * TILE;
     const int threads = threads_for(&j, 2);
     const bool apart = j.tasks < fs_fewest_tasks(threads);
     const int64_t count = apart ? j.tasks * j.row_blocks + (dweights.data || dbias ? j.tiles : 0) : j.tasks;
-    fs_status status = fs_parallel(apart ? backward_apart : backward_together, &j, count, threads, scratch_bytes);
+    fs_status status = fs_parallel(apart ? backward_apart : backward_together, &j, count, threads, scratch_bytes(&j));
     if (status == FS_OK) fs_parallel_ranges(add_partial_dx, &j, R, 0.5 * (double)(j.tasks * D));
     fs_free(j.x_transposed.data);
     return status;

@@ -21,6 +21,9 @@
 /* FS_BUILDS_DOTPROD comes from a build that gives isa/neon_dotprod.c its flag. */
 #if FS_ARM && (defined(FS_BUILDS_DOTPROD) || defined(__ARM_FEATURE_DOTPROD))
 #define FS_NEON_DOTPROD 1
+#if defined(FS_BUILDS_DOTPROD) && (__GNUC__ >= 11 || __clang_major__ >= 14) /* as for AVX-VNNI */
+#define FS_NEON_I8MM 1
+#endif
 #endif
 
 #if defined(__GNUC__) || defined(__clang__)

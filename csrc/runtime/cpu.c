@@ -4,7 +4,7 @@
 #include "runtime/runtime.h"
 
 extern const fs_kernels fs_scalar_kernels, fs_avx2_kernels, fs_avx512_kernels, fs_neon_kernels;
-void fs_scalar_multiply_pairs(const fs_block *), fs_avx512_multiply_pairs(const fs_block *);
+void fs_use_scalar_pairs(fs_kernels *), fs_use_avx512_pairs(fs_kernels *);
 
 static const fs_kernels *usable[3];
 static fs_kernels paired[3]; /* all zero where there is no bfloat16 */
@@ -14,15 +14,13 @@ static int64_t cache_bytes = 512 << 10; /* where the processor does not say */
 
 void fs_set_cache_bytes(int64_t bytes) { cache_bytes = fs_min(fs_max(bytes, 256 << 10), 2 << 20); }
 
-static void add_bf16_to_last(void (*multiply)(const fs_block *block)) {
-    fs_kernels *kernels = &paired[usable_count - 1];
-    *kernels = *usable[usable_count - 1];
-    kernels->multiply = multiply;
-    kernels->multiply_by_dots = kernels->multiply_by_rows = NULL; /* matmuls with so few rows never use bf16 */
-    kernels->one = 0x1.007fp0f;                                   /* whose two halves are each a bfloat16 one */
+static void add_bf16_to_last(void (*use)(fs_kernels *)) {
+    paired[usable_count - 1] = *usable[usable_count - 1];
+    use(&paired[usable_count - 1]);
 }
 
 void fs_use_avx2_vnni(fs_kernels *), fs_use_avx512_vnni(fs_kernels *), fs_use_neon_dotprod(fs_kernels *);
+void fs_use_neon_i8mm(fs_kernels *);
 
 #if FS_AVX512_VNNI || FS_NEON_DOTPROD
 static void add_fused_dot_to_last(void (*use)(fs_kernels *)) {
@@ -102,7 +100,7 @@ static void detect(void) {
      * more, which leaves only the cost of rounding. */
     const bool is_amd = cpuid(0, 0, EBX) == 0x68747541; /* "Auth" */
     if (is_amd && cpuid(7, 0, EAX) >= 1 && has_all(cpuid(7, 1, EAX), AVX512_BF16))
-        add_bf16_to_last(fs_avx512_multiply_pairs);
+        add_bf16_to_last(fs_use_avx512_pairs);
 #endif
 }
 
@@ -120,6 +118,10 @@ static void detect(void) {
     enum { DOTPROD = 1 << 20 };
     if (getauxval(AT_HWCAP) & DOTPROD) add_fused_dot_to_last(fs_use_neon_dotprod);
 #endif
+#if FS_NEON_I8MM
+    enum { I8MM = 1 << 13 }; /* every processor that has it also has dotprod */
+    if (getauxval(AT_HWCAP2) & I8MM) add_fused_dot_to_last(fs_use_neon_i8mm);
+#endif
 }
 
 #else
@@ -129,7 +131,7 @@ static void detect(void) {}
 void fs_init(void) {
     if (usable_count) return;
     usable[usable_count++] = &fs_scalar_kernels;
-    add_bf16_to_last(fs_scalar_multiply_pairs);
+    add_bf16_to_last(fs_use_scalar_pairs);
     detect();
     fs_select_isa(usable_count - 1);
     fs_memory_init();

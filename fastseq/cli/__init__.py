@@ -8,7 +8,7 @@ import sys
 import textwrap
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from fastseq.backends.cpu.precision import set_precision
@@ -91,7 +91,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if sys.stdout is None and options.command not in ("train", "finetune", "embed", "quantize", "export"):
             raise OSError("standard output is closed, so the result would be lost")
-        with raising_on_termination(), _printing_warnings():
+        with raising_on_termination(), _printing_warnings(), ExitStack() as options.cleanup:
             options.action(options)
         if sys.stdout is not None:
             sys.stdout.flush()  # flush now, while a full disk can still be reported

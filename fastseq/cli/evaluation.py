@@ -7,7 +7,7 @@ from fastseq import checks, datasets
 from fastseq.cli import translation
 from fastseq.cli.finetuning import add_example_options
 from fastseq.cli.language import add_special
-from fastseq.cli.options import FileErrors, OneFile, add_encoding, add_model, checkpoint_of, given
+from fastseq.cli.options import FileErrors, OneFile, add_encoding, add_model, checkpoint_to_run, given
 from fastseq.tasks.base import ENCODER, ENCODER_DECODER, IMAGE_CLASSIFIER, LANGUAGE_MODEL, kind_of
 from fastseq.tasks.classification.classifier import Classifier
 from fastseq.tasks.language.generator import TextGenerator
@@ -65,7 +65,7 @@ def add_evaluate(parser: argparse.ArgumentParser) -> None:
 def _evaluate(options: argparse.Namespace) -> None:
     if not given(options, "test", "text", "src", "tgt", "data"):
         raise ValueError("give --test for examples, --text for plain text, --src and --tgt for a translator, or --data")
-    kind = kind_of(checkpoint := checkpoint_of(options))
+    kind = kind_of(checkpoint := checkpoint_to_run(options))
     chosen = given(options, *(name for names in OPTIONS.values() for name in names))
     data = "test" if "test" in chosen else "text"
     if others := [name for name in chosen if name not in OPTIONS.get((kind, data), ())]:

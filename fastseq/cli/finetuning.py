@@ -16,6 +16,7 @@ from fastseq.cli.options import (
     add_revision,
     add_run,
     checkpoint_of,
+    checkpoint_to_run,
     given,
     input_lines,
     training_run,
@@ -179,7 +180,7 @@ def _messages(encoding: str) -> Iterator[str]:
 
 
 def _chat(options: argparse.Namespace) -> None:
-    generator = TextGenerator.load(checkpoint_of(options), options.device)
+    generator = TextGenerator.load(checkpoint_to_run(options), options.device)
     chat = Chat(generator, options.system)
     chat.stream("", options.max_tokens, **sampling_options(options))  # validate the options before reading input
     errors = FileErrors()
@@ -215,7 +216,7 @@ def add_classify(parser: argparse.ArgumentParser) -> None:
 
 
 def _classify(options: argparse.Namespace) -> None:
-    if kind_of(checkpoint := checkpoint_of(options)) == IMAGE_CLASSIFIER:
+    if kind_of(checkpoint := checkpoint_to_run(options)) == IMAGE_CLASSIFIER:
         media.classify(ImageClassifier.load(checkpoint, options.device), options)
         return
     classifier = Classifier.load(checkpoint, options.device)

@@ -11,7 +11,7 @@ from fastseq.cli.options import (
     add_prefix,
     add_presets,
     add_run,
-    checkpoint_of,
+    checkpoint_to_run,
     given,
     training_run,
     write,
@@ -97,7 +97,7 @@ def sampling_options(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def generate(options: argparse.Namespace) -> None:
-    checkpoint = checkpoint_of(options)
+    checkpoint = checkpoint_to_run(options)
     if kind_of(checkpoint) == ENCODER_DECODER:
         if not options.prompt.strip():
             raise ValueError("an encoder-decoder answers a text, so give one with --prompt")

@@ -9,7 +9,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, get_args
 
-from fastseq.backends.cpu.precision import Precision
+from fastseq.backends.cpu.precision import Precision, unless_chosen
 from fastseq.data.batches import in_chunks
 from fastseq.data.lines import BYTES_AT_ONCE, printable, stream_lines
 from fastseq.interrupts import Terminated
@@ -69,7 +69,6 @@ def add_encoding(parser: argparse.ArgumentParser) -> None:
 def add_device(parser: argparse.ArgumentParser) -> None:
     summary = "where the model runs; cuda needs an NVIDIA GPU and CuPy (default: cpu)"
     parser.add_argument("--device", choices=get_args(Device), default="cpu", help=summary)
-    add_precision(parser)
 
 
 def add_revision(parser: argparse.ArgumentParser) -> None:
@@ -78,7 +77,7 @@ def add_revision(parser: argparse.ArgumentParser) -> None:
 
 
 def add_model(parser: argparse.ArgumentParser, kind: str) -> None:
-    """Adds the arguments of a command that runs a model. `checkpoint_of` opens it."""
+    """Adds the arguments of a command that runs a model. `checkpoint_to_run` opens it."""
     parser.add_argument("model", metavar="MODEL", help=f"{kind}: its folder or Hugging Face name")
     summary = (
         "the format to load the weights in; int8 and int4 use less memory and decode faster, and run only on the CPU "
@@ -87,16 +86,30 @@ def add_model(parser: argparse.ArgumentParser, kind: str) -> None:
     parser.add_argument("--weights", choices=WEIGHT_KINDS, help=summary)
     add_revision(parser)
     add_device(parser)
+    add_precision(parser, "bf16 for a bfloat16 checkpoint if the processor has it, and otherwise float32")
 
 
 def checkpoint_of(options: argparse.Namespace) -> Checkpoint:
     return Checkpoint(options.model, revision=options.revision, weights=options.weights)
 
 
-def add_precision(parser: argparse.ArgumentParser) -> None:
+def checkpoint_to_run(options: argparse.Namespace) -> Checkpoint:
+    """Also turns mixed precision on for the rest of the command, if the checkpoint is stored in bfloat16."""
+    checkpoint = checkpoint_of(options)
+    if options.weights != "float32" and checkpoint._is_stored_in_bfloat16():
+        _prefer_mixed_precision(options)
+    return checkpoint
+
+
+def _prefer_mixed_precision(options: argparse.Namespace) -> None:
+    if options.device == "cpu":
+        options.cleanup.enter_context(unless_chosen("bf16"))
+
+
+def add_precision(parser: argparse.ArgumentParser, default: str) -> None:
     summary = (
         "the precision of large matmuls on the CPU; bf16 needs AMD Zen 4 or later, or it warns and uses float32 "
-        "(default: FASTSEQ_PRECISION, or else float32; a resumed run keeps its own)"
+        f"(default: FASTSEQ_PRECISION, or else {default})"
     )
     parser.add_argument("--precision", choices=get_args(Precision), help=summary)
 
@@ -132,6 +145,7 @@ def add_run(parser: argparse.ArgumentParser, steps: str = PRESET_STEPS) -> None:
     parser.add_argument("--resume", action="store_true", help=summary)
     add_encoding(parser)
     add_device(parser)
+    add_precision(parser, "bf16 if the processor has it; a resumed run keeps its own")
 
 
 def given(options: argparse.Namespace, *names: str) -> dict[str, Any]:
@@ -142,6 +156,7 @@ def given(options: argparse.Namespace, *names: str) -> dict[str, Any]:
 def training_run(options: argparse.Namespace, **flags: list[str]) -> Iterator[dict[str, Any]]:
     """Yields the training arguments, and prints how the run ended. `flags` override settings, by their section."""
     with open_process_group(comm := launched_comm()) as group:
+        _prefer_mixed_precision(options)
         flags["training"] = ["max_steps", "max_epochs", "max_minutes", "seed"]
         overrides = {section: given(options, *names) for section, names in flags.items()}
         settings = checked_changes(None if options.config is None else read_settings(options.config), **overrides)

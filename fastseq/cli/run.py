@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "Measuring adds about a microsecond to every Python call"
     )
     parser.add_argument("--profile", action="store_true", help=summary)
-    add_precision(parser)
+    add_precision(parser, "float32")
     parser.add_argument("script", nargs=argparse.REMAINDER, help="a Python file, followed by its own arguments")
     parser.set_defaults(parser=parser)
 

@@ -408,7 +408,8 @@ def fit(
         folder = RunFolder(path, weights, optimizer, out is not None, save)
         run = Run(model, optimizer, weights, loader, plan, validation, callback, folder, group, progress)
         cleanup.callback(run.report.close)
-        cleanup.enter_context(unless_chosen(run.progress.precision))
+        if run.progress.step:  # a resumed run keeps its precision
+            cleanup.enter_context(unless_chosen(run.progress.precision or "float32"))
         try:
             return run.train()
         except FloatingPointError as error:

@@ -8,7 +8,7 @@ from fastseq.backends import cpu, reference
 from fastseq.backends.cpu import _fastseq_kernels as kernels
 from fastseq.backends.cpu import isa, precision
 from fastseq.weights.rounding import compressed
-from tests.backends.op_cases import CELLS, Arrays, affine, affine_loss, feed_forward, recurrent
+from tests.backends.op_cases import CELLS, DRAW, Arrays, affine, affine_loss, attention, feed_forward, recurrent
 from tests.helpers import assert_close, assert_same_bits, normal, run_python
 
 
@@ -97,12 +97,31 @@ def test_an_activation_follows_a_rounded_product(bf16, activation):
     assert np.abs(results[0] - expected[0]).max() > 1e-4
 
 
-def test_a_wide_output_loss_rounds_and_stays_close(bf16):
-    results = affine_loss(cpu, Arrays(np.float32), 70, 130, 2100, 0.1, order="F")
-    expected = affine_loss(reference, Arrays(np.float64), 70, 130, 2100, 0.1, order="F")
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("sizes", [(70, 33, 2100), (231, 130, 2090), (70, 300, 2100)])  # the last is too wide for tiles
+def test_the_output_loss_rounds_and_stays_close(bf16, sizes, order):
+    results = at_any_thread_count(lambda: affine_loss(cpu, Arrays(np.float32), *sizes, 0.1, order=order))
+    expected = affine_loss(reference, Arrays(np.float64), *sizes, 0.1, order=order)
     for result, wanted in zip(results, expected, strict=True):
         assert_close(result, wanted, 1e-2)
     assert np.abs(results[1] - expected[1]).max() > 1e-4
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"Tq": 64, "Tk": 64, "d": 32},
+        {"Tq": 99, "Tk": 99, "d": 33, "dv": 67, "causal": True, "L": 99},
+        {"Tq": 167, "Tk": 301, "d": 64, "heads": 4, "kv_heads": 2, "causal": True, "strided": True},
+        {"Tq": 45, "Tk": 171, "d": 131, "mask": "random", "bias": True, "dropout": DRAW},
+    ],
+)
+def test_attention_rounds_and_stays_close(bf16, options):
+    results = at_any_thread_count(lambda: attention(cpu, Arrays(np.float32), **options))
+    expected = attention(reference, Arrays(np.float64), **options)
+    for result, wanted in zip(results, expected, strict=True):
+        assert_close(result, wanted, 2e-2)
+        assert np.abs(result - wanted).max() > 1e-4
 
 
 def test_without_the_instruction_it_says_so_and_stays_in_float32(command):

@@ -17,11 +17,14 @@ ifeq ($(TARGET),no-avx)
   compiler := gcc
   OUT := $(ROOT)/build/c/gcc
   launcher := qemu-x86_64 -cpu Nehalem
-else ifneq ($(filter aarch64 no-dotprod,$(TARGET)),)
+else ifneq ($(filter aarch64 no-dotprod i8mm,$(TARGET)),)
   compiler := aarch64-linux-gnu-gcc
   OUT := $(ROOT)/build/c/aarch64
   libraries += -static
-  launcher := qemu-aarch64 -cpu $(if $(filter aarch64,$(TARGET)),neoverse-n1,cortex-a53)
+  cpu.aarch64 := neoverse-n1
+  cpu.no-dotprod := cortex-a53
+  cpu.i8mm := max
+  launcher := qemu-aarch64 -cpu $(cpu.$(TARGET))
   avx2 :=
   avx512 :=
   avx512_bf16 :=

@@ -45,10 +45,9 @@ class OutputLoss(NamedTuple):
     def forward(self, block: slice) -> "WholeLogits | TiledLogits":
         part = self._replace(x=self.x[block], labels=self.labels[block])
         (D, V), R = self.W.shape, len(part.x)
-        widest = TILED_WIDEST // 2 if kernels.uses_bf16() else TILED_WIDEST  # the tiles stay in float32
         tiled = (
             not isinstance(self.W, CompressedWeight)
-            and 0 < D <= widest
+            and 0 < D <= TILED_WIDEST
             and V >= TILED_FEWEST_CLASSES
             and R >= TILED_FEWEST_ROWS
         )

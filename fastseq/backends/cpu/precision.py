@@ -63,18 +63,16 @@ def get_precision() -> Precision:
 
 
 @contextmanager
-def unless_chosen(precision: Precision | None) -> Iterator[None]:
-    """Temporarily uses a saved run's precision, unless the user has set one."""
-    global _chosen
-    if _chosen is not None or precision is None or precision == get_precision():
-        yield
-        return
+def unless_chosen(precision: Precision) -> Iterator[None]:
+    """Temporarily uses a default precision, if the processor has it and the user has set none."""
+    before = kernels.uses_bf16()
+    if _chosen is None:
+        kernels.use_bf16(precision == "bf16" and has_bf16())
     try:
-        set_precision(precision)
         yield
     finally:
-        set_precision("float32")
-        _chosen = None
+        if _chosen is None:  # a callback may have set one meanwhile
+            kernels.use_bf16(before)
 
 
 if FASTSEQ_PRECISION := cast(Precision, os.environ.get("FASTSEQ_PRECISION")):

@@ -9,6 +9,8 @@ from safetensors.numpy import load_file, save_file
 
 import fastseq as fs
 from fastseq.backends.compressed import is_bfloat16
+from fastseq.backends.cpu import _fastseq_kernels as kernels
+from fastseq.backends.cpu import isa, precision
 from fastseq.cli import main
 from fastseq.weights.lora import lora_layers
 from tests.helpers import assert_close, assert_same_bits, lively
@@ -147,3 +149,45 @@ def test_full_fine_tuning_trains_every_weight():
         assert (param != before).any()
     with pytest.raises(ValueError, match="bfloat16 weights cannot train"):
         fs.finetune("decoder", "chats.jsonl", "other", method="full", settings={"model": {"weights": "bfloat16"}})
+
+
+@pytest.fixture
+def precisions(monkeypatch):
+    """The precisions in which the models ran, on kernels that can imitate bfloat16 anywhere."""
+    isa.select("scalar")
+    monkeypatch.setattr(precision, "has_bf16", kernels.has_bf16)
+    seen, usual = set(), kernels.add_norm_forward
+
+    def noting(*arguments, **options):
+        seen.add(fs.get_precision())
+        return usual(*arguments, **options)
+
+    monkeypatch.setattr(kernels, "add_norm_forward", noting)
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("generate decoder --prompt the", "bf16"),
+        ("generate decoder --prompt the --precision float32", "float32"),
+        ("generate decoder --prompt the --weights float32", "float32"),
+        ("generate wide --prompt the", "float32"),
+        ("finetune wide --train chats.jsonl --out tuned --max-steps 1", "bf16"),
+        ("finetune wide --train chats.jsonl --out tuned --max-steps 1 --precision float32", "float32"),
+    ],
+)
+def test_the_commands_train_and_run_a_bfloat16_checkpoint_in_mixed_precision(precisions, line, expected):
+    fs.TextGenerator.load("decoder").save("wide")
+    precisions.clear()
+    assert main(line.split()) == 0
+    assert precisions == {expected}
+    assert fs.get_precision() == "float32"
+
+
+def test_python_stays_in_float32_and_a_command_resumes_its_run_so(precisions):
+    fs.finetune("decoder", "chats.jsonl", out="tuned", settings=SHORT, progress=False)
+    assert (
+        main(["finetune", "decoder", "--train", "chats.jsonl", "--out", "tuned", "--max-steps", "6", "--resume"]) == 0
+    )
+    assert precisions == {"float32"}
