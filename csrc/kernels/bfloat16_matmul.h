@@ -9,16 +9,20 @@ enum {
     BYTES_AHEAD = 4096,
 };
 
-/* The words that hold this depth of the stored matrix, from this column to the end of its strip. */
-FS_INLINE const float *words_at(const fs_bfloat16 *b, int64_t depth, int64_t col) {
-    return (const float *)b->words + (col / FS_STRIP * b->lines + depth / 2) * FS_STRIP + col % FS_STRIP;
+static void pair_row(float *out, const float *first, const float *second, int64_t count) {
+    FOR_VECTORS(i, left, count, {
+        prefetch_later(address_of(first, i + STREAM_AHEAD));
+        prefetch_later(address_of(second, i + STREAM_AHEAD));
+        prefetch_later(address_of(out, i + STREAM_AHEAD));
+        v_put(out + i, v_pair(v_get(first + i, left), second ? v_get(second + i, left) : v_set(0)), left);
+    });
 }
 
 /* ---- Widening a block ---- */
 
 static void widen_columns(fs_rows to, int64_t strip, const fs_bfloat16 *b, int64_t rows, int64_t cols) {
     for (int64_t j = 0; j < cols; j += LINE_VECTORS * LANES) {
-        const float *words = words_at(b, b->first_row, b->first_col + j);
+        const float *words = fs_words_at(b, b->first_row, b->first_col + j);
         float *out = to.data + j / to.row * strip + j % to.row;
         for (int64_t p = 0; p < rows; p += 2, words += FS_STRIP, out += 2 * to.row) {
             prefetch_later((uintptr_t)words + BYTES_AHEAD);
@@ -38,7 +42,7 @@ static void widen_transposed(fs_rows to, int64_t strip, const fs_bfloat16 *b, in
         const bool starts_strip = p % FS_STRIP == 0;
         for (int64_t j = 0; j < cols; j += LANES) {
             const int64_t depth = b->first_col + j;
-            const float *words = words_at(b, depth, b->first_row + p);
+            const float *words = fs_words_at(b, depth, b->first_row + p);
             vec block[LANES];
             FS_UNROLLED (i, LANES) {
                 const vec pairs = v_load(words + i / 2 * FS_STRIP);
@@ -53,7 +57,7 @@ static void widen_transposed(fs_rows to, int64_t strip, const fs_bfloat16 *b, in
     }
 }
 
-static void widen_block(float *strips, int64_t strip, const fs_bfloat16 *b, int64_t rows, int64_t cols) {
+static void pack_bfloat16(float *strips, int64_t strip, const fs_bfloat16 *b, int64_t rows, int64_t cols) {
     const fs_rows to = {strips, STRIP_WIDTH};
     if (b->transposed) widen_transposed(to, strip, b, rows, cols);
     else widen_columns(to, strip, b, rows, cols);
@@ -131,7 +135,7 @@ static void multiply_widening(const fs_block *block, const fs_bfloat16 *b) {
     const uintptr_t distance = tiles == 1 ? BYTES_AHEAD : bytes_of(b->lines * FS_STRIP);
     widening_tile t = {.advance = (uintptr_t)fs_ceil_div(FS_LINE_BYTES, tiles)};
     for (t.col = 0; t.col < block->cols; t.col += LINE_VECTORS * LANES) {
-        t.words = words_at(b, b->first_row, b->first_col + t.col);
+        t.words = fs_words_at(b, b->first_row, b->first_col + t.col);
         t.ahead = (uintptr_t)t.words + distance;
         t.row = 0;
         for (int64_t index = 0; index < tiles; index++) {

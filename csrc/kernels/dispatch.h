@@ -22,8 +22,9 @@ typedef struct {
     int64_t b_strip; /* the stride between strips; strip_width if b is a plain matrix */
     fs_rows c;
     float alpha;
-    fs_rows addend;        /* c itself, a bias with row stride 0, or data NULL */
-    bool cold;             /* a and c come from memory, so each tile fetches ahead in them, if a and b are packed */
+    fs_rows addend;    /* c itself, a bias with row stride 0, or data NULL */
+    bool cold;         /* a and c come from memory, so each tile fetches ahead in them, if a and b are packed */
+    fs_rows unrounded; /* or data NULL: the floats that a was rounded from, in which cold tiles fetch ahead instead */
     const float *upcoming; /* or NULL: the next b, fetched likewise; not with cold */
     int64_t upcoming_floats;
     bool upcoming_is_cold; /* so that every line of it is prefetched, and not left to the hardware */
@@ -144,6 +145,11 @@ FS_INLINE fs_matrix fs_matrix_from(fs_matrix x, int64_t row, int64_t col) {
     return (fs_matrix){x.data + row * x.row + col * x.col, x.row, x.col};
 }
 
+/* The words that hold this depth of the stored matrix, from this column to the end of its strip. */
+FS_INLINE const float *fs_words_at(const fs_bfloat16 *b, int64_t depth, int64_t col) {
+    return (const float *)b->words + (col / FS_STRIP * b->lines + depth / 2) * FS_STRIP + col % FS_STRIP;
+}
+
 FS_INLINE fs_epilogue fs_epilogue_from(fs_epilogue e, int64_t row, int64_t col) {
     if (e.slopes.data) e.slopes = fs_rows_from(e.slopes, row, col);
     if (e.shortcut.data) e.shortcut = fs_rows_from(e.shortcut, row, col);
@@ -166,7 +172,12 @@ typedef struct {
 #define KERNEL(result, name, parameters) result(*name) parameters;
 #include "kernels/list.h"
 #undef KERNEL
-    fs_rounded_multiply multiply_rounded; /* only among the bfloat16 kernels */
+
+    /* Only the bfloat16 kernels have these. Their `multiply` takes pairs, and their pack_bfloat16 gives them. */
+    void (*pair_rows)(fs_rows to, fs_matrix a, int64_t rows, int64_t depth);
+    void (*pair_strips)(fs_rows to, int64_t strip, fs_matrix b, int64_t depth, int64_t cols); /* each is to.row wide */
+    fs_rounded_multiply multiply_rounding_a; /* b is already in pairs, but the depth counts floats */
+    fs_rounded_multiply multiply_rounded;
 
     /* These families of kernels are looked up by number. */
     const fs_function_kernels *functions; /* ends with an entry whose name is NULL */

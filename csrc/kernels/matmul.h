@@ -33,8 +33,12 @@ typedef struct {
 } tile;
 
 /* These always run to the largest tile's size: a one-iteration loop makes Clang 14 keep its array on the stack. */
-#define EACH_ROW(i) FS_UNROLLED (i, TILE_ROWS) if (i < rows)
-#define EACH_VECTOR(j) FS_UNROLLED (j, TILE_VECTORS) if (j < vectors)
+#define EACH_ROW(i)            \
+    FS_UNROLLED (i, TILE_ROWS) \
+        if (i < rows)
+#define EACH_VECTOR(j)            \
+    FS_UNROLLED (j, TILE_VECTORS) \
+        if (j < vectors)
 
 /* Prefetches a few lines at a time, because a burst would stall the multiply-adds behind it. */
 FS_INLINE void fetch_ahead(tile *t) {
@@ -123,6 +127,16 @@ FS_INLINE lookahead next_rows_of_a(const fs_block *block, uintptr_t rows, int64_
                        .count = fs_min(share, TILE_ROWS - strip * share)};
 }
 
+/* A row of floats has twice the lines of its pairs, so the odd strips take the odd lines. */
+FS_INLINE lookahead next_unrounded_rows(const fs_block *block, int64_t strip, int64_t share) {
+    const int64_t first_row = strip / 2 * share;
+    return (lookahead){.first = address_of(block->unrounded.data, (block->rows + first_row) * block->unrounded.row +
+                                                                      strip % 2 * FS_LINE_FLOATS),
+                       .stride = bytes_of(block->unrounded.row),
+                       .advance = 2 * FS_LINE_BYTES,
+                       .count = fs_min(share, TILE_ROWS - first_row)};
+}
+
 /* Spreads the prefetches of upcoming memory evenly over all the tiles of this block. */
 FS_INLINE lookahead upcoming_memory(const fs_block *block, int64_t tiles) {
     const int64_t legs = tiles * fs_ceil_div(fs_max(block->depth, 1), LEG);
@@ -156,7 +170,8 @@ static void multiply(const fs_block *block) {
     const int64_t low_height = block->rows / row_tiles, tall_tiles = block->rows % row_tiles;
 
     const int64_t strips = fs_ceil_div(block->cols, STRIP_WIDTH);
-    const int64_t a_rows_per_strip = block->cold ? fs_ceil_div(TILE_ROWS, strips) : 0;
+    const int64_t a_rows_per_strip =
+        block->cold ? fs_ceil_div(TILE_ROWS, block->unrounded.data ? fs_max(strips / 2, 1) : strips) : 0;
 
     fetch_position next_b = {.row = block->depth};
     if (block->b_goes_on)
@@ -179,7 +194,9 @@ static void multiply(const fs_block *block) {
             t.addend = block->addend.data ? fs_at(block->addend, i, j) : NULL;
             t.last_cols = width - (vectors - 1) * LANES;
             if (block->cold) {
-                t.next_operand = next_rows_of_a(block, address_of(t.a, height * block->a.row), strip, a_rows_per_strip);
+                t.next_operand = block->unrounded.data ? next_unrounded_rows(block, strip, a_rows_per_strip)
+                                                       : next_rows_of_a(block, address_of(t.a, height * block->a.row),
+                                                                        strip, a_rows_per_strip);
                 t.next_c = address_of(t.c, strip + 1 < strips ? STRIP_WIDTH : height * block->c.row - j);
                 t.next_c_rows = TILE_ROWS;
             }

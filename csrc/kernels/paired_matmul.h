@@ -1,4 +1,4 @@
-/* Compiles the matmul once more, for operands whose elements are pairs of bfloat16. ops/pairs.c has their layout. */
+/* Compiles the matmul once more, for operands whose elements are pairs of bfloat16. pack_pairs.h has their layout. */
 #include <float.h>
 #include <math.h>
 
@@ -12,49 +12,45 @@
 #define v_matmul_step v_dot_pairs
 #include "kernels/matmul.h"
 
-/* pair_row for data in cache, into padded scratch. Only the first `partners` elements have a partner. */
-FS_INLINE void pair_padded(float *out, const float *first, const float *second, int64_t count, int64_t partners) {
-    int64_t i = 0;
-    for (; i + LANES <= partners; i += LANES) v_store(out + i, v_pair(v_load(first + i), v_load(second + i)));
-    for (; i < count; i += LANES) {
-        const vec partner = i < partners ? v_get(second + i, partners - i) : v_set(0);
-        v_store(out + i, v_pair(v_get(first + i, count - i), partner));
-    }
-}
+#include "kernels/pack_pairs.h"
 
-/* Pairs each row of x (depth, cols) with the row that is half the depth below it. */
-FS_INLINE void pair_down(fs_rows to, fs_rows x, int64_t depth, int64_t cols) {
-    const int64_t half = fs_paired_depth(depth), whole = depth - half;
-    for (int64_t p = 0; p < whole; p++) pair_padded(fs_at(to, p, 0), fs_at(x, p, 0), fs_at(x, p + half, 0), cols, cols);
-    if (whole < half) pair_padded(fs_at(to, whole, 0), fs_at(x, whole, 0), NULL, cols, 0);
+static void multiply_rounding_a(const fs_block *block, float *scratch) {
+    const fs_rows pairs = {scratch, fs_spread_row(fs_paired_depth(block->depth))};
+    /* Rows that come from memory are rounded a tile at a time, so that each tile can prefetch those of the next. */
+    const bool by_tiles = block->cold && block->a.col == 1;
+    const int64_t parts = by_tiles ? fs_ceil_div(block->rows, TILE_ROWS) : 1;
+    fs_block part = *block;
+    part.a = fs_as_matrix(pairs);
+    part.depth = fs_paired_depth(block->depth);
+    for (int64_t index = 0, first = 0; index < parts; index++, first += part.rows) {
+        const fs_matrix floats = fs_matrix_from(block->a, first, 0);
+        part.rows = fs_ceil_div(block->rows - first, parts - index);
+        part.c = fs_rows_from(block->c, first, 0);
+        part.epilogue = fs_epilogue_from(block->epilogue, first, 0);
+        if (block->addend.data) part.addend = fs_rows_from(block->addend, first, 0);
+        if (by_tiles) part.unrounded = (fs_rows){floats.data, floats.row};
+        pair_rows(pairs, floats, part.rows, block->depth);
+        multiply(&part);
+    }
 }
 
 static void multiply_rounded(const fs_block *block, float *scratch) {
-    const int64_t depth = block->depth, half = fs_paired_depth(depth);
     fs_block paired = *block;
-    paired.depth = half;
     paired.b = (fs_rows){scratch, STRIP_WIDTH};
-    paired.b_strip = half * STRIP_WIDTH;
+    paired.b_strip = fs_paired_depth(block->depth) * STRIP_WIDTH;
     for (int64_t strip = 0; strip * STRIP_WIDTH < block->cols; strip++, scratch += paired.b_strip) {
         const int64_t cols = fs_round_up(fs_min(block->cols - strip * STRIP_WIDTH, STRIP_WIDTH), LANES);
-        pair_down((fs_rows){scratch, STRIP_WIDTH}, fs_rows_from(block->b, 0, strip * block->b_strip), depth, cols);
+        pair_strips_of_rows((fs_rows){scratch, STRIP_WIDTH}, 0, fs_rows_from(block->b, 0, strip * block->b_strip),
+                            block->depth, cols);
     }
-
-    if (block->a.col == 1) {
-        const fs_rows from = {block->a.data, block->a.row}, to = {scratch, fs_spread_row(half)};
-        for (int64_t i = 0; i < block->rows; i++)
-            pair_padded(fs_at(to, i, 0), fs_at(from, i, 0), fs_at(from, i, half), half, depth - half);
-        paired.a = fs_as_matrix(to);
-    } else {
-        const fs_rows to = {scratch, fs_spread_row(block->rows)};
-        pair_down(to, (fs_rows){block->a.data, block->a.col}, depth, block->rows);
-        paired.a = fs_transposed(fs_as_matrix(to));
-    }
-    multiply(&paired);
+    multiply_rounding_a(&paired, scratch);
 }
 
 void USE_PAIRS_SYMBOL(fs_kernels *kernels) {
-    kernels->pair_row = pair_row;
+    kernels->pair_rows = pair_rows;
+    kernels->pair_strips = pair_strips;
+    kernels->pack_bfloat16 = pack_bfloat16;
+    kernels->multiply_rounding_a = multiply_rounding_a;
     kernels->multiply = multiply;
     kernels->multiply_rounded = multiply_rounded;
     kernels->multiply_by_dots = kernels->multiply_by_rows = NULL; /* matmuls with so few rows never use bfloat16 */

@@ -14,12 +14,3 @@ FS_INLINE vec v_pair(vec first, vec second) {
     return v_from_bits(u_add(rounded_to_bf16(first), u_shift_right(rounded_to_bf16(second), 16)));
 }
 #endif
-
-static void pair_row(float *out, const float *first, const float *second, int64_t count) {
-    FOR_VECTORS(i, left, count, {
-        prefetch_later(address_of(first, i + STREAM_AHEAD));
-        prefetch_later(address_of(second, i + STREAM_AHEAD));
-        prefetch_later(address_of(out, i + STREAM_AHEAD));
-        v_put(out + i, v_pair(v_get(first + i, left), second ? v_get(second + i, left) : v_set(0)), left);
-    });
-}

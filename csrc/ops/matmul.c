@@ -41,10 +41,11 @@ typedef struct {
     int64_t depth_step, block_cols; /* the largest block of b */
     int64_t row_parts, col_parts, slices;
     int64_t packed_b_floats;
-    int64_t partners;     /* in a paired matmul by a b in bfloat16: the depth of b's second half; otherwise 0 */
     fs_rows partial_sums; /* (slices - 1, rows + 1, cols): c, then b_sums */
 } plan;
 
+static bool in_pairs(const plan *p) { return p->kernels->pair_strips != NULL; }
+static int64_t words(const plan *p, int64_t depth) { return in_pairs(p) ? fs_paired_depth(depth) : depth; }
 static bool packs_a(const plan *p) { return p->access == PACKED && p->matmul.a.col != 1; }
 static int64_t strips(const plan *p) { return fs_ceil_div(p->matmul.cols, p->kernels->strip_width); }
 
@@ -125,30 +126,17 @@ static void sum_columns(const plan *p, fs_matmul_args m, fs_rows b, int64_t b_st
     if (!m.b_sums) return;
     m.rows = 1, m.a = (fs_matrix){&one, 0, 0}, m.c = (fs_rows){m.b_sums, 0}, m.bias = NULL;
     m.epilogue = (fs_epilogue){0};
+    m.depth = words(p, m.depth);
     fs_block block = block_of(&m, b, b_strip);
     p->kernels->multiply(&block);
-}
-
-/* Packs a block of a b in bfloat16. A paired matmul also widens the block's partners, and pairs the two in cache. */
-static void widen_b(const plan *p, const fs_matmul_args *m, float *strips) {
-    const int64_t width = p->kernels->strip_width, b_strip = width * m->depth;
-    p->kernels->widen_block(strips, b_strip, &m->bfloat16_b, m->depth, m->cols);
-    if (!p->partners) return;
-    fs_bfloat16 second_half = m->bfloat16_b;
-    const int64_t rows = fs_min(p->partners - second_half.first_row, m->depth);
-    if (rows <= 0) return; /* a widened value is already paired with a zero */
-    second_half.first_row += p->matmul.depth;
-    float *partners = strips + p->packed_b_floats;
-    p->kernels->widen_block(partners, b_strip, &second_half, rows, m->cols);
-    for (int64_t col = 0, at = 0; col < m->cols; col += width, at += b_strip)
-        p->kernels->pair_row(strips + at, strips + at, partners + at, rows * width);
 }
 
 static void multiply_packed(const plan *p, const fs_matmul_args *m, float *scratch) {
     const fs_rows b = {scratch, p->kernels->strip_width},
                   a = {scratch + p->packed_b_floats, fs_spread_row(p->depth_step)};
-    const int64_t b_strip = b.row * m->depth, parts = packs_a(p) ? fs_ceil_div(m->rows, PACKED_ROWS) : 1;
-    if (m->bfloat16_b.words) widen_b(p, m, scratch);
+    const int64_t b_strip = b.row * words(p, m->depth), parts = packs_a(p) ? fs_ceil_div(m->rows, PACKED_ROWS) : 1;
+    if (m->bfloat16_b.words) p->kernels->pack_bfloat16(scratch, b_strip, &m->bfloat16_b, m->depth, m->cols);
+    else if (in_pairs(p)) p->kernels->pair_strips(b, b_strip, m->b, m->depth, m->cols);
     else p->kernels->pack(b, b.row, b_strip, m->b, m->depth, m->cols);
     sum_columns(p, *m, b, b_strip);
 
@@ -157,6 +145,10 @@ static void multiply_packed(const plan *p, const fs_matmul_args *m, float *scrat
             some_rows(*m, fs_part_start(m->rows, parts, i), fs_part_start(m->rows, parts, i + 1));
         fs_block block = block_of(&part, b, b_strip);
         block.cold = true;
+        if (in_pairs(p)) {
+            p->kernels->multiply_rounding_a(&block, a.data);
+            continue;
+        }
         if (packs_a(p)) {
             p->kernels->pack(a, part.depth, 0, part.a, part.rows, part.depth);
             block.a = fs_as_matrix(a);
@@ -237,8 +229,9 @@ static void choose_block(plan *p) {
     const bool few_rows = m->rows <= FEW_ROWS && !m->b_sums;
     const int64_t unpacked_rows = depth * m->cols >= LARGE_B && m->a.col == 1 ? SEVERAL_ROWS : FS_TILE_ROWS;
     const int64_t pairs_of_parts = depth * fs_min(m->cols, UNPACKED_RUN) / (2 * STREAMED_PART);
-    const bool widens = m->rows <= WIDENING_ROWS && !m->bfloat16_b.transposed && !p->partners;
-    if (m->bfloat16_b.words) p->access = widens ? WIDENING : PACKED;
+    const bool widens = m->rows <= WIDENING_ROWS && !m->bfloat16_b.transposed;
+    if (in_pairs(p)) p->access = PACKED;
+    else if (m->bfloat16_b.words) p->access = widens ? WIDENING : PACKED;
     else if (m->packed_b) p->access = PREPACKED;
     else if (m->b.col == 1 && few_rows && pairs_of_parts > 1 && m->cols >= SHORTEST_STREAMED_ROW) p->access = ROWS;
     else if (m->b.col == 1 && m->rows <= unpacked_rows) p->access = IN_PLACE;
@@ -252,14 +245,14 @@ static void choose_block(plan *p) {
         return;
     }
 
-    int64_t deepest = packs_a(p) ? DEPTH_TRANSPOSED : DEPTH;
+    int64_t deepest = packs_a(p) ? (in_pairs(p) ? 2 : 1) * DEPTH_TRANSPOSED : DEPTH;
     const bool in_blocks = p->access == PACKED || (p->access == PREPACKED && m->rows > STRIP_ROWS);
     if (!in_blocks) deepest = p->access == IN_PLACE ? DEPTH_IN_PLACE : UNPACKED_RUN;
     p->depth_step = fs_ceil_div(depth, fs_ceil_div(depth, deepest));
     if (p->depth_step < depth) p->depth_step = fs_round_up(p->depth_step, FS_LINE_FLOATS);
 
     const int64_t floats = fs_cache_bytes() * CACHE_PERCENT / 100 / (int64_t)sizeof(float);
-    p->block_cols = in_blocks ? fs_max(floats / p->depth_step / width, 1) * width : UNPACKED_RUN;
+    p->block_cols = in_blocks ? fs_max(floats / words(p, p->depth_step) / width, 1) * width : UNPACKED_RUN;
 
     /* With a small c and a long depth, there is little else to divide among the threads. */
     const bool can_slice = p->access == PACKED || p->access == IN_PLACE;
@@ -289,8 +282,8 @@ static void choose_parts(plan *p, int threads) {
     }
 }
 
-static fs_status plan_and_run(const fs_matmul_args *m, const fs_kernels *kernels, int64_t partners) {
-    plan p = {.matmul = *m, .kernels = kernels, .partners = partners};
+static fs_status plan_and_run(const fs_matmul_args *m, const fs_kernels *kernels) {
+    plan p = {.matmul = *m, .kernels = kernels};
     /* A matmul with few rows still has to read all of b. */
     const double vectors = (double)m->cols * (double)m->depth / (double)p.kernels->lanes;
     const int threads = fs_threads_for(vectors * (0.5 * (double)m->rows + 4));
@@ -299,9 +292,9 @@ static fs_status plan_and_run(const fs_matmul_args *m, const fs_kernels *kernels
     if (p.access == ROWS) p.matmul.epilogue = (fs_epilogue){0}; /* until the slices are added up */
 
     const int64_t packed_strips = p.access == PACKED ? fs_ceil_div(strips(&p), p.col_parts) : p.access == IN_PLACE;
-    p.packed_b_floats = fs_round_up(packed_strips * p.kernels->strip_width * p.depth_step, FS_LINE_FLOATS);
-    const int64_t a_floats = packs_a(&p) ? PACKED_ROWS * fs_spread_row(p.depth_step) : 0;
-    const int64_t scratch_floats = p.packed_b_floats * (partners ? 2 : 1) + a_floats;
+    p.packed_b_floats = fs_round_up(packed_strips * p.kernels->strip_width * words(&p, p.depth_step), FS_LINE_FLOATS);
+    const int64_t a_rows = packs_a(&p) ? PACKED_ROWS : in_pairs(&p) ? FS_TILE_ROWS : 0;
+    const int64_t scratch_floats = p.packed_b_floats + a_rows * fs_spread_row(p.depth_step);
     if (p.slices > 1) {
         p.partial_sums.row = fs_round_up(m->cols, FS_LINE_FLOATS);
         p.partial_sums.data = fs_alloc((size_t)((p.slices - 1) * (m->rows + 1) * p.partial_sums.row) * sizeof(float));
@@ -378,7 +371,7 @@ static fs_status multiply_transposed(const fs_matmul_args *m, const fs_kernels *
                                     .b = fs_transposed(m->a),
                                     .c = job.transposed,
                                     .alpha = m->alpha};
-    const fs_status status = plan_and_run(&swapped, kernels, 0);
+    const fs_status status = plan_and_run(&swapped, kernels);
     if (status == FS_OK) fs_parallel_ranges(transpose_back, &job, m->cols, 2.0 * (double)m->rows);
     fs_free(job.transposed.data);
     return status;
@@ -387,24 +380,14 @@ static fs_status multiply_transposed(const fs_matmul_args *m, const fs_kernels *
 static fs_status multiply_with(fs_matmul_args m, const fs_kernels *kernels) {
     const bool several_rows = m.rows > FEW_ROWS && m.rows <= SEVERAL_ROWS && !m.b_sums && !m.packed_b;
     if (several_rows && m.b.col != 1 && m.depth * m.cols >= LARGE_B) return multiply_transposed(&m, kernels);
-    if (m.a.col == 1 || m.cols < WIDE || m.rows * m.depth > SHARED_A_FLOATS) return plan_and_run(&m, kernels, 0);
+    if (m.a.col == 1 || m.cols < WIDE || m.rows * m.depth > SHARED_A_FLOATS) return plan_and_run(&m, kernels);
 
     fs_rows a = {.row = fs_spread_row(m.depth)};
     if (!(a.data = fs_alloc((size_t)(m.rows * a.row) * sizeof(float)))) return FS_NO_MEMORY;
     fs_copy_to_rows(a, m.a, m.rows, m.depth);
     m.a = fs_as_matrix(a);
-    fs_status status = plan_and_run(&m, kernels, 0);
+    fs_status status = plan_and_run(&m, kernels);
     fs_free(a.data);
-    return status;
-}
-
-static fs_status multiply_by_bfloat16(fs_matmul_args m, const fs_kernels *for_pairs) {
-    if (!for_pairs) return plan_and_run(&m, fs_current_kernels(), 0);
-    const int64_t depth = m.depth;
-    m.depth = fs_round_up(fs_paired_depth(depth), FS_STRIP); /* so that the second half of b begins at a whole strip */
-    m.a = fs_paired(for_pairs, m.a, m.rows, depth, m.depth);
-    const fs_status status = m.a.data ? plan_and_run(&m, for_pairs, depth - m.depth) : FS_NO_MEMORY;
-    fs_free(m.a.data);
     return status;
 }
 
@@ -412,16 +395,8 @@ fs_status fs_matmul(const fs_matmul_args *matmul) {
     fs_matmul_args m = *matmul;
     if (m.cols == 0) return FS_OK;
     const fs_kernels *for_pairs = fs_kernels_for_pairs(m.rows, m.cols, m.depth);
-    if (m.bfloat16_b.words) return multiply_by_bfloat16(m, for_pairs);
+    const fs_kernels *kernels = for_pairs ? for_pairs : fs_current_kernels();
+    if (m.bfloat16_b.words) return plan_and_run(&m, kernels);
     if (for_pairs || m.b_sums || m.a.col != 1) m.packed_b = NULL;
-    if (!for_pairs) return multiply_with(m, fs_current_kernels());
-
-    const int64_t half = fs_paired_depth(m.depth);
-    m.a = fs_paired(for_pairs, m.a, m.rows, m.depth, half);
-    m.b = fs_transposed(fs_paired(for_pairs, fs_transposed(m.b), m.cols, m.depth, half));
-    m.depth = half;
-    const fs_status status = m.a.data && m.b.data ? multiply_with(m, for_pairs) : FS_NO_MEMORY;
-    fs_free(m.a.data);
-    fs_free(m.b.data);
-    return status;
+    return multiply_with(m, kernels);
 }

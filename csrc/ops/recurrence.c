@@ -100,8 +100,8 @@ static void round_input(const loop *l, int64_t phase, int64_t first_row, int64_t
     const stage *s = stage_of(l, phase);
     const fs_rows input = l->input(l, phase);
     if (!l->pairs.data || !input.data) return;
-    fs_pair_along_rows(s->kernels, fs_rows_from(l->pairs, first_row, 0), fs_rows_from(input, first_row, 0), rows,
-                       s->inputs, s->depth);
+    s->kernels->pair_rows(fs_rows_from(l->pairs, first_row, 0), fs_as_matrix(fs_rows_from(input, first_row, 0)), rows,
+                          s->inputs);
 }
 
 /* result (rows, cols) = those rows of the phase's input times the panel, or that added to it */
@@ -278,10 +278,32 @@ static void run_panel(const void *job, int64_t index, void *scratch) {
 
 static int64_t packed_floats(const stage *s) { return s->panels * s->depth * FS_PANEL; }
 
+typedef struct {
+    const stage *stage;
+    fs_rows pairs; /* (depth, outputs) */
+} pairing;
+
+/* The range counts whole lines of the pairs' columns. */
+static void pair_columns(const void *job, int64_t first, int64_t end) {
+    const pairing *p = job;
+    const stage *s = p->stage;
+    const int64_t col = first * FS_LINE_FLOATS, cols = fs_min(end * FS_LINE_FLOATS, s->outputs) - col;
+    s->kernels->pair_strips(fs_rows_from(p->pairs, 0, col), 0, fs_matrix_from(s->weights, 0, col), s->inputs, cols);
+}
+
+/* Returns the weights in pairs, to be freed with fs_free. Their data is NULL if memory ran out. */
+static fs_matrix paired_weights(const stage *s) {
+    const int64_t row = fs_spread_row(s->outputs);
+    const pairing job = {s, {fs_alloc((size_t)(s->depth * row) * sizeof(float)), row}};
+    if (job.pairs.data)
+        fs_parallel_ranges(pair_columns, &job, fs_ceil_div(s->outputs, FS_LINE_FLOATS), 4.0 * (double)s->inputs);
+    return fs_as_matrix(job.pairs);
+}
+
 static bool pack_stage(stage *s, fs_range_task pack, const fs_kernels *for_pairs) {
     if (for_pairs) {
         s->kernels = for_pairs, s->depth = fs_paired_depth(s->inputs);
-        s->weights = fs_transposed(fs_paired(for_pairs, fs_transposed(s->weights), s->outputs, s->inputs, s->depth));
+        s->weights = paired_weights(s);
     }
     s->packed = s->weights.data ? fs_alloc((size_t)packed_floats(s) * sizeof(float)) : NULL;
     if (s->packed) fs_parallel_ranges(pack, s, s->panels, 0.5 * (double)(s->depth * FS_PANEL));

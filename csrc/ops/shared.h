@@ -14,7 +14,7 @@ FS_INLINE void fs_clear_rows(fs_rows x, int64_t rows, int64_t cols) {
 /* Copies a matrix, on the pool, into rows that have room for a whole last vector. */
 void fs_copy_to_rows(fs_rows to, fs_matrix from, int64_t rows, int64_t cols);
 
-/* ---- bfloat16; pairs.c has the layout ---- */
+/* ---- bfloat16; kernels/pack_pairs.h has the layout ---- */
 
 /* Returns the bfloat16 kernels if they are in use and a matmul of this shape repays the rounding, or else NULL. */
 FS_INLINE const fs_kernels *fs_kernels_for_pairs(int64_t rows, int64_t cols, int64_t depth) {
@@ -26,10 +26,5 @@ FS_INLINE fs_rounded_multiply fs_rounded_multiply_in_use(void) {
     const fs_kernels *kernels = fs_paired_kernels();
     return kernels ? kernels->multiply_rounded : NULL;
 }
-
-/* Pairs x (rows, depth) into a new matrix (rows, half), on the pool. half is from fs_paired_depth(depth) to depth. Free
- * the result with fs_free. Its data is NULL if memory ran out. */
-fs_matrix fs_paired(const fs_kernels *kernels, fs_matrix x, int64_t rows, int64_t depth, int64_t half);
-void fs_pair_along_rows(const fs_kernels *kernels, fs_rows to, fs_rows from, int64_t rows, int64_t depth, int64_t half);
 
 #endif

@@ -10,3 +10,8 @@ FS_INLINE vec v_pair(vec first, vec second) {
     const uvec order = u_add(lanes, u_shift_left(u_add(lanes, u_set(LANES)), 16));
     return v_from_bits(_mm512_permutexvar_epi16(order, (uvec)_mm512_cvtne2ps_pbh(first, second)));
 }
+
+/* Pairs each even element of x, and then of y, with the next one. */
+FS_INLINE vec v_pair_neighbours(vec x, vec y) {
+    return v_from_bits(_mm512_rol_epi32((uvec)_mm512_cvtne2ps_pbh(y, x), 16));
+}

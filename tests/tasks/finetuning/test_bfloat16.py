@@ -187,7 +187,6 @@ def test_the_commands_train_and_run_a_bfloat16_checkpoint_in_mixed_precision(pre
 
 def test_python_stays_in_float32_and_a_command_resumes_its_run_so(precisions):
     fs.finetune("decoder", "chats.jsonl", out="tuned", settings=SHORT, progress=False)
-    assert (
-        main(["finetune", "decoder", "--train", "chats.jsonl", "--out", "tuned", "--max-steps", "6", "--resume"]) == 0
-    )
+    line = "finetune decoder --train chats.jsonl --out tuned --max-steps 6 --resume"
+    assert main(line.split()) == 0
     assert precisions == {"float32"}
