@@ -57,7 +57,8 @@ sanitize: .venv/extra-test .venv/extra-compile
 	cp -R pyproject.toml tests build/sanitize
 	cd build/sanitize && LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so.6)" \
 		ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc setarch -R $(abspath $(BIN))/python -m pytest --quiet \
-		--capture=sys tests/backends/test_ops.py tests/backends/test_binding.py tests/layers/test_arbitrary.py
+		--capture=sys tests/backends/test_ops.py tests/backends/test_binding.py tests/backends/test_bf16.py \
+		tests/layers/test_arbitrary.py
 	$(MAKE) -C tests/c TARGET=thread-sanitizer record
 	$(MAKE) -C tests/c TARGET=thread-sanitizer check
 

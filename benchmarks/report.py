@@ -38,7 +38,7 @@ Table = list[list[str]]  # its first row is the header
 
 
 def results_of(saved: dict[str, Any], *tests: str) -> Results:
-    """A peer gets its fastest setting, but fastseq only its default."""
+    """A peer gets its fastest setting. Each of fastseq's settings is kept apart."""
     results: Results = {}
     for run in saved["benchmarks"]:
         if run["name"].partition("[")[0] in tests:
@@ -66,13 +66,13 @@ def time_and_memory(result: Result) -> str:
     return f"{time_of(result)} [{memory_of(result)}]".removesuffix(" []")
 
 
-def speed_ups(results: Results, peers: Iterable[str] = ()) -> dict[str, float]:
+def speed_ups(results: Results, peers: Iterable[str] = (), ours: str = "fastseq") -> dict[str, float]:
     """How many times as fast fastseq is as the fastest of the peers, which by default are all the other libraries."""
     ratios = {}
     for name, row in results.items():
         times = [row[x].milliseconds for x in peers or row if x in row and not x.startswith("fastseq")]
-        if times and "fastseq" in row:
-            ratios[name] = min(times) / row["fastseq"].milliseconds
+        if times and ours in row:
+            ratios[name] = min(times) / row[ours].milliseconds
     return ratios
 
 
@@ -89,8 +89,10 @@ def with_column(table: Table, title: str, cells: Iterable[str]) -> Table:
 
 
 def with_speed_ups(table: Table, results: Results, peers: Iterable[str] = ()) -> Table:
-    ratios = speed_ups(results, peers)
-    return with_column(table, "Speed-up", (f"{number(ratios[x])}x" if x in ratios else "" for x in results))
+    for ours, title in ("fastseq", "Speed-up"), ("fastseq-bf16", "Speed-up in bf16"):
+        if ratios := speed_ups(results, peers, ours):
+            table = with_column(table, title, (f"{number(ratios[x])}x" if x in ratios else "" for x in results))
+    return table
 
 
 def relative(results: Results) -> Table:
