@@ -9,13 +9,9 @@ enum {
     BYTES_AHEAD = 4096,
 };
 
-static void pair_row(float *out, const float *first, const float *second, int64_t count) {
-    FOR_VECTORS(i, left, count, {
-        prefetch_later(address_of(first, i + STREAM_AHEAD));
-        prefetch_later(address_of(second, i + STREAM_AHEAD));
-        prefetch_later(address_of(out, i + STREAM_AHEAD));
-        v_put(out + i, v_pair(v_get(first + i, left), second ? v_get(second + i, left) : v_set(0)), left);
-    });
+/* Rounds two runs of floats to bfloat16, into the low and high halves of the words. */
+static void pair_runs(float *out, const float *first, const float *second, int64_t count) {
+    FOR_VECTORS(i, left, count, { v_put(out + i, v_pair(v_get(first + i, left), v_get(second + i, left)), left); });
 }
 
 /* ---- Widening a block ---- */

@@ -43,9 +43,11 @@ FS_INLINE int64_t fs_rounding_floats(int64_t rows, int64_t cols, int64_t depth) 
     return fs_spread_row(fs_paired_depth(depth)) * (fs_spread_row(rows) + fs_round_up(cols, WIDEST_STRIP));
 }
 
+/* Below these sides, rounding costs more than it saves. A fused kernel's block is in cache, so it gains sooner. */
+enum { FS_SHORTEST_ROUNDED_MATMUL = 48, FS_SHORTEST_ROUNDED_BLOCK = 32 };
+
 FS_INLINE bool fs_repays_rounding(const fs_block *block) {
-    enum { SHORTEST_SIDE = 32 };
-    return fs_min(fs_min(block->rows, block->cols), block->depth) >= SHORTEST_SIDE;
+    return fs_min(fs_min(block->rows, block->cols), block->depth) >= FS_SHORTEST_ROUNDED_BLOCK;
 }
 
 /* The layout of one group of a quantised row: its float scale, the initial value of its sums, and then its integers. */

@@ -5,7 +5,7 @@
 /* clang-format off */
 
 /* Packs two bfloat16 into each word of out: an element of first, and one of second, or zero if second is NULL. */
-KERNEL(void, pair_row, (float *out, const float *first, const float *second, int64_t count))
+KERNEL(void, pair_runs, (float *out, const float *first, const float *second, int64_t count))
 
 /* Copies a matrix, one of whose strides is 1, into strips of `width` columns that lie `strip`
  * apart. The last vector of each row is padded with zeros. */

@@ -18,8 +18,8 @@ static void round_strip(const void *context, int64_t strip, void *scratch) {
                      fs_min(j->cols - first, FS_STRIP));
     float *words = (float *)j->words + strip * j->lines * FS_STRIP;
     for (int64_t line = 0; line < j->lines; line++)
-        j->kernels->pair_row(words + line * FS_STRIP, fs_at(floats, 2 * line, 0), fs_at(floats, 2 * line + 1, 0),
-                             FS_STRIP);
+        j->kernels->pair_runs(words + line * FS_STRIP, fs_at(floats, 2 * line, 0), fs_at(floats, 2 * line + 1, 0),
+                              FS_STRIP);
 }
 
 int64_t fs_bfloat16_lines(int64_t depth) { return fs_round_up(depth, FS_STRIP) / 2; }

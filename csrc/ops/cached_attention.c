@@ -157,7 +157,7 @@ static void store_rows(const void *context, int64_t first, int64_t end) {
         for (int64_t head = 0; head < 2 * j->cache->key_heads; head++) {
             float *to = fs_at(cached_head(j->cache, head), j->slots[row], 0);
             const float *from = fs_at(j->kv, row, head * width);
-            if (j->cache->bfloat16) j->kernels->pair_row(to, from, from + width / 2, width / 2);
+            if (j->cache->bfloat16) j->kernels->pair_runs(to, from, from + width / 2, width / 2);
             else memcpy(to, from, (size_t)width * sizeof(float));
         }
 }

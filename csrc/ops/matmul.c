@@ -347,10 +347,10 @@ typedef struct {
     const fs_kernels *kernels;
     const fs_matmul_args *matmul;
     fs_rows transposed; /* of a b */
-} turn_job;
+} transpose_job;
 
 static void transpose_back(const void *context, int64_t first, int64_t end) {
-    const turn_job *job = context;
+    const transpose_job *job = context;
     const fs_matmul_args m = some_cols(*job->matmul, first, end);
     for (int64_t i = 0; i < m.rows; i++) {
         float *c = fs_at(m.c, i, 0);
@@ -362,7 +362,7 @@ static void transpose_back(const void *context, int64_t first, int64_t end) {
 
 /* Computes c^T = b^T a^T, so that a matrix b with contiguous columns is read in place, without packing. */
 static fs_status multiply_transposed(const fs_matmul_args *m, const fs_kernels *kernels) {
-    const turn_job job = {kernels, m, {fs_alloc((size_t)(m->cols * m->rows) * sizeof(float)), m->rows}};
+    const transpose_job job = {kernels, m, {fs_alloc((size_t)(m->cols * m->rows) * sizeof(float)), m->rows}};
     if (!job.transposed.data) return FS_NO_MEMORY;
     const fs_matmul_args swapped = {.rows = m->cols,
                                     .cols = m->rows,

@@ -18,8 +18,7 @@ void fs_copy_to_rows(fs_rows to, fs_matrix from, int64_t rows, int64_t cols);
 
 /* Returns the bfloat16 kernels if they are in use and a matmul of this shape repays the rounding, or else NULL. */
 FS_INLINE const fs_kernels *fs_kernels_for_pairs(int64_t rows, int64_t cols, int64_t depth) {
-    enum { SHORTEST_SIDE = 48 };
-    return fs_min(fs_min(rows, cols), depth) >= SHORTEST_SIDE ? fs_paired_kernels() : NULL;
+    return fs_min(fs_min(rows, cols), depth) >= FS_SHORTEST_ROUNDED_MATMUL ? fs_paired_kernels() : NULL;
 }
 
 FS_INLINE fs_rounded_multiply fs_rounded_multiply_in_use(void) {

@@ -6,7 +6,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from fastseq.cli.options import add_encoding, add_model, checkpoint_to_run, input_lines
+from fastseq.cli.options import add_encoding, add_model, checkpoint_of, input_lines, load_task
 from fastseq.files import replacing
 from fastseq.notices import adding_up_notices
 from fastseq.tasks.embedding import Embedder
@@ -37,7 +37,7 @@ def _embed(options: argparse.Namespace) -> None:
         raise ValueError(f"--out must be a name that ends in .npy, in a folder that exists, not {out}")
     if options.text is not None and Path(options.text).resolve() == out.resolve():
         raise ValueError(f"{out} is the input, and would be lost; choose another --out")
-    embedder = Embedder.load(checkpoint_to_run(options), options.device)
+    embedder = load_task(Embedder, checkpoint_of(options), options)
     width = embedder.embed([]).shape[1]
     meter = Meter(float("inf"), "lines", tell)
     count = 0

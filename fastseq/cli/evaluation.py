@@ -7,7 +7,7 @@ from fastseq import checks, datasets
 from fastseq.cli import translation
 from fastseq.cli.finetuning import add_example_options
 from fastseq.cli.language import add_special
-from fastseq.cli.options import FileErrors, OneFile, add_encoding, add_model, checkpoint_to_run, given
+from fastseq.cli.options import FileErrors, OneFile, add_encoding, add_model, checkpoint_of, given, load_task
 from fastseq.tasks.base import ENCODER, ENCODER_DECODER, IMAGE_CLASSIFIER, LANGUAGE_MODEL, kind_of
 from fastseq.tasks.classification.classifier import Classifier
 from fastseq.tasks.language.generator import TextGenerator
@@ -65,7 +65,7 @@ def add_evaluate(parser: argparse.ArgumentParser) -> None:
 def _evaluate(options: argparse.Namespace) -> None:
     if not given(options, "test", "text", "src", "tgt", "data"):
         raise ValueError("give --test for examples, --text for plain text, --src and --tgt for a translator, or --data")
-    kind = kind_of(checkpoint := checkpoint_to_run(options))
+    kind = kind_of(checkpoint := checkpoint_of(options))
     chosen = given(options, *(name for names in OPTIONS.values() for name in names))
     data = "test" if "test" in chosen else "text"
     if others := [name for name in chosen if name not in OPTIONS.get((kind, data), ())]:
@@ -76,12 +76,12 @@ def _evaluate(options: argparse.Namespace) -> None:
     test = chosen.pop("test", None)
     if kind == IMAGE_CLASSIFIER:
         errors = FileErrors()
-        print(ImageClassifier.load(checkpoint, options.device).evaluate(test, on_error=errors.note, progress=True))
+        print(load_task(ImageClassifier, checkpoint, options).evaluate(test, on_error=errors.note, progress=True))
         errors.fail_if_any()
     elif kind == ENCODER:
-        print(Classifier.load(checkpoint, options.device).evaluate(test, options.encoding, **chosen))
+        print(load_task(Classifier, checkpoint, options).evaluate(test, options.encoding, **chosen))
     elif kind == ENCODER_DECODER and data == "test":
-        translator = Translator.load(checkpoint, options.device, prefix=options.prefix)
+        translator = load_task(Translator, checkpoint, options, prefix=options.prefix)
         chosen = translator._saved.get("data", {}) | chosen
         maker = translator._maker(chosen.get("max_length"), chosen.get("special"))
         print(score_examples(translator._model, maker, test, options.encoding))
@@ -90,10 +90,10 @@ def _evaluate(options: argparse.Namespace) -> None:
         search = options.beam, options.length_penalty, options.tokenize
         print(*translation.load_translator(options).evaluate(sources, references, *search), sep="\n")
     elif data == "test":
-        print(TextGenerator.load(checkpoint, options.device).evaluate_rows(test, options.encoding, **chosen))
+        print(load_task(TextGenerator, checkpoint, options).evaluate_rows(test, options.encoding, **chosen))
     else:
         text, encoding = (datasets.ptb("test"), "utf-8") if options.data else (options.text, options.encoding)
-        generator = TextGenerator.load(checkpoint, options.device)
+        generator = load_task(TextGenerator, checkpoint, options)
         size = chosen.get("time_size", generator.time_size)
         generator.time_size = checks.whole_number("--time-size", size, 1, generator._model.max_len or math.inf)
         print(generator.evaluate(text, encoding, options.mem_len, special=options.special))

@@ -16,9 +16,9 @@ from fastseq.cli.options import (
     add_revision,
     add_run,
     checkpoint_of,
-    checkpoint_to_run,
     given,
     input_lines,
+    load_task,
     training_run,
     tsv_line,
     write,
@@ -180,7 +180,7 @@ def _messages(encoding: str) -> Iterator[str]:
 
 
 def _chat(options: argparse.Namespace) -> None:
-    generator = TextGenerator.load(checkpoint_to_run(options), options.device)
+    generator = load_task(TextGenerator, checkpoint_of(options), options)
     chat = Chat(generator, options.system)
     chat.stream("", options.max_tokens, **sampling_options(options))  # validate the options before reading input
     errors = FileErrors()
@@ -216,10 +216,10 @@ def add_classify(parser: argparse.ArgumentParser) -> None:
 
 
 def _classify(options: argparse.Namespace) -> None:
-    if kind_of(checkpoint := checkpoint_to_run(options)) == IMAGE_CLASSIFIER:
-        media.classify(ImageClassifier.load(checkpoint, options.device), options)
+    if kind_of(checkpoint := checkpoint_of(options)) == IMAGE_CLASSIFIER:
+        media.classify(load_task(ImageClassifier, checkpoint, options), options)
         return
-    classifier = Classifier.load(checkpoint, options.device)
+    classifier = load_task(Classifier, checkpoint, options)
     top = media.top_of(classifier, options)
     with adding_up_notices():
         for lines in input_lines(options.encoding, options.files):

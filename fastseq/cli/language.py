@@ -11,8 +11,9 @@ from fastseq.cli.options import (
     add_prefix,
     add_presets,
     add_run,
-    checkpoint_to_run,
+    checkpoint_of,
     given,
+    load_task,
     training_run,
     write,
 )
@@ -97,16 +98,16 @@ def sampling_options(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def generate(options: argparse.Namespace) -> None:
-    checkpoint = checkpoint_to_run(options)
+    checkpoint = checkpoint_of(options)
     if kind_of(checkpoint) == ENCODER_DECODER:
         if not options.prompt.strip():
             raise ValueError("an encoder-decoder answers a text, so give one with --prompt")
-        translator = Translator.load(checkpoint, options.device, prefix=options.prefix)
+        translator = load_task(Translator, checkpoint, options, prefix=options.prefix)
         pieces = answer_stream(translator, options.prompt, options.max_tokens, **sampling_options(options))
     elif options.prefix is not None:
         raise ValueError("--prefix is for a T5; put that text in --prompt")
     else:
-        generator = TextGenerator.load(checkpoint, options.device)
+        generator = load_task(TextGenerator, checkpoint, options)
         stream = generator.stream(options.prompt, options.max_tokens, **sampling_options(options))
         pieces = chain([options.prompt], stream)
     with adding_up_notices():

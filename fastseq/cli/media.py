@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 
 from fastseq import checks
-from fastseq.cli.options import FileErrors, add_model, checkpoint_to_run, tsv_line, write
+from fastseq.cli.options import FileErrors, add_model, checkpoint_of, load_task, tsv_line, write
 from fastseq.data import audio, images
 from fastseq.data.lines import printable
 from fastseq.extras import require
@@ -140,7 +140,7 @@ def _detect(options: argparse.Namespace) -> None:
     paths = _expanded(options.files, images, errors)
     paths = [path for path in paths if path in options.files or not DRAWN_NAME.search(path)]
     drawn_names = {} if options.out is None else _drawn_names(paths, Path(options.out))
-    detector = Detector.load(checkpoint_to_run(options), options.device)
+    detector = load_task(Detector, checkpoint_of(options), options)
 
     def lines_of(path: str) -> Iterator[str]:
         image = images.as_image(path)
@@ -178,7 +178,7 @@ def add_transcribe(parser: argparse.ArgumentParser) -> None:
 def _transcribe(options: argparse.Namespace) -> None:
     errors = FileErrors()
     paths = _expanded(options.files, audio, errors)
-    transcriber = Transcriber.load(checkpoint_to_run(options), options.device)
+    transcriber = load_task(Transcriber, checkpoint_of(options), options)
     decoding = {"language": options.language, "translate": options.translate}
     transcriber.stream([0.0], rate=audio.SPEECH_RATE, **decoding)  # validate the options once, not for every file
     is_named = len(options.files) > 1 or paths != options.files

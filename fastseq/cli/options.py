@@ -7,19 +7,21 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 from fastseq.backends.cpu.precision import Precision, unless_chosen
 from fastseq.data.batches import in_chunks
 from fastseq.data.lines import BYTES_AT_ONCE, printable, stream_lines
 from fastseq.interrupts import Terminated
 from fastseq.io.checkpoint import Checkpoint
+from fastseq.tasks.base import Task
 from fastseq.training.process_group import launched_comm, open_process_group
 from fastseq.training.report import speaker, tell
 from fastseq.training.settings import checked_changes, read_settings
 from fastseq.weights.moving import Device
 from fastseq.weights.quantizing import WEIGHT_KINDS
 
+AnyTask = TypeVar("AnyTask", bound=Task)
 LINES_AT_ONCE = 2000
 PRESET_STEPS = ", and the preset's warm-up takes at most a fifth of them (default: set by the preset)"
 FORMULA = re.compile(r"[=@]|[-+](?![\d.]*$)")  # a spreadsheet runs a field that begins like this
@@ -77,7 +79,7 @@ def add_revision(parser: argparse.ArgumentParser) -> None:
 
 
 def add_model(parser: argparse.ArgumentParser, kind: str) -> None:
-    """Adds the arguments of a command that runs a model. `checkpoint_to_run` opens it."""
+    """Adds the arguments of a command that runs a model. `checkpoint_of` and `load_task` open it."""
     parser.add_argument("model", metavar="MODEL", help=f"{kind}: its folder or Hugging Face name")
     summary = (
         "the format to load the weights in; int8 and int4 use less memory and decode faster, and run only on the CPU "
@@ -86,19 +88,20 @@ def add_model(parser: argparse.ArgumentParser, kind: str) -> None:
     parser.add_argument("--weights", choices=WEIGHT_KINDS, help=summary)
     add_revision(parser)
     add_device(parser)
-    add_precision(parser, "bf16 for a bfloat16 checkpoint if the processor has it, and otherwise float32")
+    default = "bf16 if the processor has it, the checkpoint is in bfloat16, and --weights is not float32"
+    add_precision(parser, default)
 
 
 def checkpoint_of(options: argparse.Namespace) -> Checkpoint:
     return Checkpoint(options.model, revision=options.revision, weights=options.weights)
 
 
-def checkpoint_to_run(options: argparse.Namespace) -> Checkpoint:
+def load_task(kind: type[AnyTask], checkpoint: Checkpoint, options: argparse.Namespace, **arguments: Any) -> AnyTask:
     """Also turns mixed precision on for the rest of the command, if the checkpoint is stored in bfloat16."""
-    checkpoint = checkpoint_of(options)
-    if options.weights != "float32" and checkpoint._is_stored_in_bfloat16():
+    task = kind.load(checkpoint, options.device, **arguments)  # this refuses a wrong model before its weights download
+    if options.weights != "float32" and checkpoint._is_stored_in_bfloat16:
         _prefer_mixed_precision(options)
-    return checkpoint
+    return task
 
 
 def _prefer_mixed_precision(options: argparse.Namespace) -> None:

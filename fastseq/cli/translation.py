@@ -11,8 +11,9 @@ from fastseq.cli.options import (
     add_prefix,
     add_presets,
     add_run,
-    checkpoint_to_run,
+    checkpoint_of,
     input_lines,
+    load_task,
     training_run,
     write,
 )
@@ -88,7 +89,7 @@ def add_translate(parser: argparse.ArgumentParser) -> None:
 
 
 def load_translator(options: argparse.Namespace) -> Translator:
-    translator = Translator.load(checkpoint_to_run(options), options.device, prefix=options.prefix)
+    translator = load_task(Translator, checkpoint_of(options), options, prefix=options.prefix)
     if isinstance(translator._model, T5) and options.prefix is None and not translator.prefix:
         tell("no --prefix was given; a T5 that knows several tasks needs one, such as 'translate English to German:'")
     return translator

@@ -13,7 +13,7 @@ from fastseq.backends.contract import Array
 from fastseq.data.prefixes import Prefixes
 
 Item = TypeVar("Item")
-FEWEST_RUNS = 4  # so that a full batch has at least this many independent samples of the data
+FEWEST_CHUNKS = 4  # so that a full batch has at least this many independent samples of the data
 
 
 class Batch(NamedTuple):
@@ -172,7 +172,7 @@ class ExampleBatches:
         random = np.random.default_rng([self.seed, epoch])
         order = random.permutation(len(self.lengths)).tolist()
         if self.prefixes is not None:
-            order = self.prefixes.in_runs(order, self.batch_size // FEWEST_RUNS, random)
+            order = self.prefixes.grouped(order, self.batch_size // FEWEST_CHUNKS, random)
         members: list[list[int]] = []
         tokens = 0
         for example in order:

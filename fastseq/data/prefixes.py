@@ -14,7 +14,7 @@ SHORTEST_DOCUMENT = 32  # tokens; shorter prefixes are often shared by chance, b
 class Prefixes:
     """An index of the examples' token ids.
 
-    A *family* is a set of examples that mostly consist of one prefix, such as the questions about one document. A
+    A *prefix group* is a set of examples that mostly consist of one prefix, such as the questions about one document. A
     prefix that all the examples have does not count, since every batch shares it anyway.
     """
 
@@ -24,10 +24,10 @@ class Prefixes:
         self._ranks = np.argsort(order).tolist()
         shared = [common_length(texts[earlier], texts[later]) for earlier, later in pairwise(order)]
         everyone = min(shared, default=0)
-        self._families = list(range(len(texts)))  # each is named after its first example
+        self._groups = list(range(len(texts)))  # each is named after its first example
         for (earlier, later), length in zip(pairwise(order), shared, strict=True):
             if length - everyone >= max((len(texts[later]) - everyone) / 2, SHORTEST_DOCUMENT):
-                self._families[later] = self._families[earlier]
+                self._groups[later] = self._groups[earlier]
 
     def shared_with(self, example: int, others: Sequence[int]) -> int:
         """Return the length of the longest prefix that the example has in common with one of the others."""
@@ -37,16 +37,16 @@ class Prefixes:
         nearest = [self._texts[other] for other in (before, after) if other is not None]
         return max((common_length(self._texts[example], text) for text in nearest), default=0)
 
-    def in_runs(self, order: list[int], longest: int, random: "np.random.Generator") -> list[int]:
-        """Regroup a shuffled order into runs of up to `longest` examples of one family, and shuffle the runs."""
-        runs: list[list[int]] = []
-        newest: dict[int, list[int]] = {}  # by family
+    def grouped(self, order: list[int], longest: int, random: "np.random.Generator") -> list[int]:
+        """Regroup a shuffled order into chunks of up to `longest` examples of one group, and shuffle the chunks."""
+        chunks: list[list[int]] = []
+        newest: dict[int, list[int]] = {}  # by group
         for example in order:
-            family = self._families[example]
-            if family not in newest or len(newest[family]) >= longest:
-                newest[family] = []
-                runs.append(newest[family])
-            newest[family].append(example)
-        if len(runs) == len(order):
+            group = self._groups[example]
+            if group not in newest or len(newest[group]) >= longest:
+                newest[group] = []
+                chunks.append(newest[group])
+            newest[group].append(example)
+        if len(chunks) == len(order):
             return order
-        return [example for i in random.permutation(len(runs)) for example in runs[i]]
+        return [example for i in random.permutation(len(chunks)) for example in chunks[i]]

@@ -231,7 +231,9 @@ def check_decoding(model: Any, xs: ArrayLike) -> None:
     >>> fastseq.check_decoding(model, [[1, 2, 3, 4], [5, 6, 7, 8]])
     """
     if any(isinstance(param, CompressedWeight) for param in model.params):
-        raise ValueError("check the model in float32, before it is quantised: rounding can magnify a last digit")
+        raise ValueError(
+            "check the model in float32, before it is quantised or put in bfloat16: rounding can magnify a last digit"
+        )
     model = copy.deepcopy(model)
     model.reset_state()
     ids = checks.host_ids("xs", xs, model.vocab_size, ("N", "T"))

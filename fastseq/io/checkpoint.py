@@ -269,6 +269,7 @@ class Checkpoint:
                 raise ValueError(f"{self.name} holds the tensor {tensor.key} twice")
         return found
 
+    @cached_property
     def _is_stored_in_bfloat16(self) -> bool:
         """Whether loading in bfloat16 loses nothing. An adapter must then replace no weight of its base."""
         if self._is_own or (self._adapter is not None and not self._adapter.has_only_lora):

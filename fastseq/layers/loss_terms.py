@@ -11,6 +11,7 @@ from fastseq.backends.contract import Array, Scalar
 Terms = int | Array  # a count, or labels with -1 where they are ignored
 _noted: ContextVar[list[Terms] | None] = ContextVar("noted", default=None)
 _collector: ContextVar["AuxiliaryLosses | None"] = ContextVar("collector", default=None)
+_skips_tokens: ContextVar[bool] = ContextVar("skips_tokens", default=False)
 
 
 def note_terms(terms: Terms) -> None:
@@ -27,6 +28,16 @@ def noting_terms() -> Iterator[list[Terms]]:
         yield noted
     finally:
         _noted.reset(token)
+
+
+@contextmanager
+def skipping_tokens(skips: bool = True) -> Iterator[None]:
+    """Surrounds layers that get only some of the batch's tokens, where an `AuxiliaryLoss` would be wrong."""
+    token = _skips_tokens.set(skips)
+    try:
+        yield
+    finally:
+        _skips_tokens.reset(token)
 
 
 class AuxiliaryLosses:
@@ -99,6 +110,8 @@ class AuxiliaryLoss:
     def __init__(self, value: float) -> None:
         self._collector = _collector.get()
         if self._collector is not None and self._collector.enabled:
+            if _skips_tokens.get():
+                raise ValueError("a layer that adds an AuxiliaryLoss needs every token, so it must not set tokenwise")
             self._collector.total += checks.number("an auxiliary loss", value)
 
     def backward(self) -> float:

@@ -3,6 +3,7 @@
 from fastseq.backends.contract import Array
 from fastseq.layers.base import Layer
 from fastseq.layers.declarations import is_tokenwise
+from fastseq.layers.loss_terms import skipping_tokens
 from fastseq.layers.sequences import Sequences
 from fastseq.layers.tree import AnyLayer, layers_in
 
@@ -24,7 +25,8 @@ class OnlyNeeded(Layer):
         self.needed = needed
 
     def forward(self, x: Array) -> Array:
-        out = self.call(self.layer, self.needed.pack(x[None]), seq=self.needed)
+        with skipping_tokens():
+            out = self.call(self.layer, self.needed.pack(x[None]), seq=self.needed)
         return self.needed.unpack(out)[0]
 
     def backward(self, dout: Array) -> Array:

@@ -75,7 +75,7 @@ def save_adapter(model: Any, folder: StrPath) -> None:
     ------
     ValueError
         If PEFT's format cannot describe the model. That is so if a layer was replaced or a setting was changed, or if
-        a changed matrix has LoRA, is quantised or is tied to the output layer. It is also so after `merge_lora`: save
+        a changed matrix has LoRA, is compressed or is tied to the output layer. It is also so after `merge_lora`: save
         the merged model and load it again before you train a second adapter.
 
     See Also
@@ -98,7 +98,7 @@ def save_adapter(model: Any, folder: StrPath) -> None:
     refuse_tied_table(model, tensors)
     whole_modules = dict.fromkeys(re.sub(r"^classifier\..*", "classifier", x.rpartition(".")[0]) for x in tensors)
     if unsaved := [x for x in whole_modules if x in modules] + [x for x in tensors if not any(tensors[x].strides)]:
-        raise ValueError(f"an adapter cannot hold the changed {unsaved[0]}, which has LoRA or is quantised")
+        raise ValueError(f"an adapter cannot hold the changed {unsaved[0]}, which has LoRA or is not in float32")
     unused = {name.rpartition(".")[0] for name in getattr(model, "unused_tensors", dict)()}
     if folded := [name for name in whole_modules if name in unused]:  # PEFT would apply DETR's batch norms twice
         raise ValueError(f"an adapter cannot hold the changed {folded[0]}; call merge_lora, and then save_pretrained")

@@ -49,7 +49,7 @@ def kind_of(checkpoint: Checkpoint) -> str:
 
 def open_parts(checkpoint: Checkpoint, head: str | None = None, n_classes: int | None = None) -> list[Any]:
     """Returns the model, and its tokenizer unless it reads images. By default the model is compact if it can be."""
-    stays_16_bit = checkpoint._weights is None and checkpoint._is_stored_in_bfloat16()
+    stays_16_bit = checkpoint._weights is None and checkpoint._is_stored_in_bfloat16
     if stays_16_bit:
         checkpoint = copy.copy(checkpoint)
         checkpoint._weights = "bfloat16"
@@ -173,6 +173,8 @@ class Task:
         `transformers` can load the folder too, if it has a class for the model. See :doc:`/docs/folders`.
         """
         expand(self._model)
+        if lora_layers(self._model) and any(map(is_bfloat16, self._model.params)):
+            merge_if_possible(self._model)  # `load` would have merged it into a base in any other format
         with saving(folder) as staging:
             self._stage(staging)
             write_model(staging, self._model, self._generation(), portable=self._why_not_portable() is None)

@@ -93,5 +93,6 @@ def resumed(saved: Settings, changes: Settings) -> Settings:
             wanted = settings[section][key]
             has_same_values = key == "weights" and (value, wanted) == (None, "float32")  # the default loses nothing
             if wanted != value and key not in (*LIMITS, "recompute") and not has_same_values:
-                raise ValueError(f"the run has {key} = {value!r}, and cannot be resumed with {wanted!r}")
+                used = f"the default {key}" if value is None else f"{key} = {value!r}"
+                raise ValueError(f"the run has {used}, and cannot be resumed with {wanted!r}")
     return settings

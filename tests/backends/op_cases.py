@@ -275,6 +275,12 @@ def packed_attention(ops, new, query_lengths, key_lengths, **options):
     return attention(ops, new, queries[-1], keys[-1], strided=True, query_offsets=queries, key_offsets=keys, **options)
 
 
+def store_in_cache(ops, new, R, kv_heads, d):
+    cache = guarded(new.normal(2 * kv_heads, 90, d))  # the other slots must keep their values
+    ops.store_in_cache(cache, guarded(new.random.permutation(90)[:R]), new.normal(R, 2 * kv_heads * d))
+    return (cache,)
+
+
 def cached_attention(ops, new, R, S, heads, d, kv_heads=None, L=None, bfloat16=False):
     lengths = S - np.arange(R) ** 4 % (S + 1)
     slots = np.where(np.arange(S) < lengths[:, None], new.random.integers(0, 90, (R, S)), -1)
@@ -362,6 +368,7 @@ def basic_cases():
         yield partial(feed_forward, R=1 + width % 11, D=9, F=width, activation=ACTIVATIONS[width % 4])
         yield partial(add_norm, R=4, D=width, total=width % 2 == 0, draw=DRAW if width % 3 else None)
         yield partial(attention, Tq=1, Tk=width, d=width, dv=130 - width, mask="random", bias=True)
+        yield partial(store_in_cache, R=5, kv_heads=1 + width % 3, d=width)
         yield partial(cached_attention, R=4, S=130 - width, heads=1 + width % 3, d=width)
         yield partial(dropout, R=3, D=width)
         yield partial(attention, Tq=width, Tk=width, causal=True)

@@ -28,7 +28,7 @@ def test_a_system_prompt_counts_once_and_leaves_the_shuffle_alone():
     assert np.concatenate(batches).tolist() == np.concatenate(plain).tolist()
 
 
-def test_questions_about_one_document_come_in_short_runs():
+def test_questions_about_one_document_come_in_short_chunks():
     documents = [np.r_[np.arange(50), np.random.randint(0, 1000, 100)] for _ in range(40)]
     texts = texts_with(documents, 8)
     epochs = [batches_of(texts, 700, epoch=epoch) for epoch in range(2)]

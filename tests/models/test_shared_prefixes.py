@@ -198,3 +198,24 @@ def test_the_last_feed_forward_layer_gets_only_the_tokens_that_are_read(compiled
     assert_close(vit.predict(pixels), vit.output_layer.forward(vit.encode(pixels)[:, 0]))
     vit.forward(pixels, [0, 1])
     assert [len(block.feed_forward.up.x) for block in vit.stack.blocks] == [10, 2]
+
+
+@pytest.mark.parametrize(("block", "shared"), [(0, 50), (1, 0)])
+def test_an_auxiliary_loss_gets_every_token_or_is_refused(block, shared):
+    class Penalty(fs.Layer):
+        def forward(self, x):
+            self.rows = len(x)
+            fs.AuxiliaryLoss((x**2).mean())
+            return x
+
+    xs, ts = np.random.randint(23, size=(2, 4, 60))
+    xs[:, :shared] = xs[0, :shared]
+    ts[:, :52] = -1
+    model = fs.Llama(23, d_model=16, n_heads=2, n_layers=2, d_ff=16)
+    penalty = Penalty()
+    model.replace(f"stack.blocks.{block}.feed_forward", lambda layer: fs.Sequential(layer, penalty))
+    model.forward(xs, ts)
+    assert penalty.rows == xs.size
+    Penalty.tokenwise = True
+    with pytest.raises(ValueError, match="must not set tokenwise"):
+        model.forward(xs, ts)

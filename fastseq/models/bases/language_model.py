@@ -14,7 +14,7 @@ from fastseq.layers.base import backward_through, needs_backward
 from fastseq.layers.declarations import is_tokenwise
 from fastseq.layers.helpers import derived
 from fastseq.layers.loss import TimeSoftmaxWithLoss
-from fastseq.layers.loss_terms import AuxiliaryLosses
+from fastseq.layers.loss_terms import AuxiliaryLosses, skipping_tokens
 from fastseq.layers.modes import no_dropout
 from fastseq.layers.sequences import Sequences
 from fastseq.layers.shared_prefixes import Gather, can_share_prefixes, find_shared_prefixes
@@ -156,8 +156,9 @@ class LanguageModel(DecoderModel, CarriesState):
             if output._is_fused() and is_tokenwise(self):  # an unfused loss may look at the ignored tokens
                 is_scored = labels != self.loss_layer.ignore_label
                 ids, seq, scored = self._fewer_tokens(ids, seq, is_scored)
-            x = self.call(lookup, ids, seq=seq, needs_dx=False)
-            hs = self.decoder_forward(x, seq, needs_backward(self.table))
+            with skipping_tokens(len(ids) < len(labels)):
+                x = self.call(lookup, ids, seq=seq, needs_dx=False)
+                hs = self.decoder_forward(x, seq, needs_backward(self.table))
             if scored is None:
                 loss = output.forward(hs, labels, seq=seq)
             else:

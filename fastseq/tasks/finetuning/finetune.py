@@ -108,6 +108,8 @@ def finetune(
     sources = {"train": train} | ({} if valid is None else {"valid": valid})
     job = partial(_job_for, model=model, sources=sources, encoding=encoding, on_error=on_error)
     changes = checked_changes(settings, model={"method": method})
+    if device != "cpu" and changes["model"].get("weights") == "bfloat16":
+        raise ValueError("bfloat16 weights run only on the CPU; leave out --weights to train on a GPU in float32")
     options: Json = {"resume": resume, "progress": progress, "device": device, "comm": comm}
     task = run_job("finetune", job, out, base=model, revision=revision, settings=changes, **options)
     if not is_compact(task._model):  # which is merged when the user reads it

@@ -142,7 +142,7 @@ class TuningJob(Job):
         self.data = DataSettings(**settings["data"])
         tuning = TuningSettings(**settings["model"])
         checkpoint = Checkpoint(record.base["name"], revision=record.base.get("revision"), weights=tuning.weights)
-        if tuning.weights is None and (tuning.method == "full" or not checkpoint._is_stored_in_bfloat16()):
+        if tuning.weights is None and (tuning.method == "full" or not checkpoint._is_stored_in_bfloat16):
             checkpoint._weights = "float32"  # which also refuses a quantised folder
         record.base["revision"] = checkpoint._base.revision  # a resumed run uses the same commit
         if not is_new and layout.found_in(out, [layout.CONFIG, layout.ADAPTER_CONFIG]):

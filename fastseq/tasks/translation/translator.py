@@ -108,7 +108,8 @@ class Translator(Task):
         device : {"cpu", "cuda"}, default "cpu"
             Where the model runs.
         weights : {"float32", "bfloat16", "int8", "int4"}, optional
-            The format to load the weights in. By default, this is float32, or the format of a quantised folder.
+            The format to load the weights in. By default, a quantised folder keeps its format. A checkpoint that is
+            stored in bfloat16 stays so on the CPU, until you read `model` or save it. Any other is loaded in float32.
         prefix : str, optional
             The task prefix. The default is the one that was saved with the model, if any.
         revision : str, optional

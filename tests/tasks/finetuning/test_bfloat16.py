@@ -1,6 +1,7 @@
 """A checkpoint that is stored in bfloat16 runs and takes LoRA in that format, with the results of float32."""
 
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -84,6 +85,12 @@ def test_the_model_of_a_task_is_the_trainable_one_of_float32(folder):
     assert_same_bits(generator.model.trainable().params, expected.params)
 
 
+def test_a_task_that_was_asked_for_bfloat16_saves_with_its_adapter_merged():
+    fs.save_adapter(with_adapter(None), "adapter")
+    fs.TextGenerator.load("adapter", weights="bfloat16").save("merged")
+    assert_same_bits(fs.from_pretrained("merged").params, fs.from_pretrained("adapter").params)
+
+
 def test_threads_that_read_the_model_of_a_task_merge_its_adapter_once(eager_threads):
     fs.save_adapter(with_adapter(None), "adapter")
     generator = fs.TextGenerator.load("adapter")
@@ -149,6 +156,17 @@ def test_full_fine_tuning_trains_every_weight():
         assert (param != before).any()
     with pytest.raises(ValueError, match="bfloat16 weights cannot train"):
         fs.finetune("decoder", "chats.jsonl", "other", method="full", settings={"model": {"weights": "bfloat16"}})
+
+
+def test_bfloat16_weights_on_a_gpu_are_refused_before_training():
+    with pytest.raises(ValueError, match="bfloat16 weights run only on the CPU"):
+        fs.finetune("decoder", "chats.jsonl", "tuned", settings={"model": {"weights": "bfloat16"}}, device="cuda")
+
+
+def test_a_command_refuses_a_model_of_another_kind_without_its_weights(capsys):
+    Path("decoder/model.safetensors").unlink()
+    assert main(["transcribe", "decoder", "chats.jsonl"]) != 0
+    assert "is a language model" in capsys.readouterr().err
 
 
 @pytest.fixture
