@@ -9,7 +9,6 @@ enum {
     BYTES_AHEAD = 4096,
 };
 
-/* Rounds two runs of floats to bfloat16, into the low and high halves of the words. */
 static void pair_runs(float *out, const float *first, const float *second, int64_t count) {
     FOR_VECTORS(i, left, count, { v_put(out + i, v_pair(v_get(first + i, left), v_get(second + i, left)), left); });
 }

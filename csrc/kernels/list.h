@@ -4,7 +4,7 @@
  */
 /* clang-format off */
 
-/* Packs two bfloat16 into each word of out: an element of first, and one of second, or zero if second is NULL. */
+/* Packs two bfloat16 into each word of out: an element of first, and one of second. */
 KERNEL(void, pair_runs, (float *out, const float *first, const float *second, int64_t count))
 
 /* Copies a matrix, one of whose strides is 1, into strips of `width` columns that lie `strip`
