@@ -102,6 +102,7 @@ from fastseq.layers.blocks import EncoderBlock as EncoderBlock
 from fastseq.layers.blocks import EncoderStack as EncoderStack
 from fastseq.layers.capturing import capture as capture
 from fastseq.layers.checking import check_gradients as check_gradients
+from fastseq.layers.contrastive import ContrastiveLoss as ContrastiveLoss
 from fastseq.layers.convolution import Convolution1D as Convolution1D
 from fastseq.layers.convolution import Convolution2D as Convolution2D
 from fastseq.layers.convolution import MaxPooling2D as MaxPooling2D
@@ -146,6 +147,8 @@ from fastseq.layers.sequences import Memory as Memory
 from fastseq.layers.sequences import Sequences as Sequences
 from fastseq.layers.sequential import Sequential as Sequential
 from fastseq.layers.sequential import Stack as Stack
+from fastseq.layers.sigmoid_losses import BinaryCrossEntropy as BinaryCrossEntropy
+from fastseq.layers.sigmoid_losses import DPOLoss as DPOLoss
 from fastseq.layers.token_table import TiedLookup as TiedLookup
 from fastseq.layers.token_table import TiedOutput as TiedOutput
 from fastseq.layers.token_table import TokenTable as TokenTable
@@ -205,6 +208,7 @@ from fastseq.tasks.language.chat import Chat as Chat
 from fastseq.tasks.language.generator import TextGenerator as TextGenerator
 from fastseq.tasks.language.train import train_lm as train_lm
 from fastseq.tasks.speech.transcriber import Transcriber as Transcriber
+from fastseq.tasks.tagging import Tagger as Tagger
 from fastseq.tasks.translation.train import train_translation as train_translation
 from fastseq.tasks.translation.translator import Translator as Translator
 from fastseq.tasks.vision.classifier import ImageClassifier as ImageClassifier

@@ -8,6 +8,7 @@ EXTRAS = {
     "tokenizers": "text",
     "sacrebleu": "text",
     "pooch": "data",
+    "pyarrow": "data",
     "matplotlib": "plot",
     "huggingface_hub": "hub",
     "ml_dtypes": "hub",

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from fastseq.cli import demo, embedding, evaluation, exporting, finetuning, language, media, run, translation
+from fastseq.cli import demo, embedding, evaluation, exporting, finetuning, labelling, language, media, run, translation
 from fastseq.config import show_config
 
 
@@ -129,9 +129,10 @@ COMMANDS = [
         "finetune",
         finetuning.add_finetune,
         "fine-tune a pretrained model on your examples",
-        f"""Fine-tune a pretrained model. A language model or a T5 learns to write the answers in your examples. A text
-        encoder or a ViT learns their labels. The weights that do best in validation are written to --out: an adapter
-        after LoRA, or a whole model after full fine-tuning.
+        f"""Fine-tune a pretrained model. The task is seen from the examples, and printed. A language model learns
+        answers or preferences, and a T5 answers. A text encoder learns labels, numbers, tags or embeddings, and a ViT
+        labels. The weights that do best in validation are written to --out: an adapter after LoRA, or a whole model
+        after full fine-tuning. If MODEL is an adapter, it is trained further.
 
         An image that cannot be read is reported and skipped. The model is still written, and the exit status is 1.
 
@@ -139,6 +140,7 @@ COMMANDS = [
         [
             "fastseq finetune HuggingFaceTB/SmolLM2-135M-Instruct --train chats.jsonl --out tuned",
             "fastseq finetune sentence-transformers/all-MiniLM-L6-v2 --train tickets.csv --out router",
+            "fastseq finetune google-bert/bert-base-cased --train names.conll --out tagger",
             "fastseq finetune google/vit-base-patch16-224 --train birds --out bird-spotter",
         ],
     ),
@@ -159,11 +161,12 @@ COMMANDS = [
     ),
     Command(
         "classify",
-        finetuning.add_classify,
-        "label lines of text, or images",
+        labelling.add_classify,
+        "label or rerank lines of text, or label images",
         f"""Label each line of text with a text classifier, or each image with a ViT. Each output line has a label and
         its probability, separated by a tab. For an image, the file's name comes first. A blank line stays blank. A
-        regression model prints its values in place of probabilities.
+        regression model prints its values in place of probabilities, and a reranker its score. A multi-label model
+        prints every label that applies.
 
         Control characters in a label are escaped. A label that a spreadsheet would run as a formula is prefixed with
         an apostrophe.
@@ -172,7 +175,17 @@ COMMANDS = [
         [
             'echo "Where is my parcel?" | fastseq classify router',
             "fastseq classify google/vit-base-patch16-224 cat.jpg --top 5",
+            'fastseq classify cross-encoder/ms-marco-MiniLM-L6-v2 passages.txt --query "Who wrote Hamlet?"',
         ],
+    ),
+    Command(
+        "tag",
+        labelling.add_tag,
+        "find names and other spans in lines of text",
+        """Find labelled spans, such as named entities, in each line of text, and print one line for each span. Its
+        fields are separated by tabs: the number of the input line, the label, the probability, the span's start and end
+        in characters from 0, and its text. A line that is too long for the model is read in parts, with a warning.""",
+        ['echo "Ada Lovelace lived in London." | fastseq tag dslim/bert-base-NER'],
     ),
     Command(
         "detect",
@@ -212,13 +225,14 @@ COMMANDS = [
     Command(
         "evaluate",
         evaluation.add_evaluate,
-        "evaluate a translator, a language model or a classifier",
+        "evaluate a model on test data",
         """Evaluate a model on test data. For a translator, give --src and --tgt to get BLEU and chrF, with their
         sacreBLEU signatures. For a language model, give --text to get the loss per token and the perplexity.
 
         With --test, give examples in a format that finetune reads. A language model or a T5 reports its loss on the
-        answers. A classifier reports its loss, accuracy and macro F1, and the labels must be ones that it knows. By
-        default, the examples are read as they were when the model was fine-tuned.""",
+        answers, or its preference accuracy. A classifier reports accuracy and F1, a regression model or a reranker
+        correlations, a tagger span F1, and an embedder recall at 1, 5 and 10. The labels must be ones that the model
+        knows. By default, the examples are read as they were when the model was fine-tuned.""",
         [
             "fastseq evaluate en-de --src test.en --tgt test.de",
             "fastseq evaluate novel --text other.txt",

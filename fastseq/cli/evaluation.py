@@ -2,26 +2,34 @@
 
 import argparse
 import math
+from typing import Any
 
 from fastseq import checks, datasets
 from fastseq.cli import translation
 from fastseq.cli.finetuning import add_example_options
 from fastseq.cli.language import add_special
 from fastseq.cli.options import FileErrors, OneFile, add_encoding, add_model, checkpoint_of, given, load_task
+from fastseq.data.completions import form_of
+from fastseq.data.records import read_records, with_first
+from fastseq.io.checkpoint import Checkpoint
+from fastseq.io.parsing import Json
 from fastseq.tasks.base import ENCODER, ENCODER_DECODER, IMAGE_CLASSIFIER, LANGUAGE_MODEL, kind_of
 from fastseq.tasks.classification.classifier import Classifier
+from fastseq.tasks.embedding import Embedder
 from fastseq.tasks.language.generator import TextGenerator
 from fastseq.tasks.scoring import score_examples
+from fastseq.tasks.tagging import Tagger
 from fastseq.tasks.translation.translator import Translator
 from fastseq.tasks.vision.classifier import ImageClassifier
+from fastseq.training.report import tell
 
 # For each kind of model and of data, the options that apply.
 OPTIONS = {
     (LANGUAGE_MODEL, "text"): ["text", "data", "mem_len", "time_size", "special"],
-    (LANGUAGE_MODEL, "test"): ["test", "chat", "special", "max_length"],
+    (LANGUAGE_MODEL, "test"): ["test", "chat", "special", "max_length", "reference"],
     (ENCODER_DECODER, "text"): ["src", "tgt", "data", "prefix", "beam", "length_penalty", "tokenize"],
     (ENCODER_DECODER, "test"): ["test", "prefix", "special", "max_length"],
-    (ENCODER, "test"): ["test", "text_column", "label_column"],
+    (ENCODER, "test"): ["test", "text_column", "label_column", "pair_column", "tag_names"],
     (IMAGE_CLASSIFIER, "test"): ["test"],
 }
 
@@ -59,7 +67,42 @@ def add_evaluate(parser: argparse.ArgumentParser) -> None:
     summary = "a file of examples, or a folder of images, in a format that finetune reads"
     group.add_argument("--test", action=OneFile, metavar="FILE", help=summary)
     add_example_options(group, default="as in fine-tuning")
+    summary = "for preferences, the model that DPO started from (default: an adapter's base model, or else none)"
+    group.add_argument("--reference", metavar="MODEL", help=summary)
     parser.set_defaults(action=_evaluate)
+
+
+def _evaluate_encoder(checkpoint: Checkpoint, options: argparse.Namespace, test: str, chosen: Json) -> None:
+    """The model's head decides the task. An encoder that has none for classes is an embedder."""
+    names = " ".join(map(str, checkpoint.config.get("architectures") or ()))
+    head = "token" if "ForToken" in names else "sequence" if "ForSequence" in names else None
+    if checkpoint._is_own:
+        head = checkpoint.config["settings"].get("head")
+    if checkpoint._adapter is not None:
+        head = checkpoint._adapter.head or head
+    task: Any = {"token": Tagger, "sequence": Classifier}.get(str(head), Embedder)
+    if (other := "pair_column" if task is Tagger else "tag_names") in chosen:
+        raise ValueError(f"--{other.replace('_', '-')} is not for evaluating this {task.__name__.lower()}")
+    print(load_task(task, checkpoint, options).evaluate(test, options.encoding, **chosen))
+
+
+def _evaluate_answers(checkpoint: Checkpoint, options: argparse.Namespace, test: str, chosen: Json) -> None:
+    first, records = with_first(read_records(test, options.encoding))
+    rows: Any = records
+    name = chosen.pop("reference", None)
+    if form_of(first).task != "preference":
+        if name is not None:
+            raise ValueError("--reference is for preferences, but these examples have no chosen answer")
+        print(load_task(TextGenerator, checkpoint, options).evaluate_rows(rows, **chosen))
+        return
+    generator = load_task(TextGenerator, checkpoint, options)
+    reference = None
+    if name is not None or checkpoint._base is not checkpoint._files:
+        revision = checkpoint._base.revision if name is None else None
+        name = name or checkpoint.name
+        reference = TextGenerator.load(name, options.device, revision=revision, weights=options.weights)
+    tell(f"the reference is {name}" if reference else "give --reference to compare with the model before DPO")
+    print(generator.evaluate_preferences(rows, reference=reference, **chosen))
 
 
 def _evaluate(options: argparse.Namespace) -> None:
@@ -79,7 +122,7 @@ def _evaluate(options: argparse.Namespace) -> None:
         print(load_task(ImageClassifier, checkpoint, options).evaluate(test, on_error=errors.note, progress=True))
         errors.fail_if_any()
     elif kind == ENCODER:
-        print(load_task(Classifier, checkpoint, options).evaluate(test, options.encoding, **chosen))
+        _evaluate_encoder(checkpoint, options, test, chosen)
     elif kind == ENCODER_DECODER and data == "test":
         translator = load_task(Translator, checkpoint, options, prefix=options.prefix)
         chosen = translator._saved.get("data", {}) | chosen
@@ -90,7 +133,7 @@ def _evaluate(options: argparse.Namespace) -> None:
         search = options.beam, options.length_penalty, options.tokenize
         print(*translation.load_translator(options).evaluate(sources, references, *search), sep="\n")
     elif data == "test":
-        print(load_task(TextGenerator, checkpoint, options).evaluate_rows(test, options.encoding, **chosen))
+        _evaluate_answers(checkpoint, options, test, chosen)
     else:
         text, encoding = (datasets.ptb("test"), "utf-8") if options.data else (options.text, options.encoding)
         generator = load_task(TextGenerator, checkpoint, options)

@@ -5,7 +5,6 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from fastseq.cli import media
 from fastseq.cli.language import add_sampling, add_special, sampling_options
 from fastseq.cli.options import (
     FileErrors,
@@ -20,18 +19,15 @@ from fastseq.cli.options import (
     input_lines,
     load_task,
     training_run,
-    tsv_line,
     write,
 )
 from fastseq.data.records import parallel_records
 from fastseq.notices import adding_up_notices
-from fastseq.tasks.base import ENCODER_DECODER, IMAGE_CLASSIFIER, kind_of
-from fastseq.tasks.classification.classifier import Classifier
+from fastseq.tasks.base import ENCODER_DECODER, kind_of
 from fastseq.tasks.finetuning.finetune import finetune
-from fastseq.tasks.finetuning.settings import METHODS
+from fastseq.tasks.finetuning.settings import METHODS, TASK_NAMES
 from fastseq.tasks.language.chat import DEFAULT_TOKENS, Chat
 from fastseq.tasks.language.generator import TextGenerator
-from fastseq.tasks.vision.classifier import ImageClassifier
 from fastseq.training.report import tell
 from fastseq.weights.quantizing import WEIGHT_KINDS
 
@@ -41,12 +37,17 @@ FLAGS = {
     "model": ["rank", "recompute", "weights"],
     "optimizer": ["lr"],
 }
+FLAGS["data"] += ["pair_column", "tag_names"]
 PARALLEL_FILES = {
     "--src": "the source texts, one per line, instead of --train",
     "--tgt": "the target texts for --src, one per line",
     "--valid-src": "the source texts for validation, instead of --valid",
     "--valid-tgt": "the target texts for --valid-src",
 }
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
 
 
 def add_example_options(parser: Any, default: str | None = None) -> None:
@@ -56,12 +57,18 @@ def add_example_options(parser: Any, default: str | None = None) -> None:
         f"(default: {default or 'they are joined as they are'})"
     )
     parser.add_argument("--chat", action="store_const", const=True, help=summary)
-    summary = f"for a classifier, the column of texts (default: {default or 'a usual name, such as text or sentence'})"
+    usual = "a usual name, such as text, tokens or anchor"
+    summary = f"for a text encoder, the column of texts, words or anchors (default: {default or usual})"
     parser.add_argument("--text-column", metavar="NAME", help=summary)
-    summary = (
-        f"for a classifier, the column of labels (default: {default or 'a usual name, such as label or category'})"
-    )
+    summary = f"for a text encoder, the column of labels or tags (default: {default or 'a usual name, such as label'})"
     parser.add_argument("--label-column", metavar="NAME", help=summary)
+    usual = "a usual name, such as text_pair or positive"
+    summary = f"for a text encoder, the column with the second text of each pair (default: {default or usual})"
+    parser.add_argument("--pair-column", metavar="NAME", help=summary)
+    summary = (
+        f"the names of tags that the file gives as numbers, in order (default: {default or 'a Parquet file has them'})"
+    )
+    parser.add_argument("--tag-names", type=_names, metavar="O,B-PER,...", help=summary)
     usual = "2048, or 512 for a T5. The model's limit may lower it, and so may a classifier's tokenizer"
     summary = (
         "the maximum number of tokens in an example. A longer chat or completion is skipped, a plain text is split, "
@@ -72,14 +79,17 @@ def add_example_options(parser: Any, default: str | None = None) -> None:
 
 def _add_data_options(group: Any) -> None:
     summary = (
-        "the training examples. For a language model: JSONL with messages, with a prompt and a completion, or with a "
-        "text. For a T5: JSONL with a prompt and a completion. For a text encoder: JSONL, CSV or TSV with a text and a "
-        "label. For a ViT: a folder with one subfolder of images for each class"
+        "the training examples, as JSONL, JSON, CSV, TSV, CoNLL or Parquet. For a language model: chats, prompts and "
+        "completions, texts, or chosen and rejected answers. For a T5: prompts and completions. For a text encoder: "
+        "texts or pairs with labels or numbers, words with tags, or anchors with positives. For a ViT: a folder with "
+        "one subfolder of images for each class"
     )
     group.add_argument("--train", action=OneFile, metavar="FILE", help=summary)
+    summary = f"what to learn: {', '.join(TASK_NAMES)} (default: it is seen from the examples, and printed)"
+    group.add_argument("--task", choices=TASK_NAMES, metavar="TASK", help=summary)
     summary = (
         "the validation examples (default: a twentieth of --train is held out, or a tenth of a small set, up to 200 "
-        "for a language model, 500 for a T5 or a ViT, and 1,000 for a text encoder)"
+        "for a language model, 100 for preferences, 500 for a T5 or a ViT, and 1,000 for a text encoder)"
     )
     group.add_argument("--valid", action=OneFile, metavar="FILE", help=summary)
     for flag, meaning in PARALLEL_FILES.items():
@@ -92,23 +102,25 @@ def _add_data_options(group: Any) -> None:
 def _add_hyperparameters(group: Any) -> None:
     summary = (
         "lora trains small matrices beside the frozen weights, and full trains all the weights "
-        "(default: full for a text encoder, and lora for other models)"
+        "(default: full for a text encoder, and lora for an adapter and other models)"
     )
     group.add_argument("--method", choices=METHODS, help=summary)
     group.add_argument("--rank", type=int, metavar="R", help="the rank of the LoRA matrices (default: 8)")
     summary = (
         "the peak learning rate (default: lower for larger models. With lora, 0.001 for SmolLM2-135M and 0.00075 for "
-        "ViT-Base; with full, 0.0003 for MiniLM and 0.00005 for BERT)"
+        "ViT-Base; with full, 0.0003 for MiniLM and 0.00005 for BERT. Preferences, embeddings and a pretrained "
+        "reranker get a fraction of that)"
     )
     group.add_argument("--lr", type=float, metavar="LR", help=summary)
     summary = (
-        "the number of passes over the data (default: 3, or 6 for a text encoder; a small data set gets up to 12, "
-        "to reach 150 steps)"
+        "the number of passes over the data (default: 3, or 1 for preferences, or 6 for a text classifier or a tagger; "
+        "a small data set gets up to 12, to reach 150 steps)"
     )
     group.add_argument("--max-epochs", type=int, metavar="N", help=summary)
     summary = (
         "the maximum number of examples in a batch; the setting batch_tokens also limits it "
-        "(default: 16, or 32 for a text encoder or a T5; as few as 4 for a small data set)"
+        "(default: 16; 8 for preferences, 32 for a text encoder or a T5, and 64 for an embedder on labelled texts; "
+        "as few as 4 for a small data set)"
     )
     group.add_argument("--batch-size", type=int, metavar="N", help=summary)
     summary = (
@@ -151,7 +163,7 @@ def _finetune(options: argparse.Namespace) -> None:
         if (train := _data_option(options, "train", "src", "tgt")) is None:
             raise ValueError("give --train, or for a T5 --src and --tgt")
         valid = _data_option(options, "valid", "valid_src", "valid_tgt")
-        run |= given(options, "method", "revision", "encoding")
+        run |= given(options, "task", "method", "revision", "encoding")
         finetune(options.model, train, valid=valid, on_error=errors.note, **run)
     errors.fail_if_any()
 
@@ -203,25 +215,3 @@ def _answer(chat: Chat, text: str, options: argparse.Namespace, errors: FileErro
         if not sys.stdin.isatty():
             raise
     write("\n")
-
-
-def add_classify(parser: argparse.ArgumentParser) -> None:
-    add_model(parser, "a text classifier or a ViT")
-    summary = "files with one text per line (default: standard input); for a ViT, images or folders of images"
-    parser.add_argument("files", nargs="*", metavar="FILE", help=summary)
-    summary = "print the K most likely labels of each input (default: 1, or all the values of a regression model)"
-    parser.add_argument("--top", type=int, metavar="K", help=summary)
-    add_encoding(parser)
-    parser.set_defaults(action=_classify)
-
-
-def _classify(options: argparse.Namespace) -> None:
-    if kind_of(checkpoint := checkpoint_of(options)) == IMAGE_CLASSIFIER:
-        media.classify(load_task(ImageClassifier, checkpoint, options), options)
-        return
-    classifier = load_task(Classifier, checkpoint, options)
-    top = media.top_of(classifier, options)
-    with adding_up_notices():
-        for lines in input_lines(options.encoding, options.files):
-            ranked = iter(classifier.rank([line.strip() for line in lines if line.strip()], top))
-            write("".join(tsv_line(*media.label_fields(next(ranked) if line.strip() else [])) for line in lines))

@@ -1,6 +1,6 @@
 """Groups sequences of similar length into batches with about the same number of tokens."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice, pairwise
 from operator import index
@@ -13,6 +13,7 @@ from fastseq.backends.contract import Array
 from fastseq.data.prefixes import Prefixes
 
 Item = TypeVar("Item")
+SAME_LABEL = 2  # examples in a chunk
 FEWEST_CHUNKS = 4  # so that a full batch has at least this many independent samples of the data
 
 
@@ -153,11 +154,27 @@ class TokenBatches:
         return Batch(inputs, int(self._targets.lengths[indices].sum()) - len(indices))
 
 
+def in_groups(order: list[int], groups: Sequence[Hashable], longest: int, random: "np.random.Generator") -> list[int]:
+    """Regroup a shuffled order into chunks of up to `longest` examples of one group, and shuffle the chunks."""
+    chunks: list[list[int]] = []
+    newest: dict[Hashable, list[int]] = {}  # by group
+    for example in order:
+        group = groups[example]
+        if group not in newest or len(newest[group]) >= longest:
+            newest[group] = []
+            chunks.append(newest[group])
+        newest[group].append(example)
+    if len(chunks) == len(order):
+        return order
+    return [example for i in random.permutation(len(chunks)) for example in chunks[i]]
+
+
 @dataclass
 class ExampleBatches:
     """Call it for an epoch's batches. A batch ends at `batch_size` examples, or before it exceeds `batch_tokens`.
 
-    With `prefixes`, the tokens that the examples of a batch share count once.
+    With `prefixes`, the tokens that the examples of a batch share count once. With `labels`, examples of the same
+    label come in chunks, so that each has others of its class in its batch.
     """
 
     examples: Sequence[Any]
@@ -167,12 +184,19 @@ class ExampleBatches:
     batch_tokens: int
     seed: int
     prefixes: Prefixes | None = None
+    labels: Sequence[str] | None = None
 
     def __call__(self, epoch: int) -> LazyBatches:
+        return LazyBatches(self.members(epoch), lambda batch: self.make([self.examples[i] for i in batch]))
+
+    def members(self, epoch: int) -> list[list[int]]:
+        """Returns the indices of the examples in each batch."""
         random = np.random.default_rng([self.seed, epoch])
         order = random.permutation(len(self.lengths)).tolist()
         if self.prefixes is not None:
-            order = self.prefixes.grouped(order, self.batch_size // FEWEST_CHUNKS, random)
+            order = in_groups(order, self.prefixes.groups, self.batch_size // FEWEST_CHUNKS, random)
+        if self.labels is not None:
+            order = in_groups(order, self.labels, SAME_LABEL, random)
         members: list[list[int]] = []
         tokens = 0
         for example in order:
@@ -183,4 +207,4 @@ class ExampleBatches:
                 members.append([])
                 tokens = self.lengths[example]
             members[-1].append(example)
-        return LazyBatches(members, lambda batch: self.make([self.examples[i] for i in batch]))
+        return members

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from fastseq.data.chat_formats import Message, plain_tools
 from fastseq.data.examples import Example
 from fastseq.data.records import Record
 from fastseq.tokenizer.chat import checked_messages
 from fastseq.tokenizer.tokenizer import REPLACEMENT_CHAR, Tokenizer
 
-Message = dict[str, Any]
 ROLES = "system", "developer", "user", "assistant", "tool", "ipython"
 REASONING = "reasoning_content", "reasoning", "thinking"
 REFUSED = "function_call", "refusal", "train", "training", "loss", "mask", "images", "audio"  # keys of a message
@@ -106,6 +106,7 @@ class ChatTokenizer:
     def _variables(self, record: Record) -> dict[str, Any]:
         given = {key: record.get(key) for key in ("chat_template_kwargs", "tools", "documents")}
         given = {key: json.loads(x) if isinstance(x, str) else x for key, x in given.items() if x}
+        given = {key: plain_tools(x) if key == "tools" else x for key, x in given.items() if x}
         variables = dict(given.pop("chat_template_kwargs", {})) | given
         for key in "tools", "documents":
             if variables.get(key) and key not in str(self._tokenizer._template_for(variables)):

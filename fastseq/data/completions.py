@@ -1,19 +1,49 @@
 """Makes a language model's examples from chats, completions and plain texts. The loss covers only the answers."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from fastseq.data.batches import Batch
+from fastseq.data.chat_formats import CHAT_KEYS, alpaca_answer_key, alpaca_prompt, plain_messages
 from fastseq.data.chats import ChatTokenizer
-from fastseq.data.examples import Example, ExampleMaker, padded
+from fastseq.data.examples import CHOSEN, Example, ExampleMaker, padded
 from fastseq.data.records import Record
 from fastseq.notices import notify
 from fastseq.tokenizer.tokenizer import Tokenizer
 
 
+class Form(NamedTuple):
+    task: str
+    keys: tuple[str, ...]  # those of the record that show it
+
+
+def form_of(record: Record, task: str | None = None) -> Form:
+    """Returns what a language model would learn from the record. A `task` of "text" or "chat" settles any doubt."""
+    if task == "text":
+        return Form("text", ("text",))
+    if key := record.first_of(CHOSEN):
+        return Form("preference", (key,))
+    if record.peek("messages") is not None:
+        return Form("chat", ("messages",))
+    is_completion = record.peek("prompt") is not None or record.peek("completion") is not None
+    # Some sets of chats also hold each one formatted as a text, or hold its first message as a prompt.
+    if record.peek("completion") is None and (record.peek("text") is None or task == "chat"):
+        if key := record.first_of(CHAT_KEYS):
+            return Form("chat", (key.lower(),))
+        if key := alpaca_answer_key(record):
+            return Form("chat", ("instruction", key))
+    if is_completion:
+        is_chat = task == "chat" or isinstance(record.peek("prompt"), list)
+        return Form("chat" if is_chat else "completion", ("prompt", "completion"))
+    return Form("text", ("text",))
+
+
 class CompletionMaker(ExampleMaker):
     """`end_ids` are the tokens that end a turn. With `as_chat`, a prompt and its completion become two messages."""
+
+    only_texts = False  # whether every record is read as its "text"
 
     def __init__(
         self, tokenizer: Tokenizer, max_length: int, special: bool | None, end_ids: Collection[int], as_chat: bool
@@ -28,7 +58,7 @@ class CompletionMaker(ExampleMaker):
     def groups(self, records: Iterable[Record]) -> list[list[Example]]:
         groups = []
         for record in records:
-            if all(record.peek(key) is None for key in ("messages", "prompt", "completion", "chosen")):
+            if form_of(record, "text" if self.only_texts else "chat" if self._as_chat else None).task == "text":
                 groups.append(list(self._in_windows(self._running_text(record))))
             elif self._is_wanted(record) and self._fits(examples := self._answers(record)):
                 groups.append(examples)
@@ -38,7 +68,8 @@ class CompletionMaker(ExampleMaker):
     def _running_text(self, record: Record) -> Example:
         if record._name("text") not in record.fields:
             found = ", ".join(map(repr, record.fields)) or "nothing"
-            raise record.fault(f"it needs 'messages', or 'prompt' and 'completion', or 'text', but has {found}")
+            known = "'messages', or 'prompt' and 'completion', or 'text', or the keys of ShareGPT or Alpaca"
+            raise record.fault(f"it needs {known}, but has {found}")
         return self._joined(record, "", self._text(record, "text"))
 
     def _in_windows(self, example: Example) -> Iterator[Example]:
@@ -51,8 +82,13 @@ class CompletionMaker(ExampleMaker):
 
     def _answers(self, record: Record) -> list[Example]:
         first_answer = 1
-        if (messages := record.get("messages")) is None:
-            prompt, completion = record.get("prompt"), record.get("completion")
+        keys = form_of(record, "chat" if self._as_chat else None).keys
+        if keys[0] in CHAT_KEYS:
+            messages = plain_messages(record, keys[0])
+        elif keys[0] == "instruction":
+            messages = [*alpaca_prompt(record), {"role": "assistant", "content": record.text(keys[1])}]
+        else:
+            prompt, completion = plain_messages(record, "prompt"), plain_messages(record, "completion")
             if isinstance(prompt, list) and isinstance(completion, list):
                 messages = prompt + completion
                 first_answer = len(prompt)

@@ -12,7 +12,9 @@ from fastseq.notices import notify
 from fastseq.tokenizer.tokenizer import Tokenizer
 
 # Keys of OpenAI's and TRL's formats that change what is learned, and that fastseq cannot honour.
-REFUSED = "chosen", "rejected", "preferred_output", "completions", "functions", "images", "image", "audio", "weight"
+REFUSED = "completions", "functions", "weight", "kto_tag", "images", "image", "audios", "audio", "videos", "video"
+CHOSEN = "chosen", "preferred_output", "chosen_messages"
+REJECTED = "rejected", "non_preferred_output", "rejected_messages"
 REFUSED_MASKS = "input_ids", "completion_mask", "assistant_masks"
 
 
@@ -21,6 +23,9 @@ class Example(NamedTuple):
     loss_mask: Array  # (T,): whether each token counts in the loss. The first never does.
     place: str
     label: str = ""  # for a classifier
+    target: Array | None = None  # a regression's values (C,), or a tagger's class of each token that counts
+    type_ids: Array | None = None  # (T,), for a pair of texts
+    others: tuple["Example", ...] = ()  # a rejected answer, or an anchor's positive and then its negatives
 
     @classmethod
     def of(cls, context: Sequence[int], answer: Sequence[int], place: str, label: str = "") -> "Example":
@@ -50,11 +55,18 @@ class ExampleMaker:
     def length(self, example: Example) -> int:
         return len(example.ids) - 1
 
+    def key(self, example: Example) -> bytes:
+        """Examples with the same key are never split between training and validation."""
+        return example.ids.tobytes()
+
     def _is_wanted(self, record: Record) -> bool:
         """For a record with an answer. TRL marks a bad answer with a `label` of false."""
         for key in *REFUSED, *REFUSED_MASKS:
             if record.get(key) not in (None, "", []):
                 raise record.fault(f"its {key!r} would change what is learned, but is not supported; remove it")
+        if preferred := record.first_of(CHOSEN + REJECTED):
+            advice = "preferences need a language model, a file of their own, and the task 'preference'"
+            raise record.fault(f"it has {preferred!r}, but {advice}")
         if (label := str(record.peek("label")).strip().lower()) in ("0", "1", "0.0", "1.0"):
             raise record.fault("its 'label' may mark a bad answer; write it as true or false, or else rename it")
         if label in ("true", "false"):
@@ -72,7 +84,7 @@ class ExampleMaker:
 
     def _fits(self, examples: Sequence[Example], loses_text: bool = False) -> bool:
         """Also leaves out an answer that the model could never write."""
-        for ids, loss_mask, place, _ in examples if self.checks_spelling else ():
+        for ids, loss_mask, place, *_ in examples if self.checks_spelling else ():
             if loses_text or self.tokenizer._unknown_id in ids[loss_mask]:
                 answer = self.tokenizer._decode_with_special(ids[loss_mask])[:200]
                 self.misspelling = f"{place}: the vocabulary cannot spell its answer, and would teach {answer!r}"

@@ -24,10 +24,10 @@ class Prefixes:
         self._ranks = np.argsort(order).tolist()
         shared = [common_length(texts[earlier], texts[later]) for earlier, later in pairwise(order)]
         everyone = min(shared, default=0)
-        self._groups = list(range(len(texts)))  # each is named after its first example
+        self.groups = list(range(len(texts)))  # each is named after its first example
         for (earlier, later), length in zip(pairwise(order), shared, strict=True):
             if length - everyone >= max((len(texts[later]) - everyone) / 2, SHORTEST_DOCUMENT):
-                self._groups[later] = self._groups[earlier]
+                self.groups[later] = self.groups[earlier]
 
     def shared_with(self, example: int, others: Sequence[int]) -> int:
         """Return the length of the longest prefix that the example has in common with one of the others."""
@@ -36,17 +36,3 @@ class Prefixes:
         after = min((other for other in others if rank(other) > rank(example)), key=rank, default=None)
         nearest = [self._texts[other] for other in (before, after) if other is not None]
         return max((common_length(self._texts[example], text) for text in nearest), default=0)
-
-    def grouped(self, order: list[int], longest: int, random: "np.random.Generator") -> list[int]:
-        """Regroup a shuffled order into chunks of up to `longest` examples of one group, and shuffle the chunks."""
-        chunks: list[list[int]] = []
-        newest: dict[int, list[int]] = {}  # by group
-        for example in order:
-            group = self._groups[example]
-            if group not in newest or len(newest[group]) >= longest:
-                newest[group] = []
-                chunks.append(newest[group])
-            newest[group].append(example)
-        if len(chunks) == len(order):
-            return order
-        return [example for i in random.permutation(len(chunks)) for example in chunks[i]]

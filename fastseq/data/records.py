@@ -1,21 +1,28 @@
-"""Reads records with named fields from JSON Lines, CSV and TSV files."""
+"""Reads records with named fields from JSON, CSV, TSV, CoNLL and Parquet files."""
 
+import ast
 import csv
 import json
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice, tee
 from pathlib import Path
 from typing import Any
 
+from fastseq.data import conll
 from fastseq.data.lines import SURROGATE, iter_lines, read_parallel
+from fastseq.data.parquet import parquet_rows
 from fastseq.files import StrPath
 
 MAX_FILE_BYTES = 2 << 30  # since training holds the examples in memory
 MAX_FIELD_LENGTH = 1 << 24  # characters
 DELIMITERS = ",", "\t", ";"
+LIST_IN_A_CELL = re.compile(r"""(?s)\[\s*([-\d'"].*)?]""")
+LIST_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^\s,]+""")
 Rows = StrPath | Iterable[Mapping[str, Any]]  # a file, or dicts
 OnError = Callable[[Exception], None] | None  # called with the error of each unreadable file; None raises it
 Lines = Callable[[], Iterable[str]]  # each call reads a file from its start
@@ -43,6 +50,37 @@ class Record:
             self.used += (name,)
         return self.fields.get(name)
 
+    def has(self, key: str) -> bool:
+        return self.peek(key) not in (None, "")
+
+    def first_of(self, keys: Iterable[str]) -> str | None:
+        """Returns the first of these keys that has a value."""
+        return next((self._name(key) for key in keys if self.has(key)), None)
+
+    def holds_list(self, key: str) -> bool:
+        value = self.peek(key)
+        return isinstance(value, list | tuple) or bool(
+            isinstance(value, str) and LIST_IN_A_CELL.fullmatch(value.strip())
+        )
+
+    def items(self, key: str) -> list[Any]:
+        """Returns a list, which a table's cell may hold as JSON, Python or NumPy prints it."""
+        if not self.holds_list(key):
+            raise self.fault(f"its {key!r} must be a list" if self.has(key) else f"it has no {key!r}")
+        if not isinstance(value := self.get(key), str):
+            return list(value)
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+        with suppress(ValueError, SyntaxError, RecursionError):
+            items = [ast.literal_eval(item) for item in LIST_ITEM.findall(value.strip()[1:-1])]
+            if Ellipsis not in items:  # with which NumPy shortens a long array
+                return items
+        raise self.fault(f"its {key!r} cannot be read as a list; write it as JSON")
+
+    def part(self, name: str, value: object) -> "Record":
+        """Returns a record of one value, which `text` can then check."""
+        return Record(self.place, {name: value})
+
     def text(self, key: str, may_be_empty: bool = False) -> str:
         if (value := self.get(key)) is None:
             raise self.fault(f"it has no {key!r}, only {', '.join(map(repr, self.fields)) or 'an empty object'}")
@@ -64,7 +102,7 @@ def unused_columns(records: Iterable[Record]) -> list[str]:
 
 
 def read_records(rows: Rows, encoding: str = "utf-8", name: str = "rows") -> Iterator[Record]:
-    """Streams the records. A file is read as CSV or TSV unless its suffix or first character shows that it is JSON."""
+    """Streams the records. A file is read as CSV or TSV, unless its suffix or its first lines show another format."""
     if isinstance(rows, str | os.PathLike):
         name = str(rows)
         records = _from_file(Path(rows), encoding)
@@ -75,6 +113,12 @@ def read_records(rows: Rows, encoding: str = "utf-8", name: str = "rows") -> Ite
     if (first := next(records, None)) is None:
         raise ValueError(f"{name} holds no examples")
     return chain([first], records)
+
+
+def with_first(records: Iterator[Record]) -> tuple[Record, Iterator[Record]]:
+    """Returns the first record, and all of them."""
+    first = next(records)
+    return first, chain([first], records)
 
 
 def parallel_records(sources: StrPath, targets: StrPath, encoding: str = "utf-8") -> list[Record]:
@@ -103,13 +147,17 @@ def _record(place: str, fields: Any) -> Record:
 def _from_file(path: Path, encoding: str) -> Iterator[Record]:
     if (size := path.stat().st_size) > MAX_FILE_BYTES:
         raise ValueError(f"{path} has {size:,} bytes, but a file of examples may have {MAX_FILE_BYTES:,}; sample it")
-    if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet"):
+    if path.suffix.lower() in (".parquet", ".pq"):
+        return (Record(f"{path}, row {i:,}", row) for i, row in enumerate(parquet_rows(path, MAX_FILE_BYTES), 1))
+    if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
         raise ValueError(f"{path} is not a text file; save it as CSV in UTF-8, or as JSONL")
     lines: Lines = partial(iter_lines, path, encoding)
     if not path.is_file():  # a pipe can be read only once
         lines = list(lines()).__iter__
     first = next((line.lstrip() for line in lines() if line.strip()), "")
     suffix = path.suffix.lower()
+    if suffix in conll.SUFFIXES or (suffix != ".csv" and conll.looks_like_conll(lines())):
+        return (Record(place, fields) for place, fields in conll.conll_sentences(path, lines()))
     if suffix in (".csv", ".tsv") or (suffix not in (".json", ".jsonl", ".ndjson") and first[:1] not in "{["):
         return _from_table(path, lines)
     return _from_json_array(path, lines()) if first.startswith("[") else _from_json_lines(path, lines())
@@ -170,7 +218,7 @@ def _rows_of_table(path: Path, lines: Iterable[str], delimiter: str, quoting: An
     header = next((line for line in ahead if line.strip()), "")
     del ahead  # or `tee` would keep every line for it
     # A space after a delimiter is only layout, except where it may be the one between a prompt and its completion.
-    is_layout = "completion" not in header.lower() or f"{delimiter} " in header
+    is_layout = not re.search("completion|chosen", header.lower()) or f"{delimiter} " in header
     reader = csv.reader(ended, delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=is_layout)
     names: list[str] = []
     while True:

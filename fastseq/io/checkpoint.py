@@ -91,6 +91,7 @@ class Checkpoint:
         self._unread: dict[int, list[Reading]] = {}  # by the id of the matrix that each goes into
         self._filled: set[int] = set()  # the ids of the arrays that `fill` was given
         self._prefix = ""
+        self._trains_adapter = False  # if so, its adapter is not merged
         self._files = self._base = hub.ModelFiles(name_or_folder, revision)
         has_config = self._files.find(layout.CONFIG) is not None
         self._adapter = Adapter(self._files) if self._files.find(layout.ADAPTER_CONFIG) else None

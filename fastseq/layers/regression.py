@@ -25,6 +25,8 @@ class MeanSquaredError(Layer):
     2.0
     """
 
+    takes_values = True  # an encoder gives it numbers, and not class ids
+
     def forward(self, y: ArrayLike, t: ArrayLike) -> np.float64:
         """Return the loss.
 

@@ -17,7 +17,6 @@ from fastseq.models.bases.heads import (
     HeadChoice,
     check_head,
     chosen_head,
-    has_several_labels,
     initialise,
     labels_in,
     saved_classes,
@@ -322,7 +321,6 @@ class XLNet(EncoderModel, HasMemory, fs.PretrainedModel):
         XLNetConfig.from_checkpoint(checkpoint)  # which refuses another architecture before its head is looked at
         classes = checkpoint.config.get("architectures") or [CLASS_NAMES["none"]]
         kind = next((kind for kind, name in CLASS_NAMES.items() if classes == [name]), None)
-        kind = None if has_several_labels(checkpoint) else kind
         saved = HeadChoice(kind, saved_classes(checkpoint, CLASS_LAYERS[kind]) if kind in CLASS_LAYERS else None)
         chosen = chosen_head(checkpoint, saved, head, n_classes)
         if chosen.kind == saved.kind == "sequence":

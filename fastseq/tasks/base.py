@@ -29,7 +29,7 @@ LANGUAGE_MODEL, ENCODER_DECODER = "a language model", "an encoder-decoder"
 IMAGE_CLASSIFIER, DETECTOR, SPEECH = "an image classifier", "an object detector", "a speech recogniser"
 USES = {
     LANGUAGE_MODEL: "`generate`, `chat` and TextGenerator",
-    ENCODER: "`classify`, `embed`, Classifier and Embedder",
+    ENCODER: "`classify`, `tag`, `embed`, Classifier, Tagger and Embedder",
     ENCODER_DECODER: "`translate` and Translator",
     IMAGE_CLASSIFIER: "`classify` and ImageClassifier",
     DETECTOR: "`detect` and Detector",

@@ -9,14 +9,19 @@ import numpy as np
 from fastseq import checks
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import to_cpu
+from fastseq.data.batches import Ragged
+from fastseq.data.labelled import label_of
 from fastseq.data.lines import checked_lines
+from fastseq.data.records import Rows, read_records
+from fastseq.data.similar_texts import AnchorColumns, embedding_columns
 from fastseq.io import layout
 from fastseq.io.checkpoint import Checkpoint
 from fastseq.io.parsing import Json, check_keys, unsupported
 from fastseq.io.source import source_of
 from fastseq.models.registry import family_of
 from fastseq.tasks.base import ENCODER, Task, open_parts
-from fastseq.tasks.classification.classifier import encode_sequences, length_limit, run_in_batches
+from fastseq.tasks.encoding import encode_sequences, length_limit, run_in_batches
+from fastseq.tasks.retrieval import RetrievalScore, label_score, pair_score
 from fastseq.tokenizer.tokenizer import Tokenizer
 
 Pooling = Literal["mean", "cls", "max", "last"]
@@ -171,11 +176,54 @@ class Embedder(Task):
         sequences = encode_sequences(
             self.tokenizer, [x.lower() for x in lines] if self.lower_case else lines, self.max_length
         )
+        return self._vectors(sequences)
 
-        def pooled(ids: Array) -> Array:
+    def _vectors(self, sequences: Ragged) -> Array:
+        def pooled(indices: Array) -> Array:
+            ids = sequences.padded(indices)
             return _pooled(to_cpu(self._model.encode(ids, ids >= 0)), np.sum(ids >= 0, axis=1), self.pooling)
 
         vectors = run_in_batches(self._model, pooled, sequences, self._model.table.W.shape[1])
         if self.normalize:
             vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
         return vectors[:, : self.dimensions]  # sentence-transformers also cuts them after normalising
+
+    def evaluate(
+        self,
+        rows: Rows,
+        encoding: str = "utf-8",
+        *,
+        text_column: str | None = None,
+        label_column: str | None = None,
+        pair_column: str | None = None,
+    ) -> RetrievalScore:
+        """Measure how well a search by cosine finds the right texts.
+
+        Each anchor looks for its positive among all the positives and negatives. If the texts have labels instead, each
+        looks for one with its own label among all the others.
+
+        Parameters
+        ----------
+        rows : str, path or iterable of dict
+            The examples, in a format that `finetune` reads.
+        encoding : str, default "utf-8"
+            The encoding of the file.
+        text_column, label_column, pair_column : str, optional
+            The columns of the texts or anchors, of the labels, and of the positives. By default, they are those used in
+            fine-tuning, or are guessed from their names.
+
+        Returns
+        -------
+        named tuple
+            It has `recall_at_1`, `recall_at_5`, `recall_at_10` and the mean reciprocal rank `mrr`, from 0 to 1. It also
+            has the numbers of queries, `rows`, and of `candidates`.
+        """
+        records = list(read_records(rows, encoding))
+        columns = embedding_columns(records[0], text_column, label_column, pair_column, self._saved.get("data", {}))
+        if not isinstance(columns, AnchorColumns):
+            labels = [label_of(record, columns.label) for record in records]
+            return label_score(self.embed(map(columns.text_of, records)), labels)
+        index_of: dict[str, int] = {}
+        found = (self._inputs(texts) for record in records for texts in columns.texts_of(record))
+        pairs = [[index_of.setdefault(text, len(index_of)) for text in texts] for texts in found]
+        return pair_score(self._vectors(encode_sequences(self.tokenizer, list(index_of), self.max_length)), pairs)

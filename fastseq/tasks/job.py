@@ -12,6 +12,7 @@ from fastseq.io import layout
 from fastseq.io.older_formats import FINETUNE, resumed_run
 from fastseq.io.parsing import Json, read_json, versioned
 from fastseq.io.writer import locked
+from fastseq.layers.base import Layer
 from fastseq.layers.fresh import seeded
 from fastseq.notices import adding_up_notices
 from fastseq.tasks.base import Task
@@ -60,6 +61,7 @@ class Data(NamedTuple):
     batches: Any
     valid: Any  # None if nothing could be held out
     metrics: Metrics | None = None
+    objective: Layer | None = None  # a layer around the model that computes the loss, unless the model's own does
 
 
 class Job:
@@ -67,6 +69,7 @@ class Job:
 
     task: Task  # set by `prepare`
     reports_first_loss = False
+    unit = "tokens"  # what the loss is a mean over
 
     def __init__(self, run: Run) -> None:
         self.run = run
@@ -74,6 +77,9 @@ class Job:
     def new_settings(self, changes: Settings) -> Settings:
         """Returns the settings of a new run: its defaults, with these changes."""
         raise NotImplementedError
+
+    def resumed_settings(self, saved: Settings, changes: Settings) -> Settings:
+        return resumed(saved, changes)
 
     def checksums(self) -> dict[str, str]:
         """Returns a checksum of each data file, by which a run refuses to resume on other data."""
@@ -145,14 +151,14 @@ def run_job(
     changes = checked_changes(settings)
     with open_process_group(comm) as group, ExitStack() as cleanup:
         say = speaker(progress and group.is_rank_zero)
-        move = group.mover(device)
         saved = group.run_on_rank_zero(lambda: cleanup.enter_context(_claiming(out, name, resume)))
         record = saved or RunRecord(job=name, base={}, preset=preset)
         record.base = _base_record(base, revision, out, saved.base if saved else None)
         if saved and preset and saved.preset not in (None, preset):
             raise ValueError(f"the run has the preset {saved.preset!r}, and cannot be resumed with {preset!r}")
         job = make_job(Run(out, record, saved is None, group, say))
-        record.settings = resumed(saved.settings, changes) if saved else job.new_settings(changes)
+        move = group.mover(device)
+        record.settings = job.resumed_settings(saved.settings, changes) if saved else job.new_settings(changes)
         if (checksums := job.checksums()) != record.checksums and saved:
             raise ValueError(f"the run in {out} was trained or validated on other data, so it cannot be resumed")
         record.checksums = checksums
@@ -170,12 +176,13 @@ def run_job(
             plan = replace(plan, patience=None) if data.valid is None else plan
             optimizer = OptimizerSettings(**record.settings["optimizer"]).build(model)
             move(model)
+            trained = data.objective or model
             if job.reports_first_loss and not saved and data.valid is not None:
-                loss = Validation(model, data.valid, None, plan, group).loss()
+                loss = Validation(trained, data.valid, None, plan, group).loss()
                 say(f"before training, validation loss {as_text(loss or 0.0, 4)}")
         job.task._saved["data"] = record.settings.get("data") or record.settings["text"]
         group.run_on_rank_zero(lambda: write_json(out / layout.RUN, {"version": 1} | asdict(record)))
         save = job.task._save_adapter if lora_layers(model) else job.task.save
         options = {"out": out, "save": save, "resume": True, "progress": progress, "comm": comm}
-        fit(model, optimizer, data.batches, plan, valid=data.valid, metrics=data.metrics, **options)
+        fit(trained, optimizer, data.batches, plan, valid=data.valid, metrics=data.metrics, unit=job.unit, **options)
         return job.task

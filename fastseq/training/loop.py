@@ -61,6 +61,7 @@ class Run:
     folder: RunFolder
     group: ProcessGroup
     show_progress: bool
+    unit: str
     metric_values: MetricValues = field(default_factory=dict)  # the metrics of the current weights, if computed
     caveats: set[str] = field(default_factory=set)  # the caveats already shown to the user
 
@@ -73,7 +74,8 @@ class Run:
         self.gradients = Gradients(self.model, self.weights, self.group)
         self.start_time = time.perf_counter() - self.progress.seconds
         log = self.folder.path / LOG if self.group.is_rank_zero else None
-        self.report = Report(log, self.progress, self.plan.max_minutes, self.show_progress and self.group.is_rank_zero)
+        is_shown = self.show_progress and self.group.is_rank_zero
+        self.report = Report(log, self.progress, self.plan.max_minutes, is_shown, self.unit)
 
     def train(self) -> TrainingResult:
         self.announce()
@@ -282,6 +284,7 @@ def fit(
     save: Publisher | None = None,
     resume: bool = False,
     progress: bool = True,
+    unit: str = "tokens",
     comm: Any = None,
 ) -> TrainingResult:
     """Train a model, with optional validation, checkpoints and resuming.
@@ -331,6 +334,8 @@ def fit(
     progress : bool, default True
         Report progress on standard error. A terminal gets a bar with the speed and the time left; anything else gets
         plain lines.
+    unit : str, default "tokens"
+        What the speed in the progress report counts, such as "examples" for a classifier.
     comm : mpi4py communicator, optional
         Train one model on several processes, each of which makes the same call. See :doc:`/docs/scaling`.
 
@@ -406,7 +411,7 @@ def fit(
             cleanup.enter_context(locked(path))
             check_folder(path, resume, [WEIGHTS if save is None else "*.safetensors"])
         folder = RunFolder(path, weights, optimizer, out is not None, save)
-        run = Run(model, optimizer, weights, loader, plan, validation, callback, folder, group, progress)
+        run = Run(model, optimizer, weights, loader, plan, validation, callback, folder, group, progress, unit)
         cleanup.callback(run.report.close)
         if run.progress.step:  # a resumed run keeps its precision
             cleanup.enter_context(unless_chosen(run.progress.precision or "float32"))

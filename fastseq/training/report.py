@@ -71,11 +71,14 @@ def validation_phrases(loss: float | None, metric_values: Mapping[str, float | N
 
 
 class Report:
-    def __init__(self, path: Path | None, progress: Progress, max_minutes: float | None, shown: bool) -> None:
+    def __init__(
+        self, path: Path | None, progress: Progress, max_minutes: float | None, shown: bool, unit: str
+    ) -> None:
         """If `path` is None, no log is written."""
         from tqdm import tqdm
 
         self._path = path
+        self._unit = unit
         self._progress = progress
         self._seconds_allowed = 60 * (max_minutes or math.inf)
         self._shown = shown = shown and sys.stderr is not None
@@ -109,9 +112,8 @@ class Report:
         loss = self._summed_loss / self._tokens
         speed = self._tokens / (now - self._since)
         decimals = 0 if speed >= 10 else 1
-        line = (
-            f"step {progress.step}, epoch {progress.epoch + 1}, loss {as_text(loss, 3)}, {speed:,.{decimals}f} tokens/s"
-        )
+        line = f"step {progress.step}, epoch {progress.epoch + 1}, loss {as_text(loss, 3)}"
+        line += f", {speed:,.{decimals}f} {self._unit}/s"
         left = self._seconds_left(now)
         return line if left == math.inf else f"{line}, {self._bar.format_interval(left)} left"
 

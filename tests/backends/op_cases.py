@@ -105,6 +105,13 @@ def loss(ops, new, R, V, smoothing, ignored=0.2):
     return value, ops.loss_backward(saved, -1.5 * R)
 
 
+def affine_log_probs(ops, new, R, D, V, order="C", bias=True, frozen="", hint=False):
+    x, W, b = new.normal(R, D), new.normal(D, V, scale=2 / D**0.5, order=order), new.normal(V)
+    dW, db = new.gradients(frozen, order, W=(D, V), b=(V,))
+    values, saved = ops.affine_log_probs_forward(x, W, b if bias else None, new.labels(V, R, 0), hint)
+    return given(values, ops.affine_log_probs_backward(saved, new.normal(R), dW, db), dW, db)
+
+
 def affine_loss(ops, new, R, D, V, smoothing=0.0, ignored=0.0, order="C", bias=True, frozen="", hint=False):
     x, W, b = new.normal(R, D), new.normal(D, V, scale=2 / D**0.5, order=order), new.normal(V)
     dW, db = new.gradients(frozen, order, W=(D, V), b=(V,))
@@ -406,6 +413,10 @@ def basic_cases():
             yield partial(
                 affine_loss, R=700, D=9, V=8001, ignored=0.1, order=order, bias=False, frozen=frozen, hint=True
             )
+        for R, frozen in [(0, ""), (1, "W"), (150, ""), (70, "b")]:
+            yield partial(affine_log_probs, R=R, D=50, V=3001, order=order, frozen=frozen)
+        for frozen in "W+b", "b":
+            yield partial(affine_log_probs, R=700, D=9, V=8001, order=order, bias=False, frozen=frozen, hint=True)
         for R, D, V in [(64, 1, 2048), (97, 17, 2049), (200, 100, 2303), (130, 128, 9000), (70, 300, 2100)]:
             yield partial(affine_loss, R=R, D=D, V=V, smoothing=0.1, order=order)
 

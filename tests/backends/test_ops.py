@@ -10,7 +10,15 @@ from fastseq.backends.contract import OPS, Backend
 from fastseq.backends.cpu import _fastseq_kernels as kernels
 from fastseq.backends.cpu import affine_loss as cpu_loss
 from fastseq.backends.cpu import isa
-from tests.backends.op_cases import CASES, Arrays, affine_loss, empty, is_left_to_reference, packed_attention
+from tests.backends.op_cases import (
+    CASES,
+    Arrays,
+    affine_log_probs,
+    affine_loss,
+    empty,
+    is_left_to_reference,
+    packed_attention,
+)
 from tests.helpers import assert_close, assert_same_bits
 
 IN_DOUBLES = "affine", "loss", "activations", "updates"
@@ -93,3 +101,6 @@ def test_fused_loss_past_its_cap_works_in_blocks(monkeypatch, each_isa, order, r
     results = affine_loss(cpu, Arrays(np.float32), **sizes)
     assert kernels.call_count() - calls > 8
     assert_all_close(results, affine_loss(reference, Arrays(np.float64), **sizes))
+    sizes = {"R": 60, "D": 33, "V": V, "order": order, "frozen": frozen}
+    results = affine_log_probs(cpu, Arrays(np.float32), **sizes)
+    assert_all_close(results, affine_log_probs(reference, Arrays(np.float64), **sizes))

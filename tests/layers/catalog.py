@@ -192,6 +192,11 @@ def examples(D=4, H=5, V=V, heads=2, labels=LABELS, ids=IDS, bits=BITS, mask=MAS
             KnownBoxes, {}, {"scores": (N, T + 2, V + 1), "boxes": (N, T + 2, 4), "labels": labels}, (0,)
         ),
         "MeanSquaredError": Example(fastseq.MeanSquaredError, {}, {"y": (N, T), "t": bits}, any_rank=True),
+        "BinaryCrossEntropy": Example(fastseq.BinaryCrossEntropy, {}, {"x": (N, T), "t": bits}, any_rank=True),
+        "DPOLoss": Example(lambda: fastseq.DPOLoss(0.7), {}, {"chosen": (N,), "rejected": (N,)}, (0,)),
+        "ContrastiveLoss": Example(
+            lambda: fastseq.ContrastiveLoss(2.0), {}, {"anchors": (N, D), "candidates": (N + T, D)}, (0,)
+        ),
         "EmbeddingMean": Example(fastseq.EmbeddingMean, {"W": (V, D)}, {"contexts": labels}),
         "TokenTable": Example(
             lambda W: fastseq.TokenTable(W, scale=1.5), {"W": (V, D)}, {"ids": labels % V}, any_rank=True

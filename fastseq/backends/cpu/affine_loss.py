@@ -3,7 +3,8 @@
 Backward never rounds to int8. Where the model is nearly right, dx is a small difference between large terms.
 """
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,6 +34,7 @@ class OutputLoss(NamedTuple):
     b: Array | None
     labels: Array
     smoothing: float
+    may_tile: bool = True  # the tiled kernel gives all the rows one weight in backward
 
     def blocks(self) -> list[slice]:
         total, row_bytes = len(self.x), 4 * self.W.shape[1]
@@ -46,7 +48,8 @@ class OutputLoss(NamedTuple):
         part = self._replace(x=self.x[block], labels=self.labels[block])
         (D, V), R = self.W.shape, len(part.x)
         tiled = (
-            not isinstance(self.W, CompressedWeight)
+            self.may_tile
+            and not isinstance(self.W, CompressedWeight)
             and 0 < D <= TILED_WIDEST
             and V >= TILED_FEWEST_CLASSES
             and R >= TILED_FEWEST_ROWS
@@ -67,6 +70,15 @@ class WholeLogits:
         else:
             kernels.matmul(self.dlogits, W.T, dx, alpha=weight)
         weight_gradients(self.problem.x, self.dlogits, dW, db, weight, accumulate)
+
+    def backward_by_row(self, weights: Array, accumulate: bool, dx: Array, dW: Array | None, db: Array | None) -> None:
+        """`weights` (R, 1) scale x and dx, which are far smaller than the logits."""
+        self.backward(1.0, accumulate, dx, None, None)
+        dx *= weights
+        if dW is not None:
+            weight_gradients(self.problem.x * weights, self.dlogits, dW, None, 1.0, accumulate)
+        if db is not None:
+            weight_gradients(weights, self.dlogits, db[None], None, 1.0, accumulate)
 
 
 class TiledLogits:
@@ -119,12 +131,53 @@ class SweptLogits:
     def backward(self, weight: float, accumulate: bool, dx: Array, dW: Array | None, db: Array | None) -> None:
         np.multiply(self.mean, weight, out=dx)
 
+    def backward_by_row(self, weights: Array, accumulate: bool, dx: Array, dW: Array | None, db: Array | None) -> None:
+        np.multiply(self.mean, weights, out=dx)
+
 
 class SavedLoss(NamedTuple):
     problem: OutputLoss
-    counted: Array  # (R,), which of the caller's rows are in `problem`
     blocks: list[slice]
     kept: WholeLogits | TiledLogits | SweptLogits | None  # None unless there is exactly one block
+
+    def parts(self, dW: Array | None) -> Iterator[tuple[slice, Any]]:
+        """Yields each block of rows with its logits, which are computed again unless they were kept."""
+        is_stale = isinstance(self.kept, SweptLogits) and dW is not None  # W was unfrozen after forward
+        kept = None if is_stale else self.kept
+        for block in self.problem.blocks() if is_stale else self.blocks:
+            yield block, kept or self.problem.forward(block)
+
+
+def _forward(problem: OutputLoss, for_dx_alone: bool) -> SavedLoss:
+    x, W, b, _, smoothing, _ = problem
+    W = W if isinstance(W, CompressedWeight) else matrix(W)
+    problem = problem._replace(x=rows(x), W=W, b=b if b is None else dense(b))
+    if for_dx_alone and b is None and not smoothing and len(x) * W.shape[1] > 2 * SWEPT_LOGITS:
+        with np.errstate(invalid="ignore"):  # the caller will see any NaN in the loss
+            return SavedLoss(problem, [slice(0, len(x))], SweptLogits(problem))
+    blocks = problem.blocks()
+    return SavedLoss(problem, blocks, problem.forward(blocks[0]) if len(blocks) == 1 else None)
+
+
+def _losses(saved: SavedLoss) -> list[Array]:
+    return [(saved.kept or saved.problem.forward(block)).losses for block in saved.blocks]
+
+
+def affine_log_probs_forward(
+    x: Array, W: Array, b: Array | None, labels: Array, for_dx_alone: bool = False
+) -> tuple[Array, Saved]:
+    saved = _forward(OutputLoss(x, W, b, labels, 0.0, may_tile=False), for_dx_alone)
+    return -np.concatenate(_losses(saved)).astype(np.float32), saved
+
+
+def affine_log_probs_backward(saved: Saved, dlog_probs: Array, dW: Array | None, db: Array | None) -> Array:
+    weights = -dlog_probs[:, None]  # of the losses
+    dx = new(*saved.problem.x.shape)
+    with overwriting(dW, is_matrix) as dW, overwriting(db, is_dense) as db:
+        for block, logits in saved.parts(dW):
+            logits.backward_by_row(weights[block], block.start > 0, dx[block], dW, db)
+            del logits  # or two blocks would be held at once
+    return dx
 
 
 def affine_loss_forward(
@@ -133,31 +186,18 @@ def affine_loss_forward(
     counted = labels >= 0
     if not counted.all():  # padded rows are dropped, so they cost no work
         x, labels = x[counted], labels[counted]
-    sweeps = for_dx_alone and b is None and not smoothing and len(x) * W.shape[1] > 2 * SWEPT_LOGITS
-    problem = OutputLoss(
-        rows(x), W if isinstance(W, CompressedWeight) else matrix(W), b if b is None else dense(b), labels, smoothing
-    )
-    kept: WholeLogits | TiledLogits | SweptLogits | None
-    if sweeps:
-        blocks = [slice(0, len(x))]
-        with np.errstate(invalid="ignore"):  # the caller will see any NaN in the loss
-            kept = SweptLogits(problem)
-    else:
-        blocks = problem.blocks()
-        kept = problem.forward(blocks[0]) if len(blocks) == 1 else None
-    total = sum(float((kept or problem.forward(block)).losses.sum()) for block in blocks)
-    return total / max(len(labels), 1), SavedLoss(problem, counted, blocks, kept)
+    saved = _forward(OutputLoss(x, W, b, labels, smoothing), for_dx_alone)
+    total = sum(float(losses.sum()) for losses in _losses(saved))
+    return total / max(len(labels), 1), (saved, counted)
 
 
 def affine_loss_backward(saved: Saved, dloss: float, dW: Array | None, db: Array | None) -> Array:
-    problem, counted, blocks, kept = saved
-    if isinstance(kept, SweptLogits) and dW is not None:  # W was unfrozen after forward
-        blocks = problem.blocks()
-        kept = None
-    dx = new(*problem.x.shape)
+    saved, counted = saved
+    dx = new(*saved.problem.x.shape)
     with overwriting(dW, is_matrix) as dW, overwriting(db, is_dense) as db:
-        for block in blocks:
-            (kept or problem.forward(block)).backward(dloss / max(len(dx), 1), block.start > 0, dx[block], dW, db)
+        for block, logits in saved.parts(dW):
+            logits.backward(dloss / max(len(dx), 1), block.start > 0, dx[block], dW, db)
+            del logits
     if len(dx) == len(counted):
         return dx
     spread = new(len(counted), dx.shape[1])

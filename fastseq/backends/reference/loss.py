@@ -8,9 +8,7 @@ def loss_forward(logits: Array, labels: Array, smoothing: float) -> tuple[Scalar
     xp = array_module(logits)
     counted = labels >= 0
     labels = labels[counted]
-    log_p = logits[counted]
-    log_p -= log_p.max(axis=1, keepdims=True)
-    log_p -= xp.log(xp.exp(log_p).sum(axis=1, keepdims=True))
+    log_p = log_softmax(logits[counted])
 
     losses = -log_p[xp.arange(len(labels)), labels]
     if smoothing and len(labels):  # avoids 0 * inf, since log_p may hold -inf
@@ -40,3 +38,28 @@ def affine_loss_forward(
 def affine_loss_backward(saved: Saved, dloss: float, dW: Array | None, db: Array | None) -> Array:
     x, W, saved = saved
     return affine_backward(x, floats_of(W, x.dtype), loss_backward(saved, dloss), dW, db)
+
+
+def log_softmax(logits: Array) -> Array:
+    xp = array_module(logits)
+    shifted = logits - logits.max(axis=1, keepdims=True)
+    return shifted - xp.log(xp.exp(shifted).sum(axis=1, keepdims=True))
+
+
+def log_probs_backward(log_p: Array, labels: Array, dlog_probs: Array) -> Array:
+    """Returns the gradient of the logits (R, V), given that of `log_p` at each row's label."""
+    xp = array_module(log_p)
+    is_label = xp.arange(log_p.shape[1]) == labels[:, None]
+    return (is_label - xp.exp(log_p)) * dlog_probs[:, None]
+
+
+def affine_log_probs_forward(
+    x: Array, W: Array, b: Array | None, labels: Array, for_dx_alone: bool = False
+) -> tuple[Array, Saved]:
+    log_p = log_softmax(affine_forward(x, W, b))
+    return log_p[array_module(x).arange(len(labels)), labels], (x, W, log_p, labels)
+
+
+def affine_log_probs_backward(saved: Saved, dlog_probs: Array, dW: Array | None, db: Array | None) -> Array:
+    x, W, log_p, labels = saved
+    return affine_backward(x, floats_of(W, x.dtype), log_probs_backward(log_p, labels, dlog_probs), dW, db)

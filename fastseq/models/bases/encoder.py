@@ -52,7 +52,9 @@ class EncoderModel(TokenModel):
     output_layer : Layer or None
         The layer that gives the logits. If it is None, as for the ``"masked"`` head, the embedding matrix gives them.
     loss_layer : Layer
-        The loss, usually a `TimeSoftmaxWithLoss`.
+        The loss, usually a `TimeSoftmaxWithLoss`. With the ``"sequence"`` head, it may be a `MeanSquaredError`, a
+        `BinaryCrossEntropy`, or another layer that sets ``takes_values = True``. The labels are then numbers of shape
+        (N, n_classes), and none is ignored.
     labels : list of str or None
         The names of the classes, in the order of their ids.
     """
@@ -235,14 +237,23 @@ class EncoderModel(TokenModel):
         """
         return self._loss(self._tokens(ids, mask, type_ids), ts, train_flg)
 
+    def _labels(self, ts: ArrayLike, seq: Sequences) -> tuple[Array, Array]:
+        """Return a label for each token that the head reads, and whether each counts in the loss."""
+        if self.head == "sequence" and getattr(self.loss_layer, "takes_values", False):
+            ts = checks.reals("ts", ts)
+            checks.shape("ts", ts, (len(seq.lengths), *ts.shape[1:]))
+            return to_cpu(ts), np.ones(len(ts), bool)
+        if isinstance(self.output_layer, Affine) and self.output_layer.params[0].shape[1] == 1:
+            advice = "set loss_layer to a MeanSquaredError or a BinaryCrossEntropy"
+            raise ValueError(f"a head with one logit has no classes to learn; {advice}")
+        labels = to_cpu(checks.integers("ts", ts, seq.shape[:1] if self.head == "sequence" else seq.shape))
+        labels = labels if self.head == "sequence" else seq.pack(labels)
+        return labels, labels != getattr(self.loss_layer, "ignore_label", -1)
+
     def _loss(self, tokens: Tokens, ts: ArrayLike, train_flg: bool) -> np.float64:
         seq = tokens.seq
         read = self._rows_read(seq)
-        if isinstance(self.output_layer, Affine) and self.output_layer.params[0].shape[1] == 1:
-            raise ValueError("a head with one logit has no classes to learn; train it through encode_backward")
-        labels = to_cpu(checks.integers("ts", ts, seq.shape[:1] if self.head == "sequence" else seq.shape))
-        labels = labels if self.head == "sequence" else seq.pack(labels)
-        counted = labels != getattr(self.loss_layer, "ignore_label", -1)
+        labels, counted = self._labels(ts, seq)
         read[read] = counted  # the head costs nothing where there is no label
         labelled = Sequences.masked(read[None])  # among all the packed tokens
         head_seq = self._head_seq(seq, read)

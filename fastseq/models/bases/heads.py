@@ -9,10 +9,15 @@ from fastseq import checks
 from fastseq.backends.contract import Array
 from fastseq.io import layout
 from fastseq.io.checkpoint import Checkpoint
+from fastseq.io.source import source_of
 from fastseq.layers.fresh import Fresh
-from fastseq.models.bases.encoder import HEADS
+from fastseq.layers.regression import MeanSquaredError
+from fastseq.layers.sigmoid_losses import BinaryCrossEntropy
+from fastseq.models.bases.encoder import HEADS, EncoderModel
 
-PROBLEM_TYPES = "single_label_classification", "regression"
+REGRESSION, MULTI_LABEL = "regression", "multi_label_classification"
+PROBLEM_TYPES = "single_label_classification", REGRESSION, MULTI_LABEL
+RERANKER_KEYS = "sbert_ce_default_activation_function", "sentence_transformers"  # of config.json
 
 
 class HeadChoice(NamedTuple):
@@ -24,8 +29,7 @@ def chosen_head(checkpoint: Checkpoint, saved: HeadChoice, head: str | None, n_c
     """Return the head that the caller asks for, which by default is the checkpoint's."""
     head = head or (saved.kind if n_classes is None or saved.classes else "sequence")
     if head is None:
-        key = "problem_type" if has_several_labels(checkpoint) else "architectures"
-        raise ValueError(f"{checkpoint.refusal(key)}; head='none' loads the encoder without that head")
+        raise ValueError(f"{checkpoint.refusal('architectures')}; head='none' loads the encoder without that head")
     return HeadChoice(head, saved.classes if n_classes is None and head == saved.kind else n_classes)
 
 
@@ -53,7 +57,22 @@ def plain_pooler(width: int) -> dict[str, Array]:
 
 
 def has_several_labels(checkpoint: Checkpoint) -> bool:
-    return checkpoint.config.get("problem_type") not in (None, *PROBLEM_TYPES)
+    return checkpoint.config.get("problem_type") == MULTI_LABEL
+
+
+def problem_type_of(model: object) -> str | None:
+    """Return `REGRESSION`, `MULTI_LABEL`, or None for any other head."""
+    return source_of(model).config.get("problem_type")
+
+
+def set_problem_type(model: EncoderModel, problem_type: str, is_own: bool) -> None:
+    """Record what the head predicts, and give the model its loss. `is_own` says that fastseq trains the head."""
+    config = source_of(model).config
+    config["problem_type"] = problem_type
+    if model.head == "sequence":
+        model.loss_layer = MeanSquaredError() if problem_type == REGRESSION else BinaryCrossEntropy()
+    if is_own and problem_type == REGRESSION:  # or a CrossEncoder of sentence-transformers would apply a sigmoid
+        config["sentence_transformers"] = {"activation_fn": "torch.nn.modules.linear.Identity"}
 
 
 def count_classes(model: Any) -> int | None:

@@ -7,12 +7,13 @@ from numpy.typing import ArrayLike
 
 from fastseq import checks
 from fastseq.backends.contract import Array
-from fastseq.backends.devices import to_cpu
+from fastseq.backends.devices import on_device_of, to_cpu
 from fastseq.generation.decoding import CachedDecoding
 from fastseq.layers.affine import Affine
 from fastseq.layers.base import backward_through, needs_backward
 from fastseq.layers.declarations import is_tokenwise
-from fastseq.layers.helpers import derived
+from fastseq.layers.helpers import Like, derived
+from fastseq.layers.log_probabilities import TokenLogProbabilities
 from fastseq.layers.loss import TimeSoftmaxWithLoss
 from fastseq.layers.loss_terms import AuxiliaryLosses, skipping_tokens
 from fastseq.layers.modes import no_dropout
@@ -26,6 +27,17 @@ from fastseq.models.bases.model import TokenModel, dropout_if
 class Tokens(NamedTuple):
     ids: Array  # (R,): the real ones, packed
     seq: Sequences
+
+
+class ScoringPass(NamedTuple):
+    """What `log_probabilities` saves."""
+
+    lookup: AnyLayer
+    scored: Gather | None
+    output: TokenLogProbabilities
+    owners: Array  # the sequence of each scored token
+    sequences: int
+    like: Like
 
 
 class DecoderModel(TokenModel):
@@ -187,13 +199,70 @@ class LanguageModel(DecoderModel, CarriesState):
 
     def backward(self, dout: float = 1) -> None:
         """Fill `grads` with the gradient of the last `forward`'s loss, multiplied by `dout`."""
-        lookup, scored, output, auxiliary = self.saved_for_backward()
+        if isinstance(saved := self.saved_for_backward(), ScoringPass):
+            raise RuntimeError(f"{type(self).__name__}.backward needs forward just before it, not log_probabilities")
+        lookup, scored, output, auxiliary = saved
         auxiliary.dout = checks.number("dout", dout)
-        dhs = output.backward(dout)
+        self._backward_from(output.backward(dout), scored, lookup)
+
+    def _backward_from(self, dhs: Array, scored: Gather | None, lookup: AnyLayer) -> None:
         if scored is not None:
             dhs = scored.backward(dhs)
         dx = self.decoder_backward(dhs)
         backward_through(dx, lookup)
+
+    def log_probabilities(
+        self, xs: ArrayLike, ts: ArrayLike, lengths: ArrayLike | None = None, train_flg: bool = False
+    ) -> Array:
+        """Return the log-probability of each sequence's labels, which is the sum over its tokens.
+
+        Use it with `log_probabilities_backward` to train on an objective of your own. As in `forward`, the output layer
+        is fused with the softmax, and a prefix that several sequences share is computed once.
+
+        Parameters
+        ----------
+        xs : int array of shape (N, T)
+            The input ids.
+        ts : int array of shape (N, T)
+            The id that follows each of `xs`. A label of -1 is ignored, as those of a prompt should be.
+        lengths : int array of shape (N,), optional
+            The number of real tokens in each sequence.
+        train_flg : bool, default False
+            If true, dropout is applied.
+
+        Returns
+        -------
+        float64 array of shape (N,)
+            It is a NumPy array on any device.
+        """
+        ids, seq = self._tokens(xs, lengths)
+        labels = seq.pack(to_cpu(checks.integers("ts", ts, seq.shape)))
+        is_scored = labels != getattr(self.loss_layer, "ignore_label", -1)
+        labels = checks.host_ids("ts", labels[is_scored], self.vocab_size)
+        N = len(seq.lengths)
+        owners = np.arange(N).repeat(seq.lengths)[is_scored]
+        with dropout_if(train_flg, self):
+            lookup = self._lookup()
+            output = TokenLogProbabilities(self._output())
+            self.save_for_backward(None)
+            scored: Gather | None = Gather(np.flatnonzero(is_scored), seq.rows)
+            if is_tokenwise(self):
+                ids, seq, scored = self._fewer_tokens(ids, seq, is_scored)
+            with skipping_tokens(len(ids) < len(is_scored)):
+                x = self.call(lookup, ids, seq=seq, needs_dx=False)
+                hs = self.decoder_forward(x, seq, needs_backward(self.table))
+            by_token = output.forward(hs if scored is None else scored.forward(hs), labels)
+            self.save_for_backward(ScoringPass(lookup, scored, output, owners, N, Like.of(by_token)))
+        return np.bincount(owners, to_cpu(by_token), N).astype(np.float64)
+
+    def log_probabilities_backward(self, dout: ArrayLike) -> None:
+        """Fill `grads`, given the gradient `dout` (N,) of your loss with respect to each of `log_probabilities`."""
+        last = self.saved_for_backward() if self.ran_at else None
+        if not isinstance(last, ScoringPass):
+            raise RuntimeError(f"{type(self).__name__}.log_probabilities_backward needs log_probabilities before it")
+        weights = to_cpu(checks.floats("dout", dout, (last.sequences,)))[last.owners]
+        weights = last.like.checked("dout", on_device_of(last.like.sample, weights))
+        self._backward_from(last.output.backward(weights), last.scored, last.lookup)
 
     def predict(self, xs: ArrayLike, lengths: ArrayLike | None = None) -> Array:
         """Return the logits (N, T, V) of the token after each of the ids `xs` (N, T), without dropout.

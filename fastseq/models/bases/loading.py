@@ -15,12 +15,18 @@ from fastseq.layers.base import Layer
 from fastseq.layers.tree import walk
 from fastseq.layers.weight_lists import weights_of
 from fastseq.models.bases.config import build
-from fastseq.models.bases.heads import PROBLEM_TYPES, count_classes, labels_in
+from fastseq.models.bases.heads import (
+    MULTI_LABEL,
+    PROBLEM_TYPES,
+    REGRESSION,
+    RERANKER_KEYS,
+    count_classes,
+    labels_in,
+    set_problem_type,
+)
 from fastseq.weights.comparing import checksum, deciding_settings, saved_weights, structure_of, value_checksums
 from fastseq.weights.lora import lora_layers, merge_if_possible, remove_lora
 from fastseq.weights.quantizing import compress_in_turn, large_layers, with_weights
-
-RERANKER_KEYS = "sbert_ce_default_activation_function", "sentence_transformers"  # of config.json
 
 
 def load_model(family: Any, checkpoint: Checkpoint, head: str | None, n_classes: int | None) -> Any:
@@ -67,7 +73,7 @@ def _read_weights(model: Any, checkpoint: Checkpoint) -> None:
     """
     kind: Any = checkpoint._weights
     adapter = checkpoint._adapter
-    unmerged = adapter if kind == "bfloat16" else None
+    unmerged = adapter if kind == "bfloat16" or checkpoint._trains_adapter else None
     adapter = None if unmerged else adapter
     unread = checkpoint._unread
     if unread:
@@ -129,8 +135,9 @@ def _read_settings(model: Any, checkpoint: Checkpoint, keeps_head: bool) -> None
     labelled = adapter.facts if adapter and adapter.facts else checkpoint._json(layout.CONFIG)
     if keeps_head and (classes := count_classes(model)) is not None:
         check_keys(labelled, checkpoint._files.name, {"problem_type": PROBLEM_TYPES})
-        source.config |= {"problem_type": "regression"} if labelled.get("problem_type") == "regression" else {}
         source.config |= {key: x for key, x in checkpoint.config.items() if key in RERANKER_KEYS}
+        if labelled.get("problem_type") in (REGRESSION, MULTI_LABEL):
+            set_problem_type(model, labelled["problem_type"], is_own=bool(adapter and adapter.facts))
         if adapter and not adapter.facts:
             model.labels = labels_in(checkpoint, classes)
     if hasattr(model, "start_decoding") and (not checkpoint._is_own or checkpoint._generation_config()):

@@ -18,7 +18,6 @@ from fastseq.models.bases.heads import (
     HeadChoice,
     check_head,
     chosen_head,
-    has_several_labels,
     initialise,
     labels_in,
     plain_pooler,
@@ -335,8 +334,7 @@ def _saved_head(checkpoint: fs.Checkpoint, dialect: Dialect) -> HeadChoice:
             continue
         if head in ("masked", "none"):
             return HeadChoice("masked" if f"{next(iter(dialect.heads['masked']))}.weight" in checkpoint else "none")
-        if not has_several_labels(checkpoint):
-            return HeadChoice(head, saved_classes(checkpoint, next(iter(dialect.heads[head]))))
+        return HeadChoice(head, saved_classes(checkpoint, next(iter(dialect.heads[head]))))
     return HeadChoice(None)
 
 

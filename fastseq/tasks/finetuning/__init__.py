@@ -1,1 +1,1 @@
-"""Fine-tuning a pretrained model on chats, completions, labelled texts or labelled images."""
+"""Fine-tuning a pretrained model. Each task is a small job on the driver in `job.py`."""

@@ -1,143 +1,191 @@
-"""Fine-tuning an encoder on labelled texts, or a ViT on a folder of images with one subfolder per class."""
+"""Fine-tuning an encoder to give each text, or pair of texts, a label, several labels or numbers."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import ClassVar
 
 import numpy as np
 
 from fastseq.backends.contract import Array
 from fastseq.data.batches import Batch, Ragged
 from fastseq.data.examples import Example, ExampleMaker, padded
-from fastseq.data.images import as_image
-from fastseq.data.labelled import Columns, choose_columns, class_ids, label_of, sorted_labels
-from fastseq.data.lines import printable
+from fastseq.data.labelled import (
+    Columns,
+    choose_columns,
+    is_multi_hot,
+    labels_of,
+    sorted_labels,
+    unnamed_labels,
+    values_of,
+)
 from fastseq.data.records import Record
 from fastseq.io.checkpoint import Checkpoint
-from fastseq.tasks.base import open_parts
-from fastseq.tasks.classification.classifier import Classifier, encode_sequences, sequence_logits
-from fastseq.tasks.finetuning.job import TuningJob
-from fastseq.tasks.vision.classifier import ImageClassifier
+from fastseq.io.source import source_of
+from fastseq.layers.sigmoid_losses import BinaryCrossEntropy
+from fastseq.models.bases.heads import (
+    MULTI_LABEL,
+    REGRESSION,
+    RERANKER_KEYS,
+)
+from fastseq.tasks.classification.classifier import Classifier
+from fastseq.tasks.encoding import encode_texts, sequence_logits
+from fastseq.tasks.finetuning.heads import (
+    MAX_LABELS,
+    EncoderJob,
+    is_reranker,
+    limited,
+    own_labels,
+    start_new_head,
+)
 from fastseq.training.validation import Metrics
 
-MAX_LABELS = 100_000
-SPLITS = {"train", "training", "val", "valid", "validation", "test"}
-MAX_CACHED_BYTES = 1 << 30  # for resized images. Those that do not fit are read again when they are needed.
 
+class TextClassifierJob(EncoderJob):
+    """One label for each text or pair. The subclasses change the head and its targets."""
 
-class ClassifierJob(TuningJob, ExampleMaker):
-    """The base of the classifiers' jobs, each of which is also its own `ExampleMaker`."""
+    data_defaults = EncoderJob.data_defaults | {"pair_column": None}
+    problem: ClassVar[str | None] = None
+    measure = "accuracy"  # a field of what `Classifier.evaluate` returns
+    task: Classifier
 
-    def open_classifier(self, checkpoint: Checkpoint, head: str, label_column: str) -> list[Any]:
-        labels = sorted_labels(label_of(record, label_column) for record in self.records["train"])
-        if len(labels) < 2:
-            raise ValueError(f"every example has the label {labels[0]!r}, but a classifier needs at least two")
-        is_unique = len(labels) == len(self.records["train"]) and len(self.records) == 1 and head == "sequence"
-        if len(labels) > MAX_LABELS or is_unique:
-            raise ValueError(f"the column {label_column!r} has {len(labels):,} different values; is it the label?")
-        class_ids(self.records.get("valid", ()), label_column, labels)  # which refuses any other label
-        parts = open_parts(checkpoint, head, len(labels))
-        if sorted(parts[0].labels or ()) != sorted(labels):  # a head with the same labels keeps its own order
-            parts[0].labels = labels
-        self.class_of = {label: i for i, label in enumerate(parts[0].labels)}
-        return parts
+    def labels(self, checkpoint: Checkpoint) -> list[str]:
+        labels = self.single_labels(self.columns.label)
+        most = len(self.records["train"]) - 1 if len(self.records) == 1 else MAX_LABELS
+        return limited(labels, self.columns.label, most)
 
-    def classes(self, examples: Sequence[Example]) -> Array:
-        return np.array([self.class_of[example.label] for example in examples])
-
-    def logits(self, examples: Sequence[Example]) -> Array:
-        raise NotImplementedError
-
-    def describe(self, examples: Sequence[Example]) -> None:
-        counts = Counter(example.label for example in examples)
-        if unseen := set(self.class_of) - set(counts):
-            raise ValueError(f"no image of the class {min(unseen)!r} can be read; convert them, or remove its folder")
-        (commonest, most), *_, (rarest, fewest) = counts.most_common()
-        self.run.say(
-            f"of {len(counts):,} labels, {commonest!r} has the most, {most:,}, and {rarest!r} the fewest, {fewest:,}"
-        )
-        folded = Counter(label.casefold() for label in counts)
-        if alike := [label for label in counts if folded[label.casefold()] > 1]:
-            self.run.say(f"labels that differ only in case count as different: {printable(repr(alike[:6]))}")
-
-    def metrics(self, valid: Sequence[Example]) -> Metrics:
-        return {"accuracy": lambda _: float(np.mean(self.logits(valid).argmax(axis=1) == self.classes(valid)))}
-
-
-class EncoderJob(ClassifierJob):
-    data_defaults = {"max_length": None, "batch_size": None, "batch_tokens": 2048}
-    data_defaults |= {"text_column": None, "label_column": None}
-    method = "full"
-    epochs = 6
-    log_every = 50
-    max_held_out = 1000
-    max_batch_size = 32
+    def label(self, record: Record, target: Array) -> str:
+        return self.task.labels[target]
 
     def open(self, checkpoint: Checkpoint) -> ExampleMaker:
+        data = self.data
         first = self.records["train"][0]
-        if (first.peek("messages") or first.peek("completion")) and self.data.label_column is None:
-            raise ValueError(f"{checkpoint.name} is an encoder, which learns labels; chats need a language model")
-        self.columns: Columns = choose_columns(first, self.data.text_column, self.data.label_column)
-        self.data.text_column, self.data.label_column = self.columns
-        self.task = classifier = Classifier(*self.open_classifier(checkpoint, "sequence", self.columns.label))
-        classifier.max_length = self.max_length = self.choose_max_length(classifier.max_length)
+        self.columns: Columns = choose_columns(first, data.text_column, data.label_column, pair=data.pair_column)
+        data.text_column, data.label_column, data.pair_column = self.columns
+        self.task = Classifier(*self.open_head(checkpoint, "sequence", self.labels(checkpoint), self.problem))
+        self.task.max_length = self.max_length = self.choose_max_length(self.task.max_length)
         return self
 
     def groups(self, records: Iterable[Record]) -> list[list[Example]]:
         records = list(records)
         texts = [self.columns.text_of(record) for record in records]
-        sequences = encode_sequences(self.task.tokenizer, texts, self.max_length, [x.place for x in records])
-        labels = [label_of(record, self.columns.label) for record in records]
-        return [[Example.of(sequences[i], [], record.place, labels[i])] for i, record in enumerate(records)]
+        pairs = self.columns.pairs_of(records)
+        targets = self.task._targets(records, self.columns.label)
+        places = [record.place for record in records]
+        sequences, segments = encode_texts(self.task.tokenizer, texts, pairs, self.max_length, places)
+        groups = []
+        for i, record in enumerate(records):
+            example = Example.of(sequences[i], [], record.place, self.label(record, targets[i]))
+            type_ids = None if segments is None else np.array(segments[i], np.int8)
+            groups.append([example._replace(target=targets[i], type_ids=type_ids)])
+        return groups
 
     def describe(self, examples: Sequence[Example]) -> None:
-        super().describe(examples)
+        self.describe_labels(Counter(example.label for example in examples))
         self.preview(examples[0])
-
-    def length(self, example: Example) -> int:
-        return len(example.ids)
 
     def batch(self, examples: Sequence[Example]) -> Batch:
         ids = padded([example.ids for example in examples], -1)
-        return Batch((ids, self.classes(examples), ids >= 0), len(examples))
+        targets = np.array([example.target for example in examples])
+        segments = [padded([example.type_ids for example in examples], 0)] if self.columns.pair else []
+        return Batch((ids, targets, ids >= 0, *segments), len(examples))
 
-    def logits(self, examples: Sequence[Example]) -> Array:
-        return sequence_logits(self.task._model, Ragged("examples", (x.ids.tolist() for x in examples)))
+    def metrics(self, valid: Sequence[Example]) -> Metrics:
+        sequences = Ragged("examples", (example.ids for example in valid))
+        segments = Ragged("segments", (x.type_ids for x in valid if x.type_ids is not None))
+        targets = np.array([example.target for example in valid])
+
+        def measure(model: object) -> float:
+            logits = sequence_logits(model, sequences, segments if self.columns.pair else None)
+            return getattr(self.task._measured([(logits, targets)]), self.measure)
+
+        return {self.measure: measure}
 
 
-class ImageJob(ClassifierJob):
-    data_defaults = {"batch_size": None}
-    task: ImageClassifier
+class MultiLabelJob(TextClassifierJob):
+    problem = MULTI_LABEL
+    measure = "micro_f1"
+
+    def labels(self, checkpoint: Checkpoint) -> list[str]:
+        column = self.columns.label
+        found = [labels_of(record, column) for record in self.records["train"]]
+        if all(is_multi_hot(flags, len(found[0])) for flags in found):
+            self.finding += f"; each list has a 0 or a 1 for each of {len(found[0]):,} labels"
+            return own_labels(checkpoint, len(found[0]), self.problem) or unnamed_labels(len(found[0]))
+        labels = sorted_labels(label for labels in found for label in labels)
+        if set(labels) <= {"0", "1"}:
+            raise ValueError(f"the column {column!r} needs lists of labels, or lists of 0 and 1 that have one length")
+        return limited(labels, column)
 
     def open(self, checkpoint: Checkpoint) -> ExampleMaker:
-        fields = [record.fields for record in self.records["train"]]
-        if all(x["label"].lower() in SPLITS and x["picture"].count("/") > 1 for x in fields):
-            raise ValueError(f"{fields[0]['label']} is not a class; give one folder as --train, and one as --valid")
-        self.task = ImageClassifier(*self.open_classifier(checkpoint, "image", "label"))
-        self._cache: dict[str, Array] = {}
+        """A new head starts at each label's frequency. Otherwise, learning that most are rare takes many epochs."""
+        super().open(checkpoint)
+        counts = self.task._targets(self.records["train"], self.columns.label).sum(axis=0)
+        start_new_head(self.task._model, np.log((counts + 1) / (len(self.records["train"]) - counts + 1)))
         return self
 
-    def groups(self, records: Iterable[Record]) -> list[list[Example]]:
-        """An image's `ids` are a hash of its pixels, by which duplicates are found."""
-        groups = []
-        for record, resized in self.task._readable(list(records), self.on_error, self.run.say):
-            digest = np.frombuffer(hashlib.sha256(resized.tobytes()).digest(), np.int32)
-            groups.append([Example.of(digest.tolist(), [], record.place, label_of(record, "label"))])
-            if len(self._cache) * resized.nbytes < MAX_CACHED_BYTES:
-                self._cache[record.place] = resized
-        return groups
+    def label(self, record: Record, target: Array) -> str:
+        return ""  # so that holding out examples ignores it
 
-    def _resized(self, example: Example) -> Array:
-        cached = self._cache.get(example.place)
-        return self.task._preprocessor.resized(as_image(example.place)) if cached is None else cached
+    def shown(self, example: Example) -> str:
+        return f"{super().shown(example)} [[{', '.join(self._names(example))}]]"
 
-    def length(self, example: Example) -> int:
-        return 0  # so that only `batch_size` ends a batch
+    def _names(self, example: Example) -> list[str]:
+        labels = self.task.labels
+        return [labels[i] for i in np.flatnonzero(np.asarray(example.target))]
 
-    def batch(self, examples: Sequence[Example]) -> Batch:
-        pixels = self.task._preprocessor.scaled(np.stack(list(map(self._resized, examples))))
-        return Batch((pixels, self.classes(examples)), len(examples))
+    def describe(self, examples: Sequence[Example]) -> None:
+        self.describe_labels(Counter(name for x in examples for name in self._names(x)) or Counter(self.task.labels))
+        self.preview(examples[0])
 
-    def logits(self, examples: Sequence[Example]) -> Array:
-        return self.task._logits(map(self._resized, examples))
+
+class RerankingJob(TextClassifierJob):
+    """One logit for a pair, with a label from 0 to 1."""
+
+    measure = "spearman"
+    epochs = 3
+
+    def labels(self, checkpoint: Checkpoint) -> list[str]:
+        return unnamed_labels(1)
+
+    def open(self, checkpoint: Checkpoint) -> ExampleMaker:
+        super().open(checkpoint)
+        if self.problem is None:
+            if self.columns.pair is None:
+                raise ValueError("a reranker learns from pairs of texts; name the second one with --pair-column")
+            self.task._model.loss_layer = BinaryCrossEntropy()
+            if is_reranker(checkpoint):  # its scores keep their scale, and training must not undo what it knows
+                source_of(self.task._model).config |= {k: x for k, x in checkpoint.config.items() if k in RERANKER_KEYS}
+                self.task = Classifier(self.task._model, self.task.tokenizer)
+                self.task.max_length = self.max_length
+                self.lr_factor = 0.1
+        return self
+
+    def label(self, record: Record, target: Array) -> str:
+        return ""
+
+    def shown(self, example: Example) -> str:
+        return f"{super().shown(example)} [[{', '.join(f'{value:g}' for value in np.asarray(example.target))}]]"
+
+    def describe(self, examples: Sequence[Example]) -> None:
+        values = np.array([example.target for example in examples])
+        if values.min() == values.max():
+            raise ValueError(f"every example has the label {values.min():g}, so there is nothing to learn")
+        self.run.say(f"the labels range from {values.min():g} to {values.max():g}, with a mean of {values.mean():.4g}")
+        self.preview(examples[0])
+
+
+class RegressionJob(RerankingJob):
+    problem = REGRESSION
+    epochs = EncoderJob.epochs
+
+    def labels(self, checkpoint: Checkpoint) -> list[str]:
+        count = len(values_of(self.records["train"][0], self.columns.label))
+        usual = [self.columns.label] if count == 1 else unnamed_labels(max(count, 1))
+        return own_labels(checkpoint, count, self.problem) or usual
+
+    def open(self, checkpoint: Checkpoint) -> ExampleMaker:
+        """A new head starts at the labels' mean and in their scale, so that prices train as well as ratings do."""
+        super().open(checkpoint)
+        values = self.task._targets(self.records["train"], self.columns.label)
+        start_new_head(self.task._model, values.mean(axis=0, dtype=np.float64), values.std(axis=0, dtype=np.float64))
+        return self

@@ -11,23 +11,31 @@ from fastseq.data.records import OnError, Rows, read_records
 from fastseq.files import StrPath
 from fastseq.io.checkpoint import Checkpoint
 from fastseq.io.parsing import Json
-from fastseq.tasks.base import ENCODER, ENCODER_DECODER, IMAGE_CLASSIFIER, LANGUAGE_MODEL, is_compact, kind_of
-from fastseq.tasks.finetuning.classifiers import EncoderJob, ImageJob
-from fastseq.tasks.finetuning.generators import DecoderJob, TextToTextJob
+from fastseq.tasks.base import IMAGE_CLASSIFIER, is_compact, kind_of
+from fastseq.tasks.finetuning.choosing import JOBS, choose_job
 from fastseq.tasks.finetuning.job import TuningJob
-from fastseq.tasks.finetuning.settings import Method
+from fastseq.tasks.finetuning.settings import Method, TaskName
 from fastseq.tasks.job import Run, run_job
-from fastseq.training.settings import checked_changes
+from fastseq.training.settings import Settings, checked_changes
 from fastseq.weights.lora import merge_if_possible
 from fastseq.weights.moving import Device
 
-JOBS = {LANGUAGE_MODEL: DecoderJob, ENCODER_DECODER: TextToTextJob, ENCODER: EncoderJob, IMAGE_CLASSIFIER: ImageJob}
 
-
-def _job_for(run: Run, model: StrPath, sources: Mapping[str, Any], encoding: str, on_error: OnError) -> TuningJob:
+def _job_for(
+    run: Run,
+    model: StrPath,
+    sources: Mapping[str, Any],
+    changes: Settings,
+    device: Device,
+    encoding: str,
+    on_error: OnError,
+) -> TuningJob:
+    saved = run.record.settings  # which is empty for a new run
+    data, tuning = (saved.get(section, {}) | changes[section] for section in ("data", "model"))
+    if device != "cpu" and tuning.get("weights") == "bfloat16":
+        advice = "leave out --weights" if run.is_new else "resume on the CPU, or begin a new run without --weights,"
+        raise ValueError(f"bfloat16 weights run only on the CPU; {advice} to train on a GPU in float32")
     checkpoint = Checkpoint(model, revision=run.record.base.get("revision"))
-    if checkpoint._adapter is not None:
-        raise ValueError(f"{model} is an adapter; `fastseq export` makes a model of it that can be fine-tuned again")
     if (kind := kind_of(checkpoint)) not in JOBS:
         raise ValueError(f"{model} is {kind}, which finetune does not train; fit does")
     records = {}
@@ -37,7 +45,8 @@ def _job_for(run: Run, model: StrPath, sources: Mapping[str, Any], encoding: str
             needed = "a file of examples" if is_folder else "a folder with one subfolder of images per class"
             raise ValueError(f"{model} is {kind}, which learns from {needed}")
         records[name] = labelled_images(source) if is_folder else list(read_records(source, encoding, name))
-    return JOBS[kind](run, records, on_error)
+    job, finding = choose_job(kind, checkpoint, records["train"], data)
+    return job(run, checkpoint, records, on_error, finding)
 
 
 def finetune(
@@ -46,6 +55,7 @@ def finetune(
     out: StrPath,
     *,
     valid: Rows | None = None,
+    task: TaskName | None = None,
     method: Method | None = None,
     settings: Mapping[str, Mapping[str, Any]] | None = None,
     revision: str | None = None,
@@ -58,23 +68,28 @@ def finetune(
 ) -> Any:
     """Fine-tune a pretrained model on your examples.
 
-    This is the command ``fastseq finetune``. A language model or a T5 learns to write the answers in the examples. A
-    text encoder or a ViT learns their labels. :doc:`/docs/finetuning` describes the formats and the settings.
+    This is the command ``fastseq finetune``. It sees the task from the model and the examples, and says which it is. A
+    language model learns answers or preferences, and a T5 answers. A text encoder learns labels, numbers, tags or
+    embeddings, and a ViT labels. :doc:`/docs/finetuning` describes the formats and the settings.
 
     Parameters
     ----------
     model : str or path
-        The model's folder, or its name on the Hugging Face Hub. An adapter must be exported first.
+        The model's folder, or its name on the Hugging Face Hub. An adapter is trained further.
     train : str, path or iterable of dict
-        The training examples: a JSONL, JSON, CSV or TSV file, or dicts with the same keys. For a ViT, it is a folder
-        with one subfolder of images for each class.
+        The training examples: a JSONL, JSON, CSV, TSV, CoNLL or Parquet file, or dicts with the same keys. For a ViT,
+        it is a folder with one subfolder of images for each class.
     out : str or path
         The folder to write. It gets an adapter after LoRA, and a whole model after full fine-tuning.
     valid : str, path or iterable of dict, optional
         The validation examples. By default, some of `train` is held out.
+    task : str, optional
+        The task, if the examples could mean several. For a language model, it is "chat", "completion", "text" or
+        "preference". For a text encoder, it is "classification", "multi-label", "regression", "reranking", "tagging" or
+        "embedding".
     method : {"lora", "full"}, optional
         Whether to train `LoRA` layers or all the weights. The default is "full" for a text encoder, and "lora" for
-        other models.
+        an adapter and for other models.
     settings : dict of dict, optional
         Changes to the defaults, in the sections "data", "model", "optimizer" and "training" of the ``--config`` file.
         An example is ``{"optimizer": {"lr": 1e-4}}``. A T5's task prefix is ``{"data": {"prefix": ...}}``.
@@ -96,7 +111,7 @@ def finetune(
 
     Returns
     -------
-    TextGenerator, Translator, Classifier or ImageClassifier
+    TextGenerator, Translator, Classifier, Tagger, Embedder or ImageClassifier
         The model with the weights that did best in validation. LoRA is merged as in `TextGenerator.load`, and not over
         quantised or tied matrices.
 
@@ -106,12 +121,11 @@ def finetune(
     add_lora : Use LoRA in your own training loop.
     """
     sources = {"train": train} | ({} if valid is None else {"valid": valid})
-    job = partial(_job_for, model=model, sources=sources, encoding=encoding, on_error=on_error)
-    changes = checked_changes(settings, model={"method": method})
-    if device != "cpu" and changes["model"].get("weights") == "bfloat16":
-        raise ValueError("bfloat16 weights run only on the CPU; leave out --weights to train on a GPU in float32")
+    changes = checked_changes(settings, data={"task": task}, model={"method": method})
+    given: Json = {"model": model, "sources": sources, "changes": changes, "device": device}
+    job = partial(_job_for, encoding=encoding, on_error=on_error, **given)
     options: Json = {"resume": resume, "progress": progress, "device": device, "comm": comm}
-    task = run_job("finetune", job, out, base=model, revision=revision, settings=changes, **options)
-    if not is_compact(task._model):  # which is merged when the user reads it
-        merge_if_possible(task.model)
-    return task
+    tuned = run_job("finetune", job, out, base=model, revision=revision, settings=changes, **options)
+    if not is_compact(tuned._model):  # which is merged when the user reads it
+        merge_if_possible(tuned.model)
+    return tuned

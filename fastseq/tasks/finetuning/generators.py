@@ -20,7 +20,9 @@ class DecoderJob(TuningJob):
 
     def open(self, checkpoint: Checkpoint) -> ExampleMaker:
         self.task = TextGenerator.load(checkpoint)
+        self.data.chat = self.data.chat or self.data.task == "chat"
         self.maker: CompletionMaker = self.task._maker(self.choose_max_length(), self.data.special, self.data.chat)
+        self.maker.only_texts = self.data.task == "text"
         return self.maker
 
     def describe(self, examples: Sequence[Example]) -> None:

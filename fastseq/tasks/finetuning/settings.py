@@ -7,11 +7,17 @@ from typing import Any, Literal, get_args
 
 from fastseq import checks
 from fastseq.checks import Checked, Ratio, Size
+from fastseq.data.lines import checked_lines
 from fastseq.training.settings import PLAN
 from fastseq.weights.quantizing import Weights
 
 Method = Literal["lora", "full"]
 METHODS: tuple[Method, ...] = get_args(Method)
+TaskName = Literal[
+    "chat", "completion", "text", "preference",
+    "classification", "multi-label", "regression", "reranking", "tagging", "embedding",
+]  # fmt: skip
+TASK_NAMES: tuple[TaskName, ...] = get_args(TaskName)
 TRAINING = PLAN | {"schedule": "linear", "warmup_steps": None, "max_grad": 1.0, "checkpoint_every": None}
 MIN_STEPS, MAX_EPOCHS = 150, 12  # a small dataset is trained for more epochs
 WARMUP_SHARE = 0.06
@@ -25,6 +31,7 @@ LORA_LR_TIMES_WIDTH, MAX_LORA_LR = 0.576, 2e-3
 class DataSettings(Checked):
     """The [data] section. Each job has some of these fields."""
 
+    task: TaskName | None = None  # only if the user has named it
     max_length: Size | None = None
     batch_size: Size | None = None
     batch_tokens: Size = 1024
@@ -33,6 +40,13 @@ class DataSettings(Checked):
     prefix: str | None = None
     text_column: str | None = None
     label_column: str | None = None
+    pair_column: str | None = None
+    tag_names: list[str] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.tag_names is not None:
+            self.tag_names = checked_lines("tag_names", self.tag_names)
 
 
 @dataclass(kw_only=True)
@@ -45,6 +59,8 @@ class TuningSettings(Checked):
     dropout: Ratio = 0.0
     recompute: bool = False
     weights: Weights | None = None  # by default, a base that is stored in bfloat16 stays so
+    beta: float = 0.1  # only for DPO
+    scale: float = 20.0  # only for embeddings
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -52,13 +68,13 @@ class TuningSettings(Checked):
         if checks.choice("method", self.method, METHODS) == "full" and self.weights not in (None, "float32"):
             raise ValueError(f"{self.weights} weights cannot train, so they need the method 'lora' (--method lora)")
 
-    def learning_rate(self, architecture: Mapping[str, Any]) -> float:
+    def learning_rate(self, architecture: Mapping[str, Any], factor: float) -> float:
         width = checks.whole_number("the d_model of the model's config", architecture.get("d_model"), 1)
         if self.method == "lora":
             lr = min(LORA_LR_TIMES_WIDTH / width, MAX_LORA_LR)
         else:
             lr = MAX_FULL_LR * min(BASE_WIDTH_TIMES_DEPTH / (width * architecture.get("n_layers", 1)), 1) ** LR_EXPONENT
-        return float(f"{lr:.2g}")
+        return float(f"{factor * lr:.2g}")
 
 
 def choose(section: dict[str, Any], **values: object) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 from fastseq import checks
 from fastseq.data.completions import CompletionMaker
 from fastseq.data.lines import checked_lines
+from fastseq.data.preferences import PreferenceMaker
 from fastseq.data.records import Rows
 from fastseq.data.running_text import TextBatches, mapped_ids, read_chunks, unknown_fraction
 from fastseq.files import StrPath
@@ -20,7 +21,7 @@ from fastseq.layers.modes import inferring
 from fastseq.layers.state import is_stateful, own_state
 from fastseq.tasks.base import LANGUAGE_MODEL, Task
 from fastseq.tasks.language.streaming import check_generation, sample_text
-from fastseq.tasks.scoring import EVAL_BATCH_TOKENS, RowScore, score_examples
+from fastseq.tasks.scoring import EVAL_BATCH_TOKENS, PreferenceScore, RowScore, score_examples, score_preferences
 from fastseq.tokenizer.tokenizer import Tokenizer
 from fastseq.training.report import as_text
 from fastseq.training.steps import finite, summed_loss
@@ -265,7 +266,44 @@ class TextGenerator(Task):
             It has the mean `loss` in nats per token, and the numbers of `tokens` and examples (`rows`) that it covers.
             `left_out` counts the examples that were skipped, such as those that were too long.
         """
+        return score_examples(self._model, self._tuned_maker(max_length, special, chat), rows, encoding)
+
+    def evaluate_preferences(
+        self,
+        rows: Rows,
+        encoding: str = "utf-8",
+        *,
+        reference: "TextGenerator | None" = None,
+        chat: bool | None = None,
+        special: bool | None = None,
+        max_length: int | None = None,
+    ) -> PreferenceScore:
+        """Measure how often the model prefers the chosen answer to the rejected one.
+
+        Parameters
+        ----------
+        rows : str, path or iterable of dict
+            The preferences, in a format that `finetune` reads.
+        encoding : str, default "utf-8"
+            The encoding of the file.
+        reference : TextGenerator, optional
+            The model that DPO started from.
+        chat, special, max_length
+            As for `evaluate_rows`.
+
+        Returns
+        -------
+        named tuple
+            `accuracy` is the fraction of the pairs in which the chosen answer's log-probability has risen more above
+            the reference's than the rejected one's has. It is None without a reference. `likelier` is the fraction in
+            which the chosen answer is the more probable. `rows` and `left_out` count the examples.
+        """
+        if reference is not None and reference.tokenizer._inner.get_vocab() != self.tokenizer._inner.get_vocab():
+            raise ValueError("the reference must have the same vocabulary as the model")
+        maker = PreferenceMaker(self._tuned_maker(max_length, special, chat))
+        return score_preferences(self._model, reference and reference._model, maker, rows, encoding)
+
+    def _tuned_maker(self, max_length: int | None, special: bool | None, chat: bool | None) -> CompletionMaker:
         tuned = self._saved.get("data", {})
         special = tuned.get("special") if special is None else special
-        maker = self._maker(max_length or tuned.get("max_length"), special, tuned.get("chat") if chat is None else chat)
-        return score_examples(self._model, maker, rows, encoding)
+        return self._maker(max_length or tuned.get("max_length"), special, tuned.get("chat") if chat is None else chat)
