@@ -408,6 +408,8 @@ typedef struct {
 
 /* Writes each row of kv (R, 2 key_heads width) to its slot. The slots are distinct. */
 void fs_store_in_cache(const fs_kv_cache *cache, const int64_t *slots, fs_rows kv, int64_t rows);
+/* The reverse: fills each row of kv from its slot. The slots may repeat. */
+void fs_read_from_cache(const fs_kv_cache *cache, const int64_t *slots, fs_rows kv, int64_t rows);
 
 /* Attention of one query for each row and head, over the slots of a KV cache. */
 typedef struct {

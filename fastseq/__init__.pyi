@@ -62,6 +62,9 @@ from fastseq.data.metrics import chrf as chrf
 from fastseq.data.running_text import TextBatches as TextBatches
 from fastseq.generation.beam import beam_search as beam_search
 from fastseq.generation.decoding import check_decoding as check_decoding
+from fastseq.generation.engine import Engine as Engine
+from fastseq.generation.request import Logprob as Logprob
+from fastseq.generation.request import Request as Request
 from fastseq.generation.sampling import sample as sample
 from fastseq.generation.sampling import sample_stream as sample_stream
 from fastseq.generation.search import Hypothesis as Hypothesis
@@ -203,6 +206,8 @@ from fastseq.tasks.embedding import Embedder as Embedder
 from fastseq.tasks.finetuning.finetune import finetune as finetune
 from fastseq.tasks.language.chat import Chat as Chat
 from fastseq.tasks.language.generator import TextGenerator as TextGenerator
+from fastseq.tasks.language.outputs import Completion as Completion
+from fastseq.tasks.language.tool_calls import ToolCall as ToolCall
 from fastseq.tasks.language.train import train_lm as train_lm
 from fastseq.tasks.speech.transcriber import Transcriber as Transcriber
 from fastseq.tasks.translation.train import train_translation as train_translation

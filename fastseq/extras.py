@@ -15,6 +15,11 @@ EXTRAS = {
     "PIL": "vision",
     "soundfile": "audio",
     "scipy": "vision,audio",
+    "llguidance": "serve",
+    "starlette": "serve",
+    "uvicorn": "serve",
+    "pydantic": "serve",
+    "gguf": "gguf",
     "mpi4py": "mpi",
     "cupy": "cuda12",
 }

@@ -67,6 +67,14 @@ def each_isa(request, compiled):
 
 
 @pytest.fixture
+def passes(monkeypatch):
+    """The number of tokens in each pass that a model makes with a KV cache."""
+    counts, usual = [], fastseq.Cache.step_over
+    monkeypatch.setattr(fastseq.Cache, "step_over", lambda *given: counts.append(given[-1].sum()) or usual(*given))
+    return counts
+
+
+@pytest.fixture
 def eager_threads():
     """Python's threads take turns so often that a race shows."""
     interval = sys.getswitchinterval()

@@ -13,6 +13,7 @@ from tests.helpers import ROOT, run_python
 ORDER = [
     "__init__ __main__",
     "cli",
+    "serving",
     "tasks plots",
     "book",
     "training",

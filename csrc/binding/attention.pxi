@@ -126,6 +126,16 @@ def store_in_cache(cache, slots, kv):
     call.run_and_note()
 
 
+def read_from_cache(cache, slots, kv):
+    cdef Call call = Call()
+    cdef fs_kv_cache source = describe_cache(call, cache, READ)
+    cdef const int64_t *chosen = call.integers(slots, (ANY,), 0, call.shape[1])
+    cdef int64_t count = call.shape[0]
+    cdef fs_rows target = call.rows(kv, WRITE, (count, 2 * source.key_heads * source.width))
+    with nogil:
+        fs_read_from_cache(&source, chosen, target, count)
+
+
 cdef class CachedAttention(Repeatable):
     cdef fs_cached_attention attention
     cdef fs_rows out

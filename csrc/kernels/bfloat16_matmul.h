@@ -13,6 +13,14 @@ static void pair_runs(float *out, const float *first, const float *second, int64
     FOR_VECTORS(i, left, count, { v_put(out + i, v_pair(v_get(first + i, left), v_get(second + i, left)), left); });
 }
 
+static void split_pairs(float *first, float *second, const float *pairs, int64_t count) {
+    FOR_VECTORS(i, left, count, {
+        const vec both = v_get(pairs + i, left);
+        v_put(first + i, first_of_pairs(both), left);
+        v_put(second + i, second_of_pairs(both), left);
+    });
+}
+
 /* ---- Widening a block ---- */
 
 static void widen_columns(fs_rows to, int64_t strip, const fs_bfloat16 *b, int64_t rows, int64_t cols) {

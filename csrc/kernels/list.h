@@ -6,6 +6,7 @@
 
 /* Packs two bfloat16 into each word of out: an element of first, and one of second. */
 KERNEL(void, pair_runs, (float *out, const float *first, const float *second, int64_t count))
+KERNEL(void, split_pairs, (float *first, float *second, const float *pairs, int64_t count))
 
 /* Copies a matrix, one of whose strides is 1, into strips of `width` columns that lie `strip`
  * apart. The last vector of each row is padded with zeros. */

@@ -148,10 +148,10 @@ typedef struct {
     const fs_kv_cache *cache;
     const int64_t *slots;
     fs_rows kv;
-} store_job;
+} copy_job;
 
 static void store_rows(const void *context, int64_t first, int64_t end) {
-    const store_job *j = context;
+    const copy_job *j = context;
     const int64_t width = j->cache->width;
     for (int64_t row = first; row < end; row++)
         for (int64_t head = 0; head < 2 * j->cache->key_heads; head++) {
@@ -163,6 +163,23 @@ static void store_rows(const void *context, int64_t first, int64_t end) {
 }
 
 void fs_store_in_cache(const fs_kv_cache *cache, const int64_t *slots, fs_rows kv, int64_t rows) {
-    const store_job j = {fs_current_kernels(), cache, slots, kv};
+    const copy_job j = {fs_current_kernels(), cache, slots, kv};
     fs_parallel_ranges(store_rows, &j, rows, (double)(cache->key_heads * cache->width));
+}
+
+static void read_rows(const void *context, int64_t first, int64_t end) {
+    const copy_job *j = context;
+    const int64_t width = j->cache->width;
+    for (int64_t row = first; row < end; row++)
+        for (int64_t head = 0; head < 2 * j->cache->key_heads; head++) {
+            const float *from = fs_at(cached_head(j->cache, head), j->slots[row], 0);
+            float *to = fs_at(j->kv, row, head * width);
+            if (j->cache->bfloat16) j->kernels->split_pairs(to, to + width / 2, from, width / 2);
+            else memcpy(to, from, (size_t)width * sizeof(float));
+        }
+}
+
+void fs_read_from_cache(const fs_kv_cache *cache, const int64_t *slots, fs_rows kv, int64_t rows) {
+    const copy_job j = {fs_current_kernels(), cache, slots, kv};
+    fs_parallel_ranges(read_rows, &j, rows, (double)(cache->key_heads * cache->width));
 }

@@ -36,6 +36,7 @@ LEFT_TO_REFERENCE: dict[str, set[str]] = {
         "sparse_scatter",
         "rotate",
         "store_in_cache",
+        "read_from_cache",
         "unfold",
         "fold",
         "convolve",
@@ -353,6 +354,9 @@ class Backend(Protocol):
         CPU it may be uint32 (2 kv_heads, V, d / 2). Word p then holds elements p and p + d / 2, rounded to bfloat16,
         in its upper and its lower half.
         """
+
+    def read_from_cache(self, cache: Array, slots: Array) -> Array:
+        """The reverse of `store_in_cache`, for int64 `slots` (R,) that may repeat -> (R, 2 kv_heads d)"""
 
     def cached_attention(
         self, q: Array, cache: Array, slots: Array, heads: int, scale: float, distance_bias: Array | None = None

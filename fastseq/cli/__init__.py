@@ -89,7 +89,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # The tokenizers package has its own thread pool, whose size is set only by this variable.
     os.environ.setdefault("RAYON_NUM_THREADS", str(get_num_threads()))
     try:
-        if sys.stdout is None and options.command not in ("train", "finetune", "embed", "quantize", "export"):
+        if sys.stdout is None and options.command not in ("train", "finetune", "embed", "quantize", "export", "serve"):
             raise OSError("standard output is closed, so the result would be lost")
         with raising_on_termination(), _printing_warnings(), ExitStack() as options.cleanup:
             options.action(options)

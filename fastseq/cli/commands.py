@@ -4,7 +4,20 @@ import argparse
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from fastseq.cli import demo, embedding, evaluation, exporting, finetuning, language, media, run, translation
+from fastseq.cli import (
+    chatting,
+    demo,
+    embedding,
+    evaluation,
+    exporting,
+    finetuning,
+    generating,
+    language,
+    media,
+    run,
+    serving,
+    translation,
+)
 from fastseq.config import show_config
 
 
@@ -113,16 +126,21 @@ COMMANDS = [
     ),
     Command(
         "generate",
-        language.add_generate,
-        "continue a prompt, or answer it with a T5",
+        generating.add_generate,
+        "continue a prompt, or answer a file of prompts or chats",
         """Print a prompt and then its continuation, in UTF-8, as it is generated. A T5 prints only its answer. The text
-        ends at the end-of-sequence token (EOS) or at --max-tokens. No chat template is applied; for that, use chat.
+        ends at the end-of-sequence token (EOS) or at --max-tokens. No chat template is applied to a prompt.
+
+        With --input, answer many examples at once. Each has a "prompt", or the "messages" of a chat. Each output line
+        is that example as JSON, with its "generated_text" and "finish_reason" added. An example that cannot be answered
+        gets an "error" instead, and the exit status is then 1.
 
         The sampling options default to those in the model's generation_config.json. If it has none, a language model
-        samples at temperature 1, and a T5 decodes greedily.""",
+        samples a text at temperature 1. A chat, and a T5's answer, are decoded greedily.""",
         [
             'fastseq generate distilbert/distilgpt2 --prompt "Once upon a time" --top-k 40',
             'fastseq generate google/flan-t5-small --prompt "What is the capital of Germany?"',
+            "fastseq generate tuned --input prompts.jsonl > answers.jsonl",
         ],
     ),
     Command(
@@ -144,7 +162,7 @@ COMMANDS = [
     ),
     Command(
         "chat",
-        finetuning.add_chat,
+        chatting.add_chat,
         "chat with a language model",
         """Chat with a model that has a chat template. Each line of input is one message. Type /new to start a new chat,
         Ctrl-C to stop an answer, and Ctrl-D to exit (on Windows, Ctrl-Z then Enter). Decoding is greedy unless an
@@ -156,6 +174,17 @@ COMMANDS = [
             'fastseq chat HuggingFaceTB/SmolLM2-135M-Instruct --system "Answer briefly."',
             'echo "What is the capital of Spain?" | fastseq chat tuned',
         ],
+    ),
+    Command(
+        "serve",
+        serving.add_serve,
+        "serve a model through OpenAI's API",
+        """Serve a language model at /v1/chat/completions and /v1/completions, or a text encoder at /v1/embeddings. Any
+        client of OpenAI's API can use it. Requests that arrive together are generated together. Ctrl-C stops it.
+
+        If the environment variable FASTSEQ_API_KEY is set, every request must give that key. Without it, the server
+        listens only on this computer. Web pages cannot use the server.""",
+        ["fastseq serve tuned --port 8000", "fastseq serve sentence-transformers/all-MiniLM-L6-v2 --port 8001"],
     ),
     Command(
         "classify",
@@ -236,9 +265,12 @@ COMMANDS = [
     Command(
         "export",
         exporting.add_export,
-        "save a model for Hugging Face transformers",
+        "save a model for Hugging Face transformers, or for llama.cpp",
         """Save a model and its tokenizer in float32, as a folder that Hugging Face transformers loads. An adapter is
-        merged into its base model. A model that transformers has no class for is refused.""",
-        ["fastseq export tuned --out tuned-hf"],
+        merged into its base model. A model that transformers has no class for is refused.
+
+        If --out ends in .gguf, write one GGUF file for llama.cpp and Ollama instead. The model must be a Llama, a Qwen
+        or a SmolLM.""",
+        ["fastseq export tuned --out tuned-hf", "fastseq export tuned --out tuned.gguf --weights int8"],
     ),
 ]

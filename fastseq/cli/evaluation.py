@@ -6,8 +6,16 @@ import math
 from fastseq import checks, datasets
 from fastseq.cli import translation
 from fastseq.cli.finetuning import add_example_options
-from fastseq.cli.language import add_special
-from fastseq.cli.options import FileErrors, OneFile, add_encoding, add_model, checkpoint_of, given, load_task
+from fastseq.cli.options import (
+    FileErrors,
+    OneFile,
+    add_encoding,
+    add_model,
+    add_special,
+    checkpoint_of,
+    given,
+    load_task,
+)
 from fastseq.tasks.base import ENCODER, ENCODER_DECODER, IMAGE_CLASSIFIER, LANGUAGE_MODEL, kind_of
 from fastseq.tasks.classification.classifier import Classifier
 from fastseq.tasks.language.generator import TextGenerator

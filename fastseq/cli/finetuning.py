@@ -1,12 +1,9 @@
 """The `finetune` command, and the commands that use its output: `chat` and `classify`."""
 
 import argparse
-import sys
-from collections.abc import Iterator
 from typing import Any
 
 from fastseq.cli import media
-from fastseq.cli.language import add_sampling, add_special, sampling_options
 from fastseq.cli.options import (
     FileErrors,
     OneFile,
@@ -15,6 +12,7 @@ from fastseq.cli.options import (
     add_prefix,
     add_revision,
     add_run,
+    add_special,
     checkpoint_of,
     given,
     input_lines,
@@ -29,10 +27,7 @@ from fastseq.tasks.base import ENCODER_DECODER, IMAGE_CLASSIFIER, kind_of
 from fastseq.tasks.classification.classifier import Classifier
 from fastseq.tasks.finetuning.finetune import finetune
 from fastseq.tasks.finetuning.settings import METHODS
-from fastseq.tasks.language.chat import DEFAULT_TOKENS, Chat
-from fastseq.tasks.language.generator import TextGenerator
 from fastseq.tasks.vision.classifier import ImageClassifier
-from fastseq.training.report import tell
 from fastseq.weights.quantizing import WEIGHT_KINDS
 
 # The flags that override settings, grouped by the settings' section.
@@ -154,55 +149,6 @@ def _finetune(options: argparse.Namespace) -> None:
         run |= given(options, "method", "revision", "encoding")
         finetune(options.model, train, valid=valid, on_error=errors.note, **run)
     errors.fail_if_any()
-
-
-def add_chat(parser: argparse.ArgumentParser) -> None:
-    add_model(parser, "a model tuned for chat")
-    summary = "a system message, which tells the model how to behave (default: the chat template's own, if any)"
-    parser.add_argument("--system", metavar="TEXT", help=summary)
-    add_sampling(parser, DEFAULT_TOKENS, "a message", "the model's, or greedy")
-    add_encoding(parser)
-    parser.set_defaults(action=_chat)
-
-
-def _messages(encoding: str) -> Iterator[str]:
-    if not (sys.stdin is not None and sys.stdin.isatty()):
-        yield from (line for lines in input_lines(encoding) for line in lines)
-        return
-    end = "Ctrl-Z then Enter" if sys.platform == "win32" else "Ctrl-D"
-    tell(f"Type a message and press Enter. /new starts a new chat, Ctrl-C stops an answer, and {end} exits.")
-    while True:
-        try:
-            yield input("> ")
-        except EOFError:
-            write("\n")
-            return
-
-
-def _chat(options: argparse.Namespace) -> None:
-    generator = load_task(TextGenerator, checkpoint_of(options), options)
-    chat = Chat(generator, options.system)
-    chat.stream("", options.max_tokens, **sampling_options(options))  # validate the options before reading input
-    errors = FileErrors()
-    for text in _messages(options.encoding):
-        if text.strip() == "/new":
-            chat = Chat(generator, options.system)
-        elif text.strip():
-            with adding_up_notices():
-                _answer(chat, text, options, errors)
-    errors.fail_if_any("messages")
-
-
-def _answer(chat: Chat, text: str, options: argparse.Namespace, errors: FileErrors) -> None:
-    try:
-        for piece in chat.stream(text, options.max_tokens, **sampling_options(options)):
-            write(piece)
-    except ValueError as error:  # the message is refused, and the chat goes on without it
-        errors.note(error)
-    except KeyboardInterrupt:
-        if not sys.stdin.isatty():
-            raise
-    write("\n")
 
 
 def add_classify(parser: argparse.ArgumentParser) -> None:

@@ -164,7 +164,7 @@ def _detect(options: argparse.Namespace) -> None:
 
 def add_transcribe(parser: argparse.ArgumentParser) -> None:
     _add_files(parser, "Whisper", "audio files")
-    summary = "the spoken language, such as en or ja (default: the model's setting, or else detected for each file)"
+    summary = "the spoken language, such as en or ja (default: the model's setting, or else detected for each line)"
     parser.add_argument("--language", metavar="CODE", help=summary)
     summary = "whether to translate the speech into English (default: the model's setting, or else no)"
     parser.add_argument("--translate", action=argparse.BooleanOptionalAction, help=summary)
@@ -186,7 +186,7 @@ def _transcribe(options: argparse.Namespace) -> None:
     def lines_of(path: str) -> Iterator[str]:
         language = None
         for segment in transcriber.stream(path, progress=True, **decoding):
-            if language is options.language is None:
+            if options.language is None and segment.language != language:
                 tell(printable(f"{path}: the language is {segment.language}"))
             language = segment.language
             times = [f"{segment.start:.2f}", f"{segment.end:.2f}"] if options.times else []

@@ -199,6 +199,11 @@ def write(text: str) -> None:
     sys.stdout.buffer.flush()
 
 
+def add_special(parser: Any, source: str, default: str = "plain text") -> None:
+    summary = f"read special tokens in {source}, such as </s>, as those tokens or as plain text (default: {default})"
+    parser.add_argument("--special", action=argparse.BooleanOptionalAction, help=summary)
+
+
 def add_prefix(parser: Any) -> None:
     summary = (
         "for a T5, the task prefix to put before each input, such as 'translate English to German:'; an empty string "

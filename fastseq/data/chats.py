@@ -10,18 +10,20 @@ import numpy as np
 
 from fastseq.data.examples import Example
 from fastseq.data.records import Record
-from fastseq.tokenizer.chat import checked_messages
+from fastseq.io.parsing import Json
+from fastseq.tokenizer.chat import checked_messages, variables_of
 from fastseq.tokenizer.tokenizer import REPLACEMENT_CHAR, Tokenizer
 
 Message = dict[str, Any]
 ROLES = "system", "developer", "user", "assistant", "tool", "ipython"
 REASONING = "reasoning_content", "reasoning", "thinking"
 REFUSED = "function_call", "refusal", "train", "training", "loss", "mask", "images", "audio"  # keys of a message
+OWN_VARIABLES = "messages", "add_generation_prompt", "special", "self"
 FEW_TURNS = 4
 PROBE = "Lorem ipsum"
 
 
-def _shared_length(first: Sequence[object], second: Sequence[object]) -> int:
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
     differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))
 
@@ -56,6 +58,26 @@ def _with_every_reasoning_key(message: Message) -> Message:
     return {key: message[own] for own in REASONING if message.get(own) for key in REASONING} | message
 
 
+def checked_variables(tokenizer: Tokenizer, variables: Json) -> Json:
+    """Refuses a variable that the chat template would ignore, or that fastseq sets itself."""
+    for name in variables:
+        if name in OWN_VARIABLES:
+            raise ValueError(f"{name!r} cannot be given as a variable of the chat template")
+        if name not in variables_of(tokenizer._template_for(variables)):
+            raise ValueError(f"the chat template leaves out its {name!r}; remove that, or choose another model")
+    return variables
+
+
+def refuse_lost_roles(tokenizer: Tokenizer, messages: list[Message], variables: Json) -> None:
+    roles = [message["role"] for message in messages]
+    for role in sorted(set(roles) - {"user", "assistant"}):
+        first = roles.index(role)
+        end = [*roles, "assistant"].index("assistant", first)
+        probe = [*messages[:first], messages[first] | {"content": PROBE}, *messages[first + 1 : end]]
+        if PROBE not in tokenizer.format_chat(probe, add_generation_prompt=True, **variables):
+            raise ValueError(f"the chat template leaves out a message of the role {role!r}; give it another role")
+
+
 class ChatTokenizer:
     """`end_ids` are the tokens that end an answer. It adds the template's own, which a base model does not stop at."""
 
@@ -66,7 +88,7 @@ class ChatTokenizer:
         self._ending: list[int] = []  # what the template writes after an answer
         with suppress(ValueError):  # a template that fails here will say why on the real messages
             first, second = _probes(tokenizer, [{"role": "user", "content": "a"}])
-            self._ending = first[len(first) - _shared_length(first[::-1], second[::-1]) :]
+            self._ending = first[len(first) - shared_length(first[::-1], second[::-1]) :]
         added = tokenizer._inner.get_added_tokens_decoder()
         own_ends = [i for i in self._ending if i in added and added[i].content.strip() and i != tokenizer._unknown_id]
         self.end_ids = list(end_ids) if set(end_ids) & set(self._ending) else [*end_ids, *own_ends[:1]]
@@ -86,7 +108,7 @@ class ChatTokenizer:
         try:
             self._options = self._variables(record) | {"special": self._special}
             messages = [_with_every_reasoning_key(message) for message in checked_messages(messages[: scored[-1] + 1])]
-            self._refuse_lost_roles(messages)
+            refuse_lost_roles(self._tokenizer, messages, self._options)
             examples = [self._turn(messages, record.place)]
             if len(examples[0].ids) > max_length + 1:  # the chat will be left out
                 return examples
@@ -107,18 +129,8 @@ class ChatTokenizer:
         given = {key: record.get(key) for key in ("chat_template_kwargs", "tools", "documents")}
         given = {key: json.loads(x) if isinstance(x, str) else x for key, x in given.items() if x}
         variables = dict(given.pop("chat_template_kwargs", {})) | given
-        for key in "tools", "documents":
-            if variables.get(key) and key not in str(self._tokenizer._template_for(variables)):
-                raise ValueError(f"the chat template leaves out its {key!r}; remove them, or choose another model")
+        checked_variables(self._tokenizer, {key: x for key, x in variables.items() if key in ("tools", "documents")})
         return variables
-
-    def _refuse_lost_roles(self, messages: list[Message]) -> None:
-        roles = [message["role"] for message in messages]
-        for role in sorted(set(roles) - {"user", "assistant"}):
-            end = roles.index("assistant", first := roles.index(role))
-            probe = [*messages[:first], messages[first] | {"content": PROBE}, *messages[first + 1 : end]]
-            if PROBE not in self._tokenizer.format_chat(probe, add_generation_prompt=True, **self._options):
-                raise ValueError(f"the chat template leaves out a message of the role {role!r}; give it another role")
 
     def _score_locally(self, whole: Example, messages: list[Message], answers: list[int], scored: set[int]) -> bool:
         """Builds a long chat's loss mask in linear time, by rendering each answer after only the exchange before it.
@@ -163,8 +175,8 @@ class ChatTokenizer:
         prompt_text = decode(prompt)
         if not decode(ids).startswith(prompt_text):  # the template rewrites the question once it has an answer
             probes = _probes(self._tokenizer, messages[:-1], **self._options)
-            return ids[min(_shared_length(probe, ids) for probe in probes) :]
-        end = _shared_length(prompt, ids)  # this token has the end of the prompt and the start of the answer
+            return ids[min(shared_length(probe, ids) for probe in probes) :]
+        end = shared_length(prompt, ids)  # this token has the end of the prompt and the start of the answer
         while end < len(ids) and (len(text := decode(ids[:end])) < len(prompt_text) or text[-1] == REPLACEMENT_CHAR):
             end += 1
         return self._tokenizer._continued([decode(ids[:end])[len(prompt_text) :]], False)[0] + ids[end:]
@@ -180,7 +192,7 @@ class ChatTokenizer:
             text = self._tokenizer.format_chat(messages, **self._options)
             bare = self._tokenizer.format_chat([*messages[:-1], {"role": "assistant", "content": "a"}], **self._options)
             for what, part in parts:
-                if text[_shared_length(prompt, text) :].count(str(part).strip()) < parts.count((what, part)):
+                if text[shared_length(prompt, text) :].count(str(part).strip()) < parts.count((what, part)):
                     raise ValueError(f"the chat template leaves out an answer's {what}; choose a model that writes it")
                 if what == "reasoning" and bare.startswith(prompt) and not text.startswith(prompt):
                     raise ValueError("its answer has reasoning, but its prompt asks for none; see enable_thinking")

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from fastseq import checks
 from fastseq.backends.contract import Array
-from fastseq.generation.search import AllLogits, Hypothesis, Ranking, Search, by_columns
+from fastseq.generation.search import AllLogits, Hypothesis, Ranking, by_columns, start_search
 
 WIDEST_BEAM = 1000
 WIDE_BEAM = 24  # from this beam size on, candidates are ranked per source instead of per hypothesis
@@ -156,7 +156,7 @@ def beam_search(
     is_exact = checks.choice("ending", ending, ["exact", "transformers"]) == "exact"
     if horizon is not None and not is_exact:
         raise ValueError("horizon is for the ending 'exact', not for 'transformers'")
-    search = Search(model, xs, start_id, end_id, max_length, lengths, skip_ids)
+    search = start_search(model, xs, start_id, end_id, max_length, lengths, skip_ids)
 
     # S sources remain, each with B slots. A slot whose total is above -inf has a row in `paths` and in the model.
     sources = np.arange(len(search.start_ids))

@@ -1,7 +1,6 @@
-"""The model's side of decoding. Sampling and the searches use it only through `step` and `select`."""
+"""A batch of sequences that a model decodes together. Its users call only `step` and `select`."""
 
 import copy
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,6 @@ from fastseq.layers.sequences import Memory, Sequences
 from fastseq.layers.state import own_state
 
 LONGEST = 1_000_000  # tokens in one output
-Generated = list[int] | list[list[int]]  # flat for a batch of one, as in the book
 
 
 def check_prompt_length(length: int, limit: int) -> None:
@@ -27,6 +25,23 @@ def check_prompt_length(length: int, limit: int) -> None:
         raise ValueError(
             f"a prompt has {length:,} tokens, but the model reads {limit:,}; shorten it, or see --truncate"
         )
+
+
+def window_start(length: int, max_len: int | None) -> int:
+    """Returns the first token that a model reads of a text. Whenever the text outgrows it, half a window is dropped."""
+    if max_len is None or length <= max_len:
+        return 0
+    hop = max(max_len // 2, 1)
+    return -(-(length - max_len) // hop) * hop
+
+
+def hidden_states(model: Any, replay: Replay, ids: Array, seq: Sequences) -> Array:
+    """Returns the hidden states (R, D) of the packed ids (R,). Only each sequence's last one need be right."""
+    if seq.rows > len(seq.lengths) and is_tokenwise(model):
+        seq._needed = seq.subset(seq.offsets[1:] - 1)
+    model.save_for_backward(None)
+    x = model.call(model.table, ids, seq=seq, needs_dx=False)
+    return replay(x, seq) if isinstance(seq, CachedStep) else model.decoder_forward(x, seq, False)
 
 
 class Continuation:
@@ -94,28 +109,19 @@ class CachedDecoding(Continuation):
 
     def _last_states(self) -> Array:
         """Returns the hidden state of each sequence's last token, (R, D)."""
-        if self._max_len is not None and (excess := self._ids.shape[1] - self._max_len) > 0:
-            hop = max(self._max_len // 2, 1)
-            self._ids = self._ids[:, -(-excess // hop) * hop :]
+        if start := window_start(self._ids.shape[1], self._max_len):
+            self._ids = self._ids[:, start:]
             self.cache = self.cache and self._new_cache()
         if self.cache is None:
             new = self._ids
             seq = Sequences.of(new)
             seq.memory = self._chosen_memory()
             with own_state(self._model):
-                hs = self._hidden_states(new.ravel(), seq)
+                hs = hidden_states(self._model, self._replay, new.ravel(), seq)
         else:
             new = self._ids[:, self.cache.length :]
-            hs = self._hidden_states(new.ravel(), self.cache.advance(new.shape[1]))
+            hs = hidden_states(self._model, self._replay, new.ravel(), self.cache.advance(new.shape[1]))
         return hs[new.shape[1] - 1 :: new.shape[1]]
-
-    def _hidden_states(self, ids: Array, seq: Sequences) -> Array:
-        """Returns the hidden states (R, D) of the packed ids (R,). Only each sequence's last one need be right."""
-        if seq.rows > len(seq.lengths) and is_tokenwise(self._model):
-            seq._needed = seq.subset(seq.offsets[1:] - 1)
-        self._model.save_for_backward(None)
-        x = self._model.call(self._model.table, ids, seq=seq, needs_dx=False)
-        return self._replay(x, seq) if isinstance(seq, CachedStep) else self._model.decoder_forward(x, seq, False)
 
     @no_backward()
     def step(self, ids: ArrayLike) -> Array:
@@ -130,22 +136,6 @@ class CachedDecoding(Continuation):
         self._append(ids)
         with self._without_dropout:
             return self._model._output_loss().likeliest(self._last_states(), count)
-
-    def _can_read_prompts(self, longest_text: int) -> bool:
-        """Whether `_read_prompts` may begin texts that will grow to that many tokens."""
-        fits = self._max_len is None or longest_text <= self._max_len
-        return fits and self.cache is not None and self._memory is None and self._can_use_cache(ragged=True)
-
-    @no_backward()
-    def _read_prompts(self, prompts: Sequence[ArrayLike]) -> Array:
-        """The prefill: a first `step` on prompts of any lengths, in one packed pass."""
-        texts = [checks.host_ids(f"prompts[{i}]", ids, self.vocab_size, ("T",)) for i, ids in enumerate(prompts)]
-        assert self.cache is not None and not self._ids.shape[1]
-        seq = self.cache.advance(list(map(len, texts)))
-        self._ids = np.full((len(texts), self.cache.length), -1)  # only their number counts, and they match no text
-        with self._without_dropout:
-            hs = self._hidden_states(np.concatenate(texts), seq)
-            return self._model._output_loss().scores(hs[seq.offsets[1:] - 1])
 
     def step_to(self, xs: ArrayLike) -> Array:
         """`step`, given each sequence's whole text (R, T). It keeps the cache up to the first token that differs."""
@@ -163,9 +153,7 @@ class CachedDecoding(Continuation):
     def _select_state(self, rows: Array) -> None:
         self._sources = self._sources[rows]
         if self.cache is not None:
-            longest = self.cache.length
             self.cache.select(rows)
-            self._ids = self._ids[:, longest - self.cache.length :]  # if the longest of unequal texts has gone
 
 
 def is_unchanged(decoding: Any) -> bool:
@@ -185,21 +173,6 @@ def check_logits(best: Array) -> None:
     """Raises unless `best`, the largest logit of each sequence, is finite."""
     if not np.isfinite(best).all():
         raise FloatingPointError("the model's logits hold NaN or inf, or skip_ids leaves no token to choose")
-
-
-def fixed_length_greedy(decoding: Any, count: int, start_id: ArrayLike, sample_size: int) -> Array:
-    """Implements the book's `generate`, which does not stop at EOS. Returns ids of shape (count, sample_size)."""
-    ids = np.empty((1 + checks.whole_number("sample_size", sample_size, 0, LONGEST), count), np.int64)
-    ids[0] = for_each_source("start_id", start_id, count)
-    for t in range(sample_size):
-        logits = to_cpu(decoding.step(ids[t]))
-        ids[t + 1] = logits.argmax(axis=1)  # a NaN, if there is one
-        check_logits(logits[np.arange(count), ids[t + 1]])
-    return ids[1:].T.copy()
-
-
-def as_generated(ids: Array) -> Generated:
-    return (ids[0] if len(ids) == 1 else ids).tolist()
 
 
 def check_decoding(model: Any, xs: ArrayLike) -> None:

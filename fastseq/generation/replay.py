@@ -32,13 +32,38 @@ class Decoder(Protocol):
     def decoder_forward(self, x: Array, seq: Any, needs_dx: bool) -> Array: ...
 
 
+class Recording:
+    """The kernel calls of one step, with the arrays that they read. Each later step is copied into those."""
+
+    def __init__(self, model: Decoder, x: Array, seq: CachedStep) -> None:
+        self.x = copied(x)
+        self.seq = copy.copy(seq)
+        self.seq.positions = seq.positions.copy()
+        self.seq.new_slots = Slots(seq.new_slots.on_host.copy())
+        self.seq.slots = Slots(np.empty((seq.rows, rounded_length(seq.cache.length)), np.int64))
+        self.load(x, seq)
+        self.tape = Tape()
+        with self.tape.recording():
+            self.out = model.decoder_forward(self.x, self.seq, False)
+
+    def load(self, x: Array, seq: CachedStep) -> None:
+        self.x[...] = x
+        self.seq.number = seq.number
+        self.seq.positions[...] = seq.positions
+        self.seq.new_slots.on_host[...] = seq.new_slots.on_host
+        self.seq.slots.on_host[:, : seq.cache.length] = seq.slots.on_host
+        self.seq.slots.on_host[:, seq.cache.length :] = -1
+
+
 class Replay:
     """Wraps a model's `decoder_forward`. It replays if the model and all its decoder's layers are `replayable`."""
 
     def __init__(self, model: Decoder) -> None:
         self._model = model
-        self._tape: Tape | None = None
-        self._sizes: object = None  # of the step that was recorded
+        self._recordings: dict[tuple[int, ...], Recording] = {}  # by the shape of the input
+        self._buffers: object = None  # identifies the cache's arrays, which the recordings point to
+        self._can_replay = False
+        self._classes: frozenset[type] = frozenset()
         self._containers: list[Iterable[object]] = []  # everything that holds a layer, a weight or a setting
         self._contents: list[object] = []
 
@@ -51,60 +76,47 @@ class Replay:
         is_small_step = seq.shape[1] == 1 and seq.rows <= MOST_SEQUENCES and seq.cache.length < LONGEST_TABLE
         if not (is_small_step and seq.memory is None and not seq.cache.states and runs_on_cpu_kernels(x)):
             return self._model.decoder_forward(x, seq, False)
-        sizes = x.shape, seq.cache.capacity, rounded_length(seq.cache.length), seq.cache
-        if sizes != self._sizes or self._model_has_changed():
-            return self._record(x, seq, sizes)
-        if self._tape is None:
+        if self._buffers != (seq.cache, seq.cache.capacity) or self._model_has_changed():
+            return self._start_again(x, seq)
+        if not self._can_replay:
             return self._model.decoder_forward(x, seq, False)
 
-        needs_check = self._classes not in _verified and not np.array_equal(x, self._x)
-        self._load(x, seq)
-        self._tape.replay()
+        recording = self._recordings.get(x.shape)
+        if recording is None or recording.seq.slots.on_host.shape[1] < seq.cache.length:
+            return self._record(x, seq)
+        needs_check = self._classes not in _verified and not np.array_equal(x, recording.x)
+        recording.load(x, seq)
+        recording.tape.replay()
         if needs_check:
-            self._verify()
-        return copied(self._out)
+            self._verify(recording)
+        return copied(recording.out)
 
     def _model_has_changed(self) -> bool:
         contents = list(chain.from_iterable(self._containers))
         return len(contents) != len(self._contents) or not all(map(is_, contents, self._contents))
 
-    def _record(self, x: Array, seq: CachedStep, sizes: object) -> Array:
-        self._tape = self._sizes = None
+    def _start_again(self, x: Array, seq: CachedStep) -> Array:
+        self._recordings = {}
+        self._buffers = None
         layers = layers_in(*self._model.decoder_layers())
-        if declares(self._model, "replayable") and all(map(_can_replay, layers)):
-            # The recorded calls read these arrays, and each later step is copied into them.
-            self._x = copied(x)
-            self._seq = copy.copy(seq)
-            self._seq.positions = seq.positions.copy()
-            self._seq.new_slots = Slots(seq.new_slots.on_host.copy())
-            self._seq.slots = Slots(np.empty((seq.rows, rounded_length(seq.cache.length)), np.int64))
-            self._load(x, seq)
-            tape = Tape()
-            with tape.recording():
-                self._out = self._model.decoder_forward(self._x, self._seq, False)
-            self._tape = tape
-            out = copied(self._out)
-        else:
-            out = self._model.decoder_forward(x, seq, False)
+        self._can_replay = declares(self._model, "replayable") and all(map(_can_replay, layers))
+        out = self._record(x, seq) if self._can_replay else self._model.decoder_forward(x, seq, False)
         layers.append(self._model)
         self._classes = frozenset(map(type, layers))
         self._containers = [container for layer in layers for container in _containers_of(layer)]
         self._contents = list(chain.from_iterable(self._containers))
-        self._sizes = sizes
+        self._buffers = seq.cache, seq.cache.capacity
         return out
 
-    def _load(self, x: Array, seq: CachedStep) -> None:
-        self._x[...] = x
-        self._seq.number = seq.number
-        self._seq.positions[...] = seq.positions
-        self._seq.new_slots.on_host[...] = seq.new_slots.on_host
-        self._seq.slots.on_host[:, : seq.cache.length] = seq.slots.on_host
-        self._seq.slots.on_host[:, seq.cache.length :] = -1
+    def _record(self, x: Array, seq: CachedStep) -> Array:
+        recording = Recording(self._model, x, seq)
+        self._recordings[x.shape] = recording
+        return copied(recording.out)
 
-    def _verify(self) -> None:
+    def _verify(self, recording: Recording) -> None:
         """A layer that declares `replayable` wrongly would otherwise give wrong text without an error."""
-        expected = self._model.decoder_forward(self._x, self._seq, False)
-        if not np.allclose(self._out, expected, 1e-5, 1e-6, equal_nan=True):
+        expected = self._model.decoder_forward(recording.x, recording.seq, False)
+        if not np.allclose(recording.out, expected, 1e-5, 1e-6, equal_nan=True):
             raise RuntimeError(
                 f"replaying this {type(self._model).__name__} gives another result than running it. A layer that sets "
                 "replayable = True must add with fastseq.add, and put any other NumPy code inside fastseq.each_step"

@@ -13,6 +13,8 @@ from fastseq.layers.output_loss import likeliest
 
 FEW_SKIPPED = 8  # with up to this many skipped ids, ranking extra ids is faster than computing all the logits
 
+Generated = list[int] | list[list[int]]  # flat for a batch of one, as in the book
+
 
 class Decoding(Protocol):
     """What `model.start_decoding(xs, lengths)` returns. It starts with one sequence for each source."""
@@ -61,23 +63,17 @@ class Search:
 
     def __init__(
         self,
-        model: Any,
-        xs: ArrayLike,
+        decoding: Decoding,
+        count: int,
         start_id: ArrayLike,
-        end_id: int,
+        end_id: int | None,
         max_length: ArrayLike,
-        lengths: ArrayLike | None,
-        skip_ids: ArrayLike | None,
+        skip_ids: ArrayLike | None = None,
     ) -> None:
-        if not hasattr(model, "start_decoding"):
-            raise TypeError(f"model must have start_decoding, which {type(model).__name__} lacks")
-        xs = checks.array("xs", xs)
-        self.decoding: Decoding = model.start_decoding(xs, lengths)
-        if hasattr(model, "reset_state") and xs.ndim == 2 and getattr(model, "max_len", None):  # xs holds prompts
-            check_prompt_length(xs.shape[1] + 1, model.max_len)
-        self.start_ids = for_each_source("start_id", start_id, len(xs))
-        self.end_id = checks.whole_number("end_id", end_id, 0)
-        self.limits = for_each_source("max_length", max_length, len(xs))
+        self.decoding = decoding
+        self.start_ids = for_each_source("start_id", start_id, count)
+        self.end_id = end_id
+        self.limits = for_each_source("max_length", max_length, count)
         if (bad := checks.outlier(self.limits, 1, LONGEST + 1)) is not None:
             raise ValueError(f"max_length must be from 1 to {LONGEST:,}, not {bad}")
         self.skip_ids = np.unique(to_cpu(checks.integers("skip_ids", [] if skip_ids is None else skip_ids)))
@@ -86,7 +82,7 @@ class Search:
     def _check_ids(self, vocab_size: int) -> None:
         """Checks the ids once. A custom model reveals its vocabulary size only through its first logits."""
         if self._vocab_size is None:
-            checks.ids("end_id", np.array(self.end_id), vocab_size)
+            checks.ids("end_id", np.array(self.end_id or 0), vocab_size)
             self.skip_ids = checks.host_ids("skip_ids", self.skip_ids, vocab_size, low=-vocab_size) % vocab_size
             self._vocab_size = vocab_size
 
@@ -121,6 +117,24 @@ class Search:
             log_probs, best = by_columns(np.argsort(skipped, axis=1, kind="stable"), log_probs, best)
             check_logits(log_probs[:, 0])
         return Ranking(log_probs[:, :count].astype(np.float64), best[:, :count])
+
+
+def start_search(
+    model: Any,
+    xs: ArrayLike,
+    start_id: ArrayLike,
+    end_id: int,
+    max_length: ArrayLike,
+    lengths: ArrayLike | None,
+    skip_ids: ArrayLike | None,
+) -> Search:
+    if not hasattr(model, "start_decoding"):
+        raise TypeError(f"model must have start_decoding, which {type(model).__name__} lacks")
+    xs = checks.array("xs", xs)
+    decoding = model.start_decoding(xs, lengths)
+    if hasattr(model, "reset_state") and xs.ndim == 2 and getattr(model, "max_len", None):  # xs holds prompts
+        check_prompt_length(xs.shape[1] + 1, model.max_len)
+    return Search(decoding, len(xs), start_id, checks.whole_number("end_id", end_id, 0), max_length, skip_ids)
 
 
 def by_columns(order: Array, *arrays: Array) -> list[Array]:
@@ -176,15 +190,34 @@ def greedy_search(
     beam_search : Keeps several hypotheses for each source.
     sample : Samples from a language model, and takes prompts of different lengths.
     """
-    search = Search(model, xs, start_id, end_id, max_length, lengths, skip_ids)
-    ids, sources, length = search.start_ids, np.arange(len(search.start_ids)), 0
+    return _greedy_outputs(start_search(model, xs, start_id, end_id, max_length, lengths, skip_ids))
+
+
+def fixed_length_greedy(decoding: Decoding, count: int, start_id: ArrayLike, sample_size: int) -> Array:
+    """Implements the book's `generate`, which does not stop at EOS. Returns ids of shape (count, sample_size)."""
+    sample_size = checks.whole_number("sample_size", sample_size, 0, LONGEST)
+    search = Search(decoding, count, start_id, None, max(sample_size, 1))
+    outputs = _greedy_outputs(search) if sample_size else []
+    return np.array(outputs, np.int64).reshape(count, sample_size)
+
+
+def as_generated(ids: Array) -> Generated:
+    return (ids[0] if len(ids) == 1 else ids).tolist()
+
+
+def _greedy_outputs(search: Search) -> list[list[int]]:
+    ids = search.start_ids
+    sources = np.arange(len(ids))
+    length = 0
     outputs: list[list[int]] = [[] for _ in sources]
     while len(sources):
-        ids, length = search.likeliest(ids, 1).ids[:, 0], length + 1
+        ids = search.likeliest(ids, 1).ids[:, 0]
+        length += 1
         for source, chosen in zip(sources.tolist(), ids.tolist(), strict=True):
             outputs[source].append(chosen)
-        unfinished = np.flatnonzero((ids != end_id) & (length < search.limits[sources]))
+        unfinished = np.flatnonzero((ids != search.end_id) & (length < search.limits[sources]))
         if 0 < len(unfinished) < len(sources):
             search.decoding.select(unfinished)
-        ids, sources = ids[unfinished], sources[unfinished]
+        ids = ids[unfinished]
+        sources = sources[unfinished]
     return outputs

@@ -218,9 +218,9 @@ class Checkpoint:
         Returns
         -------
         dict
-            It may have the lists ``end_id`` and ``skip_ids``, and ``repetition_penalty``. If the file sets
-            ``do_sample``, it may also have ``temperature``, ``top_p`` and ``top_k``, which is 50 if absent. An explicit
-            ``do_sample: false`` gives a ``temperature`` of 0.
+            It may have the lists ``end_id`` and ``skip_ids``, ``repetition_penalty`` and ``no_repeat_ngram_size``. If
+            the file sets ``do_sample``, it may also have ``temperature``, ``top_p``, ``min_p`` and ``top_k``, which is
+            50 if absent. An explicit ``do_sample: false`` gives a ``temperature`` of 0.
         """
         return generation_config.sampling_options(self._generation_config(), vocab_size, str(self.name))
 

@@ -6,8 +6,9 @@ from typing import Any
 from fastseq import checks
 
 ID_LISTS = {"eos_token_id": "end_id", "suppress_tokens": "skip_ids"}
-WHEN_SAMPLING = "temperature", "top_k", "top_p"
-NUMBERS = "repetition_penalty", *WHEN_SAMPLING
+WHEN_SAMPLING = "temperature", "top_k", "top_p", "min_p"
+ALWAYS = "repetition_penalty", "no_repeat_ngram_size"
+NUMBERS = *ALWAYS, *WHEN_SAMPLING
 READ = *ID_LISTS, *NUMBERS, "do_sample"
 # These keys change the text that is generated, except at the values listed.
 UNSUPPORTED: dict[str, tuple[object, ...]] = dict.fromkeys(
@@ -15,17 +16,17 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = dict.fromkeys(
 )
 UNSUPPORTED |= dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id", "forced_decoder_ids", "stop_strings"], ())
 UNSUPPORTED |= dict.fromkeys(["exponential_decay_length_penalty", "watermarking_config", "dola_layers", "top_h"], ())
-UNSUPPORTED |= dict.fromkeys(["min_length", "min_new_tokens", "min_p", "epsilon_cutoff", "eta_cutoff"], (0,))
-UNSUPPORTED |= dict.fromkeys(["no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "penalty_alpha"], (0,))
+UNSUPPORTED |= dict.fromkeys(["min_length", "min_new_tokens", "epsilon_cutoff", "eta_cutoff"], (0,))
+UNSUPPORTED |= dict.fromkeys(["encoder_no_repeat_ngram_size", "penalty_alpha"], (0,))
 UNSUPPORTED |= dict.fromkeys(["token_healing", "diversity_penalty", "force_words_ids", "constraints"], (0,))
 UNSUPPORTED |= dict.fromkeys(["num_beams", "typical_p", "encoder_repetition_penalty", "guidance_scale"], (1,))
 DEFAULT_TOP_K = 50  # the default in transformers, where 0 keeps every id
 
 
 def _checked(key: str, value: Any, name: str) -> Any:
-    if key == "top_k":
+    if key in ("top_k", "no_repeat_ngram_size"):
         return checks.whole_number(f"{key} of {name}", value, 0)
-    return checks.number(f"{key} of {name}", value, 0, 1 if key == "top_p" else 1e6)
+    return checks.number(f"{key} of {name}", value, 0, 1 if key in ("top_p", "min_p") else 1e6)
 
 
 def sampling_options(config: Mapping[str, Any], vocab_size: int, name: str) -> dict[str, Any]:
@@ -34,7 +35,7 @@ def sampling_options(config: Mapping[str, Any], vocab_size: int, name: str) -> d
         if (value := config.get(key)) is not None:
             ids = [checks.whole_number(f"{key} of {name}", x) for x in (value if isinstance(value, list) else [value])]
             options[option] = [i for i in ids if 0 <= i < vocab_size]  # transformers' default may be out of range
-    for key in NUMBERS if config.get("do_sample") else NUMBERS[:1]:
+    for key in NUMBERS if config.get("do_sample") else ALWAYS:
         if value := config.get(key, DEFAULT_TOP_K if key == "top_k" else None):
             options[key] = _checked(key, value, name)
     if config.get("do_sample") is False:

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from fastseq.io import generation_config, layout
 from fastseq.io.hub import ModelFiles
-from fastseq.io.parsing import Json
+from fastseq.io.parsing import Json, check_keys
 from fastseq.weights.comparing import Structure
 
 
@@ -27,3 +28,12 @@ class Source:
 
 def source_of(model: object) -> Source:
     return vars(model).setdefault("_source", Source())
+
+
+def check_generation(model: object, *honoured: str) -> None:
+    """Refuses a model whose `generation_config.json` asks for a way of decoding that fastseq lacks."""
+    asked = {key: x for key, x in source_of(model).generation.items() if key not in honoured}
+    try:
+        check_keys(asked, f"the model's {layout.GENERATION}", generation_config.UNSUPPORTED)
+    except ValueError as error:
+        raise ValueError(f"{error}; to do without it, export the model and delete that key") from None

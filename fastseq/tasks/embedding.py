@@ -162,15 +162,17 @@ class Embedder(Task):
             raise ValueError(f"this Embedder's {changed[0]} is not its checkpoint's, and a folder cannot store it")
         super()._stage(staging)
 
+    def _inputs(self, lines: Iterable[str]) -> list[str]:
+        """Returns the texts as the tokenizer gets them."""
+        texts = [(self.prompt + line).strip() for line in checked_lines("lines", lines)]
+        return [text.lower() for text in texts] if self.lower_case else texts
+
     def embed(self, lines: Iterable[str]) -> Array:
         """Return the embeddings of N texts, as a float32 array of shape (N, D) in the same order.
 
         Texts of similar length are batched together, so one call for many texts is faster than many calls.
         """
-        lines = [(self.prompt + line).strip() for line in checked_lines("lines", lines)]
-        sequences = encode_sequences(
-            self.tokenizer, [x.lower() for x in lines] if self.lower_case else lines, self.max_length
-        )
+        sequences = encode_sequences(self.tokenizer, self._inputs(lines), self.max_length)
 
         def pooled(ids: Array) -> Array:
             return _pooled(to_cpu(self._model.encode(ids, ids >= 0)), np.sum(ids >= 0, axis=1), self.pooling)

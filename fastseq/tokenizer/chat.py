@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from datetime import datetime
 from functools import lru_cache
 from itertools import count
@@ -31,7 +32,11 @@ def _compiled(template: str) -> Any:
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _raise
     environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-    return environment.from_string(GENERATION_TAG.sub(r"\1with\2", template))
+    return environment.from_string(_as_jinja(template))
+
+
+def _as_jinja(template: str) -> str:
+    return GENERATION_TAG.sub(r"\1with\2", template)
 
 
 def _with_object_arguments(call: Any, name: str) -> Any:
@@ -63,12 +68,39 @@ def checked_messages(messages: Messages) -> list[dict[str, Any]]:
     return plain
 
 
-def render(template: Any, variables: Mapping[str, Any]) -> str:
+def with_text_contents(messages: Messages) -> list[dict[str, Any]]:
+    """Does what `checked_messages` does, and joins each content that is a list of text parts, as OpenAI's may be."""
+    plain = checked_messages(messages)
+    for i, message in enumerate(plain):
+        if isinstance(parts := message["content"], list):
+            if not all(
+                isinstance(x, Mapping) and x.get("type") == "text" and type(x.get("text")) is str for x in parts
+            ):
+                raise ValueError(f"the 'content' of messages[{i}] has a part that is not text")
+            message["content"] = "".join(part["text"] for part in parts)
+    return plain
+
+
+@lru_cache(16)
+def variables_of(template: str | None) -> frozenset[str]:
+    """Returns the names that a template reads or assigns."""
+    with _running(template) as source:
+        tree = _compiled(source).environment.parse(_as_jinja(source))
+    return frozenset(node.name for node in tree.find_all(require("jinja2.nodes").Name))
+
+
+def render(template: str | None, variables: Mapping[str, Any]) -> str:
+    with _running(template) as source:
+        return _compiled(source).render({"tools": None, "documents": None, **variables})
+
+
+@contextmanager
+def _running(template: str | None) -> Iterator[str]:
     if not isinstance(template, str):
         raise ValueError("this tokenizer has no chat template; use a model tuned for chat, or set chat_template")
     require("jinja2")
     try:
-        return _compiled(template).render({"tools": None, "documents": None, **variables})
+        yield template
     except Exception as error:  # a template can raise anything
         raise ValueError(f"the chat template fails on these messages: {error or type(error).__name__}") from None
 

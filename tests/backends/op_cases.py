@@ -281,6 +281,13 @@ def store_in_cache(ops, new, R, kv_heads, d):
     return (cache,)
 
 
+def read_from_cache(ops, new, R, kv_heads, d, bfloat16):
+    both = 2 * kv_heads
+    cache = guarded(np.zeros((both, 90, d // 2), np.uint32)) if bfloat16 else new.output(both, 90, d)
+    ops.store_in_cache(cache, guarded(new.random.permutation(90)), new.normal(90, both * d))
+    return (ops.read_from_cache(cache, guarded(new.random.integers(0, 90, R))),)
+
+
 def cached_attention(ops, new, R, S, heads, d, kv_heads=None, L=None, bfloat16=False):
     lengths = S - np.arange(R) ** 4 % (S + 1)
     slots = np.where(np.arange(S) < lengths[:, None], new.random.integers(0, 90, (R, S)), -1)
@@ -369,6 +376,7 @@ def basic_cases():
         yield partial(add_norm, R=4, D=width, total=width % 2 == 0, draw=DRAW if width % 3 else None)
         yield partial(attention, Tq=1, Tk=width, d=width, dv=130 - width, mask="random", bias=True)
         yield partial(store_in_cache, R=5, kv_heads=1 + width % 3, d=width)
+        yield partial(read_from_cache, R=5, kv_heads=1 + width % 3, d=width, bfloat16=width % 4 == 2)
         yield partial(cached_attention, R=4, S=130 - width, heads=1 + width % 3, d=width)
         yield partial(dropout, R=3, D=width)
         yield partial(attention, Tq=width, Tk=width, causal=True)

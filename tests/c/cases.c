@@ -316,6 +316,8 @@ static void cached_attention(const int64_t *sizes) {
     int64_t every_slot[50];
     for (int64_t i = 0; i < 50; i++) every_slot[i] = 49 - i;
     fs_store_in_cache(&a.cache, every_slot, rows(50, 2 * key_heads * width), 50);
+    const fs_rows stored = rows(50, 2 * key_heads * width);
+    fs_read_from_cache(&a.cache, every_slot, stored, 50), report(stored.data, 50 * 2 * key_heads * width);
     a.q = rows(R, D);
     const fs_rows out = rows(R, D);
     succeed(fs_attend_to_cache(&a, out)), report(out.data, R * D);

@@ -1,4 +1,4 @@
-"""Steps that are replayed from a tape, and prompts of any lengths in one pass."""
+"""Steps that are replayed from a tape."""
 
 import copy
 import functools
@@ -66,27 +66,6 @@ def test_a_finished_run_frees_its_cache_at_once(compiled):
         assert cache() is None
     finally:
         gc.enable()
-
-
-@pytest.mark.parametrize("name", MODELS)
-def test_prompts_of_any_lengths_are_read_in_one_pass(name, compiled):
-    model, texts = MODELS[name](), [[1, 2, 3, 4, 5], [6], [2, 0, 3]]
-    decoding = model.start_decoding(np.empty((3, 0), int))
-    scores = decoding._read_prompts(texts)
-    for rows in [0, 1, 2], [2, 1, 1], [1, 2]:
-        assert_close(scores, [model.predict([text])[0, -1] for text in texts], 1e-4)
-        decoding.select(rows)
-        texts = [[*texts[row], i] for i, row in enumerate(rows)]
-        scores = decoding.step(np.arange(len(rows)))
-
-
-def test_sampling_reads_them_so_with_the_same_result(monkeypatch, compiled):
-    model, prompts, passes = MODELS["llama"](), [[1] * 30, [2], [3, 4]], []
-    monkeypatch.setattr(
-        fastseq.Cache, "advance", lambda *given, usual=fastseq.Cache.advance: passes.append(1) or usual(*given)
-    )
-    together = fastseq.sample(model, prompts, 4, temperature=0)
-    assert len(passes) == 4 and together == [fastseq.sample(model, [x], 4, temperature=0)[0] for x in prompts]
 
 
 def taped(model):

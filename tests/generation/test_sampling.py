@@ -3,7 +3,7 @@ import pytest
 
 import fastseq
 from fastseq import sample
-from fastseq.generation.sampling import SamplingRule
+from fastseq.generation.sampler import Sampler
 from tests.helpers import assert_same_bits, lively
 
 SIZES = {"d_model": 16, "n_heads": 2, "n_layers": 2, "d_ff": 24}
@@ -87,20 +87,40 @@ def test_sampling_leaves_a_models_state_alone():
         ({"top_p": 0.8}, [0, 8, 4, 0, 3]),
         ({"top_p": 1e-9}, [0, 1, 0, 0, 0]),
         ({"top_k": 2, "top_p": 0.6}, [0, 1, 0, 0, 0]),
-        ({"repetition_penalty": 3}, [1, 2, 4, 0, 3]),
+        ({"repetition_penalty": 3}, [1, 2, 4 ** (1 / 3), 0, 3 ** (1 / 3)]),
+        ({"min_p": 0.4}, [0, 8, 4, 0, 0]),
+        ({"min_p": 0.3, "top_p": 0.99}, [0, 8, 4, 0, 3]),
+        ({"presence_penalty": np.log(2)}, [1, 4, 4, 0, 3]),  # 2 and 4 are only in the prompt
+        ({"frequency_penalty": np.log(2)}, [1, 2, 4, 0, 3]),
+        ({"no_repeat_ngram_size": 1}, [1, 0, 0, 0, 0]),
+        ({"no_repeat_ngram_size": 2}, [1, 0, 4, 0, 3]),
+        ({"no_repeat_ngram_size": 3}, [1, 8, 4, 0, 3]),
+        ({"logit_bias": {0: np.log(5)}}, [5, 8, 4, 0, 3]),
+        ({"logits_processors": [lambda ids, logits: np.roll(logits, ids[0])]}, [0, 3, 1, 8, 4]),
     ],
 )
 def test_draws_follow_the_rule(rule, weights):
     scores, random = np.array([0, np.log(8), np.log(4), -np.inf, np.log(3)], np.float32), np.random.default_rng(0)
-    counts = np.bincount([SamplingRule(**rule).choose(scores.copy(), [1, 1], random) for _ in range(3000)], minlength=5)
+    sampler = Sampler(5, **rule)
+    chosen = [sampler.choose(sampler.adjusted(scores.copy(), [2, 4, 2, 1, 1], 3), random.random) for _ in range(3000)]
+    counts = np.bincount(chosen, minlength=5)
     assert counts / 3000 == pytest.approx(np.divide(weights, sum(weights)), abs=0.03)
     assert ((counts > 0) == np.greater(weights, 0)).all()
+
+
+def test_sampling_from_a_large_vocabulary_inverts_the_distribution_function():
+    logits = np.random.randn(1000).astype(np.float32)
+    logits[[0, *range(200, 600), 999]] = -np.inf
+    sums = np.exp(logits.astype(np.float64)).cumsum()
+    for number in 0, 1e-9, 0.2, 0.5, 0.9, 1 - 2**-53:
+        assert Sampler(1000).choose(logits, lambda x=number: x) == sums.searchsorted((1 - number) * sums[-1])
 
 
 @pytest.mark.parametrize(
     "options",
     [{"temperature": -1}, {"top_k": 0}, {"top_p": 0}, {"top_p": 1.5}, {"repetition_penalty": 0}, {"seed": -1},
-     {"end_id": 30}, {"skip_ids": [30]}, {"max_tokens": -1}, {"prompts": [[]]}, {"prompts": [[30]]}, {"prompts": [1]}],
+     {"end_id": 30}, {"skip_ids": [30]}, {"max_tokens": -1}, {"prompts": [[]]}, {"prompts": [[30]]}, {"prompts": [1]},
+     {"min_p": 2}, {"logit_bias": {30: 1}}, {"no_repeat_ngram_size": -1}, {"presence_penalty": np.nan}],
 )  # fmt: skip
 def test_bad_options_are_named_before_the_first_draw(options):
     with pytest.raises((ValueError, IndexError), match=next(iter(options))):

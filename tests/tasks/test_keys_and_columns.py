@@ -57,7 +57,9 @@ def test_other_keys_of_an_embedder_are_refused_by_name(file, key, value, refusal
     assert key in refusal("embed encoder --out x.npy")
 
 
-@pytest.mark.parametrize("change", [{"num_beams": 4}, {"min_p": 0.1}, {"bad_words_ids": [[3]]}, {"stop_strings": "a"}])
+@pytest.mark.parametrize(
+    "change", [{"num_beams": 4}, {"typical_p": 0.1}, {"bad_words_ids": [[3]]}, {"stop_strings": "a"}]
+)
 def test_a_way_of_decoding_that_is_lacking_is_refused_and_still_exported(change, command, refusal):
     edit("decoder/generation_config.json", **change)
     assert command("export decoder --out out")[0] == 0

@@ -70,7 +70,7 @@ def test_a_second_save_replaces_the_first_unless_that_was_edited_or_is_of_anothe
     assert_close(fs.from_pretrained("out").predict(IDS), generator.model.predict(IDS))
 
 
-@pytest.mark.parametrize("out", ["x.gguf", "x.safetensors", "x.ONNX"])
+@pytest.mark.parametrize("out", ["x.safetensors", "x.ONNX"])
 def test_a_folder_does_not_take_the_name_of_a_file_format(out, refusal):
     assert "writes only a folder" in refusal(f"export decoder --out {out}") and not Path(out).exists()
 

@@ -8,6 +8,7 @@ import tokenizers
 import fastseq
 from fastseq import Transcriber
 from fastseq.data import audio
+from fastseq.tasks.speech import rules
 from fastseq.tasks.speech import transcriber as transcribing
 from fastseq.tasks.speech.chunks import split_into_chunks
 from tests.tasks.test_images import run
@@ -105,10 +106,10 @@ def test_silence_gives_no_text(samples, folder):
 
 
 def test_what_the_model_takes_for_no_speech_gives_none_either(folder, monkeypatch, compiled):
-    monkeypatch.setattr(transcribing, "NO_SPEECH_THRESHOLD", 0)
+    monkeypatch.setattr(rules, "NO_SPEECH_THRESHOLD", 0)
     transcriber = Transcriber.load(folder)
     assert transcriber.transcribe(spoken(["low"]), rate=RATE).text == "low"  # since it is sure of the words
-    monkeypatch.setattr(transcribing, "LOG_PROB_THRESHOLD", 0)
+    monkeypatch.setattr(rules, "LOG_PROB_THRESHOLD", 0)
     assert transcriber.transcribe(spoken(["low"]), rate=RATE).text == ""
 
 

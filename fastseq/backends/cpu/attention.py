@@ -61,6 +61,14 @@ def store_in_cache(cache: Array, slots: Array, kv: Array) -> None:
     kernels.store_in_cache(cache, np.ascontiguousarray(slots), rows(kv))
 
 
+def read_from_cache(cache: Array, slots: Array) -> Array:
+    heads, _, words = cache.shape
+    width = 2 * words if cache.dtype.kind == "u" else words
+    kv = new(len(slots), heads * width)
+    kernels.read_from_cache(cache, np.ascontiguousarray(slots), kv)
+    return kv
+
+
 def cached_attention(
     q: Array, cache: Array, slots: Array, heads: int, scale: float, distance_bias: Array | None = None
 ) -> Array:

@@ -131,8 +131,7 @@ def store_in_cache(cache: Array, slots: Array, kv: Array) -> None:
     cache[:, slots] = as_bfloat16_pairs(*np.split(by_head, 2, axis=2)) if cache.dtype.kind == "u" else by_head
 
 
-def cached_keys(cache: Array, slots: Array) -> Array:
-    """The reverse of `store_in_cache`: returns the keys and values (R, 2 kv_heads d) in the slots (R,)."""
+def read_from_cache(cache: Array, slots: Array) -> Array:
     by_head = cache[:, slots]
     if cache.dtype.kind == "u":
         by_head = np.concatenate(from_bfloat16_pairs(by_head), axis=2)
@@ -145,7 +144,7 @@ def cached_attention(
     xp = array_module(q)
     R, S = slots.shape
     d = q.shape[1] // heads
-    kv = cached_keys(cache, xp.maximum(slots, 0).ravel())
+    kv = read_from_cache(cache, xp.maximum(slots, 0).ravel())
     k, v = kv.reshape(R, S, 2, len(cache) // 2, d).transpose(2, 0, 3, 1, 4)
     present = slots >= 0
     bias = None

@@ -9,7 +9,7 @@ from fastseq import Layer, Sequences, TimeAttention, TimeLSTM, checks, no_backwa
 from fastseq.backends.contract import Array
 from fastseq.book.models.encoders import last_steps
 from fastseq.book.models.parts import Initializer, given
-from fastseq.generation.decoding import Generated, as_generated, fixed_length_greedy
+from fastseq.generation.search import Generated, as_generated, fixed_length_greedy
 from fastseq.layers.state import map_state
 from fastseq.models.bases.model import rows_of
 

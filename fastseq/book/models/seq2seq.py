@@ -10,7 +10,7 @@ from fastseq.backends.contract import Array
 from fastseq.book.models.decoders import AttentionDecoder, Decoder, PeekyDecoder, RecurrentDecoding
 from fastseq.book.models.encoders import AttentionEncoder, Encoder
 from fastseq.book.models.parts import check_loss_came_last, given
-from fastseq.generation.decoding import Generated
+from fastseq.generation.search import Generated
 from fastseq.layers.base import needs_backward
 from fastseq.layers.helpers import derived
 from fastseq.layers.tree import layers_in

@@ -117,23 +117,32 @@ class Cache:
         else:
             most = checks.whole_number("steps", steps, 1)
             counts = np.full(N, most)
-        seq = CachedStep._unchecked(counts, most)
-        owners = np.arange(N).repeat(counts)
-        seq.positions = self._lengths[owners] + seq._steps
-        self._lengths = self._lengths + counts
+        lengths = self._lengths + counts
+        steps_so_far = np.arange(lengths.max() if N else self.length + most)
+        slots = np.full((N, len(steps_so_far)), -1)
+        slots[:, : self.length] = self._slots
+        is_new = (self._lengths[:, None] <= steps_so_far) & (steps_so_far < lengths[:, None])
+        slots[is_new] = self._free_slots(int(counts.sum()))
+        return self.step_over(slots, lengths, counts)
 
-        free = self._free_slots(seq.rows)
-        grown = np.full((N, self._lengths.max() if N else self.length + most), -1)
-        grown[:, : self.length] = self._slots
-        grown[owners, seq.positions] = free
-        self._slots = grown
+    def step_over(self, slots: Array, lengths: Array, counts: Array) -> CachedStep:
+        """Return the `seq` of the last `counts` (N,) tokens of sequences whose slots (N, S) the caller has chosen.
+
+        Attention stores all the new keys before it reads any. So one sequence may list a slot that another one fills.
+
+        :meta private:
+        """
+        self._slots = slots
+        self._lengths = lengths
         self.changes += 1
-
+        seq = CachedStep._unchecked(counts, int(counts.max(initial=1)))
+        owners = np.arange(len(counts)).repeat(counts)
+        seq.positions = (lengths - counts)[owners] + seq._steps
         seq.cache = self
         seq.number = self.changes
-        seq.total_lengths = self._lengths
-        seq.new_slots = Slots(free)
-        seq.slots = Slots(grown)
+        seq.total_lengths = lengths
+        seq.new_slots = Slots(slots[owners, seq.positions])
+        seq.slots = Slots(slots)
         seq.memory = self._memory
         seq.memory_slots = self._memory_slots
         return seq
@@ -179,7 +188,7 @@ class Cache:
         old = self.buffers.get(layer)
         if old is not None and old.shape[1] >= self.capacity:
             return old
-        if old is None and self._lengths.sum() > len(kv):
+        if old is None and len(np.unique(self._slots[self._slots >= 0])) > len(kv):
             raise RuntimeError(f"this {type(layer).__name__} has not seen the earlier tokens; start decoding again")
         if old is None:
             buffer = new_buffer(layer, self.capacity, kv, head_width)

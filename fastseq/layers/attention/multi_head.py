@@ -10,7 +10,6 @@ from fastseq import checks
 from fastseq.backends import backend_for
 from fastseq.backends.contract import Array, AttentionProblem, Backend, Saved
 from fastseq.backends.devices import array_module, on_device_of
-from fastseq.backends.reference.attention import cached_keys
 from fastseq.backends.tape import each_step
 from fastseq.layers.attention.dot_product import broadcast_mask, saved_for_weights
 from fastseq.layers.attention.heads import HeadedLayer, Heads
@@ -354,7 +353,7 @@ class MultiHeadAttention(HeadedLayer):
             return backend.cached_attention(q, buffer, slots, heads.queries, self._scale(heads), bias)
         scope = Scope(seq, Sequences(seq.total_lengths))
         if scope.keys.rows > seq.rows:  # for a prefill that continues a text, it pays to gather the keys first
-            kv = cached_keys(buffer, scope.keys.pack(slots))
+            kv = backend.read_from_cache(buffer, scope.keys.pack(slots))
         problem = self._problem(heads, scope, Pair(q, kv))
         mixed = backend.empty(q.shape, q)
         backend.attention_forward(problem, scope.by_head(heads, mixed, seq))

@@ -8,7 +8,8 @@ from numpy.typing import ArrayLike
 from fastseq import checks
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import to_cpu
-from fastseq.generation.decoding import CachedDecoding, Generated, as_generated, fixed_length_greedy
+from fastseq.generation.decoding import CachedDecoding
+from fastseq.generation.search import Generated, as_generated, fixed_length_greedy
 from fastseq.layers.base import backward_through, needs_backward
 from fastseq.layers.loss_terms import AuxiliaryLosses
 from fastseq.layers.modes import no_backward, no_dropout

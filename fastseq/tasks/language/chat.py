@@ -3,39 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
-from numpy.typing import ArrayLike
-
 from fastseq import checks
-from fastseq.backends.contract import Array
-from fastseq.data.chats import ChatTokenizer
+from fastseq.io.parsing import Json
 from fastseq.notices import notify
 from fastseq.tasks.language.generator import TextGenerator
-from fastseq.tasks.language.streaming import check_generation, greedy_unless_asked, sample_text
+from fastseq.tasks.language.outputs import stream_text
+from fastseq.tasks.language.prompter import only_text
 
 DEFAULT_TOKENS = 512
-
-
-class CachingModel:
-    """Replaces the model in `sample_stream`, so that every turn reuses the same decoding and its KV cache."""
-
-    def __init__(self, model: Any) -> None:
-        self.vocab_size = model.vocab_size
-        self.reset_state = model.reset_state
-        self._model = model
-        self._decoding: Any = None
-        self._is_new_turn = True
-
-    def start_decoding(self, xs: Array) -> "CachingModel":
-        self._is_new_turn = True
-        return self
-
-    def step(self, ids: ArrayLike) -> Array:
-        decoding = self._decoding or self._model.start_decoding([[]])
-        self._decoding = None  # an interrupted step leaves the KV cache half written
-        logits = decoding.step_to(ids) if self._is_new_turn else decoding.step(ids)
-        self._decoding = decoding
-        self._is_new_turn = False
-        return logits
 
 
 class Chat:
@@ -66,21 +41,20 @@ class Chat:
     def __init__(self, generator: TextGenerator, system: str | None = None) -> None:
         if generator.tokenizer.chat_template is None:
             raise ValueError("this model has no chat template; use one that was tuned for chat, or `fastseq generate`")
-        check_generation(generator._model)
         self.generator = generator
         self.messages: list[dict[str, Any]] = [] if system is None else [{"role": "system", "content": system}]
         self.forgotten = 0  # how many messages after any system message no longer fit the model's context
         self._left_out: list[dict[str, Any]] = []
-        self._model = CachingModel(generator._model)
+        self._prompter = generator._prompter(cache_mb=0)  # which keeps just the last turn
 
-    def _prompt(self, messages: list[dict[str, Any]], room: float, special: bool) -> list[int]:
+    def _prompt(self, messages: list[dict[str, Any]], room: float, options: Json) -> list[int]:
         """Encodes the chat. Past `room` tokens it drops the older half of the turns, so prefill is seldom redone."""
         system = messages[:1] if messages[0]["role"] == "system" else []
         turns = messages[len(system) :]
         start = self.forgotten if turns[: self.forgotten] == self._left_out and self.forgotten < len(turns) else 0
         while True:
             shown = system + turns[start:]
-            ids = self.generator.tokenizer.encode_chat(shown, add_generation_prompt=True, special=special)
+            ids = self._prompter.chat_ids(shown, options)
             later = [i for i in range(start + 1, len(turns)) if turns[i]["role"] == "user"]
             if len(ids) <= room or not later:
                 break
@@ -98,15 +72,13 @@ class Chat:
         asked = {"role": "user", "content": text}
         longest = generator._model.max_len or float("inf")
         room = longest - min(checks.whole_number("max_tokens", max_tokens, 0), longest / 2)
-        prompt = self._prompt([*self.messages, asked], room, options.pop("special", False))
-        defaults = greedy_unless_asked(generator._generation())
-        defaults["end_id"] = ChatTokenizer(generator.tokenizer, defaults["end_id"]).end_ids
-        sampled = sample_text(self._model, generator.tokenizer, [prompt], max_tokens, defaults, options)
+        prompt = self._prompt([*self.messages, asked], room, only_text(options))
+        output = self._prompter.chat_output(prompt, max_tokens, options)
 
         def pieces() -> Iterator[str]:
             answer = {"role": "assistant", "content": ""}
             self.messages += [asked, answer]
-            for _, piece in sampled:
+            for piece in stream_text(self._prompter.engine, output):
                 answer["content"] += piece
                 yield piece
 

@@ -9,17 +9,18 @@ import numpy as np
 
 from fastseq import checks
 from fastseq.data.completions import CompletionMaker
-from fastseq.data.lines import checked_lines
 from fastseq.data.records import Rows
 from fastseq.data.running_text import TextBatches, mapped_ids, read_chunks, unknown_fraction
 from fastseq.files import StrPath
-from fastseq.generation.sampling import vocab_size_of
+from fastseq.generation.engine import CACHE_MB, MAX_BATCH, Engine, vocab_size_of
 from fastseq.io.parsing import Json
 from fastseq.io.source import source_of
 from fastseq.layers.modes import inferring
 from fastseq.layers.state import is_stateful, own_state
+from fastseq.notices import adding_up_notices
 from fastseq.tasks.base import LANGUAGE_MODEL, Task
-from fastseq.tasks.language.streaming import check_generation, sample_text
+from fastseq.tasks.language.outputs import Completion, Output, notify_if_cut, stream_outputs, stream_text
+from fastseq.tasks.language.prompter import Prompt, Prompter, only_text
 from fastseq.tasks.scoring import EVAL_BATCH_TOKENS, RowScore, score_examples
 from fastseq.tokenizer.tokenizer import Tokenizer
 from fastseq.training.report import as_text
@@ -71,6 +72,10 @@ class TextGenerator(Task):
     model : Layer
     tokenizer : Tokenizer
     time_size : int
+    speculate : bool
+        Whether generation uses speculative decoding, which is true by default. See `Engine`.
+    draft : TextGenerator or None
+        Assign a smaller model with the same vocabulary, to use it as the draft model of speculative decoding.
 
     See Also
     --------
@@ -88,6 +93,8 @@ class TextGenerator(Task):
     """
 
     _kind = LANGUAGE_MODEL
+    speculate = True
+    draft: "TextGenerator | None" = None
 
     def __init__(self, model: Any, tokenizer: Tokenizer, time_size: int | None = None) -> None:
         if len(tokenizer) > vocab_size_of(model):
@@ -122,44 +129,69 @@ class TextGenerator(Task):
         """Makes sampling skip the special tokens that the model has never been trained on."""
         self._model.generation = self._generation() | {"skip_ids": [i for i in self._unseen_ids() if i not in seen]}
 
-    def _pieces(self, prompts: list[str], max_tokens: int, options: Json) -> Iterator[tuple[int, str]]:
-        check_generation(self._model)
-        tokenizer = self.tokenizer
-        # An empty prompt becomes the special token that separates documents, unless the model has never seen it.
-        separators = [i for i in (tokenizer.start_id, tokenizer.end_id) if i not in self._unseen_ids()]
-        opening = separators[:1] or tokenizer.encode("\n")
-        prefix = tokenizer._prompt_prefix_ids()
-        encoded = tokenizer._encoded_prompts(prompts, options.pop("special", False))
-        texts = [(ids if ids[: len(prefix)] == prefix else prefix + ids) or opening for ids in encoded]
-        return sample_text(self._model, tokenizer, texts, max_tokens, self._generation(), options)
+    def _prompter(self, max_batch: int = MAX_BATCH, cache_mb: float = CACHE_MB) -> Prompter:
+        """Returns a prompter with a new engine, whose cache cannot be from other weights."""
+        draft = self.draft if self.speculate else None
+        if draft is not None and not isinstance(draft, TextGenerator):
+            raise TypeError(f"draft must be a TextGenerator, not a {type(draft).__name__}")
+        if draft is not None and draft.tokenizer._inner.get_vocab() != self.tokenizer._inner.get_vocab():
+            raise ValueError("the draft model must have the same vocabulary as the model")
+        drafter = draft and draft._model
+        engine = Engine(self._model, max_batch=max_batch, cache_mb=cache_mb, speculate=self.speculate, draft=drafter)
+        return Prompter(engine, self.tokenizer, self._generation())
 
-    def stream(self, prompt: str = "", max_tokens: int = DEFAULT_TOKENS, **options: Any) -> Iterator[str]:
+    def _finished_outputs(self, prompts: Iterable[Prompt], max_tokens: int, options: Json) -> list[Output]:
+        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+            raise TypeError(f"prompts must be a list of strings or of chats, not {type(prompts).__name__}")
+        options = options | {"seed": checks.seed(options.get("seed"))}
+        with inferring(self._model):
+            prompter = self._prompter()
+            with adding_up_notices():
+                outputs = [prompter.output(prompt, max_tokens, options, i) for i, prompt in enumerate(prompts)]
+            for _ in stream_outputs(prompter.engine, outputs):
+                pass
+        return outputs
+
+    def stream(self, prompt: Prompt = "", max_tokens: int = DEFAULT_TOKENS, **options: Any) -> Iterator[str]:
         """Generate as `generate` does, but yield the text in pieces as it is produced.
 
         A character that spans several tokens is yielded once it is complete. It is dropped if generation stops before
         that.
         """
-        if not isinstance(prompt, str):
-            raise TypeError(f"prompt must be a string, not {type(prompt).__name__}")
-        return (piece for _, piece in self._pieces(checked_lines("prompt", [prompt]), max_tokens, options))
+        prompter = self._prompter()
+        return stream_text(prompter.engine, prompter.output(prompt, max_tokens, only_text(options)))
 
-    def generate(self, prompt: str = "", max_tokens: int = DEFAULT_TOKENS, **options: Any) -> str:
-        """Return the text that follows a prompt.
+    def generate(self, prompt: Prompt = "", max_tokens: int = DEFAULT_TOKENS, **options: Any) -> str:
+        """Return the text that follows a prompt, or the answer to a chat.
 
-        Generation stops at EOS or after `max_tokens` tokens. Reaching that limit gives a `TextWarning`, if the model
-        could have produced EOS.
+        Generation stops at EOS, at a stop string or after `max_tokens` tokens. Reaching that limit gives a
+        `TextWarning`, if the model could have produced EOS. See :doc:`/docs/generation`.
 
         Parameters
         ----------
-        prompt : str, default ""
-            The text to continue. BOS is added if the tokenizer's template has it, but no chat template is applied. An
-            empty prompt stands for BOS or EOS, or for a line feed if the model was trained on neither.
+        prompt : str or list of dict, default ""
+            The text to continue, or the messages of a chat. A text gets BOS if the tokenizer's template has it, but no
+            chat template. An empty text stands for BOS or EOS, or for a line feed if the model was trained on neither.
         max_tokens : int, default 100
             The maximum number of tokens to generate.
         **options
-            The options of `sample_stream`, such as `temperature`, `top_k`, `top_p` and `seed`. Their defaults come
-            from ``model.generation``. With ``special=True``, special tokens in the prompt are read as those tokens,
-            and not as plain text.
+            The sampling options of `sample_stream`, such as `temperature`, `top_p` and `seed`. Their defaults come from
+            ``model.generation``, and a chat is answered greedily unless they ask for sampling. There are also these:
+
+            stop : str or list of str
+                End the output before the first of these strings.
+            json_schema : dict
+                Hold the output to JSON that fits this schema.
+            regex : str
+                Hold the whole output to this regular expression.
+            choices : list of str
+                Hold the output to one of these strings.
+            template_variables : dict
+                Variables for the chat template, such as ``{"enable_thinking": False}``.
+            special : bool, default False
+                Read special tokens in the prompt as those tokens, and not as plain text.
+            truncate : bool, default False
+                Read only the end of a prompt that is longer than the model's `max_len`.
 
         Returns
         -------
@@ -169,14 +201,38 @@ class TextGenerator(Task):
         with inferring(self._model):
             return "".join(self.stream(prompt, max_tokens, **options))
 
-    def generate_batch(self, prompts: Iterable[str], max_tokens: int = DEFAULT_TOKENS, **options: Any) -> list[str]:
-        """Run `generate` on a batch of prompts of any lengths, and return a list of the new texts."""
-        prompts = checked_lines("prompts", prompts)
-        pieces: list[list[str]] = [[] for _ in prompts]
-        with inferring(self._model):
-            for i, piece in self._pieces(prompts, max_tokens, options):
-                pieces[i].append(piece)
-        return ["".join(some) for some in pieces]
+    def generate_batch(self, prompts: Iterable[Prompt], max_tokens: int = DEFAULT_TOKENS, **options: Any) -> list[str]:
+        """Run `generate` on a batch of texts or chats of any lengths, and return a list of the new texts."""
+        outputs = self._finished_outputs(prompts, max_tokens, only_text(options))
+        notify_if_cut(outputs)
+        return [output.completion().text for output in outputs]
+
+    def complete(self, prompts: Iterable[Prompt], max_tokens: int = DEFAULT_TOKENS, **options: Any) -> list[Completion]:
+        """Run `generate_batch`, and return each text with its finish reason, log-probabilities and tool calls.
+
+        Parameters
+        ----------
+        prompts : list of str, or list of list of dict
+            The texts to continue, or the chats to answer.
+        max_tokens : int, default 100
+            The maximum number of tokens in each output.
+        **options
+            The options of `generate`, and these:
+
+            logprobs : int
+                Report each token's log-probability, and this many of the most likely alternatives, from 0 to 100.
+            tools : list of dict
+                The functions that the model may call, in OpenAI's format.
+            tool_choice : {"auto", "required", "none"} or dict, default "auto"
+                Whether it must call one. A dict such as ``{"name": "get_weather"}`` names the one that it must call.
+            parallel_tool_calls : bool, default True
+                Whether an answer may have several calls.
+
+        Returns
+        -------
+        list of Completion
+        """
+        return [output.completion() for output in self._finished_outputs(prompts, max_tokens, options)]
 
     def evaluate(
         self, path: StrPath, encoding: str = "utf-8", mem_len: int | None = None, *, special: bool | None = None

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from fastseq.io.source import source_of
-from fastseq.tasks.language.streaming import check_generation
+from fastseq.io.source import check_generation, source_of
 from fastseq.tokenizer.tokenizer import Tokenizer
 
 ENGLISH_ONLY_VOCABULARY = 51864  # such a model has the language tokens, but was not trained with them

@@ -1,5 +1,6 @@
 """`Transcriber`, which transcribes audio of any length with a Whisper."""
 
+import math
 import os
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -7,21 +8,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from fastseq import checks
 from fastseq.backends.contract import Array
-from fastseq.backends.devices import to_cpu
 from fastseq.data.audio import SPEECH_RATE, audio_from_array, open_audio
 from fastseq.data.batches import in_chunks
 from fastseq.data.mel import HOP, WINDOW, log_mel
-from fastseq.generation.decoding import check_logits
-from fastseq.io.parsing import check_keys
-from fastseq.layers.activation import softmax
+from fastseq.generation.engine import Engine
+from fastseq.io.parsing import Json, check_keys
 from fastseq.tasks.base import SPEECH, Task
 from fastseq.tasks.meter import Meter
 from fastseq.tasks.speech.chunks import Chunk, split_into_chunks
+from fastseq.tasks.speech.rules import WhisperRules
 from fastseq.tasks.speech.special_tokens import SpecialTokens
 from fastseq.tokenizer.tokenizer import Tokenizer
 from fastseq.training.report import speaker
@@ -29,8 +28,6 @@ from fastseq.training.report import speaker
 CHUNKS_PER_BATCH = 6
 # The settings of a feature extractor that `log_mel` matches.
 FEATURES = {"sampling_rate": SPEECH_RATE, "n_fft": WINDOW, "hop_length": HOP, "padding_value": 0, "dither": 0}
-NO_SPEECH_THRESHOLD = 0.6  # above this probability of no speech, a low-confidence text is dropped
-LOG_PROB_THRESHOLD = -1.0  # a text has low confidence unless its mean log-probability is above this
 BASE_TOKEN_LIMIT = 30  # a chunk may have this many tokens, plus TOKENS_PER_SECOND for each second
 TOKENS_PER_SECOND = 40  # past that limit, the model is repeating itself
 SHORTEST_HALVED = 4 * SPEECH_RATE
@@ -132,48 +129,22 @@ class Transcriber(Task):
         words = self.tokenizer.encode(f" {text.strip()}") if text.strip() else []
         return [special.start, *special.prompt(language, translate), *words, special.end]
 
-    def _likeliest_language(self, logits: Array, no_speech: Array) -> str:
-        """Uses the logits (N, V) after the start token. Each chunk's vote is weighted by its speech probability."""
-        if not self._special_tokens.languages:
-            return "en"
-        votes = softmax(logits[:, list(self._special_tokens.languages.values())]) * (1 - no_speech[:, None])
-        return self.languages[votes.sum(axis=0).argmax()]
-
     def _decode(self, chunks: list[Chunk], language: str | None, translate: bool) -> list[Decoded]:
-        """Decodes the chunks greedily. Finished chunks leave the batch."""
+        """Decodes the chunks greedily, in one batch."""
         special = self._special_tokens
-        features = np.stack([self.features(chunk.samples) for chunk in chunks])
-        decoding = self._model.start_decoding(features)
-        logits = to_cpu(decoding.step(np.full(len(chunks), special.start)))
-        check_logits(logits.max(axis=1))
-        no_speech = softmax(logits)[:, special.no_speech]
-        language = language or self._likeliest_language(logits, no_speech)
-        prompt = special.prompt(language, translate)
-        seconds = np.array([len(chunk.samples) / SPEECH_RATE for chunk in chunks])
-        limits = np.minimum(BASE_TOKEN_LIMIT + TOKENS_PER_SECOND * seconds, self._model.max_len - 1 - len(prompt))
-
-        texts: list[list[int]] = [[] for _ in chunks]
-        log_probs = np.zeros(len(chunks))
-        active = np.arange(len(chunks))
-        fed = np.tile(prompt, (len(chunks), 1))
-        while len(active):
-            length = len(texts[active[0]])
-            logits = to_cpu(decoding.step(fed))[:, : special.end + 1]  # EOS is the only special token allowed
-            logits[:, special.suppressed + ([] if length else special.suppressed_at_start)] = -np.inf
-            fed = logits.argmax(axis=1)
-            check_logits(logits[np.arange(len(active)), fed])
-            for index, own_logits, chosen in zip(active.tolist(), logits, fed.tolist(), strict=True):
-                texts[index].append(chosen)
-                if no_speech[index] > NO_SPEECH_THRESHOLD:  # otherwise the log-probability is not needed
-                    log_probs[index] += np.log(softmax(own_logits)[chosen])
-            unfinished = np.flatnonzero((fed != special.end) & (length + 1 < limits[active]))
-            if 0 < len(unfinished) < len(active):
-                decoding.select(unfinished)
-            active = active[unfinished]
-            fed = fed[unfinished]
+        engine = Engine(self._model)
+        started = []
+        for chunk in chunks:
+            rules = WhisperRules(special, language, translate)
+            text_limit = BASE_TOKEN_LIMIT + math.ceil(TOKENS_PER_SECOND * len(chunk.samples) / SPEECH_RATE)
+            limit = min(len(rules.prompt) + text_limit, self._model.max_len - 1)
+            options: Json = {"temperature": 0, "seed": 0, "end_id": special.end, "logits_processors": [rules]}
+            started.append((rules, engine.add([special.start], limit, source=self.features(chunk.samples), **options)))
+        while engine.is_busy:
+            engine.step()
         return [
-            Decoded(ids, ids[-1] == special.end, log_prob / len(ids) > LOG_PROB_THRESHOLD, language)
-            for ids, log_prob in zip(texts, log_probs.tolist(), strict=True)
+            Decoded(request.ids[len(rules.prompt) :], request.finish_reason == "stop", rules.is_speech, rules.language)
+            for rules, request in started
         ]
 
     def _segments(self, chunks: list[Chunk], language: str | None, translate: bool) -> Iterator[Segment]:
@@ -227,9 +198,7 @@ class Transcriber(Task):
             chunks = split_into_chunks(until_an_error(recording.blocks), self._model.n_frames * HOP)
             for batch in in_chunks(chunks, CHUNKS_PER_BATCH):
                 meter.at(batch[0].start / SPEECH_RATE)
-                for segment in self._segments(batch, language, translate):
-                    language = segment.language
-                    yield segment
+                yield from self._segments(batch, language, translate)
         if errors:
             raise errors[0]
 
@@ -250,7 +219,7 @@ class Transcriber(Task):
             An audio file, or samples from -1 to 1. Channels are averaged.
         language : str, optional
             The code of the spoken language, one of `languages`. The default is the checkpoint's setting. Without one,
-            the language is detected once, from the first speech.
+            the language of each segment is detected.
         rate : int, optional
             The sample rate in Hz. It is required with an array, and not allowed with a file.
         translate : bool, optional
@@ -263,7 +232,7 @@ class Transcriber(Task):
         text : str
             The whole transcript.
         language : str or None
-            The spoken language. It is None if none was given and there is no speech.
+            The spoken language of the first segment. It is None if none was given and there is no speech.
         segments : list of named tuple
             Each has a `start` and an `end` in seconds, a `text` and a `language`. The times are where the audio was
             split, and not the times of the words.

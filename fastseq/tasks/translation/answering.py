@@ -1,40 +1,29 @@
-"""Uses a pretrained `Translator` to answer a prompt, as in other text-to-text tasks."""
+"""Uses a pretrained `Translator` to answer prompts, as in other text-to-text tasks."""
 
-from collections.abc import Iterator
-from typing import Any
-
-import numpy as np
-
-from fastseq.backends.contract import Array
 from fastseq.data.lines import checked_lines
-from fastseq.tasks.language.streaming import check_generation, greedy_unless_asked, sample_text
+from fastseq.generation.engine import Engine
+from fastseq.io.parsing import Json
+from fastseq.tasks.language.outputs import Output
+from fastseq.tasks.language.prompter import Prompt, Prompter, greedy_unless_asked
 from fastseq.tasks.translation.translator import LONGEST_PROMPT, Translator
 
 
-class SourceConditionedModel:
-    """Wraps an encoder-decoder and one source sequence as the language model that `sample_stream` takes."""
+class Answerer(Prompter):
+    """Gives each prompt to the encoder. It is greedy unless the options or the checkpoint ask for sampling."""
 
-    def __init__(self, model: Any, source: list[int]) -> None:
-        self.vocab_size = model.vocab_size
-        self._model = model
-        self._source = source
+    def __init__(self, translator: Translator) -> None:
+        tokenizer = translator.tokenizer
+        defaults = greedy_unless_asked({"end_id": tokenizer.end_id} | (translator._generation() or {}))
+        defaults["skip_ids"] = [*defaults.get("skip_ids", ()), *{translator._start_id()} - {tokenizer.end_id}]
+        super().__init__(Engine(translator._model), tokenizer, defaults)
+        self._translator = translator
 
-    def reset_state(self) -> None:
-        """Does nothing, because the model is stateless."""
-
-    def start_decoding(self, nothing_yet: Array) -> Any:
-        return self._model.start_decoding(np.tile(self._source, (len(nothing_yet), 1)))
-
-
-def answer_stream(translator: Translator, prompt: str, max_tokens: int, **options: Any) -> Iterator[str]:
-    """Takes the options of `TextGenerator.stream`. It is greedy unless they or the checkpoint ask for sampling."""
-    model, tokenizer = translator._model, translator.tokenizer
-    check_generation(model)
-    (ids,) = tokenizer._encoded_prompts(checked_lines("prompt", [prompt]), options.pop("special", False))
-    if not 0 < len(ids) <= LONGEST_PROMPT:
-        raise ValueError(f"the prompt has {len(ids):,} tokens, but this model answers one of 1 to {LONGEST_PROMPT:,}")
-    defaults = greedy_unless_asked({"end_id": tokenizer.end_id} | (translator._generation() or {}))
-    defaults["skip_ids"] = [*defaults.get("skip_ids", ()), *{translator._start_id()} - {tokenizer.end_id}]
-    conditioned = SourceConditionedModel(model, [*translator._prefix_ids(), *ids, tokenizer.end_id])
-    pieces = sample_text(conditioned, tokenizer, [[translator._start_id()]], max_tokens, defaults, options)
-    return (piece if i else piece.lstrip(" ") for i, (_, piece) in enumerate(pieces))
+    def output(self, prompt: Prompt, max_tokens: int, options: Json, index: int = 0) -> Output:
+        if not isinstance(prompt, str):
+            raise ValueError("an encoder-decoder answers a text, and not a chat")
+        (ids,) = self.tokenizer._encoded_prompts(checked_lines("prompt", [prompt]), options.get("special", False))
+        if not 0 < len(ids) <= LONGEST_PROMPT:
+            limits = f"1 to {LONGEST_PROMPT:,}"
+            raise ValueError(f"the prompt has {len(ids):,} tokens, but this model answers one of {limits}")
+        source = [*self._translator._prefix_ids(), *ids, self.tokenizer.end_id]
+        return self.text_output([self._translator._start_id()], max_tokens, options, index, source)

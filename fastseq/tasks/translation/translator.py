@@ -19,12 +19,11 @@ from fastseq.files import StrPath
 from fastseq.generation.beam import STRONGEST_PENALTY, WIDEST_BEAM, beam_search
 from fastseq.generation.search import greedy_search
 from fastseq.io.checkpoint import Checkpoint
-from fastseq.io.source import source_of
+from fastseq.io.source import check_generation, source_of
 from fastseq.layers.modes import inferring, no_dropout
 from fastseq.models.bases.pretrained import PretrainedModel
 from fastseq.notices import adding_up_notices, notify
 from fastseq.tasks.base import ENCODER_DECODER, Task, open_parts
-from fastseq.tasks.language.streaming import check_generation
 from fastseq.tasks.translation.sentences import split_sentences
 from fastseq.tokenizer.tokenizer import REPLACEMENT_CHAR, Tokenizer
 from fastseq.weights.moving import Device
@@ -209,8 +208,9 @@ class Translator(Task):
         A T5 never produces ``<unk>``.
         """
         check_generation(self._model, "num_beams")
-        if (self._generation() or {}).get("repetition_penalty", 1) != 1:
-            raise ValueError("the model asks for a repetition_penalty, which beam search lacks; use generate")
+        for key, neutral in ("repetition_penalty", 1), ("no_repeat_ngram_size", 0):
+            if (self._generation() or {}).get(key, neutral) != neutral:
+                raise ValueError(f"the model asks for a {key}, which beam search lacks; use generate")
         asked = source_of(self._model).generation
         beam_size = asked.get("num_beams") or DEFAULT_BEAM if beam_size is None else beam_size
         beam_size = checks.whole_number("beam_size", beam_size, 1, WIDEST_BEAM)

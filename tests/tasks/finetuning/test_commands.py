@@ -130,9 +130,8 @@ def test_the_example_that_is_shown_cannot_drive_a_terminal(command):
     assert "\x1b" not in command("finetune decoder --train rows.jsonl --max-steps 1 --out tuned")[2]
 
 
-def test_a_chat_reads_only_what_is_new_and_answers_as_a_fresh_one_does(compiled):
+def test_a_chat_reads_only_what_is_new_and_answers_as_a_fresh_one_does(passes, compiled):
     generator = TextGenerator.load("decoder")
-    counts = []
     conversation = Chat(generator, system="the cat")
     conversation.reply("Hello world", 5)
     for edit in False, True:
@@ -140,13 +139,11 @@ def test_a_chat_reads_only_what_is_new_and_answers_as_a_fresh_one_does(compiled)
             conversation.messages[1]["content"] = "the mat"
         fresh = Chat(generator)
         fresh.messages = [dict(message) for message in conversation.messages]
-        cache = conversation._model._decoding.cache
-        counts.append(cache.length)
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(cache, "advance", lambda steps, advance=cache.advance: counts.append(steps) or advance(steps))
-            assert conversation.reply("on", 5) == fresh.reply("on", 5)
-        assert conversation.messages == fresh.messages
-    assert counts[1] < counts[0]
+        passes.clear()
+        answer = conversation.reply("on", 5)
+        read = sum(passes)
+        assert answer == fresh.reply("on", 5) and conversation.messages == fresh.messages
+        assert read < sum(passes) - read - (5 if edit else 20)
 
 
 def test_a_long_chat_forgets_its_oldest_turns(compiled):
