@@ -7,8 +7,16 @@ from typing import Any
 from fastseq import checks, datasets
 from fastseq.cli import translation
 from fastseq.cli.finetuning import add_example_options
-from fastseq.cli.language import add_special
-from fastseq.cli.options import FileErrors, OneFile, add_encoding, add_model, checkpoint_of, given, load_task
+from fastseq.cli.options import (
+    FileErrors,
+    OneFile,
+    add_encoding,
+    add_model,
+    add_special,
+    checkpoint_of,
+    given,
+    load_task,
+)
 from fastseq.data.completions import form_of
 from fastseq.data.records import read_records, with_first
 from fastseq.io.checkpoint import Checkpoint

@@ -59,7 +59,9 @@ class ClassifierJob(TuningJob, ExampleMaker):
 
 def limited(labels: list[str], column: str, most: int = MAX_LABELS) -> list[str]:
     if len(labels) > min(most, MAX_LABELS):
-        raise ValueError(f"the column {column!r} has {len(labels):,} different values; is it the label? See also --task")
+        raise ValueError(
+            f"the column {column!r} has {len(labels):,} different values; is it the label? See also --task"
+        )
     return labels
 
 
