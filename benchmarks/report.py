@@ -130,12 +130,17 @@ def tables(saved: dict[str, Any]) -> dict[str, Table]:
         if "fastseq-1" in row
     }
     book = results_of(saved, "test_book_script")
+    tasks = {  # each has its own peer
+        title: {x if x.startswith("fastseq") else "Other library": result for x, result in row.items()}
+        for title, row in results_of(saved, "test_task").items()
+    }
     start_up = results_of(saved, "test_start_up")
     return {
         "training steps": training_steps(steps, saved["peak_flops"]),
         "peak memory": by_library(steps, WORKLOAD_TITLES.__getitem__, memory_of),
         "threads": relative({WORKLOAD_TITLES[name]: row for name, row in threads.items()}),
         "fine-tuning": checkpoints(results_of(saved, "test_checkpoint"), is_training=True),
+        "tasks": with_speed_ups(by_library(tasks), tasks),
         "inference": checkpoints(results_of(saved, "test_checkpoint"), is_training=False),
         "batch size": by_library(results_of(saved, "test_batch_size")),
         "start-up": with_speed_ups(by_library(start_up), start_up),

@@ -21,7 +21,7 @@ from fastseq.files import StrPath
 MAX_FILE_BYTES = 2 << 30  # since training holds the examples in memory
 MAX_FIELD_LENGTH = 1 << 24  # characters
 DELIMITERS = ",", "\t", ";"
-LIST_IN_A_CELL = re.compile(r"""(?s)\[\s*([-\d'"].*)?]""")
+LIST_IN_A_CELL = re.compile(r"""(?s)\[\s*(\[*[-\d'"].*)?]""")
 LIST_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^\s,]+""")
 Rows = StrPath | Iterable[Mapping[str, Any]]  # a file, or dicts
 OnError = Callable[[Exception], None] | None  # called with the error of each unreadable file; None raises it

@@ -191,11 +191,12 @@ class Tagger(Task):
             loss = -log_p[np.arange(len(words)), [true[i] for i in words]].sum()
             right = sum(tags[i] == predicted[i] for i in words)
             totals += loss, right, len(words), len(true_spans & found_spans), len(true_spans), len(found_spans), 1
-        loss, right, count, hits, wanted, found, rows = totals.tolist()
+        loss = float(totals[0])
+        right, count, hits, wanted, found, rows = map(int, totals[1:])
         if not count:
             raise ValueError("the examples have no words")
         f1 = 2 * hits / max(wanted + found, 1)
-        return SpanScore(loss / count, hits / max(found, 1), hits / max(wanted, 1), f1, right / count, int(rows))
+        return SpanScore(loss / count, hits / max(found, 1), hits / max(wanted, 1), f1, right / count, rows)
 
     def evaluate(
         self,

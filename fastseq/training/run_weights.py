@@ -106,7 +106,7 @@ class RunWeights:
         grad_of = dict(zip(map(id, self.trained), grads, strict=True))
         for name, inner in walk(self._model).items():
             own = [grad_of[id(x)] for x in inner.params if id(x) in grad_of] if isinstance(inner, BaseModel) else []
-            if name and own and not any(grad.any() for grad in own):
+            if name and 0 < len(own) < len(grads) and not any(grad.any() for grad in own):
                 raise ValueError(
                     f"the model in {name} got no gradient in the first step, but weight decay would change it; "
                     f"call freeze({name!r}), or set its decay by weight_decay={{{name!r}: ...}}"
