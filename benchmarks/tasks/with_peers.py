@@ -49,11 +49,11 @@ def _trl(job: TaskJob, options: Row, dtype: torch.dtype) -> Any:
     return trainer
 
 
-def _tagged(tokenizer: Any, row: Row) -> Row:
+def tagged(tokenizer: Any, row: Row, tags: list[str]) -> Row:
     encoded = tokenizer(row["tokens"], is_split_into_words=True)
     words = encoded.word_ids()
     pairs = zip(words, [None, *words], strict=False)
-    labels = [-100 if word in (None, before) else TAGS.index(row["ner_tags"][word]) for word, before in pairs]
+    labels = [-100 if word in (None, before) else tags.index(row["ner_tags"][word]) for word, before in pairs]
     return dict(encoded) | {"labels": labels}
 
 
@@ -61,7 +61,7 @@ def _transformers(job: TaskJob, options: Row, dtype: torch.dtype) -> Any:
     tokenizer = transformers.AutoTokenizer.from_pretrained(job.start)
     if job.task == "tagging":
         model = transformers.AutoModelForTokenClassification.from_pretrained(job.start, dtype=dtype)
-        rows = [_tagged(tokenizer, row) for row in job.rows]
+        rows = [tagged(tokenizer, row, TAGS) for row in job.rows]
         collator = transformers.DataCollatorForTokenClassification(tokenizer)
     else:
         problem = CASES[job.task].problem_type

@@ -74,8 +74,9 @@ def test_a_head_that_fastseq_lacks_can_be_left_off(edited, compiled):
         fastseq.from_pretrained(folder)
     states = fastseq.from_pretrained(folder, head="none").encode(r["ids"], r["mask"])
     assert_close(states[r["real"]], r["states"][r["real"]], 3e-6)
-    with pytest.raises(ValueError, match=r"multi_label_classification.*head='none'"):
-        edited("sequence", problem_type="multi_label_classification")
+    assert type(edited("sequence", problem_type="multi_label_classification").loss_layer) is fastseq.BinaryCrossEntropy
+    with pytest.raises(ValueError, match="problem_type = 'ranking'"):
+        edited("sequence", problem_type="ranking")
     with pytest.raises(ValueError, match="are for encoders"):
         fastseq.from_pretrained(SAVED / "qwen2", n_classes=2)
 

@@ -128,7 +128,7 @@ def test_a_regression_head_gives_its_values(command, refusal, compiled):
     fields = command("classify scorer", b"the cat")[1].split()
     assert_close([float(fields[fields.index(f"LABEL_{i}") + 1]) for i in range(3)], values, 1e-4)
     write_rows("test.jsonl", [{"text": "a", "label": 0}])
-    assert "regression head" in refusal("evaluate scorer --test test.jsonl")
+    assert "but the model gives 3" in refusal("evaluate scorer --test test.jsonl")
 
 
 def test_tools_and_calls_are_trained_as_they_are_prompted():
@@ -207,7 +207,7 @@ def test_a_long_chat_gets_the_examples_that_rendering_every_prefix_gives(templat
         ({"messages": [ASKED, {"role": "assistant", "content": "e", "weight": 0.5}]}, "'weight'"),
         ({"messages": [ASKED, {"role": "assistant", "content": "e", "function_call": {}}]}, "'function_call'"),
         ({"messages": chat("a", "e"), "label": 0}, "true or false"),
-        ({"prompt": "a", "chosen": "b", "rejected": "c"}, "'chosen'"),
+        ({"prompt": "a", "completion": "b", "rejected": "c"}, "'rejected'"),
         ({"prompt": "a", "completion": "b", "images": ["c.png"]}, "'images'"),
         ({"prompt": "a", "completion": "b", "system": "c"}, "give --chat"),
         ({"text": "<|im_start|>user\na<|im_end|>"}, "--special"),
@@ -243,9 +243,9 @@ def test_a_base_model_stops_at_its_templates_end_of_turn(command, compiled):
 @pytest.mark.parametrize(
     ("table", "cause"),
     [
-        ("text,text_pair,label\na,b,x\nc,d,y\ne,f,x\n", "pairs of texts"),
-        ("text,label\na,0.5\nb,1.25\nc,0.5\n", "regression"),
-        ('text,labels\na,"[0, 1]"\nb,"[1, 0]"\nc,"[0, 1]"\n', "is a list"),
+        ("text,text_pair,label\na,,x\nc,d,y\ne,f,x\n", "second text of a pair"),
+        ("text,label\na,0.5\nb,high\nc,0.5\n", "regression"),
+        ('text,labels\na,"[0, 1]"\nb,"[1, 0, 0]"\nc,"[0, 1]"\n', "one length"),
         ("text,label,weight\na,x,0\nb,y,1\nc,x,1\n", "cannot be weighted"),
         ("text;label\na;0,5\nb;1,25\nc;0,5\n", "regression"),
     ],

@@ -186,13 +186,9 @@ def test_saving_takes_little_memory_beside_the_model():
 
 def test_what_is_unsupported_is_named(refusal):
     tokenizer = fs.Tokenizer.from_pretrained("encoder")
-    for name, head, classes, cause in (
-        ("tagger", "token", 3, "labels each token"),
-        ("ranker", "sequence", 1, "reranker"),
-    ):
-        fs.from_pretrained("encoder", head=head, n_classes=classes).save_pretrained(name)
-        tokenizer.save_pretrained(name)
-        assert cause in refusal(f"classify {name}")
+    fs.from_pretrained("encoder", head="token", n_classes=3).save_pretrained("tagger")
+    tokenizer.save_pretrained("tagger")
+    assert "for `tag`" in refusal("classify tagger")
     edit(shutil.copytree("encoder", "mpnet") + "/config.json", model_type="mpnet")
     for line in "embed mpnet --out x.npy", "finetune mpnet --train tickets.csv --out out", "generate mpnet":
         assert "'mpnet', which is not supported" in (message := refusal(line)) and "bert" in message

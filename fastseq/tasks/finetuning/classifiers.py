@@ -30,6 +30,7 @@ from fastseq.models.bases.heads import (
 from fastseq.tasks.classification.classifier import Classifier
 from fastseq.tasks.encoding import encode_texts, sequence_logits
 from fastseq.tasks.finetuning.heads import (
+    ENCODER_DATA,
     MAX_LABELS,
     EncoderJob,
     is_reranker,
@@ -43,7 +44,7 @@ from fastseq.training.validation import Metrics
 class TextClassifierJob(EncoderJob):
     """One label for each text or pair. The subclasses change the head and its targets."""
 
-    data_defaults = EncoderJob.data_defaults | {"pair_column": None}
+    data_defaults = ENCODER_DATA | {"pair_column": None}
     problem: ClassVar[str | None] = None
     measure = "accuracy"  # a field of what `Classifier.evaluate` returns
     task: Classifier
@@ -86,12 +87,12 @@ class TextClassifierJob(EncoderJob):
     def batch(self, examples: Sequence[Example]) -> Batch:
         ids = padded([example.ids for example in examples], -1)
         targets = np.array([example.target for example in examples])
-        segments = [padded([example.type_ids for example in examples], 0)] if self.columns.pair else []
+        segments = [padded([np.asarray(x.type_ids) for x in examples], 0)] if self.columns.pair else []
         return Batch((ids, targets, ids >= 0, *segments), len(examples))
 
     def metrics(self, valid: Sequence[Example]) -> Metrics:
-        sequences = Ragged("examples", (example.ids for example in valid))
-        segments = Ragged("segments", (x.type_ids for x in valid if x.type_ids is not None))
+        sequences = Ragged("examples", (example.ids.tolist() for example in valid))
+        segments = Ragged("segments", (x.type_ids.tolist() for x in valid if x.type_ids is not None))
         targets = np.array([example.target for example in valid])
 
         def measure(model: object) -> float:

@@ -30,6 +30,7 @@ from fastseq.notices import count_of
 from fastseq.tasks.embedding import Embedder, Pooling, embedding_options
 from fastseq.tasks.encoding import encode_sequences
 from fastseq.tasks.finetuning.heads import (
+    ENCODER_DATA,
     EncoderJob,
 )
 from fastseq.tasks.finetuning.job import TuningJob
@@ -86,7 +87,7 @@ def _tuned_files(files: Json, width: int, max_length: int) -> Json:
 class EmbedderJob(EncoderJob):
     """Each anchor's negatives are its own, and the other examples' positives and negatives."""
 
-    data_defaults = EncoderJob.data_defaults | {"batch_tokens": 8192, "pair_column": None}
+    data_defaults = ENCODER_DATA | {"batch_tokens": 8192, "pair_column": None}
     loss_settings = ("scale",)
     epochs = 3
     lr_factor = 0.2

@@ -11,9 +11,12 @@ from fastseq.tasks.language.generator import TextGenerator
 from fastseq.tasks.translation.sentences import are_single_sentences
 from fastseq.tasks.translation.translator import Translator
 
+DECODER_DATA: dict[str, object] = {"max_length": None, "batch_size": None, "batch_tokens": 1024}
+DECODER_DATA |= {"chat": False, "special": None}
+
 
 class DecoderJob(TuningJob):
-    data_defaults = {"max_length": None, "batch_size": None, "batch_tokens": 1024, "chat": False, "special": None}
+    data_defaults = DECODER_DATA
     max_held_out = 200
     reports_first_loss = True
     task: TextGenerator

@@ -21,6 +21,8 @@ from fastseq.tasks.finetuning.job import TuningJob
 from fastseq.weights.lora import lora_layers
 
 MAX_LABELS = 100_000
+ENCODER_DATA: dict[str, object] = {"max_length": None, "batch_size": None, "batch_tokens": 2048}
+ENCODER_DATA |= {"text_column": None, "label_column": None}
 
 
 class ClassifierJob(TuningJob, ExampleMaker):
@@ -82,8 +84,7 @@ def _with_own_head(checkpoint: Checkpoint, head: str, labels: list[str], problem
 class EncoderJob(ClassifierJob):
     """The defaults of every job on a text encoder."""
 
-    data_defaults = {"max_length": None, "batch_size": None, "batch_tokens": 2048}
-    data_defaults |= {"text_column": None, "label_column": None}
+    data_defaults = ENCODER_DATA
     method = "full"
     epochs = 6
     log_every = 50

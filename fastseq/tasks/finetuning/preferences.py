@@ -15,7 +15,7 @@ from fastseq.layers.base import Layer
 from fastseq.layers.modes import inferring
 from fastseq.layers.sigmoid_losses import DPOLoss
 from fastseq.models.bases.language_model import LanguageModel
-from fastseq.tasks.finetuning.generators import DecoderJob
+from fastseq.tasks.finetuning.generators import DECODER_DATA, DecoderJob
 from fastseq.training.checkpoints import assign
 from fastseq.training.validation import Metrics
 
@@ -79,7 +79,7 @@ class Reference:
 
 
 class PreferenceJob(DecoderJob):
-    data_defaults = DecoderJob.data_defaults | {"batch_tokens": 2048}
+    data_defaults = DECODER_DATA | {"batch_tokens": 2048}
     loss_settings = ("beta",)
     unit = "pairs"
     epochs = 1

@@ -15,6 +15,7 @@ from fastseq.data.tags import OUTSIDE, PREFIXED, tag_columns
 from fastseq.io.checkpoint import Checkpoint
 from fastseq.notices import count_of, notify
 from fastseq.tasks.finetuning.heads import (
+    ENCODER_DATA,
     EncoderJob,
     limited,
 )
@@ -25,7 +26,7 @@ WORDS_SHOWN = 60
 
 
 class TaggerJob(EncoderJob):
-    data_defaults = EncoderJob.data_defaults | {"tag_names": None}
+    data_defaults = ENCODER_DATA | {"tag_names": None}
     unit = "words"
     task: Tagger
 

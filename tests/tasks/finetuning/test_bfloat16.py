@@ -161,6 +161,17 @@ def test_full_fine_tuning_trains_every_weight():
 def test_bfloat16_weights_on_a_gpu_are_refused_before_training():
     with pytest.raises(ValueError, match="bfloat16 weights run only on the CPU"):
         fs.finetune("decoder", "chats.jsonl", "tuned", settings={"model": {"weights": "bfloat16"}}, device="cuda")
+    fs.finetune("decoder", "chats.jsonl", "tuned", settings=SHORT | {"model": {"weights": "bfloat16"}}, progress=False)
+    with pytest.raises(ValueError, match="bfloat16 weights run only on the CPU; resume on the CPU"):
+        fs.finetune("decoder", "chats.jsonl", "tuned", resume=True, device="cuda")
+
+
+@pytest.mark.parametrize(("method", "status"), [("lora", 0), ("full", 1)])
+def test_a_resumed_run_may_name_the_format_that_it_had_by_default(method, status):
+    fs.finetune("decoder", "chats.jsonl", "tuned", method=method, settings=SHORT, progress=False)
+    assert (
+        main(["finetune", "decoder", "--train=chats.jsonl", "--out=tuned", "--resume", "--weights=bfloat16"]) == status
+    )
 
 
 def test_a_command_refuses_a_model_of_another_kind_without_its_weights(capsys):

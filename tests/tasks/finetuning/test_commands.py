@@ -102,7 +102,7 @@ def test_nothing_is_overwritten_or_resumed_by_mistake(command, refusal):
         "finetune decoder --train chats.jsonl --out decoder --resume": "config.json would be lost",
         "finetune decoder --train pairs.jsonl --out tuned --resume": "other data",
         "finetune other --train chats.jsonl --out tuned --resume": "did not start from other",
-        "finetune tuned --train chats.jsonl --out again": "is an adapter",
+        "finetune tuned --train chats.jsonl --out tuned": "already",
         "finetune decoder --train chats.jsonl --out new --method full --rank 4": "rank is for",
         "finetune decoder --train chats.jsonl --out new --max-length 5": "every example is too long",
         "classify tuned": "needs a text encoder",

@@ -124,7 +124,7 @@ def test_a_quotation_mark_in_a_plain_tsv_file_is_text():
         ('{"prompt": "a", "completion": " "}', "is empty"),
         ('{"text": "\\ud83d"}', "surrogate"),
         (json.dumps({"messages": chat("a")}), "no answer"),
-        (json.dumps({"messages": [{"role": "human", "content": "a"}]}), "not 'human'"),
+        (json.dumps({"messages": [{"role": "narrator", "content": "a"}]}), "not 'narrator'"),
         (json.dumps({"messages": chat("a", None)}), "message 2"),
     ],
 )

@@ -49,7 +49,7 @@ def test_every_format_of_a_chat_gives_the_same_example():
             "context": "",
             "response": "world",
             "system": "It",
-            "history": "[['cat', 'mat']]".replace("'", '"'),
+            "history": '[["cat", "mat"]]',
         },
         {"messages": [SYSTEM, *chat(*parts[:4])]},
         {"messages": [SYSTEM, *(x | {"loss_weight": float(i % 2)} for i, x in enumerate(chat(*parts[4:])))]},

@@ -98,7 +98,7 @@ def test_pairs_are_classified_by_both_texts(command, refusal, compiled):
 
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_regression_learns_numbers_of_any_scale(method, command, compiled):
-    tune(command, "regression", f"--lr 0.003 --valid rows.jsonl --method {method}")
+    tune(command, "regression", f"--lr 0.003 --max-steps 300 --valid rows.jsonl --method {method}")
     assert command("export tuned --out merged")[0] == 0
     assert "Identity" in Path("merged/config.json").read_text()
     for name in "tuned", "merged":
@@ -108,7 +108,7 @@ def test_regression_learns_numbers_of_any_scale(method, command, compiled):
 
 
 def test_several_labels_are_learned_as_names_or_as_flags(command, compiled):
-    tune(command, "multi-label")
+    tune(command, "multi-label", "--lr 0.003 --max-steps 300 --valid rows.jsonl")
     lines = command("classify tuned", b"the cat world\non It It\non It world")[1].splitlines()
     assert [sorted(line.split("\t")[::2]) for line in lines] == [["cat", "world"], [""], ["world"]]
     assert "micro F1 100.00%" in command("evaluate tuned --test rows.jsonl")[1]
@@ -166,7 +166,9 @@ def test_every_scheme_of_tags_gives_its_spans(tags, spans):
 
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_an_embedder_learns_to_find_the_positives(method, command, compiled):
-    assert "[[is like]]" in tune(command, "embedding", f"--lr 0.003 --valid rows.jsonl --method {method}")
+    assert "[[is like]]" in tune(
+        command, "embedding", f"--lr 0.005 --max-steps 150 --valid rows.jsonl --method {method}"
+    )
     assert fs.Embedder.load("encoder").evaluate("rows.jsonl").recall_at_1 < 0.7
     assert "recall at 1 100.00%" in command("evaluate tuned --test rows.jsonl")[1]
     assert len(json.loads(Path("tuned/modules.json").read_bytes())) == 3
@@ -175,7 +177,7 @@ def test_an_embedder_learns_to_find_the_positives(method, command, compiled):
 
 def test_an_embedder_learns_from_labels_on_request(compiled):
     rows = [{"text": f"{a} {b}", "label": b} for a, b in PAIRS]
-    settings = {"optimizer": {"lr": 0.003}, "data": {"batch_size": 12}}
+    settings = {"optimizer": {"lr": 0.003}, "data": {"batch_size": 12}, "training": {"max_steps": 200}}
     tuned = fs.finetune("encoder", rows, "tuned", task="embedding", valid=rows, settings=settings, progress=False)
     assert fs.Embedder.load("encoder").evaluate(rows).recall_at_1 < 0.9 and tuned.evaluate(rows).recall_at_1 == 1
 
@@ -217,7 +219,7 @@ def test_an_adapter_is_trained_further_over_its_own_base(command, refusal, compi
     assert float(messages.partition("before training, validation loss ")[2].split()[0]) == pytest.approx(loss, 0.01)
     assert "resuming after step 2" in command(f"{line} --out second --resume --max-steps 4")[2]
     config = json.loads(Path("second/adapter_config.json").read_bytes())
-    assert (config["base_model_name_or_path"], config["r"], config["lora_alpha"]) == ("decoder", 4, 8)
+    assert (config["base_model_name_or_path"], config["r"], config["lora_alpha"]) == ("./decoder", 4, 8)
     assert command(f"{line} --method full --out whole")[0] == 0
     for name in "second", "whole":
         assert fs.TextGenerator.load(name).evaluate_rows("chats.jsonl").loss < loss
