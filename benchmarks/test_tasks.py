@@ -16,6 +16,7 @@ PAIRS = [
     (task, library)
     for task, case in CASES.items()
     for library in ("fastseq", "fastseq-bf16", case.peer, f"{case.peer}-amp16", f"{case.peer}-pure16")
+    if case.head is None or not library.endswith("pure16")
 ]
 LOSS_ERROR = 1e-3  # in float32
 ROUNDED_LOSS_ERROR = 0.1  # of the first loss in bfloat16, which is only meant to catch other work

@@ -1,6 +1,7 @@
 """Each task through the trainer of TRL, transformers or sentence-transformers.
 
-The setting "amp16" is autocast to bfloat16, and "pure16" also keeps the weights in bfloat16.
+The setting "amp16" is autocast to bfloat16, and "pure16" keeps the base's weights in bfloat16 instead. That is only
+for LoRA: weights that train in bfloat16 lose their small updates to rounding, and so learn something else.
 """
 
 import json
