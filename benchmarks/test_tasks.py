@@ -57,7 +57,7 @@ def test_task(benchmark, task, library, expected, pytestconfig, tmp_path):
             losses, ends = wanted
         else:
             losses, ends = worker.ask("train", STEPS if is_float32 else case.timed_steps, tmp_path / "out")
-        if is_float32:
+        if library != "fastseq-bf16":  # the others all load the result in float32
             assert outputs.size
             np.testing.assert_allclose(worker.ask("outputs", folder), outputs, rtol=0, atol=1e-3)
         if library.startswith("fastseq"):

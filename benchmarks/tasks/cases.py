@@ -160,5 +160,5 @@ class TaskJob(Job):
         return self._module().train(self, steps, out)
 
     def outputs(self, folder: Path) -> np.ndarray:
-        """Returns what the model in that folder gives for the first example."""
+        """Returns the probabilities, scores or vector that the model in that folder gives for one input."""
         return self._module().outputs(self, folder, self.rows[0])

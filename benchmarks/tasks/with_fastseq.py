@@ -32,4 +32,4 @@ def outputs(job: TaskJob, folder: Path, row: Row) -> np.ndarray:
     if head == "token":
         (spans,) = fastseq.Tagger.load(folder).tag([" ".join(row["tokens"])])
         return np.array([(span.start, span.end, span.probability) for span in spans])
-    return fastseq.from_pretrained(folder, weights="float32").predict([range(5, 25)])
+    return fastseq.softmax(fastseq.from_pretrained(folder, weights="float32").predict([range(5, 25)])[0])[None]

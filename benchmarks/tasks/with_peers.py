@@ -130,4 +130,4 @@ def outputs(job: TaskJob, folder: Path, row: Row) -> np.ndarray:
         (found,) = classify([{key: text for key, text in row.items() if key != "label"}])
         return np.array([[x["score"] for x in sorted(found, key=lambda x: classify.model.config.label2id[x["label"]])]])
     model = peft.AutoPeftModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    return model(torch.arange(5, 25)[None]).logits.numpy()
+    return model(torch.arange(5, 25)[None]).logits.softmax(-1).numpy()

@@ -33,7 +33,7 @@ Elementwise = Literal["relu", "gelu", "gelu_tanh", "swish", "tanh"]
 LEFT_TO_REFERENCE: dict[str, set[str]] = {
     "cpu": {"max_pool_backward"},
     "cuda": {
-        "affine_log_probs_forward",
+        "affine_log_probs",
         "affine_log_probs_backward",
         "sparse_scatter",
         "rotate",
@@ -304,7 +304,7 @@ class Backend(Protocol):
     def affine_loss_backward(self, saved: Saved, dloss: float, dW: Array | None, db: Array | None) -> Array:
         """-> dx"""
 
-    def affine_log_probs_forward(
+    def affine_log_probs(
         self, x: Array, W: Array, b: Array | None, labels: Array, for_dx_alone: bool = False
     ) -> tuple[Array, Saved]:
         """-> each label's log-probability (R,) under the logits x W + b, and saved. No label is ignored."""

@@ -46,7 +46,7 @@ def plain_message(place: str, given: object) -> Any:
     record = Record(place, given)
     message = dict(given)
     if "from" in message and "role" not in message:
-        message["role"] = record.text("from").lower()
+        message["role"] = record.text("from").strip().lower()
         message["content"] = message.pop("value", None)
         del message["from"]
     if message.get("role") == "function_call":

@@ -75,6 +75,7 @@ def choose_columns(
     others = [name for name in names if name not in (text, label) and not ID_NAME.fullmatch(str(name))]
     if len(others) == 1 and (text is None) != (label is None):
         text, label = text or others[0], label or others[0]
+    label = label or (text and first.first_of(["score"]))
     if text is None or label is None or len({text, label, pair}) < 3:
         raise first.fault(
             f"it is not clear which of {shown} is the text and which the label; name them with --text-column and "

@@ -32,7 +32,7 @@ class TokenLogProbabilities(Layer):
         labels = class_labels("ts", ts, x.shape[:1], weights[0].shape[1], x)
         backend = backend_for(x)
         is_frozen = saves_for_backward() and not needs_backward(self.output)
-        log_probs, saved = backend.affine_log_probs_forward(x, weights[0], bias_of(weights), labels, is_frozen)
+        log_probs, saved = backend.affine_log_probs(x, weights[0], bias_of(weights), labels, is_frozen)
         self.output.save_for_backward((x, weights, None, None, None))
         self.save_for_backward((backend, saved))
         return log_probs

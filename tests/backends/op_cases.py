@@ -108,7 +108,7 @@ def loss(ops, new, R, V, smoothing, ignored=0.2):
 def affine_log_probs(ops, new, R, D, V, order="C", bias=True, frozen="", hint=False):
     x, W, b = new.normal(R, D), new.normal(D, V, scale=2 / D**0.5, order=order), new.normal(V)
     dW, db = new.gradients(frozen, order, W=(D, V), b=(V,))
-    values, saved = ops.affine_log_probs_forward(x, W, b if bias else None, new.labels(V, R, 0), hint)
+    values, saved = ops.affine_log_probs(x, W, b if bias else None, new.labels(V, R, 0), hint)
     return given(values, ops.affine_log_probs_backward(saved, new.normal(R), dW, db), dW, db)
 
 

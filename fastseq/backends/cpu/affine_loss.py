@@ -163,7 +163,7 @@ def _losses(saved: SavedLoss) -> list[Array]:
     return [(saved.kept or saved.problem.forward(block)).losses for block in saved.blocks]
 
 
-def affine_log_probs_forward(
+def affine_log_probs(
     x: Array, W: Array, b: Array | None, labels: Array, for_dx_alone: bool = False
 ) -> tuple[Array, Saved]:
     saved = _forward(OutputLoss(x, W, b, labels, 0.0, may_tile=False), for_dx_alone)

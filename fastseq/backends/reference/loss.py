@@ -53,7 +53,7 @@ def log_probs_backward(log_p: Array, labels: Array, dlog_probs: Array) -> Array:
     return (is_label - xp.exp(log_p)) * dlog_probs[:, None]
 
 
-def affine_log_probs_forward(
+def affine_log_probs(
     x: Array, W: Array, b: Array | None, labels: Array, for_dx_alone: bool = False
 ) -> tuple[Array, Saved]:
     log_p = log_softmax(affine_forward(x, W, b))

@@ -11,7 +11,7 @@ from fastseq.data.records import OnError, Rows, read_records
 from fastseq.files import StrPath
 from fastseq.io.checkpoint import Checkpoint
 from fastseq.io.parsing import Json
-from fastseq.tasks.base import IMAGE_CLASSIFIER, is_compact, kind_of
+from fastseq.tasks.base import IMAGE_CLASSIFIER, LANGUAGE_MODEL, is_compact, kind_of
 from fastseq.tasks.finetuning.choosing import JOBS, choose_job
 from fastseq.tasks.finetuning.job import TuningJob
 from fastseq.tasks.finetuning.settings import Method, TaskName
@@ -44,7 +44,12 @@ def _job_for(
         if is_folder != (kind == IMAGE_CLASSIFIER):
             needed = "a file of examples" if is_folder else "a folder with one subfolder of images per class"
             raise ValueError(f"{model} is {kind}, which learns from {needed}")
-        records[name] = labelled_images(source) if is_folder else list(read_records(source, encoding, name))
+        try:
+            records[name] = labelled_images(source) if is_folder else list(read_records(source, encoding, name))
+        except ValueError as error:
+            if kind == LANGUAGE_MODEL and str(source).lower().endswith(".txt"):
+                raise ValueError(f"{error}. If it is running text, use `fastseq train lm --init`") from None
+            raise
     job, finding = choose_job(kind, checkpoint, records["train"], data)
     return job(run, checkpoint, records, on_error, finding)
 

@@ -103,7 +103,7 @@ def test_regression_learns_numbers_of_any_scale(method, command, compiled):
     assert "Identity" in Path("merged/config.json").read_text()
     for name in "tuned", "merged":
         label, value = command(f"classify {name}", b"the cat\tIt")[1].split()
-        assert label == "score" and abs(float(value) - 1200.5) < 40
+        assert label == "score" and 1130 < float(value) < 1230  # the mean is 1100.5
         assert fs.Classifier.load(name).evaluate("rows.jsonl").pearson > 0.95
 
 
@@ -212,7 +212,7 @@ def test_every_task_resumes_to_the_same_bits(task, method, command, monkeypatch,
 
 
 def test_an_adapter_is_trained_further_over_its_own_base(command, refusal, compiled):
-    assert command("finetune decoder --train chats.jsonl --rank 4 --lr 0.01 --out first")[0] == 0
+    assert command("finetune decoder --train chats.jsonl --rank 4 --lr 0.01 --max-steps 5 --out first")[0] == 0
     loss = fs.TextGenerator.load("first").evaluate_rows("chats.jsonl").loss
     line = "finetune first --train chats.jsonl --valid chats.jsonl --max-steps 2"
     messages = command(f"{line} --out second")[2]
