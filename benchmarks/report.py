@@ -131,12 +131,15 @@ def tables(saved: dict[str, Any]) -> dict[str, Table]:
     }
     book = results_of(saved, "test_book_script")
     start_up = results_of(saved, "test_start_up")
+    serving = results_of(saved, "test_server", "test_first_token")
     return {
         "training steps": training_steps(steps, saved["peak_flops"]),
         "peak memory": by_library(steps, WORKLOAD_TITLES.__getitem__, memory_of),
         "threads": relative({WORKLOAD_TITLES[name]: row for name, row in threads.items()}),
         "fine-tuning": checkpoints(results_of(saved, "test_checkpoint"), is_training=True),
         "inference": checkpoints(results_of(saved, "test_checkpoint"), is_training=False),
+        "serving": with_speed_ups(by_library(serving), serving),
+        "speculation": relative(results_of(saved, "test_speculation")),
         "batch size": by_library(results_of(saved, "test_batch_size")),
         "start-up": with_speed_ups(by_library(start_up), start_up),
         "own layers": relative(results_of(saved, "test_own_layer", "test_own_blocks", "test_freezing")),

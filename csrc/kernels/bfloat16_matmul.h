@@ -3,11 +3,9 @@
  * With few rows, reading the matrix dominates, so a tile widens it in registers. With many, each block of it is widened
  * once into the layout that the float matmul reads.
  */
+#include "kernels/strip_walk.h"
 
-enum {
-    LINE_VECTORS = FS_STRIP / LANES < TILE_VECTORS ? FS_STRIP / LANES : TILE_VECTORS, /* the width of a tile */
-    BYTES_AHEAD = 4096,
-};
+enum { LINE_VECTORS = FS_STRIP / LANES < TILE_VECTORS ? FS_STRIP / LANES : TILE_VECTORS }; /* the width of a tile */
 
 static void pair_runs(float *out, const float *first, const float *second, int64_t count) {
     FOR_VECTORS(i, left, count, { v_put(out + i, v_pair(v_get(first + i, left), v_get(second + i, left)), left); });
@@ -68,12 +66,6 @@ static void pack_bfloat16(float *strips, int64_t strip, const fs_bfloat16 *b, in
 
 /* ---- Widening in registers ---- */
 
-typedef struct {
-    const float *words;
-    int64_t row, col;
-    uintptr_t ahead, advance; /* the address to prefetch, and how far it moves for each line */
-} widening_tile;
-
 FS_INLINE void add_depth(vec sums[][LINE_VECTORS], const float *a, int64_t a_row, const float *words, const int rows,
                          const bool is_second) {
     vec weights[LINE_VECTORS];
@@ -87,7 +79,7 @@ FS_INLINE void add_depth(vec sums[][LINE_VECTORS], const float *a, int64_t a_row
     }
 }
 
-FS_INLINE void multiply_widening_tile(const fs_block *block, const widening_tile *t, const int rows) {
+FS_INLINE void multiply_widening_tile(const fs_block *block, const strip_tile *t, const int rows) {
     /* A small tile has too few sums to hide the latency of a multiply-add, so the odd depths get their own. Rows are
      * never divided among tasks finely enough to change that choice. */
     const bool has_two_chains = rows <= 2 || LINE_VECTORS == 1;
@@ -108,15 +100,13 @@ FS_INLINE void multiply_widening_tile(const fs_block *block, const widening_tile
 
     EACH_ROW (i)
         FS_UNROLLED (j, LINE_VECTORS) {
-            const int64_t row = t->row + i, col = t->col + j * LANES;
-            const vec base = block->addend.data ? v_load(fs_at(block->addend, row, col)) : v_set(0);
             const vec sum = has_two_chains ? v_add(even[i][j], odd[i][j]) : even[i][j];
-            v_store(fs_at(block->c, row, col), v_fma(v_set(block->alpha), sum, base));
+            store_sum(block, t->row + i, t->col + j * LANES, sum);
         }
 }
 
 #define DEFINE_WIDENING_TILE(rows)                                                    \
-    static void widening_tile_##rows(const fs_block *block, const widening_tile *t) { \
+    static void widening_tile_##rows(const fs_block *block, const strip_tile *t) {    \
         if (rows <= TILE_ROWS) multiply_widening_tile(block, t, rows);                \
     }
 DEFINE_WIDENING_TILE(1)
@@ -126,26 +116,10 @@ DEFINE_WIDENING_TILE(4)
 DEFINE_WIDENING_TILE(5)
 DEFINE_WIDENING_TILE(6)
 
-static void (*const widening_tiles[FS_TILE_ROWS])(const fs_block *, const widening_tile *) = {
+static const strip_tile_kernel widening_tiles[FS_TILE_ROWS] = {
     widening_tile_1, widening_tile_2, widening_tile_3, widening_tile_4, widening_tile_5, widening_tile_6,
 };
 
-static void multiply_widening(const fs_block *block, const fs_bfloat16 *b) {
-    if (block->rows == 0) return;
-    const int64_t tiles = fs_ceil_div(block->rows, TILE_ROWS);
-    const int64_t low_height = block->rows / tiles, tall_tiles = block->rows % tiles;
-    /* Several tiles share one strip, so they also share the prefetching of the next. */
-    const uintptr_t distance = tiles == 1 ? BYTES_AHEAD : bytes_of(b->lines * FS_STRIP);
-    widening_tile t = {.advance = (uintptr_t)fs_ceil_div(FS_LINE_BYTES, tiles)};
-    for (t.col = 0; t.col < block->cols; t.col += LINE_VECTORS * LANES) {
-        t.words = fs_words_at(b, b->first_row, b->first_col + t.col);
-        t.ahead = (uintptr_t)t.words + distance;
-        t.row = 0;
-        for (int64_t index = 0; index < tiles; index++) {
-            const int64_t height = low_height + (index < tall_tiles);
-            widening_tiles[height - 1](block, &t);
-            t.ahead += t.advance * (uintptr_t)(block->depth / 2);
-            t.row += height;
-        }
-    }
+static void multiply_strips(const fs_block *block, const fs_bfloat16 *b) {
+    walk_strips(block, b, widening_tiles, TILE_ROWS, LINE_VECTORS * LANES);
 }

@@ -67,6 +67,7 @@ FS_INLINE void mix_columns(const fs_cache_span *s, fs_rows out, int64_t p, int64
             }
         }
     }
+    for (int64_t j = s->count; j < upcoming; j++) fetch_slot(s->next_keys, s->next_slots[j], paired ? half : width);
     EACH_HEAD(h)
     FS_UNROLLED (v, 2) {
         const int64_t col = p + v * LANES;

@@ -20,7 +20,7 @@ KERNEL(void, multiply_by_dots, (const fs_block *block))
 KERNEL(void, multiply_by_rows, (const fs_block *block))
 
 /* The same where b is in bfloat16 and not transposed, and c has whole strips. It does not apply the epilogue either. */
-KERNEL(void, multiply_widening, (const fs_block *block, const fs_bfloat16 *b))
+KERNEL(void, multiply_strips, (const fs_block *block, const fs_bfloat16 *b))
 /* `pack` for a matrix in bfloat16, into strips of strip_width columns. */
 KERNEL(void, pack_bfloat16, (float *strips, int64_t strip, const fs_bfloat16 *b, int64_t rows, int64_t cols))
 

@@ -13,6 +13,7 @@
 #include "kernels/matmul.h"
 
 #include "kernels/pack_pairs.h"
+#include "kernels/paired_strips.h"
 
 static void multiply_rounding_a(const fs_block *block, float *scratch) {
     const fs_rows pairs = {scratch, fs_spread_row(fs_paired_depth(block->depth))};
@@ -52,6 +53,7 @@ void USE_PAIRS_SYMBOL(fs_kernels *kernels) {
     kernels->pack_bfloat16 = pack_bfloat16;
     kernels->multiply_rounding_a = multiply_rounding_a;
     kernels->multiply = multiply;
+    kernels->multiply_strips = multiply_strips;
     kernels->multiply_rounded = multiply_rounded;
     kernels->multiply_by_dots = kernels->multiply_by_rows = NULL; /* matmuls with so few rows never use bfloat16 */
     kernels->one = 0x1.007fp0f;                                   /* whose two halves are each a bfloat16 one */

@@ -18,7 +18,8 @@ enum {
     FEW_ROWS = 2,             /* up to this many rows, a large or transposed b is streamed, */
     SEVERAL_ROWS = 16,        /* and up to this many, a large one is still not packed */
     STRIP_ROWS = 96,          /* up to this many, a b that came packed is read a strip at a time */
-    WIDENING_ROWS = 32,       /* up to this many, a b in bfloat16 is widened in registers */
+    WIDENING_ROWS = 32,       /* up to this many, a b in bfloat16 is widened in registers, */
+    PAIRED_ROWS = 64,         /* or in mixed precision is read in place */
     LARGE_B = 64 << 10,       /* floats */
     STREAMED_PART = 96 << 10, /* floats of such a b in one task */
     SHORTEST_STREAMED_ROW = 256,
@@ -32,7 +33,7 @@ enum {
     TASKS_PER_THREAD = 6, /* enough to even out a core that is slowed by other work */
 };
 
-typedef enum { PACKED, PREPACKED, IN_PLACE, DOTS, ROWS, WIDENING } b_access;
+typedef enum { PACKED, PREPACKED, IN_PLACE, DOTS, ROWS, STRIPS } b_access;
 
 typedef struct {
     fs_matmul_args matmul;
@@ -193,9 +194,9 @@ static void run_task(const void *job, int64_t index, void *scratch) {
             const fs_block block = block_of(&m, (fs_rows){m.b.data, m.b.col}, 0);
             p->kernels->multiply_by_dots(&block);
             if (m.epilogue.activation) p->kernels->finish(&m.epilogue, m.c, m.rows, m.cols);
-        } else if (p->access == WIDENING) {
+        } else if (p->access == STRIPS) {
             const fs_block block = block_of(&m, (fs_rows){0}, 0);
-            p->kernels->multiply_widening(&block, &m.bfloat16_b);
+            p->kernels->multiply_strips(&block, &m.bfloat16_b);
             if (m.epilogue.activation) p->kernels->finish(&m.epilogue, m.c, m.rows, m.cols);
         } else if (p->access == ROWS) {
             const fs_block block = block_of(&m, (fs_rows){m.b.data, m.b.row}, 0);
@@ -223,15 +224,19 @@ static void add_slices(const void *job, int64_t first, int64_t end) {
 
 /* ---- The plan ---- */
 
+static bool reads_strips(const fs_matmul_args *m, const fs_kernels *kernels) {
+    const int64_t most_rows = kernels->pair_strips ? PAIRED_ROWS : WIDENING_ROWS;
+    return m->bfloat16_b.words && !m->bfloat16_b.transposed && m->rows <= most_rows;
+}
+
 static void choose_block(plan *p) {
     const fs_matmul_args *m = &p->matmul;
     const int64_t width = p->kernels->strip_width, depth = fs_max(m->depth, 1);
     const bool few_rows = m->rows <= FEW_ROWS && !m->b_sums;
     const int64_t unpacked_rows = depth * m->cols >= LARGE_B && m->a.col == 1 ? SEVERAL_ROWS : FS_TILE_ROWS;
     const int64_t pairs_of_parts = depth * fs_min(m->cols, UNPACKED_RUN) / (2 * STREAMED_PART);
-    const bool widens = m->rows <= WIDENING_ROWS && !m->bfloat16_b.transposed;
-    if (in_pairs(p)) p->access = PACKED;
-    else if (m->bfloat16_b.words) p->access = widens ? WIDENING : PACKED;
+    if (reads_strips(m, p->kernels)) p->access = STRIPS;
+    else if (in_pairs(p) || m->bfloat16_b.words) p->access = PACKED;
     else if (m->packed_b) p->access = PREPACKED;
     else if (m->b.col == 1 && few_rows && pairs_of_parts > 1 && m->cols >= SHORTEST_STREAMED_ROW) p->access = ROWS;
     else if (m->b.col == 1 && m->rows <= unpacked_rows) p->access = IN_PLACE;
@@ -248,6 +253,7 @@ static void choose_block(plan *p) {
     int64_t deepest = packs_a(p) ? (in_pairs(p) ? 2 : 1) * DEPTH_TRANSPOSED : DEPTH;
     const bool in_blocks = p->access == PACKED || (p->access == PREPACKED && m->rows > STRIP_ROWS);
     if (!in_blocks) deepest = p->access == IN_PLACE ? DEPTH_IN_PLACE : UNPACKED_RUN;
+    if (p->access == STRIPS && in_pairs(p)) deepest = depth; /* some_depth could not skip in an a of pairs */
     p->depth_step = fs_ceil_div(depth, fs_ceil_div(depth, deepest));
     if (p->depth_step < depth) p->depth_step = fs_round_up(p->depth_step, FS_LINE_FLOATS);
 
@@ -293,7 +299,7 @@ static fs_status plan_and_run(const fs_matmul_args *m, const fs_kernels *kernels
 
     const int64_t packed_strips = p.access == PACKED ? fs_ceil_div(strips(&p), p.col_parts) : p.access == IN_PLACE;
     p.packed_b_floats = fs_round_up(packed_strips * p.kernels->strip_width * words(&p, p.depth_step), FS_LINE_FLOATS);
-    const int64_t a_rows = packs_a(&p) ? PACKED_ROWS : in_pairs(&p) ? FS_TILE_ROWS : 0;
+    const int64_t a_rows = packs_a(&p) ? PACKED_ROWS : in_pairs(&p) && p.access == PACKED ? FS_TILE_ROWS : 0;
     const int64_t scratch_floats = p.packed_b_floats + a_rows * fs_spread_row(p.depth_step);
     if (p.slices > 1) {
         p.partial_sums.row = fs_round_up(m->cols, FS_LINE_FLOATS);
@@ -391,11 +397,25 @@ static fs_status multiply_with(fs_matmul_args m, const fs_kernels *kernels) {
     return status;
 }
 
+/* The few rows of a are rounded once, for all the tasks. */
+static fs_status multiply_paired_strips(fs_matmul_args m, const fs_kernels *kernels) {
+    fs_rows pairs = {.row = fs_spread_row(fs_paired_depth(m.depth))};
+    if (!(pairs.data = fs_alloc((size_t)(m.rows * pairs.row) * sizeof(float)))) return FS_NO_MEMORY;
+    kernels->pair_rows(pairs, m.a, m.rows, m.depth);
+    m.a = fs_as_matrix(pairs);
+    const fs_status status = plan_and_run(&m, kernels);
+    fs_free(pairs.data);
+    return status;
+}
+
 fs_status fs_matmul(const fs_matmul_args *matmul) {
     fs_matmul_args m = *matmul;
     if (m.cols == 0) return FS_OK;
-    const fs_kernels *for_pairs = fs_kernels_for_pairs(m.rows, m.cols, m.depth);
+    /* A b that is stored in bfloat16 needs no rounding, so even one row gains. */
+    const bool is_ready = m.bfloat16_b.words && !m.bfloat16_b.transposed && m.rows > 0;
+    const fs_kernels *for_pairs = fs_kernels_for_pairs(is_ready ? FS_SHORTEST_ROUNDED_MATMUL : m.rows, m.cols, m.depth);
     const fs_kernels *kernels = for_pairs ? for_pairs : fs_current_kernels();
+    if (for_pairs && reads_strips(&m, kernels)) return multiply_paired_strips(m, kernels);
     if (m.bfloat16_b.words) return plan_and_run(&m, kernels);
     if (for_pairs || m.b_sums || m.a.col != 1) m.packed_b = NULL;
     return multiply_with(m, kernels);

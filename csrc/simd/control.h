@@ -19,12 +19,15 @@ FS_INLINE uintptr_t address_of(const float *base, int64_t offset) { return (uint
 #if defined(__GNUC__) || defined(__clang__)
 FS_INLINE void prefetch_soon(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 3); }
 FS_INLINE void prefetch_later(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 2); }
+FS_INLINE void prefetch_once(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 0); }
 #elif FS_X86
 FS_INLINE void prefetch_soon(uintptr_t address) { _mm_prefetch((const char *)address, _MM_HINT_T0); }
 FS_INLINE void prefetch_later(uintptr_t address) { _mm_prefetch((const char *)address, _MM_HINT_T1); }
+FS_INLINE void prefetch_once(uintptr_t address) { _mm_prefetch((const char *)address, _MM_HINT_NTA); }
 #else
 FS_INLINE void prefetch_soon(uintptr_t address) { __prefetch((const void *)address); }
 FS_INLINE void prefetch_later(uintptr_t address) { __prefetch((const void *)address); }
+FS_INLINE void prefetch_once(uintptr_t address) { __prefetch((const void *)address); }
 #endif
 
 enum {

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator
 
 from fastseq.generation.engine import Engine
@@ -10,6 +11,7 @@ from fastseq.tasks.language.outputs import Output
 
 # An exchange with a client takes several turns of the event loop. With one turn a step, each would wait for a step.
 TURNS_BETWEEN_STEPS = 6
+PIECE_SECONDS = 0.05  # the least time between two pieces of a stream, since sending one costs much of a step
 
 
 class Job:
@@ -19,6 +21,7 @@ class Job:
         self.outputs = outputs
         self._unsent = [""] * len(outputs)
         self._changed = asyncio.Event()
+        self._next_piece_at = 0.0
 
     @property
     def is_finished(self) -> bool:
@@ -29,7 +32,9 @@ class Job:
             self._unsent[i] += output.take()
             if output.finish_reason is not None:
                 engine.cancel(output.request)
-        if any(self._unsent) or self.is_finished:
+        now = time.monotonic()
+        if self.is_finished or (any(self._unsent) and now >= self._next_piece_at):
+            self._next_piece_at = now + PIECE_SECONDS
             self._changed.set()
 
     async def pieces(self) -> AsyncIterator[tuple[int, str]]:

@@ -63,6 +63,16 @@ def test_a_matrix_that_is_stored_in_bfloat16_is_multiplied_by_rounded_inputs(bf1
     assert_close(dx, rounded(dy) @ rounded(W).T)
 
 
+@pytest.mark.parametrize(("D", "H"), [(48, 48), (67, 51), (70, 2531), (4301, 64)])
+def test_with_such_a_matrix_a_few_rows_are_rounded_too_and_each_gets_the_bits_that_it_has_alone(bf16, D, H):
+    x, W, b = normal(64, D), normal(D, H), normal(H)
+    stored = compressed("W", W, "bfloat16")
+    whole = at_any_thread_count(lambda: cpu.affine_forward(x, stored, b))
+    assert_close(whole, rounded(x) @ rounded(W) + b)
+    for R in *range(10), 23:
+        assert_same_bits(cpu.affine_forward(x[:R], stored, b), whole[:R])
+
+
 def test_rounding_keeps_what_is_not_finite_and_breaks_ties_to_even(bf16):
     values = np.array([0x3F808000, 0x3F818000, 0x3F808001, 0x7F800000, 0xFF800000, 0x7FFFFFFF, 0x7F800001], "u4")
     x = np.zeros((49, 49), np.float32)
