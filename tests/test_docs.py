@@ -112,7 +112,7 @@ def test_the_reference_lists_every_public_name():
 def test_the_extra_all_has_what_the_commands_need():
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     assert set(extras["all"]) == {
-        x for name in ("text", "data", "hub", "vision", "audio", "plot") for x in extras[name]
+        x for name in ("text", "data", "hub", "vision", "audio", "plot", "serve", "gguf") for x in extras[name]
     }
 
 

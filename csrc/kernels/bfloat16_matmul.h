@@ -105,9 +105,9 @@ FS_INLINE void multiply_widening_tile(const fs_block *block, const strip_tile *t
         }
 }
 
-#define DEFINE_WIDENING_TILE(rows)                                                    \
-    static void widening_tile_##rows(const fs_block *block, const strip_tile *t) {    \
-        if (rows <= TILE_ROWS) multiply_widening_tile(block, t, rows);                \
+#define DEFINE_WIDENING_TILE(rows)                                                 \
+    static void widening_tile_##rows(const fs_block *block, const strip_tile *t) { \
+        if (rows <= TILE_ROWS) multiply_widening_tile(block, t, rows);             \
     }
 DEFINE_WIDENING_TILE(1)
 DEFINE_WIDENING_TILE(2)

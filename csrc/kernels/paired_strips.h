@@ -21,7 +21,8 @@ FS_INLINE void multiply_paired_tile(const fs_block *block, const strip_tile *t, 
             FS_UNROLLED (i, rows) sums[chain][i] = v_dot_pairs(weights, v_set(a[i * a_row]), sums[chain][i]);
             a++, words += FS_STRIP, ahead += t->advance;
         }
-    if (lines % 2) FS_UNROLLED (i, rows) sums[0][i] = v_dot_pairs(v_load(words), v_set(a[i * a_row]), sums[0][i]);
+    if (lines % 2)
+        FS_UNROLLED (i, rows) sums[0][i] = v_dot_pairs(v_load(words), v_set(a[i * a_row]), sums[0][i]);
     FS_UNROLLED (i, rows) store_sum(block, t->row + i, t->col, v_add(sums[0][i], sums[1][i]));
 }
 

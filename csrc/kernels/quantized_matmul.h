@@ -20,7 +20,9 @@ enum {
     PANEL_STRIPS = STRIP_VECTORS == 1 ? 2 : 1, /* strips widened together, so that a broadcast is used twice */
     PANEL_VECTORS = PANEL_STRIPS * STRIP_VECTORS,
     PANEL_WIDTH = PANEL_STRIPS * FS_STRIP,
-    STREAMED_ROWS = 4,       /* rows in a tile that widens the codes in registers as they are loaded */
+    TALLEST_TILE = 8,
+    /* Rows in a tile that widens the codes as they are loaded. It needs 8 sums to hide a dot product's latency. */
+    STREAMED_ROWS = STRIP_VECTORS == 1 ? TALLEST_TILE : 4,
     MOST_STREAMED_ROWS = 16, /* with more rows, a panel is widened once, into scratch */
     STEPS_AT_ONCE = STRIP_VECTORS > 2 ? 1 : 4,
     WORDS_AHEAD = 1024,
@@ -70,13 +72,13 @@ FS_INLINE void multiply_quantized_tile(const fs_quantized_block *block, const qu
     int8_t levels[16];
     memcpy(levels, b->levels, sizeof levels);
 
-    vec totals[FS_TILE_ROWS][PANEL_VECTORS];
+    vec totals[TALLEST_TILE][PANEL_VECTORS];
     FS_UNROLLED (i, rows)
         FOR_ACROSS (j, vectors) totals[i][j] = v_set(0);
     for (int64_t g = 0; g < b->groups << sharing; g++) {
         const uint32_t *group = a;
         a += FS_GROUP_HEAD;
-        uvec sums[FS_TILE_ROWS][PANEL_VECTORS];
+        uvec sums[TALLEST_TILE][PANEL_VECTORS];
         FS_UNROLLED (i, rows)
             FOR_ACROSS (j, vectors) sums[i][j] = u_set(BYTE_BIAS ? group[i * a_row + FS_GROUP_START] : 0);
         for (int64_t line = 0; line < lines; line += STEPS_AT_ONCE)
@@ -103,26 +105,28 @@ FS_INLINE void multiply_quantized_tile(const fs_quantized_block *block, const qu
 
 typedef void (*quantized_tile_kernel)(const fs_quantized_block *, const quantized_tile *);
 
-#define DEFINE_QUANTIZED_TILE(rows, bits)                                                                  \
-    static void quantized_tile_##rows##_##bits(const fs_quantized_block *block, const quantized_tile *t) { \
-        multiply_quantized_tile(block, t, rows, bits);                                                     \
+#define DEFINE_QUANTIZED_TILE(rows, bits)                                                                           \
+    static void quantized_tile_##rows##_##bits(const fs_quantized_block *block, const quantized_tile *t) {          \
+        if (rows <= (bits ? (int)STREAMED_ROWS : (int)FS_TILE_ROWS)) multiply_quantized_tile(block, t, rows, bits); \
     }
 #define DEFINE_QUANTIZED_TILES(bits) \
     DEFINE_QUANTIZED_TILE(1, bits)   \
     DEFINE_QUANTIZED_TILE(2, bits)   \
     DEFINE_QUANTIZED_TILE(3, bits)   \
-    DEFINE_QUANTIZED_TILE(4, bits)
-#define QUANTIZED_TILES(bits) \
-    quantized_tile_1_##bits, quantized_tile_2_##bits, quantized_tile_3_##bits, quantized_tile_4_##bits
+    DEFINE_QUANTIZED_TILE(4, bits)   \
+    DEFINE_QUANTIZED_TILE(5, bits)   \
+    DEFINE_QUANTIZED_TILE(6, bits)   \
+    DEFINE_QUANTIZED_TILE(7, bits)   \
+    DEFINE_QUANTIZED_TILE(8, bits)
+#define QUANTIZED_TILES(bits)                                                                           \
+    quantized_tile_1_##bits, quantized_tile_2_##bits, quantized_tile_3_##bits, quantized_tile_4_##bits, \
+        quantized_tile_5_##bits, quantized_tile_6_##bits, quantized_tile_7_##bits, quantized_tile_8_##bits
 DEFINE_QUANTIZED_TILES(4)
 DEFINE_QUANTIZED_TILES(8)
 DEFINE_QUANTIZED_TILES(0)
-DEFINE_QUANTIZED_TILE(5, 0)
-DEFINE_QUANTIZED_TILE(6, 0)
 
-static const quantized_tile_kernel streamed_tiles[2][STREAMED_ROWS] = {{QUANTIZED_TILES(4)}, {QUANTIZED_TILES(8)}};
-static const quantized_tile_kernel widened_tiles[FS_TILE_ROWS] = {QUANTIZED_TILES(0), quantized_tile_5_0,
-                                                                  quantized_tile_6_0};
+static const quantized_tile_kernel streamed_tiles[2][TALLEST_TILE] = {{QUANTIZED_TILES(4)}, {QUANTIZED_TILES(8)}};
+static const quantized_tile_kernel widened_tiles[TALLEST_TILE] = {QUANTIZED_TILES(0)};
 
 FS_INLINE void widen_lines(uint32_t *to, const uint32_t *codes, int64_t lines, const int8_t *levels, const int bits) {
     for (int64_t line = 0; line < lines; line++, codes += FS_STRIP) {

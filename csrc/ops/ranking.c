@@ -2,7 +2,7 @@
 #include <float.h>
 #include <math.h>
 
-#include "runtime/runtime.h"
+#include "ops/shared.h"
 
 /* The largest values so far, in descending order. In a tie, the value that was offered first stays ahead. */
 typedef struct {
@@ -107,7 +107,10 @@ static void rank_part(const void *job, int64_t task, void *scratch) {
     const fs_rows logits = {scratch, fs_spread_row(rows)}, run_maxima = fs_rows_from(logits, TILE, 0);
     const fs_rows x = {fs_at(run_maxima, TILE / FS_COLUMN_RUN, 0), strip};
     const fs_matrix x_transposed = fs_transposed(fs_as_matrix(fs_rows_from(l->x, first_row, 0)));
-    f->kernels->pack(x, strip, strip * l->width, x_transposed, l->width, rows);
+    const fs_kernels *for_pairs = fs_kernels_for_pairs(rows, l->classes, l->width);
+    const int64_t x_strip = strip * (for_pairs ? fs_paired_depth(l->width) : l->width);
+    if (for_pairs) for_pairs->pair_strips(x, x_strip, x_transposed, l->width, rows);
+    else f->kernels->pack(x, strip, x_strip, x_transposed, l->width, rows);
 
     const shortlist lists = part_list(f, part, first_row), seeds = part_list(f, 0, first_row);
     for (int64_t i = 0; part && i < rows * lists.count; i++) lists.values[i] = seeds.values[i], lists.ids[i] = -1;
@@ -120,11 +123,12 @@ static void rank_part(const void *job, int64_t task, void *scratch) {
                                 .depth = l->width,
                                 .a = fs_transposed(fs_matrix_from(l->weights, 0, first)),
                                 .b = x,
-                                .b_strip = strip * l->width,
+                                .b_strip = x_strip,
                                 .c = logits,
                                 .alpha = 1,
                                 .cold = true};
-        f->kernels->multiply(&block);
+        if (for_pairs) for_pairs->multiply_rounding_a(&block, x.data + l->width * BLOCK_ROWS);
+        else f->kernels->multiply(&block);
         f->kernels->fold_columns(logits, block.rows, rows, l->bias + first, run_maxima, maxima, sums);
         for (int64_t i = 0; i < rows; i++)
             offer_column(list_at(lists, i), fs_rows_from(logits, 0, i), fs_rows_from(run_maxima, 0, i), first,
@@ -154,7 +158,9 @@ static fs_status rank_parts(fused_ranking *f, int64_t first, int64_t end) {
     const fs_output_layer *l = f->layer;
     const double vectors =
         (double)fs_ceil_div(l->rows, f->kernels->lanes) * (double)(part_start(f, end) - part_start(f, first));
-    const int64_t floats = (TILE + TILE / FS_COLUMN_RUN) * fs_spread_row(BLOCK_ROWS) + l->width * BLOCK_ROWS;
+    const int64_t rounded_tile = TILE * fs_spread_row(fs_paired_depth(l->width));
+    const int64_t floats =
+        (TILE + TILE / FS_COLUMN_RUN) * fs_spread_row(BLOCK_ROWS) + l->width * BLOCK_ROWS + rounded_tile;
     f->first_part = first;
     return fs_parallel(rank_part, f, f->blocks * (end - first), fs_threads_for(vectors * (0.5 * (double)l->width + 8)),
                        (size_t)floats * sizeof(float));

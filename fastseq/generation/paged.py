@@ -22,18 +22,18 @@ def paged_runner(model: Any, max_bytes: float) -> "PagedRunner | None":
         return None
     decoding = model.start_decoding(np.empty((1, 0), np.int64))
     if is_unchanged(decoding) and decoding._memory is None and decoding._can_use_cache(ragged=True):
-        return PagedRunner(decoding._model, max_bytes)
+        return PagedRunner(decoding._model, decoding._without_dropout, max_bytes)
     return None
 
 
 class PagedRunner:
     """A step has up to two passes. One reads parts of prompts, and the other the newest tokens of the rest."""
 
-    def __init__(self, model: Any, max_bytes: float) -> None:
+    def __init__(self, model: Any, without_dropout: no_dropout, max_bytes: float) -> None:
         self._model = model
         self.max_len: int | None = getattr(model, "max_len", None)
         self._replay = Replay(model)
-        self._without_dropout = no_dropout(model)
+        self._without_dropout = without_dropout
         self._prefixes = PrefixCache(max_bytes)
         self._texts: dict[Request, CachedText] = {}
         self._starts: dict[Request, int] = {}  # where each text begins in its request's tokens

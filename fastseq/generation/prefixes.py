@@ -77,7 +77,7 @@ class PrefixCache:
     def close(self, text: CachedText) -> None:
         """Keeps a finished text. The newest one stays even past the limit, since its memory was in use anyway."""
         self._running.remove(text)
-        slot_bytes = sum(buffer[:, 0].nbytes for buffer in self.cache.buffers.values())
+        slot_bytes = sum(buffer[:, 0].size * buffer.dtype.itemsize for buffer in self.cache.buffers.values())
         room = int(self._max_bytes / max(slot_bytes, 1))
         for older in [older for older in self._kept if common_length(older.ids, text.ids) == len(older.ids)]:
             self._drop(older)

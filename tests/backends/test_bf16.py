@@ -117,6 +117,16 @@ def test_the_output_loss_rounds_and_stays_close(bf16, sizes, order):
     assert np.abs(results[1] - expected[1]).max() > 1e-4
 
 
+@pytest.mark.parametrize("sizes", [(48, 48, 50), (179, 67, 1500)])
+def test_the_likeliest_outputs_come_from_rounded_operands(bf16, sizes):
+    R, D, V = sizes
+    x, W, b = normal(R, D), normal(V, D).T, normal(V)
+    log_probs, ids = at_any_thread_count(lambda: cpu.affine_likeliest(x, W, b, 3))
+    wanted_log_probs, wanted_ids = reference.affine_likeliest(rounded(x), rounded(W), b.astype(np.float64), 3)
+    assert_close(log_probs, wanted_log_probs)
+    assert np.array_equal(ids, wanted_ids)
+
+
 @pytest.mark.parametrize(
     "options",
     [

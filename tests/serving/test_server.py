@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -22,6 +23,7 @@ from fastseq.serving import guard
 from fastseq.serving.app import make_server
 from fastseq.serving.embedding import EmbeddingService
 from fastseq.serving.generation import GenerationService
+from tests.helpers import ROOT
 from tests.tasks.language.talker import HELLO, PERSON, TOOLS, talker
 
 CHAT = "/v1/chat/completions"
@@ -243,6 +245,15 @@ def test_an_encoder_gives_embeddings(compiled):
                 client.embeddings.create(model="tiny", input=bad)
         with pytest.raises(openai.BadRequestError, match="is a text encoder"):
             ask(client)
+
+
+def test_the_client_in_the_docs_gets_an_answer(generator, capsys, monkeypatch, compiled):
+    (code,) = re.findall(r"```python3\n(.*?)```", (ROOT / "docs/serving.md").read_text("utf-8"), re.DOTALL)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with serving(GenerationService(generator._prompter(), "tuned", 4, 30)) as client:
+        exec(code.replace("8000", str(client.base_url.port)), names := {})
+        names["client"].close()
+    assert capsys.readouterr().out == generator.generate(HELLO, names["answer"].usage.completion_tokens) + "\n"
 
 
 def test_the_command_serves_on_loopback_until_ctrl_c(generator, tmp_path, refusal, monkeypatch):

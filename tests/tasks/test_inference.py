@@ -37,7 +37,7 @@ def test_a_generator_saves_nothing(tmp_path, monkeypatch):
     generator.evaluate(tmp_path / "text")
     generator.generate("吾輩", 2)
     generator.generate_batch(["吾輩"], 2)
-    assert set(modes[0]) == {False} and modes[1] == [False, False]
+    assert set(modes[0]) == {False} == set(modes[1])
 
 
 @pytest.mark.parametrize(("sizes", "time_size"), [({"max_len": 9}, 9), ({"max_len": None}, 64), ({}, 64)])
