@@ -135,6 +135,7 @@ def tables(saved: dict[str, Any]) -> dict[str, Table]:
         for title, row in results_of(saved, "test_task").items()
     }
     start_up = results_of(saved, "test_start_up")
+    serving = results_of(saved, "test_server", "test_first_token")
     return {
         "training steps": training_steps(steps, saved["peak_flops"]),
         "peak memory": by_library(steps, WORKLOAD_TITLES.__getitem__, memory_of),
@@ -142,6 +143,8 @@ def tables(saved: dict[str, Any]) -> dict[str, Table]:
         "fine-tuning": checkpoints(results_of(saved, "test_checkpoint"), is_training=True),
         "tasks": with_speed_ups(by_library(tasks), tasks),
         "inference": checkpoints(results_of(saved, "test_checkpoint"), is_training=False),
+        "serving": with_speed_ups(by_library(serving), serving),
+        "speculation": relative(results_of(saved, "test_speculation")),
         "batch size": by_library(results_of(saved, "test_batch_size")),
         "start-up": with_speed_ups(by_library(start_up), start_up),
         "own layers": relative(results_of(saved, "test_own_layer", "test_own_blocks", "test_freezing")),

@@ -63,6 +63,16 @@ def test_a_matrix_that_is_stored_in_bfloat16_is_multiplied_by_rounded_inputs(bf1
     assert_close(dx, rounded(dy) @ rounded(W).T)
 
 
+@pytest.mark.parametrize(("D", "H"), [(48, 48), (67, 51), (70, 2531), (4301, 64)])
+def test_with_such_a_matrix_a_few_rows_are_rounded_too_and_each_gets_the_bits_that_it_has_alone(bf16, D, H):
+    x, W, b = normal(64, D), normal(D, H), normal(H)
+    stored = compressed("W", W, "bfloat16")
+    whole = at_any_thread_count(lambda: cpu.affine_forward(x, stored, b))
+    assert_close(whole, rounded(x) @ rounded(W) + b)
+    for R in *range(10), 23:
+        assert_same_bits(cpu.affine_forward(x[:R], stored, b), whole[:R])
+
+
 def test_rounding_keeps_what_is_not_finite_and_breaks_ties_to_even(bf16):
     values = np.array([0x3F808000, 0x3F818000, 0x3F808001, 0x7F800000, 0xFF800000, 0x7FFFFFFF, 0x7F800001], "u4")
     x = np.zeros((49, 49), np.float32)
@@ -105,6 +115,16 @@ def test_the_output_loss_rounds_and_stays_close(bf16, sizes, order):
     for result, wanted in zip(results, expected, strict=True):
         assert_close(result, wanted, 1e-2)
     assert np.abs(results[1] - expected[1]).max() > 1e-4
+
+
+@pytest.mark.parametrize("sizes", [(48, 48, 50), (179, 67, 1500)])
+def test_the_likeliest_outputs_come_from_rounded_operands(bf16, sizes):
+    R, D, V = sizes
+    x, W, b = normal(R, D), normal(V, D).T, normal(V)
+    log_probs, ids = at_any_thread_count(lambda: cpu.affine_likeliest(x, W, b, 3))
+    wanted_log_probs, wanted_ids = reference.affine_likeliest(rounded(x), rounded(W), b.astype(np.float64), 3)
+    assert_close(log_probs, wanted_log_probs)
+    assert np.array_equal(ids, wanted_ids)
 
 
 @pytest.mark.parametrize(
