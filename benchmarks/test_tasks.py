@@ -18,54 +18,65 @@ PAIRS = [
     for library in ("fastseq", "fastseq-bf16", case.peer, f"{case.peer}-amp16", f"{case.peer}-pure16")
     if case.head is None or not library.endswith("pure16")
 ]
-LOSS_ERROR = 1e-3  # in float32
-ROUNDED_LOSS_ERROR = 0.1  # of the first loss in bfloat16, which is only meant to catch other work
+ERROR = 1e-3  # of each loss and each output, in float32 without dropout
+MEAN_LOSS_ERROR = 0.15  # with other dropout masks and rounding. It is only meant to catch other work.
 
 
 @pytest.fixture(scope="module")
 def expected(pytestconfig, tmp_path_factory):
-    """Returns a task's job, its losses in fastseq's float32, the folder that those wrote, and its outputs there."""
+    """Returns a task's job, how it trains in fastseq's float32, and the folder that this wrote."""
 
     @functools.lru_cache(maxsize=1)
-    def prepared(task):
+    def prepared(task, has_dropout):
         folder = tmp_path_factory.mktemp("task")
         is_tiny = pytestconfig.getoption("tiny")
-        start, rows = prepare(CASES[task], folder, is_tiny)
+        start, rows = prepare(CASES[task], folder, is_tiny, has_dropout)
         job = TaskJob("reference" if is_tiny else "fastseq", task, start, rows, fastseq.get_num_threads())
         with Worker(job) as worker:
-            trained = worker.ask("train", STEPS, folder / "tuned")
-            return job, trained, folder / "tuned", worker.ask("outputs", folder / "tuned")
+            return job, worker.ask("train", STEPS, folder / "tuned"), folder / "tuned"
 
     return prepared
+
+
+def require_peer(task, pytestconfig):
+    if pytestconfig.getoption("tiny"):
+        pytest.skip("the other libraries run only the real models")
+    require_package(CASES[task].peer.replace("-", "_"))
+
+
+@pytest.mark.parametrize("task", CASES)
+def test_same_results(task, expected, pytestconfig, tmp_path):
+    """Every step has the same loss in the other library, which also gives the same outputs from fastseq's folder."""
+    require_peer(task, pytestconfig)
+    job, trained, folder = expected(task, False)
+    with Worker(job) as ours, Worker(dataclasses.replace(job, library=CASES[task].peer)) as theirs:
+        outputs = ours.ask("outputs", folder)
+        assert outputs.size
+        np.testing.assert_allclose(theirs.ask("outputs", folder), outputs, rtol=0, atol=ERROR)
+        losses, _ = theirs.ask("train", STEPS, tmp_path / "out")
+    print(f"the losses of {task} differ by at most {np.abs(np.subtract(losses, trained.losses)).max():.1e}")
+    np.testing.assert_allclose(losses, trained.losses, rtol=0, atol=ERROR)
 
 
 @timed_by_worker
 @pytest.mark.parametrize(("task", "library"), PAIRS)
 def test_task(benchmark, task, library, expected, pytestconfig, tmp_path):
+    """The models have their checkpoints' dropout, as in an ordinary run."""
     case = CASES[task]
-    if pytestconfig.getoption("tiny") and library != "fastseq":
-        pytest.skip("only the real models run in the other libraries and precisions")
-    if library.endswith("16") and not has_bf16():
-        pytest.skip("this processor has no fast bfloat16")
+    if library.endswith("16") and (not has_bf16() or pytestconfig.getoption("tiny")):
+        pytest.skip("bfloat16 is for the real models, on a processor that has it")
     if not library.startswith("fastseq"):
-        require_package(case.peer.replace("-", "_"))
-    job, wanted, folder, outputs = expected(task)
-    is_float32 = not library.endswith("16")
-
-    with Worker(dataclasses.replace(job, library=library)) as worker:
-        if library == job.library:
-            losses, ends = wanted
-        else:
-            losses, ends = worker.ask("train", STEPS if is_float32 else case.timed_steps, tmp_path / "out")
-        if library != "fastseq-bf16":  # the others all load the result in float32
-            assert outputs.size
-            np.testing.assert_allclose(worker.ask("outputs", folder), outputs, rtol=0, atol=1e-3)
-        if library.startswith("fastseq"):
-            assert worker.ask("kernel_calls") > 0
+        require_peer(task, pytestconfig)
+    job, trained, _ = expected(task, True)
+    losses, ends = trained
+    if library != job.library:
+        with Worker(dataclasses.replace(job, library=library)) as worker:
+            losses, ends = worker.ask("train", case.timed_steps, tmp_path / "out")
+            assert not library.startswith("fastseq") or worker.ask("kernel_calls") > 0
 
     seconds = (ends[case.timed_steps - 1] - ends[WARM_UP - 1]) / (case.timed_steps - WARM_UP)
     record(benchmark, lambda: max(seconds, 1e-6), case.title)
-    errors = np.abs(np.subtract(losses, wanted.losses[: len(losses)]))
-    benchmark.extra_info["error"] = float(errors.max())
-    assert errors.max() <= LOSS_ERROR if is_float32 else errors[0] <= ROUNDED_LOSS_ERROR
+    error = abs(np.mean(losses) - np.mean(trained.losses[: len(losses)]))
+    benchmark.extra_info["error"] = error
+    assert error <= (ERROR if library == "fastseq" else MEAN_LOSS_ERROR)
     benchmark.extra_info["checked"] = True

@@ -107,11 +107,10 @@ def _tiny_base(case: Case, folder: Path) -> Path:
     return folder
 
 
-def prepare(case: Case, folder: Path, is_tiny: bool) -> tuple[Path, list[Row]]:
+def prepare(case: Case, folder: Path, is_tiny: bool, has_dropout: bool) -> tuple[Path, list[Row]]:
     """Saves the weights that every library starts from, and returns the examples in the order of training.
 
-    Dropout is off, so that the losses can be compared. A batch has examples of one length, as far as possible, so that
-    the other libraries lose little to padding.
+    A batch has examples of one length, as far as possible, so that the other libraries lose little to padding.
     """
     np.random.seed(0)
     name = _tiny_base(case, folder / "base") if is_tiny else MINILM if case.head else SMOLLM
@@ -122,7 +121,8 @@ def prepare(case: Case, folder: Path, is_tiny: bool) -> tuple[Path, list[Row]]:
         fastseq.add_lora(model, RANK, 2 * RANK)
         fastseq.save_adapter(model, start)
     else:
-        model.config.dropout = model.config.attention_dropout = model.config.head_dropout = 0.0
+        if not has_dropout:
+            model.config.dropout = model.config.attention_dropout = model.config.head_dropout = 0.0
         model.labels = TAGS if case.head == "token" else None
         model.save_pretrained(start)
     tokenizer.save_pretrained(start)
