@@ -19,7 +19,7 @@ PAIRS = [
     if case.head is None or not library.endswith("pure16")
 ]
 ERROR = 1e-3  # of each loss and each output, in float32 without dropout
-MEAN_LOSS_ERROR = 0.15  # with other dropout masks and rounding. It is only meant to catch other work.
+MEAN_LOSS_ERROR = 0.15  # with other batches, dropout masks and rounding. It is only meant to catch other work.
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +31,8 @@ def expected(pytestconfig, tmp_path_factory):
         folder = tmp_path_factory.mktemp("task")
         is_tiny = pytestconfig.getoption("tiny")
         start, rows = prepare(CASES[task], folder, is_tiny, has_dropout)
-        job = TaskJob("reference" if is_tiny else "fastseq", task, start, rows, fastseq.get_num_threads())
+        library = "reference" if is_tiny else "fastseq"
+        job = TaskJob(library, task, start, rows, fastseq.get_num_threads(), not (has_dropout and CASES[task].head))
         with Worker(job) as worker:
             return job, worker.ask("train", STEPS, folder / "tuned"), folder / "tuned"
 
@@ -61,7 +62,7 @@ def test_same_results(task, expected, pytestconfig, tmp_path):
 @timed_by_worker
 @pytest.mark.parametrize(("task", "library"), PAIRS)
 def test_task(benchmark, task, library, expected, pytestconfig, tmp_path):
-    """The models have their checkpoints' dropout, as in an ordinary run."""
+    """As in an ordinary run, the models have their checkpoints' dropout, and fastseq shuffles an encoder's examples."""
     case = CASES[task]
     if library.endswith("16") and (not has_bf16() or pytestconfig.getoption("tiny")):
         pytest.skip("bfloat16 is for the real models, on a processor that has it")

@@ -147,6 +147,7 @@ class TaskJob(Job):
     start: Path
     rows: list[Row]
     threads: int
+    keeps_order: bool = True  # otherwise fastseq makes its own batches, which need not be grouped by length
 
     @property
     def batch_size(self) -> int:

@@ -11,7 +11,7 @@ from fastseq.training.report import read_log
 
 def train(job: TaskJob, steps: int, out: Path) -> Trained:
     order = np.random.default_rng([0, 0]).permutation(len(job.rows))  # of the first epoch
-    rows = [job.rows[i] for i in np.argsort(order)]
+    rows = [job.rows[i] for i in np.argsort(order)] if job.keeps_order else job.rows
     plan = {"max_steps": steps, "schedule": "constant", "warmup_steps": 0, "log_every": 1, "checkpoint_every": 1000}
     settings = {
         "data": {"batch_size": job.batch_size, "batch_tokens": 100_000},

@@ -21,9 +21,10 @@ from fastseq.data.completions import form_of
 from fastseq.data.records import read_records, with_first
 from fastseq.io.checkpoint import Checkpoint
 from fastseq.io.parsing import Json
-from fastseq.tasks.base import ENCODER, ENCODER_DECODER, IMAGE_CLASSIFIER, LANGUAGE_MODEL, kind_of
+from fastseq.io.source import source_of
+from fastseq.tasks.base import ENCODER, ENCODER_DECODER, IMAGE_CLASSIFIER, LANGUAGE_MODEL, Task, kind_of
 from fastseq.tasks.classification.classifier import Classifier
-from fastseq.tasks.embedding import Embedder
+from fastseq.tasks.embedding import Embedder, embedding_options
 from fastseq.tasks.language.generator import TextGenerator
 from fastseq.tasks.scoring import score_examples
 from fastseq.tasks.tagging import Tagger
@@ -82,16 +83,12 @@ def add_evaluate(parser: argparse.ArgumentParser) -> None:
 
 def _evaluate_encoder(checkpoint: Checkpoint, options: argparse.Namespace, test: str, chosen: Json) -> None:
     """The model's head decides the task. An encoder that has none for classes is an embedder."""
-    names = " ".join(map(str, checkpoint.config.get("architectures") or ()))
-    head = "token" if "ForToken" in names else "sequence" if "ForSequence" in names else None
-    if checkpoint._is_own:
-        head = checkpoint.config["settings"].get("head")
-    if checkpoint._adapter is not None:
-        head = checkpoint._adapter.head or head
-    task: Any = {"token": Tagger, "sequence": Classifier}.get(str(head), Embedder)
-    if (other := "pair_column" if task is Tagger else "tag_names") in chosen:
-        raise ValueError(f"--{other.replace('_', '-')} is not for evaluating this {task.__name__.lower()}")
-    print(load_task(task, checkpoint, options).evaluate(test, options.encoding, **chosen))
+    opened = load_task(Task, checkpoint, options)
+    kind: Any = {"token": Tagger, "sequence": Classifier}.get(opened._model.head, Embedder)
+    if (other := "pair_column" if kind is Tagger else "tag_names") in chosen:
+        raise ValueError(f"--{other.replace('_', '-')} is not for evaluating this {kind.__name__.lower()}")
+    settings = embedding_options(source_of(opened._model).pooling, str(options.model)) if kind is Embedder else {}
+    print(kind(opened._model, opened.tokenizer, **settings).evaluate(test, options.encoding, **chosen))
 
 
 def _evaluate_answers(checkpoint: Checkpoint, options: argparse.Namespace, test: str, chosen: Json) -> None:

@@ -109,7 +109,7 @@ def _add_hyperparameters(group: Any) -> None:
     summary = (
         "the maximum number of examples in a batch; the setting batch_tokens also limits it "
         "(default: 16; 8 for preferences, 32 for a text encoder or a T5, and 64 for an embedder on labelled texts; "
-        "as few as 4 for a small data set)"
+        "fewer for a small data set)"
     )
     group.add_argument("--batch-size", type=int, metavar="N", help=summary)
     summary = (

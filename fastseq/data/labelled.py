@@ -169,7 +169,7 @@ def multi_hot(records: Sequence[Record], column: str, labels: Sequence[str]) -> 
     targets = np.zeros((len(records), len(labels)), np.float32)
     for target, record in zip(targets, records, strict=True):
         found = labels_of(record, column)
-        if is_multi_hot(found, len(labels)) and not set(found) <= set(labels):
+        if is_multi_hot(found, len(labels)) and (len(found) > 2 or not set(found) <= set(labels)):
             target[:] = [flag in ("1", "true") for flag in found]
         else:
             target[[classes.id_of(record, label) for label in found]] = 1

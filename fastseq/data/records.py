@@ -13,6 +13,8 @@ from itertools import chain, islice, tee
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from fastseq.data import conll
 from fastseq.data.lines import SURROGATE, iter_lines, read_parallel
 from fastseq.data.parquet import parquet_rows
@@ -51,7 +53,8 @@ class Record:
         return self.fields.get(name)
 
     def has(self, key: str) -> bool:
-        return self.peek(key) not in (None, "")
+        value = self.peek(key)
+        return bool(value) if isinstance(value, str) else value is not None
 
     def first_of(self, keys: Iterable[str]) -> str | None:
         """Returns the first of these keys that has a value."""
@@ -59,7 +62,7 @@ class Record:
 
     def holds_list(self, key: str) -> bool:
         value = self.peek(key)
-        return isinstance(value, list | tuple) or bool(
+        return isinstance(value, list | tuple | np.ndarray) or bool(
             isinstance(value, str) and LIST_IN_A_CELL.fullmatch(value.strip())
         )
 
@@ -68,7 +71,7 @@ class Record:
         if not self.holds_list(key):
             raise self.fault(f"its {key!r} must be a list" if self.has(key) else f"it has no {key!r}")
         if not isinstance(value := self.get(key), str):
-            return list(value)
+            return value.tolist() if isinstance(value, np.ndarray) else list(value)
         with suppress(ValueError, RecursionError):
             return json.loads(value)
         with suppress(ValueError, SyntaxError, RecursionError):

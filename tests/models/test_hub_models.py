@@ -186,3 +186,14 @@ def test_tokenizers_match_transformers(name, transformers):
     tokenizer = Tokenizer.from_pretrained(from_hub(name, "config.json"))
     assert ours(tokenizer) == theirs(transformers.AutoTokenizer.from_pretrained(name))
     assert tokenizer.end_id not in tokenizer.encode("a</s> [SEP] <|im_end|> <|endoftext|>")
+
+
+@slow
+def test_a_published_tagger_and_a_published_reranker_run_as_they_are(compiled):
+    """The numbers are those of the pipeline of transformers, and of sentence-transformers."""
+    (spans,) = fastseq.Tagger.load(from_hub("dslim/bert-base-NER")).tag(["Ada Lovelace lived in London."])
+    assert [span[:4] for span in spans] == [("PER", "Ada Lovelace", 0, 12), ("LOC", "London", 22, 28)]
+    assert [span.probability for span in spans] == pytest.approx([0.9995, 0.9995], abs=1e-4)
+    reranker = fastseq.Classifier.load(from_hub("cross-encoder/ms-marco-MiniLM-L6-v2"))
+    best, worst = reranker.rerank("Who wrote Hamlet?", ["Paris is in France.", "Shakespeare wrote Hamlet."])
+    assert [*best, *worst] == pytest.approx([1, 9.594485, 0, -11.042178], abs=1e-4)

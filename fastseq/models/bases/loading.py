@@ -42,6 +42,8 @@ def load_model(family: Any, checkpoint: Checkpoint, head: str | None, n_classes:
         model = family.from_checkpoint(checkpoint, head, n_classes)
     _read_weights(model, checkpoint)
     _read_settings(model, checkpoint, keeps_head)
+    if n_classes is not None and adapter is None:
+        source_of(model).task.pop("data", None)  # which describes the examples of another head
     return model
 
 

@@ -106,7 +106,7 @@ class LabellingTask(Task):
         return ClassScore(loss / count, float(hits.sum() / count), float(f1.mean()), count)
 
 
-def _reranker_activation(model: object) -> str | None:
+def reranker_activation(model: object) -> str | None:
     """Returns the function that sentence-transformers applies to a model's one logit, if its files name one."""
     source = source_of(model)
     settings = source.pooling.get(layout.PROMPTS, {})
@@ -150,7 +150,7 @@ class Classifier(LabellingTask):
         super().__init__(model, tokenizer)
         self._check_head("sequence")
         self.max_length = length_limit(model, tokenizer)
-        self._activation = _reranker_activation(model) if len(self.labels) == 1 else None
+        self._activation = reranker_activation(model) if len(self.labels) == 1 else None
 
     def _stage(self, staging: Path, **config: object) -> None:
         super()._stage(staging, model_max_length=self.max_length)

@@ -88,11 +88,13 @@ def _for_encoder(records: Sequence[Record], data: Mapping[str, Any], checkpoint:
     task = data.get("task")
     text, label, pair = (data.get(f"{name}_column") for name in ("text", "label", "pair"))
     if task is None and label is None:
-        if first.first_of((*CHAT_KEYS[:2], "completion", *CHOSEN)) or alpaca_answer_key(first):
+        is_labelled = first.first_of((*LABEL_NAMES, "score")) is not None
+        is_chat = first.first_of((*CHAT_KEYS, *CHOSEN)) or alpaca_answer_key(first)
+        if first.first_of(("messages", "completion")) or (is_chat and not is_labelled):
             raise ValueError(f"{checkpoint.name} is an encoder, which learns labels; chats need a language model")
         anchors = anchor_columns(first, text, pair)
-        if anchors and anchors.positive.lower() != "answer":  # which may as well be a label
-            task = "embedding" if first.first_of((*LABEL_NAMES, "score")) is None else None
+        if anchors and not is_labelled and anchors.positive.lower() != "answer":  # which may as well be a label
+            task = "embedding"
     if task == "tagging" or (task is None and find_tag_columns(first, text, label)):
         words, tags = tag_columns(first, text, label)
         return Finding("tagging", f"words in {words!r}, and their tags in {tags!r}")

@@ -27,7 +27,7 @@ from fastseq.models.bases.heads import (
     REGRESSION,
     RERANKER_KEYS,
 )
-from fastseq.tasks.classification.classifier import Classifier
+from fastseq.tasks.classification.classifier import Classifier, reranker_activation
 from fastseq.tasks.encoding import encode_texts, sequence_logits
 from fastseq.tasks.finetuning.heads import (
     ENCODER_DATA,
@@ -139,27 +139,10 @@ class MultiLabelJob(TextClassifierJob):
         self.preview(examples[0])
 
 
-class RerankingJob(TextClassifierJob):
-    """One logit for a pair, with a label from 0 to 1."""
+class ScoringJob(TextClassifierJob):
+    """The base of the jobs whose labels are numbers."""
 
     measure = "spearman"
-    epochs = 3
-
-    def labels(self, checkpoint: Checkpoint) -> list[str]:
-        return unnamed_labels(1)
-
-    def open(self, checkpoint: Checkpoint) -> ExampleMaker:
-        super().open(checkpoint)
-        if self.problem is None:
-            if self.columns.pair is None:
-                raise ValueError("a reranker learns from pairs of texts; name the second one with --pair-column")
-            self.task._model.loss_layer = BinaryCrossEntropy()
-            if is_reranker(checkpoint):  # its scores keep their scale, and training must not undo what it knows
-                source_of(self.task._model).config |= {k: x for k, x in checkpoint.config.items() if k in RERANKER_KEYS}
-                self.task = Classifier(self.task._model, self.task.tokenizer)
-                self.task.max_length = self.max_length
-                self.lr_factor = 0.1
-        return self
 
     def label(self, record: Record, target: Array) -> str:
         return ""
@@ -175,9 +158,29 @@ class RerankingJob(TextClassifierJob):
         self.preview(examples[0])
 
 
-class RegressionJob(RerankingJob):
+class RerankingJob(ScoringJob):
+    """One logit for a pair, with a label from 0 to 1."""
+
+    epochs = 3
+
+    def labels(self, checkpoint: Checkpoint) -> list[str]:
+        if self.columns.pair is None:
+            raise ValueError("a reranker learns from pairs of texts; name the second one with --pair-column")
+        return unnamed_labels(1)
+
+    def open(self, checkpoint: Checkpoint) -> ExampleMaker:
+        super().open(checkpoint)
+        model = self.task._model
+        model.loss_layer = BinaryCrossEntropy()
+        if is_reranker(checkpoint):  # its scores keep their scale, and training must not undo what it knows
+            source_of(model).config |= {key: x for key, x in checkpoint.config.items() if key in RERANKER_KEYS}
+            self.task._activation = reranker_activation(model)
+            self.lr_factor = 0.1
+        return self
+
+
+class RegressionJob(ScoringJob):
     problem = REGRESSION
-    epochs = EncoderJob.epochs
 
     def labels(self, checkpoint: Checkpoint) -> list[str]:
         count = len(values_of(self.records["train"][0], self.columns.label))

@@ -10,7 +10,7 @@ import numpy as np
 from fastseq import checks
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import array_module
-from fastseq.data.batches import Batch, ExampleBatches, Ragged
+from fastseq.data.batches import Batch, ExampleBatches, LazyBatches, Ragged
 from fastseq.data.examples import Example, ExampleMaker, padded
 from fastseq.data.labelled import (
     Columns,
@@ -90,6 +90,7 @@ class EmbedderJob(EncoderJob):
     data_defaults = ENCODER_DATA | {"batch_tokens": 8192, "pair_column": None}
     loss_settings = ("scale",)
     epochs = 3
+    min_batch_size = 16  # since a batch supplies the negatives
     lr_factor = 0.2
     reports_first_loss = True
     task: Embedder
@@ -181,8 +182,11 @@ class LabelledEmbedderJob(EmbedderJob):
         examples = self._examples(list(map(self.columns.text_of, records)), [record.place for record in records])
         return [[example._replace(label=label)] for example, label in zip(examples, labels, strict=True)]
 
-    def can_validate(self, valid: Sequence[Example]) -> bool:
-        return len({example.label for example in valid}) < len(valid)
+    def validation_batches(self, batches: ExampleBatches) -> LazyBatches | None:
+        if any(len({batches.examples[i].label for i in some}) < len(some) for some in batches.members(0)):
+            return batches(0)
+        self.run.say("no two validation examples have the same label, so nothing is validated")
+        return None
 
     def describe(self, examples: Sequence[Example]) -> None:
         counts = Counter(example.label for example in examples)

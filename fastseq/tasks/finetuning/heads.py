@@ -13,7 +13,9 @@ from fastseq.data.labelled import (
     unnamed_labels,
 )
 from fastseq.data.lines import printable
+from fastseq.io import layout
 from fastseq.io.checkpoint import Checkpoint
+from fastseq.io.source import source_of
 from fastseq.models.bases.encoder import EncoderModel
 from fastseq.models.bases.heads import REGRESSION, count_classes, labels_in, problem_type_of, set_problem_type
 from fastseq.tasks.base import open_parts
@@ -39,6 +41,7 @@ class ClassifierJob(TuningJob, ExampleMaker):
             parts[0].labels = labels
         if problem is not None:
             set_problem_type(parts[0], problem, is_own=True)
+            source_of(parts[0]).pooling.get(layout.PROMPTS, {}).pop("activation_fn", None)  # a reranker's
         return parts
 
     def single_labels(self, column: str) -> list[str]:

@@ -46,6 +46,7 @@ class TuningJob(Job):
     log_every: ClassVar[int] = 10
     max_held_out: ClassVar[int] = 500
     max_batch_size: ClassVar[int] = 16  # the largest that is chosen automatically
+    min_batch_size: ClassVar[int] = 4
     loss_settings: ClassVar[tuple[str, ...]] = ()  # those of `LOSS_SETTINGS` that this job uses
     valid_batches: LazyBatches | None
     lr_factor = 1.0  # of the default learning rate
@@ -76,8 +77,9 @@ class TuningJob(Job):
     def metrics(self, valid: Sequence[Example]) -> Metrics:
         return {}
 
-    def can_validate(self, valid: Sequence[Example]) -> bool:
-        return True
+    def validation_batches(self, batches: ExampleBatches) -> LazyBatches | None:
+        """Return None if no loss can be measured on them."""
+        return batches(0)
 
     def objective(self) -> Layer | None:
         """Return a layer around the model that computes the loss, unless the model's own `forward` does."""
@@ -215,13 +217,11 @@ class TuningJob(Job):
 
         train, valid = self._split(maker)
         self.describe(train)
-        if valid and not self.can_validate(valid):
-            say("the validation examples have no two texts of one label, so nothing is validated")
-            valid = []
-        size = self.data.batch_size or min(max(len(train) // MIN_BATCHES, 4), self.max_batch_size)
+        size = self.data.batch_size or min(max(len(train) // MIN_BATCHES, self.min_batch_size), self.max_batch_size)
         self.data.batch_size = size
         batches = self._batches(maker, train, size)
-        self.valid_batches = valid_batches = self._batches(maker, valid, size)(0) if valid else None
+        valid_batches = self.validation_batches(self._batches(maker, valid, size)) if valid else None
+        self.valid_batches = valid_batches
         settings["data"] = {key: getattr(self.data, key) for key in settings["data"]}
         settings["model"] = {
             key: x for key, x in asdict(tuning).items() if key not in LOSS_SETTINGS or key in self.loss_settings
@@ -234,4 +234,4 @@ class TuningJob(Job):
         how = f"LoRA of rank {tuning.rank}" if tuning.method == "lora" else "full fine-tuning"
         say(f"{trained:,} of {weights:,} weights train ({how}), at a learning rate of {settings['optimizer']['lr']}")
         say(f"batches have up to {size} examples, and an epoch has {len(batches(0)):,}")
-        return Data(batches, valid_batches, self.metrics(valid) if valid else None, self.objective())
+        return Data(batches, valid_batches, self.metrics(valid) if valid_batches else None, self.objective())

@@ -182,6 +182,18 @@ def test_an_embedder_learns_from_labels_on_request(compiled):
     assert fs.Embedder.load("encoder").evaluate(rows).recall_at_1 < 0.9 and tuned.evaluate(rows).recall_at_1 == 1
 
 
+def test_a_few_labelled_texts_train_an_embedder_without_validation(command, compiled):
+    write_rows("rows.jsonl", [{"text": f"{start} {word}", "label": word} for start in STARTS for word in WORDS])
+    status, _, messages = command("finetune encoder --train rows.jsonl --task embedding --out tuned")
+    assert status == 0 and "nothing is validated" in messages
+
+
+def test_a_new_head_on_a_tuned_embedder_reads_single_texts(command, compiled):
+    tune(command, "embedding", "--max-steps 1")
+    classifier = fs.Classifier(fs.from_pretrained("tuned", n_classes=2), fs.Tokenizer.from_pretrained("tuned"))
+    assert classifier.probabilities(["cat"]).shape == (1, 2)
+
+
 def test_a_repeated_positive_is_not_a_negative(compiled):
     rows = [{"anchor": start, "positive": "cat"} for start in STARTS]
     fs.finetune("encoder", rows, "tuned", valid=rows, settings={"training": {"max_steps": 1}}, progress=False)
