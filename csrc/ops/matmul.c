@@ -19,7 +19,7 @@ enum {
     SEVERAL_ROWS = 16,        /* and up to this many, a large one is still not packed */
     STRIP_ROWS = 96,          /* up to this many, a b that came packed is read a strip at a time */
     WIDENING_ROWS = 32,       /* up to this many, a b in bfloat16 is widened in registers, */
-    PAIRED_ROWS = 64,         /* or in mixed precision is read in place */
+    PAIRED_STRIP_ROWS = 64,   /* or in mixed precision is read in place */
     LARGE_B = 64 << 10,       /* floats */
     STREAMED_PART = 96 << 10, /* floats of such a b in one task */
     SHORTEST_STREAMED_ROW = 256,
@@ -225,7 +225,7 @@ static void add_slices(const void *job, int64_t first, int64_t end) {
 /* ---- The plan ---- */
 
 static bool reads_strips(const fs_matmul_args *m, const fs_kernels *kernels) {
-    const int64_t most_rows = kernels->pair_strips ? PAIRED_ROWS : WIDENING_ROWS;
+    const int64_t most_rows = kernels->pair_strips ? PAIRED_STRIP_ROWS : WIDENING_ROWS;
     return m->bfloat16_b.words && !m->bfloat16_b.transposed && m->rows <= most_rows;
 }
 

@@ -32,7 +32,7 @@ from fastseq.tasks.translation.translator import Translator
 
 def add_speculation(parser: argparse.ArgumentParser) -> None:
     group = parser.add_mutually_exclusive_group()
-    summary = "do not guess tokens ahead from the prompt's n-grams, which is faster when the output quotes the prompt"
+    summary = "turn off speculative decoding, which speeds up an output that quotes or edits its prompt"
     group.add_argument("--no-speculate", action="store_true", help=summary)
     summary = "a much smaller model with the same vocabulary, which guesses tokens ahead for MODEL to check"
     group.add_argument("--draft", metavar="MODEL", help=summary)

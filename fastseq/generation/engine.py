@@ -36,12 +36,13 @@ class Engine:
     Parameters
     ----------
     model : object
-        A language model or an encoder-decoder. Any model with `start_decoding` works.
+        A language model or an encoder-decoder. If you write its `start_decoding` yourself, that object's ``step`` must
+        also take several ids for each sequence, as an array (N, T).
     max_batch : int, default 64
         The most requests that run at once. Later ones wait for their turn.
     cache_mb : float, default 512
         The megabytes of KV cache that finished requests may keep, for later prompts that begin with the same tokens.
-        The last request to finish is always kept.
+        The last request to finish is always kept. A draft model may keep as much again.
     speculate : bool, default False
         Guess the next tokens from the n-grams of each request's text, and check them in one pass. This is faster when
         the output repeats parts of the prompt, and does not change the output.
@@ -188,28 +189,24 @@ class Engine:
         Returns
         -------
         list of Request
-            The requests that got a token. With speculation, a request may get several.
+            The requests that got a token, or several with speculation. It also has those that failed by themselves, as
+            when a logits processor raises. They end with the reason "error", and the others go on.
 
         Raises
         ------
         Exception
-            Whatever made a request fail, such as an error in one of its logits processors. That request ends with the
-            reason "error", and you may go on stepping the others. An error in the model ends all that were running.
+            An error of the model itself, which ends all the running requests.
         """
         while self._waiting and len(self._running) < self._max_batch:
             self._running.append(self._waiting.popitem(last=False)[0])
         try:
-            advanced = self._advance() if self._running else []
+            return self._advance() if self._running else []
         except BaseException as error:  # even Ctrl-C, since the cache may be half written
             for request in self._running:
                 request._fail(error)
             self._running = []
             self._start_runners()
             raise
-        for request in advanced:
-            if request.error is not None:
-                raise request.error
-        return advanced
 
     def _advance(self) -> list[Request]:
         running = self._running
@@ -227,9 +224,16 @@ class Engine:
         return list(found)
 
     def run(self) -> Iterator[Request]:
-        """Step until every request has finished, and yield each request whenever it gets new tokens."""
+        """Step until every request has finished, and yield each one whenever it gets new tokens.
+
+        If a request fails, its error is raised. Call this again to go on with the others.
+        """
         while self.is_busy:
-            yield from self.step()
+            advanced = self.step()
+            yield from (request for request in advanced if request.error is None)
+            for request in advanced:
+                if request.error is not None:
+                    raise request.error
 
 
 def _choose_tokens(request: Request, logits: Array, draft: list[int]) -> None:

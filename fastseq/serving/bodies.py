@@ -103,14 +103,28 @@ class CompletionBody(GenerationBody):
         return super().options() | {"logprobs": self.logprobs}
 
 
+class CalledFunction(Strict):
+    name: str
+    arguments: str | JsonObject
+    parsed_arguments: JsonValue = Field(None, exclude=True)  # a client's own copy of the arguments
+
+
+class Call(Strict):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: CalledFunction
+    index: int | None = Field(None, exclude=True)
+
+
 class Message(Strict):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[JsonObject] | None = None
     name: str | None = None
-    tool_calls: list[JsonObject] | None = None
+    tool_calls: list[Call] | None = None
     tool_call_id: str | None = None
     reasoning_content: str | None = None
-    # Clients send an earlier answer back with these empty fields.
+    # Clients send an earlier answer back with these fields, which are empty or repeat the content.
+    parsed: JsonValue = Field(None, exclude=True)
     refusal: None = None
     audio: None = None
     function_call: None = None

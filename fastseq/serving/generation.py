@@ -87,11 +87,10 @@ class GenerationService(Service):
         self._check_room(len(outputs))
         job = Job(outputs)
         reply = form(job, self.name, self._prompter.tokenizer, body.n or 1)
-        cancel = partial(self._scheduler.cancel, job)
         self._scheduler.start(job)
         if body.stream:
-            return EventStream(reply, bool(body.stream_options and body.stream_options.include_usage), cancel)
-        with on_disconnect(request, cancel):
+            return EventStream(reply, bool(body.stream_options and body.stream_options.include_usage), job.cancel)
+        with on_disconnect(request, job.cancel):
             return JSONResponse(await reply.whole())
 
 

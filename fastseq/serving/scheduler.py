@@ -22,16 +22,25 @@ class Job:
         self._unsent = [""] * len(outputs)
         self._changed = asyncio.Event()
         self._next_piece_at = 0.0
+        self._has_failed = False
 
     @property
     def is_finished(self) -> bool:
-        return all(output.finish_reason is not None for output in self.outputs)
+        return self._has_failed or all(output.finish_reason is not None for output in self.outputs)
 
-    def collect(self, engine: Engine) -> None:
+    def cancel(self) -> None:
+        for output in self.outputs:
+            output.cancel()
+
+    def fail(self) -> None:
+        """Ends the job after an error that its client did not cause."""
+        self.cancel()
+        self._has_failed = True
+        self._changed.set()
+
+    def collect(self) -> None:
         for i, output in enumerate(self.outputs):
             self._unsent[i] += output.take()
-            if output.finish_reason is not None:
-                engine.cancel(output.request)
         now = time.monotonic()
         if self.is_finished or (any(self._unsent) and now >= self._next_piece_at):
             self._next_piece_at = now + PIECE_SECONDS
@@ -46,11 +55,11 @@ class Job:
                 if piece := self._unsent[i]:
                     self._unsent[i] = ""
                     yield i, piece
+        if self._has_failed:
+            raise ApiError(500, "generation failed; the server's log has the cause")
         for output in self.outputs:
-            if isinstance(error := output.request.error, ValueError | FloatingPointError):
-                raise ApiError(400, str(error))
-            if output.finish_reason in ("error", "cancelled"):
-                raise ApiError(500, "generation failed; the server's log has the cause")
+            if output.finish_reason in ("error", "cancelled"):  # such as when the options leave no token to choose
+                raise ApiError(400, str(output.request.error or "the client has left"))
 
 
 class Scheduler:
@@ -67,25 +76,21 @@ class Scheduler:
 
     def start(self, job: Job) -> None:
         for output in job.outputs:
-            self._engine._submit(output.request)
+            output.start()
         self._jobs.append(job)
         if self._stepping is None or self._stepping.done():
             self._stepping = asyncio.create_task(self._step_until_idle())
-
-    def cancel(self, job: Job) -> None:
-        for output in job.outputs:
-            self._engine.cancel(output.request)
 
     async def _step_until_idle(self) -> None:
         while self._jobs:
             try:
                 self._engine.step()
-            except (ValueError, FloatingPointError):  # such as a grammar that leaves no token; its client is told
-                pass
-            except Exception:  # the requests that it ended have it as their error
+                for job in self._jobs:
+                    job.collect()
+            except Exception:
                 logging.getLogger("uvicorn.error").exception("generation failed")
-            for job in self._jobs:
-                job.collect(self._engine)
+                for job in self._jobs:
+                    job.fail()
             self._jobs = [job for job in self._jobs if not job.is_finished]
             for _ in range(TURNS_BETWEEN_STEPS):
                 await asyncio.sleep(0)

@@ -109,7 +109,8 @@ def test_a_chat_gets_the_answer_that_python_gives_whole_or_streamed(client, gene
         assert (found.usage.prompt_tokens, found.usage.completion_tokens) == (expected.prompt_tokens, len(expected.ids))
         logprobs = [[x.logprob, *(other.logprob for other in x.top_logprobs)] for x in choice.logprobs.content]
         assert np.allclose(logprobs, [[x.logprob, *dict(x.top).values()] for x in expected.logprobs], atol=1e-4)
-    ask(client, messages=[*HELLO, whole.choices[0].message.model_dump(), *HELLO], max_tokens=1)
+    for answer in whole.choices[0].message.model_dump(), streamed.choices[0].message:
+        assert ask(client, messages=[*HELLO, answer, *HELLO], max_tokens=1).choices
 
 
 @pytest.mark.filterwarnings("ignore:deprecated")  # as the client calls this endpoint
@@ -148,7 +149,10 @@ def test_a_tool_is_called_and_its_result_is_sent_back(client, compiled):
     assert (streamed.function.name, streamed.function.arguments) == ("greet", call.function.arguments)
     jsonschema.validate(json.loads(call.function.arguments), PERSON)
     result = {"role": "tool", "tool_call_id": call.id, "content": "done"}
-    assert ask(client, messages=[*HELLO, whole.message, result], tools=TOOLS, max_tokens=2).usage.completion_tokens
+    (parsed,) = client.chat.completions.parse(model="tiny", messages=HELLO, **options).choices
+    chats = [[*HELLO, choice.message, result] for choice in (whole, parsed)]
+    first, second = (ask(client, messages=chat, tools=TOOLS, max_tokens=1).usage.prompt_tokens for chat in chats)
+    assert first == second
 
 
 def test_each_of_many_clients_gets_the_text_that_it_gets_alone(client, generator, compiled):
@@ -186,6 +190,14 @@ def test_each_of_many_clients_gets_the_text_that_it_gets_alone(client, generator
 def test_a_bad_request_gets_an_error_in_openais_form(client, path, body, status, cause):
     found = error_for(client, path, body if isinstance(body, bytes) else {"model": "tiny"} | body)
     assert found[0] == status and cause in found[1]
+
+
+@pytest.mark.parametrize("part", ["fastseq.Cache.step_over", "fastseq.tasks.language.outputs.Output.take"])
+def test_a_failure_of_the_server_is_its_own_and_it_goes_on(client, part, monkeypatch, compiled):
+    with monkeypatch.context() as patch, pytest.raises(openai.InternalServerError):
+        patch.setattr(part, lambda *_: int("a"))
+        ask(client)
+    assert ask(client, max_tokens=1).choices
 
 
 def test_an_error_ends_a_stream(client):

@@ -47,6 +47,9 @@ def export_gguf(checkpoint: Checkpoint, out: Path, weights: GgufWeights) -> None
     tensors = _tensors(generator.model)
     types = {name: lib.GGMLQuantizationType[_tensor_type(name, x, weights)] for name, x in tensors.items()}
     generation = generator._generation()
+    for option in "no_repeat_ngram_size", "skip_ids":
+        if generation.get(option):
+            raise ValueError(f"the model generates with {option}, which GGUF lacks; see its generation_config.json")
     end_ids = ChatTokenizer(generator.tokenizer, generation["end_id"]).end_ids
 
     out.parent.mkdir(parents=True, exist_ok=True)

@@ -1,13 +1,14 @@
 """Generates an output for each example of a file, in order, and in memory that does not grow with the file."""
 
+import json
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fastseq.data.records import Record
 from fastseq.generation.engine import MAX_BATCH
-from fastseq.generation.request import Logprob, Request
+from fastseq.generation.request import Logprob
 from fastseq.io.parsing import Json
 from fastseq.tasks.language.outputs import Output, notify_if_cut
 from fastseq.tasks.language.prompter import Prompt, Prompter
@@ -20,7 +21,13 @@ OPTIONS = (
 )
 TOOL_OPTIONS = "tools", "tool_choice", "parallel_tool_calls"
 RESULTS = "generated_text", "finish_reason", "token_logprobs", "generated_tool_calls", "error"
-OPENAI_KEYS = {"response_format": "json_schema", "max_completion_tokens": "max_tokens", "top_logprobs": "logprobs"}
+FORMS = "stop", "json_schema", "regex", "choices"  # an example that sets one replaces all of the command's
+TEXT_FIELDS = "stop", "regex", "tool_choice"  # a string in any other option is JSON, as in a cell of a table
+# The options of other programs and of Python, which must not pass for ordinary fields.
+REFUSED = (
+    *("n", "logit_bias", "response_format", "top_logprobs", "max_completion_tokens"),
+    *("max_new_tokens", "do_sample", "template_variables"),
+)
 MOST_AHEAD = 16 * MAX_BATCH  # finished examples that may wait for an earlier one
 
 
@@ -33,26 +40,16 @@ def complete_records(
     prompter: Prompter, records: Iterable[Record], options: Json, on_error: Callable[[Exception], None]
 ) -> Iterator[Json]:
     """Yields each record's fields with its result. One that cannot be answered gets an "error", and the rest go on."""
-    engine = prompter.engine
     pending: deque[Pending] = deque()
-    running: dict[Request, Output] = {}
-
-    def finished_results() -> Iterator[Json]:
-        while pending and not (isinstance(x := pending[0].output, Output) and x.request in running):
-            yield _result(prompter, *pending.popleft(), on_error)
+    running: list[Output] = []
 
     def step() -> Iterator[Json]:
-        try:
-            engine.step()
-        except (ValueError, FloatingPointError) as error:  # then the requests that it ended have it as their error
-            if not any(request.error is error for request in running):
-                raise
-        for request, output in list(running.items()):
+        prompter.engine.step()
+        for output in running:
             output.take()
-            if output.finish_reason is not None:
-                engine.cancel(request)
-                del running[request]
-        yield from finished_results()
+        running[:] = [output for output in running if output.finish_reason is None]
+        while pending and pending[0].output not in running:
+            yield _result(prompter, *pending.popleft(), on_error)
 
     unreadable = None
     try:
@@ -60,7 +57,8 @@ def complete_records(
             output = _output_for(prompter, record, options, index)
             pending.append(Pending(record, output))
             if isinstance(output, Output):
-                running[engine._submit(output.request)] = output
+                output.start()
+                running.append(output)
             while len(running) >= MAX_BATCH or len(pending) >= MOST_AHEAD:
                 yield from step()
     except ValueError as error:  # the examples before a damaged line are still answered
@@ -75,10 +73,23 @@ def _output_for(prompter: Prompter, record: Record, options: Json, index: int) -
     try:
         prompt, own = _read(record)
         variables = options.get("template_variables", {}) | own.pop("template_variables")
+        if own.keys() & FORMS:
+            options = {key: value for key, value in options.items() if key not in FORMS}
         chosen = options | own | {"template_variables": variables}
         return prompter.output(prompt, chosen.pop("max_tokens"), chosen, 0 if "seed" in own else index)
     except (ValueError, TypeError, IndexError) as error:
         return record.fault(str(error).removeprefix(f"{record.place}: "))
+
+
+def _option(record: Record, key: str) -> Any:
+    """Returns None for a field that is absent or blank."""
+    value = record.get(key)
+    if not isinstance(value, str) or (value and key in TEXT_FIELDS):
+        return value
+    try:
+        return json.loads(value) if value.strip() else None
+    except ValueError:
+        raise ValueError(f"its {key!r} must be a number or other JSON, not {value[:40]!r}") from None
 
 
 def _read(record: Record) -> tuple[Prompt, Json]:
@@ -86,16 +97,18 @@ def _read(record: Record) -> tuple[Prompt, Json]:
     for key in RESULTS:
         if key in record.fields:
             raise ValueError(f"it already has a field {key!r}, which the result would replace")
-    for theirs, ours in OPENAI_KEYS.items():
-        if record.peek(theirs) is not None:
-            raise ValueError(f"its {theirs!r} is not supported here; give {ours!r}")
-    own = {key: value for key in (*OPTIONS, *TOOL_OPTIONS) if (value := record.get(key)) is not None}
-    documents = {"documents": record.get("documents")} if record.get("documents") else {}
-    own["template_variables"] = dict(record.get("chat_template_kwargs") or {}) | documents
+    for key in REFUSED:
+        if record.peek(key) not in (None, ""):
+            raise ValueError(f"its {key!r} is not an option of an example; use one that is, or rename the field")
+    own = {key: value for key in (*OPTIONS, *TOOL_OPTIONS) if (value := _option(record, key)) is not None}
+    documents = _option(record, "documents")
+    own["template_variables"] = dict(_option(record, "chat_template_kwargs") or {})
+    own["template_variables"] |= {"documents": documents} if documents else {}
 
-    if record.peek("messages") is not None and record.peek("prompt") is not None:
+    messages = _option(record, "messages")
+    if messages is not None and record.peek("prompt"):
         raise ValueError("it has both a 'prompt' and 'messages'")
-    prompt = record.get("messages") or record.get("prompt")
+    prompt = record.get("prompt") if messages is None else messages
     if not isinstance(prompt, list):
         prompt = record.text("prompt", may_be_empty=True)
     if record.get("system"):

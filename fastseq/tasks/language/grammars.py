@@ -1,5 +1,6 @@
 """Holds an output to a JSON schema, a regular expression or a list of choices. llguidance computes the token masks."""
 
+import copy
 import json
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
@@ -18,8 +19,14 @@ from fastseq.tokenizer.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
-# Free whitespace would let a small model write spaces for ever.
-ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+JSON_STYLE = {
+    "whitespace_flexible": False,  # or a small model could write spaces for ever
+    "item_separator": ", ",
+    "key_separator": ": ",
+    "json_allow_general_unicode_escapes": True,  # or the escape of "á" would be led to another character
+}
+LONGEST_CAUSE = 300  # characters of an error of llguidance, which may quote the whole grammar
+LARGEST_INTEGER = 2**53  # llguidance reads a schema's numbers as float64
 
 
 def literal(text: str) -> str:
@@ -27,11 +34,24 @@ def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-def json_rule(schema: Json, lenient: bool = False) -> str:
-    """Unless it is `lenient`, llguidance refuses a schema with a keyword that it cannot enforce."""
+def _exact_integer(digits: str) -> int:
+    if abs(int(digits)) > LARGEST_INTEGER:
+        raise ValueError(f"the schema has the integer {digits}, but those beyond 2**53 cannot be enforced exactly")
+    return int(digits)
+
+
+def json_rule(schema: Json) -> str:
     if not isinstance(schema, Mapping):
         raise TypeError(f"a JSON schema must be a dict, not {type(schema).__name__}")
-    return "%json " + json.dumps({**schema, "x-guidance": ONE_LINE | {"lenient": lenient}}, allow_nan=False)
+    text = json.dumps({**schema, "x-guidance": JSON_STYLE}, allow_nan=False)
+    json.loads(text, parse_int=_exact_integer)
+    return f"%json {text}"
+
+
+def checked_strings(name: str, strings: object) -> list[str]:
+    if not isinstance(strings, list | tuple):  # a dict would give its keys
+        raise TypeError(f"{name} must be a list of strings, not {type(strings).__name__}")
+    return checked_lines(name, strings)
 
 
 def format_rule(json_schema: Json | None, regex: str | None, choices: Sequence[str] | None) -> str | None:
@@ -44,7 +64,7 @@ def format_rule(json_schema: Json | None, regex: str | None, choices: Sequence[s
         (pattern,) = checked_lines("regex", [regex])
         return f"/{require('llguidance').regex_to_lark(pattern, '')}/"
     if choices is not None:
-        if not (texts := checked_lines("choices", choices)):
+        if not (texts := checked_strings("choices", choices)):
             raise ValueError("choices is empty")
         return " | ".join(map(literal, texts))
     return None
@@ -64,7 +84,8 @@ def _token_trie(tokenizer: Tokenizer, size: int, vocab_size: int, end_ids: tuple
     special = {*end_ids, tokenizer.start_id, tokenizer.end_id, tokenizer._unknown_id} - {None}
     tokens = [b"" if i in special else x for i, x in enumerate(token_bytes(tokenizer))] + [b""] * (vocab_size - size)
     tokens = [b"" if token.startswith(b"\xff") else token for token in tokens]  # llguidance reserves that byte
-    vocabulary = Vocabulary(tokenizer=tokenizer, tokens=tokens, eos_token_id=end_ids[0], bos_token_id=None)
+    own = copy.deepcopy(tokenizer)  # so that a step never waits while another thread tokenizes a long prompt
+    vocabulary = Vocabulary(tokenizer=own, tokens=tokens, eos_token_id=end_ids[0], bos_token_id=None)
     return lib.LLTokenizer(lib.TokenizerWrapper(vocabulary), eos_token=list(end_ids))
 
 
@@ -83,7 +104,8 @@ class GrammarMask:
 
     def _check(self, problem: str) -> None:
         if self._matcher.is_error():
-            raise ValueError(f"{problem}: {self._matcher.get_error().splitlines()[0]}")
+            cause = " ".join(self._matcher.get_error().split())
+            raise ValueError(f"{problem}: {cause[:LONGEST_CAUSE]}")
 
     def __call__(self, ids: list[int], logits: Array) -> Array:
         if self._has_started:

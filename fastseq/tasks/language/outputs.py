@@ -46,12 +46,14 @@ class Output:
 
     def __init__(
         self,
+        engine: Engine,
         request: Request,
         tokenizer: Tokenizer,
         stop: Sequence[str],
         tool_format: ToolCallFormat | None,
         shows_end: bool,
     ) -> None:
+        self._engine = engine
         self.request = request
         self.finish_reason: Reason | None = None
         self.tool_calls: list[ToolCall] = []
@@ -63,8 +65,14 @@ class Output:
         self._text = ""
         self._given = 0  # characters
 
+    def start(self) -> None:
+        self._engine._submit(self.request)
+
+    def cancel(self) -> None:
+        self._engine.cancel(self.request)
+
     def take(self) -> str:
-        """Returns the text that is new since the last call. Cancel the request once `finish_reason` is set."""
+        """Returns the text that is new since the last call."""
         request = self.request
         for token in request.tokens[request.prompt_length + self.generated :]:
             if self.finish_reason is None:
@@ -86,6 +94,7 @@ class Output:
         if max(starts, default=-1) >= 0:
             self._text = self._text[: min(start for start in starts if start >= 0)]
             self.finish_reason = "stop"
+            self.cancel()
 
     def _visible_length(self) -> int:
         text = self._text
@@ -122,22 +131,19 @@ def _start_of_partial(text: str, first: int, endings: Sequence[str]) -> int:
 
 def stream_outputs(engine: Engine, outputs: Sequence[Output]) -> Iterator[tuple[Output, str]]:
     """Runs the requests, and yields each new piece of text. Closing the iterator cancels them."""
-    by_request = {engine._submit(output.request): output for output in outputs}
+    by_request = {output.request: output for output in outputs}
     try:
-        for request in engine.run():
-            if (output := by_request.get(request)) is None:  # it belongs to another stream, which was left unfinished
-                continue
-            piece = output.take()
-            if output.finish_reason is not None:
-                engine.cancel(request)
-            if piece:
-                yield output, piece
+        for output in outputs:
+            output.start()
+        for request in engine.run():  # which may also have a request of another stream that was left unfinished
+            if request in by_request and (piece := by_request[request].take()):
+                yield by_request[request], piece
         for output in outputs:  # another stream may have run it, or it may have needed no step
             if piece := output.take():
                 yield output, piece
     finally:
-        for request in by_request:
-            engine.cancel(request)
+        for output in outputs:
+            output.cancel()
 
 
 def stream_text(engine: Engine, output: Output) -> Iterator[str]:

@@ -14,7 +14,7 @@ from fastseq.generation.sampler import Sampler
 from fastseq.io import generation_config
 from fastseq.io.parsing import Json
 from fastseq.io.source import check_generation
-from fastseq.tasks.language.grammars import GrammarMask, format_rule
+from fastseq.tasks.language.grammars import GrammarMask, checked_strings, format_rule
 from fastseq.tasks.language.outputs import Output
 from fastseq.tasks.language.tool_calls import ToolCallFormat
 from fastseq.tokenizer.chat import Messages, with_text_contents
@@ -110,19 +110,21 @@ class Prompter:
             options.pop(name, None)
 
         vocab_size = vocab_size_of(self.engine.model)
-        if defaults.get("temperature") == 0 and set(IMPLY_SAMPLING) & set(options):
+        if defaults.get("temperature") == 0 and any(options.get(name) is not None for name in IMPLY_SAMPLING):
             defaults = defaults | {"temperature": 1.0}
+        chosen: Json = defaults | options
         tokenless = range(len(self.tokenizer), vocab_size)
-        chosen: Json = defaults | {"skip_ids": [*defaults.get("skip_ids", ()), *tokenless]} | options
+        chosen["skip_ids"] = [*_as_list(chosen.get("skip_ids")), *tokenless]
         if grammar:  # only EOS can end it, even for a model that has never seen one
             end_ids = _as_list(chosen["end_id"]) or [self.tokenizer.end_id]
             chosen["end_id"] = checks.host_ids("end_id", end_ids, vocab_size)
-            chosen["skip_ids"] = [i for i in _as_list(chosen["skip_ids"]) if i not in end_ids]
+            chosen["skip_ids"] = [i for i in chosen["skip_ids"] if i not in end_ids]
             mask = GrammarMask(grammar, self.tokenizer, vocab_size, end_ids)
             chosen["logits_processors"] = [*chosen.get("logits_processors", ()), mask]
         sampler = Sampler(vocab_size, **chosen)
         request = self.engine._request("prompt", ids, max_tokens, sampler, index, source, truncate)
-        return Output(request, self.tokenizer, stop, tool_format, shows_end="end_id" in options and not grammar)
+        shows_end = "end_id" in options and not grammar
+        return Output(self.engine, request, self.tokenizer, stop, tool_format, shows_end)
 
     def _grammar(self, options: Json, first_word_has_space: bool) -> tuple[str | None, ToolCallFormat | None]:
         """Removes the options that set the output's format. Returns its Lark grammar, and the format of tool calls."""
@@ -148,7 +150,7 @@ def _as_list(ids: ArrayLike | None) -> list[int]:
 
 
 def _checked_stop(stop: str | Sequence[str] | None) -> list[str]:
-    strings = checked_lines("stop", [stop] if isinstance(stop, str) else stop or [])
+    strings = checked_strings("stop", [stop] if isinstance(stop, str) else stop or [])
     if "" in strings or len(strings) > MOST_STOP_STRINGS:
         raise ValueError(f"stop must hold at most {MOST_STOP_STRINGS} strings, and none of them may be empty")
     return strings

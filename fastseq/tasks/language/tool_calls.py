@@ -57,13 +57,14 @@ class ToolCallFormat:
         raise ValueError("the chat template does not write a tool call as a JSON object with its name and arguments")
 
     def grammar(self, tools: Sequence[Json], choice: str | Json, parallel: bool) -> str:
-        """Returns a Lark grammar for an answer in which every call names one of the tools, and fits its schema."""
+        """Returns a Lark grammar for an answer whose calls name one of the tools, and fit those that are strict."""
         functions = _chosen_functions(tools, choice)
         rules = ["TEXT: /(?s:.*)/", r"SPACE: /[ \n]{0,2}/"]
         calls = []
         for i, function in enumerate(functions):
-            schema = function.get("parameters") or NO_PARAMETERS
-            rules.append(f"arguments_{i}: {json_rule({'type': 'object', **schema}, not function.get('strict'))}")
+            # A schema fixes the order of the keys, which could make a model skip an optional argument.
+            schema = (function.get("parameters") or NO_PARAMETERS) if function.get("strict") else {}
+            rules.append(f"arguments_{i}: {json_rule({'type': 'object', **schema})}")
             head = f'{{"name": {json.dumps(function["name"], ensure_ascii=False)}, "{self.arguments_key}": '
             calls.append(f"{literal(head)} arguments_{i}")
         rules.append(f'call: ({" | ".join(calls)}) "}}"' + (f" SPACE {literal(self.closing)}" if self.closing else ""))
@@ -71,7 +72,7 @@ class ToolCallFormat:
             return "\n".join([*rules, "start: call" + (" | /([^{](?s:.*))?/" if choice == "auto" else "")])
         opening = literal(self.opening)
         rules.append(f"preamble[lazy]: TEXT {opening}")
-        more = f"(SPACE {opening} SPACE call)*" if parallel else ""
+        more = f"(SPACE {opening} SPACE call)*" if parallel and isinstance(choice, str) else ""
         return "\n".join([*rules, f"start: {'TEXT | preamble' if choice == 'auto' else opening} SPACE call {more}"])
 
     def start_in(self, text: str) -> int | None:
@@ -102,7 +103,8 @@ def _chosen_functions(tools: Sequence[Json], choice: str | Json) -> list[Json]:
     if len(by_name) < len(functions):
         raise ValueError("two of the tools have the same name")
     if isinstance(choice, Mapping):
-        name = choice.get("function", choice).get("name")
+        named = choice.get("function", choice)
+        name = named.get("name") if isinstance(named, Mapping) else None
         return [by_name[checks.choice("the name in tool_choice", name, list(by_name))]]
     checks.choice("tool_choice", choice, ["auto", "required", "none"])
     return list(by_name.values())

@@ -23,7 +23,7 @@ PERSON = {
 }
 TOOLS = [
     {"type": "function", "function": {"name": "greet", "parameters": PERSON, "strict": True}},
-    {"type": "function", "function": {"name": "wait"}},
+    {"type": "function", "function": {"name": "wait", "strict": True}},
 ]
 HELLO = [{"role": "user", "content": "Hello"}]
 

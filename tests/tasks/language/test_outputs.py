@@ -71,11 +71,14 @@ def test_template_variables_reach_the_template_or_are_refused(generator, compile
         ("a", {"stop": ""}, "empty"),
         ("a", {"regex": "a", "choices": ["a"]}, "only one"),
         ("a", {"regex": "a", "stop": "b"}, "cannot be combined"),
-        ("a", {"regex": "(a"}, "cannot be enforced"),
+        ("a", {"regex": "(a"}, "cannot be enforced.*unclosed group"),
         ("a", {"choices": []}, "empty"),
         ("a", {"choices": "yes"}, "choices"),
+        ("a", {"choices": {"text": ["x"]}}, "list of strings"),
+        ("a", {"json_schema": {"enum": [2**53 + 1]}}, "beyond 2"),
         ("a", {"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         (HELLO, {"tools": TOOLS, "tool_choice": {"name": "run"}}, "tool_choice"),
+        (HELLO, {"tools": TOOLS, "tool_choice": {"function": "greet"}}, "tool_choice"),
         (HELLO, {"tool_choice": "required"}, "no tools"),
         (HELLO, {"tools": TOOLS, "regex": "a"}, "cannot be combined"),
         (HELLO, {"tools": TOOLS * 2}, "same name"),
@@ -84,6 +87,13 @@ def test_template_variables_reach_the_template_or_are_refused(generator, compile
 def test_what_cannot_be_honoured_is_refused(generator, prompt, options, cause):
     with pytest.raises((ValueError, TypeError), match=cause):
         generator.complete([prompt], **options)
+
+
+def test_options_that_are_off_change_nothing(generator, compiled):
+    assert generator.generate(HELLO, 9, top_k=None) == generator.generate(HELLO, 9)
+    tokenless = len(generator.tokenizer)
+    (completion,) = generator.complete(["a"], 9, skip_ids=[], logit_bias={tokenless: 100})
+    assert tokenless not in completion.ids
 
 
 def test_results_that_would_be_lost_are_refused(generator):
@@ -102,6 +112,11 @@ def test_200_of_200_sampled_answers_fit_their_schema(generator, compiled):
 @pytest.mark.parametrize("pattern", [r"\d{2}/[a-c]{1,3}", r'"猫"|a\.b\n', r"\\\/ ?"])
 def test_an_answer_fits_its_regular_expression(generator, pattern, compiled):
     assert all(re.fullmatch(pattern, x) for x in generator.generate_batch(["a"] * 20, temperature=3, regex=pattern))
+
+
+def test_a_character_may_be_escaped(generator, compiled):
+    text = json.dumps(["Málaga 😀"])
+    assert generator.generate("a", json_schema={"items": {"type": "string"}}, **saying(generator, text)) == text
 
 
 def test_every_choice_can_be_the_answer_and_nothing_else(generator, compiled):
@@ -147,6 +162,13 @@ def test_a_template_may_write_a_call_as_bare_json(generator, compiled):
         generator.complete([HELLO], tools=TOOLS)
 
 
+def test_a_tool_that_is_not_strict_takes_its_arguments_in_any_order(generator, compiled):
+    call = '<tool_call>{"name": "greet", "arguments": {"age": 3, "name": "Al"}}</tool_call>'
+    tools = [{"name": "greet", "parameters": PERSON}]
+    (answer,) = generator.complete([HELLO], tools=tools, tool_choice={"name": "greet"}, **saying(generator, call * 2))
+    assert answer.tool_calls == [("greet", {"age": 3, "name": "Al"})]
+
+
 def test_a_required_call_fits_its_schema(generator, compiled):
     options = {"tools": TOOLS, "temperature": 2, "parallel_tool_calls": False}
     found = generator.complete([HELLO] * 30, 300, tool_choice="required", **options)
@@ -177,6 +199,13 @@ def test_a_file_is_answered_in_order_and_a_bad_example_stops_no_other(saved, com
     assert "line 5: a prompt has" in results[4]["error"] and "line 6" in results[5]["error"]
     for result in results[6::20]:
         assert result["generated_text"] == saved.generate(result["prompt"], result["max_tokens"], temperature=0)
+
+
+def test_a_table_may_have_options_and_blank_cells(saved, command, compiled):
+    chat = json.dumps(HELLO).replace('"', '""')
+    Path("in.csv").write_text(f'Prompt,messages,max_tokens,choices,n\na,,2,,\n,"{chat}",,"[""x""]",\na,,,,2\n')
+    short, chosen, several = map(json.loads, command("generate model --input in.csv --regex b{9}")[1].splitlines())
+    assert (short["generated_text"], chosen["generated_text"]) == ("bb", "x") and "'n'" in several["error"]
 
 
 def test_the_examples_before_a_damaged_line_are_answered(saved, command, compiled):
