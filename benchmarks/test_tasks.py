@@ -32,7 +32,9 @@ def expected(pytestconfig, tmp_path_factory):
         is_tiny = pytestconfig.getoption("tiny")
         start, rows = prepare(CASES[task], folder, is_tiny, has_dropout)
         library = "reference" if is_tiny else "fastseq"
-        job = TaskJob(library, task, start, rows, fastseq.get_num_threads(), not (has_dropout and CASES[task].head))
+        job = TaskJob(
+            library, task, start, rows, fastseq.get_num_threads(), not (has_dropout and CASES[task].is_grouped)
+        )
         with Worker(job) as worker:
             return job, worker.ask("train", STEPS, folder / "tuned"), folder / "tuned"
 
@@ -62,7 +64,7 @@ def test_same_results(task, expected, pytestconfig, tmp_path):
 @timed_by_worker
 @pytest.mark.parametrize(("task", "library"), PAIRS)
 def test_task(benchmark, task, library, expected, pytestconfig, tmp_path):
-    """As in an ordinary run, the models have their checkpoints' dropout, and fastseq shuffles an encoder's examples."""
+    """As in an ordinary run, the models have their checkpoints' dropout, and fastseq does not group by length."""
     case = CASES[task]
     if library.endswith("16") and (not has_bf16() or pytestconfig.getoption("tiny")):
         pytest.skip("bfloat16 is for the real models, on a processor that has it")

@@ -33,6 +33,11 @@ class Case(NamedTuple):
     problem_type: str | None = None
 
     @property
+    def is_grouped(self) -> bool:
+        """A language model's examples have one length anyway, and an embedder's batch decides its negatives."""
+        return self.head in ("sequence", "token")
+
+    @property
     def timed_steps(self) -> int:
         return STEPS if self.head else STEPS // 2
 
@@ -110,7 +115,7 @@ def _tiny_base(case: Case, folder: Path) -> Path:
 def prepare(case: Case, folder: Path, is_tiny: bool, has_dropout: bool) -> tuple[Path, list[Row]]:
     """Saves the weights that every library starts from, and returns the examples in the order of training.
 
-    A batch has examples of one length, as far as possible, so that the other libraries lose little to padding.
+    A grouped batch has examples of about one length, so that the other libraries lose little to padding.
     """
     np.random.seed(0)
     name = _tiny_base(case, folder / "base") if is_tiny else MINILM if case.head else SMOLLM
@@ -129,8 +134,8 @@ def prepare(case: Case, folder: Path, is_tiny: bool, has_dropout: bool) -> tuple
 
     size = 4 if is_tiny else case.batch_size
     sentences = sorted(_sentences(STEPS * size * case.texts, is_tiny), key=lambda x: len(tokenizer.encode(x)))
-    if case.head is None:
-        np.random.shuffle(sentences)  # these are cut to one length anyway
+    if not case.is_grouped:
+        np.random.shuffle(sentences)
     batches = np.array(sentences).reshape(STEPS, size, case.texts)[np.random.permutation(STEPS)]
     return start, [case.row(texts, tokenizer) for batch in batches.tolist() for texts in batch]
 
