@@ -132,7 +132,11 @@ def prepare(case: Case, folder: Path, is_tiny: bool, has_dropout: bool) -> tuple
     if case.head is None:
         np.random.shuffle(sentences)  # these are cut to one length anyway
     batches = np.array(sentences).reshape(STEPS, size, case.texts)[np.random.permutation(STEPS)]
-    return start, [case.row(texts, tokenizer) for batch in batches.tolist() for texts in batch]
+    rows = [case.row(texts, tokenizer) for batch in batches.tolist() for texts in batch]
+    if case.problem_type == "regression":  # fastseq would standardise the labels, and the other library would not
+        labels = np.array([row["label"] for row in rows])
+        rows = [row | {"label": float((row["label"] - labels.mean()) / labels.std())} for row in rows]
+    return start, rows
 
 
 class Trained(NamedTuple):

@@ -76,7 +76,7 @@ def add_evaluate(parser: argparse.ArgumentParser) -> None:
     summary = "a file of examples, or a folder of images, in a format that finetune reads"
     group.add_argument("--test", action=OneFile, metavar="FILE", help=summary)
     add_example_options(group, default="as in fine-tuning")
-    summary = "for preferences, the model that DPO started from (default: an adapter's base model, or else none)"
+    summary = "for preferences, the model that DPO started from (default: an adapter's base, if it started there)"
     group.add_argument("--reference", metavar="MODEL", help=summary)
     parser.set_defaults(action=_evaluate)
 
@@ -102,7 +102,8 @@ def _evaluate_answers(checkpoint: Checkpoint, options: argparse.Namespace, test:
         return
     generator = load_task(TextGenerator, checkpoint, options)
     reference = None
-    if name is not None or checkpoint._base is not checkpoint._files:
+    began_at_base = checkpoint._base is not checkpoint._files and not generator._saved.get("reference_has_adapter")
+    if name is not None or began_at_base:
         revision = checkpoint._base.revision if name is None else None
         name = name or checkpoint.name
         reference = TextGenerator.load(name, options.device, revision=revision, weights=options.weights)

@@ -8,7 +8,8 @@ from pathlib import Path
 from fastseq.io.parsing import Json
 
 SUFFIXES = ".conll", ".conll03", ".conll2003", ".conllu", ".bio", ".iob", ".iob2"
-TAGGED_LINE = re.compile(r"\S.*[ \t](O|[BIESUL]-\S+)")
+TAGGED_LINE = re.compile(r"\S.*[ \t](O|[BIESUL][-_]\S+)")
+TAG = re.compile(r"O|[BIESUL][-_]\S+")
 COMMENT = re.compile(r"# *(id\b|[\w ]+=).*")
 HEADER = re.compile(r"(?i)(word|token)s?[ \t](.*[ \t])?(ner[_ ]?)?(tag|label|ner)s?")
 LINES_LOOKED_AT = 20
@@ -34,6 +35,7 @@ def conll_sentences(path: Path, lines: Iterable[str]) -> Iterator[tuple[str, Jso
     """Yields each sentence's place, and its fields."""
     sentence: list[list[str]] = []
     columns = 0
+    is_first = True
     for number, line in enumerate(map(_content, chain(lines, [""])), 1):
         if line and (sentence or not _is_skipped(line)):
             fields = re.split(r" *\t *" if "\t" in line else " +", line)
@@ -45,7 +47,12 @@ def conll_sentences(path: Path, lines: Iterable[str]) -> Iterator[tuple[str, Jso
         elif sentence:
             place = f"{path}, line {number - len(sentence):,}"
             words = [fields[0] for fields in sentence]
-            if columns > 2 and words[:3] in (["1", "2", "3"], ["0", "1", "2"]):
-                raise ValueError(f"{place}: its first column numbers the words; keep only the words and their tags")
-            yield place, {"tokens": words, "ner_tags": [fields[-1] for fields in sentence]}
+            tags = [fields[-1] for fields in sentence]
+            is_numbered = words[:3] in (["1", "2", "3"], ["0", "1", "2"]) or (is_first and "".join(words).isdecimal())
+            if columns > 2 and is_numbered:
+                raise ValueError(f"{place}: its first column holds numbers; keep only the words and their tags")
+            if all(map(TAG.fullmatch, words)) and not all(map(TAG.fullmatch, tags)) and (is_first or len(words) > 1):
+                raise ValueError(f"{place}: its tags come first, but each line needs a word first and its tag last")
+            is_first = False
+            yield place, {"tokens": words, "ner_tags": tags}
             sentence = []

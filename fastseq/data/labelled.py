@@ -111,7 +111,8 @@ def is_number(record: Record, column: str) -> bool:
 def labels_of(record: Record, column: str) -> list[str]:
     """Returns an example's several labels, which are a list, or a text with commas, semicolons or bars between them."""
     if isinstance(value := record.get(column), str) and not record.holds_list(column):
-        return [label_of(record.part(column, name), column) for name in re.split("[,;|]", value) if name.strip()]
+        names = re.split("[,;|]", re.sub(r"(?s)\A\s*\[([^][]*)\]\s*\Z", r"\1", value))  # "[a, b]" is a list too
+        return [label_of(record.part(column, name), column) for name in names if name.strip()]
     return [label_of(part, column) for part in _parts(record, column)]
 
 

@@ -31,7 +31,8 @@ def _own_prompt(record: Record) -> Side | None:
         return plain_messages(record, key) if isinstance(record.peek(key), list) else record.text(key)
     if record.has("instruction"):
         return alpaca_prompt(record)
-    return [{"role": "user", "content": record.text("question")}] if record.has("question") else None
+    key = record.first_of(("question", "query", "input"))
+    return [{"role": "user", "content": record.text(key)}] if key else None
 
 
 def _split(record: Record, chosen: Side, rejected: Side) -> tuple[Side, Side, Side]:
@@ -45,8 +46,15 @@ def _split(record: Record, chosen: Side, rejected: Side) -> tuple[Side, Side, Si
     return chosen[:end], chosen[end:], rejected[end:]
 
 
-def _begins_with_question(side: Side) -> bool:
-    return isinstance(side, list) and bool(side) and isinstance(side[0], dict) and side[0].get("role") != "assistant"
+def _repeats(prompt: Side, side: Side) -> bool:
+    """Whether a side has the prompt in it already, as the same text or messages, or as one of its questions."""
+    if isinstance(prompt, str) and isinstance(side, list):
+        return any(isinstance(turn, dict) and turn.get("content") == prompt for turn in side[:-1])
+    return len(side) > len(prompt) and side[: len(prompt)] == prompt
+
+
+def _first_role(side: Side) -> object:
+    return side[0].get("role") if side and isinstance(side[0], dict) else None
 
 
 def _as_messages(side: Side, role: str) -> Side:
@@ -58,13 +66,19 @@ def sides_of(record: Record) -> list[Record]:
     chosen = _answer(record, CHOSEN)
     rejected = _answer(record, REJECTED)
     asked = Record(record.place, record.get("input")) if isinstance(record.peek("input"), dict) else record  # OpenAI's
-    prompt = None if _begins_with_question(chosen) else _own_prompt(asked)
-    if prompt is None:
+    prompt = _own_prompt(asked)
+    is_repeated = prompt is not None and _repeats(prompt, chosen) and _repeats(prompt, rejected)
+    if is_repeated and isinstance(prompt, str) and isinstance(chosen, str):
+        chosen = chosen[len(prompt) :]
+        rejected = rejected[len(prompt) :]
+    elif prompt is None or is_repeated:
         prompt, chosen, rejected = _split(record, chosen, rejected)
     if not all(isinstance(side, str) for side in (prompt, chosen, rejected)):
         prompt = _as_messages(prompt, "user")
         chosen = _as_messages(chosen, "assistant")
         rejected = _as_messages(rejected, "assistant")
+    if any(_first_role(side) == "system" for side in (chosen, rejected)):
+        raise record.fault("an answer begins with a system message, which belongs in the prompt")
     shared = {key: asked.get(key) or record.get(key) for key in PASSED_ON}
     return [Record(record.place, shared | {"prompt": prompt, "completion": side}) for side in (chosen, rejected)]
 

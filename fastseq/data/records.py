@@ -159,7 +159,8 @@ def _from_file(path: Path, encoding: str) -> Iterator[Record]:
         lines = list(lines()).__iter__
     first = next((line.lstrip() for line in lines() if line.strip()), "")
     suffix = path.suffix.lower()
-    if suffix in conll.SUFFIXES or (suffix != ".csv" and conll.looks_like_conll(lines())):
+    may_be_conll = suffix not in (".csv", ".json", ".jsonl", ".ndjson") and not first.startswith('{"')
+    if suffix in conll.SUFFIXES or (may_be_conll and conll.looks_like_conll(lines())):
         return (Record(place, fields) for place, fields in conll.conll_sentences(path, lines()))
     if suffix in (".csv", ".tsv") or (suffix not in (".json", ".jsonl", ".ndjson") and first[:1] not in "{["):
         return _from_table(path, lines)

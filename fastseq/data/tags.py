@@ -10,7 +10,7 @@ from fastseq.data.records import Record
 WORD_NAMES = "tokens", "words"
 TAG_NAMES = "ner_tags", "tags", "ner", "labels", "label"
 OUTSIDE = "O"
-PREFIXED = re.compile(r"([BIESUL])-(.+)")  # begin, inside, end or last, and single or unit
+PREFIXED = re.compile(r"([BIESUL])[-_](.+)")  # begin, inside, end or last, and single or unit
 
 
 class TagColumns(NamedTuple):
@@ -29,7 +29,15 @@ class TagColumns(NamedTuple):
             if unnamed := [tag for tag in tags if not 0 <= int(tag) < len(names)]:
                 raise record.fault(f"it has the tag {unnamed[0]}, but --tag-names has {len(names)} names")
             tags = [names[int(tag)] for tag in tags]
+        elif names is not None and (unlisted := [tag for tag in tags if tag not in names]):
+            raise record.fault(f"it has the tag {unlisted[0]!r}, which --tag-names lacks")
         return words, tags
+
+
+def kind_of_tag(tag: str) -> str:
+    """Returns "PER" for "B-PER", and any tag without a prefix as it is."""
+    match = PREFIXED.fullmatch(tag)
+    return match[2] if match else tag
 
 
 def find_tag_columns(first: Record, words: str | None, tags: str | None) -> TagColumns | None:

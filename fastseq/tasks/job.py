@@ -89,6 +89,16 @@ class Job:
         """Builds `task` and the batches, and fills in any settings that depend on them."""
         raise NotImplementedError
 
+    def save(self, staging: Path) -> None:
+        """Writes the model as it is now, during training or after it."""
+        if lora_layers(self.task._model):
+            self.task._save_adapter(staging)
+        else:
+            self.task.save(staging)
+
+    def finished_task(self) -> Task:
+        return self.task
+
 
 def _read_record(out: Path) -> RunRecord | None:
     path = out / layout.RUN
@@ -182,7 +192,6 @@ def run_job(
                 say(f"before training, validation loss {as_text(loss or 0.0, 4)}")
         job.task._saved["data"] = record.settings.get("data") or record.settings["text"]
         group.run_on_rank_zero(lambda: write_json(out / layout.RUN, {"version": 1} | asdict(record)))
-        save = job.task._save_adapter if lora_layers(model) else job.task.save
-        options = {"out": out, "save": save, "resume": True, "progress": progress, "comm": comm}
+        options = {"out": out, "save": job.save, "resume": True, "progress": progress, "comm": comm}
         fit(trained, optimizer, data.batches, plan, valid=data.valid, metrics=data.metrics, unit=job.unit, **options)
-        return job.task
+        return job.finished_task()

@@ -160,7 +160,7 @@ class Classifier(LabellingTask):
         """Whether the model is known to need pairs: it was fine-tuned on them, or is a reranker."""
         if (data := self._saved.get("data")) is not None:
             return bool(data.get("pair_column"))
-        return self._activation is not None
+        return self._activation is not None and not self.is_regression
 
     def _outputs(self, logits: Array) -> Array:
         return checked_finite(logits) if self._activation == "Identity" else super()._outputs(logits)

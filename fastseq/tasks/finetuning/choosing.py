@@ -7,9 +7,9 @@ from fastseq import checks
 from fastseq.data.chat_formats import CHAT_KEYS, alpaca_answer_key
 from fastseq.data.completions import form_of
 from fastseq.data.examples import CHOSEN
-from fastseq.data.labelled import LABEL_NAMES, Columns, choose_columns, has_fraction, is_number, values_of
+from fastseq.data.labelled import ID_NAME, LABEL_NAMES, Columns, choose_columns, has_fraction, is_number, values_of
 from fastseq.data.records import Record
-from fastseq.data.similar_texts import AnchorColumns, anchor_columns, embedding_columns
+from fastseq.data.similar_texts import NEGATIVE_NAME, AnchorColumns, anchor_columns, embedding_columns
 from fastseq.data.tags import find_tag_columns, tag_columns
 from fastseq.io.checkpoint import Checkpoint
 from fastseq.models.bases.heads import REGRESSION
@@ -71,7 +71,7 @@ def _for_labels(records: Sequence[Record], columns: Columns, checkpoint: Checkpo
     elif any(record.holds_list(label) for record in records):
         return "multi-label", "lists"
     elif all(is_number(record, label) for record in records):
-        facts = checkpoint._adapter.facts if checkpoint._adapter else {}
+        facts = checkpoint._adapter.facts if checkpoint._adapter else checkpoint.config
         if facts.get("problem_type") == REGRESSION:
             return "regression", "numbers"
         task, found = "classification", "integers, which --task regression would read as quantities,"
@@ -93,6 +93,9 @@ def _for_encoder(records: Sequence[Record], data: Mapping[str, Any], checkpoint:
         if first.first_of(("messages", "completion")) or (is_chat and not is_labelled):
             raise ValueError(f"{checkpoint.name} is an encoder, which learns labels; chats need a language model")
         anchors = anchor_columns(first, text, pair)
+        if anchors and (text or pair):  # then any other column may be the label of a pair
+            others = (str(name) for name in first.fields if name not in anchors)
+            is_labelled |= any(not (ID_NAME.fullmatch(name) or NEGATIVE_NAME.fullmatch(name)) for name in others)
         if anchors and not is_labelled and anchors.positive.lower() != "answer":  # which may as well be a label
             task = "embedding"
     if task == "tagging" or (task is None and find_tag_columns(first, text, label)):
@@ -121,6 +124,11 @@ def choose_job(
         finding = _for_language_model(records[0], data)
     elif kind == ENCODER:
         finding = _for_encoder(records, data, checkpoint)
+        if data.get("task") is None and finding.task != "reranking" and is_reranker(checkpoint):
+            raise ValueError(
+                f"{checkpoint.name} is a reranker, which learns from pairs with labels from 0 to 1, but the examples "
+                f"have {finding.evidence}; to replace its head, give --task {finding.task}"
+            )
     else:
         (task,) = jobs
         finding = Finding(task, "a folder for each class" if kind == IMAGE_CLASSIFIER else "'prompt' and 'completion'")

@@ -2,14 +2,17 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
 
 from fastseq.backends.contract import Array
+from fastseq.backends.devices import on_device_of, to_cpu
 from fastseq.data.batches import Batch, Ragged
 from fastseq.data.examples import Example, ExampleMaker, padded
 from fastseq.data.labelled import (
+    NUMBER,
     Columns,
     choose_columns,
     is_multi_hot,
@@ -33,10 +36,10 @@ from fastseq.tasks.finetuning.heads import (
     ENCODER_DATA,
     MAX_LABELS,
     EncoderJob,
+    has_new_head,
     is_reranker,
     limited,
     own_labels,
-    start_new_head,
 )
 from fastseq.training.validation import Metrics
 
@@ -112,6 +115,10 @@ class MultiLabelJob(TextClassifierJob):
         if all(is_multi_hot(flags, len(found[0])) for flags in found):
             self.finding += f"; each list has a 0 or a 1 for each of {len(found[0]):,} labels"
             return own_labels(checkpoint, len(found[0]), self.problem) or unnamed_labels(len(found[0]))
+        for record, own in zip(self.records["train"], found, strict=True):
+            if len(set(own)) < len(own) and all(map(NUMBER.fullmatch, own)) and not is_multi_hot(own, len(found[0])):
+                advice = "flags must be 0 or 1, in lists of one length, and for quantities give --task regression"
+                raise record.fault(f"its {column!r} repeats a number, so it is no list of classes; {advice}")
         labels = sorted_labels(label for labels in found for label in labels)
         if set(labels) <= {"0", "1"}:
             raise ValueError(f"the column {column!r} needs lists of labels, or lists of 0 and 1 that have one length")
@@ -121,7 +128,9 @@ class MultiLabelJob(TextClassifierJob):
         """A new head starts at each label's frequency. Otherwise, learning that most are rare takes many epochs."""
         super().open(checkpoint)
         counts = self.task._targets(self.records["train"], self.columns.label).sum(axis=0)
-        start_new_head(self.task._model, np.log((counts + 1) / (len(self.records["train"]) - counts + 1)))
+        if has_new_head(self.task._model, checkpoint):
+            bias = self.task._model.output_layer.params[1]
+            bias[...] = np.log((counts + 1) / (len(self.records["train"]) - counts + 1))
         return self
 
     def label(self, record: Record, target: Array) -> str:
@@ -188,8 +197,36 @@ class RegressionJob(ScoringJob):
         return own_labels(checkpoint, count, self.problem) or usual
 
     def open(self, checkpoint: Checkpoint) -> ExampleMaker:
-        """A new head starts at the labels' mean and in their scale, so that prices train as well as ratings do."""
+        """The head trains on standardised labels, since Adam's steps would not suit prices and tiny rates alike."""
         super().open(checkpoint)
-        values = self.task._targets(self.records["train"], self.columns.label)
-        start_new_head(self.task._model, values.mean(axis=0, dtype=np.float64), values.std(axis=0, dtype=np.float64))
+        values = self.task._targets(self.records["train"], self.columns.label).astype(np.float64)
+        self._mean = values.mean(axis=0)
+        spread = values.std(axis=0)
+        self._std = np.where(spread > 0, spread, 1)
+        if not has_new_head(self.task._model, checkpoint):
+            self._rescale_head(1 / self._std, -self._mean / self._std)
         return self
+
+    def _rescale_head(self, factor: Array, shift: Array) -> None:
+        """Makes the head give ``factor * y + shift``, where it gave y."""
+        W, b = self.task._model.output_layer.params
+        W[...] = on_device_of(W, (to_cpu(W) * factor).astype(W.dtype))
+        b[...] = on_device_of(b, (to_cpu(b) * factor + shift).astype(b.dtype))
+
+    def batch(self, examples: Sequence[Example]) -> Batch:
+        standardised = [((np.asarray(x.target) - self._mean) / self._std).astype(np.float32) for x in examples]
+        return super().batch([x._replace(target=target) for x, target in zip(examples, standardised, strict=True)])
+
+    def save(self, staging: Path) -> None:
+        head = self.task._model.output_layer.params
+        in_training = [param.copy() for param in head]
+        try:
+            self._rescale_head(self._std, self._mean)
+            super().save(staging)
+        finally:
+            for param, values in zip(head, in_training, strict=True):
+                param[...] = values
+
+    def finished_task(self) -> Classifier:
+        self._rescale_head(self._std, self._mean)
+        return self.task

@@ -136,9 +136,17 @@ class EmbedderJob(EncoderJob):
 
     def describe(self, examples: Sequence[Example]) -> None:
         negatives = sum(len(example.others) - 1 for example in examples)
+        if not negatives and self.data.batch_size == 1:
+            raise ValueError("the examples have no negatives, so a batch needs at least two of them")
         self.run.say(f"they have {count_of(negatives, 'negative')}; the other examples in a batch serve as more")
         self._known_pairs = {(self.key(example), self.key(example.others[0])) for example in examples}
         self.preview(examples[0])
+
+    def validation_batches(self, batches: ExampleBatches) -> LazyBatches | None:
+        if len({self.key(text) for example in batches.examples for text in example.others}) > 1:
+            return batches(0)
+        self.run.say("the validation examples have no text that could be a negative, so nothing is validated")
+        return None
 
     def shown(self, example: Example) -> str:
         positive, *negatives = map(super().shown, example.others[:2])

@@ -3,7 +3,6 @@
 from collections import Counter
 from typing import Any
 
-from fastseq.backends.contract import Array
 from fastseq.data.examples import Example, ExampleMaker
 from fastseq.data.labelled import (
     Classes,
@@ -20,7 +19,6 @@ from fastseq.models.bases.encoder import EncoderModel
 from fastseq.models.bases.heads import REGRESSION, count_classes, labels_in, problem_type_of, set_problem_type
 from fastseq.tasks.base import open_parts
 from fastseq.tasks.finetuning.job import TuningJob
-from fastseq.weights.lora import lora_layers
 
 MAX_LABELS = 100_000
 ENCODER_DATA: dict[str, object] = {"max_length": None, "batch_size": None, "batch_tokens": 2048}
@@ -103,16 +101,14 @@ def own_labels(checkpoint: Checkpoint, count: int, problem: str | None) -> list[
     return labels_in(checkpoint, count) if checkpoint.config.get("problem_type") == problem else None
 
 
-def start_new_head(model: EncoderModel, bias: Array, scale: Array | float = 1.0) -> None:
-    """A head that came from the checkpoint is left as it is."""
-    if model.output_layer is not None and not hasattr(model.output_layer, "_is_loaded") and not lora_layers(model):
-        W, b = model.output_layer.params
-        W *= scale
-        b[...] = bias
+def has_new_head(model: EncoderModel, checkpoint: Checkpoint) -> bool:
+    return checkpoint._adapter is None and not hasattr(model.output_layer, "_is_loaded")
 
 
 def is_reranker(checkpoint: Checkpoint) -> bool:
     """Whether it has a head with one logit, which is not for regression."""
     if (adapter := checkpoint._adapter) is not None:
         return adapter.n_classes == 1 and adapter.facts.get("problem_type") != REGRESSION
-    return len(checkpoint.config.get("id2label") or ()) == 1 and checkpoint.config.get("problem_type") != REGRESSION
+    config = checkpoint.config
+    has_head = any(str(name).endswith("ForSequenceClassification") for name in config.get("architectures") or ())
+    return has_head and len(config.get("id2label") or ()) == 1 and config.get("problem_type") != REGRESSION

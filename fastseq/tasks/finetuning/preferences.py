@@ -93,6 +93,7 @@ class PreferenceJob(DecoderJob):
         if self.tuning.dropout and checkpoint._adapter is None:
             raise ValueError("DPO trains without dropout, since it compares the model with a reference; leave it out")
         super().open(checkpoint)
+        self.task._saved["reference_has_adapter"] = checkpoint._adapter is not None
         self.pairs = PreferenceMaker(self.maker)
         return self.pairs
 

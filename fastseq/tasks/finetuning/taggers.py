@@ -11,7 +11,7 @@ from fastseq.data.labelled import (
     Classes,
 )
 from fastseq.data.records import Record
-from fastseq.data.tags import OUTSIDE, PREFIXED, tag_columns
+from fastseq.data.tags import OUTSIDE, PREFIXED, kind_of_tag, tag_columns
 from fastseq.io.checkpoint import Checkpoint
 from fastseq.notices import count_of, notify
 from fastseq.tasks.finetuning.heads import (
@@ -41,9 +41,16 @@ class TaggerJob(EncoderJob):
         bare = [tag for tag in first_use if tag != OUTSIDE and not PREFIXED.fullmatch(tag)]
         if bare and any(map(PREFIXED.fullmatch, first_use)):
             raise first_use[bare[0]].fault(f"its tag {bare[0]!r} is not O, and lacks a prefix such as B- or I-")
+        if {"B", "I"} <= set(first_use):
+            raise first_use["B"].fault("its tags B and I name no kind of span; write them as B-term and I-term, say")
         known = checkpoint.config.get("id2label") or {}
         if checkpoint._adapter is None and set(first_use) <= set(known.values()):
             return [known[key] for key in sorted(known, key=int)]
+        read = (self.columns.read(record, self.data.tag_names)[1] for record in self.records["train"])
+        taught = {kind_of_tag(tag) for tags in read for tag in tags}
+        for tag in first_use if checkpoint._adapter is None else ():
+            if kind_of_tag(tag) not in taught:
+                raise first_use[tag].fault(f"its tag {tag!r} is of a kind that no training example has")
         return limited(sorted(first_use, key=lambda tag: (tag != OUTSIDE, tag[2:], tag)), self.columns.tags)
 
     def open(self, checkpoint: Checkpoint) -> ExampleMaker:

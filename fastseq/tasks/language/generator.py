@@ -362,4 +362,6 @@ class TextGenerator(Task):
     def _tuned_maker(self, max_length: int | None, special: bool | None, chat: bool | None) -> CompletionMaker:
         tuned = self._saved.get("data", {})
         special = tuned.get("special") if special is None else special
-        return self._maker(max_length or tuned.get("max_length"), special, tuned.get("chat") if chat is None else chat)
+        maker = self._maker(max_length or tuned.get("max_length"), special, tuned.get("chat") if chat is None else chat)
+        maker.only_texts = tuned.get("task") == "text" and not chat
+        return maker

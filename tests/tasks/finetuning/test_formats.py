@@ -134,7 +134,7 @@ def test_tagged_words_are_read_as_people_save_them(name, text):
 
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [("Ada B-PER\nof London O", "line 2: it has 3 columns"), ("1 a O\n2 b O\n3 c O", "numbers the words")],
+    [("Ada B-PER\nof London O", "line 2: it has 3 columns"), ("1 a O\n2 b O\n3 c O", "holds numbers")],
 )
 def test_a_conll_file_with_other_columns_is_refused(text, cause):
     Path("a.conll").write_text(text)

@@ -8,6 +8,9 @@ import numpy as np
 import pytest
 
 import fastseq as fs
+from fastseq.data.labelled import labels_of
+from fastseq.data.preferences import sides_of
+from fastseq.data.records import Record, read_records
 from fastseq.data.tags import spans_of
 from fastseq.tasks.classification.scores import CorrelationScore, MultiLabelScore
 from fastseq.tasks.retrieval import label_score, pair_score
@@ -16,6 +19,7 @@ from tests.cuda.conftest import chosen_cupy, cupy, launched, launcher  # noqa: F
 from tests.helpers import assert_close, assert_same_bits
 from tests.tasks.finetuning.conftest import TICKETS, chat, write_rows
 
+SYSTEM = [{"role": "system", "content": "s"}]
 WORDS = "cat", "world", "It"
 STARTS = "the", "on", "the the", "on the"
 PAIRS = [(f"{start} {a}", b) for start in STARTS for a in WORDS for b in WORDS]
@@ -108,6 +112,74 @@ def test_regression_learns_numbers_of_any_scale(method, command, compiled):
         assert fs.Classifier.load(name).evaluate("rows.jsonl").pearson > 0.95
 
 
+def test_the_unit_of_the_labels_changes_nothing_but_the_unit_of_the_result(compiled):
+    found = []
+    for unit in 1, 2**-20:
+        rows = [row | {"score": row["score"] * unit} for row in ROWS["regression"]]
+        tuned = fs.finetune("encoder", rows, f"{unit}", settings={"training": {"max_steps": 9}}, progress=False)
+        found.append(tuned.probabilities(STARTS, STARTS) / unit)
+        assert_close(fs.Classifier.load(f"{unit}").probabilities(STARTS, STARTS) / unit, found[0])
+    assert_close(*found)
+
+
+@pytest.mark.parametrize("task", ["regression", "multi-label"])
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_training_further_starts_from_the_head_that_was_trained(task, method, command, compiled):
+    tune(command, task, "--method lora --lr 0.01 --max-steps 9")
+    assert command("export tuned --out merged")[0] == 0
+    inputs = [STARTS] * (2 if task == "regression" else 1)
+    for start in "tuned", "merged":
+        assert command(training(task, f"--method {method} --lr 1e-9 --max-steps 1 --out {start}2", start))[0] == 0
+        assert_close(*(fs.Classifier.load(name).probabilities(*inputs) for name in (f"{start}2", "tuned")), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt", "chosen"),
+    [
+        ({"prompt": "a b", "chosen": "a b c d", "rejected": "a b c e"}, "a b", " c d"),
+        ({"query": "a", "chosen": "It is b", "rejected": "It is c"}, chat("a"), chat("a", "It is b")[1:]),
+        ({"prompt": "a", "chosen": chat("a", "b"), "rejected": chat("a", "c")}, chat("a"), chat("a", "b")[1:]),
+        ({"prompt": SYSTEM, "chosen": chat("a", "b"), "rejected": chat("a", "c")}, SYSTEM, chat("a", "b")),
+    ],
+)
+def test_a_preference_keeps_its_prompt_once(row, prompt, chosen):
+    side, _ = sides_of(Record("here", row))
+    assert (side.get("prompt"), side.get("completion")) == (prompt, chosen)
+
+
+def test_dpo_on_an_adapter_is_not_measured_against_the_bare_base(command, compiled):
+    assert command("finetune decoder --train chats.jsonl --max-steps 1 --out first")[0] == 0
+    assert command(training("preference", "--max-steps 1 --out tuned", "first"))[0] == 0
+    _, output, messages = command("evaluate tuned --test rows.jsonl")
+    assert "give --reference" in messages and "against the reference" not in output
+
+
+def test_named_columns_with_a_third_one_are_labelled_pairs(command, compiled):
+    write_rows("rows.jsonl", [{"q1": a, "q2": b, "same": int(b in a)} for a, b in PAIRS])
+    line = "finetune encoder --train rows.jsonl --text-column q1 --pair-column q2 --max-steps 1 --out tuned"
+    assert "the task is classification" in command(line)[2]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("a.tsv", "0\tthe\tO\n0\tcat\tB-x\n", "first column holds numbers"),
+        ("a.bio", "O\tthe\nB-x\tcat\n", "tags come first"),
+        ("a.conll", "the B\ncat I\n", "name no kind"),
+        ("a.jsonl", '{"text": "a", "labels": [0, 1, 0]}\n{"text": "a", "labels": [0, -1, 0]}', "repeats a number"),
+    ],
+)
+def test_a_file_that_would_be_misread_is_refused(name, text, cause, refusal):
+    Path(name).write_text(text)
+    assert cause in refusal(f"finetune encoder --train {name} --out out")
+
+
+def test_cells_and_lines_that_resemble_another_format_are_read_as_meant():
+    assert labels_of(Record("here", {"labels": "[a, b]"}), "labels") == ["a", "b"]
+    Path("a.jsonl").write_text('{"text": "a", "label": "Retail E-commerce"}\n')
+    assert next(read_records("a.jsonl")).get("label") == "Retail E-commerce"
+
+
 def test_several_labels_are_learned_as_names_or_as_flags(command, compiled):
     tune(command, "multi-label", "--lr 0.003 --max-steps 300 --valid rows.jsonl")
     lines = command("classify tuned", b"the cat world\non It It\non It world")[1].splitlines()
@@ -122,7 +194,7 @@ def test_several_labels_are_learned_as_names_or_as_flags(command, compiled):
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])
-def test_a_reranker_keeps_its_head_and_the_scale_of_its_scores(method, command, compiled):
+def test_a_reranker_keeps_its_head_and_the_scale_of_its_scores(method, command, refusal, compiled):
     model = fs.from_pretrained("encoder", n_classes=1)
     tokenizer = fs.Tokenizer.from_pretrained("encoder")
     fs.Classifier(model, tokenizer).save("ranker")
@@ -137,6 +209,7 @@ def test_a_reranker_keeps_its_head_and_the_scale_of_its_scores(method, command, 
     assert "the task is reranking" in command(line)[2]
     number, score, text = command("classify tuned --query on --top 1", b"cat\n\nIt\nworld")[1].split()
     assert (number, text) == ("3", "It") and float(score) > 1
+    assert "to replace its head, give --task embedding" in refusal(training("embedding", "--out other", "ranker"))
 
 
 def test_a_tagger_gives_spans_with_their_places_in_the_text(command, refusal, compiled):
@@ -158,6 +231,7 @@ def test_a_tagger_gives_spans_with_their_places_in_the_text(command, refusal, co
         ("B-a I-a B-a O I-a I-b", [("a", 0, 2), ("a", 2, 3), ("a", 4, 5), ("b", 5, 6)]),
         ("S-a B-a E-a I-a O U-b L-b", [("a", 0, 1), ("a", 1, 3), ("a", 3, 4), ("b", 5, 6), ("b", 6, 7)]),
         ("PER PER O LOC", [("PER", 0, 2), ("LOC", 3, 4)]),
+        ("B_a I_a", [("a", 0, 2)]),
         ("NOUN NOUN", [("NOUN", 0, 1), ("NOUN", 1, 2)]),
     ],
 )
@@ -199,6 +273,12 @@ def test_a_repeated_positive_is_not_a_negative(compiled):
     rows = [{"anchor": start, "positive": "cat"} for start in STARTS]
     fs.finetune("encoder", rows, "tuned", valid=rows, settings={"training": {"max_steps": 1}}, progress=False)
     assert json.loads(Path("tuned/log.jsonl").read_text().splitlines()[0])["loss"] == 0
+
+
+def test_pairs_that_can_have_no_negative_are_neither_trained_nor_validated(command, compiled):
+    write_rows("rows.jsonl", [{"anchor": start, "positive": f"{start} cat"} for start in STARTS])
+    assert "no negatives" in command("finetune encoder --train rows.jsonl --batch-size 1 --out tuned")[2]
+    assert "nothing is validated" in command("finetune encoder --train rows.jsonl --max-steps 1 --out tuned")[2]
 
 
 def test_the_measures_give_known_values():
@@ -275,6 +355,7 @@ def test_an_adapter_keeps_its_head(command, refusal, compiled):
         ("encoder", {"text": "a", "label": float("nan")}, "no label"),
         ("encoder --task embedding", {"anchor": "a", "positive": "c", "score": 0.1}, "takes every pair as alike"),
         ("encoder --task embedding", {"text": "a", "text_pair": "c", "label": 1}, "needs 'anchor' and 'positive'"),
+        ("encoder --tag-names O,B-x", {"tokens": ["a", "c"], "ner_tags": ["O", "B-y"]}, "--tag-names lacks"),
         ("encoder --task reranking", {"text": "a", "text_pair": "c", "label": 3}, "from 0 to 1"),
     ],
 )
