@@ -11,6 +11,7 @@ import numpy as np
 import fastseq
 from benchmarks.checkpoints.cases import SMOLLM
 from benchmarks.worker import Job
+from fastseq.models.bases.heads import set_problem_type
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 STEPS = 20
@@ -129,6 +130,8 @@ def prepare(case: Case, folder: Path, is_tiny: bool, has_dropout: bool) -> tuple
         if not has_dropout:
             model.config.dropout = model.config.attention_dropout = model.config.head_dropout = 0.0
         model.labels = TAGS if case.head == "token" else None
+        if case.problem_type:
+            set_problem_type(model, case.problem_type, is_own=True)
         model.save_pretrained(start)
     tokenizer.save_pretrained(start)
 

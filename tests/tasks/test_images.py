@@ -10,7 +10,7 @@ import fastseq
 from fastseq import Detector, ImageClassifier
 from fastseq.cli import main
 from fastseq.tasks import meter
-from fastseq.tasks.finetuning import classifiers as images
+from fastseq.tasks.finetuning import images
 from tests.helpers import assert_close
 from tests.models.test_media import recorded
 from tests.models.test_pretrained import SAVED
