@@ -121,6 +121,12 @@ def checkpoints(results: Results, is_training: bool) -> Table:
     return with_speed_ups(table, chosen)
 
 
+def speculation(saved: dict[str, Any]) -> Table:
+    runs = [run for run in saved["benchmarks"] if run["name"].startswith("test_speculation[")]
+    rows = [[x["group"], number(1e3 * x["stats"]["median"]), f"{x['extra_info']['speed_up']:.2f}x"] for x in runs]
+    return [["", "With speculation", "Speed-up"], *rows]
+
+
 def tables(saved: dict[str, Any]) -> dict[str, Table]:
     steps = {name: row for name, row in results_of(saved, "test_step").items() if "fastseq" in row}
     steps = {name: {x: result for x, result in row.items() if x != "reference"} for name, row in steps.items()}
@@ -144,7 +150,7 @@ def tables(saved: dict[str, Any]) -> dict[str, Table]:
         "tasks": with_speed_ups(by_library(tasks), tasks),
         "inference": checkpoints(results_of(saved, "test_checkpoint"), is_training=False),
         "serving": with_speed_ups(by_library(serving), serving),
-        "speculation": relative(results_of(saved, "test_speculation")),
+        "speculation": speculation(saved),
         "batch size": by_library(results_of(saved, "test_batch_size")),
         "start-up": with_speed_ups(by_library(start_up), start_up),
         "own layers": relative(results_of(saved, "test_own_layer", "test_own_blocks", "test_freezing")),

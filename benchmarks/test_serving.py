@@ -3,6 +3,7 @@
 import json
 import shutil
 import socket
+import statistics
 import subprocess
 import sys
 import time
@@ -180,23 +181,27 @@ def test_first_token(benchmark, library, turn, serve, model):
 
 
 @timed_by_worker
-@pytest.mark.parametrize("library", ["Without speculation", "With speculation"])
 @pytest.mark.parametrize("kind", QUESTIONS)
 @WEIGHTS
-def test_speculation(benchmark, library, kind, weights, model):
+def test_speculation(benchmark, kind, weights, model):
+    """Each question is answered with and without it in turn, since the difference may be less than the noise."""
     generator = fastseq.TextGenerator.load(model, weights=weights)
-    answers = []
+    speed_ups = []
 
-    def answer_all(speculate):
+    def answer(question, speculate):
         generator.speculate = speculate
         started = time.perf_counter()
-        answers.append([generator.complete([[user(question)]], 100)[0].ids for question in QUESTIONS[kind]])
-        return time.perf_counter() - started
+        (completion,) = generator.complete([[user(question)]], 100)
+        return completion.ids, time.perf_counter() - started
 
-    speculates = library == "With speculation"
+    def seconds_with_speculation():
+        pairs = [(answer(question, False), answer(question, True)) for question in QUESTIONS[kind]]
+        assert sum(plain[0] != guessed[0] for plain, guessed in pairs) <= 1  # a near-tie may be decided differently
+        seconds = sum(guessed[1] for _, guessed in pairs)
+        speed_ups.append(sum(plain[1] for plain, _ in pairs) / seconds)
+        return seconds
+
     with unless_chosen("bf16"):
-        answer_all(not speculates)
-        record(benchmark, lambda: answer_all(speculates), f"Five questions that {kind}, {weights}", rounds=3)
-    same = [ours == theirs for ours, theirs in zip(answers[0], answers[-1], strict=True)]
-    assert sum(same) >= len(same) - 1  # a near-tie may be decided differently
+        record(benchmark, seconds_with_speculation, f"Five questions that {kind}, {weights}", rounds=5)
+    benchmark.extra_info["speed_up"] = statistics.median(speed_ups)
     benchmark.extra_info["checked"] = True
