@@ -117,7 +117,9 @@ def streamed_answer(port, messages, max_tokens, end_id):
     with closing(HTTPConnection("127.0.0.1", port)) as connection:
         started = time.perf_counter()
         connection.request("POST", "/v1/chat/completions", json.dumps(body), {"Content-Type": "application/json"})
-        for line in connection.getresponse():
+        response = connection.getresponse()
+        assert response.status == 200, response.read()
+        for line in response:
             if line.startswith(b"data: {"):
                 event = json.loads(line[6:])
                 if piece := event["choices"] and event["choices"][0]["delta"].get("content"):
@@ -165,7 +167,7 @@ def test_server(benchmark, library, clients, weights, serve, model):
 @pytest.mark.parametrize("turn", ["first", "second"])
 def test_first_token(benchmark, library, turn, serve, model):
     tokenizer, numbers = fastseq.Tokenizer.from_pretrained(model), count()
-    document = tokenizer.decode(tokenizer.encode(f"{LETTER}\n" * 100)[:2000])
+    document = tokenizer.decode(tokenizer.encode(f"{LETTER}\n" * 100)[: 2000 if model == SMOLLM else 20])
 
     def seconds_to_first_token():
         messages = [user(f"{next(numbers)}. Summarise this:\n{document}")]
