@@ -3,14 +3,13 @@
 import base64
 from functools import partial
 
-import numpy as np
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from fastseq.serving.bodies import EmbeddingBody
 from fastseq.serving.errors import ApiError
 from fastseq.serving.service import Service
-from fastseq.tasks.embedding import Embedder
+from fastseq.tasks.embedding import Embedder, normalize_in_place
 
 
 class EmbeddingService(Service):
@@ -39,7 +38,7 @@ class EmbeddingService(Service):
                 raise ValueError(f"dimensions is {body.dimensions:,}, but the vectors have {vectors.shape[1]:,}")
             vectors = vectors[:, : body.dimensions]
             if embedder.normalize:
-                vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+                normalize_in_place(vectors)
         as_text = body.encoding_format == "base64"
         values = [base64.b64encode(x.astype("<f4").tobytes()).decode() if as_text else x.tolist() for x in vectors]
         data = [{"object": "embedding", "index": i, "embedding": value} for i, value in enumerate(values)]

@@ -86,6 +86,11 @@ def _pooled(hs: Array, lengths: Array, pooling: Pooling) -> Array:
     return hs[np.arange(len(hs)), 0 if pooling == "cls" else lengths - 1]
 
 
+def normalize_in_place(vectors: Array) -> None:
+    """Scales each of the vectors (N, D) to length 1, unless it is zero."""
+    vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+
+
 class Embedder(Task):
     """Compute sentence embeddings with a text encoder.
 
@@ -186,7 +191,7 @@ class Embedder(Task):
 
         vectors = run_in_batches(self._model, pooled, sequences, self._model.table.W.shape[1])
         if self.normalize:
-            vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+            normalize_in_place(vectors)
         return vectors[:, : self.dimensions]  # sentence-transformers also cuts them after normalising
 
     def evaluate(

@@ -9,6 +9,7 @@ from fastseq import checks
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import to_cpu
 from fastseq.data.batches import Ragged, cuts
+from fastseq.data.labelled import unnamed_labels
 from fastseq.generation.decoding import LONGEST
 from fastseq.layers.modes import inferring
 from fastseq.models.bases.heads import count_classes
@@ -23,6 +24,10 @@ LINES_AT_ONCE = 1000
 def length_limit(model: Any, tokenizer: Tokenizer, wanted: int | None = None) -> int:
     stated = wanted or int(min(tokenizer._config.get("model_max_length") or LONGEST, LONGEST))
     return min(checks.whole_number("max_length", stated, 2), model.max_len or LONGEST)
+
+
+def class_names(model: Any) -> list[str]:
+    return model.labels or unnamed_labels(count_classes(model) or 0)
 
 
 def _report(tokenizer: Tokenizer, ids: list[int], is_truncated: bool, max_length: int, place: str) -> None:
@@ -42,13 +47,18 @@ def encode_sequences(tokenizer: Tokenizer, lines: list[str], max_length: int, pl
         return Ragged("lines", sequences())
 
 
+def special_ids_around(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
+    """Returns the ids that the tokenizer's template puts before a single text, and those that it puts after it."""
+    slots = [slot.id for slot in tokenizer._slots(1)]
+    place = slots.index(FIRST_TEXT)
+    return slots[:place], slots[place + 1 :]
+
+
 def _bare_texts(tokenizer: Tokenizer, lines: list[str], max_length: int) -> Iterator[Text]:
     """Yields each line's tokens, without special ones. Only as much of a huge line is read as could matter."""
-    slots = [slot.id for slot in tokenizer._slots(1)]
-    before = slots.index(FIRST_TEXT)
-    after = len(slots) - before - 1
+    before, after = special_ids_around(tokenizer)
     for ids, _ in tokenizer._truncated(lines, 4 * max_length):
-        yield Text(ids[before : len(ids) - after])
+        yield Text(ids[len(before) : len(ids) - len(after)])
 
 
 def encode_texts(

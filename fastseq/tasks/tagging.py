@@ -12,18 +12,16 @@ from fastseq.backends.contract import Array
 from fastseq.backends.devices import to_cpu
 from fastseq.data.batches import Ragged, in_chunks
 from fastseq.data.examples import Example
-from fastseq.data.labelled import Classes, unnamed_labels
+from fastseq.data.labelled import Classes
 from fastseq.data.lines import checked_lines
 from fastseq.data.records import Rows, read_records, with_first
 from fastseq.data.tags import OUTSIDE, find_tag_columns, spans_of, tag_columns
 from fastseq.extras import require
 from fastseq.layers.modes import inferring
-from fastseq.models.bases.heads import count_classes
 from fastseq.notices import UNKNOWN_TEXT, adding_up_notices, notify
 from fastseq.tasks.base import ENCODER, Task
 from fastseq.tasks.classification.classifier import log_softmax
-from fastseq.tasks.encoding import LINES_AT_ONCE, batches_by_length, length_limit
-from fastseq.tokenizer.template import FIRST_TEXT
+from fastseq.tasks.encoding import LINES_AT_ONCE, batches_by_length, class_names, length_limit, special_ids_around
 from fastseq.tokenizer.tokenizer import Tokenizer
 from fastseq.training.report import as_text
 
@@ -97,15 +95,13 @@ class Tagger(Task):
     @property
     def labels(self) -> list[str]:
         """The names of the tags, in order, such as ``O``, ``B-PER`` and ``I-PER``."""
-        return self._model.labels or unnamed_labels(count_classes(self._model) or 0)
+        return class_names(self._model)
 
     def _stage(self, staging: Path, **config: object) -> None:
         super()._stage(staging, model_max_length=self.max_length)
 
     def _sentences(self, texts: list[list[str]], places: Sequence[str] = ()) -> Iterator[Sentence]:
-        slots = [slot.id for slot in self.tokenizer._slots(1)]
-        before = slots[: slots.index(FIRST_TEXT)]
-        after = slots[len(before) + 1 :]
+        before, after = special_ids_around(self.tokenizer)
         room = max(self.max_length - len(before) - len(after), 1)
         for n, (ids, _, word_ids) in enumerate(self.tokenizer._texts(texts, False, aligned=True)):
             assert word_ids is not None

@@ -10,18 +10,25 @@ from fastseq import checks
 from fastseq.backends.contract import Array
 from fastseq.backends.reference.loss import log_softmax as reference_log_softmax
 from fastseq.data.batches import in_chunks
-from fastseq.data.labelled import choose_columns, class_ids, multi_hot, target_values, unnamed_labels
+from fastseq.data.labelled import choose_columns, class_ids, multi_hot, target_values
 from fastseq.data.lines import checked_lines, checked_pairs
 from fastseq.data.records import Record, Rows, read_records, with_first
 from fastseq.io import layout
 from fastseq.io.parsing import unsupported
 from fastseq.io.source import source_of
 from fastseq.layers.activation import sigmoid
-from fastseq.models.bases.heads import MULTI_LABEL, REGRESSION, count_classes, problem_type_of
+from fastseq.models.bases.heads import MULTI_LABEL, REGRESSION, problem_type_of
 from fastseq.notices import adding_up_notices
 from fastseq.tasks.base import ENCODER, Task
 from fastseq.tasks.classification.scores import CorrelationScore, MultiLabelScore
-from fastseq.tasks.encoding import LINES_AT_ONCE, checked_finite, encode_texts, length_limit, sequence_logits
+from fastseq.tasks.encoding import (
+    LINES_AT_ONCE,
+    checked_finite,
+    class_names,
+    encode_texts,
+    length_limit,
+    sequence_logits,
+)
 from fastseq.tokenizer.tokenizer import Tokenizer
 from fastseq.training.report import as_text
 
@@ -58,7 +65,7 @@ class LabellingTask(Task):
     @property
     def labels(self) -> list[str]:
         """The names of the classes, in order. A model without names has ``LABEL_0``, ``LABEL_1`` and so on."""
-        return self._model.labels or unnamed_labels(count_classes(self._model) or 0)
+        return class_names(self._model)
 
     @property
     def is_regression(self) -> bool:

@@ -9,15 +9,15 @@ from fastseq.data.labelled import (
     class_ids,
     label_of,
     sorted_labels,
-    unnamed_labels,
 )
 from fastseq.data.lines import printable
 from fastseq.io import layout
 from fastseq.io.checkpoint import Checkpoint
 from fastseq.io.source import source_of
 from fastseq.models.bases.encoder import EncoderModel
-from fastseq.models.bases.heads import REGRESSION, count_classes, labels_in, problem_type_of, set_problem_type
+from fastseq.models.bases.heads import REGRESSION, labels_in, problem_type_of, set_problem_type
 from fastseq.tasks.base import open_parts
+from fastseq.tasks.encoding import class_names
 from fastseq.tasks.finetuning.job import TuningJob
 
 MAX_LABELS = 100_000
@@ -76,7 +76,7 @@ def _with_own_head(checkpoint: Checkpoint, head: str, labels: list[str], problem
     advice = "for another head, export it, and fine-tune the export"
     if model.head != head or problem_type_of(model) != problem:
         raise ValueError(f"the adapter {name} has a head for another task; {advice}")
-    known = Classes(model.labels or unnamed_labels(count_classes(model) or 0))
+    known = Classes(class_names(model))
     if problem != REGRESSION and (others := [label for label in labels if label not in known.ids]):
         raise ValueError(f"the adapter {name} does not have the label {others[0]!r}; {advice}")
     return parts

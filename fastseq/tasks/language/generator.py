@@ -130,13 +130,16 @@ class TextGenerator(Task):
         """Makes sampling skip the special tokens that the model has never been trained on."""
         self._model.generation = self._generation() | {"skip_ids": [i for i in self._unseen_ids() if i not in seen]}
 
+    def _check_vocabulary_of(self, other: "TextGenerator | None", name: str) -> None:
+        if other is not None and other.tokenizer._inner.get_vocab() != self.tokenizer._inner.get_vocab():
+            raise ValueError(f"{name} must have the same vocabulary as the model")
+
     def _prompter(self, max_batch: int = MAX_BATCH, cache_mb: float = CACHE_MB) -> Prompter:
         """Returns a prompter with a new engine, whose cache cannot be from other weights."""
         draft = self.draft if self.speculate else None
         if draft is not None and not isinstance(draft, TextGenerator):
             raise TypeError(f"draft must be a TextGenerator, not a {type(draft).__name__}")
-        if draft is not None and draft.tokenizer._inner.get_vocab() != self.tokenizer._inner.get_vocab():
-            raise ValueError("the draft model must have the same vocabulary as the model")
+        self._check_vocabulary_of(draft, "the draft model")
         drafter = draft and draft._model
         engine = Engine(self._model, max_batch=max_batch, cache_mb=cache_mb, speculate=self.speculate, draft=drafter)
         return Prompter(engine, self.tokenizer, self._generation())
@@ -354,8 +357,7 @@ class TextGenerator(Task):
             the reference's than the rejected one's has. It is None without a reference. `likelier` is the fraction in
             which the chosen answer is the more probable. `rows` and `left_out` count the examples.
         """
-        if reference is not None and reference.tokenizer._inner.get_vocab() != self.tokenizer._inner.get_vocab():
-            raise ValueError("the reference must have the same vocabulary as the model")
+        self._check_vocabulary_of(reference, "the reference")
         maker = PreferenceMaker(self._tuned_maker(max_length, special, chat))
         return score_preferences(self._model, reference and reference._model, maker, rows, encoding)
 
