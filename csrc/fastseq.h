@@ -375,7 +375,8 @@ typedef struct {
     int64_t sequences;
     const int64_t *query_offsets, *key_offsets;
     float scale;
-    bool causal; /* each sequence's last query is aligned with its last key */
+    bool causal;    /* each sequence's last query is aligned with its last key */
+    int64_t window; /* aligned likewise, a query sees only keys less than this far away; 0 for no limit */
     fs_dropout dropout;
     /* (N, heads, queries, saved_width), written by forward. The width is FS_ATTENTION_STATS, plus value_width or more.
      * If a sequence has at most FS_KEY_TILE keys and the width has room for each, backward saves one matmul. */

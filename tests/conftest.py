@@ -70,7 +70,7 @@ def each_isa(request, compiled):
 def passes(monkeypatch):
     """The number of tokens in each pass that a model makes with a KV cache."""
     counts, usual = [], fastseq.Cache.step_over
-    monkeypatch.setattr(fastseq.Cache, "step_over", lambda *given: counts.append(given[-1].sum()) or usual(*given))
+    monkeypatch.setattr(fastseq.Cache, "step_over", lambda *given: counts.append(given[3].sum()) or usual(*given))
     return counts
 
 

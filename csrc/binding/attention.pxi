@@ -52,6 +52,10 @@ cdef fs_attention describe_attention(Call call, problem, saved, Access access) e
         longest = max(longest_sequence(a.query_offsets, a.sequences), longest_sequence(a.key_offsets, a.sequences))
         a.distance_bias = describe_distance_bias(call, problem.distance_bias, a.heads, longest)
     a.scale, a.causal, a.dropout = problem.scale, problem.causal, describe_dropout(problem.dropout)
+    if problem.window is not None:
+        if problem.window < 1:
+            raise ValueError(f"a kernel got a window of {problem.window}")
+        a.window = min(problem.window, a.queries + a.keys)
     a.saved = call.floats(saved, access, (a.batch, a.heads, a.queries, ANY))
     a.saved_width = call.shape[3]
     if a.saved_width < a.value_width + FS_ATTENTION_STATS:

@@ -62,18 +62,30 @@ static void apply_mask(const fs_query_block *b, int64_t first_key, int64_t keys,
     }
 }
 
+/* The bits of a block's queries from `first` on. */
+FS_INLINE uint64_t queries_from(int64_t first) {
+    return first >= FS_QUERY_BLOCK ? 0 : ~(uint64_t)0 << fs_max(first, 0);
+}
+
 /* Finds the next tile at or after *cursor, a key of the sequence, in which anything is visible,
  * and trims the keys that no query sees off both its ends. */
 static bool next_tile(const fs_query_block *b, int64_t *cursor, key_tile *t) {
-    const bool causal = b->attention->causal;
+    const fs_attention *a = b->attention;
     const uint64_t everyone = ~(uint64_t)0 >> (FS_QUERY_BLOCK - b->queries);
-    const int64_t end = causal ? fs_min(b->keys, b->diagonal + b->queries) : b->keys;
+    const int64_t behind = a->window ? a->window - 1 : a->queries + a->keys; /* how far a query sees */
+    const int64_t ahead = a->causal ? 0 : behind;
+    const int64_t end = fs_min(b->keys, b->diagonal + b->queries + ahead);
+    *cursor = fs_max(*cursor, b->diagonal - behind);
     while (*cursor < end) {
         int64_t start = *cursor, low = 0, high = fs_min(FS_KEY_TILE, end - start);
         *cursor += high;
-        for (int64_t j = 0; j < high; j++)
-            t->visible[j] = everyone & everyone << (causal ? fs_max(start + j - b->diagonal, 0) : 0);
-        if (b->attention->mask.data) apply_mask(b, b->first_key + start, high, t->visible);
+        const int64_t level = start - b->diagonal; /* the query that is aligned with the tile's first key */
+        if (level + high - 1 <= ahead && level + behind >= b->queries - 1)
+            for (int64_t j = 0; j < high; j++) t->visible[j] = everyone;
+        else
+            for (int64_t j = 0; j < high; j++)
+                t->visible[j] = everyone & queries_from(level + j - ahead) & ~queries_from(level + j + behind + 1);
+        if (a->mask.data) apply_mask(b, b->first_key + start, high, t->visible);
 
         while (low < high && !t->visible[high - 1]) high--;
         while (low < high && !t->visible[low]) low++;

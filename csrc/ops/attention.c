@@ -90,8 +90,9 @@ static const fs_query_block *following(const attention_job *job, int64_t task, f
 
 static fs_status run(fs_task task, const attention_job *job) {
     const fs_attention *a = job->attention;
-    double pairs = (double)(a->batch * a->heads) * (double)fs_max(a->queries, job->kernels->lanes) * (double)a->keys /
-                   (double)a->sequences;
+    double keys = (double)a->keys / (double)a->sequences; /* for each query */
+    if (a->window && keys > (double)(2 * a->window + FS_QUERY_BLOCK)) keys = (double)(2 * a->window + FS_QUERY_BLOCK);
+    const double pairs = (double)(a->batch * a->heads) * (double)fs_max(a->queries, job->kernels->lanes) * keys;
     int threads = fs_threads_for(pairs * (double)(a->key_width + a->value_width + 20) / (double)job->kernels->lanes);
     const int64_t floats =
         fs_attention_scratch_floats(a) + (job->multiply_rounded ? fs_attention_rounding_floats(a) : 0);

@@ -177,6 +177,7 @@ class AttentionProblem(NamedTuple):
     # (heads, 2 L - 1), where no sequence has more than L queries or L keys. With a sequence's last query aligned with
     # its last key, a key delta positions after the query adds distance_bias[head, L - 1 + delta] to the score.
     distance_bias: Array | None = None
+    window: int | None = None  # at least 1. With that alignment, a query sees only keys with abs(delta) < window.
 
 
 class Backend(Protocol):

@@ -143,7 +143,7 @@ class CachedDecoding(Continuation):
         shared = max(min(xs.shape[1] - 1, self.cache.length if self.cache else 0), 0)
         same = (xs[:, :shared] == self._ids[:, :shared]).all(axis=0)
         kept = shared if same.all() else int(same.argmin())
-        if self.cache is not None and self.cache.states and kept < self.cache.length:
+        if self.cache is not None and self.cache._why_not_rewind(kept):
             self.cache = self._new_cache()
         elif self.cache is not None:
             self.cache.rewind(kept)

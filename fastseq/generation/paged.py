@@ -107,12 +107,8 @@ class PagedRunner:
         return {request: logits[span] for request, span in spans.items()}
 
     def _hidden_states(self, ids: Array, slots: list[Array], counts: list[int]) -> Array:
-        lengths = [len(own) for own in slots]
-        table = np.full((len(slots), max(lengths)), -1)
-        for row, own in enumerate(slots):
-            table[row, : len(own)] = own
         cache = self._prefixes.cache
-        hs = hidden_states(self._model, self._replay, ids, cache.step_over(table, np.array(lengths), np.array(counts)))
+        hs = hidden_states(self._model, self._replay, ids, self._prefixes.step_over(slots, counts))
         if cache.states:
             name = type(next(iter(cache.states))).__name__
             raise RuntimeError(f"{name} keeps a state in seq.cache.states, so it must not set replayable")

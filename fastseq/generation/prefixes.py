@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fastseq.backends.contract import Array
-from fastseq.layers.attention.kv_cache import FEWEST_SLOTS, Cache
+from fastseq.layers.attention.kv_cache import FEWEST_SLOTS, Cache, CachedStep
 from fastseq.layers.shared_prefixes import common_length
 
 MOST_KEPT = 512  # finished sequences, since every new prompt is compared with each of them
@@ -35,6 +35,7 @@ class PrefixCache:
         nothing = CachedText(prompt[:0], prompt[:0])
         best = max([nothing, *self._running, *self._kept], key=lambda text: common_length(text.ids, prompt))
         length = common_length(best.ids, prompt)
+        length = self.cache.longest_prefix(best.slots[:length])
         if best in self._kept and 2 * length >= len(best.ids):
             self._kept.remove(best)
             self._kept.append(best)
@@ -51,6 +52,15 @@ class PrefixCache:
             text.slots = np.concatenate([text.slots, free[: len(ids)]])
             free = free[len(ids) :]
 
+    def step_over(self, slots: list[Array], counts: list[int]) -> CachedStep:
+        """Returns the `seq` of a pass that reads the last `counts` tokens of sequences with these slots."""
+        lengths = [len(own) for own in slots]
+        table = np.full((len(slots), max(lengths)), -1)
+        for row, own in enumerate(slots):
+            table[row, : len(own)] = own
+        others = [text.slots for text in self._running + self._kept]
+        return self.cache.step_over(table, np.array(lengths), np.array(counts), others)
+
     def _take_slots(self, count: int) -> Array:
         """It takes the lowest slots, so that the memory behind the others is never touched."""
         used = np.count_nonzero(self._users)
@@ -58,6 +68,7 @@ class PrefixCache:
             self.reserve(count)
         free = np.flatnonzero(self._users[: used + count] == 0)[:count]
         self._users[free] = 1
+        self.cache.clear(free)
         return free
 
     def reserve(self, count: int) -> None:
@@ -77,8 +88,7 @@ class PrefixCache:
     def close(self, text: CachedText) -> None:
         """Keeps a finished text. The newest one stays even past the limit, since its memory was in use anyway."""
         self._running.remove(text)
-        slot_bytes = sum(buffer[:, 0].size * buffer.dtype.itemsize for buffer in self.cache.buffers.values())
-        room = int(self._max_bytes / max(slot_bytes, 1))
+        room = int(self._max_bytes / max(self.cache.token_bytes, 1))
         for older in [older for older in self._kept if common_length(older.ids, text.ids) == len(older.ids)]:
             self._drop(older)
         self._kept.append(text)

@@ -15,7 +15,7 @@ import numpy as np
 from fastseq.backends import runs_on_cpu_kernels
 from fastseq.backends.contract import Array
 from fastseq.backends.tape import Tape
-from fastseq.layers.attention.kv_cache import CachedStep, Slots
+from fastseq.layers.attention.kv_cache import CachedKeys, CachedStep, Slots
 from fastseq.layers.declarations import declares
 from fastseq.layers.helpers import copied
 from fastseq.layers.positions import LONGEST_TABLE, rounded_length
@@ -39,8 +39,10 @@ class Recording:
         self.x = copied(x)
         self.seq = copy.copy(seq)
         self.seq.positions = seq.positions.copy()
-        self.seq.new_slots = Slots(seq.new_slots.on_host.copy())
-        self.seq.slots = Slots(np.empty((seq.rows, rounded_length(seq.cache.length)), np.int64))
+        whole = seq.keys[None]
+        self.room = rounded_length(seq.cache.length)  # the longest sequence that this can replay
+        slots = np.empty((seq.rows, self.room), np.int64)
+        self.seq.keys = {None: CachedKeys(Slots(whole.new_slots.on_host.copy()), Slots(slots), whole.lengths)}
         self.load(x, seq)
         self.tape = Tape()
         with self.tape.recording():
@@ -50,9 +52,12 @@ class Recording:
         self.x[...] = x
         self.seq.number = seq.number
         self.seq.positions[...] = seq.positions
-        self.seq.new_slots.on_host[...] = seq.new_slots.on_host
-        self.seq.slots.on_host[:, : seq.cache.length] = seq.slots.on_host
-        self.seq.slots.on_host[:, seq.cache.length :] = -1
+        for window, recorded in self.seq.keys.items():
+            keys = seq.keys_within(window)
+            width = keys.slots.on_host.shape[1]
+            recorded.new_slots.on_host[...] = keys.new_slots.on_host
+            recorded.slots.on_host[:, :width] = keys.slots.on_host
+            recorded.slots.on_host[:, width:] = -1
 
 
 class Replay:
@@ -76,13 +81,13 @@ class Replay:
         is_small_step = seq.shape[1] == 1 and seq.rows <= MOST_SEQUENCES and seq.cache.length < LONGEST_TABLE
         if not (is_small_step and seq.memory is None and not seq.cache.states and runs_on_cpu_kernels(x)):
             return self._model.decoder_forward(x, seq, False)
-        if self._buffers != (seq.cache, seq.cache.capacity) or self._model_has_changed():
+        if self._buffers != (seq.cache, seq.cache.generation) or self._model_has_changed():
             return self._start_again(x, seq)
         if not self._can_replay:
             return self._model.decoder_forward(x, seq, False)
 
         recording = self._recordings.get(x.shape)
-        if recording is None or recording.seq.slots.on_host.shape[1] < seq.cache.length:
+        if recording is None or recording.room < seq.cache.length:
             return self._record(x, seq)
         needs_check = self._classes not in _verified and not np.array_equal(x, recording.x)
         recording.load(x, seq)
@@ -105,7 +110,7 @@ class Replay:
         self._classes = frozenset(map(type, layers))
         self._containers = [container for layer in layers for container in _containers_of(layer)]
         self._contents = list(chain.from_iterable(self._containers))
-        self._buffers = seq.cache, seq.cache.capacity
+        self._buffers = seq.cache, seq.cache.generation
         return out
 
     def _record(self, x: Array, seq: CachedStep) -> Array:

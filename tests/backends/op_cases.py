@@ -446,6 +446,11 @@ def basic_cases():
             yield partial(attention, Tq=150, Tk=280, N=3, causal=causal, mask=mask)
             yield partial(attention, Tq=1, Tk=280, N=3, causal=causal, mask=mask)
         yield partial(attention, Tq=1, Tk=140, causal=causal, dropout=DRAW)
+        for window in 1, 2, 31, 64, 65, 200, 1 << 62:
+            for Tq, Tk in (1, 300), (100, 100), (300, 300), (70, 330), (200, 90):
+                yield partial(attention, Tq=Tq, Tk=Tk, N=1, causal=causal, window=window)
+        yield partial(attention, Tq=200, Tk=210, causal=causal, window=40, mask="random", L=210, dropout=DRAW)
+        yield partial(packed_attention, query_lengths=[3, 0, 170], key_lengths=[30, 2, 190], causal=causal, window=9)
         yield partial(attention, Tq=67, Tk=140, causal=causal, bias=True, scale=1.0)
         yield partial(attention, Tq=67, Tk=140, causal=causal, dropout=DRAW, strided=True)
         yield partial(attention, Tq=600, Tk=600, N=1, heads=1, d=64, causal=causal)

@@ -284,7 +284,7 @@ static void attention(const int64_t *sizes) {
     const int64_t reach = Q > K ? Q : K, distances = 2 * reach - 1;
     fs_attention a = {.batch = 1, .heads = HEADS, .queries = Q, .keys = K, .key_width = D, .value_width = D};
     a.sequences = 1, a.query_offsets = query_offsets, a.key_offsets = key_offsets, a.scale = 0.3f, a.causal = true;
-    a.key_heads = sizes[4];
+    a.key_heads = sizes[4], a.window = Q % 2 ? K / 3 : 0;
     a.q = heads(Q, D, 1), a.k = heads(K, D, 1), a.v = heads(K, D, 1);
     a.saved_width = FS_ATTENTION_STATS + (K <= FS_KEY_TILE && K > D ? K : D);
     a.saved = floats(HEADS * Q * a.saved_width, 0);

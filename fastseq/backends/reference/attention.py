@@ -24,13 +24,23 @@ def sequence_blocks(p: AttentionProblem, pairs: Array) -> Iterator[Array]:
         yield pairs[query_offsets[s] : query_offsets[s + 1], key_offsets[s] : key_offsets[s + 1]]
 
 
+def key_deltas(block: Array) -> Array:
+    """For the pairs (queries, keys) of one sequence: how many positions the key lies after the query."""
+    xp = array_module(block)
+    queries, keys = block.shape
+    return xp.arange(keys) - (xp.arange(queries)[:, None] + keys - queries)
+
+
 def visible_pairs(p: AttentionProblem) -> Array:
     """(N, heads, Tq, Tk): whether a query may attend to a key."""
     xp = array_module(p.q)
     Tq, Tk = p.q.shape[2], p.k.shape[2]
     visible = xp.zeros((Tq, Tk), bool)
     for block in sequence_blocks(p, visible):
-        block[...] = xp.tri(*block.shape, block.shape[1] - block.shape[0], bool) if p.causal else True
+        deltas = key_deltas(block)
+        block[...] = deltas <= 0 if p.causal else True
+        if p.window is not None:
+            block &= abs(deltas) < p.window
     return xp.broadcast_to(visible if p.mask is None else visible & p.mask, (*p.q.shape[:3], Tk))
 
 
@@ -39,9 +49,7 @@ def distance_columns(p: AttentionProblem, bias: Array) -> Array:
     xp = array_module(p.q)
     columns = xp.zeros((p.q.shape[2], p.k.shape[2]), xp.int64)
     for block in sequence_blocks(p, columns):
-        queries, keys = block.shape
-        aligned = xp.arange(queries)[:, None] + keys - queries
-        block[...] = bias.shape[1] // 2 + xp.arange(keys) - aligned
+        block[...] = bias.shape[1] // 2 + key_deltas(block)
     return columns
 
 

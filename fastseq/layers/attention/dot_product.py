@@ -41,6 +41,10 @@ def broadcast_mask(mask: ArrayLike, shape: tuple[int, ...], like: Array) -> Arra
     return array_module(like).broadcast_to(on_device_of(like, distinct.copy()), shape)
 
 
+def checked_window(window: int | None) -> int | None:
+    return None if window is None else checks.whole_number("window", window, 1)
+
+
 def saved_for_weights(layer: DropoutLayer) -> Saved:
     if layer._saved is None:
         raise RuntimeError(f"{type(layer).__name__}.weights needs forward just before it, outside no_backward()")
@@ -76,6 +80,10 @@ class ScaledDotProductAttention(DropoutLayer):
         The factor of the attention scores. The default is ``1 / sqrt(d)``, where d is the width of a query.
     seed : int, optional
         Gives dropout its own random generator. By default, dropout follows ``np.random.seed``.
+    window : int, optional
+        Makes it sliding-window attention, in which a query sees only the keys that are fewer than `window` positions
+        away. If it is also causal, those are the last `window` tokens, including the query's own. The time is then
+        linear in the length. The last query is aligned with the last key.
 
     See Also
     --------
@@ -93,11 +101,18 @@ class ScaledDotProductAttention(DropoutLayer):
     """
 
     def __init__(
-        self, causal: bool = False, dropout: float = 0.0, *, scale: float | None = None, seed: int | None = None
+        self,
+        causal: bool = False,
+        dropout: float = 0.0,
+        *,
+        scale: float | None = None,
+        seed: int | None = None,
+        window: int | None = None,
     ) -> None:
         super().__init__("dropout", dropout, seed)
         self.causal = checks.flag("causal", causal)
         self.scale = None if scale is None else checks.number("scale", scale)
+        self.window = checked_window(window)
 
     def forward(
         self, q: ArrayLike, k: ArrayLike, v: ArrayLike, mask: ArrayLike | None = None, bias: ArrayLike | None = None
@@ -139,7 +154,8 @@ class ScaledDotProductAttention(DropoutLayer):
             bias_shape = bias.shape
             bias = array_module(q).broadcast_to(bias, pairs)
         scale = 1 / math.sqrt(max(d, 1)) if self.scale is None else checks.number("scale", self.scale)
-        problem = AttentionProblem(q, k, v, scale, bool(self.causal), mask, bias, self._new_mask())
+        window = checked_window(self.window)
+        problem = AttentionProblem(q, k, v, scale, bool(self.causal), mask, bias, self._new_mask(), window=window)
 
         backend = backend_for(q)
         self.save_for_backward(None)  # frees its arrays for reuse

@@ -4,10 +4,11 @@ Each attention layer has a buffer of slots, and a slot holds one token's key and
 Beam search therefore reorders only those lists. Sequences with a common prefix share its slots, and no key is moved.
 
 A buffer is laid out by head, so that a long text is read as one stream for each. If a layer's weights are compressed,
-its keys and values are kept in bfloat16.
+its keys and values are kept in bfloat16. Layers with a sliding window have smaller buffers: see windows.py.
 """
 
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,6 +18,7 @@ from fastseq.backends import backend_for
 from fastseq.backends.compressed import CompressedWeight
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import is_array, on_device_of
+from fastseq.layers.attention.windows import Window, resized
 from fastseq.layers.base import Layer
 from fastseq.layers.sequences import Memory, Sequences
 
@@ -36,15 +38,30 @@ class Slots:
         return self._on_device
 
 
+class CachedKeys(NamedTuple):
+    """Where a layer finds the keys that the newest tokens can see."""
+
+    new_slots: Slots  # (R,), for the newest tokens
+    slots: Slots  # (N, S), for the earlier tokens and then the newest, with -1 past a sequence's end
+    lengths: Array  # (N,): how many slots each sequence has
+
+
 class CachedStep(Sequences):
     """The `seq` of the newest tokens, as returned by `Cache.advance`."""
 
     cache: "Cache"
     number: int  # the value of `cache.changes` when this step was made
-    total_lengths: Array  # (N,), including the newest tokens
-    new_slots: Slots  # (R,), for the newest tokens
-    slots: Slots  # (N, S), for all tokens, with -1 past a sequence's end
-    memory_slots: Slots  # (N, S), likewise, for the tokens of the memory
+    keys: dict[int | None, CachedKeys]  # by the size of the window, or None for all the tokens
+    memory_slots: Slots  # (N, S), for the tokens of the memory, with -1 past a sequence's end
+
+    def keys_within(self, size: int | None) -> CachedKeys:
+        """Return the keys for a layer whose window has this size. Layers with the same size share the result."""
+        if size is not None and size not in self.keys:
+            window = self.cache.window(size, self)
+            whole = self.keys[None]
+            places, lengths = window.visible_places(whole.slots.on_host, whole.lengths, self.lengths)
+            self.keys[size] = CachedKeys(Slots(window.places[whole.new_slots.on_host]), Slots(places), lengths)
+        return self.keys[size]
 
 
 class Cache:
@@ -83,6 +100,7 @@ class Cache:
     def __init__(self, count: int, memory: Memory | None = None) -> None:
         self.states: dict[Any, Any] = {}
         self.buffers: dict[object, Array] = {}  # for each attention layer: as the op `store_in_cache` describes
+        self._windows: dict[int, Window] = {}  # by size
         self.capacity = 0  # slots
         self.changes = 0
         self._slots = np.zeros((checks.whole_number("count", count, 0), 0), np.int64)
@@ -96,6 +114,32 @@ class Cache:
     def length(self) -> int:
         """The number of tokens in the longest sequence, including the newest ones."""
         return self._slots.shape[1]
+
+    @property
+    def nbytes(self) -> int:
+        """The size of all the layers' buffers in bytes, including their room for more tokens."""
+        return sum(buffer.nbytes for buffer in self._all_buffers())
+
+    def _all_buffers(self) -> Iterator[Array]:
+        yield from self.buffers.values()
+        for window in self._windows.values():
+            yield from window.buffers.values()
+
+    @property
+    def token_bytes(self) -> int:
+        """What one token takes in all the layers together.
+
+        :meta private:
+        """
+        return sum(buffer.nbytes // buffer.shape[1] for buffer in self._all_buffers())
+
+    @property
+    def generation(self) -> tuple[int, int]:
+        """A value that changes whenever a buffer is replaced by another array.
+
+        :meta private:
+        """
+        return self.capacity, sum(window.moves for window in self._windows.values())
 
     def advance(self, steps: ArrayLike) -> CachedStep:
         """Make room for new tokens, and return the `seq` that describes them.
@@ -125,10 +169,11 @@ class Cache:
         slots[is_new] = self._free_slots(int(counts.sum()))
         return self.step_over(slots, lengths, counts)
 
-    def step_over(self, slots: Array, lengths: Array, counts: Array) -> CachedStep:
+    def step_over(self, slots: Array, lengths: Array, counts: Array, others: Sequence[Array] = ()) -> CachedStep:
         """Return the `seq` of the last `counts` (N,) tokens of sequences whose slots (N, S) the caller has chosen.
 
         Attention stores all the new keys before it reads any. So one sequence may list a slot that another one fills.
+        `others` has the slots of each sequence that takes no part in this step, but may go on later.
 
         :meta private:
         """
@@ -140,12 +185,42 @@ class Cache:
         seq.positions = (lengths - counts)[owners] + seq._steps
         seq.cache = self
         seq.number = self.changes
-        seq.total_lengths = lengths
-        seq.new_slots = Slots(slots[owners, seq.positions])
-        seq.slots = Slots(slots)
+        new_slots = slots[owners, seq.positions]
+        seq.keys = {None: CachedKeys(Slots(new_slots), Slots(slots), lengths)}
+        for window in self._windows.values():
+            earlier = [own[:length] for own, length in zip(slots, lengths - counts, strict=True)]
+            window.place(new_slots, [*earlier, *others])
         seq.memory = self._memory
         seq.memory_slots = self._memory_slots
         return seq
+
+    def window(self, size: int, seq: CachedStep) -> Window:
+        """Return the part of the cache for windows of this size, which is made when a layer first asks for it.
+
+        :meta private:
+        """
+        if size not in self._windows:
+            self._windows[size] = Window(size, self.capacity)
+            self._windows[size].place(seq.keys[None].new_slots.on_host, [])
+        return self._windows[size]
+
+    def clear(self, slots: Array) -> None:
+        """Note that these slots are about to hold new tokens.
+
+        :meta private:
+        """
+        for window in self._windows.values():
+            window.clear(slots, self.capacity)
+
+    def longest_prefix(self, slots: Array) -> int:
+        """Return how many of a text's slots (T,) it can go on from. That is all, unless a window has moved past them.
+
+        :meta private:
+        """
+        possible = np.ones(len(slots) + 1, bool)
+        for window in self._windows.values():
+            possible &= window.can_continue(slots)
+        return int(np.flatnonzero(possible)[-1])
 
     def _free_slots(self, count: int) -> Array:
         unused = np.ones(self.capacity + 1, bool)  # the extra entry absorbs the -1s of padding
@@ -155,6 +230,7 @@ class Cache:
             capacity = max(2 * (self.capacity - len(free) + count), FEWEST_SLOTS)
             free = np.concatenate([free, np.arange(self.capacity, capacity)])
             self.capacity = capacity
+        self.clear(free[:count])
         return free[:count]
 
     def select(self, rows: ArrayLike) -> None:
@@ -172,32 +248,38 @@ class Cache:
     def rewind(self, length: int) -> None:
         """Discard everything after the first `length` tokens of each sequence.
 
-        Entries in `states` cannot be rewound. If there are any, discarding tokens raises a `ValueError`.
+        This raises a `ValueError` if there are entries in `states`, which cannot be rewound, or if a layer with a
+        window has already dropped keys that it would need again. It keeps enough to discard the last 32 tokens.
         """
-        if checks.whole_number("length", length, 0, self.length) < self.length and self.states:
-            raise ValueError(f"a {type(next(iter(self.states))).__name__} keeps a state, which cannot be rewound")
+        if obstacle := self._why_not_rewind(checks.whole_number("length", length, 0, self.length)):
+            raise ValueError(obstacle)
         self._slots = self._slots[:, :length]
         self._lengths = np.minimum(self._lengths, length)
         self.changes += 1
 
-    def buffer_for(self, layer: Layer, kv: Array, head_width: int) -> Array:
+    def _why_not_rewind(self, length: int) -> str | None:
+        if length < self.length and self.states:
+            return f"a {type(next(iter(self.states))).__name__} keeps a state, which cannot be rewound"
+        for slots, own_length in zip(self._slots, self._lengths, strict=True) if self._windows else ():
+            kept = slots[: min(length, own_length)]
+            if self.longest_prefix(kept) < len(kept):
+                return f"a layer with a window has dropped the keys before token {length}; start decoding again"
+        return None
+
+    def buffer_for(self, layer: Layer, kv: Array, head_width: int, window: int | None) -> Array:
         """Return the layer's buffer, enlarged if necessary. `kv` (R, width) holds the newest keys and values.
 
         :meta private:
         """
-        old = self.buffers.get(layer)
-        if old is not None and old.shape[1] >= self.capacity:
-            return old
-        if old is None and len(np.unique(self._slots[self._slots >= 0])) > len(kv):
-            raise RuntimeError(f"this {type(layer).__name__} has not seen the earlier tokens; start decoding again")
+        owner = self if window is None else self._windows[window]
+        old = owner.buffers.get(layer)
         if old is None:
-            buffer = new_buffer(layer, self.capacity, kv, head_width)
-        else:
-            heads, slots, words = old.shape
-            buffer = backend_for(kv).empty((heads, self.capacity, words), kv).view(old.dtype)
-            buffer[:, :slots] = old
-        self.buffers[layer] = buffer
-        return buffer
+            if len(np.unique(self._slots[self._slots >= 0])) > len(kv):
+                raise RuntimeError(f"this {type(layer).__name__} has not seen the earlier tokens; start decoding again")
+            owner.buffers[layer] = new_buffer(layer, owner.capacity, kv, head_width)
+        elif old.shape[1] < owner.capacity:
+            owner.buffers[layer] = resized(old, owner.capacity, old)
+        return owner.buffers[layer]
 
 
 def new_buffer(layer: Layer, slots: int, kv: Array, head_width: int) -> Array:

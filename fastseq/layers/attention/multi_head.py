@@ -11,7 +11,7 @@ from fastseq.backends import backend_for
 from fastseq.backends.contract import Array, AttentionProblem, Backend, Saved
 from fastseq.backends.devices import array_module, on_device_of
 from fastseq.backends.tape import each_step
-from fastseq.layers.attention.dot_product import broadcast_mask, saved_for_weights
+from fastseq.layers.attention.dot_product import broadcast_mask, checked_window, saved_for_weights
 from fastseq.layers.attention.heads import HeadedLayer, Heads
 from fastseq.layers.attention.kv_cache import CachedStep, new_buffer
 from fastseq.layers.attention.projection import Pair, SplitProjection
@@ -102,6 +102,10 @@ class MultiHeadAttention(HeadedLayer):
     score_bias : layer, optional
         A layer that maps K distances to biases of shape (n_heads, K), such as `ALiBi` or `BucketBias`. A distance is
         the key's position minus the query's. If the layer has weights, they are trained.
+    window : int, optional
+        Makes it sliding-window attention, in which a query sees only the keys that are fewer than `window` positions
+        away. If it is also causal, those are the last `window` tokens, including the query's own. The time is then
+        linear in the length, and a `Cache` keeps only the window. A layer that has one can only do self-attention.
 
     Attributes
     ----------
@@ -149,11 +153,13 @@ class MultiHeadAttention(HeadedLayer):
         scale: float | None = None,
         rotary: AnyLayer | None = None,
         score_bias: AnyLayer | None = None,
+        window: int | None = None,
     ) -> None:
         super().__init__(Wqkv, bqkv, n_heads, n_kv_heads, head_width, dropout, seed)
         self.out_proj = self._output_layer(Wo, bo)
         self.causal = checks.flag("causal", causal)
         self.scale = None if scale is None else checks.number("scale", scale)  # None means 1 / sqrt(head_width)
+        self.window = checked_window(window)
         for name, layer in ("rotary", rotary), ("score_bias", score_bias):
             if layer is not None:
                 checks.layer(name, layer)
@@ -275,6 +281,8 @@ class MultiHeadAttention(HeadedLayer):
             raise TypeError(f"memory must be a Memory when seq is given, not {type(memory).__name__}")
         if self.rotary is not None:
             raise ValueError("memory cannot be given to a layer with rotary positions, which are for self-attention")
+        if self.window is not None:
+            raise ValueError("memory cannot be given to a layer with a window, which is for self-attention")
         checks.same_device("memory", memory.rows, xs)
         checks.shape("memory", memory.rows, (len(memory.rows), xs.shape[-1]))
         if seq.cache is None and memory.seq.shape[0] != seq.shape[0]:
@@ -325,6 +333,7 @@ class MultiHeadAttention(HeadedLayer):
             query_offsets=scope.queries.offsets if scope.packed else None,
             key_offsets=scope.keys.offsets if scope.packed else None,
             distance_bias=self._distance_bias(max(scope.queries.shape[1], scope.keys.shape[1]), q),
+            window=checked_window(self.window),
         )
 
     def _attend_backward(self, last: AttentionPass, dmixed: Array, dprojected: Pair) -> None:
@@ -345,13 +354,15 @@ class MultiHeadAttention(HeadedLayer):
             return self._attend_to_cached_memory(x, heads, seq, memory)
         backend = backend_for(x)
         q, kv = self._project(x, heads, seq)
-        buffer = seq.cache.buffer_for(self, kv, heads.width)
-        backend.store_in_cache(buffer, seq.new_slots.on_device_of(x), kv)
-        slots = seq.slots.on_device_of(x)
+        window = checked_window(self.window)
+        keys = seq.keys_within(window)
+        buffer = seq.cache.buffer_for(self, kv, heads.width, window)
+        backend.store_in_cache(buffer, keys.new_slots.on_device_of(x), kv)
+        slots = keys.slots.on_device_of(x)
         if seq.rows == len(slots):  # one token for each sequence
             bias = self._distance_bias(slots.shape[1], q)
             return backend.cached_attention(q, buffer, slots, heads.queries, self._scale(heads), bias)
-        scope = Scope(seq, Sequences(seq.total_lengths))
+        scope = Scope(seq, Sequences(keys.lengths, slots.shape[1]))
         if scope.keys.rows > seq.rows:  # for a prefill that continues a text, it pays to gather the keys first
             kv = backend.read_from_cache(buffer, scope.keys.pack(slots))
         problem = self._problem(heads, scope, Pair(q, kv))
