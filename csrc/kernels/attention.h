@@ -88,6 +88,7 @@ FS_INLINE fs_rows close_together(const fs_query_block *b, const key_tile *t, fs_
 /* Queues the next block's first keys for prefetching, unless this block has the same keys. */
 FS_INLINE void enqueue_next_keys(fs_fetch_queue *queue, const fs_query_block *b, fs_heads x, int64_t width) {
     const fs_query_block *n = b->next;
+    if (b->paired_keys.data) return;
     if (n->batch == b->batch && n->key_head == b->key_head && n->first_key == b->first_key) return;
     fs_enqueue(queue, fs_head_rows(x, n->batch, n->key_head, n->first_key), 0, fs_min(n->keys, FS_KEY_TILE), width);
 }
@@ -184,7 +185,8 @@ static void attend(const fs_query_block *b, fs_heads out, float *scratch) {
                         started ? width : 0);
         if (saves_weights(b)) save_rest(b, w.scores, t.keys);
         drop_tile(b, &t, &w, w.scores);
-        sum_over_keys(b, &t, w.scores, close_together(b, &t, a->v, width, w.v), width, 1, out_lanes, started);
+        const fs_rows v = b->paired_values.data ? key_rows(b, &t, a->v) : close_together(b, &t, a->v, width, w.v);
+        sum_over_keys(b, &t, w.scores, v, width, 1, out_lanes, started);
     }
     if (!started) clear_lanes(out_lanes, width);
 

@@ -104,11 +104,13 @@ static bool next_tile(const fs_query_block *b, int64_t *cursor, key_tile *t) {
 }
 
 FS_INLINE void multiply_plain(const fs_query_block *queries, const key_tile *t, int64_t rows, int64_t cols,
-                              int64_t depth, fs_matrix a, fs_rows b, fs_rows c, float alpha, bool accumulate) {
+                              int64_t depth, fs_matrix a, fs_rows paired_a, fs_rows b, fs_rows c, float alpha,
+                              bool accumulate) {
     const fs_block block = {.rows = rows,
                             .cols = cols,
                             .depth = depth,
                             .a = a,
+                            .paired_a = paired_a,
                             .b = b,
                             .b_strip = STRIP_WIDTH,
                             .c = c,
@@ -120,6 +122,19 @@ FS_INLINE void multiply_plain(const fs_query_block *queries, const key_tile *t, 
     else multiply(&block);
 }
 
+/* A band's part of the keys that were rounded beforehand, or data NULL. */
+FS_INLINE fs_rows paired_keys_of(const fs_query_block *b, const key_tile *t, band r) {
+    if (!b->paired_keys.data) return (fs_rows){0};
+    return fs_rows_from(b->paired_keys, t->first_key - b->first_key + r.first_key, 0);
+}
+
+/* Likewise for the values. Two keys share a word, so the band must not divide a pair. */
+FS_INLINE fs_rows paired_values_of(const fs_query_block *b, const key_tile *t, band r) {
+    const int64_t first = t->first_key - b->first_key + r.first_key;
+    if (!b->paired_values.data || first % 2 || (r.keys % 2 && first + r.keys < b->keys)) return (fs_rows){0};
+    return fs_rows_from(b->paired_values, 0, first / 2);
+}
+
 /* pairs (keys, queries) = alpha * x lanes, where x is (keys, width) and lanes (width, queries).
  * Masked pairs may be left as they were. */
 static void sum_over_width(const fs_query_block *b, const key_tile *t, fs_rows x, fs_rows lanes, int64_t width,
@@ -127,8 +142,9 @@ static void sum_over_width(const fs_query_block *b, const key_tile *t, fs_rows x
     for (int i = 0; i < band_count(t); i++) {
         const band r = tile_band(b, t, i);
         multiply_plain(b, t, r.keys, fs_round_up(r.queries, LANES), width,
-                       fs_as_matrix(fs_rows_from(x, r.first_key, 0)), fs_rows_from(lanes, 0, r.first_query),
-                       fs_rows_from(pairs, r.first_key, r.first_query), alpha, accumulate);
+                       fs_as_matrix(fs_rows_from(x, r.first_key, 0)), paired_keys_of(b, t, r),
+                       fs_rows_from(lanes, 0, r.first_query), fs_rows_from(pairs, r.first_key, r.first_query), alpha,
+                       accumulate);
     }
 }
 
@@ -230,7 +246,7 @@ static void sum_over_keys(const fs_query_block *b, const key_tile *t, fs_rows we
         for (int i = 0; i < band_count(t); i++) {
             const band r = tile_band(b, t, i);
             multiply_plain(b, t, width, fs_round_up(r.queries, LANES), r.keys,
-                           fs_transposed(fs_as_matrix(fs_rows_from(x, r.first_key, 0))),
+                           fs_transposed(fs_as_matrix(fs_rows_from(x, r.first_key, 0))), paired_values_of(b, t, r),
                            fs_rows_from(weights, r.first_key, r.first_query), fs_rows_from(sums, 0, r.first_query),
                            alpha, accumulate || i > 0);
         }
@@ -251,7 +267,7 @@ static void sum_over_queries(const fs_query_block *b, const key_tile *t, fs_rows
         for (int i = 0; i < band_count(t); i++) {
             const band r = tile_band(b, t, i);
             multiply_plain(b, t, r.keys, width, r.queries,
-                           fs_as_matrix(fs_rows_from(weights, r.first_key, r.first_query)),
+                           fs_as_matrix(fs_rows_from(weights, r.first_key, r.first_query)), (fs_rows){0},
                            fs_rows_from(x, r.first_query, 0), fs_rows_from(sums, r.first_key, 0), alpha, true);
         }
         return;

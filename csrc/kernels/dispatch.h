@@ -25,6 +25,7 @@ typedef struct {
     fs_rows addend;    /* c itself, a bias with row stride 0, or data NULL */
     bool cold;         /* a and c come from memory, so each tile fetches ahead in them, if a and b are packed */
     fs_rows unrounded; /* or data NULL: the floats that a was rounded from, in which cold tiles fetch ahead instead */
+    fs_rows paired_a;  /* or data NULL: a as pair_rows gives it, so that multiply_rounded need not round it again */
     const float *upcoming; /* or NULL: the next b, fetched likewise; not with cold */
     int64_t upcoming_floats;
     bool upcoming_is_cold; /* so that every line of it is prefetched, and not left to the hardware */
@@ -102,6 +103,8 @@ typedef struct fs_query_block {
     int64_t diagonal; /* query i of the block is aligned with key diagonal + i, the last that it sees if causal */
     fs_rounded_multiply multiply_rounded; /* NULL in float32 */
     float *rounding_scratch;
+    /* Or data NULL: the sequence's keys (keys, key_width) and its values transposed (value_width, keys), from pair_rows. */
+    fs_rows paired_keys, paired_values;
 } fs_query_block;
 
 FS_INLINE int64_t fs_attention_scratch_floats(const fs_attention *attention) {

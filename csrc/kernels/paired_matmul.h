@@ -44,7 +44,13 @@ static void multiply_rounded(const fs_block *block, float *scratch) {
         pair_strips_of_rows((fs_rows){scratch, STRIP_WIDTH}, 0, fs_rows_from(block->b, 0, strip * block->b_strip),
                             block->depth, cols);
     }
-    multiply_rounding_a(&paired, scratch);
+    if (!block->paired_a.data) {
+        multiply_rounding_a(&paired, scratch);
+        return;
+    }
+    paired.a = fs_as_matrix(block->paired_a);
+    paired.depth = fs_paired_depth(block->depth);
+    multiply(&paired);
 }
 
 void USE_PAIRS_SYMBOL(fs_kernels *kernels) {

@@ -10,7 +10,7 @@
 enum { FORWARD_TASKS = 256, BACKWARD_TASKS = 16, BLOCKS_PER_BACKWARD_SHARE = 2, MOST_COPIED_FLOATS = 15 << 20 };
 
 typedef struct {
-    const fs_kernels *kernels;
+    const fs_kernels *kernels, *paired_kernels;
     fs_rounded_multiply multiply_rounded;
     const fs_attention *attention;
     int64_t groups, members; /* the heads are split into `groups` groups of `members` heads */
@@ -19,6 +19,8 @@ typedef struct {
     void (*kernel)(const fs_query_block *block, fs_heads out, float *scratch);
     fs_heads out;
     const fs_attention_grads *grads;
+    fs_rows paired_keys;   /* (N key_heads keys, pairs of key_width), or data NULL; see round_keys_and_values */
+    fs_rows paired_values; /* (N key_heads value_width, pairs of keys) */
     float *copies;      /* (shares - 1, N, key_heads, keys, key_width + value_width) */
     float *by_distance; /* (shares, N, heads, queries + keys), in which each sequence has its own range; or NULL */
 } attention_job;
@@ -32,6 +34,15 @@ static int64_t choose_shares(const attention_job *job, int64_t tasks, int64_t bl
     const fs_attention *a = job->attention;
     int64_t blocks = job->members * fs_ceil_div(a->queries, a->sequences * FS_QUERY_BLOCK);
     return fs_max(fs_min(fs_ceil_div(tasks, group_count(job)), blocks / blocks_per_share), 1);
+}
+
+/* Points the block to its sequence's rounded keys and values. pair_rows writes whole vectors, so sequences lie apart. */
+static void find_paired(const attention_job *job, int64_t sequence, fs_query_block *b) {
+    const fs_attention *a = job->attention;
+    const int64_t head = b->batch * a->key_heads + b->key_head;
+    const int64_t first_word = (b->first_key / (2 * FS_LINE_FLOATS) + 2 * sequence) * FS_LINE_FLOATS;
+    b->paired_keys = fs_rows_from(job->paired_keys, head * a->keys + b->first_key, 0);
+    b->paired_values = fs_rows_from(job->paired_values, head * a->value_width, first_word);
 }
 
 /* All the queries of the task's sequence, in the first head of its group. */
@@ -50,6 +61,7 @@ static fs_query_block whole_sequence(const attention_job *job, int64_t task) {
     };
     all.key_head = all.head / job->heads_per_key;
     all.diagonal = all.keys - all.queries;
+    if (job->paired_keys.data) find_paired(job, s, &all);
     return all;
 }
 
@@ -110,11 +122,49 @@ static void forward_share(const void *context, int64_t task, void *scratch) {
     }
 }
 
+/* The tasks run over (N, key_heads, sequences). */
+static void round_head(const void *context, int64_t task, void *scratch) {
+    (void)scratch;
+    const attention_job *job = context;
+    const fs_attention *a = job->attention;
+    const int64_t s = task % a->sequences, head = task / a->sequences;
+    fs_query_block b = {.batch = head / a->key_heads, .key_head = head % a->key_heads, .first_key = a->key_offsets[s]};
+    find_paired(job, s, &b);
+    const int64_t keys = a->key_offsets[s + 1] - b.first_key;
+    const fs_matrix k = fs_as_matrix(fs_head_rows(a->k, b.batch, b.key_head, b.first_key));
+    const fs_matrix v = fs_as_matrix(fs_head_rows(a->v, b.batch, b.key_head, b.first_key));
+    job->paired_kernels->pair_rows(b.paired_keys, k, keys, a->key_width);
+    job->paired_kernels->pair_rows(b.paired_values, fs_transposed(v), a->value_width, keys);
+}
+
+/* In mixed precision, each block of queries would round every key and value that it reads. If many blocks read them,
+ * it pays to round them once, before. The bits are the same. */
+static fs_status round_keys_and_values(attention_job *job) {
+    enum { FEWEST_BLOCKS = 4 };
+    const fs_attention *a = job->attention;
+    int64_t readers = a->queries / a->sequences; /* of a key, in each query head */
+    if (a->window) readers = fs_min(readers, (a->causal ? 1 : 2) * a->window + FS_QUERY_BLOCK);
+    if (!job->paired_kernels || fs_min(a->key_width, a->value_width) < FS_SHORTEST_ROUNDED_BLOCK) return FS_OK;
+    if (readers < FS_QUERY_BLOCK || readers * job->heads_per_key < FEWEST_BLOCKS * FS_QUERY_BLOCK) return FS_OK;
+
+    const int64_t heads = a->batch * a->key_heads;
+    const int64_t key_words = fs_round_up(fs_paired_depth(a->key_width), FS_LINE_FLOATS);
+    const int64_t value_words = fs_spread_row(fs_paired_depth(a->keys) + 2 * a->sequences * FS_LINE_FLOATS);
+    float *words = fs_alloc((size_t)(heads * (a->keys * key_words + a->value_width * value_words)) * sizeof(float));
+    if (!words) return FS_NO_MEMORY;
+    job->paired_keys = (fs_rows){words, key_words};
+    job->paired_values = (fs_rows){words + heads * a->keys * key_words, value_words};
+    const int threads = fs_threads_for((double)(heads * a->keys * (a->key_width + a->value_width)) / 4);
+    return fs_parallel(round_head, job, heads * a->sequences, threads, 0);
+}
+
 static fs_status run_forward(const fs_attention *a, bool weights, fs_heads out) {
     if (a->queries == 0 || a->batch * a->heads * a->sequences == 0) return FS_OK;
     const fs_kernels *kernels = fs_current_kernels();
+    const fs_kernels *paired_kernels = fs_paired_kernels();
     attention_job job = {.kernels = kernels,
-                         .multiply_rounded = fs_rounded_multiply_in_use(),
+                         .paired_kernels = paired_kernels,
+                         .multiply_rounded = paired_kernels ? paired_kernels->multiply_rounded : NULL,
                          .attention = a,
                          .groups = a->heads,
                          .members = 1,
@@ -122,7 +172,10 @@ static fs_status run_forward(const fs_attention *a, bool weights, fs_heads out) 
                          .kernel = weights ? kernels->attention_weights : kernels->attend,
                          .out = out};
     job.shares = choose_shares(&job, FORWARD_TASKS, 1);
-    return run(forward_share, &job);
+    fs_status status = weights ? FS_OK : round_keys_and_values(&job);
+    if (status == FS_OK) status = run(forward_share, &job);
+    if (job.paired_keys.data) fs_free(job.paired_keys.data);
+    return status;
 }
 
 fs_status fs_attention_forward(const fs_attention *a, fs_heads out) { return run_forward(a, false, out); }

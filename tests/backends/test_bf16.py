@@ -134,6 +134,16 @@ def test_the_likeliest_outputs_come_from_rounded_operands(bf16, sizes):
         {"Tq": 99, "Tk": 99, "d": 33, "dv": 67, "causal": True, "L": 99},
         {"Tq": 167, "Tk": 301, "d": 64, "heads": 4, "kv_heads": 2, "causal": True, "strided": True},
         {"Tq": 45, "Tk": 171, "d": 131, "mask": "random", "bias": True, "dropout": DRAW},
+        # In these, enough queries read each key for it to be rounded beforehand.
+        {"Tq": 301, "Tk": 333, "d": 33, "dv": 67, "mask": "random"},
+        {"Tq": 300, "Tk": 301, "d": 64, "N": 1, "window": 131},
+        {
+            "Tq": 650,
+            "Tk": 700,
+            "d": 32,
+            "query_offsets": np.array([0, 351, 650]),
+            "key_offsets": np.array([0, 33, 700]),
+        },
     ],
 )
 def test_attention_rounds_and_stays_close(bf16, options):
