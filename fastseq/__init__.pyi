@@ -172,6 +172,8 @@ from fastseq.models.gpt import GPT as GPT
 from fastseq.models.gpt import GPTConfig as GPTConfig
 from fastseq.models.llama import Llama as Llama
 from fastseq.models.llama import LlamaConfig as LlamaConfig
+from fastseq.models.mpnet import MPNet as MPNet
+from fastseq.models.mpnet import MPNetConfig as MPNetConfig
 from fastseq.models.registry import from_pretrained as from_pretrained
 from fastseq.models.registry import register_family as register_family
 from fastseq.models.t5 import T5 as T5

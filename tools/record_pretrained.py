@@ -48,6 +48,8 @@ CHECKPOINTS = {
     "xlm_roberta_sequence": ("XLMRobertaForSequenceClassification", ROBERTA),
     "distilbert_masked": ("DistilBertForMaskedLM", DISTILBERT),
     "distilbert_sequence": ("DistilBertForSequenceClassification", DISTILBERT),
+    "mpnet_masked": ("MPNetForMaskedLM", ROBERTA),
+    "mpnet_sequence": ("MPNetForSequenceClassification", ROBERTA),
     "t5": ("T5ForConditionalGeneration", T5),
     "t5_gated": ("T5ForConditionalGeneration", T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
     "xlnet_masked": ("XLNetLMHeadModel", XLNET | {"clamp_len": 6}),

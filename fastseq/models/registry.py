@@ -7,14 +7,6 @@ from fastseq import Checkpoint, PretrainedModel
 from fastseq.files import StrPath
 from fastseq.models.bases.config import OWN_FAMILIES
 from fastseq.models.bases.loading import load_model
-from fastseq.models.bert.model import Bert
-from fastseq.models.detr.model import DETR
-from fastseq.models.gpt import GPT
-from fastseq.models.llama import Llama
-from fastseq.models.t5 import T5
-from fastseq.models.vit import ViT
-from fastseq.models.whisper import Whisper
-from fastseq.models.xlnet import XLNet
 
 ENTRY_POINTS = "fastseq.families"  # the group in which an installed package names a family for a model_type
 FAMILIES: dict[str, type[PretrainedModel]] = {}
@@ -49,8 +41,10 @@ def register_family(family: Family) -> Family:
     return family
 
 
-for built_in in GPT, Llama, Bert, XLNet, T5, ViT, Whisper, DETR:
-    register_family(built_in)
+# A built-in family needs only its exports: a model and its config, such as `Llama` and `LlamaConfig`.
+for public_name in fs.__all__:
+    if f"{public_name}Config" in fs.__all__ and issubclass(built_in := getattr(fs, public_name), PretrainedModel):
+        register_family(built_in)
 
 
 def family_named(name: object) -> Any:

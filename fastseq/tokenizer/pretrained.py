@@ -48,6 +48,13 @@ def _as_bert(lib: Any, inner: Any, config: Config) -> None:
         inner.post_processor = lib.processors.BertProcessing(sep, _special_token(inner, config, "cls_token"))
 
 
+def _as_mpnet(lib: Any, inner: Any, config: Config) -> None:
+    if _kind_of(inner.model) == "WordPiece":
+        _as_bert(lib, inner, config)
+        special_tokens = _special_token(inner, config, "sep_token"), _special_token(inner, config, "cls_token")
+        inner.post_processor = lib.processors.RobertaProcessing(*special_tokens, add_prefix_space=False)
+
+
 def _as_gpt2(lib: Any, inner: Any, config: Config) -> None:
     if _kind_of(inner.decoder) == "ByteLevel":
         inner.normalizer = None
@@ -117,6 +124,7 @@ CLASSES = {
     "distilbert": TokenizerClass(_BRACKETED, _as_bert, "vocab.txt", True),
     "gpt2": TokenizerClass(dict.fromkeys(("bos_token", "eos_token", "unk_token"), _END), _as_gpt2, "merges.txt"),
     "roberta": TokenizerClass(_OF_ROBERTA, _as_roberta, "merges.txt", True),
+    "mpnet": TokenizerClass(_OF_ROBERTA | {"unk_token": "[UNK]"}, _as_mpnet, "vocab.txt", True),
     "xlmroberta": TokenizerClass(_OF_ROBERTA, _as_xlm_roberta, "", True),
     "t5": TokenizerClass({"eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}, _as_t5, "", True),
     "llama": TokenizerClass(_ANGLED, _as_llama),

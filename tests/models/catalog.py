@@ -151,6 +151,7 @@ FAMILIES = {
     "bert_sequence": Family(partial(BERT, head="sequence", n_classes=V), classified),
     "roberta_sequence": Family(partial(BERT, model_type="roberta", head="sequence", n_classes=V), classified),
     "distilbert_masked": Family(partial(BERT, model_type="distilbert"), tagged),
+    "mpnet": Family(partial(fastseq.MPNet, V, max_len=5, head="sequence", n_classes=V, **SIZES), classified),
     "llama": Family(partial(LLAMA, n_kv_heads=1), texts),
     "qwen2": Family(partial(LLAMA, model_type="qwen2"), texts),
     "qwen3": Family(partial(LLAMA, model_type="qwen3", n_kv_heads=1, head_width=4, tied=False), texts),

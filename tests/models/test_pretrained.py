@@ -15,7 +15,7 @@ from tests.helpers import FIXTURES, assert_close, assert_same_bits
 SAVED = FIXTURES / "pretrained"
 DECODERS = ["gpt2", "llama", "llama_linear", "qwen2", "qwen3"]
 ENCODERS = ["masked", "token", "sequence", "roberta_masked", "xlm_roberta_sequence"]
-ENCODERS += ["distilbert_masked", "distilbert_sequence"]
+ENCODERS += ["distilbert_masked", "distilbert_sequence", "mpnet_masked", "mpnet_sequence"]
 OTHERS = ["t5", "t5_gated", "xlnet_masked", "xlnet_sequence", "xlnet_token"]
 
 
@@ -60,7 +60,7 @@ def test_a_decoder_gives_the_recorded_scores_loss_and_gradients(name, either_bac
 
 @pytest.mark.parametrize("name", ENCODERS)
 def test_an_encoder_gives_the_recorded_scores_loss_and_gradients(name, either_backend):
-    model, r = Bert.from_pretrained(str(SAVED / name)), recorded(name)
+    model, r = fastseq.from_pretrained(str(SAVED / name)), recorded(name)
     real = slice(None) if name.endswith("sequence") else r["real"]
     assert name.endswith(model.head) and model.max_len == 7
     assert_close(model.predict(r["ids"], r["mask"], r["types"])[real], r["scores"][real], 3e-6)

@@ -16,7 +16,7 @@ from fastseq.layers.loss_terms import AuxiliaryLosses
 from fastseq.layers.modes import no_dropout
 from fastseq.layers.sequences import Sequences
 from fastseq.layers.tree import AnyLayer
-from fastseq.models.bases.model import TokenModel, dropout_if, rows_of
+from fastseq.models.bases.model import TokenModel, dropout_if, refuse_gaps, rows_of
 
 Head = Literal["masked", "sequence", "token", "none"]
 HEADS: tuple[Head, ...] = get_args(Head)
@@ -47,6 +47,9 @@ class EncoderModel(TokenModel):
         The position and segment embeddings, if any. The inputs are checked against their sizes.
     head : {"masked", "sequence", "token", "none"}
         What the model predicts. The default is ``"none"``.
+    head_pooling : Layer or None
+        For the ``"sequence"`` head, a layer such as `MeanPooling` that makes one vector of each sequence. If it is
+        None, that vector is the first token's.
     head_layer : Layer or None
         The layers between the encoder and the output layer.
     output_layer : Layer or None
@@ -65,8 +68,11 @@ class EncoderModel(TokenModel):
     head: Head = "none"
     positions: Any = None
     types: Any = None
+    head_pooling: AnyLayer | None = None
     head_layer: Any = None
     labels: list[str] | None = None
+    _measures_distances = False  # whether attention depends on how far apart two packed tokens are
+    _skipped_pad_id: int | None = None  # if set, positions are numbered as in RoBERTa: after this id, and skipping it
 
     def encoder_forward(self, x: Array, type_ids: Array, seq: Sequences, needs_dx: bool) -> Array:
         """Return the last hidden states (R, D) of the packed embeddings `x` (R, D) and their `type_ids` (R,).
@@ -85,11 +91,16 @@ class EncoderModel(TokenModel):
     @derived
     def max_len(self) -> int | None:
         """The maximum number of tokens in a sequence, or None if there is no limit."""
-        return getattr(self.positions, "max_len", None)
+        rows = getattr(self.positions, "max_len", None)
+        return rows if rows is None or self._skipped_pad_id is None else rows - self._skipped_pad_id - 1
 
     def _positions_of(self, ids: Array, seq: Sequences) -> Array:
         """Return the position of each real token, (R,)."""
-        return seq.positions
+        if (pad_id := self._skipped_pad_id) is None:
+            return seq.positions
+        counted = ids != pad_id
+        before = np.concatenate([[0], counted.cumsum()])  # how many of the tokens before each one count
+        return pad_id + counted * (before[1:] - before[seq.offsets[:-1]].repeat(seq.lengths))
 
     def _tokens(self, ids: ArrayLike, mask: ArrayLike | None, type_ids: ArrayLike | None) -> Tokens:
         ids = to_cpu(checks.integers("ids", ids, ("N", "T")))
@@ -98,10 +109,12 @@ class EncoderModel(TokenModel):
         else:
             checks.shape("mask", checks.array("mask", mask), ids.shape)
             seq = Sequences.masked(mask, keep_positions=True)
+            if self._measures_distances:
+                refuse_gaps(to_cpu(checks.array("mask", mask)).astype(bool))
         types = np.zeros_like(ids) if type_ids is None else to_cpu(checks.integers("type_ids", type_ids, ids.shape))
         ids = checks.host_ids("ids", seq.pack(ids), self.vocab_size)
         seq.positions = self._positions_of(ids, seq)
-        if seq.positions.max(initial=0) >= getattr(self.positions, "max_len", np.inf):
+        if seq.positions.max(initial=0) >= getattr(self.positions, "max_len", self.max_len or np.inf):
             raise ValueError(f"ids has tokens past the first {self.max_len:,}, which is max_len")
         types = seq.pack(types)
         if self.types is not None:
@@ -176,10 +189,20 @@ class EncoderModel(TokenModel):
         real.flat[seq._indices[is_read]] = True
         return Sequences.masked(real.any(axis=1, keepdims=True) if self.head == "sequence" else real)
 
+    def _head_inputs(self, lookup: AnyLayer, tokens: Tokens, is_read: Array) -> tuple[Array, Sequences]:
+        """Return the vectors that the head reads, and where they lie among the hidden states or the pooled vectors."""
+        if self.head_pooling is None:
+            hs = self._encode(lookup, tokens, is_read)
+        else:
+            hs = self.call(self.head_pooling, self._encode(lookup, tokens), seq=tokens.seq)
+            is_read = is_read[self._summary_rows(tokens.seq)]
+        chosen = Sequences.masked(is_read[None])
+        return chosen.pack(hs[None]), chosen
+
     def _logits(self, tokens: Tokens, is_read: Array) -> Array:
         seq = self._head_seq(tokens.seq, is_read)
         with no_dropout(self):
-            hs = Sequences.masked(is_read[None]).pack(self._encode(self.table, tokens, is_read)[None])
+            hs, _ = self._head_inputs(self.table, tokens, is_read)
             hs = self.call(self.head_layer, hs, seq=seq)
             return self.call(self._output(), hs, seq=seq)
 
@@ -255,13 +278,12 @@ class EncoderModel(TokenModel):
         read = self._rows_read(seq)
         labels, counted = self._labels(ts, seq)
         read[read] = counted  # the head costs nothing where there is no label
-        labelled = Sequences.masked(read[None])  # among all the packed tokens
         head_seq = self._head_seq(seq, read)
         with dropout_if(train_flg, self), AuxiliaryLosses(train_flg) as auxiliary:
             lookup = self._lookup()
             output = self._output_loss()
             output.check_labels(labels, labels.shape)
-            hs = labelled.pack(self._encode(lookup, tokens, read)[None])
+            hs, labelled = self._head_inputs(lookup, tokens, read)
             hs = self.call(self.head_layer, hs, seq=head_seq)
             loss = output.forward(hs, labels[counted], seq=head_seq)
             self.save_for_backward((lookup, labelled, output, auxiliary))
@@ -274,4 +296,5 @@ class EncoderModel(TokenModel):
         lookup, labelled, output, auxiliary = saved
         auxiliary.dout = checks.number("dout", dout)
         dhs = backward_through(output.backward(dout), self.head_layer)
-        backward_through(self.encoder_backward(labelled.unpack(dhs)[0]), lookup)
+        dhs = backward_through(labelled.unpack(dhs)[0], self.head_pooling)
+        backward_through(self.encoder_backward(dhs), lookup)

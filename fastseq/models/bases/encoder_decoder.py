@@ -17,7 +17,7 @@ from fastseq.layers.sequences import Memory, Sequences
 from fastseq.layers.token_table import TiedLookup
 from fastseq.layers.tree import AnyLayer, children
 from fastseq.models.bases.language_model import DecoderModel, Tokens
-from fastseq.models.bases.model import dropout_if, rows_of
+from fastseq.models.bases.model import dropout_if, refuse_gaps, rows_of
 
 
 class EncoderDecoderModel(DecoderModel):
@@ -82,8 +82,7 @@ class EncoderDecoderModel(DecoderModel):
             checks.shape("mask", checks.array("mask", mask), xs.shape)
             Sequences.masked(mask)  # which checks its values
             real = to_cpu(checks.array("mask", mask)).astype(bool)
-            if np.diff(real, prepend=False, append=False).sum(axis=1).max(initial=0) > 2:
-                raise ValueError("mask has a gap inside a source; it may leave out only padding at the ends")
+            refuse_gaps(real)
         table = self.table if self.source_table is None else self.source_table
         return Tokens(self._checked_ids("xs", xs[real], table), Sequences.masked(real))
 

@@ -10,8 +10,11 @@ from fastseq.backends.contract import Array
 from fastseq.io import layout
 from fastseq.io.checkpoint import Checkpoint
 from fastseq.io.source import source_of
+from fastseq.layers.activation import Tanh
+from fastseq.layers.dropout import TimeDropout
 from fastseq.layers.fresh import Fresh
 from fastseq.layers.regression import MeanSquaredError
+from fastseq.layers.sequential import Sequential
 from fastseq.layers.sigmoid_losses import BinaryCrossEntropy
 from fastseq.models.bases.encoder import HEADS, EncoderModel
 
@@ -37,6 +40,11 @@ def check_head(head: str, n_classes: int | None) -> None:
     checks.choice("head", head, HEADS)
     if (n_classes is None) == (head in ("sequence", "token")):
         raise ValueError(f"n_classes goes with the 'sequence' and 'token' heads, but is {n_classes} for {head!r}")
+
+
+def tanh_head(fresh: Fresh, dropout: float) -> Sequential:
+    """Return the layers that RoBERTa and its successors put before a sequence's classes."""
+    return Sequential(TimeDropout(dropout), fresh.affine(fresh.d_model, fresh.d_model), Tanh(), TimeDropout(dropout))
 
 
 def saved_classes(checkpoint: Checkpoint, layer: str) -> int:

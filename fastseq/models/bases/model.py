@@ -40,6 +40,12 @@ def beside(like: Array, array: Array) -> Array:
     return to_gpu(array) if on_gpu(like) else array
 
 
+def refuse_gaps(real: Array) -> None:
+    """Refuse a mask (N, T) with padding between real tokens, since packing them would change their distances."""
+    if np.diff(real, prepend=False, append=False).sum(axis=1).max(initial=0) > 2:
+        raise ValueError("mask has a gap inside a sequence; it may leave out only padding at the ends")
+
+
 def plain_block(fresh: Fresh, config: Any, causal: bool, pre_norm: bool) -> EncoderBlock:
     """Return a block of multi-head attention and a feed-forward layer, each with a LayerNorm."""
     attention = fresh.attention(config.n_heads, causal, config.attention_dropout)

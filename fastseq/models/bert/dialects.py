@@ -2,26 +2,40 @@
 
 from typing import Any, NamedTuple
 
+from fastseq.models.bases.pretrained_encoder import HeadNames
+
 
 class Dialect(NamedTuple):
     """Each dict goes from a checkpoint's names to ours."""
 
-    class_name: str  # in transformers, before "Model" or "ForMaskedLM"
     prefix: str  # of the tensors below the head, if there is a head
     config_keys: dict[str, str]
     defaults: dict[str, Any]  # for the keys that a config leaves out
     blocks: str
     qkv: list[str]  # which lie side by side in ours
     block_parts: dict[str, str]
-    heads: dict[str, dict[str, str]]
-    word_output: str  # the masked head's last layer, which is tied to the embedding
-    word_bias: str
-    has_pooler: bool  # when it has no head
+    heads: HeadNames
     second_keys: dict[str, str]  # other names that transformers reads
 
 
+BERT_HEADS = {
+    "masked": {
+        "cls.predictions.transform.dense": "head_layer.layers.0",
+        "cls.predictions.transform.LayerNorm": "head_layer.layers.2",
+    },
+    "sequence": {"classifier": "output_layer", "bert.pooler.dense": "head_layer.layers.0"},
+    "token": {"classifier": "output_layer"},
+    "none": {},
+}
+ROBERTA_HEADS = BERT_HEADS | {
+    "masked": {"lm_head.dense": "head_layer.layers.0", "lm_head.layer_norm": "head_layer.layers.2"},
+    "sequence": {"classifier.out_proj": "output_layer", "classifier.dense": "head_layer.layers.1"},
+}
+DISTILBERT_HEADS = BERT_HEADS | {
+    "masked": {"vocab_transform": "head_layer.layers.0", "vocab_layer_norm": "head_layer.layers.2"},
+    "sequence": {"classifier": "output_layer", "pre_classifier": "head_layer.layers.0"},
+}
 BERT = Dialect(
-    class_name="Bert",
     prefix="bert.",
     config_keys={
         "vocab_size": "vocab_size",
@@ -55,35 +69,17 @@ BERT = Dialect(
         "output.dense": "feed_forward.down",
         "output.LayerNorm": "norms.1",
     },
-    heads={
-        "masked": {
-            "cls.predictions.transform.dense": "head_layer.layers.0",
-            "cls.predictions.transform.LayerNorm": "head_layer.layers.2",
-        },
-        "sequence": {"classifier": "output_layer", "bert.pooler.dense": "head_layer.layers.0"},
-        "token": {"classifier": "output_layer"},
-        "none": {},
-    },
-    word_output="cls.predictions.decoder",
-    word_bias="cls.predictions.bias",
-    has_pooler=True,
+    heads=HeadNames(["Bert"], BERT_HEADS, "cls.predictions.decoder", "cls.predictions.bias", has_pooler=True),
     second_keys={},
 )
 ROBERTA = BERT._replace(
-    class_name="Roberta",
     prefix="roberta.",
     config_keys=BERT.config_keys | {"pad_token_id": "pad_id"},
     defaults=BERT.defaults | {"vocab_size": 50265, "pad_id": 1},
-    heads=BERT.heads
-    | {
-        "masked": {"lm_head.dense": "head_layer.layers.0", "lm_head.layer_norm": "head_layer.layers.2"},
-        "sequence": {"classifier.out_proj": "output_layer", "classifier.dense": "head_layer.layers.1"},
-    },
-    word_output="lm_head.decoder",
-    word_bias="lm_head.bias",
+    # Checkpoints of one RoBERTa often name the other's class.
+    heads=HeadNames(["Roberta", "XLMRoberta"], ROBERTA_HEADS, "lm_head.decoder", "lm_head.bias", has_pooler=True),
 )
 DISTILBERT = Dialect(
-    class_name="DistilBert",
     prefix="distilbert.",
     config_keys={
         "vocab_size": "vocab_size",
@@ -108,18 +104,11 @@ DISTILBERT = Dialect(
         "ffn.lin2": "feed_forward.down",
         "output_layer_norm": "norms.1",
     },
-    heads=BERT.heads
-    | {
-        "masked": {"vocab_transform": "head_layer.layers.0", "vocab_layer_norm": "head_layer.layers.2"},
-        "sequence": {"classifier": "output_layer", "pre_classifier": "head_layer.layers.0"},
-    },
-    word_output="vocab_projector",
-    word_bias="vocab_projector.bias",
-    has_pooler=False,
+    heads=HeadNames(["DistilBert"], DISTILBERT_HEADS, "vocab_projector", "vocab_projector.bias", has_pooler=False),
 )
 DIALECTS = {  # by model type
     "bert": BERT,
     "roberta": ROBERTA,
-    "xlm-roberta": ROBERTA._replace(class_name="XLMRoberta"),
+    "xlm-roberta": ROBERTA._replace(heads=ROBERTA.heads._replace(class_names=["XLMRoberta", "Roberta"])),
     "distilbert": DISTILBERT,
 }

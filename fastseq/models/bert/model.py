@@ -10,34 +10,15 @@ from numpy.typing import DTypeLike
 import fastseq as fs
 from fastseq import checks
 from fastseq.backends.contract import Activation, Array
-from fastseq.layers.helpers import derived
-from fastseq.layers.tree import AnyLayer
 from fastseq.models.bases.config import ModelConfig, Ratio, Size, block_weights, setting
-from fastseq.models.bases.encoder import EncoderModel, Head
-from fastseq.models.bases.heads import (
-    HeadChoice,
-    check_head,
-    chosen_head,
-    initialise,
-    labels_in,
-    plain_pooler,
-    saved_classes,
-)
+from fastseq.models.bases.encoder import Head
+from fastseq.models.bases.heads import check_head, tanh_head
 from fastseq.models.bases.model import plain_block
+from fastseq.models.bases.pretrained_encoder import HeadNames, PretrainedEncoder
 from fastseq.models.bases.views import joined_views, layer_views
-from fastseq.models.bert.dialects import DIALECTS, Dialect
+from fastseq.models.bert.dialects import DIALECTS
 
-# How the name of a class of transformers ends, for each head.
-CLASS_ENDINGS: dict[Head, str] = {
-    "masked": "ForMaskedLM",
-    "sequence": "ForSequenceClassification",
-    "token": "ForTokenClassification",
-    "none": "Model",
-}
 TABLE_NAMES = {"word": "table", "position": "positions", "token_type": "types"}
-COUNTERS = r"embeddings\.(position|token_type)_ids"  # which older files hold
-KNOWN_HEADS = r"(pooler|(pre_)?classifier|cls\.(predictions|seq_relationship)|lm_head|vocab_\w+)\..+"
-ANY_HEAD = r"(?!embeddings\.|encoder\.|transformer\.).+"
 ROBERTAS = "roberta", "xlm-roberta"
 
 
@@ -125,6 +106,14 @@ class BertConfig(ModelConfig):
         """
         return self.pad_id + 1 if self.model_type in ROBERTAS else 0
 
+    @property
+    def head_names(self) -> HeadNames:
+        """What the checkpoints of this variant call its heads.
+
+        :meta private:
+        """
+        return DIALECTS[self.model_type].heads
+
     @classmethod
     def settings_in(cls, checkpoint: fs.Checkpoint) -> dict[str, Any]:
         model_type = checkpoint.model_type(cls.model_types)
@@ -139,7 +128,7 @@ class BertConfig(ModelConfig):
         if self.model_type == "distilbert" and self.eps != BertConfig.eps:
             raise ValueError(f"transformers has no class for a DistilBERT with an eps other than {BertConfig.eps}")
         settings = self.settings() | {"max_len": self.first_position + self.max_len}
-        kind = {"model_type": self.model_type, "architectures": [dialect.class_name + CLASS_ENDINGS[self.head]]}
+        kind = {"model_type": self.model_type, "architectures": self.head_names.architectures(self.head)}
         return kind | {
             key: x for key, x in fs.Checkpoint.config_for(dialect.config_keys, settings).items() if x is not None
         }
@@ -149,7 +138,7 @@ class BertConfig(ModelConfig):
         return rows * self.d_model + block_weights(self.settings())
 
 
-class Bert(EncoderModel, fs.PretrainedModel):
+class Bert(PretrainedEncoder):
     """The text encoder BERT (Devlin et al., 2019), and its relatives RoBERTa, XLM-RoBERTa and DistilBERT.
 
     It has post-norm blocks in which every token attends to every other, and one of three heads. Without dropout::
@@ -216,8 +205,6 @@ class Bert(EncoderModel, fs.PretrainedModel):
 
     config_class = BertConfig
     tokenwise = True
-    unused_pooler: Mapping[str, Array] = {}  # which transformers expects in a model with no head
-    head = setting("head")
     model_type = setting("model_type")
 
     def __init__(
@@ -226,6 +213,7 @@ class Bert(EncoderModel, fs.PretrainedModel):
         self.config = config = BertConfig(vocab_size=vocab_size, **settings)
         D = config.d_model
         fresh = fs.Fresh(D, checks.number("init_std", init_std, 0), eps=config.eps, dtype=dtype)
+        self._skipped_pad_id = config.pad_id if config.model_type in ROBERTAS else None
         self.table = fresh.table(vocab_size, output_bias=config.head == "masked")
         self.positions = fs.LearnedPositions(fresh.matrix(config.first_position + config.max_len, D))
         self.types = None if config.model_type == "distilbert" else fresh.table(config.n_types)
@@ -243,13 +231,12 @@ class Bert(EncoderModel, fs.PretrainedModel):
         self.loss_layer = fs.TimeSoftmaxWithLoss()
 
     def _before_classes(self, fresh: fs.Fresh, dropout: float) -> fs.Sequential:
-        layers: list[AnyLayer] = []
-        if self.head == "sequence":
-            if self.model_type in ROBERTAS:
-                layers.append(fs.TimeDropout(dropout))
-            layers.append(fresh.affine(fresh.d_model, fresh.d_model))
-            layers.append(fs.ReLU() if self.model_type == "distilbert" else fs.Tanh())
-        return fs.Sequential(*layers, fs.TimeDropout(dropout))
+        if self.head == "token":
+            return fs.Sequential(fs.TimeDropout(dropout))
+        if self.model_type in ROBERTAS:
+            return tanh_head(fresh, dropout)
+        activation = fs.ReLU() if self.model_type == "distilbert" else fs.Tanh()
+        return fs.Sequential(fresh.affine(fresh.d_model, fresh.d_model), activation, fs.TimeDropout(dropout))
 
     def encoder_forward(self, x: Array, type_ids: Array, seq: fs.Sequences, needs_dx: bool) -> Array:
         x = self.call(self.positions, x, seq=seq)
@@ -265,43 +252,11 @@ class Bert(EncoderModel, fs.PretrainedModel):
         fs.backward_through(dx, self.types)
         return fs.backward_through(dx, self.positions)
 
-    @derived
-    def max_len(self) -> int | None:
-        """The maximum number of tokens in a sequence."""
-        rows = getattr(self.positions, "max_len", None)
-        return rows and rows - self.config.first_position
-
-    def _positions_of(self, ids: Array, seq: fs.Sequences) -> Array:
-        if not self.config.first_position:
-            return seq.positions
-        pad_id = self.config.pad_id
-        counted = ids != pad_id
-        before = np.concatenate([[0], counted.cumsum()])  # how many of the tokens before each one count
-        return pad_id + counted * (before[1:] - before[seq.offsets[:-1]].repeat(seq.lengths))
-
     @classmethod
-    def from_checkpoint(cls, checkpoint: fs.Checkpoint, head: Head | None, n_classes: int | None) -> Self:
-        model_type = BertConfig.from_checkpoint(checkpoint).model_type
-        dialect = DIALECTS[model_type]
-        saved = _saved_head(checkpoint, dialect)
-        chosen = chosen_head(checkpoint, saved, head, n_classes)
-        settings = {"head": chosen.kind, "n_classes": chosen.classes}
-        if model_type == "distilbert" and chosen.kind == "token":
+    def blank(cls, checkpoint: fs.Checkpoint, **settings: Any) -> Self:
+        if checkpoint.config.get("model_type") == "distilbert" and settings.get("head") == "token":
             settings["head_dropout"] = None  # the checkpoint's is for the sequence head
-        model = cls.blank(checkpoint, **settings)
-        if chosen.kind == "none" and "pooler.dense.weight" in checkpoint:
-            model.unused_pooler = plain_pooler(model.config.d_model)
-        views = Bert.checkpoint_views(model, model.named_params()) | dict(model.unused_pooler)
-        if chosen == saved:
-            model.labels = labels_in(checkpoint, chosen.classes)
-        else:
-            views.pop(dialect.word_bias, None)
-            initialise(views, _new_tensors(checkpoint, dialect, chosen.kind), checkpoint)
-        ties = {f"{dialect.word_output}.weight": next(iter(views)), f"{dialect.word_output}.bias": dialect.word_bias}
-        if chosen.kind != "masked":  # then the second names matter only if the first are absent
-            ties = {second: name for second, name in ties.items() if name not in checkpoint}
-        checkpoint.fill(views, ties=ties, unneeded=f"{COUNTERS}|{ANY_HEAD if saved.kind is None else KNOWN_HEADS}")
-        return model
+        return super().blank(checkpoint, **settings)
 
     def checkpoint_views(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
         """Return views of `arrays`, with the names and shapes that they have in a checkpoint.
@@ -317,33 +272,4 @@ class Bert(EncoderModel, fs.PretrainedModel):
             block = f"{prefix}{dialect.blocks}.{i}"
             names |= {f"{block}.{theirs}": f"stack.blocks.{i}.{ours}" for theirs, ours in dialect.block_parts.items()}
             views |= joined_views(arrays, f"stack.blocks.{i}.attention.qkv", [f"{block}.{x}" for x in dialect.qkv])
-        return views | layer_views(arrays, names | dialect.heads[self.head] | {dialect.word_bias: "table.b"})
-
-    def unused_tensors(self) -> Mapping[str, Array]:
-        """Return the pooler that `transformers` expects in a model with no head: the checkpoint's, or an identity."""
-        has_pooler = self.head == "none" and DIALECTS[self.model_type].has_pooler
-        return (self.unused_pooler or plain_pooler(self.table.W.shape[1])) if has_pooler else {}
-
-
-def _saved_head(checkpoint: fs.Checkpoint, dialect: Dialect) -> HeadChoice:
-    # Checkpoints of one RoBERTa often name the other's class.
-    names = [other.class_name for other in DIALECTS.values() if other.prefix == dialect.prefix]
-    classes = checkpoint.config.get("architectures") or [f"{names[0]}Model"]
-    for head, ending in *CLASS_ENDINGS.items(), ("masked", "ForPreTraining"):
-        if classes not in [[name + ending] for name in names]:
-            continue
-        if head in ("masked", "none"):
-            return HeadChoice("masked" if f"{next(iter(dialect.heads['masked']))}.weight" in checkpoint else "none")
-        return HeadChoice(head, saved_classes(checkpoint, next(iter(dialect.heads[head]))))
-    return HeadChoice(None)
-
-
-def _new_tensors(checkpoint: fs.Checkpoint, dialect: Dialect, head: Head) -> list[str]:
-    """Return the names of the tensors to initialise for a head that is not the checkpoint's. Its pooler is kept."""
-    layers = dialect.heads[head].items()
-    kept = [
-        name
-        for name, ours in layers
-        if head == "sequence" and ours != "output_layer" and f"{name}.weight" in checkpoint
-    ]
-    return [f"{name}.{tensor}" for name, _ in layers if name not in kept for tensor in ("weight", "bias")]
+        return views | layer_views(arrays, names | dialect.heads.of(self.head))
