@@ -155,6 +155,9 @@ from fastseq.layers.sigmoid_losses import DPOLoss as DPOLoss
 from fastseq.layers.token_table import TiedLookup as TiedLookup
 from fastseq.layers.token_table import TiedOutput as TiedOutput
 from fastseq.layers.token_table import TokenTable as TokenTable
+from fastseq.models.bart import Bart as Bart
+from fastseq.models.bart import BartClassifier as BartClassifier
+from fastseq.models.bart import BartConfig as BartConfig
 from fastseq.models.bases.base_model import BaseModel as BaseModel
 from fastseq.models.bases.config import ModelConfig as ModelConfig
 from fastseq.models.bases.encoder import EncoderModel as EncoderModel
@@ -207,6 +210,7 @@ from fastseq.plots import plot_attention as plot_attention
 from fastseq.plots import plot_learning_curves as plot_learning_curves
 from fastseq.tasks.adapter_saving import save_adapter as save_adapter
 from fastseq.tasks.classification.classifier import Classifier as Classifier
+from fastseq.tasks.classification.zero_shot import ZeroShotClassifier as ZeroShotClassifier
 from fastseq.tasks.embedding import Embedder as Embedder
 from fastseq.tasks.finetuning.finetune import finetune as finetune
 from fastseq.tasks.language.chat import Chat as Chat

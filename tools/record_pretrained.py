@@ -3,6 +3,7 @@
 python tools/record_pretrained.py [NAME ...]
 """
 
+import json
 import shutil
 import sys
 from pathlib import Path
@@ -25,6 +26,18 @@ LLAMA3 = {"factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "origi
 T5 = {"vocab_size": 11, "d_model": 8, "num_heads": 2, "d_kv": 3, "num_layers": 2, "num_decoder_layers": 3, "d_ff": 12}
 T5 |= {"relative_attention_num_buckets": 6, "relative_attention_max_distance": 5, "decoder_start_token_id": 0}
 XLNET = {"vocab_size": 11, "d_model": 8, "n_head": 2, "n_layer": 2, "d_inner": 12, "num_labels": 3}
+BART = {"vocab_size": 11, "d_model": 8, "encoder_layers": 1, "decoder_layers": 2, "max_position_embeddings": 16}
+BART |= {f"{side}_{key}": x for side in ("encoder", "decoder") for key, x in [("attention_heads", 2), ("ffn_dim", 12)]}
+BART |= {"pad_token_id": 0, "eos_token_id": 3, "decoder_start_token_id": 3, "forced_eos_token_id": None}
+SUMMARY = {"min_length": 6, "no_repeat_ngram_size": 2, "forced_bos_token_id": 2, "forced_eos_token_id": 3}
+BEAMS = {"num_beams": 3, "length_penalty": 2.0}
+SEARCHES = [
+    {"num_beams": 1, "max_length": 9} | SUMMARY,
+    BEAMS | SUMMARY | {"max_length": 8},
+    BEAMS | SUMMARY | {"max_length": 12, "num_beams": 30, "early_stopping": True},
+    BEAMS | {"max_length": 15, "min_new_tokens": 3, "no_repeat_ngram_size": 3, "early_stopping": True},
+    *(BEAMS | SUMMARY | {"max_length": 15, "early_stopping": rule} for rule in (True, False, "never")),
+]
 TARGETS = torch.tensor([[0, 5, 3, 9, 2, 4, 1], [0, 6, 1, 0, 0, 0, 0]])
 ORDER = torch.tensor([[0, 2, 0, 0, 1, 3], [3, 0, 1, 2, 0, 0]])
 CHECKPOINTS = {
@@ -52,6 +65,8 @@ CHECKPOINTS = {
     "mpnet_sequence": ("MPNetForSequenceClassification", ROBERTA),
     "t5": ("T5ForConditionalGeneration", T5),
     "t5_gated": ("T5ForConditionalGeneration", T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
+    "bart": ("BartForConditionalGeneration", BART | {"scale_embedding": True, "activation_dropout": 0.1}),
+    "bart_sequence": ("BartForSequenceClassification", BART | {"max_position_embeddings": 7}),
     "xlnet_masked": ("XLNetLMHeadModel", XLNET | {"clamp_len": 6}),
     "xlnet_sequence": ("XLNetForSequenceClassification", XLNET),
     "xlnet_token": ("XLNetForTokenClassification", XLNET),
@@ -76,6 +91,18 @@ def permuted(model: Any) -> dict[str, Any]:
     return {"mems": memory, "perm_mask": hidden.float(), "target_mapping": mapping, "labels": IDS.gather(1, steps)}
 
 
+def record_searches(model: Any, path: Path) -> None:
+    """Each search's settings, and its outputs without the start id and the padding."""
+    sources = torch.randint(1, 11, (6, 5))
+    lines = []
+    for config in SEARCHES:
+        found = model.generate(sources, **config, return_dict_in_generate=True, output_scores=True)
+        outputs = [ids[: ids.index(3) + 1] if 3 in ids else ids for ids in found.sequences[:, 1:].tolist()]
+        scores = [round(x, 6) for x in getattr(found, "sequences_scores", torch.empty(0)).tolist()]
+        lines.append(json.dumps({"config": config, "sources": sources.tolist(), "outputs": outputs, "scores": scores}))
+    path.write_text("[\n" + ",\n".join(lines) + "\n]\n")
+
+
 def record(name: str) -> None:
     class_name, settings = CHECKPOINTS[name]
     kind = getattr(transformers, class_name)
@@ -83,6 +110,8 @@ def record(name: str) -> None:
     model = kind(kind.config_class(**settings)).eval()
     if name == "t5_gated":  # as in Flan-T5, though transformers ties every new T5
         model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight))
+    if name == "bart":  # fastseq trains this bias; EOS must be likely enough for the searches to end
+        model.final_logits_bias = torch.nn.Parameter(2.0 * (torch.arange(11) == 3)[None])
     for param in model.parameters():
         param.data += 0.5 * torch.randn_like(param)  # wide enough to tell the two forms of GELU apart
     for module in model.modules():
@@ -102,6 +131,12 @@ def record(name: str) -> None:
     if name.startswith("t5"):
         inputs["labels"] = TARGETS.masked_fill(TARGETS == 0, -100)[:, 1:].contiguous()
         results["targets"] = TARGETS
+    elif name == "bart":
+        results["targets"] = targets = TARGETS.index_fill(1, torch.tensor(0), 3)
+        inputs["labels"] = targets.masked_fill(targets == 0, -100)[:, 1:].contiguous()
+        record_searches(model, FOLDER / name / "searches.json")
+    elif name == "bart_sequence":  # each sequence must end with EOS, and have as many as the others
+        inputs["input_ids"] = torch.tensor([[2, 7, 3, 3, 9, 3], [2, 3, 3, 3, 0, 0]])
     elif name == "xlnet_masked":
         inputs |= permuted(model)
         results["order"] = ORDER

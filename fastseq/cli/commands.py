@@ -117,10 +117,13 @@ COMMANDS = [
     Command(
         "translate",
         translation.add_translate,
-        "translate each line of standard input",
+        "translate or summarise each line of standard input",
         """Translate standard input. Each input line gives one output line in UTF-8, and a blank line stays blank. Lines
-        are answered as they arrive, so another program can use the command through a pipe.""",
+        are answered as they arrive, so another program can use the command through a pipe.
+
+        A model that was trained to summarise does that instead. Give it each article on one line.""",
         [
+            "fastseq translate facebook/bart-large-cnn < articles.txt",
             'echo "A dog runs." | fastseq translate en-de',
             'echo "A dog runs." | fastseq translate google-t5/t5-small --prefix "translate English to German:"',
         ],
@@ -198,11 +201,14 @@ COMMANDS = [
         regression model prints its values in place of probabilities, and a reranker its score. A multi-label model
         prints every label that applies.
 
+        With --labels, a model for natural language inference chooses among labels of your own, without training.
+
         Control characters in a label are escaped. A label that a spreadsheet would run as a formula is prefixed with
         an apostrophe.
 
         With a ViT, folders are searched at any depth. {_UNREADABLE}""",
         [
+            "fastseq classify facebook/bart-large-mnli news.txt --labels sports,politics,science",
             'echo "Where is my parcel?" | fastseq classify router',
             "fastseq classify google/vit-base-patch16-224 cat.jpg --top 5",
             'fastseq classify cross-encoder/ms-marco-MiniLM-L6-v2 passages.txt --query "Who wrote Hamlet?"',

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 
 from fastseq.cli import media
 from fastseq.cli.options import add_encoding, add_model, checkpoint_of, given, input_lines, load_task, tsv_line, write
+from fastseq.io.checkpoint import Checkpoint
 from fastseq.notices import adding_up_notices
 from fastseq.tasks.base import IMAGE_CLASSIFIER, kind_of
 from fastseq.tasks.classification.classifier import Classifier
+from fastseq.tasks.classification.zero_shot import TEMPLATE, ZeroShotClassifier
 from fastseq.tasks.tagging import Tagger
 from fastseq.tasks.vision.classifier import ImageClassifier
 
@@ -26,6 +28,12 @@ def add_classify(parser: argparse.ArgumentParser) -> None:
     ways.add_argument("--pairs", action="store_const", const=True, help=summary)
     summary = "rerank the lines by their relevance to this text, and print each with its number and score, best first"
     ways.add_argument("--query", metavar="TEXT", help=summary)
+    summary = "choose among these labels, with commas between them; needs an NLI model such as facebook/bart-large-mnli"
+    ways.add_argument("--labels", metavar="A,B,C", help=summary)
+    summary = f"with --labels, the sentence in which each label replaces {{}} (default: {TEMPLATE!r})"
+    parser.add_argument("--template", metavar="TEXT", help=summary)
+    summary = "with --labels, judge each label by itself, so that any number of them may apply"
+    parser.add_argument("--multi-label", action="store_const", const=True, help=summary)
     add_encoding(parser)
     parser.set_defaults(action=_classify)
 
@@ -54,13 +62,24 @@ def _rerank(classifier: Classifier, options: argparse.Namespace) -> None:
         write(tsv_line(str(number), f"{score:.4f}", text=line))
 
 
+def _text_classifier(checkpoint: Checkpoint, options: argparse.Namespace) -> Classifier:
+    if options.labels is None:
+        return load_task(Classifier, checkpoint, options)
+    labels = [label.strip() for label in options.labels.split(",") if label.strip()]
+    return load_task(
+        ZeroShotClassifier, checkpoint, options, labels=labels, **given(options, "template", "multi_label")
+    )
+
+
 def _classify(options: argparse.Namespace) -> None:
+    if options.labels is None and given(options, "template", "multi_label"):
+        raise ValueError("--template and --multi-label go with --labels")
     if kind_of(checkpoint := checkpoint_of(options)) == IMAGE_CLASSIFIER:
-        if given(options, "pairs", "query"):
-            raise ValueError(f"--pairs and --query are for texts, but {options.model} labels images")
+        if given(options, "pairs", "query", "labels"):
+            raise ValueError(f"--labels, --pairs and --query are for texts, but {options.model} labels images")
         media.classify(load_task(ImageClassifier, checkpoint, options), options)
         return
-    classifier = load_task(Classifier, checkpoint, options)
+    classifier = _text_classifier(checkpoint, options)
     if options.query is not None:
         _rerank(classifier, options)
         return

@@ -82,7 +82,7 @@ def train(options: argparse.Namespace) -> None:
 
 
 def add_translate(parser: argparse.ArgumentParser) -> None:
-    add_model(parser, "a translator or a T5")
+    add_model(parser, "a translator, a T5 or a BART")
     add_search(parser)
     add_encoding(parser)
     parser.set_defaults(action=translate)

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from fastseq import checks
 from fastseq.backends.contract import Array
-from fastseq.generation.search import AllLogits, Hypothesis, Ranking, by_columns, start_search
+from fastseq.generation.search import AllLogits, Hypothesis, Ranking, Rules, by_columns, start_search
 
 WIDEST_BEAM = 1000
 WIDE_BEAM = 24  # from this beam size on, candidates are ranked per source instead of per hypothesis
@@ -79,9 +79,13 @@ def beam_search(
     length_penalty: float = 1.0,
     n_best: int = 1,
     horizon: float | None = None,
-    ending: Literal["exact", "transformers"] | None = None,
+    ending: Literal["exact", "transformers", "early"] | None = None,
     lengths: ArrayLike | None = None,
     skip_ids: ArrayLike | None = None,
+    min_length: int = 0,
+    no_repeat_ngram_size: int = 0,
+    first_id: int | None = None,
+    last_id: int | None = None,
 ) -> list[list[Hypothesis]]:
     """Find the most likely outputs for each source by beam search.
 
@@ -113,13 +117,15 @@ def beam_search(
         At least 1. It speeds up the "exact" ending, but gives up its guarantee. A hypothesis is dropped if it could not
         win even by growing, with no loss of probability, to `horizon` times its length (or by 8 tokens, if that is
         more).
-    ending : {"exact", "transformers"}, optional
+    ending : {"exact", "transformers", "early"}, optional
         When to stop searching a source; see the notes. The default is "transformers" for the model families of that
         library, such as `T5` and `GPT`, unless `horizon` is given. Otherwise it is "exact".
     lengths : int array of shape (N,), optional
         The number of real tokens in each source.
     skip_ids : list of int, optional
         Tokens that are never chosen. The probabilities of the others are not renormalised.
+    min_length, no_repeat_ngram_size, first_id, last_id : int, optional
+        As for `greedy_search`. They do not renormalise either, but a forced token has a probability of 1.
 
     Returns
     -------
@@ -140,6 +146,9 @@ def beam_search(
     beat the worst of them by ending now. This is that library's default rule, and it can miss a better hypothesis. On
     models such as T5, however, the exact search is slower and finds long repetitions that outscore real text.
 
+    With ``ending="early"``, a source stops as soon as `beam_size` hypotheses have finished. That library calls it
+    ``early_stopping=True``.
+
     Examples
     --------
     >>> model = fastseq.Transformer(10, d_model=16, n_heads=2, n_layers=1, d_ff=32)
@@ -153,10 +162,11 @@ def beam_search(
         raise ValueError(f"n_best is {n_best}, but cannot be more than beam_size, which is {beam_size}")
     growth = np.inf if horizon is None else checks.number("horizon", horizon, 1)
     ending = ending or ("transformers" if hasattr(model, "checkpoint_views") and horizon is None else "exact")
-    is_exact = checks.choice("ending", ending, ["exact", "transformers"]) == "exact"
+    is_exact = checks.choice("ending", ending, ["exact", "transformers", "early"]) == "exact"
     if horizon is not None and not is_exact:
-        raise ValueError("horizon is for the ending 'exact', not for 'transformers'")
-    search = start_search(model, xs, start_id, end_id, max_length, lengths, skip_ids)
+        raise ValueError(f"horizon is for the ending 'exact', not for {ending!r}")
+    rules = Rules(min_length, no_repeat_ngram_size, first_id, last_id)
+    search = start_search(model, xs, start_id, end_id, max_length, lengths, skip_ids, rules)
 
     # S sources remain, each with B slots. A slot whose total is above -inf has a row in `paths` and in the model.
     sources = np.arange(len(search.start_ids))
@@ -164,10 +174,11 @@ def beam_search(
     totals, paths = np.zeros((len(sources), 1)), search.start_ids[:, None]  # (S, B), (rows, 1 + length)
     while len(sources):
         length, limits = paths.shape[1], search.limits[sources]
+        owners = sources[(totals > -np.inf).nonzero()[0]]  # the source of each path
         if beam_size < WIDE_BEAM:  # one extra token, so that beam_size can continue even if EOS is among the best
-            totals, ids, rows = _rank_per_hypothesis(search.likeliest(paths[:, -1], beam_size + 1), totals)
+            totals, ids, rows = _rank_per_hypothesis(search.likeliest(paths, owners, beam_size + 1), totals)
         else:
-            totals, ids, rows = _rank_per_source(search.all_logits(paths[:, -1]), totals, 2 * beam_size)
+            totals, ids, rows = _rank_per_source(search.all_logits(paths, owners), totals, 2 * beam_size)
 
         ended = (ids == end_id) | (length == limits)[:, None]
         for s, rank in zip(*ended[:, :beam_size].nonzero(), strict=True):
@@ -180,6 +191,8 @@ def beam_search(
         if is_exact:  # totals only fall, so at best a hypothesis reaches its longest allowed length at no cost
             reach = np.minimum(limits, max(growth * length, length + MIN_LOOKAHEAD))
             can_win = totals / reach[:, None] ** penalty > to_beat
+        elif ending == "early":
+            can_win = (totals > -np.inf) & (to_beat == -np.inf)
         else:
             can_win = (totals > -np.inf) & (totals[:, :1] / length**penalty > to_beat)
         sources, totals = sources[can_win[:, 0]], np.where(can_win, totals, -np.inf)[can_win[:, 0]]

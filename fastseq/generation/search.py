@@ -1,5 +1,6 @@
 """Greedy search, and the parts that it shares with beam search."""
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -9,6 +10,7 @@ from fastseq import checks
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import to_cpu
 from fastseq.generation.decoding import LONGEST, check_logits, check_prompt_length, for_each_source, is_unchanged
+from fastseq.generation.sampler import _ngram_endings
 from fastseq.layers.output_loss import likeliest
 
 FEW_SKIPPED = 8  # with up to this many skipped ids, ranking extra ids is faster than computing all the logits
@@ -58,6 +60,35 @@ class AllLogits(NamedTuple):
         return Ranking(log_probs, best)
 
 
+@dataclass
+class Rules:
+    """The options that forbid or force a token according to the tokens before it. `greedy_search` describes them."""
+
+    min_length: int = 0
+    no_repeat_ngram_size: int = 0
+    first_id: int | None = None
+    last_id: int | None = None
+
+    def __post_init__(self) -> None:
+        checks.whole_number("min_length", self.min_length, 0, LONGEST)
+        checks.whole_number("no_repeat_ngram_size", self.no_repeat_ngram_size, 0, 1000)
+
+    def apply(self, found: AllLogits, paths: Array, limits: Array, end_id: int | None) -> None:
+        """Changes the logits that follow the paths (R, length), which begin with the start id, in place."""
+        length = paths.shape[1]  # also that of the outputs, once they have their next token
+        if length < self.min_length:
+            found.logits[:, end_id] = -np.inf
+        if 0 < self.no_repeat_ngram_size <= length:
+            for logits, path in zip(found.logits, paths.tolist(), strict=True):
+                logits[_ngram_endings(path, self.no_repeat_ngram_size)] = -np.inf
+        for name, is_due in ("first_id", np.full(len(paths), length == 1)), ("last_id", limits == length):
+            if (forced := getattr(self, name)) is not None:
+                forced = checks.whole_number(name, forced, 0, found.logits.shape[1] - 1)
+                found.logits[is_due] = -np.inf
+                found.logits[is_due, forced] = 0
+                found.log_normalizers[is_due] = 0  # so that it has a probability of 1
+
+
 class Search:
     """Holds the checked arguments of one search, and runs its decoding steps."""
 
@@ -69,7 +100,9 @@ class Search:
         end_id: int | None,
         max_length: ArrayLike,
         skip_ids: ArrayLike | None = None,
+        rules: Rules | None = None,
     ) -> None:
+        self.rules = None if rules == Rules() else rules
         self.decoding = decoding
         self.start_ids = for_each_source("start_id", start_id, count)
         self.end_id = end_id
@@ -91,19 +124,26 @@ class Search:
         self._check_ids(logits.shape[1])
         return logits
 
-    def all_logits(self, ids: Array) -> AllLogits:
-        """Feeds the ids (R,), and returns the logits of every next token."""
-        logits = to_cpu(self._logits(ids))
+    def all_logits(self, paths: Array, sources: Array) -> AllLogits:
+        """Feeds the last id of each path (R, length), and returns the logits of every next token.
+
+        `sources` (R,) says which source each path belongs to.
+        """
+        logits = to_cpu(self._logits(paths[:, -1]))
         log_probs, best = likeliest(logits, 1)
         check_logits(log_probs)
         log_normalizers = np.take_along_axis(logits, best, axis=1).astype(np.float64) - log_probs
         logits[:, self.skip_ids] = -np.inf
-        return AllLogits(logits, log_normalizers)
+        found = AllLogits(logits, log_normalizers)
+        if self.rules is not None:
+            self.rules.apply(found, paths, self.limits[sources], self.end_id)
+        return found
 
-    def likeliest(self, ids: Array, count: int) -> Ranking:
-        """Feeds the ids (R,), and returns the top next ids (R, at most count). Skipping ids does not renormalise."""
-        if len(self.skip_ids) > FEW_SKIPPED:
-            return self.all_logits(ids).likeliest(count)
+    def likeliest(self, paths: Array, sources: Array, count: int) -> Ranking:
+        """As `all_logits`, but returns the top next ids (R, at most count). Skipping ids does not renormalise."""
+        if len(self.skip_ids) > FEW_SKIPPED or self.rules is not None:
+            return self.all_logits(paths, sources).likeliest(count)
+        ids = paths[:, -1]
         decoding: Any = self.decoding
         if is_unchanged(decoding):
             self._check_ids(decoding.vocab_size)
@@ -127,6 +167,7 @@ def start_search(
     max_length: ArrayLike,
     lengths: ArrayLike | None,
     skip_ids: ArrayLike | None,
+    rules: Rules,
 ) -> Search:
     if not hasattr(model, "start_decoding"):
         raise TypeError(f"model must have start_decoding, which {type(model).__name__} lacks")
@@ -134,7 +175,7 @@ def start_search(
     decoding = model.start_decoding(xs, lengths)
     if hasattr(model, "reset_state") and xs.ndim == 2 and getattr(model, "max_len", None):  # xs holds prompts
         check_prompt_length(xs.shape[1] + 1, model.max_len)
-    return Search(decoding, len(xs), start_id, checks.whole_number("end_id", end_id, 0), max_length, skip_ids)
+    return Search(decoding, len(xs), start_id, checks.whole_number("end_id", end_id, 0), max_length, skip_ids, rules)
 
 
 def by_columns(order: Array, *arrays: Array) -> list[Array]:
@@ -150,6 +191,10 @@ def greedy_search(
     *,
     lengths: ArrayLike | None = None,
     skip_ids: ArrayLike | None = None,
+    min_length: int = 0,
+    no_repeat_ngram_size: int = 0,
+    first_id: int | None = None,
+    last_id: int | None = None,
 ) -> list[list[int]]:
     """Generate an output for each source by taking the most likely token at every step.
 
@@ -173,6 +218,13 @@ def greedy_search(
         The number of real tokens in each source.
     skip_ids : list of int, optional
         Tokens that are never chosen.
+    min_length : int, default 0
+        The fewest tokens in an output that ends with `end_id`, which is counted.
+    no_repeat_ngram_size : int, default 0
+        If above 0, no run of this many tokens occurs twice in `start_id` and the output. `xs` is not looked at.
+    first_id, last_id : int, optional
+        The token that every output must begin with, and the one that must end an output that reaches `max_length`.
+        They take precedence over the options above.
 
     Returns
     -------
@@ -190,7 +242,8 @@ def greedy_search(
     beam_search : Keeps several hypotheses for each source.
     sample : Samples from a language model, and takes prompts of different lengths.
     """
-    return _greedy_outputs(start_search(model, xs, start_id, end_id, max_length, lengths, skip_ids))
+    rules = Rules(min_length, no_repeat_ngram_size, first_id, last_id)
+    return _greedy_outputs(start_search(model, xs, start_id, end_id, max_length, lengths, skip_ids, rules))
 
 
 def fixed_length_greedy(decoding: Decoding, count: int, start_id: ArrayLike, sample_size: int) -> Array:
@@ -206,18 +259,18 @@ def as_generated(ids: Array) -> Generated:
 
 
 def _greedy_outputs(search: Search) -> list[list[int]]:
-    ids = search.start_ids
-    sources = np.arange(len(ids))
-    length = 0
+    paths = search.start_ids[:, None]  # (the unfinished sources, 1 + length)
+    sources = np.arange(len(paths))
     outputs: list[list[int]] = [[] for _ in sources]
     while len(sources):
-        ids = search.likeliest(ids, 1).ids[:, 0]
-        length += 1
-        for source, chosen in zip(sources.tolist(), ids.tolist(), strict=True):
-            outputs[source].append(chosen)
-        unfinished = np.flatnonzero((ids != search.end_id) & (length < search.limits[sources]))
-        if 0 < len(unfinished) < len(sources):
-            search.decoding.select(unfinished)
-        ids = ids[unfinished]
-        sources = sources[unfinished]
+        ids = search.likeliest(paths, sources, 1).ids[:, 0]
+        is_finished = (ids == search.end_id) | (paths.shape[1] >= search.limits[sources])
+        paths = np.concatenate([paths, ids[:, None]], axis=1)
+        if is_finished.any():
+            for source, path in zip(sources[is_finished].tolist(), paths[is_finished, 1:].tolist(), strict=True):
+                outputs[source] = path
+            paths = paths[~is_finished]
+            sources = sources[~is_finished]
+            if len(sources):
+                search.decoding.select(np.flatnonzero(~is_finished))
     return outputs

@@ -28,7 +28,8 @@ VERSIONS = "1", "2"  # of what fastseq adds, in the tensors' metadata
 MATRIX = re.compile(r"(.+)\.lora_([AB])\.weight")
 TASKS = {"sequence": "SEQ_CLS", "token": "TOKEN_CLS"}  # by head
 CLASS_HEADS = *TASKS, "image", "detection"
-CLASS_BIASES = "classifier.out_proj.bias", "classifier.bias", "logits_proj.bias", "class_labels_classifier.bias"
+CLASS_BIASES = ["classifier.out_proj.bias", "classifier.bias", "logits_proj.bias", "class_labels_classifier.bias"]
+CLASS_BIASES += ["classification_head.out_proj.bias"]
 ALLOWED: dict[str, list[object]] = {
     "init_lora_weights": [True, False, "gaussian", "orthogonal", "eva"],  # the others also change the base's weights
     "task_type": ["CAUSAL_LM", "SEQ_2_SEQ_LM", "FEATURE_EXTRACTION", *TASKS.values()],

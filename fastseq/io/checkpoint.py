@@ -48,7 +48,7 @@ SLACK = 100_000  # weights
 class Reading(NamedTuple):
     tensor: Tensor
     view: Array  # the array that it is read into
-    twin: Tensor | None  # a tied tensor, which has to equal it
+    twins: list[Tensor]  # the tensors that are tied to it, which have to equal it
 
 
 def open_checkpoint(model: "StrPath | Checkpoint", revision: str | None, weights: Weights | None) -> "Checkpoint":
@@ -204,8 +204,9 @@ class Checkpoint:
     def _generation_config(self) -> Json:
         config = self._json(layout.GENERATION)
         # Older checkpoints keep these keys in config.json.
-        keys = *generation_config.READ, *generation_config.UNSUPPORTED
+        keys = *generation_config.READ, *generation_config.UNSUPPORTED, *generation_config.FOR_SEARCH
         older = {key: self.config[key] for key in keys if self.config.get(key)}
+        older |= {key: self.config[key] for key in generation_config.FORCED if self.config.get(key) == 0}  # an id
         return {"eos_token_id": older.get("eos_token_id")} | config if config else older
 
     def generation(self, vocab_size: int) -> dict[str, Any]:
@@ -324,11 +325,11 @@ class Checkpoint:
         names = {name: name for name in views}
         seconds = {second: name for second, name in ties.items() if name in views and second in self}
         for second, name in list(seconds.items()):
-            if name not in self:
+            if names[name] not in self:
                 names[name] = second
                 del seconds[second]
         sources = {name: self._tensor_for(names[name], view) for name, view in views.items()}
-        twins = {name: self._tensor_for(second, views[name]) for second, name in seconds.items()}
+        twins = {second: self._tensor_for(second, views[name]) for second, name in seconds.items()}
         used = {tensor.key for tensor in (*sources.values(), *twins.values())}
         for name, tensor in self._tensors.items():
             if tensor.key not in used and not re.fullmatch(unneeded, name):
@@ -337,7 +338,7 @@ class Checkpoint:
         self._filled.update(id(memory_of(view)) for view in views.values())
         now = []
         for name, view in views.items():
-            reading = Reading(sources[name], view, twins.get(name))
+            reading = Reading(sources[name], view, [twins[second] for second in twins if seconds[second] == name])
             if self._weights in (None, "float32") or view.ndim < 2 or re.fullmatch(at_once, name):
                 now.append(reading)
             else:
@@ -346,8 +347,6 @@ class Checkpoint:
 
     def _read(self, readings: list[Reading]) -> None:
         read_with(partial(np.copyto, casting="unsafe"), [x.tensor for x in readings], [x.view for x in readings])
-        for _, view, twin in readings:
-            if twin and not all(
-                read_with(lambda own, read: np.array_equal(own, read.astype(own.dtype)), [twin], [view])
-            ):
+        for twin, view in ((twin, reading.view) for reading in readings for twin in reading.twins):
+            if not all(read_with(lambda own, read: np.array_equal(own, read.astype(own.dtype)), [twin], [view])):
                 raise ValueError(f"{twin.key} of {self.name} differs from the tensor that it should be tied to")

@@ -1,25 +1,31 @@
-"""Converts between a checkpoint's `generation_config.json` and the options of `sample`."""
+"""Converts between a checkpoint's `generation_config.json` and the options of `sample` and of the searches."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from fastseq import checks
+from fastseq.io.parsing import check_keys
 
 ID_LISTS = {"eos_token_id": "end_id", "suppress_tokens": "skip_ids"}
 WHEN_SAMPLING = "temperature", "top_k", "top_p", "min_p"
 ALWAYS = "repetition_penalty", "no_repeat_ngram_size"
 NUMBERS = *ALWAYS, *WHEN_SAMPLING
 READ = *ID_LISTS, *NUMBERS, "do_sample"
-# These keys change the text that is generated, except at the values listed.
+FORCED = "forced_bos_token_id", "forced_eos_token_id"
+# `Translator` honours these, as `search_options` says.
+FOR_SEARCH = "num_beams", "length_penalty", "early_stopping", "min_length", "min_new_tokens", "max_length", *FORCED
+ENDINGS = {False: "transformers", True: "early", "never": "exact"}  # by early_stopping
+# These keys change the text that `sample` would generate, except at the values listed.
 UNSUPPORTED: dict[str, tuple[object, ...]] = dict.fromkeys(
     ["bad_words_ids", "begin_suppress_tokens", "sequence_bias"], ([],)
 )
-UNSUPPORTED |= dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id", "forced_decoder_ids", "stop_strings"], ())
+UNSUPPORTED |= dict.fromkeys([*FORCED, "forced_decoder_ids", "stop_strings"], ())
 UNSUPPORTED |= dict.fromkeys(["exponential_decay_length_penalty", "watermarking_config", "dola_layers", "top_h"], ())
 UNSUPPORTED |= dict.fromkeys(["min_length", "min_new_tokens", "epsilon_cutoff", "eta_cutoff"], (0,))
 UNSUPPORTED |= dict.fromkeys(["encoder_no_repeat_ngram_size", "penalty_alpha"], (0,))
 UNSUPPORTED |= dict.fromkeys(["token_healing", "diversity_penalty", "force_words_ids", "constraints"], (0,))
 UNSUPPORTED |= dict.fromkeys(["num_beams", "typical_p", "encoder_repetition_penalty", "guidance_scale"], (1,))
+OLD_MAX_LENGTH = 20  # the default that transformers once wrote into every file
 DEFAULT_TOP_K = 50  # the default in transformers, where 0 keeps every id
 
 
@@ -40,6 +46,32 @@ def sampling_options(config: Mapping[str, Any], vocab_size: int, name: str) -> d
             options[key] = _checked(key, value, name)
     if config.get("do_sample") is False:
         options["temperature"] = 0
+    return options
+
+
+def search_options(config: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """Returns the rules for `beam_search`. A length in the file counts the start id, which an output does not."""
+
+    def number(key: str, lowest: int) -> int:
+        return checks.whole_number(f"{key} of {name}", config[key], lowest)
+
+    options: dict[str, Any] = {}
+    if "min_new_tokens" in config:
+        options["min_length"] = number("min_new_tokens", 0) + 1  # and then EOS
+    elif "min_length" in config:
+        options["min_length"] = number("min_length", 0)
+    for key, option in zip(FORCED, ("first_id", "last_id"), strict=True):
+        if key in config:
+            options[option] = number(key, 0)
+    # By itself max_length would only cut the text short. Beside these rules, it sets the range of a summary.
+    if options.get("min_length", 0) > 1 or "last_id" in options:
+        if "max_new_tokens" in config:
+            options["max_length"] = number("max_new_tokens", 1)
+        elif config.get("max_length", OLD_MAX_LENGTH) != OLD_MAX_LENGTH:
+            options["max_length"] = number("max_length", 2) - 1
+    if "early_stopping" in config:
+        check_keys(config, name, {"early_stopping": list(ENDINGS)})
+        options["ending"] = ENDINGS[config["early_stopping"]]
     return options
 
 

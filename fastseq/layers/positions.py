@@ -110,12 +110,14 @@ class LearnedPositions(Layer):
 
     For the token at position t::
 
-        y[t] = x[t] + W[t]
+        y[t] = x[t] + W[offset + t]
 
     Parameters
     ----------
-    W : array of shape (max_len, D)
+    W : array of shape (offset + max_len, D)
         One embedding for each position.
+    offset : int, default 0
+        The row of the first position. BART's is 2.
     """
 
     uses_cache = True
@@ -123,14 +125,15 @@ class LearnedPositions(Layer):
     tokenwise = True
     W = list_entry("params", 0)
 
-    def __init__(self, W: Array) -> None:
+    def __init__(self, W: Array, offset: int = 0) -> None:
         checks.weight("W", W, ("max_len", "D"))
         super().__init__(W=W)
+        self.offset = checks.whole_number("offset", offset, 0, len(W))
 
     @derived
     def max_len(self) -> int:
         """The number of positions that have an embedding."""
-        return len(self.W)
+        return len(self.W) - self.offset
 
     def forward(self, xs: ArrayLike, start: int = 0, *, seq: Sequences | None = None) -> Array:
         """Add each token's position embedding to it.
@@ -155,21 +158,21 @@ class LearnedPositions(Layer):
         (W,) = self._weights()
         xs = steps_or_rows("xs", xs, seq, W.shape[1], W)
         positions = positions_of(xs, start, seq)
-        vectors = each_step(_rows_at, W, positions)
-        self.save_for_backward((positions, Like.of(xs)))
+        vectors = each_step(_rows_at, W, positions, self.offset)
+        self.save_for_backward((positions + self.offset, Like.of(xs)))
         return add(xs, vectors.reshape(xs.shape))
 
     def backward(self, dout: ArrayLike) -> Array:
         """Fill `grads`, and return the gradient of `xs`, which is a copy of `dout`."""
-        positions, xs = self.saved_for_backward()
+        rows, xs = self.saved_for_backward()
         dout = xs.checked("dout", dout)
         (dW,) = self._gradients(1)
         if dW is not None:
-            backend_for(dout).embedding_backward(on_device_of(dout, positions), as_rows(dout), dW)
+            backend_for(dout).embedding_backward(on_device_of(dout, rows), as_rows(dout), dW)
         return copied(dout)
 
 
-def _rows_at(W: Array, positions: Array) -> Array:
-    if (last := positions.max(initial=-1)) >= len(W):
-        raise ValueError(f"xs reaches position {last}, but W has rows for only {len(W)} positions")
-    return backend_for(W).embedding_forward(W, on_device_of(W, positions))
+def _rows_at(W: Array, positions: Array, offset: int) -> Array:
+    if (last := positions.max(initial=-1)) >= len(W) - offset:
+        raise ValueError(f"xs reaches position {last}, but W has rows for only {len(W) - offset} positions")
+    return backend_for(W).embedding_forward(W, on_device_of(W, positions + offset))

@@ -6,6 +6,7 @@ import fastseq as fs
 from fastseq import Checkpoint, PretrainedModel
 from fastseq.files import StrPath
 from fastseq.models.bases.config import OWN_FAMILIES
+from fastseq.models.bases.heads import has_sequence_head
 from fastseq.models.bases.loading import load_model
 
 ENTRY_POINTS = "fastseq.families"  # the group in which an installed package names a family for a model_type
@@ -60,13 +61,14 @@ def family_named(name: object) -> Any:
     return FAMILIES.get(str(name))
 
 
-def family_of(checkpoint: Checkpoint) -> Any:
+def family_of(checkpoint: Checkpoint, wants_head: bool = False) -> Any:
     """Return the checkpoint's family, or refuse an unknown one with a list of those that are known."""
     name = checkpoint.config.get("family" if checkpoint._is_own else "model_type")
     if (family := family_named(name)) is None or (name in OWN_FAMILIES.values() and not checkpoint._is_own):
         known = ", ".join(FAMILIES)
         raise ValueError(f"{checkpoint.name} has the architecture {name!r}, which is not supported; these are: {known}")
-    return family
+    classifier = getattr(family, "classifier_class", None)
+    return classifier if classifier is not None and (wants_head or has_sequence_head(checkpoint)) else family
 
 
 def from_pretrained(
@@ -119,4 +121,5 @@ def from_pretrained(
     Tokenizer.from_pretrained : Load the tokenizer that goes with the model.
     """
     checkpoint = Checkpoint(name_or_folder, revision=revision, weights=weights)
-    return load_model(family_of(checkpoint), checkpoint, head, n_classes)
+    family = family_of(checkpoint, wants_head=head is not None or n_classes is not None)
+    return load_model(family, checkpoint, head, n_classes)

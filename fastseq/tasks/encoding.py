@@ -83,6 +83,31 @@ def encode_texts(
     return Ragged("lines", sequences), Ragged("segments", segments)
 
 
+def encode_with_each(
+    tokenizer: Tokenizer, lines: list[str], seconds: list[str], max_length: int, places: Sequence[str] = ()
+) -> tuple[Ragged, Ragged]:
+    """Returns the ids and segments of each line paired with each of `seconds` in turn. Only the line is truncated."""
+    slots = tokenizer._slots(2)
+    room = max_length - len(slots) + 2
+    others = list(_bare_texts(tokenizer, seconds, max_length))
+    longest = max(len(other.ids) for other in others)
+    if longest >= room:
+        raise ValueError(f"a label's sentence leaves no room for a text, since the model reads {max_length:,} tokens")
+    notify(sum(tokenizer._unknown_id in other.ids for other in others), "label", UNKNOWN_TEXT)
+    cuts_start = tokenizer._config.get("truncation_side") == "left"
+    sequences = []
+    segments = []
+    with adding_up_notices():
+        for i, (ids, *_) in enumerate(_bare_texts(tokenizer, lines, max_length)):
+            _report(tokenizer, ids, len(ids) + longest > room, max_length, places[i] if places else "")
+            for other in others:
+                count = room - len(other.ids)
+                built = build_batch([[Text(ids[-count:] if cuts_start else ids[:count]), other]], slots, room, 0, False)
+                sequences.append(built.ids[0].tolist())
+                segments.append(built.type_ids[0].tolist())
+    return Ragged("lines", sequences), Ragged("segments", segments)
+
+
 def batches_by_length(sequences: Ragged) -> list[Array]:
     """Returns the indices of the sequences in each batch."""
     order = np.argsort(sequences.lengths, kind="stable")

@@ -124,6 +124,7 @@ CLASSES = {
     "distilbert": TokenizerClass(_BRACKETED, _as_bert, "vocab.txt", True),
     "gpt2": TokenizerClass(dict.fromkeys(("bos_token", "eos_token", "unk_token"), _END), _as_gpt2, "merges.txt"),
     "roberta": TokenizerClass(_OF_ROBERTA, _as_roberta, "merges.txt", True),
+    "bart": TokenizerClass(_OF_ROBERTA, _as_roberta, "merges.txt", True),
     "mpnet": TokenizerClass(_OF_ROBERTA | {"unk_token": "[UNK]"}, _as_mpnet, "vocab.txt", True),
     "xlmroberta": TokenizerClass(_OF_ROBERTA, _as_xlm_roberta, "", True),
     "t5": TokenizerClass({"eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}, _as_t5, "", True),

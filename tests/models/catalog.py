@@ -56,6 +56,11 @@ def classified(xs, ts, lengths):
     return Batch((xs, xs[:, 0].copy(), padded(xs, lengths) >= 0), {}, len(xs))
 
 
+def ended(xs, ts, lengths):
+    """For a classifier whose sequences must end with the id 2."""
+    return classified(np.where(padded(xs, lengths - 1) < 0, 2, xs), ts, lengths)
+
+
 def windows(xs, ts, lengths):
     return Batch((xs[:, :2].copy(), ts[:, 0].copy()), {}, len(xs))
 
@@ -130,6 +135,7 @@ def whisper(**options):
 
 RESNET = {"stem_width": 3, "widths": [8, 8], "depths": [1, 1]}
 BERT = partial(fastseq.Bert, V, max_len=5, **SIZES)
+BART = SIZES | {"n_layers": 1, "max_len": 32, "pad_id": -1}
 LLAMA = partial(fastseq.Llama, V, dropout=0.1, **SIZES)
 FAMILIES = {
     "simple_rnnlm": Family(partial(fastseq.SimpleRnnlm, V, 3, 4), running_text),
@@ -156,6 +162,8 @@ FAMILIES = {
     "qwen2": Family(partial(LLAMA, model_type="qwen2"), texts),
     "qwen3": Family(partial(LLAMA, model_type="qwen3", n_kv_heads=1, head_width=4, tied=False), texts),
     "t5": Family(partial(fastseq.T5, V, pad_id=-1, head_width=3, n_buckets=4, max_distance=3, **SIZES), pairs),
+    "bart": Family(partial(fastseq.Bart, V, activation_dropout=0.1, **BART), pairs),
+    "bart_sequence": Family(partial(fastseq.BartClassifier, V, n_classes=V, **BART | {"pad_id": 1}), ended),
     "xlnet": Family(partial(fastseq.XLNet, V, **SIZES), permuted),
     "vit": Family(partial(fastseq.ViT, V, image_size=4, patch_size=2, dropout=0.1, **SIZES), pictures),
     "whisper": Family(whisper, recordings),

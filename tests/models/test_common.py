@@ -19,7 +19,7 @@ from tests.models.catalog import FAMILIES, LENGTHS, TS, XS, V, both_passes, forw
 
 LANGUAGE_MODELS = laid_out_as(catalog.running_text, catalog.texts)
 TRANSLATORS = laid_out_as(catalog.pairs)
-ENCODERS = laid_out_as(catalog.tagged, catalog.classified)
+ENCODERS = laid_out_as(catalog.tagged, catalog.classified, catalog.ended)
 
 
 @pytest.fixture(params=FAMILIES)

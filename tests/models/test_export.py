@@ -23,6 +23,10 @@ def tensor_names(folder):
 
 def inputs_for(model):
     """Those of predict."""
+    if isinstance(model, fastseq.BartClassifier):  # each sequence has one EOS, at its end, and no padding
+        return [np.column_stack([XS.clip(4)[:, 1:], np.full(len(XS), model.config.end_id)])]
+    if isinstance(model, fastseq.Bart):
+        return [XS.clip(1), XS.clip(1)]
     if model.input_kind == "text":
         return [XS]
     inputs = FAMILIES[type(model).__name__.lower()].batch().inputs

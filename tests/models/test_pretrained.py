@@ -15,8 +15,8 @@ from tests.helpers import FIXTURES, assert_close, assert_same_bits
 SAVED = FIXTURES / "pretrained"
 DECODERS = ["gpt2", "llama", "llama_linear", "qwen2", "qwen3"]
 ENCODERS = ["masked", "token", "sequence", "roberta_masked", "xlm_roberta_sequence"]
-ENCODERS += ["distilbert_masked", "distilbert_sequence", "mpnet_masked", "mpnet_sequence"]
-OTHERS = ["t5", "t5_gated", "xlnet_masked", "xlnet_sequence", "xlnet_token"]
+ENCODERS += ["distilbert_masked", "distilbert_sequence", "mpnet_masked", "mpnet_sequence", "bart_sequence"]
+OTHERS = ["t5", "t5_gated", "xlnet_masked", "xlnet_sequence", "xlnet_token", "bart"]
 
 
 def recorded(name):
@@ -214,6 +214,12 @@ def test_another_head_is_fresh_over_the_same_encoder():
         ("gpt2", "n_layer", 10**9),
         ("gpt2", "architectures", ["GPT2DoubleHeadsModel"]),
         ("masked", "position_embedding_type", "relative_key"),
+        ("mpnet_masked", "relative_attention_num_buckets", 16),
+        ("bart", "encoder_layerdrop", 0.1),
+        ("bart", "decoder_ffn_dim", 8),
+        ("bart", "normalize_before", True),
+        ("bart", "architectures", ["BartForCausalLM"]),
+        ("bart_sequence", "decoder_start_token_id", 2),
         ("masked", "is_decoder", True),
         ("masked", "pruned_heads", {"0": [1]}),
     ],

@@ -189,9 +189,9 @@ def test_what_is_unsupported_is_named(refusal):
     fs.from_pretrained("encoder", head="token", n_classes=3).save_pretrained("tagger")
     tokenizer.save_pretrained("tagger")
     assert "for `tag`" in refusal("classify tagger")
-    edit(shutil.copytree("encoder", "mpnet") + "/config.json", model_type="mpnet")
-    for line in "embed mpnet --out x.npy", "finetune mpnet --train tickets.csv --out out", "generate mpnet":
-        assert "'mpnet', which is not supported" in (message := refusal(line)) and "bert" in message
+    edit(shutil.copytree("encoder", "electra") + "/config.json", model_type="electra")
+    for line in "embed electra --out x.npy", "finetune electra --train tickets.csv --out out", "generate electra":
+        assert "'electra', which is not supported" in (message := refusal(line)) and "bert" in message
 
 
 def test_a_label_is_one_safe_field(classifier, command):

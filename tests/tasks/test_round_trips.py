@@ -23,6 +23,7 @@ TEXTS = ["the cat sat on the mat and the dog sat on the cat", "a dog"]
 IMAGE = np.random.default_rng(0).integers(0, 256, (40, 56, 3), np.uint8)
 SIZES = {"d_model": 16, "n_heads": 2, "n_layers": 1, "d_ff": 24}
 HEAD = {"head": "sequence", "n_classes": 3}
+BART_IDS = {"start_id": 1, "end_id": 1, "pad_id": 2, "max_len": 32}
 POOLING = {
     "modules.json": [
         {"idx": i, "name": str(i), "path": f"{i}_{kind}" if i else "", "type": f"sentence_transformers.models.{kind}"}
@@ -135,6 +136,9 @@ FAMILIES = {
     "lstm": (fs.TextGenerator, lambda V: fs.BetterRnnlm(V, 8, 8)),
     "transformer": (fs.Translator, lambda V: fs.Transformer(V, **SIZES)),
     "t5": (fs.Translator, lambda V: fs.T5(V, head_width=8, **SIZES)),
+    "bart": (fs.Translator, lambda V: fs.Bart(V, **BART_IDS, **SIZES)),
+    "bart classifier": (fs.Classifier, lambda V: fs.BartClassifier(V, n_classes=3, **BART_IDS, **SIZES)),
+    "mpnet": (fs.Classifier, lambda V: fs.MPNet(V, **HEAD, **SIZES)),
     "bert": (fs.Classifier, lambda V: fs.Bert(V, **HEAD, **SIZES)),
     "roberta": (fs.Classifier, lambda V: fs.Bert(V, model_type="roberta", pad_id=2, **HEAD, **SIZES)),
     "distilbert": (fs.Classifier, lambda V: fs.Bert(V, model_type="distilbert", **HEAD, **SIZES)),
@@ -160,7 +164,7 @@ def write_first_folder(name):
     tokenizer = vocabulary() if kind is fs.Transcriber else fs.Tokenizer.train(TEXTS, "word")
     model = lively(make(len(tokenizer)))
     model.labels = ["b", "c", "a"] if kind is fs.Classifier else None
-    kind(model, tokenizer, **({"prefix": "a cat"} if name == "t5" else {})).save("model")
+    kind(model, tokenizer, **({"prefix": "a cat"} if name in ("t5", "bart") else {})).save("model")
     changes = POOLING if kind is fs.Embedder else {}
     if name == "regression":
         changes = {"config.json": json.loads(Path("model/config.json").read_bytes()) | {"problem_type": "regression"}}
@@ -202,6 +206,7 @@ def peers_result(task, folder):
         return logits if model.config.problem_type == "regression" else logits.softmax(-1)
     if isinstance(task, fs.Translator):
         source = [*tokenizer(f"a cat {TEXTS[0]}", add_special_tokens=False).input_ids, tokenizer.eos_token_id]
+        source = [tokenizer.bos_token_id] * task.model.begins_with_bos + source
         model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder)
         return model(torch.tensor([source]), decoder_input_ids=torch.tensor([[0, 3]])).logits.detach()
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)

@@ -46,11 +46,14 @@ class EncoderDecoderModel(DecoderModel):
         The id of padding, by default -1. It is removed wherever it appears, so it costs no computation.
     max_len : int or None
         The maximum number of tokens in a target, or None if there is no limit.
+    begins_with_bos : bool
+        Whether a `Translator` puts BOS before each source, and after the start id of each target, as BART needs.
     """
 
     source_table: Any = None
     pad_id: int = -1
     max_len: int | None = None
+    begins_with_bos = False
     _encoder_only: ClassVar[tuple[str, ...]] = ("source_table",)
     _decoder_only: ClassVar[tuple[str, ...]] = ()  # the children that `encoder_forward` never runs
 

@@ -53,7 +53,7 @@ def saved_classes(checkpoint: Checkpoint, layer: str) -> int:
 
 def initialise(views: dict[str, Array], names: list[str], checkpoint: Checkpoint) -> None:
     """Give the matrices among the `names` of a new head random values, and remove all those names from `views`."""
-    fresh = Fresh(1, checkpoint.options({"initializer_range": "std"}, std=0.02)["std"])
+    fresh = Fresh(1, checkpoint.options({"init_std": "std", "initializer_range": "std"}, std=0.02)["std"])
     for name in names:
         if (view := views.pop(name)).ndim == 2:
             view.T[...] = fresh.matrix(*view.T.shape)
@@ -62,6 +62,14 @@ def initialise(views: dict[str, Array], names: list[str], checkpoint: Checkpoint
 def plain_pooler(width: int) -> dict[str, Array]:
     """Return an identity pooler, since transformers expects a pooler in an encoder with no head."""
     return {"pooler.dense.weight": np.eye(width, dtype=np.float32), "pooler.dense.bias": np.zeros(width, np.float32)}
+
+
+def has_sequence_head(checkpoint: Checkpoint) -> bool:
+    if checkpoint._adapter is not None and checkpoint._adapter.head == "sequence":
+        return True
+    if checkpoint._is_own:
+        return "id2label" in checkpoint.config
+    return any(str(name).endswith("ForSequenceClassification") for name in checkpoint.config.get("architectures") or ())
 
 
 def has_several_labels(checkpoint: Checkpoint) -> bool:

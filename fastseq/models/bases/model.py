@@ -6,16 +6,19 @@ from typing import Any
 import numpy as np
 
 from fastseq import checks
-from fastseq.backends.contract import Array
+from fastseq.backends.contract import Activation, Array
 from fastseq.backends.devices import on_gpu, to_cpu
+from fastseq.layers.activation import activation_layer
 from fastseq.layers.affine import Affine
-from fastseq.layers.blocks import EncoderBlock
+from fastseq.layers.blocks import DecoderBlock, EncoderBlock
 from fastseq.layers.declarations import fused_arguments, fuses
+from fastseq.layers.dropout import TimeDropout
 from fastseq.layers.fresh import Fresh
 from fastseq.layers.helpers import derived
 from fastseq.layers.modes import no_dropout
 from fastseq.layers.output_loss import OutputLoss
 from fastseq.layers.sequences import Sequences
+from fastseq.layers.sequential import Sequential
 from fastseq.layers.token_table import TiedLookup, TiedOutput, TokenTable
 from fastseq.layers.tree import AnyLayer, layers_in
 from fastseq.models.bases.base_model import BaseModel
@@ -51,6 +54,22 @@ def plain_block(fresh: Fresh, config: Any, causal: bool, pre_norm: bool) -> Enco
     attention = fresh.attention(config.n_heads, causal, config.attention_dropout)
     feed_forward = fresh.feed_forward(config.d_ff, config.activation)
     return EncoderBlock(attention, feed_forward, [fresh.norm(), fresh.norm()], config.dropout, pre_norm)
+
+
+def plain_decoder_block(fresh: Fresh, config: Any, pre_norm: bool) -> DecoderBlock:
+    """Return a block like `plain_block`'s, with causal attention and then cross-attention."""
+    attention = fresh.attention(config.n_heads, True, config.attention_dropout)
+    cross_attention = fresh.attention(config.n_heads, False, config.attention_dropout)
+    feed_forward = fresh.feed_forward(config.d_ff, config.activation)
+    norms = [fresh.norm() for _ in range(3)]
+    return DecoderBlock(attention, cross_attention, feed_forward, norms, config.dropout, pre_norm)
+
+
+def with_dropout(layer: Activation | AnyLayer, ratio: float) -> Activation | AnyLayer:
+    """Return a layer or an activation, followed by dropout. Without dropout it stays as it is, and can be fused."""
+    if not ratio:
+        return layer
+    return Sequential(activation_layer(layer) if isinstance(layer, str) else layer, TimeDropout(ratio))
 
 
 class Model(BaseModel):

@@ -1,5 +1,6 @@
 """The base of the model families that `transformers` also has."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
@@ -8,7 +9,7 @@ from fastseq.files import StrPath
 from fastseq.io.checkpoint import Checkpoint, open_checkpoint
 from fastseq.io.writer import saving
 from fastseq.models.bases.config import ModelConfig
-from fastseq.models.bases.heads import count_classes, labels_config, labels_in
+from fastseq.models.bases.heads import count_classes, has_sequence_head, labels_config, labels_in
 from fastseq.models.bases.loading import load_model
 from fastseq.models.bases.model import Model
 from fastseq.models.bases.saving import checked_views, why_not_portable, write_model
@@ -38,6 +39,10 @@ class PretrainedModel(Model):
         For an image or audio model, the contents of the checkpoint's ``preprocessor_config.json``.
     unneeded_tensors : str
         A regular expression for the names of the checkpoint's tensors that may be left unread.
+    optional_tensors : str
+        A regular expression for the names of the views that keep their initial values if the checkpoint lacks them.
+    classifier_class : type or None
+        For a family that generates, the class that opens its checkpoints that classify sequences.
     renamed_on_loading : dict
         The regular expressions, with their replacements, by which `transformers` renames the checkpoint's modules as
         it loads them. PEFT uses the new names, so adapters are written with them. They are read with either.
@@ -49,6 +54,8 @@ class PretrainedModel(Model):
 
     config_class: ClassVar[type[ModelConfig]]
     unneeded_tensors: ClassVar[str] = ""
+    optional_tensors: ClassVar[str] = ""
+    classifier_class: ClassVar["type[PretrainedModel] | None"] = None
     generation: Mapping[str, Any] | None = None
     labels: list[str] | None = None
     input_kind = "text"
@@ -80,6 +87,7 @@ class PretrainedModel(Model):
         if own_classes is not None:
             model.labels = labels_in(checkpoint, own_classes)
         views = checked_views(model, model.named_params())
+        views = {x: view for x, view in views.items() if x in checkpoint or not re.fullmatch(cls.optional_tensors, x)}
         checkpoint.fill(views, ties=model.tied_tensors(), unneeded=cls.unneeded_tensors)
         return model
 
@@ -130,6 +138,8 @@ class PretrainedModel(Model):
         checkpoint = open_checkpoint(name_or_folder, revision, weights)
         if checkpoint._is_own and checkpoint.config.get("family") not in cls.config_class.model_types:
             raise ValueError(f"{checkpoint.name} is not a {cls.__name__}")
+        if cls.classifier_class is not None and has_sequence_head(checkpoint):
+            raise ValueError(f"{checkpoint.name} is a {cls.classifier_class.__name__}, not a {cls.__name__}")
         return load_model(cls, checkpoint, head, n_classes)
 
     def save_pretrained(self, folder: StrPath, *, generation: Mapping[str, Any] | None = None) -> None:

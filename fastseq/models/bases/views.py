@@ -84,3 +84,19 @@ def convolution_views(arrays: Mapping[str, Array], theirs: str, ours: str, *wind
     if (W := arrays.get(f"{ours}.W")) is not None:
         views[f"{theirs}.weight"] = W.reshape(*window, -1, W.shape[1]).transpose(-1, -2, *range(len(window)))
     return views
+
+
+def fairseq_stack_views(arrays: Mapping[str, Array], theirs: str, ours: str, n_layers: int) -> dict[str, Array]:
+    """Return the views of an encoder's or a decoder's blocks, under the names that BART and Whisper give them."""
+    attentions = {"self_attn": "attention"} | ({"encoder_attn": "cross_attention"} if ours.endswith("decoder") else {})
+    parts = {"fc1": "feed_forward.up", "fc2": "feed_forward.down", "final_layer_norm": f"norms.{len(attentions)}"}
+    for i, (name, attention) in enumerate(attentions.items()):
+        parts |= {f"{name}.out_proj": f"{attention}.out_proj", f"{name}_layer_norm": f"norms.{i}"}
+    views: dict[str, Array] = {}
+    for i in range(n_layers):
+        layer = f"{theirs}.layers.{i}"
+        block = f"{ours}.blocks.{i}"
+        for name, attention in attentions.items():
+            views |= joined_views(arrays, f"{block}.{attention}.qkv", [f"{layer}.{name}.{x}_proj" for x in "qkv"])
+        views |= layer_views(arrays, {f"{layer}.{name}": f"{block}.{part}" for name, part in parts.items()})
+    return views

@@ -15,7 +15,7 @@ from fastseq.io import layout
 from fastseq.io.checkpoint import Checkpoint
 from fastseq.io.source import source_of
 from fastseq.models.bases.encoder import EncoderModel
-from fastseq.models.bases.heads import REGRESSION, labels_in, problem_type_of, set_problem_type
+from fastseq.models.bases.heads import REGRESSION, has_sequence_head, labels_in, problem_type_of, set_problem_type
 from fastseq.tasks.base import open_parts
 from fastseq.tasks.encoding import class_names
 from fastseq.tasks.finetuning.job import TuningJob
@@ -110,5 +110,5 @@ def is_reranker(checkpoint: Checkpoint) -> bool:
     if (adapter := checkpoint._adapter) is not None:
         return adapter.n_classes == 1 and adapter.facts.get("problem_type") != REGRESSION
     config = checkpoint.config
-    has_head = any(str(name).endswith("ForSequenceClassification") for name in config.get("architectures") or ())
-    return has_head and len(config.get("id2label") or ()) == 1 and config.get("problem_type") != REGRESSION
+    has_one_logit = has_sequence_head(checkpoint) and len(config.get("id2label") or ()) == 1
+    return has_one_logit and config.get("problem_type") != REGRESSION

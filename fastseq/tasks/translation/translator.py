@@ -1,6 +1,6 @@
 """`Translator`, which translates and evaluates text with an encoder-decoder."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -10,15 +10,18 @@ import numpy as np
 from fastseq import checks
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import to_cpu
-from fastseq.data.batches import Ragged, cuts
-from fastseq.data.examples import PairMaker
+from fastseq.data.batches import Batch, Ragged, cuts
+from fastseq.data.examples import Example, PairMaker
 from fastseq.data.lines import checked_lines, checked_pairs
 from fastseq.data.metrics import UNSPACED, Score, bleu, chrf
 from fastseq.extras import require
 from fastseq.files import StrPath
 from fastseq.generation.beam import STRONGEST_PENALTY, WIDEST_BEAM, beam_search
+from fastseq.generation.decoding import LONGEST
 from fastseq.generation.search import greedy_search
+from fastseq.io import generation_config, layout
 from fastseq.io.checkpoint import Checkpoint
+from fastseq.io.parsing import Json, unsupported
 from fastseq.io.source import check_generation, source_of
 from fastseq.layers.modes import inferring, no_dropout
 from fastseq.models.bases.pretrained import PretrainedModel
@@ -51,20 +54,31 @@ class AttentionMap(NamedTuple):
     target: list[str]
 
 
+class BosPairMaker(PairMaker):
+    """For a model whose targets have BOS after the start id."""
+
+    def length(self, example: Example) -> int:
+        return max(super().length(example), int(np.count_nonzero(example.loss_mask)) + 1)
+
+    def batch(self, examples: Sequence[Example]) -> Batch:
+        (xs, ts), count, *_ = super().batch(examples)
+        return Batch((xs, np.insert(ts, 1, self.tokenizer.start_id, axis=1)), count + len(ts))
+
+
 class Translator(Task):
-    """Translate text with an encoder-decoder and its tokenizer.
+    """Translate or summarise text with an encoder-decoder and its tokenizer.
 
     Open one with `Translator.load`, or train one with `train_translation`. See :doc:`/docs/translation`.
 
     Parameters
     ----------
     model : EncoderDecoderModel
-        A `Transformer` or a `T5`.
+        A `Transformer`, a `T5` or a `Bart`.
     tokenizer : Tokenizer
         One tokenizer for both languages.
     max_length : int, default 256
         The maximum number of source tokens that are translated at once, up to 10,000. `load` uses the value that was
-        saved with the model, or 512 for a pretrained T5.
+        saved with the model, or else the model's limit, or 512 for a T5.
     prefix : str, default ""
         A task prefix to put before each source, such as ``"translate English to German:"`` for a T5.
 
@@ -76,8 +90,8 @@ class Translator(Task):
     prefix : str
     by_sentence : bool or None
         Whether `translate` splits each line into sentences. `train_translation` turns this off if more than a tenth of
-        the training sources have several sentences. With None, a `Transformer` splits lines, and a T5 does so only if
-        its prefix begins with "translate".
+        the training sources have several sentences. With None, a `Transformer` splits lines, and a T5 or a BART does
+        so only if its prefix begins with "translate".
     """
 
     _kind = ENCODER_DECODER
@@ -98,7 +112,7 @@ class Translator(Task):
         prefix: str | None = None,
         revision: str | None = None,
     ) -> Self:
-        """Load a translator or a T5, with its tokenizer and settings.
+        """Load a translator, a T5 or a BART, with its tokenizer and settings.
 
         Parameters
         ----------
@@ -126,7 +140,8 @@ class Translator(Task):
     def _open(cls, checkpoint: Checkpoint) -> Self:
         model, tokenizer = open_parts(checkpoint)
         saved = source_of(model).task
-        return cls(model, tokenizer, saved.get("max_length", PRETRAINED_LENGTH), prefix=saved.get("prefix", ""))
+        usual = min(model.max_len or PRETRAINED_LENGTH, LONGEST_SENTENCE)
+        return cls(model, tokenizer, saved.get("max_length", usual), prefix=saved.get("prefix", ""))
 
     def _stage(self, staging: Path, **config: object) -> None:
         self._saved.update(max_length=self.max_length, prefix=self.prefix, by_sentence=self.by_sentence)
@@ -134,7 +149,8 @@ class Translator(Task):
 
     def _maker(self, max_length: int | None, special: bool | None) -> PairMaker:
         limit = checks.whole_number("max_length", max_length or self.max_length, 1, LONGEST_PROMPT)
-        return PairMaker(self.tokenizer, limit, special, self._prefix_ids(), self._start_id(), self._model.pad_id)
+        maker = BosPairMaker if self._model.begins_with_bos else PairMaker
+        return maker(self.tokenizer, limit, special, self._prefix_ids(), self._start_id(), self._model.pad_id)
 
     def _is_pretrained(self) -> bool:
         return isinstance(self._model, PretrainedModel)
@@ -143,45 +159,76 @@ class Translator(Task):
         return getattr(self._model, "start_id", self.tokenizer.start_id)
 
     def _prefix_ids(self) -> list[int]:
-        return self.tokenizer.encode(self.prefix) if self.prefix else []
+        """Return the ids that come before each source's text."""
+        bos = [self.tokenizer.start_id] if self._model.begins_with_bos else []
+        return bos + (self.tokenizer.encode(self.prefix) if self.prefix else [])
+
+    def _longest_part(self) -> int:
+        """Return the most tokens of text in one source, which also holds the prefix and EOS."""
+        if self._model.max_len is None:
+            return self.max_length
+        if (room := self._model.max_len - len(self._prefix_ids()) - 1) < 1:
+            raise ValueError(
+                f"the prefix leaves no room for a text, since the model reads {self._model.max_len} tokens"
+            )
+        return min(self.max_length, room)
+
+    def _rules(self) -> Json:
+        """Return the options of the search that the model's generation_config.json asks for."""
+        check_generation(self._model, *generation_config.FOR_SEARCH)
+        name = f"the model's {layout.GENERATION}"
+        asked = source_of(self._model).generation
+        sampling = self._generation() or {}
+        if sampling.get("repetition_penalty", 1) != 1:
+            raise ValueError("the model asks for a repetition_penalty, which beam search lacks; use generate")
+        if asked.get("decoder_start_token_id", self._start_id()) != self._start_id():
+            raise unsupported(name, "decoder_start_token_id", asked["decoder_start_token_id"])
+        options = generation_config.search_options(asked, name)
+        return options | {"no_repeat_ngram_size": sampling.get("no_repeat_ngram_size", 0)}
 
     def _skipped_ids(self) -> list[int]:
         """Return the ids that the search must skip.
 
         A T5's special tokens (including <unk>) and the unused rows of its embedding matrix decode to nothing, so
-        choosing one would lose a word.
+        choosing one would lose a word. BART has learned to write BOS.
         """
         if not self._is_pretrained():
             return sorted({self._start_id()} - {self.tokenizer.end_id})
         silent = {self._start_id(), *self.tokenizer._special_tokens.values()}
         silent |= {*range(len(self.tokenizer), self._model.vocab_size), *(self._generation() or {}).get("skip_ids", ())}
-        return sorted(silent - {self.tokenizer.end_id})
+        silent -= {self.tokenizer.start_id} if self._model.begins_with_bos else set()
+        return sorted(i for i in silent - {self.tokenizer.end_id} if i < self._model.vocab_size)
 
     def _search(self, sources: list[list[int]], beam_size: int, penalty: float) -> Iterator[tuple[int, list[int]]]:
         """Yields each source's index and its translation, shortest source first."""
         start, end = self._start_id(), self.tokenizer.end_id
         prefix = self._prefix_ids()
-        skipped = self._skipped_ids()
         sequences = Ragged("sources", ([*prefix, *ids, end] for ids in sources))
         order = np.argsort(sequences.lengths, kind="stable")
         horizon = HORIZON if penalty <= 1 else None  # a stronger penalty lets long outputs win late
-        rule: dict[str, Any] = {} if self._is_pretrained() else {"horizon": horizon}
+        rules = self._rules() | {"skip_ids": self._skipped_ids()}
+        stated_limit = rules.pop("max_length", None)
+        ending = {"ending": rules.pop("ending", None), "horizon": None if self._is_pretrained() else horizon}
         for cut in cuts(sequences.lengths[order], BATCH_TOKENS // beam_size):
             chosen = order[cut]
             limits = np.minimum(OUTPUT_RATIO * sequences.lengths[chosen] + OUTPUT_EXTRA, 2 * self.max_length)
+            limits = np.maximum(limits, rules.get("min_length", 0)) if stated_limit is None else stated_limit
+            limits = np.minimum(limits, self._model.max_len or LONGEST)
             task = self._model, sequences.padded(chosen, self._model.pad_id), start, end, limits
             if beam_size == 1:
-                outputs = greedy_search(*task, skip_ids=skipped)
+                outputs = greedy_search(*task, **rules)
             else:
-                found = beam_search(*task, beam_size=beam_size, length_penalty=penalty, skip_ids=skipped, **rule)
+                found = beam_search(*task, beam_size=beam_size, length_penalty=penalty, **rules, **ending)
                 outputs = [best.ids for (best,) in found]
-            notify(sum(ids[-1] != end for ids in outputs), "translation", "stopped at the limit on its length")
+            is_forced = (np.array(list(map(len, outputs))) == limits) & ("last_id" in rules)
+            is_cut = is_forced | [ids[-1] != end for ids in outputs]
+            notify(int(is_cut.sum()), "translation", "stopped at the limit on its length")
             yield from zip(chosen.tolist(), outputs, strict=True)
 
     def translate(
         self, lines: Iterable[str], beam_size: int | None = None, length_penalty: float | None = None
     ) -> list[str]:
-        """Translate each line.
+        """Translate or summarise each line.
 
         A line is split into sentences as `by_sentence` says. A sentence of more than `max_length` tokens is translated
         in parts, which are split between words if possible, and otherwise between characters.
@@ -202,15 +249,13 @@ class Translator(Task):
         Notes
         -----
         A translation has at most three times as many tokens as its source, plus 20, and at most ``2 * max_length``.
-        Reaching that limit gives a `TextWarning`.
+        Reaching that limit gives a `TextWarning`. The search follows the checkpoint's ``generation_config.json``, which
+        may set other lengths; see :doc:`/docs/pretrained`.
 
         For a `Transformer` with a length penalty of up to 1, `beam_search` runs with ``horizon=1.5``, which saves time.
         A T5 never produces ``<unk>``.
         """
-        check_generation(self._model, "num_beams")
-        for key, neutral in ("repetition_penalty", 1), ("no_repeat_ngram_size", 0):
-            if (self._generation() or {}).get(key, neutral) != neutral:
-                raise ValueError(f"the model asks for a {key}, which beam search lacks; use generate")
+        self._rules()  # which refuses a model's settings even if there are no lines
         asked = source_of(self._model).generation
         beam_size = asked.get("num_beams") or DEFAULT_BEAM if beam_size is None else beam_size
         beam_size = checks.whole_number("beam_size", beam_size, 1, WIDEST_BEAM)
@@ -225,6 +270,10 @@ class Translator(Task):
         with adding_up_notices(), inferring(self._model):
             encoded = self.tokenizer._encoded_prompts([sentence for _, sentence in sentences], False)
             parts = [(i, part) for (i, _), ids in zip(sentences, encoded, strict=True) for part in self._parts(ids)]
+            if split is None:  # then the model needs the whole line
+                longest = self._longest_part()
+                too_long = sum(len(ids) > longest for ids in encoded)
+                notify(too_long, "text", f"read in parts of up to {longest:,} tokens, whose outputs are joined")
             translated = sorted(self._search([ids for _, ids in parts], beam_size, length_penalty))
         for part, ids in translated:
             text = self.tokenizer.decode(self.tokenizer._without_stray_bytes(ids))
@@ -232,10 +281,11 @@ class Translator(Task):
         return [_joined(texts).strip() for texts in results]
 
     def _parts(self, ids: list[int]) -> Iterator[list[int]]:
-        """Splits ids into parts of up to `max_length` tokens, between words if possible, or else between characters."""
+        """Splits ids into parts that the model can read, between words if possible, or else between characters."""
         start = 0
-        while len(ids) - start > self.max_length:
-            ends = range(start + self.max_length, start, -1)
+        longest = self._longest_part()
+        while len(ids) - start > longest:
+            ends = range(start + longest, start, -1)
             between_words = (end for end in ends if self._begins_a_word(ids, end))
             whole = (end for end in ends if not self.tokenizer.decode(ids[start:end]).endswith(REPLACEMENT_CHAR))
             end = next(chain(between_words, whole, ends[:1]))
@@ -307,8 +357,8 @@ class Translator(Task):
         blocks, tokenizer = self._model.decoder.blocks, self.tokenizer
         block = blocks[checks.whole_number("layer", layer, -len(blocks), len(blocks) - 1)]
         source = tokenizer.encode(sentence.strip() if isinstance(sentence, str) else sentence)
-        if not 0 < len(source) <= self.max_length:
-            raise ValueError(f"the sentence has {len(source)} tokens, but needs 1 to {self.max_length}")
+        if not 0 < len(source) <= self._longest_part():
+            raise ValueError(f"the sentence has {len(source)} tokens, but needs 1 to {self._longest_part()}")
         with inferring(self._model):
             ((_, target),) = self._search([source], checks.whole_number("beam_size", beam_size, 1, WIDEST_BEAM), 1.0)
         source = [*self._prefix_ids(), *source, tokenizer.end_id]
