@@ -171,10 +171,14 @@ from fastseq.models.bert.model import BertConfig as BertConfig
 from fastseq.models.detr.matching_loss import MatchingLoss as MatchingLoss
 from fastseq.models.detr.model import DETR as DETR
 from fastseq.models.detr.model import DETRConfig as DETRConfig
+from fastseq.models.gemma3 import Gemma3 as Gemma3
+from fastseq.models.gemma3 import Gemma3Config as Gemma3Config
 from fastseq.models.gpt import GPT as GPT
 from fastseq.models.gpt import GPTConfig as GPTConfig
 from fastseq.models.llama import Llama as Llama
 from fastseq.models.llama import LlamaConfig as LlamaConfig
+from fastseq.models.modernbert import ModernBert as ModernBert
+from fastseq.models.modernbert import ModernBertConfig as ModernBertConfig
 from fastseq.models.mpnet import MPNet as MPNet
 from fastseq.models.mpnet import MPNetConfig as MPNetConfig
 from fastseq.models.registry import from_pretrained as from_pretrained

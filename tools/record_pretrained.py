@@ -26,6 +26,14 @@ LLAMA3 = {"factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "origi
 T5 = {"vocab_size": 11, "d_model": 8, "num_heads": 2, "d_kv": 3, "num_layers": 2, "num_decoder_layers": 3, "d_ff": 12}
 T5 |= {"relative_attention_num_buckets": 6, "relative_attention_max_distance": 5, "decoder_start_token_id": 0}
 XLNET = {"vocab_size": 11, "d_model": 8, "n_head": 2, "n_layer": 2, "d_inner": 12, "num_labels": 3}
+WINDOW = DECODER | {"sliding_window": 3}
+QWEN_WINDOW = WINDOW | {"use_sliding_window": True}
+GEMMA = WINDOW | {"head_dim": 4, "query_pre_attn_scalar": 3, "sliding_window_pattern": 2, "rope_theta": 30.0}
+GEMMA |= {"rope_local_base_freq": 5.0, "rope_scaling": {"rope_type": "linear", "factor": 2.0}}
+MODERNBERT = ENCODER | {"local_attention": 4, "global_rope_theta": 30.0, "local_rope_theta": 5.0}
+MODERNBERT |= dict.fromkeys([f"{name}_token_id" for name in ("pad", "bos", "eos", "cls", "sep")], 0)
+BIASES = dict.fromkeys(["norm_bias", "attention_bias", "mlp_bias", "classifier_bias"], True)
+BIASES |= {"classifier_activation": "silu", "attention_dropout": 0.1, "mlp_dropout": 0.1}
 BART = {"vocab_size": 11, "d_model": 8, "encoder_layers": 1, "decoder_layers": 2, "max_position_embeddings": 16}
 BART |= {f"{side}_{key}": x for side in ("encoder", "decoder") for key, x in [("attention_heads", 2), ("ffn_dim", 12)]}
 BART |= {"pad_token_id": 0, "eos_token_id": 3, "decoder_start_token_id": 3, "forced_eos_token_id": None}
@@ -57,6 +65,16 @@ CHECKPOINTS = {
     ),
     "qwen2": ("Qwen2ForCausalLM", DECODER | {"tie_word_embeddings": True, "eos_token_id": [4, 5]}),
     "qwen3": ("Qwen3ForCausalLM", DECODER | {"head_dim": 4}),
+    "mistral": ("MistralForCausalLM", WINDOW),
+    "qwen2_window": ("Qwen2ForCausalLM", QWEN_WINDOW | {"max_window_layers": 1}),
+    "qwen3_window": (
+        "Qwen3ForCausalLM",
+        QWEN_WINDOW | {"head_dim": 4, "layer_types": ["sliding_attention", "full_attention"]},
+    ),
+    "gemma3": ("Gemma3ForCausalLM", GEMMA),
+    "modernbert_masked": ("ModernBertForMaskedLM", MODERNBERT),
+    "modernbert_sequence": ("ModernBertForSequenceClassification", MODERNBERT | {"classifier_pooling": "mean"}),
+    "modernbert_token": ("ModernBertForTokenClassification", MODERNBERT | BIASES),
     "roberta_masked": ("RobertaForMaskedLM", ROBERTA | {"hidden_act": "relu"}),
     "xlm_roberta_sequence": ("XLMRobertaForSequenceClassification", ROBERTA),
     "distilbert_masked": ("DistilBertForMaskedLM", DISTILBERT),

@@ -168,7 +168,7 @@ class Checkpoint:
         tuple or a dict, the value is not checked. Any other value must be a positive integer. Some names have rules of
         their own:
 
-        - ``activation`` is translated to fastseq's name for that function.
+        - A name that ends in ``activation`` is translated to fastseq's name for that function.
         - A name that ends in ``dropout``, ``eps`` or ``std`` must be at least 0 and below 1.
         - A name that ends in ``_id`` may be 0, and one that ends in ``_layers`` may not exceed 1,000.
         """
@@ -178,7 +178,7 @@ class Checkpoint:
     def _checked(self, key: str, option: str, default: Any) -> Any:
         value = self.config[key]
         name = f"{key} of {self.name}"
-        if option == "activation":
+        if option.endswith("activation"):
             if str(value) not in ACTIVATIONS:
                 raise self.refusal(key)
             return ACTIVATIONS[value]
@@ -197,9 +197,12 @@ class Checkpoint:
     def config_for(keys: Mapping[str, str], options: Mapping[str, Any]) -> dict[str, Any]:
         """Return the entries of ``config.json`` for the dict `options`. This is the reverse of `Checkpoint.options`."""
         names = {ours: theirs for theirs, ours in reversed(ACTIVATIONS.items())}
-        if "activation" in keys.values() and options["activation"] not in list(names):
-            raise ValueError(f"transformers has no name for the activation {type(options['activation']).__name__}")
-        return {key: names[options[ours]] if ours == "activation" else options[ours] for key, ours in keys.items()}
+        config = {key: options[ours] for key, ours in keys.items()}
+        for key in (key for key, ours in keys.items() if ours.endswith("activation")):
+            if config[key] not in list(names):
+                raise ValueError(f"transformers has no name for the activation {type(config[key]).__name__}")
+            config[key] = names[config[key]]
+        return config
 
     def _generation_config(self) -> Json:
         config = self._json(layout.GENERATION)

@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 from fastseq import checks
 from fastseq.backends import backend_for
 from fastseq.backends.contract import Array, Backend, DropoutMask, Norm, Saved
+from fastseq.backends.tape import each_step
 from fastseq.layers.base import Layer
 from fastseq.layers.helpers import as_rows, bias_of
 from fastseq.layers.modes import saves_for_backward
@@ -25,6 +26,7 @@ class Normalization(Layer):
     replayable = True
     tokenwise = True
     fuses = frozenset({"residual"})
+    offset = 0.0  # which is added to gamma
     _centred: ClassVar[bool]
 
     def __init__(self, gamma: Array, beta: Array | None, eps: float) -> None:
@@ -65,6 +67,8 @@ class Normalization(Layer):
         x = checks.floats("x", x, like=gamma)
         if x.shape[-1:] != gamma.shape:
             checks.shape("x", x, (*x.shape[:-1], len(gamma)))
+        if self.offset:
+            gamma = each_step(gamma.__add__, checks.number("offset", self.offset))
         norm = Norm(gamma, bias_of(weights), checks.positive("eps", self.eps), self._centred)
         backend = backend_for(gamma)
         if residual is None:
@@ -146,7 +150,7 @@ class RMSNorm(Normalization):
 
     ::
 
-        y = gamma * x / sqrt(mean(x ** 2) + eps)
+        y = (offset + gamma) * x / sqrt(mean(x ** 2) + eps)
 
     Parameters
     ----------
@@ -154,9 +158,12 @@ class RMSNorm(Normalization):
         The scale.
     eps : float, default 1e-6
         Added to the mean square, so that an input of zeros does not divide by zero.
+    offset : float, default 0.0
+        Added to `gamma`. Gemma's is 1, so its `gamma` starts at zero.
     """
 
     _centred = False
 
-    def __init__(self, gamma: Array, eps: float = 1e-6) -> None:
+    def __init__(self, gamma: Array, eps: float = 1e-6, *, offset: float = 0.0) -> None:
         super().__init__(gamma, None, eps)
+        self.offset = checks.number("offset", offset)

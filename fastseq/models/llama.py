@@ -1,7 +1,7 @@
-"""Decoders in the style of Llama (Touvron et al., 2023), which Qwen2, Qwen3 and SmolLM share."""
+"""Decoders in the style of Llama (Touvron et al., 2023), which Mistral, Qwen2, Qwen3 and SmolLM share."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -15,16 +15,12 @@ from fastseq.layers.attention.heads import checked_head_width
 from fastseq.models.bases.config import ModelConfig, Ratio, Size, block_weights, setting
 from fastseq.models.bases.language_model import LanguageModel
 from fastseq.models.bases.rope_scaling import rope_frequencies, rope_settings
-from fastseq.models.bases.views import joined_views, layer_views
+from fastseq.models.bases.views import layer_views, llama_layer_views
+from fastseq.models.bases.windows import SLIDING, checked_layer_types, window_settings
 
-CLASS_NAMES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3"}  # by model type
+CLASS_NAMES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}  # by model type
 # A checkpoint's name for each norm of a block, and ours.
-NORM_NAMES = {
-    "input_layernorm": "norms.0",
-    "post_attention_layernorm": "norms.1",
-    "self_attn.q_norm": "attention.rotary.layers.0.queries",
-    "self_attn.k_norm": "attention.rotary.layers.0.keys",
-}
+NORM_NAMES = {"input_layernorm": "norms.0", "post_attention_layernorm": "norms.1"}
 
 
 @dataclass(kw_only=True)
@@ -69,10 +65,15 @@ class LlamaConfig(ModelConfig):
     tied : bool, default True
         Whether the output layer shares the embedding matrix.
     attention_bias : bool, default False
-        Whether the linear layers of attention have biases. It is ignored for ``"qwen2"``.
+        Whether the linear layers of attention have biases. It is ignored for ``"mistral"`` and ``"qwen2"``.
     mlp_bias : bool, default False
-        Whether the feed-forward layers have biases. It is ignored for ``"qwen2"`` and ``"qwen3"``.
-    model_type : {"llama", "qwen2", "qwen3"}, default "llama"
+        Whether the feed-forward layers have biases. It is only for ``"llama"``.
+    window : int, optional
+        Gives sliding-window attention, in which each token sees the last `window` tokens, including itself.
+    layer_types : list of str, optional
+        ``"sliding_attention"`` for each block that has the window, and ``"full_attention"`` for any other. By default
+        they all have it. `transformers` has windows only for Mistral and Qwen, and mixed types only for Qwen.
+    model_type : {"llama", "mistral", "qwen2", "qwen3"}, default "llama"
         The variant. ``"qwen2"`` has a bias on the queries, keys and values, and nowhere else. ``"qwen3"`` applies an
         `RMSNorm` to each head of the queries and keys.
     """
@@ -94,32 +95,21 @@ class LlamaConfig(ModelConfig):
     tied: bool = True
     attention_bias: bool = False
     mlp_bias: bool = False
-    model_type: Literal["llama", "qwen2", "qwen3"] = "llama"
+    window: Size | None = None
+    layer_types: Sequence[str] | None = None
+    model_type: Literal["llama", "mistral", "qwen2", "qwen3"] = "llama"
 
     model_types = tuple(CLASS_NAMES)
     prefix = "model."
-    keys = {
-        "vocab_size": "vocab_size",
-        "hidden_size": "d_model",
-        "num_attention_heads": "n_heads",
-        "num_key_value_heads": "n_kv_heads",
-        "head_dim": "head_width",
-        "num_hidden_layers": "n_layers",
-        "intermediate_size": "d_ff",
-        "max_position_embeddings": "max_len",
-        "attention_dropout": "attention_dropout",
-        "hidden_act": "activation",
-        "rms_norm_eps": "eps",
-        "tie_word_embeddings": "tied",
-        "attention_bias": "attention_bias",
-        "mlp_bias": "mlp_bias",
-        "fastseq_dropout": "dropout",  # transformers' Llama has none
-    }
+    keys = {name: name for name in ("vocab_size", "attention_dropout", "attention_bias", "mlp_bias")}
+    keys |= {"hidden_size": "d_model", "num_hidden_layers": "n_layers", "intermediate_size": "d_ff"}
+    keys |= {"num_attention_heads": "n_heads", "num_key_value_heads": "n_kv_heads", "head_dim": "head_width"}
+    keys |= {"max_position_embeddings": "max_len", "hidden_act": "activation", "rms_norm_eps": "eps"}
+    keys |= {"tie_word_embeddings": "tied", "fastseq_dropout": "dropout"}  # transformers' Llama has no dropout
     defaults = {"vocab_size": 32000, "d_model": 4096, "n_heads": 32, "n_layers": 32, "d_ff": 11008}
     defaults |= {"eps": 1e-6, "tied": False}
     supported = {
         "is_causal": [True],
-        "use_sliding_window": [False],
         "attention_chunk_size": [],
         "partial_rotary_factor": [1],
         "rope_interleaved": [False],
@@ -131,21 +121,27 @@ class LlamaConfig(ModelConfig):
         self.n_kv_heads = self.n_kv_heads or self.n_heads
         self.head_width = checked_head_width(self.head_width, self.d_model, self.n_heads)
         self.mlp_bias &= self.model_type == "llama"  # transformers does not read these keys for the other types
-        self.attention_bias &= self.model_type != "qwen2"
+        self.attention_bias &= self.model_type not in ("mistral", "qwen2")
+        if self.layer_types is not None:
+            kinds = checked_layer_types("layer_types", self.layer_types, self.n_layers)
+            if SLIDING in kinds and self.window is None:
+                raise ValueError("layer_types has a sliding layer, which needs a window")
+            self.window = self.window if SLIDING in kinds else None
+            self.layer_types = kinds if len(set(kinds)) > 1 else None
 
     @classmethod
     def settings_in(cls, checkpoint: fs.Checkpoint) -> dict[str, Any]:
         settings = super().settings_in(checkpoint)
         model_type = settings["model_type"] = checkpoint.config["model_type"]
         classes = [[CLASS_NAMES[model_type] + kind] for kind in ("ForCausalLM", "Model")]
-        supported = {"architectures": classes, "layer_types": [["full_attention"] * settings["n_layers"]]}
-        if model_type == "llama":  # the others have a switch for it
-            supported["sliding_window"] = []
-        checkpoint.expect(supported, prefix=cls.prefix)
-        if model_type != "llama" and checkpoint.config.get("max_position_embeddings") is None:
-            settings["max_len"] = 32768
+        checkpoint.expect({"architectures": classes}, prefix=cls.prefix)
+        if checkpoint.config.get("max_position_embeddings") is None:
+            settings["max_len"] = {"llama": 2048, "mistral": 131072}.get(model_type, 32768)
+        if model_type == "mistral" and "num_key_value_heads" not in checkpoint.config:
+            settings["n_kv_heads"] = 8
         if model_type == "qwen3":
             settings["head_width"] = settings["head_width"] or 128
+        settings |= window_settings(checkpoint, settings["n_layers"])
         return settings | rope_settings(checkpoint, settings["max_len"])
 
     def to_json(self) -> dict[str, Any]:
@@ -153,19 +149,26 @@ class LlamaConfig(ModelConfig):
             raise ValueError("transformers has no class for a Llama whose n_heads does not divide its d_model")
         kind = {"model_type": self.model_type, "architectures": [f"{CLASS_NAMES[self.model_type]}ForCausalLM"]}
         rope = {"rope_theta": self.rope_base, "rope_scaling": self.rope_scaling and dict(self.rope_scaling)}
-        return super().to_json() | kind | rope
+        windows: dict[str, Any] = {"sliding_window": self.window} if self.model_type != "llama" else {}
+        if self.window is not None and self.model_type.startswith("qwen"):
+            windows |= {"use_sliding_window": True, "max_window_layers": 0, "layer_types": self.layer_types}
+        elif self.window is not None and (self.model_type == "llama" or self.layer_types):
+            raise ValueError(f"transformers has no class for a {self.model_type} with these sliding layers")
+        return super().to_json() | kind | rope | windows
 
     def weight_count(self) -> int:
         return self.vocab_size * self.d_model * (1 if self.tied else 2) + block_weights(self.settings(), matrices=3)
 
 
-def llama_block(config: LlamaConfig, std: float, dtype: DTypeLike) -> fs.EncoderBlock:
-    """Return a block that computes h = x + attention(norm(x)), and then h + feed_forward(norm(h))."""
+def llama_block(config: LlamaConfig, std: float, dtype: DTypeLike, index: int = 0) -> fs.EncoderBlock:
+    """Return block `index`, which computes h = x + attention(norm(x)), and then h + feed_forward(norm(h))."""
     fresh = fs.Fresh(config.d_model, std, eps=config.eps, bias=config.mlp_bias, dtype=dtype)
     has_bias = config.attention_bias or config.model_type == "qwen2"
     attention = fs.Fresh(config.d_model, std, bias=has_bias, dtype=dtype).attention(
         config.n_heads, True, config.attention_dropout, n_kv_heads=config.n_kv_heads, head_width=config.head_width
     )
+    if config.layer_types is None or config.layer_types[index] == SLIDING:
+        attention.window = config.window
     width = attention.head_width
     attention.rotary = fs.RotaryPositions(
         width, frequencies=rope_frequencies(width, config.rope_base, config.rope_scaling)
@@ -183,7 +186,7 @@ def llama_block(config: LlamaConfig, std: float, dtype: DTypeLike) -> fs.Encoder
 
 
 class Llama(LanguageModel, fs.PretrainedModel):
-    """The language model of Llama (Touvron et al., 2023), Qwen2, Qwen3 and SmolLM.
+    """The language model of Llama (Touvron et al., 2023), Mistral, Qwen2, Qwen3 and SmolLM.
 
     It is a decoder-only Transformer with RMSNorm, RoPE, grouped-query attention and gated feed-forward layers.
     Without dropout::
@@ -248,7 +251,7 @@ class Llama(LanguageModel, fs.PretrainedModel):
         fresh = fs.Fresh(config.d_model, std, eps=config.eps, dtype=dtype)
         self.table = fresh.table(vocab_size)
         self.stack = fs.EncoderStack(
-            [llama_block(config, std, dtype) for _ in range(config.n_layers)], fresh.rms_norm()
+            [llama_block(config, std, dtype, i) for i in range(config.n_layers)], fresh.rms_norm()
         )
         # Decoding reads each token's weights as one row, as it does in an embedding.
         self.output_layer = None if config.tied else fs.Affine(fresh.matrix(vocab_size, config.d_model).T, None)
@@ -266,17 +269,10 @@ class Llama(LanguageModel, fs.PretrainedModel):
     def checkpoint_views(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
         outer = {"model.embed_tokens.weight": "table.W", "model.norm": "stack.final_norm", "lm_head": "output_layer"}
         views = layer_views(arrays, outer)
-        heads = [self.config.n_heads, self.config.n_kv_heads, self.config.n_kv_heads]
+        heads = [self.config.n_heads, self.config.n_kv_heads]
         for i in range(self.config.n_layers):
             theirs = f"model.layers.{i}"
             ours = f"stack.blocks.{i}"
             views |= layer_views(arrays, {f"{theirs}.{name}": f"{ours}.{norm}" for name, norm in NORM_NAMES.items()})
-            views |= joined_views(
-                arrays, f"{ours}.attention.qkv", [f"{theirs}.self_attn.{x}_proj" for x in "qkv"], heads
-            )
-            views |= layer_views(arrays, {f"{theirs}.self_attn.o_proj": f"{ours}.attention.out_proj"})
-            views |= joined_views(
-                arrays, f"{ours}.feed_forward.up", [f"{theirs}.mlp.gate_proj", f"{theirs}.mlp.up_proj"]
-            )
-            views |= layer_views(arrays, {f"{theirs}.mlp.down_proj": f"{ours}.feed_forward.down"})
+            views |= llama_layer_views(arrays, theirs, f"{ours}.attention", f"{ours}.feed_forward", *heads)
         return views

@@ -91,6 +91,12 @@ def _as_llama(lib: Any, inner: Any, config: Config) -> None:
         inner.pre_tokenizer = lib.pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
 
 
+def _as_gemma(lib: Any, inner: Any, config: Config) -> None:
+    if getattr(inner.model, "byte_fallback", False) and _kind_of(inner.model) == "BPE":
+        inner.normalizer = lib.normalizers.Replace(" ", "▁")
+        inner.pre_tokenizer = lib.pre_tokenizers.Split(" ", "merged_with_previous")
+
+
 def _as_qwen2(lib: Any, inner: Any, config: Config) -> None:
     if inner.pre_tokenizer is None:  # it came from the legacy files
         pieces = lib.pre_tokenizers.Split(lib.Regex(QWEN_PIECES), "isolated")
@@ -129,16 +135,20 @@ CLASSES = {
     "xlmroberta": TokenizerClass(_OF_ROBERTA, _as_xlm_roberta, "", True),
     "t5": TokenizerClass({"eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}, _as_t5, "", True),
     "llama": TokenizerClass(_ANGLED, _as_llama),
+    "gemma": TokenizerClass({f"{x}_token": f"<{x}>" for x in ("bos", "eos", "unk", "pad", "mask")}, _as_gemma),
     "qwen2": TokenizerClass(dict.fromkeys(("eos_token", "unk_token", "pad_token"), _END), _as_qwen2, "merges.txt"),
     "whisper": TokenizerClass(dict.fromkeys(SPECIAL_TOKEN_KEYS[:3], _END), _as_whisper, "merges.txt", True),
 }
+CLASS_OF_TYPE = {"llama": "", "qwen3": "qwen2", "gemma3_text": "gemma"}  # the exceptions
 
 
 def _class_name(files: hub.ModelFiles, config: Config, model_config: Config) -> str:
+    if model_config.get("model_type") == "modernbert":  # its Japanese variants name Llama's class, which does not fit
+        return ""
     if declared := config.get("tokenizer_class") or model_config.get("tokenizer_class"):
         return str(declared).removesuffix("Fast").removesuffix("Tokenizer").lower()
     if model_type := model_config.get("model_type"):
-        return "" if model_type == "llama" else str(model_type).replace("-", "").replace("qwen3", "qwen2")
+        return CLASS_OF_TYPE.get(str(model_type), str(model_type).replace("-", ""))
     if files.find(TOKENIZER) is not None:
         return ""
     return "bert" if files.find("vocab.txt") else "gpt2"

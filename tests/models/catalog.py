@@ -135,6 +135,9 @@ def whisper(**options):
 
 RESNET = {"stem_width": 3, "widths": [8, 8], "depths": [1, 1]}
 BERT = partial(fastseq.Bert, V, max_len=5, **SIZES)
+MODERNBERT = SIZES | {"local_attention": 2, "attention_dropout": 0.1, "activation_dropout": 0.1}
+MIXED = "sliding_attention", "full_attention"
+GEMMA = SIZES | {"d_model": 8}  # the norm of a narrower branch would magnify rounding errors
 BART = SIZES | {"n_layers": 1, "max_len": 32, "pad_id": -1}
 LLAMA = partial(fastseq.Llama, V, dropout=0.1, **SIZES)
 FAMILIES = {
@@ -158,9 +161,14 @@ FAMILIES = {
     "roberta_sequence": Family(partial(BERT, model_type="roberta", head="sequence", n_classes=V), classified),
     "distilbert_masked": Family(partial(BERT, model_type="distilbert"), tagged),
     "mpnet": Family(partial(fastseq.MPNet, V, max_len=5, head="sequence", n_classes=V, **SIZES), classified),
+    "modernbert": Family(
+        partial(fastseq.ModernBert, V, head="sequence", n_classes=V, pooling="mean", **MODERNBERT), classified
+    ),
     "llama": Family(partial(LLAMA, n_kv_heads=1), texts),
     "qwen2": Family(partial(LLAMA, model_type="qwen2"), texts),
     "qwen3": Family(partial(LLAMA, model_type="qwen3", n_kv_heads=1, head_width=4, tied=False), texts),
+    "mistral": Family(partial(LLAMA, model_type="mistral", window=2), texts),
+    "gemma3": Family(partial(fastseq.Gemma3, V, head_width=4, window=2, layer_types=MIXED, **GEMMA), texts),
     "t5": Family(partial(fastseq.T5, V, pad_id=-1, head_width=3, n_buckets=4, max_distance=3, **SIZES), pairs),
     "bart": Family(partial(fastseq.Bart, V, activation_dropout=0.1, **BART), pairs),
     "bart_sequence": Family(partial(fastseq.BartClassifier, V, n_classes=V, **BART | {"pad_id": 1}), ended),

@@ -11,7 +11,7 @@ import fastseq
 from fastseq.models.bases import saving
 from tests.helpers import FIXTURES, assert_close, assert_same_bits, lively, normal
 from tests.layers.own_parts import Linear
-from tests.models.catalog import FAMILIES, SIZES, XS, V
+from tests.models.catalog import FAMILIES, MIXED, SIZES, XS, V
 from tests.models.test_pretrained import DECODERS, ENCODERS, OTHERS, SAVED
 
 EXPORTED = [name for name, family in FAMILIES.items() if hasattr(family.make(), "save_pretrained")]
@@ -89,6 +89,21 @@ def test_and_every_encoder_with_every_head(model_type, head, tmp_path, compiled)
     assert (again.head, again.labels) == (head, model.labels)
     assert_same_bits([scores_of(again)], [scores_of(model)])
     assert_transformers_agrees(model, tmp_path)
+
+
+@pytest.mark.parametrize("head", ["masked", "sequence", "token", "none"])
+@pytest.mark.parametrize("family", [fastseq.MPNet, fastseq.ModernBert])
+def test_and_the_other_encoders(family, head, tmp_path, compiled):
+    model = lively(family(V, head=head, n_classes=3 if head in ("sequence", "token") else None, **SIZES))
+    model.save_pretrained(tmp_path)
+    assert_same_bits([scores_of(fastseq.from_pretrained(tmp_path))], [scores_of(model)])
+    assert_transformers_agrees(model, tmp_path)
+
+
+@pytest.mark.parametrize("settings", [{}, {"model_type": "mistral", "layer_types": MIXED}])
+def test_windows_that_transformers_would_ignore_are_refused(settings, tmp_path):
+    with pytest.raises(ValueError, match="these sliding layers"):
+        fastseq.Llama(V, window=2, **settings, **SIZES).save_pretrained(tmp_path)
 
 
 def test_a_pooler_that_is_not_used_here_is_kept(tmp_path):

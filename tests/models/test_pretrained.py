@@ -13,9 +13,10 @@ from fastseq.io import checkpoint, shards
 from tests.helpers import FIXTURES, assert_close, assert_same_bits
 
 SAVED = FIXTURES / "pretrained"
-DECODERS = ["gpt2", "llama", "llama_linear", "qwen2", "qwen3"]
+DECODERS = ["gpt2", "llama", "llama_linear", "qwen2", "qwen3", "mistral", "qwen2_window", "qwen3_window", "gemma3"]
 ENCODERS = ["masked", "token", "sequence", "roberta_masked", "xlm_roberta_sequence"]
 ENCODERS += ["distilbert_masked", "distilbert_sequence", "mpnet_masked", "mpnet_sequence", "bart_sequence"]
+ENCODERS += ["modernbert_masked", "modernbert_sequence", "modernbert_token"]
 OTHERS = ["t5", "t5_gated", "xlnet_masked", "xlnet_sequence", "xlnet_token", "bart"]
 
 
@@ -48,7 +49,7 @@ def assert_recorded_gradients(model, r):
 @pytest.mark.parametrize("name", DECODERS)
 def test_a_decoder_gives_the_recorded_scores_loss_and_gradients(name, either_backend):
     model, r = fastseq.from_pretrained(SAVED / name), recorded(name)
-    assert type(model) is (GPT if name == "gpt2" else Llama)
+    assert type(model) is {"gpt2": GPT, "gemma3": fastseq.Gemma3}.get(name, Llama)
     scores = model.predict(r["ids"], r["real"].sum(axis=1))
     assert_close(scores[r["real"]], r["scores"][r["real"]], 3e-6)
     assert not scores[~r["real"]].any()
@@ -125,6 +126,44 @@ def test_other_spellings_of_a_config_are_honoured(edited):
     assert edited("qwen2", sliding_window=2).max_len == 7  # which use_sliding_window leaves off
 
 
+@pytest.mark.parametrize(
+    ("name", "older"),
+    [
+        ("qwen2_window", {}),
+        ("modernbert_masked", {"global_attn_every_n_layers": 2, "global_rope_theta": 30, "local_rope_theta": 5}),
+        (
+            "gemma3",
+            {"sliding_window_pattern": 2, "rope_theta": 30, "rope_local_base_freq": 5}
+            | {"rope_scaling": {"rope_type": "linear", "factor": 2}},
+        ),
+    ],
+)
+def test_the_published_spellings_of_windows_and_their_rope_are_honoured(edited, name, older):
+    newer = ["layer_types", *(["rope_parameters"] if older else [])]
+    assert edited(name, None, newer, **older).architecture() == edited(name).architecture()
+
+
+def test_a_mistrals_window_is_4096_unless_it_is_given_or_null(edited):
+    assert edited("mistral", None, ["sliding_window"]).stack.blocks[1].attention.window == 4096
+    assert edited("mistral", sliding_window=None).stack.blocks[1].attention.window is None
+
+
+@pytest.mark.parametrize("name", ["mpnet_masked", "modernbert_masked"])
+def test_an_encoder_that_measures_distances_takes_padding_only_at_the_ends(name, compiled):
+    model = fastseq.from_pretrained(SAVED / name)
+    assert_close(model.encode([[1, 5, 6, 7, 8, 1]], [[0, 1, 1, 1, 1, 0]])[:, 1:5], model.encode([[5, 6, 7, 8]]))
+    with pytest.raises(ValueError, match="mask has a gap"):
+        model.encode([[5, 6, 7]], [[1, 0, 1]])
+    with pytest.raises(ValueError, match="past the first 7"):
+        model.encode([[5] * 8])
+
+
+def test_modernberts_new_head_keeps_the_layers_that_the_masked_head_has_too():
+    masked = fastseq.from_pretrained(SAVED / "modernbert_masked")
+    model = fastseq.from_pretrained(SAVED / "modernbert_masked", n_classes=2)
+    assert_same_bits(model.head_layer.params, masked.head_layer.params)
+
+
 def test_the_generation_config_gives_the_options_of_sampling(edited, tmp_path):
     assert edited("qwen2").generation == {"end_id": [4, 5]}
     rules = {"eos_token_id": [3, 99], "do_sample": True, "top_k": 0, "top_p": 0.5, "repetition_penalty": 1.1}
@@ -195,10 +234,22 @@ def test_another_head_is_fresh_over_the_same_encoder():
 @pytest.mark.parametrize(
     ("name", "key", "value"),
     [
-        ("gpt2", "model_type", "mistral"),
+        ("gpt2", "model_type", "mixtral"),
         ("gpt2", "is_causal", False),
         ("qwen3", "is_causal", False),
-        ("qwen2", "use_sliding_window", True),
+        ("llama", "use_sliding_window", True),
+        ("mistral", "layer_types", ["full_attention", "sliding_attention"]),
+        ("mistral", "sliding_window", 0),
+        ("qwen3_window", "layer_types", ["full_attention", "chunked_attention"]),
+        ("gemma3", "attn_logit_softcapping", 50.0),
+        ("gemma3", "final_logit_softcapping", 30.0),
+        ("gemma3", "use_bidirectional_attention", True),
+        ("gemma3", "layer_types", ["full_attention"]),
+        ("gemma3", "rope_parameters", {"sliding_attention": {"rope_type": "linear", "factor": 2.0}}),
+        ("gemma3", "rope_parameters", {"rope_theta": 10.0}),
+        ("modernbert_masked", "rope_scaling", {"rope_type": "linear", "factor": 2.0}),
+        ("modernbert_masked", "classifier_pooling", "max"),
+        ("modernbert_masked", "sliding_window", 3),
         ("qwen2", "layer_types", ["full_attention", "sliding_attention"]),
         ("qwen3", "quantization_config", {"bits": 4}),
         ("qwen3", "architectures", ["Qwen3ForSequenceClassification"]),
@@ -225,7 +276,7 @@ def test_another_head_is_fresh_over_the_same_encoder():
     ],
 )
 def test_an_unsupported_option_is_refused_by_name(edited, name, key, value):
-    with pytest.raises(ValueError, match="mistral" if key == "model_type" else key):
+    with pytest.raises(ValueError, match="mixtral" if key == "model_type" else key):
         edited(name, **{key: value})
 
 

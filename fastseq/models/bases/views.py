@@ -100,3 +100,16 @@ def fairseq_stack_views(arrays: Mapping[str, Array], theirs: str, ours: str, n_l
             views |= joined_views(arrays, f"{block}.{attention}.qkv", [f"{layer}.{name}.{x}_proj" for x in "qkv"])
         views |= layer_views(arrays, {f"{layer}.{name}": f"{block}.{part}" for name, part in parts.items()})
     return views
+
+
+def llama_layer_views(
+    arrays: Mapping[str, Array], theirs: str, attention: str, feed_forward: str, n_heads: int, n_kv_heads: int
+) -> dict[str, Array]:
+    """Return the views of a block's attention, with any QK-norm, and its feed-forward layer, under Llama's names."""
+    head_norms = {f"{theirs}.self_attn.{x[0]}_norm": f"{attention}.rotary.layers.0.{x}" for x in ("queries", "keys")}
+    views = layer_views(arrays, head_norms)
+    qkv = [f"{theirs}.self_attn.{x}_proj" for x in "qkv"]
+    views |= joined_views(arrays, f"{attention}.qkv", qkv, [n_heads, n_kv_heads, n_kv_heads])
+    views |= layer_views(arrays, {f"{theirs}.self_attn.o_proj": f"{attention}.out_proj"})
+    views |= joined_views(arrays, f"{feed_forward}.up", [f"{theirs}.mlp.gate_proj", f"{theirs}.mlp.up_proj"])
+    return views | layer_views(arrays, {f"{theirs}.mlp.down_proj": f"{feed_forward}.down"})

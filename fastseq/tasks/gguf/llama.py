@@ -38,12 +38,18 @@ def export_gguf(checkpoint: Checkpoint, out: Path, weights: GgufWeights) -> None
     if out.exists():
         raise FileExistsError(f"{out} already exists; delete it, or choose another name")
     if (family := family_of(checkpoint)) is not Llama:
-        raise ValueError(f"GGUF export is for Llama, Qwen and SmolLM, but {checkpoint.name} is a {family.__name__}")
+        raise ValueError(
+            f"GGUF export is for Llama, Mistral, Qwen and SmolLM, but {checkpoint.name} is a {family.__name__}"
+        )
     pre_tokenizer_name(Tokenizer.from_pretrained(checkpoint._files))  # refuse before the weights are read
     generator = TextGenerator.load(checkpoint)
     config: LlamaConfig = generator.model.config
     if config.activation != "swish":
         raise ValueError(f"llama.cpp runs a Llama only with the activation 'swish', not {config.activation!r}")
+    if config.window is not None and config.window < config.max_len:
+        raise ValueError(
+            f"llama.cpp would ignore this {config.model_type}'s sliding window of {config.window:,} tokens"
+        )
     tensors = _tensors(generator.model)
     types = {name: lib.GGMLQuantizationType[_tensor_type(name, x, weights)] for name, x in tensors.items()}
     generation = generator._generation()
@@ -53,7 +59,7 @@ def export_gguf(checkpoint: Checkpoint, out: Path, weights: GgufWeights) -> None
     end_ids = ChatTokenizer(generator.tokenizer, generation["end_id"]).end_ids
 
     out.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(out) as file, closing(lib.GGUFWriter(file.name, config.model_type)) as writer:
+    with replacing(out) as file, closing(lib.GGUFWriter(file.name, _architecture(config))) as writer:
         writer.add_name(out.stem)
         writer.add_file_type(
             lib.LlamaFileType["ALL_F32" if weights == "float32" else f"MOSTLY_{TENSOR_TYPES[weights]}"]
@@ -74,17 +80,21 @@ def export_gguf(checkpoint: Checkpoint, out: Path, weights: GgufWeights) -> None
             writer.write_tensor_data(lib.quantize(values, types[name]))
 
 
+def _architecture(config: LlamaConfig) -> str:
+    return "llama" if config.model_type == "mistral" else config.model_type
+
+
 def _tensors(model: Llama) -> dict[str, Array]:
     """Returns views of the weights under GGUF's names. A matrix is (outputs, inputs), as in transformers."""
     lib = require("gguf")
     config = model.config
-    names = lib.get_tensor_name_map(lib.MODEL_ARCH[config.model_type.upper()], config.n_layers)
+    names = lib.get_tensor_name_map(lib.MODEL_ARCH[_architecture(config).upper()], config.n_layers)
     views = checked_views(model, saved_weights(model))
     tensors = {names.get_name(name, try_suffixes=(".weight", ".bias")): view for name, view in views.items()}
     if config.model_type == "qwen3" and config.attention_bias:
         raise ValueError("llama.cpp does not run a Qwen3 whose attention has biases")
     if config.rope_scaling and config.rope_scaling["rope_type"] != "linear":
-        if config.model_type != "llama":
+        if _architecture(config) != "llama":
             raise ValueError(f"llama.cpp does not run a {config.model_type} with this rope_scaling")
         width = config.head_width or 0
         plain = rope_frequencies(width, config.rope_base, None)
@@ -106,7 +116,7 @@ def _tensor_type(name: str, tensor: Array, weights: GgufWeights) -> str:
 
 def _with_adjacent_pairs(name: str, tensor: Array, config: LlamaConfig) -> Array:
     """Our RoPE pairs each element of a head's first half with one of its second. llama.cpp's Llama pairs neighbours."""
-    if config.model_type != "llama" or not (".attn_q." in name or ".attn_k." in name):
+    if _architecture(config) != "llama" or not (".attn_q." in name or ".attn_k." in name):
         return tensor
     halves = tensor.reshape(-1, 2, (config.head_width or 0) // 2, *tensor.shape[1:])  # (heads, 2, width / 2, ...)
     return halves.swapaxes(1, 2).reshape(tensor.shape)
