@@ -16,6 +16,12 @@ GPT2 = "distilbert/distilgpt2"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 T5 = "google-t5/t5-small"
+MPNET = "sentence-transformers/all-mpnet-base-v2"
+MODERNBERT = "answerdotai/ModernBERT-base"
+BART = "facebook/bart-large-cnn"
+BART_NLI = "facebook/bart-large-mnli"
+GEMMA = str(CONVERTED / "gemma3")  # random weights, in the shape of Gemma 3 270M
+MISTRAL = str(CONVERTED / "mistral")  # SmolLM2-135M's weights, with a sliding window of 128 tokens
 VIT = "google/vit-base-patch16-224"
 DETR = "facebook/detr-resnet-50"
 WHISPER = "openai/whisper-tiny"
@@ -57,6 +63,11 @@ class Speech(NamedTuple):
     features: np.ndarray  # (N, n_mels, n_frames). The other libraries get these for free, as one batch.
 
 
+class Topics(NamedTuple):
+    texts: list[str]
+    labels: list[str]
+
+
 class Runner(NamedTuple):
     step: Callable[[], Any]
     result: Callable[[], Any] | None = None  # what is checked, if that is not the step's own result
@@ -78,6 +89,10 @@ CASES = {
         float32=(*TORCH, *CT2, *ONNX, "openvino-bf16"),
         int8=CT2 + ONNX,
     ),
+    "mpnet": Case("all-mpnet-base-v2 embeds 512 sentences", "embed", MPNET, "sentences", TORCH),
+    "modernbert": Case("ModernBERT-base embeds 512 sentences", "embed", MODERNBERT, "sentences", TORCH),
+    "modernbert_long": Case("ModernBERT-base embeds 4,096 tokens", "embed", MODERNBERT, "document", TORCH),
+    "zero_shot": Case("bart-large-mnli, 16 sentences and 4 labels", "zero_shot", BART_NLI, "topics", TORCH),
     "decode_gpt2": Case("distilgpt2 generates 64 tokens", "generate", GPT2, "short_prompt", TORCH + CT2, new_tokens=64),
     **_formats(
         "decode",
@@ -94,6 +109,17 @@ CASES = {
         new_tokens=1,
         bfloat16=TORCH + CT2 + LLAMA_CPP + LLAMA_CPP_16_BIT,
         int8=CT2 + LLAMA_CPP,
+    ),
+    "gemma": Case("Gemma 3 270M generates 64 tokens", "generate", GEMMA, "short_prompt", TORCH, "bfloat16", 64),
+    "gemma_prefill": Case(
+        "Gemma 3 270M prefills 2,048 tokens", "generate", GEMMA, "longer_prompt", TORCH, "bfloat16", 1
+    ),
+    "mistral": Case("A 135M Mistral, 512 + 64 tokens", "generate", MISTRAL, "long_prompt", TORCH, "bfloat16", 64),
+    **_formats(
+        "bart",
+        *("bart-large-cnn summarises 512 tokens", "summarise", BART, "article"),
+        float32=TORCH,
+        bfloat16=TORCH,
     ),
     **_formats(
         "t5",

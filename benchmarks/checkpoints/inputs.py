@@ -10,7 +10,7 @@ import pytest
 
 import fastseq
 from benchmarks.checkpoints import cases
-from benchmarks.checkpoints.cases import Padded, Speech
+from benchmarks.checkpoints.cases import Padded, Speech, Topics
 from fastseq.tasks.base import Task
 from fastseq.tasks.speech.chunks import split_into_chunks
 
@@ -23,6 +23,7 @@ SYSTEM_PROMPT = (
 )
 SUBJECTS = "The doctor", "My brother", "A student", "The teacher", "Her father"
 ACTIONS = "went to the market in the morning", "is reading a book about history", "will travel to the city next year"
+BART_IDS = {"start_id": 1, "end_id": 1, "pad_id": -1}  # for a vocabulary that is learned here
 WHISPER_TOKENS = "endoftext", "startoftranscript", "en", "translate", "transcribe", "nospeech", "notimestamps"
 
 
@@ -32,6 +33,20 @@ def padded(sequences: list[list[int]], pad_id: int = 0) -> Padded:
     ids = np.full(mask.shape, pad_id)
     ids[mask] = np.concatenate(sequences)
     return Padded(ids, mask)
+
+
+def _write_stand_in(folder: str) -> None:
+    """Every weight is a bfloat16 value, as in the published checkpoints. The tokenizer is SmolLM2's."""
+    np.random.seed(0)
+    if folder == cases.GEMMA:
+        model = fastseq.Gemma3(262_144)
+        for param in model.params:
+            param.view(np.uint32)[...] &= 0xFFFF0000
+    else:
+        smollm = fastseq.from_pretrained(cases.SMOLLM)
+        model = fastseq.Llama(**smollm.architecture() | {"model_type": "mistral", "window": 128}, init_std=0)
+        model.params = list(smollm.params)
+    Task(model, fastseq.Tokenizer.from_pretrained(cases.SMOLLM)).save(folder)
 
 
 class Inputs:
@@ -47,6 +62,8 @@ class Inputs:
             pairs = fastseq.read_parallel(*fastseq.datasets.multi30k())
             if not Path(model, "model.safetensors").exists():
                 fastseq.train_translation(pairs, None, model, preset="tiny")
+        if model in (cases.GEMMA, cases.MISTRAL) and not Path(model, "config.json").exists():
+            _write_stand_in(model)
 
     @cached_property
     def _tokenizer(self) -> fastseq.Tokenizer:
@@ -56,7 +73,7 @@ class Inputs:
         return list(zip(*fastseq.read_parallel(*fastseq.datasets.multi30k("valid")), strict=True))[:count]
 
     def _running_text(self, count: int) -> list[int]:
-        return self._tokenizer.encode(" ".join(english for english, _ in self._pairs(200)))[:count]
+        return self._tokenizer.encode(" ".join(english for english, _ in self._pairs(400)))[:count]
 
     def _encoded(self, count: int, prefix: str = "") -> list[list[int]]:
         ids, mask, _ = self._tokenizer.encode_padded([prefix + english for english, _ in self._pairs(count)])
@@ -67,6 +84,18 @@ class Inputs:
 
     def long_prompt(self) -> list[int]:
         return self._running_text(512)
+
+    def longer_prompt(self) -> list[int]:
+        return self._running_text(2048)
+
+    def document(self) -> list[Padded]:
+        return [padded([self._running_text(4096)])]
+
+    def article(self) -> str:
+        return self._tokenizer.decode(self._running_text(510))
+
+    def topics(self) -> Topics:
+        return Topics([english for english, _ in self._pairs(16)], ["sports", "work", "travel", "animals"])
 
     def texts(self) -> Padded:
         ids = np.reshape(self._running_text(4 * 129), (4, -1))
@@ -136,12 +165,22 @@ class TinyInputs(Inputs):
             cases.SMOLLM: lambda: fastseq.Llama(V, **sizes),
             cases.MINILM: lambda: fastseq.Bert(V, head="none", **sizes),
             cases.T5: lambda: fastseq.T5(V, head_width=32, **sizes),
+            cases.MPNET: lambda: fastseq.MPNet(V, head="none", **sizes),
+            cases.MODERNBERT: lambda: fastseq.ModernBert(V, **sizes | {"n_layers": 2}, local_attention=4),
+            cases.BART: lambda: fastseq.Bart(V, **BART_IDS, **sizes),
+            cases.BART_NLI: lambda: fastseq.BartClassifier(V, n_classes=2, **BART_IDS, **sizes),
+            cases.GEMMA: lambda: fastseq.Gemma3(V, head_width=32, window=8, **sizes),
+            cases.MISTRAL: lambda: fastseq.Llama(V, model_type="mistral", window=8, **sizes),
             cases.TRANSLATOR: lambda: fastseq.Transformer(V, **sizes),
             cases.VIT: lambda: fastseq.ViT(3, image_size=self.image_size, **sizes),
             cases.DETR: lambda: fastseq.DETR(3, depths=(1, 1), widths=(8, 16), stem_width=4, n_queries=4, **sizes),
             cases.WHISPER: lambda: fastseq.Whisper(V, start_id=V - 6, n_positions=50, max_len=9, **sizes),
         }
         tiny = build[model]()
+        if model == cases.BART_NLI:
+            tiny.labels = ["contradiction", "entailment"]
+        if model == cases.BART:
+            tiny.generation = {"no_repeat_ngram_size": 1}  # or it might write only BOS, which decodes to no text
         if model == cases.WHISPER:
             tiny.generation = {"skip_ids": [tokenizer.start_id, tokenizer.end_id]}  # which decode to no text
         Task(tiny, tokenizer).save(self.model)

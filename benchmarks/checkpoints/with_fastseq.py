@@ -79,6 +79,16 @@ def translate_lines(job: CheckpointJob) -> Runner:
     return Runner(lambda: " ".join(translator.translate(job.inputs, 5)).split())
 
 
+def summarise(job: CheckpointJob) -> Runner:
+    translator = fastseq.Translator.load(job.case.model, weights=job.case.weights)
+    return Runner(lambda: translator.translate([job.inputs])[0].split())
+
+
+def zero_shot(job: CheckpointJob) -> Runner:
+    classifier = fastseq.ZeroShotClassifier.load(job.case.model, labels=job.inputs.labels, weights=job.case.weights)
+    return Runner(lambda: classifier.probabilities(job.inputs.texts))
+
+
 def label_images(job: CheckpointJob) -> Runner:
     model = _load(job)
     return Runner(fastseq.no_backward()(lambda: model.predict(job.inputs)))

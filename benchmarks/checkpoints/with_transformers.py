@@ -10,6 +10,7 @@ from benchmarks.checkpoints.cases import BEAM_SIZE, CONVERTED, DETR, LEARNING_RA
 from benchmarks.checkpoints.job import CheckpointJob
 
 EXPORTED_DETR = CONVERTED / "detr"
+PAIRS_AT_ONCE = 32
 
 
 def convert(job: CheckpointJob) -> None:
@@ -106,6 +107,37 @@ def translate(job: CheckpointJob) -> Runner:
         found = model.generate(ids, attention_mask=mask, num_beams=BEAM_SIZE, max_new_tokens=job.case.new_tokens)
         is_end = found[:, 1:] == model.config.eos_token_id
         return found[:, 1:][is_end.cumsum(dim=1) - is_end.int() == 0].tolist()  # up to the first EOS
+
+    return Runner(step)
+
+
+def summarise(job: CheckpointJob) -> Runner:
+    model = _load(job, "ForSeq2SeqLM")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(job.case.model)
+
+    @torch.inference_mode()
+    def step() -> list[str]:
+        (ids,) = model.generate(**tokenizer(job.inputs, return_tensors="pt"))
+        return tokenizer.decode(ids, skip_special_tokens=True).split()
+
+    return Runner(step)
+
+
+def zero_shot(job: CheckpointJob) -> Runner:
+    """It computes what the pipeline does, but in batches of similar length, which is faster."""
+    model = _load(job, "ForSequenceClassification")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(job.case.model)
+    texts, labels = job.inputs
+    order = torch.tensor(list(map(len, tokenizer(texts).input_ids))).argsort()
+
+    @torch.inference_mode()
+    def step() -> object:
+        logits = torch.empty(len(texts), len(labels))
+        for some in order.split(PAIRS_AT_ONCE // len(labels)):
+            pairs = [[texts[i], f"This example is {label}."] for i in some for label in labels]
+            found = model(**tokenizer(pairs, padding=True, return_tensors="pt"), use_cache=False).logits
+            logits[some] = found[:, model.config.label2id["entailment"]].float().reshape(len(some), -1)
+        return logits.softmax(dim=1).numpy()
 
     return Runner(step)
 
