@@ -70,7 +70,7 @@ def search_options(config: Mapping[str, Any], name: str) -> dict[str, Any]:
         elif config.get("max_length", OLD_MAX_LENGTH) != OLD_MAX_LENGTH:
             options["max_length"] = number("max_length", 2) - 1
     if "early_stopping" in config:
-        check_keys(config, name, {"early_stopping": list(ENDINGS)})
+        check_keys(dict(config), name, {"early_stopping": list(ENDINGS)})
         options["ending"] = ENDINGS[config["early_stopping"]]
     return options
 

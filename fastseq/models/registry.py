@@ -43,8 +43,9 @@ def register_family(family: Family) -> Family:
 
 
 # A built-in family needs only its exports: a model and its config, such as `Llama` and `LlamaConfig`.
-for public_name in fs.__all__:
-    if f"{public_name}Config" in fs.__all__ and issubclass(built_in := getattr(fs, public_name), PretrainedModel):
+for config_name in dir(fs):
+    built_in = config_name.endswith("Config") and getattr(fs, config_name.removesuffix("Config"), None)
+    if isinstance(built_in, type) and issubclass(built_in, PretrainedModel):
         register_family(built_in)
 
 

@@ -31,16 +31,10 @@ class T5Config(ModelConfig):
     ----------
     vocab_size : int
         The size of the vocabulary, V.
-    d_model : int, default 512
-        The width of the hidden states, D.
-    n_heads : int, default 8
-        The number of attention heads.
-    head_width : int, default 64
-        The width of each head.
-    n_layers : int, default 6
-        The number of encoder blocks.
-    n_decoder_layers : int, optional
-        The number of decoder blocks. The default is `n_layers`.
+    d_model, n_heads, head_width : int, default 512, 8 and 64
+        The width D of the hidden states, the number of attention heads, and the width of each head.
+    n_layers, n_decoder_layers : int, default 6 and `n_layers`
+        The numbers of encoder and of decoder blocks.
     d_ff : int, default 2048
         The inner width of the feed-forward layers, F.
     n_buckets : int, default 32
@@ -87,23 +81,11 @@ class T5Config(ModelConfig):
 
     model_types = ("t5",)
     class_name = "T5ForConditionalGeneration"
-    keys = {
-        "vocab_size": "vocab_size",
-        "d_model": "d_model",
-        "num_heads": "n_heads",
-        "d_kv": "head_width",
-        "num_layers": "n_layers",
-        "num_decoder_layers": "n_decoder_layers",
-        "d_ff": "d_ff",
-        "relative_attention_num_buckets": "n_buckets",
-        "relative_attention_max_distance": "max_distance",
-        "dropout_rate": "dropout",
-        "dense_act_fn": "activation",
-        "is_gated_act": "gated",
-        "layer_norm_epsilon": "eps",
-        "decoder_start_token_id": "start_id",
-        "scale_decoder_outputs": "scaled",
-    }
+    keys = {name: name for name in ("vocab_size", "d_model", "d_ff")}
+    keys |= {"num_heads": "n_heads", "d_kv": "head_width", "dropout_rate": "dropout", "layer_norm_epsilon": "eps"}
+    keys |= {"num_layers": "n_layers", "num_decoder_layers": "n_decoder_layers", "decoder_start_token_id": "start_id"}
+    keys |= {"relative_attention_num_buckets": "n_buckets", "relative_attention_max_distance": "max_distance"}
+    keys |= {"dense_act_fn": "activation", "is_gated_act": "gated", "scale_decoder_outputs": "scaled"}
     aliases = {"pad_token_id": "pad_id"}
     defaults = {"vocab_size": 32128}
     supported = {
@@ -277,22 +259,10 @@ class T5(EncoderDecoderModel, fs.PretrainedModel):
     def forward(  # type: ignore[override]
         self, xs: ArrayLike, ts: ArrayLike, mask: ArrayLike | None = None, train_flg: bool = True
     ) -> np.float64:
-        """Return the mean cross-entropy loss of the target tokens.
+        """Return the mean cross-entropy loss of the targets `ts` (N, T), as `EncoderDecoderModel.forward` does.
 
-        Parameters
-        ----------
-        xs : int array of shape (N, S)
-            The sources, padded with `pad_id`.
-        ts : int array of shape (N, T)
-            The targets, padded with `pad_id`. Each begins with `start_id`, which is read but not predicted.
-        mask : array of shape (N, S), optional
-            True or 1 at the real tokens of the sources, whatever their ids. It may exclude only the ends of a source.
-        train_flg : bool, default True
-            If false, no dropout is applied.
-
-        Returns
-        -------
-        float
+        `mask` (N, S) may be true or 1 at the real tokens of the sources `xs`, whatever their ids. It may exclude only
+        the ends of a source.
         """
         return self._loss(self._sources(xs, mask=mask), ts, train_flg)
 

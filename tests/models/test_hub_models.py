@@ -13,6 +13,10 @@ ROBERTA = "FacebookAI/roberta-base"
 XLM_ROBERTA = "FacebookAI/xlm-roberta-base"
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+MPNET = "sentence-transformers/all-mpnet-base-v2"
+MODERNBERT = "answerdotai/ModernBERT-base"
+BART = "facebook/bart-large-cnn"
+BART_NLI = "facebook/bart-large-mnli"
 PROMPT = "The history of the city begins with"
 
 
@@ -180,7 +184,10 @@ def test_smollm_matches_transformers_and_goes_back_out(transformers, tmp_path, c
 
 @pytest.mark.parametrize(
     "name",
-    [DISTILGPT2, MINILM, SMOLLM, *(pytest.param(x, marks=slow) for x in (ROBERTA, XLM_ROBERTA, SST2, MULTILINGUAL))],
+    [
+        *(DISTILGPT2, MINILM, SMOLLM),
+        *(pytest.param(x, marks=slow) for x in (ROBERTA, XLM_ROBERTA, SST2, MULTILINGUAL, MPNET, MODERNBERT, BART)),
+    ],
 )
 def test_tokenizers_match_transformers(name, transformers):
     tokenizer = Tokenizer.from_pretrained(from_hub(name, "config.json"))
@@ -197,3 +204,49 @@ def test_a_published_tagger_and_a_published_reranker_run_as_they_are(compiled):
     reranker = fastseq.Classifier.load(from_hub("cross-encoder/ms-marco-MiniLM-L6-v2"))
     best, worst = reranker.rerank("Who wrote Hamlet?", ["Paris is in France.", "Shakespeare wrote Hamlet."])
     assert [*best, *worst] == pytest.approx([1, 9.594485, 0, -11.042178], abs=1e-4)
+
+
+ARTICLE = (
+    "Scientists have discovered a new species of frog in the cloud forests of Ecuador. The tiny amphibian, which is "
+    "less than two centimetres long, has translucent skin on its belly through which its heart can be seen. "
+    "Researchers say it is already threatened by mining and cattle farming. The team spent four years comparing its "
+    "DNA and its calls with those of related frogs before publishing the finding on Monday."
+)
+
+
+@slow
+@pytest.mark.parametrize("name", [MPNET, MODERNBERT, BART_NLI])
+def test_the_newer_encoders_match_transformers_and_go_back_out(name, transformers, tmp_path, compiled):
+    model = fastseq.from_pretrained(from_hub(name))
+    kind = {"none": "", "masked": "ForMaskedLM", "sequence": "ForSequenceClassification"}[model.head]
+    lines = [*LINES, ARTICLE * 3]  # longer than a window, and than the distances that MPNet tells apart
+    ids, mask, _ = Tokenizer.from_pretrained(name).encode_padded(lines)
+    batch = transformers.AutoTokenizer.from_pretrained(name)(lines, padding=True, return_tensors="pt")
+    assert np.array_equal(ids, batch.input_ids)
+    real = slice(None) if model.head == "sequence" else mask
+    with fastseq.no_backward():
+        outputs = (model.encode if model.head == "none" else model.predict)(ids, mask)[real]
+    model.save_pretrained(tmp_path)
+    for folder in name, tmp_path:
+        other = getattr(transformers, f"AutoModel{kind}").from_pretrained(folder).requires_grad_(False)
+        assert_relative(outputs, other(**batch)[0].numpy()[real])
+
+
+@slow
+def test_bart_writes_the_summary_that_transformers_does(transformers, compiled):
+    translator = fastseq.Translator.load(from_hub(BART))
+    other = transformers.AutoModelForSeq2SeqLM.from_pretrained(BART).requires_grad_(False)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(BART)
+    batch = tokenizer(ARTICLE, return_tensors="pt")
+    ids = other.generate(**batch)
+    assert translator.translate([ARTICLE]) == tokenizer.batch_decode(ids, skip_special_tokens=True)
+    logits = translator.model.predict(batch.input_ids.numpy(), ids.numpy())
+    assert_relative(logits, other(**batch, decoder_input_ids=ids).logits.numpy())
+
+
+@slow
+def test_bart_classifies_without_training(compiled):
+    """The numbers are those of the pipeline of transformers."""
+    classifier = fastseq.ZeroShotClassifier.load(from_hub(BART_NLI), labels=["travel", "cooking", "biology"])
+    (found,) = classifier.probabilities(["one day I will see the world"])
+    assert found == pytest.approx([0.994424, 0.002863, 0.002714], abs=1e-5)

@@ -19,6 +19,7 @@ VARIANTS = {
     "biases": {"attention_bias": True, "mlp_bias": True, "tied": False},
     "linear": {"rope_scaling": {"rope_type": "linear", "factor": 4}},
     "llama3": {"rope_scaling": SCALED | {"original_max_position_embeddings": 32}, "rope_base": 500.0},
+    "mistral": {"model_type": "mistral"},
     "qwen2": {"model_type": "qwen2"},
     "qwen3": {"model_type": "qwen3", "head_width": 32},
 }
@@ -61,18 +62,29 @@ def test_the_file_has_the_weights_the_tokenizer_and_the_template(weights, kind, 
 def test_what_llama_cpp_would_run_differently_is_refused(refusal):
     saved(activation="gelu")
     assert "activation" in refusal("export model --out m.gguf")
+    for model_type in "mistral", "qwen3":
+        saved(model_type=model_type, window=4)
+        assert "sliding window of 4" in refusal("export model --out m.gguf")
     generator = saved()
     generator.model.params[0][0, 0] = 1e5
     generator.save("model")
     assert "too large" in refusal("export model --out m.gguf")
     tokenizer = fastseq.Tokenizer.train(["a b"], "char")
-    for kind, cause in (fastseq.Llama, "other token ids"), (fastseq.GPT, "is a GPT"):
+    for kind, cause in (fastseq.Llama, "other token ids"), (fastseq.GPT, "is a GPT"), (fastseq.Gemma3, "is a Gemma3"):
         fastseq.TextGenerator(kind(len(tokenizer), d_model=8, n_heads=1, n_layers=1), tokenizer).save("model")
         assert cause in refusal("export model --out m.gguf")
     assert "ends in .gguf" in refusal("export model --out folder --weights int8")
     assert [path.name for path in Path().iterdir()] == ["model"]
     Path("m.gguf").write_text("mine")
     assert "already exists" in refusal("export model --out m.gguf") and Path("m.gguf").read_text() == "mine"
+
+
+def test_a_mistral_without_a_window_is_written_as_a_llama(command):
+    for model_type in "llama", "mistral":
+        np.random.seed(0)
+        saved(model_type=model_type)
+        assert command(f"export model --out {model_type}/m.gguf")[0] == 0
+    assert Path("mistral/m.gguf").read_bytes() == Path("llama/m.gguf").read_bytes()
 
 
 def with_pre_tokenizer(name):

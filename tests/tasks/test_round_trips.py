@@ -156,6 +156,7 @@ FAMILIES = {
     "own translator": (fs.Translator, OwnTranslator),
 }
 ONLY_FOR_FASTSEQ = "xl", "lstm", "transformer"
+TUNED = "gemma3", "mpnet", "modernbert", "bart classifier", "own language model", "own classifier", "own translator"
 
 
 def write_first_folder(name):
@@ -275,9 +276,9 @@ def test_each_order_of_steps_reopens_as_the_same_task_or_is_refused(name, compil
     walk(name, [], has_peers and name not in ONLY_FOR_FASTSEQ and not name.startswith("own"))
 
 
-@pytest.mark.parametrize("name", ["own language model", "own classifier", "own translator"])
+@pytest.mark.parametrize("name", TUNED)
 @pytest.mark.parametrize("method", ["lora", "full"])
-def test_a_family_of_ones_own_is_fine_tuned(name, method, compiled):
+def test_a_family_is_fine_tuned(name, method, compiled):
     write_first_folder(name)
     kind = FAMILIES[name][0]
     keys = ("text", "label") if kind is fs.Classifier else ("prompt", "completion")

@@ -206,9 +206,9 @@ class Translator(Task):
         sequences = Ragged("sources", ([*prefix, *ids, end] for ids in sources))
         order = np.argsort(sequences.lengths, kind="stable")
         horizon = HORIZON if penalty <= 1 else None  # a stronger penalty lets long outputs win late
-        rules = self._rules() | {"skip_ids": self._skipped_ids()}
+        rules: Json = self._rules() | {"skip_ids": self._skipped_ids()}
         stated_limit = rules.pop("max_length", None)
-        ending = {"ending": rules.pop("ending", None), "horizon": None if self._is_pretrained() else horizon}
+        ending: Json = {"ending": rules.pop("ending", None), "horizon": None if self._is_pretrained() else horizon}
         for cut in cuts(sequences.lengths[order], BATCH_TOKENS // beam_size):
             chosen = order[cut]
             limits = np.minimum(OUTPUT_RATIO * sequences.lengths[chosen] + OUTPUT_EXTRA, 2 * self.max_length)
