@@ -168,10 +168,8 @@ class T5(EncoderDecoderModel, fs.PretrainedModel):
         The hyperparameters.
     table : TokenTable
         The embedding of both sources and targets.
-    encoder : EncoderStack
-        The encoder blocks and their final norm.
-    decoder : DecoderStack
-        The decoder blocks and their final norm.
+    encoder, decoder : EncoderStack and DecoderStack
+        The blocks of each side, and their final norm.
     encoder_bias, decoder_bias : BucketBias
         The relative position biases. Each is shared by all the blocks of its stack.
     source_dropout, memory_dropout, target_dropout, output_dropout : TimeDropout
