@@ -116,7 +116,8 @@ def test_llama_cpp_gives_the_same_token_ids(name, command):
 def test_llama_cpp_gives_the_same_logits(variant, command, compiled):
     generator = saved(**VARIANTS[variant])
     assert command("export model --out m.gguf --weights float32")[0] == 0
-    assert gguf.GGUFReader("m.gguf").fields["general.architecture"].contents() == generator.model.model_type
+    architecture = gguf.GGUFReader("m.gguf").fields["general.architecture"].contents()
+    assert architecture == generator.model.model_type.replace("mistral", "llama")
     ids = generator.tokenizer.encode(TEXT)
     expected = generator.model.predict([ids])[0]
     llama_cpp = pytest.importorskip("llama_cpp")
