@@ -136,6 +136,7 @@ from fastseq.layers.over_time import CrossAttention as CrossAttention
 from fastseq.layers.over_time import OverTime as OverTime
 from fastseq.layers.patches import ClassToken as ClassToken
 from fastseq.layers.patches import Patches as Patches
+from fastseq.layers.patches import PatchMerging as PatchMerging
 from fastseq.layers.pooling import MeanPooling as MeanPooling
 from fastseq.layers.positions import LearnedPositions as LearnedPositions
 from fastseq.layers.positions import SinusoidalPositions as SinusoidalPositions
@@ -183,6 +184,8 @@ from fastseq.models.mpnet import MPNet as MPNet
 from fastseq.models.mpnet import MPNetConfig as MPNetConfig
 from fastseq.models.registry import from_pretrained as from_pretrained
 from fastseq.models.registry import register_family as register_family
+from fastseq.models.smolvlm import SmolVLM as SmolVLM
+from fastseq.models.smolvlm import SmolVLMConfig as SmolVLMConfig
 from fastseq.models.t5 import T5 as T5
 from fastseq.models.t5 import T5Config as T5Config
 from fastseq.models.transformer import Transformer as Transformer

@@ -29,6 +29,8 @@ from fastseq.tasks.language.prompter import Prompter
 from fastseq.tasks.translation.answering import Answerer
 from fastseq.tasks.translation.translator import Translator
 
+DESCRIBE = "Describe this image."
+
 
 def add_speculation(parser: argparse.ArgumentParser) -> None:
     group = parser.add_mutually_exclusive_group()
@@ -38,9 +40,16 @@ def add_speculation(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--draft", metavar="MODEL", help=summary)
 
 
+def add_image_size(parser: argparse.ArgumentParser) -> None:
+    summary = "resize each image to this longer side; smaller is faster (default: the model's, 2048 for SmolVLM-256M)"
+    parser.add_argument("--image-size", type=int, metavar="PIXELS", help=summary)
+
+
 def load_generator(checkpoint: Checkpoint, options: argparse.Namespace) -> TextGenerator:
     generator = load_task(TextGenerator, checkpoint, options)
     generator.speculate = not options.no_speculate
+    if options.image_size is not None:
+        generator.image_size = options.image_size
     if options.draft is not None:
         generator.draft = TextGenerator.load(options.draft, options.device, weights=options.weights)
     return generator
@@ -59,6 +68,7 @@ def _variable(text: str) -> tuple[str, object]:
 def add_sampling(parser: argparse.ArgumentParser, max_tokens: int, source: str, temperature: str) -> None:
     add_special(parser, source)
     add_speculation(parser)
+    add_image_size(parser)
     summary = "set a variable of the chat template to a JSON value, as in enable_thinking=false; may be repeated"
     parser.add_argument("--variable", action="append", type=_variable, metavar="NAME=VALUE", help=summary)
 
@@ -107,10 +117,12 @@ def sampling_options(options: argparse.Namespace) -> Json:
 def add_generate(parser: argparse.ArgumentParser) -> None:
     add_model(parser, "a language model or a T5")
     group = parser.add_mutually_exclusive_group()
-    summary = "the text to continue, or for a T5 to answer (default: empty, which starts a new text)"
+    summary = "the text to continue, or for a T5 to answer (default: empty, or with --image a request to describe it)"
     group.add_argument("--prompt", default="", metavar="TEXT", help=summary)
     summary = "a JSON Lines or CSV file, in which each example has a prompt or messages; prints JSON Lines"
     group.add_argument("--input", action=OneFile, metavar="FILE", help=summary)
+    summary = "an image for a vision-language model, about which --prompt asks; may be repeated"
+    parser.add_argument("--image", action="append", metavar="FILE", help=summary)
     summary = "with --input, also give each token's log-probability, and the K most likely alternatives"
     parser.add_argument("--logprobs", type=int, metavar="K", help=summary)
     summary = "keep only the end of a prompt that exceeds the model's context (default: such a prompt is an error)"
@@ -127,8 +139,8 @@ def _prompter(options: argparse.Namespace) -> Prompter:
         if options.prefix is not None:
             raise ValueError("--prefix is for a T5; put that text in --prompt")
         return load_generator(checkpoint, options)._prompter()
-    if options.draft is not None:
-        raise ValueError("--draft is for a language model, and not for an encoder-decoder")
+    if options.draft is not None or options.image_size is not None:
+        raise ValueError("--draft and --image-size are for a language model, and not for an encoder-decoder")
     if options.input is None and not options.prompt.strip():
         raise ValueError("an encoder-decoder answers a text, so give one with --prompt")
     return Answerer(load_task(Translator, checkpoint, options, prefix=options.prefix))
@@ -136,15 +148,20 @@ def _prompter(options: argparse.Namespace) -> Prompter:
 
 def _generate(options: argparse.Namespace) -> None:
     chosen = sampling_options(options)
+    if options.image is not None:
+        if options.input is not None:
+            raise ValueError("--image goes with --prompt; with --input, give each example a field 'images'")
+        chosen["images"] = options.image
     if options.input is not None:
         _generate_for_file(options, chosen)
         return
     if options.logprobs is not None:
         raise ValueError("--logprobs is for --input, since --prompt prints only the text")
     prompter = _prompter(options)
-    output = prompter.output(options.prompt, options.max_tokens, chosen)
+    prompt = DESCRIBE if options.image and not options.prompt else options.prompt
+    output = prompter.output(prompt, options.max_tokens, chosen)
     with adding_up_notices():
-        write("" if isinstance(prompter, Answerer) else options.prompt)
+        write("" if isinstance(prompter, Answerer) or options.image else prompt)
         for piece in stream_text(prompter.engine, output):
             write(piece)
         write("\n")

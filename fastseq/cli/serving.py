@@ -6,7 +6,7 @@ import socket
 from typing import TYPE_CHECKING
 
 from fastseq import checks
-from fastseq.cli.generating import add_speculation, load_generator
+from fastseq.cli.generating import add_image_size, add_speculation, load_generator
 from fastseq.cli.options import add_model, checkpoint_of, load_task
 from fastseq.extras import require
 from fastseq.generation.engine import CACHE_MB
@@ -30,6 +30,7 @@ def add_serve(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--port", type=int, default=8000, metavar="N", help=summary)
     parser.add_argument("--name", metavar="NAME", help="the model's name in requests (default: MODEL, as you gave it)")
     add_speculation(parser)
+    add_image_size(parser)
     group = parser.add_argument_group("limits")
     summary = f"the most tokens in a prompt and its output together (default: the model's, up to {MAX_CONTEXT:,})"
     group.add_argument("--max-context", type=int, metavar="N", help=summary)
@@ -71,8 +72,10 @@ def _service(options: argparse.Namespace) -> "Service":
     max_batch = checks.whole_number("--max-batch", options.max_batch, 1)
     capacity = max_batch + checks.whole_number("--max-queue", options.max_queue, 0)
     if kind_of(checkpoint := checkpoint_of(options)) == ENCODER:
-        if options.draft is not None or options.max_context is not None:
-            raise ValueError("--draft and --max-context are for a language model, and not for a text encoder")
+        if options.draft is not None or options.max_context is not None or options.image_size is not None:
+            raise ValueError(
+                "--draft, --max-context and --image-size are for a language model, and not for a text encoder"
+            )
         return EmbeddingService(load_task(Embedder, checkpoint, options), name, capacity)
     generator = load_generator(checkpoint, options)
     max_len = getattr(generator._model, "max_len", None)

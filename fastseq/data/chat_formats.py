@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from fastseq.data.records import Record
+from fastseq.tokenizer.chat import IMAGE_TYPES
 
 Message = dict[str, Any]
 CHAT_KEYS = "messages", "conversations", "conversation"
@@ -29,14 +30,21 @@ def _tool_calls(record: Record, text: str) -> list[Message]:
 
 def _from_parts(record: Record, parts: list[object]) -> Message:
     texts: dict[str, list[str]] = {"text": [], "reasoning": [], "tool_call": []}
+    content: list[object] = []
     for part in parts:
         kind = part.get("type") if isinstance(part, dict) else None
+        if kind in IMAGE_TYPES:
+            content.append(part)
+            continue
         if not isinstance(part, dict) or not isinstance(kind, str) or kind not in texts:
-            raise record.fault(f"its 'content' has a part of the type {kind!r}, but only text can be learned")
+            raise record.fault(f"its 'content' has a part of the type {kind!r}, but only text and images can be read")
         texts[kind].append(Record(record.place, part).text("value" if "value" in part else "text", True))
+        if kind == "text":
+            content.append({"type": "text", "text": texts[kind][-1]})
     calls = [call for text in texts["tool_call"] for call in _tool_calls(record, text)]
     others = {"reasoning_content": "".join(texts["reasoning"]), "tool_calls": calls}
-    return {"content": "".join(texts["text"])} | {key: value for key, value in others.items() if value}
+    joined = content if len(content) > len(texts["text"]) else "".join(texts["text"])
+    return {"content": joined} | {key: value for key, value in others.items() if value}
 
 
 def plain_message(place: str, given: object) -> Any:

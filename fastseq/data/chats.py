@@ -12,7 +12,7 @@ from fastseq.data.chat_formats import Message, plain_tools
 from fastseq.data.examples import Example
 from fastseq.data.records import Record
 from fastseq.io.parsing import Json
-from fastseq.tokenizer.chat import checked_messages, variables_of
+from fastseq.tokenizer.chat import PROBE, checked_messages, variables_of
 from fastseq.tokenizer.tokenizer import REPLACEMENT_CHAR, Tokenizer
 
 ROLES = "system", "developer", "user", "assistant", "tool", "ipython"
@@ -20,7 +20,6 @@ REASONING = "reasoning_content", "reasoning", "thinking"
 REFUSED = "function_call", "refusal", "train", "training", "loss", "mask", "images", "audio"  # keys of a message
 OWN_VARIABLES = "messages", "add_generation_prompt", "special", "self"
 FEW_TURNS = 4
-PROBE = "Lorem ipsum"
 
 
 def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
@@ -33,7 +32,7 @@ def _probes(tokenizer: Tokenizer, messages: list[Message], **options: Any) -> li
     return [tokenizer.encode_chat([*messages, {"role": "assistant", "content": x}], **options) for x in "a1"]
 
 
-def _checked(record: Record, messages: object) -> list[Message]:
+def _checked(record: Record, messages: object, has_images: bool) -> list[Message]:
     if not isinstance(messages, list) or not messages:
         raise record.fault("its 'messages' must be a list of objects, each with a 'role' and a 'content'")
     for i, message in enumerate(messages, 1):
@@ -44,7 +43,10 @@ def _checked(record: Record, messages: object) -> list[Message]:
             raise record.fault(f"message {i} has {refused[0]!r}, which is not supported; see 'weight' and 'tool_calls'")
         if message.get("weight") not in (None, 0, 1) or (message.get("weight") and message["role"] != "assistant"):
             raise record.fault(f"message {i} has a 'weight', which must be 0, or for an answer 0 or 1")
-        if not message.get("tool_calls"):
+        if isinstance(message.get("content"), list):
+            if not has_images:
+                raise record.fault(f"message {i} has an image, but this model or this task reads only text")
+        elif not message.get("tool_calls"):
             Record(f"{record.place}, message {i}", message).text("content", message["role"] != "assistant")
     if record.get("system"):
         if messages[0]["role"] == "system":
@@ -93,13 +95,15 @@ class ChatTokenizer:
         own_ends = [i for i in self._ending if i in added and added[i].content.strip() and i != tokenizer._unknown_id]
         self.end_ids = list(end_ids) if set(end_ids) & set(self._ending) else [*end_ids, *own_ends[:1]]
 
-    def examples(self, record: Record, given: Any, first_answer: int, max_length: int) -> list[Example]:
+    def examples(
+        self, record: Record, given: Any, first_answer: int, max_length: int, has_images: bool = False
+    ) -> list[Example]:
         if self._tokenizer.chat_template is None:
             raise record.fault(
                 "it is a chat, but the model has no chat template; choose a model that was tuned for chat, "
                 "or give examples with a 'prompt' and a 'completion'"
             )
-        messages = _checked(record, given)
+        messages = _checked(record, given, has_images)
         first_answer += len(messages) - len(given)
         answers = [i for i, message in enumerate(messages) if message["role"] == "assistant" and i]
         scored = [i for i in answers if i >= first_answer and messages[i].get("weight") != 0]

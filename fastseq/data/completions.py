@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastseq.data.batches import Batch
-from fastseq.data.chat_formats import CHAT_KEYS, alpaca_answer_key, alpaca_prompt, plain_messages
+from fastseq.data.chat_formats import CHAT_KEYS, Message, alpaca_answer_key, alpaca_prompt, plain_messages
 from fastseq.data.chats import ChatTokenizer
 from fastseq.data.examples import CHOSEN, Example, ExampleMaker, padded
 from fastseq.data.records import Record
@@ -92,15 +92,25 @@ class CompletionMaker(ExampleMaker):
             if isinstance(prompt, list) and isinstance(completion, list):
                 messages = prompt + completion
                 first_answer = len(prompt)
-            elif self._as_chat:
+            elif self._needs_chat(record):
                 texts = {"user": record.text("prompt"), "assistant": record.text("completion")}
                 messages = [{"role": role, "content": text} for role, text in texts.items()]
             elif key := next((key for key in ("system", "tools") if record.get(key)), None):
                 raise record.fault(f"its {key!r} needs the chat template; give --chat, or move it into the prompt")
             else:
                 return [self._joined(record, self._text(record, "prompt"), self._text(record, "completion"))]
+        return self._chat_examples(record, messages, first_answer)
+
+    def _needs_chat(self, record: Record) -> bool:
+        """Whether the record's prompt and completion become two messages."""
+        return self._as_chat
+
+    def _chat_tokenizer(self) -> ChatTokenizer:
         self.chats = self.chats or ChatTokenizer(self.tokenizer, self._end_ids, bool(self.special))
-        return self.chats.examples(record, messages, first_answer, self.max_length)
+        return self.chats
+
+    def _chat_examples(self, record: Record, messages: list[Message], first_answer: int) -> list[Example]:
+        return self._chat_tokenizer().examples(record, messages, first_answer, self.max_length)
 
     def _joined(self, record: Record, prompt: str, answer: str) -> Example:
         """Encodes the prompt and the answer separately, because at inference the model gets the prompt alone."""

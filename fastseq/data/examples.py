@@ -26,6 +26,7 @@ class Example(NamedTuple):
     target: Array | None = None  # a regression's values (C,), or a tagger's class of each token that counts
     type_ids: Array | None = None  # (T,), for a pair of texts
     others: tuple["Example", ...] = ()  # a rejected answer, or an anchor's positive and then its negatives
+    images: tuple[bytes, ...] = ()  # a digest of each image that fills its image tokens
 
     @classmethod
     def of(cls, context: Sequence[int], answer: Sequence[int], place: str, label: str = "") -> "Example":
@@ -36,6 +37,7 @@ class Example(NamedTuple):
 class ExampleMaker:
     """Turns records into examples, and examples into batches. `special` is None unless the user has chosen."""
 
+    refused: tuple[str, ...] = REFUSED
     checks_spelling = True
     unspelled = 0  # how many answers were left out for their spelling
     misspelling = ""  # describes one of them
@@ -59,9 +61,13 @@ class ExampleMaker:
         """Examples with the same key are never split between training and validation."""
         return example.ids.tobytes()
 
+    def shareable_ids(self, example: Example) -> Array:
+        """Returns the start of a language model's input that it may compute once for several examples."""
+        return example.ids[:-1]
+
     def _is_wanted(self, record: Record) -> bool:
         """For a record with an answer. TRL marks a bad answer with a `label` of false."""
-        for key in *REFUSED, *REFUSED_MASKS:
+        for key in *self.refused, *REFUSED_MASKS:
             if record.get(key) not in (None, "", []):
                 raise record.fault(f"its {key!r} would change what is learned, but is not supported; remove it")
         if preferred := record.first_of(CHOSEN + REJECTED):

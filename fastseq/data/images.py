@@ -1,9 +1,10 @@
 """Reads image files with Pillow."""
 
+import io
 import os
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -17,7 +18,7 @@ MAX_PIXELS = 170_000_000
 FORMATS = "JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM"  # Pillow runs external programs for some others
 SUFFIXES = ".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".gif", ".bmp", ".tif", ".tiff", ".ppm", ".pgm"
 UNREADABLE = (".heic",)  # these get an error message instead of being skipped
-ImageInput = Any  # a file name, a Pillow image, or a uint8 array (H, W) or (H, W, channels)
+ImageInput = Any  # a file's name or bytes, a Pillow image, or a uint8 array (H, W) or (H, W, channels)
 
 
 def _as_displayed(image: Any) -> Any:
@@ -36,11 +37,16 @@ def _as_displayed(image: Any) -> Any:
 
 
 def _open_image(path: StrPath) -> Any:
+    with Path(path).open("rb") as file:
+        return _decoded(file, str(path))
+
+
+def _decoded(file: BinaryIO, name: str) -> Any:
     pillow = require("PIL.Image")
     pillow.init()
     formats = [name for name in FORMATS if name in pillow.OPEN]  # AVIF came with Pillow 11.2
     too_large = f"it has more than {MAX_PIXELS:,} pixels"
-    with Path(path).open("rb") as file, warnings.catch_warnings(action="ignore"):  # ignore metadata and size warnings
+    with warnings.catch_warnings(action="ignore"):  # ignore metadata and size warnings
         try:
             image = pillow.open(file, formats=formats)
             if image.width * image.height <= MAX_PIXELS:
@@ -52,13 +58,15 @@ def _open_image(path: StrPath) -> Any:
             cause = f"it is none of {', '.join(formats)}; convert it to one" if file.seek(0, 2) else "it is empty"
         except Exception as error:  # each decoder raises its own exception types
             cause = str(error) or type(error).__name__
-    raise ValueError(f"{path} cannot be read as an image: {cause}")
+    raise ValueError(f"{name} cannot be read as an image: {cause}")
 
 
 def as_image(image: ImageInput) -> Any:
     """Returns a Pillow image in RGB."""
     if isinstance(image, str | os.PathLike):
         return _open_image(image)
+    if isinstance(image, bytes):
+        return _decoded(io.BytesIO(image), "the inline data")
     pillow = require("PIL.Image")
     if not isinstance(image, pillow.Image):
         if isinstance(image, list | tuple):

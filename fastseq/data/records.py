@@ -37,6 +37,7 @@ class Record:
     place: str  # such as "chats.jsonl, line 7"
     fields: Mapping[str, Any]
     used: tuple[str, ...] = ()
+    folder: Path = Path()  # where a relative path in a field starts: that of the record's file
 
     def fault(self, cause: str) -> ValueError:
         return ValueError(f"{self.place}: {cause}")
@@ -108,7 +109,7 @@ def read_records(rows: Rows, encoding: str = "utf-8", name: str = "rows") -> Ite
     """Streams the records. A file is read as CSV or TSV, unless its suffix or its first lines show another format."""
     if isinstance(rows, str | os.PathLike):
         name = str(rows)
-        records = _from_file(Path(rows), encoding)
+        records = _in_folder(_from_file(Path(rows), encoding), Path(rows).parent if Path(rows).is_file() else Path())
     elif isinstance(rows, Mapping | bytes) or not isinstance(rows, Iterable):
         raise TypeError(f"{name} must be a file's name or a list of dicts, not {type(rows).__name__}")
     else:
@@ -116,6 +117,12 @@ def read_records(rows: Rows, encoding: str = "utf-8", name: str = "rows") -> Ite
     if (first := next(records, None)) is None:
         raise ValueError(f"{name} holds no examples")
     return chain([first], records)
+
+
+def _in_folder(records: Iterator[Record], folder: Path) -> Iterator[Record]:
+    for record in records:
+        record.folder = folder
+        yield record
 
 
 def with_first(records: Iterator[Record]) -> tuple[Record, Iterator[Record]]:

@@ -13,6 +13,7 @@ from fastseq.backends.devices import to_cpu
 from fastseq.generation.replay import Replay
 from fastseq.layers.attention.kv_cache import Cache, CachedStep
 from fastseq.layers.declarations import can_use_cache, declares, is_tokenwise
+from fastseq.layers.image_tokens import ImageTokens
 from fastseq.layers.modes import no_backward, no_dropout
 from fastseq.layers.sequences import Memory, Sequences
 from fastseq.layers.state import own_state
@@ -35,12 +36,12 @@ def window_start(length: int, max_len: int | None) -> int:
     return -(-(length - max_len) // hop) * hop
 
 
-def hidden_states(model: Any, replay: Replay, ids: Array, seq: Sequences) -> Array:
+def hidden_states(model: Any, replay: Replay, ids: Array, seq: Sequences, images: ImageTokens | None = None) -> Array:
     """Returns the hidden states (R, D) of the packed ids (R,). Only each sequence's last one need be right."""
     if seq.rows > len(seq.lengths) and is_tokenwise(model):
         seq._needed = seq.subset(seq.offsets[1:] - 1)
     model.save_for_backward(None)
-    x = model.call(model.table, ids, seq=seq, needs_dx=False)
+    x = model._embedded(model.table, images, ids, seq)
     return replay(x, seq) if isinstance(seq, CachedStep) else model.decoder_forward(x, seq, False)
 
 

@@ -1,7 +1,7 @@
 """`Engine`, the one loop that generates tokens for sampling, chat, transcription and the server."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from numpy.typing import ArrayLike
@@ -10,6 +10,7 @@ from fastseq import checks
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import to_cpu
 from fastseq.generation.decoding import LONGEST, check_prompt_length
+from fastseq.generation.images import PromptImages
 from fastseq.generation.lockstep import LockstepRunner
 from fastseq.generation.paged import PagedRunner, paged_runner
 from fastseq.generation.request import Request
@@ -111,6 +112,7 @@ class Engine:
         max_tokens: int,
         *,
         source: ArrayLike | None = None,
+        images: Sequence[ArrayLike] | None = None,
         truncate: bool = False,
         **options: Any,
     ) -> Request:
@@ -124,6 +126,9 @@ class Engine:
             The most tokens to generate, up to a million.
         source : array, optional
             For an encoder-decoder, the input of the encoder, without padding or a batch axis.
+        images : array of shape (M, C, height, width), optional
+            For a model with an `image_encoder`, the images that fill the prompt's image tokens. They must not change
+            while the request runs. An image in a prefix that the cache already has is not encoded again.
         truncate : bool, default False
             Read only the last `max_len` tokens of a longer prompt, which is otherwise an error.
         **options
@@ -135,7 +140,7 @@ class Engine:
         Request
         """
         sampler = Sampler(self._vocab_size, **options)
-        return self._submit(self._request("prompt", prompt, max_tokens, sampler, source=source, truncate=truncate))
+        return self._submit(self._request("prompt", prompt, max_tokens, sampler, 0, source, truncate, images))
 
     def _request(
         self,
@@ -146,6 +151,7 @@ class Engine:
         index: int = 0,
         source: ArrayLike | None = None,
         truncate: bool = False,
+        images: Sequence[ArrayLike] | None = None,
     ) -> Request:
         """Checks the arguments, and returns a request that has not been submitted yet."""
         is_language_model = hasattr(self.model, "reset_state")
@@ -157,11 +163,22 @@ class Engine:
         if not tokens:
             raise ValueError(f"{name} is empty, but a model needs at least one id to continue")
         limit = getattr(self.model, "max_len", None) or len(tokens)
+        has_images = images is not None and len(images) > 0
+        if has_images and len(tokens) > limit:
+            raise ValueError(f"a prompt with images has {len(tokens):,} tokens, but the model reads {limit:,}")
         if not checks.flag("truncate", truncate):
             check_prompt_length(len(tokens), limit)
         max_tokens = checks.whole_number("max_tokens", max_tokens, 0, LONGEST)
         encoder_input = None if source is None else to_cpu(checks.array("source", source))
-        return Request(tokens[-limit:], max_tokens, sampler, index, encoder_input)
+        prompt_images = self._prompt_images(images, tokens) if images is not None and has_images else None
+        return Request(tokens[-limit:], max_tokens, sampler, index, encoder_input, prompt_images)
+
+    def _prompt_images(self, images: Sequence[ArrayLike], tokens: list[int]) -> PromptImages:
+        if getattr(self.model, "image_encoder", None) is None:
+            raise ValueError(f"this {type(self.model).__name__} reads only text, so it cannot be given images")
+        if not isinstance(self._runner, PagedRunner):
+            raise ValueError("generating from images needs a language model whose decoder's layers are replayable")
+        return PromptImages(images, tokens, self.model.image_token_id)
 
     def _submit(self, request: Request) -> Request:
         if request.finish_reason is None:
@@ -180,6 +197,7 @@ class Engine:
     def _release(self, request: Request) -> None:
         self._running.remove(request)
         self._runner.release(request)
+        request.images = None  # whose memory a finished request must not hold on to
         if self._speculator is not None:
             self._speculator.release(request)
 

@@ -8,6 +8,7 @@ import numpy as np
 from fastseq.backends.contract import Array
 from fastseq.backends.devices import to_cpu
 from fastseq.generation.decoding import hidden_states, is_unchanged, window_start
+from fastseq.generation.images import numbered_images
 from fastseq.generation.prefixes import CachedText, PrefixCache
 from fastseq.generation.replay import MOST_SEQUENCES, Replay
 from fastseq.generation.request import Request
@@ -56,19 +57,19 @@ class PagedRunner:
             if read is None or len(request.tokens) - read > MOST_SEQUENCES:
                 prompts.append(request)
             else:
-                unread[request] = request.tokens[read:] + draft[max(read - len(request.tokens), 0) :]
+                unread[request] = request._keys_from(read) + draft[max(read - len(request.tokens), 0) :]
         with self._without_dropout:
             found = self._prefill(prompts, budget) if prompts else {}
             return found | (self._decode(unread, drafts) if unread else {})
 
     def _prefill(self, requests: list[Request], budget: int) -> dict[Request, Array]:
         texts: list[CachedText] = []
-        counts: list[int] = []
+        read: dict[Request, list[int]] = {}
         complete: dict[Request, int] = {}  # the row of each prompt that this pass reads to its end
         for request in requests:
             if budget <= 0:
                 break
-            tokens = request.tokens[self._starts[request] :]
+            tokens = request._keys_from(self._starts[request])
             if request not in self._texts:  # the last token is always run, for its logits
                 self._texts[request] = self._prefixes.open(np.array(tokens[:-1], np.int64))
             text = self._texts[request]
@@ -79,10 +80,10 @@ class PagedRunner:
             self._prefixes.reserve(len(unread))
             self._prefixes.extend([(text, unread[:count])])  # now the next prompt can share these tokens too
             texts.append(text)
-            counts.append(count)
+            read[request] = unread[:count]
             budget -= count + (len(text.ids) - count) // KEYS_PER_TOKEN
-        ids = np.concatenate([text.ids[-count:] for text, count in zip(texts, counts, strict=True)])
-        hs = self._hidden_states(ids, [text.slots for text in texts], counts)
+        counts = [len(keys) for keys in read.values()]
+        hs = self._hidden_states(read, [text.slots for text in texts], counts)
         if not complete:
             return {}
         last_tokens = np.cumsum(counts)[list(complete.values())] - 1
@@ -91,24 +92,27 @@ class PagedRunner:
     def _decode(self, unread: dict[Request, list[int]], drafts: Mapping[Request, list[int]]) -> dict[Request, Array]:
         """Runs each token as a sequence of its own, which attends to the slots up to itself. That can be replayed."""
         self._prefixes.extend([(self._texts[request], ids) for request, ids in unread.items()])
-        ids: list[int] = []
         slots: list[Array] = []
         wanted: list[int] = []  # the tokens that need logits
         spans: dict[Request, slice] = {}
         for request, new in unread.items():
             own = self._texts[request].slots
-            ids += new
             slots += [own[: len(own) - later] for later in reversed(range(len(new)))]
             count = min(len(new), 1 + len(drafts[request]))
             spans[request] = slice(len(wanted), len(wanted) + count)
-            wanted += range(len(ids) - count, len(ids))
-        hs = self._hidden_states(np.array(ids), slots, [1] * len(ids))
-        logits = self._logits(hs if len(wanted) == len(ids) else hs[np.array(wanted)])
+            wanted += range(len(slots) - count, len(slots))
+        hs = self._hidden_states(unread, slots, [1] * len(slots))
+        logits = self._logits(hs if len(wanted) == len(slots) else hs[np.array(wanted)])
         return {request: logits[span] for request, span in spans.items()}
 
-    def _hidden_states(self, ids: Array, slots: list[Array], counts: list[int]) -> Array:
+    def _hidden_states(self, read: Mapping[Request, list[int]], slots: list[Array], counts: list[int]) -> Array:
+        """`read` has the keys of each request's new tokens, which are their ids unless they belong to an image."""
+        rows = [
+            row for request, keys in read.items() if request.images for row in request.images.rows(self._model, keys)
+        ]
+        ids, images = numbered_images(self._model, np.array([key for keys in read.values() for key in keys]), rows)
         cache = self._prefixes.cache
-        hs = hidden_states(self._model, self._replay, ids, self._prefixes.step_over(slots, counts))
+        hs = hidden_states(self._model, self._replay, ids, self._prefixes.step_over(slots, counts), images)
         if cache.states:
             name = type(next(iter(cache.states))).__name__
             raise RuntimeError(f"{name} keeps a state in seq.cache.states, so it must not set replayable")

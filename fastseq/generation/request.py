@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from fastseq.backends.contract import Array
+from fastseq.generation.images import PromptImages
 from fastseq.generation.sampler import Sampler
 from fastseq.layers.output_loss import likeliest
 
@@ -44,6 +45,8 @@ class Request:
         The prompt's position in its batch. With the seed, it decides the random numbers.
     source : array, optional
         What an encoder-decoder's encoder reads.
+    images : object, optional
+        The images that fill the prompt's image tokens.
 
     Attributes
     ----------
@@ -59,7 +62,13 @@ class Request:
     """
 
     def __init__(
-        self, prompt: list[int], max_tokens: int, sampler: Sampler, index: int = 0, source: Array | None = None
+        self,
+        prompt: list[int],
+        max_tokens: int,
+        sampler: Sampler,
+        index: int = 0,
+        source: Array | None = None,
+        images: PromptImages | None = None,
     ) -> None:
         self.tokens = list(prompt)
         self.prompt_length = len(prompt)
@@ -67,6 +76,7 @@ class Request:
         self.sampler = sampler
         self.index = index
         self.source = source
+        self.images = images
         self.logprobs: list[Logprob] = []
         self.finish_reason: FinishReason | None = None if max_tokens else "length"
         self.error: BaseException | None = None
@@ -81,6 +91,12 @@ class Request:
     def generated(self) -> int:
         """The number of generated tokens."""
         return len(self.tokens) - self.prompt_length
+
+    def _keys_from(self, start: int) -> list[int]:
+        """Returns `tokens[start:]`, but with a key for the contents of each image token. See `PromptImages`."""
+        if self.images is None or start >= self.prompt_length:
+            return self.tokens[start:]
+        return self.images.keys[start:] + self.ids
 
     def _random(self) -> float:
         self._rng = self._rng or np.random.default_rng([self.sampler.seed or 0, self.index])

@@ -41,7 +41,7 @@ class Speculator:
             if request.generated and room > 0:
                 guesses = self._guesses.setdefault(request, Guesses())
                 drafts[request] = _from_ngrams(request.tokens, guesses)[:room]
-                if not drafts[request]:
+                if not drafts[request] and request.images is None:  # the draft model would not see the images
                     wanted[request] = min(room, guesses.model_draft_length)
         if self._draft_model is not None and wanted:
             self._add_model_drafts(self._draft_model, drafts, wanted, budget)

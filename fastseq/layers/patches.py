@@ -1,5 +1,6 @@
 """The layers that convert an image into the input sequence of a Vision Transformer."""
 
+import math
 from typing import Any
 
 from numpy.typing import ArrayLike
@@ -116,3 +117,45 @@ class ClassToken(Layer):
         if dtoken is not None:
             dtoken[...] = dout[:, 0].sum(axis=0)
         return copied(dout[:, 1:])
+
+
+class PatchMerging(Layer):
+    """A layer that joins each square of neighbouring patches into one token, to shorten an image's sequence.
+
+    This is also called pixel unshuffle, or space to depth. The layer has no weights, and a linear layer usually follows
+    it.
+
+    Parameters
+    ----------
+    size : int
+        The side of a square, in patches.
+
+    Examples
+    --------
+    >>> patches = np.arange(16.0).reshape(1, 16, 1)  # a grid of 4 by 4
+    >>> fastseq.PatchMerging(2).forward(patches)[0, 1]
+    array([2., 3., 6., 7.])
+    """
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.size = checks.whole_number("size", size, 1)
+
+    def forward(self, xs: ArrayLike) -> Array:
+        """Map the patches `xs` (N, T, D) of square images to (N, T / size**2, size**2 * D)."""
+        xs = checks.floats("xs", xs, ("N", "T", "D"))
+        N, T, D = xs.shape
+        size = self.size
+        side = math.isqrt(T) // size  # in squares
+        if (side * size) ** 2 != T:
+            raise ValueError(f"xs has {T} patches, which are not a square grid whose side is a multiple of {size}")
+        grid = xs.reshape(N, side, size, side, size * D)
+        out = copied(grid.swapaxes(2, 3)).reshape(N, side * side, size * size * D)
+        self.save_for_backward((Like.of(out), (N, side, side, size, size * D), xs.shape))
+        return out
+
+    def backward(self, dout: ArrayLike) -> Array:
+        """Return the gradient of `xs`, given `dout` (N, T / size**2, size**2 * D)."""
+        out, squares_shape, xs_shape = self.saved_for_backward()
+        dsquares = out.checked("dout", dout).reshape(squares_shape)
+        return copied(dsquares.swapaxes(2, 3)).reshape(xs_shape)

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError
 
 from fastseq.io.parsing import Json
 
@@ -11,6 +11,7 @@ MOST_INPUTS = 2048  # texts to embed
 MOST_ALTERNATIVES = 20
 MOST_MESSAGES = 4096
 MOST_TOOLS = 128
+MOST_IMAGES = 64
 SAMPLING_FIELDS = {"temperature", "top_k", "top_p", "min_p", "seed", "stop", "no_repeat_ngram_size"}
 SAMPLING_FIELDS |= {"repetition_penalty", "presence_penalty", "frequency_penalty", "regex", "choices"}
 JsonObject = dict[str, JsonValue]
@@ -116,6 +117,16 @@ class Call(Strict):
     index: int | None = Field(None, exclude=True)
 
 
+class InlineImage(Strict):
+    url: Annotated[str, Field(pattern="^data:")]
+    detail: str | None = None
+
+
+class ImagePart(Strict):
+    type: Literal["image_url"]
+    image_url: InlineImage
+
+
 class Message(Strict):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[JsonObject] | None = None
@@ -162,6 +173,25 @@ class ChatBody(GenerationBody):
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: JsonObject | None = None
     store: Literal[False] | None = None
+
+    def inline_messages(self) -> list[Json]:
+        """Returns the messages, unless one names an image that is not inside it. A client must never name a file."""
+        messages = [message.model_dump(exclude_none=True) for message in self.messages]
+        parts = [
+            part for message in messages if isinstance(message.get("content"), list) for part in message["content"]
+        ]
+        images = [part for part in parts if part.get("type") != "text"]
+        if len(images) > MOST_IMAGES:
+            raise ValueError(f"a request may have at most {MOST_IMAGES} images")
+        for part in images:
+            try:
+                ImagePart.model_validate(part)
+            except ValidationError:
+                raise ValueError(
+                    "a part that is not text must be an image_url whose url holds the image, as in "
+                    "data:image/png;base64,...; the server fetches no URL and reads no file"
+                ) from None
+        return messages
 
     def options(self) -> Json:
         if self.top_logprobs and not self.logprobs:

@@ -11,13 +11,15 @@ from fastseq import checks
 from fastseq.io.parsing import Json
 from fastseq.serving.bodies import MOST_CHOICES, ChatBody, CompletionBody, GenerationBody
 from fastseq.serving.errors import ApiError
+from fastseq.serving.guard import LARGEST_BODY, LARGEST_BODY_WITH_IMAGES
 from fastseq.serving.replies import ChatReply, TextReply
 from fastseq.serving.scheduler import Job, Scheduler
 from fastseq.serving.service import Service, on_disconnect
-from fastseq.tasks.language.outputs import Output
+from fastseq.tasks.language.outputs import Output, count_tiles
 from fastseq.tasks.language.prompter import Prompter
 
 COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
+MOST_TILES = 1024  # of the images in all the unfinished requests; each takes up to a megabyte
 
 
 class GenerationService(Service):
@@ -25,6 +27,7 @@ class GenerationService(Service):
         super().__init__(name, capacity)
         self._prompter = prompter
         self._context = context
+        self._largest_chat = LARGEST_BODY if prompter.tiler is None else LARGEST_BODY_WITH_IMAGES
         self._scheduler = Scheduler(prompter.engine)
 
     def _load(self) -> int:
@@ -32,7 +35,7 @@ class GenerationService(Service):
 
     async def chat(self, request: Request) -> Response:
         with self._admitted():
-            body = await self._read(request, ChatBody)
+            body = await self._read(request, ChatBody, self._largest_chat)
             outputs = await self._in_thread(request, partial(self._chat_outputs, body))
         return await self._answer(request, body, outputs, ChatReply)
 
@@ -51,11 +54,11 @@ class GenerationService(Service):
 
     def _chat_outputs(self, body: ChatBody) -> list[Output]:
         options = self._options_of(body)
-        ids = self._prompter.chat_ids([message.model_dump(exclude_none=True) for message in body.messages], options)
+        prompt = self._prompter.chat_prompt(body.inline_messages(), options)
         if body.max_tokens and body.max_completion_tokens not in (None, body.max_tokens):
             raise ValueError("give only one of max_tokens and max_completion_tokens")
-        max_tokens = self._checked_room(len(ids), body.max_completion_tokens or body.max_tokens)
-        return [self._prompter.chat_output(ids, max_tokens, options, i) for i in range(body.n or 1)]
+        max_tokens = self._checked_room(len(prompt.ids), body.max_completion_tokens or body.max_tokens)
+        return [self._prompter.chat_output(prompt, max_tokens, options, i) for i in range(body.n or 1)]
 
     def _text_outputs(self, body: CompletionBody) -> list[Output]:
         options = self._options_of(body)
@@ -85,6 +88,8 @@ class GenerationService(Service):
         if len(outputs) > self._capacity:
             raise ApiError(400, f"it asks for {len(outputs)} outputs, but the server has room for {self._capacity}")
         self._check_room(len(outputs))
+        if count_tiles(outputs) and self._scheduler.tiles >= MOST_TILES:
+            raise ApiError(429, "the server has as many images waiting as it has room for; try again", "queue_full")
         job = Job(outputs)
         reply = form(job, self.name, self._prompter.tokenizer, body.n or 1)
         self._scheduler.start(job)

@@ -15,6 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from fastseq.serving.errors import ApiError
 
 LARGEST_BODY = 2 << 20  # bytes
+LARGEST_BODY_WITH_IMAGES = 32 << 20
 BODY_SECONDS = 30
 Body = TypeVar("Body", bound=BaseModel)
 
@@ -53,14 +54,14 @@ class Guard:
         return ApiError(403, "without an API key, the server must be addressed as localhost or 127.0.0.1")
 
 
-async def read_body(request: Request, form: type[Body]) -> Body:
+async def read_body(request: Request, form: type[Body], limit: int) -> Body:
     data = bytearray()
     try:
         async with asyncio.timeout(BODY_SECONDS):
             async for part in request.stream():
                 data += part
-                if len(data) > LARGEST_BODY:
-                    raise ApiError(413, f"a request may have at most {LARGEST_BODY:,} bytes", "request_too_large")
+                if len(data) > limit:
+                    raise ApiError(413, f"a request may have at most {limit:,} bytes", "request_too_large")
     except (TimeoutError, ClientDisconnect):
         raise ApiError(408, f"the request's body did not arrive within {BODY_SECONDS} seconds") from None
     try:

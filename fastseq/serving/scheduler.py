@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 
 from fastseq.generation.engine import Engine
 from fastseq.serving.errors import ApiError
-from fastseq.tasks.language.outputs import Output
+from fastseq.tasks.language.outputs import Output, count_tiles
 
 # An exchange with a client takes several turns of the event loop. With one turn a step, each would wait for a step.
 TURNS_BETWEEN_STEPS = 6
@@ -73,6 +73,10 @@ class Scheduler:
     @property
     def unfinished(self) -> int:
         return sum(output.finish_reason is None for job in self._jobs for output in job.outputs)
+
+    @property
+    def tiles(self) -> int:
+        return count_tiles(output for job in self._jobs for output in job.outputs)
 
     def start(self, job: Job) -> None:
         for output in job.outputs:

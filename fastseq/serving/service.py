@@ -14,7 +14,7 @@ from fastseq.io.parsing import Json
 from fastseq.notices import adding_up_notices
 from fastseq.serving.bodies import Body
 from fastseq.serving.errors import ApiError
-from fastseq.serving.guard import read_body
+from fastseq.serving.guard import LARGEST_BODY, read_body
 
 Result = TypeVar("Result")
 AnyBody = TypeVar("AnyBody", bound=Body)
@@ -50,8 +50,8 @@ class Service:
         if name != self.name:
             raise ApiError(404, f"this server has the model {self.name!r}, not {name!r}", "model_not_found", "model")
 
-    async def _read(self, request: Request, form: type[AnyBody]) -> AnyBody:
-        body = await read_body(request, form)
+    async def _read(self, request: Request, form: type[AnyBody], limit: int = LARGEST_BODY) -> AnyBody:
+        body = await read_body(request, form, limit)
         self._check_name(body.model)
         return body
 

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from functools import lru_cache
 from itertools import count
@@ -12,6 +12,8 @@ from typing import Any
 from fastseq.extras import require
 
 Messages = Sequence[Mapping[str, Any]]
+IMAGE_TYPES = "image", "image_url"  # of a part of a message's content
+PROBE = "Lorem ipsum"
 PRIVATE_CHARACTERS = 0xF0000  # the start of a Unicode private use area
 GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")  # this tag only labels the answers
 
@@ -68,17 +70,36 @@ def checked_messages(messages: Messages) -> list[dict[str, Any]]:
     return plain
 
 
-def with_text_contents(messages: Messages) -> list[dict[str, Any]]:
-    """Does what `checked_messages` does, and joins each content that is a list of text parts, as OpenAI's may be."""
+def with_plain_contents(messages: Messages) -> list[dict[str, Any]]:
+    """Does what `checked_messages` does, and joins the parts of each content that has no image into a string."""
     plain = checked_messages(messages)
     for i, message in enumerate(plain):
         if isinstance(parts := message["content"], list):
-            if not all(
-                isinstance(x, Mapping) and x.get("type") == "text" and type(x.get("text")) is str for x in parts
-            ):
-                raise ValueError(f"the 'content' of messages[{i}] has a part that is not text")
-            message["content"] = "".join(part["text"] for part in parts)
+            kinds = [part.get("type") if isinstance(part, Mapping) else None for part in parts]
+            texts = [part.get("text") for part, kind in zip(parts, kinds, strict=True) if kind == "text"]
+            if any(kind not in ("text", *IMAGE_TYPES) for kind in kinds) or any(type(x) is not str for x in texts):
+                raise ValueError(f"the 'content' of messages[{i}] has a part that is not text or an image")
+            if len(texts) == len(parts):
+                message["content"] = "".join(map(str, texts))
     return plain
+
+
+@lru_cache(16)
+def _reads_only_parts(template: str) -> bool:
+    """Some templates loop over a content's parts. They would take a string for its characters, and write nothing."""
+
+    def writes(content: object) -> bool:
+        with suppress(Exception):
+            messages = [{"role": "user", "content": content}]
+            return PROBE in _compiled(template).render(messages=messages, bos_token="", eos_token="")
+        return False
+
+    return not writes(PROBE) and writes([{"type": "text", "text": PROBE}])
+
+
+def _in_parts(message: Mapping[str, object]) -> Mapping[str, object]:
+    is_text = isinstance(message["content"], str)
+    return {**message, "content": [{"type": "text", "text": message["content"]}]} if is_text else message
 
 
 @lru_cache(16)
@@ -91,6 +112,8 @@ def variables_of(template: str | None) -> frozenset[str]:
 
 def render(template: str | None, variables: Mapping[str, Any]) -> str:
     with _running(template) as source:
+        if _reads_only_parts(source):
+            variables = {**variables, "messages": [_in_parts(message) for message in variables["messages"]]}
         return _compiled(source).render({"tools": None, "documents": None, **variables})
 
 

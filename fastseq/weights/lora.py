@@ -192,7 +192,7 @@ def add_lora(
     refuse_adapted(model)
     modules = modules_of(model)
     if targets is None:
-        inner = inner_layers(model)
+        inner = inner_layers(model).keys() - declared_layers(model, "unadapted_layers").keys()
         chosen = [name for name, module in modules.items() if module.path in inner]
     else:
         chosen = _targeted(targets, by_either_name(model, modules))

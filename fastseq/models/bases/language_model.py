@@ -7,21 +7,22 @@ from numpy.typing import ArrayLike
 
 from fastseq import checks
 from fastseq.backends.contract import Array
-from fastseq.backends.devices import on_device_of, to_cpu
+from fastseq.backends.devices import array_module, on_device_of, to_cpu
 from fastseq.generation.decoding import CachedDecoding
 from fastseq.layers.affine import Affine
 from fastseq.layers.base import backward_through, needs_backward
 from fastseq.layers.declarations import is_tokenwise
 from fastseq.layers.helpers import Like, derived
+from fastseq.layers.image_tokens import ImageTokens
 from fastseq.layers.log_probabilities import TokenLogProbabilities
 from fastseq.layers.loss import TimeSoftmaxWithLoss
 from fastseq.layers.loss_terms import AuxiliaryLosses, skipping_tokens
-from fastseq.layers.modes import no_dropout
+from fastseq.layers.modes import no_backward, no_dropout, saves_for_backward
 from fastseq.layers.sequences import Sequences
 from fastseq.layers.shared_prefixes import Gather, can_share_prefixes, find_shared_prefixes
 from fastseq.layers.state import CarriesState
 from fastseq.layers.tree import AnyLayer, children, layers_in
-from fastseq.models.bases.model import TokenModel, dropout_if
+from fastseq.models.bases.model import TokenModel, beside, dropout_if
 
 
 class Tokens(NamedTuple):
@@ -33,6 +34,7 @@ class ScoringPass(NamedTuple):
     """What `log_probabilities` saves."""
 
     lookup: AnyLayer
+    images: ImageTokens | None
     scored: Gather | None
     output: TokenLogProbabilities
     owners: Array  # the sequence of each scored token
@@ -60,6 +62,12 @@ class DecoderModel(TokenModel):
         It may return None if `needs_dx` was false.
         """
         raise NotImplementedError(f"{type(self).__name__} does not define decoder_backward")
+
+    def _embedded(self, lookup: AnyLayer, images: ImageTokens | None, ids: Array, seq: Sequences) -> Array:
+        """Return the embeddings (R, D) of the packed ids (R,), some of which may stand for rows of `images`."""
+        if images is None:
+            return self.call(lookup, ids, seq=seq, needs_dx=False)
+        return images.forward(self.call(lookup, images.for_table(ids), seq=seq, needs_dx=False), ids)
 
     def decoder_layers(self) -> list[AnyLayer]:
         """Return the children that `decoder_forward` may run.
@@ -102,6 +110,10 @@ class LanguageModel(DecoderModel, CarriesState):
         The layers that were passed in.
     loss_layer : TimeSoftmaxWithLoss
         The cross-entropy loss.
+    image_encoder : Layer or None
+        Assign a layer from images (M, C, height, width) to embeddings (M, K, D) to make the model read images.
+    image_token_id : int
+        With an `image_encoder`, the token that holds the place of each of those embeddings in a text.
 
     Examples
     --------
@@ -115,6 +127,10 @@ class LanguageModel(DecoderModel, CarriesState):
     uses_cache = True
     replayable = True
     tokenwise = True
+    image_encoder: AnyLayer | None = None
+    image_token_id: int
+    unadapted_layers = ("image_encoder.*",)  # a backward pass through it would take most of the time and memory
+    _encoder_only = ("image_encoder",)
 
     def __init__(
         self, table: AnyLayer, body: AnyLayer, output_layer: AnyLayer | None = None, *, max_len: int | None = None
@@ -135,7 +151,12 @@ class LanguageModel(DecoderModel, CarriesState):
         return self.body.backward(dhs)
 
     def forward(
-        self, xs: ArrayLike, ts: ArrayLike, train_flg: bool = True, lengths: ArrayLike | None = None
+        self,
+        xs: ArrayLike,
+        ts: ArrayLike,
+        train_flg: bool = True,
+        lengths: ArrayLike | None = None,
+        images: ArrayLike | None = None,
     ) -> np.float64:
         """Return the mean cross-entropy loss of predicting `ts` from `xs`.
 
@@ -152,6 +173,9 @@ class LanguageModel(DecoderModel, CarriesState):
             If false, no dropout is applied.
         lengths : int array of shape (N,), optional
             The number of real tokens in each sequence. The padding after them costs no computation and has no effect.
+        images : array of shape (M, C, height, width), optional
+            For a model with an `image_encoder`: the images that fill the image tokens of `xs`, in order through the
+            batch. It may also be their embeddings (M, K, D) from `embed_images`, and the encoder then does not run.
 
         Returns
         -------
@@ -164,19 +188,59 @@ class LanguageModel(DecoderModel, CarriesState):
             output = self._output_loss()
             output.check_labels(labels, labels.shape)
             self.save_for_backward(None)  # which frees the last pass's arrays
+            ids, inserted = self._with_images(ids, images)
             scored = None
             if output._is_fused() and is_tokenwise(self):  # an unfused loss may look at the ignored tokens
                 is_scored = labels != self.loss_layer.ignore_label
                 ids, seq, scored = self._fewer_tokens(ids, seq, is_scored)
             with skipping_tokens(len(ids) < len(labels)):
-                x = self.call(lookup, ids, seq=seq, needs_dx=False)
-                hs = self.decoder_forward(x, seq, needs_backward(self.table))
+                hs = self._hidden_states(lookup, inserted, ids, seq)
             if scored is None:
                 loss = output.forward(hs, labels, seq=seq)
             else:
                 loss = output.forward(scored.forward(hs), labels[is_scored], seq=Sequences([len(scored.rows)]))
-            self.save_for_backward((lookup, scored, output, auxiliary))
+            self.save_for_backward((lookup, inserted, scored, output, auxiliary))
         return loss + auxiliary.total
+
+    def _hidden_states(self, lookup: AnyLayer, images: ImageTokens | None, ids: Array, seq: Sequences) -> Array:
+        x = self._embedded(lookup, images, ids, seq)
+        return self.decoder_forward(x, seq, needs_backward(self.table, images and images.encoder))
+
+    def _checked_image_encoder(self) -> AnyLayer:
+        if self.image_encoder is None:
+            raise ValueError(f"this {type(self).__name__} reads only text, so it cannot be given images")
+        return self.image_encoder
+
+    def embed_images(self, pixels: ArrayLike) -> Array:
+        """Return the embeddings (M, K, D) of the images `pixels` (M, C, height, width), without dropout.
+
+        Nothing is kept for `backward`. If the `image_encoder` is frozen, compute these once, and train on them.
+        """
+        encoder = self._checked_image_encoder()
+        pixels = checks.floats("pixels", pixels, ("M", "C", "H", "W"))
+        with no_backward(), no_dropout(encoder):  # one image at a time, so that the memory does not grow with M
+            found = [self._encoded(encoder, pixels[m : m + 1]) for m in range(max(len(pixels), 1))]
+        return array_module(found[0]).concatenate(found)
+
+    def _encoded(self, encoder: AnyLayer, pixels: Array) -> Array:
+        embeddings = self.call(encoder, beside(self.table.params[0], pixels), needs_dx=False)
+        return checks.floats("the result of image_encoder", embeddings, (len(pixels), "K", "D"))
+
+    def _with_images(self, ids: Array, images: ArrayLike | None) -> tuple[Array, ImageTokens | None]:
+        """Run the image encoder. Return the ids with their image tokens numbered, and those tokens' embeddings."""
+        if images is None:
+            return ids, None
+        encoder = self._checked_image_encoder()
+        images = checks.floats("images", images)
+        trains = images.ndim != 3 and saves_for_backward() and needs_backward(encoder)
+        if images.ndim == 3:
+            embeddings = beside(self.table.params[0], images)
+        elif trains:
+            embeddings = self._encoded(encoder, checks.floats("images", images, ("M", "C", "H", "W")))
+        else:
+            embeddings = self.embed_images(images)
+        inserted = ImageTokens(embeddings, self.vocab_size, self.image_token_id, encoder if trains else None)
+        return inserted.numbered(ids), inserted
 
     def _can_share_prefixes(self) -> bool:
         layers = self.table, *self.decoder_layers()
@@ -201,18 +265,25 @@ class LanguageModel(DecoderModel, CarriesState):
         """Fill `grads` with the gradient of the last `forward`'s loss, multiplied by `dout`."""
         if isinstance(saved := self.saved_for_backward(), ScoringPass):
             raise RuntimeError(f"{type(self).__name__}.backward needs forward just before it, not log_probabilities")
-        lookup, scored, output, auxiliary = saved
+        lookup, images, scored, output, auxiliary = saved
         auxiliary.dout = checks.number("dout", dout)
-        self._backward_from(output.backward(dout), scored, lookup)
+        self._backward_from(output.backward(dout), scored, images, lookup)
 
-    def _backward_from(self, dhs: Array, scored: Gather | None, lookup: AnyLayer) -> None:
+    def _backward_from(self, dhs: Array, scored: Gather | None, images: ImageTokens | None, lookup: AnyLayer) -> None:
         if scored is not None:
             dhs = scored.backward(dhs)
         dx = self.decoder_backward(dhs)
+        if images is not None and dx is not None:
+            dx = images.backward(dx)
         backward_through(dx, lookup)
 
     def log_probabilities(
-        self, xs: ArrayLike, ts: ArrayLike, lengths: ArrayLike | None = None, train_flg: bool = False
+        self,
+        xs: ArrayLike,
+        ts: ArrayLike,
+        lengths: ArrayLike | None = None,
+        train_flg: bool = False,
+        images: ArrayLike | None = None,
     ) -> Array:
         """Return the log-probability of each sequence's labels, which is the sum over its tokens.
 
@@ -229,6 +300,8 @@ class LanguageModel(DecoderModel, CarriesState):
             The number of real tokens in each sequence.
         train_flg : bool, default False
             If true, dropout is applied.
+        images : array, optional
+            As for `forward`.
 
         Returns
         -------
@@ -245,14 +318,14 @@ class LanguageModel(DecoderModel, CarriesState):
             lookup = self._lookup()
             output = TokenLogProbabilities(self._output())
             self.save_for_backward(None)
+            ids, inserted = self._with_images(ids, images)
             scored: Gather | None = Gather(np.flatnonzero(is_scored), seq.rows)
             if is_tokenwise(self):
                 ids, seq, scored = self._fewer_tokens(ids, seq, is_scored)
             with skipping_tokens(len(ids) < len(is_scored)):
-                x = self.call(lookup, ids, seq=seq, needs_dx=False)
-                hs = self.decoder_forward(x, seq, needs_backward(self.table))
+                hs = self._hidden_states(lookup, inserted, ids, seq)
             by_token = output.forward(hs if scored is None else scored.forward(hs), labels)
-            self.save_for_backward(ScoringPass(lookup, scored, output, owners, N, Like.of(by_token)))
+            self.save_for_backward(ScoringPass(lookup, inserted, scored, output, owners, N, Like.of(by_token)))
         return np.bincount(owners, to_cpu(by_token), N).astype(np.float64)
 
     def log_probabilities_backward(self, dout: ArrayLike) -> None:
@@ -262,18 +335,20 @@ class LanguageModel(DecoderModel, CarriesState):
             raise RuntimeError(f"{type(self).__name__}.log_probabilities_backward needs log_probabilities before it")
         weights = to_cpu(checks.floats("dout", dout, (last.sequences,)))[last.owners]
         weights = last.like.checked("dout", on_device_of(last.like.sample, weights))
-        self._backward_from(last.output.backward(weights), last.scored, last.lookup)
+        self._backward_from(last.output.backward(weights), last.scored, last.images, last.lookup)
 
-    def predict(self, xs: ArrayLike, lengths: ArrayLike | None = None) -> Array:
+    def predict(self, xs: ArrayLike, lengths: ArrayLike | None = None, images: ArrayLike | None = None) -> Array:
         """Return the logits (N, T, V) of the token after each of the ids `xs` (N, T), without dropout.
 
-        `lengths` (N,) may give the number of real tokens in each sequence. The logits are zero at padding.
+        `lengths` (N,) may give the number of real tokens in each sequence. The logits are zero at padding. `images`
+        is as for `forward`.
         """
         ids, seq = self._tokens(xs, lengths)
         with no_dropout(self):
             self.save_for_backward(None)
-            x = self.call(self.table, ids, seq=seq, needs_dx=False)
-            hs = self.decoder_forward(x, seq, needs_backward(self.table))
+            with no_backward():
+                ids, inserted = self._with_images(ids, images)
+            hs = self._hidden_states(self.table, inserted, ids, seq)
             return seq.unpack(self.call(self._output(), hs, seq=seq))
 
     def start_decoding(self, xs: ArrayLike, lengths: ArrayLike | None = None) -> CachedDecoding:

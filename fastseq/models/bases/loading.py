@@ -145,7 +145,7 @@ def _read_settings(model: Any, checkpoint: Checkpoint, keeps_head: bool) -> None
     if hasattr(model, "start_decoding") and (not checkpoint._is_own or checkpoint._generation_config()):
         model.generation = checkpoint.generation(vocab_size)
         source.generation = generation_config.other_keys(checkpoint._generation_config())
-    if getattr(model, "input_kind", "text") != "text":
+    if getattr(model, "input_kind", "text") != "text" or getattr(model, "image_encoder", None) is not None:
         model.preprocessing = checkpoint._preprocessing()
     elif hasattr(model, "encode"):
         source.pooling = checkpoint._pooling_files()

@@ -24,7 +24,12 @@ class DecoderJob(TuningJob):
     def open(self, checkpoint: Checkpoint) -> ExampleMaker:
         self.task = TextGenerator.load(checkpoint)
         self.data.chat = self.data.chat or self.data.task == "chat"
-        self.maker: CompletionMaker = self.task._maker(self.choose_max_length(), self.data.special, self.data.chat)
+        self.maker: CompletionMaker = self.task._maker(self.data.max_length, self.data.special, self.data.chat)
+        self.data.max_length = self.maker.max_length
+        self.choose_max_length()
+        if (image_encoder := getattr(self.task._model, "image_encoder", None)) is not None:
+            image_encoder.freeze()
+            self.run.say("the image encoder is frozen, so only the language model trains")
         self.maker.only_texts = self.data.task == "text"
         return self.maker
 

@@ -188,7 +188,7 @@ class TuningJob(Job):
         is_older_run = self.run.record.splits_duplicates  # it keeps the batches that it had
         prefixes = None
         if isinstance(model, LanguageModel) and model._can_share_prefixes() and not is_older_run:
-            prefixes = Prefixes([example.ids[:-1] for example in examples])
+            prefixes = Prefixes([maker.shareable_ids(example) for example in examples])
         return ExampleBatches(examples, lengths, maker.batch, batch_size, self.data.batch_tokens, seed, prefixes)
 
     def prepare(self) -> Data:

@@ -6,11 +6,12 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from fastseq.data.chat_images import listed_images, with_listed_images
 from fastseq.data.records import Record
 from fastseq.generation.engine import MAX_BATCH
 from fastseq.generation.request import Logprob
 from fastseq.io.parsing import Json
-from fastseq.tasks.language.outputs import Output, notify_if_cut
+from fastseq.tasks.language.outputs import Output, count_tiles, notify_if_cut
 from fastseq.tasks.language.prompter import Prompt, Prompter
 from fastseq.tokenizer.token_bytes import token_bytes
 
@@ -28,6 +29,7 @@ REFUSED = (
     *("n", "logit_bias", "response_format", "top_logprobs", "max_completion_tokens"),
     *("max_new_tokens", "do_sample", "template_variables"),
 )
+MOST_TILES = 256  # of images, after which no further example starts; each takes up to a megabyte
 MOST_AHEAD = 16 * MAX_BATCH  # finished examples that may wait for an earlier one
 
 
@@ -59,7 +61,7 @@ def complete_records(
             if isinstance(output, Output):
                 output.start()
                 running.append(output)
-            while len(running) >= MAX_BATCH or len(pending) >= MOST_AHEAD:
+            while len(running) >= MAX_BATCH or len(pending) >= MOST_AHEAD or count_tiles(running) >= MOST_TILES:
                 yield from step()
     except ValueError as error:  # the examples before a damaged line are still answered
         unreadable = error
@@ -76,8 +78,8 @@ def _output_for(prompter: Prompter, record: Record, options: Json, index: int) -
         if own.keys() & FORMS:
             options = {key: value for key, value in options.items() if key not in FORMS}
         chosen = options | own | {"template_variables": variables}
-        return prompter.output(prompt, chosen.pop("max_tokens"), chosen, 0 if "seed" in own else index)
-    except (ValueError, TypeError, IndexError) as error:
+        return prompter.output(prompt, chosen.pop("max_tokens"), chosen, 0 if "seed" in own else index, record.folder)
+    except (ValueError, TypeError, IndexError, OSError) as error:
         return record.fault(str(error).removeprefix(f"{record.place}: "))
 
 
@@ -111,9 +113,12 @@ def _read(record: Record) -> tuple[Prompt, Json]:
     prompt = record.get("prompt") if messages is None else messages
     if not isinstance(prompt, list):
         prompt = record.text("prompt", may_be_empty=True)
+    if isinstance(prompt, str) and (record.get("system") or listed_images(record)):
+        prompt = [{"role": "user", "content": prompt}]
     if record.get("system"):
-        turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        prompt = [{"role": "system", "content": record.text("system")}, *turns]
+        prompt = [{"role": "system", "content": record.text("system")}, *prompt]
+    if isinstance(prompt, list):
+        prompt = with_listed_images(record, prompt)
     return prompt, own
 
 

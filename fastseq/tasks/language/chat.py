@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from fastseq import checks
+from fastseq.data.chat_images import user_content
+from fastseq.data.images import as_image
 from fastseq.io.parsing import Json
 from fastseq.notices import notify
 from fastseq.tasks.language.generator import TextGenerator
 from fastseq.tasks.language.outputs import stream_text
-from fastseq.tasks.language.prompter import only_text
+from fastseq.tasks.language.prompter import ChatPrompt, only_text
 
 DEFAULT_TOKENS = 512
 
@@ -47,29 +49,33 @@ class Chat:
         self._left_out: list[dict[str, Any]] = []
         self._prompter = generator._prompter(cache_mb=0)  # which keeps just the last turn
 
-    def _prompt(self, messages: list[dict[str, Any]], room: float, options: Json) -> list[int]:
+    def _prompt(self, messages: list[dict[str, Any]], room: float, options: Json) -> ChatPrompt:
         """Encodes the chat. Past `room` tokens it drops the older half of the turns, so prefill is seldom redone."""
         system = messages[:1] if messages[0]["role"] == "system" else []
         turns = messages[len(system) :]
         start = self.forgotten if turns[: self.forgotten] == self._left_out and self.forgotten < len(turns) else 0
         while True:
             shown = system + turns[start:]
-            ids = self._prompter.chat_ids(shown, options)
+            prompt = self._prompter.chat_prompt(shown, options)
+            length = len(prompt.ids)
             later = [i for i in range(start + 1, len(turns)) if turns[i]["role"] == "user"]
-            if len(ids) <= room or not later:
+            if length <= room or not later:
                 break
             start = later[len(later) // 2]
-        if len(ids) >= (longest := self.generator._model.max_len or float("inf")):
-            raise ValueError(f"the message makes a prompt of {len(ids):,} tokens, but the model reads {longest:,}")
+        if length >= (longest := self.generator._model.max_len or float("inf")):
+            raise ValueError(f"the message makes a prompt of {length:,} tokens, but the model reads {longest:,}")
         notify(max(start - self.forgotten, 0), "earlier message", "left out of the prompt, for lack of room")
         self.forgotten = start
         self._left_out = [dict(message) for message in turns[:start]]
-        return ids
+        return prompt
 
     def stream(self, text: str, max_tokens: int = DEFAULT_TOKENS, **options: Any) -> Iterator[str]:
         """Answer as `reply` does, but yield the text in pieces as it is generated."""
         generator = self.generator
-        asked = {"role": "user", "content": text}
+        images = options.pop("images", None)
+        asked: dict[str, Any] = {"role": "user", "content": text if images is None else user_content(text, images)}
+        for part in asked["content"][:-1] if images is not None else ():
+            part["image"] = as_image(part["image"])  # later turns must see the same image, even if its file changes
         longest = generator._model.max_len or float("inf")
         room = longest - min(checks.whole_number("max_tokens", max_tokens, 0), longest / 2)
         prompt = self._prompt([*self.messages, asked], room, only_text(options))
@@ -94,7 +100,8 @@ class Chat:
         max_tokens : int, default 512
             The maximum number of tokens in the answer.
         **options
-            The options of `TextGenerator.generate`. Decoding is greedy unless they or the checkpoint ask for sampling.
+            The options of `TextGenerator.generate`, including `images`. Decoding is greedy unless they or the
+            checkpoint ask for sampling.
 
         Returns
         -------

@@ -12,22 +12,27 @@ from fastseq.data.completions import CompletionMaker
 from fastseq.data.preferences import PreferenceMaker
 from fastseq.data.records import Rows
 from fastseq.data.running_text import TextBatches, mapped_ids, read_chunks, unknown_fraction
-from fastseq.files import StrPath
+from fastseq.files import StrPath, write_atomically, write_json
 from fastseq.generation.engine import CACHE_MB, MAX_BATCH, Engine, vocab_size_of
+from fastseq.io import layout
 from fastseq.io.parsing import Json
 from fastseq.io.source import source_of
 from fastseq.layers.modes import inferring
 from fastseq.layers.state import is_stateful, own_state
+from fastseq.models.smolvlm import SmolVLM
 from fastseq.notices import adding_up_notices
 from fastseq.tasks.base import LANGUAGE_MODEL, Task
+from fastseq.tasks.language.image_examples import ImageChatMaker
 from fastseq.tasks.language.outputs import Completion, Output, notify_if_cut, stream_outputs, stream_text
 from fastseq.tasks.language.prompter import Prompt, Prompter, only_text
 from fastseq.tasks.scoring import EVAL_BATCH_TOKENS, PreferenceScore, RowScore, score_examples, score_preferences
+from fastseq.tasks.vision.tiles import LARGEST_EDGE, Tiler, tiler_for
 from fastseq.tokenizer.tokenizer import Tokenizer
 from fastseq.training.report import as_text
 from fastseq.training.steps import finite, summed_loss
 
 LONGEST_WINDOW = 2048  # the longest window in which a checkpoint is evaluated by default
+LONGEST_WITH_IMAGES = 4096  # the default limit of an example, which has room for three images
 DEFAULT_TOKENS = 100
 DEFAULT_TIME_SIZE = 64  # for a model whose context has no limit
 MIN_STREAM_TOKENS = 5000  # tokens per parallel stream of text. A stateful model starts each stream with no state.
@@ -107,10 +112,30 @@ class TextGenerator(Task):
         if self.time_size > (longest or math.inf):
             raise ValueError(f"time_size is {self.time_size:,}, but the model's max_len is {longest:,}")
 
+    @property
+    def image_size(self) -> int:
+        """The length in pixels to which a vision-language model resizes an image's longer side. You may set it."""
+        return self._tiler().config["size"]["longest_edge"]
+
+    @image_size.setter
+    def image_size(self, pixels: int) -> None:
+        size = {"longest_edge": checks.whole_number("image_size", pixels, 1, LARGEST_EDGE)}
+        self._model.preprocessing = self._tiler().config | {"size": size}
+
+    def _tiler(self) -> Tiler:
+        if (tiler := tiler_for(self._model, self.tokenizer)) is None:
+            raise ValueError(f"this {type(self._model).__name__} reads only text, so it has no image size")
+        return tiler
+
     def _stage(self, staging: Path, **config: object) -> None:
         self._saved["time_size"] = self.time_size
         source_of(self._model).config.setdefault("bos_token_id", self.tokenizer.start_id)
         super()._stage(staging)
+        if tiler := tiler_for(self._model, self.tokenizer):  # transformers' processor has files of its own
+            self._model.preprocessing = tiler.config
+            write_json(staging / layout.PROCESSOR, tiler.processor_config())
+            if self.tokenizer.chat_template is not None:
+                write_atomically(staging / layout.CHAT_TEMPLATE, self.tokenizer.chat_template.encode())
 
     def _why_not_portable(self) -> str | None:
         if getattr(self._model, "model_type", None) == "qwen2" and self.tokenizer._is_trained():
@@ -182,6 +207,9 @@ class TextGenerator(Task):
             The sampling options of `sample_stream`, such as `temperature`, `top_p` and `seed`. Their defaults come from
             ``model.generation``, and a chat is answered greedily unless they ask for sampling. There are also these:
 
+            images : list
+                For a vision-language model, the images that a `prompt` of text asks about, as file names, Pillow
+                images or arrays. They go through the chat template together. See :doc:`/docs/vision_language`.
             stop : str or list of str
                 End the output before the first of these strings.
             json_schema : dict
@@ -290,8 +318,11 @@ class TextGenerator(Task):
             kind = type(self._model).__name__
             raise ValueError(f"a {kind} carries a state between sequences, so it needs plain text: `train lm --init`")
         longest = self._model.max_len or LONGEST_WINDOW
-        limit = checks.whole_number("max_length", max_length or min(longest, LONGEST_WINDOW), 1, longest)
-        return CompletionMaker(self.tokenizer, limit, special, self._generation()["end_id"], chat)
+        reads_images = isinstance(self._model, SmolVLM)
+        usual = LONGEST_WITH_IMAGES if reads_images else LONGEST_WINDOW
+        limit = checks.whole_number("max_length", max_length or min(longest, usual), 1, longest)
+        arguments = self.tokenizer, limit, special, self._generation()["end_id"], chat
+        return ImageChatMaker(self._model, *arguments) if reads_images else CompletionMaker(*arguments)
 
     def evaluate_rows(
         self,

@@ -1,7 +1,7 @@
 """Turns a request's tokens into text as they come, and applies its stop strings."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from fastseq.generation.engine import Engine
@@ -151,6 +151,12 @@ def stream_text(engine: Engine, output: Output) -> Iterator[str]:
     for _, piece in stream_outputs(engine, [output]):
         yield piece
     notify_if_cut([output])
+
+
+def count_tiles(outputs: Iterable[Output]) -> int:
+    """Returns how many tiles of images the outputs hold in memory. Several may share the same ones."""
+    held = [output.request.images.images for output in outputs if output.request.images is not None]
+    return sum({id(tiles): len(tiles) for tiles in held}.values())
 
 
 def notify_if_cut(outputs: Sequence[Output]) -> None:

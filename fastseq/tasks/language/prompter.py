@@ -2,11 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fastseq import checks
+from fastseq.data.chat_images import split_images, user_content
 from fastseq.data.chats import ChatTokenizer, checked_variables, refuse_lost_roles
 from fastseq.data.lines import checked_lines
 from fastseq.generation.engine import Engine, vocab_size_of
@@ -17,12 +20,18 @@ from fastseq.io.source import check_generation
 from fastseq.tasks.language.grammars import GrammarMask, checked_strings, format_rule
 from fastseq.tasks.language.outputs import Output
 from fastseq.tasks.language.tool_calls import ToolCallFormat
-from fastseq.tokenizer.chat import Messages, with_text_contents
+from fastseq.tasks.vision.tiles import Tiler, Tiles, tiler_for
+from fastseq.tokenizer.chat import Messages
 from fastseq.tokenizer.tokenizer import Tokenizer
 
 Prompt = str | Messages
 IMPLY_SAMPLING = "top_k", "top_p", "min_p"
 MOST_STOP_STRINGS = 64
+
+
+class ChatPrompt(NamedTuple):
+    ids: list[int]
+    tiles: Tiles | None = None  # of its images
 
 
 def greedy_unless_asked(defaults: Json) -> Json:
@@ -46,13 +55,23 @@ class Prompter:
         self.tokenizer = tokenizer
         self.defaults = defaults
 
-    def output(self, prompt: Prompt, max_tokens: int, options: Json, index: int = 0) -> Output:
-        """Returns the output of a request that has not been submitted yet."""
+    @cached_property
+    def tiler(self) -> Tiler | None:
+        """It is None unless the model reads images."""
+        return tiler_for(self.engine.model, self.tokenizer)
+
+    def output(self, prompt: Prompt, max_tokens: int, options: Json, index: int = 0, folder: Path = Path()) -> Output:
+        """Returns the output of a request that has not been submitted yet. The paths of images start from `folder`."""
+        options = dict(options)
+        if (images := options.pop("images", None)) is not None:
+            if not isinstance(prompt, str):
+                raise TypeError("images goes with a prompt that is a string; a chat has its images in its messages")
+            prompt = [{"role": "user", "content": user_content(prompt, images)}]
         if isinstance(prompt, str):
             return self.text_output(self.text_ids(prompt, options), max_tokens, options, index)
         if not isinstance(prompt, list | tuple):
             raise TypeError(f"a prompt must be a string or a list of messages, not {type(prompt).__name__}")
-        return self.chat_output(self.chat_ids(prompt, options), max_tokens, options, index)
+        return self.chat_output(self.chat_prompt(prompt, options, folder), max_tokens, options, index)
 
     def text_ids(self, text: str, options: Json) -> list[int]:
         """An empty text becomes the special token that separates documents, unless the model has never seen it."""
@@ -63,14 +82,17 @@ class Prompter:
         (ids,) = tokenizer._encoded_prompts(checked_lines("prompt", [text]), options.get("special", False))
         return (ids if ids[: len(prefix)] == prefix else prefix + ids) or separators[:1] or tokenizer.encode("\n")
 
-    def chat_ids(self, messages: Messages, options: Json) -> list[int]:
-        messages = with_text_contents(messages)
+    def chat_prompt(self, messages: Messages, options: Json, folder: Path = Path()) -> ChatPrompt:
+        messages, images = split_images(messages, folder)
+        if images and self.tiler is None:
+            raise ValueError(f"this {type(self.engine.model).__name__} reads only text, so it cannot be given images")
         variables = self._template_variables(options)
         if messages[-1]["role"] == "assistant":
             raise ValueError("the last message is the assistant's, so there is nothing to answer; leave it out")
         refuse_lost_roles(self.tokenizer, messages, variables)
         special = options.get("special", False)
-        return self.tokenizer.encode_chat(messages, add_generation_prompt=True, special=special, **variables)
+        ids = self.tokenizer.encode_chat(messages, add_generation_prompt=True, special=special, **variables)
+        return ChatPrompt(ids) if self.tiler is None else ChatPrompt(*self.tiler.prompt(ids, images))
 
     def _template_variables(self, options: Json) -> Json:
         given = options.get("template_variables") or {}
@@ -87,8 +109,8 @@ class Prompter:
                 raise ValueError(f"{name} is for a chat, but the prompt is plain text")
         return self._output(ids, max_tokens, self.defaults, options, index, source)
 
-    def chat_output(self, ids: list[int], max_tokens: int, options: Json, index: int = 0) -> Output:
-        return self._output(ids, max_tokens, self._chat_defaults, options, index, None)
+    def chat_output(self, prompt: ChatPrompt, max_tokens: int, options: Json, index: int = 0) -> Output:
+        return self._output(prompt.ids, max_tokens, self._chat_defaults, options, index, None, prompt.tiles)
 
     @cached_property
     def _chat_defaults(self) -> Json:
@@ -96,7 +118,14 @@ class Prompter:
         return greedy_unless_asked(self.defaults) | {"end_id": end_ids}
 
     def _output(
-        self, ids: list[int], max_tokens: int, defaults: Json, options: Json, index: int, source: list[int] | None
+        self,
+        ids: list[int],
+        max_tokens: int,
+        defaults: Json,
+        options: Json,
+        index: int,
+        source: list[int] | None,
+        tiles: Tiles | None = None,
     ) -> Output:
         options = dict(options)
         stop = _checked_stop(options.pop("stop", None))
@@ -122,7 +151,7 @@ class Prompter:
             mask = GrammarMask(grammar, self.tokenizer, vocab_size, end_ids)
             chosen["logits_processors"] = [*chosen.get("logits_processors", ()), mask]
         sampler = Sampler(vocab_size, **chosen)
-        request = self.engine._request("prompt", ids, max_tokens, sampler, index, source, truncate)
+        request = self.engine._request("prompt", ids, max_tokens, sampler, index, source, truncate, tiles)
         shows_end = "end_id" in options and not grammar
         return Output(self.engine, request, self.tokenizer, stop, tool_format, shows_end)
 

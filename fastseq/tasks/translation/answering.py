@@ -1,5 +1,7 @@
 """Uses a pretrained `Translator` to answer prompts, as in other text-to-text tasks."""
 
+from pathlib import Path
+
 from fastseq.data.lines import checked_lines
 from fastseq.generation.engine import Engine
 from fastseq.io.generation_config import FOR_SEARCH, UNSUPPORTED
@@ -27,9 +29,9 @@ class Answerer(Prompter):
         super().__init__(Engine(translator._model), tokenizer, defaults)
         self._translator = translator
 
-    def output(self, prompt: Prompt, max_tokens: int, options: Json, index: int = 0) -> Output:
-        if not isinstance(prompt, str):
-            raise ValueError("an encoder-decoder answers a text, and not a chat")
+    def output(self, prompt: Prompt, max_tokens: int, options: Json, index: int = 0, folder: Path = Path()) -> Output:
+        if not isinstance(prompt, str) or "images" in options:
+            raise ValueError("an encoder-decoder answers a text, and not a chat or an image")
         (ids,) = self.tokenizer._encoded_prompts(checked_lines("prompt", [prompt]), options.get("special", False))
         longest = LONGEST_PROMPT if self._translator._model.max_len is None else self._translator._longest_part()
         if not 0 < len(ids) <= longest:

@@ -65,7 +65,7 @@ def _for_each_channel(config: Mapping[str, Any], key: str, n_channels: int) -> A
     return np.array([[checks.number(key, value)] for value in values])
 
 
-def _sizes(key: str, size: object, allowed: Sequence[set[str]]) -> dict[str, int]:
+def checked_sizes(key: str, size: object, allowed: Sequence[set[str]]) -> dict[str, int]:
     given = {name: x for name, x in size.items() if x is not None} if isinstance(size, dict) else {}
     if set(given) not in allowed:
         raise unsupported(NAME, key, size)
@@ -104,9 +104,9 @@ class AspectRatioPreprocessor(Preprocessor):
         size = self.config["size"]
         if not isinstance(size, dict):  # older configs give a single number
             size = {"shortest_edge": size, "longest_edge": self.config.get("max_size", 1333)}
-        self._size = _sizes("size", size, SIZE_KEYS)
+        self._size = checked_sizes("size", size, SIZE_KEYS)
         pad_size = self.config.get("pad_size") if self.config.get("do_pad", True) else None
-        self._pad_size = pad_size and _sizes("pad_size", pad_size, SIZE_KEYS[:1])
+        self._pad_size = pad_size and checked_sizes("pad_size", pad_size, SIZE_KEYS[:1])
 
     def padded(self, pixels: Array) -> tuple[Array, Array | None]:
         """Pads pixels (3, H, W) to any `pad_size`. Returns a batch of one, and its mask if it needs one."""
