@@ -80,7 +80,10 @@ def sides_of(record: Record) -> list[Record]:
     if any(_first_role(side) == "system" for side in (chosen, rejected)):
         raise record.fault("an answer begins with a system message, which belongs in the prompt")
     shared = {key: asked.get(key) or record.get(key) for key in PASSED_ON}
-    return [Record(record.place, shared | {"prompt": prompt, "completion": side}) for side in (chosen, rejected)]
+    return [
+        Record(record.place, shared | {"prompt": prompt, "completion": side}, (), record.folder)
+        for side in (chosen, rejected)
+    ]
 
 
 class PreferenceMaker(ExampleMaker):
@@ -92,6 +95,8 @@ class PreferenceMaker(ExampleMaker):
         groups = []
         for record in records:
             sides = [self.answers._answers(side) for side in sides_of(record) if self._is_wanted(side)]
+            if any(example.images for example in sides[0] + sides[1]):
+                raise record.fault("it has an image, but the task 'preference' reads only text")
             if not self.answers._fits(sides[0] + sides[1]):
                 continue
             if len(sides[0] + sides[1]) > 2:

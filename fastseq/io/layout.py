@@ -8,6 +8,7 @@ PREPROCESSING, PROCESSOR = "preprocessor_config.json", "processor_config.json"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 NAMED_TEMPLATES, SPELLINGS = "additional_chat_templates/*.jinja", "normalizer.json"  # the second is Whisper's
+PROCESSOR_TEMPLATE = "chat_template.json"  # an older form of CHAT_TEMPLATE, for a model that reads images
 MODULES, TRANSFORMER, PROMPTS = "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"
 TASK, MANIFEST, RUN = "fastseq_task.json", "fastseq_files.json", "fastseq_run.json"
 LOG, CHECKPOINTS = "log.jsonl", "checkpoints"
@@ -15,7 +16,7 @@ OWN_MODEL_TYPE = "fastseq"  # the model_type of a folder that transformers has n
 
 VOCABULARIES = TOKENIZER, "vocab.txt", "vocab.json"
 TOKENIZER_FILES: tuple[str, ...] = *VOCABULARIES, TOKENIZER_CONFIG, CHAT_TEMPLATE, "merges.txt", "added_tokens.json"
-TOKENIZER_FILES += "special_tokens_map.json", NAMED_TEMPLATES, SPELLINGS
+TOKENIZER_FILES += "special_tokens_map.json", NAMED_TEMPLATES, PROCESSOR_TEMPLATE, SPELLINGS
 MODEL_FILES: tuple[str, ...] = CONFIG, WEIGHTS, f"{WEIGHTS}.index.json", "model-?????-of-?????.safetensors"
 MODEL_FILES += ADAPTER_CONFIG, ADAPTER_WEIGHTS, PREPROCESSING, PROCESSOR, MODULES, TRANSFORMER, PROMPTS
 MODEL_FILES += GENERATION, TASK, f"[0-9]_*/{CONFIG}"

@@ -11,6 +11,7 @@ from fastseq.backends.contract import Array
 from fastseq.layers.affine import Affine, Linear, check_affine
 from fastseq.layers.base import Layer
 from fastseq.layers.helpers import Like, checked_result, copied
+from fastseq.layers.tree import AnyLayer
 
 
 class Patches(Layer):
@@ -120,42 +121,59 @@ class ClassToken(Layer):
 
 
 class PatchMerging(Layer):
-    """A layer that joins each square of neighbouring patches into one token, to shorten an image's sequence.
+    """A layer that turns each square of neighbouring patches into one token, to shorten an image's sequence.
 
-    This is also called pixel unshuffle, or space to depth. The layer has no weights, and a linear layer usually follows
-    it.
+    The patches of a square are laid side by side, row by row, and a linear layer is applied to them. The first of those
+    steps is also called pixel unshuffle, or space to depth.
 
     Parameters
     ----------
+    W : array of shape (size * size * D, H)
+        The weight matrix.
+    b : array of shape (H,), or None
+        The bias.
     size : int
         The side of a square, in patches.
+
+    Attributes
+    ----------
+    projection : Affine
+        The linear layer that has `W` and `b`. You may replace it with any layer.
 
     Examples
     --------
     >>> patches = np.arange(16.0).reshape(1, 16, 1)  # a grid of 4 by 4
-    >>> fastseq.PatchMerging(2).forward(patches)[0, 1]
+    >>> fastseq.PatchMerging(np.eye(4), None, 2).forward(patches)[0, 1]
     array([2., 3., 6., 7.])
     """
 
-    def __init__(self, size: int) -> None:
-        super().__init__()
+    _gathers_weights = True
+
+    def __init__(self, W: Array, b: Array | None, size: int) -> None:
         self.size = checks.whole_number("size", size, 1)
+        check_affine("W", W, "b", b, ("size * size * D", "H"))
+        if len(W) % size**2:
+            raise ValueError(f"W has shape {W.shape}, but needs the same number of rows for each of {size**2} patches")
+        self.projection: AnyLayer = Affine(W, b)
+        self.train_flg = True
 
     def forward(self, xs: ArrayLike) -> Array:
-        """Map the patches `xs` (N, T, D) of square images to (N, T / size**2, size**2 * D)."""
-        xs = checks.floats("xs", xs, ("N", "T", "D"))
-        N, T, D = xs.shape
+        """Map the patches `xs` (N, T, D) of square images to (N, T / size**2, H)."""
         size = self.size
+        W = self.projection._weights()[0] if isinstance(self.projection, Linear) else None
+        xs = checks.floats("xs", xs, ("N", "T", "D" if W is None else len(W) // size**2), W)
+        N, T, D = xs.shape
         side = math.isqrt(T) // size  # in squares
         if (side * size) ** 2 != T:
             raise ValueError(f"xs has {T} patches, which are not a square grid whose side is a multiple of {size}")
-        grid = xs.reshape(N, side, size, side, size * D)
-        out = copied(grid.swapaxes(2, 3)).reshape(N, side * side, size * size * D)
-        self.save_for_backward((Like.of(out), (N, side, side, size, size * D), xs.shape))
-        return out
+        grid = copied(xs.reshape(N, side, size, side, size * D).swapaxes(2, 3))
+        squares = grid.reshape(N, side * side, size * size * D)
+        out = self.call(self.projection, squares)
+        self.save_for_backward((grid.shape, xs.shape))
+        return checked_result(self.projection, "forward", out, (*squares.shape[:2], "H"), xs)
 
     def backward(self, dout: ArrayLike) -> Array:
-        """Return the gradient of `xs`, given `dout` (N, T / size**2, size**2 * D)."""
-        out, squares_shape, xs_shape = self.saved_for_backward()
-        dsquares = out.checked("dout", dout).reshape(squares_shape)
-        return copied(dsquares.swapaxes(2, 3)).reshape(xs_shape)
+        """Fill `grads`, and return the gradient of `xs`, given `dout` (N, T / size**2, H)."""
+        grid_shape, xs_shape = self.saved_for_backward()
+        dsquares = self.projection.backward(dout)
+        return dsquares.reshape(grid_shape).swapaxes(2, 3).reshape(xs_shape)

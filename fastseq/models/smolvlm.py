@@ -141,8 +141,7 @@ def image_encoder(config: SmolVLMConfig, std: float, dtype: DTypeLike) -> fs.Seq
         fs.Patches(W, np.zeros(vision.d_model, W.dtype), vision.patch_size),
         fs.LearnedPositions(fresh.matrix(vision.n_patches, vision.d_model)),
         fs.EncoderStack(blocks, fresh.norm()),
-        fs.PatchMerging(config.merge_size),
-        fs.Affine(fresh.matrix(vision.d_model * config.merge_size**2, config.d_model), None),
+        fs.PatchMerging(fresh.matrix(config.merge_size**2 * vision.d_model, config.d_model), None, config.merge_size),
     )
 
 
@@ -152,7 +151,7 @@ class SmolVLM(Llama):
     An image is cut into square tiles. The layers of a `ViT`, without its class token, turn each tile into K embeddings,
     which take the places of K image tokens in the text. The rest is a `Llama`::
 
-        embeddings = affine(merge_patches(vit(tiles)))       # (M, K, D)
+        embeddings = merge_patches(vit(tiles))               # (M, K, D)
         x = table(xs)
         x[xs == image_token_id] = embeddings
         logits = llama(x)
@@ -176,7 +175,7 @@ class SmolVLM(Llama):
     config : SmolVLMConfig
         The hyperparameters.
     image_encoder : Sequential
-        The patch embedding, the positions, the blocks, `PatchMerging` and a linear layer to the language model's width.
+        The patch embedding, the positions, the blocks, and `PatchMerging` into the language model's width.
     preprocessing : dict or None
         The contents of the checkpoint's ``preprocessor_config.json``.
 
@@ -226,7 +225,7 @@ class SmolVLM(Llama):
             f"{theirs}.embeddings.patch_embedding": f"{ours}.0.product",
             f"{theirs}.embeddings.position_embedding.weight": f"{ours}.1.W",
             f"{theirs}.post_layernorm": f"{ours}.2.final_norm",
-            "model.connector.modality_projection.proj": f"{ours}.4",
+            "model.connector.modality_projection.proj": f"{ours}.3.projection",
         }
         for i in range(vision.n_layers):
             their_block = f"{theirs}.encoder.layers.{i}"

@@ -11,7 +11,7 @@ from fastseq.data.lines import decoded, stream_lines
 from fastseq.extras import require
 from fastseq.files import LARGEST_SETTINGS, LARGEST_VOCABULARY_FILE, read_at_most
 from fastseq.io import hub
-from fastseq.io.layout import CHAT_TEMPLATE, NAMED_TEMPLATES, SPELLINGS, TOKENIZER, TOKENIZER_CONFIG
+from fastseq.io.layout import CHAT_TEMPLATE, NAMED_TEMPLATES, PROCESSOR_TEMPLATE, SPELLINGS, TOKENIZER, TOKENIZER_CONFIG
 from fastseq.io.parsing import check_keys, read_json, read_vocabulary
 
 TRAINED = "fastseq_trained"  # this config key stays with a vocabulary that fastseq trained, wherever it is saved
@@ -230,7 +230,8 @@ def _apply_add_bos_eos(lib: Any, inner: Any, config: Config) -> None:
 
 def chat_templates(files: hub.ModelFiles, config: Config) -> Config:
     """Returns any "chat_template", and the other "named_templates". That for "tool_use" serves a chat with tools."""
-    given = config.get("chat_template")  # one template, or a list of named ones
+    of_processor = files.json(PROCESSOR_TEMPLATE) if "processor_class" in config else {}
+    given = (config | of_processor).get("chat_template")  # one template, or a list of named ones
     entries = given if isinstance(given, list) else [{"name": "default", "template": given}]
     named = {entry.get("name"): entry.get("template") for entry in entries if isinstance(entry, dict)}
     if default := files.find(CHAT_TEMPLATE):

@@ -168,7 +168,7 @@ def add_lora(
     targets : list of str, optional
         The ends of the names of the layers to adapt, such as ``["q_proj", "v_proj"]``. A pretrained family uses its
         checkpoint's names. By default, every linear layer is adapted except the heads, the output layer, convolutions,
-        and those in a layer's `kept_layers`.
+        those in a layer's `kept_layers`, and those of a language model's `image_encoder`.
 
     See Also
     --------

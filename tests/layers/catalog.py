@@ -185,6 +185,9 @@ def examples(D=4, H=5, V=V, heads=2, labels=LABELS, ids=IDS, bits=BITS, mask=MAS
             (0,),
         ),
         "MaxPooling2D": Example(lambda: fastseq.MaxPooling2D(3, 2, 1), {}, {"x": (N, T, S, D)}, (0,)),
+        "PatchMerging": Example(
+            lambda W, b: fastseq.PatchMerging(W, b, 2), {"W": (4 * D, H), "b": (H,)}, {"xs": (N, 16, D)}, (0,)
+        ),
         "Patches": Example(
             lambda W, b: fastseq.Patches(W, b, 2), {"W": (4 * D, H), "b": (H,)}, {"pixels": (N, D, 2 * T, 4)}, (0,)
         ),

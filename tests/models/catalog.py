@@ -74,6 +74,12 @@ def pictures(xs, ts, lengths):
     return Batch((as_floats(xs, 3, 4, 4), ts[:, 0].copy()), {}, len(xs))
 
 
+def illustrated(xs, ts, lengths):
+    """Each text begins with an image of one token."""
+    with_image = np.where(np.arange(xs.shape[1]), xs, V)
+    return texts(with_image, ts, lengths)._replace(options={"lengths": lengths, "images": as_floats(xs, 3, 4, 4)})
+
+
 def recordings(xs, ts, lengths):
     return Batch((as_floats(xs, 3, 6), padded(ts, lengths)), {}, (lengths - 1).sum())
 
@@ -134,6 +140,7 @@ def whisper(**options):
 
 
 RESNET = {"stem_width": 3, "widths": [8, 8], "depths": [1, 1]}
+VISION = {"vision": SIZES | {"image_size": 4, "patch_size": 2, "n_layers": 1}, "merge_size": 2}
 BERT = partial(fastseq.Bert, V, max_len=5, **SIZES)
 MODERNBERT = SIZES | {"local_attention": 2, "attention_dropout": 0.1, "activation_dropout": 0.1}
 MIXED = "sliding_attention", "full_attention"
@@ -174,6 +181,7 @@ FAMILIES = {
     "bart_sequence": Family(partial(fastseq.BartClassifier, V, n_classes=V, **BART | {"pad_id": 1}), ended),
     "xlnet": Family(partial(fastseq.XLNet, V, **SIZES), permuted),
     "vit": Family(partial(fastseq.ViT, V, image_size=4, patch_size=2, dropout=0.1, **SIZES), pictures),
+    "smolvlm": Family(partial(fastseq.SmolVLM, V + 1, image_token_id=V, **VISION, **SIZES), illustrated),
     "whisper": Family(whisper, recordings),
     "detr": Family(
         partial(fastseq.DETR, V, n_queries=4, **RESNET, **SIZES | {"n_layers": 1, "n_decoder_layers": 2}), scenes

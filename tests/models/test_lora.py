@@ -15,7 +15,7 @@ from tests.models import catalog
 from tests.models.catalog import FAMILIES
 
 IDS = [[3, 4, 5, 6, 7, 2]]
-KINDS = "former", "xl", "gpt", "bert", "mpnet", "bart", "llama", "qwen", "mistral", "gemma"
+KINDS = "former", "xl", "gpt", "bert", "mpnet", "bart", "llama", "qwen", "mistral", "gemma", "vlm"
 WITH_BLOCKS = [name for name in FAMILIES if any(kind in name for kind in KINDS)]
 CHECKPOINTS = ["gpt2", "llama", "qwen2", "qwen3", "sequence", "token", "distilbert_sequence", "xlm_roberta_sequence"]
 
