@@ -14,8 +14,6 @@ from fastseq.backends.contract import Array
 from fastseq.models.bases.config import ModelConfig, Size, setting
 from fastseq.models.bases.model import plain_block
 from fastseq.models.bases.views import joined_views, layer_views
-from fastseq.models.llama import Llama, LlamaConfig
-from fastseq.models.vit import ViTConfig
 
 CLASS_NAMES = {"idefics3": "Idefics3ForConditionalGeneration", "smolvlm": "SmolVLMForConditionalGeneration"}
 # A checkpoint's name for each part of a vision block, and ours.
@@ -53,7 +51,7 @@ def section_of(checkpoint: fs.Checkpoint, key: str) -> fs.Checkpoint:
 
 
 @dataclass(kw_only=True)
-class SmolVLMConfig(LlamaConfig):
+class SmolVLMConfig(fs.LlamaConfig):
     """The hyperparameters of a `SmolVLM`.
 
     It also has every field of `LlamaConfig`, for the language model.
@@ -91,14 +89,14 @@ class SmolVLMConfig(LlamaConfig):
         if vision.image_size // vision.patch_size % self.merge_size:
             raise ValueError(f"merge_size is {self.merge_size}, which does not divide the patches along a tile's side")
 
-    def text_config(self) -> LlamaConfig:
+    def text_config(self) -> fs.LlamaConfig:
         """Return the hyperparameters of the language model."""
-        return LlamaConfig(**{own.name: getattr(self, own.name) for own in fields(LlamaConfig)})
+        return fs.LlamaConfig(**{own.name: getattr(self, own.name) for own in fields(fs.LlamaConfig)})
 
-    def vision_config(self) -> ViTConfig:
+    def vision_config(self) -> fs.ViTConfig:
         """Return the hyperparameters of the image encoder."""
         settings: dict[str, Any] = VISION_DEFAULTS | dict(self.vision)
-        return ViTConfig(**settings)
+        return fs.ViTConfig(**settings)
 
     @classmethod
     def settings_in(cls, checkpoint: fs.Checkpoint) -> dict[str, Any]:
@@ -111,9 +109,9 @@ class SmolVLMConfig(LlamaConfig):
 
         section = section_of(checkpoint, "vision_config")
         section.expect({})
-        defaults = {name: getattr(ViTConfig, name) for name in VISION_KEYS.values()} | SAVED_VISION_DEFAULTS
+        defaults = {name: getattr(fs.ViTConfig, name) for name in VISION_KEYS.values()} | SAVED_VISION_DEFAULTS
         vision = section.options(VISION_KEYS, **defaults)
-        return LlamaConfig.settings_in(text) | own | {"vision": vision, "checkpoint_type": checkpoint_type}
+        return fs.LlamaConfig.settings_in(text) | own | {"vision": vision, "checkpoint_type": checkpoint_type}
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -145,7 +143,7 @@ def image_encoder(config: SmolVLMConfig, std: float, dtype: DTypeLike) -> fs.Seq
     )
 
 
-class SmolVLM(Llama):
+class SmolVLM(fs.Llama):
     """The vision-language model of SmolVLM and Idefics3 (Marafioti et al., 2025).
 
     An image is cut into square tiles. The layers of a `ViT`, without its class token, turn each tile into K embeddings,

@@ -98,7 +98,7 @@ def test_every_format_of_a_preference_gives_the_same_example():
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
-        ({"messages": chat([{"type": "image_url", "image_url": "a"}], "e")}, "a part of the type 'image_url'"),
+        ({"messages": chat([{"type": "image_url", "image_url": "a"}], "e")}, "has an image, but this model"),
         ({"messages": chat("a", "e"), "videos": ["a.mp4"]}, "'videos'"),
         ({"conversations": [*sharegpt("a"), {"from": "function_call", "value": "e"}]}, "must be JSON"),
         ({"conversations": [{"from": "narrator", "value": "e"}]}, "not 'narrator'"),

@@ -67,7 +67,7 @@ def test_template_variables_reach_the_template_or_are_refused(generator, compile
         ("a", {"tools": TOOLS}, "is for a chat"),
         ([{"role": "developer", "content": "a"}, *HELLO], {}, "leaves out a message of the role 'developer'"),
         ([*HELLO, {"role": "assistant", "content": "a"}], {}, "nothing to answer"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "not text"),
+        ([{"role": "user", "content": [{"type": "audio"}]}], {}, "not text"),
         ("a", {"stop": ""}, "empty"),
         ("a", {"regex": "a", "choices": ["a"]}, "only one"),
         ("a", {"regex": "a", "stop": "b"}, "cannot be combined"),
