@@ -103,7 +103,7 @@ typedef struct fs_query_block {
     int64_t diagonal; /* query i of the block is aligned with key diagonal + i, the last that it sees if causal */
     fs_rounded_multiply multiply_rounded; /* NULL in float32 */
     float *rounding_scratch;
-    /* Or data NULL: the sequence's keys (keys, key_width) and its values transposed (value_width, keys), from pair_rows. */
+    /* Or data NULL: the sequence's keys (keys, key_width) and transposed values (value_width, keys), from pair_rows. */
     fs_rows paired_keys, paired_values;
 } fs_query_block;
 

@@ -36,7 +36,7 @@ static int64_t choose_shares(const attention_job *job, int64_t tasks, int64_t bl
     return fs_max(fs_min(fs_ceil_div(tasks, group_count(job)), blocks / blocks_per_share), 1);
 }
 
-/* Points the block to its sequence's rounded keys and values. pair_rows writes whole vectors, so sequences lie apart. */
+/* Finds a sequence's rounded keys and values. pair_rows writes whole vectors, so the sequences lie apart. */
 static void find_paired(const attention_job *job, int64_t sequence, fs_query_block *b) {
     const fs_attention *a = job->attention;
     const int64_t head = b->batch * a->key_heads + b->key_head;
