@@ -54,6 +54,8 @@ def _chat(options: argparse.Namespace) -> None:
         if text.strip() == "/new":
             chat = Chat(generator, options.system)
             images = []
+        elif text.strip() == "/image" and reads_images:
+            errors.note(ValueError("/image needs the name of a file"))
         elif command == "/image" and reads_images:
             try:
                 images.append(as_image(Path(argument.strip(" '\"")).expanduser()))  # a terminal quotes a dropped file

@@ -156,7 +156,7 @@ COMMANDS = [
         labels. The weights that do best in validation are written to --out: an adapter after LoRA, or a whole model
         after full fine-tuning. If MODEL is an adapter, it is trained further.
 
-        An image that cannot be read is reported and skipped. The model is still written, and the exit status is 1.
+        A ViT reports and skips an image that cannot be read. The model is still written, and the exit status is 1.
 
         {_INTERRUPTING}""",
         [

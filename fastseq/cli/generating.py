@@ -1,6 +1,7 @@
 """The `generate` command, and the options that it shares with `chat` and `serve`."""
 
 import argparse
+import base64
 import json
 from pathlib import Path
 
@@ -167,6 +168,11 @@ def _generate(options: argparse.Namespace) -> None:
         write("\n")
 
 
+def _as_text(value: object) -> str:
+    """For a copied field of a Parquet file that JSON has no type for, such as an image's bytes or a date."""
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
+
+
 def _generate_for_file(options: argparse.Namespace, chosen: Json) -> None:
     records = read_records(options.input, options.encoding)
     prompter = _prompter(options)
@@ -174,6 +180,7 @@ def _generate_for_file(options: argparse.Namespace, chosen: Json) -> None:
     errors = FileErrors()
     with adding_up_notices():
         for result in complete_records(prompter, records, chosen, errors.note):
+            line = json.dumps(result, ensure_ascii=False, default=_as_text)
             # Half of a surrogate pair, in a field that is only copied, keeps its JSON escape.
-            write(json.dumps(result, ensure_ascii=False).encode(errors="backslashreplace").decode() + "\n")
+            write(line.encode(errors="backslashreplace").decode() + "\n")
     errors.fail_if_any("examples")

@@ -2,18 +2,21 @@
 
 import base64
 import binascii
+import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from fastseq.data.chat_formats import Message
-from fastseq.data.images import ImageInput
+from fastseq.data.chat_formats import CHAT_KEYS, Message
+from fastseq.data.images import SUFFIXES, ImageInput
 from fastseq.data.records import Record
 from fastseq.tokenizer.chat import IMAGE_TYPES, Messages, with_plain_contents
 
 PLACEHOLDER = "<image>"  # in the text of an example that lists its images apart
 SOURCE_KEYS = "image", "image_url", "path", "url", "value"
+LONGEST_NAME = 1024  # characters
+TEXT_FIELDS = "prompt", "completion", "text", "system", "instruction", "input", "output", "response"
 DATA_URL = re.compile(r"(?i)data:[^,]{0,100};base64,")
 OTHER_URL = re.compile(r"(?i)[a-z][a-z0-9+.-]+://|data:")
 
@@ -47,6 +50,8 @@ def _readable(source: object, folder: Path) -> ImageInput:
             raise ValueError("an image's data URL is not valid base64") from None
     if OTHER_URL.match(source):
         raise ValueError("fastseq fetches no URL; give the image as a file, or as data:image/png;base64,...")
+    if len(source) > LONGEST_NAME:
+        raise ValueError("an image's name is too long for a file; base64 must begin as in data:image/png;base64,")
     return folder / source
 
 
@@ -84,7 +89,37 @@ def listed_images(record: Record) -> list[object]:
         raise record.fault("it has both 'image' and 'images'")
     if not keys:
         return []
-    return record.items(keys[0]) if record.holds_list(keys[0]) else [record.get(keys[0])]
+    is_one = not record.holds_list(keys[0]) or getattr(record.peek(keys[0]), "ndim", 1) in (2, 3)
+    return [record.get(keys[0])] if is_one else record.items(keys[0])
+
+
+def _strings_in(value: object) -> Iterator[str]:
+    if isinstance(value, str | os.PathLike):
+        yield str(value)
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _strings_in(item)
+
+
+def _names_an_image(text: str) -> bool:
+    return text.strip().lower().endswith(SUFFIXES)
+
+
+def image_files(record: Record) -> list[Path]:
+    """Returns each image file that the example names, wherever it does."""
+    texts = _strings_in([listed_images(record), dict(record.fields)])
+    paths = [record.folder / text for text in texts if _names_an_image(text) and len(text) <= LONGEST_NAME]
+    return [path for path in paths if os.path.isfile(path)]
+
+
+def refuse_missing_images(record: Record) -> None:
+    """For an example in which no image was found. A model that reads images would make up what it was meant to see."""
+    for name, value in record.fields.items():
+        is_text = str(name).lower() in (*TEXT_FIELDS, *CHAT_KEYS)
+        if is_text and any(PLACEHOLDER in text for text in _strings_in(value)):
+            raise record.fault(f"its {name!r} has {PLACEHOLDER}, but it lists no 'images'")
+        if not is_text and any(map(_names_an_image, _strings_in(value))):
+            raise record.fault(f"its {name!r} names an image, but only 'image' and 'images' are read; rename it")
 
 
 def _with_open_places(content: object) -> object:

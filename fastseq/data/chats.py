@@ -12,12 +12,12 @@ from fastseq.data.chat_formats import Message, plain_tools
 from fastseq.data.examples import Example
 from fastseq.data.records import Record
 from fastseq.io.parsing import Json
-from fastseq.tokenizer.chat import PROBE, checked_messages, variables_of
+from fastseq.tokenizer.chat import MEDIA_KEYS, PROBE, checked_messages, variables_of
 from fastseq.tokenizer.tokenizer import REPLACEMENT_CHAR, Tokenizer
 
 ROLES = "system", "developer", "user", "assistant", "tool", "ipython"
 REASONING = "reasoning_content", "reasoning", "thinking"
-REFUSED = "function_call", "refusal", "train", "training", "loss", "mask", "images", "audio"  # keys of a message
+REFUSED = "function_call", "refusal", "train", "training", "loss", "mask", *MEDIA_KEYS  # keys of a message
 OWN_VARIABLES = "messages", "add_generation_prompt", "special", "self"
 FEW_TURNS = 4
 
@@ -88,8 +88,13 @@ class ChatTokenizer:
         self._options: dict[str, Any] = {}
         self._special = special
         self._ending: list[int] = []  # what the template writes after an answer
+        self.writes_space = False  # whether it puts one between a prompt and its answer, as in "Assistant: Yes"
         with suppress(ValueError):  # a template that fails here will say why on the real messages
-            first, second = _probes(tokenizer, [{"role": "user", "content": "a"}])
+            question = [{"role": "user", "content": "a"}]
+            answered = tokenizer.format_chat([*question, {"role": "assistant", "content": PROBE}])
+            prompt = tokenizer.format_chat(question, add_generation_prompt=True)
+            self.writes_space = answered.startswith(f"{prompt} {PROBE}")
+            first, second = _probes(tokenizer, question)
             self._ending = first[len(first) - shared_length(first[::-1], second[::-1]) :]
         added = tokenizer._inner.get_added_tokens_decoder()
         own_ends = [i for i in self._ending if i in added and added[i].content.strip() and i != tokenizer._unknown_id]

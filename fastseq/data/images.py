@@ -69,8 +69,8 @@ def as_image(image: ImageInput) -> Any:
         return _decoded(io.BytesIO(image), "the inline data")
     pillow = require("PIL.Image")
     if not isinstance(image, pillow.Image):
-        if isinstance(image, list | tuple):
-            raise TypeError("an image must be a file name, a Pillow image or an array, not a list")
+        if not hasattr(image, "shape"):
+            raise TypeError(f"an image must be a file name, a Pillow image or an array, not a {type(image).__name__}")
         values = checks.array("an image", image)
         if values.dtype != np.uint8 or values.ndim < 2 or values.shape[2:] not in ((), (1,), (3,), (4,)):
             raise ValueError(

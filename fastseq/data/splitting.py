@@ -8,6 +8,8 @@ import numpy as np
 
 from fastseq.notices import count_of
 
+LARGEST_FRACTION = 0.2  # of the examples, that one group may take
+
 
 class Split(NamedTuple):
     train: list[int]  # the indices of the examples
@@ -31,6 +33,9 @@ def hold_out(keys: Sequence[Hashable], wanted: int, labels: Sequence[str], say: 
             if all(left[label] > count for label, count in taken.items()):
                 left.subtract(taken)
                 held.update(groups[i])
+    if not held and not any(labels):  # every group is larger than was wanted, as with many questions on each image
+        smallest = min(groups, key=len)
+        held = set(smallest if len(smallest) <= LARGEST_FRACTION * len(keys) and len(smallest) > wanted else ())
     if held:
         say(f"no validation data was given, so {count_of(len(held), 'example')} will be held out")
     else:

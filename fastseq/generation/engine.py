@@ -164,6 +164,8 @@ class Engine:
             raise ValueError(f"{name} is empty, but a model needs at least one id to continue")
         limit = getattr(self.model, "max_len", None) or len(tokens)
         has_images = images is not None and len(images) > 0
+        if not has_images and hasattr(self.model, "_refuse_image_tokens"):
+            self.model._refuse_image_tokens(tokens)
         if has_images and len(tokens) > limit:
             raise ValueError(f"a prompt with images has {len(tokens):,} tokens, but the model reads {limit:,}")
         if not checks.flag("truncate", truncate):

@@ -13,6 +13,7 @@ from fastseq.extras import require
 
 Messages = Sequence[Mapping[str, Any]]
 IMAGE_TYPES = "image", "image_url"  # of a part of a message's content
+MEDIA_KEYS = "image", "images", "audio", "audios", "video", "videos"  # of a message, which a template would ignore
 PROBE = "Lorem ipsum"
 PRIVATE_CHARACTERS = 0xF0000  # the start of a Unicode private use area
 GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")  # this tag only labels the answers
@@ -74,6 +75,9 @@ def with_plain_contents(messages: Messages) -> list[dict[str, Any]]:
     """Does what `checked_messages` does, and joins the parts of each content that has no image into a string."""
     plain = checked_messages(messages)
     for i, message in enumerate(plain):
+        for key in MEDIA_KEYS:
+            if key in message and not (isinstance(message[key], list) and not message[key]):
+                raise ValueError(f"messages[{i}] has {key!r}, which is not read; an image is a part of the 'content'")
         if isinstance(parts := message["content"], list):
             kinds = [part.get("type") if isinstance(part, Mapping) else None for part in parts]
             texts = [part.get("text") for part, kind in zip(parts, kinds, strict=True) if kind == "text"]

@@ -7,11 +7,14 @@ import shutil
 
 import numpy as np
 import openai
+import pyarrow
 import pytest
 from PIL import Image
+from pyarrow import parquet
 from safetensors.numpy import load_file
 
 import fastseq
+from fastseq.data.splitting import hold_out
 from fastseq.generation import engine as engines
 from fastseq.serving import generation
 from tests.helpers import assert_close, assert_same_bits
@@ -33,7 +36,7 @@ def generator():
 
 @pytest.fixture
 def expected(generator, compiled):
-    return generator.tokenizer.decode(R["greedy"].tolist())
+    return generator.tokenizer.decode(R["greedy"].tolist()).lstrip(" ")
 
 
 @pytest.fixture
@@ -171,6 +174,16 @@ def test_images_are_never_dropped(generator):
         talker().model.predict([[1]], images=R["tiles"])
     with pytest.raises(ValueError, match="a prompt with images has"):
         generator.generate(QUESTION, images=IMAGES * 9, truncate=True)
+    for key in "image", "images":
+        with pytest.raises(ValueError, match=f"has '{key}', which is not read"):
+            generator.generate([{"role": "user", "content": QUESTION, key: ["a.png"]}])
+    for use in (
+        generator.model.predict,
+        generator.model.start_decoding,
+        lambda xs: fastseq.sample(generator.model, xs, 1),
+    ):
+        with pytest.raises(ValueError, match="image tokens, but no images"):
+            use([[2] * 4])
     with pytest.raises(ValueError, match="4 image tokens, but 2 images need 4 each"):
         generator.model.predict([[2] * 4], images=R["tiles"][:2])
 
@@ -193,11 +206,28 @@ def test_each_form_of_an_example_gets_the_same_answer(expected, files, tmp_path,
         {"messages": asking(*({"type": "image", "image": name} for name in names))},
         {"prompt": "<image>", "images": names},
         {"prompt": QUESTION, "image": "absent.png"},
+        {"prompt": "<image>" + QUESTION, "images": []},
+        {"prompt": QUESTION, "image_path": "0.png"},
     ]
     status, output, _ = command(f"generate {TINY} --max-tokens 12 --input {write_lines(tmp_path / 'a.jsonl', rows)}")
-    *answers, miscounted, absent = map(json.loads, output.splitlines())
+    *answers, miscounted, absent, unlisted, misnamed = map(json.loads, output.splitlines())
     assert [answer["generated_text"] for answer in answers] == [expected] * 4
     assert status == 1 and "places for 1" in miscounted["error"] and "absent.png" in absent["error"]
+    assert "lists no 'images'" in unlisted["error"] and "'image_path' names an image" in misnamed["error"]
+
+
+def test_images_may_be_stored_in_a_parquet_file(expected, tmp_path, command):
+    row = {"prompt": QUESTION, "images": [{"bytes": png(image), "path": None} for image in IMAGES]}
+    parquet.write_table(pyarrow.Table.from_pylist([row]), tmp_path / "a.parquet")
+    result = json.loads(command(f"generate {TINY} --max-tokens 12 --input {tmp_path}/a.parquet")[1])
+    assert result["generated_text"] == expected
+    assert base64.b64decode(result["images"][0]["bytes"]) == png(IMAGES[0])
+
+
+def test_the_space_that_the_template_puts_before_an_answer_is_no_part_of_it(compiled, generator):
+    (completion,) = generator.complete([QUESTION], images=IMAGES[:1], choices=["yes"])
+    assert completion.text == "yes"
+    assert completion.ids[:-1] == generator.tokenizer.encode(" yes")
 
 
 def test_the_server_takes_only_inline_images(generator, expected, files, monkeypatch):
@@ -242,7 +272,7 @@ def test_fine_tuning_learns_from_the_images(compiled, colours, method, tmp_path,
     assert len(encoded) <= 24
     tuned = fastseq.TextGenerator.load(out)
     for name, colour in COLOURS.items():
-        assert tuned.generate(QUESTION, images=[Image.new("RGB", (50, 100), colour)]).strip() == name
+        assert tuned.generate(QUESTION, images=[Image.new("RGB", (50, 100), colour)]) == name
     assert_same_bits(tuned.model.image_encoder.params, fastseq.from_pretrained(TINY).image_encoder.params)
     assert tuned.evaluate_rows(colours).loss < fastseq.TextGenerator.load(TINY).evaluate_rows(colours).loss / 4
 
@@ -250,6 +280,11 @@ def test_fine_tuning_learns_from_the_images(compiled, colours, method, tmp_path,
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
+        ({"instruction": "<image>a", "output": "b"}, "lists no 'images'"),
+        (
+            {"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}], "img": "0.png"},
+            "'img' names",
+        ),
         ({"text": "a", "image": "0.png"}, "it has an image, so it needs"),
         ({"prompt": "a", "completion": "b", "image": "absent.png"}, r"line 1: .*absent\.png"),
         ({"prompt": "a", "completion": "<image>", "image": "0.png"}, "an answer has an image"),
@@ -260,6 +295,24 @@ def test_fine_tuning_learns_from_the_images(compiled, colours, method, tmp_path,
 def test_an_example_whose_image_would_be_lost_is_refused(files, tmp_path, row, cause):
     with pytest.raises(ValueError, match=cause):
         fastseq.finetune(TINY, write_lines(tmp_path / "a.jsonl", [row] * 3), tmp_path / "out")
+
+
+def test_a_run_resumes_only_on_the_same_images(compiled, files, tmp_path):
+    def run(out, load, **options):
+        rows = [{"image": load(file), "prompt": x, "completion": "a"} for file in files * 2 for x in "abcdefgh"]
+        fastseq.finetune(TINY, rows, tmp_path / out, settings={"training": {"max_steps": 1}}, **options)
+
+    for out, load in ("names", str), ("objects", lambda file: Image.fromarray(fastseq.read_image(file))):
+        run(out, load)
+        run(out, load, resume=True)
+        Image.new("RGB", (3, len(out))).save(files[0])
+        with pytest.raises(ValueError, match="on other data"):
+            run(out, load, resume=True)
+
+
+def test_one_images_questions_are_held_out_even_if_they_are_many():
+    split = hold_out([i // 30 for i in range(360)], 20, [""] * 360, print)
+    assert split.valid == list(range(30))
 
 
 def test_a_template_in_the_processors_own_file_is_used(expected, tmp_path):

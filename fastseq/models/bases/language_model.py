@@ -209,7 +209,16 @@ class LanguageModel(DecoderModel, CarriesState):
     def _checked_image_encoder(self) -> AnyLayer:
         if self.image_encoder is None:
             raise ValueError(f"this {type(self).__name__} reads only text, so it cannot be given images")
+        if not hasattr(self, "image_token_id"):
+            raise ValueError("a model with an image_encoder also needs an image_token_id")
         return self.image_encoder
+
+    def _refuse_image_tokens(self, ids: ArrayLike) -> None:
+        """Without its image, such a token would be read as an ordinary one, and the model would make the image up."""
+        if self.image_encoder is not None and np.any(
+            to_cpu(checks.array("xs", ids)) == getattr(self, "image_token_id", None)
+        ):
+            raise ValueError("the text has image tokens, but no images; give those to forward, predict or Engine.add")
 
     def embed_images(self, pixels: ArrayLike) -> Array:
         """Return the embeddings (M, K, D) of the images `pixels` (M, C, height, width), without dropout.
@@ -229,6 +238,7 @@ class LanguageModel(DecoderModel, CarriesState):
     def _with_images(self, ids: Array, images: ArrayLike | None) -> tuple[Array, ImageTokens | None]:
         """Run the image encoder. Return the ids with their image tokens numbered, and those tokens' embeddings."""
         if images is None:
+            self._refuse_image_tokens(ids)
             return ids, None
         encoder = self._checked_image_encoder()
         images = checks.floats("images", images)
@@ -360,6 +370,7 @@ class LanguageModel(DecoderModel, CarriesState):
         returns the next logits, and its ``select(rows)`` continues with the given hypotheses. Its ``step_to(xs)`` takes
         whole sequences, and runs the model only on the tokens that are new.
         """
+        self._refuse_image_tokens(xs)
         return CachedDecoding(self, xs, lengths)
 
     def _tokens(self, xs: ArrayLike, lengths: ArrayLike | None) -> Tokens:

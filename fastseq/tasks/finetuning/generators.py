@@ -1,11 +1,17 @@
 """Fine-tuning a language model or an encoder-decoder to write the answers of its examples."""
 
 from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
 
+from fastseq.data.chat_images import image_files
 from fastseq.data.completions import CompletionMaker
 from fastseq.data.examples import Example, ExampleMaker
+from fastseq.data.records import Record
 from fastseq.io.checkpoint import Checkpoint
 from fastseq.io.generation_config import WHEN_SAMPLING
+from fastseq.models.registry import family_of
+from fastseq.models.smolvlm import SmolVLM
 from fastseq.tasks.finetuning.job import TuningJob
 from fastseq.tasks.language.generator import TextGenerator
 from fastseq.tasks.translation.sentences import are_single_sentences
@@ -32,6 +38,13 @@ class DecoderJob(TuningJob):
             self.run.say("the image encoder is frozen, so only the language model trains")
         self.maker.only_texts = self.data.task == "text"
         return self.maker
+
+    @cached_property
+    def _reads_images(self) -> bool:
+        return issubclass(family_of(self.checkpoint), SmolVLM)
+
+    def files_of(self, record: Record) -> list[Path]:
+        return image_files(record) if self._reads_images else []
 
     def describe(self, examples: Sequence[Example]) -> None:
         """Also sets how the model generates. Its answers are greedy, unless the checkpoint says how to sample."""

@@ -5,7 +5,10 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict, fields
 from itertools import groupby
+from pathlib import Path
 from typing import ClassVar
+
+import numpy as np
 
 from fastseq import checks
 from fastseq.data.batches import ExampleBatches, LazyBatches
@@ -37,6 +40,12 @@ MIN_BATCHES = 16  # per epoch, if there are enough examples
 LOSS_SETTINGS = "beta", "scale"
 LORA_SETTINGS = "rank", "alpha", "dropout"
 LONGEST_SHOWN = 400  # characters that are printed of each span of an example
+
+
+def _as_text(value: object) -> str:
+    """A Pillow image prints its address, which differs from run to run."""
+    is_image = type(value).__module__.startswith("PIL.")
+    return hashlib.sha256(np.asarray(value).tobytes()).hexdigest() if is_image else str(value)
 
 
 class TuningJob(Job):
@@ -129,11 +138,17 @@ class TuningJob(Job):
     def _stays_16_bit(self, method: Method) -> bool:
         return method == "lora" and self.checkpoint._is_stored_in_bfloat16
 
+    def files_of(self, record: Record) -> list[Path]:
+        """Return the files that an example refers to, which must be the same when a run is resumed."""
+        return []
+
     def checksums(self) -> dict[str, str]:
         digests = {name: hashlib.sha256() for name in self.records}
         for name, records in self.records.items():
             for record in records:
-                digests[name].update(json.dumps(sorted(record.fields.items(), key=str), default=str).encode())
+                digests[name].update(json.dumps(sorted(record.fields.items(), key=str), default=_as_text).encode())
+                for path in self.files_of(record):
+                    digests[name].update(hashlib.sha256(path.read_bytes()).digest())
         return {name: digest.hexdigest() for name, digest in digests.items()}
 
     def choose_max_length(self, usual: int | None = None) -> int:

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from fastseq.data.chat_images import listed_images, with_listed_images
+from fastseq.data.chat_images import listed_images, refuse_missing_images, with_listed_images
 from fastseq.data.records import Record
 from fastseq.generation.engine import MAX_BATCH
 from fastseq.generation.request import Logprob
@@ -27,7 +27,7 @@ TEXT_FIELDS = "stop", "regex", "tool_choice"  # a string in any other option is 
 # The options of other programs and of Python, which must not pass for ordinary fields.
 REFUSED = (
     *("n", "logit_bias", "response_format", "top_logprobs", "max_completion_tokens"),
-    *("max_new_tokens", "do_sample", "template_variables"),
+    *("max_new_tokens", "do_sample", "template_variables", "video", "videos", "audio", "audios"),
 )
 MOST_TILES = 256  # of images, after which no further example starts; each takes up to a megabyte
 MOST_AHEAD = 16 * MAX_BATCH  # finished examples that may wait for an earlier one
@@ -78,7 +78,10 @@ def _output_for(prompter: Prompter, record: Record, options: Json, index: int) -
         if own.keys() & FORMS:
             options = {key: value for key, value in options.items() if key not in FORMS}
         chosen = options | own | {"template_variables": variables}
-        return prompter.output(prompt, chosen.pop("max_tokens"), chosen, 0 if "seed" in own else index, record.folder)
+        output = prompter.output(prompt, chosen.pop("max_tokens"), chosen, 0 if "seed" in own else index, record.folder)
+        if prompter.tiler is not None and output.request.images is None:
+            refuse_missing_images(record)
+        return output
     except (ValueError, TypeError, IndexError, OSError) as error:
         return record.fault(str(error).removeprefix(f"{record.place}: "))
 
@@ -100,7 +103,7 @@ def _read(record: Record) -> tuple[Prompt, Json]:
         if key in record.fields:
             raise ValueError(f"it already has a field {key!r}, which the result would replace")
     for key in REFUSED:
-        if record.peek(key) not in (None, ""):
+        if record.peek(key) not in (None, "", []):
             raise ValueError(f"its {key!r} is not an option of an example; use one that is, or rename the field")
     own = {key: value for key in (*OPTIONS, *TOOL_OPTIONS) if (value := _option(record, key)) is not None}
     documents = _option(record, "documents")

@@ -9,7 +9,7 @@ from fastseq.backends.contract import Array
 from fastseq.backends.devices import to_cpu
 from fastseq.data.batches import Batch
 from fastseq.data.chat_formats import Message
-from fastseq.data.chat_images import ChatImage, listed_images, split_images, with_listed_images
+from fastseq.data.chat_images import ChatImage, listed_images, refuse_missing_images, split_images, with_listed_images
 from fastseq.data.completions import CompletionMaker
 from fastseq.data.examples import REFUSED, Example
 from fastseq.data.images import as_image
@@ -50,9 +50,14 @@ class ImageChatMaker(CompletionMaker):
             raise record.fault("it has an image, so it needs 'messages', or a 'prompt' and a 'completion'")
         return super()._running_text(record)
 
+    def _joined(self, record: Record, prompt: str, answer: str) -> Example:
+        refuse_missing_images(record)
+        return super()._joined(record, prompt, answer)
+
     def _chat_examples(self, record: Record, messages: list[Message], first_answer: int) -> list[Example]:
         messages = with_listed_images(record, messages)
         if not isinstance(messages, list) or not any(_has_parts(message) for message in messages):
+            refuse_missing_images(record)
             return super()._chat_examples(record, messages, first_answer)
         try:
             messages, images = split_images(messages, record.folder)

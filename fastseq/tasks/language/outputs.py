@@ -52,6 +52,7 @@ class Output:
         stop: Sequence[str],
         tool_format: ToolCallFormat | None,
         shows_end: bool,
+        first_word_has_space: bool = False,
     ) -> None:
         self._engine = engine
         self.request = request
@@ -62,6 +63,7 @@ class Output:
         self._stop = stop
         self._tool_format = tool_format
         self._shows_end = shows_end
+        self._first_word_has_space = first_word_has_space  # which then is no part of the answer
         self._text = ""
         self._given = 0  # characters
 
@@ -88,7 +90,7 @@ class Output:
         known = len(self._text)
         if self._shows_end or token not in self.request.sampler.end_ids:
             self._text += self._stream.add(token)
-        if self.request.source is not None:  # an encoder-decoder's first word has a space like any other
+        if self._first_word_has_space:
             self._text = self._text.lstrip(" ")
         starts = [self._text.find(stop, max(known - len(stop), 0)) for stop in self._stop]
         if max(starts, default=-1) >= 0:

@@ -107,15 +107,18 @@ class Prompter:
         for name in "tools", "tool_choice", "parallel_tool_calls", "template_variables":
             if options.get(name):
                 raise ValueError(f"{name} is for a chat, but the prompt is plain text")
-        return self._output(ids, max_tokens, self.defaults, options, index, source)
+        has_space = source is not None  # an encoder-decoder's first word has a space like any other
+        return self._output(ids, max_tokens, self.defaults, options, index, has_space, source=source)
 
     def chat_output(self, prompt: ChatPrompt, max_tokens: int, options: Json, index: int = 0) -> Output:
-        return self._output(prompt.ids, max_tokens, self._chat_defaults, options, index, None, prompt.tiles)
+        defaults = greedy_unless_asked(self.defaults) | {"end_id": self._chats.end_ids}
+        return self._output(
+            prompt.ids, max_tokens, defaults, options, index, self._chats.writes_space, tiles=prompt.tiles
+        )
 
     @cached_property
-    def _chat_defaults(self) -> Json:
-        end_ids = ChatTokenizer(self.tokenizer, self.defaults["end_id"]).end_ids
-        return greedy_unless_asked(self.defaults) | {"end_id": end_ids}
+    def _chats(self) -> ChatTokenizer:
+        return ChatTokenizer(self.tokenizer, self.defaults["end_id"])
 
     def _output(
         self,
@@ -124,13 +127,15 @@ class Prompter:
         defaults: Json,
         options: Json,
         index: int,
-        source: list[int] | None,
+        first_word_has_space: bool,
+        *,
+        source: list[int] | None = None,
         tiles: Tiles | None = None,
     ) -> Output:
         options = dict(options)
         stop = _checked_stop(options.pop("stop", None))
         truncate = options.pop("truncate", False)
-        grammar, tool_format = self._grammar(options, first_word_has_space=source is not None)
+        grammar, tool_format = self._grammar(options, first_word_has_space)
         if stop and grammar:
             raise ValueError(
                 "stop cannot be combined with tools, json_schema, regex or choices, whose format it breaks"
@@ -153,7 +158,7 @@ class Prompter:
         sampler = Sampler(vocab_size, **chosen)
         request = self.engine._request("prompt", ids, max_tokens, sampler, index, source, truncate, tiles)
         shows_end = "end_id" in options and not grammar
-        return Output(self.engine, request, self.tokenizer, stop, tool_format, shows_end)
+        return Output(self.engine, request, self.tokenizer, stop, tool_format, shows_end, first_word_has_space)
 
     def _grammar(self, options: Json, first_word_has_space: bool) -> tuple[str | None, ToolCallFormat | None]:
         """Removes the options that set the output's format. Returns its Lark grammar, and the format of tool calls."""
