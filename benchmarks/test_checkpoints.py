@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import fastseq
-from benchmarks.checkpoints.cases import CASES, TRAINING
+from benchmarks.checkpoints.cases import CASES, GENERATING, TRAINING
 from benchmarks.checkpoints.inputs import Inputs, TinyInputs
 from benchmarks.checkpoints.job import CheckpointJob
 from benchmarks.timing import require_package, time_steps, timed_by_worker
@@ -38,7 +38,7 @@ def reference(pytestconfig, tmp_path_factory):
         job = CheckpointJob(
             "reference", dataclasses.replace(case, model=source.model), inputs, fastseq.get_num_threads()
         )
-        if case.work == "generate":
+        if case.work in GENERATING:
             return job, None
         with Worker(job) as worker:
             return job, worker.ask("result")
@@ -52,7 +52,7 @@ def error_of(result, expected, reference_job):
     if case.work in TRAINING:
         assert result[1] == expected[1], "another number of weights trains"
         return "loss", abs(result[0] / expected[0] - 1)
-    if case.work == "generate":  # after one near-tie, two correct texts differ throughout
+    if case.work in GENERATING:  # after one near-tie, two correct texts differ throughout
         assert len(result) == case.new_tokens
         with Worker(reference_job) as worker:
             return "tokens", worker.ask("shortfall", result)
@@ -92,7 +92,7 @@ def test_checkpoint(benchmark, workload, library, reference, pytestconfig):
             assert worker.ask("kernel_calls") > 0
 
     kind, error = error_of(result, expected, reference_job)
-    has_16_bit_cache = library.startswith("llama.cpp") or (case.weights == "bfloat16" and case.work == "generate")
+    has_16_bit_cache = library.startswith("llama.cpp") or (case.weights == "bfloat16" and case.work in GENERATING)
     is_rounded = case.weights == "bfloat16" and pytestconfig.getoption("tiny")  # a tiny model is stored in float32
     is_16_bit = weights == "float32" and ("16" in library or has_16_bit_cache or is_rounded)
     benchmark.extra_info["error"] = error

@@ -11,6 +11,7 @@ CONVERTED = Path("build/converted")  # checkpoints in the other libraries' forma
 LORA_RANK = 8
 LEARNING_RATE = 1e-4  # so that a few steps lower the loss by more than int8's rounding moves it
 BEAM_SIZE = 4
+QUESTION = "describe this image"
 
 GPT2 = "distilbert/distilgpt2"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -22,6 +23,7 @@ BART = "facebook/bart-large-cnn"
 BART_NLI = "facebook/bart-large-mnli"
 GEMMA = str(CONVERTED / "gemma3")  # random weights, in the shape of Gemma 3 270M
 MISTRAL = str(CONVERTED / "mistral")  # SmolLM2-135M's weights, with a sliding window of 128 tokens
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 VIT = "google/vit-base-patch16-224"
 DETR = "facebook/detr-resnet-50"
 WHISPER = "openai/whisper-tiny"
@@ -36,6 +38,7 @@ ONNX = "onnxruntime", "openvino"
 LLAMA_CPP = "llama.cpp", "llama.cpp-flash"
 LLAMA_CPP_16_BIT = "llama.cpp-16bit", "llama.cpp-16bit-flash"  # SmolLM2 is published in bfloat16
 TRAINING = "train", "classify", "lora"
+GENERATING = "generate", "describe"
 
 
 @dataclass(frozen=True)
@@ -129,6 +132,9 @@ CASES = {
         int8=CT2,
     ),
     "beam": Case("A tiny translator on 1,000 lines, beam size 5", "translate_lines", TRANSLATOR, "lines", CT2_BATCHES),
+    "smolvlm": Case(
+        "SmolVLM-256M describes an image in 64 tokens", "describe", SMOLVLM, "scene", TORCH, "bfloat16", 64
+    ),
     "vit": Case("ViT-Base classifies four images", "label_images", VIT, "images", TORCH),
     "detr": Case("DETR, one 800x1,066 image", "detect", DETR, "photograph", TORCH + CHANNELS_LAST),
     **_formats(

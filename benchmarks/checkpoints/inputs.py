@@ -133,6 +133,12 @@ class Inputs:
     def photograph(self) -> np.ndarray:
         return np.random.default_rng(0).standard_normal((1, 3, *self.photograph_size), np.float32)
 
+    def scene(self) -> np.ndarray:
+        """A red disc on a blue sky, as uint8 (480, 640, 3). SmolVLM makes 13 tiles of it."""
+        y, x = np.mgrid[:480, :640]
+        sky = np.stack([y // 4, y // 3, 255 - y // 8], axis=2)
+        return np.where(np.hypot(x - 400, y - 200)[..., None] < 90, [220, 30, 30], sky).astype(np.uint8)
+
     def _samples(self) -> np.ndarray:
         if not shutil.which("espeak-ng"):
             pytest.skip("espeak-ng, which speaks the sentences, is not installed")
@@ -154,6 +160,9 @@ class TinyInputs(Inputs):
 
     def __init__(self, model: str, folder: Path) -> None:
         super().__init__(str(folder / "tiny"), folder)
+        if model == cases.SMOLVLM:  # its tokenizer and its processor have to fit it
+            self.model = str(Path(__file__).parents[2] / "tests/fixtures/pretrained/smolvlm")
+            return
         np.random.seed(0)
         tokenizer = fastseq.Tokenizer.train([*ACTIONS, SYSTEM_PROMPT], "word")
         tokenizer.add_tokens([f"<|{name}|>" for name in WHISPER_TOKENS], special=True)

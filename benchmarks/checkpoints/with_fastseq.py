@@ -3,8 +3,9 @@
 import numpy as np
 
 import fastseq
-from benchmarks.checkpoints.cases import BEAM_SIZE, LEARNING_RATE, LORA_RANK, Runner
+from benchmarks.checkpoints.cases import BEAM_SIZE, LEARNING_RATE, LORA_RANK, QUESTION, Runner
 from benchmarks.checkpoints.job import CheckpointJob
+from fastseq.data.chat_images import user_content
 
 
 def _load(job: CheckpointJob) -> fastseq.PretrainedModel:
@@ -56,9 +57,20 @@ def generate(job: CheckpointJob) -> Runner:
     return Runner(lambda: fastseq.sample(model, [job.inputs], job.case.new_tokens, temperature=0)[0])
 
 
+def describe(job: CheckpointJob) -> Runner:
+    generator = fastseq.TextGenerator.load(job.case.model, weights=job.case.weights)
+    generator.speculate = False
+    return Runner(lambda: generator.complete([QUESTION], job.case.new_tokens, images=[job.inputs], end_id=None)[0].ids)
+
+
 def shortfall(job: CheckpointJob, tokens: list[int]) -> float:
     """How far the logits of these tokens are below the best ones, on average. It is 0 for the greedy text."""
-    logits = _load(job).predict([job.inputs + tokens[:-1]])[0, len(job.inputs) - 1 :]  # (T, V)
+    prompt, images = job.inputs, None
+    if job.case.work == "describe":
+        prompter = fastseq.TextGenerator.load(job.case.model)._prompter()
+        prompt, tiles = prompter.chat_prompt([{"role": "user", "content": user_content(QUESTION, [job.inputs])}], {})
+        images = np.stack(list(tiles))
+    logits = _load(job).predict([prompt + tokens[:-1]], images=images)[0, len(prompt) - 1 :]  # (T, V)
     return float(np.mean(logits.max(axis=1) - logits[np.arange(len(tokens)), tokens]))
 
 

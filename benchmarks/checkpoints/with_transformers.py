@@ -6,7 +6,7 @@ import torch
 import transformers
 from torch.nn.functional import cross_entropy
 
-from benchmarks.checkpoints.cases import BEAM_SIZE, CONVERTED, DETR, LEARNING_RATE, LORA_RANK, Runner
+from benchmarks.checkpoints.cases import BEAM_SIZE, CONVERTED, DETR, LEARNING_RATE, LORA_RANK, QUESTION, Runner
 from benchmarks.checkpoints.job import CheckpointJob
 
 EXPORTED_DETR = CONVERTED / "detr"
@@ -95,6 +95,21 @@ def generate(job: CheckpointJob) -> Runner:
     prompt = torch.tensor([job.inputs])
     options = {"max_new_tokens": job.case.new_tokens, "do_sample": False, "eos_token_id": None}
     return Runner(torch.inference_mode()(lambda: model.generate(prompt, **options)[0, len(job.inputs) :].tolist()))
+
+
+def describe(job: CheckpointJob) -> Runner:
+    model = _load(job, "ForImageTextToText")
+    processor = transformers.AutoProcessor.from_pretrained(job.case.model)
+    chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": QUESTION}]}]
+    options = {"max_new_tokens": job.case.new_tokens, "do_sample": False, "eos_token_id": None}
+
+    @torch.inference_mode()
+    def step() -> list[int]:
+        text = processor.apply_chat_template(chat, add_generation_prompt=True)
+        inputs = processor(text=text, images=[job.inputs], return_tensors="pt")
+        return model.generate(**inputs, **options)[0, inputs.input_ids.shape[1] :].tolist()
+
+    return Runner(step)
 
 
 def translate(job: CheckpointJob) -> Runner:

@@ -25,6 +25,9 @@ class Batch(NamedTuple):
     options: dict
     scored: int  # what the loss is a mean over
 
+    def images(self):
+        return {key: value for key, value in self.options.items() if key == "images"}
+
 
 def padded(ids, lengths):
     return np.where(np.arange(ids.shape[1]) < lengths[:, None], ids, -1)

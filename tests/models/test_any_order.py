@@ -56,7 +56,7 @@ class Driver:
     def predict(self):
         xs, ts, *_ = self._batch().inputs
         if hasattr(self.model, "predict"):
-            self.model.predict(xs, *[ts] * self.family.has_two_sides())
+            self.model.predict(xs, *[ts] * self.family.has_two_sides(), **self._batch().images())
 
     def decode(self):
         xs = self.family.lay_out(TS, XS, LENGTHS).inputs[0]

@@ -204,7 +204,7 @@ def interruptions(model, family):
     yield lambda: refused(xs, ts + 99)
     yield lambda: refused(xs, ts[:-1])
     if hasattr(model, "predict"):
-        yield lambda: model.predict(xs, ts) if family.has_two_sides() else model.predict(xs)
+        yield lambda: model.predict(xs, ts) if family.has_two_sides() else model.predict(xs, **other.images())
     if hasattr(model, "encode"):
         yield lambda: model.encode(xs)
     if family.has_two_sides():
