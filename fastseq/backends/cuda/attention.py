@@ -13,6 +13,7 @@ from fastseq.backends.reference.attention import for_each_query_head
 from fastseq.backends.reference.relative_attention import relative_bias, relative_bias_backward
 
 BLOCK_SCORES = 32 << 20  # weights that fit in one block are kept for backward; otherwise they are recomputed
+KEYS_PER_PART = 32  # as in kernels/cached_attention.cu
 
 
 class Side:
@@ -141,9 +142,14 @@ def cached_attention(
     R, S = slots.shape
     d = q.shape[1] // heads
     kv_heads = len(cache) // 2
-    out = new(*q.shape)
+    parts = -(-S // KEYS_PER_PART)
+    stats = new(R * heads * parts, 2)
+    sums = new(R * heads * parts, d)
+    sizes = heads, kv_heads, parts, S, cache.shape[1]
     inputs = dense(q), dense(cache), dense_ids(slots), *_distances(distance_bias)
-    launch("cached_attention", R * heads, d, heads, kv_heads, S, cache.shape[1], scale, *inputs, new(R * heads, S), out)
+    launch("attend_to_part", *sums.shape, *sizes, scale, *inputs, stats, sums)
+    out = new(*q.shape)
+    launch("merge_parts", R * heads, d, parts, stats, sums, out)
     return out
 
 

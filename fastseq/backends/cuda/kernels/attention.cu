@@ -51,11 +51,6 @@ KERNEL unpack_heads(i64 count, i64 width, SHAPE, const i64 *offsets, i64 longest
 #define PAIR(x, j) AT(x, queries.n, queries.head, query, keys.first + (j))
 #define VISIBLE(j) ((j) < seen && (!mask || PAIR(mask, j)))
 
-// Returns the distance bias for a key delta positions after its query. The bias is (heads, columns), or null.
-__device__ inline float distance_term(const float *bias, i64 columns, i64 head, i64 delta) {
-    return bias ? bias[head * columns + columns / 2 + delta] : 0;
-}
-
 // Overwrites the scores with the weights. `dropped` and `exported` (the caller's copy of the weights) may be null.
 KERNEL attention_softmax(BLOCK, HEADS(bias), const float *distance_bias, i64 columns, const float *nonfinite_q,
                          const float *nonfinite_k, const float *nonfinite_v, float *scores, float *dropped,
@@ -118,33 +113,5 @@ KERNEL add_by_distance(i64 count, i64 columns, BLOCK, const float *dscores, floa
             }
         }
         sums[i] += sum;
-    }
-}
-
-// There is one row for each query and head. weights (rows, steps) is scratch space.
-KERNEL cached_attention(i64 rows, i64 width, i64 heads, i64 key_heads, i64 steps, i64 capacity, float scale,
-                        const float *q, const float *cache, const i64 *slots, const float *distance_bias, i64 columns,
-                        float *weights, float *out) {
-    FOR_ROWS(row, rows) {
-        const i64 *own = slots + row / heads * steps, head = row % heads;
-        const float *keys = cache + head / (heads / key_heads) * capacity * width;
-        const float *values = keys + key_heads * capacity * width;
-        i64 last = steps - 1;  // the key with which the query is aligned
-        while (distance_bias && last >= 0 && own[last] < 0) last--;
-        float *scores = weights + row * steps, top, total;
-        FOR_COLUMNS(s, steps) {
-            float dot = 0;
-            for (i64 j = 0; j < width && own[s] >= 0; j++) dot += q[row * width + j] * keys[own[s] * width + j];
-            scores[s] =
-                own[s] < 0 ? MINUS_INFINITY : scale * dot + distance_term(distance_bias, columns, head, s - last);
-        }
-        softmax_stats(scores, steps, top, total);
-        FOR_COLUMNS(s, steps) scores[s] = total == 0 ? 0 : expf(scores[s] - top) / total;
-        __syncthreads();
-        FOR_COLUMNS(j, width) {
-            float sum = 0;
-            for (i64 s = 0; s < steps && own[s] >= 0; s++) sum += scores[s] * values[own[s] * width + j];
-            out[row * width + j] = sum;
-        }
     }
 }

@@ -53,6 +53,11 @@ __device__ inline void softmax_stats(const float *x, i64 width, float &top, floa
     total = block_sum(total);
 }
 
+// Returns the distance bias for a key delta positions after its query. The bias is (heads, columns), or null.
+__device__ inline float distance_term(const float *bias, i64 columns, i64 head, i64 delta) {
+    return bias ? bias[head * columns + columns / 2 + delta] : 0;
+}
+
 __device__ inline float logistic(float x) {
     const float small = expf(-fabsf(x));
     return (x > 0 ? 1 : small) / (1 + small);
