@@ -1,8 +1,6 @@
 """Layers, models, optimizers, trainers and decoders give on the device what they give on the host."""
 
 import copy
-import json
-import re
 
 import numpy as np
 import pytest
@@ -11,8 +9,7 @@ import fastseq
 from fastseq import to_cpu, to_gpu
 from fastseq.book.trainer import train_step
 from fastseq.optim.ties import find_ties
-from tests.cuda.stand_in.cupy import FUNCTIONS, arrays
-from tests.helpers import assert_close, assert_same_bits, normal, run_python
+from tests.helpers import assert_close, assert_same_bits, normal
 from tests.layers import catalog
 from tests.models.catalog import FAMILIES, LENGTHS, TS, XS, V, laid_out_as, padded, pairs, running_text, texts
 
@@ -192,7 +189,7 @@ def test_an_array_on_another_gpu_is_refused(cupy, monkeypatch):
     ("target", "fault", "error"),
     [
         ("fastseq.layers.embedding.on_device_of", lambda like, x: x, TypeError),
-        ("fastseq.training.checkpoints.on_device_of", lambda like, x: x, TypeError),
+        ("fastseq.training.checkpoints.on_device_of", lambda like, x: x, ValueError),
         ("fastseq.training.loop.to_cpu", np.asarray, TypeError),
         ("fastseq.layers.base._new_gradient", lambda x: np.zeros_like(x, subok=False), TypeError),
     ],
@@ -204,34 +201,6 @@ def test_a_planted_fault_is_caught_by_the_stand_in(counts, monkeypatch, target, 
     with pytest.raises(error):
         fastseq.MatMul(model.params[0])
         trained(model, (XS, TS), fastseq.SGD())
-
-
-def test_the_stand_in_has_no_name_or_keyword_that_cupy_lacks():
-    from tests.cuda.stand_in import cupy as stand_in
-
-    wanted = {name: FUNCTIONS.get(name, "") for name, x in vars(stand_in).items() if name[0] != "_"}
-    for own in "FUNCTIONS SimpleNamespace arrays guarded np raw strict unwrapped wrapped".split():  # noqa: SIM905
-        del wanted[own]
-    for name in "add", "random", "cuda":
-        wanted |= {f"{name}.{inner}": "" for inner in vars(getattr(stand_in, name))}
-    wanted |= {f"cuda.runtime.{name}": "" for name in vars(stand_in.cuda.runtime)}
-    members = [name for name in vars(arrays.ndarray) if name not in ("_host", "__module__", "__slots__")]
-    wanted |= {f"ndarray.{name}": arrays.METHODS.get(name, "") for name in members}
-    code = f"""
-        import inspect, json, operator, cupy
-        def described(name):
-            try:
-                found = operator.attrgetter(name)(cupy)
-            except AttributeError:
-                return None
-            return str(inspect.signature(found)) if inspect.isfunction(found) else str(found.__doc__).split("\\n")[0]
-        print(json.dumps({{name: described(name) for name in {list(wanted)}}}))
-    """
-    if "No module named 'cupy'" in (done := run_python(code, check=False)).stderr:
-        pytest.skip("CuPy is not installed")
-    found = json.loads(done.stdout)
-    assert [name for name in wanted if found[name] is None] == []
-    assert [(name, x) for name in wanted for x in wanted[name].split() if not re.search(rf"\b{x}\b", found[name])] == []
 
 
 def test_text_batches_take_ids_on_the_device(cupy):

@@ -8,21 +8,23 @@ from numpy import float16, float32, float64, inf, int32, int64, newaxis, uint32,
 from tests.backends.guarded import guarded
 
 from .arrays import counts as _counts
-from .arrays import ndarray, strict, unwrapped, wrapped
+from .arrays import device_arrays_first, ndarray, no_lists, strict, unwrapped, wrapped
 from .raw import RawModule
 
 # Each name, and the keywords that it takes.
-FUNCTIONS = {
-    **dict.fromkeys(["exp", "isfinite", "log", "logaddexp", "matmul", "maximum", "sqrt", "tanh", "where"], ""),
-    **dict.fromkeys(["ascontiguousarray", "broadcast_to", "empty_like", "hstack", "minimum", "shape", "tri"], ""),
-    **dict.fromkeys(["arange", "full", "ones", "zeros"], "dtype"),
-    "zeros_like": "dtype shape",
-    **dict.fromkeys(["argmax", "concatenate", "split", "sum", "take_along_axis"], "axis"),
+ELEMENTWISE = dict.fromkeys(["exp", "isfinite", "log", "logaddexp", "maximum", "minimum", "sqrt", "tanh", "where"], "")
+CREATING = {**dict.fromkeys(["arange", "full", "ones", "zeros"], "dtype"), "tri": ""}
+ON_ARRAYS = {
+    **dict.fromkeys(["ascontiguousarray", "broadcast_to", "empty_like", "hstack", "matmul", "shape"], ""),
+    **dict.fromkeys(["argmax", "concatenate", "split", "stack", "sum", "take_along_axis"], "axis"),
     "argsort": "axis kind",
     "dot": "out",  # NumPy, too, wants it C-ordered and of the exact type
+    "zeros_like": "dtype shape",
 }
-globals().update({name: strict(getattr(np, name), keywords) for name, keywords in FUNCTIONS.items()})
-add, finfo = SimpleNamespace(at=strict(np.add.at)), np.finfo
+FUNCTIONS = ELEMENTWISE | CREATING | ON_ARRAYS
+for _group, _check in (ELEMENTWISE, no_lists), (CREATING, None), (ON_ARRAYS, device_arrays_first):
+    globals().update({name: strict(getattr(np, name), keywords, _check) for name, keywords in _group.items()})
+add, finfo = SimpleNamespace(at=strict(np.add.at, check=device_arrays_first)), np.finfo
 random = SimpleNamespace(randn=strict(np.random.randn))
 cuda = SimpleNamespace(
     runtime=SimpleNamespace(getDevice=lambda: 0, getDeviceCount=lambda: 1),
@@ -30,6 +32,10 @@ cuda = SimpleNamespace(
     MemoryPool=lambda: SimpleNamespace(malloc=None),
     set_allocator=lambda allocator: None,
 )
+
+
+def get_default_memory_pool():
+    return SimpleNamespace(total_bytes=lambda: 0)
 
 
 def empty(shape, dtype=float):

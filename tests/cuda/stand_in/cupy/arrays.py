@@ -29,8 +29,10 @@ METHODS = {
     "sum": "axis keepdims dtype",
     "swapaxes": "",
     "transpose": "",
+    "view": "",
 }
-ATTRIBUTES = "shape", "dtype", "ndim", "size", "strides", "itemsize", "T"
+KEEPING_ORDER = "astype", "copy", "empty_like", "zeros_like"  # CuPy makes every other new array in C order
+ATTRIBUTES = "shape", "dtype", "ndim", "size", "strides", "itemsize", "nbytes"
 OPERATORS = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "rshift"  # and r..., i...
 OTHER_OPERATORS = "matmul", "lt", "le", "gt", "ge", "eq", "ne", "neg", "abs", "invert"
 
@@ -47,13 +49,22 @@ class Pointer(NamedTuple):
         return Pointer(self.memory, self.offset + offset)
 
 
-def wrapped(value):
+class Flags(NamedTuple):
+    c_contiguous: bool
+    f_contiguous: bool
+
+
+def wrapped(value, source=None, order="K"):
+    """A view of the device array `source` gets its owner as `base`. Any other array is put in this order."""
     if isinstance(value, list | tuple):
-        return type(value)(map(wrapped, value))
+        return type(value)(wrapped(x, source, order) for x in value)
     if not isinstance(value, np.ndarray | np.generic):
         return value
     result = object.__new__(ndarray)
-    result._host = np.asarray(value)
+    if isinstance(source, ndarray) and np.may_share_memory(value, source._host):
+        result._host, result.base = value, source if source.base is None else source.base
+    else:
+        result._host, result.base = np.asarray(value, order=order), None
     return result
 
 
@@ -65,13 +76,34 @@ def unwrapped(value):
     return value._host if isinstance(value, ndarray) else value
 
 
-def strict(function, keywords=""):
+def no_lists(args):
+    """An elementwise function takes device arrays and scalars."""
+    if any(isinstance(x, list | tuple) for x in args):
+        raise TypeError("a list cannot be mixed with device arrays")
+
+
+def device_arrays_first(args):
+    parts = args[0] if isinstance(args[0], list | tuple) else args[:1]
+    if not all(isinstance(x, ndarray) for x in parts):
+        raise TypeError("the first argument must be on the device")
+
+
+def strict(function, keywords="", check=None):
+    order = "K" if function.__name__ in KEEPING_ORDER else "C"
+
     def call(*args, **kwargs):
         if unknown := kwargs.keys() - set(keywords.split()):
             raise TypeError(f"{function.__name__} does not take {unknown}")
+        if kwargs.get("kind") not in (None, "stable"):
+            raise ValueError("every sort is stable")
+        if check is not None:
+            check(args)
         with np.errstate(all="ignore"):  # a GPU gives no warnings
             result = function(*unwrapped(args), **{name: unwrapped(x) for name, x in kwargs.items()})
-        return next((x for x in (*args, *kwargs.values()) if getattr(x, "_host", x) is result), wrapped(result))
+        for given in *args, *kwargs.values():
+            if isinstance(given, ndarray) and given._host is result:
+                return given
+        return wrapped(result, args[0], order)
 
     return call
 
@@ -92,7 +124,7 @@ def index(key):
 
 
 class ndarray:
-    __slots__ = ("_host",)
+    __slots__ = "_host", "base"
     __hash__ = None
     device = SimpleNamespace(id=0)
     get = waiting(lambda x, order="C": x.copy(order))
@@ -101,14 +133,15 @@ class ndarray:
 
     def __init__(self, shape, dtype, memptr, strides):
         self._host = np.ndarray(shape, dtype, memptr.memory, memptr.offset, strides)
+        self.base = None
 
     @property
     def flags(self):
-        return SimpleNamespace(c_contiguous=self._host.flags.c_contiguous, f_contiguous=self._host.flags.f_contiguous)
+        return Flags(self._host.flags.c_contiguous, self._host.flags.f_contiguous)
 
     @property
-    def base(self):
-        return None if self._host.base is None else self
+    def T(self):
+        return self if self.ndim < 2 else self.transpose()
 
     @property
     def data(self):
@@ -121,23 +154,42 @@ class ndarray:
         return (self[i] for i in range(len(self)))
 
     def __getitem__(self, key):
-        return wrapped(self._host[index(key)])
+        parts = index(key)
+        if not any(part is ... for part in parts):
+            parts = *parts, ...  # a single element is a view too
+        return wrapped(self._host[parts], self, "C")
 
     def __setitem__(self, key, value):
-        self._host[index(key)] = unwrapped(value)
+        if isinstance(value, list | tuple | np.ndarray):
+            raise ValueError("only a scalar or a device array can be assigned")
+        parts, value = index(key), unwrapped(value)
+        if not any(isinstance(part, list | np.ndarray) for part in parts):
+            self._host[parts] = value
+            return
+        wanted = np.empty_like(self._host[parts])
+        wanted[...] = value
+        self._host[parts] = wanted
+        if not np.array_equal(self._host[parts], wanted, equal_nan=True):
+            raise RuntimeError("an index is repeated with different values, of which a GPU keeps any one")
 
     def __array__(self, *args, **kwargs):
         raise TypeError("a device array cannot become a NumPy array implicitly; use get()")
 
     def __array_ufunc__(self, ufunc, method, *inputs, **kwargs):
-        return strict(getattr(ufunc, method), "out")(*inputs, **kwargs)
+        return strict(ufunc, "out", no_lists)(*inputs, **kwargs) if method == "__call__" else NotImplemented
 
     def __array_function__(self, function, types, args, kwargs):
         own = getattr(sys.modules[__package__], function.__name__, None)
         return NotImplemented if own is None else own(*args, **kwargs)
 
     def __reduce__(self):
-        return wrapped, (self.get(),)
+        return wrapped, (self.get(order="A"),)
+
+    def __copy__(self):
+        return self.copy()
+
+    def __deepcopy__(self, memo):
+        return self.copy()
 
     def __repr__(self):
         return f"device {self._host!r}"
@@ -146,7 +198,6 @@ class ndarray:
 for name, keywords in METHODS.items():
     setattr(ndarray, name, strict(getattr(np.ndarray, name), keywords))
 for name in ATTRIBUTES:
-    getter = operator.attrgetter(f"_host.{name}")
-    setattr(ndarray, name, property(lambda self, getter=getter: wrapped(getter(self))))
+    setattr(ndarray, name, property(operator.attrgetter(f"_host.{name}")))
 for name in *OTHER_OPERATORS, *(side + name for name in OPERATORS for side in ("", "r", "i")):
-    setattr(ndarray, f"__{name}__", strict(getattr(np.ndarray, f"__{name}__")))
+    setattr(ndarray, f"__{name}__", strict(getattr(np.ndarray, f"__{name}__"), check=no_lists))
