@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from fastseq.backends.cpu.precision import get_precision, unless_chosen
-from fastseq.backends.devices import to_cpu
+from fastseq.backends.devices import on_gpu, to_cpu
 from fastseq.files import StrPath
 from fastseq.interrupts import deferring_interrupts, exception_for_signal
 from fastseq.io.layout import LOG, WEIGHTS
@@ -97,9 +97,10 @@ class Run:
     def announce(self) -> None:
         if layout := self.group.layout():
             self.report.say(layout)
-        if self.progress.precision not in (None, get_precision()):
-            self.report.say(f"the run was in {self.progress.precision}, and continues in {get_precision()}")
-        self.progress.precision = get_precision()
+        precision = "float32" if on_gpu(self.weights.trained[0]) else get_precision()
+        if self.progress.precision not in (None, precision):
+            self.report.say(f"the run was in {self.progress.precision}, and continues in {precision}")
+        self.progress.precision = precision
         if self.progress.step:
             self.report.say(f"resuming after step {self.progress.step}")
             if reason := self.limit_met():

@@ -9,6 +9,7 @@ from fastseq import checks
 from fastseq.backends import devices
 from fastseq.backends.compressed import floats_of, is_quantized_weight
 from fastseq.backends.contract import Array
+from fastseq.backends.cpu.precision import refuse_bf16_on_gpu
 from fastseq.layers.arrays import convert, widen
 from fastseq.layers.base import discard_forward
 from fastseq.layers.tree import layers_in
@@ -70,8 +71,8 @@ def to_gpu(x: Any) -> Any:
     Arrays that you took from `params` before the move no longer belong to the model. An optimizer's state follows the
     weights at its next update.
     """
-    if any(map(is_quantized_weight, getattr(x, "params", [x]))):
-        raise ValueError("quantised weights run only on the CPU")
+    if kinds := {W.format for W in getattr(x, "params", [x]) if is_quantized_weight(W)}:
+        raise ValueError(f"{min(kinds)} weights run only on the CPU; use float32 weights on a GPU")
     cupy = devices.usable_cupy()
     if hasattr(x, "params"):
         widen(x, x.params)
@@ -82,5 +83,6 @@ def mover(device: Device) -> Callable[[Any], Any]:
     """Returns the function that moves a model there. A missing GPU is reported now, before the model is built."""
     if checks.choice("device", device, get_args(Device)) == "cpu":
         return lambda model: model
+    refuse_bf16_on_gpu()
     devices.usable_cupy()
     return to_gpu
