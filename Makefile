@@ -1,12 +1,11 @@
-# Each target makes or updates its own virtual environment in .venv.
+# Each target but gpu-report makes or updates its own virtual environment in .venv.
 PYTHON ?= python3
-CUDA ?= 12
 BIN := .venv/bin
 BUILD_INPUTS := setup.py pyproject.toml $(wildcard csrc/*.* csrc/*/*)
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
 PLATFORMS ?= gcc clang no-avx aarch64 no-dotprod i8mm windows
 
-.PHONY: demo test lint docs peers bench report test-gpu bench-gpu sanitize platforms clean
+.PHONY: demo test lint docs peers bench report gpu-report sanitize platforms clean
 
 demo: .venv/built
 	$(BIN)/fastseq demo
@@ -43,11 +42,9 @@ report: .venv/extra-test
 	$(BIN)/pytest benchmarks -k "not reference" --benchmark-json build/benchmarks.json
 	$(BIN)/python -m benchmarks.report build/benchmarks.json
 
-test-gpu: .venv/extra-test .venv/extra-cuda$(CUDA)
-	$(BIN)/pytest --gpu
-
-bench-gpu: .venv/extra-test .venv/extra-cuda$(CUDA)
-	$(BIN)/pytest benchmarks/test_libraries.py --device cuda
+# Installs nothing, and uses the packages of $(PYTHON). It writes build/gpu-report.md.
+gpu-report:
+	$(PYTHON) -m benchmarks.gpu $(OPTIONS)
 
 include tools/wheels.mk
 

@@ -6,7 +6,6 @@ for name in "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE":
 
 
 def pytest_addoption(parser):
-    parser.addoption("--device", choices=["cpu", "cuda"], default="cpu", help="where test_libraries.py runs")
     parser.addoption("--tiny", action="store_true", help="use tiny random models and no downloads")
 
 

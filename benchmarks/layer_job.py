@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.worker import Job
-from benchmarks.workloads import WORKLOADS, Data, Step
+from benchmarks.worker import Job, wait_for
+from benchmarks.workloads import WORKLOADS, Data, Step, TinyData
 
 
 def on_host(x: Any) -> np.ndarray:
@@ -23,6 +23,7 @@ class LayerJob(Job):
     library: str
     workload: str
     device: str = "cpu"
+    tiny: bool = False
 
     @cached_property
     def _module(self) -> ModuleType:
@@ -36,9 +37,18 @@ class LayerJob(Job):
             module.compiled = True
         return module
 
+    def _inputs(self) -> dict[str, Any]:
+        return getattr(TinyData() if self.tiny else Data(), self.workload)()
+
+    def _built(self, inputs: dict[str, Any]) -> Step:
+        """A default device slows each of PyTorch's calls, so it is set only while the tensors are made."""
+        build = getattr(self._module, WORKLOADS[self.workload])
+        with sys.modules["torch"].device(self.device) if self.library.startswith("torch") else nullcontext():
+            return build(**inputs)
+
     @cached_property
     def _step(self) -> Step:
-        return getattr(self._module, WORKLOADS[self.workload])(**getattr(Data(), self.workload)())
+        return self._built(self._inputs())
 
     def _precision(self) -> AbstractContextManager[object]:
         return sys.modules["torch"].autocast("cpu") if self.library == "torch-bf16" else nullcontext()
@@ -47,21 +57,20 @@ class LayerJob(Job):
         step = self._step
         with self._precision():
             step()
-        if self.device == "cuda":
-            self._module.wait_for_the_gpu()
+        wait_for(self.device)
 
     def results(self) -> list[np.ndarray]:
         """One step's results. Dropout is off and negatives are given, since each library samples its own."""
         module = self._module
         runner = WORKLOADS[self.workload]
-        inputs = getattr(Data(), self.workload)()
+        inputs = self._inputs()
         if runner in ("language_model", "transformer"):
             inputs["dropout"] = 0.0
         if runner == "cbow":
             inputs["negatives"] = Data().words(inputs["targets"].shape[1], 5)
         start = [0, inputs["table"].copy(), inputs["bias"].copy()] if runner == "language_model" else None
         with self._precision():
-            found = getattr(module, runner)(**inputs)()
+            found = self._built(inputs)()
         if start is not None:
             return [on_host(new) - old for new, old in zip(found, start, strict=True)]  # the loss, and the updates
         return [on_host(x) for x in getattr(module, f"{runner}_results", list)(found)]

@@ -23,20 +23,18 @@ def expected_results(workload):
         return worker.ask("results")
 
 
-def require(library, workload, device):
-    if device == "cuda" and library in ("reference", "jax"):
-        pytest.skip("it is timed only on the CPU")
-    if library == "fastseq-1" and (device == "cuda" or workload not in LARGE):
-        pytest.skip("one thread is timed for the two large models, on the CPU")
+def require(library, workload):
+    if library == "fastseq-1" and workload not in LARGE:
+        pytest.skip("one thread is timed for the two large models")
     if library == "book" and not os.environ.get("BOOK_DIR"):
         pytest.skip("BOOK_DIR does not name a checkout of the book's code")
     if library == "book" and WORKLOADS[workload] in ("attention", "transformer"):
         pytest.skip("the book has no such layer")
-    if workload == "sparse_cbow" and (library in ("book", "torch.compile") or device == "cuda"):
+    if workload == "sparse_cbow" and library in ("book", "torch.compile"):
         pytest.skip("it has no sparse update")
     if library == "jax" and WORKLOADS[workload] in ("attention_seq2seq", "cbow"):
         pytest.skip("it is not written in JAX")
-    if library.endswith("bf16") and not (has_bf16() and device == "cpu" and workload in LARGE):
+    if library.endswith("bf16") and not (has_bf16() and workload in LARGE):
         pytest.skip("bfloat16 is timed for the two large models, on a processor with AVX-512 BF16")
     package = library.removesuffix("-bf16").partition(".")[0]
     if package in ("torch", "jax"):
@@ -45,13 +43,13 @@ def require(library, workload, device):
 
 @timed_by_worker
 @pytest.mark.parametrize(("workload", "library"), [(w, library) for w in WORKLOADS for library in LIBRARIES])
-def test_step(benchmark, workload, library, pytestconfig):
-    require(library, workload, device := pytestconfig.getoption("device"))
-    with Worker(LayerJob(library, workload, device)) as worker:
+def test_step(benchmark, workload, library):
+    require(library, workload)
+    with Worker(LayerJob(library, workload)) as worker:
         time_steps(benchmark, worker, workload)
         tolerance = 5e-2 if library.endswith("bf16") else 1e-4
         for result, wanted in zip(worker.ask("results"), expected_results(workload), strict=True):
             np.testing.assert_allclose(result, wanted, rtol=0, atol=tolerance * np.abs(wanted).max(), equal_nan=False)
-        if library in ("fastseq", "reference") and device == "cpu":
+        if library in ("fastseq", "reference"):
             assert (worker.ask("kernel_calls") > 0) == (library == "fastseq")
         benchmark.extra_info["checked"] = True

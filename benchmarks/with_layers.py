@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import fastseq
-from benchmarks.workloads import LEARNING_RATE, MAX_NORM, WORDS, Step
+from benchmarks.workloads import LEARNING_RATE, MAX_NORM, Step
 
 BOOK_MODULES = [
     "common.time_layers",
@@ -42,10 +42,6 @@ def use_the_book() -> None:
 def use_the_gpu() -> None:
     global placed
     placed = fastseq.to_gpu
-
-
-def wait_for_the_gpu() -> None:
-    sys.modules["cupy"].cuda.Device().synchronize()
 
 
 def as_the_library_wants(*ids: np.ndarray) -> tuple[Any, ...]:
@@ -97,7 +93,7 @@ def language_model(
     labels: np.ndarray,
     dropout: float,
 ) -> Step:
-    sizes = WORDS, table.shape[1], table.shape[1]
+    sizes = len(table), table.shape[1], table.shape[1]
     model = placed(library.BetterRnnlm(*sizes, dropout) if output is None else library.Rnnlm(*sizes))
     values = [table, *(x for cell in cells for x in cell), table.T if output is None else output, bias]
     for param, value in zip(model.params, values, strict=True):

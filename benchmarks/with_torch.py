@@ -15,12 +15,7 @@ compiled = False
 
 
 def use_the_gpu() -> None:
-    torch.set_default_device("cuda")
-    torch.backends.cudnn.allow_tf32 = False  # as its products already have it, so that all is float32
-
-
-def wait_for_the_gpu() -> None:
-    torch.cuda.synchronize()
+    torch.backends.cudnn.allow_tf32 = False  # as for its matmuls, so that all is float32
 
 
 def leaves(*arrays: np.ndarray) -> list[torch.Tensor]:

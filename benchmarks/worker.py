@@ -55,6 +55,16 @@ class Worker:
         self.process.communicate()
 
 
+def wait_for(device: str) -> None:
+    """Waits until a GPU has finished the work that this process's library gave it."""
+    if device == "cpu":
+        return
+    if "cupy" in sys.modules:
+        sys.modules["cupy"].cuda.Device().synchronize()
+    else:
+        sys.modules["torch"].cuda.synchronize()
+
+
 def peak_megabytes() -> float | None:
     """Only Linux tells a process's peak apart from its parent's."""
     status = Path("/proc/self/status")

@@ -13,6 +13,13 @@ LEARNING_RATE, MAX_NORM = 1.0, 0.25
 
 
 class Data:
+    vocab_size = WORDS
+    batch_shape = BATCH, STEPS
+    width = 650
+    attention_shape = 8, 8, 512, 64
+    transformer_sizes = 8000, 256, 1024, 3  # the vocabulary, the two widths and the layers
+    transformer_batch = 64, 24
+
     def __init__(self) -> None:
         self.random = np.random.default_rng(0)
 
@@ -21,7 +28,7 @@ class Data:
 
     def words(self, *shape: int) -> np.ndarray:
         """Frequency falls with rank, as in text."""
-        return np.exp(self.random.uniform(0, np.log(WORDS), shape or (BATCH, STEPS))).astype(np.int64)
+        return np.exp(self.random.uniform(0, np.log(self.vocab_size), shape or self.batch_shape)).astype(np.int64)
 
     def lstm_weights(self, width: int) -> list[np.ndarray]:
         return [self.floats(*shape, scale=width**-0.5) for shape in [(width, 4 * width)] * 2 + [(4 * width,)]]
@@ -29,21 +36,22 @@ class Data:
     def xent(self) -> dict[str, Any]:
         labels = self.words()
         labels[:, -3:] = -1
-        return {"scores": self.floats(BATCH, STEPS, WORDS), "labels": labels}
+        return {"scores": self.floats(*self.batch_shape, self.vocab_size), "labels": labels}
 
     def output_loss(self) -> dict[str, Any]:
         W, b = self.floats(100, WORDS, scale=0.1), self.floats(WORDS)
         return {"xs": self.floats(BATCH, STEPS, 100), "W": W, "b": b, "labels": self.words()}
 
     def embedding(self) -> dict[str, Any]:
-        return {"W": self.floats(WORDS, 650), "ids": self.words(), "dout": self.floats(BATCH, STEPS, 650)}
+        W = self.floats(self.vocab_size, self.width)
+        return {"W": W, "ids": self.words(), "dout": self.floats(*self.batch_shape, self.width)}
 
     def lstm(self) -> dict[str, Any]:
         xs, dout = self.floats(2, BATCH, STEPS, 650)
         return {"weights": self.lstm_weights(650), "xs": xs, "dout": dout}
 
     def attention(self) -> dict[str, Any]:
-        *qkv, dout = self.floats(4, 8, 8, 512, 64)
+        *qkv, dout = self.floats(4, *self.attention_shape)
         return {"qkv": qkv, "dout": dout, "causal": True, "mask": None}
 
     def padded_attention(self) -> dict[str, Any]:
@@ -53,17 +61,17 @@ class Data:
 
     def rnnlm(self, width: int = 100, layers: int = 1) -> dict[str, Any]:
         return {
-            "table": self.floats(WORDS, width, scale=0.01),
+            "table": self.floats(self.vocab_size, width, scale=0.01),
             "cells": [self.lstm_weights(width) for _ in range(layers)],
-            "output": self.floats(width, WORDS, scale=0.1) if layers == 1 else None,  # None: tied to the table
-            "bias": self.floats(WORDS, scale=0.01),
+            "output": self.floats(width, self.vocab_size, scale=0.1) if layers == 1 else None,  # None: tied
+            "bias": self.floats(self.vocab_size, scale=0.01),
             "ids": self.words(),
             "labels": self.words(),
             "dropout": 0.0 if layers == 1 else 0.5,
         }
 
     def better_rnnlm(self) -> dict[str, Any]:
-        return self.rnnlm(650, 2)
+        return self.rnnlm(self.width, 2)
 
     def attention_seq2seq(self) -> dict[str, Any]:
         V, D, H = 59, 16, 256
@@ -84,16 +92,28 @@ class Data:
         return self.cbow() | {"sparse": True}
 
     def transformer(self) -> dict[str, Any]:
-        V, D, F, L = 8000, 256, 1024, 3
+        V, D, F, L = self.transformer_sizes
         attention, norm = [(D, 3 * D), (3 * D,), (D, D), (D,)], [(D,), (D,)]
         feed_forward = [(D, F), (F,), (F, D), (D,)]
         shapes = (attention + norm + feed_forward + norm) * L + ((attention + norm) * 2 + feed_forward + norm) * L
         params = [self.floats(V, D, scale=D**-0.5), *(self.floats(*shape, scale=shape[0] ** -0.5) for shape in shapes)]
         for gamma in params[5::6]:
             gamma += 1
-        xs, ts = self.words(64, 24) % V, self.words(64, 25) % V
+        N, T = self.transformer_batch
+        xs, ts = self.words(N, T) % V, self.words(N, T + 1) % V
         sizes = {"d_model": D, "n_heads": 4, "n_layers": L, "d_ff": F}
         return {"params": params, "xs": xs, "ts": ts, "sizes": sizes, "dropout": 0.1}
+
+
+class TinyData(Data):
+    """Shrinks the workloads that are timed on a GPU."""
+
+    vocab_size = 50
+    batch_shape = 2, 5
+    width = 8
+    attention_shape = 2, 2, 9, 4
+    transformer_sizes = 40, 8, 12, 1
+    transformer_batch = 2, 5
 
 
 # Each workload, and the function that runs it in a library's module.
