@@ -59,6 +59,21 @@ def test_prefixes_are_shared_and_kept_while_the_cache_grows(llamas, passes, laun
     assert_same_requests(found, run(host))
 
 
+def test_a_sliding_window_drops_its_old_keys(llamas, monkeypatch):
+    monkeypatch.setattr("fastseq.layers.attention.windows.FEWEST_SPARE", 2)
+
+    def run(model):
+        model.stack.blocks[0].attention.window = 3
+        engine = Engine(model)
+        requests = [engine.add([1, 2, 3] * 15 + end, 25, seed=1, logprobs=0) for end in ([2, 3], [4])]
+        finish(engine)
+        assert engine._runner._prefixes.cache._windows[3].moves > 2
+        return requests
+
+    host, device = llamas
+    assert_same_requests(run(device), run(host))
+
+
 @pytest.mark.parametrize("guesser", ["ngrams", "a model on the GPU", "a model on the CPU"])
 def test_speculation_gives_the_same_text_in_fewer_steps(llamas, monkeypatch, guesser):
     host, device = llamas
@@ -106,6 +121,23 @@ def test_schemas_choices_and_tools(talker):
     options = {"tools": module.TOOLS[1:], "tool_choice": "required", "parallel_tool_calls": False}
     (completion,) = device.complete([module.HELLO], **options)
     assert [call.name for call in completion.tool_calls] == ["wait"]
+
+
+def test_speech_is_transcribed(cupy, launched):
+    pytest.importorskip("scipy")
+    pytest.importorskip("tokenizers")
+    tokenizer = fastseq.Tokenizer.train(["low mid high"], "word")
+    names = "endoftext", "startoftranscript", "en", "de", "translate", "transcribe", "nospeech", "notimestamps"
+    tokenizer.add_tokens([f"<|{name}|>" for name in names], special=True)
+    sizes = {"n_mels": 12, "n_positions": 25, "max_len": 9, "start_id": len(tokenizer) - 7}
+    model = lively(fastseq.Whisper(len(tokenizer), **sizes, **SIZES))
+    model.generation = {"skip_ids": [tokenizer.start_id, tokenizer.end_id]}  # which decode to no text
+    transcriber = fastseq.Transcriber(model, tokenizer)
+    samples = np.pad(np.sin(np.arange(4000, dtype=np.float32)), 2000)  # a beep
+    expected = transcriber.transcribe(samples, rate=16_000)
+    to_gpu(model)
+    found = transcriber.transcribe(samples, rate=16_000)
+    assert expected.text and (found.text, found.language) == (expected.text, expected.language)
 
 
 def test_the_server_answers(talker):

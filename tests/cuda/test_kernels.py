@@ -140,10 +140,22 @@ def test_large_work_goes_in_blocks_and_in_strides_over_the_grid(cupy, launcher, 
     check(cupy, lambda *tools: op_cases.affine_loss(*tools, 60, 9, 301, 0.1, 0.2, "F"))
     check(cupy, lambda *tools: op_cases.add_norm(*tools, 9, 300, draw=DRAW))
     assert launched.count("attention_softmax_backward") > 10 and launched.count("loss_backward") == 7
-    options |= {"heads": 4, "kv_heads": 2, "L": 33}
+    options |= {"heads": 4, "kv_heads": 2, "L": 33, "window": 5}
     check(cupy, lambda *tools: op_cases.packed_attention(*tools, [30, 0, 7], [33, 2, 9], **options))
+    check(cupy, partial(op_cases.cached_attention, R=3, S=100, heads=2, d=256, L=100))
     for frozen in "W", "b":
         check(cupy, partial(op_cases.affine_loss, R=60, D=9, V=301, bias=frozen != "b", frozen=frozen))
+
+
+def test_cached_attention_has_a_block_for_every_32_keys_of_each_head(cupy, launcher, monkeypatch):
+    def recording(name, usual=launcher._kernel):
+        kernel, parameters = usual(name)
+        return lambda grid, *others: (blocks.update({name: grid[0]}), kernel(grid, *others)), parameters
+
+    blocks = {}
+    monkeypatch.setattr(launcher, "_kernel", recording)
+    check(cupy, partial(op_cases.cached_attention, R=1, S=2048, heads=9, kv_heads=3, d=64))
+    assert blocks == {"attend_to_part": 9 * 64, "merge_parts": 9}
 
 
 def test_dropout_draws_the_cpus_mask(cupy, launched):

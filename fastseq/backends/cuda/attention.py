@@ -13,6 +13,7 @@ from fastseq.backends.reference.attention import for_each_query_head
 from fastseq.backends.reference.relative_attention import relative_bias, relative_bias_backward
 
 BLOCK_SCORES = 32 << 20  # weights that fit in one block are kept for backward; otherwise they are recomputed
+NO_WINDOW = np.iinfo(np.int64).max
 KEYS_PER_PART = 32  # as in kernels/cached_attention.cu
 
 
@@ -74,7 +75,8 @@ class SavedAttention:
         """Returns the arguments for the kernels' BLOCK macro."""
         p, (matrices, height, width) = self.problem, scores.shape
         extent = height, block.start, self.queries.longest, p.q.shape[2], self.queries.offsets, self.keys.offsets
-        return matrices * height, width, *self.queries.shape, *extent, p.causal, p.mask, p.dropout, p.scale
+        window = min(p.window or NO_WINDOW, NO_WINDOW)
+        return matrices * height, width, *self.queries.shape, *extent, p.causal, window, p.mask, p.dropout, p.scale
 
     def weights(self, exported: Array | None = None) -> Iterator[tuple[slice, Array, Array]]:
         """Yields each block's slice of the queries, and its attention weights before and after dropout."""

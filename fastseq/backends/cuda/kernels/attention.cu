@@ -41,15 +41,16 @@ KERNEL unpack_heads(i64 count, i64 width, SHAPE, const i64 *offsets, i64 longest
 // The kernels below take a block of scores (matrices, height, width), for the queries from `top_query` on.
 #define BLOCK                                                                                                        \
     i64 rows, i64 width, SHAPE, i64 height, i64 top_query, i64 longest, i64 all_queries, const i64 *query_offsets, \
-        const i64 *key_offsets, int causal, MASK(mask), DROPOUT, float scale
+        const i64 *key_offsets, int causal, i64 window, MASK(mask), DROPOUT, float scale
 #define QUERY                                                                                    \
     const i64 matrix = row / height, step = top_query + row % height;                            \
     const Sequence queries(matrix, heads, sequences, query_offsets, longest);                    \
     const Sequence keys(matrix, heads, sequences, key_offsets, width);                           \
     const i64 query = queries.first + step, drop_row = matrix / sequences * all_queries + query; \
-    const i64 seen = step >= queries.length ? 0 : causal ? keys.length - queries.length + step + 1 : keys.length
+    const i64 aligned = step + keys.length - queries.length; /* the key at a distance of 0 */    \
+    const i64 seen = step >= queries.length ? 0 : causal ? aligned + 1 : keys.length
 #define PAIR(x, j) AT(x, queries.n, queries.head, query, keys.first + (j))
-#define VISIBLE(j) ((j) < seen && (!mask || PAIR(mask, j)))
+#define VISIBLE(j) ((j) < seen && (j) - aligned < window && aligned - (j) < window && (!mask || PAIR(mask, j)))
 
 // Overwrites the scores with the weights. `dropped` and `exported` (the caller's copy of the weights) may be null.
 KERNEL attention_softmax(BLOCK, HEADS(bias), const float *distance_bias, i64 columns, const float *nonfinite_q,
@@ -59,13 +60,13 @@ KERNEL attention_softmax(BLOCK, HEADS(bias), const float *distance_bias, i64 col
         QUERY;
         float *x = scores + row * width, top, total;
         FOR_COLUMNS(j, width) {
-            const i64 key = matrix * width + j, delta = j - (step + keys.length - queries.length);
+            const i64 key = matrix * width + j;
             if (!VISIBLE(j)) x[j] = MINUS_INFINITY;
             else if (nonfinite_q[matrix * longest + step] + nonfinite_k[key] + nonfinite_v[key] > 0)
                 x[j] = NOT_A_NUMBER;
             else
                 x[j] = scale * x[j] + (bias ? PAIR(bias, j) : 0) +
-                       distance_term(distance_bias, columns, queries.head, delta);
+                       distance_term(distance_bias, columns, queries.head, j - aligned);
         }
         softmax_stats(x, width, top, total);
         FOR_COLUMNS(j, width) {

@@ -13,7 +13,7 @@ from .raw import RawModule
 
 # Each name, and the keywords that it takes.
 ELEMENTWISE = dict.fromkeys(["exp", "isfinite", "log", "logaddexp", "maximum", "minimum", "sqrt", "tanh", "where"], "")
-CREATING = {**dict.fromkeys(["arange", "full", "ones", "zeros"], "dtype"), "tri": ""}
+CREATING = dict.fromkeys(["arange", "full", "ones", "zeros"], "dtype")
 ON_ARRAYS = {
     **dict.fromkeys(["ascontiguousarray", "broadcast_to", "empty_like", "hstack", "matmul", "shape"], ""),
     **dict.fromkeys(["argmax", "concatenate", "split", "stack", "sum", "take_along_axis"], "axis"),
