@@ -30,6 +30,7 @@ def timing_stages(workload: str, model: str, sizes: list[str]) -> list[Stage]:
 def pytest_command(folder: str, select: str) -> list[str]:
     command = [PYTHON, "-m", "pytest", "tests/cuda", "--gpu", "-k", select, f"--basetemp={folder}/tests"]
     command += ["--quiet", "--tb=short", "--color=no", "--maxfail=200", "-p", "no:cacheprovider"]
+    command += ["--continue-on-collection-errors"]
     if importlib.util.find_spec("xdist"):  # CuPy compiles hundreds of small kernels on its first run
         command += ["--numprocesses=auto", f"--maxprocesses={MOST_TEST_PROCESSES}"]
     return command
@@ -39,19 +40,19 @@ def plan(options: argparse.Namespace, folder: str) -> list[Stage]:
     """The tests come last, so that they get all the time that is left."""
     sizes = ["--tiny"] if options.tiny else []
     model = f"{folder}/model"
-    stages = [Stage("machine", [PYTHON, "-m", "benchmarks.gpu.machine"], 10)]
+    stages = []
     if "build" not in options.skip:
-        stages.append(Stage("build", [PYTHON, "setup.py", "build_ext", "--inplace"], 130, ["Cython", "setuptools"]))
+        stages.append(Stage("build", [PYTHON, "setup.py", "build_ext", "--inplace"], 125, ["Cython", "setuptools"]))
     workloads = [name for name in ROWS if name not in options.skip]
     if {"lora", "decode"} & set(workloads):
         stages.append(Stage("random model", [PYTHON, "-m", "benchmarks.gpu.random_model", model, *sizes], 15))
     for workload in workloads:
         stages += timing_stages(workload, model, sizes)
     if "tests" not in options.skip:
-        seconds = SECONDS - sum(stage.seconds for stage in stages)
         packages = ["cupy", "hypothesis", "pytest", "pytest_benchmark"]
-        stages.append(Stage("tests", pytest_command(folder, options.select), seconds, packages))
-    return stages
+        stages.append(Stage("tests", pytest_command(folder, options.select), 130, packages))
+    spare = SECONDS - sum(stage.seconds for stage in stages)  # which the first stage passes on
+    return [Stage("machine", [PYTHON, "-m", "benchmarks.gpu.machine"], spare), *stages]
 
 
 def environment() -> dict[str, str]:

@@ -17,6 +17,7 @@ from benchmarks.gpu.stages import PASSED, ROOT, Outcome
 VERSION = 1  # of the page's layout
 TOLERANCE = 1e-3  # of a result's norm
 LONGEST_OUTPUT = 60_000  # characters. The end is kept, since it has the error or the summary.
+LETTER = r"[^\W_]"  # or digit
 ALWAYS_SHOWN = "machine", "tests"
 
 
@@ -35,10 +36,9 @@ def anonymised(text: str) -> str:
     private[socket.gethostname()] = "<host>"
     with suppress(KeyError, OSError):  # a container's user may have no name
         private[getpass.getuser()] = "<user>"
-    patterns = [
-        re.escape(x) if x[0] == "/" else rf"(?<![^\W_]){re.escape(x)}" for x in sorted(filter(None, private), key=len)
-    ]
-    return re.sub(rf"({'|'.join(reversed(patterns))})(?![^\W_])", lambda found: private[found[0]], text)
+    longest_first = sorted(filter(None, private), key=len, reverse=True)
+    whole_words = [re.escape(x) if x[0] == "/" else f"(?<!{LETTER}){re.escape(x)}" for x in longest_first]
+    return re.sub(f"({'|'.join(whole_words)})(?!{LETTER})", lambda found: private[found[0]], text)
 
 
 def timing_of(outcome: Outcome | None) -> Timing | None:
@@ -95,7 +95,7 @@ def page(outcomes: Sequence[Outcome], planned: Sequence[str], tiny: bool) -> str
     lines += [f"| {name} | did not finish | |" for name in planned[len(outcomes) :]]
     method = "Each time is the median step in float32, without TF32 and with random weights. MB is the GPU's memory."
     lines += ["", "## Timings", "", "**The sizes are tiny, so the times mean nothing.**" if tiny else method, ""]
-    lines += _timings(outcomes)
+    lines += [*_timings(outcomes), "", "The book's code is timed only if BOOK_DIR names a checkout of it."]
     for outcome in outcomes:
         if outcome.output.strip() and (outcome.status != PASSED or outcome.name in ALWAYS_SHOWN):
             shown = anonymised(outcome.output).rstrip()[-LONGEST_OUTPUT:]

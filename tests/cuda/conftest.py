@@ -41,12 +41,12 @@ def launcher(cupy):
 
 
 @pytest.fixture
-def launched(launcher, monkeypatch):
-    """The names of the kernels that have run. Fails the test unless one did."""
+def launched(launcher, monkeypatch, request):
+    """The names of the kernels that have run. Fails the test unless one did, or it was skipped."""
     names, find = [], launcher._kernel
     monkeypatch.setattr(launcher, "_kernel", lambda name: names.append(name) or find(name))
     yield names
-    assert names, "no CUDA kernel ran"
+    assert names or request.node.was_skipped, "no CUDA kernel ran"
 
 
 @pytest.fixture

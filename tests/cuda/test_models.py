@@ -224,3 +224,44 @@ def test_clipping_and_an_update_are_three_launches_for_any_number_of_weights(lau
     fastseq.clip_grads(model.grads, 1e-3)
     optimizer.update(model.params, model.grads)
     assert len(model.params) > 50 and list(launched) == ["sum_squares", "update_all", "update_all"]
+
+
+class OwnMomentum:
+    lr = 0.1
+    velocities = None
+
+    def update(self, params, grads):
+        self.velocities = self.velocities or [0 * param for param in params]
+        for param, grad, velocity in zip(params, grads, self.velocities, strict=True):
+            velocity += grad - 0.1 * velocity
+            param -= self.lr * velocity
+
+
+def test_an_optimizer_of_your_own_resumes_with_batches_on_the_device(cupy, launched, tmp_path):
+    def run(move, out):
+        for steps in 2, 4:
+            model, batch = move(FAMILIES["better_rnnlm"].model()), (move(XS), move(TS))
+            options = {"valid": iter([batch]), "out": out, "resume": True, "progress": False}
+            fastseq.fit(model, OwnMomentum(), [batch] * 2, fastseq.TrainingPlan(max_steps=steps), **options)
+        return model.params
+
+    assert_like_the_hosts(cupy, run(to_gpu, tmp_path / "device"), run(to_cpu, tmp_path / "host"))
+
+
+def test_looking_inside_a_model_and_checking_it(cupy, launched):
+    def run(model):
+        fastseq.check_decoding(model, XS)
+        with fastseq.packed(model), fastseq.capture(model, "*attention") as captured:
+            model.predict(XS)
+        model.forward(XS, TS, False)
+        return [*(x.output for x in captured.values()), model.stack.blocks[0].attention.weights()]
+
+    host, device = pair("llama")
+    assert_like_the_hosts(cupy, run(device), run(host))
+
+
+def test_the_books_corpus_utilities(cupy):
+    def run(corpus):
+        return *fastseq.create_contexts_target(corpus), fastseq.convert_one_hot(corpus, V)
+
+    assert_like_the_hosts(cupy, run(to_gpu(XS.ravel())), run(XS.ravel()))

@@ -154,7 +154,7 @@ def test_quantised_weights_are_refused(cupy, tmp_path, kind):
     with pytest.raises(ValueError, match=f"{kind} weights run only on the CPU"):
         to_gpu(host)
     host.save_params(tmp_path / "weights.safetensors")
-    with pytest.raises(ValueError, match="on the host|CPU"):
+    with pytest.raises(ValueError, match="need a float32 model on the CPU"):
         device.load_params(tmp_path / "weights.safetensors")
 
 
