@@ -16,7 +16,7 @@ from benchmarks.gpu.stages import PASSED, ROOT, Outcome
 
 VERSION = 1  # of the page's layout
 TOLERANCE = 1e-3  # of a result's norm
-LONGEST_OUTPUT = 60_000  # characters. The end is kept, since it has the error or the summary.
+KEPT_AT_EACH_END = 40_000  # characters of a long output, for its first failures and its summary
 LETTER = r"[^\W_]"  # or digit
 ALWAYS_SHOWN = "machine", "tests"
 
@@ -98,6 +98,8 @@ def page(outcomes: Sequence[Outcome], planned: Sequence[str], tiny: bool) -> str
     lines += [*_timings(outcomes), "", "The book's code is timed only if BOOK_DIR names a checkout of it."]
     for outcome in outcomes:
         if outcome.output.strip() and (outcome.status != PASSED or outcome.name in ALWAYS_SHOWN):
-            shown = anonymised(outcome.output).rstrip()[-LONGEST_OUTPUT:]
+            shown = anonymised(outcome.output).rstrip()
+            if len(shown) > 2 * KEPT_AT_EACH_END:
+                shown = f"{shown[:KEPT_AT_EACH_END]}\n[...]\n{shown[-KEPT_AT_EACH_END:]}"
             lines += ["", f"## Output of {outcome.name}", "", *(f"    {line}" for line in shown.splitlines())]
     return "\n".join(lines) + "\n"

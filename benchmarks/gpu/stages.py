@@ -41,7 +41,7 @@ def run_stage(stage: Stage, deadline: float, environment: Mapping[str, str]) -> 
             status = PASSED if process.wait(deadline - GRACE - started) == 0 else FAILED
         except subprocess.TimeoutExpired:
             status = TIMED_OUT
-            process.send_signal(signal.SIGINT)
+            os.killpg(process.pid, signal.SIGINT)  # as Ctrl-C would
             with suppress(subprocess.TimeoutExpired):
                 process.wait(GRACE)
         finally:
