@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 
 FOLDER = Path(__file__).with_name("kernels")
-OPTIONS = ("--std=c++14",)
+OPTIONS = ("--std=c++17",)
 PARAMETER_LISTS = "BLOCK", "STEP", "SHAPE"  # macros that stand for several ordinary parameters
 
 
