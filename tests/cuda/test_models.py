@@ -11,7 +11,7 @@ from fastseq.book.trainer import train_step
 from fastseq.optim.ties import find_ties
 from tests.helpers import assert_close, assert_same_bits, normal
 from tests.layers import catalog
-from tests.models.catalog import FAMILIES, LENGTHS, TS, XS, V, laid_out_as, padded, pairs, running_text, texts
+from tests.models.catalog import FAMILIES, LENGTHS, TS, XS, V, forward, laid_out_as, padded, pairs, running_text, texts
 
 PADDED = padded(XS, LENGTHS)
 MODELS = [name for name, family in FAMILIES.items() if family.on_any_device]
@@ -51,6 +51,17 @@ def test_lengths_on_the_device(cupy, launched, name):
     example, lengths = catalog.EXAMPLES[name], np.array([3, 1])
     results = both_passes(to_gpu(example.layer()), map(to_gpu, [*example.arguments(), lengths]), to_gpu)
     assert_like_the_hosts(cupy, results, both_passes(example.layer(), [*example.arguments(), lengths], to_cpu))
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if FAMILIES[name].batch().options])
+def test_a_model_takes_its_other_inputs(cupy, launched, name):
+    def run(model):
+        loss = forward(model, FAMILIES[name].batch())
+        model.backward()
+        return [loss, *model.grads]
+
+    host, device = pair(name)
+    assert_like_the_hosts(cupy, run(device), run(host))
 
 
 def trained(model, batch, optimizer):
