@@ -7,7 +7,6 @@ import os
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -40,12 +39,13 @@ def test_the_command_times_and_tests_though_a_peer_fails(cupy, tmp_path):
     path = os.pathsep.join([str(tmp_path), os.environ["PYTHONPATH"]])
     options = ["--tiny", "--skip", "build", "--select", "dropout_draws", "--out", tmp_path / "report.md"]
     environment = os.environ | {"PYTHONPATH": path, "PYTEST_XDIST_AUTO_NUM_WORKERS": "1", "FASTSEQ_PRECISION": "bf16"}
+    environment["HOME"] = str(tmp_path / "somebody")
     done = subprocess.run([sys.executable, "-m", "benchmarks.gpu", *options], cwd=ROOT, env=environment, text=True)
     text = (tmp_path / "report.md").read_text()
     assert [name for name in ROWS if f"| {name} fastseq | passed |" not in text] == []
     assert "| tests | passed |" in text and "1 passed" in text and "did not finish" not in text
     assert done.returncode == 1 and "| xent torch | failed |" in text and "no driver in ~/lib" in text
-    assert f"{Path.home()}/" not in text and str(ROOT) not in text and str(tmp_path) not in text
+    assert "somebody" not in text and str(ROOT) not in text and str(tmp_path) not in text
 
 
 @pytest.mark.parametrize("workload", ROWS)
