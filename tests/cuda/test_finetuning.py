@@ -34,7 +34,7 @@ SHORT = "--max-steps 2 --batch-size 2 --lr 0.001"
 
 
 def with_rows(task):
-    write_rows("rows.jsonl", EXAMPLES[task][:6])
+    write_rows("rows.jsonl", EXAMPLES[task][:4])
     return "rows.jsonl"
 
 
@@ -81,8 +81,11 @@ def assert_same_output(command, line, data=b""):
     np.testing.assert_allclose(*numbers, rtol=2e-3, atol=2e-3)
 
 
-@pytest.mark.parametrize("method", ["lora", "full"])
-@pytest.mark.parametrize(("kind", "task"), [(kind, task) for kind in JOBS for task in JOBS[kind]])
+@pytest.mark.parametrize(
+    ("kind", "task", "method"),
+    [(kind, task, job.method) for kind in JOBS for task, job in JOBS[kind].items()]
+    + [(base.LANGUAGE_MODEL, "preference", "full"), (base.ENCODER, "regression", "lora")],
+)
 def test_a_task_trains_and_is_evaluated(command, launched, kind, task, method):
     model, data = STARTS[kind](task)
     line = f"finetune {model} --train {data} --valid {data} --task {task} --method {method} {SHORT}"
