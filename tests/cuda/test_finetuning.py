@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import signal
+import wave
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from fastseq.backends.cpu.precision import has_bf16
 from fastseq.tasks import base
 from fastseq.tasks.finetuning.choosing import JOBS
 from fastseq.training.loop import Run
+from tests.cuda.test_generation import BEEP, tiny_transcriber
 from tests.helpers import FIXTURES, assert_close
 from tests.tasks.finetuning.conftest import chat, workplace, write_rows  # noqa: F401
 from tests.tasks.finetuning.test_tasks import PAIRS, ROWS
@@ -53,12 +55,24 @@ def vit(task):
     return shutil.copytree(FIXTURES / "pretrained" / "vit", "vit"), "images"
 
 
+def whisper(task):
+    pytest.importorskip("av")
+    tiny_transcriber().save_pretrained("whisper")
+    for step, word in (1, "low"), (2, "high"):
+        with wave.open(f"{word}.wav", "wb") as file:
+            file.setparams((1, 2, 16_000, 0, "NONE", ""))
+            file.writeframes((9000 * BEEP[::step]).astype("<i2").tobytes())
+    write_rows("rows.jsonl", [{"audio": f"{word}.wav", "text": word, "language": "en"} for word in ("low", "high")])
+    return "whisper", "rows.jsonl"
+
+
 # For each kind of model, a function that returns the model's folder and the examples of a task.
 STARTS = {
     base.LANGUAGE_MODEL: lambda task: ("decoder", with_rows(task)),
     base.ENCODER: lambda task: ("encoder", with_rows(task)),
     base.ENCODER_DECODER: t5,
     base.IMAGE_CLASSIFIER: vit,
+    base.SPEECH: whisper,
 }
 
 

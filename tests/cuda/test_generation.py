@@ -11,6 +11,8 @@ from tests.cuda.test_models import MODELS, pair
 from tests.helpers import assert_close, lively
 from tests.models.catalog import SIZES, V, laid_out_as, pairs, running_text, texts
 
+BEEP = np.pad(np.sin(np.arange(4000, dtype=np.float32)), 2000)
+
 
 def assert_same_requests(found, expected):
     assert [request.ids for request in found] == [request.ids for request in expected]
@@ -123,7 +125,7 @@ def test_schemas_choices_and_tools(talker):
     assert [call.name for call in completion.tool_calls] == ["wait"]
 
 
-def test_speech_is_transcribed(cupy, launched):
+def tiny_transcriber():
     pytest.importorskip("scipy")
     pytest.importorskip("tokenizers")
     tokenizer = fastseq.Tokenizer.train(["low mid high"], "word")
@@ -132,11 +134,14 @@ def test_speech_is_transcribed(cupy, launched):
     sizes = {"n_mels": 12, "n_positions": 25, "max_len": 9, "start_id": len(tokenizer) - 7}
     model = lively(fastseq.Whisper(len(tokenizer), **sizes, **SIZES))
     model.generation = {"skip_ids": [tokenizer.start_id, tokenizer.end_id]}  # which decode to no text
-    transcriber = fastseq.Transcriber(model, tokenizer)
-    samples = np.pad(np.sin(np.arange(4000, dtype=np.float32)), 2000)  # a beep
-    expected = transcriber.transcribe(samples, rate=16_000)
-    to_gpu(model)
-    found = transcriber.transcribe(samples, rate=16_000)
+    return fastseq.Transcriber(model, tokenizer)
+
+
+def test_speech_is_transcribed(cupy, launched):
+    transcriber = tiny_transcriber()
+    expected = transcriber.transcribe(BEEP, rate=16_000)
+    to_gpu(transcriber.model)
+    found = transcriber.transcribe(BEEP, rate=16_000)
     assert expected.text and (found.text, found.language) == (expected.text, expected.language)
 
 
