@@ -78,7 +78,8 @@ class TorchTransformer(nn.Module):
         memory, hs = self._embedded(self.tables[0], xs), self._embedded(self.tables[-1], ts)
         for block in self.encoder:
             memory = block(memory, src_key_padding_mask=xs < 0)
-        memory, future = self.final_norms[0](memory), nn.Transformer.generate_square_subsequent_mask(ts.shape[1])
+        memory = self.final_norms[0](memory)
+        future = nn.Transformer.generate_square_subsequent_mask(ts.shape[1], ts.device)
         for block in self.decoder:
             hs = block(hs, memory, future, memory_key_padding_mask=xs < 0, tgt_is_causal=True)
         return functional.linear(self.final_norms[1](hs), self.tables[-1].weight)

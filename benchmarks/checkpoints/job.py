@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from benchmarks.checkpoints.cases import Case, Runner
-from benchmarks.worker import Job
+from benchmarks.worker import Job, wait_for
 
 MODULES = {"reference": "fastseq", "onnxruntime": "onnx", "openvino": "onnx", "llama.cpp": "llama_cpp"}
 
@@ -18,6 +18,7 @@ class CheckpointJob(Job):
     case: Case
     inputs: Any
     threads: int
+    device: str = "cpu"
 
     @cached_property
     def _module(self) -> ModuleType:
@@ -36,7 +37,9 @@ class CheckpointJob(Job):
         self._module.convert(self)
 
     def step(self) -> object:
-        return self._runner.step()
+        found = self._runner.step()
+        wait_for(self.device)
+        return found
 
     def result(self) -> object:
         return (self._runner.result or self._runner.step)()

@@ -6,10 +6,11 @@ import fastseq
 from benchmarks.checkpoints.cases import BEAM_SIZE, LEARNING_RATE, LORA_RANK, QUESTION, Runner
 from benchmarks.checkpoints.job import CheckpointJob
 from fastseq.data.chat_images import user_content
+from fastseq.weights.moving import mover
 
 
 def _load(job: CheckpointJob) -> fastseq.PretrainedModel:
-    return fastseq.from_pretrained(job.case.model, weights=job.case.weights)
+    return mover(job.device)(fastseq.from_pretrained(job.case.model, weights=job.case.weights))
 
 
 def _training(model: fastseq.PretrainedModel, **batch: np.ndarray) -> Runner:

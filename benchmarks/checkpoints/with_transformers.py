@@ -26,7 +26,7 @@ def _load(job: CheckpointJob, head: str) -> transformers.PreTrainedModel:
     is_narrow = job.has("bf16") and job.case.work not in ("train", "classify")
     name = EXPORTED_DETR if job.case.model == DETR else job.case.model
     dtype = torch.bfloat16 if is_narrow else torch.float32
-    return getattr(transformers, f"AutoModel{head}").from_pretrained(name, dtype=dtype)
+    return getattr(transformers, f"AutoModel{head}").from_pretrained(name, dtype=dtype).to(job.device)
 
 
 def _training(job: CheckpointJob, model: torch.nn.Module, loss: Callable[[], torch.Tensor]) -> Runner:
@@ -53,7 +53,7 @@ def _training(job: CheckpointJob, model: torch.nn.Module, loss: Callable[[], tor
 
 def _next_token_loss(job: CheckpointJob, model: transformers.PreTrainedModel) -> Callable[[], torch.Tensor]:
     """Padding on the right needs no mask, and only tokens with a label reach the output layer."""
-    ids, _, labels = map(torch.tensor, job.inputs)
+    ids, _, labels = (torch.tensor(x, device=job.device) for x in job.inputs)
 
     def loss() -> torch.Tensor:
         hidden_states = model.base_model(ids, use_cache=False).last_hidden_state
@@ -92,7 +92,7 @@ def embed(job: CheckpointJob) -> Runner:
 
 def generate(job: CheckpointJob) -> Runner:
     model = _load(job, "ForCausalLM")
-    prompt = torch.tensor([job.inputs])
+    prompt = torch.tensor([job.inputs], device=job.device)
     options = {"max_new_tokens": job.case.new_tokens, "do_sample": False, "eos_token_id": None}
     return Runner(torch.inference_mode()(lambda: model.generate(prompt, **options)[0, len(job.inputs) :].tolist()))
 

@@ -13,6 +13,7 @@ import numpy as np
 from fastseq.backends import cpu, doubles, reference
 from fastseq.backends.contract import Array, Backend
 from fastseq.backends.cpu import _fastseq_kernels as kernels
+from fastseq.backends.cpu.precision import refuse_bf16_on_gpu
 from fastseq.backends.devices import ON_HOST
 from fastseq.backends.reference import sampling
 from fastseq.environment import bad_variable
@@ -37,6 +38,7 @@ def cuda_for(x: Any) -> Any:
     """Returns the CUDA backend. Its kernels run on the current GPU, so x must be on that GPU."""
     if (own := x.device.id) != (current := sys.modules["cupy"].cuda.runtime.getDevice()):
         raise ValueError(f"an array is on cuda:{own}, but cuda:{current} is current; use cupy.cuda.Device({own})")
+    refuse_bf16_on_gpu()
     return _cuda()
 
 

@@ -36,7 +36,6 @@ LEFT_TO_REFERENCE: dict[str, set[str]] = {
         "affine_log_probs",
         "affine_log_probs_backward",
         "sparse_scatter",
-        "rotate",
         "store_in_cache",
         "read_from_cache",
         "unfold",

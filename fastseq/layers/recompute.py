@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fastseq.backends.contract import Array
-from fastseq.backends.devices import is_array
+from fastseq.backends.devices import is_array, to_cpu
 from fastseq.layers.base import Layer, discard_forward
 from fastseq.layers.declarations import declares, fused_arguments
 from fastseq.layers.modes import layers_with_flag, no_backward, set_flags
@@ -79,7 +79,7 @@ class Recompute(Layer):
         try:
             context.run(recomputing.set, True)
             out = context.run(self.call, self.block, x, **options)
-            if isinstance(out, np.ndarray) and not np.allclose(out[-1:], last_token, 1e-3, 1e-3, True):
+            if not np.allclose(to_cpu(out[-1:]), to_cpu(last_token), 1e-3, 1e-3, True):
                 raise RuntimeError(f"a {type(self.block).__name__} gave another result when it was recomputed")
             return self.block.backward(dout)
         finally:

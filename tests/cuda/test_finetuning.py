@@ -193,3 +193,18 @@ def test_what_needs_the_cpu_is_refused_by_name(cupy, command, line, cause):
     status, output, messages = command(f"{line} --device cuda")
     assert (status, output) == (1, "") and re.search(f"error: {cause} runs? only on the CPU", messages)
     assert not list(Path().glob("out/*"))
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_a_model_that_reads_images_trains_and_answers(command, launched, method):
+    vit("classification")
+    shutil.copytree(FIXTURES / "pretrained" / "smolvlm", "smolvlm")
+    write_rows(
+        "rows.jsonl", [{"prompt": "what?", "completion": x[0], "image": f"images/{x}.png"} for x in ("a/0", "b/1")]
+    )
+    line = f"finetune smolvlm --train rows.jsonl --valid rows.jsonl --method {method} {SHORT} --precision float32"
+    for device in "cuda", "cpu":
+        succeeds(command, f"{line} --device {device} --out {device}")
+    assert_close(losses_of("cuda"), losses_of("cpu"), 1e-3)
+    assert_same_output(command, "evaluate cuda --test rows.jsonl")
+    assert_same_output(command, "chat cuda --image images/a/0.png --max-tokens 5", b"what?\nand?\n")

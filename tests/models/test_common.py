@@ -211,7 +211,7 @@ def interruptions(model, family):
         yield lambda: model.generate(xs, 0, 4)
         yield lambda: fastseq.beam_search(model, xs, 0, 1, 4)
     elif hasattr(model, "start_decoding"):
-        yield lambda: fastseq.sample(model, xs, 1)
+        yield lambda: fastseq.sample(model, xs % V, 1)
 
 
 def test_backward_belongs_to_the_last_forward_or_raises(family, compiled):

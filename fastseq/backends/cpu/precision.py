@@ -29,7 +29,7 @@ def set_precision(precision: Precision) -> None:
     ----------
     precision : {"float32", "bf16"}
         "float32" is the default. With "bf16", the operands are rounded to bfloat16, which has 8 significant bits. Sums,
-        weights, gradients and files stay in float32.
+        weights, gradients and files stay in float32. A GPU refuses "bf16".
 
     Warns
     -----
@@ -60,6 +60,11 @@ def get_precision() -> Precision:
         It is "float32" if `set_precision` asked for "bf16" on a processor that does not support it.
     """
     return "bf16" if kernels.uses_bf16() else "float32"
+
+
+def refuse_bf16_on_gpu() -> None:
+    if _chosen == "bf16":
+        raise ValueError("the precision bf16 runs only on the CPU; set the precision to float32 to use a GPU")
 
 
 @contextmanager

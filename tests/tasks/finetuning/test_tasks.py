@@ -15,7 +15,6 @@ from fastseq.data.tags import spans_of
 from fastseq.tasks.classification.scores import CorrelationScore, MultiLabelScore
 from fastseq.tasks.retrieval import label_score, pair_score
 from fastseq.training.loop import Run
-from tests.cuda.conftest import chosen_cupy, cupy, launched, launcher  # noqa: F401
 from tests.helpers import assert_close, assert_same_bits
 from tests.tasks.finetuning.conftest import TICKETS, chat, write_rows
 
@@ -302,17 +301,6 @@ def test_every_task_resumes_to_the_same_bits(task, method, command, monkeypatch,
         assert command(f"{line} parts")[0] != 0
     assert "resuming after step 3" in command(f"{line} parts --resume")[2]
     assert_same_bits(fs.from_pretrained("parts").params, fs.from_pretrained("whole").params)
-
-
-@pytest.mark.parametrize("task", ["preference", "regression", "multi-label", "tagging", "embedding"])
-def test_a_task_has_the_same_loss_on_a_gpu(task, launched):  # noqa: F811
-    losses = []
-    for device in "cpu", "cuda":
-        model = "decoder" if task == "preference" else "encoder"
-        settings = {"training": {"max_steps": 2}, "data": {"batch_size": 2}}
-        fs.finetune(model, ROWS[task], device, settings=settings, device=device, progress=False)
-        losses.append(json.loads(Path(device, "log.jsonl").read_text().splitlines()[-1])["final_loss"])
-    assert losses[1] == pytest.approx(losses[0], 1e-3)
 
 
 def test_an_adapter_is_trained_further_over_its_own_base(command, refusal, compiled):
