@@ -201,7 +201,7 @@ class ModernBert(PretrainedEncoder):
                 config.n_heads, False, config.attention_dropout, window=window
             )
             base = config.local_rope_base if slides else config.rope_base
-            attention.rotary = fs.RotaryPositions(attention.head_width, base)
+            attention.rotary = fs.RotaryPositions(attention.head_width, base, float32_angles=True)
             attention.out_proj = with_dropout(attention.out_proj, config.attention_dropout)
             feed_forward = fresh(config.mlp_bias).gated_feed_forward(config.d_ff, config.activation)
             feed_forward.activation = with_dropout(feed_forward.activation, config.activation_dropout)

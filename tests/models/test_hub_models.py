@@ -186,7 +186,7 @@ def test_smollm_matches_transformers_and_goes_back_out(transformers, tmp_path, c
     "name",
     [
         *(DISTILGPT2, MINILM, SMOLLM),
-        *(pytest.param(x, marks=slow) for x in (ROBERTA, XLM_ROBERTA, SST2, MULTILINGUAL, MPNET, MODERNBERT, BART)),
+        *(pytest.param(x, marks=slow) for x in (ROBERTA, XLM_ROBERTA, SST2, MULTILINGUAL, MPNET, MODERNBERT, BART_NLI)),
     ],
 )
 def test_tokenizers_match_transformers(name, transformers):
@@ -229,6 +229,7 @@ def test_the_newer_encoders_match_transformers_and_go_back_out(name, transformer
     model.save_pretrained(tmp_path)
     for folder in name, tmp_path:
         other = getattr(transformers, f"AutoModel{kind}").from_pretrained(folder).requires_grad_(False)
+        other = other.double() if name == MODERNBERT else other  # whose float32 results are further off than ours
         assert_relative(outputs, other(**batch)[0].numpy()[real])
 
 

@@ -13,8 +13,11 @@ from fastseq.layers.positions import positions_of, table_and_rows
 from fastseq.layers.sequences import Sequences, steps_or_rows
 
 
-def _cosines_and_sines(start: int, end: int, frequencies: tuple[float, ...]) -> Array:
+def _cosines_and_sines(start: int, end: int, setting: tuple[tuple[float, ...], bool]) -> Array:
+    frequencies, float32_angles = setting
     angles = np.outer(np.arange(start, end), frequencies)
+    if float32_angles:
+        angles = angles.astype(np.float32).astype(np.float64)
     return np.hstack([np.cos(angles), np.sin(angles)])
 
 
@@ -40,6 +43,9 @@ class RotaryPositions(Layer):
         Sets the default frequencies, ``base ** (-2 * i / head_width)``.
     frequencies : array of shape (head_width / 2,), optional
         The angle by which each pair rotates for each position. If it is given, `base` is ignored.
+    float32_angles : bool, default False
+        Whether to round the frequencies and the angles as `transformers` does. That is less exact, but it is how
+        pretrained models were trained, and some magnify the difference.
 
     Examples
     --------
@@ -54,13 +60,24 @@ class RotaryPositions(Layer):
     tokenwise = True
     fuses = frozenset({"rotate"})
 
-    def __init__(self, head_width: int, base: float = 10000.0, *, frequencies: ArrayLike | None = None) -> None:
+    def __init__(
+        self,
+        head_width: int,
+        base: float = 10000.0,
+        *,
+        frequencies: ArrayLike | None = None,
+        float32_angles: bool = False,
+    ) -> None:
         if checks.whole_number("head_width", head_width, 2) % 2:
             raise ValueError(
                 f"head_width is {head_width}, but must be even, since RoPE rotates columns in pairs; "
                 "in a model it is usually d_model / n_heads"
             )
-        if frequencies is None:
+        self.float32_angles = checks.flag("float32_angles", float32_angles)
+        if frequencies is None and float32_angles:
+            periods = checks.positive("base", base) ** (np.arange(0, head_width, 2) / head_width)
+            frequencies = 1 / periods.astype(np.float32)
+        elif frequencies is None:
             frequencies = checks.positive("base", base) ** (-np.arange(0, head_width, 2) / head_width)
         self.frequencies = tuple(to_cpu(checks.floats("frequencies", frequencies, (head_width // 2,))).tolist())
 
@@ -76,7 +93,7 @@ class RotaryPositions(Layer):
 
         :meta private:
         """
-        table, rows = table_and_rows(_cosines_and_sines, self.frequencies, positions, x)
+        table, rows = table_and_rows(_cosines_and_sines, (self.frequencies, self.float32_angles), positions, x)
         backend_for(x).rotate(x, table, rows, inverse, out)
         return out
 

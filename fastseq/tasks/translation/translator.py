@@ -218,7 +218,7 @@ class Translator(Task):
             if beam_size == 1:
                 outputs = greedy_search(*task, **rules)
             else:
-                found = beam_search(*task, beam_size=beam_size, length_penalty=penalty, **rules, **ending)
+                found = beam_search(*task, beam_size=beam_size, length_penalty=penalty, **rules | ending)
                 outputs = [best.ids for (best,) in found]
             is_forced = (np.array(list(map(len, outputs))) == limits) & ("last_id" in rules)
             is_cut = is_forced | [ids[-1] != end for ids in outputs]
