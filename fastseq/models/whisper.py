@@ -16,10 +16,9 @@ from fastseq.layers.tree import AnyLayer
 from fastseq.models.bases.config import ModelConfig, Ratio, Size, block_weights, setting
 from fastseq.models.bases.encoder_decoder import PositionedEncoderDecoder
 from fastseq.models.bases.language_model import Tokens
-from fastseq.models.bases.model import beside, plain_block
-from fastseq.models.bases.views import convolution_views, joined_views, layer_views
+from fastseq.models.bases.model import beside, plain_block, plain_decoder_block
+from fastseq.models.bases.views import convolution_views, fairseq_stack_views, layer_views
 
-ATTENTIONS = {"self_attn": "attention", "encoder_attn": "cross_attention"}  # a checkpoint's names, and ours
 WINDOW = 3  # frames, of both convolutions
 
 
@@ -215,13 +214,6 @@ class Whisper(PositionedEncoderDecoder, fs.PretrainedModel):
         self.config = config = WhisperConfig(vocab_size=vocab_size, **settings)
         fresh = fs.Fresh(config.d_model, checks.number("init_std", init_std, 0), dtype=dtype)
 
-        def decoder_block() -> fs.DecoderBlock:
-            attention = fresh.attention(config.n_heads, True, config.attention_dropout)
-            cross_attention = fresh.attention(config.n_heads, False, config.attention_dropout)
-            feed_forward = fresh.feed_forward(config.d_ff, config.activation)
-            norms = [fresh.norm() for _ in range(3)]
-            return fs.DecoderBlock(attention, cross_attention, feed_forward, norms, config.dropout, True)
-
         self.downsampler = Downsampler(fresh, config.n_mels)
         self.source_positions = fs.LearnedPositions(sinusoids(config.n_positions, config.d_model).astype(fresh.dtype))
         self.source_positions.freeze()
@@ -231,7 +223,8 @@ class Whisper(PositionedEncoderDecoder, fs.PretrainedModel):
         self.table = fresh.table(vocab_size)
         self.target_positions = fs.LearnedPositions(fresh.matrix(config.max_len, config.d_model))
         self.target_dropout = fs.TimeDropout(config.dropout)
-        self.decoder = fs.DecoderStack([decoder_block() for _ in range(config.n_decoder_layers or 0)], fresh.norm())
+        decoder_blocks = [plain_decoder_block(fresh, config, True) for _ in range(config.n_decoder_layers or 0)]
+        self.decoder = fs.DecoderStack(decoder_blocks, fresh.norm())
         self.loss_layer = fs.TimeSoftmaxWithLoss()
 
     @derived
@@ -298,17 +291,5 @@ class Whisper(PositionedEncoderDecoder, fs.PretrainedModel):
             views |= convolution_views(arrays, f"model.encoder.{theirs}", f"downsampler.{ours}.product", WINDOW)
         for side, count in ("encoder", self.config.n_layers), ("decoder", self.config.n_decoder_layers):
             views |= layer_views(arrays, {f"model.{side}.layer_norm": f"{side}.final_norm"})
-            attentions = list(ATTENTIONS) if side == "decoder" else ["self_attn"]
-            for i in range(count):
-                views |= _block_views(arrays, f"model.{side}.layers.{i}", f"{side}.blocks.{i}", attentions)
-        return views
-
-
-def _block_views(arrays: Mapping[str, Array], theirs: str, ours: str, attentions: list[str]) -> dict[str, Array]:
-    views: dict[str, Array] = {}
-    parts = {"fc1": "feed_forward.up", "fc2": "feed_forward.down", "final_layer_norm": f"norms.{len(attentions)}"}
-    for i, name in enumerate(attentions):
-        parts |= {f"{name}.out_proj": f"{ATTENTIONS[name]}.out_proj", f"{name}_layer_norm": f"norms.{i}"}
-        views |= joined_views(arrays, f"{ours}.{ATTENTIONS[name]}.qkv", [f"{theirs}.{name}.{x}_proj" for x in "qkv"])
-        views.pop(f"{theirs}.{name}.k_proj.bias", None)
-    return views | layer_views(arrays, {f"{theirs}.{name}": f"{ours}.{part}" for name, part in parts.items()})
+            views |= fairseq_stack_views(arrays, f"model.{side}", side, count)
+        return {name: view for name, view in views.items() if not name.endswith("k_proj.bias")}

@@ -11,7 +11,7 @@ from fastseq.generation import engine as engines
 from tests.helpers import assert_close, lively
 from tests.models.catalog import FAMILIES, SIZES, V
 
-MODELS = {name: FAMILIES[name].model for name in ("llama", "qwen3", "llama_style", "alibi")}
+MODELS = {name: FAMILIES[name].model for name in ("llama", "qwen3", "gemma3", "llama_style", "alibi")}
 MODELS["gpt"] = lambda: lively(fastseq.GPT(V, max_len=40, **SIZES))
 MODELS["xl"] = lambda: lively(fastseq.TransformerXL(V, mem_len=0, **SIZES))
 MODELS["lstm"] = lambda: lively(fastseq.Rnnlm(V, 8, 8))

@@ -16,7 +16,7 @@ from tests.models.catalog import FAMILIES, SIZES
 from tests.models.test_lora import adapted
 
 CHANGES = {"plain": lambda model: None, "lora": adapted, "int4": lambda model: fastseq.quantize(model, "int4")}
-MODELS = {name: FAMILIES[name].model for name in ("llama", "qwen3", "llama_style", "alibi")}
+MODELS = {name: FAMILIES[name].model for name in ("llama", "qwen3", "gemma3", "llama_style", "alibi")}
 MODELS["gpt"] = lambda: lively(fastseq.GPT(catalog.V, max_len=12, **SIZES))
 MODELS["wide"] = lambda: fastseq.Llama(catalog.V, d_model=256, n_heads=2, n_layers=1, d_ff=256, init_std=0.2)
 

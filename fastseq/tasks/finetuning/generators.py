@@ -15,7 +15,7 @@ from fastseq.models.smolvlm import SmolVLM
 from fastseq.tasks.finetuning.job import TuningJob
 from fastseq.tasks.language.generator import TextGenerator
 from fastseq.tasks.translation.sentences import are_single_sentences
-from fastseq.tasks.translation.translator import Translator
+from fastseq.tasks.translation.translator import PRETRAINED_LENGTH, Translator
 
 DECODER_DATA: dict[str, object] = {"max_length": None, "batch_size": None, "batch_tokens": 1024}
 DECODER_DATA |= {"chat": False, "special": None}
@@ -59,7 +59,7 @@ class DecoderJob(TuningJob):
 
 
 class TextToTextJob(TuningJob):
-    data_defaults = {"max_length": 512, "batch_size": None, "batch_tokens": 1024, "prefix": None, "special": None}
+    data_defaults = {"max_length": None, "batch_size": None, "batch_tokens": 1024, "prefix": None, "special": None}
     max_batch_size = 32
     reports_first_loss = True
 
@@ -68,4 +68,6 @@ class TextToTextJob(TuningJob):
         self.data.prefix = translator.prefix
         if not are_single_sentences([str(record.peek("prompt")) for record in self.records["train"]]):
             translator.by_sentence = False
-        return translator._maker(self.choose_max_length(), self.data.special)
+        return translator._maker(
+            self.choose_max_length(translator._model.max_len or PRETRAINED_LENGTH), self.data.special
+        )
