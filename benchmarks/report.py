@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.chart import chart
-from benchmarks.checkpoints.cases import CASES, TRAINING
+from benchmarks.checkpoints.cases import CASES, MORE_FAMILIES, TRAINING
 from benchmarks.workloads import OPERATIONS, WORKLOAD_TITLES
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -140,15 +140,18 @@ def tables(saved: dict[str, Any]) -> dict[str, Table]:
         title: {x if x.startswith("fastseq") else "Other library": result for x, result in row.items()}
         for title, row in results_of(saved, "test_task").items()
     }
+    cases = results_of(saved, "test_checkpoint")
+    more = {name: row for name, row in cases.items() if CASES[name].model in MORE_FAMILIES}
     start_up = results_of(saved, "test_start_up")
     serving = results_of(saved, "test_server", "test_first_token")
     return {
         "training steps": training_steps(steps, saved["peak_flops"]),
         "peak memory": by_library(steps, WORKLOAD_TITLES.__getitem__, memory_of),
         "threads": relative({WORKLOAD_TITLES[name]: row for name, row in threads.items()}),
-        "fine-tuning": checkpoints(results_of(saved, "test_checkpoint"), is_training=True),
+        "fine-tuning": checkpoints(cases, is_training=True),
         "tasks": with_speed_ups(by_library(tasks), tasks),
-        "inference": checkpoints(results_of(saved, "test_checkpoint"), is_training=False),
+        "inference": checkpoints({name: row for name, row in cases.items() if name not in more}, is_training=False),
+        "more families": checkpoints(more, is_training=False),
         "serving": with_speed_ups(by_library(serving), serving),
         "speculation": speculation(saved),
         "batch size": by_library(results_of(saved, "test_batch_size")),

@@ -28,6 +28,7 @@ VIT = "google/vit-base-patch16-224"
 DETR = "facebook/detr-resnet-50"
 WHISPER = "openai/whisper-tiny"
 TRANSLATOR = str(CONVERTED / "translator")  # it is trained once, with the preset "tiny"
+MORE_FAMILIES = MPNET, MODERNBERT, BART, BART_NLI, GEMMA, MISTRAL, SMOLVLM  # these have a table of their own
 
 # A library's settings follow its name after hyphens. Its fastest setting counts.
 TORCH = "transformers", "transformers-bf16"

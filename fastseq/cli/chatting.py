@@ -46,7 +46,7 @@ def _chat(options: argparse.Namespace) -> None:
     generator = load_generator(checkpoint_of(options), options)
     chat = Chat(generator, options.system)
     images = [as_image(path) for path in options.image]
-    chat.stream("", options.max_tokens, **chosen, images=images or None)  # validate the options before reading input
+    chat.stream("", options.max_tokens, **chosen, images=images)  # validate the options before reading input
     reads_images = chat._prompter.tiler is not None
     errors = FileErrors()
     for text in _messages(options.encoding, reads_images):
@@ -63,7 +63,7 @@ def _chat(options: argparse.Namespace) -> None:
                 errors.note(error)
         elif text.strip():
             with adding_up_notices():
-                _answer(chat, text, options.max_tokens, chosen | {"images": images or None}, errors)
+                _answer(chat, text, options.max_tokens, chosen | {"images": images}, errors)
             images = []
     errors.fail_if_any("messages")
 

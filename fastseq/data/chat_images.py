@@ -26,10 +26,14 @@ class ChatImage(NamedTuple):
     is_low_detail: bool = False  # if so, it is shrunk to a single tile
 
 
+def checked_images(images: object) -> Sequence[ImageInput]:
+    if images is not None and not isinstance(images, list | tuple):
+        raise TypeError(f"images must be a list, not {type(images).__name__}")
+    return images or []
+
+
 def user_content(text: str, images: Sequence[ImageInput]) -> list[Message]:
     """Returns the content of a message that shows the images and then asks about them."""
-    if not isinstance(images, list | tuple):
-        raise TypeError(f"images must be a list, not {type(images).__name__}")
     return [*({"type": "image", "image": image} for image in images), {"type": "text", "text": text}]
 
 
@@ -105,11 +109,22 @@ def _names_an_image(text: str) -> bool:
     return text.strip().lower().endswith(SUFFIXES)
 
 
+def _sources_in(value: object) -> Iterator[object]:
+    if isinstance(value, Mapping) and _is_image(value):
+        for source in (value.get(key) for key in SOURCE_KEYS):
+            yield source.get("url") if isinstance(source, Mapping) and "url" in source else source
+    elif isinstance(value, list | tuple | Mapping):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _sources_in(item)
+
+
 def image_files(record: Record) -> list[Path]:
-    """Returns each image file that the example names, wherever it does."""
-    texts = _strings_in([listed_images(record), dict(record.fields)])
-    paths = [record.folder / text for text in texts if _names_an_image(text) and len(text) <= LONGEST_NAME]
-    return [path for path in paths if os.path.isfile(path)]
+    """Returns the files of the images that the example lists, or has in its messages."""
+    try:
+        sources = [_readable(x, record.folder) for x in (*listed_images(record), *_sources_in(record.fields))]
+    except ValueError as error:
+        raise record.fault(str(error).removeprefix(f"{record.place}: ")) from None
+    return [Path(source) for source in sources if isinstance(source, os.PathLike) and os.path.isfile(source)]
 
 
 def refuse_missing_images(record: Record) -> None:

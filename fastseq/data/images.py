@@ -4,7 +4,7 @@ import io
 import os
 import warnings
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
@@ -13,6 +13,9 @@ from fastseq.backends.contract import Array
 from fastseq.data.records import Record
 from fastseq.extras import require
 from fastseq.files import StrPath, files_in
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 MAX_PIXELS = 170_000_000
 FORMATS = "JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM"  # Pillow runs external programs for some others
@@ -41,7 +44,7 @@ def _open_image(path: StrPath) -> Any:
         return _decoded(file, str(path))
 
 
-def _decoded(file: BinaryIO, name: str) -> Any:
+def _decoded(file: BinaryIO, name: str) -> "Image":
     pillow = require("PIL.Image")
     pillow.init()
     formats = [name for name in FORMATS if name in pillow.OPEN]  # AVIF came with Pillow 11.2

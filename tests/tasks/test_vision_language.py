@@ -167,6 +167,12 @@ def test_an_image_that_cannot_be_read_is_refused(generator, part, cause):
         generator.generate(asking(part))
 
 
+def test_inline_images_have_a_limit_together(generator, monkeypatch):
+    monkeypatch.setattr("fastseq.tasks.vision.tiles.MAX_PIXELS", 2000)
+    with pytest.raises(ValueError, match="2,000 pixels in all"):
+        generator.generate(asking(inline(IMAGES[3]), inline(IMAGES[3])))
+
+
 def test_images_are_never_dropped(generator):
     with pytest.raises(ValueError, match="reads only text"):
         talker().generate(QUESTION, images=IMAGES)

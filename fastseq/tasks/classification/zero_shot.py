@@ -32,9 +32,9 @@ def _inference_classes(names: list[str]) -> tuple[int, int]:
             "labels of your own need a model for natural language inference, such as facebook/bart-large-mnli, "
             f"but this one has no class named 'entailment' among {names[:10]}"
         )
-    if contradiction is None:
-        contradiction = len(names) - 1 if entailment == 0 else 0
-    return entailment, contradiction
+    if contradiction is None and len(names) > 2:
+        raise ValueError(f"the model has a class for entailment, but none named 'contradiction' among {names[:10]}")
+    return entailment, 1 - entailment if contradiction is None else contradiction
 
 
 class ZeroShotClassifier(Classifier):

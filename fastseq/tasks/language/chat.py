@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fastseq import checks
-from fastseq.data.chat_images import user_content
+from fastseq.data.chat_images import checked_images, user_content
 from fastseq.data.images import as_image
 from fastseq.io.parsing import Json
 from fastseq.notices import notify
@@ -72,10 +72,9 @@ class Chat:
     def stream(self, text: str, max_tokens: int = DEFAULT_TOKENS, **options: Any) -> Iterator[str]:
         """Answer as `reply` does, but yield the text in pieces as it is generated."""
         generator = self.generator
-        images = options.pop("images", None)
-        asked: dict[str, Any] = {"role": "user", "content": text if images is None else user_content(text, images)}
-        for part in asked["content"][:-1] if images is not None else ():
-            part["image"] = as_image(part["image"])  # later turns must see the same image, even if its file changes
+        # The images are read now, since later turns must see the same ones even if their files change.
+        images = [as_image(image) for image in checked_images(options.pop("images", None))]
+        asked = {"role": "user", "content": user_content(text, images) if images else text}
         longest = generator._model.max_len or float("inf")
         room = longest - min(checks.whole_number("max_tokens", max_tokens, 0), longest / 2)
         prompt = self._prompt([*self.messages, asked], room, only_text(options))

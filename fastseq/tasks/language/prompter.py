@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastseq import checks
-from fastseq.data.chat_images import split_images, user_content
+from fastseq.data.chat_images import checked_images, split_images, user_content
 from fastseq.data.chats import ChatTokenizer, checked_variables, refuse_lost_roles
 from fastseq.data.lines import checked_lines
 from fastseq.generation.engine import Engine, vocab_size_of
@@ -63,7 +63,7 @@ class Prompter:
     def output(self, prompt: Prompt, max_tokens: int, options: Json, index: int = 0, folder: Path = Path()) -> Output:
         """Returns the output of a request that has not been submitted yet. The paths of images start from `folder`."""
         options = dict(options)
-        if (images := options.pop("images", None)) is not None:
+        if images := checked_images(options.pop("images", None)):
             if not isinstance(prompt, str):
                 raise TypeError("images goes with a prompt that is a string; a chat has its images in its messages")
             prompt = [{"role": "user", "content": user_content(prompt, images)}]

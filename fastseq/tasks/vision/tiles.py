@@ -9,7 +9,7 @@ import numpy as np
 from fastseq import checks
 from fastseq.backends.contract import Array
 from fastseq.data.chat_images import ChatImage
-from fastseq.data.images import as_image
+from fastseq.data.images import MAX_PIXELS, as_image
 from fastseq.io.parsing import Json, unsupported
 from fastseq.models.smolvlm import SmolVLM
 from fastseq.tasks.vision.preprocessing import NAME, Preprocessor, checked_sizes
@@ -119,8 +119,12 @@ class Tiler(Preprocessor):
         """Returns the prompt with each image's tokens, and the tiles. Those are incomplete if it is too long to run."""
         layouts = []
         tiles: list[Array] = []
+        inline_pixels = 0
         for source, is_low_detail in images:
             image = as_image(source)
+            inline_pixels += image.width * image.height if isinstance(source, bytes) else 0
+            if inline_pixels > MAX_PIXELS:  # a few kilobytes can take seconds to decode
+                raise ValueError(f"the inline images of a prompt may have {MAX_PIXELS:,} pixels in all; shrink them")
             layouts.append(self.layout(image, is_low_detail))
             if len(tiles) * self._model.tokens_per_tile <= self._model.max_len:
                 tiles += self.tiles(image, layouts[-1])
