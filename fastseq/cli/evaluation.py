@@ -22,11 +22,12 @@ from fastseq.data.records import read_records, with_first
 from fastseq.io.checkpoint import Checkpoint
 from fastseq.io.parsing import Json
 from fastseq.io.source import source_of
-from fastseq.tasks.base import ENCODER, ENCODER_DECODER, IMAGE_CLASSIFIER, LANGUAGE_MODEL, Task, kind_of
+from fastseq.tasks.base import ENCODER, ENCODER_DECODER, IMAGE_CLASSIFIER, LANGUAGE_MODEL, SPEECH, Task, kind_of
 from fastseq.tasks.classification.classifier import Classifier
 from fastseq.tasks.embedding import Embedder, embedding_options
 from fastseq.tasks.language.generator import TextGenerator
 from fastseq.tasks.scoring import score_examples
+from fastseq.tasks.speech.transcriber import Transcriber
 from fastseq.tasks.tagging import Tagger
 from fastseq.tasks.translation.translator import Translator
 from fastseq.tasks.vision.classifier import ImageClassifier
@@ -40,6 +41,7 @@ OPTIONS = {
     (ENCODER_DECODER, "test"): ["test", "prefix", "special", "max_length"],
     (ENCODER, "test"): ["test", "text_column", "label_column", "pair_column", "tag_names"],
     (IMAGE_CLASSIFIER, "test"): ["test"],
+    (SPEECH, "test"): ["test", "text_column", "language"],
 }
 
 
@@ -123,10 +125,12 @@ def _evaluate(options: argparse.Namespace) -> None:
     if options.data not in (None, "ptb" if kind == LANGUAGE_MODEL else "multi30k") or (options.data and options.text):
         raise ValueError(f"--data {options.data} is not for {kind}, or comes with files of your own")
     test = chosen.pop("test", None)
+    errors = FileErrors()
     if kind == IMAGE_CLASSIFIER:
-        errors = FileErrors()
         print(load_task(ImageClassifier, checkpoint, options).evaluate(test, on_error=errors.note, progress=True))
-        errors.fail_if_any()
+    elif kind == SPEECH:
+        transcriber = load_task(Transcriber, checkpoint, options)
+        print(transcriber.evaluate(test, options.encoding, on_error=errors.note, progress=True, **chosen))
     elif kind == ENCODER:
         _evaluate_encoder(checkpoint, options, test, chosen)
     elif kind == ENCODER_DECODER and data == "test":
@@ -146,3 +150,4 @@ def _evaluate(options: argparse.Namespace) -> None:
         size = chosen.get("time_size", generator.time_size)
         generator.time_size = checks.whole_number("--time-size", size, 1, generator._model.max_len or math.inf)
         print(generator.evaluate(text, encoding, options.mem_len, special=options.special))
+    errors.fail_if_any()

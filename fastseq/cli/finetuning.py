@@ -26,7 +26,7 @@ FLAGS = {
     "model": ["rank", "recompute", "weights"],
     "optimizer": ["lr"],
 }
-FLAGS["data"] += ["pair_column", "tag_names"]
+FLAGS["data"] += ["pair_column", "tag_names", "language"]
 PARALLEL_FILES = {
     "--src": "the source texts, one per line, instead of --train",
     "--tgt": "the target texts for --src, one per line",
@@ -47,7 +47,7 @@ def add_example_options(parser: Any, default: str | None = None) -> None:
     )
     parser.add_argument("--chat", action="store_const", const=True, help=summary)
     usual = "a usual name, such as text, tokens or anchor"
-    summary = f"for a text encoder, the column of texts, words or anchors (default: {default or usual})"
+    summary = f"the column of an encoder's texts, words or anchors, or a Whisper's texts (default: {default or usual})"
     parser.add_argument("--text-column", metavar="NAME", help=summary)
     summary = f"for a text encoder, the column of labels or tags (default: {default or 'a usual name, such as label'})"
     parser.add_argument("--label-column", metavar="NAME", help=summary)
@@ -58,6 +58,11 @@ def add_example_options(parser: Any, default: str | None = None) -> None:
         f"the names of tags that the file gives as numbers, in order (default: {default or 'a Parquet file has them'})"
     )
     parser.add_argument("--tag-names", type=_names, metavar="O,B-PER,...", help=summary)
+    summary = (
+        "for a Whisper, the spoken language of the examples that have no column named language, such as en "
+        f"(default: {default or 'that of the checkpoint, or else it is detected'})"
+    )
+    parser.add_argument("--language", metavar="CODE", help=summary)
     usual = "2048, or 512 for a T5. The model's limit may lower it, and so may a classifier's tokenizer"
     summary = (
         "the maximum number of tokens in an example. A longer chat or completion is skipped, a plain text is split, "
@@ -71,14 +76,14 @@ def _add_data_options(group: Any) -> None:
         "the training examples, as JSONL, JSON, CSV, TSV, CoNLL or Parquet. For a language model: chats, prompts and "
         "completions, texts, or chosen and rejected answers. For a T5: prompts and completions. For a text encoder: "
         "texts or pairs with labels or numbers, words with tags, or anchors with positives. For a ViT: a folder with "
-        "one subfolder of images for each class"
+        "one subfolder of images for each class. For a Whisper: the names of audio files, and their transcripts"
     )
     group.add_argument("--train", action=OneFile, metavar="FILE", help=summary)
     summary = f"what to learn: {', '.join(TASK_NAMES)} (default: it is seen from the examples, and printed)"
     group.add_argument("--task", choices=TASK_NAMES, metavar="TASK", help=summary)
     summary = (
         "the validation examples (default: a twentieth of --train is held out, or a tenth of a small set, up to 200 "
-        "for a language model, 100 for preferences, 500 for a T5 or a ViT, and 1,000 for a text encoder)"
+        "for a language model, 100 for preferences or speech, 500 for a T5 or a ViT, and 1,000 for a text encoder)"
     )
     group.add_argument("--valid", action=OneFile, metavar="FILE", help=summary)
     for flag, meaning in PARALLEL_FILES.items():

@@ -8,16 +8,17 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from types import ModuleType
 
 from fastseq import checks
-from fastseq.cli.options import FileErrors, add_model, checkpoint_of, load_task, tsv_line, write
+from fastseq.cli.options import FileErrors, add_model, checkpoint_of, given, load_task, tsv_line, write
 from fastseq.data import audio, images
 from fastseq.data.lines import printable
 from fastseq.extras import require
 from fastseq.files import files_in, write_atomically
 from fastseq.tasks.classification.classifier import LabellingTask, Prediction
 from fastseq.tasks.meter import Meter
+from fastseq.tasks.speech import subtitles
+from fastseq.tasks.speech.segments import Segment, joined_text
 from fastseq.tasks.speech.transcriber import Transcriber
 from fastseq.tasks.vision.classifier import ImageClassifier
 from fastseq.tasks.vision.detector import DEFAULT_THRESHOLD, Detector
@@ -29,6 +30,7 @@ DRAWN_NAME = re.compile(r"\.boxes\d*\.jpg$")
 SOFTWARE_TAG = 0x0131  # the EXIF tag that names the program which wrote a file
 DRAWN_BY = "fastseq detect"
 MIN_IMAGES_TO_PACK = 8  # packing the weights pays off from this many images
+TRANSCRIPT_SUFFIXES = {"text": ".txt", "srt": ".srt", "vtt": ".vtt", "json": ".json"}
 
 
 def _add_files(parser: argparse.ArgumentParser, family: str, files: str) -> None:
@@ -45,13 +47,15 @@ def label_fields(predictions: Iterable[Prediction]) -> list[str]:
     return [field for label, probability in predictions for field in (label, f"{probability:.4f}")]
 
 
-def _expanded(names: Sequence[str], kind: ModuleType, errors: FileErrors) -> list[str]:
-    """Replaces each folder with the files in it. `kind` is the module that reads them, `images` or `audio`."""
+def _expanded(
+    names: Sequence[str], errors: FileErrors, suffixes: Sequence[str], others: Sequence[str] = ()
+) -> list[str]:
+    """Replaces each folder with the files in it. `others` cannot be read, and are listed so that they get an error."""
     paths: list[str] = []
     for name in names:
         try:
             is_folder = name and Path(name).is_dir()
-            paths += map(str, files_in(name, kind.SUFFIXES, kind.UNREADABLE)) if is_folder else [name]
+            paths += map(str, files_in(name, suffixes, others)) if is_folder else [name]
         except (OSError, ValueError) as error:
             errors.note(error)
     return paths
@@ -81,7 +85,7 @@ def classify(classifier: ImageClassifier, options: argparse.Namespace) -> None:
         raise ValueError(f"{options.model} labels images; name their files, or folders of them")
     top = top_of(classifier, options)
     errors = FileErrors()
-    paths = _expanded(options.files, images, errors)
+    paths = _expanded(options.files, errors, images.SUFFIXES, images.UNREADABLE)
 
     def lines_of(path: str) -> Iterator[str]:
         yield tsv_line(path, *label_fields(classifier.rank([path], top)[0]))
@@ -137,7 +141,7 @@ def _drawn_names(paths: Sequence[str], out: Path) -> dict[str, Path]:
 def _detect(options: argparse.Namespace) -> None:
     checks.number("threshold", options.threshold, 0, 1)
     errors = FileErrors()
-    paths = _expanded(options.files, images, errors)
+    paths = _expanded(options.files, errors, images.SUFFIXES, images.UNREADABLE)
     paths = [path for path in paths if path in options.files or not DRAWN_NAME.search(path)]
     drawn_names = {} if options.out is None else _drawn_names(paths, Path(options.out))
     detector = load_task(Detector, checkpoint_of(options), options)
@@ -163,35 +167,108 @@ def _detect(options: argparse.Namespace) -> None:
 
 
 def add_transcribe(parser: argparse.ArgumentParser) -> None:
-    _add_files(parser, "Whisper", "audio files")
+    _add_files(parser, "Whisper", "audio or video files")
     summary = "the spoken language, such as en or ja (default: the model's setting, or else detected for each line)"
     parser.add_argument("--language", metavar="CODE", help=summary)
     summary = "whether to translate the speech into English (default: the model's setting, or else no)"
     parser.add_argument("--translate", action=argparse.BooleanOptionalAction, help=summary)
     summary = (
-        "prefix each line with its start and end time in seconds; these are where the audio was split, not word times"
+        "text has a line for each segment, srt and vtt are subtitles, and json has a line for each file "
+        "(default: as the name of --out ends, or else text)"
     )
-    parser.add_argument("--times", action="store_true", help=summary)
+    parser.add_argument("--format", choices=list(TRANSCRIPT_SUFFIXES), help=summary)
+    parser.add_argument(
+        "--times", action="store_true", help="prefix each line of text with its start and end in seconds"
+    )
+    summary = "give each word's times: json lists them, and the other formats get a line or a cue for each word"
+    parser.add_argument("--words", action="store_true", help=summary)
+    summary = (
+        "whether to decode with timestamp tokens; turn this off for a model that has forgotten them in fine-tuning "
+        "(default: yes, if the model has them)"
+    )
+    parser.add_argument("--timestamps", action=argparse.BooleanOptionalAction, default=True, help=summary)
+    summary = (
+        "write a file for each recording in this folder, such as NAME.srt. For one recording, this may be the file's "
+        "own name. No file is overwritten (default: standard output)"
+    )
+    parser.add_argument("--out", metavar="DIR", help=summary)
     parser.set_defaults(action=_transcribe)
+
+
+def _transcript_names(paths: Sequence[str], options: argparse.Namespace) -> dict[str, Path]:
+    """Settles the format, and returns where each transcript goes. It is empty for standard output."""
+    out = Path(options.out or "")
+    named = next((x for x, suffix in TRANSCRIPT_SUFFIXES.items() if out.suffix.lower() == suffix), None)
+    named = None if out.is_dir() else named
+    options.format = options.format or named or "text"
+    if options.out is None:
+        if options.format in ("srt", "vtt") and len(paths) > 1:
+            raise ValueError("subtitles need a file for each recording; give a folder as --out")
+        return {}
+    if named and (len(paths) > 1 or named != options.format):
+        raise ValueError(f"--out must be a folder, or for one recording a {TRANSCRIPT_SUFFIXES[options.format]} file")
+    names = {path: out if named else out / (Path(path).stem + TRANSCRIPT_SUFFIXES[options.format]) for path in paths}
+    owners: dict[str, str] = {}
+    for path, name in names.items():
+        if os.path.lexists(name):
+            raise FileExistsError(f"{name} exists already, and would be lost; remove it, or choose another --out")
+        if (owner := owners.setdefault(name.name.casefold(), path)) != path:
+            raise ValueError(f"{owner} and {path} would both be written to {name}; give each its own --out")
+    return names
+
+
+def _formatted(path: str, segments: Iterable[Segment], options: argparse.Namespace, named: bool) -> Iterator[str]:
+    if options.format == "json":
+        listed = list(segments)
+        yield subtitles.as_json(path, listed, joined_text(listed, options.translate), options.words)
+        return
+    if options.words:
+        segments = (Segment(*word, segment.language) for segment in segments for word in segment.words)
+    if options.format != "text":
+        yield from subtitles.as_srt(segments) if options.format == "srt" else subtitles.as_vtt(segments)
+        return
+    for segment in segments:
+        times = [f"{segment.start:.2f}", f"{segment.end:.2f}"] if options.times or options.words else []
+        yield tsv_line(*([path] if named else []), *times, text=segment.text)
 
 
 def _transcribe(options: argparse.Namespace) -> None:
     errors = FileErrors()
-    paths = _expanded(options.files, audio, errors)
+    paths = _expanded(options.files, errors, audio.SUFFIXES)
+    names = _transcript_names(paths, options)
     transcriber = load_task(Transcriber, checkpoint_of(options), options)
-    decoding = {"language": options.language, "translate": options.translate}
-    transcriber.stream([0.0], rate=audio.SPEECH_RATE, **decoding)  # validate the options once, not for every file
-    is_named = len(options.files) > 1 or paths != options.files
+    decoding = given(options, "language", "translate", "timestamps", "words")
+    checked = transcriber._options(options.language, options.translate, options.timestamps, options.words)
+    options.translate = checked.translate
+    is_named = not names and (len(options.files) > 1 or paths != options.files)
 
-    def lines_of(path: str) -> Iterator[str]:
+    def segments_of(path: str, failures: list[Exception]) -> Iterator[Segment]:
+        """An error that follows some segments is postponed, so that they are still written."""
         language = None
-        for segment in transcriber.stream(path, progress=True, **decoding):
-            if options.language is None and segment.language != language:
-                tell(printable(f"{path}: the language is {segment.language}"))
-            language = segment.language
-            times = [f"{segment.start:.2f}", f"{segment.end:.2f}"] if options.times else []
-            yield tsv_line(*([path] if is_named else []), *times, text=segment.text)
+        try:
+            for segment in transcriber.stream(path, progress=True, **decoding):
+                if options.language is None and segment.language != language:
+                    tell(printable(f"{path}: the language is {segment.language}"))
+                language = segment.language
+                yield segment
+        except (OSError, ValueError) as error:
+            if language is None:
+                raise
+            failures.append(error)
         if language is None:
             tell(printable(f"{path}: no speech"))
+
+    def lines_of(path: str) -> Iterator[str]:
+        failures: list[Exception] = []
+        lines = _formatted(path, segments_of(path, failures), options, is_named)
+        if name := names.get(path):
+            content = "".join(lines).encode()
+            name.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(name, content)
+            tell(printable(f"{path}: wrote {name}"))
+        else:
+            yield from lines
+        if failures:
+            raise failures[0]
 
     _write_each(paths, lines_of, errors)

@@ -1,17 +1,16 @@
-"""Reads audio files block by block with soundfile, and resamples them with SciPy."""
+"""Turns a file or an array into blocks of mono samples at one sample rate."""
 
-import math
-import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fastseq import checks
 from fastseq.backends.contract import Array
+from fastseq.data.audio_files import AudioFile, Piece, open_audio_file
 from fastseq.extras import require
 from fastseq.files import StrPath
 
@@ -19,11 +18,13 @@ SPEECH_RATE = 16_000  # the sample rate of speech models, in Hz
 MIN_SAMPLE_RATE = 1000
 MAX_SAMPLE_RATE = 768_000
 BLOCK_VALUES = 1 << 18  # values per block, over all channels
-FILTER_HALF_WIDTH = 10  # the half-width of resample_poly's filter, in samples at the lower rate
 MAX_AMPLITUDE = 100  # as a multiple of full scale
-MAX_TAG_BYTES = 4096  # trailing bytes of a small file that may be a metadata tag
-SUFFIXES = ".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".au", ".caf"
-UNREADABLE = (".m4a",)  # these get an error message instead of being skipped
+INVERTED = -0.5  # a channel is inverted if its correlation with those before it is below this
+SUFFIXES = (
+    *(".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".aifc", ".au", ".caf", ".w64", ".wv"),
+    *(".m4a", ".m4b", ".aac", ".ac3", ".amr", ".wma", ".mka", ".weba", ".mp2", ".mpga"),
+    *(".mp4", ".m4v", ".mov", ".3gp", ".webm", ".mkv", ".avi", ".wmv", ".flv", ".ogv", ".mpg", ".mpeg", ".m2ts"),
+)
 
 
 class AudioStream(NamedTuple):
@@ -36,68 +37,55 @@ def _checked_rate(name: str, rate: int) -> int:
 
 
 def _to_mono(samples: Array, name: object) -> Array:
-    """Averages samples of shape (frames, channels) over the channels."""
+    """Averages samples (frames, channels). An inverted channel is turned back first, or it would cancel the others."""
     if not (np.abs(samples) <= MAX_AMPLITUDE).all():
         raise ValueError(f"{name} holds samples that are NaN, or far outside -1 to 1")
-    return samples.mean(axis=1, dtype=np.float32)
+    total, *others = np.array(samples.T, np.float32, order="C")
+    for channel in others:
+        is_inverted = (total * channel).sum() < INVERTED * np.sqrt((total**2).sum() * (channel**2).sum())
+        total += -channel if is_inverted else channel
+    return total / samples.shape[1]
 
 
 def resampled(blocks: Iterable[Array], old_rate: int, new_rate: int) -> Iterator[Array]:
-    """Resamples a stream. Each chunk is filtered with a margin on both sides, so the result equals one-shot output."""
     if old_rate == new_rate:
         yield from blocks
         return
-    resample_poly = require("scipy.signal").resample_poly
-    up = new_rate // math.gcd(old_rate, new_rate)
-    down = old_rate // math.gcd(old_rate, new_rate)
-    # `margin` and `emitted` count periods. One period is `down` input samples, or `up` output samples.
-    margin = FILTER_HALF_WIDTH // min(up, down) + 1
-    emitted = 0  # how many of the buffered periods have been yielded already
-    buffered = np.empty(0, np.float32)
+    av = require("av")
+    resampler = av.AudioResampler(rate=new_rate)
     for block in blocks:
-        buffered = np.concatenate([buffered, block])
-        ready = len(buffered) // down - margin
-        if ready > 2 * margin:
-            yield resample_poly(buffered, up, down)[emitted * up : ready * up]
-            buffered = buffered[(ready - margin) * down :]
-            emitted = margin
-    if len(buffered):
-        yield resample_poly(buffered, up, down)[emitted * up :]
+        frame = av.AudioFrame.from_ndarray(block[None], "flt", "mono")
+        frame.sample_rate = old_rate
+        yield from (out.to_ndarray()[0] for out in resampler.resample(frame))
+    yield from (out.to_ndarray()[0] for out in resampler.resample(None))  # what its filter still holds
 
 
-def _blocks_of(reader: Any, file: BinaryIO, path: StrPath) -> Iterator[Array]:
-    frames = 0
-    try:
-        while len(block := reader.read(BLOCK_VALUES // reader.channels, "float32", always_2d=True)):
-            frames += len(block)
-            yield _to_mono(block, path)
-    except require("soundfile").LibsndfileError as error:
-        raise ValueError(f"{path} is damaged after {frames / reader.samplerate:,.0f} s: {error.error_string}") from None
-    # libsndfile stops at the length in the header, or at its own estimate. A short remainder may be just a tag.
-    size = os.fstat(file.fileno()).st_size
-    may_continue = size and (reader.format in ("MP3", "OGG") or not frames)
-    if may_continue and size - os.lseek(file.fileno(), 0, os.SEEK_CUR) > max(MAX_TAG_BYTES, size // 20):
-        raise ValueError(
-            f"only the first {frames / reader.samplerate:,.0f} s of {path} can be read, as when files were joined or a "
-            "header was never finished; convert it with a program such as ffmpeg"
-        )
+def _joined(pieces: Iterable[Piece]) -> Iterator[Array]:
+    held: list[Array] = []
+    values = 0
+    for piece in pieces:
+        held.append(piece.samples)
+        values += piece.samples.size
+        if values >= BLOCK_VALUES:
+            yield np.concatenate(held)
+            held = []
+            values = 0
+    if values:
+        yield np.concatenate(held)
+
+
+def _blocks_of(file: AudioFile, path: StrPath, rate: int) -> Iterator[Array]:
+    for (old_rate, _), pieces in groupby(file.pieces(), lambda piece: (piece.rate, piece.samples.shape[1])):
+        blocks = (_to_mono(block, path) for block in _joined(pieces))
+        yield from resampled(blocks, _checked_rate(f"the sample rate of {path}", old_rate), rate)
+    file.check_whole()
 
 
 @contextmanager
 def open_audio(path: StrPath, rate: int) -> Iterator[AudioStream]:
-    soundfile = require("soundfile")
-    with Path(path).open("rb") as file:
-        try:
-            reader = soundfile.SoundFile(file.fileno(), closefd=False)
-        except soundfile.LibsndfileError as error:
-            formats = "such as WAV, FLAC, MP3 or Ogg"
-            raise ValueError(f"{path} cannot be read as audio, {formats}: {error.error_string}") from None
-        with reader:
-            # Otherwise it seeks after each read, which fails on a FLAC of unknown length.
-            reader.seekable = lambda: False
-            old_rate = _checked_rate(f"the sample rate of {path}", reader.samplerate)
-            seconds = reader.frames / old_rate if reader.frames < 1 << 60 else math.inf
-            yield AudioStream(resampled(_blocks_of(reader, file, path), old_rate, rate), seconds)
+    """Its blocks hold all that can be read. If some is missing, a `ValueError` follows the last one."""
+    with open_audio_file(path) as file:
+        yield AudioStream(_blocks_of(file, path, rate), file.seconds)
 
 
 def audio_from_array(samples: ArrayLike, old_rate: int, rate: int) -> AudioStream:
@@ -113,14 +101,14 @@ def audio_from_array(samples: ArrayLike, old_rate: int, rate: int) -> AudioStrea
 
 
 def read_audio(path: StrPath, rate: int = SPEECH_RATE) -> Array:
-    """Read an audio file as mono samples at a given sample rate.
+    """Read the sound of an audio or video file, as mono samples at a given sample rate.
 
-    The channels are averaged. This function needs the ``audio`` extra.
+    The channels are averaged, after any inverted one is turned back. This function needs the ``audio`` extra.
 
     Parameters
     ----------
     path : str or path
-        A file that libsndfile can read, such as WAV, FLAC, MP3 or Ogg, sampled at 1 to 768 kHz. M4A is not supported.
+        A local file such as WAV, FLAC, MP3, Ogg, M4A, MP4 or WebM, sampled at 1 to 768 kHz.
     rate : int, default 16000
         The sample rate to convert to, in Hz.
 
@@ -132,7 +120,7 @@ def read_audio(path: StrPath, rate: int = SPEECH_RATE) -> Array:
     Raises
     ------
     ValueError
-        If the file is not audio, or cannot be read to its end.
+        If the file has no sound, is a playlist, is damaged, or is cut short.
 
     See Also
     --------

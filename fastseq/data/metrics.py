@@ -1,8 +1,11 @@
-"""Corpus-level BLEU and chrF, computed by sacreBLEU."""
+"""Corpus-level BLEU and chrF, computed by sacreBLEU, and the word error rate."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from fastseq.data.lines import checked_pairs
 from fastseq.extras import require
@@ -19,6 +22,16 @@ class Score(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.name} {self.score:.2f} {self.signature}"
+
+
+class WordErrors(NamedTuple):
+    rate: float  # errors per word of the references, which may exceed 1
+    errors: int
+    words: int
+    rows: int
+
+    def __str__(self) -> str:
+        return f"word error rate {self.rate:.2%}: {self.errors:,} of {self.words:,} words, in {self.rows:,} examples"
 
 
 def _checked(hypotheses: Iterable[str], references: Iterable[str]) -> tuple[list[str], list[str]]:
@@ -93,3 +106,49 @@ def chrf(hypotheses: Iterable[str], references: Iterable[str]) -> Score:
         The `name`, the `score` from 0 to 100, and the `signature`, as for `bleu`.
     """
     return _score(require("sacrebleu").CHRF(), *_checked(hypotheses, references))
+
+
+def _words(text: str) -> list[str]:
+    text = re.sub("['\u2019]", "", unicodedata.normalize("NFKC", text).casefold())
+    spaced = "".join(" " if unicodedata.category(character)[0] == "P" else character for character in text)
+    return UNSPACED.sub(r" \g<0> ", spaced).split()
+
+
+def _edit_distance(hypothesis: list[str], reference: list[str]) -> int:
+    """Levenshtein's table, with one row for each word of the hypothesis."""
+    numbers = {word: i for i, word in enumerate(reference)}
+    wanted = np.array([numbers[word] for word in reference], np.int64)
+    columns = np.arange(len(reference) + 1)
+    row = columns
+    for word in hypothesis:
+        matched_or_inserted = np.minimum(row[:-1] + (wanted != numbers.get(word, -1)), row[1:] + 1)
+        row = np.concatenate([row[:1] + 1, matched_or_inserted])
+        row = np.minimum.accumulate(row - columns) + columns  # each deleted word then costs 1
+    return int(row[-1])
+
+
+def word_error_rate(hypotheses: Iterable[str], references: Iterable[str]) -> WordErrors:
+    """Compute the word error rate (WER) of a corpus of transcripts.
+
+    It is the fewest substitutions, deletions and insertions that turn the hypotheses into the references, divided by
+    the number of words in the references. Letter case and punctuation are ignored, but "7" and "seven" differ. In a
+    script without spaces, such as Japanese, each character counts as a word.
+
+    Parameters
+    ----------
+    hypotheses : list of str
+        The model's transcripts.
+    references : list of str
+        The correct transcript for each hypothesis.
+
+    Returns
+    -------
+    named tuple
+        It has the `rate`, the number of `errors`, the number of `words` in the references, and that of `rows`.
+    """
+    hypotheses, references = _checked(hypotheses, references)
+    pairs = [(_words(found), _words(wanted)) for found, wanted in zip(hypotheses, references, strict=True)]
+    if not (words := sum(len(wanted) for _, wanted in pairs)):
+        raise ValueError("the references hold only punctuation")
+    errors = sum(_edit_distance(*pair) for pair in pairs)
+    return WordErrors(errors / words, errors, words, len(pairs))

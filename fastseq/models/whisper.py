@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 import fastseq as fs
 from fastseq import checks
 from fastseq.backends.contract import Activation, Array
+from fastseq.backends.devices import to_cpu
 from fastseq.layers.helpers import as_rows, derived
 from fastseq.layers.sequential import InTurn
 from fastseq.layers.tree import AnyLayer
@@ -271,6 +272,18 @@ class Whisper(PositionedEncoderDecoder, fs.PretrainedModel):
         No dropout is applied. The logits are zero at padding.
         """
         return self._logits(self._sources(features), ts)
+
+    def _cross_attention_weights(self, encoded: Array, ids: list[int], heads: list[tuple[int, int]]) -> Array:
+        """Return the weights (heads, T, S) with which T target ids attend to one source's encoder output (S, D).
+
+        A head is given by its block and its place there. This must not run inside `no_backward`.
+        """
+        seq = fs.Sequences([len(ids)], memory=fs.Memory(encoded, fs.Sequences([len(encoded)]), False))
+        with fs.no_dropout(self):
+            self.save_for_backward(None)
+            self.decoder_forward(self.call(self.table, np.array(ids), seq=seq, needs_dx=False), seq, True)
+            weights = {block: self.decoder.blocks[block].cross_attention.weights() for block in dict(heads)}
+        return np.stack([to_cpu(weights[block][0, head]) for block, head in heads])
 
     def tied_tensors(self) -> Mapping[str, str]:
         return {"proj_out.weight": "model.decoder.embed_tokens.weight"}

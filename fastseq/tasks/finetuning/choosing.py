@@ -13,7 +13,7 @@ from fastseq.data.similar_texts import NEGATIVE_NAME, AnchorColumns, anchor_colu
 from fastseq.data.tags import find_tag_columns, tag_columns
 from fastseq.io.checkpoint import Checkpoint
 from fastseq.models.bases.heads import REGRESSION
-from fastseq.tasks.base import ENCODER, ENCODER_DECODER, IMAGE_CLASSIFIER, LANGUAGE_MODEL
+from fastseq.tasks.base import ENCODER, ENCODER_DECODER, IMAGE_CLASSIFIER, LANGUAGE_MODEL, SPEECH
 from fastseq.tasks.finetuning.classifiers import MultiLabelJob, RegressionJob, RerankingJob, TextClassifierJob
 from fastseq.tasks.finetuning.embedders import EmbedderJob, LabelledEmbedderJob
 from fastseq.tasks.finetuning.generators import DecoderJob, TextToTextJob
@@ -22,12 +22,14 @@ from fastseq.tasks.finetuning.images import ImageJob
 from fastseq.tasks.finetuning.job import TuningJob
 from fastseq.tasks.finetuning.preferences import PreferenceJob
 from fastseq.tasks.finetuning.settings import TASK_NAMES
+from fastseq.tasks.finetuning.speech import SpeechJob
 from fastseq.tasks.finetuning.taggers import TaggerJob
 
 JOBS: dict[str, dict[str, type[TuningJob]]] = {  # by the kind of model, and then by task
     LANGUAGE_MODEL: {"chat": DecoderJob, "completion": DecoderJob, "text": DecoderJob, "preference": PreferenceJob},
     ENCODER_DECODER: {"completion": TextToTextJob},
     IMAGE_CLASSIFIER: {"classification": ImageJob},
+    SPEECH: {"transcription": SpeechJob},
     ENCODER: {
         "classification": TextClassifierJob,
         "multi-label": MultiLabelJob,
@@ -36,6 +38,12 @@ JOBS: dict[str, dict[str, type[TuningJob]]] = {  # by the kind of model, and the
         "tagging": TaggerJob,
         "embedding": EmbedderJob,
     },
+}
+
+EXAMPLES = {  # for the kinds of model that have one task
+    ENCODER_DECODER: "'prompt' and 'completion'",
+    IMAGE_CLASSIFIER: "a folder for each class",
+    SPEECH: "audio files and their transcripts",
 }
 
 
@@ -131,5 +139,5 @@ def choose_job(
             )
     else:
         (task,) = jobs
-        finding = Finding(task, "a folder for each class" if kind == IMAGE_CLASSIFIER else "'prompt' and 'completion'")
+        finding = Finding(task, EXAMPLES[kind])
     return finding.job or jobs[finding.task], f"the task is {finding.task}: the examples have {finding.evidence}"

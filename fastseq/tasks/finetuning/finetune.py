@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from fastseq.data.images import labelled_images
+from fastseq.data.recordings import read_recordings
 from fastseq.data.records import OnError, Rows, read_records
 from fastseq.files import StrPath
 from fastseq.io.checkpoint import Checkpoint
 from fastseq.io.parsing import Json
-from fastseq.tasks.base import IMAGE_CLASSIFIER, LANGUAGE_MODEL, is_compact, kind_of
+from fastseq.tasks.base import IMAGE_CLASSIFIER, LANGUAGE_MODEL, SPEECH, is_compact, kind_of
 from fastseq.tasks.finetuning.choosing import JOBS, choose_job
 from fastseq.tasks.finetuning.job import TuningJob
 from fastseq.tasks.finetuning.settings import Method, TaskName
@@ -38,6 +39,7 @@ def _job_for(
     checkpoint = Checkpoint(model, revision=run.record.base.get("revision"))
     if (kind := kind_of(checkpoint)) not in JOBS:
         raise ValueError(f"{model} is {kind}, which finetune does not train; fit does")
+    read = read_recordings if kind == SPEECH else read_records
     records = {}
     for name, source in sources.items():
         is_folder = isinstance(source, str | os.PathLike) and source != "" and Path(source).is_dir()
@@ -45,7 +47,7 @@ def _job_for(
             needed = "a file of examples" if is_folder else "a folder with one subfolder of images per class"
             raise ValueError(f"{model} is {kind}, which learns from {needed}")
         try:
-            records[name] = labelled_images(source) if is_folder else list(read_records(source, encoding, name))
+            records[name] = labelled_images(source) if is_folder else list(read(source, encoding, name))
         except ValueError as error:
             if kind == LANGUAGE_MODEL and str(source).lower().endswith(".txt"):
                 raise ValueError(f"{error}. If it is running text, use `fastseq train lm --init`") from None
@@ -75,7 +77,7 @@ def finetune(
 
     This is the command ``fastseq finetune``. It sees the task from the model and the examples, and says which it is. A
     language model learns answers or preferences, and a T5 answers. A text encoder learns labels, numbers, tags or
-    embeddings, and a ViT labels. :doc:`/docs/finetuning` describes the formats and the settings.
+    embeddings, a ViT labels, and a Whisper transcripts. :doc:`/docs/finetuning` describes the formats and the settings.
 
     Parameters
     ----------
@@ -83,7 +85,7 @@ def finetune(
         The model's folder, or its name on the Hugging Face Hub. An adapter is trained further.
     train : str, path or iterable of dict
         The training examples: a JSONL, JSON, CSV, TSV, CoNLL or Parquet file, or dicts with the same keys. For a ViT,
-        it is a folder with one subfolder of images for each class.
+        it is a folder with one subfolder of images for each class. For a Whisper, each example names an audio file.
     out : str or path
         The folder to write. It gets an adapter after LoRA, and a whole model after full fine-tuning.
     valid : str, path or iterable of dict, optional
@@ -112,11 +114,12 @@ def finetune(
     comm : mpi4py communicator, optional
         The processes that train together. See :doc:`/docs/scaling`.
     on_error : callable, optional
-        Called with the exception for each image that cannot be read, which is then skipped. By default, it is raised.
+        Called with the exception for each image or recording that cannot be read, which is then skipped. By default,
+        it is raised.
 
     Returns
     -------
-    TextGenerator, Translator, Classifier, Tagger, Embedder or ImageClassifier
+    TextGenerator, Translator, Classifier, Tagger, Embedder, ImageClassifier or Transcriber
         The model with the weights that did best in validation. LoRA is merged as in `TextGenerator.load`, and not over
         quantised or tied matrices.
 

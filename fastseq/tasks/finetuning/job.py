@@ -57,6 +57,7 @@ class TuningJob(Job):
     max_batch_size: ClassVar[int] = 16  # the largest that is chosen automatically
     min_batch_size: ClassVar[int] = 4
     loss_settings: ClassVar[tuple[str, ...]] = ()  # those of `LOSS_SETTINGS` that this job uses
+    left_out: ClassVar[str] = "too long (see --max-length), marked as bad, or unreadable"  # why an example may be
     valid_batches: LazyBatches | None
     lr_factor = 1.0  # of the default learning rate
 
@@ -181,8 +182,7 @@ class TuningJob(Job):
             raise ValueError(f"{maker.misspelling}; replace such characters, or choose another model")
         for records, groups in zip(self.records.values(), parts, strict=True):
             if not groups:
-                cause = "too long (see --max-length), marked as bad, or unreadable"
-                raise ValueError(f"every example is {cause}, such as {records[0].place}")
+                raise ValueError(f"every example is {self.left_out}, such as {records[0].place}")
         unused = unused_columns(record for records in self.records.values() for record in records)
         notify(len(unused), "column", f"will not be used: {', '.join(map(repr, unused))}")
         self.run.say(printable(self.finding))

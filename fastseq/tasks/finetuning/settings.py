@@ -16,6 +16,7 @@ METHODS: tuple[Method, ...] = get_args(Method)
 TaskName = Literal[
     "chat", "completion", "text", "preference",
     "classification", "multi-label", "regression", "reranking", "tagging", "embedding",
+    "transcription",
 ]  # fmt: skip
 TASK_NAMES: tuple[TaskName, ...] = get_args(TaskName)
 TRAINING = PLAN | {"schedule": "linear", "warmup_steps": None, "max_grad": 1.0, "checkpoint_every": None}
@@ -42,6 +43,7 @@ class DataSettings(Checked):
     label_column: str | None = None
     pair_column: str | None = None
     tag_names: list[str] | None = None
+    language: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

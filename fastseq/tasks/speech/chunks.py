@@ -1,39 +1,73 @@
-"""Splits audio into chunks that fit the model's input. The splits fall in pauses, so no word is cut."""
+"""Finds the sound in a recording, and splits it into chunks that fit the model's input. The splits fall in pauses."""
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from fastseq.backends.contract import Array
-from fastseq.data.mel import HOP, log_mel
+from fastseq.data.audio import SPEECH_RATE
+from fastseq.data.mel import HOP
 
 PAUSES = 5, 15, 40  # window lengths in hops. A split goes where all three are quiet, which is the longest pause.
 SILENT = 1e-4  # as a fraction of full scale: three quantisation steps of 16-bit audio
-CELL_BANDS = 8  # mel bands that are averaged into one cell
-CELL_FRAMES = 10  # frames per cell: enough to smooth out hiss, and too few to blur a syllable
-STEADY = 6 / 40  # 6 dB, in the units of the log-mel features
+CELL = 10 * HOP  # samples whose level is measured together: enough to smooth out hiss, and too few to blur a syllable
+BANDS = [1, 6, 11, 16, 23, 31, 41, 56]  # where each band of frequencies begins, in hundreds of hertz
+RISE = 10 ** (6 / 10)  # a sound is 6 dB above its band's background level
+FAINTEST = 10 ** (-45 / 10)  # and at most 45 dB below the chunk's loudest cell
+LONG_SILENCE = 5 * SPEECH_RATE  # what follows one is a chunk of its own, which may be in another language
+MARGIN = SPEECH_RATE // 2  # the silence that a chunk keeps around its sound
 
 
-class Chunk(NamedTuple):
-    start: int  # in samples
+@dataclass(frozen=True)
+class Chunk:
+    """A part of a recording. All positions are in samples from the recording's start."""
+
+    start: int
     samples: Array
 
     @property
     def end(self) -> int:
         return self.start + len(self.samples)
 
-    def is_silent(self) -> bool:
-        """Steady hiss or hum also counts, since a model would invent words for it. Speech rises and falls."""
-        cells = len(self.samples) // HOP // CELL_FRAMES
+    def part(self, start: int, end: int) -> "Chunk":
+        start = max(start, self.start)
+        return Chunk(start, self.samples[start - self.start : end - self.start])
+
+    @cached_property
+    def sounds(self) -> Array:
+        """Where each cell that holds a sound begins. Steady hiss or hum is none, since speech rises and falls."""
+        cells = len(self.samples) // CELL
         if cells < 2 or np.ptp(self.samples) < 2 * SILENT:
-            return True
-        features = log_mel(self.samples[: cells * CELL_FRAMES * HOP], 10 * CELL_BANDS, cells * CELL_FRAMES)
-        levels = features.reshape(-1, CELL_BANDS, cells, CELL_FRAMES).mean(axis=(1, 3))
-        return bool((levels.max(axis=1) - np.quantile(levels, 0.25, axis=1) < STEADY).all())
+            return np.empty(0, np.int64)
+        hops = self.samples[: cells * CELL].reshape(-1, HOP)
+        spectrum = np.fft.rfft((hops - hops.mean(axis=1, keepdims=True)) * np.hanning(HOP).astype(np.float32))
+        power = (spectrum.real**2 + spectrum.imag**2).reshape(cells, CELL // HOP, -1).sum(axis=1)
+        levels = np.add.reduceat(power, BANDS, axis=1)  # (cells, bands)
+        background = np.quantile(levels, 0.1, axis=0, method="lower")
+        is_sound = levels > np.maximum(RISE * background, FAINTEST * levels.max())
+        return self.start + CELL * np.flatnonzero(is_sound.any(axis=1))
+
+    def sounds_between(self, start: int, end: int) -> Array:
+        """Those of `sounds` whose middle is in this span."""
+        return self.sounds[(start <= self.sounds + CELL // 2) & (self.sounds + CELL // 2 < end)]
+
+    def tightened(self, start: int, end: int) -> tuple[int, int]:
+        """Returns the span without the silence at its two ends."""
+        sounds = self.sounds_between(start, end)
+        if not len(sounds):
+            return start, end
+        return max(start, int(sounds[0])), min(end, int(sounds[-1]) + CELL)
+
+    def without_silence(self) -> "list[Chunk]":
+        """Returns the parts between any long silences, in which a model would invent words."""
+        runs = np.split(self.sounds, np.flatnonzero(np.diff(self.sounds) > LONG_SILENCE) + 1)
+        parts = [self.part(int(run[0]) - MARGIN, int(run[-1]) + CELL + MARGIN) for run in runs if len(run)]
+        return [part for part in parts if len(part.sounds)]
 
     def cut(self, earliest: int, latest: int) -> "list[Chunk]":
-        """Splits the chunk in two, at the quietest point between the samples `earliest` and `latest`."""
+        """Splits the chunk in two, at the quietest point between its samples `earliest` and `latest`."""
         hops = self.samples[: (latest // HOP + max(PAUSES)) * HOP]
         power = hops[: len(hops) // HOP * HOP].reshape(-1, HOP).var(axis=1, dtype=np.float64)
         power = np.pad(power, max(PAUSES), "edge")

@@ -1,4 +1,6 @@
-"""The logits processor that takes Whisper from its start token, through its language and task, to the text."""
+"""The logits processor that takes Whisper from its start token, through its language and task, to timed text."""
+
+from typing import NamedTuple
 
 import numpy as np
 
@@ -7,29 +9,46 @@ from fastseq.generation.decoding import check_logits
 from fastseq.layers.activation import softmax
 from fastseq.tasks.speech.special_tokens import SpecialTokens
 
-NO_SPEECH_THRESHOLD = 0.6  # above this probability of no speech, a low-confidence text is dropped
-LOG_PROB_THRESHOLD = -1.0  # a text has low confidence unless its mean log-probability is above this
+SURE_OF_LANGUAGE = 0.8  # the probability from which a detected language may replace the one before
+
+
+class Options(NamedTuple):
+    language: str | None  # None to detect it
+    translate: bool
+    timestamps: bool
+    words: bool = False
+    describes: bool = False  # whether the model may write descriptions such as "[music]", which are usually suppressed
+
+
+class LanguageTracker:
+    """A few words say little about their language. So a recording keeps its language until the model is sure."""
+
+    def __init__(self) -> None:
+        self._current: str | None = None
+
+    def choose(self, likeliest: str, probability: float) -> str:
+        if probability >= SURE_OF_LANGUAGE:
+            self._current = likeliest
+        return self._current or likeliest
 
 
 class WhisperRules:
-    """It serves one greedy request, whose prompt is the start token. If `language` is None, it detects one."""
+    """It serves one greedy request, whose prompt is the start token. `steps` is the audio's length in timestamps."""
 
-    def __init__(self, special: SpecialTokens, language: str | None, translate: bool) -> None:
+    def __init__(self, special: SpecialTokens, options: Options, steps: int, tracker: LanguageTracker) -> None:
         self._special = special
-        self._translate = translate
-        self.language = language or "en"
-        self._detects_language = language is None and bool(special.languages)
-        self._no_speech = 0.0
-        self._log_probs: list[float] = []  # of the text's tokens, only if the chunk may not be speech
+        self._options = options
+        self._steps = steps
+        self._tracker = tracker
+        self.language = options.language or "en"  # the one that it writes for
+        self.sure_language: str | None = None  # the one that the model detects, if it is sure
+        self.no_speech = 0.0  # the probability that there is none
+        self.log_probs: list[float] = []  # of each token after the prompt
 
     @property
     def prompt(self) -> list[int]:
         """The tokens that are forced between the start token and the text."""
-        return self._special.prompt(self.language, self._translate)
-
-    @property
-    def is_speech(self) -> bool:
-        return not self._log_probs or float(np.mean(self._log_probs)) > LOG_PROB_THRESHOLD
+        return self._special.prompt(self.language, self._options.translate, self._options.timestamps)
 
     def __call__(self, ids: list[int], logits: Array) -> Array:
         special = self._special
@@ -38,18 +57,50 @@ class WhisperRules:
             self._read_first_logits(logits)
         prompt = self.prompt
         if position < len(prompt):
-            return np.where(np.arange(len(logits)) == prompt[position], 0.0, -np.inf)
-        logits[special.end + 1 :] = -np.inf  # EOS is the only special token allowed
-        logits[special.suppressed] = -np.inf
-        if position == len(prompt):
+            logits[:] = -np.inf
+            logits[prompt[position]] = 0
+            return logits
+        written = ids[1 + len(prompt) :]
+        logits[special.end + 1 : special.first_timestamp] = -np.inf  # of the other special tokens, only EOS is allowed
+        if not self._options.describes:
+            logits[special.suppressed] = -np.inf
+        if not written:
             logits[special.suppressed_at_start] = -np.inf
-        if self._no_speech > NO_SPEECH_THRESHOLD:
-            self._log_probs.append(np.log(softmax(logits).max()))
+        if self._options.timestamps:
+            self._restrict_timestamps(written, logits)
+        else:
+            logits[special.first_timestamp :] = -np.inf
+        probabilities = softmax(logits)
+        text = probabilities[: special.first_timestamp]
+        times = probabilities[special.first_timestamp :]
+        if times.sum() > text.max():  # neighbouring timestamps share their probability, so they compete together
+            logits[: special.first_timestamp] = -np.inf
+        self.log_probs.append(float(np.log(max(times.sum(), text.max()))))
         return logits
+
+    def _restrict_timestamps(self, written: list[int], logits: Array) -> None:
+        """The text must be a row of segments, each of the form: start time, words, end time."""
+        first = self._special.first_timestamp
+        times = logits[first:]  # a view
+        times[self._steps + 1 :] = -np.inf
+        if not written:
+            logits[:first] = -np.inf
+            times[self._special.latest_start + 1 :] = -np.inf
+            return
+        stamps = [token - first for token in written if token >= first]
+        if len(stamps) % 2 == 0:  # a segment has ended, so another one starts, or the text ends
+            logits[: self._special.end] = -np.inf
+            times[: stamps[-1]] = -np.inf
+        elif written[-1] >= first:  # a segment has started, and needs words
+            times[:] = -np.inf
+        else:  # and it ends later than it started
+            times[: stamps[-1] + 1] = -np.inf
 
     def _read_first_logits(self, logits: Array) -> None:
         check_logits(logits.max())
-        self._no_speech = float(softmax(logits)[self._special.no_speech])
-        if self._detects_language:
-            languages = self._special.languages
-            self.language = max(languages, key=lambda code: logits[languages[code]])
+        self.no_speech = float(softmax(logits)[self._special.no_speech])
+        if languages := self._special.languages:
+            probabilities = softmax(logits[list(languages.values())])
+            likeliest = list(languages)[probabilities.argmax()]
+            self.sure_language = likeliest if probabilities.max() >= SURE_OF_LANGUAGE else None
+            self.language = self._options.language or self._tracker.choose(likeliest, probabilities.max())

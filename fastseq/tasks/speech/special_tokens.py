@@ -1,10 +1,14 @@
-"""The special tokens that tell Whisper which language and task to use."""
+"""The special tokens that tell Whisper which language and task to use, and with which it gives times."""
 
 from typing import Any
 
+from fastseq import checks
+from fastseq.data.mel import HOP
 from fastseq.io.source import check_generation, source_of
 from fastseq.tokenizer.tokenizer import Tokenizer
 
+STEP = 2 * HOP  # samples from one timestamp to the next, and from one step of the encoder to the next
+LATEST_START = 50  # the latest timestamp that a text may begin with, unless the checkpoint says otherwise
 ENGLISH_ONLY_VOCABULARY = 51864  # such a model has the language tokens, but was not trained with them
 LANGUAGE_CODES = """afrikaans:af albanian:sq amharic:am arabic:ar armenian:hy assamese:as azerbaijani:az bashkir:ba
     basque:eu belarusian:be bengali:bn bosnian:bs breton:br bulgarian:bg burmese:my cantonese:yue catalan:ca chinese:zh
@@ -20,7 +24,7 @@ LANGUAGE_CODES = """afrikaans:af albanian:sq amharic:am arabic:ar armenian:hy as
 
 
 class SpecialTokens:
-    """Whisper's special tokens follow the text tokens, in this order: end, start, languages, tasks, and others."""
+    """Whisper's special tokens follow the text tokens, in this order: end, start, languages, tasks, others, times."""
 
     def __init__(self, model: Any, tokenizer: Tokenizer) -> None:
         def find(*names: str) -> int:
@@ -35,7 +39,11 @@ class SpecialTokens:
         self.transcribe = find("transcribe")
         self.no_speech = find("nospeech", "nocaptions")
         self.no_timestamps = find("notimestamps")
+        self.first_timestamp = self.no_timestamps + 1  # older tokenizers have no names for the timestamps
+        self.has_timestamps = model.vocab_size > self.first_timestamp + model.n_frames // 2
         generation = source_of(model).generation
+        latest_start = generation.get("max_initial_timestamp_index", LATEST_START)
+        self.latest_start = checks.whole_number("the model's max_initial_timestamp_index", latest_start, 0)
         check_generation(model, "forced_decoder_ids", "begin_suppress_tokens")
         self.languages: dict[str, int] = {}
         if generation.get("is_multilingual", model.vocab_size != ENGLISH_ONLY_VOCABULARY):
@@ -58,8 +66,8 @@ class SpecialTokens:
         if self.languages and language not in (None, *self.languages):
             raise ValueError(f"language must be one of the codes {', '.join(sorted(self.languages))}, not {language!r}")
 
-    def prompt(self, language: str, translate: bool) -> list[int]:
+    def prompt(self, language: str, translate: bool, timestamps: bool = False) -> list[int]:
         """Returns the tokens between the start token and the text."""
-        if not self.languages:
-            return [self.no_timestamps]
-        return [self.languages[language], self.translate if translate else self.transcribe, self.no_timestamps]
+        task = self.translate if translate else self.transcribe
+        tokens = [self.languages[language], task] if self.languages else []
+        return tokens if timestamps else [*tokens, self.no_timestamps]

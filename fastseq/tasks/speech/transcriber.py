@@ -1,63 +1,41 @@
 """`Transcriber`, which transcribes audio of any length with a Whisper."""
 
-import math
 import os
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from numpy.typing import ArrayLike
 
 from fastseq import checks
 from fastseq.backends.contract import Array
-from fastseq.data.audio import SPEECH_RATE, audio_from_array, open_audio
-from fastseq.data.batches import in_chunks
+from fastseq.data.audio import SPEECH_RATE, AudioStream, audio_from_array, open_audio
 from fastseq.data.mel import HOP, WINDOW, log_mel
-from fastseq.generation.engine import Engine
+from fastseq.data.metrics import WordErrors, word_error_rate
+from fastseq.data.recordings import read_recordings, reported_to
+from fastseq.data.records import OnError, Rows, unused_columns
 from fastseq.io.parsing import Json, check_keys
+from fastseq.notices import adding_up_notices, notify
 from fastseq.tasks.base import SPEECH, Task
 from fastseq.tasks.meter import Meter
-from fastseq.tasks.speech.chunks import Chunk, split_into_chunks
-from fastseq.tasks.speech.rules import WhisperRules
+from fastseq.tasks.speech.chunks import split_into_chunks
+from fastseq.tasks.speech.passes import Passes
+from fastseq.tasks.speech.rules import Options
+from fastseq.tasks.speech.segments import Segment, Transcript, joined_text
 from fastseq.tasks.speech.special_tokens import SpecialTokens
 from fastseq.tokenizer.tokenizer import Tokenizer
 from fastseq.training.report import speaker
 
-CHUNKS_PER_BATCH = 6
 # The settings of a feature extractor that `log_mel` matches.
 FEATURES = {"sampling_rate": SPEECH_RATE, "n_fft": WINDOW, "hop_length": HOP, "padding_value": 0, "dither": 0}
-BASE_TOKEN_LIMIT = 30  # a chunk may have this many tokens, plus TOKENS_PER_SECOND for each second
-TOKENS_PER_SECOND = 40  # past that limit, the model is repeating itself
-SHORTEST_HALVED = 4 * SPEECH_RATE
-UNSPACED = "zh", "yue", "ja", "th", "lo", "my", "km", "bo"
-
-
-class Segment(NamedTuple):
-    start: float  # in seconds
-    end: float
-    text: str
-    language: str  # the language that was spoken
-
-
-class Transcript(NamedTuple):
-    text: str
-    language: str | None  # None if no language was given and there was no speech
-    segments: list[Segment]
-
-
-class Decoded(NamedTuple):
-    ids: list[int]
-    ended: bool  # whether the model produced EOS before the token limit
-    is_speech: bool
-    language: str
 
 
 class Transcriber(Task):
     """Transcribe speech with a `Whisper` and its tokenizer.
 
-    Open one with `Transcriber.load`. See :doc:`/docs/images_and_audio`.
+    Open one with `Transcriber.load`, or train one with `finetune`. See :doc:`/docs/speech`.
 
     Parameters
     ----------
@@ -69,14 +47,6 @@ class Transcriber(Task):
     ----------
     model : Whisper
     tokenizer : Tokenizer
-
-    Notes
-    -----
-    The model reads 30 seconds at a time. Longer audio is split at the longest pause between 15 and 30 seconds, so that
-    words are not cut. Decoding is greedy. A chunk whose text keeps repeating is transcribed again in two halves.
-
-    Silence and a steady hiss or hum give no text. Neither does a chunk that the model considers not to be speech and
-    transcribes with low confidence. Music and other changing noise can still produce words.
     """
 
     _kind = SPEECH
@@ -126,37 +96,18 @@ class Transcriber(Task):
         """
         special = self._special_tokens
         special.check(checks.choice("language", language, self.languages), translate)
-        words = self.tokenizer.encode(f" {text.strip()}") if text.strip() else []
-        return [special.start, *special.prompt(language, translate), *words, special.end]
+        return [special.start, *special.prompt(language, translate), *self._text_ids(text), special.end]
 
-    def _decode(self, chunks: list[Chunk], language: str | None, translate: bool) -> list[Decoded]:
-        """Decodes the chunks greedily, in one batch."""
+    def _text_ids(self, text: str) -> list[int]:
+        return self.tokenizer.encode(f" {text.strip()}") if text.strip() else []
+
+    def _options(self, language: str | None, translate: bool | None, timestamps: bool, words: bool) -> Options:
         special = self._special_tokens
-        engine = Engine(self._model)
-        started = []
-        for chunk in chunks:
-            rules = WhisperRules(special, language, translate)
-            text_limit = BASE_TOKEN_LIMIT + math.ceil(TOKENS_PER_SECOND * len(chunk.samples) / SPEECH_RATE)
-            limit = min(len(rules.prompt) + text_limit, self._model.max_len - 1)
-            options: Json = {"temperature": 0, "seed": 0, "end_id": special.end, "logits_processors": [rules]}
-            started.append((rules, engine.add([special.start], limit, source=self.features(chunk.samples), **options)))
-        while engine.is_busy:
-            engine.step()
-        return [
-            Decoded(request.ids[len(rules.prompt) :], request.finish_reason == "stop", rules.is_speech, rules.language)
-            for rules, request in started
-        ]
-
-    def _segments(self, chunks: list[Chunk], language: str | None, translate: bool) -> Iterator[Segment]:
-        """Transcribes the chunks. A chunk that reaches the token limit is transcribed again in halves."""
-        chunks = [chunk for chunk in chunks if not chunk.is_silent()]
-        for chunk, decoded in zip(chunks, self._decode(chunks, language, translate) if chunks else [], strict=True):
-            if not decoded.is_speech:
-                continue
-            if not decoded.ended and len(chunk.samples) >= SHORTEST_HALVED:
-                yield from self._segments(chunk.halves(), decoded.language, translate)
-            elif words := self.tokenizer.decode([i for i in decoded.ids if i != self._special_tokens.end]).split():
-                yield Segment(chunk.start / SPEECH_RATE, chunk.end / SPEECH_RATE, " ".join(words), decoded.language)
+        language = special.language if language is None else language
+        translate = special.translates if translate is None else checks.flag("translate", translate)
+        special.check(language, translate)
+        timestamps = checks.flag("timestamps", timestamps) and special.has_timestamps
+        return Options(language, translate, timestamps, checks.flag("words", words))
 
     def stream(
         self,
@@ -165,25 +116,27 @@ class Transcriber(Task):
         *,
         rate: int | None = None,
         translate: bool | None = None,
+        timestamps: bool = True,
+        words: bool = False,
         progress: bool = False,
     ) -> Iterator[Segment]:
         """Transcribe as `transcribe` does, but yield each segment as soon as it is ready.
 
-        A file is read one block at a time. If it is damaged part-way, the segments before that point are yielded, and
-        then a `ValueError` is raised.
+        A file is read one block at a time. If it is damaged or cut short, the segments of all that can be read are
+        yielded, and then a `ValueError` is raised.
         """
-        language = self._special_tokens.language if language is None else language
-        translate = self._special_tokens.translates if translate is None else checks.flag("translate", translate)
-        self._special_tokens.check(language, translate)
+        options = self._options(language, translate, timestamps, words)
         is_file = isinstance(recording, str | os.PathLike)
         if is_file == (rate is not None):
             raise ValueError("rate, in samples per second, must be given with samples, and not with a file")
-        opening: Any = open_audio(recording, SPEECH_RATE)
+        opening: AbstractContextManager[AudioStream] = open_audio(recording, SPEECH_RATE)
         if rate is not None:
             opening = nullcontext(audio_from_array(recording, rate, SPEECH_RATE))
-        return self._stream(opening, language, translate, progress)
+        return self._stream(opening, options, progress)
 
-    def _stream(self, opening: Any, language: str | None, translate: bool, progress: bool) -> Iterator[Segment]:
+    def _stream(
+        self, opening: AbstractContextManager[AudioStream], options: Options, progress: bool
+    ) -> Iterator[Segment]:
         errors = []
 
         def until_an_error(blocks: Iterator[Array]) -> Iterator[Array]:
@@ -196,9 +149,7 @@ class Transcriber(Task):
         with opening as recording:
             meter = Meter(recording.seconds, "seconds", speaker(progress))
             chunks = split_into_chunks(until_an_error(recording.blocks), self._model.n_frames * HOP)
-            for batch in in_chunks(chunks, CHUNKS_PER_BATCH):
-                meter.at(batch[0].start / SPEECH_RATE)
-                yield from self._segments(batch, language, translate)
+            yield from Passes(self._model, self.tokenizer, self._special_tokens, options).segments(chunks, meter.at)
         if errors:
             raise errors[0]
 
@@ -209,6 +160,8 @@ class Transcriber(Task):
         *,
         rate: int | None = None,
         translate: bool | None = None,
+        timestamps: bool = True,
+        words: bool = False,
         progress: bool = False,
     ) -> Transcript:
         """Transcribe audio of any length.
@@ -216,7 +169,7 @@ class Transcriber(Task):
         Parameters
         ----------
         recording : str, path or array of shape (frames,) or (frames, channels)
-            An audio file, or samples from -1 to 1. Channels are averaged.
+            An audio or video file, or samples from -1 to 1. Channels are averaged.
         language : str, optional
             The code of the spoken language, one of `languages`. The default is the checkpoint's setting. Without one,
             the language of each segment is detected.
@@ -224,6 +177,11 @@ class Transcriber(Task):
             The sample rate in Hz. It is required with an array, and not allowed with a file.
         translate : bool, optional
             Translate the speech into English. The default is the checkpoint's setting, or False.
+        timestamps : bool, default True
+            Decode with timestamp tokens, if the model has them. Turn this off for a model that has forgotten them in
+            fine-tuning. A segment then lasts up to 30 seconds, and speech that the model skips is not tried again.
+        words : bool, default False
+            Also find the times of each word.
         progress : bool, default False
             Print progress to standard error.
 
@@ -234,11 +192,64 @@ class Transcriber(Task):
         language : str or None
             The spoken language of the first segment. It is None if none was given and there is no speech.
         segments : list of named tuple
-            Each has a `start` and an `end` in seconds, a `text` and a `language`. The times are where the audio was
-            split, and not the times of the words.
+            Each has a `start` and an `end` in seconds, a `text`, a `language` and `words`. If those were asked for,
+            each word has a `start`, an `end` and a `text`.
         """
-        segments = list(self.stream(recording, language, rate=rate, translate=translate, progress=progress))
+        options = self._options(language, translate, timestamps, words)
+        choices: Json = {"translate": translate, "timestamps": timestamps, "words": words, "progress": progress}
+        segments = list(self.stream(recording, language, rate=rate, **choices))
         language = segments[0].language if segments else language
-        translate = self._special_tokens.translates if translate is None else translate
-        separator = "" if language in UNSPACED and not translate else " "
-        return Transcript(separator.join(segment.text for segment in segments), language, segments)
+        return Transcript(joined_text(segments, options.translate), language, segments)
+
+    def evaluate(
+        self,
+        rows: Rows,
+        encoding: str = "utf-8",
+        *,
+        language: str | None = None,
+        text_column: str | None = None,
+        on_error: OnError = None,
+        progress: bool = False,
+    ) -> WordErrors:
+        """Transcribe some recordings, and measure the word error rate.
+
+        Parameters
+        ----------
+        rows : str, path or iterable of dict
+            A table of audio files and their transcripts, as for `finetune`. The recordings may have any length.
+        encoding : str, default "utf-8"
+            The encoding of the table.
+        language : str, optional
+            The spoken language of the rows that have no "language" column. The default is as in `transcribe`.
+        text_column : str, optional
+            The column of the transcripts. The default is a usual name, such as "text", or the one used in fine-tuning.
+        on_error : callable, optional
+            Called with the exception for each file that cannot be read, which is then skipped. By default, it is
+            raised.
+        progress : bool, default False
+            Print progress to standard error.
+
+        Returns
+        -------
+        named tuple
+            It has the `rate`, the number of `errors`, the number of `words` in the transcripts, and that of `rows`.
+        """
+        self._special_tokens.check(language, False)
+        records = read_recordings(rows, encoding)
+        tuned_on = self._saved.get("data", {}).get("text_column")
+        text_column = text_column or (tuned_on if tuned_on and records[0].has(tuned_on) else None)
+        examples = [(x.path(), x.language(self.languages) or language, x.transcript(text_column)) for x in records]
+        unused = unused_columns(records)
+        notify(len(unused), "column", f"will not be used: {', '.join(map(repr, unused))}")
+        meter = Meter(len(examples), "recordings", speaker(progress))
+        hypotheses = []
+        references = []
+        with adding_up_notices():
+            for done, (path, spoken, reference) in enumerate(examples):
+                meter.at(done)
+                with reported_to(on_error):
+                    hypotheses.append(self.transcribe(path, spoken).text)
+                    references.append(reference)
+        if not references:
+            raise ValueError("none of the recordings can be read")
+        return word_error_rate(hypotheses, references)
