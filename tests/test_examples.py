@@ -1,11 +1,12 @@
 import re
+import shutil
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 
-from fastseq import Tokenizer, normalize
+from fastseq import Tokenizer, normalize, read_audio
 from tests.helpers import FIXTURES, MINILM, ROOT, from_hub
 
 TEXT = "the cat sat on the mat\na dog ran\n" * 100
@@ -111,3 +112,15 @@ def test_word2vec_puts_words_of_one_topic_together_and_overwrites_nothing(tmp_pa
     assert header == ["40", "8"] and [row[0][0] for row in rows] == [rows[i][0][0] for i in nearest]
     with pytest.raises(AssertionError, match="must be a new file"):
         output_of("word2vec.py", *arguments)
+
+
+def test_the_speaker_writes_a_recording_for_each_unseen_date(tmp_path):
+    """Learning to speak takes minutes, so this checks only the path from text to sound."""
+    if not shutil.which("espeak-ng"):
+        pytest.skip("espeak-ng is not installed")
+    output_of("speech_synthesis.py", tmp_path / "out", "--examples=4", "--steps=30")
+    header, *rows = (line.split(",") for line in (tmp_path / "out/dates.csv").read_text().splitlines())
+    assert header == ["audio", "text"] and len(rows) == 4
+    for name, text in rows:
+        assert re.fullmatch(r"[A-Z][a-z]+ \d+ \d{4}", text) and read_audio(tmp_path / "out" / name).std() > 0.01
+    assert len((ROOT / "examples/speech_synthesis.py").read_text().splitlines()) < 150

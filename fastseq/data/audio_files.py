@@ -53,6 +53,13 @@ class AudioFile:
         if self._damaged_at is None:
             self._damaged_at = self._decoded
 
+    def _note_gap(self, seconds: float) -> None:
+        """A FLAC has gaps only where it is damaged. In a video or a call's recording, they may be meant."""
+        if self._container.format.name == "flac":
+            self._note_damage()
+        elif self._decoded and seconds > DURATION_TOLERANCE:
+            notify(1, "gap", f"in the sound of {self._path} read as silence", f"after {self._decoded:,.1f} s")
+
     def _frames(self) -> Iterator["av.AudioFrame"]:
         """Passes over a damaged packet, and goes on with the next."""
         error_type = require("av").FFmpegError
@@ -85,9 +92,10 @@ class AudioFile:
             channels = frame.layout.nb_channels
             if form != (form := (frame.format.name, frame.layout.name, rate)):  # which may change within a broadcast
                 to_floats = av.AudioResampler("flt")
-            time = expected if frame.pts is None else frame.time
+            time = expected if frame.time is None else frame.time
             if SHORTEST_GAP < time - expected <= MOST_GAP_SECONDS - gaps:
                 gaps += time - expected
+                self._note_gap(time - expected)
                 silence = np.broadcast_to(np.float32(0), (round((time - expected) * rate), channels))
                 yield from (Piece(silence[start : start + rate], rate) for start in range(0, len(silence), rate))
             expected = time + frame.samples / rate

@@ -108,7 +108,8 @@ def chrf(hypotheses: Iterable[str], references: Iterable[str]) -> Score:
     return _score(require("sacrebleu").CHRF(), *_checked(hypotheses, references))
 
 
-def _words(text: str) -> list[str]:
+def split_words(text: str) -> list[str]:
+    """Returns the words that the word error rate compares."""
     text = re.sub("['\u2019]", "", unicodedata.normalize("NFKC", text).casefold())
     spaced = "".join(" " if unicodedata.category(character)[0] == "P" else character for character in text)
     return UNSPACED.sub(r" \g<0> ", spaced).split()
@@ -147,7 +148,7 @@ def word_error_rate(hypotheses: Iterable[str], references: Iterable[str]) -> Wor
         It has the `rate`, the number of `errors`, the number of `words` in the references, and that of `rows`.
     """
     hypotheses, references = _checked(hypotheses, references)
-    pairs = [(_words(found), _words(wanted)) for found, wanted in zip(hypotheses, references, strict=True)]
+    pairs = [(split_words(found), split_words(wanted)) for found, wanted in zip(hypotheses, references, strict=True)]
     if not (words := sum(len(wanted) for _, wanted in pairs)):
         raise ValueError("the references hold only punctuation")
     errors = sum(_edit_distance(*pair) for pair in pairs)

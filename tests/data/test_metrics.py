@@ -1,6 +1,8 @@
+import numpy as np
 import pytest
 
 from fastseq import bleu, chrf
+from fastseq.data.metrics import word_error_rate
 
 
 def test_bleu_is_cased_and_signed():
@@ -27,3 +29,24 @@ def test_chrf():
 def test_bad_input_is_named(metric, hypotheses, references, message):
     with pytest.raises((TypeError, ValueError), match=message):
         metric(hypotheses, references)
+
+
+@pytest.mark.parametrize(
+    ("found", "wanted", "errors", "words"),
+    [
+        ("the cat sat", "The cat, sat!", 0, 3),
+        ("dont  well known", "Don\u2019t well-known", 0, 3),
+        ("a x c d e", "a b c d", 2, 4),
+        ("", "a b", 2, 2),
+        ("b c d a", "a b c d", 2, 4),
+        ("吾輩は犬だ", "吾輩は猫だ。", 1, 5),
+    ],
+)
+def test_the_word_error_rate_counts_the_fewest_edits(found, wanted, errors, words):
+    assert word_error_rate([found, "x"], [wanted, ""]) == ((errors + 1) / words, errors + 1, words, 2)
+
+
+def test_the_word_error_rate_is_that_of_jiwer():
+    jiwer = pytest.importorskip("jiwer")
+    found, wanted = ([" ".join(np.random.choice(list("abc"), n)) for n in np.random.randint(1, 20, 50)] for _ in "12")
+    assert word_error_rate(found, wanted).rate == pytest.approx(jiwer.wer(wanted, found))

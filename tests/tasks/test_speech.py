@@ -8,8 +8,7 @@ import tokenizers
 import fastseq
 from fastseq import Transcriber
 from fastseq.data import audio
-from fastseq.tasks.speech import rules
-from fastseq.tasks.speech import transcriber as transcribing
+from fastseq.tasks.speech import decoding, passes
 from fastseq.tasks.speech.chunks import split_into_chunks
 from tests.tasks.test_images import run
 
@@ -83,7 +82,7 @@ def test_a_damaged_file_gives_its_text_so_far_and_then_an_error(folder, tmp_path
     path.write_bytes(path.read_bytes()[:-2000])
     segments = Transcriber.load(folder).stream(path)
     assert next(segments).text.startswith("low")
-    with pytest.raises(ValueError, match="is damaged after"):
+    with pytest.raises(ValueError, match=r"is cut short|is damaged after"):
         list(segments)
 
 
@@ -106,16 +105,19 @@ def test_silence_gives_no_text(samples, folder):
 
 
 def test_what_the_model_takes_for_no_speech_gives_none_either(folder, monkeypatch, compiled):
-    monkeypatch.setattr(rules, "NO_SPEECH_THRESHOLD", 0)
+    monkeypatch.setattr(passes, "NO_SPEECH_THRESHOLD", 0)
     transcriber = Transcriber.load(folder)
     assert transcriber.transcribe(spoken(["low"]), rate=RATE).text == "low"  # since it is sure of the words
-    monkeypatch.setattr(rules, "LOG_PROB_THRESHOLD", 0)
+    monkeypatch.setattr(passes, "LOG_PROB_THRESHOLD", 0)
     assert transcriber.transcribe(spoken(["low"]), rate=RATE).text == ""
 
 
 def test_a_piece_whose_text_does_not_end_is_heard_in_halves(folder, monkeypatch, compiled):
-    for name, value in {"BASE_TOKEN_LIMIT": 2, "TOKENS_PER_SECOND": 0, "SHORTEST_HALVED": 100}.items():
-        monkeypatch.setattr(transcribing, name, value)
+    monkeypatch.setattr(decoding, "BASE_TOKEN_LIMIT", 2)
+    monkeypatch.setattr(decoding, "TOKENS_PER_SECOND", 0)
+    with pytest.warns(fastseq.TextWarning, match="stopped at the length limit"):  # for it is too short to be halved
+        Transcriber.load(folder).transcribe(spoken(["mid", "low"])[:7000], rate=RATE)
+    monkeypatch.setattr(passes, "SHORTEST_HALVED", 100)
     found = Transcriber.load(folder).transcribe(spoken(["mid", "low"])[:7000], rate=RATE)
     assert [segment.text for segment in found.segments] == ["mid", "low"]
 
@@ -126,7 +128,7 @@ def test_the_command_names_a_bad_file_goes_on_and_fails(folder, tmp_path, capsys
     assert run(capsys, "transcribe", folder, good)[:2] == (0, [["mid"]])
     (tmp_path / "bad.wav").write_text("no sound")
     status, rows, err = run(capsys, "transcribe", folder, tmp_path, "--times", "--weights", "int8")
-    assert (status, rows) == (1, [[str(good), "0.00", "0.28", "mid"]])
+    assert (status, rows) == (1, [[str(good), "0.00", "0.10", "mid"]])
     assert "bad.wav cannot be read" in err and "the language is en" in err
     assert run(capsys, "export", folder, "--out", tmp_path / "out")[0] == 0
     assert Transcriber.load(tmp_path / "out").transcribe(good).text == "mid"

@@ -105,10 +105,10 @@ class SpeechJob(TuningJob, ExampleMaker):
         meter = Meter(len(rows), "recordings", self.run.say)
         cause = f"left out for lasting over {self._steps * STEP / SPEECH_RATE:g} seconds, or having too long a text"
         groups = []
-        for done, (place, *row) in enumerate(rows):
+        for done, (place, path, text, language) in enumerate(rows):
             meter.at(done)
             with reported_to(self.on_error):
-                clip = self._clip(*row)
+                clip = self._clip(path, text, language)
                 notify(not (fits := self._fit_together([clip])), "example", cause, place)
                 if fits:
                     self._clips[place] = clip

@@ -78,9 +78,10 @@ def decode(
         rules = WhisperRules(special, options, math.ceil(len(chunk.samples) / STEP), tracker)
         text_limit = BASE_TOKEN_LIMIT + math.ceil(TOKENS_PER_SECOND * len(chunk.samples) / SPEECH_RATE)
         limit = len(rules.prompt) + (DESCRIPTION_TOKENS if options.describes else text_limit)
+        limit = min(limit, model.max_len - 1) if model.max_len else limit
         features = log_mel(chunk.samples, model.n_mels, model.n_frames)
         sampling: Json = {"temperature": 0, "seed": 0, "end_id": special.end, "logits_processors": [rules]}
-        request = engine.add([special.start], min(limit, (model.max_len or math.inf) - 1), source=features, **sampling)
+        request = engine.add([special.start], limit, source=features, **sampling)
         started.append((rules, request))
     with inferring(model), capture(model, "encoder") as captured:  # the first step encodes all the chunks
         engine.step()

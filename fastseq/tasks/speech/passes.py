@@ -17,7 +17,8 @@ from fastseq.tasks.speech.segments import Segment, Word
 from fastseq.tasks.speech.special_tokens import SpecialTokens
 from fastseq.tokenizer.tokenizer import Tokenizer
 
-CHUNKS_PER_BATCH = 8
+BATCH_SIZES = 4, 16  # the fewest and the most chunks that are decoded together
+BATCH_BYTES = 300e6  # between those, the keys and values of the cross-attention may take this much
 SHORTEST_HALVED = 4 * SPEECH_RATE
 LEAST_PROGRESS = SPEECH_RATE // 2  # every phrase counts as at least this long, so that the passes come to an end
 TIME_ERROR = SPEECH_RATE  # a sound that runs on from a phrase for up to this many samples belongs to that phrase
@@ -40,7 +41,12 @@ def missed_part(chunk: Chunk, start: int, end: int) -> Chunk | None:
         start = int(runs.pop(0)[-1]) + CELL
     if meets_phrase and runs and runs[-1][0] >= end - TIME_ERROR:
         end = int(runs.pop()[0])
-    return chunk.part(start, end) if sum(map(len, runs)) >= FEWEST_MISSED_CELLS else None
+    if sum(map(len, runs)) < FEWEST_MISSED_CELLS:
+        return None
+    # Where there is silence to spare, this keeps clear of the phrases' faint edges.
+    start = np.clip(runs[0][0] - CELL, start, start + 2 * CELL)
+    end = np.clip(runs[-1][-1] + 2 * CELL, end - 2 * CELL, end)
+    return chunk.part(int(start), int(end))
 
 
 def _is_pause(start: int, end: int, decoded: Decoded) -> bool:
@@ -70,6 +76,8 @@ class Passes:
         self._special = special
         self._options = options
         self._has_own_heads = bool(own_heads(model))
+        chunk_bytes = 2 * len(model.decoder.blocks) * model.config.n_positions * model.config.d_model * 4
+        self._batch_size = int(np.clip(BATCH_BYTES // chunk_bytes, *BATCH_SIZES))
         self._tracker = LanguageTracker()
         self._again: list[Chunk] = []  # the parts that need another pass
 
@@ -86,8 +94,8 @@ class Passes:
 
     def _next_batch(self, fresh: Iterator[Chunk]) -> list[Chunk]:
         self._again.sort(key=lambda chunk: chunk.start)
-        batch = list(islice(chain(self._again, fresh), CHUNKS_PER_BATCH))
-        del self._again[:CHUNKS_PER_BATCH]
+        batch = list(islice(chain(self._again, fresh), self._batch_size))
+        del self._again[: self._batch_size]
         return batch
 
     def _try_again(self, chunks: list[Chunk]) -> None:
@@ -131,7 +139,8 @@ class Passes:
         if self._has_own_heads and not options.translate:
             return [sentence for phrase in with_words(*parts, SLACK) for sentence in split_at_pauses(phrase)]
         phrases = with_words(*parts, 0) if options.words else decoded.phrases
-        return [Phrase(*decoded.chunk.tightened(phrase.start, phrase.end), *phrase[2:]) for phrase in phrases]
+        spans = (decoded.chunk.tightened(phrase.start, phrase.end) for phrase in phrases)
+        return [phrase._replace(start=start, end=end) for phrase, (start, end) in zip(phrases, spans, strict=True)]
 
     def _trusted(self, decoded: Decoded) -> list[Phrase]:
         """Returns the phrases to keep. What they miss, and what was spoken in another language, gets another pass."""

@@ -1,0 +1,1 @@
+"""Transcribing a long recording, from the file to timed text."""
