@@ -17,7 +17,8 @@ Cues = list[tuple[float, str]]  # each one's start in seconds, and its text
 FASTER_WHISPER = {
     "faster-whisper": {},  # its defaults: one window after another, with a beam of 5
     "faster-whisper-greedy": {"beam_size": 1},
-    "faster-whisper-batched": {"beam_size": 1, "batch_size": 8},  # its fastest, which gives no times within a window
+    "faster-whisper-batched": {"beam_size": 1, "batch_size": 8},  # this gives no times within a window
+    "faster-whisper-batched-16": {"beam_size": 1, "batch_size": 16},
     "faster-whisper-batched-timed": {"beam_size": 1, "batch_size": 8, "without_timestamps": False},
 }
 

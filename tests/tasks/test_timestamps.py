@@ -16,6 +16,7 @@ from fastseq.cli import main
 from fastseq.io.source import source_of
 from fastseq.tasks.speech import subtitles
 from fastseq.tasks.speech.alignment import best_path, split_into_words
+from fastseq.tasks.speech.chunks import Chunk
 from fastseq.tasks.speech.rules import LanguageTracker, Options, WhisperRules
 from fastseq.tasks.speech.segments import Segment, joined_text
 from tests.data.test_audio_files import write
@@ -97,12 +98,13 @@ class Scripted(fastseq.Whisper):
             sentences[-1].append(word)
         return [words for i, words in enumerate(sentences) if not i or words[-1][2] <= 50 * self.stops_at]
 
-    def start_decoding(self, xs, lengths=None):
-        sources = list(map(self._sentences, xs))
-        numbers = len(self.heard) + np.arange(len(xs), dtype=np.float32)
-        self.heard += sources
-        self.encoder.forward(numbers[:, None, None] * np.ones((1, 1, 1), np.float32))
-        return Script(sources)
+    def _encoded(self, features):
+        """Each step holds the number of its source, and its own."""
+        self.heard.append(self._sentences(features))
+        return np.column_stack([np.full(1500, len(self.heard) - 1), np.arange(1500)])
+
+    def _start_from_encoded(self, encoded):
+        return Script([[words for words in self.heard[x[0, 0]] if words[0][1] in x[:, 1]] for x in encoded])
 
     def _cross_attention_weights(self, encoded, ids, heads):
         weights = np.zeros((1, len(ids), 1500), np.float32)
@@ -116,7 +118,6 @@ def scripted(own_heads=True):
     inner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     inner.add_special_tokens([f"<|{mark}|>" for mark in MARKS])
     model = Scripted()
-    model.encoder = fastseq.Scale(1.0)  # whose output tells which source it is
     source_of(model).generation = {"alignment_heads": [[0, 0]]} if own_heads else {}
     return Transcriber(model, fastseq.Tokenizer(inner, {"eos_token": "<|endoftext|>"}))
 
@@ -187,6 +188,14 @@ def test_words_have_their_own_times(own_heads):
     np.testing.assert_allclose([word[:2] for word in second.words], [[40, 40.3], [40.4, 40.7], [40.8, 41.1]], atol=0.08)
 
 
+def test_a_segment_that_has_started_is_finished_if_sound_is_left():
+    chunk = Chunk(0, recording((0, "one"), (3, "one two stop two")))
+    rules = WhisperRules(scripted()._special_tokens, Options("en", False, True), chunk, LanguageTracker())
+    for start, may_end in (150, False), (230, True):
+        ids = [START, *rules.prompt, FIRST_TIME, 1, FIRST_TIME + 15, FIRST_TIME + start]
+        assert np.isfinite(rules(ids, np.zeros(FIRST_TIME + 1501, np.float32))[END]) == may_end
+
+
 def test_the_best_path_is_the_best_of_all():
     for seed in range(20):
         scores = np.random.default_rng(seed).normal(size=(4, 6))
@@ -198,11 +207,10 @@ def test_the_best_path_is_the_best_of_all():
 def test_the_attention_weights_are_those_of_a_whole_pass(compiled):
     model = fastseq.from_pretrained(FIXTURES / "pretrained/whisper")
     features = np.random.randn(1, model.n_mels, model.n_frames)
-    with fastseq.capture(model, "encoder") as captured:
-        model.predict(features, [[10, 3, 4]])
+    model.predict(features, [[10, 3, 4]])
     wanted = model.decoder.blocks[-1].cross_attention.weights()[0, 1]
     last = len(model.decoder.blocks) - 1
-    (found,) = model._cross_attention_weights(captured["encoder"].output[0], [10, 3, 4], [(last, 1)])
+    (found,) = model._cross_attention_weights(model._encoded(features[0]), [10, 3, 4], [(last, 1)])
     np.testing.assert_allclose(found, wanted, atol=1e-6)
 
 
@@ -224,7 +232,7 @@ def test_words_are_whole_characters_with_their_punctuation():
 @pytest.mark.parametrize("seed", range(20))
 def test_any_logits_give_whispers_form_of_timestamps(seed):
     special = scripted()._special_tokens
-    rules = WhisperRules(special, Options("en", False, True), 200, LanguageTracker())
+    rules = WhisperRules(special, Options("en", False, True), Chunk(0, np.zeros(4 * RATE)), LanguageTracker())
     random = np.random.default_rng(seed)
     ids = [START]
     while ids[-1] != END and len(ids) < 60:
@@ -249,7 +257,7 @@ def test_the_rules_forbid_what_those_of_transformers_do(seed):
     theirs = transformers.WhisperTimeStampLogitsProcessor(config, 3)
     special = scripted()._special_tokens
     special.suppressed = special.suppressed_at_start = []
-    ours = WhisperRules(special, Options("en", False, True), 1500, LanguageTracker())
+    ours = WhisperRules(special, Options("en", False, True), Chunk(0, np.zeros(30 * RATE)), LanguageTracker())
     random = np.random.default_rng(seed)
     ids = [START, *ours.prompt]
     while ids[-1] != END and len(ids) < 30:

@@ -8,10 +8,9 @@ from typing import NamedTuple
 from fastseq.backends.contract import Array
 from fastseq.data.audio import SPEECH_RATE
 from fastseq.data.mel import log_mel
+from fastseq.generation.decoding import CachedDecoding
 from fastseq.generation.engine import Engine
 from fastseq.io.parsing import Json
-from fastseq.layers.capturing import capture
-from fastseq.layers.modes import inferring
 from fastseq.models.whisper import Whisper
 from fastseq.tasks.speech.chunks import Chunk
 from fastseq.tasks.speech.rules import LanguageTracker, Options, WhisperRules
@@ -67,30 +66,44 @@ def _phrases(chunk: Chunk, ids: list[int], log_probs: list[float], special: Spec
     return [Phrase(start, chunk.end, text, text_log_probs)] if text and not phrases else phrases
 
 
+class EncodedSources:
+    """The engine's view of a Whisper whose sources are encoded already. A request's source is its place among them."""
+
+    def __init__(self, model: Whisper, encoded: Sequence[Array]) -> None:
+        self.vocab_size = model.vocab_size
+        self.max_len = model.max_len
+        self._model = model
+        self._encoded = encoded
+
+    def start_decoding(self, places: Array) -> CachedDecoding:
+        return self._model._start_from_encoded([self._encoded[place] for place in places[:, 0]])
+
+
+def encode(model: Whisper, chunk: Chunk) -> Array:
+    return model._encoded(log_mel(chunk.samples, model.n_mels, model.n_frames))
+
+
 def decode(
-    model: Whisper, special: SpecialTokens, chunks: Sequence[Chunk], options: Options, tracker: LanguageTracker
+    model: Whisper,
+    special: SpecialTokens,
+    chunks: Sequence[Chunk],
+    encoded: Sequence[Array],
+    options: Options,
+    tracker: LanguageTracker,
 ) -> list[Decoded]:
-    if not chunks:
-        return []
-    engine = Engine(model)
+    engine = Engine(EncodedSources(model, encoded))
     started = []
-    for chunk in chunks:
-        rules = WhisperRules(special, options, math.ceil(len(chunk.samples) / STEP), tracker)
+    for place, chunk in enumerate(chunks):
+        rules = WhisperRules(special, options, chunk, tracker)
         text_limit = BASE_TOKEN_LIMIT + math.ceil(TOKENS_PER_SECOND * len(chunk.samples) / SPEECH_RATE)
         limit = len(rules.prompt) + (DESCRIPTION_TOKENS if options.describes else text_limit)
         limit = min(limit, model.max_len - 1) if model.max_len else limit
-        features = log_mel(chunk.samples, model.n_mels, model.n_frames)
         sampling: Json = {"temperature": 0, "seed": 0, "end_id": special.end, "logits_processors": [rules]}
-        request = engine.add([special.start], limit, source=features, **sampling)
-        started.append((rules, request))
-    with inferring(model), capture(model, "encoder") as captured:  # the first step encodes all the chunks
-        engine.step()
-    while engine.is_busy:
-        engine.step()
+        started.append((rules, engine.add([special.start], limit, source=[place], **sampling)))
+    for _ in engine.run():
+        pass
     found = []
-    for chunk, (rules, request), encoded in zip(chunks, started, captured["encoder"].output, strict=True):
-        if request.error is not None:
-            raise request.error
+    for chunk, own, (rules, request) in zip(chunks, encoded, started, strict=True):
         phrases = _phrases(chunk, request.ids[len(rules.prompt) :], rules.log_probs, special)
-        found.append(Decoded(chunk, phrases, request.finish_reason == "stop", rules, encoded))
+        found.append(Decoded(chunk, phrases, request.finish_reason == "stop", rules, own))
     return found

@@ -6,15 +6,16 @@ from itertools import chain, groupby, islice, pairwise
 
 import numpy as np
 
+from fastseq.backends.contract import Array
 from fastseq.data.audio import SPEECH_RATE
 from fastseq.models.whisper import Whisper
 from fastseq.notices import notify
 from fastseq.tasks.speech.alignment import SLACK, own_heads, split_at_pauses, with_words
 from fastseq.tasks.speech.chunks import CELL, Chunk
-from fastseq.tasks.speech.decoding import Decoded, Phrase, decode
+from fastseq.tasks.speech.decoding import Decoded, Phrase, decode, encode
 from fastseq.tasks.speech.rules import LanguageTracker, Options
 from fastseq.tasks.speech.segments import Segment, Word
-from fastseq.tasks.speech.special_tokens import SpecialTokens
+from fastseq.tasks.speech.special_tokens import STEP, SpecialTokens
 from fastseq.tokenizer.tokenizer import Tokenizer
 
 BATCH_SIZES = 4, 16  # the fewest and the most chunks that are decoded together
@@ -26,6 +27,7 @@ LONGEST_PAUSE = 5 * SPEECH_RATE // 2
 FEWEST_MISSED_CELLS = 3  # less sound than this is no word
 NO_SPEECH_THRESHOLD = 0.6  # above this probability of no speech, a low-confidence text is dropped
 LOG_PROB_THRESHOLD = -1.0  # a text has low confidence unless its mean log-probability is above this
+FEW_TOKENS = 6
 DOUBTFUL_LOG_PROB = -0.7  # below this, a phrase may be invented for a noise, or be spoken in another language
 DESCRIPTIONS = re.compile(r"(?:\[[^]]*]|\([^)]*\)|\*[^*]*\*|[♪♫\s.])+")  # such as "[Music]" or "(applause)"
 OF_SPEECH = re.compile("speak|foreign|language|inaudible", re.IGNORECASE)
@@ -102,7 +104,8 @@ class Passes:
         self._again += [part for chunk in chunks for part in chunk.without_silence()]
 
     def _transcribe(self, chunks: list[Chunk]) -> Iterator[Segment]:
-        for decoded in decode(self._model, self._special, chunks, self._options, self._tracker):
+        encoded = [encode(self._model, chunk) for chunk in chunks]
+        for decoded in decode(self._model, self._special, chunks, encoded, self._options, self._tracker):
             if not decoded.phrases or self._is_no_speech(decoded):
                 continue
             if not decoded.ended and len(decoded.chunk.samples) >= SHORTEST_HALVED:
@@ -114,20 +117,34 @@ class Passes:
             yield from (segment for segment in segments if segment.text)
 
     def _is_no_speech(self, decoded: Decoded) -> bool:
-        """Whisper's own test. A text that does not end is put to the second one too."""
-        if decoded.rules.no_speech > NO_SPEECH_THRESHOLD and np.mean(decoded.rules.log_probs) <= LOG_PROB_THRESHOLD:
+        """Whisper's own test also rejects speech that is merely hard, so it decides only about a few words."""
+        rules = decoded.rules
+        is_unlikely = rules.no_speech > NO_SPEECH_THRESHOLD and np.mean(rules.log_probs) <= LOG_PROB_THRESHOLD
+        if is_unlikely and sum(len(phrase.ids) for phrase in decoded.phrases) <= FEW_TOKENS:
             return True
-        return not decoded.ended and self._is_noise(self._described(decoded.chunk))
+        return not decoded.ended and self._is_noise(decoded.chunk, decoded)
 
-    def _described(self, chunk: Chunk) -> Decoded:
-        """A second opinion. In English, and free to write brackets, Whisper names a noise and invents no words."""
-        options = Options("en", translate=False, timestamps=self._options.timestamps, describes=True)
-        (described,) = decode(self._model, self._special, [chunk], options, self._tracker)
+    def _described(self, chunk: Chunk, encoded: Array) -> Decoded:
+        options = Options("en", translate=False, timestamps=False, describes=True)
+        (described,) = decode(self._model, self._special, [chunk], [encoded], options, self._tracker)
         return described
 
-    def _is_noise(self, described: Decoded) -> bool:
+    def _is_noise(self, part: Chunk, decoded: Decoded) -> bool:
+        """A second opinion. In English, and free to write brackets, Whisper names a noise and invents no words."""
+        times = decoded.chunk.start + STEP * np.arange(len(decoded.encoded))
+        is_part_or_padding = ((part.start <= times) & (times < part.end)) | (times >= decoded.chunk.end)
+        described = self._described(part, decoded.encoded[np.flatnonzero(is_part_or_padding)])
         text = self._tokenizer.decode([token for phrase in described.phrases for token in phrase.ids])
         return bool(DESCRIPTIONS.fullmatch(text)) and not OF_SPEECH.search(text)
+
+    def _is_foreign(self, part: Chunk, decoded: Decoded) -> bool:
+        """Whether it is in another language than the rest of its chunk. To tell that, it must be encoded alone."""
+        if self._options.language or not self._special.languages:
+            return False
+        if not 2 * TIME_ERROR <= len(part.samples) <= len(decoded.chunk.samples) - TIME_ERROR:
+            return False
+        detected = self._described(part, encode(self._model, part)).rules.sure_language
+        return detected not in (None, decoded.rules.language)
 
     def _timed(self, decoded: Decoded) -> list[Phrase]:
         """The attention gives finer times than the timestamps, and shows what a phrase passes over.
@@ -162,18 +179,11 @@ class Passes:
         return kept
 
     def _is_rejected(self, part: Chunk, decoded: Decoded) -> bool:
-        described = self._described(part)
-        if self._is_noise(described):
+        if self._is_noise(part, decoded):
             return True
-        is_foreign = described.rules.sure_language not in (None, decoded.rules.language)
-        if (
-            is_foreign
-            and self._options.language is None
-            and len(part.samples) <= len(decoded.chunk.samples) - TIME_ERROR
-        ):
+        if is_foreign := self._is_foreign(part, decoded):
             self._try_again([part])
-            return True
-        return False
+        return is_foreign
 
     def _segment(self, phrase: Phrase, language: str) -> Segment:
         text = " ".join(self._tokenizer.decode(phrase.ids).split())

@@ -1,14 +1,18 @@
 """The logits processor that takes Whisper from its start token, through its language and task, to timed text."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from fastseq.backends.contract import Array
+from fastseq.data.audio import SPEECH_RATE
 from fastseq.generation.decoding import check_logits
 from fastseq.layers.activation import softmax
-from fastseq.tasks.speech.special_tokens import SpecialTokens
+from fastseq.tasks.speech.chunks import Chunk
+from fastseq.tasks.speech.special_tokens import STEP, SpecialTokens
 
+SHORTEST_PHRASE = SPEECH_RATE  # samples
 SURE_OF_LANGUAGE = 0.8  # the probability from which a detected language may replace the one before
 
 
@@ -33,12 +37,13 @@ class LanguageTracker:
 
 
 class WhisperRules:
-    """It serves one greedy request, whose prompt is the start token. `steps` is the audio's length in timestamps."""
+    """It serves one greedy request, whose prompt is the start token."""
 
-    def __init__(self, special: SpecialTokens, options: Options, steps: int, tracker: LanguageTracker) -> None:
+    def __init__(self, special: SpecialTokens, options: Options, chunk: Chunk, tracker: LanguageTracker) -> None:
         self._special = special
         self._options = options
-        self._steps = steps
+        self._steps = math.ceil(len(chunk.samples) / STEP)  # its length in timestamps
+        self._latest_words = (chunk.sounds.max(initial=0) - SHORTEST_PHRASE - chunk.start) // STEP
         self._tracker = tracker
         self.language = options.language or "en"  # the one that it writes for
         self.sure_language: str | None = None  # the one that the model detects, if it is sure
@@ -64,6 +69,8 @@ class WhisperRules:
         logits[special.end + 1 : special.first_timestamp] = -np.inf  # of the other special tokens, only EOS is allowed
         if not self._options.describes:
             logits[special.suppressed] = -np.inf
+        elif (words := [token for token in written if token < special.end]) and words[0] not in special.suppressed:
+            logits[: special.end] = -np.inf  # it is no description, so the rest is not needed
         if not written:
             logits[special.suppressed_at_start] = -np.inf
         if self._options.timestamps:
@@ -93,6 +100,9 @@ class WhisperRules:
             times[: stamps[-1]] = -np.inf
         elif written[-1] >= first:  # a segment has started, and needs words
             times[:] = -np.inf
+            # Whisper stops here if it thinks that the input cuts this segment off. But a chunk ends in a pause.
+            if stamps[-1] < self._latest_words:
+                logits[self._special.end] = -np.inf
         else:  # and it ends later than it started
             times[: stamps[-1] + 1] = -np.inf
 
