@@ -3,7 +3,7 @@
 It reads characters, and predicts a mel spectrogram a few frames at a time. Griffin-Lim turns that into sound.
 
 python examples/speech_synthesis.py spoken
-fastseq evaluate openai/whisper-base --test spoken/dates.csv
+fastseq evaluate openai/whisper-base --test spoken/dates.csv --language en
 """
 
 import argparse
