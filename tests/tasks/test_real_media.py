@@ -14,6 +14,7 @@ from PIL import Image
 from safetensors.numpy import load_file, save_file
 
 import fastseq
+from tests.data.test_audio_files import write
 from tests.helpers import from_hub
 from tests.models.test_hub_models import assert_relative
 
@@ -124,7 +125,11 @@ def test_whisper_gives_the_same_words(say, compiled):
     for text, voice in texts:
         path = say(text, voice)
         features = processor(fastseq.read_audio(path), sampling_rate=16_000, return_tensors="pt").input_features
-        assert ours.transcribe(path).text == processor.batch_decode(theirs.generate(features))[0].strip()
+        # The Spanish is misheard, and the ends of such a guess differ: our timestamps stop where the audio does.
+        for timestamps in [False] if voice == "es" else [False, True]:
+            ids = theirs.generate(features, return_timestamps=timestamps)
+            wanted = processor.batch_decode(ids, skip_special_tokens=True)[0].strip()
+            assert ours.transcribe(path, timestamps=timestamps).text == wanted
     ts = torch.tensor([ours.target(text)])
     assert_relative(
         ours.model.predict(features.numpy(), ts.numpy()), theirs(features, decoder_input_ids=ts).logits.numpy()
@@ -149,3 +154,31 @@ def test_two_minutes_lose_no_word_at_the_joins(say, compiled):
 def test_silence_gives_no_text(level, seconds):
     hiss = np.random.normal(0, level, 16_000 * seconds)
     assert fastseq.Transcriber.load(from_hub(WHISPER)).transcribe(hiss, rate=16_000).text == ""
+
+
+ENGLISH = "The teacher is reading a book about history. My brother will travel to the city next year."
+
+
+def test_every_format_gives_whisper_the_same_words(say, tmp_path):
+    transcriber = fastseq.Transcriber.load(from_hub(WHISPER))
+    samples = fastseq.read_audio(say(ENGLISH), 48_000)
+    soundfile.write(inverted := tmp_path / "inverted.wav", np.outer(samples, [1, -1]), 48_000)
+    videos = [write(tmp_path / f"a.{suffix}", samples, video_seconds=6) for suffix in ("mp4", "webm")]
+    for path in inverted, *videos, *(write(tmp_path / f"a.{suffix}", samples) for suffix in ("wav", "mp3", "m4a")):
+        assert transcriber.transcribe(path).text == ENGLISH
+
+
+def test_all_the_speech_is_transcribed_in_its_own_language(say):
+    transcriber = fastseq.Transcriber.load(from_hub(WHISPER))
+    english = fastseq.read_audio(say(ENGLISH))
+    quiet = fastseq.read_audio(say("The doctor went to the market in the morning.", "en-gb+f3")) / 4
+    german = fastseq.read_audio(say("Guten Morgen, ich habe heute eine wichtige Frage.", "de"))
+    times = np.arange(8000) / 16_000
+    notes = 220 * 2 ** ((np.random.default_rng(0).integers(0, 12, (120, 1, 1)) + np.array([[0], [4], [7]])) / 12)
+    music = (0.1 * np.sin(2 * np.pi * notes * times).sum(axis=1) * np.exp(-3 * times)).ravel()  # a minute of chords
+    found = transcriber.transcribe(np.r_[english, np.zeros(8000), quiet], rate=16_000)
+    assert found.text == f"{ENGLISH} The doctor went to the market in the morning."
+    found = transcriber.transcribe(np.r_[english, np.zeros(26 * 16_000), german], rate=16_000)
+    assert [x.language for x in found.segments] == ["en", "en", "de"] and found.text.startswith(f"{ENGLISH} Guten")
+    found = transcriber.transcribe(np.r_[music, english], rate=16_000)
+    assert found[:2] == (ENGLISH, "en") and found.segments[0].start == pytest.approx(60, abs=0.3)

@@ -14,7 +14,7 @@ import fastseq
 from fastseq import Transcriber
 from fastseq.cli import main
 from fastseq.io.source import source_of
-from fastseq.tasks.speech import subtitles
+from fastseq.tasks.speech import passes, subtitles
 from fastseq.tasks.speech.alignment import best_path, split_into_words
 from fastseq.tasks.speech.chunks import Chunk
 from fastseq.tasks.speech.rules import LanguageTracker, Options, WhisperRules
@@ -113,11 +113,11 @@ class Scripted(fastseq.Whisper):
         return weights
 
 
-def scripted(own_heads=True):
+def scripted(own_heads=True, model=None):
     inner = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(WORDS)}, "?"))
     inner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     inner.add_special_tokens([f"<|{mark}|>" for mark in MARKS])
-    model = Scripted()
+    model = model or Scripted()
     source_of(model).generation = {"alignment_heads": [[0, 0]]} if own_heads else {}
     return Transcriber(model, fastseq.Tokenizer(inner, {"eos_token": "<|endoftext|>"}))
 
@@ -175,6 +175,12 @@ def test_a_language_is_kept_until_the_model_is_sure_of_another():
     assert [tracker.choose(*guess) for guess in guesses] == ["ko", "en", "en", "de"]
 
 
+def test_hard_speech_is_kept_though_the_model_doubts_that_it_is_speech(monkeypatch):
+    for name in "NO_SPEECH_THRESHOLD", "LOG_PROB_THRESHOLD", "DOUBTFUL_LOG_PROB":
+        monkeypatch.setattr(passes, name, -1 if name == "NO_SPEECH_THRESHOLD" else 1)
+    assert_transcribed(scripted(), [(0.5, "one two two one two one stop")])
+
+
 def test_music_gives_no_text_and_no_language():
     music = [(2 * i, "[music]") for i in range(30)]
     found = scripted().transcribe(recording(*music, (66, "eins zwei")), rate=RATE)
@@ -186,6 +192,19 @@ def test_words_have_their_own_times(own_heads):
     (_, second) = assert_transcribed(scripted(own_heads), [(1, "one"), (40, "two one stop")], words=True)
     assert [word.text for word in second.words] == ["two", "one", "stop"]
     np.testing.assert_allclose([word[:2] for word in second.words], [[40, 40.3], [40.4, 40.7], [40.8, 41.1]], atol=0.08)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_random_model_gives_ordered_segments_within_the_recording(seed, compiled):
+    np.random.seed(seed)
+    model = fastseq.Whisper(FIRST_TIME + 301, n_positions=300, max_len=24, init_std=1, **SIZES)
+    model.table.params[0][: END + 1] *= 3  # or it would write only timestamps
+    samples = np.random.normal(0, 0.1, 14 * RATE) * np.random.choice([0, 0.1, 1], 70).repeat(RATE // 5)
+    with fastseq.no_backward():
+        found = scripted(seed % 2, model).transcribe(samples, rate=RATE, words=True, translate=seed == 5).segments
+    times = [time for segment in found for word in segment.words for time in word[:2]]
+    assert found and 0 <= min(times) <= max(times) <= 14 and np.diff(times).min() >= -0.02
+    assert all(segment.text.split() == [word.text for word in segment.words] for segment in found)
 
 
 def test_a_segment_that_has_started_is_finished_if_sound_is_left():

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
-from itertools import chain, groupby, islice, pairwise
+from itertools import chain, groupby, islice
 
 import numpy as np
 
@@ -11,8 +11,9 @@ from fastseq.data.audio import SPEECH_RATE
 from fastseq.models.whisper import Whisper
 from fastseq.notices import notify
 from fastseq.tasks.speech.alignment import SLACK, own_heads, split_at_pauses, with_words
-from fastseq.tasks.speech.chunks import CELL, Chunk
+from fastseq.tasks.speech.chunks import Chunk
 from fastseq.tasks.speech.decoding import Decoded, Phrase, decode, encode
+from fastseq.tasks.speech.gaps import missed_parts
 from fastseq.tasks.speech.rules import LanguageTracker, Options
 from fastseq.tasks.speech.segments import Segment, Word
 from fastseq.tasks.speech.special_tokens import STEP, SpecialTokens
@@ -21,48 +22,13 @@ from fastseq.tokenizer.tokenizer import Tokenizer
 BATCH_SIZES = 4, 16  # the fewest and the most chunks that are decoded together
 BATCH_BYTES = 300e6  # between those, the keys and values of the cross-attention may take this much
 SHORTEST_HALVED = 4 * SPEECH_RATE
-LEAST_PROGRESS = SPEECH_RATE // 2  # every phrase counts as at least this long, so that the passes come to an end
-TIME_ERROR = SPEECH_RATE  # a sound that runs on from a phrase for up to this many samples belongs to that phrase
-LONGEST_PAUSE = 5 * SPEECH_RATE // 2
-FEWEST_MISSED_CELLS = 3  # less sound than this is no word
+SHORTEST_FOREIGN = 2 * SPEECH_RATE  # the language of less cannot be told
 NO_SPEECH_THRESHOLD = 0.6  # above this probability of no speech, a low-confidence text is dropped
 LOG_PROB_THRESHOLD = -1.0  # a text has low confidence unless its mean log-probability is above this
-FEW_TOKENS = 6
+FEW_TOKENS = 6  # as in "Thank you.", which is the usual invention
 DOUBTFUL_LOG_PROB = -0.7  # below this, a phrase may be invented for a noise, or be spoken in another language
 DESCRIPTIONS = re.compile(r"(?:\[[^]]*]|\([^)]*\)|\*[^*]*\*|[♪♫\s.])+")  # such as "[Music]" or "(applause)"
 OF_SPEECH = re.compile("speak|foreign|language|inaudible", re.IGNORECASE)
-
-
-def missed_part(chunk: Chunk, start: int, end: int) -> Chunk | None:
-    """Returns a gap between phrases, if it holds a sound of its own."""
-    sounds = chunk.sounds_between(start, end)
-    runs = [run for run in np.split(sounds, np.flatnonzero(np.diff(sounds) > 2 * CELL) + 1) if len(run)]
-    follows_phrase = bool(runs) and chunk.start < start and runs[0][0] < start + 2 * CELL
-    meets_phrase = bool(runs) and end < chunk.end and runs[-1][-1] > end - 3 * CELL
-    if follows_phrase and runs[0][-1] < start + TIME_ERROR:
-        start = int(runs.pop(0)[-1]) + CELL
-    if meets_phrase and runs and runs[-1][0] >= end - TIME_ERROR:
-        end = int(runs.pop()[0])
-    if sum(map(len, runs)) < FEWEST_MISSED_CELLS:
-        return None
-    # Where there is silence to spare, this keeps clear of the phrases' faint edges.
-    start = np.clip(runs[0][0] - CELL, start, start + 2 * CELL)
-    end = np.clip(runs[-1][-1] + 2 * CELL, end - 2 * CELL, end)
-    return chunk.part(int(start), int(end))
-
-
-def _is_pause(start: int, end: int, decoded: Decoded) -> bool:
-    """Whether a gap is short, and within the model's timestamps. A sound there is only the background."""
-    inside = sum(max(min(end, phrase.end) - max(start, phrase.start), 0) for phrase in decoded.phrases)
-    return end - start <= LONGEST_PAUSE and end - start - inside < TIME_ERROR // 2
-
-
-def missed_parts(decoded: Decoded, covered: list[tuple[int, int]]) -> list[Chunk]:
-    chunk = decoded.chunk
-    spans = [(min(start, chunk.end - LEAST_PROGRESS), max(end, start + LEAST_PROGRESS)) for start, end in covered]
-    neighbours = pairwise([(chunk.start, chunk.start), *spans, (chunk.end, chunk.end)])
-    gaps = [(start, end) for (_, start), (end, _) in neighbours if not _is_pause(start, end, decoded)]
-    return [part for gap in gaps if (part := missed_part(chunk, *gap))]
 
 
 def _is_doubtful(phrase: Phrase) -> bool:
@@ -132,7 +98,7 @@ class Passes:
     def _is_noise(self, part: Chunk, decoded: Decoded) -> bool:
         """A second opinion. In English, and free to write brackets, Whisper names a noise and invents no words."""
         times = decoded.chunk.start + STEP * np.arange(len(decoded.encoded))
-        is_part_or_padding = ((part.start <= times) & (times < part.end)) | (times >= decoded.chunk.end)
+        is_part_or_padding = ((part.start - STEP <= times) & (times <= part.end)) | (times >= decoded.chunk.end)
         described = self._described(part, decoded.encoded[np.flatnonzero(is_part_or_padding)])
         text = self._tokenizer.decode([token for phrase in described.phrases for token in phrase.ids])
         return bool(DESCRIPTIONS.fullmatch(text)) and not OF_SPEECH.search(text)
@@ -141,7 +107,7 @@ class Passes:
         """Whether it is in another language than the rest of its chunk. To tell that, it must be encoded alone."""
         if self._options.language or not self._special.languages:
             return False
-        if not 2 * TIME_ERROR <= len(part.samples) <= len(decoded.chunk.samples) - TIME_ERROR:
+        if not SHORTEST_FOREIGN <= len(part.samples) <= len(decoded.chunk.samples) - SHORTEST_FOREIGN:
             return False
         detected = self._described(part, encode(self._model, part)).rules.sure_language
         return detected not in (None, decoded.rules.language)
