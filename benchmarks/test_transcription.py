@@ -18,7 +18,8 @@ from benchmarks.worker import Worker
 from fastseq.backends.cpu.precision import has_bf16
 from fastseq.data.metrics import split_words, word_error_rate
 
-SETTINGS = [(x, weights) for weights in ("float32", "int8") for x in ("fastseq", "fastseq-bf16", *FASTER_WHISPER)]
+FASTSEQ = "fastseq", "fastseq-bf16", "fastseq-beam"
+SETTINGS = [(x, weights) for weights in ("float32", "int8") for x in (*FASTSEQ, *FASTER_WHISPER)]
 SETTINGS += [("transformers", "float32"), ("transformers-bf16", "float32")]
 MOST_WORD_ERRORS = 0.3  # of fastseq. It is only meant to catch a broken run; compare the printed rates.
 MOST_CUE_ERROR = 1.0  # seconds
@@ -67,14 +68,15 @@ def test_transcription(benchmark, voice, library, weights, prepared, pytestconfi
         pytest.skip("the tiny model is compared only with the reference backend")
     if library.endswith("bf16") and not has_bf16():
         pytest.skip("this processor has no bfloat16")
-    require_package(library.removesuffix("-bf16") if library not in FASTER_WHISPER else "faster_whisper")
+    require_package(library.partition("-")[0] if library not in FASTER_WHISPER else "faster_whisper")
     model, recording = prepared(voice)
     job = SpeechJob(library, model, weights, recording.path, fastseq.get_num_threads())
     with Worker(job) as worker:
         worker.ask("convert")
     with Worker(job) as worker:
         worker.ask("load")
-        rounds = 3 if library.startswith(("fastseq", "faster-whisper-batched")) else 1  # the others take far longer
+        is_quick = library.startswith(("fastseq", "faster-whisper-batched")) and not library.endswith("beam")
+        rounds = 3 if is_quick else 1
         title = f"whisper-tiny transcribes ten minutes of {voice}, {weights}"
         record(benchmark, functools.partial(worker.ask, "timed_step"), title, rounds)
         cues = worker.ask("cues")

@@ -19,6 +19,7 @@ FASTER_WHISPER = {
     "faster-whisper-greedy": {"beam_size": 1},
     "faster-whisper-batched": {"beam_size": 1, "batch_size": 8},  # this gives no times within a window
     "faster-whisper-batched-16": {"beam_size": 1, "batch_size": 16},
+    "faster-whisper-batched-beam": {"batch_size": 8},
     "faster-whisper-batched-timed": {"beam_size": 1, "batch_size": 8, "without_timestamps": False},
 }
 
@@ -45,7 +46,8 @@ class SpeechJob(Job):
 
     def _with_fastseq(self) -> Callable[[], Cues]:
         transcriber = fastseq.Transcriber.load(self.model, weights=self.weights)
-        return lambda: [(segment.start, segment.text) for segment in transcriber.stream(self.path, "en")]
+        beam_size = 5 if self.library == "fastseq-beam" else 1
+        return lambda: [(x.start, x.text) for x in transcriber.stream(self.path, "en", beam_size=beam_size)]
 
     def _with_faster_whisper(self) -> Callable[[], Cues]:
         sys.modules.update(torch=None, transformers=None)  # CTranslate2 would import them, which would count as memory

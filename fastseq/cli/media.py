@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from fastseq import checks
-from fastseq.cli.options import FileErrors, add_model, checkpoint_of, given, load_task, tsv_line, write
+from fastseq.cli.options import FileErrors, add_model, checkpoint_of, load_task, tsv_line, write
 from fastseq.data import audio, images
 from fastseq.data.lines import printable
 from fastseq.extras import require
@@ -187,6 +187,8 @@ def add_transcribe(parser: argparse.ArgumentParser) -> None:
         "(default: yes, if the model has them)"
     )
     parser.add_argument("--timestamps", action=argparse.BooleanOptionalAction, default=True, help=summary)
+    summary = "the beam size; 1 is greedy search, and 5 is slower but often makes fewer errors (default: 1)"
+    parser.add_argument("--beam", type=int, default=1, dest="beam_size", metavar="K", help=summary)
     summary = (
         "write a file for each recording in this folder, such as NAME.srt. For one recording, this may be the file's "
         "own name. No file is overwritten (default: standard output)"
@@ -237,9 +239,8 @@ def _transcribe(options: argparse.Namespace) -> None:
     paths = _expanded(options.files, errors, audio.SUFFIXES)
     names = _transcript_names(paths, options)
     transcriber = load_task(Transcriber, checkpoint_of(options), options)
-    decoding = given(options, "language", "translate", "timestamps", "words")
-    checked = transcriber._options(options.language, options.translate, options.timestamps, options.words)
-    options.translate = checked.translate
+    decoding = {name: getattr(options, name) for name in ("language", "translate", "timestamps", "words", "beam_size")}
+    options.translate = transcriber._options(**decoding).translate  # which checks them once, and not for every file
     is_named = not names and (len(options.files) > 1 or paths != options.files)
 
     def segments_of(path: str, failures: list[Exception]) -> Iterator[Segment]:

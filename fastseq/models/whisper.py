@@ -1,6 +1,6 @@
 """Whisper, the encoder-decoder that transcribes speech (Radford et al., 2022)."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 import fastseq as fs
 from fastseq import checks
 from fastseq.backends.contract import Activation, Array
-from fastseq.backends.devices import array_module, to_cpu
-from fastseq.generation.decoding import CachedDecoding
+from fastseq.backends.devices import to_cpu
 from fastseq.layers.helpers import as_rows, derived
 from fastseq.layers.modes import inferring
 from fastseq.layers.sequential import InTurn
@@ -279,12 +278,6 @@ class Whisper(PositionedEncoderDecoder, fs.PretrainedModel):
         """Return the encoder's output (S, D) for one source (n_mels, n_frames). A batch would only take more memory."""
         with inferring(self):
             return self._encode(self.downsampler, self._sources(features[None])).rows
-
-    def _start_from_encoded(self, encoded: Sequence[Array]) -> CachedDecoding:
-        """As `start_decoding`, given the encoder's output (S, D) for each source."""
-        rows = array_module(encoded[0]).concatenate(encoded)
-        memory = fs.Memory(rows, fs.Sequences(list(map(len, encoded))), False)
-        return CachedDecoding(self, np.empty((len(encoded), 0), np.int64), memory=memory)
 
     def _cross_attention_weights(self, encoded: Array, ids: list[int], heads: list[tuple[int, int]]) -> Array:
         """Return the weights (heads, T, S) with which T target ids attend to one source's encoder output (S, D).

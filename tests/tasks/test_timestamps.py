@@ -13,8 +13,9 @@ import webvtt
 import fastseq
 from fastseq import Transcriber
 from fastseq.cli import main
+from fastseq.generation.decoding import CachedDecoding
 from fastseq.io.source import source_of
-from fastseq.tasks.speech import passes, subtitles
+from fastseq.tasks.speech import decoding, passes, subtitles
 from fastseq.tasks.speech.alignment import best_path, split_into_words
 from fastseq.tasks.speech.chunks import Chunk
 from fastseq.tasks.speech.rules import LanguageTracker, Options, WhisperRules
@@ -101,9 +102,10 @@ class Scripted(fastseq.Whisper):
     def _encoded(self, features):
         """Each step holds the number of its source, and its own."""
         self.heard.append(self._sentences(features))
-        return np.column_stack([np.full(1500, len(self.heard) - 1), np.arange(1500)])
+        return np.column_stack([np.full(1500, len(self.heard) - 1), np.arange(1500.0)])
 
-    def _start_from_encoded(self, encoded):
+    def script(self, memory):
+        encoded = np.split(memory.rows.astype(int), memory.seq.offsets[1:-1])
         return Script([[words for words in self.heard[x[0, 0]] if words[0][1] in x[:, 1]] for x in encoded])
 
     def _cross_attention_weights(self, encoded, ids, heads):
@@ -111,6 +113,14 @@ class Scripted(fastseq.Whisper):
         for row, (_, start, end) in zip(weights[0, 3:], itertools.chain(*self.heard[int(encoded[0, 0])]), strict=False):
             row[start:end] = 1 / (end - start)
         return weights
+
+
+@pytest.fixture(autouse=True)
+def follow_the_script(monkeypatch):
+    def start(model, xs, memory):
+        return model.script(memory) if isinstance(model, Scripted) else CachedDecoding(model, xs, memory=memory)
+
+    monkeypatch.setattr(decoding, "CachedDecoding", start)
 
 
 def scripted(own_heads=True, model=None):
@@ -140,6 +150,24 @@ def test_segments_start_with_their_sentences_across_the_ends_of_windows(stops_at
     transcriber = scripted(own_heads)
     transcriber.model.stops_at = stops_at
     assert_transcribed(transcriber, sentences)
+
+
+def test_a_beam_finds_the_text_that_greedy_search_misses(monkeypatch):
+    step = Script.step
+
+    def misleading(self, ids):
+        """A first "two" looks a little less likely than "one", after which the model is lost for a step."""
+        logits = step(self, ids)
+        if self.fed.shape[1] == 4:
+            logits[logits[:, 2] == 30, 1] = 30.1
+        if self.fed.shape[1] == 5:
+            logits[self.fed[:, 4] == 1, :END] = 29.9
+        return logits
+
+    monkeypatch.setattr(Script, "step", misleading)
+    sentences = [(0.5, "two stop"), (3, "two"), (40, "eins zwei")]
+    assert scripted().transcribe(recording(*sentences), rate=RATE).text == "one ? two eins zwei"
+    assert assert_transcribed(scripted(), sentences, beam_size=3)[-1].language == "de"
 
 
 def test_a_window_that_misses_nothing_gets_one_pass():
@@ -201,7 +229,11 @@ def test_a_random_model_gives_ordered_segments_within_the_recording(seed, compil
     model.table.params[0][: END + 1] *= 3  # or it would write only timestamps
     samples = np.random.normal(0, 0.1, 14 * RATE) * np.random.choice([0, 0.1, 1], 70).repeat(RATE // 5)
     with fastseq.no_backward():
-        found = scripted(seed % 2, model).transcribe(samples, rate=RATE, words=True, translate=seed == 5).segments
+        found = (
+            scripted(seed % 2, model)
+            .transcribe(samples, rate=RATE, words=True, translate=seed == 5, beam_size=1 + seed // 3)
+            .segments
+        )
     times = [time for segment in found for word in segment.words for time in word[:2]]
     assert found and 0 <= min(times) <= max(times) <= 14 and np.diff(times).min() >= -0.02
     assert all(segment.text.split() == [word.text for word in segment.words] for segment in found)

@@ -3,14 +3,19 @@
 import math
 from collections.abc import Sequence
 from itertools import groupby
-from typing import NamedTuple
+from typing import NamedTuple, Self
+
+import numpy as np
 
 from fastseq.backends.contract import Array
+from fastseq.backends.devices import array_module, to_cpu
 from fastseq.data.audio import SPEECH_RATE
 from fastseq.data.mel import log_mel
+from fastseq.generation.beam import beam_search
 from fastseq.generation.decoding import CachedDecoding
 from fastseq.generation.engine import Engine
 from fastseq.io.parsing import Json
+from fastseq.layers.sequences import Memory, Sequences
 from fastseq.models.whisper import Whisper
 from fastseq.tasks.speech.chunks import Chunk
 from fastseq.tasks.speech.rules import LanguageTracker, Options, WhisperRules
@@ -41,6 +46,7 @@ class Phrase(NamedTuple):
 class Decoded(NamedTuple):
     chunk: Chunk
     phrases: list[Phrase]
+    log_probs: list[float]  # of all its tokens
     ended: bool  # whether the model produced EOS before the token limit
     rules: WhisperRules
     encoded: Array  # the encoder's output (S, D)
@@ -76,7 +82,61 @@ class EncodedSources:
         self._encoded = encoded
 
     def start_decoding(self, places: Array) -> CachedDecoding:
-        return self._model._start_from_encoded([self._encoded[place] for place in places[:, 0]])
+        encoded = [self._encoded[place] for place in places[:, 0]]
+        memory = Memory(array_module(encoded[0]).concatenate(encoded), Sequences(list(map(len, encoded))), False)
+        return CachedDecoding(self._model, places[:, :0], memory=memory)
+
+
+class RuledDecoding:
+    """Beam search's view of the same. It follows each hypothesis, and applies the rules of its chunk to its logits."""
+
+    def __init__(self, sources: EncodedSources, rules: Sequence[WhisperRules]) -> None:
+        self._sources = sources
+        self._hypotheses: list[tuple[WhisperRules, list[int]]] = [(own, []) for own in rules]
+
+    def start_decoding(self, places: Array, lengths: None) -> Self:
+        self._decoding = self._sources.start_decoding(places)
+        return self
+
+    def step(self, ids: Array) -> Array:
+        fed = zip(self._hypotheses, ids.tolist(), strict=True)
+        self._hypotheses = [(rules, [*before, token]) for (rules, before), token in fed]
+        logits = to_cpu(self._decoding.step(ids))
+        for row, (rules, tokens) in zip(logits, self._hypotheses, strict=True):
+            rules(tokens, row)  # in place
+        return logits
+
+    def select(self, rows: Array) -> None:
+        self._hypotheses = [self._hypotheses[row] for row in rows]
+        self._decoding.select(rows)
+
+
+def _search(
+    sources: EncodedSources, special: SpecialTokens, rules: list[WhisperRules], limits: list[int], beam_size: int
+) -> list[list[int]]:
+    """Returns the tokens after the start token, for each source."""
+    places = np.arange(len(rules))[:, None]
+    if beam_size > 1:
+        ruled = RuledDecoding(sources, rules)
+        found = beam_search(
+            ruled, places, special.start, special.end, limits, beam_size=beam_size, ending="transformers"
+        )
+        return [best.ids for (best,) in found]
+    engine = Engine(sources)
+    greedy: Json = {"temperature": 0, "seed": 0, "end_id": special.end}
+    requests = [
+        engine.add([special.start], limit, source=place, logits_processors=[own], **greedy)
+        for place, own, limit in zip(places, rules, limits, strict=True)
+    ]
+    for _ in engine.run():
+        pass
+    return [request.ids for request in requests]
+
+
+def _token_limit(model: Whisper, chunk: Chunk, prompt: list[int], options: Options) -> int:
+    text_limit = BASE_TOKEN_LIMIT + math.ceil(TOKENS_PER_SECOND * len(chunk.samples) / SPEECH_RATE)
+    limit = len(prompt) + (DESCRIPTION_TOKENS if options.describes else text_limit)
+    return min(limit, model.max_len - 1) if model.max_len else limit
 
 
 def encode(model: Whisper, chunk: Chunk) -> Array:
@@ -91,19 +151,13 @@ def decode(
     options: Options,
     tracker: LanguageTracker,
 ) -> list[Decoded]:
-    engine = Engine(EncodedSources(model, encoded))
-    started = []
-    for place, chunk in enumerate(chunks):
-        rules = WhisperRules(special, options, chunk, tracker)
-        text_limit = BASE_TOKEN_LIMIT + math.ceil(TOKENS_PER_SECOND * len(chunk.samples) / SPEECH_RATE)
-        limit = len(rules.prompt) + (DESCRIPTION_TOKENS if options.describes else text_limit)
-        limit = min(limit, model.max_len - 1) if model.max_len else limit
-        sampling: Json = {"temperature": 0, "seed": 0, "end_id": special.end, "logits_processors": [rules]}
-        started.append((rules, engine.add([special.start], limit, source=[place], **sampling)))
-    for _ in engine.run():
-        pass
+    rules = [WhisperRules(special, options, chunk, tracker) for chunk in chunks]
+    limits = [_token_limit(model, chunk, own.prompt, options) for chunk, own in zip(chunks, rules, strict=True)]
+    outputs = _search(EncodedSources(model, encoded), special, rules, limits, options.beam_size)
     found = []
-    for chunk, own, (rules, request) in zip(chunks, encoded, started, strict=True):
-        phrases = _phrases(chunk, request.ids[len(rules.prompt) :], rules.log_probs, special)
-        found.append(Decoded(chunk, phrases, request.finish_reason == "stop", rules, own))
+    for chunk, source, own, ids in zip(chunks, encoded, rules, outputs, strict=True):
+        written = ids[len(own.prompt) :]
+        log_probs = own.log_probs(written)
+        phrases = _phrases(chunk, written, log_probs, special)
+        found.append(Decoded(chunk, phrases, log_probs, ids[-1] == special.end, own, source))
     return found

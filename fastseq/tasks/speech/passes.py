@@ -84,8 +84,7 @@ class Passes:
 
     def _is_no_speech(self, decoded: Decoded) -> bool:
         """Whisper's own test also rejects speech that is merely hard, so it decides only about a few words."""
-        rules = decoded.rules
-        is_unlikely = rules.no_speech > NO_SPEECH_THRESHOLD and np.mean(rules.log_probs) <= LOG_PROB_THRESHOLD
+        is_unlikely = decoded.rules.no_speech > NO_SPEECH_THRESHOLD and np.mean(decoded.log_probs) <= LOG_PROB_THRESHOLD
         if is_unlikely and sum(len(phrase.ids) for phrase in decoded.phrases) <= FEW_TOKENS:
             return True
         return not decoded.ended and self._is_noise(decoded.chunk, decoded)

@@ -21,6 +21,7 @@ class Options(NamedTuple):
     translate: bool
     timestamps: bool
     words: bool = False
+    beam_size: int = 1
     describes: bool = False  # whether the model may write descriptions such as "[music]", which are usually suppressed
 
 
@@ -37,7 +38,7 @@ class LanguageTracker:
 
 
 class WhisperRules:
-    """It serves one greedy request, whose prompt is the start token."""
+    """It serves the hypotheses of one chunk, which begin with the start token."""
 
     def __init__(self, special: SpecialTokens, options: Options, chunk: Chunk, tracker: LanguageTracker) -> None:
         self._special = special
@@ -48,7 +49,7 @@ class WhisperRules:
         self.language = options.language or "en"  # the one that it writes for
         self.sure_language: str | None = None  # the one that the model detects, if it is sure
         self.no_speech = 0.0  # the probability that there is none
-        self.log_probs: list[float] = []  # of each token after the prompt
+        self._log_probs: dict[tuple[int, ...], float] = {}  # of the likeliest next token, by the text so far
 
     @property
     def prompt(self) -> list[int]:
@@ -82,8 +83,12 @@ class WhisperRules:
         times = probabilities[special.first_timestamp :]
         if times.sum() > text.max():  # neighbouring timestamps share their probability, so they compete together
             logits[: special.first_timestamp] = -np.inf
-        self.log_probs.append(float(np.log(max(times.sum(), text.max()))))
+        self._log_probs[tuple(written)] = float(np.log(max(times.sum(), text.max())))
         return logits
+
+    def log_probs(self, written: list[int]) -> list[float]:
+        """Returns how sure the model was at each of the tokens that it wrote after the prompt."""
+        return [self._log_probs[tuple(written[:length])] for length in range(len(written))]
 
     def _restrict_timestamps(self, written: list[int], logits: Array) -> None:
         """The text must be a row of segments, each of the form: start time, words, end time."""

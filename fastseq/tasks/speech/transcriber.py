@@ -28,6 +28,7 @@ from fastseq.tasks.speech.special_tokens import SpecialTokens
 from fastseq.tokenizer.tokenizer import Tokenizer
 from fastseq.training.report import speaker
 
+WIDEST_BEAM = 20
 # The settings of a feature extractor that `log_mel` matches.
 FEATURES = {"sampling_rate": SPEECH_RATE, "n_fft": WINDOW, "hop_length": HOP, "padding_value": 0, "dither": 0}
 
@@ -101,13 +102,16 @@ class Transcriber(Task):
     def _text_ids(self, text: str) -> list[int]:
         return self.tokenizer.encode(f" {text.strip()}") if text.strip() else []
 
-    def _options(self, language: str | None, translate: bool | None, timestamps: bool, words: bool) -> Options:
+    def _options(
+        self, language: str | None, translate: bool | None, timestamps: bool, words: bool, beam_size: int
+    ) -> Options:
         special = self._special_tokens
         language = special.language if language is None else language
         translate = special.translates if translate is None else checks.flag("translate", translate)
         special.check(language, translate)
         timestamps = checks.flag("timestamps", timestamps) and special.has_timestamps
-        return Options(language, translate, timestamps, checks.flag("words", words))
+        beam_size = checks.whole_number("beam_size", beam_size, 1, WIDEST_BEAM)
+        return Options(language, translate, timestamps, checks.flag("words", words), beam_size)
 
     def stream(
         self,
@@ -118,6 +122,7 @@ class Transcriber(Task):
         translate: bool | None = None,
         timestamps: bool = True,
         words: bool = False,
+        beam_size: int = 1,
         progress: bool = False,
     ) -> Iterator[Segment]:
         """Transcribe as `transcribe` does, but yield each segment as soon as it is ready.
@@ -125,7 +130,7 @@ class Transcriber(Task):
         A file is read one block at a time. If it is damaged or cut short, the segments of all that can be read are
         yielded, and then a `ValueError` is raised.
         """
-        options = self._options(language, translate, timestamps, words)
+        options = self._options(language, translate, timestamps, words, beam_size)
         is_file = isinstance(recording, str | os.PathLike)
         if is_file == (rate is not None):
             raise ValueError("rate, in samples per second, must be given with samples, and not with a file")
@@ -162,6 +167,7 @@ class Transcriber(Task):
         translate: bool | None = None,
         timestamps: bool = True,
         words: bool = False,
+        beam_size: int = 1,
         progress: bool = False,
     ) -> Transcript:
         """Transcribe audio of any length.
@@ -181,7 +187,9 @@ class Transcriber(Task):
             Decode with timestamp tokens, if the model has them. Turn this off for a model that has forgotten them in
             fine-tuning. A segment then lasts up to 30 seconds, and speech that the model skips is not tried again.
         words : bool, default False
-            Also find the times of each word.
+            Also give the times of each word.
+        beam_size : int, default 1
+            The number of hypotheses, up to 20. With 1, decoding is greedy. A beam of 5 is slower, and often more right.
         progress : bool, default False
             Print progress to standard error.
 
@@ -195,9 +203,9 @@ class Transcriber(Task):
             Each has a `start` and an `end` in seconds, a `text`, a `language` and `words`. If those were asked for,
             each word has a `start`, an `end` and a `text`.
         """
-        options = self._options(language, translate, timestamps, words)
-        choices: Json = {"translate": translate, "timestamps": timestamps, "words": words, "progress": progress}
-        segments = list(self.stream(recording, language, rate=rate, **choices))
+        options = self._options(language, translate, timestamps, words, beam_size)
+        choices: Json = {"translate": translate, "timestamps": timestamps, "words": words, "beam_size": beam_size}
+        segments = list(self.stream(recording, language, rate=rate, progress=progress, **choices))
         language = segments[0].language if segments else language
         return Transcript(joined_text(segments, options.translate), language, segments)
 
