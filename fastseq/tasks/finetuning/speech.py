@@ -102,6 +102,8 @@ class SpeechJob(TuningJob, ExampleMaker):
             (x.place, x.path(), x.transcript(self.data.text_column), x.language(self.task.languages))
             for x in cast(Iterable[Recording], records)
         ]
+        if not any(text for _, _, text, _ in rows):
+            raise ValueError(f"{rows[0][0]}: its transcript is empty, and so are all the others")
         meter = Meter(len(rows), "recordings", self.run.say)
         cause = f"left out for lasting over {self._steps * STEP / SPEECH_RATE:g} seconds, or having too long a text"
         groups = []

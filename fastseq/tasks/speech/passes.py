@@ -19,8 +19,8 @@ from fastseq.tasks.speech.segments import Segment, Word
 from fastseq.tasks.speech.special_tokens import STEP, SpecialTokens
 from fastseq.tokenizer.tokenizer import Tokenizer
 
-BATCH_SIZES = 4, 16  # the fewest and the most chunks that are decoded together
-BATCH_BYTES = 300e6  # between those, the keys and values of the cross-attention may take this much
+BATCH_SIZES = 4, 10  # chunks that are decoded together. 16 is a tenth faster, but takes a third more memory.
+BATCH_BYTES = 300e6  # within that range, the keys and values of the cross-attention may take this much
 SHORTEST_HALVED = 4 * SPEECH_RATE
 SHORTEST_FOREIGN = 2 * SPEECH_RATE  # the language of less cannot be told
 NO_SPEECH_THRESHOLD = 0.6  # above this probability of no speech, a low-confidence text is dropped

@@ -126,6 +126,11 @@ def test_a_table_that_would_be_misread_is_refused(header, row, message, folder, 
         assert status == 1 and "a.csv, line 2" in err and message in err
 
 
+def test_a_table_without_any_text_teaches_no_silence(folder, command):  # noqa: F811
+    write_table(Path("a.csv"), 3, row="{name},")
+    assert "so are all the others" in command(f"finetune {folder} --train a.csv --out out")[2]
+
+
 def test_long_and_unreadable_recordings_are_reported(folder, command):  # noqa: F811
     write_table(Path("a.csv"), 8, "audio,words,speaker", "{name},{text},me")
     soundfile.write("clips/a0.wav", spoken(["low"] * 3), RATE)
