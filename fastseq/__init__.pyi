@@ -59,6 +59,7 @@ from fastseq.data.masking import mask_tokens as mask_tokens
 from fastseq.data.mel import log_mel as log_mel
 from fastseq.data.metrics import bleu as bleu
 from fastseq.data.metrics import chrf as chrf
+from fastseq.data.metrics import word_error_rate as word_error_rate
 from fastseq.data.running_text import TextBatches as TextBatches
 from fastseq.generation.beam import beam_search as beam_search
 from fastseq.generation.decoding import check_decoding as check_decoding

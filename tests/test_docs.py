@@ -28,7 +28,7 @@ PAGES = [
     *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md"))),
 ]
 SEEDS = [0, *(pytest.param(seed, marks=slow) for seed in range(1, 30))]
-MEDIA_PAGE = "docs/images_and_audio.md"
+MEDIA_PAGES = "docs/images_and_audio.md", "docs/speech.md"
 GIVEN = """
 import numpy as np, fastseq
 batches = held_out = [(np.ones((2, 3), int), np.ones((2, 3), int))]
@@ -43,7 +43,7 @@ def blocks(page, language):
 
 @pytest.fixture
 def fragments():
-    pages = [page for page in PAGES if page != MEDIA_PAGE]
+    pages = [page for page in PAGES if page not in MEDIA_PAGES]
     tune, chat, bert, gpu, mpi = (code for page in pages for code in blocks(page, "py"))  # a new one needs a test
     return {"tune": tune, "chat": chat, "bert": bert, "gpu": gpu, "mpi": mpi}
 
@@ -146,7 +146,7 @@ def test_the_fragments_for_images_and_audio_run(folder, capsys, tmp_path, monkey
     for name in "cat.jpg", "street.jpg":
         Image.new("RGB", (9, 9)).save(name)
     soundfile.write("talk.wav", spoken(["low"]), RATE)
-    for code in blocks(MEDIA_PAGE, "py"):
+    for code in (code for page in MEDIA_PAGES for code in blocks(page, "py")):
         exec(code, {"fastseq": fastseq})
     assert "en low" in capsys.readouterr().out and (tmp_path / "boxes.png").exists()
     assert fastseq.Transcriber.load("my-whisper").languages == ["en", "de"]

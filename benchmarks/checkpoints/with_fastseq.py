@@ -114,4 +114,4 @@ def detect(job: CheckpointJob) -> Runner:
 
 def transcribe(job: CheckpointJob) -> Runner:
     transcriber = fastseq.Transcriber.load(job.case.model, weights=job.case.weights)
-    return Runner(lambda: transcriber.transcribe(job.inputs.samples, "en", rate=16_000).text.split())
+    return Runner(lambda: transcriber.transcribe(job.inputs.samples, "en", rate=16_000, timestamps=False).text.split())

@@ -152,11 +152,12 @@ COMMANDS = [
         finetuning.add_finetune,
         "fine-tune a pretrained model on your examples",
         f"""Fine-tune a pretrained model. The task is seen from the examples, and printed. A language model learns
-        answers or preferences, and a T5 answers. A text encoder learns labels, numbers, tags or embeddings, and a ViT
-        labels. The weights that do best in validation are written to --out: an adapter after LoRA, or a whole model
-        after full fine-tuning. If MODEL is an adapter, it is trained further.
+        answers or preferences, and a T5 or a BART answers. A text encoder learns labels, numbers, tags or embeddings, a
+        ViT labels, and a Whisper transcripts. The weights that do best in validation are written to --out: an adapter
+        after LoRA, or a whole model after full fine-tuning. If MODEL is an adapter, it is trained further.
 
-        A ViT reports and skips an image that cannot be read. The model is still written, and the exit status is 1.
+        For a ViT or a Whisper, a file that cannot be read is reported and skipped. The model is still written, and the
+        exit status is 1.
 
         {_INTERRUPTING}""",
         [
@@ -237,13 +238,14 @@ COMMANDS = [
     Command(
         "transcribe",
         media.add_transcribe,
-        "transcribe the speech in audio files",
-        f"""Transcribe audio files of any length with a Whisper. Each output line has up to 30 seconds of speech. If you
-        give several files or a folder, each line starts with the file's name and a tab.
+        "transcribe the speech in audio and video files",
+        f"""Transcribe recordings of any length with a Whisper, as text or as subtitles. A line is usually a sentence.
+        If you give several files or a folder, each line starts with the file's name and a tab.
 
         {_UNREADABLE}""",
         [
             "fastseq transcribe openai/whisper-tiny talk.mp3",
+            "fastseq transcribe openai/whisper-base lecture.mp4 --out lecture.srt",
             "fastseq transcribe openai/whisper-tiny interviews --language ja --times",
         ],
     ),
@@ -267,7 +269,8 @@ COMMANDS = [
 
         With --test, give examples in a format that finetune reads. A language model or a T5 reports its loss on the
         answers, or its preference accuracy. A classifier reports accuracy and F1, a regression model or a reranker
-        correlations, a tagger span F1, and an embedder recall at 1, 5 and 10. The labels must be ones that the model
+        correlations, a tagger span F1, and an embedder recall at 1, 5 and 10. A Whisper reports its word error rate.
+        The labels must be ones that the model
         knows. By default, the examples are read as they were when the model was fine-tuned.""",
         [
             "fastseq evaluate en-de --src test.en --tgt test.de",

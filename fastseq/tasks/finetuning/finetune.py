@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from fastseq.data.images import labelled_images
-from fastseq.data.recordings import read_recordings
 from fastseq.data.records import OnError, Rows, read_records
 from fastseq.files import StrPath
 from fastseq.io.checkpoint import Checkpoint
 from fastseq.io.parsing import Json
-from fastseq.tasks.base import IMAGE_CLASSIFIER, LANGUAGE_MODEL, SPEECH, is_compact, kind_of
+from fastseq.tasks.base import IMAGE_CLASSIFIER, LANGUAGE_MODEL, is_compact, kind_of
 from fastseq.tasks.finetuning.choosing import JOBS, choose_job
 from fastseq.tasks.finetuning.job import TuningJob
 from fastseq.tasks.finetuning.settings import Method, TaskName
@@ -39,7 +38,6 @@ def _job_for(
     checkpoint = Checkpoint(model, revision=run.record.base.get("revision"))
     if (kind := kind_of(checkpoint)) not in JOBS:
         raise ValueError(f"{model} is {kind}, which finetune does not train; fit does")
-    read = read_recordings if kind == SPEECH else read_records
     records = {}
     for name, source in sources.items():
         is_folder = isinstance(source, str | os.PathLike) and source != "" and Path(source).is_dir()
@@ -47,7 +45,7 @@ def _job_for(
             needed = "a file of examples" if is_folder else "a folder with one subfolder of images per class"
             raise ValueError(f"{model} is {kind}, which learns from {needed}")
         try:
-            records[name] = labelled_images(source) if is_folder else list(read(source, encoding, name))
+            records[name] = labelled_images(source) if is_folder else list(read_records(source, encoding, name))
         except ValueError as error:
             if kind == LANGUAGE_MODEL and str(source).lower().endswith(".txt"):
                 raise ValueError(f"{error}. If it is running text, use `fastseq train lm --init`") from None

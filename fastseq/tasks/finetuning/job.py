@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, fields
 from itertools import groupby
 from pathlib import Path
@@ -149,7 +150,8 @@ class TuningJob(Job):
             for record in records:
                 digests[name].update(json.dumps(sorted(record.fields.items(), key=str), default=_as_text).encode())
                 for path in self.files_of(record):
-                    digests[name].update(hashlib.sha256(path.read_bytes()).digest())
+                    with suppress(OSError), path.open("rb") as file:  # reading the examples will report it
+                        digests[name].update(hashlib.file_digest(file, "sha256").digest())
         return {name: digest.hexdigest() for name, digest in digests.items()}
 
     def choose_max_length(self, usual: int | None = None) -> int:

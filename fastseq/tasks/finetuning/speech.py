@@ -2,11 +2,11 @@
 
 import hashlib
 import math
+import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from fastseq.data.batches import Batch
 from fastseq.data.examples import Example, ExampleMaker, padded
 from fastseq.data.mel import HOP
 from fastseq.data.metrics import word_error_rate
-from fastseq.data.recordings import Recording, reported_to
+from fastseq.data.recordings import audio_path, reported_to, stated_language, transcript
 from fastseq.data.records import Record
 from fastseq.io.checkpoint import Checkpoint
 from fastseq.io.source import source_of
@@ -71,6 +71,9 @@ class SpeechJob(TuningJob, ExampleMaker):
         self._cached_bytes = 0
         return self
 
+    def files_of(self, record: Record) -> list[Path]:
+        return [path] if os.path.isfile(path := audio_path(record)) else []  # a pipe can be read only once
+
     def _read(self, path: Path) -> Array:
         """Stops soon after the longest that the model reads."""
         samples = np.empty(0, np.float32)
@@ -99,8 +102,8 @@ class SpeechJob(TuningJob, ExampleMaker):
 
     def groups(self, records: Iterable[Record]) -> list[list[Example]]:
         rows = [  # every row is checked before any audio is read
-            (x.place, x.path(), x.transcript(self.data.text_column), x.language(self.task.languages))
-            for x in cast(Iterable[Recording], records)
+            (x.place, audio_path(x), transcript(x, self.data.text_column), stated_language(x, self.task.languages))
+            for x in records
         ]
         if not any(text for _, _, text, _ in rows):
             raise ValueError(f"{rows[0][0]}: its transcript is empty, and so are all the others")
@@ -124,6 +127,8 @@ class SpeechJob(TuningJob, ExampleMaker):
         return self._clips[example.place].steps
 
     def _detected_language(self, clips: Sequence[Clip]) -> str:
+        if self._special.translates:  # the text is then in English, whatever is spoken
+            raise ValueError("a model that translates needs --language, or a column named language")
         spoken = [clip for clip in clips if clip.ids] or clips
         languages = self.task.languages
         votes: Counter[str] = Counter()
@@ -131,7 +136,7 @@ class SpeechJob(TuningJob, ExampleMaker):
             scores = language_scores(self.task._model, self._special, self.task.features(clip.samples()), clip.ids)
             votes[languages[scores.argmax()]] += 1
         ((language, count),) = votes.most_common(1)
-        if count < LEAST_AGREEMENT * votes.total() or self._special.translates:
+        if count < LEAST_AGREEMENT * votes.total():
             raise ValueError(
                 f"the language of the recordings is unclear ({', '.join(votes)}); give --language, or a column named "
                 "language"

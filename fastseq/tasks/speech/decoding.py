@@ -68,8 +68,10 @@ def _phrases(chunk: Chunk, ids: list[int], log_probs: list[float], special: Spec
             phrases.append(Phrase(start, times[0], text, text_log_probs))
             text = []
         start = times[-1] if times else start
-    # Text that has no end time is unfinished, and is left for the next pass, unless there is nothing else.
-    return [Phrase(start, chunk.end, text, text_log_probs)] if text and not phrases else phrases
+    # Text that the token limit has cut off is left for the next pass, unless there is nothing else.
+    if text and (not phrases or ids[-1] == special.end):
+        phrases.append(Phrase(start, chunk.end, text, text_log_probs))
+    return phrases
 
 
 class EncodedSources:
@@ -149,9 +151,9 @@ def decode(
     chunks: Sequence[Chunk],
     encoded: Sequence[Array],
     options: Options,
-    tracker: LanguageTracker,
+    trackers: Sequence[LanguageTracker],
 ) -> list[Decoded]:
-    rules = [WhisperRules(special, options, chunk, tracker) for chunk in chunks]
+    rules = [WhisperRules(special, options, chunk, tracker) for chunk, tracker in zip(chunks, trackers, strict=True)]
     limits = [_token_limit(model, chunk, own.prompt, options) for chunk, own in zip(chunks, rules, strict=True)]
     outputs = _search(EncodedSources(model, encoded), special, rules, limits, options.beam_size)
     found = []

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from itertools import chain, groupby, islice
+from typing import NamedTuple
 
 import numpy as np
 
@@ -31,6 +32,11 @@ DESCRIPTIONS = re.compile(r"(?:\[[^]]*]|\([^)]*\)|\*[^*]*\*|[♪♫\s.])+")  # s
 OF_SPEECH = re.compile("speak|foreign|language|inaudible", re.IGNORECASE)
 
 
+class Pending(NamedTuple):
+    chunk: Chunk
+    tracker: LanguageTracker
+
+
 def _is_doubtful(phrase: Phrase) -> bool:
     return bool(np.mean(phrase.log_probs) < DOUBTFUL_LOG_PROB)
 
@@ -47,35 +53,38 @@ class Passes:
         chunk_bytes = 2 * len(model.decoder.blocks) * model.config.n_positions * model.config.d_model * 4
         self._batch_size = int(np.clip(BATCH_BYTES // chunk_bytes, *BATCH_SIZES))
         self._tracker = LanguageTracker()
-        self._again: list[Chunk] = []  # the parts that need another pass
+        self._again: list[Pending] = []  # the parts that need another pass
 
     def segments(self, chunks: Iterator[Chunk], report: Callable[[float], None]) -> Iterator[Segment]:
         """Yields the segments in order. `report` is told how many seconds are done."""
-        fresh = (part for chunk in chunks for part in chunk.without_silence())
+        fresh = (Pending(part, self._tracker) for chunk in chunks for part in chunk.without_silence())
         held: list[Segment] = []
         while batch := self._next_batch(fresh):
-            report(batch[0].start / SPEECH_RATE)
+            report(batch[0].chunk.start / SPEECH_RATE)
             held = sorted([*held, *self._transcribe(batch)], key=lambda segment: segment.start)
-            unfinished = min((chunk.start / SPEECH_RATE for chunk in self._again), default=np.inf)
+            unfinished = min((chunk.start / SPEECH_RATE for chunk, _ in self._again), default=np.inf)
             yield from (segment for segment in held if segment.start < unfinished)
             held = [segment for segment in held if segment.start >= unfinished]
 
-    def _next_batch(self, fresh: Iterator[Chunk]) -> list[Chunk]:
-        self._again.sort(key=lambda chunk: chunk.start)
+    def _next_batch(self, fresh: Iterator[Pending]) -> list[Pending]:
+        self._again.sort(key=lambda pending: pending.chunk.start)
         batch = list(islice(chain(self._again, fresh), self._batch_size))
         del self._again[: self._batch_size]
         return batch
 
-    def _try_again(self, chunks: list[Chunk]) -> None:
-        self._again += [part for chunk in chunks for part in chunk.without_silence()]
+    def _try_again(self, chunks: list[Chunk], decoded: Decoded) -> None:
+        """The parts start from the language of the chunk that they are from, since the recording has moved on."""
+        parts = (part for chunk in chunks for part in chunk.without_silence())
+        self._again += [Pending(part, LanguageTracker(decoded.rules.language)) for part in parts]
 
-    def _transcribe(self, chunks: list[Chunk]) -> Iterator[Segment]:
+    def _transcribe(self, batch: list[Pending]) -> Iterator[Segment]:
+        chunks, trackers = zip(*batch, strict=True)
         encoded = [encode(self._model, chunk) for chunk in chunks]
-        for decoded in decode(self._model, self._special, chunks, encoded, self._options, self._tracker):
+        for decoded in decode(self._model, self._special, chunks, encoded, self._options, trackers):
             if not decoded.phrases or self._is_no_speech(decoded):
                 continue
             if not decoded.ended and len(decoded.chunk.samples) >= SHORTEST_HALVED:
-                self._try_again(decoded.chunk.halves())
+                self._try_again(decoded.chunk.halves(), decoded)
                 continue
             place = f"at {decoded.chunk.start / SPEECH_RATE:,.1f} s"
             notify(not decoded.ended, "segment", "stopped at the length limit, and may repeat itself", place)
@@ -91,7 +100,7 @@ class Passes:
 
     def _described(self, chunk: Chunk, encoded: Array) -> Decoded:
         options = Options("en", translate=False, timestamps=False, describes=True)
-        (described,) = decode(self._model, self._special, [chunk], [encoded], options, self._tracker)
+        (described,) = decode(self._model, self._special, [chunk], [encoded], options, [LanguageTracker()])
         return described
 
     def _is_noise(self, part: Chunk, decoded: Decoded) -> bool:
@@ -100,7 +109,9 @@ class Passes:
         is_part_or_padding = ((part.start - STEP <= times) & (times <= part.end)) | (times >= decoded.chunk.end)
         described = self._described(part, decoded.encoded[np.flatnonzero(is_part_or_padding)])
         text = self._tokenizer.decode([token for phrase in described.phrases for token in phrase.ids])
-        return bool(DESCRIPTIONS.fullmatch(text)) and not OF_SPEECH.search(text)
+        is_noise = bool(DESCRIPTIONS.fullmatch(text)) and not OF_SPEECH.search(text)
+        notify(is_noise, "sound", "taken for music or noise, and left out", f"at {part.start / SPEECH_RATE:,.1f} s")
+        return is_noise
 
     def _is_foreign(self, part: Chunk, decoded: Decoded) -> bool:
         """Whether it is in another language than the rest of its chunk. To tell that, it must be encoded alone."""
@@ -140,14 +151,14 @@ class Passes:
             else:
                 covered += [(phrase.start, phrase.end) for phrase in group]
                 kept += group
-        self._try_again(missed_parts(decoded, covered) if covered else [])
+        self._try_again(missed_parts(decoded, covered) if covered else [], decoded)
         return kept
 
     def _is_rejected(self, part: Chunk, decoded: Decoded) -> bool:
         if self._is_noise(part, decoded):
             return True
         if is_foreign := self._is_foreign(part, decoded):
-            self._try_again([part])
+            self._try_again([part], decoded)
         return is_foreign
 
     def _segment(self, phrase: Phrase, language: str) -> Segment:

@@ -28,8 +28,8 @@ class Options(NamedTuple):
 class LanguageTracker:
     """A few words say little about their language. So a recording keeps its language until the model is sure."""
 
-    def __init__(self) -> None:
-        self._current: str | None = None
+    def __init__(self, current: str | None = None) -> None:
+        self._current = current
 
     def choose(self, likeliest: str, probability: float) -> str:
         if probability >= SURE_OF_LANGUAGE:

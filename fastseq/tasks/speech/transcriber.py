@@ -14,8 +14,8 @@ from fastseq.backends.contract import Array
 from fastseq.data.audio import SPEECH_RATE, AudioStream, audio_from_array, open_audio
 from fastseq.data.mel import HOP, WINDOW, log_mel
 from fastseq.data.metrics import WordErrors, word_error_rate
-from fastseq.data.recordings import read_recordings, reported_to
-from fastseq.data.records import OnError, Rows, unused_columns
+from fastseq.data.recordings import audio_path, reported_to, stated_language, transcript
+from fastseq.data.records import OnError, Rows, read_records, unused_columns
 from fastseq.io.parsing import Json, check_keys
 from fastseq.notices import adding_up_notices, notify
 from fastseq.tasks.base import SPEECH, Task
@@ -185,7 +185,8 @@ class Transcriber(Task):
             Translate the speech into English. The default is the checkpoint's setting, or False.
         timestamps : bool, default True
             Decode with timestamp tokens, if the model has them. Turn this off for a model that has forgotten them in
-            fine-tuning. A segment then lasts up to 30 seconds, and speech that the model skips is not tried again.
+            fine-tuning. The times then come from the cross-attention if the checkpoint names its alignment heads, and
+            otherwise a segment lasts up to 30 seconds.
         words : bool, default False
             Also give the times of each word.
         beam_size : int, default 1
@@ -243,10 +244,12 @@ class Transcriber(Task):
             It has the `rate`, the number of `errors`, the number of `words` in the transcripts, and that of `rows`.
         """
         self._special_tokens.check(language, False)
-        records = read_recordings(rows, encoding)
+        records = list(read_records(rows, encoding))
         tuned_on = self._saved.get("data", {}).get("text_column")
         text_column = text_column or (tuned_on if tuned_on and records[0].has(tuned_on) else None)
-        examples = [(x.path(), x.language(self.languages) or language, x.transcript(text_column)) for x in records]
+        examples = [
+            (audio_path(x), stated_language(x, self.languages) or language, transcript(x, text_column)) for x in records
+        ]
         unused = unused_columns(records)
         notify(len(unused), "column", f"will not be used: {', '.join(map(repr, unused))}")
         meter = Meter(len(examples), "recordings", speaker(progress))
