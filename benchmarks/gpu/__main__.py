@@ -90,6 +90,8 @@ def main() -> int:
             outcomes.append(outcome)
             options.out.write_text(page(outcomes, names, options.tiny), encoding="utf-8")
             print(f"{outcome.name}: {outcome.status} ({outcome.seconds:.0f} s)", flush=True)
+    if not importlib.util.find_spec("cupy"):
+        print('CuPy is not installed. On a machine with an NVIDIA GPU, run: pip install ".[cuda12,compile,test]"')
     print(f"wrote {options.out}")
     return 0 if all_is_well(outcomes) else 1
 

@@ -76,7 +76,7 @@ def add_example_options(parser: Any, default: str | None = None) -> None:
 def _add_data_options(group: Any) -> None:
     summary = (
         "the training examples, as JSONL, JSON, CSV, TSV, CoNLL or Parquet. For a language model: chats, prompts and "
-        "completions, texts, or chosen and rejected answers. For a T5 or BART: prompts and completions. For a text encoder: "
+        "completions, texts, or chosen and rejected answers. For a T5: prompts and completions. For a text encoder: "
         "texts or pairs with labels or numbers, words with tags, or anchors with positives. For a ViT: a folder with "
         "one subfolder of images for each class. For a Whisper: the names of audio files, and their transcripts"
     )

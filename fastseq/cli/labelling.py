@@ -29,7 +29,7 @@ def add_classify(parser: argparse.ArgumentParser) -> None:
     summary = "rerank the lines by their relevance to this text, and print each with its number and score, best first"
     ways.add_argument("--query", metavar="TEXT", help=summary)
     summary = "choose among these labels, with commas between them; needs an NLI model such as facebook/bart-large-mnli"
-    ways.add_argument("--labels", metavar="A,B,C", help=summary)
+    ways.add_argument("--labels", action="append", metavar="A,B,C", help=summary)
     summary = f"with --labels, the sentence in which each label replaces {{}} (default: {TEMPLATE!r})"
     parser.add_argument("--template", metavar="TEXT", help=summary)
     summary = "with --labels, judge each label by itself, so that any number of them may apply"
@@ -65,7 +65,7 @@ def _rerank(classifier: Classifier, options: argparse.Namespace) -> None:
 def _text_classifier(checkpoint: Checkpoint, options: argparse.Namespace) -> Classifier:
     if options.labels is None:
         return load_task(Classifier, checkpoint, options)
-    labels = [label.strip() for label in options.labels.split(",") if label.strip()]
+    labels = [label.strip() for label in ",".join(options.labels).split(",") if label.strip()]
     return load_task(
         ZeroShotClassifier, checkpoint, options, labels=labels, **given(options, "template", "multi_label")
     )

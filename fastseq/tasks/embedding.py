@@ -174,7 +174,7 @@ class Embedder(Task):
 
     def _inputs(self, lines: Iterable[str]) -> list[str]:
         """Returns the texts as the tokenizer gets them."""
-        texts = [(self.prompt + line).strip() for line in checked_lines("lines", lines)]
+        texts = [self.prompt + line for line in checked_lines("lines", lines)]
         return [text.lower() for text in texts] if self.lower_case else texts
 
     def embed(self, lines: Iterable[str]) -> Array:

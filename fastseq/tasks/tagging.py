@@ -1,5 +1,6 @@
 """`Tagger`, which labels words, and joins them into spans such as named entities."""
 
+import copy
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from itertools import groupby
@@ -98,7 +99,13 @@ class Tagger(Task):
         return class_names(self._model)
 
     def _stage(self, staging: Path, **config: object) -> None:
-        super()._stage(staging, model_max_length=self.max_length)
+        """With a byte-level vocabulary, every word here begins with a space. The saved tokenizer must add it too."""
+        tokenizer = copy.deepcopy(self.tokenizer)
+        splitter = tokenizer._inner.pre_tokenizer
+        if is_byte_level := type(splitter).__name__ == "ByteLevel":
+            splitter.add_prefix_space = True
+        spacing = {"add_prefix_space": True} if is_byte_level else {}
+        Task(self._model, tokenizer)._stage(staging, model_max_length=self.max_length, **spacing)
 
     def _sentences(self, texts: list[list[str]], places: Sequence[str] = ()) -> Iterator[Sentence]:
         before, after = special_ids_around(self.tokenizer)

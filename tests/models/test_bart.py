@@ -87,7 +87,7 @@ def summariser(tmp_path, monkeypatch):
 
 def test_a_summary_is_of_the_whole_line_and_follows_the_checkpoints_rules(summariser, command, recwarn, compiled):
     tokenizer = summariser.tokenizer
-    rules = {"min_length": 5, "no_repeat_ngram_size": 2, "first_id": 0, "last_id": 1, "skip_ids": [2]}
+    rules = {"min_length": 5, "no_repeat_ngram_size": 2, "first_id": 0, "last_id": 1}
     search = {"beam_size": 3, "length_penalty": 2, "ending": "early"}
     expected = []
     for text in TEXTS:
@@ -99,6 +99,16 @@ def test_a_summary_is_of_the_whole_line_and_follows_the_checkpoints_rules(summar
     assert command("translate model", "\n".join(TEXTS).encode())[:2] == (0, "\n".join(expected) + "\n")
     assert command("export model --out again")[0] == 0
     assert fastseq.Translator.load("again").translate(TEXTS) == expected
+
+
+def test_a_bart_may_write_any_special_token(summariser):
+    assert summariser._skipped_ids() == []
+
+
+@pytest.mark.parametrize("setting", [{"eos_token_id": [1, 4]}, {"renormalize_logits": True}])
+def test_a_setting_that_the_search_cannot_follow_is_refused(summariser, setting, tmp_path, refusal):
+    (tmp_path / "model" / "generation_config.json").write_text(json.dumps(SUMMARIES | setting))
+    assert next(iter(setting)) in refusal("translate model", b"dog")
 
 
 def test_what_does_not_fit_is_reported(summariser, refusal, compiled):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tokenizers
 from safetensors.numpy import load_file, save_file
 
 import fastseq as fs
@@ -226,3 +227,23 @@ def test_an_export_keeps_the_tokenizers_own_settings_and_a_rerankers_activation(
     edit("ranker/config.json", sbert_ce_default_activation_function="Identity")
     assert command("export ranker --out ranked")[0] == 0
     assert "Identity" in Path("ranked/config.json").read_text()
+
+
+@pytest.mark.parametrize("name", ["roberta", "smollm"])
+def test_a_saved_tagger_tells_other_libraries_to_put_a_space_before_each_word(name, tmp_path):
+    tokenizer = fs.Tokenizer.from_pretrained(FIXTURES / "tokenizers" / name)
+    model = fs.ModernBert(len(tokenizer), head="token", n_classes=2, d_model=8, n_heads=2, n_layers=1, d_ff=8)
+    fs.Tagger(model, tokenizer).save(tmp_path / "tagger")
+    words = ["the", "red", "cat"]
+    (expected,) = tokenizer._texts([words], False, aligned=True)
+    saved = tokenizers.Tokenizer.from_file(str(tmp_path / "tagger/tokenizer.json"))
+    assert saved.encode(words, is_pretokenized=True, add_special_tokens=False).ids == expected.ids
+    assert fs.Tagger.load(tmp_path / "tagger").tokenizer._texts([words], False, aligned=True)[0].ids == expected.ids
+    assert tokenizer.encode("the") != tokenizer.encode(" the")
+
+
+def test_an_embedder_keeps_the_whitespace_around_a_text(compiled):
+    tokenizer = fs.Tokenizer.from_pretrained(FIXTURES / "tokenizers" / "roberta")
+    model = fs.ModernBert(len(tokenizer), head="none", d_model=8, n_heads=2, n_layers=1, d_ff=8)
+    plain, indented = fs.Embedder(model, tokenizer).embed(["the", "  the"])
+    assert np.abs(plain - indented).max() > 1e-3

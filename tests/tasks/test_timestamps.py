@@ -18,6 +18,7 @@ from fastseq.io.source import source_of
 from fastseq.tasks.speech import decoding, passes, subtitles
 from fastseq.tasks.speech.alignment import best_path, split_into_words
 from fastseq.tasks.speech.chunks import Chunk
+from fastseq.tasks.speech.decoding import _phrases
 from fastseq.tasks.speech.rules import LanguageTracker, Options, WhisperRules
 from fastseq.tasks.speech.segments import Segment, joined_text
 from tests.data.test_audio_files import write
@@ -201,6 +202,25 @@ def test_a_language_is_kept_until_the_model_is_sure_of_another():
     tracker = LanguageTracker()
     guesses = ("ko", 0.3), ("en", 0.9), ("ja", 0.5), ("de", 0.9)
     assert [tracker.choose(*guess) for guess in guesses] == ["ko", "en", "en", "de"]
+
+
+def test_a_part_that_is_tried_again_starts_from_its_own_chunks_language(monkeypatch):
+    chosen = []
+    monkeypatch.setattr(
+        LanguageTracker,
+        "choose",
+        lambda self, *guess, usual=LanguageTracker.choose: (
+            chosen.append((self._current, guess[0])) or usual(self, *guess)
+        ),
+    )
+    assert_transcribed(scripted(), [(0.2, "one two two one two one stop", 0.25), (3.7, "two stop"), (40, "eins zwei")])
+    assert chosen[:3] == [(None, "en"), ("en", "de"), ("en", "en")]
+
+
+def test_a_last_phrase_without_an_end_time_is_kept():
+    ids = [FIRST_TIME, 1, FIRST_TIME + 20, FIRST_TIME + 25, 2, END]
+    found = _phrases(Chunk(0, np.zeros(RATE)), ids, [0.0] * len(ids), scripted()._special_tokens)
+    assert [(phrase.ids, phrase.end) for phrase in found] == [([1], 6400), ([2], RATE)]
 
 
 def test_hard_speech_is_kept_though_the_model_doubts_that_it_is_speech(monkeypatch):

@@ -103,7 +103,7 @@ class EmbedderJob(EncoderJob):
         self.task = base = Embedder.load(checkpoint)
         model = base._model
         if model.head != "none":
-            raise ValueError(f"{checkpoint._files.name} has a head; export it, and fine-tune the export as an embedder")
+            raise ValueError(f"{checkpoint._files.name} has a head; fine-tune its base encoder as an embedder")
         if base.pooling == "max":
             raise ValueError(f"{checkpoint._files.name} pools by the maximum, which finetune cannot train")
         source = source_of(model)

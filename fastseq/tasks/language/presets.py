@@ -45,6 +45,8 @@ LAPTOP: Settings = {
         "head_width": None,  # defaults to d_model / n_heads
         "rope_base": 10000.0,
         "rope_scaling": None,
+        "window": None,
+        "layer_types": None,
         "tied": True,
         "attention_bias": False,
         "mlp_bias": False,

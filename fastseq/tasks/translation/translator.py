@@ -180,7 +180,11 @@ class Translator(Task):
         asked = source_of(self._model).generation
         sampling = self._generation() or {}
         if sampling.get("repetition_penalty", 1) != 1:
-            raise ValueError("the model asks for a repetition_penalty, which beam search lacks; use generate")
+            raise ValueError(f"{name} has a repetition_penalty, which beam search lacks; delete it, or use generate")
+        if set(np.ravel(sampling.get("end_id", [])).tolist()) - {self.tokenizer.end_id}:
+            raise unsupported(name, "eos_token_id", sampling["end_id"])
+        if asked.get("renormalize_logits"):
+            raise unsupported(name, "renormalize_logits", asked["renormalize_logits"])
         if asked.get("decoder_start_token_id", self._start_id()) != self._start_id():
             raise unsupported(name, "decoder_start_token_id", asked["decoder_start_token_id"])
         options = generation_config.search_options(asked, name)
@@ -190,13 +194,12 @@ class Translator(Task):
         """Return the ids that the search must skip.
 
         A T5's special tokens (including <unk>) and the unused rows of its embedding matrix decode to nothing, so
-        choosing one would lose a word. BART has learned to write BOS.
+        choosing one would lose a word. BART has learned to write BOS, and its fine-tunes may write others.
         """
         if not self._is_pretrained():
             return sorted({self._start_id()} - {self.tokenizer.end_id})
-        silent = {self._start_id(), *self.tokenizer._special_tokens.values()}
+        silent = set() if self._model.begins_with_bos else {self._start_id(), *self.tokenizer._special_tokens.values()}
         silent |= {*range(len(self.tokenizer), self._model.vocab_size), *(self._generation() or {}).get("skip_ids", ())}
-        silent -= {self.tokenizer.start_id} if self._model.begins_with_bos else set()
         return sorted(i for i in silent - {self.tokenizer.end_id} if i < self._model.vocab_size)
 
     def _search(self, sources: list[list[int]], beam_size: int, penalty: float) -> Iterator[tuple[int, list[int]]]:

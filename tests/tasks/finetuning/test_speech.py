@@ -60,6 +60,8 @@ def test_a_run_resumes_after_its_project_has_moved(folder, command, monkeypatch)
     shutil.rmtree("../a")
     status, _, err = command(f"{line} 4")
     assert status == 0 and "keeps its own settings" in err and "after step 4" in err
+    soundfile.write(next(Path().glob("**/*.wav")), spoken(["low", "low"]), RATE)
+    assert "on other data" in command(f"{line} 6")[2]
 
 
 def german_and_english(german, english):
