@@ -15,8 +15,8 @@ test: .venv/extra-test
 	$(BIN)/python -m compileall -q fastseq
 	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-# mypy reads the types of the packages that the server and the GGUF export use.
-lint: .venv/extra-lint .venv/extra-serve .venv/extra-gguf
+# mypy reads the types of the packages that the server, the GGUF export, images and audio use.
+lint: .venv/extra-lint .venv/extra-serve .venv/extra-gguf .venv/extra-vision .venv/extra-audio
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
