@@ -24,6 +24,7 @@ SUFFIXES = (
     *(".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".aifc", ".au", ".caf", ".w64", ".wv"),
     *(".m4a", ".m4b", ".aac", ".ac3", ".amr", ".wma", ".mka", ".weba", ".mp2", ".mpga"),
     *(".mp4", ".m4v", ".mov", ".3gp", ".webm", ".mkv", ".avi", ".wmv", ".flv", ".ogv", ".mpg", ".mpeg", ".m2ts"),
+    *(".mts", ".ts"),
 )
 
 

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 FORMATS = "aac,ac3,aiff,amr,asf,au,avi,caf,flac,flv,ircam,matroska,mov,mp3,mpeg,mpegts,nistsphere,ogg,voc,w64,wav,wv"
 LOCAL_ONLY = {"format_whitelist": FORMATS, "protocol_whitelist": "none"}  # Python opens the file, and FFmpeg nothing
 STATE_THEIR_DURATION = "aiff", "au", "flac", "matroska", "mov"  # for most other formats, FFmpeg estimates it
+SKIP_DAMAGE = "matroska", "ogg"
+MOST_FRAMING = 1024  # bytes of headers between two packets
 DURATION_TOLERANCE = 0.5  # seconds
 SHORTEST_GAP = 0.05  # seconds between two frames' times. Less is only rounding.
 MOST_GAP_SECONDS = 3600  # in all. A longer jump is a clock that was reset.
@@ -47,6 +49,9 @@ class AudioFile:
         self._reached = 0.0  # the time at which the latest packet of any track ends
         self._damaged_at: float | None = None
         self._decoded = 0.0  # seconds
+        self._position = -1  # in the file, of the latest packet that gave one
+        self._read_since = 0  # the bytes of the packets from there on
+        self._skipped_bytes = False  # whether FFmpeg has passed over part of the file
         self.seconds = container.duration / 1e6 if container.duration and length != Length.OPEN else math.inf
 
     def _note_damage(self) -> None:
@@ -54,17 +59,27 @@ class AudioFile:
             self._damaged_at = self._decoded
 
     def _note_gap(self, seconds: float) -> None:
-        """A FLAC has gaps only where it is damaged. In a video or a call's recording, they may be meant."""
-        if self._container.format.name == "flac":
+        """In a video or a call's recording, a gap may be meant. Then no bytes are missing, as they are in damage."""
+        if self._container.format.name == "flac" or self._skipped_bytes:
             self._note_damage()
         elif self._decoded and seconds > DURATION_TOLERANCE:
             notify(1, "gap", f"in the sound of {self._path} read as silence", f"after {self._decoded:,.1f} s")
+
+    def _note_position(self, packet: "av.Packet") -> None:
+        """FFmpeg passes over a damaged part of some formats without an error."""
+        if packet.pos is not None and packet.pos > self._position:
+            is_apart = self._position >= 0 and packet.pos - self._position > self._read_since + MOST_FRAMING
+            self._skipped_bytes |= is_apart and self._container.format.name.startswith(SKIP_DAMAGE)
+            self._position = packet.pos
+            self._read_since = 0
+        self._read_since += packet.size
 
     def _frames(self) -> Iterator["av.AudioFrame"]:
         """Passes over a damaged packet, and goes on with the next."""
         error_type = require("av").FFmpegError
         try:
             for packet in self._container.demux():
+                self._note_position(packet)
                 if packet.pts is not None and (unit := packet.time_base):
                     end = (packet.pts + (packet.duration or 0)) * unit.numerator / unit.denominator
                     self._reached = max(self._reached, end)

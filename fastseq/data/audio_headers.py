@@ -57,6 +57,21 @@ def _ogg_length(file: BinaryIO, file_size: int) -> Length:
     return Length.UNREMARKABLE if is_whole and page[0] & LAST_OGG_PAGE else Length.CUT
 
 
+def _mp4_length(file: BinaryIO, file_size: int) -> Length:
+    """FFmpeg reads only the first of several MP4 files that were joined. Each begins with a box named ftyp."""
+    position = 0
+    for _ in range(MOST_CHUNKS):
+        file.seek(position)
+        size, name, long_size = struct.unpack(">I4sQ", file.read(16).ljust(16, b"\0"))
+        if name == b"ftyp" and position:
+            return Length.OVERRUN
+        size = long_size if size == 1 else size
+        position += size
+        if size < 8 or position >= file_size:
+            break
+    return Length.UNREMARKABLE
+
+
 def length_of(file: BinaryIO) -> Length:
     """Leaves the file at its start."""
     if not file.seekable():
@@ -69,5 +84,7 @@ def length_of(file: BinaryIO) -> Length:
         length = _chunked_length(file, magic, file_size)
     elif magic == b"OggS":
         length = _ogg_length(file, file_size)
+    elif file.read(4) == b"ftyp":
+        length = _mp4_length(file, file_size)
     file.seek(0)
     return length

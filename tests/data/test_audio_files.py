@@ -147,6 +147,22 @@ def test_a_sound_track_that_starts_late_keeps_the_times_of_its_video(tmp_path):
     assert_is_the_sweep(samples[32_000:])
 
 
+@pytest.mark.parametrize("suffix", ["webm", "ogg"])
+def test_a_hole_that_ffmpeg_passes_over_is_damage(suffix, tmp_path):
+    path = write(tmp_path / f"a.{suffix}", 0.1 * np.random.randn(12 * RATE))
+    data = bytearray(path.read_bytes())
+    data[len(data) // 4 : len(data) // 3] = bytes(len(data) // 3 - len(data) // 4)
+    path.write_bytes(data)
+    seconds, message = read_until_error(path)
+    assert seconds > 11 and "is damaged" in message
+
+
+def test_joined_mp4_files_give_an_error(tmp_path):
+    path = write(tmp_path / "a.m4a", sweep(RATE))
+    path.write_bytes(2 * path.read_bytes())
+    assert "files were joined" in read_until_error(path)[1]
+
+
 def test_other_sound_tracks_are_reported(tmp_path):
     with pytest.warns(fastseq.TextWarning, match="1 sound track of .* left out"):
         fastseq.read_audio(write(tmp_path / "a.mkv", sweep(RATE), tracks=2))

@@ -223,6 +223,23 @@ def test_a_last_phrase_without_an_end_time_is_kept():
     assert [(phrase.ids, phrase.end) for phrase in found] == [([1], 6400), ([2], RATE)]
 
 
+def test_a_sentence_that_takes_no_time_is_left_out():
+    with pytest.warns(fastseq.TextWarning, match="no sound goes with it"):
+        assert not passes._can_be_spoken(Segment(1, 1.1, "The line of the line.", "en"))
+    assert passes._can_be_spoken(Segment(1, 1, "Yes.", "en"))
+
+
+def test_a_bang_does_not_hide_quiet_speech():
+    samples = recording((2, "one two two one", 0.002))
+    samples[: RATE // 5] = tone("stop")[: RATE // 5] * 3
+    assert len(Chunk(0, samples).sounds_between(2 * RATE, 4 * RATE)) >= 8
+
+
+def test_cues_without_a_length_do_not_overlap():
+    cues = "".join(subtitles.as_srt([Segment(1, 1, "a", "en"), Segment(1, 2, "b", "en")]))
+    assert "01,000 --> 00:00:01,001" in cues and "01,001 --> 00:00:02,000" in cues
+
+
 def test_hard_speech_is_kept_though_the_model_doubts_that_it_is_speech(monkeypatch):
     for name in "NO_SPEECH_THRESHOLD", "LOG_PROB_THRESHOLD", "DOUBTFUL_LOG_PROB":
         monkeypatch.setattr(passes, name, -1 if name == "NO_SPEECH_THRESHOLD" else 1)
@@ -243,7 +260,8 @@ def test_words_have_their_own_times(own_heads):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_a_random_model_gives_ordered_segments_within_the_recording(seed, compiled):
+def test_a_random_model_gives_ordered_segments_within_the_recording(seed, compiled, monkeypatch):
+    monkeypatch.setattr(passes, "MOST_CHARACTERS_A_SECOND", np.inf)  # it babbles faster than anyone speaks
     np.random.seed(seed)
     model = fastseq.Whisper(FIRST_TIME + 301, n_positions=300, max_len=24, init_std=1, **SIZES)
     model.table.params[0][: END + 1] *= 3  # or it would write only timestamps

@@ -15,7 +15,8 @@ SILENT = 1e-4  # as a fraction of full scale: three quantisation steps of 16-bit
 CELL = 10 * HOP  # samples whose level is measured together: enough to smooth out hiss, and too few to blur a syllable
 BANDS = [1, 6, 11, 16, 23, 31, 41, 56]  # where each band of frequencies begins, in hundreds of hertz
 RISE = 10 ** (6 / 10)  # a sound is 6 dB above its band's background level
-FAINTEST = 10 ** (-45 / 10)  # and at most 45 dB below the chunk's loudest cell
+FAINTEST = 10 ** (-45 / 10)  # and at most 45 dB below the chunk's loudest sound
+BANG = 4  # cells. The loudest sound must last longer than this, so that a slammed door does not hide quiet speech.
 LONG_SILENCE = 5 * SPEECH_RATE  # what follows one is a chunk of its own, which may be in another language
 MARGIN = SPEECH_RATE // 2  # the silence that a chunk keeps around its sound
 
@@ -46,7 +47,8 @@ class Chunk:
         power = (spectrum.real**2 + spectrum.imag**2).reshape(cells, CELL // HOP, -1).sum(axis=1)
         levels = np.add.reduceat(power, BANDS, axis=1)  # (cells, bands)
         background = np.quantile(levels, 0.1, axis=0, method="lower")
-        is_sound = levels > np.maximum(RISE * background, FAINTEST * levels.max())
+        loudest = np.sort(levels.max(axis=1))[max(cells - 1 - BANG, cells // 2)]
+        is_sound = levels > np.maximum(RISE * background, FAINTEST * loudest)
         return self.start + CELL * np.flatnonzero(is_sound.any(axis=1))
 
     def sounds_between(self, start: int, end: int) -> Array:

@@ -28,6 +28,8 @@ NO_SPEECH_THRESHOLD = 0.6  # above this probability of no speech, a low-confiden
 LOG_PROB_THRESHOLD = -1.0  # a text has low confidence unless its mean log-probability is above this
 FEW_TOKENS = 6  # as in "Thank you.", which is the usual invention
 DOUBTFUL_LOG_PROB = -0.7  # below this, a phrase may be invented for a noise, or be spoken in another language
+MOST_CHARACTERS_A_SECOND = 80  # three times as fast as fast speech
+SHORTEST_TIMED = 0.1  # seconds. A short word may be aligned with less.
 DESCRIPTIONS = re.compile(r"(?:\[[^]]*]|\([^)]*\)|\*[^*]*\*|[♪♫\s.])+")  # such as "[Music]" or "(applause)"
 OF_SPEECH = re.compile("speak|foreign|language|inaudible", re.IGNORECASE)
 
@@ -39,6 +41,14 @@ class Pending(NamedTuple):
 
 def _is_doubtful(phrase: Phrase) -> bool:
     return bool(np.mean(phrase.log_probs) < DOUBTFUL_LOG_PROB)
+
+
+def _can_be_spoken(segment: Segment) -> bool:
+    """A sentence that is aligned with almost no time is invented, or is heard again by the pass over the gap."""
+    seconds = max(segment.end - segment.start, SHORTEST_TIMED)
+    is_too_fast = len(segment.text) > MOST_CHARACTERS_A_SECOND * seconds
+    notify(is_too_fast, "phrase", "left out, since no sound goes with it", f"at {segment.start:,.1f} s")
+    return not is_too_fast
 
 
 class Passes:
@@ -89,7 +99,7 @@ class Passes:
             place = f"at {decoded.chunk.start / SPEECH_RATE:,.1f} s"
             notify(not decoded.ended, "segment", "stopped at the length limit, and may repeat itself", place)
             segments = (self._segment(phrase, decoded.rules.language) for phrase in self._trusted(decoded))
-            yield from (segment for segment in segments if segment.text)
+            yield from (segment for segment in segments if segment.text and _can_be_spoken(segment))
 
     def _is_no_speech(self, decoded: Decoded) -> bool:
         """Whisper's own test also rejects speech that is merely hard, so it decides only about a few words."""

@@ -19,9 +19,13 @@ def _clock(seconds: float, decimal_point: str) -> str:
     return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{decimal_point}{milliseconds:03}"
 
 
-def _times(segment: Segment, decimal_point: str) -> str:
-    end = max(segment.end, segment.start + SHORTEST_CUE)
-    return f"{_clock(segment.start, decimal_point)} --> {_clock(end, decimal_point)}"
+def _cues(segments: Iterable[Segment], decimal_point: str) -> Iterator[tuple[str, str]]:
+    """Yields each segment's line of times, and its text. No cue starts before the last one has ended."""
+    end = 0.0
+    for segment in segments:
+        start = max(segment.start, end)
+        end = max(segment.end, start + SHORTEST_CUE)
+        yield f"{_clock(start, decimal_point)} --> {_clock(end, decimal_point)}", _lines(segment.text)
 
 
 def _lines(text: str) -> str:
@@ -29,17 +33,16 @@ def _lines(text: str) -> str:
 
 
 def as_srt(segments: Iterable[Segment]) -> Iterator[str]:
-    for number, segment in enumerate(segments, 1):
-        text = _lines(segment.text)
+    for number, (times, text) in enumerate(_cues(segments, ","), 1):
         for markup, escaped in SUBRIP_ESCAPES.items():
             text = text.replace(markup, escaped)
-        yield f"{number}\n{_times(segment, ',')}\n{text}\n\n"
+        yield f"{number}\n{times}\n{text}\n\n"
 
 
 def as_vtt(segments: Iterable[Segment]) -> Iterator[str]:
     header = "WEBVTT\n\n"  # it waits for the first cue, so that a file which cannot be opened gives no output
-    for segment in segments:
-        yield f"{header}{_times(segment, '.')}\n{html.escape(_lines(segment.text), quote=False)}\n\n"
+    for times, text in _cues(segments, "."):
+        yield f"{header}{times}\n{html.escape(text, quote=False)}\n\n"
         header = ""
     if header:
         yield header
