@@ -54,8 +54,6 @@ def section_of(checkpoint: fs.Checkpoint, key: str) -> fs.Checkpoint:
 class SmolVLMConfig(fs.LlamaConfig):
     """The hyperparameters of a `SmolVLM`.
 
-    It also has every field of `LlamaConfig`, for the language model.
-
     Parameters
     ----------
     vocab_size : int
@@ -69,6 +67,10 @@ class SmolVLMConfig(fs.LlamaConfig):
         The side of the square of patches that becomes one token.
     checkpoint_type : {"idefics3", "smolvlm"}, default "idefics3"
         The ``model_type`` of a saved checkpoint. Both have the same layers.
+    d_model, n_heads, n_kv_heads, head_width, n_layers, d_ff, max_len, window, layer_types
+        The sizes of the language model, as in `LlamaConfig`.
+    dropout, attention_dropout, activation, eps, rope_base, rope_scaling, tied, attention_bias, mlp_bias, model_type
+        Its other settings, also as in `LlamaConfig`.
     """
 
     image_token_id: int
