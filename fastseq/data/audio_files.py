@@ -65,21 +65,21 @@ class AudioFile:
         elif self._decoded and seconds > DURATION_TOLERANCE:
             notify(1, "gap", f"in the sound of {self._path} read as silence", f"after {self._decoded:,.1f} s")
 
-    def _note_position(self, packet: "av.Packet") -> None:
+    def _note_position(self, position: int | None, size: int) -> None:
         """FFmpeg passes over a damaged part of some formats without an error."""
-        if packet.pos is not None and packet.pos > self._position:
-            is_apart = self._position >= 0 and packet.pos - self._position > self._read_since + MOST_FRAMING
+        if position is not None and position > self._position:
+            is_apart = self._position >= 0 and position - self._position > self._read_since + MOST_FRAMING
             self._skipped_bytes |= is_apart and self._container.format.name.startswith(SKIP_DAMAGE)
-            self._position = packet.pos
+            self._position = position
             self._read_since = 0
-        self._read_since += packet.size
+        self._read_since += size
 
     def _frames(self) -> Iterator["av.AudioFrame"]:
         """Passes over a damaged packet, and goes on with the next."""
         error_type = require("av").FFmpegError
         try:
             for packet in self._container.demux():
-                self._note_position(packet)
+                self._note_position(packet.pos, packet.size)
                 if packet.pts is not None and (unit := packet.time_base):
                     end = (packet.pts + (packet.duration or 0)) * unit.numerator / unit.denominator
                     self._reached = max(self._reached, end)
