@@ -91,8 +91,8 @@ class ChatTokenizer:
         self.writes_space = False  # whether it puts one between a prompt and its answer, as in "Assistant: Yes"
         with suppress(ValueError):  # a template that fails here will say why on the real messages
             question = [{"role": "user", "content": "a"}]
-            answered = tokenizer.format_chat([*question, {"role": "assistant", "content": PROBE}])
-            prompt = tokenizer.format_chat(question, add_generation_prompt=True)
+            answered = tokenizer.format_chat(messages=[*question, {"role": "assistant", "content": PROBE}])
+            prompt = tokenizer.format_chat(messages=question, add_generation_prompt=True)
             self.writes_space = answered.startswith(f"{prompt} {PROBE}")
             first, second = _probes(tokenizer, question)
             self._ending = first[len(first) - shared_length(first[::-1], second[::-1]) :]

@@ -17,6 +17,12 @@ PADDED = padded(XS, LENGTHS)
 MODELS = [name for name, family in FAMILIES.items() if family.on_any_device]
 
 
+def plain_inputs(name):
+    """The arguments of forward that need no option beside them. Image tokens would need their images."""
+    batch = FAMILIES[name].batch()
+    return (XS, *batch.inputs[1:]) if batch.images() else batch.inputs
+
+
 def pair(name):
     """A model on the host, and its copy on the device."""
     model = FAMILIES[name].model()
@@ -72,7 +78,7 @@ def trained(model, batch, optimizer):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_trains(cupy, launched, name):
     host, device = pair(name)
-    losses = [trained(model, FAMILIES[name].batch().inputs, fastseq.Momentum(0.3)) for model in (device, host)]
+    losses = [trained(model, plain_inputs(name), fastseq.Momentum(0.3)) for model in (device, host)]
     assert_close(*losses, 1e-4)
     assert_like_the_hosts(cupy, device.params, host.params)
 
@@ -90,7 +96,7 @@ def test_an_optimizer_follows_its_model(cupy, launched, name):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_moving_keeps_ties_and_bits(cupy, name):
-    model, batch = FAMILIES[name].make(), FAMILIES[name].batch().inputs
+    model, batch = FAMILIES[name].make(), plain_inputs(name)
     model.forward(*batch)
     before, ties = copy.deepcopy(model.params), find_ties(model.params)
     assert to_gpu(model) is model and find_ties(model.params) == ties
@@ -106,7 +112,7 @@ def test_moving_keeps_ties_and_bits(cupy, name):
 @pytest.mark.parametrize("max_grad", [None, 0.25])
 @pytest.mark.parametrize("name", [name for name in MODELS if name != "detr"])  # which matches on the host
 def test_a_training_step_waits_once(counts, launched, name, max_grad):
-    (_, model), (xs, ts, *_), optimizer = pair(name), FAMILIES[name].batch().inputs, fastseq.Adam()
+    (_, model), (xs, ts, *_), optimizer = pair(name), plain_inputs(name), fastseq.Adam()
     takes_device_ids = name.endswith(("rnnlm", "_gen", "cbow", "skip_gram"))  # the others lay a batch out on the host
     for batch in [(xs, ts), *[(to_gpu(xs), to_gpu(ts))] * takes_device_ids]:
         before = counts["waits"]
