@@ -165,7 +165,8 @@ class TinyInputs(Inputs):
             return
         np.random.seed(0)
         tokenizer = fastseq.Tokenizer.train([*ACTIONS, SYSTEM_PROMPT], "word")
-        tokenizer.add_tokens([f"<|{name}|>" for name in WHISPER_TOKENS], special=True)
+        if model != cases.BART:  # whose EOS must stay the one in BART_IDS
+            tokenizer.add_tokens([f"<|{name}|>" for name in WHISPER_TOKENS], special=True)
         tokenizer.chat_template = "{% for message in messages %}{{ message.content }} {% endfor %}"
         sizes = {"d_model": 64, "n_heads": 2, "n_layers": 1, "d_ff": 64}
         V = len(tokenizer)
@@ -189,7 +190,7 @@ class TinyInputs(Inputs):
         if model == cases.BART_NLI:
             tiny.labels = ["contradiction", "entailment"]
         if model == cases.BART:
-            tiny.generation = {"no_repeat_ngram_size": 1}  # or it might write only BOS, which decodes to no text
+            tiny.table.params[1][:3] = -99  # the output bias of the special tokens, which decode to no text
         if model == cases.WHISPER:
             tiny.generation = {"skip_ids": [tokenizer.start_id, tokenizer.end_id]}  # which decode to no text
         Task(tiny, tokenizer).save(self.model)
