@@ -163,16 +163,17 @@ class Engine:
         if not tokens:
             raise ValueError(f"{name} is empty, but a model needs at least one id to continue")
         limit = getattr(self.model, "max_len", None) or len(tokens)
-        has_images = images is not None and len(images) > 0
-        if not has_images and hasattr(self.model, "_refuse_image_tokens"):
+        if images is not None and not len(images):
+            images = None
+        if images is None and hasattr(self.model, "_refuse_image_tokens"):
             self.model._refuse_image_tokens(tokens)
-        if has_images and len(tokens) > limit:
+        if images is not None and len(tokens) > limit:
             raise ValueError(f"a prompt with images has {len(tokens):,} tokens, but the model reads {limit:,}")
         if not checks.flag("truncate", truncate):
             check_prompt_length(len(tokens), limit)
         max_tokens = checks.whole_number("max_tokens", max_tokens, 0, LONGEST)
         encoder_input = None if source is None else to_cpu(checks.array("source", source))
-        prompt_images = self._prompt_images(images, tokens) if images is not None and has_images else None
+        prompt_images = None if images is None else self._prompt_images(images, tokens)
         return Request(tokens[-limit:], max_tokens, sampler, index, encoder_input, prompt_images)
 
     def _prompt_images(self, images: Sequence[ArrayLike], tokens: list[int]) -> PromptImages:

@@ -40,9 +40,9 @@ def write(path, samples, rate=RATE, *, delay=0, video_seconds=0, tracks=1, **opt
             frame.pts = delay * rate
             file.mux([*track.encode(frame), *track.encode(None)])
         for i in range(5 * video_seconds):
-            picture = av.VideoFrame.from_ndarray(np.full((16, 16, 3), i, np.uint8))
-            picture.pts = i
-            file.mux(video.encode(picture))
+            image = av.VideoFrame.from_ndarray(np.full((16, 16, 3), i, np.uint8))
+            image.pts = i
+            file.mux(video.encode(image))
         file.mux(video.encode(None) if video else [])
     return path
 

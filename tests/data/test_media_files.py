@@ -1,4 +1,4 @@
-"""Pictures as people have them, and Whisper's features."""
+"""Images as people have them, and Whisper's features."""
 
 import numpy as np
 import pytest
